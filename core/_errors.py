@@ -1,0 +1,51 @@
+"""The errors that Treadle raises, and the near-match hint that many of them carry."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class TreadleError(Exception):
+    """The base of every error that Treadle raises on purpose."""
+
+
+class InputError(TreadleError, ValueError):
+    """An argument has the wrong name, shape, dtype or value."""
+
+
+class ModelError(TreadleError):
+    """A model file is missing, damaged or inconsistent."""
+
+
+class UnsupportedError(TreadleError):
+    """The program is valid, but uses something that Treadle cannot compile."""
+
+
+class PipelineError(TreadleError):
+    """A pipeline is malformed, or one of its plugins is missing or failed."""
+
+
+class BackendError(TreadleError):
+    """A backend is unknown or unavailable, or failed to build or launch."""
+
+
+class IRError(TreadleError):
+    """A graph or a kernel breaks a rule of the IR."""
+
+
+class ScheduleError(TreadleError):
+    """A schedule step is illegal."""
+
+
+class RaceError(TreadleError):
+    """A kernel is not proved to be free of data races."""
+
+
+def near_match(name: object, known: Iterable[str]) -> str:
+    """A sentence to follow "no such name": the closest known name, or else all of them."""
+    choices = sorted(set(known))
+    if close := difflib.get_close_matches(str(name), choices, n=1):
+        return f"Did you mean {close[0]!r}?"
+    if not choices:
+        return "There are none."
+    listed = ", ".join(map(repr, choices[:20]))
+    return f"The choices are {listed}{' and more' if len(choices) > 20 else ''}."

@@ -1,0 +1,156 @@
+"""Row-major addressing, masks, and the evaluation of indices."""
+
+import functools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from treadle.ir._index import (
+    Binary,
+    Index,
+    Least,
+    Quotient,
+    Remainder,
+    Sum,
+    Var,
+    from_terms,
+    nonnegative,
+    subexpressions,
+    substitute,
+    terms,
+    variables,
+)
+
+Shape: TypeAlias = tuple[Index, ...]
+Mask: TypeAlias = tuple[Index, ...]
+"""A conjunction: it holds where every one of its indices is zero or more."""
+
+NEVER: Mask = (-1,)
+
+
+def axes_of(shape: Sequence[Index]) -> tuple[Var, ...]:
+    """One variable per axis. Equal shapes get equal variables, so equal views compare equal."""
+    return tuple(Var(extent, position) for position, extent in enumerate(shape))
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def flatten(indices: tuple[Index, ...], shape: Shape) -> Index:
+    """The row-major offset of an element. `x // n * n + x % n` comes out as `x`."""
+    offset: Index = 0
+    for index, extent in zip(indices, shape, strict=True):
+        offset = _recombine(offset * extent + index)
+    return offset
+
+
+def _recombine(index: Index) -> Index:
+    for atoms, coefficient in terms(index):
+        for position, atom in enumerate(atoms):
+            if isinstance(atom, Remainder):
+                scale = from_terms([(atoms[:position] + atoms[position + 1 :], coefficient)])
+                spelled = atom.left - atom.left // atom.right * atom.right
+                candidate = index + (spelled - atom) * scale
+                if _divisions(candidate) < _divisions(index):
+                    return _recombine(candidate)
+    return index
+
+
+def _divisions(index: Index) -> int:
+    return sum(isinstance(part, Quotient | Remainder) for part in subexpressions(index))
+
+
+def unflatten(offset: Index, shape: Sequence[Index]) -> tuple[Index, ...]:
+    """The inverse of `flatten`, for an offset that is in range."""
+    indices: list[Index] = []
+    first = next((k for k, extent in enumerate(shape) if extent != 1), 0)
+    for position in reversed(range(len(shape))):
+        if shape[position] in (0, 1):
+            indices.append(0)
+        elif position == first:
+            indices.append(offset)
+        else:
+            indices.append(offset % shape[position])
+            offset //= shape[position]
+    return tuple(reversed(indices))
+
+
+def stride(index: Index, var: Var) -> Index | None:
+    """How far the index moves when the variable grows by one; None if that is not uniform."""
+    steps = []
+    for atoms, coefficient in terms(index):
+        moving = [atom for atom in atoms if var in variables(atom)]
+        if moving == [var]:
+            steps.append((tuple(atom for atom in atoms if atom != var), coefficient))
+        elif moving:
+            return None
+    return from_terms(steps)
+
+
+def below(index: Index, limit: Index) -> Mask:
+    """The mask for `index < limit`."""
+    return simplify_mask([limit - 1 - index])
+
+
+def simplify_mask(conditions: Iterable[Index], values: Mapping[Var, Index] | None = None) -> Mask:
+    """Substitute `values`, then drop what always holds. A mask that cannot hold is `NEVER`."""
+    if values:
+        conditions = (substitute(condition, values) for condition in conditions)
+    kept = tuple(dict.fromkeys(c for c in conditions if not nonnegative(c)))
+    return NEVER if any(nonnegative(-1 - condition) for condition in kept) else kept
+
+
+def evaluate_index(index: Index, values: Mapping[Any, Any]) -> Any:
+    """The value of an index, given integers or integer arrays for its variables and sizes."""
+    match index:
+        case int():
+            return index
+        case Sum(parts):
+            return sum(c * math.prod(evaluate_index(a, values) for a in m) for m, c in parts)
+        case Binary():
+            left, right = evaluate_index(index.left, values), evaluate_index(index.right, values)
+            if isinstance(index, Least):
+                least = np.minimum(left, right)
+                return least if least.ndim else int(least)
+            if isinstance(right, int) and right == 0:
+                return left * 0
+            return left // right if isinstance(index, Quotient) else left % right
+    return values[index]
+
+
+def evaluate_mask(mask: Mask, values: Mapping[Any, Any]) -> Any:
+    """Where a mask holds, as a NumPy boolean or an array of them."""
+    holds = (evaluate_index(condition, values) >= 0 for condition in mask)
+    return functools.reduce(np.logical_and, holds, np.True_)
+
+
+def format_index(index: Index, names: Mapping[Any, str] | None = None) -> str:
+    """The index as text. Symbols that `names` lacks go by their label or serial."""
+    match index:
+        case int():
+            return str(index)
+        case Least(left, right):
+            return f"min({format_index(left, names)}, {format_index(right, names)})"
+        case Binary(left, right):
+            a, b = (
+                f"({format_index(side, names)})"
+                if isinstance(side, Sum)
+                else format_index(side, names)
+                for side in (left, right)
+            )
+            return f"({a} {'//' if isinstance(index, Quotient) else '%'} {b})"
+        case Sum(parts):
+            text = ""
+            for atoms, coefficient in parts:
+                factors = [str(abs(coefficient))] * (abs(coefficient) != 1 or not atoms)
+                factors += [format_index(atom, names) for atom in atoms]
+                text += (" - " if coefficient < 0 else " + ") + "*".join(factors)
+            return text[3:] if text[1] == "+" else f"-{text[3:]}"
+    if names and index in names:
+        return names[index]
+    return f"i{index.serial}" if isinstance(index, Var) else str(getattr(index, "label", index))
+
+
+def format_shape(shape: Sequence[Index]) -> str:
+    """The shape as Python writes a tuple."""
+    return f"({', '.join(map(format_index, shape))}{',' * (len(shape) == 1)})"

@@ -1,0 +1,106 @@
+"""Build a kernel statement by statement."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from treadle.ir._addressing import Mask, simplify_mask
+from treadle.ir._expr import Access, Buffer, Expr, Holds, Literal, Operand, Space, Temp
+from treadle.ir._index import Index, Var, nonnegative
+from treadle.ir._kernel import For, Kernel, Let, LoopKind, Statement, Store
+from treadle.ir._types import DType
+from treadle.ir._walk import accesses, branch, statements
+
+
+class KernelBuilder:
+    """Collects statements; `with` blocks open loops and conditions.
+
+    An axis of extent 1 is given as the integer 0, so it costs nothing.
+    """
+
+    def __init__(self, label: str = "kernel") -> None:
+        self._label = label
+        self._groups: list[Var] = []
+        self._threads: list[Var] = []
+        self._block: list[Statement] = []
+
+    def group(self, extent: Index) -> Index:
+        """Add an axis to the grid of groups."""
+        return self._axis(self._groups, extent)
+
+    def thread(self, extent: int) -> Index:
+        """Add an axis to the threads of a group."""
+        return self._axis(self._threads, extent)
+
+    @staticmethod
+    def _axis(axes: list[Var], extent: Index) -> Index:
+        if extent == 1:
+            return 0
+        axes.append(Var(extent))
+        return axes[-1]
+
+    def local(self, dtype: DType, shape: Sequence[Index], label: str = "") -> Buffer:
+        """A buffer that the threads of one group share."""
+        return Buffer(dtype, tuple(shape), Space.LOCAL, label)
+
+    def private(self, dtype: DType, shape: Sequence[Index], label: str = "") -> Buffer:
+        """A buffer of one thread. It becomes registers if all its indices are constant."""
+        return Buffer(dtype, tuple(shape), Space.PRIVATE, label)
+
+    def emit(self, *added: Statement) -> None:
+        self._block += added
+
+    def let(self, value: Expr) -> Expr:
+        """Compute a value here, once."""
+        if isinstance(value, Literal | Temp):
+            return value
+        temp = Temp(value.dtype, value.lanes)
+        self.emit(Let(temp, value))
+        return temp
+
+    def store(self, access: Access, value: Operand) -> None:
+        typed = value if isinstance(value, Expr) else Literal(value, access.buffer.dtype)
+        self.emit(Store(access, typed))
+
+    @contextlib.contextmanager
+    def _nested(self) -> Iterator[list[Statement]]:
+        outer, self._block = self._block, []
+        try:
+            yield self._block
+        finally:
+            self._block = outer
+
+    @contextlib.contextmanager
+    def loop(
+        self, extent: Index, kind: LoopKind = LoopKind.SERIAL, stop: Index | None = None
+    ) -> Iterator[Index]:
+        """Open a loop over `range(min(extent, stop))`."""
+        if stop is not None and nonnegative(stop - extent):
+            stop = None
+        if extent == 1 and stop is None:
+            yield 0
+            return
+        var = Var(extent)
+        with self._nested() as body:
+            yield var + 0
+        if body and extent != 0:
+            self.emit(For(var, tuple(body), kind, stop))
+
+    @contextlib.contextmanager
+    def when(self, condition: Expr | Mask) -> Iterator[None]:
+        """Open a block that runs only if the condition holds."""
+        with self._nested() as body:
+            yield
+        test = condition if isinstance(condition, Expr) else Holds(simplify_mask(condition))
+        self.emit(*branch(test, tuple(body)))
+
+    def finish(self) -> Kernel:
+        """The kernel. Its parameters are the global buffers that it uses, in order of use."""
+        used = {a.buffer: None for s in statements(self._block) for a, _ in accesses(s)}
+        return Kernel(
+            tuple(buffer for buffer in used if buffer.space is Space.GLOBAL),
+            tuple(buffer for buffer in used if buffer.space is not Space.GLOBAL),
+            tuple(self._groups),
+            tuple(self._threads),
+            tuple(self._block),
+            self._label,
+        )

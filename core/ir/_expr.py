@@ -1,0 +1,233 @@
+"""Kernel IR expressions: typed scalars and vectors, buffers, and accesses to them."""
+
+from __future__ import annotations
+
+import enum
+from typing import TypeAlias
+
+import attrs
+import numpy as np
+
+from treadle._errors import IRError
+from treadle.ir._addressing import Mask, Shape, flatten
+from treadle.ir._fields import UNHASHED, Binder
+from treadle.ir._index import Index, Var, product
+from treadle.ir._scalar import Op
+from treadle.ir._types import DType
+
+
+class Space(enum.Enum):
+    """Who can see a buffer: every thread, the threads of one group, or one thread."""
+
+    GLOBAL = "global"
+    LOCAL = "local"
+    PRIVATE = "private"
+
+
+@attrs.frozen(eq=False)
+class Buffer(Binder):
+    """A row-major array. Distinct buffers of one kernel never overlap if either is written."""
+
+    dtype: DType
+    shape: Shape
+    space: Space = Space.GLOBAL
+    label: str = attrs.field(default="", metadata=UNHASHED)
+
+    @property
+    def size(self) -> Index:
+        return product(self.shape)
+
+    def __getitem__(self, indices: Index | tuple[Index, ...]) -> Access:
+        return Access(self, indices if isinstance(indices, tuple) else (indices,))
+
+
+@attrs.frozen
+class Access:
+    """An element of a buffer, touched only where `mask` holds.
+
+    With a `lane` it is a vector: one element for each value of that variable, which the indices
+    and the mask may use. `x[16*i + lane]` is contiguous, and `x[lane, i]` is a gather.
+    """
+
+    buffer: Buffer
+    indices: tuple[Index, ...]
+    mask: Mask = ()
+    lane: Var | None = None
+
+    @property
+    def offset(self) -> Index:
+        return flatten(self.indices, self.buffer.shape)
+
+    @property
+    def lanes(self) -> int:
+        return _lane_count(self.lane)
+
+
+def _lane_count(lane: Var | None) -> int:
+    if lane is None:
+        return 1
+    if not isinstance(lane.extent, int):
+        raise IRError("a vector needs a constant number of lanes")
+    return lane.extent
+
+
+class Expr:
+    """A scalar or a vector. Beside a vector, a scalar stands for itself in every lane."""
+
+    __slots__ = ()
+
+    @property
+    def dtype(self) -> DType:
+        raise NotImplementedError
+
+    @property
+    def lanes(self) -> int:
+        return 1
+
+    def __add__(self, other: Operand) -> Expr:
+        return apply(Op.ADD, self, other)
+
+    def __sub__(self, other: Operand) -> Expr:
+        return apply(Op.SUB, self, other)
+
+    def __rsub__(self, other: Operand) -> Expr:
+        return apply(Op.SUB, other, self)
+
+    def __mul__(self, other: Operand) -> Expr:
+        return apply(Op.MUL, self, other)
+
+    def __truediv__(self, other: Operand) -> Expr:
+        return apply(Op.DIV, self, other)
+
+    def __rtruediv__(self, other: Operand) -> Expr:
+        return apply(Op.DIV, other, self)
+
+    def __and__(self, other: Operand) -> Expr:
+        return apply(Op.AND, self, other)
+
+    def __or__(self, other: Operand) -> Expr:
+        return apply(Op.OR, self, other)
+
+    def __lt__(self, other: Operand) -> Expr:
+        return apply(Op.LT, self, other)
+
+    def __gt__(self, other: Operand) -> Expr:
+        return apply(Op.LT, other, self)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def cast(self, dtype: DType) -> Expr:
+        return self if dtype is self.dtype else Apply(Op.CAST, (self,), dtype)
+
+    def bitcast(self, dtype: DType) -> Expr:
+        return self if dtype is self.dtype else Apply(Op.BITCAST, (self,), dtype)
+
+
+Operand: TypeAlias = Expr | int | float
+
+
+@attrs.frozen(eq=False)
+class Literal(Expr):
+    """A scalar constant, rounded to its dtype."""
+
+    value: bool | int | float
+    dtype: DType
+
+    def __attrs_post_init__(self) -> None:
+        with np.errstate(over="ignore"):
+            object.__setattr__(self, "value", self.dtype.numpy.type(self.value).item())
+
+
+@attrs.frozen(eq=False)
+class Temp(Expr, Binder):
+    """A variable of one thread. `Let` declares it and `Assign` changes it."""
+
+    dtype: DType
+    lanes: int = 1
+
+
+@attrs.frozen(eq=False)
+class Apply(Expr):
+    """An operation, lane by lane."""
+
+    op: Op
+    operands: tuple[Expr, ...]
+    dtype: DType
+
+    @property
+    def lanes(self) -> int:
+        return max(operand.lanes for operand in self.operands)
+
+
+@attrs.frozen(eq=False)
+class Load(Expr):
+    """The contents of an access, and zero where its mask fails."""
+
+    access: Access
+
+    @property
+    def dtype(self) -> DType:
+        return self.access.buffer.dtype
+
+    @property
+    def lanes(self) -> int:
+        return self.access.lanes
+
+
+@attrs.frozen(eq=False)
+class IndexValue(Expr):
+    """An index as an int64, for each value of `lane` if there is one."""
+
+    index: Index
+    lane: Var | None = None
+
+    @property
+    def dtype(self) -> DType:
+        return DType.INT64
+
+    @property
+    def lanes(self) -> int:
+        return _lane_count(self.lane)
+
+
+@attrs.frozen(eq=False)
+class Holds(Expr):
+    """Whether a mask holds, for each value of `lane` if there is one."""
+
+    mask: Mask
+    lane: Var | None = None
+
+    @property
+    def dtype(self) -> DType:
+        return DType.BOOL
+
+    @property
+    def lanes(self) -> int:
+        return _lane_count(self.lane)
+
+
+@attrs.frozen(eq=False)
+class Permute(Expr):
+    """The chosen lanes of a vector. Choosing one gives a scalar."""
+
+    vector: Expr
+    choice: tuple[int, ...]
+
+    @property
+    def dtype(self) -> DType:
+        return self.vector.dtype
+
+    @property
+    def lanes(self) -> int:
+        return len(self.choice)
+
+
+def apply(op: Op, *operands: Operand) -> Expr:
+    """Apply an operation. Python numbers take the dtype of the other operands."""
+    data = operands[1:] if op is Op.SELECT else operands
+    dtype = next((operand.dtype for operand in data if isinstance(operand, Expr)), None)
+    if dtype is None:
+        raise IRError(f"{op.text} needs an operand with a dtype")
+    typed = tuple(o if isinstance(o, Expr) else Literal(o, dtype) for o in operands)
+    return Apply(op, typed, op.result([operand.dtype for operand in typed]))

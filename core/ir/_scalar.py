@@ -1,0 +1,99 @@
+"""The operations on single elements, shared by both IRs: their types and their meaning."""
+
+import enum
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle._errors import IRError
+from treadle.ir._types import Array, DType
+
+
+def _truncating_divide(a: Array, b: Array) -> Any:
+    return (a - np.fmod(a, b)) // b
+
+
+def _erf(x: Array) -> Any:
+    return np.vectorize(math.erf, otypes=[np.float64])(x)
+
+
+def _multiply_add(a: Array, b: Array, c: Array) -> Any:
+    return a.astype(np.float64) * b + c if a.dtype.kind == "f" else a * b + c
+
+
+class Op(enum.Enum):
+    """An operation, with its arity, the NumPy kinds that it takes, and its definition.
+
+    Integers wrap, and an integer division by zero gives zero. `MIN` and `MAX` pass NaN on.
+    `FMA` may round once or twice; no other operations are ever contracted.
+    """
+
+    ADD = "add", 2, "iuf", np.add
+    SUB = "sub", 2, "iuf", np.subtract
+    MUL = "mul", 2, "iuf", np.multiply
+    DIV = "div", 2, "f", np.divide
+    FMA = "fma", 3, "iuf", _multiply_add
+    FLOOR_DIV = "floor_div", 2, "iuf", np.floor_divide
+    FLOOR_MOD = "floor_mod", 2, "iuf", np.remainder
+    TRUNC_DIV = "trunc_div", 2, "iu", _truncating_divide
+    POW = "pow", 2, "f", np.power
+    MIN = "min", 2, "iuf", np.minimum
+    MAX = "max", 2, "iuf", np.maximum
+    NEG = "neg", 1, "iuf", np.negative
+    ABS = "abs", 1, "iuf", np.abs
+    SQRT = "sqrt", 1, "f", np.sqrt
+    EXP = "exp", 1, "f", np.exp
+    EXPM1 = "expm1", 1, "f", np.expm1
+    LOG = "log", 1, "f", np.log
+    LOG1P = "log1p", 1, "f", np.log1p
+    TANH = "tanh", 1, "f", np.tanh
+    ERF = "erf", 1, "f", _erf
+    SIN = "sin", 1, "f", np.sin
+    COS = "cos", 1, "f", np.cos
+    FLOOR = "floor", 1, "f", np.floor
+    CEIL = "ceil", 1, "f", np.ceil
+    RINT = "rint", 1, "f", np.rint
+    EQ = "eq", 2, "biuf", np.equal
+    NE = "ne", 2, "biuf", np.not_equal
+    LT = "lt", 2, "iuf", np.less
+    LE = "le", 2, "iuf", np.less_equal
+    AND = "and", 2, "biu", np.bitwise_and
+    OR = "or", 2, "biu", np.bitwise_or
+    XOR = "xor", 2, "biu", np.bitwise_xor
+    NOT = "not", 1, "biu", np.invert
+    SHL = "shl", 2, "iu", np.left_shift
+    SHR = "shr", 2, "iu", np.right_shift
+    SELECT = "select", 3, "biuf", np.where
+    CAST = "cast", 1, "biuf", np.asarray
+    BITCAST = "bitcast", 1, "iuf", np.asarray
+
+    def __init__(self, text: str, arity: int, kinds: str, function: Callable[..., Any]) -> None:
+        self.text, self.arity, self.kinds, self._function = text, arity, kinds, function
+
+    def result(self, operands: Sequence[DType], target: DType | None = None) -> DType:
+        """The dtype of the result. Only the two casts use `target`."""
+        if len(operands) != self.arity:
+            raise IRError(f"{self.text} takes {self.arity} operands, not {len(operands)}")
+        data = operands[1:] if self is Op.SELECT else operands
+        dtype = data[0]
+        if (
+            dtype.kind not in self.kinds
+            or any(other is not dtype for other in data)
+            or (self is Op.SELECT and operands[0] is not DType.BOOL)
+        ):
+            raise IRError(f"{self.text} cannot take {', '.join(map(str, operands))}")
+        if self not in (Op.CAST, Op.BITCAST):
+            return DType.BOOL if self in (Op.EQ, Op.NE, Op.LT, Op.LE) else dtype
+        if target is None or (
+            self is Op.BITCAST and (target.itemsize != dtype.itemsize or target is DType.BOOL)
+        ):
+            raise IRError(f"cannot {self.text} {dtype} to {target}")
+        return target
+
+    def evaluate(self, operands: Sequence[Array], dtype: DType) -> Array:
+        """The result according to NumPy."""
+        with np.errstate(all="ignore"):
+            result = np.asarray(self._function(*operands))
+            return result.view(dtype.numpy) if self is Op.BITCAST else result.astype(dtype.numpy)

@@ -1,0 +1,81 @@
+"""Questions about symbolic sizes, answered from an example and remembered as guards."""
+
+from collections.abc import Mapping
+
+import attrs
+
+from treadle._errors import IRError
+from treadle.ir._addressing import evaluate_index, format_index
+from treadle.ir._index import Index, Size, nonnegative, subexpressions
+
+
+@attrs.frozen
+class Guard:
+    """A fact that a traced graph relies on: whether `index == 0`, or whether `index >= 0`."""
+
+    index: Index
+    equality: bool
+    outcome: bool
+
+    def holds(self, values: Mapping[Size, int]) -> bool:
+        value = evaluate_index(self.index, values)
+        return bool(value == 0 if self.equality else value >= 0) == self.outcome
+
+
+@attrs.define(eq=False)
+class SizeScope:
+    """The sizes of one trace, the values that they had in it, and the guards that it needed."""
+
+    examples: dict[Size, int] = attrs.Factory(dict)
+    guards: dict[Guard, None] = attrs.Factory(dict)
+    closed: bool = False
+
+    def size(self, label: str, example: int) -> Size:
+        size = Size(label, self)
+        self.examples[size] = example
+        return size
+
+
+def _scope(index: Index) -> SizeScope:
+    for part in subexpressions(index):
+        if isinstance(part, Size) and part.scope:
+            return part.scope
+    raise IRError(f"the value of {format_index(index)} is not known while compiling")
+
+
+def _decide(index: Index, *, equality: bool) -> bool:
+    scope = _scope(index)
+    guard = Guard(index, equality, Guard(index, equality, True).holds(scope.examples))
+    if scope.closed and guard not in scope.guards:
+        raise IRError(f"a pass may not depend on the value of {format_index(index)}")
+    scope.guards[guard] = None
+    return guard.outcome
+
+
+def is_equal(left: Index, right: Index) -> bool:
+    """Whether two extents are equal. An answer that depends on a size becomes a guard."""
+    difference = left - right
+    if difference == 0 or nonnegative(difference - 1) or nonnegative(-1 - difference):
+        return difference == 0
+    return _decide(difference, equality=True)
+
+
+def is_less(left: Index, right: Index) -> bool:
+    """Whether `left < right`. An answer that depends on a size becomes a guard."""
+    if nonnegative(right - left - 1) or nonnegative(left - right):
+        return nonnegative(right - left - 1)
+    return _decide(right - left - 1, equality=False)
+
+
+def specialise(index: Index) -> int:
+    """The extent as a plain integer. The graph is then guarded to have that value."""
+    if isinstance(index, int):
+        return index
+    value = int(evaluate_index(index, _scope(index).examples))
+    is_equal(index, value)
+    return value
+
+
+def example_shape(shape: tuple[Index, ...]) -> tuple[int, ...]:
+    """The shape with the sizes of the current trace filled in, for messages."""
+    return tuple(e if isinstance(e, int) else evaluate_index(e, _scope(e).examples) for e in shape)

@@ -1,0 +1,30 @@
+"""What passes and schedulers may know about a device. They never see a backend's name."""
+
+import enum
+
+import attrs
+
+from treadle.ir._types import DType
+
+
+class DeviceClass(enum.Enum):
+    """Which family of schedules suits a device."""
+
+    CPU = "cpu"
+    GPU = "gpu"
+
+
+@attrs.frozen(kw_only=True)
+class Traits:
+    """A device as the compiler sees it. Every field is part of the program key."""
+
+    device_class: DeviceClass
+    vector_bytes: int = 16
+    vector_registers: int = 16
+    max_threads: int = 256
+    local_bytes: int = 32 * 1024
+    float64: bool = True
+
+    def lanes(self, dtype: DType) -> int:
+        """How many elements a vector holds. Narrow types are computed four bytes wide."""
+        return max(1, min(16, self.vector_bytes // max(4, dtype.itemsize)))

@@ -1,0 +1,76 @@
+"""Element types and tensor types."""
+
+import enum
+from typing import Any, TypeAlias
+
+import attrs
+import numpy as np
+import numpy.typing as npt
+
+from treadle._errors import IRError, UnsupportedError
+from treadle.ir._addressing import Shape, format_shape
+from treadle.ir._index import MAX_RANK, Index, Symbolic, product, variables
+
+Array: TypeAlias = npt.NDArray[Any]
+
+
+class DType(enum.Enum):
+    """The type of one element."""
+
+    BOOL = "bool"
+    INT8 = "int8"
+    INT16 = "int16"
+    INT32 = "int32"
+    INT64 = "int64"
+    UINT8 = "uint8"
+    UINT16 = "uint16"
+    UINT32 = "uint32"
+    UINT64 = "uint64"
+    FLOAT32 = "float32"
+    FLOAT64 = "float64"
+
+    def __init__(self, name: str) -> None:
+        self.numpy: np.dtype[Any] = np.dtype(name)
+        self.kind: str = self.numpy.kind
+        self.itemsize: int = self.numpy.itemsize
+
+    def __str__(self) -> str:
+        return self.value
+
+    @classmethod
+    def of(cls, dtype: npt.DTypeLike) -> "DType":
+        """The element type for a NumPy dtype of either byte order."""
+        name = np.dtype(dtype).name
+        try:
+            return cls(name)
+        except ValueError:
+            known = ", ".join(member.value for member in cls)
+            raise UnsupportedError(f"dtype {name} is not supported; these are: {known}") from None
+
+
+def _checked_shape(extents: Shape) -> Shape:
+    if len(extents) > MAX_RANK:
+        raise UnsupportedError(f"rank {len(extents)} is above the limit of {MAX_RANK}")
+    for extent in extents:
+        if (
+            variables(extent)
+            if isinstance(extent, Symbolic)
+            else type(extent) is not int or extent < 0
+        ):
+            raise IRError(f"{extent!r} cannot be an extent")
+    return tuple(extents)
+
+
+@attrs.frozen
+class TensorType:
+    """A dtype and a shape. Each extent is an integer or an expression over sizes."""
+
+    dtype: DType
+    shape: Shape = attrs.field(converter=_checked_shape)
+
+    @property
+    def size(self) -> Index:
+        return product(self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{format_shape(self.shape)}"

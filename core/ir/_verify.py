@@ -1,0 +1,161 @@
+"""The verifiers of graph IR and kernel IR."""
+
+from collections.abc import Iterable
+
+from treadle._errors import IRError
+from treadle.ir._addressing import format_index
+from treadle.ir._expr import Access, Apply, Expr, Holds, IndexValue, Load, Permute, Space, Temp
+from treadle.ir._graph import Graph
+from treadle.ir._index import Index, Size, Var, subexpressions, variables
+from treadle.ir._kernel import (
+    Assign,
+    AtomicAdd,
+    Block,
+    CheckIndex,
+    For,
+    If,
+    Kernel,
+    Let,
+    LoopKind,
+    Prefetch,
+    Statement,
+    Store,
+)
+from treadle.ir._primitives import Fused, Input
+from treadle.ir._types import DType
+from treadle.ir._walk import expressions
+
+VECTOR_LENGTHS = (1, 2, 4, 8, 16)
+
+
+def _require(holds: object, message: str) -> None:
+    if not holds:
+        raise IRError(message)
+
+
+def verify_graph(graph: Graph) -> None:
+    """Check what a node cannot check when it is made: that the graph is closed."""
+    _require(len(set(graph.inputs)) == len(graph.inputs), "the graph lists an input twice")
+    for node in graph.nodes:
+        _require(not isinstance(node, Input), "the graph uses an input that it does not list")
+        for extent in (extent for type_ in node.types for extent in type_.shape):
+            for part in subexpressions(extent):
+                if isinstance(part, Size) and part not in graph.sizes:
+                    raise IRError(f"{node.name} uses the size {part.label!r}, which is not listed")
+        if isinstance(node, Fused):
+            verify_graph(node.body)
+
+
+def verify_kernel(kernel: Kernel) -> None:
+    """Check scopes, types, vector lengths and memory spaces. Races have a checker of their own."""
+    for buffer in kernel.parameters:
+        _require(buffer.space is Space.GLOBAL, "a parameter must be a global buffer")
+    for buffer in kernel.allocations:
+        _require(buffer.space is not Space.GLOBAL, "a kernel cannot allocate a global buffer")
+        _require(
+            isinstance(buffer.size, int), f"a {buffer.space.value} buffer needs a constant size"
+        )
+    for var in kernel.threads:
+        _require(isinstance(var.extent, int) and var.extent > 0, "thread extents must be constant")
+    scope: set[object] = set()
+    for name in (*kernel.parameters, *kernel.allocations, *kernel.groups, *kernel.threads):
+        _declare(name, scope)
+    _verify_block(kernel.body, scope)
+
+
+def _declare(name: object, scope: set[object]) -> None:
+    _require(name not in scope, f"a {type(name).__name__} is declared twice in one scope")
+    if isinstance(name, Var):
+        _require(not variables(name.extent), "an extent cannot use a variable; use a loop's stop")
+    scope.add(name)
+
+
+def _verify_block(block: Block, outer: set[object]) -> None:
+    scope = set(outer)
+    for statement in block:
+        for expr in expressions(statement):
+            _verify_expr(expr, scope)
+        _verify_statement(statement, scope)
+
+
+def _verify_statement(statement: Statement, scope: set[object]) -> None:
+    match statement:
+        case Let(temp, value):
+            _verify_fit(value, temp.dtype, temp.lanes)
+            _declare(temp, scope)
+        case Assign(temp, value):
+            _verify_expr(temp, scope)
+            _verify_fit(value, temp.dtype, temp.lanes)
+        case Store(access, value):
+            _verify_access(access, scope)
+            _verify_fit(value, access.buffer.dtype, access.lanes)
+        case AtomicAdd(access, value):
+            _verify_access(access, scope)
+            _verify_fit(value, access.buffer.dtype, 1)
+            _require(
+                access.lane is None and value.dtype.itemsize == 4,
+                "an atomic add takes one element of four bytes",
+            )
+        case Prefetch(access):
+            _verify_access(access, scope)
+        case CheckIndex(var, value, mask):
+            _require(value.dtype.kind in "iu" and value.lanes == 1, "an index must be one integer")
+            _verify_indices(mask, None, scope)
+            scope.discard(var)  # the copies of an unrolled loop bind one variable in turn
+            _declare(var, scope)
+        case For(var, body, kind, stop):
+            _require(
+                kind is LoopKind.SERIAL or (isinstance(var.extent, int) and stop is None),
+                f"a loop marked {kind.value} needs a constant extent",
+            )
+            _verify_indices([stop or 0], None, scope)
+            inner = set(scope)
+            _declare(var, inner)
+            _verify_block(body, inner)
+        case If(condition, body, otherwise):
+            _verify_fit(condition, DType.BOOL, 1)
+            _verify_block(body, scope)
+            _verify_block(otherwise, scope)
+
+
+def _verify_fit(value: Expr, dtype: DType, lanes: int) -> None:
+    if value.dtype is not dtype or value.lanes not in (1, lanes):
+        raise IRError(f"expected {lanes} x {dtype}, found {value.lanes} x {value.dtype}")
+
+
+def _verify_expr(expr: Expr, scope: set[object]) -> None:
+    if expr.lanes not in VECTOR_LENGTHS:
+        raise IRError(f"a vector cannot have {expr.lanes} lanes")
+    match expr:
+        case Temp():
+            _require(expr in scope, "a temporary is used outside its scope")
+        case Apply(op, operands, dtype):
+            _verify_fit(expr, op.result([operand.dtype for operand in operands], dtype), expr.lanes)
+            for operand in operands:
+                _verify_fit(operand, operand.dtype, expr.lanes)
+        case Load(access):
+            _verify_access(access, scope)
+        case IndexValue(index, lane):
+            _verify_indices([index], lane, scope)
+        case Holds(mask, lane):
+            _verify_indices(mask, lane, scope)
+        case Permute(vector, choice):
+            _require(all(0 <= k < vector.lanes for k in choice), "a lane is out of range")
+
+
+def _verify_access(access: Access, scope: set[object]) -> None:
+    buffer = access.buffer
+    _require(buffer in scope, f"buffer {buffer.label!r} is not declared")
+    _require(access.lanes in VECTOR_LENGTHS, f"a vector cannot have {access.lanes} lanes")
+    if len(access.indices) != len(buffer.shape):
+        raise IRError(
+            f"buffer {buffer.label!r} of rank {len(buffer.shape)} gets {len(access.indices)} indices"
+        )
+    _verify_indices(access.indices + access.mask, access.lane, scope)
+
+
+def _verify_indices(indices: Iterable[Index], lane: Var | None, scope: set[object]) -> None:
+    _require(lane not in scope, "a lane variable is also a loop variable")
+    for index in indices:
+        if variables(index).difference(scope, [lane]):
+            raise IRError(f"the index {format_index(index)} uses a variable outside its scope")
