@@ -1,14 +1,12 @@
 """Inequalities over indices, proved from the ranges of variables and from known facts.
 
-An index is read as a linear form: its unknowns are the products of atoms that hold a variable,
-and its coefficients are polynomials over sizes. Unknowns are eliminated one at a time, as in
-Fourier-Motzkin elimination. False always means "not proved".
+Unknowns are eliminated one at a time, as in Fourier-Motzkin elimination. False always means
+"not proved".
 """
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
-from typing import TypeAlias
+from collections.abc import Iterator
 
 from treadle.ir import (
     Index,
@@ -18,58 +16,17 @@ from treadle.ir import (
     Remainder,
     Size,
     Var,
+    evaluate_index,
     extreme,
     interval,
     nonnegative,
-    product,
     subexpressions,
     terms,
     variables,
 )
-
-Form: TypeAlias = Mapping[Index, Index]
-"""The coefficient of each unknown. The constant is the coefficient of 1."""
-
-cached = functools.lru_cache(maxsize=1 << 12)
+from treadle.pipeline._race_forms import Form, cached, linear_form, long_division
 
 _MAX_STEPS = 200  # bounds a failing search; guards, stops and nested quotients need under 20
-
-
-@cached
-def linear_form(index: Index) -> Form:
-    """The index as coefficients of unknowns."""
-    form: dict[Index, Index] = {}
-    for atoms, number in terms(index):
-        unknown = _product([atom for atom in atoms if variables(atom)], 1)
-        coefficient = _product([atom for atom in atoms if not variables(atom)], number)
-        form[unknown] = form[unknown] + coefficient if unknown in form else coefficient
-    return form
-
-
-def _product(atoms: list[Index], number: int) -> Index:
-    return atoms[0] if len(atoms) == 1 and number == 1 else product([number, *atoms])
-
-
-@cached
-def long_division(value: Index, divisor: Index) -> tuple[Index, Index]:
-    """(q, r) with `value == q * divisor + r`, for polynomials over sizes."""
-    if isinstance(value, int):
-        return divmod(value, divisor) if isinstance(divisor, int) else (0, value)
-    lead, scale = max(terms(divisor), key=lambda term: len(term[0]))
-    quotient: Index = 0
-    rest: Index = value
-    for _ in range(_MAX_STEPS):
-        for atoms, number in sorted(terms(rest), key=lambda term: -len(term[0])):
-            if number // scale and all(atoms.count(atom) >= lead.count(atom) for atom in lead):
-                others = list(atoms)
-                for atom in lead:
-                    others.remove(atom)
-                step = product([number // scale, *others])
-                quotient, rest = quotient + step, rest - step * divisor
-                break
-        else:
-            break
-    return quotient, rest
 
 
 @cached
@@ -117,7 +74,11 @@ class _Elimination:
     @functools.cached_property
     def _size_facts(self) -> Mask:
         bounds = (extreme(fact, True) for fact in self._facts)
-        return tuple(b for b in bounds if b is not None and not isinstance(b, int))
+        return tuple(dict.fromkeys(b for b in bounds if b is not None and not isinstance(b, int)))
+
+    @functools.cached_property
+    def _seeds(self) -> list[int]:
+        return [s for s in range(3) if all(_sample(fact, s) >= 0 for fact in self._size_facts)]
 
     def proves(self, goal: Form) -> bool:
         return self._search(goal, [linear_form(fact) for fact in self._facts if variables(fact)])
@@ -171,9 +132,22 @@ class _Elimination:
     def _holds(self, value: Index) -> bool:
         if isinstance(value, int):
             return value >= 0
+        if interval(value)[0] >= 0:
+            return True
+        # Most claims in a search are false, and a counterexample is far cheaper than no proof.
+        if any(_sample(value, seed) < 0 for seed in self._seeds):
+            return False
         return _never_negative(value) or any(
             _never_negative(value - fact) for fact in bearing_on(self._size_facts, value)
         )
+
+
+@cached
+def _sample(value: Index, seed: int) -> int:
+    """The value of a polynomial at one arbitrary choice of sizes for each seed."""
+    sizes = (size for size in symbols(value) if isinstance(size, Size))
+    given = {size: (67, 4099, 1000003)[(size.serial + seed) % 3] for size in sizes}
+    return int(evaluate_index(value, given))
 
 
 def _depth(unknown: Index) -> int:

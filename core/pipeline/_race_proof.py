@@ -18,19 +18,25 @@ from typing import NamedTuple, TypeAlias
 from treadle.ir import (
     Index,
     Mask,
-    Quotient,
     Remainder,
     Shape,
     Var,
     extreme,
     interval,
     product,
-    subexpressions,
     substitute,
     terms,
     variables,
 )
-from treadle.pipeline._race_bounds import bearing_on, cached, implies, linear_form, long_division
+from treadle.pipeline._race_bounds import bearing_on, implies
+from treadle.pipeline._race_forms import (
+    cached,
+    linear_form,
+    long_division,
+    magnitude,
+    recombine,
+    spread,
+)
 
 
 class Footprint(NamedTuple):
@@ -91,7 +97,9 @@ class _Proof:
 
     def digits(self, shape: Shape) -> Iterator[_Digit]:
         """Derive digits, and strike the variables that they settle from `wanted`."""
-        offsets = tuple(map(_offset, self.family))
+        zeros = [frozenset().union(*map(_zeros, footprint.facts)) for footprint in self.family]
+        common = frozenset.intersection(*zeros)
+        offsets = tuple(_offset(footprint.offset, common) for footprint in self.family)
         strides = [product(shape[k:]) for k in reversed(range(1, len(shape)))]
         # Each source gives its best guess first, and more only when the others have run dry.
         sources = collections.deque([iter([[*self._pinned(), offsets]])])
@@ -105,8 +113,8 @@ class _Proof:
                     self.seen[digit] = None
                     self._settle(digit)
                     yield digit
-                    sources.appendleft(self._splits(digit, strides if digit is offsets else []))
-                    sources.append(self._joins(digit))
+                    splits = self._splits(digit, strides if digit is offsets else [])
+                    sources.extendleft((self._joins(digit), splits))
 
     def _pinned(self) -> Iterator[_Digit]:
         """Unknowns that the guards of every access hold at one value."""
@@ -151,16 +159,17 @@ class _Proof:
                     if len(set(high)) > 1 or high[0].moving != 0:
                         yield [high, low]
         # Digits need not start at a multiple of their radix, nor count upwards.
-        start = min((value.fixed for value in digit), key=_magnitude)
+        start = min((value.fixed for value in digit), key=magnitude)
         yield [tuple(_Value(value.moving, value.fixed - start) for value in digit)]
         if interval(digit[0].moving)[1] <= 0:
             yield [tuple(_Value(-value.moving, -value.fixed) for value in digit)]
 
     def _joins(self, digit: _Digit) -> Iterator[list[_Digit]]:
-        for other in list(self.seen):
-            for high, low in ((digit, other), (other, digit)):
-                if self._matters(low) and (joined := _join(high, low)) is not None:
-                    yield [joined]
+        if self._matters(digit):
+            for other in reversed(list(self.seen)):
+                for high, low in ((digit, other), (other, digit)):
+                    if high is not low and (joined := _join(high, low)) is not None:
+                        yield [joined]
 
 
 def _separate(index: Index) -> _Value:
@@ -169,22 +178,22 @@ def _separate(index: Index) -> _Value:
 
 
 @cached
-def _offset(footprint: Footprint) -> _Value:
-    """The offset without the variables that a guard holds at zero, as `16*j + i < 4` holds j."""
-    zeros = frozenset(var for fact in footprint.facts for var in _zeros(fact))
-    moving, fixed = _separate(_recombine(footprint.offset))
-    return _Value(_without(moving, zeros), fixed)
+def _offset(offset: Index, zeros: frozenset[Index]) -> _Value:
+    moving, fixed = _separate(offset)
+    moving, more = _separate(_without(spread(recombine(_without(moving, zeros))), zeros))
+    return _Value(moving, fixed + more)
 
 
 @cached
-def _zeros(fact: Index) -> list[Var]:
+def _zeros(fact: Index) -> frozenset[Index]:
+    """The atoms that a fact holds at zero, as `16*j + i < 4` holds j."""
     slack = interval(fact)[1]
-    steps = ((atoms[0], number) for atoms, number in terms(fact) if len(atoms) == 1)
-    return [var for var, number in steps if isinstance(var, Var) and 0 <= slack < -number]
+    steep = (atoms[0] for atoms, number in terms(fact) if len(atoms) == 1 and slack < -number)
+    return frozenset(a for a in steep if slack >= 0 and variables(a) and interval(a)[0] == 0)
 
 
 @cached
-def _without(index: Index, dropped: frozenset[Var]) -> Index:
+def _without(index: Index, dropped: frozenset[Index]) -> Index:
     for unknown, coefficient in linear_form(index).items():
         if unknown in dropped:
             index -= unknown * coefficient
@@ -202,22 +211,18 @@ def _pin(facts: Mask, unknown: Index, shared: frozenset[Var]) -> Index | None:
     return None
 
 
-def _magnitude(value: Index) -> tuple[int, int]:
-    return max(((len(atoms), abs(number)) for atoms, number in terms(value)), default=(0, 0))
-
-
 def _radices(digit: _Digit, hints: list[Index]) -> Iterator[Index]:
     """Guesses at where a digit splits. An unrolled axis shows only in the gaps between copies."""
     yield from hints
     forms = [linear_form(moving) for moving in dict.fromkeys(value.moving for value in digit)]
     steps = dict.fromkeys(_unsigned(step) for form in forms for step in form.values())
-    for step in sorted(steps, key=_magnitude, reverse=True):
+    for step in sorted(steps, key=magnitude, reverse=True):
         yield step
         yield long_division(step, math.gcd(*(number for _, number in terms(step))))[0]
     for unknown, step in forms[0].items():
         if isinstance(unknown, Var):
             yield _unsigned(step) * unknown.extent
-    starts = sorted(dict.fromkeys(value.fixed for value in digit), key=_magnitude)
+    starts = sorted(dict.fromkeys(value.fixed for value in digit), key=magnitude)
     yield from (_unsigned(start - starts[0]) for start in starts)
 
 
@@ -250,66 +255,40 @@ def _split_terms(moving: Index, radix: Index) -> tuple[Index, Index]:
 @cached
 def _carry(moving: Index, fixed: Index, radix: Index, facts: Mask) -> Index | None:
     """The quotient of `moving + fixed` by the radix, if it is the same wherever the facts hold."""
-    tried = []
-    for highest in (False, True):
-        end = extreme(moving, highest)
-        carry, rest = long_division(fixed if end is None else end + fixed, radix)
-        if interval(rest)[1] < 0:
-            carry -= 1
-        if carry not in tried:
-            tried.append(carry)
-            low = moving + (fixed - carry * radix)
-            if implies(facts, low) and implies(facts, radix - 1 - low):
-                return carry
+    for carry in _carries(moving, fixed, radix):
+        low = moving + (fixed - carry * radix)
+        if implies(facts, radix - 1 - low) and implies(facts, low):
+            return carry
     return None
+
+
+@cached
+def _carries(moving: Index, fixed: Index, radix: Index) -> tuple[Index, ...]:
+    """Guesses from both ends of the range, since a guard may cut either off."""
+    guesses: list[Index] = []
+    for end in (extreme(moving, False), extreme(moving, True)):
+        guess, rest = long_division(fixed if end is None else end + fixed, radix)
+        guesses += (guess - 1, guess) if interval(rest)[0] < 0 else (guess,)
+    return tuple(dict.fromkeys(guesses))
 
 
 def _join(high: _Digit, low: _Digit) -> _Digit | None:
     """`high*radix + low`, if that puts a quotient and a remainder back together."""
     for upper, lower in zip(high, low, strict=True):
-        for atom, step in linear_form(lower.moving).items():
-            if isinstance(atom, Remainder) and step == 1 and not variables(atom.right):
-                sample = upper.moving * atom.right + lower.moving
-                if atom in linear_form(_recombine(sample)) or high is low:
-                    return None
-                sums = (
-                    (a.moving + a.fixed) * atom.right + b.moving + b.fixed
-                    for a, b in zip(high, low, strict=True)
-                )
-                return tuple(_separate(_recombine(index)) for index in sums)
+        if (radix := _joining_radix(upper.moving, lower.moving)) is not None:
+            return tuple(_joined(a, b, radix) for a, b in zip(high, low, strict=True))
     return None
 
 
 @cached
-def _recombine(index: Index) -> Index:
-    """The index with each `x // n * n + x % n` as `x`, however the quotient is spelled."""
-    form = linear_form(index)
-    for atom, scale in form.items():
-        if isinstance(atom, Remainder):
-            quotient = _canonical(atom.left // atom.right)
-            for partner in (other for other in form if isinstance(other, Quotient)):
-                spelled = atom.left - (quotient - _canonical(partner) + partner) * atom.right
-                candidate = index + (spelled - atom) * scale
-                if _divisions(candidate) < _divisions(index):
-                    return _recombine(candidate)
-    return index
-
-
-def _divisions(index: Index) -> int:
-    parts = (part for unknown in linear_form(index) for part in subexpressions(unknown))
-    return sum(isinstance(part, Quotient | Remainder) and bool(variables(part)) for part in parts)
+def _joining_radix(high: Index, low: Index) -> Index | None:
+    for atom, step in linear_form(low).items():
+        if isinstance(atom, Remainder) and step == 1 and not variables(atom.right):
+            return None if atom in linear_form(recombine(high * atom.right + low)) else atom.right
+    return None
 
 
 @cached
-def _canonical(index: Index) -> Index:
-    """The index with its quotients in lowest terms: `(6*i + 3) // 4` is `i + (i + 1) // 2`."""
-    for atom, scale in linear_form(index).items():
-        if isinstance(atom, Quotient) and not variables(atom.right):
-            whole: Index = 0
-            for unknown, coefficient in linear_form(atom.left).items():
-                whole += unknown * long_division(coefficient, atom.right)[0]
-            rest = atom.left - whole * atom.right
-            numbers = [number for atoms, number in terms(rest) if atoms]
-            common = math.gcd(*numbers, *(number for _, number in terms(atom.right)))
-            index += (whole + (rest // common) // (atom.right // common) - atom) * scale
-    return index
+def _joined(high: _Value, low: _Value, radix: Index) -> _Value:
+    moving, fixed = _separate(recombine(high.moving * radix + low.moving))
+    return _Value(moving, fixed + high.fixed * radix + low.fixed)

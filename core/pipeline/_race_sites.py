@@ -87,7 +87,11 @@ class Site:
 
     @functools.cached_property
     def footprint(self) -> Footprint:
-        offset, *mask = self.context.resolve((self.access.offset, *self.access.mask))
+        # Equal to `access.offset`, which trades the remainders that a proof needs for speed.
+        offset: Index = 0
+        for index, extent in zip(self.access.indices, self.access.buffer.shape, strict=True):
+            offset = offset * extent + index
+        offset, *mask = self.context.resolve((offset, *self.access.mask))
         return Footprint(offset, (*self.context.facts, *mask))
 
 
