@@ -11,15 +11,22 @@ from treadle._errors import (
     TreadleError,
     UnsupportedError,
 )
+from treadle._model import Model, load
+from treadle.array import jit
+from treadle.runtime._selection import devices
 
 __all__ = [
     "BackendError",
     "IRError",
     "InputError",
+    "Model",
     "ModelError",
     "PipelineError",
     "RaceError",
     "ScheduleError",
     "TreadleError",
     "UnsupportedError",
+    "devices",
+    "jit",
+    "load",
 ]

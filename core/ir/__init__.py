@@ -51,6 +51,7 @@ from treadle.ir._index import (
     subexpressions,
     substitute,
     terms,
+    tile_size,
     variables,
 )
 from treadle.ir._kernel import (
@@ -70,6 +71,7 @@ from treadle.ir._kernel import (
     Store,
 )
 from treadle.ir._names import NameSupply
+from treadle.ir._plan import Launch, Lifetime, Plan, Slot
 from treadle.ir._primitives import (
     Composite,
     Constant,
@@ -133,8 +135,10 @@ __all__ = [
     "Iota",
     "Kernel",
     "KernelBuilder",
+    "Launch",
     "Least",
     "Let",
+    "Lifetime",
     "Literal",
     "Load",
     "LoopKind",
@@ -144,6 +148,7 @@ __all__ = [
     "Node",
     "Op",
     "Permute",
+    "Plan",
     "Prefetch",
     "Quotient",
     "Reduce",
@@ -151,6 +156,7 @@ __all__ = [
     "Remainder",
     "Shape",
     "Size",
+    "Slot",
     "Space",
     "State",
     "Statement",
@@ -199,6 +205,7 @@ __all__ = [
     "subexpressions",
     "substitute",
     "terms",
+    "tile_size",
     "unflatten",
     "variables",
     "verify_graph",

@@ -51,7 +51,7 @@ def _recombine(index: Index) -> Index:
                 scale = from_terms([(atoms[:position] + atoms[position + 1 :], coefficient)])
                 spelled = atom.left - atom.left // atom.right * atom.right
                 candidate = index + (spelled - atom) * scale
-                if _divisions(candidate) < _divisions(index):
+                if _divisions(candidate) < _divisions(index) - 1:  # the quotient went too
                     return _recombine(candidate)
     return index
 

@@ -73,13 +73,14 @@ class KernelBuilder:
     def loop(
         self, extent: Index, kind: LoopKind = LoopKind.SERIAL, stop: Index | None = None
     ) -> Iterator[Index]:
-        """Open a loop over `range(min(extent, stop))`."""
+        """Open a loop over `range(min(extent, stop))`. Pass a `Var` as `extent` to use that one."""
+        var = extent if isinstance(extent, Var) else Var(extent)
+        extent = var.extent
         if stop is not None and nonnegative(stop - extent):
             stop = None
         if extent == 1 and stop is None:
             yield 0
             return
-        var = Var(extent)
         with self._nested() as body:
             yield var + 0
         if body and extent != 0:

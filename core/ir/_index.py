@@ -181,6 +181,11 @@ def ceil_div(index: Index, divisor: Index) -> Index:
     return (index + divisor - 1) // divisor
 
 
+def tile_size(extent: Index, limit: int) -> int:
+    """The least power of two that covers a constant extent, but never more than `limit`."""
+    return min(limit, 1 << max(extent - 1, 0).bit_length()) if isinstance(extent, int) else limit
+
+
 def minimum(left: Index, right: Index) -> Index:
     """The lesser of two indices."""
     if nonnegative(right - left):

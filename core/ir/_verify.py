@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+import attrs
+
 from treadle._errors import IRError
 from treadle.ir._addressing import format_index
 from treadle.ir._expr import Access, Apply, Expr, Holds, IndexValue, Load, Permute, Space, Temp
@@ -43,7 +45,7 @@ def verify_graph(graph: Graph) -> None:
                 if isinstance(part, Size) and part not in graph.sizes:
                     raise IRError(f"{node.name} uses the size {part.label!r}, which is not listed")
         if isinstance(node, Fused):
-            verify_graph(node.body)
+            verify_graph(attrs.evolve(node.body, sizes=graph.sizes))
 
 
 def verify_kernel(kernel: Kernel) -> None:
@@ -101,7 +103,6 @@ def _verify_statement(statement: Statement, scope: set[object]) -> None:
         case CheckIndex(var, value, mask):
             _require(value.dtype.kind in "iu" and value.lanes == 1, "an index must be one integer")
             _verify_indices(mask, None, scope)
-            scope.discard(var)  # the copies of an unrolled loop bind one variable in turn
             _declare(var, scope)
         case For(var, body, kind, stop):
             _require(

@@ -136,6 +136,9 @@ def instantiate(block: Block, values: Mapping[Var, Index]) -> Block:
         s.temp: Temp(s.temp.dtype, s.temp.lanes) for s in statements(block) if isinstance(s, Let)
     }
 
+    checked = {s.var: Var(s.var.extent) for s in statements(block) if isinstance(s, CheckIndex)}
+    values = {**checked, **values}
+
     def place(access: Access) -> Access:
         indices = tuple(substitute(index, values) for index in access.indices)
         return Access(access.buffer, indices, simplify_mask(access.mask, values), access.lane)
@@ -159,7 +162,7 @@ def instantiate(block: Block, values: Mapping[Var, Index]) -> Block:
             case Store(access) | AtomicAdd(access) | Prefetch(access):
                 return (attrs.evolve(statement, access=place(access)),)
             case CheckIndex(var, value, mask):
-                return (CheckIndex(var, value, simplify_mask(mask, values)),)
+                return (CheckIndex(checked[var], value, simplify_mask(mask, values)),)
             case For(var, body, kind, stop) if stop is not None:
                 return (For(var, body, kind, substitute(stop, values)),)
             case If(condition, body, otherwise):

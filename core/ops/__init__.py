@@ -1,0 +1,57 @@
+"""The standard ops and reducers, and functions that build graphs from them."""
+
+from treadle.ops._composites import Concat, MatMul, Softmax, Standardise, concatenate, matmul
+from treadle.ops._elementwise import (
+    arange,
+    bitcast,
+    cast,
+    constant,
+    elementwise,
+    integer_power,
+    size_value,
+)
+from treadle.ops._reductions import ArgExtreme, Fold, mean, reduce
+from treadle.ops._views import (
+    broadcast_shapes,
+    broadcast_to,
+    expand_dims,
+    normalise_axes,
+    normalise_axis,
+    reshape,
+    slice_axis,
+    squeeze,
+    take_one,
+    transpose,
+    view,
+)
+
+__all__ = [
+    "ArgExtreme",
+    "Concat",
+    "Fold",
+    "MatMul",
+    "Softmax",
+    "Standardise",
+    "arange",
+    "bitcast",
+    "broadcast_shapes",
+    "broadcast_to",
+    "cast",
+    "concatenate",
+    "constant",
+    "elementwise",
+    "expand_dims",
+    "integer_power",
+    "matmul",
+    "mean",
+    "normalise_axes",
+    "normalise_axis",
+    "reduce",
+    "reshape",
+    "size_value",
+    "slice_axis",
+    "squeeze",
+    "take_one",
+    "transpose",
+    "view",
+]

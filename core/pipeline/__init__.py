@@ -1,0 +1,32 @@
+"""The plugin interface: hooks, and the base classes of what plugins offer."""
+
+from treadle.pipeline._extensions import (
+    Candidate,
+    Context,
+    GraphPass,
+    Hasher,
+    KernelPass,
+    PlanPass,
+    Scheduler,
+)
+from treadle.pipeline._hooks import hook
+from treadle.pipeline._importing import Converter, ImportedModel, Importer, TensorInfo
+from treadle.pipeline._planner import decompose_unaccepted
+from treadle.pipeline._registry import digest
+
+__all__ = [
+    "Candidate",
+    "Context",
+    "Converter",
+    "GraphPass",
+    "Hasher",
+    "ImportedModel",
+    "Importer",
+    "KernelPass",
+    "PlanPass",
+    "Scheduler",
+    "TensorInfo",
+    "decompose_unaccepted",
+    "digest",
+    "hook",
+]

@@ -1,0 +1,7 @@
+"""The interface of backends, and the disk cache that they may use."""
+
+from treadle.runtime._cache import cached
+from treadle.runtime._device import Backend, Call, Device, Source
+from treadle.runtime._lowered import Lowered, LoweredKernel
+
+__all__ = ["Backend", "Call", "Device", "Lowered", "LoweredKernel", "Source", "cached"]

@@ -1,0 +1,12 @@
+"""Schedulers for groups with no reduction, and the one for any single op."""
+
+from treadle.pipeline import Scheduler, hook
+from treadle.plugins.elementwise._elementwise import Elementwise
+from treadle.plugins.elementwise._naive import Naive
+
+TREADLE_API = 1
+
+
+@hook
+def treadle_schedulers() -> list[type[Scheduler]]:
+    return [Elementwise, Naive]

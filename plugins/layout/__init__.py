@@ -1,0 +1,11 @@
+"""Passes over how arrays are laid out and viewed."""
+
+from treadle.pipeline import GraphPass, hook
+from treadle.plugins.layout._fold_views import FoldViews
+
+TREADLE_API = 1
+
+
+@hook
+def treadle_passes() -> list[type[GraphPass]]:
+    return [FoldViews]

@@ -1,0 +1,12 @@
+"""The `opencl` backend."""
+
+from treadle.pipeline import hook
+from treadle.plugins.opencl._backend import OpenCL
+from treadle.runtime import Backend
+
+TREADLE_API = 1
+
+
+@hook
+def treadle_backends() -> list[Backend]:
+    return [OpenCL()]

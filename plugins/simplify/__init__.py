@@ -1,0 +1,11 @@
+"""Constant folding, common subexpressions and exact identities."""
+
+from treadle.pipeline import GraphPass, hook
+from treadle.plugins.simplify._simplify import Simplify
+
+TREADLE_API = 1
+
+
+@hook
+def treadle_passes() -> list[type[GraphPass]]:
+    return [Simplify]

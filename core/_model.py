@@ -1,0 +1,174 @@
+"""`treadle.load`, and the model that it returns."""
+
+import os
+from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from treadle._errors import InputError, ModelError, near_match
+from treadle.ir import Array, DType, Graph, Input, Shape, Size, TensorType
+from treadle.pipeline import ImportedModel, TensorInfo
+from treadle.pipeline._config import PipelineSource
+from treadle.pipeline._registry import registry
+from treadle.runtime._compiler import Compiler, Request, Runnable
+from treadle.runtime._dynamic import Dynamic, check_dynamic, dynamic_places
+from treadle.runtime._executable import Weights
+from treadle.runtime._lowered import Lowered
+from treadle.runtime._variants import Pattern, Variants, trace_shapes
+
+Feeds: TypeAlias = Mapping[str, Any]
+
+
+def load(
+    source: Any,
+    *,
+    backend: str | None = None,
+    pipeline: PipelineSource | None = None,
+    dynamic: Dynamic = None,
+    threads: int | None = None,
+) -> "Model":
+    """Read a model from a path or from memory (an `onnx.ModelProto`). It compiles when first run."""
+    compiler = Compiler(backend, pipeline, threads)
+    if isinstance(source, str | os.PathLike):
+        source = Path(source)
+        if not source.is_file():
+            raise ModelError(_missing(source))
+    importers = [entry.item for entry in registry().entries["importer"]]
+    for importer in importers:
+        if importer.accepts(source):
+            return Model(
+                importer.read(source, registry().converters(importer.name)), compiler, dynamic
+            )
+    what = source if isinstance(source, Path) else f"an object of type {type(source).__name__}"
+    raise ModelError(f"cannot load {what}; the formats are: {', '.join(i.name for i in importers)}")
+
+
+def _missing(path: Path) -> str:
+    if path.is_dir():
+        return f"{path} is a folder; give the model file itself"
+    siblings = [file.name for file in path.parent.glob(f"*{path.suffix}")]
+    return f"there is no file {path}. {near_match(path.name, siblings) if siblings else ''}".strip()
+
+
+class Model:
+    """A loaded model. Threads may run it at once."""
+
+    def __init__(self, imported: ImportedModel, compiler: Compiler, dynamic: Dynamic) -> None:
+        check_dynamic(dynamic, [info.name for info in imported.inputs])
+        self._imported, self._compiler, self._dynamic = imported, compiler, dynamic
+        self._variants: dict[Hashable, Variants[Runnable]] = {}
+        self._resident: dict[Hashable, Any] = {}
+
+    @property
+    def inputs(self) -> tuple[TensorInfo, ...]:
+        return self._imported.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorInfo, ...]:
+        return self._imported.outputs
+
+    def run(self, feeds: Feeds, *, outputs: Sequence[str] | None = None) -> dict[str, Array]:
+        """The outputs by name: all of them in the model's order, or those that `outputs` names."""
+        arrays, names = self._arrays(feeds), self._names(outputs)
+        runnable, sizes = self._compiled(arrays, names)
+        return dict(zip(names, runnable(arrays, sizes), strict=True))
+
+    def lower(self, feeds: Feeds, *, outputs: Sequence[str] | None = None) -> Lowered:
+        """The code that these inputs would get, without building or running it."""
+        arrays, names = self._arrays(feeds), self._names(outputs)
+        return self._compiler.lower(self._trace(arrays, names, Variants())[1])
+
+    def compile(self, feeds: Feeds, *, outputs: Sequence[str] | None = None) -> None:
+        """Build the program for these inputs and prepare its weights, without running it."""
+        self._compiled(self._arrays(feeds), self._names(outputs))
+
+    def _compiled(
+        self, arrays: list[Array], names: tuple[str, ...]
+    ) -> tuple[Runnable, tuple[int, ...]]:
+        key = names, tuple((array.dtype, array.ndim) for array in arrays)
+        variants = self._variants.get(key) or self._variants.setdefault(key, Variants())
+
+        def make() -> tuple[Pattern, Runnable]:
+            pattern, request = self._trace(arrays, names, variants)
+            return pattern, self._compiler.compile(request)
+
+        return variants.get(tuple(array.shape for array in arrays), make)
+
+    def _trace(
+        self, arrays: list[Array], names: tuple[str, ...], variants: Variants[Runnable]
+    ) -> tuple[Pattern, Request]:
+        def trace(shapes: tuple[Shape, ...], sizes: tuple[Size, ...]) -> tuple[Graph, Weights]:
+            inputs = {
+                info.name: Input(TensorType(DType.of(array.dtype), shape), label=info.name).output()
+                for info, array, shape in zip(self.inputs, arrays, shapes, strict=True)
+            }
+            results, fixed = self._imported.build(inputs)
+            graph = Graph(
+                (*inputs.values(), *fixed.values()), tuple(results[n] for n in names), sizes
+            )
+            named = {k: (n, self._imported.weights[n]) for k, n in enumerate(fixed, len(inputs))}
+            return graph, Weights(named, self._resident)
+
+        shapes = tuple(array.shape for array in arrays)
+        symbols = {}
+        for k, axis in dynamic_places(
+            self._dynamic, [i.name for i in self.inputs], shapes, variants
+        ):
+            info = self.inputs[k]
+            declared = info.shape[axis] if info.shape else None
+            if not isinstance(declared, int):
+                symbols[k, axis] = declared or f"{info.name}.shape[{axis}]"
+        (graph, weights), pattern = trace_shapes(shapes, symbols, trace)
+        return pattern, Request(graph, weights, arrays, pattern.match(shapes) or ())
+
+    def _names(self, outputs: Sequence[str] | None) -> tuple[str, ...]:
+        known = tuple(info.name for info in self.outputs)
+        if isinstance(outputs, str):
+            raise InputError(f"outputs must be a list of names: write [{outputs!r}]")
+        for name in outputs or ():
+            if name not in known:
+                raise InputError(f"the model has no output {name!r}. {near_match(name, known)}")
+        return known if outputs is None else tuple(dict.fromkeys(outputs))
+
+    def _arrays(self, feeds: Feeds) -> list[Array]:
+        known = [info.name for info in self.inputs]
+        if not isinstance(feeds, Mapping):
+            raise InputError(f"give the inputs as a dict with the keys {known}")
+        for name in feeds:
+            if name not in known:
+                raise InputError(f"the model has no input {name!r}. {near_match(name, known)}")
+        if missing := [name for name in known if name not in feeds]:
+            raise InputError(
+                f"missing input{'s' * (len(missing) > 1)}: {', '.join(map(repr, missing))}"
+            )
+        lengths: dict[str, tuple[int, str]] = {}
+        return [_checked(info, feeds[info.name], lengths) for info in self.inputs]
+
+
+def _checked(info: TensorInfo, feed: Any, lengths: dict[str, tuple[int, str]]) -> Array:
+    try:
+        array = np.asarray(feed)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"input {info.name!r} is not an array: {error}") from None
+    if info.dtype is not None and array.dtype.newbyteorder("=") != info.dtype:
+        raise InputError(
+            f"input {info.name!r} has dtype {array.dtype}, but the model takes {info.dtype}."
+            f" Convert it with .astype(np.{info.dtype})."
+        )
+    if info.shape is None:
+        return array
+    pairs = list(zip(info.shape, array.shape, strict=False))
+    if len(info.shape) != array.ndim or any(isinstance(e, int) and e != n for e, n in pairs):
+        declared = ", ".join("?" if extent is None else str(extent) for extent in info.shape)
+        raise InputError(
+            f"input {info.name!r} has shape {array.shape}, but the model takes ({declared})"
+        )
+    for extent, length in pairs:
+        if isinstance(extent, str) and lengths.setdefault(extent, (length, info.name))[0] != length:
+            raise InputError(
+                f"input {info.name!r} has shape {array.shape}, so its axis {extent!r} is {length},"
+                f" but that axis is {lengths[extent][0]} in input {lengths[extent][1]!r}"
+            )
+    return array

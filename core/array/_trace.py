@@ -1,0 +1,246 @@
+"""One run of a user's function on stand-ins, and the stand-ins for Python numbers."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn, TypeAlias
+
+import attrs
+import numpy as np
+
+from treadle import ops
+from treadle._errors import InputError, UnsupportedError, near_match
+from treadle.ir import (
+    Array,
+    DType,
+    Index,
+    Input,
+    TensorType,
+    Value,
+    evaluate_index,
+    is_equal,
+    is_less,
+    specialise,
+)
+from treadle.ir._index import Symbolic
+
+Known: TypeAlias = Mapping[Any, Any]  # the float arguments by position, and the sizes
+
+
+@attrs.define(eq=False)
+class Trace:
+    """What a converter of the `numpy` front end gets first: it turns operands into values."""
+
+    _converters: Mapping[str, Callable[..., Any]]
+    _hidden: list[tuple[Value, Callable[[Known], Array]]] = attrs.Factory(list)
+
+    def dtype(self, operand: Any) -> Any:
+        """The operand's dtype, or `int` or `float` for a Python number, which adapts to others."""
+        if isinstance(operand, StandIn):
+            return operand._promotes_as()
+        return type(operand) if type(operand) in (int, float) else np.asarray(operand).dtype
+
+    def value(self, operand: Any, dtype: Any = None) -> Value:
+        """The operand in graph IR, converted to a NumPy dtype if one is given."""
+        target = DType.of(self.dtype(operand) if dtype is None else dtype)
+        if isinstance(operand, StandIn):
+            if operand._trace is not self:
+                raise UnsupportedError(
+                    "a traced value was kept from another call; return it instead"
+                )
+            return operand._as_value(target)
+        try:
+            with np.errstate(all="ignore"):
+                array = np.array(operand, target.numpy)  # a copy: the function may change it later
+        except OverflowError:
+            raise InputError(f"{operand} does not fit in {target}") from None
+        if array.size <= 1:
+            return ops.constant(array)
+        return self._hide(TensorType(target, array.shape), lambda _: array)
+
+    def _hide(self, type_: TensorType, fetch: Callable[[Known], Array]) -> Value:
+        self._hidden.append((Input(type_).output(), fetch))
+        return self._hidden[-1][0]
+
+    def _converter(self, name: str) -> Callable[..., Any]:
+        if name not in self._converters:
+            hint = near_match(name, self._converters)
+            hint = hint if hint.startswith("Did") else "Compute that part outside the function."
+            raise UnsupportedError(f"NumPy's {name!r} cannot be compiled. {hint}")
+        return self._converters[name]
+
+
+class StandIn:
+    """Something whose value is not known while the function is traced."""
+
+    _trace: Trace
+
+    def _promotes_as(self) -> Any:
+        raise NotImplementedError
+
+    def _as_value(self, dtype: DType) -> Value:
+        raise NotImplementedError
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        from treadle.array._traced import call_ufunc
+
+        return call_ufunc(self._trace, ufunc, method, args, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        from treadle.array._traced import call
+
+        name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
+        return call(self._trace, name, *args, **kwargs)
+
+
+def on_host(number: Any) -> Callable[[Known], Any] | None:
+    if isinstance(number, RuntimeFloat):
+        return number._compute
+    if isinstance(number, SymbolicInt):
+        index = number._index
+        return lambda known: evaluate_index(index, known)
+    return (lambda _: number) if type(number) in (bool, int, float) else None
+
+
+def _float_operator(function: Callable[[Any, Any], Any], swapped: bool = False) -> Any:
+    def method(self: StandIn, other: Any) -> Any:
+        left, right = map(on_host, (other, self) if swapped else (self, other))
+        if left is None or right is None:
+            return NotImplemented
+        return RuntimeFloat(self._trace, lambda known: function(left(known), right(known)))
+
+    return method
+
+
+class RuntimeFloat(StandIn):
+    """A float argument, or Python arithmetic on some. Each call works it out on the host."""
+
+    def __init__(self, trace: Trace, compute: Callable[[Known], float]) -> None:
+        self._trace, self._compute = trace, compute
+
+    def _promotes_as(self) -> Any:
+        return float
+
+    def _as_value(self, dtype: DType) -> Value:
+        compute = self._compute
+
+        def fetch(known: Known) -> Array:
+            with np.errstate(all="ignore"):
+                return np.asarray(compute(known), dtype.numpy)
+
+        return self._trace._hide(TensorType(dtype, ()), fetch)
+
+    def _refuse(self, other: Any = 0) -> Any:
+        if on_host(other) is None:
+            return NotImplemented
+        raise UnsupportedError(
+            "the value of a float argument is not known while tracing. Name the argument in"
+            " static=[...] to compile for each value."
+        )
+
+    def __neg__(self) -> RuntimeFloat:
+        return _float_operator(lambda value, _: -value)(self, 0)  # type: ignore[no-any-return]
+
+    def __abs__(self) -> RuntimeFloat:
+        return _float_operator(lambda value, _: abs(value))(self, 0)  # type: ignore[no-any-return]
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise self._refuse()
+
+    __add__, __radd__ = _float_operator(operator.add), _float_operator(operator.add, True)
+    __sub__, __rsub__ = _float_operator(operator.sub), _float_operator(operator.sub, True)
+    __mul__, __rmul__ = _float_operator(operator.mul), _float_operator(operator.mul, True)
+    __pow__, __rpow__ = _float_operator(operator.pow), _float_operator(operator.pow, True)
+    __truediv__ = _float_operator(operator.truediv)
+    __rtruediv__ = _float_operator(operator.truediv, True)
+    __bool__ = __float__ = __int__ = __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _refuse
+
+
+def as_index(extent: Any) -> Index:
+    """An integer or a symbolic extent of the user's, as an index."""
+    return extent._index if isinstance(extent, SymbolicInt) else operator.index(extent)
+
+
+def from_index(trace: Trace, index: Index) -> Any:
+    return SymbolicInt(trace, index) if isinstance(index, Symbolic) else index
+
+
+def _int_operator(function: Callable[[Any, Any], Any], swapped: bool = False) -> Any:
+    def method(self: SymbolicInt, other: Any) -> Any:
+        if type(other) not in (int, bool, SymbolicInt):
+            return _float_operator(function, swapped)(self, other)
+        left, right = map(as_index, (other, self) if swapped else (self, other))
+        if function in (operator.floordiv, operator.mod) and not is_less(0, right):
+            left, right = specialise(left), specialise(right)
+        return from_index(self._trace, function(left, right))
+
+    return method
+
+
+def _comparison(symbolic: Callable[[Index, Index], bool], plain: Callable[[Any, Any], Any]) -> Any:
+    def method(self: SymbolicInt, other: Any) -> Any:
+        if isinstance(other, int | np.integer | SymbolicInt):
+            return symbolic(self._index, as_index(other))
+        return plain(int(self), other) if isinstance(other, float) else NotImplemented
+
+    return method
+
+
+class SymbolicInt(StandIn):
+    """A dynamic extent. Comparing it adds a guard; using it as a plain int specialises on it."""
+
+    def __init__(self, trace: Trace, index: Index) -> None:
+        self._trace, self._index = trace, index
+
+    def _promotes_as(self) -> Any:
+        return int
+
+    def _as_value(self, dtype: DType) -> Value:
+        if dtype.kind in "iu" and dtype is not DType.INT64:
+            limits = np.iinfo(dtype.numpy)
+            if is_less(self._index, limits.min) or is_less(min(limits.max, 2**62), self._index):
+                raise InputError(f"{int(self)} does not fit in {dtype}")
+        return ops.cast(ops.size_value(self._index), dtype)
+
+    def __index__(self) -> int:
+        return specialise(self._index)
+
+    def __bool__(self) -> bool:
+        return not is_equal(self._index, 0)
+
+    def __hash__(self) -> int:
+        return hash(int(self))
+
+    def __repr__(self) -> str:
+        return str(int(self))
+
+    def __neg__(self) -> Any:
+        return from_index(self._trace, -self._index)
+
+    def __abs__(self) -> Any:
+        return -self if is_less(self._index, 0) else self
+
+    def __pow__(self, other: Any) -> Any:
+        return int(self) ** other
+
+    def __rpow__(self, other: Any) -> Any:
+        return other ** int(self)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        return np.asarray(int(self), dtype)
+
+    __add__, __radd__ = _int_operator(operator.add), _int_operator(operator.add, True)
+    __sub__, __rsub__ = _int_operator(operator.sub), _int_operator(operator.sub, True)
+    __mul__, __rmul__ = _int_operator(operator.mul), _int_operator(operator.mul, True)
+    __mod__, __rmod__ = _int_operator(operator.mod), _int_operator(operator.mod, True)
+    __floordiv__ = _int_operator(operator.floordiv)
+    __rfloordiv__ = _int_operator(operator.floordiv, True)
+    __truediv__ = _float_operator(operator.truediv)
+    __rtruediv__ = _float_operator(operator.truediv, True)
+    __eq__ = _comparison(is_equal, operator.eq)
+    __ne__ = _comparison(lambda a, b: not is_equal(a, b), operator.ne)
+    __lt__ = _comparison(is_less, operator.lt)
+    __gt__ = _comparison(lambda a, b: is_less(b, a), operator.gt)
+    __le__ = _comparison(lambda a, b: not is_less(b, a), operator.le)
+    __ge__ = _comparison(lambda a, b: not is_less(a, b), operator.ge)

@@ -1,0 +1,165 @@
+"""The standard composite ops."""
+
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+import attrs
+import numpy as np
+
+from treadle._errors import InputError, IRError
+from treadle.ir import (
+    Array,
+    Composite,
+    Index,
+    Op,
+    Size,
+    TensorType,
+    Value,
+    is_equal,
+)
+from treadle.ops._elementwise import arange, elementwise, size_value
+from treadle.ops._reductions import Fold, mean, reduce
+from treadle.ops._views import (
+    broadcast_shapes,
+    broadcast_to,
+    describe,
+    expand_dims,
+    normalise_axis,
+    squeeze,
+    view,
+)
+
+
+@attrs.frozen
+class MatMul(Composite):
+    """`left[..., m, k] @ right[..., k, n]`. `right` has the batch axes of `left`, or none."""
+
+    name: ClassVar[str] = "matmul"
+
+    left: Value
+    right: Value
+
+    def infer(self) -> tuple[TensorType, ...]:
+        a, b = self.left.shape, self.right.shape
+        if min(len(a), len(b)) < 2 or a[-1] != b[-2] or b[:-2] not in ((), a[:-2]):
+            raise IRError(f"cannot multiply {self.left.type} by {self.right.type}")
+        dtype = Op.MUL.result([self.left.dtype, self.right.dtype])
+        return (TensorType(dtype, a[:-1] + b[-1:]),)
+
+    def decompose(self) -> Sequence[Value]:
+        terms = elementwise(Op.MUL, expand_dims(self.left, [-1]), expand_dims(self.right, [-3]))
+        return [reduce(Fold(Op.ADD), terms, [-2])]
+
+    def evaluate(self, operands: Sequence[Array], sizes: Mapping[Size, int]) -> Sequence[Array]:
+        left, right = operands
+        wide = np.float64 if left.dtype.kind == "f" else left.dtype
+        with np.errstate(all="ignore"):
+            return [np.matmul(left, right, dtype=wide).astype(left.dtype)]
+
+
+def matmul(left: Value, right: Value) -> Value:
+    """`numpy.matmul`, with its rules for vectors and for batch axes."""
+    a = expand_dims(left, [0]) if len(left.shape) == 1 else left
+    b = expand_dims(right, [1]) if len(right.shape) == 1 else right
+    if not (a.shape and b.shape and is_equal(a.shape[-1], b.shape[-2])):
+        raise InputError(
+            f"cannot multiply matrices {describe(left.shape)} and {describe(right.shape)}"
+        )
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    if all(extent == 1 for extent in b.shape[:-2]):
+        b = squeeze(b, range(len(b.shape) - 2))
+    b = broadcast_to(b, (*(batch if len(b.shape) > 2 else ()), a.shape[-1], b.shape[-1]))
+    result = MatMul(broadcast_to(a, batch + a.shape[-2:]), b).output()
+    vector_axes = [axis for axis, side in ((-2, left), (-1, right)) if len(side.shape) == 1]
+    return squeeze(result, vector_axes)
+
+
+@attrs.frozen
+class Softmax(Composite):
+    """Softmax over a set of axes."""
+
+    name: ClassVar[str] = "softmax"
+
+    source: Value
+    axes: tuple[int, ...]
+
+    def decompose(self) -> Sequence[Value]:
+        peak = reduce(Fold(Op.MAX), self.source, self.axes, keepdims=True)
+        weights = elementwise(Op.EXP, elementwise(Op.SUB, self.source, peak))
+        total = reduce(Fold(Op.ADD), weights, self.axes, keepdims=True)
+        return [elementwise(Op.DIV, weights, total)]
+
+
+@attrs.frozen
+class Standardise(Composite):
+    """Subtract the mean over `axes` and divide by the deviation: a layer norm with no weights."""
+
+    name: ClassVar[str] = "standardise"
+
+    source: Value
+    epsilon: Value
+    axes: tuple[int, ...]
+
+    def decompose(self) -> Sequence[Value]:
+        centred = elementwise(Op.SUB, self.source, mean(self.source, self.axes, keepdims=True))
+        variance = mean(elementwise(Op.MUL, centred, centred), self.axes, keepdims=True)
+        deviation = elementwise(Op.SQRT, elementwise(Op.ADD, variance, self.epsilon))
+        return [elementwise(Op.DIV, centred, deviation)]
+
+
+@attrs.frozen
+class Concat(Composite):
+    """Arrays joined along an axis."""
+
+    name: ClassVar[str] = "concat"
+
+    parts: tuple[Value, ...]
+    axis: int
+
+    def infer(self) -> tuple[TensorType, ...]:
+        axis, length = self.axis, sum(part.shape[self.axis] for part in self.parts)
+        types = {
+            TensorType(p.dtype, (*p.shape[:axis], length, *p.shape[axis + 1 :])) for p in self.parts
+        }
+        if len(types) != 1:
+            raise IRError(f"cannot join {', '.join(str(part.type) for part in self.parts)}")
+        return tuple(types)
+
+    def evaluate(self, operands: Sequence[Array], sizes: Mapping[Size, int]) -> Sequence[Array]:
+        return [np.concatenate(operands, self.axis)]
+
+    def decompose(self) -> Sequence[Value]:
+        axis, shape = self.axis, self.types[0].shape
+        place = expand_dims(arange(shape[axis]), range(1, len(shape) - axis))
+
+        def padded(part: Value, start: Index) -> Value:
+            return view(
+                part,
+                shape,
+                lambda out: (*out[:axis], out[axis] - start, *out[axis + 1 :]),
+                lambda out: (out[axis] - start, start + part.shape[axis] - 1 - out[axis]),
+            )
+
+        result, start = padded(self.parts[0], 0), self.parts[0].shape[axis]
+        for part in self.parts[1:]:
+            earlier = elementwise(Op.LT, place, size_value(start))
+            result = elementwise(Op.SELECT, earlier, result, padded(part, start))
+            start += part.shape[axis]
+        return [result]
+
+
+def concatenate(parts: Sequence[Value], axis: int) -> Value:
+    """`numpy.concatenate`, for parts of one dtype."""
+    if not parts:
+        raise InputError("there is nothing to concatenate")
+    first = parts[0].shape
+    axis = normalise_axis(axis, len(first))
+    for part in parts:
+        if len(part.shape) != len(first) or not all(
+            k == axis or is_equal(extent, first[k]) for k, extent in enumerate(part.shape)
+        ):
+            raise InputError(
+                f"cannot join {describe(first)} and {describe(part.shape)} along axis {axis}"
+            )
+    aligned = (broadcast_to(p, (*first[:axis], p.shape[axis], *first[axis + 1 :])) for p in parts)
+    return Concat(tuple(aligned), axis).output()

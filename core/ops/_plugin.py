@@ -1,0 +1,12 @@
+"""Registers the standard composite ops, the way any plugin registers its own."""
+
+from treadle.ir import Node
+from treadle.ops._composites import Concat, MatMul, Softmax, Standardise
+from treadle.pipeline import hook
+
+TREADLE_API = 1
+
+
+@hook
+def treadle_ops() -> list[type[Node]]:
+    return [Concat, MatMul, Softmax, Standardise]

@@ -1,0 +1,166 @@
+"""Ops that move elements without computing: all of them are views."""
+
+from collections.abc import Callable, Sequence
+
+from treadle._errors import InputError
+from treadle.ir import (
+    Index,
+    Mask,
+    Shape,
+    Value,
+    Var,
+    View,
+    axes_of,
+    ceil_div,
+    flatten,
+    format_index,
+    format_shape,
+    is_equal,
+    is_less,
+    maximum,
+    minimum,
+    product,
+    simplify_mask,
+    substitute,
+    unflatten,
+)
+from treadle.ir._sizes import example_shape
+
+
+def describe(shape: Sequence[Index]) -> str:
+    """A shape as the user passed it, for messages."""
+    return format_shape(example_shape(tuple(shape)))
+
+
+def view(
+    source: Value,
+    shape: Sequence[Index],
+    locate: Callable[[tuple[Var, ...]], Sequence[Index]],
+    mask: Callable[[tuple[Var, ...]], Mask] = lambda _: (),
+) -> Value:
+    """`out[axes] = source[locate(axes)]` where `mask(axes)` holds, and zero elsewhere."""
+    axes = axes_of(shape)
+    indices = tuple(substitute(index, {}) for index in locate(axes))
+    node = View(source, axes, indices, simplify_mask(mask(axes)))
+    return source if source.shape == tuple(shape) and node.is_reshape else node.output()
+
+
+def normalise_axis(axis: int, rank: int) -> int:
+    """An axis counted from the front."""
+    if not -rank <= axis < rank:
+        raise InputError(f"axis {axis} is out of range for an array of rank {rank}")
+    return axis % rank
+
+
+def normalise_axes(axes: Sequence[int], rank: int) -> tuple[int, ...]:
+    """Distinct axes counted from the front, in the order given."""
+    result = tuple(normalise_axis(axis, rank) for axis in axes)
+    if len(set(result)) != len(result):
+        raise InputError(f"an axis is repeated in {tuple(axes)}")
+    return result
+
+
+def reshape(source: Value, shape: Sequence[Index]) -> Value:
+    """The same elements in another shape. One extent may be -1."""
+    target = list(shape)
+    if target.count(-1) == 1 and all(e == -1 or not is_less(e, 0) for e in target):
+        known = product(extent for extent in target if extent != -1)
+        if known != 0:
+            target[target.index(-1)] = source.type.size // known
+    if any(is_less(e, 0) for e in target) or not is_equal(product(target), source.type.size):
+        raise InputError(f"cannot reshape {describe(source.shape)} to {describe(shape)}")
+    return view(source, target, lambda axes: unflatten(flatten(axes, tuple(target)), source.shape))
+
+
+def transpose(source: Value, order: Sequence[int]) -> Value:
+    """Axis `k` of the result is axis `order[k]` of the source."""
+    rank = len(source.shape)
+    if len(order) != rank:
+        raise InputError(f"{tuple(order)} is not an order for {rank} axes")
+    moved = normalise_axes(order, rank)
+    shape = [source.shape[axis] for axis in moved]
+    return view(source, shape, lambda axes: [axes[moved.index(k)] for k in range(rank)])
+
+
+def expand_dims(source: Value, axes: Sequence[int]) -> Value:
+    """Insert axes of extent 1, at the given places in the result."""
+    rank = len(source.shape) + len(axes)
+    new, extents = normalise_axes(axes, rank), iter(source.shape)
+    shape = [1 if axis in new else next(extents) for axis in range(rank)]
+    return view(source, shape, lambda out: [var for k, var in enumerate(out) if k not in new])
+
+
+def squeeze(source: Value, axes: Sequence[int] | None = None) -> Value:
+    """Drop the given axes of extent 1, or all of them."""
+    if axes is None:
+        axes = [axis for axis, extent in enumerate(source.shape) if is_equal(extent, 1)]
+    dropped = normalise_axes(axes, len(source.shape))
+    if not all(is_equal(source.shape[axis], 1) for axis in dropped):
+        raise InputError(f"cannot squeeze axes {tuple(axes)} of {describe(source.shape)}")
+    return reshape(source, [e for axis, e in enumerate(source.shape) if axis not in dropped])
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    """The shape that NumPy's rule gives."""
+    rank = max(map(len, shapes))
+    result: list[Index] = [1] * rank
+    for shape in shapes:
+        for axis, extent in enumerate(shape, rank - len(shape)):
+            if result[axis] == 1:
+                result[axis] = extent
+            elif extent == 1 or is_equal(extent, result[axis]) or is_equal(extent, 1):
+                continue
+            elif is_equal(result[axis], 1):
+                result[axis] = extent
+            else:
+                raise InputError(f"cannot broadcast {' with '.join(map(describe, shapes))}")
+    return tuple(result)
+
+
+def broadcast_to(source: Value, shape: Sequence[Index]) -> Value:
+    """Repeat the source along new leading axes and along axes of extent 1."""
+    if source.shape == tuple(shape):
+        return source
+    lead = len(shape) - len(source.shape)
+    pairs = list(zip(source.shape, shape[max(lead, 0) :], strict=False))
+    follows = [have != 1 and is_equal(have, want) for have, want in pairs]
+    if lead < 0 or not all(f or is_equal(p[0], 1) for f, p in zip(follows, pairs, strict=True)):
+        raise InputError(f"cannot broadcast {describe(source.shape)} to {describe(shape)}")
+    return view(source, shape, lambda axes: [axes[lead + k] * f for k, f in enumerate(follows)])
+
+
+def slice_axis(
+    source: Value, axis: int, start: Index | None, stop: Index | None, step: int = 1
+) -> Value:
+    """`source[start:stop:step]` along one axis, with Python's rules."""
+    if step == 0:
+        raise InputError("a slice step cannot be zero")
+    axis = normalise_axis(axis, len(source.shape))
+    extent = source.shape[axis]
+    low, high = (0, extent) if step > 0 else (-1, extent - 1)
+
+    def clamp(bound: Index | None, default: Index) -> Index:
+        if bound is None:
+            return default
+        return maximum(bound + extent, low) if is_less(bound, 0) else minimum(bound, high)
+
+    first, last = clamp(start, low if step > 0 else high), clamp(stop, high if step > 0 else low)
+    count = ceil_div(maximum((last - first) * (1 if step > 0 else -1), 0), abs(step))
+    shape = (*source.shape[:axis], count, *source.shape[axis + 1 :])
+    return view(
+        source, shape, lambda out: (*out[:axis], first + out[axis] * step, *out[axis + 1 :])
+    )
+
+
+def take_one(source: Value, axis: int, position: Index) -> Value:
+    """The elements at one position of an axis, without that axis."""
+    axis = normalise_axis(axis, len(source.shape))
+    extent = source.shape[axis]
+    place = position + extent if is_less(position, 0) else position
+    if is_less(place, 0) or not is_less(place, extent):
+        raise InputError(
+            f"index {format_index(position)} is out of range for axis {axis} of"
+            f" {describe(source.shape)}"
+        )
+    shape = source.shape[:axis] + source.shape[axis + 1 :]
+    return view(source, shape, lambda out: (*out[:axis], place, *out[axis:]))

@@ -1,0 +1,206 @@
+"""Resolve a pipeline document into passes and schedulers."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import typing
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import attrs
+
+from treadle._errors import PipelineError, near_match
+from treadle.ir import DeviceClass
+from treadle.pipeline._document import Part, read_document
+from treadle.pipeline._extensions import LEVELS, Scheduler
+from treadle.pipeline._registry import Entry, registry
+
+PipelineSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
+
+VERSION = 1
+BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
+UNPACKAGED = "<instance>"
+_LEVEL_NAMES = ("graph", "kernel", "plan")
+_KEYS = (
+    *("version", "extends", "passes", "insert", "remove", "options", "schedulers"),
+    *("backend", "device_class", "compare"),
+)
+
+
+@attrs.frozen
+class Pipeline:
+    """A resolved pipeline. The entries hold instances, with their options set."""
+
+    passes: tuple[Entry, ...] = ()
+    schedulers: tuple[Entry, ...] = ()
+    backend: str | None = None
+    device_class: DeviceClass | None = None
+    compare: bool = False
+
+    @property
+    def is_packaged(self) -> bool:
+        """Whether all its code is installed, so that a key can cover it."""
+        return all(entry.owner != UNPACKAGED for entry in self.passes + self.schedulers)
+
+
+def load_pipeline(source: PipelineSource) -> Pipeline:
+    """The pipeline for a built-in name, a path or a mapping."""
+    if isinstance(source, Mapping):
+        return _resolve(Part({"version": VERSION, **source}, "pipeline"), ())
+    if not isinstance(source, str | os.PathLike):
+        raise PipelineError(f"a pipeline is a name, a path or a mapping, not {source!r}")
+    return _load(source, ())
+
+
+def _load(name: str | os.PathLike[str], chain: tuple[Path, ...]) -> Pipeline:
+    path = BUILT_IN.get(name) if isinstance(name, str) else None
+    path = path or (chain[-1].parent if chain else Path()) / name
+    if not path.suffix and len(Path(name).parts) == 1 and not path.exists():
+        raise PipelineError(f"no pipeline named {str(name)!r}. {near_match(name, BUILT_IN)}")
+    if path.resolve() in map(Path.resolve, chain):
+        raise PipelineError(f"'extends' goes in a circle: {' -> '.join(map(str, (*chain, path)))}")
+    return _resolve(read_document(path), (*chain, path))
+
+
+def _resolve(document: Part, chain: tuple[Path, ...]) -> Pipeline:
+    fields = document.fields("a pipeline", _KEYS)
+    if "version" not in fields:
+        raise document.error(f"a pipeline must say 'version: {VERSION}'")
+    if (version := fields["version"].plain()) != VERSION or version is True:
+        raise fields["version"].error(f"this release reads version {VERSION}, not {version!r}")
+    if "extends" in fields and "passes" in fields:
+        raise fields["passes"].error("give either 'extends' or 'passes', not both")
+    if "extends" in fields:
+        try:
+            base = _load(fields["extends"].text("'extends'"), chain)
+        except PipelineError as error:
+            raise fields["extends"].error(str(error)) from None
+    else:
+        base = Pipeline() if chain[-1:] == (BUILT_IN["default"],) else _load("default", ())
+
+    def listed(key: str) -> list[Part]:
+        return fields[key].items(repr(key)) if key in fields else []
+
+    passes = [_entry("pass", p) for p in listed("passes")] if "passes" in fields else [*base.passes]
+    for part in listed("insert"):
+        _insert(passes, part)
+    for part in listed("remove"):
+        for position in reversed(_positions(passes, part)):
+            del passes[position]
+    schedulers = [
+        entry
+        for part in listed("schedulers")
+        for entry in (
+            _load("default", ()).schedulers
+            if part.value == "default"
+            else [_entry("scheduler", part)]
+        )
+    ] or list(base.schedulers)
+    for name, part in fields["options"].fields("'options'").items() if "options" in fields else ():
+        both = passes + schedulers
+        for position in _positions(both, attrs.evolve(part, value=name)):
+            both[position] = _configure(both[position], part)
+        passes, schedulers = both[: len(passes)], both[len(passes) :]
+    _check_order(passes, fields.get("passes") or fields.get("insert") or document)
+    return _settings(attrs.evolve(base, passes=tuple(passes), schedulers=tuple(schedulers)), fields)
+
+
+def _settings(pipeline: Pipeline, fields: dict[str, Part]) -> Pipeline:
+    if part := fields.get("backend"):
+        pipeline = attrs.evolve(pipeline, backend=part.text("'backend'"))
+    if part := fields.get("device_class"):
+        if part.value not in ("cpu", "gpu"):
+            raise part.error(f"'device_class' must be cpu or gpu, not {part.plain()!r}")
+        pipeline = attrs.evolve(pipeline, device_class=DeviceClass(part.value))
+    if part := fields.get("compare"):
+        if not isinstance(part.value, bool):
+            raise part.error(f"'compare' must be true or false, not {part.plain()!r}")
+        pipeline = attrs.evolve(pipeline, compare=part.value)
+    return pipeline
+
+
+def _entry(kind: str, part: Part, extra_keys: tuple[str, ...] = ()) -> Entry:
+    """The entry for a name, an instance, or a mapping that holds either one and its options."""
+    if isinstance(part.value, Mapping):
+        fields = part.fields(f"a {kind}", (kind, "options", *extra_keys))
+        if kind not in fields:
+            raise part.error(f"this entry needs the key {kind!r}")
+        named, options = fields[kind], fields.get("options", attrs.evolve(part, value=None))
+    else:
+        named, options = part, attrs.evolve(part, value=None)
+    if isinstance(named.value, LEVELS if kind == "pass" else Scheduler):
+        name = getattr(named.value, "name", type(named.value).__name__)
+        return _configure(Entry(name, UNPACKAGED, named.value), options)
+    name = named.text(f"a {kind}")
+    try:
+        found = registry().find(kind, name)
+    except PipelineError as error:
+        raise named.error(str(error)) from None
+    return _configure(found, options)
+
+
+def _configure(entry: Entry, options: Part) -> Entry:
+    """An entry that holds an instance with these options, given one with a class or instance."""
+    cls = entry.item if isinstance(entry.item, type) else type(entry.item)
+    values = {}
+    known = [field.name for field in attrs.fields(cls)]
+    for name, part in options.fields(f"the options of {entry.name!r}", known).items():
+        values[name] = _typed(typing.get_type_hints(cls)[name], part, name)
+    try:
+        if entry.item is cls:
+            return attrs.evolve(entry, item=cls(**values))
+        return attrs.evolve(entry, item=attrs.evolve(entry.item, **values)) if values else entry
+    except (TypeError, ValueError) as error:
+        raise options.error(f"bad options for {entry.name!r}: {error}") from None
+
+
+def _typed(annotation: Any, part: Part, name: str) -> Any:
+    import pydantic
+
+    value = part.plain()
+    if isinstance(value, bool) and annotation in (int, float):
+        raise part.error(f"option {name!r} cannot be {value!r}: it is a number")
+    try:
+        return pydantic.TypeAdapter(annotation).validate_python(value)
+    except pydantic.ValidationError as error:
+        raise part.error(
+            f"option {name!r} cannot be {value!r}: {error.errors()[0]['msg']}"
+        ) from None
+
+
+def _positions(entries: list[Entry], part: Part) -> list[int]:
+    name = part.text("a pass")
+    if found := [k for k, entry in enumerate(entries) if name in (entry.name, entry.qualified)]:
+        return found
+    hint = near_match(name, (entry.name for entry in entries))
+    raise part.error(f"no pass named {name!r} in this pipeline. {hint}")
+
+
+def _insert(passes: list[Entry], part: Part) -> None:
+    fields = part.fields("an insertion")
+    entry = _entry("pass", part, ("after", "before"))
+    if ("after" in fields) == ("before" in fields):
+        raise part.error("an insertion needs either 'after' or 'before'")
+    if "after" in fields:
+        passes.insert(_positions(passes, fields["after"])[-1] + 1, entry)
+    else:
+        passes.insert(_positions(passes, fields["before"])[0], entry)
+
+
+def level_of(cls: type) -> str:
+    """Which IR a pass class works on."""
+    for level, name in zip(LEVELS, _LEVEL_NAMES, strict=True):
+        if issubclass(cls, level):
+            return name
+    raise PipelineError(f"{cls.__name__} must derive from GraphPass, KernelPass or PlanPass")
+
+
+def _check_order(passes: list[Entry], part: Part) -> None:
+    for first, second in itertools.pairwise(passes):
+        early, late = level_of(type(first.item)), level_of(type(second.item))
+        if _LEVEL_NAMES.index(early) > _LEVEL_NAMES.index(late):
+            raise part.error(
+                f"the {late} pass {second.name!r} cannot follow the {early} pass {first.name!r}"
+            )

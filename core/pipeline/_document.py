@@ -1,0 +1,80 @@
+"""Read a pipeline file or mapping as plain data that remembers where each part was written."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from treadle._errors import PipelineError, near_match
+
+_MAX_PARTS = 10_000  # far above any real pipeline; it stops aliases that expand without end
+
+
+@attrs.frozen
+class Part:
+    """A value in a pipeline document."""
+
+    value: Any
+    origin: str
+    line: int | None = None
+
+    def error(self, message: str) -> PipelineError:
+        return PipelineError(f"{self.origin}{f':{self.line}' if self.line else ''}: {message}")
+
+    def _child(self, key: Any) -> Part:
+        marks = getattr(getattr(self.value, "lc", None), "data", None) or {}
+        return Part(self.value[key], self.origin, marks[key][0] + 1 if key in marks else self.line)
+
+    def text(self, what: str) -> str:
+        if not isinstance(self.value, str):
+            raise self.error(f"{what} must be a name, not {self.plain()!r}")
+        return str(self.value)
+
+    def items(self, what: str) -> list[Part]:
+        if not isinstance(self.value, list | tuple | None):
+            raise self.error(f"{what} must be a list")
+        return [self._child(position) for position in range(len(self.value or ()))]
+
+    def fields(self, what: str, known: Collection[str] | None = None) -> dict[str, Part]:
+        if not isinstance(self.value, Mapping | None):
+            raise self.error(f"{what} must be a mapping")
+        fields = {str(key): self._child(key) for key in self.value or ()}
+        for key, part in fields.items():
+            if known is not None and key not in known:
+                raise part.error(f"{key!r} is not a key of {what}. {near_match(key, known)}")
+        return fields
+
+    def plain(self) -> Any:
+        """The value in built-in types."""
+        if isinstance(self.value, Mapping):
+            return {key: part.plain() for key, part in self.fields("").items()}
+        if isinstance(self.value, list):
+            return [part.plain() for part in self.items("")]
+        kinds = (kind for kind in (bool, int, float, str) if isinstance(self.value, kind))
+        return next((kind(self.value) for kind in kinds), self.value)
+
+
+def read_document(path: Path) -> Part:
+    """Parse a YAML file. No tag runs code, and a duplicate key is an error."""
+    try:
+        value = YAML(typ="rt", pure=True).load(path.read_bytes())
+    except OSError as error:
+        raise PipelineError(f"cannot read the pipeline {path}: {error.strerror}") from None
+    except MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else None
+        raise Part(None, str(path), line).error(str(error.problem)) from None
+    except (YAMLError, RecursionError, ValueError, TypeError) as error:
+        raise PipelineError(f"{path}: not valid YAML: {error}") from None
+    pending, count = [value], 0
+    while pending:
+        part, count = pending.pop(), count + 1
+        if count > _MAX_PARTS:
+            raise PipelineError(f"{path}: it expands to more than {_MAX_PARTS} values")
+        if isinstance(part, Mapping | list):
+            pending += part.values() if isinstance(part, Mapping) else part
+    return Part(value, str(path), 1)

@@ -1,0 +1,95 @@
+"""What a plugin can add to a pipeline: passes, schedulers and the hash."""
+
+from collections.abc import Iterator, Sequence
+from typing import ClassVar, TypeAlias
+
+import attrs
+
+from treadle.ir import Graph, Kernel, Node, Plan, Traits, Value
+from treadle.schedule import Group, Schedule
+
+Candidate: TypeAlias = Schedule | Sequence[Kernel]
+
+
+@attrs.frozen
+class Scheduler:
+    """Turns the groups that it accepts into kernels. It never writes a barrier."""
+
+    name: ClassVar[str]
+
+    def refusal(self, group: Group, traits: Traits) -> str | None:
+        """Why it cannot schedule the group, or None if it can."""
+        raise NotImplementedError
+
+    def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
+        """Ways to run an accepted group, the best guess first.
+
+        Kernels that are built by hand read `group.sources` and write `group.results`. Any other
+        global buffer that they use is scratch memory.
+        """
+        raise NotImplementedError
+
+
+@attrs.frozen
+class Context:
+    """What a pass may know beside its input."""
+
+    traits: Traits
+    schedulers: tuple[Scheduler, ...]
+
+    def scheduler_for(self, group: Group) -> Scheduler | None:
+        """The first scheduler of the pipeline that accepts the group."""
+        return next((s for s in self.schedulers if s.refusal(group, self.traits) is None), None)
+
+
+@attrs.frozen
+class GraphPass:
+    """A pass over the graph. Its attrs fields are its options. Override `rewrite` or `run`."""
+
+    name: ClassVar[str]
+
+    def rewrite(self, node: Node) -> Value | Sequence[Value] | None:
+        """What should stand for the node's outputs, or None to keep them."""
+        raise NotImplementedError
+
+    def run(self, graph: Graph, context: Context) -> Graph:
+        return graph.rewrite(self.rewrite)
+
+
+@attrs.frozen
+class KernelPass:
+    """A pass over each kernel. It must keep the kernel's parameters."""
+
+    name: ClassVar[str]
+
+    def run(self, kernel: Kernel, context: Context) -> Kernel:
+        raise NotImplementedError
+
+
+@attrs.frozen
+class PlanPass:
+    """A pass over the launch plan."""
+
+    name: ClassVar[str]
+
+    def run(self, plan: Plan, context: Context) -> Plan:
+        raise NotImplementedError
+
+
+Pass: TypeAlias = GraphPass | KernelPass | PlanPass
+LEVELS = (GraphPass, KernelPass, PlanPass)
+
+
+class Hasher:
+    """The hash contract.
+
+    The digest is cryptographic, the same in every process, and linear in the size of a shared
+    graph. Every attrs field counts unless it is flagged `UNHASHED`. A `Binder` is numbered by its
+    first appearance and hashed with its type. Floats go by their bits. A value of any type that
+    the encoding does not know is refused with `IRError`.
+    """
+
+    name: ClassVar[str]
+
+    def digest(self, value: object) -> str:
+        raise NotImplementedError

@@ -1,0 +1,62 @@
+"""The hooks of the `treadle` entry-point group. Each returns what the plugin offers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import pluggy
+
+if TYPE_CHECKING:
+    from treadle.ir import Node
+    from treadle.pipeline._extensions import Hasher, Pass, Scheduler
+    from treadle.pipeline._importing import Converter, Importer
+    from treadle.runtime import Backend
+
+API_VERSION = 1
+GROUP = "treadle"
+
+hook = pluggy.HookimplMarker(GROUP)
+_specification = pluggy.HookspecMarker(GROUP)
+
+
+@_specification
+def treadle_passes() -> Iterable[type[Pass]]:
+    """Pass classes. One runs only where a pipeline names it."""
+    return ()
+
+
+@_specification
+def treadle_schedulers() -> Iterable[type[Scheduler]]:
+    """Scheduler classes. One runs only where a pipeline names it."""
+    return ()
+
+
+@_specification
+def treadle_backends() -> Iterable[Backend]:
+    """Backends. Making one must not load a driver."""
+    return ()
+
+
+@_specification
+def treadle_ops() -> Iterable[type[Node]]:
+    """Composite ops."""
+    return ()
+
+
+@_specification
+def treadle_importers() -> Iterable[Importer]:
+    """Readers of model formats."""
+    return ()
+
+
+@_specification
+def treadle_converters() -> Iterable[Converter]:
+    """The ops that a front end understands."""
+    return ()
+
+
+@_specification
+def treadle_hashers() -> Iterable[Hasher]:
+    """Implementations of the hash contract. Programs are keyed by `treadle/structural` alone."""
+    return ()

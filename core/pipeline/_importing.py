@@ -1,0 +1,57 @@
+"""What a plugin can add to the front ends: model formats, and ops of a front end."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import attrs
+import numpy as np
+
+from treadle.ir import Array, Value
+
+
+@attrs.frozen
+class TensorInfo:
+    """An input or output as a model declares it. An axis is a length, a name, or None if open."""
+
+    name: str
+    dtype: np.dtype[Any] | None
+    shape: tuple[int | str | None, ...] | None
+
+
+class ImportedModel:
+    """A model that has been read and checked, and can give a graph for any fitting inputs."""
+
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    weights: Mapping[str, Array]
+
+    def build(self, inputs: Mapping[str, Value]) -> tuple[dict[str, Value], dict[str, Value]]:
+        """The outputs by name, and by name the fixed input that stands for each weight used."""
+        raise NotImplementedError
+
+
+@attrs.frozen
+class Converter:
+    """Builds graph IR for one op of one front end, such as `Relu` of `onnx`."""
+
+    front_end: str
+    op: str
+    function: Callable[..., Any]
+
+    @property
+    def name(self) -> str:
+        return f"{self.front_end}:{self.op}"
+
+
+class Importer:
+    """Reads one model format."""
+
+    name: ClassVar[str]
+
+    def accepts(self, source: object) -> bool:
+        """Whether the source, a `Path` or an object in memory, is in this format."""
+        raise NotImplementedError
+
+    def read(self, source: Any, converters: Mapping[str, Callable[..., Any]]) -> ImportedModel:
+        """Read the model. `converters` are those of the front end that has this importer's name."""
+        raise NotImplementedError

@@ -1,0 +1,164 @@
+"""Run passes and schedulers, check what they return, and name the one at fault."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+import attrs
+import numpy as np
+
+from treadle._errors import InputError, IRError, PipelineError, RaceError, UnsupportedError
+from treadle.ir import (
+    Array,
+    Graph,
+    Kernel,
+    Plan,
+    Space,
+    Traits,
+    verify_graph,
+    verify_kernel,
+    written_buffers,
+)
+from treadle.pipeline._config import Pipeline
+from treadle.pipeline._extensions import Context, GraphPass, KernelPass, PlanPass
+from treadle.pipeline._races import find_race
+from treadle.pipeline._registry import Entry
+from treadle.schedule import Group, Schedule
+
+_COMPARE_TOLERANCE = 1e-4  # relative L2: passes may reorder sums
+
+
+@contextlib.contextmanager
+def _blaming(kind: str, entry: Entry) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, UnsupportedError):
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise PipelineError(f"{kind} {entry.name!r} from {entry.owner} failed: {cause}") from error
+
+
+@attrs.frozen
+class Runner:
+    """A pipeline on one device."""
+
+    pipeline: Pipeline
+    traits: Traits
+
+    @property
+    def context(self) -> Context:
+        return Context(self.traits, tuple(entry.item for entry in self.pipeline.schedulers))
+
+    def _passes(self, level: type) -> list[Entry]:
+        return [entry for entry in self.pipeline.passes if isinstance(entry.item, level)]
+
+    def run_graph(self, graph: Graph, evaluate: Callable[[Graph], Sequence[Array]]) -> Graph:
+        """`evaluate` runs a graph on the arguments of the call, for pipelines that compare."""
+        verify_graph(graph)
+        expected = evaluate(graph) if self.pipeline.compare else None
+        for entry in self._passes(GraphPass):
+            with _blaming("pass", entry):
+                result = entry.item.run(graph, self.context)
+                if not isinstance(result, Graph) or _interface(result) != _interface(graph):
+                    raise IRError("it must return a graph with the same input and output types")
+                verify_graph(graph := result)
+                if expected is not None:
+                    _compare(expected, evaluate(graph))
+        return graph
+
+    def run_group(self, group: Group, first_number: int) -> list[Kernel]:
+        """The finished and checked kernels of a group."""
+        refusals = []
+        for entry in self.pipeline.schedulers:
+            with _blaming("scheduler", entry):
+                if (refusal := entry.item.refusal(group, self.traits)) is not None:
+                    refusals.append(f"\n  {entry.name}: {refusal}")
+                    continue
+                best = next(iter(entry.item.candidates(group, self.traits)))
+                kernels = best.lower() if isinstance(best, Schedule) else tuple(best)
+                _check_coverage(group, kernels)
+            origin = f"scheduler {entry.name!r}"
+            return [self._finish(k, origin, n) for n, k in enumerate(kernels, first_number)]
+        names = ", ".join(dict.fromkeys(node.name for node in group.graph.nodes)) or "a copy"
+        raise PipelineError(f"no scheduler of the pipeline accepts {names}:{''.join(refusals)}")
+
+    def _finish(self, kernel: Kernel, origin: str, number: int) -> Kernel:
+        history = [(origin, kernel)]
+        for entry in self._passes(KernelPass):
+            with _blaming("pass", entry):
+                result = entry.item.run(kernel, self.context)
+                if not isinstance(result, Kernel) or result.parameters != kernel.parameters:
+                    raise IRError("it must return a kernel with the same parameters")
+            history.append((f"pass {entry.name!r}", kernel := result))
+        place = f"kernel {number} ({kernel.label})"
+        if flaw := _flaw(kernel):
+            raise IRError(f"{place} is malformed after {_culprit(history, _flaw)}: {flaw}")
+        if race := find_race(kernel):
+            culprit = _culprit(history, lambda earlier: not _flaw(earlier) and find_race(earlier))
+            message = f"race on {race.subject} in {place}, brought in by {culprit}\n  {race.detail}"
+            if race.fixable and all(entry.name != "barriers" for entry in self.pipeline.passes):
+                message += "\n  The pipeline lacks the 'barriers' pass."
+            raise RaceError(message)
+        _check_limits(kernel, self.traits, place)
+        return kernel
+
+    def run_plan(self, plan: Plan) -> Plan:
+        for entry in self._passes(PlanPass):
+            with _blaming("pass", entry):
+                plan = entry.item.run(plan, self.context)
+                _check_plan(plan)
+        return plan
+
+
+def _interface(graph: Graph) -> object:
+    return [v.type for v in graph.inputs], [v.type for v in graph.outputs], graph.sizes
+
+
+def _flaw(kernel: Kernel) -> str | None:
+    try:
+        verify_kernel(kernel)
+    except IRError as error:
+        return str(error)
+    return None
+
+
+def _culprit(history: list[tuple[str, Kernel]], is_faulty: Callable[[Kernel], object]) -> str:
+    """Who made the kernel faulty for good."""
+    first = len(history) - 1
+    while first and is_faulty(history[first - 1][1]):
+        first -= 1
+    return history[first][0]
+
+
+def _compare(expected: Sequence[Array], actual: Sequence[Array]) -> None:
+    for position, (want, got) in enumerate(zip(expected, actual, strict=True)):
+        close = np.isfinite(want) & (want.dtype.kind == "f")
+        wide = want[close].astype(np.float64)
+        if not np.array_equal(want[~close], got[~close], equal_nan=True) or not (
+            np.linalg.norm(wide - got[close]) <= _COMPARE_TOLERANCE * np.linalg.norm(wide)
+        ):
+            raise IRError(f"it changed the value of output {position}")
+
+
+def _check_coverage(group: Group, kernels: Sequence[Kernel]) -> None:
+    written = {buffer for kernel in kernels for buffer in written_buffers(kernel.body)}
+    if not written.isdisjoint(group.sources.values()):
+        raise IRError("its kernels write to an input")
+    if any(buffer not in written and buffer.size != 0 for buffer in group.results.values()):
+        raise IRError("its kernels never write one of the outputs")
+
+
+def _check_limits(kernel: Kernel, traits: Traits, place: str) -> None:
+    local = sum(b.size * b.dtype.itemsize for b in kernel.allocations if b.space is Space.LOCAL)
+    for what, need, limit in (
+        ("threads in a group", kernel.thread_count, traits.max_threads),
+        ("bytes of local memory", local, traits.local_bytes),
+    ):
+        if isinstance(need, int) and need > limit:
+            raise UnsupportedError(f"{place} needs {need} {what}; the device allows {limit}")
+
+
+def _check_plan(plan: Plan) -> None:
+    for launch in plan.prepare + plan.run:
+        if any(launch.slots.count(slot) != 1 for slot in launch.written):
+            raise IRError("a launch writes memory that is also another of its parameters")

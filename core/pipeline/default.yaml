@@ -1,0 +1,19 @@
+# Names carry their distribution, so that no installed plugin can change this pipeline.
+version: 1
+passes:
+  - treadle/decompose
+  - treadle/fold-views
+  - treadle/simplify
+  - treadle/fuse
+  - treadle/expand-elementary
+  - treadle/vectorize
+  - treadle/unroll
+  - treadle/promote-registers
+  - treadle/barriers
+  - treadle/plan-memory
+schedulers:
+  - treadle/matmul
+  - treadle/elementwise
+  - treadle/row-norm
+  - treadle/reduction
+  - treadle/naive

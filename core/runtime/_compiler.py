@@ -1,0 +1,177 @@
+"""Take a graph all the way to something that runs, through the memory and disk caches."""
+
+import collections
+import logging
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeAlias
+
+import attrs
+import numpy as np
+
+from treadle.ir import (
+    Array,
+    CheckIndex,
+    Graph,
+    Kernel,
+    NameSupply,
+    Reduce,
+    statements,
+)
+from treadle.pipeline._config import PipelineSource, load_pipeline
+from treadle.pipeline._planner import plan_graph
+from treadle.pipeline._registry import digest
+from treadle.pipeline._runner import Runner
+from treadle.pipeline._sources import source_digests
+from treadle.runtime._cache import read_entry, write_entry
+from treadle.runtime._device import Device
+from treadle.runtime._executable import Executable, Weights
+from treadle.runtime._lowered import Lowered, LoweredKernel, build_module
+from treadle.runtime._program import Code, Program, decode, encode, module_source, partition
+from treadle.runtime._progress import Progress
+from treadle.runtime._selection import available_cores, select_device, select_threads
+
+Runnable: TypeAlias = Callable[[Sequence[Array], tuple[int, ...]], list[Array]]
+
+_log = logging.getLogger("treadle")
+_PROGRAMS_KEPT = 128
+_MODULES = 8  # more would spend their time starting compilers and parsing the same prelude
+_loaded: collections.OrderedDict[tuple[str, Device], tuple[Program, list[Any]]] = (
+    collections.OrderedDict()
+)
+_loaded_lock = threading.Lock()
+
+
+@attrs.frozen
+class Request:
+    """A graph, its weights, and the arguments and sizes of the call that asks for it."""
+
+    graph: Graph
+    weights: Weights
+    arguments: Sequence[Array]
+    sizes: tuple[int, ...]
+
+    def evaluate(self, graph: Graph) -> list[Array]:
+        return _interpreter(graph, self.weights)(self.arguments, self.sizes)
+
+
+def _interpreter(graph: Graph, weights: Weights) -> Runnable:
+    def run(arguments: Sequence[Array], sizes: tuple[int, ...]) -> list[Array]:
+        supply, fixed = iter(arguments), weights.arrays
+        inputs = [
+            np.asarray(fixed[k][1] if k in fixed else next(supply), value.dtype.numpy)
+            for k, value in enumerate(graph.inputs)
+        ]
+        results = graph.evaluate(inputs, dict(zip(graph.sizes, sizes, strict=True)))
+        return [np.array(result, order="C") for result in results]
+
+    return run
+
+
+class Compiler:
+    """A device, a pipeline and a thread count. An argument beats the environment, then YAML."""
+
+    def __init__(
+        self, backend: str | None, pipeline: PipelineSource | None, threads: int | None
+    ) -> None:
+        chosen = None if pipeline is None else load_pipeline(pipeline)
+        if backend is None:
+            backend = os.environ.get("TREADLE_BACKEND") or (chosen and chosen.backend) or "cpu"
+        self.threads = select_threads(threads)
+        self.device = select_device(backend)
+        chosen = chosen or load_pipeline(self.device.default_pipeline)
+        traits = self.device.traits
+        if chosen.device_class not in (None, traits.device_class):
+            traits = attrs.evolve(traits, device_class=chosen.device_class, vector_bytes=16)
+        self._runner = Runner(chosen, traits)
+
+    def key(self, graph: Graph) -> str | None:
+        pipeline = self._runner.pipeline
+        used = [entry.item for entry in pipeline.passes + pipeline.schedulers]
+        reducers = [node.reducer for node in graph.nodes if isinstance(node, Reduce)]
+        owners = {type(thing).__module__ for thing in (*used, self.device, *graph.nodes, *reducers)}
+        sources = source_digests(owners)
+        if not pipeline.is_packaged or pipeline.compare or sources is None or "__main__" in owners:
+            return None
+        device = type(self.device).__qualname__, self.device.dialect, self._runner.traits
+        return digest(("program", graph, used, sources, device, np.__version__))
+
+    def lower(self, request: Request) -> Lowered:
+        key = self.key(request.graph)
+        with Progress() as progress:
+            graph = self._optimise(request, progress)
+            if self.device.runs_graphs:
+                return Lowered(graph, (), None, key)
+            program, kernels = self._generate(graph, progress)
+        lowered = (
+            LoweredKernel(code.source.name, module_source([code.source]), kernel, self.device)
+            for code, kernel in zip(program.kernels, kernels, strict=True)
+        )
+        return Lowered(graph, tuple(lowered), program.plan, key)
+
+    def compile(self, request: Request) -> Runnable:
+        self.device.require_hardware()
+        with Progress() as progress:
+            if self.device.runs_graphs:
+                return _interpreter(self._optimise(request, progress), request.weights)
+            if self.device.runs_ir:
+                program, functions = self._generate(self._optimise(request, progress), progress)
+            else:
+                program, functions = self._load(request, progress)
+            progress.update("Preparing weights")
+            return Executable(program, functions, self.device, self.threads, request.weights)
+
+    def _optimise(self, request: Request, progress: Progress) -> Graph:
+        _log.info("optimising a graph of %d nodes", len(request.graph.nodes))
+        progress.update("Optimising the graph")
+        return self._runner.run_graph(request.graph, request.evaluate)
+
+    def _generate(self, graph: Graph, progress: Progress) -> tuple[Program, list[Kernel]]:
+        plan, kernels = plan_graph(
+            graph, self._runner, lambda done, total: progress.update("Scheduling", done, total)
+        )
+        names = NameSupply()
+        codes = tuple(
+            Code(
+                self.device.emit(kernel, names),
+                digest(kernel),
+                kernel.thread_count,
+                any(isinstance(statement, CheckIndex) for statement in statements(kernel.body)),
+            )
+            for kernel in kernels
+        )
+        return Program(plan, codes, partition(codes, min(_MODULES, available_cores()))), kernels
+
+    def _load(self, request: Request, progress: Progress) -> tuple[Program, list[Any]]:
+        key = self.key(request.graph)
+        with _loaded_lock:
+            if key and (key, self.device) in _loaded:
+                _loaded.move_to_end((key, self.device))
+                return _loaded[key, self.device]
+        if key and (stored := read_entry(key)):
+            program = decode(stored, request.graph.sizes)
+        else:
+            program, _ = self._generate(self._optimise(request, progress), progress)
+            if key:
+                write_entry(key, encode(program))
+        loaded = program, self._build(program, progress)
+        if key:
+            with _loaded_lock:
+                _loaded[key, self.device] = loaded
+                if len(_loaded) > _PROGRAMS_KEPT:
+                    _loaded.popitem(last=False)
+        return loaded
+
+    def _build(self, program: Program, progress: Progress) -> list[Any]:
+        modules = [[program.kernels[k].source for k in module] for module in program.modules]
+        functions: dict[int, Any] = {}
+        progress.update("Building kernels", 0, len(program.kernels))
+        with ThreadPoolExecutor(_MODULES) as pool:
+            binaries = pool.map(lambda m: build_module(self.device, module_source(m)), modules)
+            for numbers, sources, binary in zip(program.modules, modules, binaries, strict=True):
+                loaded = self.device.load(binary, [source.name for source in sources])
+                functions.update(zip(numbers, loaded, strict=True))
+                progress.update("Building kernels", len(functions), len(program.kernels))
+        return [functions[number] for number in range(len(program.kernels))]

@@ -1,0 +1,116 @@
+"""What a backend must provide."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import attrs
+
+from treadle._errors import BackendError
+from treadle.ir import Array, Kernel, NameSupply, Traits
+
+
+@attrs.frozen
+class Source:
+    """One kernel in a device's language. Kernels of one module share equal `support` pieces."""
+
+    name: str
+    text: str
+    support: tuple[str, ...] = ()
+
+
+@attrs.frozen
+class Call:
+    """One launch with its sizes filled in. It has at least one group.
+
+    A kernel that checks indices gets the error word, one int64, as its last buffer.
+    """
+
+    function: Any
+    slots: tuple[int, ...]
+    sizes: tuple[int, ...]
+    groups: int
+    threads: int
+
+
+class Device:
+    """Something that runs kernels. Its functions and its memory are opaque to the core."""
+
+    name: str
+    """What selects it as a `backend`, such as `opencl:0`."""
+    description: str
+    dialect: object = None
+    """Plain data for whatever `emit` depends on beside the kernel and the traits."""
+    default_pipeline = "default"
+    runs_graphs = False
+    """Whether it evaluates the graph itself, so that nothing is scheduled."""
+    runs_ir = False
+    """Whether its functions are the kernels themselves, so that nothing is built."""
+
+    @property
+    def traits(self) -> Traits:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return f"<device {self.name}: {self.description}>"
+
+    def require_hardware(self) -> None:
+        """Raise `BackendError` if code can be generated for this device, but not run."""
+
+    def emit(self, kernel: Kernel, names: NameSupply) -> Source:
+        """The kernel's source. Its parameters are the buffers, the error word, then the sizes."""
+        raise NotImplementedError
+
+    def toolchain(self) -> str:
+        """All that decides a binary beside its source: compiler or driver, flags and target."""
+        raise NotImplementedError
+
+    def build(self, source: str) -> bytes:
+        """Compile a module. Several threads may call this at once."""
+        raise NotImplementedError
+
+    def load(self, binary: bytes, names: Sequence[str]) -> Sequence[Any]:
+        """The named functions of a module."""
+        raise NotImplementedError
+
+    def allocate(self, nbytes: int) -> Any:
+        """Memory with any contents, aligned for every vector. `nbytes` may be zero."""
+        raise NotImplementedError
+
+    def mirror(self, array: Array, *, filled: bool) -> Any:
+        """Memory for a contiguous host array, shared if possible. `filled` wants its contents."""
+        raise NotImplementedError
+
+    def launcher(self, calls: Sequence[Call], threads: int) -> Callable[[Sequence[Any]], None]:
+        """A function that starts the calls in order, given the memory of each slot.
+
+        `threads` is how many host threads it may use. Several threads may call it at once.
+        """
+        raise NotImplementedError
+
+    def finish(self, results: Sequence[tuple[Any, Array]]) -> None:
+        """Wait for all launches, and bring each memory's contents to the array it mirrors."""
+        raise NotImplementedError
+
+
+class Backend:
+    """A family of devices."""
+
+    name: ClassVar[str]
+
+    def devices(self) -> Sequence[Device]:
+        """The devices that can run here, the best first. If none, `BackendError` gives the fix."""
+        raise NotImplementedError
+
+    def device(self, selector: str | None) -> Device:
+        """The device for what follows the colon in `backend`: a number or part of a description."""
+        devices = self.devices()
+        for number, device in enumerate(devices):
+            described = (
+                selector
+                and not selector.isdigit()
+                and selector.lower() in device.description.lower()
+            )
+            if described or selector in (None, str(number)):
+                return device
+        listed = "".join(f"\n  {device.name}  {device.description}" for device in devices)
+        raise BackendError(f"backend {self.name!r} has no device {selector!r}. It has:{listed}")

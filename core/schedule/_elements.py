@@ -1,0 +1,106 @@
+"""Compute single elements of graph values in kernel IR, inlining maps, views and gathers."""
+
+from collections.abc import Callable, Generator, Mapping
+from typing import NamedTuple, TypeAlias
+
+from treadle._errors import ScheduleError
+from treadle.ir import (
+    NEVER,
+    Access,
+    Apply,
+    Buffer,
+    CheckIndex,
+    Constant,
+    Expr,
+    Gather,
+    Holds,
+    Index,
+    IndexValue,
+    Iota,
+    KernelBuilder,
+    Literal,
+    Load,
+    Map,
+    Mask,
+    Op,
+    Value,
+    Var,
+    View,
+    apply,
+    simplify_mask,
+    substitute,
+)
+
+
+class Element(NamedTuple):
+    """An element of a value. It matters only where `mask` holds."""
+
+    value: Value
+    indices: tuple[Index, ...]
+    mask: Mask = ()
+
+
+Provider: TypeAlias = Buffer | Callable[[Element], Expr]
+
+
+class Elements:
+    """Emits each element once. Use a new one for each block, since it remembers temporaries.
+
+    `providers` say where inlining stops: a value comes from its buffer or from its function.
+    """
+
+    def __init__(self, builder: KernelBuilder, providers: Mapping[Value, Provider]) -> None:
+        self._builder = builder
+        self._providers = providers
+        self.known: dict[Element, Expr] = {}
+
+    def get(self, value: Value, indices: tuple[Index, ...], mask: Mask = ()) -> Expr:
+        # Each generator yields the operands that it needs, so depth costs no Python stack.
+        wanted = Element(value, indices, mask)
+        stack = [] if wanted in self.known else [(wanted, self._compute(wanted))]
+        answer: Expr | None = None
+        while stack:
+            element, steps = stack[-1]
+            try:
+                operand = next(steps) if answer is None else steps.send(answer)
+            except StopIteration as finished:
+                answer = self.known[element] = self._builder.let(finished.value)
+                stack.pop()
+            else:
+                if (answer := self.known.get(operand)) is None:
+                    stack.append((operand, self._compute(operand)))
+        return self.known[wanted]
+
+    def _compute(self, element: Element) -> Generator[Element, Expr, Expr]:
+        value, indices, mask = element
+        if mask == NEVER:
+            return Literal(0, value.dtype)
+        if (provider := self._providers.get(value)) is not None:
+            if isinstance(provider, Buffer):
+                return Load(Access(provider, indices, mask))
+            return provider(element)
+        match node := value.node:
+            case Constant() if not value.shape:
+                return Literal(node.array.item(), value.dtype)
+            case Iota(axes, index):
+                return IndexValue(substitute(index, dict(zip(axes, indices, strict=True))))
+            case Map(op, operands):
+                arguments = []
+                for operand in operands:
+                    arguments.append((yield Element(operand, indices, mask)))
+                return Apply(op, tuple(arguments), value.dtype)
+            case View(source):
+                located, inside = node.locate(indices)
+                found = yield Element(source, located, simplify_mask(mask + inside))
+                if not inside or isinstance(self._providers.get(source), Buffer):
+                    return found  # a masked load is zero already
+                return apply(Op.SELECT, Holds(inside), found, 0)
+            case Gather(table, positions, axis):
+                end = axis + len(positions.shape)
+                position = yield Element(positions, indices[axis:end], mask)
+                var = Var(table.shape[axis])
+                self._builder.emit(CheckIndex(var, position, mask))
+                # A bad index binds zero, which an empty table does not have either.
+                safe = simplify_mask((*mask, var.extent - 1))
+                return (yield Element(table, (*indices[:axis], var + 0, *indices[end:]), safe))
+        raise ScheduleError(f"{node.name} cannot be computed element by element")

@@ -1,0 +1,348 @@
+"""Turn scheduled stages into kernels.
+
+A stage's results are stored by its own loops, not by its dimensions. A reader replays the
+stage's splits and merges on the element that it wants. Along a loop that the two share, that
+must give the current iteration; this one check makes `ComputeAt` sound.
+
+Guards stay inside a stage's innermost loops, so none surrounds a place that needs a barrier.
+"""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+
+import attrs
+
+from treadle._errors import ScheduleError
+from treadle.ir import (
+    Access,
+    Buffer,
+    DType,
+    Expr,
+    Index,
+    IndexValue,
+    Kernel,
+    KernelBuilder,
+    Load,
+    LoopKind,
+    Mask,
+    Reduce,
+    Space,
+    State,
+    Value,
+    Var,
+    flatten,
+    minimum,
+    nonnegative,
+    stride,
+    substitute,
+    variables,
+)
+from treadle.schedule._combine import combine_lanes, combine_threads, load_state, store_state
+from treadle.schedule._elements import Element, Elements, Provider
+from treadle.schedule._group import Group
+from treadle.schedule._stage import THREAD_ROLES, Axis, Role, Stage
+
+_LOOP_KINDS = {
+    Role.SERIAL: LoopKind.SERIAL,
+    Role.UNROLL: LoopKind.UNROLL,
+    Role.VECTOR: LoopKind.VECTOR,
+}
+
+
+@attrs.frozen
+class _Storage:
+    buffers: tuple[Buffer, ...]
+    axes: tuple[str, ...]
+    pinned: dict[str, Index]  # the only iteration of these axes that the buffers hold
+
+
+@attrs.frozen
+class _Placed:
+    """A stage whose loops have been given variables."""
+
+    stage: Stage
+    loops: dict[str, Index]
+    at: dict[str, Index]
+    guards: Mask
+
+    def indices(self, names: Sequence[str | None]) -> tuple[Index, ...]:
+        return tuple(0 if name is None else self.at[name] for name in names)
+
+
+def lower_stages(
+    group: Group, stages: Sequence[Stage], producers: Mapping[Value, Stage], label: str
+) -> tuple[Kernel, ...]:
+    visible: dict[Stage, _Storage] = {}
+    return tuple(
+        _Lowering(group, stages, producers, visible, KernelBuilder(label)).kernel(stage)
+        for stage in stages
+        if stage.host is None
+    )
+
+
+@attrs.define
+class _Lowering:
+    group: Group
+    stages: Sequence[Stage]
+    producers: Mapping[Value, Stage]
+    visible: dict[Stage, _Storage]
+    builder: KernelBuilder
+    threads: dict[Role, tuple[Index, Index]] = attrs.Factory(dict)  # variable and extent
+
+    def kernel(self, root: Stage) -> Kernel:
+        members = [root]
+        for stage in reversed(self.stages):
+            members += [stage] * (stage.host in members)
+        for role in THREAD_ROLES:
+            bound = [axis for stage in members for axis in stage.loops if axis.role is role]
+            for axis in bound:
+                if axis.extent != bound[0].extent:
+                    raise ScheduleError(
+                        f"axes {bound[0].name!r} and {axis.name!r} are both bound to"
+                        f" {role.value}, but their extents differ"
+                    )
+            if bound and isinstance(extent := bound[0].extent, int):
+                self.threads[role] = self.builder.thread(extent), extent
+        self.stage(root, {})
+        return self.builder.finish()
+
+    def stage(self, stage: Stage, shared: dict[str, Index]) -> None:
+        loops = dict(shared)
+        for axis in stage.loops[len(shared) :]:
+            if axis.role is Role.GROUP and stage.host:
+                raise ScheduleError(f"axis {axis.name!r} is bound to groups, so it must be shared")
+            if axis.role is Role.GROUP:
+                loops[axis.name] = self.builder.group(axis.extent)
+            elif axis.role in THREAD_ROLES:
+                loops[axis.name] = self.threads[axis.role][0]
+            else:
+                loops[axis.name] = Var(axis.extent) + 0
+        placed = _Placed(stage, loops, *stage.coordinates(loops))
+        storage = None if stage.is_output else self.allocate(placed)
+        inside = set(self.visible)
+        if stage.reduction and storage:
+            self.reduce(placed, stage.reduction, storage)
+        else:
+            with self.nest(placed, stage.depth, len(stage.loops)):
+                self.compute(placed, storage)
+        for inner in set(self.visible) - inside:
+            del self.visible[inner]
+        if storage:
+            self.visible[stage] = storage
+
+    def allocate(self, placed: _Placed) -> _Storage:
+        stage = placed.stage
+        stored, pinned = [], {}
+        for position, axis in enumerate(stage.loops):
+            role = (
+                stage.host.loops[position].role
+                if stage.host and position < stage.depth
+                else axis.role
+            )
+            if axis.reduces:
+                continue
+            if stage.space is Space.PRIVATE if role in THREAD_ROLES else position < stage.depth:
+                pinned[axis.name] = placed.loops[axis.name]
+            else:
+                stored.append(axis)
+                if stage.host and not isinstance(axis.extent, int):
+                    raise ScheduleError(
+                        f"stage {stage.name!r} cannot keep axis {axis.name!r} in"
+                        f" {stage.space.value} memory: its extent is not constant"
+                    )
+        dtypes = [value.dtype for value in stage.values]
+        if stage.reduction and not stage.finishes:
+            dtypes = [part.dtype for part in _identity(stage.reduction)]
+        buffers = _buffers(dtypes, stored, stage.space, "staged" if stage.finishes else "partial")
+        return _Storage(buffers, tuple(axis.name for axis in stored), pinned)
+
+    @contextlib.contextmanager
+    def nest(self, placed: _Placed, start: int, end: int, guarded: bool = True) -> Iterator[None]:
+        """Open loops `start` to `end` of a stage, with its guests and, if asked, its guards."""
+        stage, builder = placed.stage, self.builder
+        guests = [guest for guest in self.stages if guest.host is stage]
+        for guest in guests:
+            _check_guest(guest, stage)
+        # A reduction opens its nest in two parts; the first takes the guests at the seam.
+        resumed = guarded and stage.reduction is not None
+        floor = max([start, *(guest.depth for guest in guests)]) if guarded else end + 1
+        pending = list(placed.guards)
+        with contextlib.ExitStack() as stack:
+            for depth in range(start, end + 1):
+                for guest in guests:
+                    if guest.depth == depth and not (resumed and depth == start):
+                        self.stage(
+                            guest, {a.name: placed.loops[a.name] for a in stage.loops[:depth]}
+                        )
+                unopened = [
+                    placed.loops[a.name] for a in stage.loops[depth:] if a.role in _LOOP_KINDS
+                ]
+                if depth >= floor:
+                    ready = tuple(g for g in pending if variables(g).isdisjoint(unopened))
+                    pending = [guard for guard in pending if guard not in ready]
+                    stack.enter_context(builder.when(ready))
+                if depth < end and (axis := stage.loops[depth]).role in _LOOP_KINDS:
+                    var = placed.loops[axis.name]
+                    tighten = depth >= floor and axis.role is Role.SERIAL
+                    stop = _stop(var, pending, unopened[1:]) if tighten else None
+                    if isinstance(var, Var):
+                        stack.enter_context(builder.loop(var, _LOOP_KINDS[axis.role], stop))
+            yield
+
+    def compute(self, placed: _Placed, storage: _Storage | None) -> None:
+        stage = placed.stage
+        indices = placed.indices(stage.dimensions)
+        with self.writer(placed):
+            elements = self.elements(placed)
+            results = tuple(elements.get(value, indices) for value in stage.values)
+            if storage:
+                store_state(self.builder, storage.buffers, placed.indices(storage.axes), results)
+            else:
+                buffers = [self.group.results[value] for value in stage.values]
+                store_state(self.builder, buffers, indices, results)
+
+    def writer(self, placed: _Placed) -> contextlib.AbstractContextManager[None]:
+        """Where several threads hold one result for shared memory, let the first store it."""
+        stage = placed.stage
+        if stage.space is Space.PRIVATE and not stage.is_output:
+            return contextlib.nullcontext()
+        spread = [placed.loops[axis.name] for axis in stage.loops if not axis.reduces]
+        return self.builder.when(
+            tuple(-var for var, _ in self.threads.values() if var not in spread)
+        )
+
+    def reduce(self, placed: _Placed, node: Reduce, storage: _Storage) -> None:
+        stage, builder, reducer = placed.stage, self.builder, node.reducer
+        end = len(stage.loops)
+        first = next((k for k, axis in enumerate(stage.loops) if axis.reduces), end)
+        inner = [axis for axis in stage.loops[first:] if axis.role in _LOOP_KINDS]
+        tile = [axis for axis in inner if not axis.reduces]
+        lanes = [axis for axis in inner if axis.reduces and axis.role is Role.VECTOR]
+        for axis in tile:
+            if not isinstance(axis.extent, int):
+                raise ScheduleError(
+                    f"axis {axis.name!r} of stage {stage.name!r} lies inside a reduced axis, so"
+                    " it needs a constant extent"
+                )
+
+        @contextlib.contextmanager
+        def over(axes: Sequence[Axis] = tile) -> Iterator[None]:
+            with contextlib.ExitStack() as stack:
+                for axis in axes:
+                    if isinstance(var := placed.loops[axis.name], Var):
+                        stack.enter_context(builder.loop(var, _LOOP_KINDS[axis.role]))
+                yield
+
+        identity = _identity(node)
+        dtypes = [part.dtype for part in identity]
+        states = _buffers(dtypes, tile + lanes, Space.PRIVATE, "state")
+        here = placed.indices([axis.name for axis in tile + lanes])
+        with self.nest(placed, stage.depth, first, guarded=False):
+            with over(tile + lanes):
+                store_state(builder, states, here, identity)
+            with self.nest(placed, first, end):
+                arriving = self.arriving(placed, node)
+                state = reducer.combine(load_state(builder, states, here), arriving)
+                store_state(builder, states, here, state)
+            here = here[: len(tile)]
+            if lanes and isinstance(count := lanes[0].extent, int):
+                with over():
+                    combine_lanes(builder, reducer, states, here, count)
+            final = (*here, *[0] * len(lanes))
+            if roles := [a.role for a in stage.loops if a.reduces and a.role in THREAD_ROLES]:
+                grid = [Axis(role.value, extent) for role, (_, extent) in self.threads.items()]
+                shared = _buffers(dtypes, tile + grid, Space.LOCAL, "partial")
+                at = [*here, *(var for var, _ in self.threads.values())]
+                with over():
+                    store_state(builder, shared, at, load_state(builder, states, final))
+                places = [len(here) + list(self.threads).index(role) for role in roles]
+                for place in places:
+                    combine_threads(builder, reducer, shared, at, place, over)
+                states, final = shared, tuple(0 if k in places else i for k, i in enumerate(at))
+            with self.writer(placed), over():
+                state = load_state(builder, states, final)
+                results = reducer.finish(state) if stage.finishes else state
+                store_state(builder, storage.buffers, placed.indices(storage.axes), results)
+
+    def arriving(self, placed: _Placed, node: Reduce) -> State:
+        """The state that one iteration of a reduction adds."""
+        stage = placed.stage
+        if stage.partial:
+            names = [name for name in (*stage.kept_dimensions, *stage.partial.factored) if name]
+            reads = self.locate(stage.partial, {name: placed.at[name] for name in names}, placed)
+            return tuple(self.builder.let(Load(access)) for access in reads)
+        indices, elements = placed.indices(stage.dimensions), self.elements(placed)
+        shape = node.operands[0].shape
+        place = flatten(tuple(indices[k] for k in node.axes), tuple(shape[k] for k in node.axes))
+        operands = tuple(elements.get(value, indices) for value in node.operands)
+        return node.reducer.lift(operands, IndexValue(place))
+
+    def elements(self, placed: _Placed) -> Elements:
+        def stored(element: Element) -> Expr:
+            producer = self.producers[element.value]
+            pairs = zip(producer.kept_dimensions, element.indices, strict=True)
+            reads = self.locate(producer, {name: index for name, index in pairs if name}, placed)
+            return Load(
+                attrs.evolve(reads[producer.values.index(element.value)], mask=element.mask)
+            )
+
+        providers: dict[Value, Provider] = dict(self.group.sources)
+        providers.update(
+            {v: stored for v, stage in self.producers.items() if stage is not placed.stage}
+        )
+        return Elements(self.builder, providers)
+
+    def locate(self, producer: Stage, start: dict[str, Index], reader: _Placed) -> list[Access]:
+        """Where the producer keeps the result that the reader wants."""
+        problem = f"stage {reader.stage.name!r} cannot read stage {producer.name!r}"
+        if producer not in self.visible:
+            raise ScheduleError(f"{problem}, which is not computed at or above it")
+        storage = self.visible[producer]
+        known = producer.iteration(start, reader.stage, reader.at)
+        for name, current in storage.pinned.items():
+            if known[name] != current and producer.axis(name).extent != 1:
+                raise ScheduleError(
+                    f"{problem}: it needs other iterations of axis {name!r}. Compute it further"
+                    " out or, if threads differ, in local memory"
+                )
+        return [buffer[tuple(known[name] for name in storage.axes)] for buffer in storage.buffers]
+
+
+def _identity(node: Reduce) -> State:
+    return node.reducer.identity([value.dtype for value in node.operands])
+
+
+def _buffers(
+    dtypes: Sequence[DType], axes: Sequence[Axis], space: Space, label: str
+) -> tuple[Buffer, ...]:
+    return tuple(
+        Buffer(dtype, tuple(axis.extent for axis in axes), space, label) for dtype in dtypes
+    )
+
+
+def _check_guest(guest: Stage, host: Stage) -> None:
+    problem = (
+        f"stage {guest.name!r} cannot be computed at axis {guest.host_axis!r} of {host.name!r}"
+    )
+    if guest.depth < host.depth:
+        raise ScheduleError(f"{problem}, which lies outside the place of {host.name!r}")
+    for position, axis in enumerate(host.loops[: guest.depth]):
+        own = guest.loops[position] if position < len(guest.loops) else None
+        if own is None or own.reduces or (own.name, own.extent) != (axis.name, axis.extent):
+            raise ScheduleError(f"{problem}: its loop {position} must be a kept axis {axis.name!r}")
+        if axis.role is Role.VECTOR or own.role not in (Role.SERIAL, axis.role):
+            raise ScheduleError(f"{problem}: axis {axis.name!r} cannot be shared as it is marked")
+
+
+def _stop(var: Index, guards: Sequence[Index], inner: Sequence[Index]) -> Index | None:
+    """The first value of a loop's variable from which some guard fails in all inner iterations."""
+    if not isinstance(var, Var):
+        return None
+    moving = [var, *(other for other in inner if isinstance(other, Var))]
+    stop = var.extent
+    for guard in guards:
+        steps = [stride(guard, other) for other in moving]
+        falling = all(step is not None and nonnegative(-step) for step in steps)
+        if falling and isinstance(steps[0], int) and steps[0]:
+            stop = minimum(stop, substitute(guard, dict.fromkeys(moving, 0)) // -steps[0] + 1)
+    return stop

@@ -1,0 +1,128 @@
+"""A loop nest while it is being scheduled: its axes, and how they derive from one another."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+
+import attrs
+
+from treadle._errors import ScheduleError, near_match
+from treadle.ir import (
+    Index,
+    Mask,
+    Reduce,
+    Shape,
+    Space,
+    Value,
+    flatten,
+    simplify_mask,
+    unflatten,
+)
+
+
+class Role(enum.Enum):
+    """How the iterations of an axis run."""
+
+    SERIAL = "serial"
+    UNROLL = "unroll"
+    VECTOR = "vector"
+    GROUP = "group"
+    THREAD_Y = "thread.y"
+    THREAD_X = "thread.x"
+
+
+THREAD_ROLES = (Role.THREAD_Y, Role.THREAD_X)
+
+
+@attrs.frozen
+class Axis:
+    name: str
+    extent: Index
+    reduces: bool = False
+    role: Role = Role.SERIAL
+
+
+@attrs.frozen
+class Regrouping:
+    """A split or a merge: `whole` is the row-major offset of `parts` within `shape`."""
+
+    whole: str
+    extent: Index
+    parts: tuple[str, ...]
+    shape: Shape
+    splits: bool
+
+
+@attrs.define(eq=False)
+class Stage:
+    """One loop nest. All the values that it computes share its loops."""
+
+    name: str
+    values: tuple[Value, ...]
+    reduction: Reduce | None
+    dimensions: tuple[str | None, ...]
+    """The axis that each dimension of the domain began as; None where the extent is 1."""
+    loops: list[Axis]
+    history: list[Regrouping] = attrs.Factory(list)
+    is_output: bool = False
+    partial: Stage | None = None
+    """After `rfactor`: the stage whose states this one combines, in place of lifting elements."""
+    factored: tuple[str, ...] = ()
+    """Axes that `rfactor` made it keep. They and its kept dimensions identify one result."""
+    finishes: bool = True
+    host: Stage | None = None
+    host_axis: str | None = None
+    space: Space = Space.GLOBAL
+
+    def position(self, name: str) -> int:
+        for position, axis in enumerate(self.loops):
+            if axis.name == name:
+                return position
+        hint = near_match(name, (axis.name for axis in self.loops))
+        raise ScheduleError(f"stage {self.name!r} has no axis {name!r}. {hint}")
+
+    def axis(self, name: str) -> Axis:
+        return self.loops[self.position(name)]
+
+    @property
+    def depth(self) -> int:
+        """How many loops it shares with its host."""
+        return self.host.position(self.host_axis) + 1 if self.host and self.host_axis else 0
+
+    @property
+    def kept_dimensions(self) -> tuple[str | None, ...]:
+        reduced = self.reduction.axes if self.reduction else ()
+        return tuple(name for k, name in enumerate(self.dimensions) if k not in reduced)
+
+    def coordinates(self, loops: Mapping[str, Index]) -> tuple[dict[str, Index], Mask]:
+        """Every axis that the stage ever had in terms of its loops, and where they are in range."""
+        known, guards = dict(loops), []
+        for step in reversed(self.history):
+            if step.splits:
+                known[step.whole] = flatten(tuple(known[part] for part in step.parts), step.shape)
+                guards.append(step.extent - 1 - known[step.whole])
+            else:
+                known.update(zip(step.parts, unflatten(known[step.whole], step.shape), strict=True))
+        return known, simplify_mask(guards)
+
+    def iteration(
+        self, start: Mapping[str, Index], reader: Stage, reader_at: Mapping[str, Index]
+    ) -> dict[str, Index]:
+        """The inverse of `coordinates`: which iteration computes the element at `start`."""
+        known = dict(start)
+        for step in self.history:
+            before, after = (
+                ((step.whole,), step.parts) if step.splits else (step.parts, (step.whole,))
+            )
+            if all(name in known for name in after) or not all(name in known for name in before):
+                continue
+            if step in reader.history and all(known[n] == reader_at[n] for n in before):
+                # The reader took the same step. Its guards, which the simplifier cannot see,
+                # make the two agree even if the split does not divide.
+                known.update({name: reader_at[name] for name in after})
+            elif step.splits:
+                known.update(zip(after, unflatten(known[step.whole], step.shape), strict=True))
+            else:
+                known[step.whole] = flatten(tuple(known[part] for part in before), step.shape)
+        return known

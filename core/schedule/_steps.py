@@ -1,0 +1,267 @@
+"""The steps of a schedule. Each is plain data that names a stage and its axes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Literal
+
+import attrs
+
+from treadle._errors import ScheduleError, near_match
+from treadle.ir import Space, ceil_div, format_index, product
+from treadle.schedule._stage import THREAD_ROLES, Axis, Regrouping, Role, Stage
+
+if TYPE_CHECKING:
+    from treadle.schedule._schedule import Schedule
+
+
+def _names(names: tuple[str, ...] | list[str]) -> tuple[str, ...]:
+    return tuple(names)
+
+
+@attrs.frozen
+class Step:
+    """A change to one stage."""
+
+    stage: str
+
+    def _apply(self, schedule: Schedule) -> None:
+        self._change(schedule._stage(self.stage))
+
+    def _change(self, stage: Stage) -> None:
+        raise NotImplementedError
+
+    def _refuse(self, axis: str, reason: str) -> ScheduleError:
+        verb = type(self).__name__.lower()
+        return ScheduleError(f"cannot {verb} axis {axis!r} of stage {self.stage!r}: {reason}")
+
+    def _plain(self, stage: Stage, *names: str) -> list[Axis]:
+        axes = [stage.axis(name) for name in names]
+        for axis in axes:
+            if axis.role is not Role.SERIAL:
+                raise self._refuse(axis.name, f"it is already marked {axis.role.value}")
+            if names.count(axis.name) > 1:
+                raise self._refuse(axis.name, "it is named twice")
+        return axes
+
+    def _fresh(self, stage: Stage, *names: str) -> None:
+        used = {*stage.dimensions, *stage.factored, *(axis.name for axis in stage.loops)}
+        used.update(name for step in stage.history for name in (step.whole, *step.parts))
+        for name in names:
+            if name in used:
+                raise ScheduleError(f"stage {self.stage!r} already has or had an axis {name!r}")
+            used.add(name)
+
+    def _mark(self, stage: Stage, name: str, role: Role) -> None:
+        (axis,) = self._plain(stage, name)
+        if role is not Role.GROUP and not isinstance(axis.extent, int):
+            raise self._refuse(name, f"its extent {format_index(axis.extent)} is not constant")
+        if role in (Role.VECTOR, *THREAD_ROLES) and any(a.role is role for a in stage.loops):
+            raise self._refuse(name, f"another axis is marked {role.value}")
+        stage.loops[stage.position(name)] = attrs.evolve(axis, role=role)
+
+
+@attrs.frozen
+class Split(Step):
+    """Replace an axis by `outer` and `inner`, of extent `factor`. The factor need not divide."""
+
+    axis: str
+    factor: int
+    outer: str
+    inner: str
+
+    def _change(self, stage: Stage) -> None:
+        (axis,) = self._plain(stage, self.axis)
+        if type(self.factor) is not int or self.factor < 1:
+            raise self._refuse(self.axis, f"the factor {self.factor!r} is not a positive integer")
+        self._fresh(stage, self.outer, self.inner)
+        names, shape = (self.outer, self.inner), (ceil_div(axis.extent, self.factor), self.factor)
+        at = stage.position(self.axis)
+        stage.loops[at : at + 1] = [
+            Axis(n, e, axis.reduces) for n, e in zip(names, shape, strict=True)
+        ]
+        stage.history.append(Regrouping(axis.name, axis.extent, names, shape, splits=True))
+
+
+@attrs.frozen
+class Merge(Step):
+    """Replace axes by one, in the place of the first. Merging none adds an outer axis of 1."""
+
+    axes: tuple[str, ...] = attrs.field(converter=_names)
+    into: str
+
+    def _change(self, stage: Stage) -> None:
+        axes = self._plain(stage, *self.axes)
+        for axis in axes:
+            if axis.reduces != axes[0].reduces:
+                raise self._refuse(axis.name, f"only one of it and {axes[0].name!r} is reduced")
+        self._fresh(stage, self.into)
+        shape = tuple(axis.extent for axis in axes)
+        merged = Axis(self.into, product(shape), any(axis.reduces for axis in axes))
+        stage.loops.insert(stage.position(self.axes[0]) if axes else 0, merged)
+        stage.loops[:] = [axis for axis in stage.loops if axis not in axes]
+        stage.history.append(Regrouping(self.into, merged.extent, self.axes, shape, splits=False))
+
+
+@attrs.frozen
+class Reorder(Step):
+    """Put axes in this order, within the places that they hold now."""
+
+    axes: tuple[str, ...] = attrs.field(converter=_names)
+
+    def _change(self, stage: Stage) -> None:
+        for name in self.axes:
+            if self.axes.count(name) > 1:
+                raise self._refuse(name, "it is named twice")
+        axes = [stage.axis(name) for name in self.axes]
+        for at, axis in zip(sorted(map(stage.position, self.axes)), axes, strict=True):
+            stage.loops[at] = axis
+
+
+@attrs.frozen
+class Bind(Step):
+    """Spread an axis over groups or threads. Threads combine a reduced axis in local memory."""
+
+    axis: str
+    to: Literal["group", "thread.x", "thread.y"]
+
+    def _change(self, stage: Stage) -> None:
+        roles = {role.value: role for role in (Role.GROUP, *THREAD_ROLES)}
+        if self.to not in roles:
+            raise self._refuse(self.axis, f"{self.to!r} is no target. {near_match(self.to, roles)}")
+        if self.to == "group" and stage.axis(self.axis).reduces:
+            raise self._refuse(self.axis, "groups cannot combine their results; rfactor it first")
+        if self.to != "group" and stage.axis(self.axis).extent == 0:
+            raise self._refuse(self.axis, "it is empty")
+        self._mark(stage, self.axis, roles[self.to])
+
+
+@attrs.frozen
+class Vectorize(Step):
+    """Run an axis in the lanes of a vector. The lanes of a reduced axis are combined at the end."""
+
+    axis: str
+
+    def _change(self, stage: Stage) -> None:
+        if stage.axis(self.axis).extent not in (1, 2, 4, 8, 16):
+            raise self._refuse(self.axis, "its extent must be 1, 2, 4, 8 or 16; split it first")
+        self._mark(stage, self.axis, Role.VECTOR)
+
+
+@attrs.frozen
+class Unroll(Step):
+    """Repeat the body for each iteration of an axis."""
+
+    axis: str
+
+    def _change(self, stage: Stage) -> None:
+        self._mark(stage, self.axis, Role.UNROLL)
+
+
+@attrs.frozen
+class RFactor(Step):
+    """Reduce in two stages. The new one, `partial`, keeps `axes` and reduces the others."""
+
+    axes: tuple[str, ...] = attrs.field(converter=_names)
+    partial: str
+
+    def _apply(self, schedule: Schedule) -> None:
+        stage = schedule._stage(self.stage)
+        for axis in self._plain(stage, *self.axes):
+            if not axis.reduces:
+                raise self._refuse(axis.name, "it is not reduced")
+        loops = [attrs.evolve(a, reduces=False) if a.name in self.axes else a for a in stage.loops]
+        first = attrs.evolve(stage, name=self.partial, loops=loops, history=list(stage.history))
+        first.finishes, first.host, first.host_axis, first.space = False, None, None, Space.GLOBAL
+        schedule._insert(first, before=stage)
+        stage.loops = [axis for axis in stage.loops if not axis.reduces or axis.name in self.axes]
+        # What led to the axes that only the first stage loops over is no longer this stage's.
+        kept, history = {*stage.kept_dimensions, *stage.factored}, []
+        for step in stage.history:
+            if kept.issuperset([step.whole] if step.splits else step.parts):
+                kept.update((step.whole, *step.parts))
+                history.append(step)
+        stage.history = history
+        stage.partial, first.factored = first, (*stage.factored, *self.axes)
+
+
+@attrs.frozen
+class ComputeAt(Step):
+    """Compute a stage inside a later one, sharing its loops down to `axis`, or none if None.
+
+    Its results then live in `memory`. A stage with no host is a kernel of its own.
+    """
+
+    host: str
+    axis: str | None
+    memory: Literal["private", "local"] = "private"
+
+    def _apply(self, schedule: Schedule) -> None:
+        stage, host = schedule._stage(self.stage), schedule._stage(self.host)
+        if schedule.stages.index(self.host) <= schedule.stages.index(self.stage):
+            raise ScheduleError(f"stage {self.stage!r} can only be computed in a later stage")
+        if self.memory not in ("private", "local"):
+            raise ScheduleError(f"memory must be 'private' or 'local', not {self.memory!r}")
+        if self.axis is not None:
+            host.position(self.axis)
+        stage.host, stage.host_axis, stage.space = host, self.axis, Space(self.memory)
+
+
+@attrs.frozen
+class StageValue(Step):
+    """Give a value, which is otherwise recomputed where it is read, a new stage of its own.
+
+    Its axes are named as its first reader names them.
+    """
+
+    value: str
+
+    def _apply(self, schedule: Schedule) -> None:
+        values = schedule.group.values
+        if self.value not in values:
+            raise ScheduleError(f"no value {self.value!r}. {near_match(self.value, values)}")
+        value = values[self.value]
+        if value in schedule._producers():
+            raise ScheduleError(f"value {self.value!r} has a stage already")
+        reads = ((d, e) for d in schedule.group.domains for e in d.elements if e.value is value)
+        domain, element = next(reads, (None, None))
+        if domain is None or element is None:
+            raise ScheduleError(f"no stage reads value {self.value!r}")
+        found = iter(domain.names_of(element))
+        dimensions: list[str | None] = []
+        for k, extent in enumerate(value.shape):
+            name = None if extent == 1 else next(found)
+            dimensions.append(
+                None if extent == 1 else f"a{k}" if name in (None, *dimensions) else name
+            )
+        loops = [Axis(n, e) for n, e in zip(dimensions, value.shape, strict=True) if n]
+        schedule._insert(Stage(self.stage, (value,), None, tuple(dimensions), loops))
+
+
+@attrs.frozen
+class Propagate(Step):
+    """Replay the loop steps that this stage has had since its last `Propagate` on all others.
+
+    A stage skips a step whose axes it lacks, and `Schedule.notes` says so.
+    """
+
+    def _apply(self, schedule: Schedule) -> None:
+        schedule._stage(self.stage)
+        pending: list[Step] = []
+        for step in schedule.steps:
+            if step.stage == self.stage and isinstance(step, Propagate):
+                pending.clear()
+            elif step.stage == self.stage and isinstance(step, _LOOP_STEPS):
+                pending.append(step)
+        for name in schedule.stages:
+            target = schedule._stage(name)
+            for step in pending if name != self.stage else ():
+                if isinstance(step, Reorder):
+                    present = {axis.name for axis in target.loops}
+                    step = Reorder(name, [axis for axis in step.axes if axis in present])
+                try:
+                    attrs.evolve(step, stage=name)._change(target)
+                except ScheduleError as error:
+                    schedule.notes.append(f"{type(step).__name__} was not propagated: {error}")
+
+
+_LOOP_STEPS = (Split, Merge, Reorder, Bind, Vectorize, Unroll)

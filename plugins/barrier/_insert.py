@@ -1,0 +1,169 @@
+"""Insert a barrier wherever two threads of a group may touch one element out of order.
+
+The walk carries the accesses made since the last barrier. A statement that conflicts with one
+gets a barrier before it, outside any loop or branch that it opens. Then the walk goes inside,
+unless threads may part ways there. What no barrier can fix is left for the checker to refuse.
+"""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+import attrs
+
+from treadle.ir import (
+    Assign,
+    AtomicAdd,
+    Barrier,
+    Block,
+    Buffer,
+    CheckIndex,
+    Expr,
+    For,
+    Hazard,
+    Holds,
+    If,
+    Index,
+    IndexValue,
+    Kernel,
+    Let,
+    Load,
+    LoopKind,
+    Mask,
+    Space,
+    Statement,
+    accesses,
+    expressions,
+    interval,
+    nonnegative,
+    statements,
+    variables,
+    written_buffers,
+)
+from treadle.pipeline import Context, KernelPass
+from treadle.plugins.barrier._ownership import owner
+
+
+@attrs.frozen
+class InsertBarriers(KernelPass):
+    """Order every read after write, write after read and write after write within a group."""
+
+    name: ClassVar[str] = "barriers"
+
+    def run(self, kernel: Kernel, context: Context) -> Kernel:
+        if kernel.thread_count == 1:
+            return kernel
+        body, _ = _Inserter(kernel).block(kernel.body, (), {})
+        return attrs.evolve(kernel, body=body)
+
+
+@attrs.frozen(cache_hash=True)
+class _Touch:
+    buffer: Buffer
+    writes: bool
+    atomic: bool
+    span: tuple[float, float]
+    owner: tuple[Index, ...] | None
+
+    def hazard(self, later: "_Touch") -> Hazard | None:
+        if (
+            self.buffer is not later.buffer
+            or not (self.writes or later.writes)
+            or (self.atomic and later.atomic)
+            or self.span[1] < later.span[0]
+            or later.span[1] < self.span[0]
+            or (self.owner is not None and self.owner == later.owner)
+        ):
+            return None
+        if self.writes:
+            return Hazard.WRITE_AFTER_WRITE if later.writes else Hazard.READ_AFTER_WRITE
+        return Hazard.WRITE_AFTER_READ
+
+
+Pending = dict[_Touch, None]  # a set with a fixed order, so that the output never varies
+
+
+class _Inserter:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.shared = {b for b in written_buffers(kernel.body) if b.space is not Space.PRIVATE}
+        self.divergent: set[object] = set(kernel.threads)
+        self.divergent.update(s.temp for s in statements(kernel.body) if isinstance(s, Assign))
+        for statement in statements(kernel.body):
+            if isinstance(statement, Let | CheckIndex) and self.varies(statement.value):
+                self.divergent.add(statement.temp if isinstance(statement, Let) else statement.var)
+
+    def varies(self, value: Expr) -> bool:
+        """Whether the threads of a group may see different values."""
+        indices: list[Index] = []
+        for expr in expressions(value):
+            match expr:
+                case Load(access) if access.buffer.space is not Space.PRIVATE:
+                    indices += access.indices + access.mask
+                case Holds(mask):
+                    indices += mask
+                case IndexValue(index):
+                    indices.append(index)
+                case _ if isinstance(expr, Load) or expr in self.divergent:
+                    return True
+        return any(variables(index) & self.divergent for index in indices)
+
+    def touches(self, statement: Statement, facts: Mask) -> Iterator[_Touch]:
+        for access, writes in accesses(statement):
+            if access.buffer in self.shared:
+                who = owner(
+                    access.offset, facts + access.mask, self.kernel.threads, self.kernel.groups
+                )
+                atomic = writes and isinstance(statement, AtomicAdd)
+                yield _Touch(access.buffer, writes, atomic, interval(access.offset), who)
+        for block, inside in _arms(statement, facts):
+            for inner in block:
+                yield from self.touches(inner, inside)
+
+    def block(self, block: Block, facts: Mask, pending: Pending) -> tuple[Block, Pending]:
+        result: list[Statement] = []
+        for statement in block:
+            if isinstance(statement, Barrier):
+                pending = {}
+            touched = dict.fromkeys(self.touches(statement, facts))
+            hazards = {(a.buffer, h): None for a in pending for b in touched if (h := a.hazard(b))}
+            if hazards:
+                result.append(Barrier(tuple(hazards)))
+                pending = {}
+            statement, pending = self.inside(statement, facts, pending, touched)
+            result.append(statement)
+        return tuple(result), pending
+
+    def inside(
+        self, statement: Statement, facts: Mask, pending: Pending, touched: Pending
+    ) -> tuple[Statement, Pending]:
+        """The statement with its inner barriers, and what is pending after it."""
+        match statement:
+            case If(condition) if touched and not self.varies(condition):
+                (body, a), (otherwise, b) = (
+                    self.block(*arm, {}) for arm in _arms(statement, facts)
+                )
+                return If(condition, body, otherwise), pending | a | b
+            case For(var, body, kind, stop) if (
+                touched
+                and kind is not LoopKind.VECTOR
+                and not variables(stop or 0) & self.divergent
+            ):
+                ((_, inner),) = _arms(statement, facts)
+                body, carried = self.block(body, inner, {})
+                if var.extent != 1:  # again, now following an earlier iteration
+                    body, carried = self.block(body, inner, carried)
+                runs = nonnegative(var.extent - 1) and (stop is None or nonnegative(stop - 1))
+                cleared = runs and any(isinstance(s, Barrier) for s in body)
+                return For(var, body, kind, stop), carried if cleared else pending | carried
+        return statement, pending | touched
+
+
+def _arms(statement: Statement, facts: Mask) -> list[tuple[Block, Mask]]:
+    """The blocks in a statement, each with what is known to hold there."""
+    match statement:
+        case For(var, body, _, stop):
+            return [(body, facts if stop is None else (*facts, stop - 1 - var))]
+        case If(condition, body, otherwise):
+            mask = condition.mask if isinstance(condition, Holds) else ()
+            return [(body, facts + mask), (otherwise, facts)]
+    return []

@@ -1,0 +1,140 @@
+"""What differs between C, OpenCL C and CUDA C++. The defaults are plain C."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from treadle.ir import DType, Kernel, Space
+
+_WORDS = {1: "char", 2: "short", 4: "int"}
+UNSIGNED = {1: DType.UINT8, 2: DType.UINT16, 4: DType.UINT32, 8: DType.UINT64}
+SIGNED = {4: DType.INT32, 8: DType.INT64}
+
+
+def short_name(dtype: DType, lanes: int = 1) -> str:
+    """`f32` or `f32x16`, for the names of types and support functions."""
+    return f"{dtype.kind}{dtype.itemsize * 8}{f'x{lanes}' * (lanes > 1)}"
+
+
+class Dialect:
+    """Spells one kernel, and collects the definitions that its text needs.
+
+    In registers a bool is an `int`: 0 or 1 in a scalar, 0 or -1 in each lane of a vector.
+    Support names begin with `tr_` and never end in `_` and digits, so no supplied name meets one.
+    """
+
+    long: ClassVar[str] = "long long"
+    inline: ClassVar[str] = "static inline"
+    restrict: ClassVar[str] = "__restrict__"
+    vector_arithmetic: ClassVar[bool] = True
+    """Whether operators work on vectors. If not, everything goes lane by lane."""
+    unaligned_vectors: ClassVar[bool] = True
+    narrow_indices: ClassVar[bool] = True
+    """Whether 32-bit indices are faster, and so are used where their ranges allow."""
+    barrier: ClassVar[str]
+    group_id: ClassVar[str]
+    thread_id: ClassVar[str]
+
+    def __init__(self) -> None:
+        self.support: dict[str, None] = {}
+
+    def need(self, definition: str) -> None:
+        self.support[definition] = None
+
+    def function(self, name: str, result: str, parameters: str, body: str) -> str:
+        """Define a support function, and give its name."""
+        self.need(f"{self.inline} {result} tr_{name}({parameters}) {{ {body} }}")
+        return f"tr_{name}"
+
+    def scalar(self, dtype: DType) -> str:
+        if dtype.kind in "fb":
+            return {DType.FLOAT32: "float", DType.FLOAT64: "double", DType.BOOL: "int"}[dtype]
+        sign = "unsigned " if dtype.kind == "u" else "signed " * (dtype is DType.INT8)
+        return sign + _WORDS.get(dtype.itemsize, self.long)
+
+    def type(self, dtype: DType, lanes: int) -> str:
+        if lanes == 1:
+            return self.scalar(dtype)
+        return self.vector(DType.INT32 if dtype is DType.BOOL else dtype, lanes)
+
+    def qualifier(self, space: Space) -> str:
+        """What goes before the element type in a pointer to this space."""
+        return ""
+
+    def array(self, space: Space, element: str, name: str, size: int) -> str:
+        return f"{self.qualifier(space)}{element} {name}[{size}] __attribute__((aligned(64)));"
+
+    def math(self, name: str, dtype: DType) -> str:
+        """The library function, such as `exp`, for a scalar."""
+        return name + "f" * (dtype is DType.FLOAT32)
+
+    def frame(self, kernel: Kernel, name: str, parameters: Sequence[str], body: str) -> str:
+        """The whole function."""
+        raise NotImplementedError
+
+    def atomic_add(self, dtype: DType, space: Space, pointer: str, value: str) -> str:
+        raise NotImplementedError
+
+    def prefetch(self, pointer: str) -> str | None:
+        return None
+
+    def vector(self, dtype: DType, lanes: int) -> str:
+        raise NotImplementedError
+
+    def assemble(self, dtype: DType, scalars: Sequence[str]) -> str:
+        raise NotImplementedError
+
+    def splat(self, dtype: DType, lanes: int, scalar: str) -> str:
+        return self.assemble(dtype, [scalar] * lanes)
+
+    def lane(self, vector: str, number: int) -> str:
+        raise NotImplementedError
+
+    def load(self, dtype: DType, lanes: int, space: Space, pointer: str) -> str:
+        raise NotImplementedError
+
+    def store(self, dtype: DType, lanes: int, space: Space, pointer: str, value: str) -> str:
+        raise NotImplementedError
+
+    def partial(self, dtype: DType, lanes: int, space: Space, *, writes: bool) -> str | None:
+        """A function `(pointer, low, high[, value])` that touches just those lanes, if any."""
+        return None
+
+    # The rest is used only with `vector_arithmetic`.
+
+    def convert(self, value: str, dtype: DType, lanes: int) -> str:
+        raise NotImplementedError
+
+    def reinterpret(self, value: str, dtype: DType, lanes: int) -> str:
+        raise NotImplementedError
+
+    def select(self, mask: str, a: str, b: str, dtype: DType, lanes: int) -> str:
+        """`mask` has lanes as wide as those of `dtype`."""
+        return f"{mask} ? {a} : {b}"
+
+    def multiply_add(self, a: str, b: str, c: str, dtype: DType, lanes: int) -> str:
+        return f"{a} * {b} + {c}"
+
+    def square_root(self, value: str, dtype: DType, lanes: int) -> str | None:
+        return None
+
+
+def partial_access(
+    dialect: Dialect, dtype: DType, lanes: int, space: Space, *, writes: bool
+) -> str:
+    """`Dialect.partial` for a CPU: one masked instruction with AVX-512, and else a loop."""
+    vector, element = dialect.vector(dtype, lanes), dialect.scalar(dtype)
+    verb, start = ("store", "v") if writes else ("load", dialect.splat(dtype, lanes, "0"))
+    body = (
+        f"union {{ {vector} v; {element} e[{lanes}]; }} u; u.v = {start};"
+        f" for (int k = 0; k < {lanes}; k++) if (low <= k && k < high)"
+        f" {'p[k] = u.e[k];' if writes else 'u.e[k] = p[k]; return u.v;'}"
+    )
+    if dtype.kind == "f" and dtype.itemsize * lanes == 64:
+        builtin = f"__builtin_ia32_{verb}up{'s' if lanes == 16 else 'd'}512_mask"
+        address = f"({element}*)({dialect.scalar(DType.UINT64)})p"
+        masked = f"{builtin}({address}, {start}, ((1u << high) - 1) & ~((1u << low) - 1));"
+        body = f"\n#ifdef __AVX512F__\n  {'return ' * (not writes)}{masked}\n#else\n  {body}\n#endif\n"
+    pointer = f"{dialect.qualifier(space)}{'const ' * (not writes)}{element}*"
+    parameters = f"{pointer} p, int low, int high" + f", {vector} v" * writes
+    name = f"{verb}_{space.value}_{short_name(dtype, lanes)}"
+    return dialect.function(name, "void" if writes else vector, parameters, body)

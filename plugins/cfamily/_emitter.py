@@ -1,0 +1,233 @@
+"""Spell a kernel's parameters and statements."""
+
+import contextlib
+from collections.abc import Iterator
+
+from treadle import IRError
+from treadle.ir import (
+    Apply,
+    Assign,
+    AtomicAdd,
+    Barrier,
+    Block,
+    CheckIndex,
+    DType,
+    Expr,
+    For,
+    Holds,
+    If,
+    Index,
+    IndexValue,
+    Kernel,
+    Let,
+    Literal,
+    Load,
+    Mask,
+    NameSupply,
+    Op,
+    Permute,
+    Prefetch,
+    Size,
+    Space,
+    Statement,
+    Store,
+    Temp,
+    Var,
+    evaluate_index,
+    kernel_sizes,
+    maximum,
+    minimum,
+    statements,
+    stride,
+    unflatten,
+    written_buffers,
+)
+from treadle.plugins.cfamily._dialect import Dialect
+from treadle.plugins.cfamily._indices import Indices, index_dtype
+from treadle.plugins.cfamily._memory import Memory, at_lane, mask_at_lane, stored_dtype
+from treadle.plugins.cfamily._values import Named, Values
+from treadle.runtime import Source
+
+
+def emit_kernel(
+    kernel: Kernel, names: NameSupply, dialect: Dialect, sizes: tuple[Size, ...] | None = None
+) -> Source:
+    """The kernel in a dialect. Every identifier comes from `names`, and no label reaches it.
+
+    A backend that has rewritten the kernel passes the `kernel_sizes` of the original.
+    """
+    name = names.fresh("kernel")
+    emitter = _Emitter(kernel, names.scope(), dialect)
+    parameters = emitter.parameters(kernel_sizes(kernel) if sizes is None else sizes)
+    emitter.body()
+    text = dialect.frame(kernel, name, parameters, "\n".join(emitter.values.lines))
+    return Source(name, text, tuple(dialect.support))
+
+
+class _Emitter:
+    def __init__(self, kernel: Kernel, names: NameSupply, dialect: Dialect) -> None:
+        self.kernel, self.names, self.dialect = kernel, names, dialect
+        self.values = Values(dialect, names)
+        self.indices = Indices(
+            dialect, index_dtype(kernel) if dialect.narrow_indices else DType.INT64
+        )
+        self.written = written_buffers(kernel.body)
+        self.buffers = {
+            b: names.fresh("out" if b in self.written else "in") for b in kernel.parameters
+        }
+        self.buffers.update({b: names.fresh(b.space.value) for b in kernel.allocations})
+        self.memory = Memory(self.values, self.indices, self.buffers)
+        self.temps: dict[Temp, Named] = {}
+        self.assigned = {s.temp for s in statements(kernel.body) if isinstance(s, Assign)}
+        self.error_word = names.fresh("error")
+
+    def parameters(self, sizes: tuple[Size, ...]) -> list[str]:
+        dialect, long = self.dialect, self.dialect.scalar(DType.INT64)
+        space = dialect.qualifier(Space.GLOBAL)
+        result = [
+            f"{space}{'const ' * (b not in self.written)}{dialect.scalar(stored_dtype(b))}*"
+            f" {dialect.restrict} {self.buffers[b]}"
+            for b in self.kernel.parameters
+        ]
+        if any(isinstance(statement, CheckIndex) for statement in statements(self.kernel.body)):
+            result.append(f"{space}{long}* {self.error_word}")
+        return result + [f"{long} {self.name(size, 'size')}" for size in sizes]
+
+    def name(self, symbol: Index, stem: str) -> str:
+        self.indices.names[symbol] = self.names.fresh(stem)
+        return self.indices.names[symbol]
+
+    def define(self, var: Var, stem: str, text: str) -> None:
+        self.values.line(f"const {self.indices.type} {self.name(var, stem)} = {text};")
+
+    def body(self) -> None:
+        kernel, dialect = self.kernel, self.dialect
+        for buffer in kernel.allocations:
+            element, size = dialect.scalar(stored_dtype(buffer)), evaluate_index(buffer.size, {})
+            self.values.line(
+                dialect.array(buffer.space, element, self.buffers[buffer], max(size, 1))
+            )
+        for stem, axes, count in (
+            ("group", kernel.groups, kernel.group_count),
+            ("thread", kernel.threads, kernel.thread_count),
+        ):
+            if axes:
+                flat = axes[0] if len(axes) == 1 else Var(count)
+                self.define(flat, stem, dialect.group_id if stem == "group" else dialect.thread_id)
+                for var, index in zip(axes, unflatten(flat, [v.extent for v in axes]), strict=True):
+                    if var is not flat:
+                        self.define(var, stem, self.indices.text(index))
+        self.block(kernel.body)
+
+    @contextlib.contextmanager
+    def braces(self, header: str) -> Iterator[None]:
+        self.values.line(f"{header} {{")
+        self.values.depth += 1
+        yield
+        self.values.depth -= 1
+        self.values.line("}")
+
+    def block(self, block: Block) -> None:
+        for statement in block:
+            self.statement(statement)
+
+    def statement(self, statement: Statement) -> None:
+        values, indices, dialect = self.values, self.indices, self.dialect
+        match statement:
+            case Let(temp, value):
+                named = self.expr(value)
+                if temp in self.assigned or isinstance(value, Temp) or named.lanes != temp.lanes:
+                    named = values.bind(
+                        values.widen(named, temp.lanes).text, temp.dtype, temp.lanes
+                    )
+                self.temps[temp] = named
+            case Assign(temp, value):
+                values.line(
+                    f"{self.temps[temp].text} = {values.widen(self.expr(value), temp.lanes).text};"
+                )
+            case Store(access, value):
+                self.memory.store(access, self.expr(value))
+            case AtomicAdd(access, value):
+                pointer, added = self.memory.pointer(access), self.expr(value).text
+                guard = f"if ({indices.condition(access.mask)}) " if access.mask else ""
+                values.line(
+                    f"{guard}{dialect.atomic_add(value.dtype, access.buffer.space, pointer, added)};"
+                )
+            case Prefetch(access):
+                if text := dialect.prefetch(self.memory.pointer(access)):
+                    values.line(f"{text};")
+            case CheckIndex():
+                self.check_index(statement)
+            case For(var, body, _, stop):
+                end = indices.text(var.extent if stop is None else minimum(var.extent, stop))
+                name = self.name(var, "i")
+                with self.braces(f"for ({indices.type} {name} = 0; {name} < {end}; {name}++)"):
+                    self.block(body)
+            case If(condition, body, otherwise):
+                test = (
+                    indices.condition(condition.mask)
+                    if isinstance(condition, Holds)
+                    else self.expr(condition).text
+                )
+                with self.braces(f"if ({test})"):
+                    self.block(body)
+                if otherwise:
+                    with self.braces("else"):
+                        self.block(otherwise)
+            case Barrier(reasons):
+                why = "; ".join(
+                    f"{self.buffers[b]}: {hazard.value}"
+                    for b, hazard in reasons
+                    if b in self.buffers
+                )
+                values.line(f"{dialect.barrier};" + f"  // {why}" * bool(why))
+
+    def check_index(self, check: CheckIndex) -> None:
+        values, extent = self.values, f"({self.indices.text(check.var.extent)})"
+        raw, unsigned = self.expr(check.value), self.dialect.scalar(DType.UINT64)
+        wrap = f" + ({unsigned})({raw.text} < 0 ? {extent} : 0)" * (raw.dtype.kind == "i")
+        place = values.bind(f"({unsigned}){raw.text}{wrap}", DType.UINT64).text
+        valid = values.bind(f"{place} < ({unsigned}){extent}", DType.BOOL).text
+        wanted = f" && {self.indices.condition(check.mask)}" * bool(check.mask)
+        values.line(f"if (!{valid}{wanted}) *{self.error_word} = {extent} + 1;")
+        self.define(check.var, "i", f"{valid} ? ({self.indices.type}){place} : 0")
+
+    def expr(self, expr: Expr) -> Named:
+        values, indices, numbers = self.values, self.indices, range(expr.lanes)
+        match expr:
+            case Literal(value, dtype):
+                return values.literal(value, dtype)
+            case Temp():
+                return self.temps[expr]
+            case Apply(op, operands, dtype):
+                return values.apply(op, [self.expr(operand) for operand in operands], dtype)
+            case Load(access):
+                return self.memory.load(access)
+            case Permute(vector, choice):
+                source = self.expr(vector)
+                return values.assemble(
+                    [values.lane(source, number) for number in choice], expr.dtype
+                )
+            case IndexValue(index, lane):
+                return values.assemble(
+                    [indices.text(at_lane(index, lane, k)) for k in numbers], DType.INT64
+                )
+            case Holds(mask, lane):
+                if lane and mask and all(stride(condition, lane) in (-1, 1) for condition in mask):
+                    return self.lane_range(mask, lane, expr.lanes)
+                tests = [indices.condition(mask_at_lane(mask, lane, k)) for k in numbers]
+                return values.assemble(tests, DType.BOOL)
+        raise IRError(f"cannot emit {type(expr).__name__}")
+
+    def lane_range(self, mask: Mask, lane: Var, lanes: int) -> Named:
+        """One vector comparison for each condition, in place of one scalar test for each lane."""
+        values, result = self.values, None
+        numbers = values.assemble([str(number) for number in range(lanes)], DType.INT32)
+        for condition in mask:
+            rising = stride(condition, lane) == 1
+            edge = at_lane(condition, lane, 0) * (-1 if rising else 1)
+            limit = values.bind(self.indices.text(maximum(-1, minimum(edge, lanes))), DType.INT32)
+            test = values.apply(Op.LE, [limit, numbers] if rising else [numbers, limit], DType.BOOL)
+            result = values.apply(Op.AND, [result, test], DType.BOOL) if result else test
+        assert result is not None
+        return result

@@ -1,0 +1,80 @@
+"""Spell index expressions."""
+
+from collections.abc import Iterable
+
+from treadle.ir import (
+    DType,
+    Index,
+    Kernel,
+    Least,
+    Mask,
+    Quotient,
+    Remainder,
+    Sum,
+    indices_of,
+    interval,
+    nonnegative,
+    product,
+    statements,
+    subexpressions,
+    terms,
+)
+from treadle.plugins.cfamily._dialect import UNSIGNED, Dialect, short_name
+
+
+def index_dtype(kernel: Kernel) -> DType:
+    """int32 if no index, nor any partial sum on the way to one, can leave its range."""
+    indices = {kernel.group_count, *(i for s in statements(kernel.body) for i in indices_of(s))}
+    parts = {part for index in indices for part in subexpressions(index)}
+    return DType.INT32 if all(_magnitude(part) < 2**31 - 32 for part in parts) else DType.INT64
+
+
+def _magnitude(index: Index) -> float:
+    return sum(max(map(abs, interval(product([scale, *atoms])))) for atoms, scale in terms(index))
+
+
+class Indices:
+    def __init__(self, dialect: Dialect, dtype: DType) -> None:
+        self._dialect, self._dtype = dialect, dtype
+        self.type = dialect.scalar(dtype)
+        self.names: dict[Index, str] = {}
+
+    def _function(self, name: str, body: str) -> str:
+        parameters = f"{self.type} a, {self.type} b"
+        return self._dialect.function(
+            f"{name}_{short_name(self._dtype)}", self.type, parameters, body
+        )
+
+    def text(self, index: Index) -> str:
+        match index:
+            case int():
+                return str(index)
+            case Least(left, right):
+                return f"{self._function('least', 'return a < b ? a : b;')}({self.text(left)}, {self.text(right)})"
+            case Quotient(left, right) | Remainder(left, right):
+                a, b, divides = self.text(left), self.text(right), isinstance(index, Quotient)
+                if isinstance(right, int) and nonnegative(left):
+                    unsigned = self._dialect.scalar(UNSIGNED[self._dtype.itemsize])
+                    return f"({self.type})(({unsigned})({a}) {'/' if divides else '%'} {b})"
+                body = "a / d - (a % d < 0)" if divides else "a % d + (a % d < 0) * d"
+                body = f"{self.type} d = b + !b; return (b != 0) * ({body});"
+                return f"{self._function('quotient' if divides else 'remainder', body)}({a}, {b})"
+            case Sum(parts):
+                return self._sum(parts)
+        return self.names[index]
+
+    def _sum(self, parts: Iterable[tuple[tuple[Index, ...], int]]) -> str:
+        text = ""
+        for atoms, scale in parts:
+            factors = [self.text(atom) for atom in atoms]
+            factors += [str(abs(scale))] * (abs(scale) != 1 or not atoms)
+            text += f" {'-' if scale < 0 else '+'} {' * '.join(factors)}"
+        return text[3:] if text[1] == "+" else f"-{text[3:]}"
+
+    def condition(self, mask: Mask) -> str:
+        """The mask as a C condition, with the negative terms of each part on the left."""
+        tests = []
+        for index in mask:
+            greater = sum(product([scale, *atoms]) for atoms, scale in terms(index) if scale > 0)
+            tests.append(f"{self.text(greater - index)} <= {self.text(greater)}")
+        return " && ".join(tests) or "1"

@@ -1,0 +1,126 @@
+"""Spell loads and stores: whole vectors, a range of lanes, or lane by lane."""
+
+from collections.abc import Iterator, Mapping
+
+import attrs
+
+from treadle.ir import (
+    NEVER,
+    Access,
+    Buffer,
+    DType,
+    Index,
+    Mask,
+    Op,
+    Var,
+    maximum,
+    minimum,
+    simplify_mask,
+    stride,
+    substitute,
+)
+from treadle.plugins.cfamily._indices import Indices
+from treadle.plugins.cfamily._values import Named, Values
+
+
+def stored_dtype(buffer: Buffer) -> DType:
+    return DType.UINT8 if buffer.dtype is DType.BOOL else buffer.dtype
+
+
+def at_lane(index: Index, lane: Var | None, number: int) -> Index:
+    return substitute(index, {lane: number}) if lane else index
+
+
+def mask_at_lane(mask: Mask, lane: Var | None, number: int) -> Mask:
+    return simplify_mask(mask, {lane: number} if lane else None)
+
+
+@attrs.frozen
+class Memory:
+    values: Values
+    indices: Indices
+    buffers: Mapping[Buffer, str]
+
+    def pointer(self, access: Access) -> str:
+        return f"{self.buffers[access.buffer]} + ({self.indices.text(at_lane(access.offset, access.lane, 0))})"
+
+    def _elements(self, access: Access) -> Iterator[tuple[str, Mask]]:
+        for number in range(access.lanes):
+            offset = self.indices.text(at_lane(access.offset, access.lane, number))
+            yield (
+                f"{self.buffers[access.buffer]}[{offset}]",
+                mask_at_lane(access.mask, access.lane, number),
+            )
+
+    def _is_contiguous(self, access: Access) -> bool:
+        if access.lane is None or stride(access.offset, access.lane) != 1:
+            return False
+        aligned = at_lane(access.offset, access.lane, 0) % access.lanes == 0
+        return aligned or self.values.dialect.unaligned_vectors
+
+    def _partial(self, access: Access, *, writes: bool) -> str | None:
+        """The start of a call that touches the lanes which the mask leaves, if they are a range."""
+        assert access.lane is not None
+        low: Index = 0
+        high: Index = access.lanes
+        for condition in access.mask:
+            first, step = at_lane(condition, access.lane, 0), stride(condition, access.lane)
+            if step == 1:
+                low = maximum(low, -first)
+            elif step in (0, -1):
+                high = minimum(high, (first + 1) * (1 if step else access.lanes))
+            else:
+                return None
+        buffer = access.buffer
+        name = self.values.dialect.partial(
+            stored_dtype(buffer), access.lanes, buffer.space, writes=writes
+        )
+        ends = (self.indices.text(end) for end in (minimum(low, access.lanes), maximum(high, 0)))
+        return name and f"{name}({self.pointer(access)}, {', '.join(ends)}"
+
+    def load(self, access: Access) -> Named:
+        values, buffer, dtype, lanes = (
+            self.values,
+            access.buffer,
+            stored_dtype(access.buffer),
+            access.lanes,
+        )
+        if self._is_contiguous(access) and not access.mask:
+            loaded = values.bind(
+                values.dialect.load(dtype, lanes, buffer.space, self.pointer(access)), dtype, lanes
+            )
+        elif self._is_contiguous(access) and (call := self._partial(access, writes=False)):
+            loaded = values.bind(f"{call})", dtype, lanes)
+        else:
+            scalars = [
+                "0"
+                if mask == NEVER
+                else f"{self.indices.condition(mask)} ? {element} : 0"
+                if mask
+                else element
+                for element, mask in self._elements(access)
+            ]
+            loaded = values.assemble(scalars, dtype)
+        return loaded if dtype is buffer.dtype else values.apply(Op.CAST, [loaded], buffer.dtype)
+
+    def store(self, access: Access, value: Named) -> None:
+        values, buffer, dtype, lanes = (
+            self.values,
+            access.buffer,
+            stored_dtype(access.buffer),
+            access.lanes,
+        )
+        if dtype is not buffer.dtype:
+            value = values.apply(Op.CAST, [value], dtype)
+        if self._is_contiguous(access) and not access.mask:
+            vector = values.widen(value, lanes).text
+            values.line(
+                f"{values.dialect.store(dtype, lanes, buffer.space, self.pointer(access), vector)};"
+            )
+        elif self._is_contiguous(access) and (call := self._partial(access, writes=True)):
+            values.line(f"{call}, {values.widen(value, lanes).text});")
+        else:
+            for number, (element, mask) in enumerate(self._elements(access)):
+                if mask != NEVER:
+                    guard = f"if ({self.indices.condition(mask)}) " if mask else ""
+                    values.line(f"{guard}{element} = {values.lane(value, number)};")

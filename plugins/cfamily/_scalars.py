@@ -1,0 +1,117 @@
+"""Spell literals and operations on scalars, with NumPy's results and no undefined behaviour."""
+
+import math
+
+import numpy as np
+
+from treadle.ir import DType, Op
+from treadle.plugins.cfamily._dialect import UNSIGNED, Dialect, short_name
+
+OPERATORS = {
+    **{Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/"},
+    **{Op.EQ: "==", Op.NE: "!=", Op.LT: "<", Op.LE: "<="},
+    **{Op.AND: "&", Op.OR: "|", Op.XOR: "^"},
+}
+
+
+def literal(dialect: Dialect, value: float, dtype: DType) -> str:
+    if dtype.kind != "f":
+        text = (
+            f"({int(value) + 1} - 1)"
+            if value == -(2**63)
+            else f"{int(value)}{'u' * (dtype.kind == 'u')}"
+        )
+        return (
+            text
+            if dtype in (DType.BOOL, DType.INT32) and value >= 0
+            else f"({dialect.scalar(dtype)}){text}"
+        )
+    number = dtype.numpy.type(value)
+    if math.isfinite(value):
+        text = (
+            np.format_float_scientific(number)
+            if not 1e-4 < abs(value) < 1e9 and value
+            else np.format_float_positional(number, trim="0")
+        )
+        text += "f" * (dtype is DType.FLOAT32)
+        return f"({text})" if text[0] == "-" else text
+    bits = UNSIGNED[dtype.itemsize]
+    return _bitcast(dialect, literal(dialect, int(number.view(bits.numpy)), bits), bits, dtype)
+
+
+def _bitcast(dialect: Dialect, value: str, source: DType, target: DType) -> str:
+    a, b = dialect.scalar(source), dialect.scalar(target)
+    body = f"union {{ {a} a; {b} b; }} u; u.a = a; return u.b;"
+    name = dialect.function(f"{short_name(source)}_as_{short_name(target)}", b, f"{a} a", body)
+    return f"{name}({value})"
+
+
+def scalar_op(dialect: Dialect, op: Op, args: list[str], source: DType, result: DType) -> str:
+    """`args` are names or literals, and `source` is the dtype of the last one."""
+    a, b, type_ = args[0], args[-1], dialect.scalar(result)
+    match op:
+        case Op.SELECT:
+            return f"{a} ? {args[1]} : {b}"
+        case Op.CAST:
+            return f"{a} != 0" if result is DType.BOOL else f"({type_}){a}"
+        case Op.BITCAST:
+            return _bitcast(dialect, a, source, result)
+        case Op.MIN | Op.MAX:
+            nan = f" || {a} != {a}" * (source.kind == "f")
+            return f"{a} {'<' if op is Op.MIN else '>'} {b}{nan} ? {a} : {b}"
+        case Op.NOT:
+            return f"!{a}" if result is DType.BOOL else f"({type_})~{a}"
+        case _ if op in OPERATORS and (source.kind == "f" or op not in (Op.ADD, Op.SUB, Op.MUL)):
+            return f"{a} {OPERATORS[op]} {b}"
+    return (_float_op if source.kind == "f" else _integer_op)(dialect, op, args, result)
+
+
+def _float_op(dialect: Dialect, op: Op, args: list[str], dtype: DType) -> str:
+    if op is Op.NEG:
+        return f"-{args[0]}"
+    if op is Op.FMA:
+        return dialect.multiply_add(args[0], args[1], args[2], dtype, 1)
+    type_ = dialect.scalar(dtype)
+    if op in (Op.FLOOR_DIV, Op.FLOOR_MOD):
+        fmod, floor, sign = (dialect.math(name, dtype) for name in ("fmod", "floor", "copysign"))
+        zero, half = literal(dialect, 0, dtype), literal(dialect, 0.5, dtype)
+        body = f"{type_} m = {fmod}(a, b); int off = m != 0 && (b < 0) != (m < 0); " + (
+            f"return b == 0 ? m : off ? m + b : m == 0 ? {sign}({zero}, b) : m;"
+            if op is Op.FLOOR_MOD
+            else f"{type_} d = (a - m) / b - off, f = {floor}(d); "
+            f"return b == 0 ? a / b : d == 0 ? {sign}({zero}, a / b) : f + (d - f > {half});"
+        )
+        name = dialect.function(
+            f"{op.text}_{short_name(dtype)}", type_, f"{type_} a, {type_} b", body
+        )
+    else:
+        name = dialect.math("fabs" if op is Op.ABS else op.text, dtype)
+    return f"{name}({', '.join(args)})"
+
+
+def _integer_op(dialect: Dialect, op: Op, args: list[str], dtype: DType) -> str:
+    a, b, type_, signed = args[0], args[-1], dialect.scalar(dtype), dtype.kind == "i"
+    wide = f"({dialect.scalar(UNSIGNED[max(4, dtype.itemsize)])})"  # unsigned arithmetic wraps
+    negated, in_range = f"0 - {wide}{a}", f"{wide}{b} < {dtype.itemsize * 8}"
+    inexact = f"({a} % {b} != 0 && ({a} < 0) != ({b} < 0))" if signed else "0"
+    by_minus_one = f"{b} == -1 ? ({type_})({negated}) : " * signed  # the least integer would trap
+    match op:
+        case Op.ADD | Op.SUB | Op.MUL:
+            text = f"{wide}{a} {OPERATORS[op]} {wide}{b}"
+        case Op.FMA:
+            text = f"{wide}{a} * {wide}{args[1]} + {wide}{b}"
+        case Op.NEG:
+            text = negated
+        case Op.ABS:
+            text = f"{a} < 0 ? {negated} : {wide}{a}" if signed else a
+        case Op.SHL:
+            text = f"{in_range} ? {wide}{a} << {b} : 0"
+        case Op.SHR:
+            text = f"{in_range} ? {a} >> {b} : {f'-({a} < 0)' if signed else 0}"
+        case Op.TRUNC_DIV:
+            text = f"{b} == 0 ? 0 : {by_minus_one}{a} / {b}"
+        case Op.FLOOR_DIV:
+            text = f"{b} == 0 ? 0 : {by_minus_one}{a} / {b} - {inexact}"
+        case _:
+            text = f"{b} == 0{f' || {b} == -1' * signed} ? 0 : {a} % {b} + ({inexact} ? {b} : 0)"
+    return f"({type_})({text})"

@@ -1,0 +1,139 @@
+"""Spell expressions, one operation to a line, on whole vectors where the dialect can."""
+
+from collections.abc import Sequence
+
+import attrs
+
+from treadle.ir import DType, NameSupply, Op
+from treadle.plugins.cfamily._dialect import SIGNED, UNSIGNED, Dialect
+from treadle.plugins.cfamily._scalars import OPERATORS, literal, scalar_op
+
+_COMPARISONS = (Op.EQ, Op.NE, Op.LT, Op.LE)
+
+
+@attrs.frozen
+class Named:
+    """A variable or a literal of the generated code."""
+
+    text: str
+    dtype: DType
+    lanes: int = 1
+    constant: float | None = None
+
+
+class Values:
+    """The lines of a function so far, and the operations that add to them.
+
+    A line holds one operation, so no compiler contracts a multiply and an add on its own.
+    """
+
+    def __init__(self, dialect: Dialect, names: NameSupply) -> None:
+        self.dialect, self.names = dialect, names
+        self.lines: list[str] = []
+        self.depth = 1
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " * self.depth + text)
+
+    def bind(self, text: str, dtype: DType, lanes: int = 1) -> Named:
+        name = self.names.fresh("v")
+        self.line(f"{self.dialect.type(dtype, lanes)} {name} = {text};")
+        return Named(name, dtype, lanes)
+
+    def literal(self, value: float, dtype: DType) -> Named:
+        return Named(literal(self.dialect, value, dtype), dtype, 1, value)
+
+    def lane(self, value: Named, number: int) -> str:
+        if value.lanes == 1:
+            return value.text
+        text = self.dialect.lane(value.text, number)
+        return f"({text} != 0)" if value.dtype is DType.BOOL else text
+
+    def assemble(self, scalars: Sequence[str], dtype: DType) -> Named:
+        if len(scalars) == 1:
+            return self.bind(scalars[0], dtype)
+        held = DType.INT32 if dtype is DType.BOOL else dtype
+        cast = f"{'-' * (dtype is DType.BOOL)}({self.dialect.scalar(held)})"
+        return self.bind(
+            self.dialect.assemble(held, [f"{cast}({s})" for s in scalars]), dtype, len(scalars)
+        )
+
+    def widen(self, value: Named, lanes: int) -> Named:
+        if value.lanes == lanes:
+            return value
+        held, text = (
+            (DType.INT32, f"-{value.text}")
+            if value.dtype is DType.BOOL
+            else (value.dtype, value.text)
+        )
+        return Named(self.dialect.splat(held, lanes, text), value.dtype, lanes, value.constant)
+
+    def apply(self, op: Op, args: Sequence[Named], dtype: DType) -> Named:
+        lanes, source = max(arg.lanes for arg in args), args[-1].dtype
+        wide = all(d is DType.BOOL or d.itemsize >= 4 for d in (source, dtype))
+        if lanes > 1 and wide and self.dialect.vector_arithmetic:
+            text = self._on_vectors(op, [self.widen(arg, lanes) for arg in args], dtype, lanes)
+            if text is not None:
+                return self.bind(text, dtype, lanes)
+        each = ([self.lane(arg, number) for arg in args] for number in range(lanes))
+        return self.assemble([scalar_op(self.dialect, op, a, source, dtype) for a in each], dtype)
+
+    def _on_vectors(self, op: Op, args: list[Named], dtype: DType, lanes: int) -> str | None:
+        dialect, source = self.dialect, args[-1].dtype
+        a, b, size = args[0], args[-1], max(4, source.itemsize)
+
+        def bits(value: Named) -> str:
+            return dialect.reinterpret(value.text, UNSIGNED[size], lanes)
+
+        def typed(text: str) -> str:
+            return dialect.reinterpret(f"({text})", dtype, lanes)
+
+        match op:
+            case _ if op in _COMPARISONS:
+                text = f"({a.text} {OPERATORS[op]} {b.text})"
+                return text if size == 4 else dialect.convert(text, DType.INT32, lanes)
+            case Op.ADD | Op.SUB | Op.MUL if source.kind == "i":
+                return typed(f"{bits(a)} {OPERATORS[op]} {bits(b)}")
+            case _ if op in OPERATORS:
+                return f"{a.text} {OPERATORS[op]} {b.text}"
+            case Op.FMA if source.kind == "f":
+                return dialect.multiply_add(a.text, args[1].text, b.text, dtype, lanes)
+            case Op.FMA:
+                return typed(f"{bits(a)} * {bits(args[1])} + {bits(b)}")
+            case Op.NEG:
+                return f"-{a.text}" if source.kind == "f" else typed(f"-{bits(a)}")
+            case Op.NOT:
+                return f"~{a.text}"
+            case Op.ABS if source.kind == "f":
+                keep = self.literal(2 ** (size * 8 - 1) - 1, UNSIGNED[size])
+                return typed(f"{bits(a)} & {self.widen(keep, lanes).text}")
+            case Op.SHL | Op.SHR if b.constant is not None and 0 <= b.constant < size * 8:
+                return (
+                    typed(f"{bits(a)} << {b.constant}")
+                    if op is Op.SHL
+                    else f"{a.text} >> {b.constant}"
+                )
+            case Op.SELECT:
+                mask = a.text if size == 4 else dialect.convert(a.text, SIGNED[size], lanes)
+                held = DType.INT32 if dtype is DType.BOOL else dtype
+                return dialect.select(mask, args[1].text, b.text, held, lanes)
+            case Op.MIN | Op.MAX:
+                take = self.apply(Op.LT, [b, a] if op is Op.MIN else [a, b], DType.BOOL)
+                if source.kind == "f" and (b.constant is None or b.constant != b.constant):
+                    take = self.apply(
+                        Op.OR, [take, self.apply(Op.NE, [b, b], DType.BOOL)], DType.BOOL
+                    )
+                return self._on_vectors(Op.SELECT, [take, b, a], dtype, lanes)
+            case Op.SQRT:
+                return dialect.square_root(a.text, dtype, lanes)
+            case Op.BITCAST:
+                return typed(a.text)
+            case Op.CAST if dtype is DType.BOOL:
+                return self._on_vectors(
+                    Op.NE, [a, self.widen(self.literal(0, source), lanes)], dtype, lanes
+                )
+            case Op.CAST:
+                return dialect.convert(
+                    f"-{a.text}" if source is DType.BOOL else a.text, dtype, lanes
+                )
+        return None

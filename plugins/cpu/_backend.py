@@ -1,0 +1,128 @@
+"""The host processor as a device."""
+
+import _ctypes
+import array
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from treadle import BackendError
+from treadle.ir import Array, Kernel, NameSupply, Traits, kernel_sizes
+from treadle.pipeline import digest
+from treadle.plugins.cfamily import emit_kernel
+from treadle.plugins.cpu._dialect import C
+from treadle.plugins.cpu._threads import serialise_threads
+from treadle.plugins.cpu._toolchain import Toolchain, processor
+from treadle.runtime import Backend, Call, Device, Source, cached
+
+_ALIGNMENT = 64
+
+
+class _Pointer(NamedTuple):
+    address: int
+    owner: object  # keeps the memory, or the library, alive
+
+
+def _open_library(binary: bytes) -> ctypes.CDLL:
+    # The loader knows libraries by path, so the name must say which one this is.
+    prefix = f"treadle-{hashlib.sha256(binary).hexdigest()[:16]}-"
+    try:
+        with tempfile.NamedTemporaryFile(prefix=prefix, suffix=".so") as file:
+            file.write(binary)
+            file.flush()
+            return ctypes.CDLL(file.name)
+    except OSError as error:
+        raise BackendError(
+            f"cannot load compiled code: {error}. TMPDIR must name a folder that allows execution."
+        ) from None
+
+
+class _Pool:
+    """The process has one pool, whichever toolchain asks first."""
+
+    _lock: ClassVar[threading.Lock] = threading.Lock()
+    _run: ClassVar[Any] = None
+
+    @classmethod
+    def entry(cls, toolchain: Toolchain) -> Any:
+        with cls._lock:
+            if cls._run is None:
+                source = Path(__file__).with_name("pool.c").read_text()
+                binary = cached(
+                    digest((source, toolchain.identity)), lambda: toolchain.build(source)
+                )
+                run = _open_library(binary).treadle_run
+                run.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int]
+                cls._run = run
+            return cls._run
+
+
+class CpuDevice(Device):
+    name = "cpu"
+
+    def __init__(self, toolchain: Toolchain) -> None:
+        self._toolchain = toolchain
+        self.description = processor().get("model name") or platform.machine()
+
+    @property
+    def traits(self) -> Traits:
+        return self._toolchain.traits
+
+    def emit(self, kernel: Kernel, names: NameSupply) -> Source:
+        return emit_kernel(serialise_threads(kernel), names, C(), kernel_sizes(kernel))
+
+    def toolchain(self) -> str:
+        return self._toolchain.identity
+
+    def build(self, source: str) -> bytes:
+        return self._toolchain.build(source)
+
+    def load(self, binary: bytes, names: Sequence[str]) -> Sequence[_Pointer]:
+        library = _open_library(binary)
+        weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False
+        return [_Pointer(_ctypes.dlsym(library._handle, name), library) for name in names]
+
+    def allocate(self, nbytes: int) -> _Pointer:
+        block = np.empty(nbytes + _ALIGNMENT, np.uint8)
+        return _Pointer(-(-block.ctypes.data // _ALIGNMENT) * _ALIGNMENT, block)
+
+    def mirror(self, array: Array, *, filled: bool) -> _Pointer:
+        return _Pointer(array.ctypes.data, array)
+
+    def launcher(self, calls: Sequence[Call], threads: int) -> Callable[[Sequence[Any]], None]:
+        words = []
+        for call in calls:
+            words += [call.function.address, call.groups, len(call.slots), len(call.sizes)]
+            words += call.slots + call.sizes
+        table = (ctypes.c_longlong * (len(words) + 1))(*words)
+        run = _Pool.entry(self._toolchain)
+
+        def launch(memory: Sequence[Any], keep_loaded: Sequence[Call] = calls) -> None:
+            pointers = array.array("Q", [slot[0] if slot else 0 for slot in memory])
+            if error := run(table, pointers.buffer_info()[0], threads):
+                raise BackendError(f"cannot start {threads} threads: {os.strerror(error)}")
+
+        return launch
+
+    def finish(self, results: Sequence[tuple[Any, Array]]) -> None:
+        """Launches return when they are done, and write the caller's arrays directly."""
+
+
+_device = functools.cache(CpuDevice)
+
+
+class Cpu(Backend):
+    name: ClassVar[str] = "cpu"
+
+    def devices(self) -> Sequence[Device]:
+        return [_device(Toolchain.find())]

@@ -1,0 +1,105 @@
+"""C with the vector extensions of GCC and Clang."""
+
+from collections.abc import Sequence
+
+from treadle.ir import DType, Kernel, Space
+from treadle.plugins.cfamily import Dialect, partial_access, short_name
+
+_CONTRACTION = "#ifdef __clang__\n#pragma STDC FP_CONTRACT ON\n#endif"
+
+
+class C(Dialect):
+    narrow_indices = False
+    group_id = "group"
+
+    def frame(self, kernel: Kernel, name: str, parameters: Sequence[str], body: str) -> str:
+        pointers = sum("*" in parameter for parameter in parameters)
+        arguments = [f"buffers[{k}]" for k in range(pointers)]
+        arguments += [f"sizes[{k}]" for k in range(len(parameters) - pointers)]
+        return (
+            f"static void {name}_group({', '.join([*parameters, 'long long group'])}) {{\n{body}\n}}\n"
+            f"void {name}(void* const* buffers, const long long* sizes, long long first, long long end) {{\n"
+            f"  for (; first < end; first++) {name}_group({', '.join([*arguments, 'first'])});\n}}"
+        )
+
+    def math(self, name: str, dtype: DType) -> str:
+        return f"__builtin_{super().math(name, dtype)}"
+
+    def atomic_add(self, dtype: DType, space: Space, pointer: str, value: str) -> str:
+        if dtype.kind != "f":
+            return f"__atomic_fetch_add({pointer}, {value}, __ATOMIC_RELAXED)"
+        body = (
+            "float old, sum; __atomic_load(p, &old, __ATOMIC_RELAXED); do sum = old + x; while"
+            " (!__atomic_compare_exchange(p, &old, &sum, 1, __ATOMIC_RELAXED, __ATOMIC_RELAXED));"
+        )
+        return (
+            f"{self.function('atomic_add', 'void', 'float* p, float x', body)}({pointer}, {value})"
+        )
+
+    def prefetch(self, pointer: str) -> str:
+        return f"__builtin_prefetch({pointer}, 0, 2)"
+
+    def vector(self, dtype: DType, lanes: int) -> str:
+        name, size = short_name(dtype, lanes), f"vector_size({dtype.itemsize * lanes})"
+        self.need(
+            f"typedef {self.scalar(dtype)} {name} __attribute__(({size}));\n"
+            f"typedef {self.scalar(dtype)} {name}u __attribute__(({size}, aligned(1), may_alias));"
+        )
+        return name
+
+    def assemble(self, dtype: DType, scalars: Sequence[str]) -> str:
+        return f"({self.vector(dtype, len(scalars))}){{{', '.join(scalars)}}}"
+
+    def splat(self, dtype: DType, lanes: int, scalar: str) -> str:
+        vector, body = self.vector(dtype, lanes), f"return {self.assemble(dtype, ['x'] * lanes)};"
+        return (
+            f"{self.function(f'splat_{vector}', vector, f'{self.scalar(dtype)} x', body)}({scalar})"
+        )
+
+    def lane(self, vector: str, number: int) -> str:
+        return f"{vector}[{number}]"
+
+    def load(self, dtype: DType, lanes: int, space: Space, pointer: str) -> str:
+        return f"*(const {self.vector(dtype, lanes)}u*)({pointer})"
+
+    def store(self, dtype: DType, lanes: int, space: Space, pointer: str, value: str) -> str:
+        return f"*({self.vector(dtype, lanes)}u*)({pointer}) = {value}"
+
+    def partial(self, dtype: DType, lanes: int, space: Space, *, writes: bool) -> str:
+        return partial_access(self, dtype, lanes, space, writes=writes)
+
+    def convert(self, value: str, dtype: DType, lanes: int) -> str:
+        return f"__builtin_convertvector({value}, {self.vector(dtype, lanes)})"
+
+    def reinterpret(self, value: str, dtype: DType, lanes: int) -> str:
+        return f"({self.vector(dtype, lanes)}){value}"
+
+    def select(self, mask: str, a: str, b: str, dtype: DType, lanes: int) -> str:
+        vector, bits = (
+            self.vector(dtype, lanes),
+            self.vector(DType(f"int{dtype.itemsize * 8}"), lanes),
+        )
+        body = f"return ({vector})((m & ({bits})a) | (~m & ({bits})b));"
+        name = self.function(f"select_{vector}", vector, f"{bits} m, {vector} a, {vector} b", body)
+        return f"{name}({mask}, {a}, {b})"
+
+    def multiply_add(self, a: str, b: str, c: str, dtype: DType, lanes: int) -> str:
+        # GCC contracts either everything or nothing, so it is told "nothing" and given a builtin.
+        type_, size = self.type(dtype, lanes), dtype.itemsize * lanes
+        kind, fma = "s" if dtype is DType.FLOAT32 else "d", self.math("fma", dtype)
+        arms = []
+        if lanes == 1:
+            arms.append(("__FP_FAST_FMAF", f"{fma}(a, b, c)"))
+        elif size == 64:
+            arms.append(("__AVX512F__", f"__builtin_ia32_vfmaddp{kind}512_mask(a, b, c, -1, 4)"))
+        elif size in (16, 32):
+            arms.append(("__FMA__", f"__builtin_ia32_vfmaddp{kind}{'256' * (size == 32)}(a, b, c)"))
+        if lanes > 1:
+            each = [f"{fma}(a[{k}], b[{k}], c[{k}])" for k in range(lanes)]
+            arms.append(("__FP_FAST_FMAF", self.assemble(dtype, each)))
+        body = "\n#ifndef __clang__\n"
+        body += "".join(f"#ifdef {macro}\n  return {text};\n#endif\n" for macro, text in arms)
+        body += "#endif\n  return a * b + c;\n"
+        self.need(_CONTRACTION)
+        parameters = f"{type_} a, {type_} b, {type_} c"
+        return f"{self.function(f'fma_{short_name(dtype, lanes)}', type_, parameters, body)}({a}, {b}, {c})"

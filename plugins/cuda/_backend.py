@@ -1,0 +1,131 @@
+"""CUDA devices, and architectures that can be compiled for with no GPU present."""
+
+import contextlib
+import functools
+import hashlib
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from treadle import BackendError
+from treadle.ir import Array, DeviceClass, Kernel, NameSupply, Traits
+from treadle.plugins.cfamily import emit_kernel
+from treadle.plugins.cuda import _nvrtc
+from treadle.plugins.cuda._dialect import CudaC
+from treadle.runtime import Backend, Call, Device, Source
+
+_WITHOUT_GPU = "sm_80"
+
+
+class CudaDevice(Device):
+    """A GPU or, with no `ordinal`, an architecture that can only be built for."""
+
+    def __init__(
+        self, architecture: str, ordinal: int | None = None, description: str = ""
+    ) -> None:
+        self.architecture, self._ordinal = architecture, ordinal
+        self.name = f"cuda:{architecture if ordinal is None else ordinal}"
+        self.description = f"{description} ({architecture})" if description else architecture
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(device_class=DeviceClass.GPU, max_threads=1024, local_bytes=48 * 1024)
+
+    def emit(self, kernel: Kernel, names: NameSupply) -> Source:
+        return emit_kernel(kernel, names, CudaC())
+
+    def toolchain(self) -> str:
+        return " ".join(("nvrtc", _nvrtc.version(), self.architecture, *_nvrtc.OPTIONS))
+
+    def build(self, source: str) -> bytes:
+        return _nvrtc.compile_cubin(source, self.architecture)
+
+    def require_hardware(self) -> None:
+        if self._ordinal is None:
+            present = ", ".join(device.description for device in _gpus())
+            raise BackendError(f"no GPU here is {self.architecture}; there is {present}")
+
+    @contextlib.contextmanager
+    def _current(self, action: str) -> Iterator[Any]:
+        cupy = _nvrtc.cupy()
+        try:
+            with cupy.cuda.Device(self._ordinal):
+                yield cupy
+        except RuntimeError as error:
+            raise BackendError(f"{self.name} failed to {action}: {error}") from None
+
+    def load(self, binary: bytes, names: Sequence[str]) -> Sequence[Any]:
+        # CuPy remembers modules by path, so the name must say which one this is.
+        prefix = f"treadle-{hashlib.sha256(binary).hexdigest()}-"
+        with (
+            self._current("load a module") as cupy,
+            tempfile.NamedTemporaryFile(prefix=prefix, suffix=".cubin") as file,
+        ):
+            file.write(binary)
+            file.flush()
+            module = cupy.RawModule(path=file.name)
+            return [module.get_function(name) for name in names]
+
+    def allocate(self, nbytes: int) -> Any:
+        with self._current("allocate") as cupy:
+            return cupy.empty(max(nbytes, 1), np.uint8)
+
+    def mirror(self, array: Array, *, filled: bool) -> Any:
+        with self._current("copy an array") as cupy:
+            return cupy.asarray(array) if filled else cupy.empty(array.shape, array.dtype)
+
+    def launcher(self, calls: Sequence[Call], threads: int) -> Callable[[Sequence[Any]], None]:
+        steps = [(call, tuple(map(np.int64, call.sizes))) for call in calls]
+
+        def launch(memory: Sequence[Any]) -> None:
+            with self._current("launch a kernel"):
+                for call, sizes in steps:
+                    call.function(
+                        (call.groups,), (call.threads,), (*[memory[s] for s in call.slots], *sizes)
+                    )
+
+        return launch
+
+    def finish(self, results: Sequence[tuple[Any, Array]]) -> None:
+        with self._current("finish") as cupy:
+            cupy.cuda.get_current_stream().synchronize()
+            for memory, array in results:
+                if array.size:
+                    memory.get(out=array)
+
+
+@functools.cache
+def _gpus() -> list[CudaDevice]:
+    runtime = _nvrtc.cupy().cuda.runtime
+    try:
+        found = [runtime.getDeviceProperties(k) for k in range(runtime.getDeviceCount())]
+        problem = "the driver lists none"
+    except RuntimeError as error:
+        found, problem = [], str(error).split(":")[0]
+    if not found:
+        raise BackendError(
+            f"no CUDA GPU is available ({problem}). Running needs an NVIDIA GPU and its driver;"
+            " lower() gives source and cubins without one."
+        )
+    return [
+        CudaDevice(f"sm_{p['major']}{p['minor']}", k, p["name"].decode())
+        for k, p in enumerate(found)
+    ]
+
+
+class Cuda(Backend):
+    name: ClassVar[str] = "cuda"
+
+    def devices(self) -> Sequence[Device]:
+        return _gpus()
+
+    def device(self, selector: str | None) -> Device:
+        try:
+            return super().device(selector)
+        except BackendError:
+            if selector is None or re.fullmatch(r"sm_\d+[a-z]?", selector):
+                return CudaDevice(selector or _WITHOUT_GPU)
+            raise

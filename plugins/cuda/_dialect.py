@@ -1,0 +1,49 @@
+"""CUDA C++ that needs no header."""
+
+from collections.abc import Sequence
+
+from treadle.ir import DType, Kernel, Space
+from treadle.plugins.cfamily import Dialect, short_name
+
+
+class CudaC(Dialect):
+    inline = "static __device__ __forceinline__"
+    vector_arithmetic = False
+    unaligned_vectors = False
+    barrier = "__syncthreads()"
+    group_id = "blockIdx.x"
+    thread_id = "threadIdx.x"
+
+    def frame(self, kernel: Kernel, name: str, parameters: Sequence[str], body: str) -> str:
+        head = f'extern "C" __global__ void __launch_bounds__({kernel.thread_count})'
+        return f"{head}\n{name}({', '.join(parameters)}) {{\n{body}\n}}"
+
+    def array(self, space: Space, element: str, name: str, size: int) -> str:
+        return f"{'__shared__ ' * (space is Space.LOCAL)}__align__(16) {element} {name}[{size}];"
+
+    def atomic_add(self, dtype: DType, space: Space, pointer: str, value: str) -> str:
+        return (
+            f"*({pointer}) += {value}"
+            if space is Space.PRIVATE
+            else f"atomicAdd({pointer}, {value})"
+        )
+
+    def multiply_add(self, a: str, b: str, c: str, dtype: DType, lanes: int) -> str:
+        return f"{self.math('fma', dtype)}({a}, {b}, {c})"
+
+    def vector(self, dtype: DType, lanes: int) -> str:
+        name, alignment = short_name(dtype, lanes), min(16, dtype.itemsize * lanes)
+        self.need(f"struct __align__({alignment}) {name} {{ {self.scalar(dtype)} e[{lanes}]; }};")
+        return name
+
+    def assemble(self, dtype: DType, scalars: Sequence[str]) -> str:
+        return f"{self.vector(dtype, len(scalars))}{{{{{', '.join(scalars)}}}}}"
+
+    def lane(self, vector: str, number: int) -> str:
+        return f"{vector}.e[{number}]"
+
+    def load(self, dtype: DType, lanes: int, space: Space, pointer: str) -> str:
+        return f"*(const {self.vector(dtype, lanes)}*)({pointer})"
+
+    def store(self, dtype: DType, lanes: int, space: Space, pointer: str, value: str) -> str:
+        return f"*({self.vector(dtype, lanes)}*)({pointer}) = {value}"

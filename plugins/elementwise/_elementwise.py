@@ -1,0 +1,68 @@
+"""Schedule a group of maps, views and gathers."""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+import attrs
+
+from treadle.ir import DeviceClass, Index, Traits, tile_size
+from treadle.pipeline import Candidate, Scheduler
+from treadle.schedule import Bind, Group, Merge, Reorder, Schedule, Split, Step, Vectorize
+
+_CHUNK = 8192  # elements in a CPU group: a few microseconds, well above the cost of claiming it
+_THREADS = 256
+
+
+@attrs.frozen
+class Elementwise(Scheduler):
+    """Vectors along the contiguous axes: in chunks on a CPU, one to a thread on a GPU."""
+
+    name: ClassVar[str] = "elementwise"
+
+    def refusal(self, group: Group, traits: Traits) -> str | None:
+        for node in (*group.composites, *group.reductions):
+            return f"it holds a {node.name}"
+        return "its outputs differ in shape" if len(group.domains) > 1 else None
+
+    def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
+        (domain,) = group.domains
+        inner = group.contiguous(domain, domain.kept)
+        outer = [name for name in domain.kept if name not in inner]
+        rows, columns = domain.extent(outer), domain.extent(inner)
+        lanes = tile_size(columns, group.lanes(traits))
+        if traits.device_class is DeviceClass.CPU:
+            steps = _cpu_steps(rows, columns, lanes)
+        else:
+            steps = _gpu_steps(rows, columns, lanes, min(_THREADS, traits.max_threads))
+        yield Schedule(group, "elementwise").apply(
+            Merge("out", inner, "column"), Merge("out", outer, "row"), *steps
+        )
+
+
+def _cpu_steps(rows: Index, columns: Index, lanes: int) -> list[Step]:
+    if isinstance(columns, int):
+        chunk, height = min(_CHUNK, columns), max(1, _CHUNK // columns)
+    else:
+        chunk, height = _CHUNK, 8
+    return [
+        Split("out", "row", tile_size(rows, height), "band", "line"),
+        Split("out", "column", chunk, "chunk", "rest"),
+        Split("out", "rest", lanes, "step", "lane"),
+        Reorder("out", ["band", "chunk", "line"]),
+        Bind("out", "band", "group"),
+        Bind("out", "chunk", "group"),
+        Vectorize("out", "lane"),
+    ]
+
+
+def _gpu_steps(rows: Index, columns: Index, lanes: int, threads: int) -> list[Step]:
+    if rows != 1 and columns % lanes != 0:
+        lanes = 1  # rows would start off a 16-byte boundary
+    return [
+        Split("out", "column", lanes, "pack", "lane"),
+        Merge("out", ["row", "pack"], "item"),
+        Split("out", "item", threads, "block", "thread"),
+        Bind("out", "block", "group"),
+        Bind("out", "thread", "thread.x"),
+        Vectorize("out", "lane"),
+    ]

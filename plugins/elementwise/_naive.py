@@ -1,0 +1,37 @@
+"""The scheduler of last resort."""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+import attrs
+
+from treadle.ir import Constant, DeviceClass, Iota, Traits, View
+from treadle.pipeline import Candidate, Scheduler
+from treadle.schedule import Bind, Group, Merge, Reorder, Schedule, Split
+
+
+@attrs.frozen
+class Naive(Scheduler):
+    """Any single primitive op, one result to a thread, with plain loops."""
+
+    name: ClassVar[str] = "naive"
+
+    def refusal(self, group: Group, traits: Traits) -> str | None:
+        if group.composites:
+            return f"it holds a {group.composites[0].name}"
+        computing = [n for n in group.graph.nodes if not isinstance(n, View | Iota | Constant)]
+        return "it holds more than one op" if len(computing) > 1 else None
+
+    def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
+        schedule = Schedule(group, "naive")
+        for domain in group.domains:
+            stage = domain.name
+            schedule.apply(
+                Merge(stage, domain.kept, "item"),
+                Split(stage, "item", min(64, traits.max_threads), "block", "thread"),
+                Reorder(stage, ["block", "thread", *domain.reduced]),
+                Bind(stage, "block", "group"),
+            )
+            if traits.device_class is DeviceClass.GPU:
+                schedule.apply(Bind(stage, "thread", "thread.x"))
+        yield schedule

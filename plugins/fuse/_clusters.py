@@ -1,0 +1,155 @@
+"""Decide which nodes share a kernel.
+
+Views, iotas and scalar constants are free: each group that reads through one gets a copy.
+First each matmul and reduction takes the elementwise ops that follow it. Then, from the last
+node back, each cluster joins the earliest cluster that reads it. A cluster stands in the place
+of its last node, so every edge between clusters still points forward and no cycle can form.
+"""
+
+import heapq
+from collections.abc import Iterator
+
+from treadle.ir import (
+    Composite,
+    Constant,
+    Fused,
+    Graph,
+    Iota,
+    Map,
+    Node,
+    Reduce,
+    Value,
+    View,
+    fixed_values,
+    variables,
+)
+from treadle.pipeline import Context
+from treadle.schedule import Group
+
+
+def _is_free(node: Node) -> bool:
+    return isinstance(node, View | Iota) or (isinstance(node, Constant) and not node.type.shape)
+
+
+def _base(value: Value) -> Value:
+    while isinstance(value.node, View):
+        value = value.node.source
+    return value
+
+
+class Clustering:
+    def __init__(self, graph: Graph, context: Context, max_inputs: int, max_ops: int) -> None:
+        self._context, self._max_inputs, self._max_ops = context, max_inputs, max_ops
+        self.fixed = fixed_values(graph)
+        self._nodes = graph.nodes
+        self._position = {node: k for k, node in enumerate(graph.nodes)}
+        # An output that only reshapes a result is that result's memory, and needs no kernel.
+        self._aliases = {
+            node
+            for value in graph.outputs
+            if isinstance(node := value.node, View)
+            and node.is_reshape
+            and not _is_free(node.source.node)
+        }
+        self._results = {v.node.inputs[0] if v.node in self._aliases else v for v in graph.outputs}
+        self._units = [
+            node
+            for node in graph.nodes
+            if not isinstance(node, Constant)
+            and (not _is_free(node) or node.output() in self._results)
+        ]
+        self._readers: dict[Value, set[Node]] = {}
+        self._statistics: set[Node] = set()  # as small as a reduction's result, and made from it
+        for node in self._units:
+            for source in map(_base, node.inputs):
+                self._readers.setdefault(source, set()).add(node)
+                derived = source.node in self._statistics and source.type.size == node.types[0].size
+                if derived or isinstance(node, Reduce):
+                    self._statistics.add(node)
+        self._clusters = {node: [node] for node in self._units}
+
+    def steps(self) -> Iterator[Graph | Node]:
+        """In order: each group as a subgraph, and each node that stays as it is."""
+        for node in self._units:
+            if isinstance(node, Reduce | Composite) and not isinstance(node, Fused):
+                self._take_epilogue(node)
+        for node in reversed(self._units):
+            if self._clusters[node][-1] is node:
+                self._join_reader(self._clusters[node])
+        for node in self._units:
+            if isinstance(node, Fused):
+                yield node
+            elif self._clusters[node][-1] is node:
+                yield self._subgraph(self._clusters[node])
+        yield from self._aliases
+
+    def _readers_of(self, nodes: list[Node]) -> set[Node]:
+        return {r for node in nodes for v in node.outputs for r in self._readers.get(v, ())}
+
+    def _exits(self, members: list[Node]) -> tuple[Value, ...]:
+        return tuple(
+            value
+            for node in members
+            for value in node.outputs
+            if value in self._results or not self._readers.get(value, set()).issubset(members)
+        )
+
+    def _subgraph(self, members: list[Node]) -> Graph:
+        bases = (_base(value) for node in members for value in node.inputs)
+        outside = (v for v in bases if v.node not in members and not _is_free(v.node))
+        return Graph(tuple(dict.fromkeys(outside)), self._exits(members))
+
+    def _take_epilogue(self, anchor: Node) -> None:
+        """Grow forward, and keep the longest run whose only exit is its last node."""
+        members, best = [anchor], [anchor]
+        frontier = sorted(self._position[node] for node in self._readers_of(members))
+        while frontier and len(members) < self._max_ops:
+            node = self._nodes[heapq.heappop(frontier)]
+            if node in members:
+                continue
+            if not isinstance(node, Map) or len(self._clusters[node]) > 1:
+                break
+            if node.types[0].size != anchor.types[0].size:
+                break
+            members = [*members, node]
+            for reader in self._readers_of([node]):
+                heapq.heappush(frontier, self._position[reader])
+            if self._exits(members) == node.outputs:
+                if not self._is_worthwhile(members, members[1:]):
+                    break
+                best = members
+        self._clusters.update(dict.fromkeys(best, best))
+
+    def _join_reader(self, cluster: list[Node]) -> None:
+        readers = [self._clusters[r] for r in self._readers_of(cluster).difference(cluster)]
+        if readers:
+            earliest = min(readers, key=lambda reader: self._position[reader[-1]])
+            joined = sorted(cluster + earliest, key=self._position.__getitem__)
+            if self._is_worthwhile(joined, cluster):
+                self._clusters.update(dict.fromkeys(joined, joined))
+
+    def _is_worthwhile(self, members: list[Node], added: list[Node]) -> bool:
+        if len(members) > self._max_ops or any(isinstance(node, Fused) for node in members):
+            return False
+        if len({node.output() in self.fixed for node in members}) > 1:
+            return False  # what depends on weights alone is computed once, on load
+        group = Group(self._subgraph(members), self.fixed)
+        return (
+            len(group.graph.inputs) <= self._max_inputs
+            and not any(self._is_repeated(node, group) for node in added)
+            and self._context.scheduler_for(group) is not None
+        )
+
+    def _is_repeated(self, node: Node, group: Group) -> bool:
+        """Whether one loop nest would compute each element of the node more than once."""
+        if isinstance(node, Reduce | Composite):
+            return False  # their schedulers decide where they are computed
+        for domain in group.domains:
+            reads = [element for element in domain.elements if element.value.node is node]
+            if len(reads) > 1:
+                return True
+            if reads and node not in self._statistics and node.types[0].size != 1:
+                used = {var for index in reads[0].indices for var in variables(index)}
+                if not used.issuperset(domain.axes.values()):
+                    return True
+        return False

@@ -1,0 +1,44 @@
+"""The `decompose` and `fuse` passes."""
+
+from typing import ClassVar
+
+import attrs
+
+from treadle.ir import Fused, Graph, Value
+from treadle.pipeline import Context, GraphPass, decompose_unaccepted
+from treadle.plugins.fuse._clusters import Clustering
+
+
+@attrs.frozen
+class Decompose(GraphPass):
+    """Replace each composite op that no scheduler takes whole by its definition."""
+
+    name: ClassVar[str] = "decompose"
+
+    def run(self, graph: Graph, context: Context) -> Graph:
+        return decompose_unaccepted(graph, context)
+
+
+@attrs.frozen
+class Fuse(GraphPass):
+    """Merge nodes into groups, as far as some scheduler accepts them."""
+
+    name: ClassVar[str] = "fuse"
+
+    max_inputs: int = attrs.field(default=32, validator=attrs.validators.gt(0))
+    """The most arrays that a group may read. OpenCL promises room for 128 pointers in all."""
+    max_ops: int = attrs.field(default=64, validator=attrs.validators.gt(0))
+    """The most ops in a group, views aside. It keeps compile time linear in the graph."""
+
+    def run(self, graph: Graph, context: Context) -> Graph:
+        graph = decompose_unaccepted(graph, context)
+        clustering = Clustering(graph, context, self.max_inputs, self.max_ops)
+        new: dict[Value, Value] = {}
+        for step in clustering.steps():
+            if isinstance(step, Graph):
+                node = Fused.cut(step, clustering.fixed)
+                rebuilt = node.with_inputs([new.get(value, value) for value in node.inputs]).outputs
+            else:
+                rebuilt = step.with_inputs([new.get(value, value) for value in step.inputs]).outputs
+            new.update(zip(step.outputs, rebuilt, strict=True))
+        return attrs.evolve(graph, outputs=tuple(new.get(v, v) for v in graph.outputs))

@@ -1,0 +1,191 @@
+"""A matrix product on a CPU.
+
+A group computes a band of rows by a panel of columns, a slab of the depth at a time. The
+panel's slab stays in the first-level cache while register tiles walk down the band.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+
+import attrs
+
+from treadle.ir import (
+    Buffer,
+    Index,
+    Kernel,
+    KernelBuilder,
+    Load,
+    LoopKind,
+    Op,
+    Prefetch,
+    Remainder,
+    Traits,
+    apply,
+    below,
+    ceil_div,
+    maximum,
+    minimum,
+    subexpressions,
+    tile_size,
+    variables,
+)
+from treadle.plugins.matmul._problem import Problem
+
+UNROLL, VECTOR = LoopKind.UNROLL, LoopKind.VECTOR
+
+import os
+
+_SLAB_BYTES = int(os.environ.get("SLAB", 24)) * 1024
+_BAND_ROWS = int(os.environ.get("BAND", 128))
+
+
+@attrs.frozen
+class _Tiling:
+    lanes: int
+    vectors: int  # across a register tile, and so across a panel
+    height: int  # of a register tile
+    tiles: int  # in a band
+    slab: int
+    seam: int  # the depth of a run over which the left operand has a plain stride
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def band(self) -> int:
+        return self.tiles * self.height
+
+
+def _padded(extent: Index, tile: int) -> float:
+    """The work done for each unit of useful work."""
+    return -(-extent // tile) * tile / extent if isinstance(extent, int) and extent else 1
+
+
+def _choose(problem: Problem, traits: Traits) -> _Tiling:
+    rows, depth, columns = problem.rows, problem.depth, problem.columns
+    lanes = tile_size(columns, traits.lanes(problem.dtype))
+    # Three quarters of the registers accumulate. The width depends on the columns alone, so
+    # that programs for different row counts share their packed weights.
+    accumulators = traits.vector_registers * 3 // 4
+    widths = (3, 4, 2, 1) if accumulators >= 24 else (2, 1)
+    vectors = min(
+        widths,
+        key=lambda v: _padded(columns, v * lanes) * (1.03, 1.02, 1, 1)[v - 1] * (1 + (v == 1)),
+    )
+    tallest = min(12, accumulators // vectors)
+    height = min(range(tallest, 0, -1), key=lambda h: _padded(rows, h) * (1 + 1 / h))
+    tiles = _BAND_ROWS // height
+    if isinstance(rows, int):
+        needed = -(-rows // height)
+        tiles = -(-needed // -(-needed // tiles))
+    offset, k = problem.addressing("left")
+    seams = [
+        p.right for p in subexpressions(offset) if isinstance(p, Remainder) and k in variables(p)
+    ]
+    limit = _SLAB_BYTES // (vectors * lanes * problem.dtype.itemsize)
+    seam = math.gcd(*(s for s in seams if isinstance(s, int)))
+    unit = seam if 4 <= seam <= limit else 1
+    slab = limit // unit * unit
+    if isinstance(depth, int) and depth:
+        slab = -(-depth // (unit * -(-depth // slab))) * unit
+    return _Tiling(lanes, vectors, height, tiles, slab, unit if unit > 1 else slab)
+
+
+def cpu_kernels(problem: Problem, traits: Traits) -> list[Kernel]:
+    """The product, after a kernel that packs the right operand if that is a weight."""
+    tiling = _choose(problem, traits)
+    if problem.node.right not in problem.group.fixed or problem.depth == 0:
+        return [_multiply(problem, tiling, None)]
+    builder = KernelBuilder("pack")
+    panels = ceil_div(problem.columns, tiling.width)
+    packed = Buffer(
+        problem.dtype, (*problem.batch, panels, problem.depth, tiling.width), label="packed"
+    )
+    batch, panel = [builder.group(extent) for extent in problem.batch], builder.group(panels)
+    with builder.loop(problem.depth) as k:
+        _pack_row(builder, problem, tiling, batch, k, panel, packed, (*batch, panel, k))
+    return [builder.finish(), _multiply(problem, tiling, packed)]
+
+
+def _pack_row(
+    builder: KernelBuilder,
+    problem: Problem,
+    tiling: _Tiling,
+    batch: Sequence[Index],
+    k: Index,
+    panel: Index,
+    target: Buffer,
+    at: Sequence[Index],
+) -> None:
+    with builder.loop(tiling.vectors) as vector, builder.loop(tiling.lanes, VECTOR) as lane:
+        place = vector * tiling.lanes + lane
+        column = panel * tiling.width + place
+        value = problem.right(builder, batch, k, column, below(column, problem.columns))
+        builder.store(target[*at, place], value)
+
+
+def _multiply(problem: Problem, tiling: _Tiling, packed: Buffer | None) -> Kernel:
+    builder, dtype, rows = KernelBuilder("matmul"), problem.dtype, problem.rows
+    lanes, height, width = tiling.lanes, tiling.height, tiling.width
+    batch = [builder.group(extent) for extent in problem.batch]
+    top = builder.group(ceil_div(rows, tiling.band)) * tiling.band
+    panel = builder.group(ceil_div(problem.columns, width))
+    totals = builder.private(dtype, (tiling.band, width), "totals")
+    tile = builder.private(dtype, (height, width), "tile")
+    right = builder.private(dtype, (width,), "right")
+    source = packed or builder.private(dtype, (tiling.slab, width), "panel")
+    slabs = maximum(ceil_div(problem.depth, tiling.slab), 1)
+
+    @contextlib.contextmanager
+    def across(kind: LoopKind = UNROLL) -> Iterator[Index]:
+        with builder.loop(tiling.vectors, kind) as vector, builder.loop(lanes, VECTOR) as lane:
+            yield vector * lanes + lane
+
+    def accumulate(first: Index, start: Index, k: Index, ahead: Index) -> None:
+        at = (*batch, panel, start + k) if packed else (k,)
+        with across() as place:
+            builder.store(right[place], Load(source[*at, place]))
+        if packed:  # the tiles of a band share out the next slab, which follows in memory
+            builder.emit(Prefetch(packed[*batch, panel, start + tiling.slab, ahead]))
+        with builder.loop(height, UNROLL) as line:
+            # Past the last row, compute that row again: it costs less than a mask.
+            row = first + line if rows % height == 0 else minimum(first + line, rows - 1)
+            left = problem.left(builder, batch, row, start + k)
+            with across() as place:
+                total = apply(Op.FMA, left, Load(right[place]), Load(tile[line, place]))
+                builder.store(tile[line, place], total)
+
+    with builder.loop(slabs) as number:
+        start = number * tiling.slab
+        remaining = problem.depth - start
+        if not packed:
+            with builder.loop(tiling.slab, stop=remaining) as k:
+                _pack_row(builder, problem, tiling, batch, start + k, panel, source, (k,))
+        with builder.loop(tiling.tiles, stop=ceil_div(rows - top, height)) as step:
+            with builder.loop(height, UNROLL) as line, across() as place:
+                builder.store(tile[line, place], 0)
+            with (
+                builder.loop(
+                    tiling.slab // tiling.seam, stop=ceil_div(remaining, tiling.seam)
+                ) as run,
+                builder.loop(tiling.seam, stop=remaining - run * tiling.seam) as inner,
+            ):
+                k = run * tiling.seam + inner
+                ahead = (step * tiling.slab + k) * min(lanes, -(-width // tiling.tiles))
+                accumulate(top + step * height, start, k, ahead)
+            with (
+                builder.when((number - 1,)),
+                builder.loop(height, UNROLL) as line,
+                across() as place,
+            ):
+                earlier = Load(totals[step * height + line, place])
+                builder.store(tile[line, place], Load(tile[line, place]) + earlier)
+            with builder.loop(height, UNROLL) as line, across() as place:
+                builder.store(totals[step * height + line, place], Load(tile[line, place]))
+    with builder.loop(tiling.band, stop=rows - top) as line, across(LoopKind.SERIAL) as place:
+        row, column = top + line, panel * width + place
+        with builder.when(below(row, rows) + below(column, problem.columns)):
+            problem.finish(builder, batch, row, column, Load(totals[line, place]))
+    return builder.finish()

@@ -1,0 +1,91 @@
+"""A matrix product on a GPU: tiles of both operands in local memory, a register tile per thread."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+from treadle.ir import (
+    Index,
+    Kernel,
+    KernelBuilder,
+    Load,
+    LoopKind,
+    Op,
+    Traits,
+    apply,
+    below,
+    ceil_div,
+    product,
+    stride,
+    tile_size,
+)
+from treadle.plugins.matmul._problem import Problem
+
+UNROLL, VECTOR = LoopKind.UNROLL, LoopKind.VECTOR
+
+_LANES = 4
+_PADDING = 4  # keeps vectors aligned, and spreads a transposing store over the banks
+_LARGE = 1 << 21  # outputs enough to give over a hundred multiprocessors a 128 x 128 tile each
+
+
+def gpu_kernel(problem: Problem, traits: Traits) -> Kernel:
+    builder, dtype = KernelBuilder("matmul"), problem.dtype
+    rows, depth, columns = problem.rows, problem.depth, problem.columns
+    side = 1 << min(16, math.isqrt(traits.max_threads)).bit_length() - 1
+    outputs = product((*problem.batch, rows, columns))
+    large = isinstance(outputs, int) and outputs >= _LARGE and dtype.itemsize <= 4
+    down, along = (tile_size(ceil_div(e, side * _LANES), 1 + large) for e in (rows, columns))
+    height, width, slab = down * side * _LANES, along * side * _LANES, side
+
+    batch = [builder.group(extent) for extent in problem.batch]
+    top = builder.group(ceil_div(rows, height)) * height
+    edge = builder.group(ceil_div(columns, width)) * width
+    y, x = builder.thread(side), builder.thread(side)
+    lefts = builder.local(dtype, (slab, height + _PADDING), "left")
+    rights = builder.local(dtype, (slab, width + _PADDING), "right")
+    tile = builder.private(dtype, (down, _LANES, along, _LANES), "tile")
+    left = builder.private(dtype, (down, _LANES), "left")
+    right = builder.private(dtype, (along, _LANES), "right")
+
+    @contextlib.contextmanager
+    def vectors(count: int, inner: LoopKind = VECTOR) -> Iterator[tuple[Index, Index]]:
+        with builder.loop(count, UNROLL) as vector, builder.loop(_LANES, inner) as lane:
+            yield vector, lane
+
+    @contextlib.contextmanager
+    def share(extent: int, depth_is_contiguous: bool) -> Iterator[tuple[Index, Index]]:
+        """This thread's (k, place) pairs in a tile. Neighbouring threads read neighbours."""
+        with builder.loop(extent // side, UNROLL) as step:
+            flat = (step * side + y) * side + x
+            yield (x, step * side + y) if depth_is_contiguous else (flat // extent, flat % extent)
+
+    def place(thread: Index, vector: Index, lane: Index) -> Index:
+        return (vector * side + thread) * _LANES + lane
+
+    with vectors(down, UNROLL) as i, vectors(along) as j:
+        builder.store(tile[*i, *j], 0)
+    with builder.loop(ceil_div(depth, slab)) as number:
+        start = number * slab
+        with share(height, stride(*problem.addressing("left")) in (1, None)) as (k, line):
+            inside = below(top + line, rows) + below(start + k, depth)
+            builder.store(
+                lefts[k, line], problem.left(builder, batch, top + line, start + k, inside)
+            )
+        with share(width, stride(*problem.addressing("right")) == 1) as (k, line):
+            inside = below(edge + line, columns) + below(start + k, depth)
+            builder.store(
+                rights[k, line], problem.right(builder, batch, start + k, edge + line, inside)
+            )
+        with builder.loop(slab) as k:
+            with vectors(down) as i:
+                builder.store(left[i], Load(lefts[k, place(y, *i)]))
+            with vectors(along) as j:
+                builder.store(right[j], Load(rights[k, place(x, *j)]))
+            with vectors(down, UNROLL) as i, vectors(along) as j:
+                total = apply(Op.FMA, Load(left[i]), Load(right[j]), Load(tile[*i, *j]))
+                builder.store(tile[*i, *j], total)
+    with vectors(down, UNROLL) as i, vectors(along) as j:
+        row, column = top + place(y, *i), edge + place(x, *j)
+        with builder.when(below(row, rows) + below(column, columns)):
+            problem.finish(builder, batch, row, column, Load(tile[*i, *j]))
+    return builder.finish()

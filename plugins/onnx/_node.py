@@ -1,0 +1,52 @@
+"""What a converter of the `onnx` front end gets."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+
+from treadle import ModelError
+from treadle.ir import Index, Value, specialise
+from treadle.plugins.onnx._folding import Folder
+
+_REQUIRED = object()
+
+
+@attrs.frozen
+class OnnxNode:
+    """One node. An attribute that its converter never reads is refused, not ignored."""
+
+    inputs: Sequence[Value | None]
+    output_count: int
+    opset: int
+    _unread: dict[str, Any]
+    _folder: Folder
+
+    def optional(self, position: int) -> Value | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    def __getitem__(self, position: int) -> Value:
+        if (value := self.optional(position)) is None:
+            raise ModelError(f"it lacks input {position}")
+        return value
+
+    @property
+    def operands(self) -> list[Value]:
+        return [self[position] for position in range(len(self.inputs))]
+
+    def attribute(self, name: str, default: Any = _REQUIRED) -> Any:
+        """Read an attribute, once."""
+        if (value := self._unread.pop(name, default)) is _REQUIRED:
+            raise ModelError(f"it lacks the attribute {name!r}")
+        return value
+
+    def extents(self, position: int) -> list[Index]:
+        """The elements of an integer input that follows from constants and shapes."""
+        return self._folder.extents(self[position])
+
+    def integers(self, position: int, attribute: str) -> list[int] | None:
+        """A list that older opsets give as an attribute and newer ones as an optional input."""
+        if self.optional(position) is None:
+            found = self.attribute(attribute, None)
+            return None if found is None else list(found)
+        return [specialise(extent) for extent in self.extents(position)]

@@ -1,0 +1,55 @@
+"""Find the OpenCL devices that really work."""
+
+import functools
+from collections.abc import Sequence
+from typing import ClassVar
+
+from treadle import BackendError
+from treadle.pipeline import digest
+from treadle.runtime import Backend, Device, cached
+
+_PROBE = "__kernel void probe(__global int* x) { x[0] = 1; }"
+_FIX = (
+    "Install your GPU's OpenCL driver or, for the CPU, PoCL (apt-get install pocl-opencl-icd;"
+    " conda install -c conda-forge pocl)."
+)
+
+
+class OpenCL(Backend):
+    name: ClassVar[str] = "opencl"
+
+    def devices(self) -> Sequence[Device]:
+        return _working_devices()
+
+
+@functools.cache
+def _working_devices() -> list[Device]:
+    try:
+        import pyopencl as cl
+    except ImportError as error:
+        raise BackendError(
+            f"pyopencl cannot be imported: {error}. Run: pip install pyopencl"
+        ) from None
+    from treadle.plugins.opencl._device import OpenCLDevice
+
+    working, problems = [], []
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        platforms = []
+    for platform in platforms:
+        try:
+            for device in map(OpenCLDevice, platform.get_devices()):
+                # Some drivers list a device on which every build fails.
+                cached(
+                    digest((_PROBE, device.toolchain())), functools.partial(device.build, _PROBE)
+                )
+                working.append(device)
+        except (cl.Error, BackendError) as error:
+            problems.append(f"\n  {platform.name}: {' '.join(str(error).split())[:300]}")
+    if not working:
+        raise BackendError(f"no OpenCL device works. {_FIX}{''.join(problems)}")
+    working.sort(key=lambda device: device.on_cpu)
+    for number, device in enumerate(working):
+        device.name = f"opencl:{number}"
+    return list(working)

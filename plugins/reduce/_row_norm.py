@@ -1,0 +1,46 @@
+"""Schedule reductions together with what uses them on the same row: softmax, layer norm."""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+import attrs
+
+from treadle.ir import DeviceClass, Traits
+from treadle.pipeline import Candidate, Scheduler
+from treadle.plugins.reduce._recipes import Member, Nest
+from treadle.plugins.reduce._rows import Rows, misalignment
+from treadle.schedule import Group, Schedule, StageValue
+
+_KEPT_ELEMENTS = 8192  # of a row, in all: 32 registers of each of 256 threads, or most of L1
+
+
+@attrs.frozen
+class RowNorm(Scheduler):
+    """One kernel that finishes each row while the row is in registers or in cache."""
+
+    name: ClassVar[str] = "row-norm"
+
+    def refusal(self, group: Group, traits: Traits) -> str | None:
+        if problem := misalignment(group):
+            return problem
+        rows = Rows(group)
+        if rows.is_plain_reduction:
+            return "nothing returns to the row after its reduction"
+        return "its rows are too few and too long to fill the device" if rows.are_few else None
+
+    def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
+        rows, schedule = Rows(group), Schedule(group, "rownorm")
+        members = {domain.name: Member.of(rows, domain) for domain in group.domains}
+        names = {value: name for name, value in group.values.items()}
+        on_cpu, room = traits.device_class is DeviceClass.CPU, _KEPT_ELEMENTS
+        for value, domain in ({} if rows.side_by_side else rows.reused(costly_only=on_cpu)).items():
+            length = domain.extent(rows.columns(domain))
+            if isinstance(length, int) and length <= room:
+                room -= length
+                stage = f"kept{names[value][1:]}"
+                schedule.apply(StageValue(stage, names[value]))
+                members[stage] = attrs.evolve(members[domain.name], stage=stage, reduces=False)
+        ordered = [members[stage] for stage in schedule.stages]
+        nest = Nest(schedule, ordered, rows.names, rows.contiguous, group.lanes(traits))
+        nest.build(traits, side_by_side=rows.side_by_side)
+        yield schedule

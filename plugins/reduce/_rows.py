@@ -1,0 +1,123 @@
+"""See a group as rows: axes that all its stages keep. Each stage's other axes are its columns."""
+
+import attrs
+
+from treadle.ir import Gather, Graph, Index, Map, Op, Value, stride, variables
+from treadle.schedule import Domain, Group
+
+_ENOUGH_GROUPS = 16
+_LONG = 1 << 17  # elements that keep one group busy for longer than a second launch takes
+_SHORT = 4  # a row this short is not worth spreading over lanes or threads
+
+
+def misalignment(group: Group) -> str | None:
+    """Why the group's rows cannot be computed each by itself, or None if they can."""
+    if group.composites:
+        return f"it holds a {group.composites[0].name}"
+    if not group.reductions:
+        return "it holds no reduction"
+    rows = set(group.domains[0].kept)
+    producers = {value: d for d in group.domains if d.reduction for value in d.values}
+    for domain in group.domains:
+        if rows != set(domain.kept) if domain.reduction else not rows <= set(domain.kept):
+            return f"{domain.name} and {group.domains[0].name} have different rows"
+        for element in domain.elements:
+            if (
+                element.value in producers
+                and domain.names_of(element) != producers[element.value].kept
+            ):
+                return f"{domain.name} reads other rows of {producers[element.value].name}"
+    return None
+
+
+@attrs.frozen
+class Rows:
+    """The rows of an aligned group."""
+
+    group: Group
+
+    @property
+    def names(self) -> list[str]:
+        return self.group.domains[0].kept
+
+    @property
+    def count(self) -> Index:
+        return self.group.domains[0].extent(self.names)
+
+    @property
+    def length(self) -> Index:
+        return self.group.reductions[0].length
+
+    def columns(self, domain: Domain) -> list[str]:
+        return [name for name in domain.axes if name not in self.names]
+
+    @property
+    def contiguous(self) -> int:
+        """How many row axes at the end are contiguous in every stage."""
+        return min(len(self.group.contiguous(domain, self.names)) for domain in self.group.domains)
+
+    @property
+    def is_plain_reduction(self) -> bool:
+        """Whether only one stage loops over columns."""
+        _, *later = self.group.domains
+        return not any(domain.reduction or self.columns(domain) for domain in later)
+
+    @property
+    def are_few(self) -> bool:
+        """Whether whole rows would leave most of the device idle. Unknown counts are large."""
+        across = 32 if self.side_by_side else 1  # rows that one group takes together
+        if not isinstance(self.count, int) or self.count >= _ENOUGH_GROUPS * across:
+            return False
+        if isinstance(self.length, int):
+            return self.length * across > _LONG
+        return self.count == 1 or self.is_plain_reduction
+
+    @property
+    def side_by_side(self) -> bool:
+        """Whether lanes and threads should run across rows: the outer form of a reduction."""
+        domain = self.group.domains[0]
+        if not domain.kept or (isinstance(self.length, int) and self.length <= _SHORT):
+            return bool(domain.kept)
+        row, column = domain.axes[domain.kept[-1]], domain.axes[domain.reduced[-1]]
+        offsets = [offset for offset in self.group.offsets(domain) if column in variables(offset)]
+        return sum(stride(o, row) == 1 for o in offsets) > sum(
+            stride(o, column) == 1 for o in offsets
+        )
+
+    def reused(self, *, costly_only: bool) -> dict[Value, Domain]:
+        """Whole rows that a later stage needs again, each with the first stage that needs it."""
+        group = self.group
+        seen: dict[Value, Domain] = {}
+        found: dict[Value, Domain] = {}
+        stops = [*group.sources, *(v for node in group.reductions for v in node.outputs)]
+        for domain in group.domains:
+            needs = domain.reduction.operands if domain.reduction else domain.values
+            fresh = Graph((*seen, *stops), needs).nodes
+            for value in (*needs, *(value for node in fresh for value in node.inputs)):
+                if value in seen and value not in found and self._is_whole_row(value, seen[value]):
+                    cone = Graph((*found, *stops), (value,)).nodes
+                    cheap = [
+                        n for n in cone if isinstance(n, Map) and n.op in (Op.ADD, Op.SUB, Op.MUL)
+                    ]
+                    cost = 2 * sum(isinstance(n, Map | Gather) for n in cone) - len(cheap)
+                    if cost > 1 or not costly_only:
+                        found[value] = seen[value]
+            seen = {element.value: domain for element in domain.elements} | seen
+        return found
+
+    def _is_whole_row(self, value: Value, first: Domain) -> bool:
+        """Whether every stage reads the value at just its own row and column."""
+        patterns = set()
+        extents = [extent for extent in value.shape if extent != 1]
+        for domain in self.group.domains:
+            for element in (e for e in domain.elements if e.value is value):
+                names = domain.names_of(element)
+                if (
+                    element.mask
+                    or sorted(map(str, names)) != sorted(domain.axes)
+                    or [name for name in names if name not in self.names] != self.columns(domain)
+                    or [domain.axes[str(name)].extent for name in names] != extents
+                ):
+                    return False
+                patterns.add(tuple(name if name in self.names else None for name in names))
+        return len(patterns) == 1 and bool(self.columns(first))

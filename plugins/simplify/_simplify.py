@@ -1,0 +1,88 @@
+"""Fold constants, apply identities that change no bit, and merge equal nodes.
+
+Dead code needs no rule: a graph is only what its outputs reach.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import ClassVar
+
+import attrs
+
+from treadle import ops
+from treadle.ir import Constant, Graph, Map, Node, Op, Value, View, fixed_values
+from treadle.pipeline import Context, GraphPass, digest
+
+
+@attrs.frozen
+class Simplify(GraphPass):
+    """Fold constants, merge common subexpressions and drop dead code."""
+
+    name: ClassVar[str] = "simplify"
+
+    max_folded: int = 1024
+    """The most elements that a folded constant may have. Larger ones are computed on load."""
+
+    def run(self, graph: Graph, context: Context) -> Graph:
+        seen: dict[object, Node] = {}
+
+        def merge(node: Node) -> Sequence[Value]:
+            if isinstance(node, Map | View | Constant):
+                attributes: object = tuple(node.attributes.values())
+            else:  # the attributes may hold floats, for which == is not enough
+                attributes = digest((graph.sizes, node.attributes))
+            return seen.setdefault((type(node), node.inputs, attributes), node).outputs
+
+        return graph.rewrite(lambda node: self._fold(node) or _identity(node)).rewrite(merge)
+
+    def _fold(self, node: Node) -> Sequence[Value] | None:
+        if isinstance(node, Map) and None not in (scalars := [_splat(v) for v in node.inputs]):
+            (result,) = node.evaluate([scalar.array for scalar in scalars if scalar], {})
+            return [ops.broadcast_to(ops.constant(result), node.types[0].shape)]
+        if isinstance(node, View) or not node.inputs:
+            return None  # a view costs nothing, and a folded broadcast would cost memory
+        sources = [v.node.source if isinstance(v.node, View) else v for v in node.inputs]
+        constants = {v: v.node.array for v in sources if isinstance(v.node, Constant)}
+        if len(constants) != len(set(sources)):
+            return None
+        cone = Graph(tuple(constants), node.outputs)
+        sizes = [type_.size for part in cone.nodes for type_ in part.types]
+        if any(not isinstance(size, int) or size > self.max_folded for size in sizes):
+            return None
+        if node.outputs[0] not in fixed_values(Graph((), node.outputs)):
+            return None  # an index in it uses a size
+        return [ops.constant(array) for array in cone.evaluate(list(constants.values()), {})]
+
+
+def _splat(value: Value) -> Constant | None:
+    """The one scalar that fills the value, if there is one."""
+    while isinstance(value.node, View) and not value.node.mask:
+        value = value.node.source
+    if isinstance(node := value.node, Constant) and node.array.size == 1:
+        return attrs.evolve(node, type=attrs.evolve(node.type, shape=()))
+    return None
+
+
+def _identity(node: Node) -> Value | None:
+    if not isinstance(node, Map):
+        return None
+    numbers = [splat.array.item() if (splat := _splat(v)) else None for v in node.operands]
+    x, exact = node.operands[0], node.types[0].dtype.kind != "f"
+    match node.op, numbers:
+        case ((Op.MUL | Op.DIV | Op.POW), [_, 1]):
+            return x
+        case Op.MUL, [1, _]:
+            return node.operands[1]
+        case ((Op.ADD | Op.SUB), [_, 0 as zero]) if exact or (math.copysign(1, zero) > 0) == (
+            node.op is Op.SUB
+        ):
+            return x  # -0.0 + 0.0 is 0.0, so among floats only x + -0.0 and x - 0.0 are x
+        case Op.POW, [_, 2 | 3 as exponent]:
+            return ops.integer_power(x, int(exponent))  # within 1 ulp, closer than pow need be
+        case Op.DIV, [_, float(divisor)] if (
+            abs(math.frexp(divisor)[0]) == 0.5 and 1e-30 < abs(divisor) < 1e30
+        ):
+            return ops.elementwise(Op.MUL, x, 1 / divisor)
+        case Op.SELECT, [bool(condition), _, _]:
+            return node.operands[1 if condition else 2]
+    return None
