@@ -90,7 +90,7 @@ class Function:
     def __init__(
         self,
         function: Callable[..., Any],
-        compiler: Callable[[], Compiler],
+        options: Mapping[str, Any],
         dynamic: Dynamic,
         static: Collection[str],
     ) -> None:
@@ -98,7 +98,8 @@ class Function:
             raise InputError(f"jit takes a function, not {function!r}; pass options by keyword")
         functools.update_wrapper(self, function, updated=())
         self._traceable, self._dynamic = function, dynamic
-        self._compiler = functools.cache(compiler)
+        self._options = options
+        self._compiler = functools.cache(functools.partial(Compiler, **options))
         self._signature = _signature(function)
         self._static = frozenset([static] if isinstance(static, str) else static)
         names = list(self._signature.parameters)
@@ -109,6 +110,9 @@ class Function:
         check_dynamic(dynamic, names)
         self._memory: _Memory | None = None
         self._graphs: dict[str, Runnable] = {}
+
+    def _with_options(self, options: Mapping[str, Any]) -> Function:
+        return Function(self._traceable, {**self._options, **options}, self._dynamic, self._static)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -292,8 +296,7 @@ def jit(
     """Compile a NumPy function when it is first called. Works as a decorator, bare or not."""
 
     def wrap(function: Callable[..., Any]) -> Function:
-        return Function(
-            function, functools.partial(Compiler, backend, pipeline, threads), dynamic, static
-        )
+        options = {"backend": backend, "pipeline": pipeline, "threads": threads}
+        return Function(function, options, dynamic, static)
 
     return wrap if function is None else wrap(function)

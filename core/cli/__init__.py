@@ -1,0 +1,5 @@
+"""The `treadle` command."""
+
+from treadle.cli._main import main
+
+__all__ = ["main"]

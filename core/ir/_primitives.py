@@ -21,7 +21,16 @@ from treadle.ir._addressing import (
 )
 from treadle.ir._fields import UNHASHED
 from treadle.ir._graph import Graph, Node, Value
-from treadle.ir._index import Index, Size, Var, product, substitute, variables
+from treadle.ir._index import (
+    Binary,
+    Index,
+    Size,
+    Var,
+    product,
+    subexpressions,
+    substitute,
+    variables,
+)
 from treadle.ir._reducer import Reducer
 from treadle.ir._scalar import Op
 from treadle.ir._types import Array, DType, TensorType
@@ -119,8 +128,10 @@ class View(Node):
     def locate(self, indices: Sequence[Index]) -> tuple[tuple[Index, ...], Mask]:
         """Where an element of the view lies in the source, and the mask on it."""
         values = dict(zip(self.axes, indices, strict=True))
-        if self.is_reshape:  # through the offset, so that a reshape undoes an earlier one
-            return unflatten(flatten(tuple(indices), self.types[0].shape), self.source.shape), ()
+        divides = any(isinstance(p, Binary) for i in self.indices for p in subexpressions(i))
+        if divides and self.is_reshape:  # through the offset, so that it undoes an earlier one
+            offset = flatten(tuple(indices), self.types[0].shape)
+            return unflatten(offset, self.source.shape), ()
         located = tuple(substitute(index, values) for index in self.indices)
         return located, simplify_mask(self.mask, values)
 

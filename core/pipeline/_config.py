@@ -14,7 +14,7 @@ import attrs
 from treadle._errors import PipelineError, near_match
 from treadle.ir import DeviceClass
 from treadle.pipeline._document import Part, read_document
-from treadle.pipeline._extensions import LEVELS, Scheduler
+from treadle.pipeline._extensions import LEVELS, Pass, Scheduler, level_of
 from treadle.pipeline._registry import Entry, registry
 
 PipelineSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
@@ -22,7 +22,6 @@ PipelineSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 VERSION = 1
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
 UNPACKAGED = "<instance>"
-_LEVEL_NAMES = ("graph", "kernel", "plan")
 _KEYS = (
     *("version", "extends", "passes", "insert", "remove", "options", "schedulers"),
     *("backend", "device_class", "compare"),
@@ -130,7 +129,7 @@ def _entry(kind: str, part: Part, extra_keys: tuple[str, ...] = ()) -> Entry:
         named, options = fields[kind], fields.get("options", attrs.evolve(part, value=None))
     else:
         named, options = part, attrs.evolve(part, value=None)
-    if isinstance(named.value, LEVELS if kind == "pass" else Scheduler):
+    if isinstance(named.value, Pass if kind == "pass" else Scheduler):
         name = getattr(named.value, "name", type(named.value).__name__)
         return _configure(Entry(name, UNPACKAGED, named.value), options)
     name = named.text(f"a {kind}")
@@ -189,18 +188,10 @@ def _insert(passes: list[Entry], part: Part) -> None:
         passes.insert(_positions(passes, fields["before"])[0], entry)
 
 
-def level_of(cls: type) -> str:
-    """Which IR a pass class works on."""
-    for level, name in zip(LEVELS, _LEVEL_NAMES, strict=True):
-        if issubclass(cls, level):
-            return name
-    raise PipelineError(f"{cls.__name__} must derive from GraphPass, KernelPass or PlanPass")
-
-
 def _check_order(passes: list[Entry], part: Part) -> None:
     for first, second in itertools.pairwise(passes):
         early, late = level_of(type(first.item)), level_of(type(second.item))
-        if _LEVEL_NAMES.index(early) > _LEVEL_NAMES.index(late):
+        if list(LEVELS).index(early) > list(LEVELS).index(late):
             raise part.error(
                 f"the {late} pass {second.name!r} cannot follow the {early} pass {first.name!r}"
             )

@@ -5,6 +5,7 @@ from typing import ClassVar, TypeAlias
 
 import attrs
 
+from treadle._errors import PipelineError
 from treadle.ir import Graph, Kernel, Node, Plan, Traits, Value
 from treadle.schedule import Group, Schedule
 
@@ -77,7 +78,15 @@ class PlanPass:
 
 
 Pass: TypeAlias = GraphPass | KernelPass | PlanPass
-LEVELS = (GraphPass, KernelPass, PlanPass)
+LEVELS = {"graph": GraphPass, "kernel": KernelPass, "plan": PlanPass}  # in the order that they run
+
+
+def level_of(cls: type) -> str:
+    """Which IR a pass class works on."""
+    for name, level in LEVELS.items():
+        if issubclass(cls, level):
+            return name
+    raise PipelineError(f"{cls.__name__} must derive from GraphPass, KernelPass or PlanPass")
 
 
 class Hasher:

@@ -10,6 +10,7 @@ import pluggy
 
 from treadle._errors import PipelineError, TreadleError, near_match
 from treadle.pipeline import _hooks
+from treadle.pipeline._extensions import level_of
 
 KINDS = {
     "pass": "treadle_passes",
@@ -92,10 +93,13 @@ def _offers(plugin: object, owner: str) -> dict[str, list[Entry]]:
             raise PipelineError(
                 f"no hook named {caller.name!r}. {near_match(caller.name, KINDS.values())}"
             )
-    return {
+    offers = {
         kind: [Entry(i.name, owner, i) for items in getattr(manager.hook, hook)() for i in items]
         for kind, hook in KINDS.items()
     }
+    for entry in offers["pass"]:
+        level_of(entry.item)
+    return offers
 
 
 @functools.cache

@@ -52,11 +52,15 @@ class Elements:
     def __init__(self, builder: KernelBuilder, providers: Mapping[Value, Provider]) -> None:
         self._builder = builder
         self._providers = providers
+        self._stand_ins: dict[tuple[Index, Index, int], Var] = {}
+        self._meanings: dict[Var, Index] = {}
         self.known: dict[Element, Expr] = {}
 
     def get(self, value: Value, indices: tuple[Index, ...], mask: Mask = ()) -> Expr:
+        """The element. The caller's guards or `mask` must keep `indices` within the shape."""
+        places = enumerate(zip(indices, value.shape, strict=True))
+        wanted = Element(value, tuple(self._in_range(*pair, axis) for axis, pair in places), mask)
         # Each generator yields the operands that it needs, so depth costs no Python stack.
-        wanted = Element(value, indices, mask)
         stack = [] if wanted in self.known else [(wanted, self._compute(wanted))]
         answer: Expr | None = None
         while stack:
@@ -71,19 +75,37 @@ class Elements:
                     stack.append((operand, self._compute(operand)))
         return self.known[wanted]
 
+    def _in_range(self, index: Index, extent: Index, axis: int) -> Index:
+        """The index of a split that does not divide can seem to overshoot its extent, and then
+        views do not simplify. So a variable with the true range stands in until the leaves."""
+        if isinstance(index, int) or (isinstance(index, Var) and index.extent == extent):
+            return index
+        var = self._stand_ins.setdefault((index, extent, axis), Var(extent))
+        self._meanings[var] = index
+        return var + 0
+
+    def _index(self, index: Index) -> Index:
+        return substitute(index, self._meanings) if self._meanings else index
+
+    def _mask(self, mask: Mask) -> Mask:
+        return simplify_mask(mask, self._meanings)
+
     def _compute(self, element: Element) -> Generator[Element, Expr, Expr]:
         value, indices, mask = element
         if mask == NEVER:
             return Literal(0, value.dtype)
         if (provider := self._providers.get(value)) is not None:
+            indices, mask = tuple(map(self._index, indices)), self._mask(mask)
             if isinstance(provider, Buffer):
                 return Load(Access(provider, indices, mask))
-            return provider(element)
+            return provider(Element(value, indices, mask))
         match node := value.node:
             case Constant() if not value.shape:
                 return Literal(node.array.item(), value.dtype)
             case Iota(axes, index):
-                return IndexValue(substitute(index, dict(zip(axes, indices, strict=True))))
+                return IndexValue(
+                    self._index(substitute(index, dict(zip(axes, indices, strict=True))))
+                )
             case Map(op, operands):
                 arguments = []
                 for operand in operands:
@@ -94,12 +116,12 @@ class Elements:
                 found = yield Element(source, located, simplify_mask(mask + inside))
                 if not inside or isinstance(self._providers.get(source), Buffer):
                     return found  # a masked load is zero already
-                return apply(Op.SELECT, Holds(inside), found, 0)
+                return apply(Op.SELECT, Holds(self._mask(inside)), found, 0)
             case Gather(table, positions, axis):
                 end = axis + len(positions.shape)
                 position = yield Element(positions, indices[axis:end], mask)
                 var = Var(table.shape[axis])
-                self._builder.emit(CheckIndex(var, position, mask))
+                self._builder.emit(CheckIndex(var, position, self._mask(mask)))
                 # A bad index binds zero, which an empty table does not have either.
                 safe = simplify_mask((*mask, var.extent - 1))
                 return (yield Element(table, (*indices[:axis], var + 0, *indices[end:]), safe))

@@ -133,7 +133,9 @@ def partial_access(
         builtin = f"__builtin_ia32_{verb}up{'s' if lanes == 16 else 'd'}512_mask"
         address = f"({element}*)({dialect.scalar(DType.UINT64)})p"
         masked = f"{builtin}({address}, {start}, ((1u << high) - 1) & ~((1u << low) - 1));"
-        body = f"\n#ifdef __AVX512F__\n  {'return ' * (not writes)}{masked}\n#else\n  {body}\n#endif\n"
+        body = (
+            f"\n#ifdef __AVX512F__\n  {'return ' * (not writes)}{masked}\n#else\n  {body}\n#endif\n"
+        )
     pointer = f"{dialect.qualifier(space)}{'const ' * (not writes)}{element}*"
     parameters = f"{pointer} p, int low, int high" + f", {vector} v" * writes
     name = f"{verb}_{space.value}_{short_name(dtype, lanes)}"

@@ -122,6 +122,8 @@ _device = functools.cache(CpuDevice)
 
 
 class Cpu(Backend):
+    """C through the system's compiler, on a private thread pool."""
+
     name: ClassVar[str] = "cpu"
 
     def devices(self) -> Sequence[Device]:

@@ -117,6 +117,8 @@ def _gpus() -> list[CudaDevice]:
 
 
 class Cuda(Backend):
+    """CUDA C++ through NVRTC and CuPy."""
+
     name: ClassVar[str] = "cuda"
 
     def devices(self) -> Sequence[Device]:

@@ -26,6 +26,7 @@ from treadle.ir import (
     ceil_div,
     maximum,
     minimum,
+    product,
     subexpressions,
     tile_size,
     variables,
@@ -34,10 +35,12 @@ from treadle.plugins.matmul._problem import Problem
 
 UNROLL, VECTOR = LoopKind.UNROLL, LoopKind.VECTOR
 
-import os
 
-_SLAB_BYTES = int(os.environ.get("SLAB", 24)) * 1024
-_BAND_ROWS = int(os.environ.get("BAND", 128))
+# Tuned on an Ice Lake Xeon (48 KB L1, 1.25 MB L2), on MiniLM and on a product of 1024 cubed.
+_SLAB_BYTES = 36 * 1024
+_BAND_ROWS = 128  # halved if that leaves fewer groups than this, which would balance badly:
+_ENOUGH_GROUPS = 64
+_WIDTH_COSTS = {1: 2, 2: 1.02, 3: 1, 4: 1}  # by vectors: a narrow tile loads more for each FMA
 
 
 @attrs.frozen
@@ -70,13 +73,13 @@ def _choose(problem: Problem, traits: Traits) -> _Tiling:
     # that programs for different row counts share their packed weights.
     accumulators = traits.vector_registers * 3 // 4
     widths = (3, 4, 2, 1) if accumulators >= 24 else (2, 1)
-    vectors = min(
-        widths,
-        key=lambda v: _padded(columns, v * lanes) * (1.03, 1.02, 1, 1)[v - 1] * (1 + (v == 1)),
-    )
+    vectors = min(widths, key=lambda v: _padded(columns, v * lanes) * _WIDTH_COSTS[v])
     tallest = min(12, accumulators // vectors)
     height = min(range(tallest, 0, -1), key=lambda h: _padded(rows, h) * (1 + 1 / h))
-    tiles = _BAND_ROWS // height
+    groups = product(
+        (*problem.batch, ceil_div(rows, _BAND_ROWS), ceil_div(columns, vectors * lanes))
+    )
+    tiles = _BAND_ROWS // (1 + (isinstance(groups, int) and groups < _ENOUGH_GROUPS)) // height
     if isinstance(rows, int):
         needed = -(-rows // height)
         tiles = -(-needed // -(-needed // tiles))

@@ -16,6 +16,8 @@ _FIX = (
 
 
 class OpenCL(Backend):
+    """OpenCL C through pyopencl, on GPUs and CPUs."""
+
     name: ClassVar[str] = "opencl"
 
     def devices(self) -> Sequence[Device]:

@@ -54,6 +54,8 @@ class KernelDevice(_Interpreting):
 
 
 class Reference(Backend):
+    """NumPy interpreters of the graph and of its kernels."""
+
     name: ClassVar[str] = "reference"
 
     def devices(self) -> Sequence[Device]:

@@ -1,0 +1,90 @@
+"""`treadle plugins` and `treadle cache`."""
+
+import inspect
+import itertools
+import json
+from typing import Any
+
+import attrs
+import click
+
+from treadle._errors import TreadleError
+from treadle.pipeline._config import BUILT_IN
+from treadle.pipeline._extensions import level_of
+from treadle.pipeline._registry import Entry, registry
+from treadle.runtime._cache import LIMIT_BYTES, cache_directory, entries, evict
+
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _describe(kind: str, entry: Entry) -> dict[str, Any]:
+    found: dict[str, Any] = {"name": entry.name, "owner": entry.owner}
+    if kind != "converter":
+        found["summary"] = (inspect.getdoc(entry.item) or "").split("\n")[0]
+    if kind == "pass":
+        found["level"] = level_of(entry.item)
+    if kind in ("pass", "scheduler"):
+        defaults = {field.name: field.default for field in attrs.fields(entry.item)}
+        found["options"] = {
+            name: "required" if d is attrs.NOTHING else d for name, d in defaults.items()
+        }
+    return found
+
+
+@click.command()
+@json_flag
+def plugins(as_json: bool) -> None:
+    """List what the installed plugins offer, and any that failed to load."""
+    offers = {
+        kind: [_describe(kind, e) for e in found] for kind, found in registry().entries.items()
+    }
+    if as_json:
+        listing = {**offers, "pipeline": list(BUILT_IN), "broken": registry().broken}
+        click.echo(json.dumps(listing, indent=2, default=repr))
+        return
+    converters = sorted(
+        offers.pop("converter"), key=lambda found: (found["name"].split(":")[0], found["owner"])
+    )
+    for kind, listed in offers.items():
+        click.secho(f"{kind}{'es' if kind == 'pass' else 's'}", bold=True)
+        for found in listed:
+            level = f"({found['level']}) " if "level" in found else ""
+            click.echo(f"  {found['name']:<18} {found['owner']:<8} {level}{found['summary']}")
+            if options := ", ".join(f"{k}={v!r}" for k, v in found.get("options", {}).items()):
+                click.echo(f"  {'':<27} options: {options}")
+    for (front_end, owner), group in itertools.groupby(
+        converters, lambda f: (f["name"].split(":")[0], f["owner"])
+    ):
+        click.secho(f"{front_end} ops from {owner}", bold=True)
+        names = " ".join(sorted(found["name"].partition(":")[2] for found in group))
+        click.echo(click.wrap_text(names, 100, "  ", "  "))
+    click.echo(f"{click.style('pipelines', bold=True)}\n  {' '.join(BUILT_IN)}")
+    for plugin, reason in registry().broken.items():
+        click.secho(f"broken: {plugin}: {reason}", fg="red")
+
+
+@click.command()
+@click.argument("action", type=click.Choice(["info", "clear"]), default="info")
+@json_flag
+def cache(action: str, as_json: bool) -> None:
+    """Show the disk cache, or clear it. Files that Treadle did not write are left alone."""
+    folder = cache_directory()
+    try:
+        removed = evict(0) if action == "clear" else 0
+        sizes = [size for _, size, _ in entries()]
+    except OSError as error:
+        raise TreadleError(f"cannot use the cache in {folder}: {error.strerror}") from None
+    if as_json:
+        state = {
+            "path": str(folder),
+            "entries": len(sizes),
+            "bytes": sum(sizes),
+            "limit": LIMIT_BYTES,
+        }
+        click.echo(json.dumps({**state, "removed": removed}))
+    elif action == "clear":
+        click.echo(f"removed {removed} entries from {folder}")
+    else:
+        click.echo(
+            f"{folder}: {len(sizes)} entries, {sum(sizes) / 2**20:.1f} of {LIMIT_BYTES >> 20} MiB"
+        )

@@ -1,0 +1,25 @@
+"""The command group. A `TreadleError` prints as its message alone."""
+
+from typing import Any
+
+import click
+
+from treadle._errors import TreadleError
+from treadle.cli._doctor import doctor
+from treadle.cli._inventory import cache, plugins
+from treadle.cli._run import run
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except TreadleError as error:
+            click.echo(f"error: {error}", err=True)
+            ctx.exit(1)
+
+
+@click.group(cls=_Commands, commands=[run, plugins, cache, doctor])
+@click.version_option(package_name="treadle")
+def main() -> None:
+    """Compile NumPy functions and ONNX models into fused kernels."""

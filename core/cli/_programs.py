@@ -1,0 +1,155 @@
+"""A program named on the command line, and the inputs that its flags give it."""
+
+import ast
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+
+from treadle._errors import InputError, ModelError, TreadleError, near_match
+from treadle._model import load
+from treadle.array import Function, jit
+from treadle.ir import Array
+from treadle.pipeline import TensorInfo
+
+
+@attrs.frozen
+class Program:
+    """A model or a function, behind one interface."""
+
+    inputs: Sequence[TensorInfo]
+    required: Sequence[str]
+    run: Callable[[Mapping[str, Any]], dict[str, Array]]
+
+
+def open_program(name: str, **options: Any) -> Program:
+    """`model.onnx`, or `file.py:function`. Options that are None keep the function's own."""
+    file, _, attribute = name.rpartition(":")
+    if name.endswith(".py"):
+        raise InputError(f"name a function in the file, as in {name}:FUNCTION")
+    if not file.endswith(".py"):
+        model = load(name, **options)
+        return Program(model.inputs, [info.name for info in model.inputs], model.run)
+    function = _import(Path(file), attribute)
+    given = {key: value for key, value in options.items() if value is not None}
+    compiled = (
+        function._with_options(given) if isinstance(function, Function) else jit(function, **given)
+    )
+    signature = inspect.signature(function)
+    named = [
+        p for p in signature.parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]
+
+    def run(feeds: Mapping[str, Any]) -> dict[str, Array]:
+        bound = inspect.BoundArguments(signature, dict(feeds))
+        try:
+            return dict(_flatten("", compiled(*bound.args, **bound.kwargs)))
+        except Exception as error:
+            raise _located(error, Path(file)) from error
+
+    infos = [TensorInfo(parameter.name, None, None) for parameter in named]
+    return Program(infos, [p.name for p in named if p.default is p.empty], run)
+
+
+def _located(error: Exception, path: Path) -> TreadleError:
+    """The error, with the line of the user's file that it came through."""
+    frames = [
+        f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path.absolute())
+    ]
+    place = f"{path}:{frames[-1].lineno}: " if frames else ""
+    kind = "" if isinstance(error, TreadleError) else f"{type(error).__name__}: "
+    return TreadleError(f"{place}{kind}{error}")
+
+
+def _import(path: Path, attribute: str) -> Callable[..., Any]:
+    spec = importlib.util.spec_from_file_location(path.stem, path.absolute())
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise ModelError(f"there is no file {path}")
+    module = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.absolute().parent))  # as `python file.py` does
+    sys.modules.setdefault(spec.name, module)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise _located(error, path) from error
+    functions = {name: value for name, value in vars(module).items() if callable(value)}
+    if attribute not in functions:
+        raise InputError(
+            f"{path} has no function {attribute!r}. {near_match(attribute, functions)}"
+        )
+    return functions[attribute]  # type: ignore[no-any-return]
+
+
+def _flatten(name: str, result: Any) -> Iterator[tuple[str, Array]]:
+    if isinstance(result, dict):
+        for key, item in result.items():
+            yield from _flatten(f"{name}.{key}" if name else str(key), item)
+    elif isinstance(result, tuple | list):
+        for position, item in enumerate(result):
+            yield from _flatten(f"{name or 'output'}_{position}", item)
+    elif result is not None:
+        yield name or "output", np.asarray(result)
+
+
+def read_feeds(program: Program, inputs: Sequence[str], shapes: Sequence[str]) -> dict[str, Any]:
+    """The inputs from `--input name=x.npy` and `--shape name=1,128`."""
+    infos, feeds = {info.name: info for info in program.inputs}, {}
+    random = np.random.default_rng(0)
+    for flag, given in (("--input", inputs), ("--shape", shapes)):
+        for text in given:
+            name, equals, value = text.partition("=")
+            if not equals:
+                raise InputError(f"{flag} takes NAME=VALUE, not {text!r}")
+            if name not in infos:
+                raise InputError(f"the program has no input {name!r}. {near_match(name, infos)}")
+            if name in feeds:
+                raise InputError(f"input {name!r} is given twice")
+            feeds[name] = (
+                _read(value) if flag == "--input" else _generate(infos[name], value, random)
+            )
+    if missing := [name for name in program.required if name not in feeds]:
+        raise InputError(
+            f"missing input{'s' * (len(missing) > 1)}: {', '.join(map(repr, missing))}. Give each as"
+            f" --input {missing[0]}=FILE.npy, or as --shape {missing[0]}=N,M for made-up values."
+        )
+    return feeds
+
+
+def _read(text: str) -> Any:
+    try:
+        if type(number := ast.literal_eval(text)) in (bool, int, float):
+            return number
+    except (ValueError, SyntaxError):
+        pass  # not a number, so a path
+    try:
+        with open(text, "rb") as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+    except OSError as error:
+        raise InputError(f"cannot read {text}: {error.strerror}") from None
+    except (ValueError, EOFError) as error:
+        raise InputError(f"{text} is damaged or is not a .npy file: {error}") from None
+
+
+def _generate(info: TensorInfo, text: str, random: np.random.Generator) -> Array:
+    """Normal floats, or ones: they are valid as indices and as masks."""
+    parts = [
+        part.strip() for part in text.strip("()[] ").replace("x", ",").split(",") if part.strip()
+    ]
+    if not all(part.isdecimal() for part in parts):
+        raise InputError(f"--shape {info.name}={text}: a shape is whole numbers, as in 1,128")
+    shape, dtype = (
+        tuple(map(int, parts)),
+        np.dtype(np.float32) if info.dtype is None else info.dtype,
+    )
+    try:
+        return np.asarray(
+            random.standard_normal(shape) if dtype.kind == "f" else np.ones(shape), dtype
+        )
+    except (MemoryError, ValueError) as error:
+        raise InputError(f"--shape {info.name}={text}: {error}") from None

@@ -1,0 +1,90 @@
+"""`treadle run`."""
+
+import json
+import os
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from treadle._errors import InputError
+from treadle.cli._programs import open_program, read_feeds
+from treadle.ir import Array
+
+
+@click.command()
+@click.argument("program")
+@click.option("--backend", help="cpu (the default), opencl, cuda, gpu or reference.")
+@click.option("--pipeline", help="A YAML file, or default, gpu-schedules, debug or none.")
+@click.option("--threads", type=int, help="Threads for the cpu backend.")
+@click.option(
+    "--input", "inputs", multiple=True, metavar="NAME=FILE.npy", help="An input array, or a number."
+)
+@click.option(
+    "--shape", "shapes", multiple=True, metavar="NAME=1,128", help="An input of made-up values."
+)
+@click.option(
+    "--output", type=click.Path(path_type=Path), metavar="FILE.npz", help="Save the outputs."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
+def run(
+    program: str,
+    inputs: tuple[str, ...],
+    shapes: tuple[str, ...],
+    output: Path | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Run PROGRAM, which is MODEL.onnx or FILE.py:FUNCTION, and summarise its outputs."""
+    if output and (output.is_dir() or not output.parent.is_dir()):
+        raise InputError(
+            f"cannot write {output}: {'it is a' if output.is_dir() else 'there is no such'} folder"
+        )
+    opened = open_program(program, **options)
+    results = opened.run(read_feeds(opened, inputs, shapes))
+    if output:
+        _save(output, results)
+    summaries = {name: _summarise(array) for name, array in results.items()}
+    if as_json:
+        click.echo(json.dumps({"outputs": summaries}, indent=2))
+        return
+    for name, summary in summaries.items():
+        figures = "".join(
+            f"  {k} {summary[k]:.6g}" for k in ("min", "mean", "max") if summary[k] is not None
+        )
+        others = f"  ({summary['not_finite']} not finite)" if summary["not_finite"] else ""
+        click.echo(f"{name}: {summary['dtype']}{tuple(summary['shape'])}{figures}{others}")
+
+
+def _summarise(array: Array) -> dict[str, Any]:
+    finite = (
+        array[np.isfinite(array)].astype(np.float64) if array.dtype.kind in "biuf" else np.zeros(0)
+    )
+    figures = {
+        name: float(getattr(finite, name)()) if finite.size else None
+        for name in ("min", "mean", "max")
+    }
+    return {
+        "dtype": str(array.dtype),
+        "shape": array.shape,
+        **figures,
+        "not_finite": array.size - finite.size,
+    }
+
+
+def _save(path: Path, arrays: Mapping[str, Array]) -> None:
+    """Write an .npz file whole or not at all. `np.savez` cannot take every name as a keyword."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with zipfile.ZipFile(partial, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                    np.lib.format.write_array(file, array, allow_pickle=False)
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        partial.unlink(missing_ok=True)
