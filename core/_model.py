@@ -29,7 +29,7 @@ def load(
     dynamic: Dynamic = None,
     threads: int | None = None,
 ) -> "Model":
-    """Read a model from a path or from memory (an `onnx.ModelProto`). It compiles when first run."""
+    """Read a model from a path or an `onnx.ModelProto`. It compiles when it is first run."""
     compiler = Compiler(backend, pipeline, threads)
     if isinstance(source, str | os.PathLike):
         source = Path(source)

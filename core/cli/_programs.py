@@ -115,8 +115,9 @@ def read_feeds(program: Program, inputs: Sequence[str], shapes: Sequence[str]) -
             )
     if missing := [name for name in program.required if name not in feeds]:
         raise InputError(
-            f"missing input{'s' * (len(missing) > 1)}: {', '.join(map(repr, missing))}. Give each as"
-            f" --input {missing[0]}=FILE.npy, or as --shape {missing[0]}=N,M for made-up values."
+            f"missing input{'s' * (len(missing) > 1)}: {', '.join(map(repr, missing))}."
+            f" Give each as --input {missing[0]}=FILE.npy,"
+            f" or as --shape {missing[0]}=N,M for made-up values."
         )
     return feeds
 

@@ -18,7 +18,7 @@ from treadle.ir import Array
 @click.command()
 @click.argument("program")
 @click.option("--backend", help="cpu (the default), opencl, cuda, gpu or reference.")
-@click.option("--pipeline", help="A YAML file, or default, gpu-schedules, debug or none.")
+@click.option("--pipeline", help="A YAML file, or default, gpu-schedules, debug or minimal.")
 @click.option("--threads", type=int, help="Threads for the cpu backend.")
 @click.option(
     "--input", "inputs", multiple=True, metavar="NAME=FILE.npy", help="An input array, or a number."

@@ -151,6 +151,8 @@ def format_index(index: Index, names: Mapping[Any, str] | None = None) -> str:
     return f"i{index.serial}" if isinstance(index, Var) else str(getattr(index, "label", index))
 
 
-def format_shape(shape: Sequence[Index]) -> str:
+def format_shape(shape: Sequence[Index], names: Mapping[Any, str] | None = None) -> str:
     """The shape as Python writes a tuple."""
-    return f"({', '.join(map(format_index, shape))}{',' * (len(shape) == 1)})"
+    return (
+        f"({', '.join(format_index(extent, names) for extent in shape)}{',' * (len(shape) == 1)})"
+    )

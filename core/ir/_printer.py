@@ -7,7 +7,7 @@ from typing import Any
 from treadle.ir._addressing import Mask, format_index, format_shape
 from treadle.ir._expr import Access, Apply, Expr, Holds, IndexValue, Literal, Load, Permute
 from treadle.ir._graph import Graph, Node
-from treadle.ir._index import Symbolic, Var
+from treadle.ir._index import Size, Symbolic, Var, subexpressions
 from treadle.ir._kernel import (
     Assign,
     AtomicAdd,
@@ -24,6 +24,7 @@ from treadle.ir._kernel import (
 )
 from treadle.ir._names import NameSupply
 from treadle.ir._primitives import Constant, Fused, Map
+from treadle.ir._walk import kernel_sizes
 
 
 def format_graph(graph: Graph) -> str:
@@ -78,15 +79,20 @@ class _KernelPrinter:
 
     def lines(self, kernel: Kernel) -> Iterator[str]:
         yield f"kernel {kernel.label}:"
+        extents = [e for buffer in kernel.parameters for e in buffer.shape]
+        for part in (*kernel_sizes(kernel), *(p for e in extents for p in subexpressions(e))):
+            if isinstance(part, Size):
+                self.name(part, "size")
         for buffer in kernel.parameters + kernel.allocations:
             name = self.name(buffer, buffer.label or "buffer")
-            yield f"  {buffer.space.value} {name}: {buffer.dtype}{format_shape(buffer.shape)}"
+            shape = format_shape(buffer.shape, self.names)
+            yield f"  {buffer.space.value} {name}: {buffer.dtype}{shape}"
         for stem, axes in (("group", kernel.groups), ("thread", kernel.threads)):
             yield from (f"  {stem} {self.bind(var, stem)}" for var in axes)
         yield from self.block(kernel.body, "  ")
 
     def bind(self, var: Var, stem: str) -> str:
-        return f"{self.name(var, stem)} < {format_index(var.extent)}"
+        return f"{self.name(var, stem)} < {format_index(var.extent, self.names)}"
 
     def block(self, block: Block, indent: str) -> Iterator[str]:
         for statement in block:

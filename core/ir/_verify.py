@@ -150,7 +150,7 @@ def _verify_access(access: Access, scope: set[object]) -> None:
     _require(access.lanes in VECTOR_LENGTHS, f"a vector cannot have {access.lanes} lanes")
     if len(access.indices) != len(buffer.shape):
         raise IRError(
-            f"buffer {buffer.label!r} of rank {len(buffer.shape)} gets {len(access.indices)} indices"
+            f"{buffer.label!r} of rank {len(buffer.shape)} gets {len(access.indices)} indices"
         )
     _verify_indices(access.indices + access.mask, access.lane, scope)
 

@@ -112,6 +112,7 @@ def reduce(reducer: Reducer, source: Value, axes: Sequence[int], keepdims: bool 
 
 def mean(source: Value, axes: Sequence[int], keepdims: bool = False) -> Value:
     """The sum of floats over their count."""
-    total = reduce(Fold(Op.ADD), source, axes, keepdims)
+    total = reduce(Fold(Op.ADD), source, axes)
     count = size_value(product(source.shape[axis] for axis in axes))
-    return elementwise(Op.DIV, total, cast(count, source.dtype))
+    result = elementwise(Op.DIV, total, cast(count, source.dtype))
+    return expand_dims(result, axes) if keepdims else result

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import TypeAlias
 
 import attrs
@@ -36,7 +36,6 @@ from treadle.ir import (
     Var,
     interval,
     nonnegative,
-    substitute,
     variables,
 )
 from treadle.pipeline._race_proof import Footprint
@@ -67,13 +66,9 @@ class Context:
 
     path: tuple[tuple[Nest, int], ...] = ()
     facts: Mask = ()
-    renamed: Mapping[Var, Index] = attrs.field(factory=dict)
-
-    def resolve(self, indices: tuple[Index, ...]) -> tuple[Index, ...]:
-        return tuple(substitute(i, self.renamed) for i in indices) if self.renamed else indices
 
     def inside(self, nest: Nest, arm: int, facts: Mask) -> Context:
-        return Context((*self.path, (nest, arm)), self.facts + self.resolve(facts), self.renamed)
+        return Context((*self.path, (nest, arm)), self.facts + facts)
 
 
 @attrs.frozen(eq=False)
@@ -91,8 +86,7 @@ class Site:
         offset: Index = 0
         for index, extent in zip(self.access.indices, self.access.buffer.shape, strict=True):
             offset = offset * extent + index
-        offset, *mask = self.context.resolve((offset, *self.access.mask))
-        return Footprint(offset, (*self.context.facts, *mask))
+        return Footprint(offset, self.context.facts + self.access.mask)
 
 
 Item: TypeAlias = Site | Barrier | Nest
@@ -115,10 +109,6 @@ class Outline:
                     self.sites[access.buffer].append(site)
             if isinstance(statement, Barrier):
                 items.append(statement)
-            elif isinstance(statement, CheckIndex):
-                # A variable may be bound again, and what was known of its last value then lapses.
-                renamed = {**context.renamed, statement.var: Var(statement.var.extent)}
-                context = attrs.evolve(context, renamed=renamed)
             elif isinstance(statement, For | If):
                 items += self._enter(Nest(statement), context)
         return items

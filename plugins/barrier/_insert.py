@@ -111,7 +111,11 @@ class _Inserter:
         for access, writes in accesses(statement):
             if access.buffer in self.shared:
                 who = owner(
-                    access.offset, facts + access.mask, self.kernel.threads, self.kernel.groups
+                    access.offset,
+                    access.buffer.shape,
+                    facts + access.mask,
+                    self.kernel.threads,
+                    self.kernel.groups,
                 )
                 atomic = writes and isinstance(statement, AtomicAdd)
                 yield _Touch(access.buffer, writes, atomic, interval(access.offset), who)

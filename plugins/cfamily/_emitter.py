@@ -150,9 +150,8 @@ class _Emitter:
             case AtomicAdd(access, value):
                 pointer, added = self.memory.pointer(access), self.expr(value).text
                 guard = f"if ({indices.condition(access.mask)}) " if access.mask else ""
-                values.line(
-                    f"{guard}{dialect.atomic_add(value.dtype, access.buffer.space, pointer, added)};"
-                )
+                call = dialect.atomic_add(value.dtype, access.buffer.space, pointer, added)
+                values.line(f"{guard}{call};")
             case Prefetch(access):
                 if text := dialect.prefetch(self.memory.pointer(access)):
                     values.line(f"{text};")

@@ -50,7 +50,8 @@ class Indices:
             case int():
                 return str(index)
             case Least(left, right):
-                return f"{self._function('least', 'return a < b ? a : b;')}({self.text(left)}, {self.text(right)})"
+                least = self._function("least", "return a < b ? a : b;")
+                return f"{least}({self.text(left)}, {self.text(right)})"
             case Quotient(left, right) | Remainder(left, right):
                 a, b, divides = self.text(left), self.text(right), isinstance(index, Quotient)
                 if isinstance(right, int) and nonnegative(left):

@@ -42,7 +42,8 @@ class Memory:
     buffers: Mapping[Buffer, str]
 
     def pointer(self, access: Access) -> str:
-        return f"{self.buffers[access.buffer]} + ({self.indices.text(at_lane(access.offset, access.lane, 0))})"
+        first = self.indices.text(at_lane(access.offset, access.lane, 0))
+        return f"{self.buffers[access.buffer]} + ({first})"
 
     def _elements(self, access: Access) -> Iterator[tuple[str, Mask]]:
         for number in range(access.lanes):

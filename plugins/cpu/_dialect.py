@@ -17,8 +17,10 @@ class C(Dialect):
         arguments = [f"buffers[{k}]" for k in range(pointers)]
         arguments += [f"sizes[{k}]" for k in range(len(parameters) - pointers)]
         return (
-            f"static void {name}_group({', '.join([*parameters, 'long long group'])}) {{\n{body}\n}}\n"
-            f"void {name}(void* const* buffers, const long long* sizes, long long first, long long end) {{\n"
+            f"static void {name}_group({', '.join([*parameters, 'long long group'])})"
+            f" {{\n{body}\n}}\n"
+            f"void {name}(void* const* buffers, const long long* sizes,"
+            f" long long first, long long end) {{\n"
             f"  for (; first < end; first++) {name}_group({', '.join([*arguments, 'first'])});\n}}"
         )
 
@@ -102,4 +104,5 @@ class C(Dialect):
         body += "#endif\n  return a * b + c;\n"
         self.need(_CONTRACTION)
         parameters = f"{type_} a, {type_} b, {type_} c"
-        return f"{self.function(f'fma_{short_name(dtype, lanes)}', type_, parameters, body)}({a}, {b}, {c})"
+        name = self.function(f"fma_{short_name(dtype, lanes)}", type_, parameters, body)
+        return f"{name}({a}, {b}, {c})"

@@ -56,7 +56,8 @@ class Toolchain:
             f"CC names {chosen[0]!r}, which was not found" if chosen else "no C compiler was found"
         )
         raise BackendError(
-            f"{what}. Install GCC or Clang (apt-get install gcc; xcode-select --install), or set CC."
+            f"{what}. Install GCC or Clang (apt-get install gcc; xcode-select --install),"
+            " or set CC."
         )
 
     @functools.cached_property

@@ -1,6 +1,6 @@
 """Decide which nodes share a kernel.
 
-Views, iotas and scalar constants are free: each group that reads through one gets a copy.
+Views, iotas and scalars that no array feeds are free: each group that needs one gets a copy.
 First each matmul and reduction takes the elementwise ops that follow it. Then, from the last
 node back, each cluster joins the earliest cluster that reads it. A cluster stands in the place
 of its last node, so every edge between clusters still points forward and no cycle can form.
@@ -27,8 +27,15 @@ from treadle.pipeline import Context
 from treadle.schedule import Group
 
 
-def _is_free(node: Node) -> bool:
-    return isinstance(node, View | Iota) or (isinstance(node, Constant) and not node.type.shape)
+def _free_nodes(graph: Graph) -> set[Node]:
+    free: set[Node] = set()
+    for node in graph.nodes:
+        is_scalar = isinstance(node, Constant | Map) and not node.types[0].shape
+        if isinstance(node, View | Iota) or (
+            is_scalar and all(_base(v).node in free for v in node.inputs)
+        ):
+            free.add(node)
+    return free
 
 
 def _base(value: Value) -> Value:
@@ -41,7 +48,7 @@ class Clustering:
     def __init__(self, graph: Graph, context: Context, max_inputs: int, max_ops: int) -> None:
         self._context, self._max_inputs, self._max_ops = context, max_inputs, max_ops
         self.fixed = fixed_values(graph)
-        self._nodes = graph.nodes
+        self._nodes, self._free = graph.nodes, _free_nodes(graph)
         self._position = {node: k for k, node in enumerate(graph.nodes)}
         # An output that only reshapes a result is that result's memory, and needs no kernel.
         self._aliases = {
@@ -49,19 +56,19 @@ class Clustering:
             for value in graph.outputs
             if isinstance(node := value.node, View)
             and node.is_reshape
-            and not _is_free(node.source.node)
+            and node.source.node not in self._free
         }
         self._results = {v.node.inputs[0] if v.node in self._aliases else v for v in graph.outputs}
         self._units = [
             node
             for node in graph.nodes
             if not isinstance(node, Constant)
-            and (not _is_free(node) or node.output() in self._results)
+            and (node not in self._free or node.output() in self._results)
         ]
         self._readers: dict[Value, set[Node]] = {}
         self._statistics: set[Node] = set()  # as small as a reduction's result, and made from it
         for node in self._units:
-            for source in map(_base, node.inputs):
+            for source in (v for v in map(_base, node.inputs) if v.node not in self._free):
                 self._readers.setdefault(source, set()).add(node)
                 derived = source.node in self._statistics and source.type.size == node.types[0].size
                 if derived or isinstance(node, Reduce):
@@ -96,7 +103,7 @@ class Clustering:
 
     def _subgraph(self, members: list[Node]) -> Graph:
         bases = (_base(value) for node in members for value in node.inputs)
-        outside = (v for v in bases if v.node not in members and not _is_free(v.node))
+        outside = (v for v in bases if v.node not in members and v.node not in self._free)
         return Graph(tuple(dict.fromkeys(outside)), self._exits(members))
 
     def _take_epilogue(self, anchor: Node) -> None:

@@ -36,7 +36,7 @@ from treadle.pipeline import Context, KernelPass
 
 @attrs.frozen
 class PromoteRegisters(KernelPass):
-    """Give each vector or element of a private array a variable, if all its indices are constant."""
+    """Turn a private array into one variable for each vector, if its indices are constant."""
 
     name: ClassVar[str] = "promote-registers"
 

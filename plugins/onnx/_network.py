@@ -19,7 +19,7 @@ def _scaled(value: Value, factor: float) -> Value:
 
 def _gemm(node: OnnxNode) -> Value:
     a, b = (
-        ops.transpose(node[k], (1, 0) if node.attribute(flag, 0) else (0, 1))
+        ops.transpose(node[k], (1, 0)) if node.attribute(flag, 0) else node[k]
         for k, flag in enumerate(("transA", "transB"))
     )
     result, beta = _scaled(ops.matmul(a, b), node.attribute("alpha", 1)), node.attribute("beta", 1)

@@ -36,7 +36,8 @@ class OpenCLC(Dialect):
         word = f"(volatile {self.qualifier(space)}uint*)p"
         body = (
             "uint old, seen = 0; do { old = seen;"
-            f" seen = atomic_cmpxchg({word}, old, as_uint(as_float(old) + x)); }} while (seen != old);"
+            f" seen = atomic_cmpxchg({word}, old, as_uint(as_float(old) + x));"
+            " } while (seen != old);"
         )
         parameters = f"{self.qualifier(space)}float* p, float x"
         return (

@@ -21,7 +21,7 @@ class GraphDevice(_Interpreting):
 
     name = "reference"
     description = "NumPy, on the graph"
-    default_pipeline = "none"
+    default_pipeline = "minimal"
     runs_graphs = True
 
 

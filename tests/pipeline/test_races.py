@@ -222,11 +222,11 @@ def test_an_index_from_data_may_be_anything():
     assert race_in(bind, write(out[i, t]), groups=()) is None
 
 
-def test_a_fact_lapses_when_its_variable_is_bound_again():
+def test_a_guard_can_pin_a_data_dependent_index():
     i = Var(64)
     bind = CheckIndex(i, Load(data[t]))
     assert race_in(bind, when(-i, write(tile[t + i]))) is None
-    assert race_in(bind, when(-i, bind, write(tile[t + i]))) is not None
+    assert race_in(bind, write(tile[t + i])) is not None
 
 
 def test_private_buffers_reads_and_prefetches_never_race():

@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# Everything that needs a real NVIDIA GPU: the CUDA tests, racecheck and the benchmark.
+# It uses the python3 on PATH, which needs CuPy, onnxruntime and pytest, and no network.
+# WHEELS may name a folder of wheels for dependencies that this Python lacks.
+# MODEL may name MiniLM's ONNX file; without it, an encoder of that size gets random weights.
+set -uo pipefail
+cd "$(dirname "$0")/.."
+site=$(mktemp -d)
+trap 'rm -rf "$site"' EXIT
+export PYTHONPATH="$site${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1
+pip="python3 -m pip install --quiet --no-index --no-deps --target $site"
+[ -z "${WHEELS:-}" ] || $pip "$WHEELS"/*.whl || exit
+$pip --no-build-isolation . || exit
+nvidia-smi --query-gpu=name,driver_version --format=csv,noheader
+python3 -m treadle doctor --backend cuda || exit
+
+status=0
+python3 -m pytest -q --backend cuda --gpu -m "not download" || status=1
+compute-sanitizer --tool racecheck --error-exitcode 1 \
+  python3 -m pytest -q --backend cuda --gpu tests/backends/test_barriers.py tests/backends/test_models.py \
+  -m "not download" || status=1
+[ -n "${MODEL:-}" ] || python3 tests/encoder.py "${MODEL:=$site/encoder.onnx}"
+python3 benchmarks/minilm.py --backends cuda --rounds 3 --model "$MODEL" || status=1
+exit $status

@@ -1,0 +1,246 @@
+import collections
+import logging
+import types
+
+import numpy as np
+import pytest
+from targets import Target, normal
+
+import treadle
+from treadle import InputError, UnsupportedError
+
+X = normal(3, 4)
+REFERENCE = Target("reference")
+SCALE = 2
+Pair = collections.namedtuple("Pair", "a b")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (
+            x[1],
+            x[:, -1],
+            x[None, ..., ::-2],
+            x[1:100, [0, -1]],
+            x[2:1],
+            x[np.array([[0], [2]]), 1],
+        ),
+        lambda x: (
+            x.reshape(2, -1),
+            x.T.ravel(),
+            x.flatten(),
+            x[:1].squeeze(),
+            np.expand_dims(x, (0, 2)),
+        ),
+        lambda x: (
+            np.stack([x, x + 1], -1),
+            np.concatenate([x, x[:1]]),
+            np.broadcast_to(x, (2, 3, 4)),
+        ),
+        lambda x: (
+            x.sum(),
+            x.prod(0),
+            x.min((0, 1), keepdims=True),
+            x.std(1, ddof=1),
+            (x > 0).all(1),
+            (x > 0).mean(),
+        ),
+        lambda x: (
+            x.clip(-1, 0.5),
+            np.clip(x, None, 0),
+            x.dot(x.T),
+            x.mT @ x,
+            np.zeros_like(x),
+            np.take(x, 5),
+        ),
+        lambda x: (
+            np.abs(x) ** 0.5,
+            2**x,
+            np.expm1(x),
+            np.log1p(x * x),
+            np.sin(x) + np.cos(x),
+            np.ceil(x),
+        ),
+        lambda x: (
+            np.logical_and(x, x > 0),
+            ~(x > 0) + (x > 1),
+            np.isfinite(x),
+            np.square(x),
+            np.reciprocal(x),
+        ),
+        lambda x: sum(row * k for k, row in enumerate(x)) / len(x) / x.size,
+    ],
+)
+def test_numpy_code_means_what_numpy_means(function):
+    REFERENCE.check(function, X)
+    Target("cpu").check(function, X, compiled=treadle.jit(function, dynamic=True))
+
+
+def test_promotion_is_numpy_2s():
+    def mix(small, single):
+        return (
+            small + 1,
+            small / 2,
+            small * single,
+            single + np.float64(1),
+            small > 300,
+            small.sum(),
+            small * 1.5,
+        )
+
+    REFERENCE.check(mix, np.int8([1, 127]), np.float32([1, 2]), exact=True)
+    with pytest.raises(InputError, match="300 does not fit in int8"):
+        REFERENCE.jit(lambda x: x + 300)(np.int8([1]))
+
+
+def test_arguments_and_results_may_nest():
+    @treadle.jit(backend="reference")
+    def nested(pair, *rest, options, mode="sum"):
+        return {
+            "total": [pair.a + pair.b + rest[0] + options["bias"]],
+            "mode": mode,
+            "pair": Pair(pair.a, None),
+        }
+
+    result = nested(Pair(X, X), X, options={"bias": X})
+    np.testing.assert_allclose(result["total"][0], 4 * X)
+    assert (result["mode"], result["pair"].b) == ("sum", None)
+
+
+def compilations(caplog):
+    return sum("optimising" in record.message for record in caplog.records)
+
+
+def test_floats_are_run_time_values_unless_static(caplog):
+    caplog.set_level(logging.INFO, "treadle")
+    scaled = REFERENCE.jit(lambda x, k, power: (x * (1 / k)) ** power)
+    for k in (2.0, 4.0):
+        np.testing.assert_allclose(scaled(X, k, 2), (X / k) ** 2)
+    assert compilations(caplog) == 1
+    np.testing.assert_allclose(scaled(X, 2.0, 3), (X / 2) ** 3, rtol=1e-6)
+
+    def branching(x, k):
+        return x if k > 0 else -x
+
+    with pytest.raises(UnsupportedError, match="static="):
+        REFERENCE.jit(branching)(X, 1.0)
+    np.testing.assert_array_equal(REFERENCE.jit(branching, static=["k"])(X, -1.0), -X)
+
+
+@pytest.mark.parametrize(("dynamic", "expected"), [(False, 4), (True, 1), (None, 2)])
+def test_how_often_each_dynamic_mode_compiles(caplog, dynamic, expected):
+    caplog.set_level(logging.INFO, "treadle")
+    compiled = REFERENCE.jit(lambda x, y: (x + y).sum(0) / x.shape[0], dynamic=dynamic)
+    for rows in (3, 5, 3, 1, 9):
+        x = normal(rows, 4)
+        np.testing.assert_allclose(compiled(x, x), 2 * x.mean(0), atol=1e-6)
+    assert compilations(caplog) == expected
+
+
+def test_decisions_on_sizes_are_guarded():
+    def function(a, b):
+        return (a + b) * (2 if b.shape == (3, 2) else 3)
+
+    compiled = REFERENCE.jit(function, dynamic=True)
+    for n, rows in [(2, 3), (1, 3), (2, 4), (1, 1), (2, 3)]:
+        REFERENCE.check(function, normal(n), normal(rows, 2), compiled=compiled)
+    with pytest.raises(InputError, match=r"cannot broadcast \(3,\) with \(3, 2\)"):
+        compiled(normal(3), normal(3, 2))
+
+
+def scale_by_global(x):
+    return x * SCALE
+
+
+def test_a_rebound_global_is_seen_through_a_helper(monkeypatch):
+    compiled = REFERENCE.jit(lambda x: scale_by_global(x) + 0)
+    np.testing.assert_array_equal(compiled(X), X * 2)
+    monkeypatch.setitem(globals(), "SCALE", 5)
+    np.testing.assert_array_equal(compiled(X), X * 5)
+
+
+def test_captured_state_is_never_stale(caplog):
+    caplog.set_level(logging.INFO, "treadle")
+    table, settings = np.ones(4, np.float32), types.SimpleNamespace(shift=1)
+    compiled = REFERENCE.jit(lambda x: x * (table * 2) + settings.shift)
+    compiled(X)
+    table[:] = 3
+    np.testing.assert_array_equal(compiled(X), X * 6 + 1)
+    assert compilations(caplog) == 1
+    settings.shift = 2
+    np.testing.assert_array_equal(compiled(X), X * 6 + 2)
+
+
+def test_a_pure_function_is_traced_once(monkeypatch):
+    compiled = REFERENCE.jit(lambda x: np.tanh(scale_by_global(x)))
+    expected = compiled(X)
+    monkeypatch.setattr(compiled, "_trace", None)
+    np.testing.assert_array_equal(compiled(X), expected)
+
+
+def test_compiled_functions_nest_and_bind():
+    inner = REFERENCE.jit(scale_by_global)
+
+    class Layer:
+        shift = 1
+
+        @treadle.jit(backend="reference")
+        def forward(self, x):
+            return inner(x) + self.shift
+
+    np.testing.assert_array_equal(Layer().forward(X), X * 2 + 1)
+
+
+def accumulate(x):
+    y = x * 2
+    alias = y
+    y += 1
+    return alias
+
+
+def write_through_view(x):
+    y = x * 2
+    view = y.T
+    y += 1
+    return view
+
+
+def write_argument(x):
+    x += 1
+    return x
+
+
+def test_in_place_operators_work_on_locals():
+    REFERENCE.check(accumulate, X)
+
+
+@pytest.mark.parametrize(
+    ("function", "error", "message"),
+    [
+        (lambda x: x if x.sum() > 0 else -x, UnsupportedError, "np.where"),
+        (lambda x: np.sort(x), UnsupportedError, "'sort' cannot be compiled"),
+        (lambda x: x.sum(where=x > 0), UnsupportedError, "'where'"),
+        (lambda x: np.asarray(x), UnsupportedError, "cannot become a NumPy array"),
+        (lambda x: x[x > 0], UnsupportedError, "boolean index"),
+        (lambda x: x.astype(np.complex64), UnsupportedError, "complex64"),
+        (write_through_view, UnsupportedError, "in place"),
+        (write_argument, UnsupportedError, "in place"),
+        (lambda x: x @ x, InputError, r"cannot multiply matrices \(3, 4\) and \(3, 4\)"),
+        (lambda x: x.reshape(5, -1), InputError, "cannot reshape"),
+        (lambda x: x.sum(2), InputError, "axis 2 is out of range"),
+        (lambda x: x[3], InputError, "index 3 is out of range"),
+        (lambda x: x[:0].max(), InputError, "empty axis"),
+        (lambda x, y: x, InputError, "missing a required argument: 'y'"),
+    ],
+)
+def test_what_cannot_be_compiled_is_a_clear_error(function, error, message):
+    with pytest.raises(error, match=message):
+        REFERENCE.jit(function)(X)
+
+
+def test_options_name_real_arguments():
+    with pytest.raises(InputError, match="Did you mean 'alpha'"):
+        treadle.jit(lambda alpha: alpha, static=["alhpa"])
+    with pytest.raises(InputError, match="axis 2 of 'x'"):
+        treadle.jit(lambda x: x, dynamic={"x": [2]})(X)

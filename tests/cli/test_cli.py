@@ -1,0 +1,132 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from click.testing import CliRunner
+from encoder import Builder
+from targets import normal
+
+from treadle.cli import main
+
+PROGRAM = """\
+import numpy as np, treadle
+
+@treadle.jit(backend="absent")
+def scale(x, k=2.0):
+    return x * k, {"file": x.sum()}
+
+def sort(x):
+    return np.sort(x)
+"""
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    b = Builder()
+    onnx.save(b.model(b.Relu(b.input("pixels", ["n", 3]), output="file")), "m.onnx")
+    np.save("x.npy", normal(2, 3))
+    (tmp_path / "program.py").write_text(PROGRAM)
+
+
+def treadle(line):
+    return CliRunner().invoke(main, line.split(), catch_exceptions=False)
+
+
+def test_run_saves_a_models_outputs():
+    result = treadle("run m.onnx --input pixels=x.npy --output out.npz")
+    assert result.stdout.startswith("file: float32(2, 3)  min 0")
+    np.testing.assert_array_equal(np.load("out.npz")["file"], np.maximum(normal(2, 3), 0))
+
+
+def test_run_makes_up_inputs_from_shapes():
+    summary = json.loads(treadle("run m.onnx --shape pixels=5,3 --json").stdout)
+    assert summary["outputs"]["file"]["shape"] == [5, 3]
+
+
+def test_run_calls_a_function_and_its_flags_beat_the_decorators():
+    treadle("run program.py:scale --backend cpu --input x=x.npy --input k=3.0 --output out.npz")
+    assert list(np.load("out.npz")) == ["output_0", "output_1.file"]
+    np.testing.assert_array_equal(np.load("out.npz")["output_0"], normal(2, 3) * 3)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("run n.onnx", "there is no file n.onnx. Did you mean 'm.onnx'?"),
+        ("run m.onnx", "missing input: 'pixels'"),
+        ("run m.onnx --shape pixel=1,3", "Did you mean 'pixels'?"),
+        ("run m.onnx --shape pixels=1,4", "the model takes (n, 3)"),
+        ("run m.onnx --shape pixels=a", "whole numbers"),
+        ("run m.onnx --input pixels=y.npy", "cannot read y.npy"),
+        ("run m.onnx --input pixels=m.onnx", "not a .npy file"),
+        ("run m.onnx --backend cpus", "Did you mean 'cpu'?"),
+        ("run m.onnx --pipeline defualt", "Did you mean 'default'?"),
+        ("run m.onnx --output absent/out.npz", "no such folder"),
+        ("run program.py:scael", "Did you mean 'scale'?"),
+        ("run program.py:sort --shape x=3", "program.py:8: NumPy's 'sort'"),
+        ("doctor --backend cdua", "Did you mean 'cuda'?"),
+    ],
+)
+def test_an_error_is_its_message_alone(line, message):
+    result = treadle(line)
+    assert result.exit_code == 1
+    assert result.stderr.startswith("error: ")
+    assert message in result.stderr
+    assert result.stderr.count("\n") == 1
+
+
+def test_plugins_lists_passes_with_options_and_owner():
+    assert "max_inputs=32" in treadle("plugins").stdout
+    listing = json.loads(treadle("plugins --json").stdout)
+    assert {"simplify", "fuse", "barriers"} <= {entry["name"] for entry in listing["pass"]}
+    assert {entry["owner"] for entry in listing["backend"]} == {"treadle"}
+    assert listing["broken"] == {}
+
+
+def test_clearing_the_cache_spares_other_files(cache):
+    treadle("run m.onnx --shape pixels=77,3")
+    (cache / "notes.txt").write_text("mine")
+    assert json.loads(treadle("cache --json").stdout)["entries"] >= 2
+    treadle("cache clear")
+    assert os.listdir(cache) == ["notes.txt"]
+
+
+def test_doctor_proves_a_backend_or_gives_the_fix(monkeypatch):
+    assert "works" in treadle("doctor --backend cpu").stdout
+    monkeypatch.setenv("CC", "no-such-compiler")
+    result = treadle("doctor --backend cpu")
+    assert result.exit_code == 1
+    assert "Install GCC or Clang" in result.stdout
+
+
+@pytest.mark.backend("opencl")
+def test_doctor_on_opencl_with_and_without_a_driver(monkeypatch, tmp_path):
+    assert json.loads(treadle("doctor --backend opencl --json").stdout)[0]["works"]
+    monkeypatch.setenv("POCL_EXTRA_BUILD_FLAGS", "-Dint=broken")
+    rows = json.loads(treadle("doctor --backend opencl --json").stdout)
+    assert all(
+        "pocl-opencl-icd" in row["detail"] if not row["works"] else "Portable" not in row["detail"]
+        for row in rows
+    )
+
+
+@pytest.mark.slow
+def test_a_long_compile_shows_progress_on_a_terminal_only(tmp_path, monkeypatch, cache):
+    slow = tmp_path / "slow-cc"
+    slow.write_text('#!/bin/sh\ncase "$*" in *-shared*) sleep 1.5;; esac\nexec cc "$@"\n')
+    slow.chmod(0o755)
+    monkeypatch.setenv("CC", str(slow))
+    monkeypatch.setenv("TERM", "xterm")
+    command = [sys.executable, "-m", "treadle", "run", "m.onnx", "--shape"]
+    screen, terminal = pty.openpty()
+    subprocess.run([*command, "pixels=1,3"], stderr=terminal, stdout=subprocess.DEVNULL, check=True)
+    os.write(terminal, b".")
+    assert b"treadle: " in os.read(screen, 1 << 16)
+    assert subprocess.run([*command, "pixels=2,3"], capture_output=True, check=True).stderr == b""

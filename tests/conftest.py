@@ -1,0 +1,106 @@
+"""Choose the backends to test, and keep the tests out of the user's caches."""
+
+import functools
+import os
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from targets import Target
+
+import treadle
+
+BACKENDS = ("cpu", "opencl", "cuda")
+TARGETS = [
+    ("cpu", Target("reference")),
+    ("cpu", Target("reference:kernels", "gpu-schedules")),
+    ("cpu", Target("cpu")),
+    ("opencl", Target("opencl")),
+    ("opencl", Target("opencl", "gpu-schedules")),
+]
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend", choices=BACKENDS, help="all tests of this one, which must be there"
+    )
+    parser.addoption("--gpu", action="store_true", help="run the CUDA kernels, which needs a GPU")
+
+
+def pytest_configure(config):
+    folder = tempfile.TemporaryDirectory(prefix="treadle-tests-")
+    config.add_cleanup(folder.cleanup)
+    os.environ["TREADLE_CACHE_DIR"] = os.path.join(folder.name, "treadle")
+    os.environ["POCL_CACHE_DIR"] = os.path.join(folder.name, "pocl")
+    for name in ("TREADLE_BACKEND", "TREADLE_THREADS"):
+        os.environ.pop(name, None)
+
+
+def pytest_generate_tests(metafunc):
+    """`device` is each target that runs here. `target` adds those that can only be built for."""
+    gpu = metafunc.config.getoption("--gpu")
+    targets = [*TARGETS, ("cuda", Target("cuda", runs=gpu))]
+    for fixture in {"target", "device"}.intersection(metafunc.fixturenames):
+        cases = [
+            pytest.param(target, id=str(target), marks=pytest.mark.backend(backend))
+            for backend, target in targets
+            if target.runs or fixture == "target"
+        ]
+        metafunc.parametrize(fixture, cases)
+
+
+def backend_of(item):
+    marker = item.get_closest_marker("backend")
+    return marker.args[0] if marker else "cpu"
+
+
+def pytest_collection_modifyitems(config, items):
+    chosen = config.getoption("--backend")
+
+    def is_wanted(item):
+        if chosen:
+            return backend_of(item) == chosen
+        # Building GPU schedules takes PoCL long, and other targets run the same kernels.
+        return not (item.get_closest_marker("slow") or "opencl+gpu-schedules" in item.name)
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+
+
+@functools.cache
+def absence(backend):
+    try:
+        _ = treadle.jit(lambda x: x + 1, backend=backend).lower(np.float32(1)).kernels[0].binary
+    except treadle.BackendError as error:
+        return str(error)
+    return None
+
+
+def pytest_runtest_setup(item):
+    backend = backend_of(item)
+    if reason := absence(backend):
+        if backend == "cpu" or os.environ.get("CI") or item.config.getoption("--backend"):
+            pytest.fail(f"{backend} is required: {reason}", pytrace=False)
+        pytest.skip(f"{backend} is not available: {reason}")
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty disk cache."""
+    monkeypatch.setenv("TREADLE_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def minilm():
+    """The folder of the real all-MiniLM-L6-v2."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+        return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json")).parent
+    except Exception as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"the model cannot be downloaded: {error}")

@@ -1,0 +1,149 @@
+import attrs
+import numpy as np
+import pytest
+
+import treadle
+from treadle import BackendError, PipelineError
+from treadle.pipeline import GraphPass
+from treadle.pipeline._config import load_pipeline
+
+X = np.ones(3, np.float32)
+
+
+def names(pipeline):
+    return [entry.name for entry in pipeline.passes]
+
+
+@pytest.fixture
+def write(tmp_path):
+    def save(text, name="mine.yaml", encoding="utf-8"):
+        (tmp_path / name).write_bytes(text.encode(encoding))
+        return tmp_path / name
+
+    return save
+
+
+EDITED = """\
+version: 1
+extends: default  # größer
+backend: reference
+schedulers: [naive, default]
+insert:
+  - {pass: simplify, after: fold-views, options: {max_folded: 4}}
+  - {pass: fold-views, before: decompose}
+remove: [plan-memory]
+options:
+  fuse: {max_inputs: 8}
+"""
+
+
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_a_file_edits_the_pipeline_that_it_extends(write, encoding, newline):
+    pipeline = load_pipeline(write(EDITED.replace("\n", newline), encoding=encoding))
+    assert names(pipeline)[:6] == [
+        "fold-views",
+        "decompose",
+        "fold-views",
+        "simplify",
+        "simplify",
+        "fuse",
+    ]
+    assert "plan-memory" not in names(pipeline)
+    assert [entry.item.max_folded for entry in pipeline.passes[3:5]] == [4, 1024]
+    assert pipeline.passes[5].item.max_inputs == 8
+    assert [entry.name for entry in pipeline.schedulers][:2] == ["naive", "matmul"]
+    assert pipeline.backend == "reference"
+
+
+def test_after_is_the_last_run_and_before_is_the_first():
+    insertions = [
+        {"pass": "fuse", "after": "simplify"},
+        {"pass": "decompose", "before": "simplify"},
+    ]
+    pipeline = load_pipeline(
+        {"passes": ["simplify", "fold-views", "simplify"], "insert": insertions}
+    )
+    assert names(pipeline) == ["decompose", "simplify", "fold-views", "simplify", "fuse"]
+
+
+def test_extends_is_relative_to_the_file(write):
+    write("version: 1\npasses: [simplify]", "base.yaml")
+    assert names(load_pipeline(write("version: 1\nextends: base.yaml"))) == ["simplify"]
+
+
+BOMB = "".join(f"a{k}: &a{k} [{', '.join([f'*a{k - 1}' if k else 'x'] * 9)}]\n" for k in range(12))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "version: 1\npasses:\n  - simplify\n  - fuze\n",
+            r"mine.yaml:4: no pass named 'fuze'. Did you mean 'fuse'\?",
+        ),
+        (
+            "version: 1\nschedulers: [matmull]",
+            r":2: no scheduler named 'matmull'. Did you mean 'matmul'",
+        ),
+        ("version: 1\nremove: [barrier]", r":2: no pass named 'barrier'.*'barriers'"),
+        ("version: 1\npases: []", r":2: 'pases' is not a key.*'passes'"),
+        (
+            "version: 1\noptions:\n  fuse:\n    max_input: 3",
+            r":4: 'max_input' is not a key.*'max_inputs'",
+        ),
+        (
+            "version: 1\noptions:\n  fuse: {max_inputs: many}",
+            r":3: option 'max_inputs' cannot be 'many'",
+        ),
+        ("version: 1\noptions:\n  fuse: {max_inputs: 0}", r":3: bad options for 'fuse'"),
+        ("version: 1\npasses: [barriers, fuse]", "graph pass 'fuse' cannot follow the kernel pass"),
+        ("version: 1\ninsert: [{pass: fuse}]", "either 'after' or 'before'"),
+        ("version: 1\nremove: []\nremove: []", ":3: found duplicate key"),
+        ("version: 1\nextends: mine.yaml", "circle"),
+        ("version: 1\npasses: [fuse", r"mine.yaml:\d: "),
+        ("version: 2", "reads version 1, not 2"),
+        ("passes: []", "must say 'version: 1'"),
+        ("- fuse", "must be a mapping"),
+        ("version: 1\nbackend: !!python/object/apply:os.getcwd []", "must be a name"),
+        (BOMB, "expands to more than"),
+    ],
+)
+def test_a_bad_file_is_one_clear_error(write, text, message):
+    with pytest.raises(PipelineError, match=message):
+        load_pipeline(write(text))
+
+
+def test_unknown_names_suggest_the_near_match(tmp_path):
+    with pytest.raises(PipelineError, match="Did you mean 'gpu-schedules'"):
+        treadle.jit(np.exp, pipeline="gpu_schedules")(X)
+    with pytest.raises(PipelineError, match="cannot read the pipeline"):
+        treadle.jit(np.exp, pipeline=tmp_path / "absent.yaml")(X)
+    with pytest.raises(BackendError, match=r"no backend named 'opnecl'. Did you mean 'opencl'"):
+        treadle.jit(np.exp, backend="opnecl")(X)
+    with pytest.raises(BackendError, match="has no device '7'"):
+        treadle.jit(np.exp, backend="cpu:7")(X)
+
+
+def test_an_argument_beats_the_environment_which_beats_yaml(monkeypatch):
+    def generates_code(**options):
+        return bool(
+            treadle.jit(np.exp, pipeline={"backend": "reference"}, **options).lower(X).kernels
+        )
+
+    assert not generates_code()
+    monkeypatch.setenv("TREADLE_BACKEND", "cpu")
+    assert generates_code()
+    assert not generates_code(backend="reference")
+
+
+def test_a_mapping_may_hold_a_pass_instance(cache):
+    @attrs.frozen
+    class Skip(GraphPass):
+        def rewrite(self, node):
+            return node.inputs[0]
+
+    compiled = treadle.jit(np.exp, pipeline={"insert": [{"pass": Skip(), "before": "fuse"}]})
+    assert compiled(X).tolist() == [1, 1, 1]
+    assert compiled.lower(X).key is None

@@ -1,0 +1,165 @@
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+from encoder import Builder, encoder, feeds
+from targets import normal
+
+import treadle
+from treadle import InputError, ModelError, UnsupportedError
+from treadle.ir import Gather, format_shape
+from treadle.pipeline._registry import registry
+
+
+@pytest.fixture(scope="module")
+def model():
+    return treadle.load(encoder(1), backend="reference")
+
+
+def as_array(data):
+    return onnx.numpy_helper.to_array(data) if isinstance(data, onnx.TensorProto) else data
+
+
+@pytest.mark.slow
+def test_onnx_own_cases_for_our_ops_pass_or_are_refused():
+    from onnx.backend.test.case.node import collect_testcases
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        cases = collect_testcases()
+    supported, passed = set(registry().converters("onnx")), set()
+    for case in cases:
+        used = {node.op_type for node in case.model.graph.node} - {"Constant"}
+        if not used <= supported or len(case.model.graph.node) > 30:
+            continue
+        inputs, expected = case.data_sets[0]
+        inputs, expected = ([*map(as_array, part)] for part in (inputs, expected))
+        given = dict(zip((info.name for info in case.model.graph.input), inputs, strict=True))
+        for name, array in list(given.items()):  # shapes and axes have to be constants
+            if getattr(array, "dtype", None) in (np.int64, np.int32) and array.ndim <= 1:
+                case.model.graph.initializer.append(
+                    onnx.numpy_helper.from_array(np.asarray(given.pop(name)), name)
+                )
+        try:
+            outputs = treadle.load(case.model, backend="reference", pipeline="default").run(given)
+        except UnsupportedError:
+            continue
+        for got, want in zip(outputs.values(), expected, strict=True):
+            assert (got.dtype, got.shape) == (want.dtype, want.shape), case.name
+            np.testing.assert_allclose(got, want, case.rtol, case.atol, err_msg=case.name)
+        passed |= used
+    assert passed == supported
+
+
+def test_shape_arithmetic_folds_to_symbolic_extents():
+    graph = treadle.load(encoder(1), backend="reference", dynamic=True).lower(feeds(2, 9)).graph
+    assert format_shape(graph.outputs[0].shape) == "(batch, length, 48)"
+    assert sum(isinstance(node, Gather) for node in graph.nodes) == 3  # the embeddings
+
+
+def test_inputs_and_outputs_are_described(model):
+    first = model.inputs[0]
+    assert (first.name, first.dtype, first.shape) == (
+        "input_ids",
+        np.int64,
+        ("batch", "length"),
+    )
+    assert [info.name for info in model.outputs] == ["states"]
+
+
+def test_outputs_come_in_order_and_can_be_chosen():
+    b = Builder()
+    x = b.input("x", [2])
+    loaded = treadle.load(b.model(b.Neg(x, output="z"), b.Abs(x, output="a"), x))
+    given = {"x": np.float32([1, -2])}
+    assert {k: v.tolist() for k, v in loaded.run(given).items()} == {
+        "z": [-1, 2],
+        "a": [1, 2],
+        "x": [1, -2],
+    }
+    assert list(loaded.run(given)) == ["z", "a", "x"]
+    assert list(loaded.run(given, outputs=["a"])) == ["a"]
+    with pytest.raises(InputError, match=r"no output 'zz'. Did you mean 'z'"):
+        loaded.run(given, outputs=["zz"])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"input_id": np.ones((1, 4), int)}, r"no input 'input_id'. Did you mean 'input_ids'\?"),
+        (
+            {"input_ids": None, "attention_mask": None},
+            "missing inputs: 'input_ids', 'attention_mask'",
+        ),
+        (
+            {"input_ids": np.ones((1, 4), np.int32)},
+            "'input_ids' has dtype int32, but the model takes int64",
+        ),
+        (
+            {"input_ids": np.ones(4, int)},
+            r"'input_ids' has shape \(4,\), but the model takes \(batch, length\)",
+        ),
+        (
+            {"attention_mask": np.ones((1, 5), int)},
+            "'length' is 5, but that axis is 4 in input 'input_ids'",
+        ),
+        ({"input_ids": np.full((1, 4), 100)}, "out of range for an axis of length 100"),
+        (feeds(1, 81), r"Add node .*cannot broadcast \(1, 81, 48\) with \(1, 80, 48\)"),
+    ],
+)
+def test_bad_inputs_are_named(model, change, message):
+    given = {name: array for name, array in (feeds(1, 4) | change).items() if array is not None}
+    with pytest.raises(InputError, match=message):
+        model.run(given)
+
+
+def test_unsupported_ops_are_listed_all_at_once():
+    b = Builder()
+    x = b.input("x", [2, 2])
+    with pytest.raises(
+        UnsupportedError,
+        match=r"Det \(2 nodes\), Matmul \(1 node; did you mean 'MatMul'\?\), my.Own",
+    ):
+        treadle.load(b.model(b.Own(b.Matmul(b.Det(x), b.Det(x)), domain="my")))
+
+
+def test_an_unknown_attribute_is_refused():
+    b = Builder()
+    with pytest.raises(UnsupportedError, match="Relu node 'n0': the attribute 'alpha'"):
+        treadle.load(b.model(b.Relu(b.input("x", [2]), alpha=0.1))).run({"x": normal(2)})
+
+
+def test_a_shape_that_depends_on_data_is_refused():
+    b = Builder()
+    loaded = treadle.load(b.model(b.Reshape(b.input("x", [2]), b.input("to", [1], np.int64))))
+    with pytest.raises(UnsupportedError, match="depends on the values in 'to'"):
+        loaded.run({"x": normal(2), "to": np.array([2])})
+
+
+def test_a_missing_file_suggests_its_neighbour(tmp_path):
+    (tmp_path / "model.onnx").touch()
+    with pytest.raises(ModelError, match=r"no file .*modle.onnx. Did you mean 'model.onnx'"):
+        treadle.load(tmp_path / "modle.onnx")
+    with pytest.raises(ModelError, match="is a folder"):
+        treadle.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[: len(data) // 2], lambda data: b"<html>"]
+)
+def test_a_damaged_file_is_named(tmp_path, damage):
+    (tmp_path / "m.onnx").write_bytes(damage(encoder(1).SerializeToString()))
+    with pytest.raises(ModelError, match=r"m.onnx is damaged"):
+        treadle.load(tmp_path / "m.onnx")
+
+
+def test_external_data_is_read_and_missed(tmp_path, model):
+    onnx.save(encoder(1), tmp_path / "m.onnx", save_as_external_data=True, location="weights")
+    loaded = treadle.load(tmp_path / "m.onnx", backend="reference")
+    np.testing.assert_array_equal(
+        loaded.run(feeds(1, 4))["states"], model.run(feeds(1, 4))["states"]
+    )
+    (tmp_path / "weights").unlink()
+    with pytest.raises(ModelError, match="weights"):
+        treadle.load(tmp_path / "m.onnx")
