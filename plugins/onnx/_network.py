@@ -17,11 +17,14 @@ def _scaled(value: Value, factor: float) -> Value:
     return value if factor == 1 else elementwise(Op.MUL, value, factor)
 
 
+def _swapped(matrix: Value) -> Value:
+    order = list(range(len(matrix.shape)))
+    return ops.transpose(matrix, order[:-2] + order[-2:][::-1])
+
+
 def _gemm(node: OnnxNode) -> Value:
-    a, b = (
-        ops.transpose(node[k], (1, 0)) if node.attribute(flag, 0) else node[k]
-        for k, flag in enumerate(("transA", "transB"))
-    )
+    a = _swapped(node[0]) if node.attribute("transA", 0) else node[0]
+    b = _swapped(node[1]) if node.attribute("transB", 0) else node[1]
     result, beta = _scaled(ops.matmul(a, b), node.attribute("alpha", 1)), node.attribute("beta", 1)
     if (bias := node.optional(2)) is None or beta == 0:
         return result
