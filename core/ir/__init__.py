@@ -17,6 +17,7 @@ from treadle.ir._addressing import (
 )
 from treadle.ir._builder import KernelBuilder
 from treadle.ir._expr import (
+    SUBGROUP,
     Access,
     Apply,
     Buffer,
@@ -26,6 +27,7 @@ from treadle.ir._expr import (
     Literal,
     Load,
     Permute,
+    Shuffle,
     Space,
     Temp,
     apply,
@@ -54,6 +56,7 @@ from treadle.ir._index import (
     tile_size,
     variables,
 )
+from treadle.ir._interpreter import interpret
 from treadle.ir._kernel import (
     Assign,
     AtomicAdd,
@@ -106,6 +109,7 @@ from treadle.ir._walk import (
 
 __all__ = [
     "NEVER",
+    "SUBGROUP",
     "UNHASHED",
     "Access",
     "Apply",
@@ -155,6 +159,7 @@ __all__ = [
     "Reducer",
     "Remainder",
     "Shape",
+    "Shuffle",
     "Size",
     "Slot",
     "Space",
@@ -187,6 +192,7 @@ __all__ = [
     "hashed_fields",
     "indices_of",
     "instantiate",
+    "interpret",
     "interval",
     "is_equal",
     "is_less",

@@ -223,6 +223,25 @@ class Permute(Expr):
         return len(self.choice)
 
 
+SUBGROUP = 32
+
+
+@attrs.frozen(eq=False)
+class Shuffle(Expr):
+    """The scalar that another thread has: the one whose number differs in the bit `distance`.
+
+    `distance` is a power of two below `SUBGROUP`, which must divide the threads of a group.
+    Like a barrier, it must be reached by all of them; unlike one, it orders no memory.
+    """
+
+    value: Expr
+    distance: int
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+
 def apply(op: Op, *operands: Operand) -> Expr:
     """Apply an operation. Python numbers take the dtype of the other operands."""
     data = operands[1:] if op is Op.SELECT else operands

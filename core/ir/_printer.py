@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from treadle.ir._addressing import Mask, format_index, format_shape
-from treadle.ir._expr import Access, Apply, Expr, Holds, IndexValue, Literal, Load, Permute
+from treadle.ir._expr import Access, Apply, Expr, Holds, IndexValue, Literal, Load, Permute, Shuffle
 from treadle.ir._graph import Graph, Node
 from treadle.ir._index import Size, Symbolic, Var, subexpressions
 from treadle.ir._kernel import (
@@ -149,6 +149,8 @@ class _KernelPrinter:
                 return f"({format_index(index, self.names)}{where})"
             case Holds(mask, lane):
                 return f"({self.where(mask, lane).strip().removeprefix('if ') or True})"
+            case Shuffle(value, distance):
+                return f"shuffle({self.expr(value)}, {distance})"
             case Permute(vector, choice):
                 return f"{self.expr(vector)}{list(choice)}"
         return self.name(expr)

@@ -24,6 +24,8 @@ class Traits:
     max_threads: int = 256
     local_bytes: int = 32 * 1024
     float64: bool = True
+    shuffles: bool = False
+    """Whether threads can exchange values in subgroups of `SUBGROUP`, with no local memory."""
 
     def lanes(self, dtype: DType) -> int:
         """How many elements a vector holds. Narrow types are computed four bytes wide."""

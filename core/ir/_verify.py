@@ -6,7 +6,19 @@ import attrs
 
 from treadle._errors import IRError
 from treadle.ir._addressing import format_index
-from treadle.ir._expr import Access, Apply, Expr, Holds, IndexValue, Load, Permute, Space, Temp
+from treadle.ir._expr import (
+    SUBGROUP,
+    Access,
+    Apply,
+    Expr,
+    Holds,
+    IndexValue,
+    Load,
+    Permute,
+    Shuffle,
+    Space,
+    Temp,
+)
 from treadle.ir._graph import Graph
 from treadle.ir._index import Index, Size, Var, subexpressions, variables
 from treadle.ir._kernel import (
@@ -25,7 +37,7 @@ from treadle.ir._kernel import (
 )
 from treadle.ir._primitives import Fused, Input
 from treadle.ir._types import DType
-from treadle.ir._walk import expressions
+from treadle.ir._walk import expressions, statements
 
 VECTOR_LENGTHS = (1, 2, 4, 8, 16)
 
@@ -63,6 +75,12 @@ def verify_kernel(kernel: Kernel) -> None:
     for name in (*kernel.parameters, *kernel.allocations, *kernel.groups, *kernel.threads):
         _declare(name, scope)
     _verify_block(kernel.body, scope)
+    if kernel.thread_count % SUBGROUP:
+        used = (expr for statement in statements(kernel.body) for expr in expressions(statement))
+        _require(
+            not any(isinstance(expr, Shuffle) for expr in used),
+            f"a shuffle needs a multiple of {SUBGROUP} threads",
+        )
 
 
 def _declare(name: object, scope: set[object]) -> None:
@@ -140,6 +158,9 @@ def _verify_expr(expr: Expr, scope: set[object]) -> None:
             _verify_indices([index], lane, scope)
         case Holds(mask, lane):
             _verify_indices(mask, lane, scope)
+        case Shuffle(value, distance):
+            _require(value.lanes == 1, "a shuffle takes a scalar")
+            _require(distance in (1, 2, 4, 8, 16), f"a shuffle cannot have the distance {distance}")
         case Permute(vector, choice):
             _require(all(0 <= k < vector.lanes for k in choice), "a lane is out of range")
 

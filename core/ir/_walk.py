@@ -5,7 +5,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import attrs
 
 from treadle.ir._addressing import NEVER, simplify_mask
-from treadle.ir._expr import Access, Apply, Buffer, Expr, Holds, IndexValue, Load, Permute, Temp
+from treadle.ir._expr import (
+    Access,
+    Apply,
+    Buffer,
+    Expr,
+    Holds,
+    IndexValue,
+    Load,
+    Permute,
+    Shuffle,
+    Temp,
+)
 from treadle.ir._index import Index, Size, Var, subexpressions, substitute
 from treadle.ir._kernel import (
     Assign,
@@ -37,7 +48,7 @@ def expressions(root: Statement | Expr) -> Iterator[Expr]:
     match root:
         case Let() | Assign() | Store() | AtomicAdd() | CheckIndex():
             yield from expressions(root.value)
-        case If(inner) | Permute(inner):
+        case If(inner) | Permute(inner) | Shuffle(inner):
             yield from expressions(inner)
         case Apply(_, operands):
             for operand in operands:
@@ -95,6 +106,8 @@ def map_expr(expr: Expr, function: Callable[[Expr], Expr]) -> Expr:
             expr = Apply(op, tuple(map_expr(operand, function) for operand in operands), dtype)
         case Permute(vector, choice):
             expr = Permute(map_expr(vector, function), choice)
+        case Shuffle(value, distance):
+            expr = Shuffle(map_expr(value, function), distance)
     return function(expr)
 
 
@@ -130,8 +143,10 @@ def branch(condition: Expr, body: Block, otherwise: Block = ()) -> Block:
     return (If(condition, body, otherwise),) if body or otherwise else ()
 
 
-def instantiate(block: Block, values: Mapping[Var, Index]) -> Block:
-    """A copy of the block with variables replaced, and with temporaries of its own."""
+def instantiate(
+    block: Block, values: Mapping[Var, Index], buffers: Mapping[Buffer, Buffer] | None = None
+) -> Block:
+    """A copy of the block with variables and buffers replaced, and temporaries of its own."""
     fresh = {
         s.temp: Temp(s.temp.dtype, s.temp.lanes) for s in statements(block) if isinstance(s, Let)
     }
@@ -141,7 +156,8 @@ def instantiate(block: Block, values: Mapping[Var, Index]) -> Block:
 
     def place(access: Access) -> Access:
         indices = tuple(substitute(index, values) for index in access.indices)
-        return Access(access.buffer, indices, simplify_mask(access.mask, values), access.lane)
+        buffer = buffers.get(access.buffer, access.buffer) if buffers else access.buffer
+        return Access(buffer, indices, simplify_mask(access.mask, values), access.lane)
 
     def leaf(expr: Expr) -> Expr:
         match expr:

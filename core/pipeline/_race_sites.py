@@ -29,11 +29,13 @@ from treadle.ir import (
     Load,
     Mask,
     Permute,
+    Shuffle,
     Space,
     Statement,
     Store,
     Temp,
     Var,
+    expressions,
     interval,
     nonnegative,
     variables,
@@ -140,6 +142,8 @@ def _leaves(root: Expr) -> Iterator[Expr]:
             stack += reversed(expr.operands)
         elif isinstance(expr, Permute):
             stack.append(expr.vector)
+        elif isinstance(expr, Shuffle):
+            stack.append(expr.value)
         else:
             yield expr
 
@@ -229,6 +233,7 @@ class Divergence:
 
     def __init__(self, body: Block, threads: frozenset[Var]) -> None:
         self._varying: set[Var | Temp] = set(threads)
+        self.has_split_shuffle = False
         known = 0
         while known < len(self._varying):
             known = len(self._varying)
@@ -242,6 +247,8 @@ class Divergence:
 
     def _spread(self, block: Block, split: bool) -> None:
         for statement in block:
+            if split and any(isinstance(expr, Shuffle) for expr in expressions(statement)):
+                self.has_split_shuffle = True
             if isinstance(statement, (Let, Assign)):
                 if statement.temp not in self._varying and (split or self._varies(statement.value)):
                     self._varying.add(statement.temp)

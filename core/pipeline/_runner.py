@@ -75,7 +75,7 @@ class Runner:
                     refusals.append(f"\n  {entry.name}: {refusal}")
                     continue
                 best = next(iter(entry.item.candidates(group, self.traits)))
-                kernels = best.lower() if isinstance(best, Schedule) else tuple(best)
+                kernels = best.lower(self.traits) if isinstance(best, Schedule) else tuple(best)
                 _check_coverage(group, kernels)
             origin = f"scheduler {entry.name!r}"
             return [self._finish(k, origin, n) for n, k in enumerate(kernels, first_number)]

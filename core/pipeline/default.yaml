@@ -9,6 +9,7 @@ passes:
   - treadle/vectorize
   - treadle/unroll
   - treadle/promote-registers
+  - treadle/emulate-shuffles
   - treadle/barriers
   - treadle/plan-memory
 schedulers:

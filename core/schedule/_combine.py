@@ -1,16 +1,22 @@
 """Combine the partial states of a reduction across the lanes of a vector and across threads."""
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+import attrs
+
 from treadle.ir import (
+    SUBGROUP,
     Access,
     Buffer,
     Index,
     KernelBuilder,
     Load,
     Reducer,
+    Shuffle,
+    Space,
     State,
     Var,
     below,
@@ -55,24 +61,77 @@ def combine_lanes(
         store_state(builder, states, (*at, lane), reducer.combine(own, other), lane)
 
 
-def combine_threads(
-    builder: KernelBuilder,
-    reducer: Reducer,
-    shared: Sequence[Buffer],
-    at: Sequence[Index],
-    axis: int,
-    nest: Nest,
-) -> None:
-    """Leave the combination along one thread axis of `shared[at]` at position 0 of that axis.
+@attrs.frozen
+class Threads:
+    """The threads of a group. They combine by a fixed tree, so every run gives the same bits."""
 
-    `nest` opens the loops over the other variables in `at`. A fixed tree gives the same bits on
-    every run.
-    """
-    thread, count = at[axis], shared[0].shape[axis]
-    assert isinstance(count, int)
-    for distance in _halvings(count):
-        partner = (*at[:axis], thread + distance, *at[axis + 1 :])
-        with builder.when(below(thread, min(distance, count - distance))), nest():
-            own, other = load_state(builder, shared, at), load_state(builder, shared, partner)
-            store_state(builder, shared, at, reducer.combine(own, other))
-        count = distance
+    builder: KernelBuilder
+    reducer: Reducer
+    axes: Sequence[tuple[Index, int]]  # the variable and the extent of each
+    nest: Nest  # opens the loops over the tile of results that each thread holds
+
+    def combine(
+        self,
+        states: Sequence[Buffer],
+        at: Sequence[Index],
+        tile: int,
+        along: list[int],
+        shuffles: bool,
+    ) -> tuple[tuple[Buffer, ...], tuple[Index, ...]]:
+        """Combine `states[at]` along some thread axes, and say where every thread finds that.
+
+        The first `tile` indices are those of the tile.
+        """
+        extents = [extent for _, extent in self.axes]
+        whole_subgroups = math.prod(extents) % SUBGROUP == 0 and extents[-1].bit_count() == 1
+        if shuffles and whole_subgroups and along == [len(extents) - 1]:
+            return self._by_shuffles(states, at, tile), tuple(at[:tile])
+        builder, shared = self.builder, _like(states, tile, extents, Space.LOCAL)
+        own = [*at[:tile], *(var for var, _ in self.axes)]
+        with self.nest():
+            store_state(builder, shared, own, load_state(builder, states, at))
+        for axis in along:
+            (thread, count), place = self.axes[axis], tile + axis
+            for distance in _halvings(count):
+                partner = (*own[:place], thread + distance, *own[place + 1 :])
+                with builder.when(below(thread, min(distance, count - distance))), self.nest():
+                    pair = load_state(builder, shared, own), load_state(builder, shared, partner)
+                    store_state(builder, shared, own, self.reducer.combine(*pair))
+                count = distance
+        return shared, tuple(0 if k - tile in along else index for k, index in enumerate(own))
+
+    def _by_shuffles(
+        self, states: Sequence[Buffer], at: Sequence[Index], tile: int
+    ) -> tuple[Buffer, ...]:
+        """Within each subgroup, then through local memory between the subgroups of a row."""
+        builder, (*rows, (thread, count)) = self.builder, self.axes
+        totals, subgroups = _like(states, tile, [], Space.PRIVATE), count // SUBGROUP
+        with self.nest():
+            state = self._butterfly(load_state(builder, states, at), min(count, SUBGROUP))
+            store_state(builder, totals, at[:tile], state)
+        if subgroups > 1:
+            shared = _like(states, tile, [*(extent for _, extent in rows), subgroups], Space.LOCAL)
+            row = (*at[:tile], *(var for var, _ in rows))
+            with builder.when((-(thread % SUBGROUP),)), self.nest():
+                store_state(
+                    builder,
+                    shared,
+                    (*row, thread // SUBGROUP),
+                    load_state(builder, totals, at[:tile]),
+                )
+            with self.nest():
+                state = load_state(builder, shared, (*row, thread % subgroups))
+                store_state(builder, totals, at[:tile], self._butterfly(state, subgroups))
+        return totals
+
+    def _butterfly(self, state: State, count: int) -> State:
+        for distance in _halvings(count):
+            other = tuple(self.builder.let(Shuffle(part, distance)) for part in state)
+            state = tuple(map(self.builder.let, self.reducer.combine(state, other)))
+        return state
+
+
+def _like(
+    states: Sequence[Buffer], tile: int, extents: list[int], space: Space
+) -> tuple[Buffer, ...]:
+    return tuple(Buffer(b.dtype, (*b.shape[:tile], *extents), space, "partial") for b in states)

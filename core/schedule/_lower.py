@@ -37,7 +37,7 @@ from treadle.ir import (
     substitute,
     variables,
 )
-from treadle.schedule._combine import combine_lanes, combine_threads, load_state, store_state
+from treadle.schedule._combine import Threads, combine_lanes, load_state, store_state
 from treadle.schedule._elements import Element, Elements, Provider
 from treadle.schedule._group import Group
 from treadle.schedule._stage import THREAD_ROLES, Axis, Role, Stage
@@ -70,11 +70,15 @@ class _Placed:
 
 
 def lower_stages(
-    group: Group, stages: Sequence[Stage], producers: Mapping[Value, Stage], label: str
+    group: Group,
+    stages: Sequence[Stage],
+    producers: Mapping[Value, Stage],
+    label: str,
+    shuffles: bool,
 ) -> tuple[Kernel, ...]:
     visible: dict[Stage, _Storage] = {}
     return tuple(
-        _Lowering(group, stages, producers, visible, KernelBuilder(label)).kernel(stage)
+        _Lowering(group, stages, producers, visible, KernelBuilder(label), shuffles).kernel(stage)
         for stage in stages
         if stage.host is None
     )
@@ -87,7 +91,8 @@ class _Lowering:
     producers: Mapping[Value, Stage]
     visible: dict[Stage, _Storage]
     builder: KernelBuilder
-    threads: dict[Role, tuple[Index, Index]] = attrs.Factory(dict)  # variable and extent
+    shuffles: bool
+    threads: dict[Role, tuple[Index, int]] = attrs.Factory(dict)  # variable and extent
 
     def kernel(self, root: Stage) -> Kernel:
         members = [root]
@@ -250,15 +255,12 @@ class _Lowering:
                     combine_lanes(builder, reducer, states, here, count)
             final = (*here, *[0] * len(lanes))
             if roles := [a.role for a in stage.loops if a.reduces and a.role in THREAD_ROLES]:
-                grid = [Axis(role.value, extent) for role, (_, extent) in self.threads.items()]
-                shared = _buffers(dtypes, tile + grid, Space.LOCAL, "partial")
-                at = [*here, *(var for var, _ in self.threads.values())]
-                with over():
-                    store_state(builder, shared, at, load_state(builder, states, final))
-                places = [len(here) + list(self.threads).index(role) for role in roles]
-                for place in places:
-                    combine_threads(builder, reducer, shared, at, place, over)
-                states, final = shared, tuple(0 if k in places else i for k, i in enumerate(at))
+                threads = Threads(builder, reducer, list(self.threads.values()), over)
+                axes = [list(self.threads).index(role) for role in roles]
+                scalar = all(axis.role is not Role.VECTOR for axis in tile)
+                states, final = threads.combine(
+                    states, final, len(tile), axes, self.shuffles and scalar
+                )
             with self.writer(placed), over():
                 state = load_state(builder, states, final)
                 results = reducer.finish(state) if stage.finishes else state

@@ -3,7 +3,7 @@
 from typing import Self
 
 from treadle._errors import ScheduleError, near_match
-from treadle.ir import Index, Kernel, Value
+from treadle.ir import Index, Kernel, Traits, Value
 from treadle.schedule._group import Group
 from treadle.schedule._lower import lower_stages
 from treadle.schedule._stage import Axis, Stage
@@ -44,9 +44,15 @@ class Schedule:
             self.steps.append(step)
         return self
 
-    def lower(self) -> tuple[Kernel, ...]:
+    def lower(self, traits: Traits | None = None) -> tuple[Kernel, ...]:
         """The kernels, in launch order and without barriers."""
-        return lower_stages(self.group, self._stages, self._producers(), self.label)
+        return lower_stages(
+            self.group,
+            self._stages,
+            self._producers(),
+            self.label,
+            bool(traits and traits.shuffles),
+        )
 
     def _stage(self, name: str) -> Stage:
         for stage in self._stages:

@@ -29,6 +29,7 @@ from treadle.ir import (
     Load,
     LoopKind,
     Mask,
+    Shuffle,
     Space,
     Statement,
     accesses,
@@ -103,7 +104,7 @@ class _Inserter:
                     indices += mask
                 case IndexValue(index):
                     indices.append(index)
-                case _ if isinstance(expr, Load) or expr in self.divergent:
+                case _ if isinstance(expr, Load | Shuffle) or expr in self.divergent:
                     return True
         return any(variables(index) & self.divergent for index in indices)
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
+from treadle import UnsupportedError
 from treadle.ir import DType, Kernel, Space
 
 _WORDS = {1: "char", 2: "short", 4: "int"}
@@ -73,6 +74,12 @@ class Dialect:
 
     def atomic_add(self, dtype: DType, space: Space, pointer: str, value: str) -> str:
         raise NotImplementedError
+
+    def shuffle(self, word: str, distance: int) -> str:
+        """`Shuffle` of an unsigned 32-bit word, for a device whose traits have `shuffles`."""
+        raise UnsupportedError(
+            "this device has no shuffles; the 'emulate-shuffles' pass supplies them"
+        )
 
     def prefetch(self, pointer: str) -> str | None:
         return None

@@ -27,6 +27,7 @@ from treadle.ir import (
     Op,
     Permute,
     Prefetch,
+    Shuffle,
     Size,
     Space,
     Statement,
@@ -207,6 +208,8 @@ class _Emitter:
                 return values.assemble(
                     [values.lane(source, number) for number in choice], expr.dtype
                 )
+            case Shuffle(value, distance):
+                return values.shuffle(self.expr(value), distance)
             case IndexValue(index, lane):
                 return values.assemble(
                     [indices.text(at_lane(index, lane, k)) for k in numbers], DType.INT64

@@ -78,6 +78,18 @@ class Values:
         each = ([self.lane(arg, number) for arg in args] for number in range(lanes))
         return self.assemble([scalar_op(self.dialect, op, a, source, dtype) for a in each], dtype)
 
+    def shuffle(self, value: Named, distance: int) -> Named:
+        """Any scalar goes as one or two 32-bit words."""
+        dtype, word = value.dtype, DType.UINT32
+        through = Op.BITCAST if dtype.itemsize >= 4 else Op.CAST
+        bits = self.apply(through, [value], UNSIGNED[max(4, dtype.itemsize)]).text
+        cast = f"({self.dialect.scalar(word)})"
+        text = self.bind(self.dialect.shuffle(f"{cast}{bits}", distance), word).text
+        if dtype.itemsize == 8:
+            high = self.bind(self.dialect.shuffle(f"{cast}({bits} >> 32)", distance), word).text
+            text, word = f"({self.dialect.scalar(DType.UINT64)}){high} << 32 | {text}", DType.UINT64
+        return self.apply(through, [self.bind(text, word)], dtype)
+
     def _on_vectors(self, op: Op, args: list[Named], dtype: DType, lanes: int) -> str | None:
         dialect, source = self.dialect, args[-1].dtype
         a, b, size = args[0], args[-1], max(4, source.itemsize)

@@ -24,6 +24,7 @@ from treadle.ir import (
     LoopKind,
     Mask,
     Prefetch,
+    Shuffle,
     Statement,
     Store,
     Temp,
@@ -94,6 +95,8 @@ class _Widener:
             match expr:
                 case Load(access):
                     return Load(self.access(access, active))
+                case Shuffle():
+                    raise _DivergentError
                 case IndexValue(index) if self.varies(index):
                     return IndexValue(index, self.lane)
                 case Holds(mask) if self.varies(*mask):

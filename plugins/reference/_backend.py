@@ -5,15 +5,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from treadle.ir import Array, DeviceClass, Kernel, NameSupply, Traits, format_kernel
-from treadle.plugins.reference._interpreter import interpret
+from treadle.ir import Array, DeviceClass, Kernel, NameSupply, Traits, format_kernel, interpret
 from treadle.runtime import Backend, Call, Device, Source
 
 
 class _Interpreting(Device):
     @property
     def traits(self) -> Traits:
-        return Traits(device_class=DeviceClass.CPU, max_threads=1024, local_bytes=64 * 1024)
+        return Traits(
+            device_class=DeviceClass.CPU, max_threads=1024, local_bytes=64 * 1024, shuffles=True
+        )
 
 
 class GraphDevice(_Interpreting):

@@ -109,7 +109,13 @@ SAMPLES = [
     *(ops.MatMul(X, Y), ops.Softmax(X, (0,)), ops.Standardise(X, Y, (0,)), ops.Concat((X, Y), 0)),
     *(ops.Fold(Op.ADD), ops.ArgExtreme(Op.MIN)),
     *(BUFFER, ACCESS, TEMP, ONE, ONE + ONE, ir.Load(ACCESS), ir.IndexValue(V), ir.Holds((V,))),
-    *(ir.Permute(TEMP, (0,)), ir.Let(TEMP, ONE), ir.Assign(TEMP, ONE), ir.Store(ACCESS, ONE)),
+    *(
+        ir.Permute(TEMP, (0,)),
+        ir.Shuffle(TEMP, 1),
+        ir.Let(TEMP, ONE),
+        ir.Assign(TEMP, ONE),
+        ir.Store(ACCESS, ONE),
+    ),
     *(
         ir.AtomicAdd(ACCESS, ONE),
         ir.Prefetch(ACCESS),

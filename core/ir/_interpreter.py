@@ -9,33 +9,25 @@ from typing import Any
 
 import numpy as np
 
-from treadle import IRError
-from treadle.ir import (
+from treadle._errors import IRError
+from treadle.ir._addressing import evaluate_index, evaluate_mask
+from treadle.ir._expr import (
     Access,
     Apply,
-    Array,
-    Assign,
-    AtomicAdd,
-    Block,
     Buffer,
-    CheckIndex,
     Expr,
-    For,
     Holds,
-    If,
     IndexValue,
-    Kernel,
-    Let,
     Literal,
     Load,
     Permute,
+    Shuffle,
     Space,
-    Store,
-    Var,
-    evaluate_index,
-    evaluate_mask,
-    kernel_sizes,
 )
+from treadle.ir._index import Var
+from treadle.ir._kernel import Assign, AtomicAdd, Block, CheckIndex, For, If, Kernel, Let, Store
+from treadle.ir._types import Array
+from treadle.ir._walk import kernel_sizes
 
 
 def interpret(kernel: Kernel, memory: Sequence[Array], sizes: Sequence[int]) -> None:
@@ -99,6 +91,9 @@ class _Launch:
             case Permute(vector, choice):
                 whole = self.expr(vector, active)
                 return np.broadcast_to(whole, (len(whole), vector.lanes))[:, list(choice)]
+            case Shuffle(value, distance):
+                each = np.broadcast_to(self.expr(value, active), self.thread.shape)
+                return each[self.thread[:, 0] ^ distance]
         value_of_temp: Array = self.known[expr]
         return value_of_temp
 
