@@ -32,7 +32,9 @@ class CudaDevice(Device):
 
     @property
     def traits(self) -> Traits:
-        return Traits(device_class=DeviceClass.GPU, max_threads=1024, local_bytes=48 * 1024)
+        return Traits(
+            device_class=DeviceClass.GPU, max_threads=1024, local_bytes=48 * 1024, shuffles=True
+        )
 
     def emit(self, kernel: Kernel, names: NameSupply) -> Source:
         return emit_kernel(kernel, names, CudaC())

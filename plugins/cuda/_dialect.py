@@ -28,6 +28,16 @@ class CudaC(Dialect):
             else f"atomicAdd({pointer}, {value})"
         )
 
+    def shuffle(self, word: str, distance: int) -> str:
+        function = self.function(
+            "shuffle",
+            "unsigned",
+            "unsigned word, int distance",
+            'asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, 0xffffffff;"'
+            ' : "+r"(word) : "r"(distance)); return word;',
+        )
+        return f"{function}({word}, {distance})"
+
     def multiply_add(self, a: str, b: str, c: str, dtype: DType, lanes: int) -> str:
         return f"{self.math('fma', dtype)}({a}, {b}, {c})"
 
