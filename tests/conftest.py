@@ -19,13 +19,14 @@ TARGETS = [
     ("opencl", Target("opencl")),
     ("opencl", Target("opencl", "gpu-schedules")),
 ]
+EMULATED = [("cuda", Target("cuda-emu")), ("cuda", Target("cuda-emu:reverse"))]
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--backend", choices=BACKENDS, help="all tests of this one, which must be there"
     )
-    parser.addoption("--gpu", action="store_true", help="run the CUDA kernels, which needs a GPU")
+    parser.addoption("--gpu", action="store_true", help="run CUDA on a GPU, not on the emulator")
 
 
 def pytest_configure(config):
@@ -41,6 +42,10 @@ def pytest_generate_tests(metafunc):
     """`device` is each target that runs here. `target` adds those that can only be built for."""
     gpu = metafunc.config.getoption("--gpu")
     targets = [*TARGETS, ("cuda", Target("cuda", runs=gpu))]
+    if metafunc.config.getoption("--backend"):
+        targets += [] if gpu else EMULATED
+    elif metafunc.definition.path.name == "test_barriers.py":
+        targets += EMULATED[:1]  # the everyday run has no time for more
     for fixture in {"target", "device"}.intersection(metafunc.fixturenames):
         cases = [
             pytest.param(target, id=str(target), marks=pytest.mark.backend(backend))
@@ -59,6 +64,8 @@ def pytest_collection_modifyitems(config, items):
     chosen = config.getoption("--backend")
 
     def is_wanted(item):
+        if config.getoption("--gpu") and "emu" in item.nodeid:
+            return False
         if chosen:
             return backend_of(item) == chosen
         # Building GPU schedules takes PoCL long, and other targets run the same kernels.
@@ -79,7 +86,8 @@ def absence(backend):
 
 def pytest_runtest_setup(item):
     backend = backend_of(item)
-    if reason := absence(backend):
+    emulated = backend == "cuda" and "emu" in item.nodeid
+    if reason := absence(backend) or (emulated and absence("cuda-emu")):
         if backend == "cpu" or os.environ.get("CI") or item.config.getoption("--backend"):
             pytest.fail(f"{backend} is required: {reason}", pytrace=False)
         pytest.skip(f"{backend} is not available: {reason}")

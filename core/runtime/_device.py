@@ -45,6 +45,8 @@ class Device:
     """Whether it evaluates the graph itself, so that nothing is scheduled."""
     runs_ir = False
     """Whether its functions are the kernels themselves, so that nothing is built."""
+    emulated = False
+    """Whether it only imitates the hardware of its traits, so that `gpu` never chooses it."""
 
     @property
     def traits(self) -> Traits:

@@ -26,7 +26,8 @@ def select_device(backend: str) -> Device:
     if not isinstance(backend, str):
         raise BackendError(f"a backend is chosen by its name, not by {backend!r}")
     if backend == "gpu":
-        gpus = (device for device in devices() if device.traits.device_class is DeviceClass.GPU)
+        real = (device for device in devices() if not device.emulated)
+        gpus = (device for device in real if device.traits.device_class is DeviceClass.GPU)
         if (device := next(gpus, None)) is None:
             raise BackendError(
                 "no GPU is available. 'treadle doctor' says what each backend lacks."

@@ -1,6 +1,18 @@
-"""The C-family emitter: a public library for backends that generate C, OpenCL C or CUDA C++."""
+"""A public library for backends that generate C, OpenCL C or CUDA C++: the emitter, host builds."""
 
+from treadle.plugins.cfamily._compiler import HostCompiler, processor
 from treadle.plugins.cfamily._dialect import Dialect, partial_access, short_name
 from treadle.plugins.cfamily._emitter import emit_kernel
+from treadle.plugins.cfamily._loader import Pointer, load_symbols, open_library
 
-__all__ = ["Dialect", "emit_kernel", "partial_access", "short_name"]
+__all__ = [
+    "Dialect",
+    "HostCompiler",
+    "Pointer",
+    "emit_kernel",
+    "load_symbols",
+    "open_library",
+    "partial_access",
+    "processor",
+    "short_name",
+]

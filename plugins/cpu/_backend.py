@@ -1,50 +1,34 @@
 """The host processor as a device."""
 
-import _ctypes
 import array
 import ctypes
 import functools
-import hashlib
 import os
 import platform
-import tempfile
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 
 from treadle import BackendError
 from treadle.ir import Array, Kernel, NameSupply, Traits, kernel_sizes
 from treadle.pipeline import digest
-from treadle.plugins.cfamily import emit_kernel
+from treadle.plugins.cfamily import (
+    HostCompiler,
+    Pointer,
+    emit_kernel,
+    load_symbols,
+    open_library,
+    processor,
+)
 from treadle.plugins.cpu._dialect import C
 from treadle.plugins.cpu._threads import serialise_threads
-from treadle.plugins.cpu._toolchain import Toolchain, processor
+from treadle.plugins.cpu._toolchain import find_compiler, target_traits
 from treadle.runtime import Backend, Call, Device, Source, cached
 
 _ALIGNMENT = 64
-
-
-class _Pointer(NamedTuple):
-    address: int
-    owner: object  # keeps the memory, or the library, alive
-
-
-def _open_library(binary: bytes) -> ctypes.CDLL:
-    # The loader knows libraries by path, so the name must say which one this is.
-    prefix = f"treadle-{hashlib.sha256(binary).hexdigest()[:16]}-"
-    try:
-        with tempfile.NamedTemporaryFile(prefix=prefix, suffix=".so") as file:
-            file.write(binary)
-            file.flush()
-            return ctypes.CDLL(file.name)
-    except OSError as error:
-        raise BackendError(
-            f"cannot load compiled code: {error}. TMPDIR must name a folder that allows execution."
-        ) from None
 
 
 class _Pool:
@@ -54,14 +38,14 @@ class _Pool:
     _run: ClassVar[Any] = None
 
     @classmethod
-    def entry(cls, toolchain: Toolchain) -> Any:
+    def entry(cls, toolchain: HostCompiler) -> Any:
         with cls._lock:
             if cls._run is None:
                 source = Path(__file__).with_name("pool.c").read_text()
                 binary = cached(
                     digest((source, toolchain.identity)), lambda: toolchain.build(source)
                 )
-                run = _open_library(binary).treadle_run
+                run = open_library(binary).treadle_run
                 run.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int]
                 cls._run = run
             return cls._run
@@ -70,13 +54,13 @@ class _Pool:
 class CpuDevice(Device):
     name = "cpu"
 
-    def __init__(self, toolchain: Toolchain) -> None:
+    def __init__(self, toolchain: HostCompiler) -> None:
         self._toolchain = toolchain
         self.description = processor().get("model name") or platform.machine()
 
-    @property
+    @functools.cached_property
     def traits(self) -> Traits:
-        return self._toolchain.traits
+        return target_traits(self._toolchain)
 
     def emit(self, kernel: Kernel, names: NameSupply) -> Source:
         return emit_kernel(serialise_threads(kernel), names, C(), kernel_sizes(kernel))
@@ -87,17 +71,15 @@ class CpuDevice(Device):
     def build(self, source: str) -> bytes:
         return self._toolchain.build(source)
 
-    def load(self, binary: bytes, names: Sequence[str]) -> Sequence[_Pointer]:
-        library = _open_library(binary)
-        weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False
-        return [_Pointer(_ctypes.dlsym(library._handle, name), library) for name in names]
+    def load(self, binary: bytes, names: Sequence[str]) -> Sequence[Pointer]:
+        return load_symbols(binary, names)
 
-    def allocate(self, nbytes: int) -> _Pointer:
+    def allocate(self, nbytes: int) -> Pointer:
         block = np.empty(nbytes + _ALIGNMENT, np.uint8)
-        return _Pointer(-(-block.ctypes.data // _ALIGNMENT) * _ALIGNMENT, block)
+        return Pointer(-(-block.ctypes.data // _ALIGNMENT) * _ALIGNMENT, block)
 
-    def mirror(self, array: Array, *, filled: bool) -> _Pointer:
-        return _Pointer(array.ctypes.data, array)
+    def mirror(self, array: Array, *, filled: bool) -> Pointer:
+        return Pointer(array.ctypes.data, array)
 
     def launcher(self, calls: Sequence[Call], threads: int) -> Callable[[Sequence[Any]], None]:
         words = []
@@ -127,4 +109,4 @@ class Cpu(Backend):
     name: ClassVar[str] = "cpu"
 
     def devices(self) -> Sequence[Device]:
-        return [_device(Toolchain.find())]
+        return [_device(find_compiler())]

@@ -1,7 +1,8 @@
-"""The `cuda` backend: NVRTC builds and CuPy launches."""
+"""The `cuda` backend, where NVRTC builds and CuPy launches, and its emulator `cuda-emu`."""
 
 from treadle.pipeline import hook
 from treadle.plugins.cuda._backend import Cuda
+from treadle.plugins.cuda._emulator import CudaEmulator
 from treadle.runtime import Backend
 
 TREADLE_API = 1
@@ -9,4 +10,4 @@ TREADLE_API = 1
 
 @hook
 def treadle_backends() -> list[Backend]:
-    return [Cuda()]
+    return [Cuda(), CudaEmulator()]

@@ -5,22 +5,21 @@ import functools
 import hashlib
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
 from treadle import BackendError
-from treadle.ir import Array, DeviceClass, Kernel, NameSupply, Traits
-from treadle.plugins.cfamily import emit_kernel
+from treadle.ir import Array
 from treadle.plugins.cuda import _nvrtc
-from treadle.plugins.cuda._dialect import CudaC
-from treadle.runtime import Backend, Call, Device, Source
+from treadle.plugins.cuda._launch import CudaMachine
+from treadle.runtime import Backend, Device
 
 _WITHOUT_GPU = "sm_80"
 
 
-class CudaDevice(Device):
+class CudaDevice(CudaMachine):
     """A GPU or, with no `ordinal`, an architecture that can only be built for."""
 
     def __init__(
@@ -29,15 +28,6 @@ class CudaDevice(Device):
         self.architecture, self._ordinal = architecture, ordinal
         self.name = f"cuda:{architecture if ordinal is None else ordinal}"
         self.description = f"{description} ({architecture})" if description else architecture
-
-    @property
-    def traits(self) -> Traits:
-        return Traits(
-            device_class=DeviceClass.GPU, max_threads=1024, local_bytes=48 * 1024, shuffles=True
-        )
-
-    def emit(self, kernel: Kernel, names: NameSupply) -> Source:
-        return emit_kernel(kernel, names, CudaC())
 
     def toolchain(self) -> str:
         return " ".join(("nvrtc", _nvrtc.version(), self.architecture, *_nvrtc.OPTIONS))
@@ -79,17 +69,8 @@ class CudaDevice(Device):
         with self._current("copy an array") as cupy:
             return cupy.asarray(array) if filled else cupy.empty(array.shape, array.dtype)
 
-    def launcher(self, calls: Sequence[Call], threads: int) -> Callable[[Sequence[Any]], None]:
-        steps = [(call, tuple(map(np.int64, call.sizes))) for call in calls]
-
-        def launch(memory: Sequence[Any]) -> None:
-            with self._current("launch a kernel"):
-                for call, sizes in steps:
-                    call.function(
-                        (call.groups,), (call.threads,), (*[memory[s] for s in call.slots], *sizes)
-                    )
-
-        return launch
+    def launching(self) -> contextlib.AbstractContextManager[object]:
+        return self._current("launch a kernel")
 
     def finish(self, results: Sequence[tuple[Any, Array]]) -> None:
         with self._current("finish") as cupy:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from treadle.ir import DType, Kernel, Space
 from treadle.plugins.cfamily import Dialect, short_name
+from treadle.plugins.cuda import _prelude
 
 
 class CudaC(Dialect):
@@ -29,14 +30,13 @@ class CudaC(Dialect):
         )
 
     def shuffle(self, word: str, distance: int) -> str:
-        function = self.function(
-            "shuffle",
-            "unsigned",
-            "unsigned word, int distance",
-            'asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, 0xffffffff;"'
-            ' : "+r"(word) : "r"(distance)); return word;',
-        )
-        return f"{function}({word}, {distance})"
+        self.need(_prelude.SHUFFLE)
+        return f"tr_shuffle({word}, {distance})"
+
+    def mma(self, c: str, a: str, b: str) -> str:
+        """Add a 16x8x16 product to `c`: pointers to a lane's 4 floats, 4 words and 2 words."""
+        self.need(_prelude.MMA)
+        return f"tr_mma({c}, {a}, {b})"
 
     def multiply_add(self, a: str, b: str, c: str, dtype: DType, lanes: int) -> str:
         return f"{self.math('fma', dtype)}({a}, {b}, {c})"
@@ -53,7 +53,9 @@ class CudaC(Dialect):
         return f"{vector}.e[{number}]"
 
     def load(self, dtype: DType, lanes: int, space: Space, pointer: str) -> str:
-        return f"*(const {self.vector(dtype, lanes)}*)({pointer})"
+        self.need(_prelude.ALIGNED)
+        return f"*tr_aligned<const {self.vector(dtype, lanes)}>({pointer})"
 
     def store(self, dtype: DType, lanes: int, space: Space, pointer: str, value: str) -> str:
-        return f"*({self.vector(dtype, lanes)}*)({pointer}) = {value}"
+        self.need(_prelude.ALIGNED)
+        return f"*tr_aligned<{self.vector(dtype, lanes)}>({pointer}) = {value}"

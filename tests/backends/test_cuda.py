@@ -15,7 +15,7 @@ def test_lower_gives_source_and_cubin_with_no_gpu():
 
 
 def test_running_on_hardware_that_is_not_here_is_a_clear_error():
-    present = any(device.name.startswith("cuda") for device in treadle.devices())
+    present = any(device.name.startswith("cuda:") for device in treadle.devices())
     with pytest.raises(
         treadle.BackendError, match="no GPU here is" if present else "no CUDA GPU is available"
     ):

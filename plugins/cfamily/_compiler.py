@@ -1,0 +1,95 @@
+"""Find a C or C++ compiler on the host, and build shared libraries with it."""
+
+import functools
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import attrs
+
+from treadle import BackendError
+from treadle.pipeline import digest
+
+_X86 = platform.machine().lower() in ("x86_64", "amd64")
+_FLAGS = (
+    *("-fPIC", "-Wno-psabi", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"),
+    *(("-march=native", "-mprefer-vector-width=512") if _X86 else ("-mcpu=native",)),
+)
+# The variable that chooses a compiler, the usual names, and the Debian package.
+_LANGUAGES = {
+    "c": ("CC", ["cc", "gcc", "clang"], "gcc"),
+    "c++": ("CXX", ["c++", "g++", "clang++"], "g++"),
+}
+
+
+@functools.cache
+def processor() -> dict[str, str]:
+    """What the operating system says of the processor's model and features."""
+    try:
+        lines = Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines()
+    except OSError:
+        brand = ["sysctl", "-n", "machdep.cpu.brand_string"]
+        return {"model name": subprocess.run(brand, capture_output=True, text=True).stdout.strip()}
+    fields = {
+        key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)
+    }
+    return {
+        key: fields[key] for key in ("model name", "flags", "CPU part", "Features") if key in fields
+    }
+
+
+@attrs.frozen
+class HostCompiler:
+    """A command that builds for the processor at hand, and contracts no arithmetic."""
+
+    command: tuple[str, ...]
+
+    @classmethod
+    def find(cls, language: str, *flags: str) -> "HostCompiler":
+        """The compiler of `c` or `c++`. Flags in `CC` or `CXX` override the given ones."""
+        variable, usual, package = _LANGUAGES[language]
+        chosen = shlex.split(os.environ.get(variable, ""))
+        end = next((k for k, word in enumerate(chosen) if word.startswith("-")), len(chosen))
+        for name in chosen[:1] or usual:
+            if path := shutil.which(name):
+                return cls((path, *chosen[1:end], *_FLAGS, *flags, *chosen[end:], "-x", language))
+        what = (
+            f"{variable} names {chosen[0]!r}, which was not found"
+            if chosen
+            else f"no {language.upper()} compiler was found"
+        )
+        raise BackendError(
+            f"{what}. Install GCC or Clang (apt-get install {package}; xcode-select --install),"
+            f" or set {variable}."
+        )
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """Changes with the compiler or the processor. Working it out starts no compiler."""
+        status = os.stat(self.command[0])
+        compiler = os.path.realpath(self.command[0]), status.st_size, status.st_mtime_ns
+        return digest((self.command, compiler, platform.machine(), processor()))
+
+    def build(self, source: str) -> bytes:
+        """A shared library, which may call the C library and its mathematics."""
+        with tempfile.TemporaryDirectory(prefix="treadle-") as folder:
+            library = Path(folder, "module.so")
+            self.run("-shared", "-pthread", "-o", str(library), "-lm", source=source)
+            return library.read_bytes()
+
+    def run(self, *arguments: str, source: str) -> bytes:
+        """What the compiler prints."""
+        command = [*self.command, "-", *arguments]
+        try:
+            done = subprocess.run(command, input=source.encode(), capture_output=True)
+        except OSError as error:
+            raise BackendError(f"cannot start {self.command[0]}: {error.strerror}") from None
+        if done.returncode:
+            raise BackendError(
+                f"{shlex.join(command)} failed:\n{done.stderr.decode(errors='replace')[:4000]}"
+            )
+        return done.stdout

@@ -1,0 +1,38 @@
+"""Bring a shared library into this process."""
+
+import _ctypes
+import ctypes
+import hashlib
+import tempfile
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from treadle import BackendError
+
+
+class Pointer(NamedTuple):
+    address: int
+    owner: object  # keeps the memory, or the library, alive
+
+
+def open_library(binary: bytes) -> ctypes.CDLL:
+    """A library that stays for the life of the process."""
+    # The loader knows libraries by path, so the name must say which one this is.
+    prefix = f"treadle-{hashlib.sha256(binary).hexdigest()[:16]}-"
+    try:
+        with tempfile.NamedTemporaryFile(prefix=prefix, suffix=".so") as file:
+            file.write(binary)
+            file.flush()
+            return ctypes.CDLL(file.name)
+    except OSError as error:
+        raise BackendError(
+            f"cannot load compiled code: {error}. TMPDIR must name a folder that allows execution."
+        ) from None
+
+
+def load_symbols(binary: bytes, names: Sequence[str]) -> list[Pointer]:
+    """Where the names lie in a library, which is closed when the last of these pointers goes."""
+    library = open_library(binary)
+    weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False
+    return [Pointer(_ctypes.dlsym(library._handle, name), library) for name in names]
