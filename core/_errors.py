@@ -1,6 +1,7 @@
 """The errors that Treadle raises, and the near-match hint that many of them carry."""
 
 import difflib
+import unicodedata
 from collections.abc import Iterable
 
 
@@ -40,11 +41,16 @@ class RaceError(TreadleError):
     """A kernel is not proved to be free of data races."""
 
 
+def _fold(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold()
+
+
 def near_match(name: object, known: Iterable[str]) -> str:
     """A sentence to follow "no such name": the closest known name, or else all of them."""
     choices = sorted(set(known))
-    if close := difflib.get_close_matches(str(name), choices, n=1):
-        return f"Did you mean {close[0]!r}?"
+    folded = {_fold(choice): choice for choice in choices}
+    if close := difflib.get_close_matches(_fold(str(name)), folded, n=1):
+        return f"Did you mean {folded[close[0]]!r}?"
     if not choices:
         return "There are none."
     listed = ", ".join(map(repr, choices[:20]))

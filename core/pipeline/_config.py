@@ -67,13 +67,16 @@ def _resolve(document: Part, chain: tuple[Path, ...]) -> Pipeline:
     fields = document.fields("a pipeline", _KEYS)
     if "version" not in fields:
         raise document.error(f"a pipeline must say 'version: {VERSION}'")
-    if (version := fields["version"].plain()) != VERSION or version is True:
+    if (version := fields["version"].plain()) not in (VERSION, str(VERSION)) or version is True:
         raise fields["version"].error(f"this release reads version {VERSION}, not {version!r}")
     if "extends" in fields and "passes" in fields:
         raise fields["passes"].error("give either 'extends' or 'passes', not both")
     if "extends" in fields:
+        parent = fields["extends"].value
+        if not isinstance(parent, os.PathLike):
+            parent = fields["extends"].text("'extends'")
         try:
-            base = _load(fields["extends"].text("'extends'"), chain)
+            base = _load(parent, chain)
         except PipelineError as error:
             raise fields["extends"].error(str(error)) from None
     else:
@@ -114,9 +117,9 @@ def _settings(pipeline: Pipeline, fields: dict[str, Part]) -> Pipeline:
             raise part.error(f"'device_class' must be cpu or gpu, not {part.plain()!r}")
         pipeline = attrs.evolve(pipeline, device_class=DeviceClass(part.value))
     if part := fields.get("compare"):
-        if not isinstance(part.value, bool):
+        if not isinstance(part.plain(), bool):
             raise part.error(f"'compare' must be true or false, not {part.plain()!r}")
-        pipeline = attrs.evolve(pipeline, compare=part.value)
+        pipeline = attrs.evolve(pipeline, compare=part.plain())
     return pipeline
 
 
@@ -132,6 +135,8 @@ def _entry(kind: str, part: Part, extra_keys: tuple[str, ...] = ()) -> Entry:
     if isinstance(named.value, Pass if kind == "pass" else Scheduler):
         name = getattr(named.value, "name", type(named.value).__name__)
         return _configure(Entry(name, UNPACKAGED, named.value), options)
+    if isinstance(named.value, type):
+        raise named.error(f"give an instance, as in {named.value.__name__}(), not the class")
     name = named.text(f"a {kind}")
     try:
         found = registry().find(kind, name)

@@ -8,7 +8,9 @@ from typing import Any
 
 import attrs
 from ruamel.yaml import YAML
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.reader import ReaderError
+from ruamel.yaml.scalarbool import ScalarBoolean
 
 from treadle._errors import PipelineError, near_match
 
@@ -55,6 +57,8 @@ class Part:
             return {key: part.plain() for key, part in self.fields("").items()}
         if isinstance(self.value, list):
             return [part.plain() for part in self.items("")]
+        if isinstance(self.value, ScalarBoolean):  # one with an anchor, which is an int
+            return bool(self.value)
         kinds = (kind for kind in (bool, int, float, str) if isinstance(self.value, kind))
         return next((kind(self.value) for kind in kinds), self.value)
 
@@ -62,13 +66,22 @@ class Part:
 def read_document(path: Path) -> Part:
     """Parse a YAML file. No tag runs code, and a duplicate key is an error."""
     try:
-        value = YAML(typ="rt", pure=True).load(path.read_bytes())
+        data = path.read_bytes()
     except OSError as error:
         raise PipelineError(f"cannot read the pipeline {path}: {error.strerror}") from None
+    try:
+        value = YAML(typ="rt", pure=True).load(data)
     except MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else None
-        raise Part(None, str(path), line).error(str(error.problem)) from None
-    except (YAMLError, RecursionError, ValueError, TypeError) as error:
+        joined = (error.problem or "").startswith(("but ", "expected "))
+        problem = f"{error.context}, {error.problem}" if error.context and joined else error.problem
+        raise Part(None, str(path), line).error(f"{problem}{_odd_space(data)}") from None
+    except ReaderError as error:
+        raise PipelineError(
+            f"{path}: not readable text at position {error.position} ({error.reason})."
+            " Save the file as UTF-8."
+        ) from None
+    except Exception as error:  # a tag such as !!bool converts its text unchecked
         raise PipelineError(f"{path}: not valid YAML: {error}") from None
     pending, count = [value], 0
     while pending:
@@ -78,3 +91,11 @@ def read_document(path: Path) -> Part:
         if isinstance(part, Mapping | list):
             pending += part.values() if isinstance(part, Mapping) else part
     return Part(value, str(path), 1)
+
+
+def _odd_space(data: bytes) -> str:
+    """Text pasted from a web page has spaces that YAML takes for letters, and no editor shows."""
+    for number, line in enumerate(data.decode(errors="replace").splitlines(), 1):
+        if "\N{NO-BREAK SPACE}" in line.partition("#")[0]:
+            return f". Line {number} has a no-break space; replace it with a plain one."
+    return ""

@@ -107,6 +107,11 @@ BOMB = "".join(f"a{k}: &a{k} [{', '.join([f'*a{k - 1}' if k else 'x'] * 9)}]\n" 
         ("passes: []", "must say 'version: 1'"),
         ("- fuse", "must be a mapping"),
         ("version: 1\nbackend: !!python/object/apply:os.getcwd []", "must be a name"),
+        ("version: 1\nextends:", r"^[^:]*mine.yaml:2: 'extends' must be a name"),
+        ("version: 1\nextends: DEFAULT", "Did you mean 'default'"),
+        ("version: 1\ncompare: !!bool x", "not valid YAML"),
+        ("version: 1\n---\nremove: []", "expected a single document.*but found another"),
+        ("version:\xa01\nremove: []", "Line 1 has a no-break space"),
         (BOMB, "expands to more than"),
     ],
 )
@@ -147,3 +152,22 @@ def test_a_mapping_may_hold_a_pass_instance(cache):
     compiled = treadle.jit(np.exp, pipeline={"insert": [{"pass": Skip(), "before": "fuse"}]})
     assert compiled(X).tolist() == [1, 1, 1]
     assert compiled.lower(X).key is None
+
+
+def test_a_file_in_a_legacy_encoding_is_told_its_fix(write):
+    with pytest.raises(PipelineError, match="Save the file as UTF-8"):
+        load_pipeline(write(EDITED, encoding="cp1252"))
+
+
+def test_a_quoted_version_and_an_anchored_boolean_are_read(write):
+    assert load_pipeline(write('version: "1"\ncompare: &strict true')).compare is True
+
+
+def test_a_mapping_may_extend_a_path(write):
+    base = write("version: 1\npasses: [simplify]")
+    assert names(load_pipeline({"extends": base})) == ["simplify"]
+
+
+def test_a_class_in_place_of_an_instance_is_told_its_fix():
+    with pytest.raises(PipelineError, match=r"give an instance, as in GraphPass\(\)"):
+        load_pipeline({"passes": [GraphPass]})
