@@ -1,13 +1,13 @@
 """`treadle.load`, and the model that it returns."""
 
 import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from treadle._errors import InputError, ModelError, near_match
+from treadle._errors import InputError, ModelError, UnsupportedError, near_match
 from treadle.ir import Array, DType, Graph, Input, Shape, Size, TensorType
 from treadle.pipeline import ImportedModel, TensorInfo
 from treadle.pipeline._config import PipelineSource
@@ -33,8 +33,11 @@ def load(
     compiler = Compiler(backend, pipeline, threads)
     if isinstance(source, str | os.PathLike):
         source = Path(source)
-        if not source.is_file():
-            raise ModelError(_missing(source))
+        try:
+            if not source.is_file():
+                raise ModelError(_missing(source))
+        except OSError as error:
+            raise ModelError(f"cannot read {source}: {error.strerror}") from None
     importers = [entry.item for entry in registry().entries["importer"]]
     for importer in importers:
         if importer.accepts(source):
@@ -48,7 +51,7 @@ def load(
 def _missing(path: Path) -> str:
     if path.is_dir():
         return f"{path} is a folder; give the model file itself"
-    siblings = [file.name for file in path.parent.glob(f"*{path.suffix}")]
+    siblings = [file.name for file in path.parent.glob("*") if file.suffix == path.suffix]
     return f"there is no file {path}. {near_match(path.name, siblings) if siblings else ''}".strip()
 
 
@@ -125,12 +128,17 @@ class Model:
 
     def _names(self, outputs: Sequence[str] | None) -> tuple[str, ...]:
         known = tuple(info.name for info in self.outputs)
+        if outputs is None:
+            return known
         if isinstance(outputs, str):
             raise InputError(f"outputs must be a list of names: write [{outputs!r}]")
-        for name in outputs or ():
+        if not isinstance(outputs, Iterable):
+            raise InputError(f"outputs must be a list of names, not {outputs!r}")
+        wanted = list(outputs)
+        for name in wanted:
             if name not in known:
                 raise InputError(f"the model has no output {name!r}. {near_match(name, known)}")
-        return known if outputs is None else tuple(dict.fromkeys(outputs))
+        return tuple(dict.fromkeys(wanted))
 
     def _arrays(self, feeds: Feeds) -> list[Array]:
         known = [info.name for info in self.inputs]
@@ -147,11 +155,19 @@ class Model:
         return [_checked(info, feeds[info.name], lengths) for info in self.inputs]
 
 
+def _adopted_dtype(info: TensorInfo, feed: Any) -> np.dtype[Any] | None:
+    """A Python number has no dtype of its own, so as in NumPy it takes one that can hold it."""
+    kinds = {int: "iuf", float: "f"}.get(type(feed), "")
+    return info.dtype if info.dtype is not None and info.dtype.kind in kinds else None
+
+
 def _checked(info: TensorInfo, feed: Any, lengths: dict[str, tuple[int, str]]) -> Array:
+    if isinstance(feed, np.ndarray) and hasattr(feed, "mask"):
+        raise UnsupportedError(f"input {info.name!r} is a masked array; pass a plain array")
     try:
-        array = np.asarray(feed)
-    except (ValueError, TypeError) as error:
-        raise InputError(f"input {info.name!r} is not an array: {error}") from None
+        array = np.asarray(feed, _adopted_dtype(info, feed))
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InputError(f"input {info.name!r} cannot become an array: {error}") from None
     if info.dtype is not None and array.dtype.newbyteorder("=") != info.dtype:
         raise InputError(
             f"input {info.name!r} has dtype {array.dtype}, but the model takes {info.dtype}."

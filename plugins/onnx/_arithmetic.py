@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from treadle import UnsupportedError, ops
 from treadle.ir import DType, Op, Value
 from treadle.ops import elementwise
@@ -49,8 +51,12 @@ def _cast(node: OnnxNode) -> Value:
 
 def _clip(node: OnnxNode) -> Value:
     result = node[0]
-    for op, position, name in ((Op.MAX, 1, "min"), (Op.MIN, 2, "max")):
-        if (limit := node.optional(position) or node.attribute(name, None)) is not None:
+    # An absent limit is the last finite number, so infinities are clipped all the same.
+    dtype = result.dtype.numpy if node.opset >= 11 else np.dtype(np.float32)
+    largest = float(np.finfo(dtype).max) if dtype.kind == "f" else None
+    for op, position, name, sign in ((Op.MAX, 1, "min", -1), (Op.MIN, 2, "max", 1)):
+        default = None if largest is None else sign * largest
+        if (limit := node.optional(position) or node.attribute(name, default)) is not None:
             result = elementwise(op, result, limit)
     return result
 

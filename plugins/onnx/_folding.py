@@ -1,7 +1,7 @@
 """Fold a model's shape arithmetic, so that a Reshape sees extents and not a tensor."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,7 +58,8 @@ class Folder:
     Where no symbolic rule applies, the sizes involved are specialised and NumPy takes over.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, weights: Mapping[str, Array]) -> None:
+        self._weights = weights
         self._arrays: dict[Value, Array] = {}
 
     def extents(self, value: Value) -> list[Index]:
@@ -78,6 +79,8 @@ class Folder:
 
     def _evaluate(self, node: Node, operands: list[Array]) -> Sequence[Array]:
         if isinstance(node, Input):
+            if node.fixed:
+                return [self._weights[node.label]]
             raise UnsupportedError(f"a shape depends on the values in {node.label!r}")
         shape = tuple(map(specialise, node.types[0].shape))
         if isinstance(node, Iota):

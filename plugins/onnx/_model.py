@@ -33,7 +33,7 @@ class OnnxModel(ImportedModel):
     steps: Sequence[Step]
 
     def build(self, inputs: Mapping[str, Value]) -> tuple[dict[str, Value], dict[str, Value]]:
-        values, fixed, folder = dict(inputs), {}, Folder()
+        values, fixed, folder = dict(inputs), {}, Folder(self.weights)
 
         def value(name: str) -> Value:
             if name not in values:
@@ -60,7 +60,7 @@ class OnnxModel(ImportedModel):
                     raise UnsupportedError(f"only {len(results)} of its outputs are supported")
             except (InputError, UnsupportedError, ModelError) as error:
                 raise type(error)(f"{place}: {error}") from None
-            except (IRError, TypeError, ValueError, IndexError) as error:
+            except (IRError, AttributeError, TypeError, ValueError, IndexError) as error:
                 raise ModelError(f"{place} is malformed: {error}") from error
             values.update(zip(step.outputs, results, strict=False))
         return {info.name: value(info.name) for info in self.outputs}, fixed

@@ -15,6 +15,8 @@ from treadle.pipeline import TensorInfo
 from treadle.plugins.onnx._model import OnnxModel, Step
 
 _OLDEST_OPSET = 9
+_UNNAMED = ("", "?", "-1", "None")  # what exporters call any open axis: two need not be equal
+_LFS_POINTER = b"version https://git-lfs"
 _CONSTANT_TYPES = {
     "value_float": np.float32,
     "value_floats": np.float32,
@@ -28,9 +30,7 @@ def read_model(
 ) -> OnnxModel:
     origin = str(source) if isinstance(source, Path) else "the model"
     try:
-        return _read(
-            onnx.load(source, "protobuf") if isinstance(source, Path) else source, converters
-        )
+        return _read(_parse(source) if isinstance(source, Path) else source, converters)
     except ModelError as error:
         raise ModelError(f"{origin} is damaged or is not an ONNX model: {error}") from None
     except TreadleError:
@@ -41,6 +41,13 @@ def read_model(
         ) from None
     except Exception as error:  # protobuf, onnx and NumPy each have their own for bad bytes
         raise ModelError(f"{origin} is damaged or is not an ONNX model: {error}") from None
+
+
+def _parse(path: Path) -> onnx.ModelProto:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ModelError("it is a Git LFS pointer. Fetch the model with 'git lfs pull'.")
+    return onnx.load(path, "protobuf")
 
 
 def _read(model: onnx.ModelProto, converters: Mapping[str, Callable[..., Any]]) -> OnnxModel:
@@ -60,6 +67,8 @@ def _read(model: onnx.ModelProto, converters: Mapping[str, Callable[..., Any]]) 
             " onnx.version_converter can change it."
         )
     _require_ops(graph, converters)
+    for sparse in graph.sparse_initializer:
+        raise UnsupportedError(f"{sparse.values.name!r} is a sparse tensor, which is not supported")
     arrays = {tensor.name: _array(tensor) for tensor in graph.initializer}
     inputs = tuple(_describe(info) for info in graph.input if info.name not in arrays)
     defined, steps = {"", *arrays, *(info.name for info in inputs)}, []
@@ -145,7 +154,9 @@ def _describe(info: onnx.ValueInfoProto) -> TensorInfo:
     shape = tuple(
         dim.dim_value
         if dim.HasField("dim_value") and dim.dim_value >= 0
-        else dim.dim_param.strip("?") or None
+        else None
+        if dim.dim_param in _UNNAMED
+        else dim.dim_param
         for dim in tensor.shape.dim
     )
     dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else None

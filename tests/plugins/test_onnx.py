@@ -163,3 +163,80 @@ def test_external_data_is_read_and_missed(tmp_path, model):
     (tmp_path / "weights").unlink()
     with pytest.raises(ModelError, match="weights"):
         treadle.load(tmp_path / "m.onnx")
+
+
+def test_a_git_lfs_pointer_is_told_its_fix(tmp_path):
+    (tmp_path / "m.onnx").write_text("version https://git-lfs.github.com/spec/v1\nsize 9\n")
+    with pytest.raises(ModelError, match="git lfs pull"):
+        treadle.load(tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("m" * 300 + ".onnx", "cannot read"), ("m.**x", "there is no file")]
+)
+def test_an_impossible_path_is_a_model_error(tmp_path, name, message):
+    with pytest.raises(ModelError, match=message):
+        treadle.load(tmp_path / name)
+
+
+def only_output(model, **given):
+    (output,) = treadle.load(model, backend="reference").run(given).values()
+    return output
+
+
+@pytest.mark.parametrize("opset", [9, 13])
+def test_clip_without_a_limit_still_clips_infinities(opset):
+    b = Builder(opset)
+    x = b.input("x", [3])
+    model = b.model(b.Clip(x, min=0.0) if opset < 11 else b.Clip(x, 0.0))
+    got = only_output(model, x=np.float32([-np.inf, np.nan, np.inf]))
+    np.testing.assert_array_equal(got, [0, np.nan, np.finfo(np.float32).max])
+
+
+def test_a_shape_may_come_from_a_large_constant():
+    b = Builder()
+    model = b.model(b.Reshape(b.input("x", [6]), b.Gather(np.arange(100), np.array([3, 2]))))
+    np.testing.assert_array_equal(only_output(model, x=normal(6)), normal(6).reshape(3, 2))
+
+
+@pytest.mark.parametrize("label", ["?", "-1", "None"])
+def test_axes_with_a_placeholder_for_a_name_may_differ(label):
+    b = Builder()
+    model = b.model(b.Neg(b.input("x", [label, label])))
+    np.testing.assert_array_equal(only_output(model, x=normal(2, 3)), -normal(2, 3))
+
+
+def test_an_attribute_of_the_wrong_type_names_its_node():
+    b = Builder()
+    with pytest.raises(ModelError, match="ConstantOfShape node 'n0' is malformed"):
+        only_output(b.model(b.ConstantOfShape(np.array([2]), value=1.0)))
+
+
+def test_a_sparse_initializer_is_unsupported_and_not_damage():
+    b = Builder()
+    model = b.model(b.Neg("table"))
+    model.graph.sparse_initializer.add().values.name = "table"
+    with pytest.raises(UnsupportedError, match="'table' is a sparse tensor"):
+        treadle.load(model)
+
+
+def test_outputs_may_be_named_by_an_iterator(model):
+    assert list(model.run(feeds(1, 4), outputs=iter(["states"]))) == ["states"]
+    with pytest.raises(InputError, match="a list of names, not 0"):
+        model.run(feeds(1, 4), outputs=0)
+
+
+def test_a_masked_array_is_refused(model):
+    given = feeds(1, 4) | {"input_ids": np.ma.masked_all((1, 4), int)}
+    with pytest.raises(UnsupportedError, match="'input_ids' is a masked array"):
+        model.run(given)
+
+
+def test_a_python_number_takes_the_dtype_of_its_input():
+    b = Builder()
+    model = b.model(b.Mul(b.input("k", []), b.Cast(b.input("n", [], np.uint8), to=1)))
+    assert only_output(model, k=0.5, n=3) == 1.5
+    with pytest.raises(InputError, match=r"'n'.*300"):
+        only_output(model, k=0.5, n=300)
+    with pytest.raises(InputError, match="'n' has dtype float64"):
+        only_output(model, k=0.5, n=2.5)
