@@ -15,27 +15,31 @@ from treadle._errors import BackendError, TreadleError
 from treadle.array import jit
 from treadle.cli._inventory import json_flag
 from treadle.pipeline._registry import registry
+from treadle.runtime._selection import select_device
 
 _SECONDS = 120
 
 
 @click.command()
-@click.option("--backend", help="Check only this backend, and fail unless it works.")
+@click.option("--backend", help="Check only this backend or device, and fail unless it works.")
 @json_flag
 def doctor(backend: str | None, as_json: bool) -> None:
     """Say which backends work, and how to fix those that do not.
 
     It fails if the backend that a program would get by default does not work.
     """
-    needed = (backend or os.environ.get("TREADLE_BACKEND") or "cpu").partition(":")[0]
-    chosen = (
-        [registry().find("backend", needed, BackendError)]
-        if backend
-        else registry().entries["backend"]
-    )
-    rows = []
-    for entry in chosen:
-        for row in _examine_apart(entry.name, entry.qualified):
+    needed = backend or os.environ.get("TREADLE_BACKEND") or "cpu"
+    name, _, selector = needed.partition(":")
+    if needed != "gpu":
+        entry = registry().find("backend", name, BackendError)
+        needed = needed if selector else entry.qualified
+    everything = [] if backend else [entry.qualified for entry in registry().entries["backend"]]
+    rows, works = [], False
+    for choice in dict.fromkeys([*everything, needed]):
+        for row in _examine_apart(choice):
+            works |= row["works"] and choice == needed
+            if row in rows:
+                continue
             rows.append(row)
             if not as_json:
                 verdict = (
@@ -46,14 +50,18 @@ def doctor(backend: str | None, as_json: bool) -> None:
                 click.echo(f"{row['device']:<18} {verdict}  {row['detail']}")
     if as_json:
         click.echo(json.dumps(rows, indent=2))
-    if not any(row["works"] and needed in (row["backend"], "gpu") for row in rows):
+    if not works:
         raise SystemExit(1)
 
 
-def _examine_apart(name: str, qualified: str) -> list[dict[str, Any]]:
+def _backend_name(choice: str) -> str:
+    return choice.partition(":")[0].rpartition("/")[2]
+
+
+def _examine_apart(choice: str) -> list[dict[str, Any]]:
     """In a process of its own, which a bad driver may crash, and with an empty cache."""
     with tempfile.TemporaryDirectory(prefix="treadle-") as folder:
-        command = [sys.executable, "-P", "-m", __name__, qualified]
+        command = [sys.executable, "-P", "-m", __name__, choice]
         environment = {**os.environ, "TREADLE_CACHE_DIR": folder}
         try:
             done = subprocess.run(
@@ -65,6 +73,7 @@ def _examine_apart(name: str, qualified: str) -> list[dict[str, Any]]:
             if done.returncode == 0:
                 return list(json.loads(done.stdout.splitlines()[-1]))
             problem = f"it crashed with status {done.returncode}: {done.stderr.strip()[-300:]}"
+    name = _backend_name(choice)
     return [{"backend": name, "device": name, "works": False, "detail": problem}]
 
 
@@ -72,21 +81,27 @@ def _probe(x: Any) -> Any:
     return (x * x).sum(-1)
 
 
-def _examine(qualified: str) -> Iterator[tuple[str, bool, str]]:
-    backend = registry().find("backend", qualified).item
+def _examine(choice: str) -> Iterator[tuple[str, bool, str]]:
+    """A verdict on each device of a backend, or on the one that `gpu` or `name:device` picks."""
     x = np.arange(600, dtype=np.float32).reshape(2, 300) % 7
     try:
-        devices = backend.devices()
+        if choice == "gpu" or ":" in choice:
+            devices = {choice: select_device(choice)}
+            devices[choice].require_hardware()
+        else:
+            found = registry().find("backend", choice).item.devices()
+            devices = {f"{choice}:{number}": device for number, device in enumerate(found)}
     except TreadleError as error:
         try:
-            built = bool(jit(_probe, backend=qualified).lower(x).kernels[0].binary)
+            built = bool(jit(_probe, backend=choice).lower(x).kernels[0].binary)
         except TreadleError:
             built = False
-        yield backend.name, False, f"{error}{' Building kernels works.' * built}"
+        name = choice if ":" in choice else _backend_name(choice)
+        yield name, False, f"{error}{' Building kernels works.' * built}"
         return
-    for number, device in enumerate(devices):
+    for backend, device in devices.items():
         try:
-            right = np.array_equal(jit(_probe, backend=f"{qualified}:{number}")(x), _probe(x))
+            right = np.array_equal(jit(_probe, backend=backend)(x), _probe(x))
             yield (
                 device.name,
                 right,
@@ -97,6 +112,6 @@ def _examine(qualified: str) -> Iterator[tuple[str, bool, str]]:
 
 
 if __name__ == "__main__":
-    name = sys.argv[1].rpartition("/")[2]
+    name = _backend_name(sys.argv[1])
     keys = ("backend", "device", "works", "detail")
     print(json.dumps([dict(zip(keys, (name, *row), strict=True)) for row in _examine(sys.argv[1])]))

@@ -1,6 +1,6 @@
 """A program named on the command line, and the inputs that its flags give it."""
 
-import ast
+import contextlib
 import importlib.util
 import inspect
 import sys
@@ -41,7 +41,7 @@ def open_program(name: str, **options: Any) -> Program:
     compiled = (
         function._with_options(given) if isinstance(function, Function) else jit(function, **given)
     )
-    signature = inspect.signature(function)
+    signature = compiled._signature
     named = [
         p for p in signature.parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
     ]
@@ -123,17 +123,21 @@ def read_feeds(program: Program, inputs: Sequence[str], shapes: Sequence[str]) -
 
 
 def _read(text: str) -> Any:
-    try:
-        if type(number := ast.literal_eval(text)) in (bool, int, float):
-            return number
-    except (ValueError, SyntaxError):
-        pass  # not a number, so a path
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(text)
     try:
         with open(text, "rb") as file:
+            if file.peek(2).startswith(b"PK"):
+                raise InputError(f"{text} is an archive; save each input by itself, with np.save")
             return np.lib.format.read_array(file, allow_pickle=False)
     except OSError as error:
         raise InputError(f"cannot read {text}: {error.strerror}") from None
-    except (ValueError, EOFError) as error:
+    except InputError:
+        raise
+    except (ValueError, EOFError, MemoryError) as error:
         raise InputError(f"{text} is damaged or is not a .npy file: {error}") from None
 
 

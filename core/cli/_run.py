@@ -63,15 +63,16 @@ def _summarise(array: Array) -> dict[str, Any]:
     finite = (
         array[np.isfinite(array)].astype(np.float64) if array.dtype.kind in "biuf" else np.zeros(0)
     )
-    figures = {
-        name: float(getattr(finite, name)()) if finite.size else None
-        for name in ("min", "mean", "max")
-    }
+    figures: dict[str, float | None] = dict.fromkeys(("min", "mean", "max"))
+    if finite.size:
+        low, high = float(finite.min()), float(finite.max())
+        scale = 2.0**-64 if max(-low, high) > 1e280 else 1.0  # JSON has no word for an overflow
+        figures = {"min": low, "mean": float((finite * scale).mean()) / scale, "max": high}
     return {
         "dtype": str(array.dtype),
         "shape": array.shape,
         **figures,
-        "not_finite": array.size - finite.size,
+        "not_finite": array.size - finite.size if array.dtype.kind == "f" else 0,
     }
 
 

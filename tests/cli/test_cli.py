@@ -22,6 +22,8 @@ def scale(x, k=2.0):
 
 def sort(x):
     return np.sort(x)
+
+largest = max
 """
 
 
@@ -32,6 +34,7 @@ def files(tmp_path, monkeypatch):
     b = Builder()
     onnx.save(b.model(b.Relu(b.input("pixels", ["n", 3]), output="file")), "m.onnx")
     np.save("x.npy", normal(2, 3))
+    np.savez("x.npz", pixels=normal(2, 3))
     (tmp_path / "program.py").write_text(PROGRAM)
 
 
@@ -66,6 +69,10 @@ def test_run_calls_a_function_and_its_flags_beat_the_decorators():
         ("run m.onnx --shape pixels=a", "whole numbers"),
         ("run m.onnx --input pixels=y.npy", "cannot read y.npy"),
         ("run m.onnx --input pixels=m.onnx", "not a .npy file"),
+        ("run m.onnx --input pixels=x.npz", "x.npz is an archive"),
+        ("run m.onnx --input pixels={[]:1}", "cannot read {[]:1}"),
+        ("run program.py:largest", "TypeError: max"),
+        ("run m.onnx --backend CPU", "Did you mean 'cpu'?"),
         ("run m.onnx --backend cpus", "Did you mean 'cpu'?"),
         ("run m.onnx --pipeline defualt", "Did you mean 'default'?"),
         ("run m.onnx --output absent/out.npz", "no such folder"),
@@ -80,6 +87,20 @@ def test_an_error_is_its_message_alone(line, message):
     assert result.stderr.startswith("error: ")
     assert message in result.stderr
     assert result.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize(("text", "number"), [("0.5", 0.5), ("3", 3), ("-inf", -np.inf)])
+def test_run_gives_a_model_a_number(text, number):
+    b = Builder()
+    onnx.save(b.model(b.Neg(b.input("k", []), output="y")), "k.onnx")
+    treadle(f"run k.onnx --input k={text} --output out.npz")
+    assert np.load("out.npz")["y"] == -number
+
+
+def test_a_summary_of_huge_values_does_not_overflow():
+    np.save("huge.npy", np.full(4, 1e308))
+    result = treadle("run program.py:scale --backend cpu --input x=huge.npy --input k=1.0 --json")
+    assert json.loads(result.stdout)["outputs"]["output_0"]["mean"] == 1e308
 
 
 def test_plugins_lists_passes_with_options_and_owner():
@@ -104,6 +125,25 @@ def test_doctor_proves_a_backend_or_gives_the_fix(monkeypatch):
     result = treadle("doctor --backend cpu")
     assert result.exit_code == 1
     assert "Install GCC or Clang" in result.stdout
+
+
+def test_doctor_checks_the_very_device_that_is_named():
+    assert treadle("doctor --backend cpu:0").exit_code == 0
+    result = treadle("doctor --backend cpu:7")
+    assert result.exit_code == 1
+    assert "has no device '7'" in result.stdout
+
+
+def test_doctor_takes_gpu_as_a_backend():
+    result = treadle("doctor --backend gpu --json")
+    (row,) = json.loads(result.stdout)
+    assert result.exit_code == (0 if row["works"] else 1)
+    assert row["works"] or "no GPU is available" in row["detail"]
+
+
+def test_doctor_names_an_unknown_default_backend(monkeypatch):
+    monkeypatch.setenv("TREADLE_BACKEND", "cdua")
+    assert "Did you mean 'cuda'?" in treadle("doctor").stderr
 
 
 @pytest.mark.backend("opencl")
