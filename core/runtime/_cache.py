@@ -17,7 +17,9 @@ _ENTRY = re.compile(r"[0-9a-f]{64}\.treadle(\.\w+)?")  # the suffix marks a writ
 
 def cache_directory() -> Path:
     chosen = os.environ.get("TREADLE_CACHE_DIR")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("treadle")
+    if not chosen:
+        return platformdirs.user_cache_path("treadle")
+    return Path(os.path.expanduser(chosen))  # unlike Path's, it leaves an unknown ~user as it is
 
 
 def _checksum(key: str, payload: bytes) -> bytes:

@@ -96,3 +96,10 @@ def test_an_unusable_folder_warns_and_the_program_runs(cache):
     cache.write_text("a file")
     with pytest.warns(UserWarning, match="cannot write its cache"):
         assert treadle.jit(lambda x: x * 19.25)(np.float32(2)) == 38.5
+
+
+def test_a_cache_folder_may_start_with_a_tilde_that_names_no_user(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TREADLE_CACHE_DIR", "~no-such-user")
+    assert treadle.runtime.cached("0" * 64, lambda: b"kept") == b"kept"
+    assert len(list((tmp_path / "~no-such-user").iterdir())) == 1
