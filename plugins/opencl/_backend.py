@@ -41,17 +41,27 @@ def _working_devices() -> list[Device]:
         platforms = []
     for platform in platforms:
         try:
-            for device in map(OpenCLDevice, platform.get_devices()):
+            handles = platform.get_devices()
+        except cl.Error as error:
+            problems.append(_problem(platform.name, error))
+            continue
+        for handle in handles:
+            try:
+                device = OpenCLDevice(handle)
                 # Some drivers list a device on which every build fails.
                 cached(
                     digest((_PROBE, device.toolchain())), functools.partial(device.build, _PROBE)
                 )
                 working.append(device)
-        except (cl.Error, BackendError) as error:
-            problems.append(f"\n  {platform.name}: {' '.join(str(error).split())[:300]}")
+            except (cl.Error, BackendError) as error:
+                problems.append(_problem(platform.name, error))
     if not working:
         raise BackendError(f"no OpenCL device works. {_FIX}{''.join(problems)}")
     working.sort(key=lambda device: device.on_cpu)
     for number, device in enumerate(working):
         device.name = f"opencl:{number}"
     return list(working)
+
+
+def _problem(platform: str, error: Exception) -> str:
+    return f"\n  {platform}: {' '.join(str(error).split())[:300]}"
