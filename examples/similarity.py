@@ -32,7 +32,8 @@ def locate(model: str) -> tuple[Path, Path]:
     """The ONNX file and the tokenizer, from a folder, a file, or a name on Hugging Face."""
     path = Path(model).expanduser()
     if path.exists():
-        folders = [path] if path.is_dir() else [path.parent, path.absolute().parent.parent]
+        home = path if path.is_dir() else path.parent
+        folders = [home, home.resolve().parent]  # the model is often in an onnx folder
         graphs = [path] if path.is_file() else [path / "onnx/model.onnx", path / "model.onnx"]
         graph = next((file for file in graphs if file.is_file()), graphs[-1])
         for folder in folders:
@@ -78,6 +79,8 @@ def main() -> None:
     graph, tokenizer = locate(options.model)
     feeds = tokenise(tokenizer, options.sentences)
     model = treadle.load(graph, backend=options.backend)
+    if others := [info.name for info in model.inputs if info.name not in feeds]:
+        sys.exit(f"error: {graph} is not a sentence encoder: it takes {', '.join(others)}")
     states, *_ = model.run({info.name: feeds[info.name] for info in model.inputs}).values()
     scores = treadle.jit(similarities, backend=options.backend)(states, feeds["attention_mask"])
 
