@@ -13,6 +13,7 @@ from treadle._errors import (
 )
 from treadle._model import Model, load
 from treadle.array import jit
+from treadle.array._custom import intrinsic, kernel, op, reduce, scan
 from treadle.runtime._selection import devices
 
 __all__ = [
@@ -27,6 +28,11 @@ __all__ = [
     "TreadleError",
     "UnsupportedError",
     "devices",
+    "intrinsic",
     "jit",
+    "kernel",
     "load",
+    "op",
+    "reduce",
+    "scan",
 ]

@@ -1,10 +1,11 @@
-"""Schedulers that hand a test's own kernel or steps to the pipeline."""
+"""What several tests write by hand: a scheduler for their own kernels, and an intrinsic."""
 
 import attrs
+import numpy as np
 
+import treadle
 from treadle.ir import KernelBuilder
 from treadle.pipeline import Scheduler
-from treadle.schedule import Schedule
 
 
 @attrs.frozen
@@ -23,13 +24,9 @@ class Written(Scheduler):
         yield [builder.finish()]
 
 
-@attrs.frozen
-class Stepped(Scheduler):
-    name = "stepped"
-    steps: tuple
-
-    def refusal(self, group, traits):
-        return "it holds a composite" if group.composites else None
-
-    def candidates(self, group, traits):
-        yield Schedule(group).apply(*self.steps)
+@treadle.intrinsic(lambda a, b: (a * b).sum(), np.ones(8, np.float32), np.ones(8, np.float32))
+def dot8(k, a, b):
+    y = k.output(a.dtype, ())
+    pairs = [k.load(a[i]) * k.load(b[i]) + k.load(a[i + 4]) * k.load(b[i + 4]) for i in range(4)]
+    k.store(y[()], (pairs[0] + pairs[1]) + (pairs[2] + pairs[3]))
+    return y

@@ -6,13 +6,13 @@ import functools
 import inspect
 import operator
 import types
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, overload
 
 import attrs
 import numpy as np
 
-from treadle._errors import InputError, UnsupportedError, near_match
+from treadle._errors import InputError, ScheduleError, UnsupportedError, near_match
 from treadle.array._nesting import put_together, take_apart
 from treadle.array._purity import Watch, is_immutable
 from treadle.array._trace import Known, RuntimeFloat, StandIn, SymbolicInt, Trace, on_host
@@ -25,6 +25,8 @@ from treadle.runtime._dynamic import Dynamic, check_dynamic, dynamic_places
 from treadle.runtime._executable import Weights
 from treadle.runtime._lowered import Lowered
 from treadle.runtime._variants import Pattern, Place, Shapes, Variants, trace_shapes
+from treadle.schedule import Group, Schedule, Step
+from treadle.schedule._whole import as_one_group
 
 _ARRAY, _FLOAT, _OPAQUE = "array", "float", "opaque"
 _GRAPHS_KEPT = 64
@@ -93,12 +95,13 @@ class Function:
         options: Mapping[str, Any],
         dynamic: Dynamic,
         static: Collection[str],
+        steps: tuple[Step, ...] | None = None,
     ) -> None:
         if not callable(function):
             raise InputError(f"jit takes a function, not {function!r}; pass options by keyword")
         functools.update_wrapper(self, function, updated=())
         self._traceable, self._dynamic = function, dynamic
-        self._options = options
+        self._options, self._steps = options, steps
         self._compiler = functools.cache(functools.partial(Compiler, **options))
         self._signature = _signature(function)
         self._static = frozenset([static] if isinstance(static, str) else static)
@@ -112,7 +115,8 @@ class Function:
         self._graphs: dict[str, Runnable] = {}
 
     def _with_options(self, options: Mapping[str, Any]) -> Function:
-        return Function(self._traceable, {**self._options, **options}, self._dynamic, self._static)
+        chosen = {**self._options, **options}
+        return Function(self._traceable, chosen, self._dynamic, self._static, self._steps)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -151,12 +155,31 @@ class Function:
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
         """The code that these arguments would get, without building or running it."""
+        return self._compiler().lower(self._request(args, kwargs))
+
+    def schedule(self, /, *args: Any, **kwargs: Any) -> Schedule:
+        """The loop nests for these arguments, with no steps beside those that it was given."""
+        plain = Function(self._traceable, self._options, self._dynamic, self._static)
+        _, node = as_one_group(plain._request(args, kwargs).graph, ())
+        return Schedule(Group(node.body)).apply(*self._steps or ())
+
+    def with_schedule(self, schedule: Schedule | Iterable[Step]) -> Function:
+        """The function under these steps, in place of graph passes and schedulers."""
+        if isinstance(schedule, Schedule):
+            schedule.lower()  # some steps prove illegal only beside the others
+            schedule = schedule.steps
+        listed = tuple(schedule) if isinstance(schedule, Iterable) else (schedule,)
+        if not all(isinstance(step, Step) for step in listed):
+            raise ScheduleError("with_schedule takes a Schedule or steps; load_steps reads a file")
+        # Steps that suit constant extents need not suit symbolic ones.
+        dynamic = False if self._dynamic is None else self._dynamic
+        return Function(self._traceable, self._options, dynamic, self._static, listed)
+
+    def _request(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Request:
         if (arguments := self._sort(args, kwargs)) is None:
-            raise UnsupportedError("lower cannot be called on traced values")
+            raise UnsupportedError("lower and schedule cannot be called on traced values")
         traced, pattern = self._trace(arguments, self._symbols(arguments, Variants()))
-        return self._compiler().lower(
-            traced.request(arguments, pattern.match(arguments.shapes) or ())
-        )
+        return traced.request(arguments, pattern.match(arguments.shapes) or ())
 
     def _compile(self, request: Request) -> Runnable:
         key = digest(request.graph)
@@ -236,6 +259,8 @@ class Function:
                 trace.value(leaf) for leaf, r in zip(returned, results, strict=True) if r is None
             )
             graph = Graph((*inputs, *(value for value, _ in trace._hidden)), outputs, sizes)
+            if self._steps is not None and outputs:
+                graph, _ = as_one_group(graph, self._steps)
             return _Traced(graph, [fetch for _, fetch in trace._hidden], outline, results)
 
         return trace_shapes(arguments.shapes, symbols, attempt)

@@ -2,6 +2,7 @@
 
 import builtins
 import dis
+import enum
 import math
 import types
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ _PURE_BUILTINS = frozenset(
     " reversed round slice sorted str sum tuple zip".split()
 )
 _READS_FILES = frozenset("load loadtxt genfromtxt fromfile fromregex memmap datetime64".split())
+_BUILDERS = ("treadle.ir.", "treadle.ops.", "treadle.array._custom")
 _UNTRACKABLE = frozenset(("IMPORT_NAME", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"))
 
 
@@ -37,6 +39,8 @@ def is_immutable(value: object) -> bool:
         return True
     if isinstance(value, np.number | np.bool_ | np.dtype):
         return True
+    if _is_ours(value):
+        return True
     if isinstance(value, np.ufunc):
         return value.types != ["O" * value.nin + "->" + "O" * value.nout]  # not np.frompyfunc
     if not callable(value) or not isinstance(name := getattr(value, "__name__", None), str):
@@ -46,6 +50,14 @@ def is_immutable(value: object) -> bool:
     return vars(math).get(name) is value or (
         vars(np).get(name) is value and name not in _READS_FILES
     )
+
+
+def _is_ours(value: object) -> bool:
+    """Whether it is one of Treadle's means to build IR, none of which reads any state."""
+    if isinstance(value, enum.Enum):
+        value = type(value)
+    is_code = isinstance(value, type | types.FunctionType)
+    return is_code and (value.__module__ or "").startswith(_BUILDERS)
 
 
 @attrs.define

@@ -1,5 +1,6 @@
-"""NumPy's reductions."""
+"""NumPy's reductions and scans."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -7,14 +8,20 @@ import numpy as np
 
 from treadle import ops
 from treadle._errors import InputError, UnsupportedError
-from treadle.array._trace import Trace, as_index
-from treadle.ir import DType, Op, Value, is_equal, maximum, product
+from treadle.array._trace import Trace
+from treadle.array._ufuncs import BOOLEAN
+from treadle.ir import DType, Op, Reducer, Value, is_equal
+
+_FOLDS: dict[np.ufunc, Op | None] = {
+    **{np.add: Op.ADD, np.multiply: Op.MUL, np.minimum: Op.MIN, np.maximum: Op.MAX},
+    **{np.logical_and: Op.AND, np.logical_or: Op.OR, np.logaddexp: None},
+}
 
 
-def _axes(value: Value, axis: Any) -> tuple[int, ...]:
+def chosen_axes(value: Value, axis: Any) -> tuple[int, ...]:
     rank = len(value.shape)
     listed = range(rank) if axis is None else axis if isinstance(axis, tuple) else [axis]
-    return ops.normalise_axes([int(entry) for entry in listed], rank)
+    return ops.normalise_axes([operator.index(entry) for entry in listed], rank)
 
 
 def _require_elements(value: Value, axes: tuple[int, ...], name: str) -> None:
@@ -22,34 +29,13 @@ def _require_elements(value: Value, axes: tuple[int, ...], name: str) -> None:
         raise InputError(f"{name} of an empty axis has no value")
 
 
-def _accumulation(op: Op) -> Callable[..., Value]:
-    def convert(
-        trace: Trace, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
-    ) -> Value:
-        value = trace.value(a, dtype or np.zeros(0, trace.dtype(a)).sum().dtype)
-        boolean = {Op.ADD: Op.OR, Op.MUL: Op.AND}[op]
-        fold = ops.Fold(boolean if value.dtype is DType.BOOL else op)
-        return ops.reduce(fold, value, _axes(value, axis), keepdims)
-
-    return convert
-
-
-def _truth(op: Op) -> Callable[..., Value]:
-    def convert(trace: Trace, a: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
-        value = trace.value(a, np.bool_)
-        return ops.reduce(ops.Fold(op), value, _axes(value, axis), keepdims)
-
-    return convert
-
-
-def _extreme(reducer: ops.Fold | ops.ArgExtreme) -> Callable[..., Value]:
+def _position(op: Op) -> Callable[..., Value]:
     def convert(trace: Trace, a: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
         value = trace.value(a)
-        axes = _axes(value, axis)
-        _require_elements(value, axes, str(reducer))
+        axes = chosen_axes(value, axis if axis is None else operator.index(axis))
+        _require_elements(value, axes, f"arg{op.text}")
         ordered = ops.cast(value, DType.UINT8) if value.dtype is DType.BOOL else value
-        result = ops.reduce(reducer, ordered, axes, keepdims)
-        return ops.cast(result, value.dtype) if isinstance(reducer, ops.Fold) else result
+        return ops.reduce(ops.ArgExtreme(op), ordered, axes, keepdims)
 
     return convert
 
@@ -65,7 +51,7 @@ def _mean(
     trace: Trace, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
 ) -> Value:
     value = _floats(trace, a, dtype)
-    return ops.mean(value, _axes(value, axis), keepdims)
+    return ops.mean(value, chosen_axes(value, axis), keepdims)
 
 
 def _variance(root: bool) -> Callable[..., Value]:
@@ -79,27 +65,60 @@ def _variance(root: bool) -> Callable[..., Value]:
         keepdims: bool = False,
     ) -> Value:
         value = _floats(trace, a, dtype)
-        axes = _axes(value, axis)
-        centred = ops.elementwise(Op.SUB, value, ops.mean(value, axes, keepdims=True))
-        total = ops.reduce(
-            ops.Fold(Op.ADD), ops.elementwise(Op.MUL, centred, centred), axes, keepdims
-        )
-        count = maximum(product(value.shape[k] for k in axes) - as_index(ddof), 0)
-        variance = ops.elementwise(Op.DIV, total, ops.cast(ops.size_value(count), value.dtype))
+        variance = ops.variance(value, chosen_axes(value, axis), keepdims, operator.index(ddof))
         return ops.elementwise(Op.SQRT, variance) if root else variance
 
     return convert
 
 
+def _folded(trace: Trace, ufunc: np.ufunc, array: Any, dtype: Any) -> tuple[Reducer, Value]:
+    """The reducer for a ufunc, and the operand in the dtype that NumPy would accumulate in."""
+    try:
+        kind = ufunc.reduce(np.zeros(1, trace.dtype(array)), dtype=dtype).dtype
+    except TypeError as error:
+        raise InputError(str(error)) from None
+    value, op = trace.value(array, kind), _FOLDS[ufunc]
+    if op is None:
+        return ops.LogSumExp(), value
+    return ops.Fold(BOOLEAN.get(op, op) if value.dtype is DType.BOOL else op), value
+
+
+def _reduce(ufunc: np.ufunc, default_axis: int | None) -> Callable[..., Value]:
+    def convert(
+        trace: Trace, a: Any, axis: Any = default_axis, dtype: Any = None, *, keepdims: bool = False
+    ) -> Value:
+        reducer, value = _folded(trace, ufunc, a, dtype)
+        axes = chosen_axes(value, axis)
+        if ufunc.identity is None:
+            _require_elements(value, axes, ufunc.__name__)
+        return ops.reduce(reducer, value, axes, keepdims)
+
+    return convert
+
+
+def _accumulate(ufunc: np.ufunc, default_axis: int | None) -> Callable[..., Value]:
+    def convert(trace: Trace, a: Any, axis: Any = default_axis, dtype: Any = None) -> Value:
+        reducer, value = _folded(trace, ufunc, a, dtype)
+        if axis is None or not value.shape:
+            value = ops.reshape(value, [-1])
+        return ops.scan(reducer, value, operator.index(axis or 0))
+
+    return convert
+
+
 CONVERTERS: dict[str, Callable[..., Any]] = {
-    "sum": _accumulation(Op.ADD),
-    "prod": _accumulation(Op.MUL),
-    "any": _truth(Op.OR),
-    "all": _truth(Op.AND),
-    **dict.fromkeys(("min", "amin"), _extreme(ops.Fold(Op.MIN))),
-    **dict.fromkeys(("max", "amax"), _extreme(ops.Fold(Op.MAX))),
-    "argmin": _extreme(ops.ArgExtreme(Op.MIN)),
-    "argmax": _extreme(ops.ArgExtreme(Op.MAX)),
+    **{f"{ufunc.__name__}.reduce": _reduce(ufunc, 0) for ufunc in _FOLDS},
+    **{f"{ufunc.__name__}.accumulate": _accumulate(ufunc, 0) for ufunc in _FOLDS},
+    "sum": _reduce(np.add, None),
+    "prod": _reduce(np.multiply, None),
+    "any": _reduce(np.logical_or, None),
+    "all": _reduce(np.logical_and, None),
+    **dict.fromkeys(("min", "amin"), _reduce(np.minimum, None)),
+    **dict.fromkeys(("max", "amax"), _reduce(np.maximum, None)),
+    "cumsum": _accumulate(np.add, None),
+    "cumprod": _accumulate(np.multiply, None),
+    "argmin": _position(Op.MIN),
+    "argmax": _position(Op.MAX),
     "mean": _mean,
     "var": _variance(root=False),
     "std": _variance(root=True),

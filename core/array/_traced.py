@@ -16,8 +16,8 @@ from treadle.array._trace import StandIn, Trace, from_index
 from treadle.ir import DType, Value, View, specialise
 
 _METHODS = frozenset(
-    "all any argmax argmin astype clip copy dot max mean min prod ravel squeeze std sum swapaxes"
-    " take var".split()
+    "all any argmax argmin astype clip copy cumprod cumsum dot max mean min prod ravel squeeze std"
+    " sum swapaxes take var".split()
 )
 _signature = functools.lru_cache(maxsize=1024)(inspect.signature)
 

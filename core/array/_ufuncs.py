@@ -12,7 +12,7 @@ from treadle.array._trace import Trace
 from treadle.ir import DType, Op, Value
 from treadle.ops import elementwise
 
-_BOOLEAN = {Op.ADD: Op.OR, Op.MAX: Op.OR, Op.MUL: Op.AND, Op.MIN: Op.AND}
+BOOLEAN = {Op.ADD: Op.OR, Op.MAX: Op.OR, Op.MUL: Op.AND, Op.MIN: Op.AND}
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 
 
@@ -21,8 +21,8 @@ def apply_op(op: Op, *operands: Value) -> Value:
     dtype = operands[0].dtype
     if dtype.kind in op.kinds:
         return elementwise(op, *operands)
-    if op in _BOOLEAN:
-        return elementwise(_BOOLEAN[op], *operands)
+    if op in BOOLEAN:
+        return elementwise(BOOLEAN[op], *operands)
     if op in (Op.LT, Op.LE):
         return elementwise(op, *(ops.cast(operand, DType.UINT8) for operand in operands))
     if op in (Op.ABS, Op.FLOOR, Op.CEIL):

@@ -83,7 +83,9 @@ from treadle.ir._primitives import (
     Input,
     Iota,
     Map,
+    Opaque,
     Reduce,
+    Scan,
     View,
     fixed_values,
 )
@@ -103,9 +105,11 @@ from treadle.ir._walk import (
     kernel_sizes,
     map_statements,
     map_values,
+    rebind,
     statements,
     written_buffers,
 )
+from treadle.ir._written import KernelCall
 
 __all__ = [
     "NEVER",
@@ -139,6 +143,7 @@ __all__ = [
     "Iota",
     "Kernel",
     "KernelBuilder",
+    "KernelCall",
     "Launch",
     "Least",
     "Let",
@@ -151,6 +156,7 @@ __all__ = [
     "NameSupply",
     "Node",
     "Op",
+    "Opaque",
     "Permute",
     "Plan",
     "Prefetch",
@@ -158,6 +164,7 @@ __all__ = [
     "Reduce",
     "Reducer",
     "Remainder",
+    "Scan",
     "Shape",
     "Shuffle",
     "Size",
@@ -203,6 +210,7 @@ __all__ = [
     "minimum",
     "nonnegative",
     "product",
+    "rebind",
     "simplify_mask",
     "specialise",
     "split_multiple",

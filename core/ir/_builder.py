@@ -3,10 +3,22 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
+from treadle._errors import IRError
 from treadle.ir._addressing import Mask, simplify_mask
-from treadle.ir._expr import Access, Buffer, Expr, Holds, Literal, Operand, Space, Temp
+from treadle.ir._expr import (
+    Access,
+    Buffer,
+    Expr,
+    Holds,
+    Literal,
+    Load,
+    Operand,
+    Space,
+    Temp,
+    as_expr,
+)
 from treadle.ir._index import Index, Var, nonnegative
-from treadle.ir._kernel import For, Kernel, Let, LoopKind, Statement, Store
+from treadle.ir._kernel import AtomicAdd, CheckIndex, For, Kernel, Let, LoopKind, Statement, Store
 from treadle.ir._types import DType
 from treadle.ir._walk import accesses, branch, statements
 
@@ -38,6 +50,10 @@ class KernelBuilder:
         axes.append(Var(extent))
         return axes[-1]
 
+    def output(self, dtype: DType, shape: Sequence[Index], label: str = "y") -> Buffer:
+        """A new buffer that every thread can see."""
+        return Buffer(dtype, tuple(shape), Space.GLOBAL, label)
+
     def local(self, dtype: DType, shape: Sequence[Index], label: str = "") -> Buffer:
         """A buffer that the threads of one group share."""
         return Buffer(dtype, tuple(shape), Space.LOCAL, label)
@@ -57,9 +73,21 @@ class KernelBuilder:
         self.emit(Let(temp, value))
         return temp
 
+    def load(self, access: Access) -> Expr:
+        """Read an element here."""
+        return self.let(Load(access))
+
     def store(self, access: Access, value: Operand) -> None:
-        typed = value if isinstance(value, Expr) else Literal(value, access.buffer.dtype)
-        self.emit(Store(access, typed))
+        self.emit(Store(access, as_expr(value, access.buffer.dtype)))
+
+    def atomic_add(self, access: Access, value: Operand) -> None:
+        self.emit(AtomicAdd(access, as_expr(value, access.buffer.dtype)))
+
+    def index(self, value: Expr, extent: Index, mask: Mask = ()) -> Index:
+        """An integer from the data as an index. If it is out of range, the call fails."""
+        var = Var(extent)
+        self.emit(CheckIndex(var, value, mask))
+        return var + 0
 
     @contextlib.contextmanager
     def _nested(self) -> Iterator[list[Statement]]:
@@ -91,6 +119,10 @@ class KernelBuilder:
         """Open a block that runs only if the condition holds."""
         with self._nested() as body:
             yield
+        if not isinstance(condition, Expr | tuple):
+            raise IRError(
+                f"a condition is a value or a mask such as below(i, n), not {condition!r}"
+            )
         test = condition if isinstance(condition, Expr) else Holds(simplify_mask(condition))
         self.emit(*branch(test, tuple(body)))
 

@@ -11,7 +11,7 @@ import numpy as np
 from treadle._errors import IRError
 from treadle.ir._addressing import Mask, Shape, flatten
 from treadle.ir._fields import UNHASHED, Binder
-from treadle.ir._index import Index, Var, product
+from treadle.ir._index import Index, Symbolic, Var, product
 from treadle.ir._scalar import Op
 from treadle.ir._types import DType
 
@@ -38,7 +38,14 @@ class Buffer(Binder):
         return product(self.shape)
 
     def __getitem__(self, indices: Index | tuple[Index, ...]) -> Access:
-        return Access(self, indices if isinstance(indices, tuple) else (indices,))
+        listed = indices if isinstance(indices, tuple) else (indices,)
+        for index in listed:
+            if not isinstance(index, int | Symbolic):
+                hint = "; the builder's 'index' makes one of a value" * isinstance(index, Expr)
+                raise IRError(f"{type(index).__name__} is not an index{hint}")
+        if len(listed) != len(self.shape):
+            raise IRError(f"{self.label!r} of rank {len(self.shape)} gets {len(listed)} indices")
+        return Access(self, listed)
 
 
 @attrs.frozen
@@ -114,6 +121,24 @@ class Expr:
     def __gt__(self, other: Operand) -> Expr:
         return apply(Op.LT, other, self)
 
+    def __le__(self, other: Operand) -> Expr:
+        return apply(Op.LE, self, other)
+
+    def __ge__(self, other: Operand) -> Expr:
+        return apply(Op.LE, other, self)
+
+    def __neg__(self) -> Expr:
+        return apply(Op.NEG, self)
+
+    def __invert__(self) -> Expr:
+        return apply(Op.NOT, self)
+
+    def __bool__(self) -> bool:
+        raise IRError(
+            "Python cannot branch on a value of a kernel. Use apply(Op.SELECT, ...), Op.MIN or"
+            " Op.MAX, or the builder's 'when'."
+        )
+
     __radd__ = __add__
     __rmul__ = __mul__
 
@@ -124,7 +149,7 @@ class Expr:
         return self if dtype is self.dtype else Apply(Op.BITCAST, (self,), dtype)
 
 
-Operand: TypeAlias = Expr | int | float
+Operand: TypeAlias = Expr | Index | float
 
 
 @attrs.frozen(eq=False)
@@ -243,10 +268,24 @@ class Shuffle(Expr):
 
 
 def apply(op: Op, *operands: Operand) -> Expr:
-    """Apply an operation. Python numbers take the dtype of the other operands."""
+    """Apply an operation. Numbers and indices take the dtype of the other operands."""
     data = operands[1:] if op is Op.SELECT else operands
     dtype = next((operand.dtype for operand in data if isinstance(operand, Expr)), None)
     if dtype is None:
         raise IRError(f"{op.text} needs an operand with a dtype")
-    typed = tuple(o if isinstance(o, Expr) else Literal(o, dtype) for o in operands)
+    typed = tuple(as_expr(operand, dtype) for operand in operands)
     return Apply(op, typed, op.result([operand.dtype for operand in typed]))
+
+
+def as_expr(operand: Operand, dtype: DType) -> Expr:
+    """The operand, with `dtype` if it is a number or an index."""
+    if isinstance(operand, Expr):
+        return operand
+    if isinstance(operand, Symbolic):
+        return IndexValue(operand).cast(dtype)
+    if not isinstance(operand, int | float | np.number | np.bool_):
+        hint = "; load it first" * isinstance(operand, Access)
+        raise IRError(f"{type(operand).__name__} is not a value of a kernel{hint}")
+    if dtype.kind != "f" and not float(operand).is_integer():
+        raise IRError(f"{operand} is not of type {dtype}; cast the other operand to a float")
+    return Literal(operand, dtype)

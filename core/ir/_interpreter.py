@@ -93,7 +93,7 @@ class _Launch:
                 return np.broadcast_to(whole, (len(whole), vector.lanes))[:, list(choice)]
             case Shuffle(value, distance):
                 each = np.broadcast_to(self.expr(value, active), self.thread.shape)
-                return each[self.thread[:, 0] ^ distance]
+                return np.take(each, self.thread[:, 0] ^ distance, 0)
         value_of_temp: Array = self.known[expr]
         return value_of_temp
 

@@ -31,7 +31,7 @@ from treadle.ir._index import (
     substitute,
     variables,
 )
-from treadle.ir._reducer import Reducer
+from treadle.ir._reducer import Reducer, State, scan_arrays
 from treadle.ir._scalar import Op
 from treadle.ir._types import Array, DType, TensorType
 
@@ -195,8 +195,11 @@ class Reduce(Node):
         if list(self.axes) != [axis for axis in range(len(shape)) if axis in self.axes]:
             raise IRError(f"cannot reduce axes {self.axes} of {format_shape(shape)}")
         kept = tuple(extent for axis, extent in enumerate(shape) if axis not in self.axes)
-        state = self.reducer.identity([value.dtype for value in self.operands])
-        return tuple(TensorType(result.dtype, kept) for result in self.reducer.finish(state))
+        return tuple(TensorType(part.dtype, kept) for part in self.reducer.finish(self.identity))
+
+    @property
+    def identity(self) -> State:
+        return self.reducer.identity([value.dtype for value in self.operands])
 
     @property
     def length(self) -> Index:
@@ -241,11 +244,41 @@ class Gather(Node):
 
 
 def index_error(extent: int) -> InputError:
-    return InputError(f"an index in the data is out of range for an axis of length {extent}")
+    return InputError(f"an index is out of range for an axis of length {extent}")
 
 
 @attrs.frozen
-class Composite(Node):
+class Opaque(Node):
+    """An op that schedule steps cannot see into. A scheduler must take it whole."""
+
+
+@attrs.frozen
+class Scan(Opaque):
+    """The reduction of every prefix along `axis`, each with its last element."""
+
+    name: ClassVar[str] = "scan"
+
+    reducer: Reducer
+    operands: tuple[Value, ...]
+    axis: int
+
+    def infer(self) -> Types:
+        shape = _common_shape(self)
+        if not 0 <= self.axis < len(shape):
+            raise IRError(f"cannot scan axis {self.axis} of {format_shape(shape)}")
+        return tuple(TensorType(part.dtype, shape) for part in self.reducer.finish(self.identity))
+
+    @property
+    def identity(self) -> State:
+        return self.reducer.identity([value.dtype for value in self.operands])
+
+    def evaluate(self, operands: Sequence[Array], sizes: Sizes) -> Sequence[Array]:
+        results = scan_arrays(self.reducer, [np.moveaxis(a, self.axis, -1) for a in operands])
+        return [np.moveaxis(result, -1, self.axis) for result in results]
+
+
+@attrs.frozen
+class Composite(Opaque):
     """An op that is defined by other ops. It stays whole only if a scheduler accepts it."""
 
     def decompose(self) -> Sequence[Value]:

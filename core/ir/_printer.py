@@ -25,6 +25,7 @@ from treadle.ir._kernel import (
 from treadle.ir._names import NameSupply
 from treadle.ir._primitives import Constant, Fused, Map
 from treadle.ir._walk import kernel_sizes
+from treadle.ir._written import KernelCall
 
 
 def format_graph(graph: Graph) -> str:
@@ -51,6 +52,8 @@ def _attributes(node: Node) -> list[str]:
         return [str(node.array.tolist()) if node.array.size <= 8 else "..."]
     if isinstance(node, Map | Fused):
         return []
+    if isinstance(node, KernelCall):
+        return [node.kernel.label]
     return [f"{name}={_attribute(field)}" for name, field in node.attributes.items() if field != ()]
 
 

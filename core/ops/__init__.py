@@ -10,7 +10,8 @@ from treadle.ops._elementwise import (
     integer_power,
     size_value,
 )
-from treadle.ops._reductions import ArgExtreme, Fold, mean, reduce
+from treadle.ops._reducers import ArgExtreme, Fold, LogSumExp, Together, Welford
+from treadle.ops._reductions import mean, reduce, scan, variance
 from treadle.ops._views import (
     broadcast_shapes,
     broadcast_to,
@@ -29,9 +30,12 @@ __all__ = [
     "ArgExtreme",
     "Concat",
     "Fold",
+    "LogSumExp",
     "MatMul",
     "Softmax",
     "Standardise",
+    "Together",
+    "Welford",
     "arange",
     "bitcast",
     "broadcast_shapes",
@@ -48,10 +52,12 @@ __all__ = [
     "normalise_axis",
     "reduce",
     "reshape",
+    "scan",
     "size_value",
     "slice_axis",
     "squeeze",
     "take_one",
     "transpose",
+    "variance",
     "view",
 ]

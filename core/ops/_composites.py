@@ -18,7 +18,8 @@ from treadle.ir import (
     is_equal,
 )
 from treadle.ops._elementwise import arange, elementwise, size_value
-from treadle.ops._reductions import Fold, mean, reduce
+from treadle.ops._reducers import Fold
+from treadle.ops._reductions import mean, reduce
 from treadle.ops._views import (
     broadcast_shapes,
     broadcast_to,

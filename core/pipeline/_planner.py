@@ -26,7 +26,8 @@ from treadle.ir import (
 from treadle.pipeline._extensions import Context
 from treadle.pipeline._registry import digest
 from treadle.pipeline._runner import Runner
-from treadle.schedule import Group
+from treadle.schedule import Group, Step
+from treadle.schedule._whole import Scheduled
 
 _FIXED = (Lifetime.WEIGHT, Lifetime.CONSTANT, Lifetime.PREPARED)
 
@@ -91,13 +92,15 @@ class _Planner:
         self.homes[value] = len(self.slots)
         self.slots.append(Slot(lifetime, value.type.size * value.dtype.itemsize, data))
 
-    def schedule(self, body: Graph) -> tuple[Group, list[tuple[Kernel, Launch]]]:
+    def schedule(
+        self, body: Graph, steps: Sequence[Step] | None
+    ) -> tuple[Group, list[tuple[Kernel, Launch]]]:
         """The kernels of a group, with launches that lack only their slots. Equal groups share."""
-        key = digest((self.graph.sizes, body))
+        key = digest((self.graph.sizes, body, steps))
         if key not in self.scheduled:
             group, kernels = Group(body, fixed_values(body)), []
             if any(value.type.size != 0 for value in body.outputs):
-                kernels = self.runner.run_group(group, len(self.kernels))
+                kernels = self.runner.run_group(group, len(self.kernels), steps)
             self.scheduled[key] = group, [(kernel, self.template(kernel)) for kernel in kernels]
         return self.scheduled[key]
 
@@ -109,7 +112,9 @@ class _Planner:
         return Launch(number, (), written, kernel.group_count, kernel_sizes(kernel))
 
     def launch(self, fused: Fused, every_call: bool = False) -> list[int]:
-        group, kernels = self.schedule(fused.body)
+        group, kernels = self.schedule(
+            fused.body, fused.steps if isinstance(fused, Scheduled) else None
+        )
         pairs = zip(group.graph.inputs, fused.operands, strict=True)
         homes = {group.sources[inner]: self.homes[outer] for inner, outer in pairs}
 

@@ -22,7 +22,7 @@ from treadle.pipeline._config import Pipeline
 from treadle.pipeline._extensions import Context, GraphPass, KernelPass, PlanPass
 from treadle.pipeline._races import find_race
 from treadle.pipeline._registry import Entry
-from treadle.schedule import Group, Schedule
+from treadle.schedule import Group, Schedule, Step
 
 _COMPARE_TOLERANCE = 1e-4  # relative L2: passes may reorder sums
 
@@ -66,8 +66,17 @@ class Runner:
                     _compare(expected, evaluate(graph))
         return graph
 
-    def run_group(self, group: Group, first_number: int) -> list[Kernel]:
-        """The finished and checked kernels of a group."""
+    def run_group(
+        self, group: Group, first_number: int, steps: Sequence[Step] | None
+    ) -> list[Kernel]:
+        """The finished and checked kernels of a group, by a user's steps or by a scheduler."""
+        if steps is None:
+            origin, kernels = self._schedule(group)
+        else:
+            origin, kernels = "the schedule", Schedule(group).apply(*steps).lower(self.traits)
+        return [self._finish(k, origin, n) for n, k in enumerate(kernels, first_number)]
+
+    def _schedule(self, group: Group) -> tuple[str, Sequence[Kernel]]:
         refusals = []
         for entry in self.pipeline.schedulers:
             with _blaming("scheduler", entry):
@@ -77,8 +86,7 @@ class Runner:
                 best = next(iter(entry.item.candidates(group, self.traits)))
                 kernels = best.lower(self.traits) if isinstance(best, Schedule) else tuple(best)
                 _check_coverage(group, kernels)
-            origin = f"scheduler {entry.name!r}"
-            return [self._finish(k, origin, n) for n, k in enumerate(kernels, first_number)]
+            return f"scheduler {entry.name!r}", kernels
         names = ", ".join(dict.fromkeys(node.name for node in group.graph.nodes)) or "a copy"
         raise PipelineError(f"no scheduler of the pipeline accepts {names}:{''.join(refusals)}")
 

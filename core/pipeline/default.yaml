@@ -4,6 +4,7 @@ passes:
   - treadle/decompose
   - treadle/fold-views
   - treadle/simplify
+  - treadle/merge-reductions
   - treadle/fuse
   - treadle/expand-elementary
   - treadle/vectorize
@@ -17,4 +18,6 @@ schedulers:
   - treadle/elementwise
   - treadle/row-norm
   - treadle/reduction
+  - treadle/scan
+  - treadle/hand-written
   - treadle/naive

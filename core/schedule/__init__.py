@@ -2,20 +2,24 @@
 
 from treadle.schedule._elements import Element, Elements, Provider
 from treadle.schedule._group import Domain, Group
+from treadle.schedule._intrinsic import Intrinsic
+from treadle.schedule._propagate import Propagate
 from treadle.schedule._schedule import Schedule
 from treadle.schedule._steps import (
     Bind,
     ComputeAt,
+    Inline,
     Merge,
-    Propagate,
     Reorder,
     RFactor,
     Split,
     StageValue,
     Step,
+    Tensorize,
     Unroll,
     Vectorize,
 )
+from treadle.schedule._storage import load_steps
 
 __all__ = [
     "Bind",
@@ -24,6 +28,8 @@ __all__ = [
     "Element",
     "Elements",
     "Group",
+    "Inline",
+    "Intrinsic",
     "Merge",
     "Propagate",
     "Provider",
@@ -33,6 +39,8 @@ __all__ = [
     "Split",
     "StageValue",
     "Step",
+    "Tensorize",
     "Unroll",
     "Vectorize",
+    "load_steps",
 ]

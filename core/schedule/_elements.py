@@ -9,7 +9,6 @@ from treadle.ir import (
     Access,
     Apply,
     Buffer,
-    CheckIndex,
     Constant,
     Expr,
     Gather,
@@ -100,7 +99,7 @@ class Elements:
                 return Load(Access(provider, indices, mask))
             return provider(Element(value, indices, mask))
         match node := value.node:
-            case Constant() if not value.shape:
+            case Constant() if value.type.size == 1:
                 return Literal(node.array.item(), value.dtype)
             case Iota(axes, index):
                 return IndexValue(
@@ -120,9 +119,8 @@ class Elements:
             case Gather(table, positions, axis):
                 end = axis + len(positions.shape)
                 position = yield Element(positions, indices[axis:end], mask)
-                var = Var(table.shape[axis])
-                self._builder.emit(CheckIndex(var, position, self._mask(mask)))
+                place = self._builder.index(position, table.shape[axis], self._mask(mask))
                 # A bad index binds zero, which an empty table does not have either.
-                safe = simplify_mask((*mask, var.extent - 1))
-                return (yield Element(table, (*indices[:axis], var + 0, *indices[end:]), safe))
+                safe = simplify_mask((*mask, table.shape[axis] - 1))
+                return (yield Element(table, (*indices[:axis], place, *indices[end:]), safe))
         raise ScheduleError(f"{node.name} cannot be computed element by element")

@@ -1,19 +1,19 @@
 """A fusion group as schedulers see it: its buffers, and the loop domains that it needs."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import attrs
 
 from treadle.ir import (
     Buffer,
-    Composite,
     Expr,
     Graph,
     Index,
     KernelBuilder,
     Literal,
     Node,
+    Opaque,
     Reduce,
     Shape,
     Traits,
@@ -22,6 +22,7 @@ from treadle.ir import (
     flatten,
     product,
     stride,
+    unflatten,
 )
 from treadle.schedule._elements import Element, Elements, Provider
 
@@ -81,8 +82,9 @@ class Group:
         return {value: Buffer(value.dtype, value.shape, label="y") for value in self.graph.outputs}
 
     @functools.cached_property
-    def composites(self) -> list[Node]:
-        return [node for node in self.graph.nodes if isinstance(node, Composite)]
+    def opaque(self) -> list[Opaque]:
+        """The ops that steps cannot schedule."""
+        return [node for node in self.graph.nodes if isinstance(node, Opaque)]
 
     @functools.cached_property
     def reductions(self) -> list[Reduce]:
@@ -102,24 +104,27 @@ class Group:
             by_shape.setdefault(value.shape, []).append(value)
         shapes = sorted(by_shape, key=lambda shape: sum(extent != 1 for extent in shape))
         domains = [
-            self._domain(f"reduce{number}", node.outputs, node.operands, node)
+            self.domain(node.outputs, node, f"reduce{number}")
             for number, node in enumerate(self.reductions)
         ]
         for number, shape in enumerate(shapes, 1):
             values = tuple(by_shape[shape])
             name = "out" if number == len(shapes) else f"out{number}"
-            domains.append(self._domain(name, values, values, None))
+            domains.append(self.domain(values, None, name))
         _name_axes(domains)
         return tuple(domains)
 
-    def _domain(
-        self, name: str, values: tuple[Value, ...], needs: tuple[Value, ...], node: Reduce | None
+    def domain(
+        self, values: tuple[Value, ...], node: Reduce | None = None, name: str = ""
     ) -> Domain:
+        """The loop nest, with unnamed axes, for a reduction or for values of one shape."""
+        needs = node.operands if node else values
+
         def opaque(element: Element) -> Expr:
             return Literal(0, element.value.dtype)
 
         providers: dict[Value, Provider] = dict(self.sources)
-        for whole in (*self.reductions, *self.composites):
+        for whole in (*self.reductions, *self.opaque):
             providers.update(dict.fromkeys(whole.outputs, opaque))
         dimensions = tuple(map(Var, needs[0].shape))
         elements = Elements(KernelBuilder(), providers)
@@ -145,6 +150,33 @@ class Group:
                 if step is None or stride(index, outer) != step * inner.extent:
                     return names[position:]
         return names
+
+    def epilogue_refusal(self, node: Node) -> str | None:
+        """Why each result cannot be stored when the node's element in its place is ready."""
+        if len(self.domains) > 1 or self.graph.outputs[0].type.size != node.types[0].size:
+            return f"its outputs are not the size of the {node.name}"
+        (domain,) = self.domains
+        own = flatten(domain.dimensions, domain.values[0].shape)
+        for value, indices, mask in domain.elements:
+            if value.node is node and (mask or flatten(indices, value.shape) != own):
+                return f"its epilogue moves the elements of the {node.name}"
+        return None
+
+    def store_epilogue(
+        self, builder: KernelBuilder, node: Node, indices: tuple[Index, ...], ready: Sequence[Expr]
+    ) -> None:
+        """Given one element of each output of the node, compute and store the group's results."""
+
+        def provide(element: Element) -> Expr:
+            return ready[element.value.index]
+
+        elements = Elements(builder, {**self.sources, **dict.fromkeys(node.outputs, provide)})
+        shape = node.types[0].shape
+        for value, buffer in self.results.items():
+            at = (
+                indices if value.shape == shape else unflatten(flatten(indices, shape), value.shape)
+            )
+            builder.store(buffer[at], elements.get(value, at))
 
     def lanes(self, traits: Traits) -> int:
         """How many lanes suit the widest type that the group accumulates or stores."""

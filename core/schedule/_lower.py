@@ -8,7 +8,8 @@ Guards stay inside a stage's innermost loops, so none surrounds a place that nee
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import attrs
 
@@ -18,6 +19,7 @@ from treadle.ir import (
     Buffer,
     DType,
     Expr,
+    Holds,
     Index,
     IndexValue,
     Kernel,
@@ -33,6 +35,7 @@ from treadle.ir import (
     flatten,
     minimum,
     nonnegative,
+    simplify_mask,
     stride,
     substitute,
     variables,
@@ -40,12 +43,15 @@ from treadle.ir import (
 from treadle.schedule._combine import Threads, combine_lanes, load_state, store_state
 from treadle.schedule._elements import Element, Elements, Provider
 from treadle.schedule._group import Group
+from treadle.schedule._intrinsic import match
 from treadle.schedule._stage import THREAD_ROLES, Axis, Role, Stage
+from treadle.schedule._tensorize import each_element, emit_intrinsic, whole_tile
 
 _LOOP_KINDS = {
     Role.SERIAL: LoopKind.SERIAL,
     Role.UNROLL: LoopKind.UNROLL,
     Role.VECTOR: LoopKind.VECTOR,
+    Role.TENSOR: LoopKind.SERIAL,
 }
 
 
@@ -128,8 +134,7 @@ class _Lowering:
         if stage.reduction and storage:
             self.reduce(placed, stage.reduction, storage)
         else:
-            with self.nest(placed, stage.depth, len(stage.loops)):
-                self.compute(placed, storage)
+            self.compute(placed, storage)
         for inner in set(self.visible) - inside:
             del self.visible[inner]
         if storage:
@@ -157,19 +162,22 @@ class _Lowering:
                     )
         dtypes = [value.dtype for value in stage.values]
         if stage.reduction and not stage.finishes:
-            dtypes = [part.dtype for part in _identity(stage.reduction)]
+            dtypes = [part.dtype for part in stage.reduction.identity]
         buffers = _buffers(dtypes, stored, stage.space, "staged" if stage.finishes else "partial")
         return _Storage(buffers, tuple(axis.name for axis in stored), pinned)
 
     @contextlib.contextmanager
-    def nest(self, placed: _Placed, start: int, end: int, guarded: bool = True) -> Iterator[None]:
-        """Open loops `start` to `end` of a stage, with its guests and, if asked, its guards."""
+    def nest(
+        self, placed: _Placed, start: int, end: int, *, guarded: bool = True, resumed: bool = False
+    ) -> Iterator[None]:
+        """Open loops `start` to `end` of a stage, with its guests and, if asked, its guards.
+
+        A nest may be opened in parts. The earlier one takes the guests where they meet.
+        """
         stage, builder = placed.stage, self.builder
         guests = [guest for guest in self.stages if guest.host is stage]
         for guest in guests:
             _check_guest(guest, stage)
-        # A reduction opens its nest in two parts; the first takes the guests at the seam.
-        resumed = guarded and stage.reduction is not None
         floor = max([start, *(guest.depth for guest in guests)]) if guarded else end + 1
         pending = list(placed.guards)
         with contextlib.ExitStack() as stack:
@@ -197,14 +205,50 @@ class _Lowering:
     def compute(self, placed: _Placed, storage: _Storage | None) -> None:
         stage = placed.stage
         indices = placed.indices(stage.dimensions)
-        with self.writer(placed):
-            elements = self.elements(placed)
-            results = tuple(elements.get(value, indices) for value in stage.values)
-            if storage:
-                store_state(self.builder, storage.buffers, placed.indices(storage.axes), results)
-            else:
-                buffers = [self.group.results[value] for value in stage.values]
-                store_state(self.builder, buffers, indices, results)
+        buffers = storage.buffers if storage else [self.group.results[v] for v in stage.values]
+        place = placed.indices(storage.axes) if storage else indices
+
+        def results() -> State:
+            elements = self.elements(placed, self.builder)
+            return tuple(elements.get(value, indices) for value in stage.values)
+
+        def store(state: State) -> None:
+            with self.writer(placed):
+                store_state(self.builder, buffers, place, state)
+
+        with self.nest(placed, stage.depth, stage.seam):
+            self.innermost(placed, results, store)
+
+    def innermost(
+        self, placed: _Placed, produce: Callable[[], State], consume: Callable[[State], None]
+    ) -> None:
+        """One iteration, or an intrinsic's worth of them."""
+        stage, builder = placed.stage, self.builder
+        if not stage.intrinsic:
+            consume(produce())
+            return
+        axes = stage.loops[stage.seam :]
+        problem = f"cannot tensorize axis {axes[0].name!r} of stage {stage.name!r}"
+        if stage.depth > stage.seam or any(axis.role is not Role.TENSOR for axis in axes):
+            raise ScheduleError(f"{problem}: its loops must be innermost, and not shared")
+        found = match(stage.intrinsic, stage, axes, placed.loops, placed.at)
+        loops = {a.name: var for a in axes if isinstance(var := placed.loops[a.name], Var)}
+        whole = whole_tile(placed.guards, list(loops.values()), problem)
+        with builder.when(whole):
+            elements = functools.partial(self.elements, placed)
+            result = emit_intrinsic(builder, stage.intrinsic, found, loops, elements, problem)
+            reduced = {v: 0 for v in loops.values() if v not in found.result}
+            with (
+                each_element(builder, found.result),
+                builder.when(simplify_mask(placed.guards, reduced)),
+            ):
+                consume((builder.load(result),))
+        if whole:
+            with (
+                builder.when(~Holds(whole)),
+                self.nest(placed, stage.seam, len(stage.loops), resumed=True),
+            ):
+                consume(produce())
 
     def writer(self, placed: _Placed) -> contextlib.AbstractContextManager[None]:
         """Where several threads hold one result for shared memory, let the first store it."""
@@ -218,8 +262,7 @@ class _Lowering:
 
     def reduce(self, placed: _Placed, node: Reduce, storage: _Storage) -> None:
         stage, builder, reducer = placed.stage, self.builder, node.reducer
-        end = len(stage.loops)
-        first = next((k for k, axis in enumerate(stage.loops) if axis.reduces), end)
+        first = next((k for k in range(stage.seam) if stage.loops[k].reduces), stage.seam)
         inner = [axis for axis in stage.loops[first:] if axis.role in _LOOP_KINDS]
         tile = [axis for axis in inner if not axis.reduces]
         lanes = [axis for axis in inner if axis.reduces and axis.role is Role.VECTOR]
@@ -238,17 +281,20 @@ class _Lowering:
                         stack.enter_context(builder.loop(var, _LOOP_KINDS[axis.role]))
                 yield
 
-        identity = _identity(node)
+        identity = node.identity
         dtypes = [part.dtype for part in identity]
         states = _buffers(dtypes, tile + lanes, Space.PRIVATE, "state")
         here = placed.indices([axis.name for axis in tile + lanes])
+
+        def absorb(arriving: State) -> None:
+            state = reducer.combine(load_state(builder, states, here), arriving)
+            store_state(builder, states, here, state)
+
         with self.nest(placed, stage.depth, first, guarded=False):
             with over(tile + lanes):
                 store_state(builder, states, here, identity)
-            with self.nest(placed, first, end):
-                arriving = self.arriving(placed, node)
-                state = reducer.combine(load_state(builder, states, here), arriving)
-                store_state(builder, states, here, state)
+            with self.nest(placed, first, stage.seam, resumed=True):
+                self.innermost(placed, lambda: self.arriving(placed, node), absorb)
             here = here[: len(tile)]
             if lanes and isinstance(count := lanes[0].extent, int):
                 with over():
@@ -273,13 +319,13 @@ class _Lowering:
             names = [name for name in (*stage.kept_dimensions, *stage.partial.factored) if name]
             reads = self.locate(stage.partial, {name: placed.at[name] for name in names}, placed)
             return tuple(self.builder.let(Load(access)) for access in reads)
-        indices, elements = placed.indices(stage.dimensions), self.elements(placed)
+        indices, elements = placed.indices(stage.dimensions), self.elements(placed, self.builder)
         shape = node.operands[0].shape
         place = flatten(tuple(indices[k] for k in node.axes), tuple(shape[k] for k in node.axes))
         operands = tuple(elements.get(value, indices) for value in node.operands)
         return node.reducer.lift(operands, IndexValue(place))
 
-    def elements(self, placed: _Placed) -> Elements:
+    def elements(self, placed: _Placed, builder: KernelBuilder) -> Elements:
         def stored(element: Element) -> Expr:
             producer = self.producers[element.value]
             pairs = zip(producer.kept_dimensions, element.indices, strict=True)
@@ -292,7 +338,7 @@ class _Lowering:
         providers.update(
             {v: stored for v, stage in self.producers.items() if stage is not placed.stage}
         )
-        return Elements(self.builder, providers)
+        return Elements(builder, providers)
 
     def locate(self, producer: Stage, start: dict[str, Index], reader: _Placed) -> list[Access]:
         """Where the producer keeps the result that the reader wants."""
@@ -308,10 +354,6 @@ class _Lowering:
                     " out or, if threads differ, in local memory"
                 )
         return [buffer[tuple(known[name] for name in storage.axes)] for buffer in storage.buffers]
-
-
-def _identity(node: Reduce) -> State:
-    return node.reducer.identity([value.dtype for value in node.operands])
 
 
 def _buffers(
@@ -332,7 +374,7 @@ def _check_guest(guest: Stage, host: Stage) -> None:
         own = guest.loops[position] if position < len(guest.loops) else None
         if own is None or own.reduces or (own.name, own.extent) != (axis.name, axis.extent):
             raise ScheduleError(f"{problem}: its loop {position} must be a kept axis {axis.name!r}")
-        if axis.role is Role.VECTOR or own.role not in (Role.SERIAL, axis.role):
+        if axis.role in (Role.VECTOR, Role.TENSOR) or own.role not in (Role.SERIAL, axis.role):
             raise ScheduleError(f"{problem}: axis {axis.name!r} cannot be shared as it is marked")
 
 

@@ -1,21 +1,26 @@
 """A list of steps, and the stages that they have shaped so far."""
 
+import os
+from collections.abc import Iterator
 from typing import Self
 
 from treadle._errors import ScheduleError, near_match
-from treadle.ir import Index, Kernel, Traits, Value
+from treadle.ir import Index, Kernel, Traits, Value, format_graph, format_index
 from treadle.schedule._group import Group
 from treadle.schedule._lower import lower_stages
-from treadle.schedule._stage import Axis, Stage
-from treadle.schedule._steps import Step
+from treadle.schedule._stage import Axis, Role, Stage
+from treadle.schedule._steps import Inline, Step
+from treadle.schedule._storage import save_steps
 
 
 class Schedule:
     """How a group's loops run. With no steps, each stage is a serial kernel of its own."""
 
     def __init__(self, group: Group, label: str = "kernel") -> None:
-        if group.composites:
-            raise ScheduleError(f"{group.composites[0].name} must be decomposed to be scheduled")
+        if group.opaque:
+            raise ScheduleError(
+                f"steps cannot schedule a {group.opaque[0].name}; give it a function of its own"
+            )
         self.group = group
         self.label = label
         self.steps: list[Step] = []
@@ -39,10 +44,42 @@ class Schedule:
         return {axis.name: axis.extent for axis in self._stage(stage).loops}
 
     def apply(self, *steps: Step) -> Self:
+        """Take the steps in order. An illegal one raises `ScheduleError` and changes nothing."""
         for step in steps:
+            if not isinstance(step, Step):
+                raise ScheduleError(f"{step!r} is not a step")
             step._apply(self)
+            if not isinstance(step, Inline):
+                self._stage(step.stage).received.append(len(self.steps))
             self.steps.append(step)
         return self
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the steps as JSON, for `load_steps`."""
+        save_steps(self.steps, path)
+
+    def __str__(self) -> str:
+        """The graph, then each stage's loop nest."""
+        nests = (line for s in self._stages if not s.host for line in self._nest(s, ""))
+        return "\n".join([format_graph(self.group.graph), *nests])
+
+    def _nest(self, stage: Stage, indent: str) -> Iterator[str]:
+        names = {value: name for name, value in self.group.values.items()}
+        computes = ", ".join(names[value] for value in stage.values)
+        yield f"{indent}stage {stage.name} ({stage.space.value}):"
+        guests = [guest for guest in self._stages if guest.host is stage]
+        for depth in range(min(stage.depth, len(stage.loops)), len(stage.loops) + 1):
+            indent += "  "
+            for guest in (guest for guest in guests if guest.depth == depth):
+                yield from self._nest(guest, indent)
+            if depth < len(stage.loops):
+                axis = stage.loops[depth]
+                marks = ["reduced"] * axis.reduces + [axis.role.value] * (axis.role != Role.SERIAL)
+                comment = f"  # {', '.join(marks)}" if marks else ""
+                yield f"{indent}for {axis.name} < {format_index(axis.extent)}:{comment}"
+        source = f" from {stage.partial.name}" if stage.partial else ""
+        by = f" by {stage.intrinsic.name}" if stage.intrinsic else ""
+        yield f"{indent}{'' if stage.finishes else 'part of '}{computes}{source}{by}"
 
     def lower(self, traits: Traits | None = None) -> tuple[Kernel, ...]:
         """The kernels, in launch order and without barriers."""
@@ -58,6 +95,10 @@ class Schedule:
         for stage in self._stages:
             if stage.name == name:
                 return stage
+        value = self.group.values.get(name)
+        for stage in self._stages:
+            if stage.finishes and value in stage.values:
+                return stage
         raise ScheduleError(f"no stage named {name!r}. {near_match(name, self.stages)}")
 
     def _producers(self) -> dict[Value, Stage]:
@@ -65,8 +106,8 @@ class Schedule:
         return {value: stage for stage in stored for value in stage.values}
 
     def _insert(self, stage: Stage, before: Stage | None = None) -> None:
-        if stage.name in self.stages:
-            raise ScheduleError(f"there is a stage named {stage.name!r} already")
+        if stage.name in self.stages or stage.name in self.group.values:
+            raise ScheduleError(f"there is a stage or a value named {stage.name!r} already")
         order = list(self.group.values.values()).index
         following = before or next(
             s for s in self._stages if s.is_output or order(s.values[0]) > order(stage.values[0])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import attrs
 
@@ -20,6 +21,9 @@ from treadle.ir import (
     unflatten,
 )
 
+if TYPE_CHECKING:
+    from treadle.schedule._intrinsic import Intrinsic
+
 
 class Role(enum.Enum):
     """How the iterations of an axis run."""
@@ -27,6 +31,7 @@ class Role(enum.Enum):
     SERIAL = "serial"
     UNROLL = "unroll"
     VECTOR = "vector"
+    TENSOR = "tensorize"
     GROUP = "group"
     THREAD_Y = "thread.y"
     THREAD_X = "thread.x"
@@ -74,6 +79,9 @@ class Stage:
     host: Stage | None = None
     host_axis: str | None = None
     space: Space = Space.GLOBAL
+    intrinsic: Intrinsic | None = None
+    received: list[int] = attrs.Factory(list)
+    """The places in the schedule of the steps that it has had, its own or propagated."""
 
     def position(self, name: str) -> int:
         for position, axis in enumerate(self.loops):
@@ -89,6 +97,12 @@ class Stage:
     def depth(self) -> int:
         """How many loops it shares with its host."""
         return self.host.position(self.host_axis) + 1 if self.host and self.host_axis else 0
+
+    @property
+    def seam(self) -> int:
+        """How many loops lie outside its intrinsic."""
+        roles = [axis.role for axis in self.loops]
+        return roles.index(Role.TENSOR) if Role.TENSOR in roles else len(roles)
 
     @property
     def kept_dimensions(self) -> tuple[str | None, ...]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 import attrs
 
 from treadle._errors import ScheduleError, near_match
-from treadle.ir import Space, ceil_div, format_index, product
+from treadle.ir import Space, Var, ceil_div, format_index, product
+from treadle.schedule._intrinsic import Intrinsic, match
 from treadle.schedule._stage import THREAD_ROLES, Axis, Regrouping, Role, Stage
 
 if TYPE_CHECKING:
@@ -15,14 +16,26 @@ if TYPE_CHECKING:
 
 
 def _names(names: tuple[str, ...] | list[str]) -> tuple[str, ...]:
+    if not isinstance(names, tuple | list):
+        raise ScheduleError(f"axes must be a list of names, not {names!r}")
     return tuple(names)
 
 
 @attrs.frozen
 class Step:
-    """A change to one stage."""
+    """A change to one stage, which goes by its name or by that of a value that it computes."""
+
+    kind: ClassVar[str]
 
     stage: str
+
+    def __attrs_post_init__(self) -> None:
+        for field in attrs.fields(type(self)):
+            value = getattr(self, field.name)
+            if field.name in ("factor", "intrinsic") or (value is None and "None" in field.type):
+                continue
+            if not all(isinstance(v, str) for v in (value if field.name == "axes" else [value])):
+                raise ScheduleError(f"the {field.name} of {self.kind} must be named, not {value!r}")
 
     def _apply(self, schedule: Schedule) -> None:
         self._change(schedule._stage(self.stage))
@@ -31,8 +44,7 @@ class Step:
         raise NotImplementedError
 
     def _refuse(self, axis: str, reason: str) -> ScheduleError:
-        verb = type(self).__name__.lower()
-        return ScheduleError(f"cannot {verb} axis {axis!r} of stage {self.stage!r}: {reason}")
+        return ScheduleError(f"cannot {self.kind} axis {axis!r} of stage {self.stage!r}: {reason}")
 
     def _plain(self, stage: Stage, *names: str) -> list[Axis]:
         axes = [stage.axis(name) for name in names]
@@ -64,6 +76,8 @@ class Step:
 class Split(Step):
     """Replace an axis by `outer` and `inner`, of extent `factor`. The factor need not divide."""
 
+    kind: ClassVar[str] = "split"
+
     axis: str
     factor: int
     outer: str
@@ -86,6 +100,8 @@ class Split(Step):
 class Merge(Step):
     """Replace axes by one, in the place of the first. Merging none adds an outer axis of 1."""
 
+    kind: ClassVar[str] = "merge"
+
     axes: tuple[str, ...] = attrs.field(converter=_names)
     into: str
 
@@ -106,12 +122,16 @@ class Merge(Step):
 class Reorder(Step):
     """Put axes in this order, within the places that they hold now."""
 
+    kind: ClassVar[str] = "reorder"
+
     axes: tuple[str, ...] = attrs.field(converter=_names)
 
     def _change(self, stage: Stage) -> None:
         for name in self.axes:
             if self.axes.count(name) > 1:
                 raise self._refuse(name, "it is named twice")
+            if stage.axis(name).role is Role.TENSOR:
+                raise self._refuse(name, "it is part of an intrinsic")
         axes = [stage.axis(name) for name in self.axes]
         for at, axis in zip(sorted(map(stage.position, self.axes)), axes, strict=True):
             stage.loops[at] = axis
@@ -120,6 +140,8 @@ class Reorder(Step):
 @attrs.frozen
 class Bind(Step):
     """Spread an axis over groups or threads. Threads combine a reduced axis in local memory."""
+
+    kind: ClassVar[str] = "bind"
 
     axis: str
     to: Literal["group", "thread.x", "thread.y"]
@@ -139,6 +161,8 @@ class Bind(Step):
 class Vectorize(Step):
     """Run an axis in the lanes of a vector. The lanes of a reduced axis are combined at the end."""
 
+    kind: ClassVar[str] = "vectorize"
+
     axis: str
 
     def _change(self, stage: Stage) -> None:
@@ -151,6 +175,8 @@ class Vectorize(Step):
 class Unroll(Step):
     """Repeat the body for each iteration of an axis."""
 
+    kind: ClassVar[str] = "unroll"
+
     axis: str
 
     def _change(self, stage: Stage) -> None:
@@ -161,6 +187,8 @@ class Unroll(Step):
 class RFactor(Step):
     """Reduce in two stages. The new one, `partial`, keeps `axes` and reduces the others."""
 
+    kind: ClassVar[str] = "rfactor"
+
     axes: tuple[str, ...] = attrs.field(converter=_names)
     partial: str
 
@@ -169,9 +197,13 @@ class RFactor(Step):
         for axis in self._plain(stage, *self.axes):
             if not axis.reduces:
                 raise self._refuse(axis.name, "it is not reduced")
+        if not stage.reduction or stage.intrinsic:
+            reason = "tensorize comes after rfactor" if stage.reduction else "it is no reduction"
+            raise ScheduleError(f"cannot rfactor stage {stage.name!r}: {reason}")
         loops = [attrs.evolve(a, reduces=False) if a.name in self.axes else a for a in stage.loops]
         first = attrs.evolve(stage, name=self.partial, loops=loops, history=list(stage.history))
         first.finishes, first.host, first.host_axis, first.space = False, None, None, Space.GLOBAL
+        first.received = [*stage.received, len(schedule.steps)]
         schedule._insert(first, before=stage)
         stage.loops = [axis for axis in stage.loops if not axis.reduces or axis.name in self.axes]
         # What led to the axes that only the first stage loops over is no longer this stage's.
@@ -191,13 +223,15 @@ class ComputeAt(Step):
     Its results then live in `memory`. A stage with no host is a kernel of its own.
     """
 
+    kind: ClassVar[str] = "compute_at"
+
     host: str
     axis: str | None
     memory: Literal["private", "local"] = "private"
 
     def _apply(self, schedule: Schedule) -> None:
         stage, host = schedule._stage(self.stage), schedule._stage(self.host)
-        if schedule.stages.index(self.host) <= schedule.stages.index(self.stage):
+        if schedule._stages.index(host) <= schedule._stages.index(stage):
             raise ScheduleError(f"stage {self.stage!r} can only be computed in a later stage")
         if self.memory not in ("private", "local"):
             raise ScheduleError(f"memory must be 'private' or 'local', not {self.memory!r}")
@@ -212,6 +246,8 @@ class StageValue(Step):
 
     Its axes are named as its first reader names them.
     """
+
+    kind: ClassVar[str] = "stage"
 
     value: str
 
@@ -238,30 +274,40 @@ class StageValue(Step):
 
 
 @attrs.frozen
-class Propagate(Step):
-    """Replay the loop steps that this stage has had since its last `Propagate` on all others.
+class Inline(Step):
+    """Undo `StageValue`: compute the value again wherever it is read."""
 
-    A stage skips a step whose axes it lacks, and `Schedule.notes` says so.
-    """
+    kind: ClassVar[str] = "inline"
 
     def _apply(self, schedule: Schedule) -> None:
-        schedule._stage(self.stage)
-        pending: list[Step] = []
-        for step in schedule.steps:
-            if step.stage == self.stage and isinstance(step, Propagate):
-                pending.clear()
-            elif step.stage == self.stage and isinstance(step, _LOOP_STEPS):
-                pending.append(step)
-        for name in schedule.stages:
-            target = schedule._stage(name)
-            for step in pending if name != self.stage else ():
-                if isinstance(step, Reorder):
-                    present = {axis.name for axis in target.loops}
-                    step = Reorder(name, [axis for axis in step.axes if axis in present])
-                try:
-                    attrs.evolve(step, stage=name)._change(target)
-                except ScheduleError as error:
-                    schedule.notes.append(f"{type(step).__name__} was not propagated: {error}")
+        stage = schedule._stage(self.stage)
+        problem = f"cannot inline stage {stage.name!r}"
+        if stage.reduction:
+            raise ScheduleError(f"{problem}: it is a reduction; use ComputeAt")
+        if stage.is_output:
+            raise ScheduleError(f"{problem}: it writes results")
+        for guest in (other for other in schedule._stages if other.host is stage):
+            raise ScheduleError(
+                f"{problem}: {guest.name!r} is computed at its axis {guest.host_axis!r}"
+            )
+        schedule._stages.remove(stage)
 
 
-_LOOP_STEPS = (Split, Merge, Reorder, Bind, Vectorize, Unroll)
+@attrs.frozen
+class Tensorize(Step):
+    """Replace the loops from `axis` inward by an intrinsic. A partial tile keeps its loops."""
+
+    kind: ClassVar[str] = "tensorize"
+
+    axis: str
+    intrinsic: Intrinsic
+
+    def _change(self, stage: Stage) -> None:
+        if not isinstance(self.intrinsic, Intrinsic):
+            raise self._refuse(self.axis, f"{self.intrinsic!r} is not made by treadle.intrinsic")
+        start = stage.position(self.axis)
+        axes = self._plain(stage, *(axis.name for axis in stage.loops[start:]))
+        loops = {axis.name: Var(axis.extent) + 0 for axis in stage.loops}
+        match(self.intrinsic, stage, axes, loops, stage.coordinates(loops)[0])
+        stage.loops[start:] = [attrs.evolve(axis, role=Role.TENSOR) for axis in axes]
+        stage.intrinsic = self.intrinsic

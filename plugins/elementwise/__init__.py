@@ -1,12 +1,13 @@
-"""Schedulers for groups with no reduction, and the one for any single op."""
+"""Schedulers for groups with no reduction, for hand-written kernels, and for any single op."""
 
 from treadle.pipeline import Scheduler, hook
 from treadle.plugins.elementwise._elementwise import Elementwise
 from treadle.plugins.elementwise._naive import Naive
+from treadle.plugins.elementwise._written import HandWritten
 
 TREADLE_API = 1
 
 
 @hook
 def treadle_schedulers() -> list[type[Scheduler]]:
-    return [Elementwise, Naive]
+    return [Elementwise, HandWritten, Naive]

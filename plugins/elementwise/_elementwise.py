@@ -20,23 +20,27 @@ class Elementwise(Scheduler):
     name: ClassVar[str] = "elementwise"
 
     def refusal(self, group: Group, traits: Traits) -> str | None:
-        for node in (*group.composites, *group.reductions):
+        for node in (*group.opaque, *group.reductions):
             return f"it holds a {node.name}"
         return "its outputs differ in shape" if len(group.domains) > 1 else None
 
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
-        (domain,) = group.domains
-        inner = group.contiguous(domain, domain.kept)
-        outer = [name for name in domain.kept if name not in inner]
-        rows, columns = domain.extent(outer), domain.extent(inner)
-        lanes = tile_size(columns, group.lanes(traits))
-        if traits.device_class is DeviceClass.CPU:
-            steps = _cpu_steps(rows, columns, lanes)
-        else:
-            steps = _gpu_steps(rows, columns, lanes, min(_THREADS, traits.max_threads))
-        yield Schedule(group, "elementwise").apply(
-            Merge("out", inner, "column"), Merge("out", outer, "row"), *steps
-        )
+        yield elementwise_schedule(group, traits)
+
+
+def elementwise_schedule(group: Group, traits: Traits) -> Schedule:
+    (domain,) = group.domains
+    inner = group.contiguous(domain, domain.kept)
+    outer = [name for name in domain.kept if name not in inner]
+    rows, columns = domain.extent(outer), domain.extent(inner)
+    lanes = tile_size(columns, group.lanes(traits))
+    if traits.device_class is DeviceClass.CPU:
+        steps = _cpu_steps(rows, columns, lanes)
+    else:
+        steps = _gpu_steps(rows, columns, lanes, min(_THREADS, traits.max_threads))
+    return Schedule(group, "elementwise").apply(
+        Merge("out", inner, "column"), Merge("out", outer, "row"), *steps
+    )
 
 
 def _cpu_steps(rows: Index, columns: Index, lanes: int) -> list[Step]:

@@ -17,8 +17,8 @@ class Naive(Scheduler):
     name: ClassVar[str] = "naive"
 
     def refusal(self, group: Group, traits: Traits) -> str | None:
-        if group.composites:
-            return f"it holds a {group.composites[0].name}"
+        if group.opaque:
+            return f"it holds a {group.opaque[0].name}"
         computing = [n for n in group.graph.nodes if not isinstance(n, View | Iota | Constant)]
         return "it holds more than one op" if len(computing) > 1 else None
 

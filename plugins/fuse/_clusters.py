@@ -2,21 +2,22 @@
 
 Views, iotas and scalars that no array feeds are free: each group that needs one gets a copy.
 First each matmul and reduction takes the elementwise ops that follow it. Then, from the last
-node back, each cluster joins the earliest cluster that reads it. A cluster stands in the place
-of its last node, so every edge between clusters still points forward and no cycle can form.
+node back, each cluster joins the earliest cluster that reads it, for as long as it can. A cluster
+stands in the place of its last node, so every edge between clusters still points forward and no
+cycle can form.
 """
 
 import heapq
 from collections.abc import Iterator
 
 from treadle.ir import (
-    Composite,
     Constant,
     Fused,
     Graph,
     Iota,
     Map,
     Node,
+    Opaque,
     Reduce,
     Value,
     View,
@@ -78,11 +79,12 @@ class Clustering:
     def steps(self) -> Iterator[Graph | Node]:
         """In order: each group as a subgraph, and each node that stays as it is."""
         for node in self._units:
-            if isinstance(node, Reduce | Composite) and not isinstance(node, Fused):
+            if isinstance(node, Reduce | Opaque) and not isinstance(node, Fused):
                 self._take_epilogue(node)
         for node in reversed(self._units):
             if self._clusters[node][-1] is node:
-                self._join_reader(self._clusters[node])
+                while self._join_reader(self._clusters[node]):
+                    pass
         for node in self._units:
             if isinstance(node, Fused):
                 yield node
@@ -127,13 +129,15 @@ class Clustering:
                 best = members
         self._clusters.update(dict.fromkeys(best, best))
 
-    def _join_reader(self, cluster: list[Node]) -> None:
+    def _join_reader(self, cluster: list[Node]) -> bool:
         readers = [self._clusters[r] for r in self._readers_of(cluster).difference(cluster)]
         if readers:
             earliest = min(readers, key=lambda reader: self._position[reader[-1]])
             joined = sorted(cluster + earliest, key=self._position.__getitem__)
             if self._is_worthwhile(joined, cluster):
                 self._clusters.update(dict.fromkeys(joined, joined))
+                return True
+        return False
 
     def _is_worthwhile(self, members: list[Node], added: list[Node]) -> bool:
         if len(members) > self._max_ops or any(isinstance(node, Fused) for node in members):
@@ -149,7 +153,7 @@ class Clustering:
 
     def _is_repeated(self, node: Node, group: Group) -> bool:
         """Whether one loop nest would compute each element of the node more than once."""
-        if isinstance(node, Reduce | Composite):
+        if isinstance(node, Reduce | Opaque):
             return False  # their schedulers decide where they are computed
         for domain in group.domains:
             reads = [element for element in domain.elements if element.value.node is node]

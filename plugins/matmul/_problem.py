@@ -79,16 +79,8 @@ class Problem:
         self, builder: KernelBuilder, batch: Sequence[Index], row: Index, column: Index, total: Expr
     ) -> None:
         """Run the epilogue on one element of the product, and store its results."""
-        indices, shape = (
-            (*batch, *unflatten(row, self._row_shape), column),
-            self.node.types[0].shape,
-        )
-        elements = Elements(builder, {**self.group.sources, self.node.output(): lambda _: total})
-        for value, buffer in self.group.results.items():
-            at = (
-                indices if value.shape == shape else unflatten(flatten(indices, shape), value.shape)
-            )
-            builder.store(buffer[at], elements.get(value, at))
+        indices = (*batch, *unflatten(row, self._row_shape), column)
+        self.group.store_epilogue(builder, self.node, indices, [total])
 
     def addressing(self, side: Literal["left", "right"]) -> tuple[Index, Var]:
         """Where an operand's elements lie in memory, and the variable for `k` in that offset."""

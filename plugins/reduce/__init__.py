@@ -1,12 +1,19 @@
-"""Schedulers for reductions and row norms."""
+"""Schedulers for reductions, row norms and scans, and the pass that joins sibling reductions."""
 
-from treadle.pipeline import Scheduler, hook
+from treadle.pipeline import GraphPass, Scheduler, hook
 from treadle.plugins.reduce._reduction import Reduction
 from treadle.plugins.reduce._row_norm import RowNorm
+from treadle.plugins.reduce._scan import BlockedScan
+from treadle.plugins.reduce._siblings import MergeReductions
 
 TREADLE_API = 1
 
 
 @hook
 def treadle_schedulers() -> list[type[Scheduler]]:
-    return [Reduction, RowNorm]
+    return [Reduction, RowNorm, BlockedScan]
+
+
+@hook
+def treadle_passes() -> list[type[GraphPass]]:
+    return [MergeReductions]

@@ -12,8 +12,8 @@ _SHORT = 4  # a row this short is not worth spreading over lanes or threads
 
 def misalignment(group: Group) -> str | None:
     """Why the group's rows cannot be computed each by itself, or None if they can."""
-    if group.composites:
-        return f"it holds a {group.composites[0].name}"
+    if group.opaque:
+        return f"it holds a {group.opaque[0].name}"
     if not group.reductions:
         return "it holds no reduction"
     rows = set(group.domains[0].kept)

@@ -107,7 +107,10 @@ SAMPLES = [
         ir.Fused(Graph((Y,), (Y,)), (X,)),
     ),
     *(ops.MatMul(X, Y), ops.Softmax(X, (0,)), ops.Standardise(X, Y, (0,)), ops.Concat((X, Y), 0)),
-    *(ops.Fold(Op.ADD), ops.ArgExtreme(Op.MIN)),
+    *(ops.Fold(Op.ADD), ops.ArgExtreme(Op.MIN), ops.Welford(), ops.LogSumExp()),
+    ops.Together((ops.Welford(),), ((DType.FLOAT32,),)),
+    ir.Scan(ops.Fold(Op.ADD), (X,), 0),
+    ir.KernelCall(ir.Kernel((), (), (), (), ()), (ir.Buffer(X.dtype, X.shape),), (BUFFER,), (X,)),
     *(BUFFER, ACCESS, TEMP, ONE, ONE + ONE, ir.Load(ACCESS), ir.IndexValue(V), ir.Holds((V,))),
     *(
         ir.Permute(TEMP, (0,)),
@@ -132,7 +135,7 @@ UNCOUNTED = {"label", "serial", "scope", "types", "inputs", "_values"}
 
 def test_there_is_a_sample_of_every_ir_class():
     classes = {c for module in (ir, ops) for _, c in inspect.getmembers(module, inspect.isclass)}
-    abstract = {ir.Node, ir.Composite, ir.Reducer, ir.Value}
+    abstract = {ir.Node, ir.Opaque, ir.Composite, ir.Reducer, ir.Value}
     assert {c for c in classes if attrs.has(c)} - abstract == set(map(type, SAMPLES))
 
 
@@ -161,7 +164,7 @@ def test_changing_any_one_field_changes_the_hash(sample):
         for name in fields
         if name not in UNCOUNTED or (name == "inputs" and not isinstance(sample, ir.Node))
     ]
-    assert counted or cls is ir.Size
+    assert counted or cls in (ir.Size, ops.LogSumExp)
     for name in counted:
         changed = object.__new__(cls)  # no constructor, which would refuse most of these
         for field in fields:

@@ -1,5 +1,5 @@
+import numpy as np
 import pytest
-from by_hand import Stepped
 from targets import Target, normal
 
 import treadle
@@ -9,6 +9,7 @@ from treadle.schedule import (
     Bind,
     ComputeAt,
     Group,
+    Inline,
     Merge,
     Propagate,
     Reorder,
@@ -66,6 +67,12 @@ SCHEDULES = {
         Bind("out", "d", "thread.x"),
         ComputeAt("reduce0", "out", None, "local"),
     ],
+    "staged, then inlined again": [StageValue("row", "%0"), Inline("row")],
+    "a packed panel": [
+        StageValue("panel", "%0"),
+        Split("panel", "r0", 8, "a", "b"),
+        Reorder("panel", ["a", "i0"]),
+    ],
     "a staged input": [
         StageValue("row", "%0"),
         ComputeAt("row", "out", "i0"),
@@ -77,16 +84,13 @@ SCHEDULES = {
 @pytest.mark.parametrize("backend", ["reference:kernels", "cpu"])
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_a_schedule_keeps_the_values(name, backend):
-    pipeline = {"schedulers": [Stepped(SCHEDULES[name])]}
-    compiled = treadle.jit(centre, backend=backend, pipeline=pipeline)
+    compiled = treadle.jit(centre, backend=backend).with_schedule(SCHEDULES[name])
     Target(backend).check(centre, normal(13, 37), compiled=compiled)
 
 
 @pytest.mark.parametrize("name", ["nested splits that do not divide", "two launches"])
 def test_a_schedule_works_on_symbolic_extents(name):
-    compiled = treadle.jit(
-        centre, pipeline={"schedulers": [Stepped(SCHEDULES[name])]}, dynamic=True
-    )
+    compiled = treadle.jit(centre, dynamic=True).with_schedule(SCHEDULES[name])
     for shape in [(13, 37), (1, 1), (6, 8), (0, 3)]:
         Target("cpu").check(centre, normal(*shape), compiled=compiled)
 
@@ -111,6 +115,8 @@ def schedule(rows=8):
         ([Unroll("out", "i0"), Split("out", "i0", 2, "a", "b")], "axis 'i0'.*marked unroll"),
         ([ComputeAt("reduce0", "out", "i1")], "kept axis 'i1'"),
         ([ComputeAt("out", "reduce0", "i0")], "later stage"),
+        ([Inline("reduce0")], "it is a reduction"),
+        ([RFactor("out", [], "p")], "no reduction"),
         (
             [
                 Bind("reduce0", "i0", "thread.x"),
@@ -131,10 +137,72 @@ def test_a_symbolic_axis_cannot_be_unrolled():
         schedule(Size("rows")).apply(Unroll("out", "i0"))
 
 
-def test_propagate_says_where_it_stopped():
+def test_propagate_follows_an_axis_that_goes_by_another_name():
     result = schedule().apply(
         Split("out", "i0", 2, "a", "b"), Split("out", "i1", 2, "c", "d"), Propagate("out")
     )
-    assert result.axes("reduce0") == {"a": 4, "b": 2, "r0": 8}
-    assert len(result.notes) == 1
-    assert "no axis 'i1'" in result.notes[0]
+    assert result.axes("reduce0") == {"a": 4, "b": 2, "c": 4, "d": 2}
+    assert result.apply(Propagate("reduce0"), Propagate("out")).notes == []
+
+
+def test_propagate_says_where_it_stopped():
+    result = schedule().apply(Merge("out", ["i0", "i1"], "all"), Propagate("out"))
+    assert result.axes("reduce0") == {"i0": 8, "r0": 8}
+    (note,) = result.notes
+    assert "stage 'reduce0'" in note
+    assert "axis 'r0'" in note
+
+
+def test_propagate_factors_the_other_reductions():
+    def both(x):
+        return x.sum(1), x.max(1)
+
+    result = treadle.jit(both).schedule(x := normal(5, 37))
+    result.apply(Split("reduce0", "r0", 8, "a", "b"), RFactor("reduce0", ["b"], "p"))
+    result.apply(Propagate("reduce0"))
+    assert result.axes("p.reduce1") == result.axes("p") == {"i0": 5, "a": 5, "b": 8}
+    Target("cpu").check(both, x, compiled=treadle.jit(both).with_schedule(result))
+
+
+def test_an_illegal_step_changes_nothing():
+    result = schedule().apply(Unroll("out", "i0"))
+    before = str(result)
+    with pytest.raises(ScheduleError):
+        result.apply(Merge("out", ["i1", "i0"], "all"))
+    assert (str(result), len(result.steps)) == (before, 1)
+
+
+def test_the_loop_nests_print():
+    result = treadle.jit(centre, dynamic={"x": 0}).schedule(normal(3, 37))
+    result.apply(*SCHEDULES["threads and lanes combine"])
+    assert str(result).splitlines()[-9:] == [
+        "stage out (global):",
+        "  for i0 < n0_0:  # group",
+        "    stage reduce0 (private):",
+        "      for step < 4:  # reduced",
+        "        for thread < 3:  # reduced, thread.x",
+        "          for lane < 4:  # reduced, vector",
+        "            %1",
+        "    for i1 < 37:",
+        "      %4",
+    ]
+
+
+def test_a_scheduled_function_returns_whatever_the_plain_one_does():
+    def several(x, w):
+        y = x @ w + np.float32([2])
+        return y, x, y, x.T
+
+    compiled = treadle.jit(several).with_schedule([Bind("reduce0", "r0", "thread.x")])
+    Target("cpu").check(several, normal(3, 5), normal(5, 4), compiled=compiled)
+
+
+def test_steps_are_part_of_the_key():
+    plain, x = treadle.jit(centre), normal(13, 37)
+    keys = {plain.with_schedule(steps).lower(x).key for steps in SCHEDULES.values()}
+    assert len(keys - {None, plain.lower(x).key}) == len(SCHEDULES)
+
+
+def test_a_step_that_does_not_fit_the_arguments_is_refused_by_name():
+    with pytest.raises(ScheduleError, match="no axis 'i1'"):
+        treadle.jit(np.exp).with_schedule([Unroll("out", "i1")])(normal(4))

@@ -1,0 +1,137 @@
+"""Call IR of your own from NumPy code: ops, reducers, kernels and intrinsics."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle import ops
+from treadle._errors import InputError, IRError
+from treadle.array._jit import jit
+from treadle.array._reductions import chosen_axes
+from treadle.array._trace import RuntimeFloat, StandIn, SymbolicInt
+from treadle.array._traced import TracedArray
+from treadle.ir import (
+    Buffer,
+    Graph,
+    Input,
+    KernelBuilder,
+    KernelCall,
+    Reduce,
+    Reducer,
+    Scan,
+    Space,
+    Value,
+)
+from treadle.ir._bounds import check_bounds
+from treadle.ops._recorded import record
+from treadle.schedule import Intrinsic
+
+
+class _ArrayFunction:
+    """Positional arguments are arrays, and keyword arguments are known while compiling."""
+
+    def __init__(self, build: Callable[..., Any], written: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, written, updated=())
+        self._build, self._traceable = build, written
+
+    def __call__(self, /, *arrays: Any, **parameters: Any) -> Any:
+        trace = next((array._trace for array in arrays if isinstance(array, StandIn)), None)
+        if trace is None:
+            return jit(lambda *traced: self(*traced, **parameters))(*map(np.asarray, arrays))
+        known = {name: _parameter(value) for name, value in parameters.items()}
+        built = self._build(*map(trace.value, arrays), **known)
+        values = built if isinstance(built, tuple | list) else [built]
+        if not all(isinstance(value, Value) for value in values):
+            raise IRError(f"an op must return a value or a tuple of values, not {built!r}")
+        results = tuple(TracedArray(trace, value) for value in values)
+        return results[0] if isinstance(built, Value) else results
+
+
+def _parameter(value: Any) -> Any:
+    if isinstance(value, TracedArray):
+        raise InputError("pass arrays by position; a keyword must be known while compiling")
+    if isinstance(value, RuntimeFloat):
+        value._refuse()
+    return value._index if isinstance(value, SymbolicInt) else value
+
+
+def op(build: Callable[..., Value | Sequence[Value]]) -> Callable[..., Any]:
+    """Turn a function that builds graph IR from values into a function of arrays."""
+    return _ArrayFunction(build, build)
+
+
+def _one_or_all(values: Sequence[Value]) -> Value | Sequence[Value]:
+    return values[0] if len(values) == 1 else values
+
+
+def _prepared(reducer: Reducer, values: Sequence[Value]) -> tuple[Reducer, tuple[Value, ...]]:
+    shape = ops.broadcast_shapes(*(value.shape for value in values))
+    operands = tuple(ops.broadcast_to(value, shape) for value in values)
+    return record(reducer, [value.dtype for value in values]), operands
+
+
+def reduce(
+    reducer: Reducer,
+    array: Any,
+    /,
+    *more: Any,
+    axis: int | tuple[int, ...] | None = None,
+    keepdims: bool = False,
+) -> Any:
+    """Reduce arrays that broadcast together. Gives the reducer's output, or a tuple of several."""
+
+    def build(*values: Value) -> Value | Sequence[Value]:
+        recorded, operands = _prepared(reducer, values)
+        axes = tuple(sorted(chosen_axes(operands[0], axis)))
+        results = Reduce(recorded, operands, axes).outputs
+        return _one_or_all([ops.expand_dims(result, axes * keepdims) for result in results])
+
+    return op(build)(array, *more)
+
+
+def scan(reducer: Reducer, array: Any, /, *more: Any, axis: int = -1) -> Any:
+    """Reduce every prefix along an axis, in order. Results have the shape of the arrays."""
+
+    def build(*values: Value) -> Value | Sequence[Value]:
+        recorded, operands = _prepared(reducer, values)
+        along = ops.normalise_axis(axis, len(operands[0].shape))
+        return _one_or_all(Scan(recorded, operands, along).outputs)
+
+    return op(build)(array, *more)
+
+
+def _call(write: Callable[..., Any], /, *values: Value, **parameters: Any) -> Any:
+    builder = KernelBuilder(label := getattr(write, "__name__", "kernel"))
+    sources = tuple(Buffer(value.dtype, value.shape, label="x") for value in values)
+    returned = write(builder, *sources, **parameters)
+    results = returned if isinstance(returned, tuple) else (returned,)
+    if not results or not all(isinstance(b, Buffer) and b.space is Space.GLOBAL for b in results):
+        raise IRError(f"kernel {label!r} must return a buffer from 'output', or a tuple of them")
+    built = check_bounds(builder.finish())
+    scratch = [buffer for buffer in built.parameters if buffer not in sources]
+    made = tuple(dict.fromkeys((*results, *scratch)))
+    node = KernelCall(built, sources, made, values)
+    outputs = tuple(node.output(made.index(buffer)) for buffer in results)
+    return outputs if isinstance(returned, tuple) else outputs[0]
+
+
+def kernel(write: Callable[..., Buffer | tuple[Buffer, ...]]) -> Callable[..., Any]:
+    """Turn `write(builder, *buffers, **parameters)`, which returns its outputs, into an op."""
+    return _ArrayFunction(functools.partial(_call, write), write)
+
+
+def intrinsic(
+    definition: Callable[..., Any], *examples: Any
+) -> Callable[[Callable[..., Buffer]], Intrinsic]:
+    """Declare that a kernel of one thread computes `definition` on arrays like `examples`."""
+
+    def declare(write: Callable[..., Buffer]) -> Intrinsic:
+        meaning = jit(definition).schedule(*map(np.asarray, examples)).group.graph
+        inputs = tuple(Input(value.type).output() for value in meaning.inputs[: len(examples)])
+        made = _call(write, *inputs)
+        outputs = made if isinstance(made, tuple) else (made,)
+        return Intrinsic(write.__name__, meaning, Graph(inputs, outputs))
+
+    return declare

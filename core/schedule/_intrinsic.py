@@ -1,0 +1,193 @@
+"""Intrinsics, and how a loop nest is matched to one."""
+
+import math
+from collections.abc import Sequence
+
+import attrs
+import numpy as np
+
+from treadle._errors import IRError, ScheduleError
+from treadle.ir import (
+    Constant,
+    Graph,
+    Index,
+    IndexValue,
+    KernelCall,
+    Map,
+    Reduce,
+    Temp,
+    Value,
+    Var,
+    View,
+    format_shape,
+)
+from treadle.schedule._elements import Element
+from treadle.schedule._stage import Axis, Stage
+
+_TRIALS = 4
+
+
+@attrs.frozen(eq=False)
+class Intrinsic:
+    """A small computation, twice: what it means, and a kernel of one thread that does it.
+
+    `definition` is maps over transposes and broadcasts of its inputs, perhaps with a reduction
+    at the end. `implementation` is one `KernelCall` on inputs of the same types.
+    """
+
+    name: str
+    definition: Graph = attrs.field(repr=False)
+    implementation: Graph = attrs.field(repr=False)
+
+    def __attrs_post_init__(self) -> None:
+        if problem := self._flaw() or self._disagreement():
+            raise IRError(f"intrinsic {self.name!r} {problem}")
+
+    @property
+    def call(self) -> KernelCall:
+        node = self.implementation.outputs[0].node
+        assert isinstance(node, KernelCall)
+        return node
+
+    @property
+    def reduction(self) -> Reduce | None:
+        node = self.definition.outputs[0].node
+        return node if isinstance(node, Reduce) else None
+
+    def _flaw(self) -> str | None:
+        definition, body = self.definition, self.implementation
+        if len(definition.outputs) != 1 or len(body.outputs) != 1:
+            return "must have one result"
+        if definition.sizes or body.nodes != (body.outputs[0].node,):
+            return "must be one kernel on constant shapes"
+        if not isinstance(call := body.nodes[0], KernelCall) or call.operands != body.inputs:
+            return "must be one kernel on its inputs"
+        if call.kernel.groups or call.kernel.threads:
+            return "runs within one thread, so it cannot have groups or threads"
+        meant, given = ([v.type for v in (*g.inputs, *g.outputs)] for g in (definition, body))
+        if meant != given:
+            return f"gives {given[-1]}, but its definition gives {meant[-1]}"
+        for node in definition.nodes:
+            if not isinstance(node, Map | View | Constant) and node is not self.reduction:
+                return f"has a {node.name} inside its definition"
+        if node_ := self.reduction:
+            state = tuple(Temp(part.dtype) for part in node_.identity)
+            elements = tuple(Temp(value.dtype) for value in node_.operands)
+            plain = node_.reducer.lift(elements, IndexValue(0)) == elements
+            if not plain or node_.reducer.finish(state) != state or len(state) != 1:
+                return f"cannot reduce with {node_.reducer}, whose results do not combine"
+        return None
+
+    def _disagreement(self) -> str | None:
+        """Small whole numbers make sums exact in any order, and in every dtype."""
+        rng = np.random.default_rng(0)
+        for _ in range(_TRIALS):
+            inputs = [
+                np.asarray(rng.integers(-3, 5, v.shape)).astype(v.dtype.numpy)  # type: ignore[arg-type]
+                for v in self.definition.inputs
+            ]
+            (meant,), (given,) = (
+                g.evaluate(inputs, {}) for g in (self.definition, self.implementation)
+            )
+            if not np.allclose(given, meant, 1e-5 * (meant.dtype.kind == "f"), 0, equal_nan=True):
+                return f"disagrees with its definition: it gives {given}, not {meant}"
+        return None
+
+
+@attrs.frozen
+class Match:
+    """For each input of an intrinsic that is used: its indices, and what the stage has there."""
+
+    operands: dict[int, tuple[tuple[Index, ...], Element]]
+    result: tuple[Index, ...]
+
+
+def match(
+    intrinsic: Intrinsic,
+    stage: Stage,
+    axes: Sequence[Axis],
+    loops: dict[str, Index],
+    at: dict[str, Index],
+) -> Match:
+    """Pair the loops `axes` of a stage with the intrinsic's, in order, kept and reduced apart."""
+
+    def refuse(reason: str) -> ScheduleError:
+        return ScheduleError(
+            f"cannot tensorize axis {axes[0].name!r} of stage {stage.name!r} with"
+            f" {intrinsic.name!r}: {reason}"
+        )
+
+    own, theirs = stage.reduction, intrinsic.reduction
+    if stage.partial:
+        raise refuse(f"the stage only combines the results of {stage.partial.name!r}")
+    if (own and own.reducer) != (theirs and theirs.reducer) or not (own or len(stage.values) == 1):
+        a, b = (f"a reduction by {n.reducer}" if n else "no reduction" for n in (own, theirs))
+        raise refuse(
+            f"the stage has {a}, and the intrinsic {b}"
+            if own or theirs
+            else "it has several results"
+        )
+    meant = theirs.operands if theirs else intrinsic.definition.outputs
+    shape, reduced = meant[0].shape, theirs.axes if theirs else ()
+    indices: list[Index] = [0] * len(shape)
+    for reduces, word in ((False, "kept"), (True, "reduced")):
+        have = [axis for axis in axes if axis.reduces == reduces and axis.extent != 1]
+        want = [k for k, extent in enumerate(shape) if (k in reduced) == reduces and extent != 1]
+        if (found := [axis.extent for axis in have]) != (needed := [shape[k] for k in want]):
+            raise refuse(
+                f"its {word} extents are {format_shape(found)}, not {format_shape(needed)}"
+            )
+        for k, axis in zip(want, have, strict=True):
+            indices[k] = loops[axis.name]
+    here = tuple(0 if name is None else at[name] for name in stage.dimensions)
+    pending = [
+        (Element(pattern, tuple(indices)), Element(value, here))
+        for pattern, value in zip(meant, own.operands if own else stage.values, strict=True)
+    ]
+    operands: dict[int, tuple[tuple[Index, ...], Element]] = {}
+    while pending:
+        pattern, actual = map(_behind_views, pending.pop())
+        node, other = pattern.value.node, actual.value.node
+        if pattern.value.dtype is not actual.value.dtype:
+            raise refuse(f"the stage has {actual.value.dtype} where it takes {pattern.value.dtype}")
+        if pattern.value in intrinsic.definition.inputs:
+            bound = pattern.indices, actual
+            if not _is_whole(pattern.value, pattern.indices):
+                raise refuse("its definition may only transpose and broadcast its inputs")
+            if (
+                operands.setdefault(intrinsic.definition.inputs.index(pattern.value), bound)
+                != bound
+            ):
+                raise refuse("it uses one input twice, where the stage has two values")
+        elif isinstance(node, Map) and isinstance(other, Map) and node.op is other.op:
+            pending += [
+                (Element(a, pattern.indices), Element(b, actual.indices))
+                for a, b in zip(node.operands, other.operands, strict=True)
+            ]
+        elif not (_scalar(pattern.value) and _scalar(pattern.value) == _scalar(actual.value)):
+            raise refuse(f"the stage has {_what(actual.value)} where it has {_what(pattern.value)}")
+    return Match(operands, tuple(index for k, index in enumerate(indices) if k not in reduced))
+
+
+def _behind_views(element: Element) -> Element:
+    while isinstance(node := element.value.node, View) and not node.mask:
+        element = Element(node.source, node.locate(element.indices)[0])
+    return element
+
+
+def _is_whole(value: Value, indices: Sequence[Index]) -> bool:
+    """Whether the indices are distinct loops that visit each element once."""
+    loops = {index for index in indices if isinstance(index, Var)}
+    return all(index == 0 or index in loops for index in indices) and (
+        math.prod(var.extent for var in loops) == value.type.size
+    )
+
+
+def _scalar(value: Value) -> bytes | None:
+    return value.node.data if isinstance(value.node, Constant) and value.type.size == 1 else None
+
+
+def _what(value: Value) -> str:
+    if isinstance(node := value.node, Constant) and value.type.size == 1:
+        return f"the constant {node.array.item()}"
+    return repr(node.op.text if isinstance(node, Map) else node.name)

@@ -1,0 +1,230 @@
+"""Schedule a scan, with its producers and its epilogue.
+
+A row is scanned a run at a time, and a carry holds all that came before the run, so rounding
+errors grow with the number of runs and not with the length. A long row is cut into parts: one
+kernel finds their totals, and in the next each part starts from the totals before it.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import ClassVar
+
+import attrs
+
+from treadle.ir import (
+    Buffer,
+    DeviceClass,
+    Index,
+    IndexValue,
+    Kernel,
+    KernelBuilder,
+    LoopKind,
+    Scan,
+    State,
+    Traits,
+    below,
+    ceil_div,
+    maximum,
+    product,
+    tile_size,
+    unflatten,
+)
+from treadle.pipeline import Candidate, Scheduler
+from treadle.schedule import Elements, Group
+
+_RUN = 128
+_PART = 16384  # elements, at least; and a constant length has at most this many parts:
+_PARTS = 1024
+_THREADS = 256
+_STRETCH = 4  # neighbouring elements that one thread takes when threads share a row
+
+
+@attrs.frozen
+class BlockedScan(Scheduler):
+    """Lanes or threads run across rows. On a GPU, threads share a contiguous row instead."""
+
+    name: ClassVar[str] = "scan"
+
+    def refusal(self, group: Group, traits: Traits) -> str | None:
+        if group.reductions or [type(node) for node in group.opaque] != [Scan]:
+            return "it is not one scan with elementwise ops"
+        return group.epilogue_refusal(group.opaque[0])
+
+    def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
+        (node,) = group.opaque
+        assert isinstance(node, Scan)
+        shape = node.types[0].shape
+        length, planes, width = shape[node.axis], shape[: node.axis], shape[node.axis + 1 :]
+        part = (
+            max(_PART, tile_size(ceil_div(length, _PARTS), 1 << 40))
+            if isinstance(length, int)
+            else _PART
+        )
+        parts = ceil_div(length, part)
+        totals = [
+            Buffer(
+                p.dtype, (product(planes), maximum(parts - 1, 0), product(width)), label="totals"
+            )
+            for p in node.identity
+        ]
+        scan = _Scan(group, node, traits, tile_size(length, part), totals)
+        first = [] if parts == 1 else [scan.kernel(maximum(parts - 1, 0), final=False)]
+        yield [*first, scan.kernel(parts, final=True)]
+
+
+@attrs.frozen
+class _States:
+    """An array of states."""
+
+    builder: KernelBuilder
+    buffers: Sequence[Buffer]
+
+    def __getitem__(self, at: tuple[Index, ...]) -> State:
+        return tuple(self.builder.load(buffer[at]) for buffer in self.buffers)
+
+    def __setitem__(self, at: tuple[Index, ...], state: State) -> None:
+        for buffer, part in zip(self.buffers, list(map(self.builder.let, state)), strict=True):
+            self.builder.store(buffer[at], part)
+
+
+@attrs.frozen
+class _Row:
+    """One part of one row, in the kernel that is being built."""
+
+    scan: "_Scan"
+    builder: KernelBuilder
+    plane: Index
+    part: Index
+    column: Index
+
+    def _indices(self, offset: Index) -> tuple[Index, ...]:
+        shape, axis = self.scan.node.types[0].shape, self.scan.node.axis
+        outer, inner = (
+            unflatten(self.plane, shape[:axis]),
+            unflatten(self.column, shape[axis + 1 :]),
+        )
+        return (*outer, self.part * self.scan.part + offset, *inner)
+
+    def read(self, offset: Index) -> State:
+        node, indices = self.scan.node, self._indices(offset)
+        elements = Elements(self.builder, self.scan.group.sources)
+        operands = tuple(elements.get(value, indices) for value in node.operands)
+        return node.reducer.lift(operands, IndexValue(indices[node.axis]))
+
+    def write(self, offset: Index, state: State) -> None:
+        node = self.scan.node
+        results = node.reducer.finish(tuple(map(self.builder.let, state)))
+        self.scan.group.store_epilogue(self.builder, node, self._indices(offset), results)
+
+    def total(self, part: Index) -> tuple[Index, ...]:
+        return self.plane, part, self.column
+
+
+@attrs.frozen
+class _Scan:
+    group: Group
+    node: Scan
+    traits: Traits
+    part: int
+    totals: list[Buffer]
+
+    def _states(self, builder: KernelBuilder, make: Callable[..., Buffer], *shape: int) -> _States:
+        return _States(builder, [make(p.dtype, shape, "state") for p in self.node.identity])
+
+    def kernel(self, parts: Index, *, final: bool) -> Kernel:
+        """The results if `final`, and else the total of each part."""
+        builder, (planes, _, width) = KernelBuilder("scan"), self.totals[0].shape
+        part, threads = builder.group(parts), min(_THREADS, self.traits.max_threads)
+        on_gpu = self.traits.device_class is DeviceClass.GPU
+        if on_gpu and width == 1 and self.part > 4 * _STRETCH:
+            row = _Row(self, builder, builder.group(planes), part, 0)
+            self._shared(row, min(threads, self.part // _STRETCH), final=final)
+            return builder.finish()
+        across = width != 1
+        count = width if across else planes
+        plane = builder.group(planes) if across else 0
+        if on_gpu:
+            lanes, vectors, band = 1, 1, tile_size(count, threads)
+        else:  # rows that lie apart still overlap their chains of dependent operations
+            lanes = tile_size(count, self.group.lanes(self.traits)) if across else 1
+            vectors = tile_size(ceil_div(count, lanes), 4)
+            band = lanes * vectors
+        first = builder.group(ceil_div(count, band)) * band + (
+            builder.thread(band) if on_gpu else 0
+        )
+
+        @contextlib.contextmanager
+        def rows() -> Iterator[tuple[_Row, tuple[Index, ...]]]:
+            with (
+                builder.loop(vectors, LoopKind.UNROLL) as vector,
+                builder.loop(lanes, LoopKind.VECTOR) as lane,
+                builder.when(below(number := first + vector * lanes + lane, count)),
+            ):
+                place = (plane, part, number) if across else (number, part, 0)
+                yield _Row(self, builder, *place), (vector, lane)
+
+        carry, run = (self._states(builder, builder.private, vectors, lanes) for _ in range(2))
+        combine, totals = self.node.reducer.combine, _States(builder, self.totals)
+        with rows() as (row, at):
+            carry[at] = self.node.identity
+        if final and parts != 1:
+            with builder.loop(parts - 1, stop=part) as earlier, rows() as (row, at):
+                carry[at] = combine(carry[at], totals[row.total(earlier)])
+        length, left = min(_RUN, self.part), self._left(part)
+        with builder.loop(self.part // length, stop=ceil_div(left, length)) as number_:
+            with rows() as (row, at):
+                run[at] = self.node.identity
+            with builder.loop(length, stop=left - number_ * length) as step, rows() as (row, at):
+                offset = number_ * length + step
+                run[at] = combine(run[at], row.read(offset))
+                if final:
+                    row.write(offset, combine(carry[at], run[at]))
+            with rows() as (row, at):
+                carry[at] = combine(carry[at], run[at])
+        if not final:
+            with rows() as (row, at):
+                totals[row.total(part)] = carry[at]
+        return builder.finish()
+
+    def _left(self, part: Index) -> Index:
+        """How many elements of a row lie at or after the start of a part."""
+        return self.node.types[0].shape[self.node.axis] - part * self.part
+
+    def _shared(self, row: _Row, threads: int, *, final: bool) -> None:
+        builder, identity, combine = row.builder, self.node.identity, self.node.reducer.combine
+        threads = 1 << threads.bit_length() - 1
+        thread, length, left = builder.thread(threads), threads * _STRETCH, self._left(row.part)
+        carry, own = (self._states(builder, builder.private) for _ in range(2))
+        prefixes = self._states(builder, builder.private, _STRETCH)
+        shared, totals = (
+            self._states(builder, builder.local, threads),
+            _States(builder, self.totals),
+        )
+        carry[()] = identity
+        if final and (parts := self.totals[0].shape[1]) != 0:
+            with builder.loop(parts, stop=row.part) as earlier:
+                carry[()] = combine(carry[()], totals[row.total(earlier)])
+        with builder.loop(self.part // length, stop=ceil_div(left, length)) as number:
+            start = number * length + thread * _STRETCH
+            own[()] = identity
+            with builder.loop(_STRETCH, LoopKind.UNROLL) as k, builder.when(below(start + k, left)):
+                own[()] = combine(own[()], row.read(start + k))
+                prefixes[k,] = own[()]
+            shared[thread,] = own[()]
+            for distance in (1 << shift for shift in range(threads.bit_length() - 1)):
+                with builder.when((thread - distance,)):
+                    own[()] = combine(shared[thread - distance,], own[()])
+                shared[thread,] = own[()]
+            if final:
+                own[()] = carry[()]
+                with builder.when((thread - 1,)):
+                    own[()] = combine(own[()], shared[thread - 1,])
+                with (
+                    builder.loop(_STRETCH, LoopKind.UNROLL) as k,
+                    builder.when(below(start + k, left)),
+                ):
+                    row.write(start + k, combine(own[()], prefixes[k,]))
+            carry[()] = combine(carry[()], shared[threads - 1,])
+        if not final:
+            with builder.when(below(thread, 1)):
+                totals[row.total(row.part)] = carry[()]
