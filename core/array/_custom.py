@@ -53,7 +53,7 @@ def _parameter(value: Any) -> Any:
     if isinstance(value, TracedArray):
         raise InputError("pass arrays by position; a keyword must be known while compiling")
     if isinstance(value, RuntimeFloat):
-        value._refuse()
+        return value._now()
     return value._index if isinstance(value, SymbolicInt) else value
 
 

@@ -193,7 +193,11 @@ class Function:
         try:
             bound = self._signature.bind(*args, **kwargs)
         except TypeError as error:
-            raise InputError(f"{getattr(self, '__name__', 'the function')}: {error}") from None
+            problem, names = str(error), self._signature.parameters
+            if not any(p.kind is p.VAR_KEYWORD for p in names.values()):
+                for name in kwargs.keys() - names.keys():
+                    problem = f"it has no argument {name!r}. {near_match(name, names)}"
+            raise InputError(f"{getattr(self, '__name__', 'the function')}: {problem}") from None
         found = _Arguments({}, [], [], [], [])
         for name, argument in bound.arguments.items():
             found.outlines[name] = take_apart(argument, found.leaves)
@@ -209,7 +213,7 @@ class Function:
                         )
                     found.arrays.append(np.asarray(leaf))
                     found.owners.append(name)
-                    found.kinds.append((_ARRAY, leaf.dtype, leaf.ndim))
+                    found.kinds.append((_ARRAY, leaf.dtype, leaf.ndim, type(leaf)))
                 elif type(leaf) is float and name not in self._static:
                     found.kinds.append(_FLOAT)
                 elif is_immutable(leaf):
@@ -239,11 +243,11 @@ class Function:
                     arguments.arrays, shapes, arguments.owners, strict=True
                 )
             ]
-            arrays = (TracedArray(trace, value, shared=True) for value in inputs)
+            values = iter(inputs)
             leaves = (
                 RuntimeFloat(trace, operator.itemgetter(k))
                 if kind == _FLOAT
-                else next(arrays)
+                else TracedArray(trace, next(values), True, isinstance(leaf, np.generic))
                 if isinstance(kind, tuple) and kind[0] == _ARRAY
                 else leaf
                 for k, (leaf, kind) in enumerate(

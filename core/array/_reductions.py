@@ -65,7 +65,9 @@ def _variance(root: bool) -> Callable[..., Value]:
         keepdims: bool = False,
     ) -> Value:
         value = _floats(trace, a, dtype)
-        variance = ops.variance(value, chosen_axes(value, axis), keepdims, operator.index(ddof))
+        if int(ddof) != ddof:
+            raise UnsupportedError(f"ddof must be a whole number, not {ddof}")
+        variance = ops.variance(value, chosen_axes(value, axis), keepdims, int(ddof))
         return ops.elementwise(Op.SQRT, variance) if root else variance
 
     return convert

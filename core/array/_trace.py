@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
 
 from treadle import ops
-from treadle._errors import InputError, UnsupportedError, near_match
+from treadle._errors import InputError, UnsupportedError
 from treadle.ir import (
     Array,
     DType,
@@ -65,9 +65,10 @@ class Trace:
 
     def _converter(self, name: str) -> Callable[..., Any]:
         if name not in self._converters:
-            hint = near_match(name, self._converters)
-            hint = hint if hint.startswith("Did") else "Compute that part outside the function."
-            raise UnsupportedError(f"NumPy's {name!r} cannot be compiled. {hint}")
+            raise UnsupportedError(
+                f"NumPy's {name!r} cannot be compiled. Compute that part outside the function;"
+                " 'treadle plugins' lists what can be."
+            )
         return self._converters[name]
 
 
@@ -131,30 +132,61 @@ class RuntimeFloat(StandIn):
 
         return self._trace._hide(TensorType(dtype, ()), fetch)
 
-    def _refuse(self, other: Any = 0) -> Any:
-        if on_host(other) is None:
-            return NotImplemented
+    def _now(self) -> float:
+        """The value, if it follows from sizes alone. The program is specialised on those."""
+        return self._compute(_Specialising())
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return float
+
+    def __neg__(self) -> RuntimeFloat:
+        return _float_operator(lambda value, _: -value)(self, 0)  # type: ignore[no-any-return]
+
+    def __pos__(self) -> RuntimeFloat:
+        return self
+
+    def __abs__(self) -> RuntimeFloat:
+        return _float_operator(lambda value, _: abs(value))(self, 0)  # type: ignore[no-any-return]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        return np.asarray(self._now(), dtype)
+
+    __add__, __radd__ = _float_operator(operator.add), _float_operator(operator.add, True)
+    __sub__, __rsub__ = _float_operator(operator.sub), _float_operator(operator.sub, True)
+    __mul__, __rmul__ = _float_operator(operator.mul), _float_operator(operator.mul, True)
+    __mod__, __rmod__ = _float_operator(operator.mod), _float_operator(operator.mod, True)
+    __pow__, __rpow__ = _float_operator(operator.pow), _float_operator(operator.pow, True)
+    __truediv__ = _float_operator(operator.truediv)
+    __rtruediv__ = _float_operator(operator.truediv, True)
+    __floordiv__ = _float_operator(operator.floordiv)
+    __rfloordiv__ = _float_operator(operator.floordiv, True)
+
+
+class _Specialising(dict[Any, Any]):
+    def __missing__(self, key: object) -> int:
+        if isinstance(key, Symbolic):
+            return specialise(key)
         raise UnsupportedError(
             "the value of a float argument is not known while tracing. Name the argument in"
             " static=[...] to compile for each value."
         )
 
-    def __neg__(self) -> RuntimeFloat:
-        return _float_operator(lambda value, _: -value)(self, 0)  # type: ignore[no-any-return]
 
-    def __abs__(self) -> RuntimeFloat:
-        return _float_operator(lambda value, _: abs(value))(self, 0)  # type: ignore[no-any-return]
+def _settle_on(cls: type[RuntimeFloat | SymbolicInt], names: str) -> None:
+    """Give a stand-in for a number the special methods that need its value."""
 
-    def __array__(self, *_: Any, **__: Any) -> NoReturn:
-        raise self._refuse()
+    def settled(name: str) -> Callable[..., Any]:
+        def method(self: Any, *others: Any) -> Any:
+            if any(isinstance(other, np.ndarray | np.generic) for other in others):
+                return NotImplemented
+            plain = (o._now() if isinstance(o, StandIn) else o for o in others)  # type: ignore[attr-defined]
+            return getattr(self._now(), name)(*plain)
 
-    __add__, __radd__ = _float_operator(operator.add), _float_operator(operator.add, True)
-    __sub__, __rsub__ = _float_operator(operator.sub), _float_operator(operator.sub, True)
-    __mul__, __rmul__ = _float_operator(operator.mul), _float_operator(operator.mul, True)
-    __pow__, __rpow__ = _float_operator(operator.pow), _float_operator(operator.pow, True)
-    __truediv__ = _float_operator(operator.truediv)
-    __rtruediv__ = _float_operator(operator.truediv, True)
-    __bool__ = __float__ = __int__ = __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _refuse
+        return method
+
+    for name in names.split():
+        setattr(cls, f"__{name}__", settled(f"__{name}__"))
 
 
 def as_index(extent: Any) -> Index:
@@ -203,8 +235,17 @@ class SymbolicInt(StandIn):
                 raise InputError(f"{int(self)} does not fit in {dtype}")
         return ops.cast(ops.size_value(self._index), dtype)
 
-    def __index__(self) -> int:
+    def _now(self) -> int:
         return specialise(self._index)
+
+    __index__ = __int__ = _now
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return int
+
+    def __pos__(self) -> SymbolicInt:
+        return self
 
     def __bool__(self) -> bool:
         return not is_equal(self._index, 0)
@@ -244,3 +285,10 @@ class SymbolicInt(StandIn):
     __gt__ = _comparison(lambda a, b: is_less(b, a), operator.gt)
     __le__ = _comparison(lambda a, b: not is_less(b, a), operator.le)
     __ge__ = _comparison(lambda a, b: not is_less(a, b), operator.ge)
+
+
+_NEED_VALUE = "float round trunc floor ceil format divmod rdivmod"
+_settle_on(RuntimeFloat, f"{_NEED_VALUE} bool int hash lt le gt ge eq ne")
+_settle_on(
+    SymbolicInt, f"{_NEED_VALUE} invert and rand or ror xor rxor lshift rlshift rshift rrshift"
+)

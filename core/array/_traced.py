@@ -19,14 +19,23 @@ _METHODS = frozenset(
     "all any argmax argmin astype clip copy cumprod cumsum dot max mean min prod ravel squeeze std"
     " sum swapaxes take var".split()
 )
+_KEEP_KIND = ("astype", "copy", "reshape", "squeeze", "transpose")
 _signature = functools.lru_cache(maxsize=1024)(inspect.signature)
 
 
 class TracedArray(StandIn, NDArrayOperatorsMixin):
-    """`_shared` says that NumPy could have another name for this memory."""
+    """`_shared` says that NumPy could have another name for this memory, and `_scalar` that it
+    would have an immutable scalar here and not an array of rank 0."""
 
-    def __init__(self, trace: Trace, value: Value, shared: bool = False) -> None:
+    def __init__(
+        self, trace: Trace, value: Value, shared: bool = False, scalar: bool = False
+    ) -> None:
         self._trace, self._value, self._shared = trace, value, shared
+        self._scalar = scalar and not value.shape
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.dtype.type if self._scalar else np.ndarray
 
     def _promotes_as(self) -> Any:
         return self.dtype
@@ -64,7 +73,9 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
     def transpose(self, *axes: Any) -> Any:
         return call(self._trace, "transpose", self, axes[0] if len(axes) == 1 else axes or None)
 
-    def flatten(self) -> Any:
+    def flatten(self, order: str = "C") -> Any:
+        if order != "C":
+            raise UnsupportedError(f"flatten in order {order!r} cannot be compiled")
         return TracedArray(self._trace, ops.reshape(self._value, [-1]))
 
     def __getattr__(self, name: str) -> Any:
@@ -127,7 +138,11 @@ def call(trace: Trace, name: str, /, *args: Any, **kwargs: Any) -> Any:
         aliased = [operand for operand in operands if operand._value in bases and name != "copy"]
         for operand in aliased:
             operand._shared = True
-        return TracedArray(trace, value, shared=bool(aliased))
+        if name in _KEEP_KIND:
+            scalar = any(operand._scalar for operand in operands)
+        else:
+            scalar = not name.endswith(("_like", "where", "broadcast_to"))
+        return TracedArray(trace, value, shared=bool(aliased), scalar=scalar)
 
     return type(result)(map(wrap, result)) if isinstance(result, tuple | list) else wrap(result)
 
@@ -143,8 +158,8 @@ def call_ufunc(trace: Trace, ufunc: np.ufunc, method: str, args: Any, kwargs: An
             "writing in place to an argument, a view or a NumPy array cannot be compiled."
             " Write 'x = x + y' in place of 'x += y'."
         )
-    if not out.ndim and out is args[0]:
-        return result  # NumPy gives scalars for results of rank 0, and those are immutable
+    if out._scalar:
+        return result
     if not np.can_cast(result.dtype, out.dtype, "same_kind"):
         raise InputError(f"cannot write a result of dtype {result.dtype} to {out.dtype}")
     out._value = ops.broadcast_to(trace.value(result, out.dtype), out._value.shape)

@@ -3,7 +3,7 @@
 Its methods may read anything, so neither its class nor its fields can stand for it in a hash.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import attrs
@@ -60,10 +60,10 @@ def record(reducer: Reducer, dtypes: Sequence[DType]) -> Reducer:
         return reducer
     label = type(reducer).__name__
 
-    def formula(method: Callable[..., Any], parameters: State, *arguments: Any) -> _Formula:
-        what = f"{label}.{method.__name__}"
+    def formula(method: str, parameters: State, *arguments: Any) -> _Formula:
+        what = f"{label}.{method}"
         try:
-            results = method(*arguments)
+            results = getattr(reducer, method)(*arguments)
         except NotImplementedError:
             raise IRError(f"{what} is not defined") from None
         if not (
@@ -75,16 +75,16 @@ def record(reducer: Reducer, dtypes: Sequence[DType]) -> Reducer:
                 raise IRError(f"{what} may use only its arguments, literals and operations")
         return _Formula(parameters, results)
 
-    empty = formula(reducer.identity, (), list(dtypes))
+    empty = formula("identity", (), list(dtypes))
     kept = [part.dtype for part in empty.results]
     elements, left, right = (tuple(map(Temp, types)) for types in (dtypes, kept, kept))
     position = Temp(DType.INT64)
-    lifted = formula(reducer.lift, (*elements, position), elements, position)
-    combined = formula(reducer.combine, left + right, left, right)
+    lifted = formula("lift", (*elements, position), elements, position)
+    combined = formula("combine", left + right, left, right)
     for name, made in (("lift", lifted), ("combine", combined)):
         if (found := [part.dtype for part in made.results]) != kept:
             raise IRError(
                 f"{label}.{name} gives ({', '.join(map(str, found))}), but the identity is"
                 f" ({', '.join(map(str, kept))})"
             )
-    return _Recorded(empty, lifted, combined, formula(reducer.finish, left, left), label)
+    return _Recorded(empty, lifted, combined, formula("finish", left, left), label)

@@ -131,7 +131,8 @@ class Welford(Reducer):
         return zero, zero, Literal(0, self.counts)
 
     def lift(self, elements: State, position: Expr) -> State:
-        return elements[0], Literal(0, elements[0].dtype), Literal(1, self.counts)
+        (x,) = elements
+        return x, x - x, Literal(1, self.counts)  # an infinity has no variance
 
     def combine(self, left: State, right: State) -> State:
         (a, a_squares, a_count), (b, b_squares, b_count) = left, right

@@ -74,7 +74,7 @@ class Runner:
             origin, kernels = self._schedule(group)
         else:
             origin, kernels = "the schedule", Schedule(group).apply(*steps).lower(self.traits)
-        return [self._finish(k, origin, n) for n, k in enumerate(kernels, first_number)]
+        return [self.finish(k, origin, n) for n, k in enumerate(kernels, first_number)]
 
     def _schedule(self, group: Group) -> tuple[str, Sequence[Kernel]]:
         refusals = []
@@ -90,7 +90,8 @@ class Runner:
         names = ", ".join(dict.fromkeys(node.name for node in group.graph.nodes)) or "a copy"
         raise PipelineError(f"no scheduler of the pipeline accepts {names}:{''.join(refusals)}")
 
-    def _finish(self, kernel: Kernel, origin: str, number: int) -> Kernel:
+    def finish(self, kernel: Kernel, origin: str, number: int) -> Kernel:
+        """The kernel after its passes, if it is then well formed and free of races."""
         history = [(origin, kernel)]
         for entry in self._passes(KernelPass):
             with _blaming("pass", entry):

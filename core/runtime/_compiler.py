@@ -16,8 +16,10 @@ from treadle.ir import (
     CheckIndex,
     Graph,
     Kernel,
+    KernelCall,
     NameSupply,
     Reduce,
+    Scan,
     statements,
 )
 from treadle.pipeline._config import PipelineSource, load_pipeline
@@ -90,7 +92,7 @@ class Compiler:
     def key(self, graph: Graph) -> str | None:
         pipeline = self._runner.pipeline
         used = [entry.item for entry in pipeline.passes + pipeline.schedulers]
-        reducers = [node.reducer for node in graph.nodes if isinstance(node, Reduce)]
+        reducers = [node.reducer for node in graph.nodes if isinstance(node, Reduce | Scan)]
         owners = {type(thing).__module__ for thing in (*used, self.device, *graph.nodes, *reducers)}
         sources = source_digests(owners)
         if not pipeline.is_packaged or pipeline.compare or sources is None or "__main__" in owners:
@@ -126,7 +128,11 @@ class Compiler:
     def _optimise(self, request: Request, progress: Progress) -> Graph:
         _log.info("optimising a graph of %d nodes", len(request.graph.nodes))
         progress.update("Optimising the graph")
-        return self._runner.run_graph(request.graph, request.evaluate)
+        graph = self._runner.run_graph(request.graph, request.evaluate)
+        if self.device.runs_graphs:  # a race has no right answer for an interpreter either
+            for number, call in enumerate(n for n in graph.nodes if isinstance(n, KernelCall)):
+                self._runner.finish(call.kernel, "its author", number)
+        return graph
 
     def _generate(self, graph: Graph, progress: Progress) -> tuple[Program, list[Kernel]]:
         plan, kernels = plan_graph(

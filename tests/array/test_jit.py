@@ -244,3 +244,32 @@ def test_options_name_real_arguments():
         treadle.jit(lambda alpha: alpha, static=["alhpa"])
     with pytest.raises(InputError, match="axis 2 of 'x'"):
         treadle.jit(lambda x: x, dynamic={"x": [2]})(X)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, k: x * isinstance(x, np.ndarray) + isinstance(x.sum(), np.float64),
+        lambda x, k: x + isinstance(k, float) + np.isscalar(k) + isinstance(x.shape[0], int),
+        lambda x, k: x + np.arange(x.shape[0]) + k // 2 + k % 2,
+        lambda x, k: x[: int(x.size / 2)] * round(x.size / 3) + (x.size << 1 | x.size & 1),
+        lambda x, k: x + divmod(x.size, 2)[1] + len(f"{x.size:03d}") + np.tri(x.size, 2).sum(),
+    ],
+)
+def test_stand_ins_behave_as_what_they_stand_for(function):
+    compiled = treadle.jit(function, backend="reference")
+    for length in (2, 3, 6):
+        np.testing.assert_array_equal(
+            compiled(np.ones(length), 4.5), function(np.ones(length), 4.5)
+        )
+
+
+def test_in_place_changes_an_array_of_rank_0_but_not_a_scalar():
+    def function(x):
+        array, scalar = np.zeros_like(x[0]), x.sum()
+        before = array, scalar
+        array += 1
+        scalar += 1
+        return before
+
+    assert treadle.jit(function)(np.ones(2)) == function(np.ones(2)) == (1, 2)

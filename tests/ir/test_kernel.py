@@ -52,7 +52,7 @@ def test_a_built_kernel_verifies_and_prints():
     [
         (Store(X[Var(8)], ONE), "outside its scope"),
         (Store(X[0], Temp(DType.FLOAT32)), "temporary"),
-        (Store(X[0, 0], ONE), "rank 1 gets 2"),
+        (Store(Access(X, (0, 0)), ONE), "rank 1 gets 2"),
         (Store(X[0], Literal(1, DType.INT32)), "found 1 x int32"),
         (Store(Buffer(DType.FLOAT32, (1,), Space.LOCAL)[0], ONE), "not declared"),
         (Let(Temp(DType.FLOAT32), Load(Access(X, (0,), (), Var(4)))), "found 4 x"),

@@ -116,9 +116,9 @@ def test_tiles_that_divide_need_no_other_loops():
             "operand 1 changes along axis 'i0'",
         ),
         (
-            lambda x: x[:, :3] * 2,
+            lambda x: x[:, :5] * 2,
             [
-                Split("out", "i1", 2, "a", "b"),
+                Split("out", "i1", 3, "a", "b"),
                 Merge("out", ["i0", "a", "b"], "c"),
                 Split("out", "c", 4, "d", "e"),
                 Tensorize("out", "e", double4),
