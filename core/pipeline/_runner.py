@@ -103,13 +103,23 @@ class Runner:
         if flaw := _flaw(kernel):
             raise IRError(f"{place} is malformed after {_culprit(history, _flaw)}: {flaw}")
         if race := find_race(kernel):
-            culprit = _culprit(history, lambda earlier: not _flaw(earlier) and find_race(earlier))
+            culprit = self._racer(history)
             message = f"race on {race.subject} in {place}, brought in by {culprit}\n  {race.detail}"
             if race.fixable and all(entry.name != "barriers" for entry in self.pipeline.passes):
                 message += "\n  The pipeline lacks the 'barriers' pass."
             raise RaceError(message)
         _check_limits(kernel, self.traits, place)
         return kernel
+
+    def _racer(self, history: list[tuple[str, Kernel]]) -> str:
+        """Who brought a race in. Nobody is to blame for a barrier that was still to be inserted."""
+        for count, entry in enumerate(self._passes(KernelPass), 1):
+            if entry.name == "barriers":
+                history = [
+                    (who, k if _flaw(k) else entry.item.run(k, self.context))
+                    for who, k in history[:count]
+                ] + history[count:]
+        return _culprit(history, lambda kernel: not _flaw(kernel) and find_race(kernel))
 
     def run_plan(self, plan: Plan) -> Plan:
         for entry in self._passes(PlanPass):

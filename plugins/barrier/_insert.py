@@ -11,37 +11,31 @@ from typing import ClassVar
 import attrs
 
 from treadle.ir import (
-    Assign,
     AtomicAdd,
     Barrier,
     Block,
     Buffer,
-    CheckIndex,
-    Expr,
     For,
     Hazard,
     Holds,
     If,
     Index,
-    IndexValue,
     Kernel,
     Let,
-    Load,
     LoopKind,
     Mask,
-    Shuffle,
     Space,
     Statement,
+    Store,
+    Temp,
     accesses,
-    expressions,
     interval,
     nonnegative,
-    statements,
-    variables,
     written_buffers,
 )
 from treadle.pipeline import Context, KernelPass
 from treadle.plugins.barrier._ownership import owner
+from treadle.plugins.barrier._uniformity import Uniformity
 
 
 @attrs.frozen
@@ -87,28 +81,9 @@ class _Inserter:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self.shared = {b for b in written_buffers(kernel.body) if b.space is not Space.PRIVATE}
-        self.divergent: set[object] = set(kernel.threads)
-        self.divergent.update(s.temp for s in statements(kernel.body) if isinstance(s, Assign))
-        for statement in statements(kernel.body):
-            if isinstance(statement, Let | CheckIndex) and self.varies(statement.value):
-                self.divergent.add(statement.temp if isinstance(statement, Let) else statement.var)
+        self.uniformity = Uniformity(kernel)
 
-    def varies(self, value: Expr) -> bool:
-        """Whether the threads of a group may see different values."""
-        indices: list[Index] = []
-        for expr in expressions(value):
-            match expr:
-                case Load(access) if access.buffer.space is not Space.PRIVATE:
-                    indices += access.indices + access.mask
-                case Holds(mask):
-                    indices += mask
-                case IndexValue(index):
-                    indices.append(index)
-                case _ if isinstance(expr, Load | Shuffle) or expr in self.divergent:
-                    return True
-        return any(variables(index) & self.divergent for index in indices)
-
-    def touches(self, statement: Statement, facts: Mask) -> Iterator[_Touch]:
+    def own_touches(self, statement: Statement, facts: Mask) -> Iterator[_Touch]:
         for access, writes in accesses(statement):
             if access.buffer in self.shared:
                 who = owner(
@@ -120,13 +95,30 @@ class _Inserter:
                 )
                 atomic = writes and isinstance(statement, AtomicAdd)
                 yield _Touch(access.buffer, writes, atomic, interval(access.offset), who)
+
+    def touches(self, statement: Statement, facts: Mask) -> Iterator[_Touch]:
+        yield from self.own_touches(statement, facts)
         for block, inside in _arms(statement, facts):
             for inner in block:
                 yield from self.touches(inner, inside)
 
+    def separated(self, block: Block, facts: Mask) -> Iterator[Statement]:
+        """The block, with room for a barrier where a write conflicts with its own operands.
+
+        `tile[t] = tile[63 - t]` becomes `v = tile[63 - t]` and `tile[t] = v`.
+        """
+        for statement in block:
+            if isinstance(statement, Store | AtomicAdd) and statement.access.buffer in self.shared:
+                *reads, write = self.own_touches(statement, facts)
+                if any(read.hazard(write) for read in reads):
+                    temp = Temp(statement.value.dtype, statement.value.lanes)
+                    yield Let(temp, statement.value)
+                    statement = attrs.evolve(statement, value=temp)
+            yield statement
+
     def block(self, block: Block, facts: Mask, pending: Pending) -> tuple[Block, Pending]:
         result: list[Statement] = []
-        for statement in block:
+        for statement in self.separated(block, facts):
             if isinstance(statement, Barrier):
                 pending = {}
             touched = dict.fromkeys(self.touches(statement, facts))
@@ -143,16 +135,15 @@ class _Inserter:
     ) -> tuple[Statement, Pending]:
         """The statement with its inner barriers, and what is pending after it."""
         match statement:
-            case If(condition) if touched and not self.varies(condition):
+            case _ if not touched or self.uniformity.parts(statement):
+                pass
+            case If(condition):
+                tested = dict.fromkeys(self.own_touches(statement, facts))
                 (body, a), (otherwise, b) = (
-                    self.block(*arm, {}) for arm in _arms(statement, facts)
+                    self.block(*arm, tested) for arm in _arms(statement, facts)
                 )
                 return If(condition, body, otherwise), pending | a | b
-            case For(var, body, kind, stop) if (
-                touched
-                and kind is not LoopKind.VECTOR
-                and not variables(stop or 0) & self.divergent
-            ):
+            case For(var, body, kind, stop) if kind is not LoopKind.VECTOR:
                 ((_, inner),) = _arms(statement, facts)
                 body, carried = self.block(body, inner, {})
                 if var.extent != 1:  # again, now following an earlier iteration

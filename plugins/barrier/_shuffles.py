@@ -17,11 +17,14 @@ from treadle.ir import (
     Statement,
     Store,
     Temp,
+    expressions,
     flatten,
     map_statements,
     map_values,
+    statements,
 )
 from treadle.pipeline import Context, KernelPass
+from treadle.plugins.barrier._uniformity import Uniformity
 
 
 @attrs.frozen
@@ -31,8 +34,12 @@ class EmulateShuffles(KernelPass):
     name: ClassVar[str] = "emulate-shuffles"
 
     def run(self, kernel: Kernel, context: Context) -> Kernel:
-        if context.traits.shuffles or not kernel.threads:
+        if context.traits.shuffles or not _has_shuffle(kernel.body):
             return kernel
+        uniformity = Uniformity(kernel)
+        parted = (s for s in statements(kernel.body) if uniformity.parts(s))
+        if any(_has_shuffle(tuple(statements([s]))[1:]) for s in parted):
+            return kernel  # the checker refuses it, as it does on a device that has shuffles
         thread = flatten(kernel.threads, tuple(var.extent for var in kernel.threads))
         boards: dict[DType, Buffer] = {}
 
@@ -53,3 +60,7 @@ class EmulateShuffles(KernelPass):
 
         body = map_statements(kernel.body, emulate)
         return attrs.evolve(kernel, body=body, allocations=(*kernel.allocations, *boards.values()))
+
+
+def _has_shuffle(block: Block) -> bool:
+    return any(isinstance(expr, Shuffle) for s in statements(block) for expr in expressions(s))

@@ -3,28 +3,12 @@
 import numpy as np
 import pytest
 from by_hand import Written
+from corpus import mirrored, reverse_each_row, row_sums, zero_then_add
 from targets import normal, softmax
 
 import treadle
 from treadle import RaceError
-from treadle.ir import AtomicAdd, Barrier, DType, Hazard, Load, statements
-
-
-def zero_then_add(b, x, y):
-    row, t, total = b.group(x.shape[0]), b.thread(128), b.local(DType.FLOAT32, (1,), "total")
-    with b.when((-t,)):
-        b.store(total[0], 0)
-    with b.loop(x.shape[1] // 128) as step:
-        b.emit(AtomicAdd(total[0], Load(x[row, step * 128 + t])))
-    with b.when((-t,)):
-        b.store(y[row], Load(total[0]))
-
-
-def reverse_each_row(b, x, y):
-    t, tile = b.thread(64), b.local(DType.FLOAT32, (64,), "tile")
-    with b.loop(x.shape[0]) as row:
-        b.store(tile[t], Load(x[row, t]))
-        b.store(y[row, t], Load(tile[63 - t]))
+from treadle.ir import Barrier, DType, Hazard, Load, statements
 
 
 def keep_to_oneself(b, x, y):
@@ -34,14 +18,6 @@ def keep_to_oneself(b, x, y):
             b.store(tile[half * 32 + t], Load(x[row, 63 - half * 32 - t]))
         with b.loop(2) as half:
             b.store(y[row, half * 32 + t], Load(tile[half * 32 + t]))
-
-
-def row_sums(x):
-    return x.sum(1)
-
-
-def mirrored(x):
-    return x[:, ::-1]
 
 
 def hazards(kernel):

@@ -4,6 +4,7 @@ import collections
 import itertools
 import random
 
+import attrs
 import pytest
 
 from treadle.ir import (
@@ -28,11 +29,13 @@ from treadle.ir import (
     evaluate_index,
     evaluate_mask,
     format_kernel,
+    map_statements,
     minimum,
     verify_kernel,
 )
 from treadle.pipeline._race_witness import Enumerator
 from treadle.pipeline._races import find_race
+from treadle.plugins.barrier._insert import InsertBarriers
 
 INT = DType.INT32
 ONE = Literal(1, INT)
@@ -174,3 +177,16 @@ def test_no_accepted_kernel_races(enumerates, monkeypatch):
         verdicts[accepted, races] += 1
     assert verdicts[False, True] > 40
     assert verdicts[True, False] > 5 * verdicts[False, False]
+
+
+def test_the_barriers_pass_leaves_only_races_that_no_barrier_fixes(monkeypatch):
+    monkeypatch.setattr(Enumerator, "witness", lambda *_: None)
+    repaired = 0
+    for seed in range(150):
+        kernel = RandomKernel(seed).build()
+        body = map_statements(kernel.body, lambda s: () if isinstance(s, Barrier) else (s,))
+        bare = attrs.evolve(kernel, body=body)
+        race = find_race(InsertBarriers().run(bare, None))
+        assert race is None or not race.fixable, format_kernel(bare)
+        repaired += race is None and find_race(bare) is not None
+    assert repaired > 5
