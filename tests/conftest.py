@@ -4,14 +4,16 @@ import functools
 import os
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
+from judge import OCLGRIND, judged
 from targets import Target
 
 import treadle
 
-BACKENDS = ("cpu", "opencl", "cuda")
+BACKENDS = ("cpu", "opencl", "cuda", "oclgrind")
 TARGETS = [
     ("cpu", Target("reference")),
     ("cpu", Target("reference:kernels", "gpu-schedules")),
@@ -43,7 +45,7 @@ def pytest_generate_tests(metafunc):
     gpu = metafunc.config.getoption("--gpu")
     targets = [*TARGETS, ("cuda", Target("cuda", runs=gpu))]
     if metafunc.config.getoption("--backend"):
-        targets += [] if gpu else EMULATED
+        targets += [("oclgrind", OCLGRIND), *([] if gpu else EMULATED)]
     elif metafunc.definition.path.name == "test_barriers.py":
         targets += EMULATED[:1]  # the everyday run has no time for more
     for fixture in {"target", "device"}.intersection(metafunc.fixturenames):
@@ -87,10 +89,20 @@ def absence(backend):
 def pytest_runtest_setup(item):
     backend = backend_of(item)
     emulated = backend == "cuda" and "emu" in item.nodeid
-    if reason := absence(backend) or (emulated and absence("cuda-emu")):
+    device = OCLGRIND.backend if backend == "oclgrind" else backend
+    if reason := absence(device) or (emulated and absence("cuda-emu")):
         if backend == "cpu" or os.environ.get("CI") or item.config.getoption("--backend"):
             pytest.fail(f"{backend} is required: {reason}", pytrace=False)
         pytest.skip(f"{backend} is not available: {reason}")
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_call(item):
+    if backend_of(item) != "oclgrind":
+        return (yield)
+    # Oclgrind crashes if two threads build at once.
+    with mock.patch("treadle.runtime._compiler._MODULES", 1), judged():
+        return (yield)
 
 
 @pytest.fixture

@@ -179,6 +179,7 @@ def test_no_accepted_kernel_races(enumerates, monkeypatch):
     assert verdicts[True, False] > 5 * verdicts[False, False]
 
 
+@pytest.mark.slow
 def test_the_barriers_pass_leaves_only_races_that_no_barrier_fixes(monkeypatch):
     monkeypatch.setattr(Enumerator, "witness", lambda *_: None)
     repaired = 0

@@ -1,0 +1,29 @@
+"""Turn what Oclgrind prints into a failure. By itself it reports a race and exits with 0."""
+
+import contextlib
+import os
+import tempfile
+
+from targets import Target
+
+OCLGRIND = Target("opencl:oclgrind", "gpu-schedules")
+
+
+class OclgrindError(AssertionError):
+    pass
+
+
+@contextlib.contextmanager
+def judged():
+    """Raise if anything is written to the process's standard error in the block."""
+    with tempfile.TemporaryFile() as log:
+        original = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(original, 2)
+            os.close(original)
+            log.seek(0)
+            if report := log.read(4000).decode(errors="replace").strip():
+                raise OclgrindError(report)
