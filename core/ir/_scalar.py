@@ -20,7 +20,7 @@ def _erf(x: Array) -> Any:
 
 
 def _multiply_add(a: Array, b: Array, c: Array) -> Any:
-    return a.astype(np.float64) * b + c if a.dtype.kind == "f" else a * b + c
+    return a.astype(np.float64) * b + c if a.dtype.kind not in "iu" else a * b + c
 
 
 class Op(enum.Enum):

@@ -4,6 +4,7 @@ import enum
 from typing import Any, TypeAlias
 
 import attrs
+import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -26,16 +27,24 @@ class DType(enum.Enum):
     UINT16 = "uint16"
     UINT32 = "uint32"
     UINT64 = "uint64"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
     FLOAT32 = "float32"
     FLOAT64 = "float64"
 
     def __init__(self, name: str) -> None:
-        self.numpy: np.dtype[Any] = np.dtype(name)
-        self.kind: str = self.numpy.kind
+        self.numpy: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+        # NumPy gives bfloat16, which is not one of its own types, the kind "V".
+        self.kind: str = "f" if "float" in name else self.numpy.kind
         self.itemsize: int = self.numpy.itemsize
 
     def __str__(self) -> str:
         return self.value
+
+    @property
+    def accumulator(self) -> "DType":
+        """What sums of this type are kept in: float32 for the 16-bit floats, else itself."""
+        return DType.FLOAT32 if self.kind == "f" and self.itemsize == 2 else self
 
     @classmethod
     def of(cls, dtype: npt.DTypeLike) -> "DType":

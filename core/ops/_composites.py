@@ -17,7 +17,7 @@ from treadle.ir import (
     Value,
     is_equal,
 )
-from treadle.ops._elementwise import arange, elementwise, size_value
+from treadle.ops._elementwise import arange, cast, elementwise, size_value
 from treadle.ops._reducers import Fold
 from treadle.ops._reductions import mean, reduce
 from treadle.ops._views import (
@@ -48,12 +48,14 @@ class MatMul(Composite):
         return (TensorType(dtype, a[:-1] + b[-1:]),)
 
     def decompose(self) -> Sequence[Value]:
-        terms = elementwise(Op.MUL, expand_dims(self.left, [-1]), expand_dims(self.right, [-3]))
-        return [reduce(Fold(Op.ADD), terms, [-2])]
+        dtype = self.left.dtype
+        factors = expand_dims(self.left, [-1]), expand_dims(self.right, [-3])
+        terms = elementwise(Op.MUL, *(cast(factor, dtype.accumulator) for factor in factors))
+        return [cast(reduce(Fold(Op.ADD), terms, [-2]), dtype)]
 
     def evaluate(self, operands: Sequence[Array], sizes: Mapping[Size, int]) -> Sequence[Array]:
         left, right = operands
-        wide = np.float64 if left.dtype.kind == "f" else left.dtype
+        wide = np.float64 if self.left.dtype.kind == "f" else left.dtype
         with np.errstate(all="ignore"):
             return [np.matmul(left, right, dtype=wide).astype(left.dtype)]
 
@@ -85,10 +87,11 @@ class Softmax(Composite):
     axes: tuple[int, ...]
 
     def decompose(self) -> Sequence[Value]:
-        peak = reduce(Fold(Op.MAX), self.source, self.axes, keepdims=True)
-        weights = elementwise(Op.EXP, elementwise(Op.SUB, self.source, peak))
+        source = cast(self.source, self.source.dtype.accumulator)
+        peak = reduce(Fold(Op.MAX), source, self.axes, keepdims=True)
+        weights = elementwise(Op.EXP, elementwise(Op.SUB, source, peak))
         total = reduce(Fold(Op.ADD), weights, self.axes, keepdims=True)
-        return [elementwise(Op.DIV, weights, total)]
+        return [cast(elementwise(Op.DIV, weights, total), self.source.dtype)]
 
 
 @attrs.frozen
@@ -102,10 +105,11 @@ class Standardise(Composite):
     axes: tuple[int, ...]
 
     def decompose(self) -> Sequence[Value]:
-        centred = elementwise(Op.SUB, self.source, mean(self.source, self.axes, keepdims=True))
+        source, epsilon = (cast(value, self.source.dtype.accumulator) for value in self.inputs)
+        centred = elementwise(Op.SUB, source, mean(source, self.axes, keepdims=True))
         variance = mean(elementwise(Op.MUL, centred, centred), self.axes, keepdims=True)
-        deviation = elementwise(Op.SQRT, elementwise(Op.ADD, variance, self.epsilon))
-        return [elementwise(Op.DIV, centred, deviation)]
+        deviation = elementwise(Op.SQRT, elementwise(Op.ADD, variance, epsilon))
+        return [cast(elementwise(Op.DIV, centred, deviation), self.source.dtype)]
 
 
 @attrs.frozen

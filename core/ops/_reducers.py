@@ -65,9 +65,9 @@ class Fold(Reducer):
 
     def evaluate(self, operands: Sequence[Array]) -> Sequence[Array]:
         (array,) = operands
-        wide = np.float64 if array.dtype.kind == "f" else array.dtype
-        initial = _neutral(self.op, DType.of(array.dtype)).value
-        return [_UFUNCS[self.op].reduce(array, -1, wide, initial=initial)]
+        dtype = DType.of(array.dtype)
+        wide = np.float64 if dtype.kind == "f" else array.dtype
+        return [_UFUNCS[self.op].reduce(array, -1, wide, initial=_neutral(self.op, dtype).value)]
 
 
 @attrs.frozen
