@@ -4,8 +4,11 @@ An entry is a NumPy function and the shapes of its float32 arguments. A loop wit
 must run twice at those shapes, or the barrier on its back edge will look needless.
 """
 
+import numpy as np
 from targets import layer_norm, normal, softmax
 
+import treadle
+from treadle import ops
 from treadle.ir import AtomicAdd, DType, Load, Shuffle
 
 
@@ -37,6 +40,20 @@ def mean_and_variance(x):
     return x.mean(1), x.var(1)
 
 
+def welford(x):
+    if isinstance(x, np.ndarray):
+        return x.mean(1), x.var(1)
+    return treadle.reduce(ops.Welford(), x, axis=1)[:2]
+
+
+def log_sum_exp(x):
+    return np.logaddexp.reduce(x, 1)
+
+
+def running_sums(x):
+    return x.cumsum(1) / 32
+
+
 def column_softmax(x):
     return softmax(x, 0)
 
@@ -66,6 +83,9 @@ CORPUS = [
     (total, (20_001,)),
     (row_argmax, (2, 257)),
     (mean_and_variance, (2, 200)),
+    (welford, (2, 300)),
+    (log_sum_exp, (2, 257)),
+    (running_sums, (1, 1100)),
     (softmax, (3, 257)),
     (column_softmax, (20, 33)),
     (layer_norm, (2, 300), (300,), (300,)),

@@ -37,6 +37,8 @@ class Pipeline:
     backend: str | None = None
     device_class: DeviceClass | None = None
     compare: bool = False
+    backend_place: str = ""
+    """Where `backend` was written, for the error if it cannot be had."""
 
     @property
     def is_packaged(self) -> bool:
@@ -111,7 +113,7 @@ def _resolve(document: Part, chain: tuple[Path, ...]) -> Pipeline:
 
 def _settings(pipeline: Pipeline, fields: dict[str, Part]) -> Pipeline:
     if part := fields.get("backend"):
-        pipeline = attrs.evolve(pipeline, backend=part.text("'backend'"))
+        pipeline = attrs.evolve(pipeline, backend=part.text("'backend'"), backend_place=part.place)
     if part := fields.get("device_class"):
         if part.value not in ("cpu", "gpu"):
             raise part.error(f"'device_class' must be cpu or gpu, not {part.plain()!r}")

@@ -25,8 +25,12 @@ class Part:
     origin: str
     line: int | None = None
 
+    @property
+    def place(self) -> str:
+        return f"{self.origin}:{self.line}" if self.line else self.origin
+
     def error(self, message: str) -> PipelineError:
-        return PipelineError(f"{self.origin}{f':{self.line}' if self.line else ''}: {message}")
+        return PipelineError(f"{self.place}: {message}")
 
     def _child(self, key: Any) -> Part:
         marks = getattr(getattr(self.value, "lc", None), "data", None) or {}

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import attrs
 import numpy as np
 
+from treadle._errors import BackendError
 from treadle.ir import (
     Array,
     CheckIndex,
@@ -22,7 +23,7 @@ from treadle.ir import (
     Scan,
     statements,
 )
-from treadle.pipeline._config import PipelineSource, load_pipeline
+from treadle.pipeline._config import Pipeline, PipelineSource, load_pipeline
 from treadle.pipeline._planner import plan_graph
 from treadle.pipeline._registry import digest
 from treadle.pipeline._runner import Runner
@@ -72,17 +73,27 @@ def _interpreter(graph: Graph, weights: Weights) -> Runnable:
     return run
 
 
+def _device(backend: str | None, pipeline: Pipeline | None) -> Device:
+    """An argument beats the environment, which beats the pipeline."""
+    if backend is None:
+        backend = os.environ.get("TREADLE_BACKEND") or None
+    if backend is not None or pipeline is None or not pipeline.backend:
+        return select_device("cpu" if backend is None else backend)
+    try:
+        return select_device(pipeline.backend)
+    except BackendError as error:
+        raise BackendError(f"{pipeline.backend_place}: {error}") from None
+
+
 class Compiler:
-    """A device, a pipeline and a thread count. An argument beats the environment, then YAML."""
+    """A device, a pipeline and a thread count."""
 
     def __init__(
         self, backend: str | None, pipeline: PipelineSource | None, threads: int | None
     ) -> None:
         chosen = None if pipeline is None else load_pipeline(pipeline)
-        if backend is None:
-            backend = os.environ.get("TREADLE_BACKEND") or (chosen and chosen.backend) or "cpu"
         self.threads = select_threads(threads)
-        self.device = select_device(backend)
+        self.device = _device(backend, chosen)
         chosen = chosen or load_pipeline(self.device.default_pipeline)
         traits = self.device.traits
         if chosen.device_class not in (None, traits.device_class):

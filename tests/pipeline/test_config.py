@@ -25,7 +25,7 @@ def write(tmp_path):
 
 EDITED = """\
 version: 1
-extends: default  # größer
+extends: base.yaml  # größer
 backend: reference
 schedulers: [naive, default]
 insert:
@@ -41,19 +41,13 @@ options:
     ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
 )
 def test_a_file_edits_the_pipeline_that_it_extends(write, encoding, newline):
+    write("version: 1\npasses: [decompose, fold-views, simplify, fuse, plan-memory]", "base.yaml")
     pipeline = load_pipeline(write(EDITED.replace("\n", newline), encoding=encoding))
-    assert names(pipeline)[:6] == [
-        "fold-views",
-        "decompose",
-        "fold-views",
-        "simplify",
-        "simplify",
-        "fuse",
-    ]
-    assert "plan-memory" not in names(pipeline)
+    assert names(pipeline) == "fold-views decompose fold-views simplify simplify fuse".split()
     assert [entry.item.max_folded for entry in pipeline.passes[3:5]] == [4, 1024]
     assert pipeline.passes[5].item.max_inputs == 8
-    assert [entry.name for entry in pipeline.schedulers][:2] == ["naive", "matmul"]
+    first, *others = pipeline.schedulers
+    assert (first.name, tuple(others)) == ("naive", load_pipeline("default").schedulers)
     assert pipeline.backend == "reference"
 
 
@@ -129,6 +123,14 @@ def test_unknown_names_suggest_the_near_match(tmp_path):
         treadle.jit(np.exp, backend="opnecl")(X)
     with pytest.raises(BackendError, match="has no device '7'"):
         treadle.jit(np.exp, backend="cpu:7")(X)
+
+
+def test_a_wrong_backend_is_traced_to_its_line_unless_it_is_overridden(write):
+    write("version: 1\nbackend: cpuu", "base.yaml")
+    path = write("version: 1\nextends: base.yaml")
+    with pytest.raises(BackendError, match=r"base.yaml:2: no backend named 'cpuu'. Did you mean"):
+        treadle.jit(np.negative, pipeline=path)(X)
+    assert treadle.jit(np.negative, pipeline=path, backend="reference")(X).tolist() == [-1] * 3
 
 
 def test_an_argument_beats_the_environment_which_beats_yaml(monkeypatch):

@@ -132,6 +132,15 @@ def test_an_illegal_step_is_refused_by_name(steps, message):
         schedule().apply(*steps).lower()
 
 
+def test_values_keep_their_identity_through_staging_and_inlining():
+    plain = treadle.jit(lambda x: np.exp(x).sum() * 2).schedule(normal(5))
+    before, text = dict(plain.group.values), str(plain)
+    plain.apply(StageValue("copy", "%1"), Inline("copy"))
+    assert str(plain) == text
+    for name, value in plain.group.values.items():
+        assert value is before[name] is value.node.output(value.index)
+
+
 def test_a_symbolic_axis_cannot_be_unrolled():
     with pytest.raises(ScheduleError, match="extent rows is not constant"):
         schedule(Size("rows")).apply(Unroll("out", "i0"))
