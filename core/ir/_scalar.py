@@ -38,6 +38,7 @@ class Op(enum.Enum):
     FLOOR_DIV = "floor_div", 2, "iuf", np.floor_divide
     FLOOR_MOD = "floor_mod", 2, "iuf", np.remainder
     TRUNC_DIV = "trunc_div", 2, "iu", _truncating_divide
+    FMOD = "fmod", 2, "f", np.fmod
     POW = "pow", 2, "f", np.power
     MIN = "min", 2, "iuf", np.minimum
     MAX = "max", 2, "iuf", np.maximum
@@ -52,6 +53,15 @@ class Op(enum.Enum):
     ERF = "erf", 1, "f", _erf
     SIN = "sin", 1, "f", np.sin
     COS = "cos", 1, "f", np.cos
+    TAN = "tan", 1, "f", np.tan
+    ASIN = "asin", 1, "f", np.arcsin
+    ACOS = "acos", 1, "f", np.arccos
+    ATAN = "atan", 1, "f", np.arctan
+    SINH = "sinh", 1, "f", np.sinh
+    COSH = "cosh", 1, "f", np.cosh
+    ASINH = "asinh", 1, "f", np.arcsinh
+    ACOSH = "acosh", 1, "f", np.arccosh
+    ATANH = "atanh", 1, "f", np.arctanh
     FLOOR = "floor", 1, "f", np.floor
     CEIL = "ceil", 1, "f", np.ceil
     RINT = "rint", 1, "f", np.rint

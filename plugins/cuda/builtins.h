@@ -85,6 +85,8 @@ TR_ATOMIC_ADD(unsigned, unsigned)
   extern "C" float name##f(float, float); extern "C" double name(double, double);
 TR_MATH_1(fabs) TR_MATH_1(sqrt) TR_MATH_1(exp) TR_MATH_1(expm1) TR_MATH_1(log) TR_MATH_1(log1p)
 TR_MATH_1(tanh) TR_MATH_1(erf) TR_MATH_1(sin) TR_MATH_1(cos)
+TR_MATH_1(tan) TR_MATH_1(asin) TR_MATH_1(acos) TR_MATH_1(atan)
+TR_MATH_1(sinh) TR_MATH_1(cosh) TR_MATH_1(asinh) TR_MATH_1(acosh) TR_MATH_1(atanh)
 TR_MATH_1(floor) TR_MATH_1(ceil) TR_MATH_1(rint)
 TR_MATH_2(pow) TR_MATH_2(fmod) TR_MATH_2(copysign)
 extern "C" float fmaf(float, float, float);
