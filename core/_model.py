@@ -5,14 +5,17 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import attrs
 import numpy as np
 
 from treadle._errors import InputError, ModelError, UnsupportedError, near_match
 from treadle.ir import Array, DType, Graph, Input, Shape, Size, TensorType
-from treadle.pipeline import ImportedModel, TensorInfo
+from treadle.ir._sizes import example_shape
+from treadle.pipeline import ImportedModel, ModelInputs, TensorInfo
 from treadle.pipeline._config import PipelineSource
 from treadle.pipeline._registry import registry
 from treadle.runtime._compiler import Compiler, Request, Runnable
+from treadle.runtime._contents import Observer
 from treadle.runtime._dynamic import Dynamic, check_dynamic, dynamic_places
 from treadle.runtime._executable import Weights
 from treadle.runtime._lowered import Lowered
@@ -59,7 +62,8 @@ class Model:
     """A loaded model. Threads may run it at once."""
 
     def __init__(self, imported: ImportedModel, compiler: Compiler, dynamic: Dynamic) -> None:
-        check_dynamic(dynamic, [info.name for info in imported.inputs])
+        self._infos = {info.name: info for info in (*imported.inputs, *imported.optional_inputs)}
+        check_dynamic(dynamic, list(self._infos))
         self._imported, self._compiler, self._dynamic = imported, compiler, dynamic
         self._variants: dict[Hashable, Variants[Runnable]] = {}
         self._resident: dict[Hashable, Any] = {}
@@ -69,6 +73,11 @@ class Model:
         return self._imported.inputs
 
     @property
+    def optional_inputs(self) -> tuple[TensorInfo, ...]:
+        """The inputs that have a default, which a feed of the same name overrides."""
+        return self._imported.optional_inputs
+
+    @property
     def outputs(self) -> tuple[TensorInfo, ...]:
         return self._imported.outputs
 
@@ -76,7 +85,7 @@ class Model:
         """The outputs by name: all of them in the model's order, or those that `outputs` names."""
         arrays, names = self._arrays(feeds), self._names(outputs)
         runnable, sizes = self._compiled(arrays, names)
-        return dict(zip(names, runnable(arrays, sizes), strict=True))
+        return dict(zip(names, runnable([*arrays.values()], sizes), strict=True))
 
     def lower(self, feeds: Feeds, *, outputs: Sequence[str] | None = None) -> Lowered:
         """The code that these inputs would get, without building or running it."""
@@ -88,43 +97,49 @@ class Model:
         self._compiled(self._arrays(feeds), self._names(outputs))
 
     def _compiled(
-        self, arrays: list[Array], names: tuple[str, ...]
+        self, arrays: dict[str, Array], names: tuple[str, ...]
     ) -> tuple[Runnable, tuple[int, ...]]:
-        key = names, tuple((array.dtype, array.ndim) for array in arrays)
+        arguments = [*arrays.values()]
+        key = names, tuple(arrays), tuple((array.dtype, array.ndim) for array in arguments)
         variants = self._variants.get(key) or self._variants.setdefault(key, Variants())
 
         def make() -> tuple[Pattern, Runnable]:
             pattern, request = self._trace(arrays, names, variants)
             return pattern, self._compiler.compile(request)
 
-        return variants.get(tuple(array.shape for array in arrays), make)
+        return variants.get(tuple(array.shape for array in arguments), make, arguments)
 
     def _trace(
-        self, arrays: list[Array], names: tuple[str, ...], variants: Variants[Runnable]
+        self, arrays: dict[str, Array], names: tuple[str, ...], variants: Variants[Runnable]
     ) -> tuple[Pattern, Request]:
-        def trace(shapes: tuple[Shape, ...], sizes: tuple[Size, ...]) -> tuple[Graph, Weights]:
+        arguments, imported = [*arrays.values()], self._imported
+
+        def trace(
+            shapes: tuple[Shape, ...], sizes: tuple[Size, ...]
+        ) -> tuple[Graph, Weights, Observer]:
             inputs = {
-                info.name: Input(TensorType(DType.of(array.dtype), shape), label=info.name).output()
-                for info, array, shape in zip(self.inputs, arrays, shapes, strict=True)
+                name: Input(TensorType(DType.of(array.dtype), shape), label=name).output()
+                for (name, array), shape in zip(arrays.items(), shapes, strict=True)
             }
-            results, fixed = self._imported.build(inputs)
+            examples = dict(zip(sizes, example_shape(sizes), strict=True))
+            observer = Observer([*inputs.values()], arguments, imported.weights, examples)
+            results, fixed = imported.build(ModelInputs(inputs, observer.specialise))
             graph = Graph(
                 (*inputs.values(), *fixed.values()), tuple(results[n] for n in names), sizes
             )
-            named = {k: (n, self._imported.weights[n]) for k, n in enumerate(fixed, len(inputs))}
-            return graph, Weights(named, self._resident)
+            named = {k: (n, imported.weights[n]) for k, n in enumerate(fixed, len(inputs))}
+            return graph, Weights(named, self._resident), observer
 
-        shapes = tuple(array.shape for array in arrays)
-        symbols = {}
-        for k, axis in dynamic_places(
-            self._dynamic, [i.name for i in self.inputs], shapes, variants
-        ):
-            info = self.inputs[k]
+        shapes = tuple(array.shape for array in arguments)
+        infos, symbols = [self._infos[name] for name in arrays], {}
+        for k, axis in dynamic_places(self._dynamic, list(arrays), shapes, variants):
+            info = infos[k]
             declared = info.shape[axis] if info.shape else None
             if not isinstance(declared, int):
                 symbols[k, axis] = declared or f"{info.name}.shape[{axis}]"
-        (graph, weights), pattern = trace_shapes(shapes, symbols, trace)
-        return pattern, Request(graph, weights, arrays, pattern.match(shapes) or ())
+        (graph, weights, observer), pattern = trace_shapes(shapes, symbols, trace)
+        pattern = attrs.evolve(pattern, contents=tuple(observer.guards.values()))
+        return pattern, Request(graph, weights, arguments, pattern.match(shapes) or ())
 
     def _names(self, outputs: Sequence[str] | None) -> tuple[str, ...]:
         known = tuple(info.name for info in self.outputs)
@@ -140,19 +155,19 @@ class Model:
                 raise InputError(f"the model has no output {name!r}. {near_match(name, known)}")
         return tuple(dict.fromkeys(wanted))
 
-    def _arrays(self, feeds: Feeds) -> list[Array]:
-        known = [info.name for info in self.inputs]
+    def _arrays(self, feeds: Feeds) -> dict[str, Array]:
+        known, needed = self._infos, [info.name for info in self.inputs]
         if not isinstance(feeds, Mapping):
-            raise InputError(f"give the inputs as a dict with the keys {known}")
+            raise InputError(f"give the inputs as a dict with the keys {needed}")
         for name in feeds:
             if name not in known:
                 raise InputError(f"the model has no input {name!r}. {near_match(name, known)}")
-        if missing := [name for name in known if name not in feeds]:
+        if missing := [name for name in needed if name not in feeds]:
             raise InputError(
                 f"missing input{'s' * (len(missing) > 1)}: {', '.join(map(repr, missing))}"
             )
         lengths: dict[str, tuple[int, str]] = {}
-        return [_checked(info, feeds[info.name], lengths) for info in self.inputs]
+        return {n: _checked(info, feeds[n], lengths) for n, info in known.items() if n in feeds}
 
 
 def _adopted_dtype(info: TensorInfo, feed: Any) -> np.dtype[Any] | None:

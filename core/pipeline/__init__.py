@@ -10,7 +10,7 @@ from treadle.pipeline._extensions import (
     Scheduler,
 )
 from treadle.pipeline._hooks import hook
-from treadle.pipeline._importing import Converter, ImportedModel, Importer, TensorInfo
+from treadle.pipeline._importing import Converter, ImportedModel, Importer, ModelInputs, TensorInfo
 from treadle.pipeline._planner import decompose_unaccepted
 from treadle.pipeline._registry import digest
 
@@ -23,6 +23,7 @@ __all__ = [
     "ImportedModel",
     "Importer",
     "KernelPass",
+    "ModelInputs",
     "PlanPass",
     "Scheduler",
     "TensorInfo",

@@ -18,14 +18,31 @@ class TensorInfo:
     shape: tuple[int | str | None, ...] | None
 
 
+class ModelInputs(dict[str, Value]):
+    """The inputs of the call that a graph is built for, by name."""
+
+    def __init__(self, values: Mapping[str, Value], observe: Callable[[Value], Array]) -> None:
+        super().__init__(values)
+        self._observe = observe
+
+    def specialise(self, value: Value) -> Array:
+        """What a value holds in this call. The graph then serves only calls that agree.
+
+        Raises `UnsupportedError` if the value is computed from large arrays.
+        """
+        return self._observe(value)
+
+
 class ImportedModel:
     """A model that has been read and checked, and can give a graph for any fitting inputs."""
 
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     weights: Mapping[str, Array]
+    optional_inputs: tuple[TensorInfo, ...] = ()
+    """Inputs with a default. `build` gets those that the call gives."""
 
-    def build(self, inputs: Mapping[str, Value]) -> tuple[dict[str, Value], dict[str, Value]]:
+    def build(self, inputs: ModelInputs) -> tuple[dict[str, Value], dict[str, Value]]:
         """The outputs by name, and by name the fixed input that stands for each weight used."""
         raise NotImplementedError
 

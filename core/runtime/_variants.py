@@ -2,16 +2,19 @@
 
 import threading
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Generic, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import attrs
 
 from treadle.ir import Index, Shape, Size, terms
 from treadle.ir._sizes import Guard, SizeScope
+from treadle.runtime._contents import ContentGuard
 
 Place: TypeAlias = tuple[int, int]  # an argument and one of its axes
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 T = TypeVar("T")
+
+_BY_CONTENTS_KEPT = 32  # an input may take a new value in every call
 
 
 @attrs.frozen
@@ -21,6 +24,12 @@ class Pattern:
     shapes: tuple[Shape, ...]
     sizes: tuple[Size, ...]
     guards: tuple[Guard, ...]
+    contents: tuple[ContentGuard, ...] = ()
+
+    def admits(self, arguments: Sequence[Any], sizes: tuple[int, ...]) -> bool:
+        """Whether arguments of matching shapes hold the values that the graph relies on."""
+        values = dict(zip(self.sizes, sizes, strict=True))
+        return all(guard.holds(arguments, values) for guard in self.contents)
 
     def match(self, shapes: Shapes) -> tuple[int, ...] | None:
         """The values of the sizes, or None if the graph cannot serve these shapes."""
@@ -84,7 +93,7 @@ class Variants(Generic[T]):
     first: Shapes | None = None
     varied: set[Place] = attrs.Factory(set)
     lock: threading.RLock = attrs.Factory(threading.RLock)
-    _recent: dict[Hashable, tuple[T, tuple[int, ...]]] = attrs.Factory(dict)
+    _recent: dict[Hashable, tuple[Pattern, T, tuple[int, ...]]] = attrs.Factory(dict)
 
     def varying(self, shapes: Shapes) -> Collection[Place]:
         """The axes that have had a second length, counting these shapes."""
@@ -97,27 +106,39 @@ class Variants(Generic[T]):
         self.varied, self.first = set(self.varying(shapes)), self.first or shapes
 
     def get(
-        self, shapes: Shapes, make: Callable[[], tuple[Pattern, T]]
+        self, shapes: Shapes, make: Callable[[], tuple[Pattern, T]], arguments: Sequence[Any] = ()
     ) -> tuple[T, tuple[int, ...]]:
-        """The program for the shapes, and its sizes. Older programs keep serving their shapes."""
-        if found := self._recent.get(shapes):
-            return found
+        """The program for a call, and its sizes. Older programs keep serving their shapes."""
+        found = self._recent.get(shapes)
+        if found and (not found[0].contents or found[0].admits(arguments, found[2])):
+            return found[1:]
         with self.lock:
-            if not (found := _search(self.programs, shapes)):
-                self.programs.append(make())
+            if not (found := self._search(shapes, arguments)):
+                pattern, program = make()
+                sizes = pattern.match(shapes)
+                assert sizes is not None, "a trace must serve the shapes that it was made from"
+                self.programs.append((pattern, program))
                 self.note(shapes)
-                found = _search(self.programs[-1:], shapes)
-                assert found, "a trace must serve the shapes that it was made from"
+                self._forget()
+                found = pattern, program, sizes
             if len(self._recent) >= 1024:
                 self._recent.clear()
             self._recent[shapes] = found
-            return found
+            return found[1:]
 
+    def _search(
+        self, shapes: Shapes, arguments: Sequence[Any]
+    ) -> tuple[Pattern, T, tuple[int, ...]] | None:
+        for position, (pattern, program) in enumerate(self.programs):
+            sizes = pattern.match(shapes)
+            if sizes is not None and pattern.admits(arguments, sizes):
+                if pattern.contents:  # so that the one unused for longest comes first
+                    self.programs.append(self.programs.pop(position))
+                return pattern, program, sizes
+        return None
 
-def _search(
-    programs: Sequence[tuple[Pattern, T]], shapes: Shapes
-) -> tuple[T, tuple[int, ...]] | None:
-    for pattern, program in programs:
-        if (sizes := pattern.match(shapes)) is not None:
-            return program, sizes
-    return None
+    def _forget(self) -> None:
+        by_contents = [k for k, (pattern, _) in enumerate(self.programs) if pattern.contents]
+        if len(by_contents) > _BY_CONTENTS_KEPT:
+            del self.programs[by_contents[0]]
+            self._recent.clear()

@@ -1,5 +1,7 @@
 """Fold a model's shape arithmetic, so that a Reshape sees extents and not a tensor."""
 
+import enum
+import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,6 +11,7 @@ import numpy as np
 from treadle import UnsupportedError, ops
 from treadle.ir import (
     Array,
+    DType,
     Gather,
     Index,
     Input,
@@ -30,6 +33,7 @@ from treadle.ir import (
     subexpressions,
     substitute,
 )
+from treadle.pipeline import ModelInputs
 
 
 def _truncating_divide(a: Index, b: Index) -> Index:
@@ -45,43 +49,74 @@ _SYMBOLIC: dict[Op, Callable[..., Any]] = {
     Op.TRUNC_DIV: _truncating_divide,
     Op.MIN: minimum,
     Op.MAX: maximum,
+    Op.ABS: lambda a: maximum(a, -a),
     Op.EQ: is_equal,
+    Op.NE: lambda a, b: not is_equal(a, b),
     Op.LT: is_less,
     Op.LE: lambda a, b: not is_less(b, a),
     Op.SELECT: lambda condition, a, b: a if condition else b,
 }
 
 
+class _Origin(enum.Flag):
+    """What a value comes from, beside constants."""
+
+    NONE = 0
+    DATA = enum.auto()
+    EXTENTS = enum.auto()  # symbolic ones, by way of arrays of constant shape
+
+
 class Folder:
     """Evaluates values while importing. An array of objects holds symbolic extents.
 
     Where no symbolic rule applies, the sizes involved are specialised and NumPy takes over.
+    What comes from a call's data is specialised as late as it can be, to keep the guard weak.
     """
 
-    def __init__(self, weights: Mapping[str, Array]) -> None:
-        self._weights = weights
+    def __init__(self, weights: Mapping[str, Array], inputs: ModelInputs) -> None:
+        self._weights, self._inputs = weights, inputs
         self._arrays: dict[Value, Array] = {}
+        self._origins: dict[Node, _Origin] = {}
 
     def extents(self, value: Value) -> list[Index]:
         if value.dtype.kind not in "iu":
             raise UnsupportedError(f"a shape, axis or bound must be an integer, not {value.dtype}")
+        return list(self._array(value).reshape(-1).tolist())
+
+    def constant(self, value: Value) -> Array:
+        if _Origin.DATA in self._origin(value):
+            return self._inputs.specialise(value)
+        return np.asarray(_concrete(self._array(value), value))
+
+    def _origin(self, value: Value) -> _Origin:
+        pending, origins = [value.node], self._origins
+        while pending:
+            if (node := pending[-1]) in origins:
+                pending.pop()
+            elif missing := [v.node for v in node.inputs if v.node not in origins]:
+                pending += missing
+            else:
+                origins[node] = _own_origin(node, [origins[v.node] for v in node.inputs])
+        return origins[value.node]
+
+    def _array(self, value: Value) -> Array:
         pending = [value]
         while pending:
             node = pending[-1].node
             if pending[-1] in self._arrays:
                 pending.pop()
+            elif self._origin(pending[-1]) is _Origin.DATA:
+                self._arrays[pending[-1]] = self._inputs.specialise(pending[-1])
             elif missing := [operand for operand in node.inputs if operand not in self._arrays]:
                 pending += missing
             else:
                 results = self._evaluate(node, [self._arrays[operand] for operand in node.inputs])
                 self._arrays.update(zip(node.outputs, results, strict=True))
-        return list(self._arrays[value].reshape(-1).tolist())
+        return self._arrays[value]
 
     def _evaluate(self, node: Node, operands: list[Array]) -> Sequence[Array]:
         if isinstance(node, Input):
-            if node.fixed:
-                return [self._weights[node.label]]
-            raise UnsupportedError(f"a shape depends on the values in {node.label!r}")
+            return [self._weights[node.label]]
         shape = tuple(map(specialise, node.types[0].shape))
         if isinstance(node, Iota):
             places = (dict(zip(node.axes, place, strict=True)) for place in np.ndindex(shape))
@@ -91,9 +126,33 @@ class Folder:
                 result := _symbolic(node, [array.astype(object) for array in operands])
             ) is not None:
                 array = np.asarray(result, object).reshape(shape)
-                return [array if node.types[0].dtype.kind in "iu" else array.astype(bool)]
+                if (dtype := node.types[0].dtype).kind not in "iu":
+                    return [array.astype(bool)]
+                wrapped = [_wrapped(element, dtype) for element in array.flat]
+                return [np.array(wrapped, object).reshape(shape)]
             operands = [_concrete(a, v) for a, v in zip(operands, node.inputs, strict=True)]
         return node.evaluate(operands, _Specialising())
+
+
+def _own_origin(node: Node, operands: Sequence[_Origin]) -> _Origin:
+    if isinstance(node, Input):
+        return _Origin.NONE if node.fixed else _Origin.DATA
+    origin = functools.reduce(operator.or_, operands, _Origin.NONE)
+    if not all(isinstance(type_.size, int) for type_ in node.types):
+        return origin & _Origin.DATA
+    if isinstance(node, Iota) and any(isinstance(p, Size) for p in subexpressions(node.index)):
+        return _Origin.EXTENTS
+    return origin
+
+
+def _wrapped(element: Index, dtype: DType) -> Index:
+    """What is left of a number in a dtype. An extent stays symbolic for as long as it fits."""
+    limits = np.iinfo(dtype.numpy)
+    if not isinstance(element, int) and (
+        dtype is DType.INT64 or not (is_less(element, limits.min) or is_less(limits.max, element))
+    ):
+        return element
+    return (specialise(element) - limits.min) % (1 << limits.bits) + limits.min
 
 
 class _Specialising(dict[Size, int]):
@@ -104,7 +163,7 @@ class _Specialising(dict[Size, int]):
 def _concrete(array: Array, value: Value) -> Array:
     if array.dtype != object:
         return array
-    return np.array([*map(specialise, array.flat)]).reshape(array.shape).astype(value.dtype.numpy)
+    return np.array([*map(specialise, array.flat)], value.dtype.numpy).reshape(array.shape)
 
 
 def _symbolic(node: Node, operands: list[Array]) -> Any:
@@ -120,10 +179,14 @@ def _symbolic(node: Node, operands: list[Array]) -> Any:
         case Gather(_, positions, axis):
             picks = _concrete(operands[1], positions)
             return np.take(operands[0], picks, axis)
-        case Map(Op.CAST, _, target) if target and target.kind == "i" and target.itemsize >= 4:
+        case Map(Op.CAST, _, target) if target and target.kind in "iu":
             return operands[0]
+        case Map(Op.CAST, _, DType.BOOL):
+            return np.frompyfunc(_SYMBOLIC[Op.NE], 2, 1)(operands[0], 0)
         case Map(op) if op in _SYMBOLIC and node.operands[-1].dtype.kind == "i":
             return np.frompyfunc(_SYMBOLIC[op], len(operands), 1)(*operands)
         case Reduce(ops.Fold(Op.MUL), _, (0,)) if operands[0].ndim == 1:
             return product(operands[0])
+        case Reduce(ops.Fold(Op.ADD), _, (0,)) if operands[0].ndim == 1:
+            return sum(operands[0])
     return None

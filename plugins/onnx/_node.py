@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 from treadle import ModelError
-from treadle.ir import Index, Value, specialise
+from treadle.ir import Array, Index, Value, specialise
 from treadle.plugins.onnx._folding import Folder
 
 _REQUIRED = object()
@@ -41,8 +41,12 @@ class OnnxNode:
         return value
 
     def extents(self, position: int) -> list[Index]:
-        """The elements of an integer input that follows from constants and shapes."""
+        """The elements of an integer input. Those that follow from shapes stay symbolic."""
         return self._folder.extents(self[position])
+
+    def constant(self, position: int) -> Array:
+        """An input's contents. The program is specialised on whatever in a call decides them."""
+        return self._folder.constant(self[position])
 
     def integers(self, position: int, attribute: str) -> list[int] | None:
         """A list that older opsets give as an attribute and newer ones as an optional input."""

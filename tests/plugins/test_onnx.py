@@ -139,13 +139,6 @@ def test_an_unknown_attribute_is_refused():
         treadle.load(b.model(b.Relu(b.input("x", [2]), alpha=0.1))).run({"x": normal(2)})
 
 
-def test_a_shape_that_depends_on_data_is_refused():
-    b = Builder()
-    loaded = treadle.load(b.model(b.Reshape(b.input("x", [2]), b.input("to", [1], np.int64))))
-    with pytest.raises(UnsupportedError, match="depends on the values in 'to'"):
-        loaded.run({"x": normal(2), "to": np.array([2])})
-
-
 def test_a_missing_file_suggests_its_neighbour(tmp_path):
     (tmp_path / "model.onnx").touch()
     with pytest.raises(ModelError, match=r"no file .*modle.onnx. Did you mean 'model.onnx'"):

@@ -1,0 +1,114 @@
+"""If, Loop and Scan. A program has no control flow, so they are decided or unrolled."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+
+from treadle import InputError, ModelError, UnsupportedError, ops
+from treadle.ir import DType, Gather, Graph, Node, Op, Value, is_equal, specialise
+from treadle.plugins.onnx._node import OnnxNode
+
+_MOST_TRIPS = 1024  # each one is compiled
+
+
+def _holds(node: OnnxNode, condition: Value) -> bool:
+    return bool(attrs.evolve(node, inputs=[condition]).constant(0).item())
+
+
+def _if(node: OnnxNode) -> Sequence[Value]:
+    then, otherwise = node.attribute("then_branch"), node.attribute("else_branch")
+    try:
+        taken = then if _holds(node, node[0]) else otherwise
+    except UnsupportedError:
+        condition = ops.reshape(node[0], [])
+        return _select(condition, then(), otherwise())
+    return list(taken())
+
+
+def _select(condition: Value, then: Sequence[Value], otherwise: Sequence[Value]) -> list[Value]:
+    for a, b in zip(then, otherwise, strict=True):
+        alike = a.dtype is b.dtype and len(a.shape) == len(b.shape)
+        if not (alike and all(map(is_equal, a.shape, b.shape))):
+            raise UnsupportedError(
+                "its condition is computed from bulk data, so its branches must give equal types,"
+                f" not {a.type} and {b.type}"
+            )
+    then, otherwise = (
+        _harmless(then, condition, [condition, *otherwise]),
+        _harmless(otherwise, ops.elementwise(Op.NOT, condition), [condition, *then]),
+    )
+    pairs = zip(then, otherwise, strict=True)
+    return [ops.elementwise(Op.SELECT, condition, a, b) for a, b in pairs]
+
+
+def _harmless(branch: Sequence[Value], taken: Value, others: Sequence[Value]) -> Sequence[Value]:
+    """Both branches run, so the one that is not taken must not fail on an index."""
+    shared = tuple(value for node in Graph((), tuple(others)).nodes for value in node.outputs)
+
+    def disarm(node: Node) -> Value | None:
+        if not isinstance(node, Gather):
+            return None
+        indices = ops.elementwise(Op.SELECT, taken, node.indices, 0)
+        return Gather(node.table, indices, node.axis).output()
+
+    return Graph(shared, tuple(branch)).rewrite(disarm).outputs
+
+
+def _stacked(rows: Sequence[Value], count: int, axis: int) -> Value:
+    """A loop that never runs still has one row, which gives the type."""
+    joined = ops.concatenate([ops.expand_dims(row, [axis]) for row in rows], axis)
+    return joined if count else ops.slice_axis(joined, axis, 0, 0)
+
+
+def _too_long() -> UnsupportedError:
+    return UnsupportedError(f"it is unrolled, and runs more than {_MOST_TRIPS} times")
+
+
+def _loop(node: OnnxNode) -> list[Value]:
+    body, carried = node.attribute("body"), [node[k] for k in range(2, len(node.inputs))]
+    limit = node.constant(0).item() if node.optional(0) else None
+    going, trips = node.optional(1) or ops.constant(True), list[Sequence[Value]]()
+    while (limit is None or len(trips) < limit) and (not node.optional(1) or _holds(node, going)):
+        if len(trips) == _MOST_TRIPS:
+            raise _too_long()
+        going, *results = body(ops.constant(len(trips), DType.INT64), going, *carried)
+        carried, scanned = results[: len(carried)], results[len(carried) :]
+        trips.append(scanned)
+    count = len(trips)
+    if not count and node.output_count > len(carried):
+        trips.append(body(ops.constant(0, DType.INT64), going, *carried)[1 + len(carried) :])
+    return [*carried, *(_stacked(rows, count, 0) for rows in zip(*trips, strict=True))]
+
+
+def _scan(node: OnnxNode) -> list[Value]:
+    body, scanned = node.attribute("body"), node.attribute("num_scan_inputs")
+    if not 0 < scanned <= len(node.inputs):
+        raise ModelError(f"it cannot scan {scanned} of its {len(node.inputs)} inputs")
+    carried, sources = node.operands[:-scanned], node.operands[-scanned:]
+    made = node.output_count - len(carried)
+    in_axes, in_reversed, out_axes, out_reversed = (
+        node.attribute(f"scan_{side}_{what}", [0] * number)
+        for side, number in (("input", scanned), ("output", made))
+        for what in ("axes", "directions")
+    )
+    feeds = list(zip(sources, in_axes, in_reversed, strict=True))
+    count, *others = {specialise(source.shape[axis]) for source, axis, _ in feeds}
+    if others:
+        raise InputError(f"the scanned axes have different lengths, {count} and {others[0]}")
+    if count > _MOST_TRIPS:
+        raise _too_long()
+    trips = []
+    for trip in range(count):
+        rows = (ops.take_one(s, axis, ~trip if back else trip) for s, axis, back in feeds)
+        results = body(*carried, *rows)
+        carried = results[: len(carried)]
+        trips.append(results[len(carried) :])
+    if not count:
+        blanks = (ops.reduce(ops.Fold(Op.MAX), s, (axis % len(s.shape),)) for s, axis, _ in feeds)
+        trips.append(body(*carried, *blanks)[len(carried) :])
+    columns = zip(zip(*trips, strict=True), out_axes, out_reversed, strict=True)
+    return [*carried, *(_stacked(r[:: -1 if back else 1], count, a) for r, a, back in columns)]
+
+
+CONVERTERS: dict[str, Callable[[OnnxNode], Any]] = {"If": _if, "Loop": _loop, "Scan": _scan}

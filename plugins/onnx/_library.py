@@ -1,0 +1,67 @@
+"""Find what defines each op: a converter, a function of the model, or one of the standard's.
+
+The standard's are looked up only when needed, since importing `onnx` is slow.
+"""
+
+import collections
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from treadle import ModelError, UnsupportedError
+from treadle.ir import Value
+from treadle.plugins.onnx._body import Body, Step
+
+
+@attrs.frozen
+class Library:
+    """`functions` are the model's own, by op and overload. They come before all else."""
+
+    converters: Mapping[str, Callable[..., Any]]
+    functions: Mapping[tuple[str, str], Body]
+
+    def find(
+        self, step: Step, attributes: Mapping[str, Any], operands: Sequence[Value | None]
+    ) -> Body | Callable[..., Any]:
+        if found := self.functions.get((step.op, step.overload)) or self.converters.get(step.op):
+            return found
+        from treadle.plugins.onnx._schemas import definition
+
+        body = definition(step, attributes, operands)
+        self.require(body, "its definition")
+        return body
+
+    def require(self, body: Body, subject: str) -> None:
+        """Refuse, all at once and by name, the ops that nothing defines."""
+        missing = collections.Counter(self._missing(body, (), set()))
+        by_case, listed = {op.lower(): op for op in self.converters}, []
+        for (op, caller), count in sorted(missing.items()):
+            place = f" in {caller}" if caller else ""
+            hint = f"; did you mean {by_case[op.lower()]!r}?" if op.lower() in by_case else ""
+            listed.append(f"{op} ({count} node{'s' * (count > 1)}{place}{hint})")
+        if listed:
+            raise UnsupportedError(
+                f"{subject} uses ops that Treadle does not support: {', '.join(listed)}"
+            )
+
+    def _missing(
+        self, body: Body, callers: tuple[tuple[str, Body], ...], seen: set[Body]
+    ) -> Iterator[tuple[str, str]]:
+        for step in body.walk():
+            inner = self.functions.get((step.op, step.overload))
+            if inner is None:
+                if step.op == "Constant" or step.op in self.converters:
+                    continue
+                from treadle.plugins.onnx._schemas import fixed_definition, needs_types
+
+                if needs_types(step):
+                    continue  # checked when the types are known
+                inner = fixed_definition(step.op, step.opset)
+            if inner is None:
+                yield step.op, callers[-1][0] if callers else ""
+            elif (step.op, inner) in callers:
+                raise ModelError(f"the function {step.op} calls itself")
+            elif inner not in seen:
+                seen.add(inner)
+                yield from self._missing(inner, (*callers, (step.op, inner)), seen)
