@@ -26,6 +26,7 @@ from treadle.ir import (
 )
 from treadle.ir._bounds import check_bounds
 from treadle.ops._recorded import record
+from treadle.ops._reductions import accumulated
 from treadle.schedule import Intrinsic
 
 
@@ -85,7 +86,7 @@ def reduce(
     def build(*values: Value) -> Value | Sequence[Value]:
         recorded, operands = _prepared(reducer, values)
         axes = tuple(sorted(chosen_axes(operands[0], axis)))
-        results = Reduce(recorded, operands, axes).outputs
+        results = accumulated(functools.partial(Reduce, axes=axes), recorded, operands)
         return _one_or_all([ops.expand_dims(result, axes * keepdims) for result in results])
 
     return op(build)(array, *more)
@@ -97,7 +98,7 @@ def scan(reducer: Reducer, array: Any, /, *more: Any, axis: int = -1) -> Any:
     def build(*values: Value) -> Value | Sequence[Value]:
         recorded, operands = _prepared(reducer, values)
         along = ops.normalise_axis(axis, len(operands[0].shape))
-        return _one_or_all(Scan(recorded, operands, along).outputs)
+        return _one_or_all(accumulated(functools.partial(Scan, axis=along), recorded, operands))
 
     return op(build)(array, *more)
 

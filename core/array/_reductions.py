@@ -41,7 +41,7 @@ def _position(op: Op) -> Callable[..., Value]:
 
 
 def _floats(trace: Trace, a: Any, dtype: Any) -> Value:
-    if dtype is not None and np.dtype(dtype).kind != "f":
+    if dtype is not None and DType.of(dtype).kind != "f":
         raise UnsupportedError(f"a mean in {np.dtype(dtype)} cannot be compiled")
     value = trace.value(a, dtype)
     return value if value.dtype.kind == "f" else ops.cast(value, DType.FLOAT64)
@@ -67,8 +67,11 @@ def _variance(root: bool) -> Callable[..., Value]:
         value = _floats(trace, a, dtype)
         if int(ddof) != ddof:
             raise UnsupportedError(f"ddof must be a whole number, not {ddof}")
-        variance = ops.variance(value, chosen_axes(value, axis), keepdims, int(ddof))
-        return ops.elementwise(Op.SQRT, variance) if root else variance
+        wide = ops.cast(
+            value, value.dtype.accumulator
+        )  # a deviation may fit where its square cannot
+        variance = ops.variance(wide, chosen_axes(value, axis), keepdims, int(ddof))
+        return ops.cast(ops.elementwise(Op.SQRT, variance) if root else variance, value.dtype)
 
     return convert
 

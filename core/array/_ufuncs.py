@@ -67,7 +67,7 @@ def _sign(x: Value) -> Value:
 
 
 def _signbit(x: Value) -> Value:
-    bits = ops.bitcast(x, DType.INT32 if x.dtype is DType.FLOAT32 else DType.INT64)
+    bits = ops.bitcast(x, DType(f"int{x.dtype.itemsize * 8}"))
     return elementwise(Op.LT, bits, 0)
 
 
@@ -135,12 +135,15 @@ def _power(trace: Trace, base: Any, exponent: Any) -> Value:
 
 
 def _erf(trace: Trace, x: Any) -> Value:
-    single = trace.dtype(x) == np.float32
+    single = DType.of(trace.dtype(x)).accumulator is DType.FLOAT32
     return elementwise(Op.ERF, trace.value(x, np.float32 if single else np.float64))
 
 
 def _matmul(trace: Trace, a: Any, b: Any) -> Value:
-    left, right = _promoted(trace, np.multiply, (a, b))
+    return _product(*_promoted(trace, np.matmul, (a, b)))
+
+
+def _product(left: Value, right: Value) -> Value:
     if left.dtype is DType.BOOL:
         counts = ops.matmul(ops.cast(left, DType.INT64), ops.cast(right, DType.INT64))
         return ops.cast(counts, DType.BOOL)
@@ -150,7 +153,7 @@ def _matmul(trace: Trace, a: Any, b: Any) -> Value:
 def _dot(trace: Trace, a: Any, b: Any) -> Value:
     if not 1 <= np.ndim(b) <= 2 or not np.ndim(a):
         raise UnsupportedError("np.dot is compiled only where it equals '@'; use '@' or '*'")
-    return _matmul(trace, a, b)
+    return _product(*_promoted(trace, np.multiply, (a, b)))
 
 
 def common_dtype(trace: Trace, *operands: Any) -> np.dtype[Any]:
@@ -170,6 +173,8 @@ def _clip(
     limits = {Op.MAX: min if a_min is None else a_min, Op.MIN: max if a_max is None else a_max}
     limits = {op: limit for op, limit in limits.items() if limit is not None}
     dtype = common_dtype(trace, a, *limits.values())
+    if len(limits) == 2 and dtype == DType.BFLOAT16.numpy:  # NumPy may have no loop for it
+        dtype = np.clip(*np.zeros((3, 1), dtype)).dtype
     result = trace.value(a, dtype)
     for op, limit in limits.items():
         result = apply_op(op, result, trace.value(limit, dtype))

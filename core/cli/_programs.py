@@ -15,7 +15,7 @@ import numpy as np
 from treadle._errors import InputError, ModelError, TreadleError, near_match
 from treadle._model import load
 from treadle.array import Function, jit
-from treadle.ir import Array
+from treadle.ir import Array, DType
 from treadle.pipeline import TensorInfo
 
 
@@ -132,7 +132,9 @@ def _read(text: str) -> Any:
         with open(text, "rb") as file:
             if file.peek(2).startswith(b"PK"):
                 raise InputError(f"{text} is an archive; save each input by itself, with np.save")
-            return np.lib.format.read_array(file, allow_pickle=False)
+            array = np.lib.format.read_array(file, allow_pickle=False)
+            # The format has no name for bfloat16, and np.save writes it as two raw bytes.
+            return array.view(DType.BFLOAT16.numpy) if array.dtype == np.dtype("V2") else array
     except OSError as error:
         raise InputError(f"cannot read {text}: {error.strerror}") from None
     except InputError:
@@ -152,9 +154,8 @@ def _generate(info: TensorInfo, text: str, random: np.random.Generator) -> Array
         tuple(map(int, parts)),
         np.dtype(np.float32) if info.dtype is None else info.dtype,
     )
+    floats = DType.of(dtype).kind == "f"
     try:
-        return np.asarray(
-            random.standard_normal(shape) if dtype.kind == "f" else np.ones(shape), dtype
-        )
+        return np.asarray(random.standard_normal(shape) if floats else np.ones(shape), dtype)
     except (MemoryError, ValueError) as error:
         raise InputError(f"--shape {info.name}={text}: {error}") from None

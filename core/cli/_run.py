@@ -12,7 +12,7 @@ import numpy as np
 
 from treadle._errors import InputError
 from treadle.cli._programs import open_program, read_feeds
-from treadle.ir import Array
+from treadle.ir import Array, DType
 
 
 @click.command()
@@ -60,9 +60,8 @@ def run(
 
 
 def _summarise(array: Array) -> dict[str, Any]:
-    finite = (
-        array[np.isfinite(array)].astype(np.float64) if array.dtype.kind in "biuf" else np.zeros(0)
-    )
+    kind = "f" if array.dtype == DType.BFLOAT16.numpy else array.dtype.kind
+    finite = array[np.isfinite(array)].astype(np.float64) if kind in "biuf" else np.zeros(0)
     figures: dict[str, float | None] = dict.fromkeys(("min", "mean", "max"))
     if finite.size:
         low, high = float(finite.min()), float(finite.max())
@@ -72,7 +71,7 @@ def _summarise(array: Array) -> dict[str, Any]:
         "dtype": str(array.dtype),
         "shape": array.shape,
         **figures,
-        "not_finite": array.size - finite.size if array.dtype.kind == "f" else 0,
+        "not_finite": array.size - finite.size if kind == "f" else 0,
     }
 
 

@@ -26,6 +26,12 @@ class Traits:
     float64: bool = True
     shuffles: bool = False
     """Whether threads can exchange values in subgroups of `SUBGROUP`, with no local memory."""
+    lacks: tuple[DType, ...] = ()
+    """The types, besides float64, that its kernels cannot use."""
+
+    def has(self, dtype: DType) -> bool:
+        """Whether kernels can use a type. One that uses another is refused."""
+        return dtype not in self.lacks and (self.float64 or dtype is not DType.FLOAT64)
 
     def lanes(self, dtype: DType) -> int:
         """How many elements a vector holds. Narrow types are computed four bytes wide."""

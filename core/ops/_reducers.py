@@ -44,6 +44,15 @@ def _neutral(op: Op, dtype: DType) -> Literal:
     return Literal(limits.max if op is Op.MIN else limits.min, dtype)
 
 
+def _require_accumulator(reducer: Reducer, dtype: DType) -> DType:
+    if dtype.accumulator is not dtype:
+        raise IRError(
+            f"{reducer} cannot accumulate in {dtype}. Cast to {dtype.accumulator} first, as"
+            " ops.reduce and ops.scan do."
+        )
+    return dtype
+
+
 @attrs.frozen
 class Fold(Reducer):
     """Combine elements with `ADD`, `MUL`, `MIN` or `MAX`, or booleans with `AND` or `OR`."""
@@ -58,6 +67,8 @@ class Fold(Reducer):
     def identity(self, dtypes: Sequence[DType]) -> State:
         if len(dtypes) != 1:
             raise IRError(f"{self} takes one array, not {len(dtypes)}")
+        if self.op in (Op.ADD, Op.MUL):
+            _require_accumulator(self, dtypes[0])
         return (_neutral(self.op, dtypes[0]),)
 
     def combine(self, left: State, right: State) -> State:
@@ -110,7 +121,7 @@ def _require_floats(reducer: Reducer, dtypes: Sequence[DType]) -> DType:
         raise IRError(
             f"{reducer.name} takes one array of floats, not {', '.join(map(str, dtypes))}"
         )
-    return dtypes[0]
+    return _require_accumulator(reducer, dtypes[0])
 
 
 @attrs.frozen

@@ -1,37 +1,52 @@
 """Build reductions and scans."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 from treadle.ir import DType, Op, Reduce, Reducer, Scan, Value, maximum, product
 from treadle.ops._elementwise import cast, elementwise, size_value
-from treadle.ops._reducers import Fold, Welford
+from treadle.ops._reducers import ArgExtreme, Fold, LogSumExp, Welford
 from treadle.ops._views import expand_dims, normalise_axes, normalise_axis
 
 _CACHED_ROW = 1 << 16  # elements; a row this long is still in cache for a second pass
 
 
+def accumulated(
+    build: Callable[..., Reduce | Scan], reducer: Reducer, operands: Sequence[Value]
+) -> tuple[Value, ...]:
+    """The outputs of `build(reducer, operands)`, with a standard reducer working in float32 on
+    16-bit floats. Any other reducer chooses the types of its state itself."""
+    dtype = operands[0].dtype
+    if not isinstance(reducer, Fold | ArgExtreme | Welford | LogSumExp):
+        return build(reducer, tuple(operands)).outputs
+    node = build(reducer, tuple(cast(value, value.dtype.accumulator) for value in operands))
+    return tuple(cast(v, dtype) if v.dtype is dtype.accumulator else v for v in node.outputs)
+
+
 def reduce(reducer: Reducer, source: Value, axes: Sequence[int], keepdims: bool = False) -> Value:
     """The first output of a reduction over any set of axes."""
     reduced = tuple(sorted(normalise_axes(axes, len(source.shape))))
-    result = Reduce(reducer, (source,), reduced).output()
+    result = accumulated(functools.partial(Reduce, axes=reduced), reducer, [source])[0]
     return expand_dims(result, reduced) if keepdims else result
 
 
 def scan(reducer: Reducer, source: Value, axis: int) -> Value:
     """The first output of a scan."""
-    return Scan(reducer, (source,), normalise_axis(axis, len(source.shape))).output()
+    along = normalise_axis(axis, len(source.shape))
+    return accumulated(functools.partial(Scan, axis=along), reducer, [source])[0]
 
 
 def mean(source: Value, axes: Sequence[int], keepdims: bool = False) -> Value:
     """The sum of floats over their count."""
-    total = reduce(Fold(Op.ADD), source, axes)
+    total = reduce(Fold(Op.ADD), cast(source, source.dtype.accumulator), axes)
     count = size_value(product(source.shape[axis] for axis in axes))
-    result = elementwise(Op.DIV, total, cast(count, source.dtype))
+    result = cast(elementwise(Op.DIV, total, cast(count, total.dtype)), source.dtype)
     return expand_dims(result, axes) if keepdims else result
 
 
 def variance(source: Value, axes: Sequence[int], keepdims: bool = False, ddof: int = 0) -> Value:
     """The variance of floats: in two cheap passes, or in one if a row would leave the cache."""
+    dtype, source = source.dtype, cast(source, source.dtype.accumulator)
     length = product(source.shape[axis] for axis in normalise_axes(axes, len(source.shape)))
     if isinstance(length, int) and length > _CACHED_ROW:
         reducer = Welford(ddof, DType.INT32 if length + abs(ddof) < 2**31 else DType.INT64)
@@ -41,4 +56,5 @@ def variance(source: Value, axes: Sequence[int], keepdims: bool = False, ddof: i
         total = reduce(Fold(Op.ADD), elementwise(Op.MUL, centred, centred), axes)
         freedom = size_value(maximum(length - ddof, 0))
         result = elementwise(Op.DIV, total, cast(freedom, source.dtype))
+    result = cast(result, dtype)
     return expand_dims(result, axes) if keepdims else result

@@ -4,16 +4,20 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
 import attrs
+import ml_dtypes
 import numpy as np
 
 from treadle._errors import InputError, IRError, PipelineError, RaceError, UnsupportedError
 from treadle.ir import (
     Array,
+    DType,
     Graph,
     Kernel,
     Plan,
     Space,
     Traits,
+    expressions,
+    statements,
     verify_graph,
     verify_kernel,
     written_buffers,
@@ -108,6 +112,7 @@ class Runner:
             if race.fixable and all(entry.name != "barriers" for entry in self.pipeline.passes):
                 message += "\n  The pipeline lacks the 'barriers' pass."
             raise RaceError(message)
+        _check_types(kernel, self.traits, place)
         _check_limits(kernel, self.traits, place)
         return kernel
 
@@ -151,10 +156,13 @@ def _culprit(history: list[tuple[str, Kernel]], is_faulty: Callable[[Kernel], ob
 
 def _compare(expected: Sequence[Array], actual: Sequence[Array]) -> None:
     for position, (want, got) in enumerate(zip(expected, actual, strict=True)):
-        close = np.isfinite(want) & (want.dtype.kind == "f")
+        dtype, tolerance = DType.of(want.dtype), _COMPARE_TOLERANCE
+        if dtype.accumulator is not dtype:  # a reordered sum may round the other way
+            tolerance = float(ml_dtypes.finfo(dtype.numpy).eps)
+        close = np.isfinite(want) & (dtype.kind == "f")
         wide = want[close].astype(np.float64)
         if not np.array_equal(want[~close], got[~close], equal_nan=True) or not (
-            np.linalg.norm(wide - got[close]) <= _COMPARE_TOLERANCE * np.linalg.norm(wide)
+            np.linalg.norm(wide - got[close]) <= tolerance * np.linalg.norm(wide)
         ):
             raise IRError(f"it changed the value of output {position}")
 
@@ -165,6 +173,17 @@ def _check_coverage(group: Group, kernels: Sequence[Kernel]) -> None:
         raise IRError("its kernels write to an input")
     if any(buffer not in written and buffer.size != 0 for buffer in group.results.values()):
         raise IRError("its kernels never write one of the outputs")
+
+
+def _check_types(kernel: Kernel, traits: Traits, place: str) -> None:
+    if lacking := [dtype for dtype in DType if not traits.has(dtype)]:
+        used = {buffer.dtype for buffer in kernel.parameters + kernel.allocations}
+        used.update(e.dtype for s in statements(kernel.body) for e in expressions(s))
+        if names := [str(dtype) for dtype in lacking if dtype in used]:
+            raise UnsupportedError(
+                f"{place} needs {' and '.join(names)}, which the device lacks. Convert to another"
+                " type on the host, or choose another device."
+            )
 
 
 def _check_limits(kernel: Kernel, traits: Traits, place: str) -> None:

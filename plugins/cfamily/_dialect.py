@@ -11,6 +11,15 @@ UNSIGNED = {1: DType.UINT8, 2: DType.UINT16, 4: DType.UINT32, 8: DType.UINT64}
 SIGNED = {4: DType.INT32, 8: DType.INT64}
 
 
+def is_half(dtype: DType) -> bool:
+    return dtype in (DType.FLOAT16, DType.BFLOAT16)
+
+
+def held_dtype(dtype: DType) -> DType:
+    """What the lanes of a vector of this type are declared as."""
+    return DType.INT32 if dtype is DType.BOOL else DType.UINT16 if is_half(dtype) else dtype
+
+
 def short_name(dtype: DType, lanes: int = 1) -> str:
     """`f32` or `f32x16`, for the names of types and support functions."""
     return f"{dtype.kind}{dtype.itemsize * 8}{f'x{lanes}' * (lanes > 1)}"
@@ -20,6 +29,7 @@ class Dialect:
     """Spells one kernel, and collects the definitions that its text needs.
 
     In registers a bool is an `int`: 0 or 1 in a scalar, 0 or -1 in each lane of a vector.
+    A 16-bit float is its bits everywhere, so a dialect is given `UINT16` in its place.
     Support names begin with `tr_` and never end in `_` and digits, so no supplied name meets one.
     """
 
@@ -53,9 +63,8 @@ class Dialect:
         return sign + _WORDS.get(dtype.itemsize, self.long)
 
     def type(self, dtype: DType, lanes: int) -> str:
-        if lanes == 1:
-            return self.scalar(dtype)
-        return self.vector(DType.INT32 if dtype is DType.BOOL else dtype, lanes)
+        held = held_dtype(dtype)
+        return self.scalar(held) if lanes == 1 else self.vector(held, lanes)
 
     def qualifier(self, space: Space) -> str:
         """What goes before the element type in a pointer to this space."""
@@ -80,6 +89,14 @@ class Dialect:
         raise UnsupportedError(
             "this device has no shuffles; the 'emulate-shuffles' pass supplies them"
         )
+
+    def convert_float16(self, lanes: int, *, widens: bool) -> str:
+        """Statements that return `x` as float32 from the bits of a float16, or the reverse.
+
+        They use the device's own conversion. Arithmetic on the bits follows them, so they may be
+        left out, or be under an `#ifdef`.
+        """
+        return ""
 
     def prefetch(self, pointer: str) -> str | None:
         return None

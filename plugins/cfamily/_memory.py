@@ -19,12 +19,13 @@ from treadle.ir import (
     stride,
     substitute,
 )
+from treadle.plugins.cfamily._dialect import held_dtype
 from treadle.plugins.cfamily._indices import Indices
 from treadle.plugins.cfamily._values import Named, Values
 
 
 def stored_dtype(buffer: Buffer) -> DType:
-    return DType.UINT8 if buffer.dtype is DType.BOOL else buffer.dtype
+    return DType.UINT8 if buffer.dtype is DType.BOOL else held_dtype(buffer.dtype)
 
 
 def at_lane(index: Index, lane: Var | None, number: int) -> Index:
@@ -102,7 +103,9 @@ class Memory:
                 for element, mask in self._elements(access)
             ]
             loaded = values.assemble(scalars, dtype)
-        return loaded if dtype is buffer.dtype else values.apply(Op.CAST, [loaded], buffer.dtype)
+        if buffer.dtype is DType.BOOL:
+            return values.apply(Op.CAST, [loaded], DType.BOOL)
+        return attrs.evolve(loaded, dtype=buffer.dtype)
 
     def store(self, access: Access, value: Named) -> None:
         values, buffer, dtype, lanes = (
@@ -111,7 +114,7 @@ class Memory:
             stored_dtype(access.buffer),
             access.lanes,
         )
-        if dtype is not buffer.dtype:
+        if buffer.dtype is DType.BOOL:
             value = values.apply(Op.CAST, [value], dtype)
         if self._is_contiguous(access) and not access.mask:
             vector = values.widen(value, lanes).text

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from treadle.ir import DType, Op
-from treadle.plugins.cfamily._dialect import UNSIGNED, Dialect, short_name
+from treadle.plugins.cfamily._dialect import UNSIGNED, Dialect, is_half, short_name
 
 OPERATORS = {
     **{Op.ADD: "+", Op.SUB: "-", Op.MUL: "*", Op.DIV: "/"},
@@ -15,6 +15,8 @@ OPERATORS = {
 
 
 def literal(dialect: Dialect, value: float, dtype: DType) -> str:
+    if is_half(dtype):
+        return literal(dialect, int(np.asarray(value, dtype.numpy).view(np.uint16)), DType.UINT16)
     if dtype.kind != "f":
         text = (
             f"({int(value) + 1} - 1)"

@@ -1,11 +1,12 @@
 """Spell expressions, one operation to a line, on whole vectors where the dialect can."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import attrs
 
-from treadle.ir import DType, NameSupply, Op
-from treadle.plugins.cfamily._dialect import SIGNED, UNSIGNED, Dialect
+from treadle.ir import Apply, DType, Expr, Literal, NameSupply, Op, Temp
+from treadle.plugins.cfamily._dialect import SIGNED, UNSIGNED, Dialect, held_dtype, is_half
+from treadle.plugins.cfamily._halves import narrowed, rounded_to_odd, widened
 from treadle.plugins.cfamily._scalars import OPERATORS, literal, scalar_op
 
 _COMPARISONS = (Op.EQ, Op.NE, Op.LT, Op.LE)
@@ -21,6 +22,11 @@ class Named:
     constant: float | None = None
 
 
+def _as(dtype: DType, value: Named) -> Named:
+    """The same variable as another type that is declared in the same way."""
+    return Named(value.text, dtype, value.lanes)
+
+
 class Values:
     """The lines of a function so far, and the operations that add to them.
 
@@ -31,6 +37,7 @@ class Values:
         self.dialect, self.names = dialect, names
         self.lines: list[str] = []
         self.depth = 1
+        self._conversions: dict[str, str] = {}
 
     def line(self, text: str) -> None:
         self.lines.append("  " * self.depth + text)
@@ -52,7 +59,7 @@ class Values:
     def assemble(self, scalars: Sequence[str], dtype: DType) -> Named:
         if len(scalars) == 1:
             return self.bind(scalars[0], dtype)
-        held = DType.INT32 if dtype is DType.BOOL else dtype
+        held = held_dtype(dtype)
         cast = f"{'-' * (dtype is DType.BOOL)}({self.dialect.scalar(held)})"
         return self.bind(
             self.dialect.assemble(held, [f"{cast}({s})" for s in scalars]), dtype, len(scalars)
@@ -61,17 +68,16 @@ class Values:
     def widen(self, value: Named, lanes: int) -> Named:
         if value.lanes == lanes:
             return value
-        held, text = (
-            (DType.INT32, f"-{value.text}")
-            if value.dtype is DType.BOOL
-            else (value.dtype, value.text)
-        )
+        held, text = held_dtype(value.dtype), "-" * (value.dtype is DType.BOOL) + value.text
         return Named(self.dialect.splat(held, lanes, text), value.dtype, lanes, value.constant)
 
     def apply(self, op: Op, args: Sequence[Named], dtype: DType) -> Named:
         lanes, source = max(arg.lanes for arg in args), args[-1].dtype
+        if is_half(source) or is_half(dtype):
+            return self._on_halves(op, args, dtype)
         wide = all(d is DType.BOOL or d.itemsize >= 4 for d in (source, dtype))
-        if lanes > 1 and wide and self.dialect.vector_arithmetic:
+        resizes = op is Op.CAST and source.kind in "iu" and dtype.kind in "iu"
+        if lanes > 1 and (wide or resizes) and self.dialect.vector_arithmetic:
             text = self._on_vectors(op, [self.widen(arg, lanes) for arg in args], dtype, lanes)
             if text is not None:
                 return self.bind(text, dtype, lanes)
@@ -81,6 +87,8 @@ class Values:
     def shuffle(self, value: Named, distance: int) -> Named:
         """Any scalar goes as one or two 32-bit words."""
         dtype, word = value.dtype, DType.UINT32
+        if is_half(dtype):
+            return _as(dtype, self.shuffle(_as(DType.UINT16, value), distance))
         through = Op.BITCAST if dtype.itemsize >= 4 else Op.CAST
         bits = self.apply(through, [value], UNSIGNED[max(4, dtype.itemsize)]).text
         cast = f"({self.dialect.scalar(word)})"
@@ -89,6 +97,63 @@ class Values:
             high = self.bind(self.dialect.shuffle(f"{cast}({bits} >> 32)", distance), word).text
             text, word = f"({self.dialect.scalar(DType.UINT64)}){high} << 32 | {text}", DType.UINT64
         return self.apply(through, [self.bind(text, word)], dtype)
+
+    def _on_halves(self, op: Op, args: Sequence[Named], dtype: DType) -> Named:
+        bits, word = DType.UINT16, DType.UINT32
+        if op in (Op.BITCAST, Op.SELECT, Op.NEG, Op.ABS):  # these keep every bit of a NaN
+            words = [
+                a if a.dtype is DType.BOOL else self._cast(_as(held_dtype(a.dtype), a), word)
+                for a in args
+            ]
+            if op in (Op.NEG, Op.ABS):
+                op, mask = (Op.XOR, 0x8000) if op is Op.NEG else (Op.AND, 0x7FFF)
+                words.append(self.literal(mask, word))
+            return _as(dtype, self._cast(self.apply(op, words, word), held_dtype(dtype)))
+        wide = [self._single(arg) if is_half(arg.dtype) else arg for arg in args]
+        if not is_half(dtype):
+            return self.apply(op, wide, dtype)
+        if op is Op.CAST:
+            single = self._formula(rounded_to_odd, wide[0])
+        else:
+            single = self.apply(op, wide, DType.FLOAT32)
+        return _as(dtype, self._converted(single, dtype, bits))
+
+    def _cast(self, value: Named, dtype: DType) -> Named:
+        return self.apply(Op.CAST, [value], dtype)
+
+    def _single(self, half: Named) -> Named:
+        if half.constant is not None:
+            return self.literal(half.constant, DType.FLOAT32)
+        return self._converted(_as(DType.UINT16, half), half.dtype, DType.FLOAT32)
+
+    def _converted(self, value: Named, half: DType, dtype: DType) -> Named:
+        """From the bits of a 16-bit float to float32 or back, by a support function."""
+        dialect, lanes, widens = self.dialect, value.lanes, dtype is DType.FLOAT32
+        name = f"{'from' if widens else 'to'}_{half}x{lanes}"
+        if name not in self._conversions:
+            inner, formula = Values(dialect, NameSupply()), widened if widens else narrowed
+            result = inner._formula(lambda x: formula(x, half), Named("x", value.dtype, lanes))
+            own = dialect.convert_float16(lanes, widens=widens) if half is DType.FLOAT16 else ""
+            body = "\n".join([own, *inner.lines, f"  return {result.text};"])
+            parameter = f"{dialect.type(value.dtype, lanes)} x"
+            self._conversions[name] = dialect.function(
+                name, dialect.type(dtype, lanes), parameter, body
+            )
+        return self.bind(f"{self._conversions[name]}({value.text})", dtype, lanes)
+
+    def _formula(self, build: Callable[[Expr], Expr], argument: Named) -> Named:
+        """Spell what `build` makes of one value, each shared part once."""
+        parameter = Temp(argument.dtype, argument.lanes)
+        known: dict[Expr, Named] = {parameter: argument}
+
+        def spell(expr: Expr) -> Named:
+            if isinstance(expr, Literal):
+                return self.literal(expr.value, expr.dtype)
+            if isinstance(expr, Apply) and expr not in known:
+                known[expr] = self.apply(expr.op, list(map(spell, expr.operands)), expr.dtype)
+            return known[expr]
+
+        return spell(build(parameter))
 
     def _on_vectors(self, op: Op, args: list[Named], dtype: DType, lanes: int) -> str | None:
         dialect, source = self.dialect, args[-1].dtype
@@ -127,8 +192,7 @@ class Values:
                 )
             case Op.SELECT:
                 mask = a.text if size == 4 else dialect.convert(a.text, SIGNED[size], lanes)
-                held = DType.INT32 if dtype is DType.BOOL else dtype
-                return dialect.select(mask, args[1].text, b.text, held, lanes)
+                return dialect.select(mask, args[1].text, b.text, held_dtype(dtype), lanes)
             case Op.MIN | Op.MAX:
                 take = self.apply(Op.LT, [b, a] if op is Op.MIN else [a, b], DType.BOOL)
                 if source.kind == "f" and (b.constant is None or b.constant != b.constant):

@@ -38,6 +38,36 @@ class C(Dialect):
             f"{self.function('atomic_add', 'void', 'float* p, float x', body)}({pointer}, {value})"
         )
 
+    def convert_float16(self, lanes: int, *, widens: bool) -> str:
+        # An x86 conversion takes 8 or 16 lanes. Clang has no builtin for widening 8 of them.
+        width, given = max(lanes, 8), DType.UINT16 if widens else DType.FLOAT32
+        shorts, floats = self.vector(DType.INT16, width), self.vector(DType.FLOAT32, width)
+        x = "x" if lanes == width else self.assemble(given, self._lanes("x", lanes, width))
+        if widens:
+            whole = f"__builtin_ia32_vcvtph2ps512_mask(({shorts}){x}, ({floats}){{0}}, -1, 4)"
+            call = whole if width == 16 else f"__builtin_ia32_vcvtph2ps256(({shorts}){x})"
+            by_gcc = f"  {floats} y = {call};"
+            by_clang = (
+                f"  typedef __fp16 halves __attribute__((vector_size({2 * width})));\n"
+                f"  {floats} y = __builtin_convertvector((halves){x}, {floats});"
+            )
+            convert = f"#ifdef __clang__\n{by_clang}\n#else\n{by_gcc}\n#endif"
+        else:
+            whole = f"__builtin_ia32_vcvtps2ph512_mask({x}, 0, ({shorts}){{0}}, -1)"
+            call = whole if width == 16 else f"__builtin_ia32_vcvtps2ph256({x}, 0)"
+            convert = f"  {shorts} y = {call};"
+        wanted = DType.FLOAT32 if widens else DType.UINT16
+        y = f"({self.type(wanted, lanes)})y{'[0]' * (lanes == 1)}"
+        if 1 < lanes < width:
+            y = self.assemble(wanted, self._lanes("y", lanes, lanes))
+        feature = "__AVX512F__" if width == 16 else "__F16C__"
+        return f"\n#ifdef {feature}\n{convert}\n  return {y};\n#endif"
+
+    def _lanes(self, name: str, lanes: int, width: int) -> list[str]:
+        """The lanes of a vector or a scalar, with zeros up to `width`."""
+        own = [self.lane(name, k) for k in range(lanes)] if lanes > 1 else [name]
+        return own + ["0"] * (width - lanes)
+
     def prefetch(self, pointer: str) -> str:
         return f"__builtin_prefetch({pointer}, 0, 2)"
 

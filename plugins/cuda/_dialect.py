@@ -38,6 +38,14 @@ class CudaC(Dialect):
         self.need(_prelude.MMA)
         return f"tr_mma({c}, {a}, {b})"
 
+    def convert_float16(self, lanes: int, *, widens: bool) -> str:
+        self.need(_prelude.WIDEN if widens else _prelude.NARROW)
+        name, dtype = ("tr_widen", DType.FLOAT32) if widens else ("tr_narrow", DType.UINT16)
+        if lanes == 1:
+            return f"return {name}(x);"
+        each = [f"{name}({self.lane('x', number)})" for number in range(lanes)]
+        return f"return {self.assemble(dtype, each)};"
+
     def multiply_add(self, a: str, b: str, c: str, dtype: DType, lanes: int) -> str:
         return f"{self.math('fma', dtype)}({a}, {b}, {c})"
 

@@ -21,7 +21,19 @@ MMA = (
 )
 """C (16x8, float32) += A (16x16) @ B (16x8), from each lane's fragments. It needs sm_80."""
 
+WIDEN = (
+    f"{_INLINE} float tr_widen(unsigned short bits) {{"
+    ' float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits)); return x; }'
+)
+"""The value of a float16."""
+
+NARROW = (
+    f"{_INLINE} unsigned short tr_narrow(float x) {{"
+    ' unsigned short bits; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x)); return bits; }'
+)
+"""The nearest float16."""
+
 ALIGNED = f"template <class V> {_INLINE} V* tr_aligned(const void* p) {{ return (V*)p; }}"
 """A pointer to a whole vector. A GPU faults if it is not aligned."""
 
-REPLACED = (SHUFFLE, MMA, ALIGNED)
+REPLACED = (SHUFFLE, MMA, WIDEN, NARROW, ALIGNED)

@@ -48,6 +48,18 @@ static inline double tr_half(unsigned word, int high) {
   return bits >> 15 ? -size : size;
 }
 
+static inline float tr_widen(unsigned short bits) { return tr_half(bits, 0); }
+
+// As on a GPU, every NaN becomes the same one.
+static inline unsigned short tr_narrow(float x) {
+  if (x != x) return 0x7fff;
+  int sign = !!__builtin_signbit(x) << 15;
+  double size = __builtin_fabs(x);
+  if (size >= 65520) return sign | 0x7c00;
+  int exponent = size < 0x1p-14 ? -14 : __builtin_ilogb(size);
+  return sign | ((exponent + 14) * 1024 + (int)__builtin_rint(__builtin_ldexp(size, 10 - exponent)));
+}
+
 // Lane 4g + t holds these, where each word of A and B packs two neighbours along k:
 //   a[0] = A[g, 2t:]       a[1] = A[g + 8, 2t:]       b[0] = B[2t:, g]       c[0:2] = C[g, 2t:]
 //   a[2] = A[g, 2t + 8:]   a[3] = A[g + 8, 2t + 8:]   b[1] = B[2t + 8:, g]   c[2:4] = C[g + 8, 2t:]

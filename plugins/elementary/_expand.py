@@ -31,7 +31,7 @@ _DEFINITIONS = {
 
 @attrs.frozen
 class ExpandElementary(KernelPass):
-    """On a CPU, whose C library works a scalar at a time, inline float32 exp, log, tanh and erf."""
+    """On a CPU, whose C library works a scalar at a time, inline exp, log, tanh and erf."""
 
     name: ClassVar[str] = "expand-elementary"
 
@@ -49,8 +49,9 @@ def _expand(statement: Statement) -> Block:
         return temp
 
     def expand(expr: Expr) -> Expr:
-        if isinstance(expr, Apply) and expr.op in _DEFINITIONS and expr.dtype is DType.FLOAT32:
-            return _DEFINITIONS[expr.op](let, let(expr.operands[0]))
+        if isinstance(expr, Apply) and expr.op in _DEFINITIONS and expr.dtype is not DType.FLOAT64:
+            single = let(expr.operands[0].cast(DType.FLOAT32))
+            return _DEFINITIONS[expr.op](let, single).cast(expr.dtype)
         return expr
 
     expanded = map_values(statement, expand)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from treadle import BackendError, UnsupportedError
+from treadle import BackendError
 from treadle.ir import Array, DeviceClass, Kernel, NameSupply, Traits
 from treadle.plugins.cfamily import emit_kernel
 from treadle.plugins.opencl._dialect import OpenCLC, OpenCLOnCpu
@@ -68,10 +68,7 @@ class OpenCLDevice(Device):
             raise BackendError(f"{self.name} failed to {action}: {str(error)[:4000]}") from None
 
     def emit(self, kernel: Kernel, names: NameSupply) -> Source:
-        source = emit_kernel(kernel, names, OpenCLOnCpu() if self.on_cpu else OpenCLC())
-        if not self.traits.float64 and any("cl_khr_fp64" in piece for piece in source.support):
-            raise UnsupportedError(f"{self.description} has no float64; use float32")
-        return source
+        return emit_kernel(kernel, names, OpenCLOnCpu() if self.on_cpu else OpenCLC())
 
     def toolchain(self) -> str:
         handle = self._handle

@@ -44,6 +44,14 @@ class OpenCLC(Dialect):
             f"{self.function(f'add_{space.value}', 'void', parameters, body)}({pointer}, {value})"
         )
 
+    def convert_float16(self, lanes: int, *, widens: bool) -> str:
+        # These need no cl_khr_fp16.
+        count = str(lanes) * (lanes > 1)
+        if widens:
+            return f"return vload_half{count}(0, (const __private half*)&x);"
+        bits = self.type(DType.UINT16, lanes)
+        return f"{bits} y; vstore_half{count}_rte(x, 0, (__private half*)&y); return y;"
+
     def vector(self, dtype: DType, lanes: int) -> str:
         return f"{self.scalar(dtype)}{lanes}"
 

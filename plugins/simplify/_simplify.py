@@ -10,7 +10,7 @@ from typing import ClassVar
 import attrs
 
 from treadle import ops
-from treadle.ir import Constant, Graph, Map, Node, Op, Value, View, fixed_values
+from treadle.ir import Constant, DType, Graph, Map, Node, Op, Value, View, fixed_values
 from treadle.pipeline import Context, GraphPass, digest
 
 
@@ -63,11 +63,17 @@ def _splat(value: Value) -> Constant | None:
     return None
 
 
+def _has_exact_reciprocal(number: float, dtype: DType) -> bool:
+    limit = 2.0**15 if dtype is DType.FLOAT16 else 1e30
+    return abs(math.frexp(number)[0]) == 0.5 and 1 / limit < abs(number) < limit
+
+
 def _identity(node: Node) -> Value | None:
     if not isinstance(node, Map):
         return None
     numbers = [splat.array.item() if (splat := _splat(v)) else None for v in node.operands]
-    x, exact = node.operands[0], node.types[0].dtype.kind != "f"
+    x, dtype = node.operands[0], node.types[0].dtype
+    exact = dtype.kind != "f"
     match node.op, numbers:
         case ((Op.MUL | Op.DIV | Op.POW), [_, 1]):
             return x
@@ -78,10 +84,9 @@ def _identity(node: Node) -> Value | None:
         ):
             return x  # -0.0 + 0.0 is 0.0, so among floats only x + -0.0 and x - 0.0 are x
         case Op.POW, [_, 2 | 3 as exponent]:
-            return ops.integer_power(x, int(exponent))  # within 1 ulp, closer than pow need be
-        case Op.DIV, [_, float(divisor)] if (
-            abs(math.frexp(divisor)[0]) == 0.5 and 1e-30 < abs(divisor) < 1e30
-        ):
+            # Within 1 ulp, closer than pow need be.
+            return ops.cast(ops.integer_power(ops.cast(x, dtype.accumulator), int(exponent)), dtype)
+        case Op.DIV, [_, float(divisor)] if _has_exact_reciprocal(divisor, dtype):
             return ops.elementwise(Op.MUL, x, 1 / divisor)
         case Op.SELECT, [bool(condition), _, _]:
             return node.operands[1 if condition else 2]

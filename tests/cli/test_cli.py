@@ -4,6 +4,7 @@ import pty
 import subprocess
 import sys
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -170,3 +171,11 @@ def test_a_long_compile_shows_progress_on_a_terminal_only(tmp_path, monkeypatch,
     os.write(terminal, b".")
     assert b"treadle: " in os.read(screen, 1 << 16)
     assert subprocess.run([*command, "pixels=2,3"], capture_output=True, check=True).stderr == b""
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_run_reads_and_writes_16_bit_floats(dtype):
+    np.save("x.npy", np.array([1.5, -2, np.inf], dtype))
+    result = treadle("run program.py:scale --backend reference --input x=x.npy --output out.npz")
+    assert f"{np.dtype(dtype)}(3,)  min -4  mean -0.5  max 3  (1 not finite)" in result.stdout
+    assert np.load("out.npz")["output_0"].view(dtype).tolist() == [3, -4, np.inf]
