@@ -1,6 +1,7 @@
 """The standard ops and reducers, and functions that build graphs from them."""
 
 from treadle.ops._composites import Concat, MatMul, Softmax, Standardise, concatenate, matmul
+from treadle.ops._convolution import Convolution, convolve, convolve_transposed
 from treadle.ops._elementwise import (
     arange,
     bitcast,
@@ -25,10 +26,12 @@ from treadle.ops._views import (
     transpose,
     view,
 )
+from treadle.ops._windows import Window, slide
 
 __all__ = [
     "ArgExtreme",
     "Concat",
+    "Convolution",
     "Fold",
     "LogSumExp",
     "MatMul",
@@ -36,6 +39,7 @@ __all__ = [
     "Standardise",
     "Together",
     "Welford",
+    "Window",
     "arange",
     "bitcast",
     "broadcast_shapes",
@@ -43,6 +47,8 @@ __all__ = [
     "cast",
     "concatenate",
     "constant",
+    "convolve",
+    "convolve_transposed",
     "elementwise",
     "expand_dims",
     "integer_power",
@@ -55,6 +61,7 @@ __all__ = [
     "scan",
     "size_value",
     "slice_axis",
+    "slide",
     "squeeze",
     "take_one",
     "transpose",

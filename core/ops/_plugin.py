@@ -2,6 +2,7 @@
 
 from treadle.ir import Node
 from treadle.ops._composites import Concat, MatMul, Softmax, Standardise
+from treadle.ops._convolution import Convolution
 from treadle.pipeline import hook
 
 TREADLE_API = 1
@@ -9,4 +10,4 @@ TREADLE_API = 1
 
 @hook
 def treadle_ops() -> list[type[Node]]:
-    return [Concat, MatMul, Softmax, Standardise]
+    return [Concat, Convolution, MatMul, Softmax, Standardise]

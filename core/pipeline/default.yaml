@@ -2,6 +2,7 @@
 version: 1
 passes:
   - treadle/decompose
+  - treadle/channels-last
   - treadle/fold-views
   - treadle/simplify
   - treadle/merge-reductions
@@ -15,6 +16,8 @@ passes:
   - treadle/plan-memory
 schedulers:
   - treadle/matmul
+  - treadle/convolution
+  - treadle/window
   - treadle/elementwise
   - treadle/row-norm
   - treadle/reduction

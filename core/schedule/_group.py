@@ -153,9 +153,9 @@ class Group:
 
     def epilogue_refusal(self, node: Node) -> str | None:
         """Why each result cannot be stored when the node's element in its place is ready."""
-        if len(self.domains) > 1 or self.graph.outputs[0].type.size != node.types[0].size:
+        domain, *others = (domain for domain in self.domains if domain.reduction is not node)
+        if others or self.graph.outputs[0].type.size != node.types[0].size:
             return f"its outputs are not the size of the {node.name}"
-        (domain,) = self.domains
         own = flatten(domain.dimensions, domain.values[0].shape)
         for value, indices, mask in domain.elements:
             if value.node is node and (mask or flatten(indices, value.shape) != own):

@@ -1,6 +1,7 @@
 """Passes over how arrays are laid out and viewed."""
 
 from treadle.pipeline import GraphPass, hook
+from treadle.plugins.layout._channels_last import ChannelsLast
 from treadle.plugins.layout._fold_views import FoldViews
 
 TREADLE_API = 1
@@ -8,4 +9,4 @@ TREADLE_API = 1
 
 @hook
 def treadle_passes() -> list[type[GraphPass]]:
-    return [FoldViews]
+    return [ChannelsLast, FoldViews]

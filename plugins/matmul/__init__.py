@@ -1,6 +1,7 @@
-"""The scheduler for a matrix product and its epilogue."""
+"""Schedulers for matrix products and convolutions, with their epilogues."""
 
 from treadle.pipeline import Scheduler, hook
+from treadle.plugins.matmul._convolution import ImplicitGemm
 from treadle.plugins.matmul._scheduler import TiledMatMul
 
 TREADLE_API = 1
@@ -8,4 +9,4 @@ TREADLE_API = 1
 
 @hook
 def treadle_schedulers() -> list[type[Scheduler]]:
-    return [TiledMatMul]
+    return [ImplicitGemm, TiledMatMul]

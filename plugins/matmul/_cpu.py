@@ -19,6 +19,7 @@ from treadle.ir import (
     LoopKind,
     Op,
     Prefetch,
+    Quotient,
     Remainder,
     Traits,
     apply,
@@ -84,12 +85,11 @@ def _choose(problem: Problem, traits: Traits) -> _Tiling:
         needed = -(-rows // height)
         tiles = -(-needed // -(-needed // tiles))
     offset, k = problem.addressing("left")
-    seams = [
-        p.right for p in subexpressions(offset) if isinstance(p, Remainder) and k in variables(p)
-    ]
-    limit = _SLAB_BYTES // (vectors * lanes * problem.dtype.itemsize)
+    divisions = (p for p in subexpressions(offset) if isinstance(p, Quotient | Remainder))
+    seams = [division.right for division in divisions if k in variables(division)]
+    limit = _SLAB_BYTES // (vectors * lanes * problem.dtype.accumulator.itemsize)
     seam = math.gcd(*(s for s in seams if isinstance(s, int)))
-    unit = seam if 4 <= seam <= limit else 1
+    unit = next((n for n in range(min(seam, limit), 2, -1) if seam % n == 0), 1)
     slab = limit // unit * unit
     if isinstance(depth, int) and depth:
         slab = -(-depth // (unit * -(-depth // slab))) * unit
@@ -99,7 +99,7 @@ def _choose(problem: Problem, traits: Traits) -> _Tiling:
 def cpu_kernels(problem: Problem, traits: Traits) -> list[Kernel]:
     """The product, after a kernel that packs the right operand if that is a weight."""
     tiling = _choose(problem, traits)
-    if problem.node.right not in problem.group.fixed or problem.depth == 0:
+    if not problem.has_fixed_weights or problem.depth == 0:
         return [_multiply(problem, tiling, None)]
     builder = KernelBuilder("pack")
     panels = ceil_div(problem.columns, tiling.width)
@@ -126,11 +126,11 @@ def _pack_row(
         place = vector * tiling.lanes + lane
         column = panel * tiling.width + place
         value = problem.right(builder, batch, k, column, below(column, problem.columns))
-        builder.store(target[*at, place], value)
+        builder.store(target[*at, place], value.cast(target.dtype))
 
 
 def _multiply(problem: Problem, tiling: _Tiling, packed: Buffer | None) -> Kernel:
-    builder, dtype, rows = KernelBuilder("matmul"), problem.dtype, problem.rows
+    builder, dtype, rows = KernelBuilder(problem.node.name), problem.dtype.accumulator, problem.rows
     lanes, height, width = tiling.lanes, tiling.height, tiling.width
     batch = [builder.group(extent) for extent in problem.batch]
     top = builder.group(ceil_div(rows, tiling.band)) * tiling.band
@@ -149,13 +149,13 @@ def _multiply(problem: Problem, tiling: _Tiling, packed: Buffer | None) -> Kerne
     def accumulate(first: Index, start: Index, k: Index, ahead: Index) -> None:
         at = (*batch, panel, start + k) if packed else (k,)
         with across() as place:
-            builder.store(right[place], Load(source[*at, place]))
+            builder.store(right[place], Load(source[*at, place]).cast(dtype))
         if packed:  # the tiles of a band share out the next slab, which follows in memory
             builder.emit(Prefetch(packed[*batch, panel, start + tiling.slab, ahead]))
         with builder.loop(height, UNROLL) as line:
             # Past the last row, compute that row again: it costs less than a mask.
             row = first + line if rows % height == 0 else minimum(first + line, rows - 1)
-            left = problem.left(builder, batch, row, start + k)
+            left = builder.let(problem.left(builder, batch, row, start + k).cast(dtype))
             with across() as place:
                 total = apply(Op.FMA, left, Load(right[place]), Load(tile[line, place]))
                 builder.store(tile[line, place], total)

@@ -29,7 +29,7 @@ _LARGE = 1 << 21  # outputs enough to give over a hundred multiprocessors a 128 
 
 
 def gpu_kernel(problem: Problem, traits: Traits) -> Kernel:
-    builder, dtype = KernelBuilder("matmul"), problem.dtype
+    builder, dtype = KernelBuilder(problem.node.name), problem.dtype.accumulator
     rows, depth, columns = problem.rows, problem.depth, problem.columns
     side = 1 << min(16, math.isqrt(traits.max_threads)).bit_length() - 1
     outputs = product((*problem.batch, rows, columns))
@@ -69,12 +69,14 @@ def gpu_kernel(problem: Problem, traits: Traits) -> Kernel:
         with share(height, stride(*problem.addressing("left")) in (1, None)) as (k, line):
             inside = below(top + line, rows) + below(start + k, depth)
             builder.store(
-                lefts[k, line], problem.left(builder, batch, top + line, start + k, inside)
+                lefts[k, line],
+                problem.left(builder, batch, top + line, start + k, inside).cast(dtype),
             )
         with share(width, stride(*problem.addressing("right")) == 1) as (k, line):
             inside = below(edge + line, columns) + below(start + k, depth)
             builder.store(
-                rights[k, line], problem.right(builder, batch, start + k, edge + line, inside)
+                rights[k, line],
+                problem.right(builder, batch, start + k, edge + line, inside).cast(dtype),
             )
         with builder.loop(slab) as k:
             with vectors(down) as i:

@@ -1,48 +1,53 @@
 """A matrix product in a group, with open slots for its operands' views and for its epilogue."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import attrs
 
 from treadle.ir import (
+    Buffer,
     DType,
     Expr,
     Index,
     KernelBuilder,
     Mask,
+    Node,
     Shape,
+    Value,
     Var,
     flatten,
     product,
     simplify_mask,
     unflatten,
 )
-from treadle.ops import MatMul
 from treadle.schedule import Elements, Group
 
 
 @attrs.frozen
 class Problem:
-    """`batch` products of `rows` x `depth` by `depth` x `columns`.
+    """`batch` products of `rows` x `depth` by `depth` x `columns`, which make up `node`.
 
-    If all the batch shares one right operand, its axes count as rows.
+    Axes of the left operand that the right one lacks count as rows.
     """
 
     group: Group
-    node: MatMul
+    node: Node
+    operands: tuple[Value, ...] = attrs.Factory(lambda self: self.node.inputs, takes_self=True)
+    staged: Mapping[Value, Buffer] = attrs.Factory(dict)
+    """Values that an earlier kernel has stored."""
 
     @property
     def dtype(self) -> DType:
-        return self.node.left.dtype
+        return self.operands[0].dtype
 
     @property
     def batch(self) -> Shape:
-        return self.node.right.shape[:-2]
+        return self.operands[1].shape[:-2]
 
     @property
     def _row_shape(self) -> Shape:
-        return self.node.left.shape[len(self.batch) : -1]
+        return self.operands[0].shape[len(self.batch) : -1]
 
     @property
     def rows(self) -> Index:
@@ -50,19 +55,26 @@ class Problem:
 
     @property
     def depth(self) -> Index:
-        return self.node.right.shape[-2]
+        return self.operands[1].shape[-2]
 
     @property
     def columns(self) -> Index:
-        return self.node.right.shape[-1]
+        return self.operands[1].shape[-1]
+
+    @property
+    def has_fixed_weights(self) -> bool:
+        """Whether the right operand is the same in every call."""
+        return self.node.inputs[1] in self.group.fixed
+
+    @property
+    def _buffers(self) -> dict[Value, Buffer]:
+        return {**self.group.sources, **self.staged}
 
     def left(
         self, builder: KernelBuilder, batch: Sequence[Index], row: Index, k: Index, mask: Mask = ()
     ) -> Expr:
         indices = (*batch, *unflatten(row, self._row_shape), k)
-        return Elements(builder, self.group.sources).get(
-            self.node.left, indices, simplify_mask(mask)
-        )
+        return Elements(builder, self._buffers).get(self.operands[0], indices, simplify_mask(mask))
 
     def right(
         self,
@@ -72,25 +84,25 @@ class Problem:
         column: Index,
         mask: Mask = (),
     ) -> Expr:
-        elements = Elements(builder, self.group.sources)
-        return elements.get(self.node.right, (*batch, k, column), simplify_mask(mask))
+        elements = Elements(builder, self._buffers)
+        return elements.get(self.operands[1], (*batch, k, column), simplify_mask(mask))
+
+    def place(self, batch: Sequence[Index], row: Sequence[Index], column: Index) -> Shape:
+        """Where an element of the product lies in the node's output."""
+        return (*batch, *row, column)
 
     def finish(
         self, builder: KernelBuilder, batch: Sequence[Index], row: Index, column: Index, total: Expr
     ) -> None:
         """Run the epilogue on one element of the product, and store its results."""
-        indices = (*batch, *unflatten(row, self._row_shape), column)
-        self.group.store_epilogue(builder, self.node, indices, [total])
+        indices = self.place(batch, unflatten(row, self._row_shape), column)
+        self.group.store_epilogue(builder, self.node, indices, [total.cast(self.dtype)])
 
     def addressing(self, side: Literal["left", "right"]) -> tuple[Index, Var]:
         """Where an operand's elements lie in memory, and the variable for `k` in that offset."""
-        operand = getattr(self.node, side)
+        operand, buffers = self.operands[side == "right"], self._buffers
         axes = tuple(map(Var, operand.shape))
-        elements = Elements(KernelBuilder(), self.group.sources)
+        elements = Elements(KernelBuilder(), buffers)
         elements.get(operand, tuple(axis + 0 for axis in axes))
-        loads = (
-            flatten(e.indices, e.value.shape)
-            for e in elements.known
-            if e.value in self.group.sources
-        )
+        loads = (flatten(e.indices, e.value.shape) for e in elements.known if e.value in buffers)
         return next(loads, 0), axes[-1 if side == "left" else -2]

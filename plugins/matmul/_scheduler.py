@@ -5,13 +5,19 @@ from typing import ClassVar
 
 import attrs
 
-from treadle.ir import Constant, DeviceClass, Graph, Iota, Traits, View
+from treadle.ir import Constant, DeviceClass, Graph, Iota, Traits, Value, View
 from treadle.ops import MatMul
 from treadle.pipeline import Candidate, Scheduler
 from treadle.plugins.matmul._cpu import cpu_kernels
 from treadle.plugins.matmul._gpu import gpu_kernel
 from treadle.plugins.matmul._problem import Problem
 from treadle.schedule import Group
+
+
+def is_computed(group: Group, value: Value) -> bool:
+    """Whether reading an element of the value takes more than a load."""
+    producers = Graph(group.graph.inputs, (value,)).nodes
+    return not all(isinstance(producer, View | Iota | Constant) for producer in producers)
 
 
 @attrs.frozen
@@ -24,14 +30,12 @@ class TiledMatMul(Scheduler):
         if group.reductions or [type(node) for node in group.opaque] != [MatMul]:
             return "it is not one matmul with elementwise ops"
         (node,) = group.opaque
-        producers = Graph(group.graph.inputs, node.inputs).nodes
-        if not all(isinstance(producer, View | Iota | Constant) for producer in producers):
+        if any(is_computed(group, value) for value in node.inputs):
             return "an operand would be computed again for each tile"
         return group.epilogue_refusal(node)
 
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
         (node,) = group.opaque
-        assert isinstance(node, MatMul)
         problem = Problem(group, node)
         if traits.device_class is DeviceClass.CPU:
             yield cpu_kernels(problem, traits)

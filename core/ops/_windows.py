@@ -1,0 +1,73 @@
+"""Sliding windows, as views."""
+
+from collections.abc import Sequence
+
+import attrs
+
+from treadle._errors import InputError
+from treadle.ir import Index, Mask, Value, Var, is_less
+from treadle.ops._views import describe, view
+
+
+@attrs.frozen
+class Window:
+    """How a window slides along one axis, which is padded `before` and `after`."""
+
+    size: int
+    stride: int = 1
+    dilation: int = 1
+    before: Index = 0
+    after: Index = 0
+
+    def __attrs_post_init__(self) -> None:
+        for name in ("size", "stride", "dilation"):
+            if (number := getattr(self, name)) < 1:
+                raise InputError(f"the {name} of a window must be positive, not {number}")
+
+    @property
+    def span(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+    def count(self, extent: Index) -> Index:
+        """How many places it takes along an axis."""
+        return (extent + self.before + self.after - self.span) // self.stride + 1
+
+
+def require_fit(source: Value, windows: Sequence[Window], first: int) -> None:
+    extents = source.shape[first : first + len(windows)]
+    if len(extents) != len(windows) or any(
+        is_less(window.count(extent), 0) for window, extent in zip(windows, extents, strict=True)
+    ):
+        spans = tuple(window.span for window in windows)
+        raise InputError(f"a window of {spans} does not fit an array of {describe(source.shape)}")
+
+
+def slide(source: Value, windows: Sequence[Window], first: int) -> Value:
+    """Replace the axes from `first` on by the places of the windows, then by their elements.
+
+    Later axes stay last. Padding is zero. `(n, h, w, c)` becomes `(n, oh, ow, kh, kw, c)`.
+    """
+    require_fit(source, windows, first)
+    rank, end = len(windows), first + len(windows)
+    extents = source.shape[first:end]
+    counts = [window.count(extent) for window, extent in zip(windows, extents, strict=True)]
+    shape = (*source.shape[:first], *counts, *(w.size for w in windows), *source.shape[end:])
+
+    def positions(out: Sequence[Var]) -> list[Index]:
+        return [
+            out[first + k] * w.stride + out[end + k] * w.dilation - w.before
+            for k, w in enumerate(windows)
+        ]
+
+    def inside(out: Sequence[Var]) -> Mask:
+        sides = zip(positions(out), extents, windows, strict=True)
+        return tuple(
+            condition
+            for at, extent, w in sides
+            for condition, padding in ((at, w.before), (extent - 1 - at, w.after))
+            if padding != 0
+        )
+
+    return view(
+        source, shape, lambda out: (*out[:first], *positions(out), *out[end + rank :]), inside
+    )
