@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
 import attrs
-import ml_dtypes
 import numpy as np
 
 from treadle._errors import InputError, IRError, PipelineError, RaceError, UnsupportedError
@@ -158,7 +157,7 @@ def _compare(expected: Sequence[Array], actual: Sequence[Array]) -> None:
     for position, (want, got) in enumerate(zip(expected, actual, strict=True)):
         dtype, tolerance = DType.of(want.dtype), _COMPARE_TOLERANCE
         if dtype.accumulator is not dtype:  # a reordered sum may round the other way
-            tolerance = float(ml_dtypes.finfo(dtype.numpy).eps)
+            tolerance = float(np.spacing(dtype.numpy.type(1)))
         close = np.isfinite(want) & (dtype.kind == "f")
         wide = want[close].astype(np.float64)
         if not np.array_equal(want[~close], got[~close], equal_nan=True) or not (
