@@ -22,6 +22,12 @@ TARGETS = [
     ("opencl", Target("opencl", "gpu-schedules")),
 ]
 EMULATED = [("cuda", Target("cuda-emu")), ("cuda", Target("cuda-emu:reverse"))]
+# The files in which the everyday run has time for these targets. Elsewhere they count as slow.
+EVERYDAY = {
+    "opencl": {"test_barriers.py", "test_lifetimes.py", "test_memory.py", "test_written.py"},
+    "cuda": {"test_barriers.py", "test_schedules.py"},
+    "cuda-emu": {"test_barriers.py", "test_shuffles.py", "test_written.py"},
+}
 
 
 def pytest_addoption(parser):
@@ -40,20 +46,24 @@ def pytest_configure(config):
         os.environ.pop(name, None)
 
 
+def is_everyday(target, file, config):
+    """A file that the command line names gets every target in `EVERYDAY`."""
+    named = {Path(argument.partition("::")[0]).name for argument in config.args}
+    return str(target) in EVERYDAY and file in EVERYDAY[str(target)] | named
+
+
 def pytest_generate_tests(metafunc):
     """`device` is each target that runs here. `target` adds those that can only be built for."""
-    gpu = metafunc.config.getoption("--gpu")
-    targets = [*TARGETS, ("cuda", Target("cuda", runs=gpu))]
-    if metafunc.config.getoption("--backend"):
-        targets += [("oclgrind", OCLGRIND), *([] if gpu else EMULATED)]
-    elif metafunc.definition.path.name == "test_barriers.py":
-        targets += EMULATED[:1]  # the everyday run has no time for more
+    config, file = metafunc.config, metafunc.definition.path.name
+    gpu = config.getoption("--gpu")
+    targets = [*TARGETS, ("cuda", Target("cuda", runs=gpu)), ("oclgrind", OCLGRIND)]
     for fixture in {"target", "device"}.intersection(metafunc.fixturenames):
-        cases = [
-            pytest.param(target, id=str(target), marks=pytest.mark.backend(backend))
-            for backend, target in targets
-            if target.runs or fixture == "target"
-        ]
+        cases = []
+        for backend, target in targets + ([] if gpu else EMULATED):
+            slow = backend != "cpu" and not is_everyday(target, file, config)
+            if target.runs or fixture == "target":
+                marks = [pytest.mark.backend(backend), *[pytest.mark.slow] * slow]
+                cases.append(pytest.param(target, id=str(target), marks=marks))
         metafunc.parametrize(fixture, cases)
 
 
@@ -68,10 +78,7 @@ def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         if config.getoption("--gpu") and "emu" in item.nodeid:
             return False
-        if chosen:
-            return backend_of(item) == chosen
-        # Building GPU schedules takes PoCL long, and other targets run the same kernels.
-        return not (item.get_closest_marker("slow") or "opencl+gpu-schedules" in item.name)
+        return backend_of(item) == chosen if chosen else not item.get_closest_marker("slow")
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)

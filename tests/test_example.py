@@ -10,6 +10,7 @@ EXAMPLE = Path(__file__).parent.parent / "examples" / "similarity.py"
 
 
 @pytest.mark.parametrize("given", [".", "onnx", "onnx/model.onnx"])
+@pytest.mark.slow
 def test_the_example_finds_a_local_model_and_refuses_another_kind(minilm, tmp_path, given):
     b = Builder()
     (tmp_path / "onnx").mkdir()

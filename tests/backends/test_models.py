@@ -37,6 +37,7 @@ def test_a_small_encoder_at_any_batch_and_length(device, caplog):
     assert not caplog.records
 
 
+@pytest.mark.slow
 @pytest.mark.download
 def test_minilm(device, minilm):
     if device.backend == "reference:kernels":
@@ -46,6 +47,7 @@ def test_minilm(device, minilm):
     assert relative_error(got, expected(path, given)) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.download
 @pytest.mark.backend("cuda")
 @pytest.mark.parametrize("architecture", [75, 80, 90])

@@ -69,7 +69,9 @@ def test_long_sums_do_not_drift(device):
     np.testing.assert_allclose(device.jit(lambda x: x.sum(1))(x), x.sum(1, dtype=float), rtol=1e-5)
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize(
+    "seed", [*range(24), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(24, 48))]
+)
 def test_random_programs(seed):
     program, arguments = random_program(seed)
     target = Target(

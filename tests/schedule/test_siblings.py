@@ -147,7 +147,9 @@ def check_random_schedule(seed, backend):
     np.testing.assert_allclose(compiled.with_schedule(steps)(x), expected, rtol=2e-5, atol=2e-4)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize(
+    "seed", [*range(15), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(15, 30))]
+)
 def test_random_legal_schedules_equal_the_reference(seed):
     check_random_schedule(seed, "cpu" if seed % 3 == 0 else "reference:kernels")
 
