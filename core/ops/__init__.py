@@ -1,5 +1,6 @@
 """The standard ops and reducers, and functions that build graphs from them."""
 
+from treadle.ops._attention import Attention
 from treadle.ops._composites import Concat, MatMul, Softmax, Standardise, concatenate, matmul
 from treadle.ops._convolution import Convolution, convolve, convolve_transposed
 from treadle.ops._elementwise import (
@@ -30,6 +31,7 @@ from treadle.ops._windows import Window, slide
 
 __all__ = [
     "ArgExtreme",
+    "Attention",
     "Concat",
     "Convolution",
     "Fold",

@@ -1,6 +1,7 @@
 """Registers the standard composite ops, the way any plugin registers its own."""
 
 from treadle.ir import Node
+from treadle.ops._attention import Attention
 from treadle.ops._composites import Concat, MatMul, Softmax, Standardise
 from treadle.ops._convolution import Convolution
 from treadle.pipeline import hook
@@ -10,4 +11,4 @@ TREADLE_API = 1
 
 @hook
 def treadle_ops() -> list[type[Node]]:
-    return [Concat, Convolution, MatMul, Softmax, Standardise]
+    return [Attention, Concat, Convolution, MatMul, Softmax, Standardise]

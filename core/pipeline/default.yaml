@@ -5,6 +5,7 @@ passes:
   - treadle/channels-last
   - treadle/fold-views
   - treadle/simplify
+  - treadle/raise-attention
   - treadle/merge-reductions
   - treadle/fuse
   - treadle/expand-elementary
@@ -18,6 +19,7 @@ schedulers:
   - treadle/matmul
   - treadle/convolution
   - treadle/window
+  - treadle/attention
   - treadle/elementwise
   - treadle/row-norm
   - treadle/reduction

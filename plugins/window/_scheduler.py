@@ -56,7 +56,7 @@ class SlidingWindow(Scheduler):
         return group.epilogue_refusal(node)
 
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
-        (node,) = (*group.opaque, *group.reductions)
+        node = (group.opaque or group.reductions)[0]
         if isinstance(node, Convolution):
             yield _depthwise(group, node, traits)
         else:

@@ -1,0 +1,51 @@
+"""Accept attention with its epilogue, and choose the kernel for the device."""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+import attrs
+
+from treadle.ir import Constant, DeviceClass, Graph, Iota, Map, Op, Traits, View
+from treadle.ops import Attention
+from treadle.pipeline import Candidate, Scheduler
+from treadle.plugins.attention._cpu import cpu_kernels
+from treadle.plugins.attention._gpu import gpu_kernel, tilings
+from treadle.plugins.attention._problem import Problem
+from treadle.schedule import Group
+
+_WIDEST = 512  # of a head. Beyond it a tile of queries no longer stays in cache
+
+
+@attrs.frozen
+class TiledAttention(Scheduler):
+    """A tile of queries takes the keys a block at a time, so no buffer holds all the scores."""
+
+    name: ClassVar[str] = "attention"
+
+    def refusal(self, group: Group, traits: Traits) -> str | None:
+        if group.reductions or [type(node) for node in group.opaque] != [Attention]:
+            return "it is not one attention with elementwise ops"
+        (node,) = group.opaque
+        assert isinstance(node, Attention)
+        for extent in (node.queries.shape[-1], node.values.shape[-1]):
+            if not isinstance(extent, int) or not 0 < extent <= _WIDEST:
+                return f"its heads must have a constant size from 1 to {_WIDEST}"
+        if traits.device_class is DeviceClass.GPU and not tilings(Problem(group, node), traits):
+            return "its heads do not fit in local memory"
+        for values, cheap in ((node.inputs[:3], (Op.MUL, Op.DIV, Op.CAST)), (node.extras, ())):
+            for producer in Graph(group.graph.inputs, values).nodes:
+                if not isinstance(producer, View | Iota | Constant) and not (
+                    isinstance(producer, Map)
+                    and (producer.op in cheap or not producer.types[0].shape)
+                ):
+                    return "an operand would be computed again for each tile"
+        return group.epilogue_refusal(node)
+
+    def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
+        (node,) = group.opaque
+        assert isinstance(node, Attention)
+        problem = Problem(group, node)
+        if traits.device_class is DeviceClass.CPU:
+            yield cpu_kernels(problem, traits)
+        else:
+            yield from ([gpu_kernel(problem, tiling)] for tiling in tilings(problem, traits))
