@@ -92,6 +92,7 @@ from treadle.ir._primitives import (
 from treadle.ir._printer import format_graph, format_kernel
 from treadle.ir._reducer import Reducer, State
 from treadle.ir._scalar import Op
+from treadle.ir._scatter import Scatter
 from treadle.ir._sizes import is_equal, is_less, specialise
 from treadle.ir._traits import DeviceClass, Traits
 from treadle.ir._types import Array, DType, TensorType
@@ -165,6 +166,7 @@ __all__ = [
     "Reducer",
     "Remainder",
     "Scan",
+    "Scatter",
     "Shape",
     "Shuffle",
     "Size",

@@ -3,6 +3,7 @@
 from treadle.ops._attention import Attention
 from treadle.ops._composites import Concat, MatMul, Softmax, Standardise, concatenate, matmul
 from treadle.ops._convolution import Convolution, convolve, convolve_transposed
+from treadle.ops._einsum import einsum
 from treadle.ops._elementwise import (
     arange,
     bitcast,
@@ -12,6 +13,8 @@ from treadle.ops._elementwise import (
     integer_power,
     size_value,
 )
+from treadle.ops._indexing import pad, put_along_axis, put_points, take_along_axis, take_points
+from treadle.ops._ranking import top_k
 from treadle.ops._reducers import ArgExtreme, Fold, LogSumExp, Together, Welford
 from treadle.ops._reductions import mean, reduce, scan, variance
 from treadle.ops._views import (
@@ -51,6 +54,7 @@ __all__ = [
     "constant",
     "convolve",
     "convolve_transposed",
+    "einsum",
     "elementwise",
     "expand_dims",
     "integer_power",
@@ -58,6 +62,9 @@ __all__ = [
     "mean",
     "normalise_axes",
     "normalise_axis",
+    "pad",
+    "put_along_axis",
+    "put_points",
     "reduce",
     "reshape",
     "scan",
@@ -65,7 +72,10 @@ __all__ = [
     "slice_axis",
     "slide",
     "squeeze",
+    "take_along_axis",
     "take_one",
+    "take_points",
+    "top_k",
     "transpose",
     "variance",
     "view",

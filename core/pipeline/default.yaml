@@ -24,5 +24,6 @@ schedulers:
   - treadle/row-norm
   - treadle/reduction
   - treadle/scan
+  - treadle/scatter
   - treadle/hand-written
   - treadle/naive

@@ -1,8 +1,9 @@
-"""Schedulers for groups with no reduction, for hand-written kernels, and for any single op."""
+"""Schedulers for groups with no reduction, scatters, hand-written kernels and any single op."""
 
 from treadle.pipeline import Scheduler, hook
 from treadle.plugins.elementwise._elementwise import Elementwise
 from treadle.plugins.elementwise._naive import Naive
+from treadle.plugins.elementwise._scatter import OrderedScatter
 from treadle.plugins.elementwise._written import HandWritten
 
 TREADLE_API = 1
@@ -10,4 +11,4 @@ TREADLE_API = 1
 
 @hook
 def treadle_schedulers() -> list[type[Scheduler]]:
-    return [Elementwise, HandWritten, Naive]
+    return [Elementwise, HandWritten, Naive, OrderedScatter]

@@ -1,0 +1,164 @@
+"""Pad arrays, and read or write them at positions that come from the data."""
+
+from collections.abc import Sequence
+
+from treadle._errors import InputError, near_match
+from treadle.ir import (
+    Constant,
+    DType,
+    Gather,
+    Index,
+    Mask,
+    Op,
+    Scatter,
+    Value,
+    Var,
+    is_equal,
+    is_less,
+    maximum,
+    minimum,
+    product,
+)
+from treadle.ops._elementwise import arange, cast, constant, elementwise, size_value
+from treadle.ops._views import broadcast_to, describe, expand_dims, normalise_axis, reshape, view
+
+_PAD_MODES = ("constant", "edge", "reflect", "wrap")
+
+
+def pad(
+    source: Value,
+    widths: Sequence[tuple[Index, Index]],
+    mode: str = "constant",
+    fill: Value | None = None,
+) -> Value:
+    """`numpy.pad`, with a (before, after) pair for each axis. A negative width crops first.
+
+    `fill` is the scalar that the mode `constant` pads with; the default is zero.
+    """
+    if mode not in _PAD_MODES:
+        raise InputError(f"there is no padding mode {mode!r}. {near_match(mode, _PAD_MODES)}")
+    if len(widths) != len(source.shape):
+        raise InputError(f"{len(widths)} pairs of widths cannot pad {describe(source.shape)}")
+    shape = [n + before + after for n, (before, after) in zip(source.shape, widths, strict=True)]
+    if any(is_less(extent, 0) for extent in shape):
+        raise InputError(f"the padding crops more than there is of {describe(source.shape)}")
+    if mode != "constant":
+        return view(
+            source,
+            shape,
+            lambda out: [
+                _folded(place, extent, *pair, mode)
+                for place, extent, pair in zip(out, source.shape, widths, strict=True)
+            ],
+        )
+
+    def locate(out: tuple[Var, ...]) -> list[Index]:
+        return [place - before for place, (before, _) in zip(out, widths, strict=True)]
+
+    def inside(out: tuple[Var, ...]) -> Mask:
+        pairs = zip(locate(out), source.shape, strict=True)
+        return tuple(side for at, extent in pairs for side in (at, extent - 1 - at))
+
+    padded = view(source, shape, locate, inside)
+    if fill is None or (isinstance(fill.node, Constant) and not any(fill.node.data)):
+        return padded
+    return elementwise(Op.SELECT, view(constant(True), shape, lambda _: (), inside), padded, fill)
+
+
+def _folded(place: Index, extent: Index, before: Index, after: Index, mode: str) -> Index:
+    """Where a position of a padded axis lies in the source."""
+    if not (is_less(0, before) or is_less(0, after)):
+        return place - before
+    start, lead = (-before, 0) if is_less(before, 0) else (0, before)
+    last = extent - start + (after if is_less(after, 0) else 0) - 1
+    if is_less(last, 0):
+        raise InputError(f"the mode {mode!r} cannot pad an empty axis")
+    at = place - lead
+    if mode == "wrap":
+        return start + at % (last + 1)
+    if mode == "reflect":
+        at = at % (2 * last) if is_less(last, lead) or is_less(last, after) else maximum(at, -at)
+        at = minimum(at, 2 * last - at)
+    return start + minimum(maximum(at, 0), last)
+
+
+def _offsets(indices: Sequence[Value], shape: Sequence[Index]) -> Value:
+    """The row-major offsets of points in the leading axes."""
+    if len(indices) > len(shape):
+        raise InputError(f"{len(indices)} indices are too many for {describe(shape)}")
+    for index in indices:
+        if index.dtype.kind not in "iu":
+            raise InputError(f"an index must be an integer, not {index.dtype}")
+    if len(indices) == 1:
+        return indices[0]
+    offset = constant(0, DType.INT64)
+    for index, extent in zip(indices, shape, strict=False):
+        # Each axis is checked by itself: a bad index may still give an offset that is in range.
+        checked = Gather(arange(extent), index, 0).output()
+        offset = elementwise(Op.ADD, elementwise(Op.MUL, offset, size_value(extent)), checked)
+    return offset
+
+
+def _merged(source: Value, count: int) -> Value:
+    return reshape(source, (product(source.shape[:count]), *source.shape[count:]))
+
+
+def take_points(table: Value, indices: Sequence[Value]) -> Value:
+    """`table[tuple(indices)]`, for integer arrays that broadcast together."""
+    offsets = _offsets(indices, table.shape)
+    return Gather(_merged(table, len(indices)), offsets, 0).output()
+
+
+def _points(table: Value, indices: Value, axis: int) -> list[Value]:
+    """The full coordinates of the elements that `indices` picks along an axis."""
+    rank = len(table.shape)
+    if len(indices.shape) != rank or any(
+        k != axis and is_less(table.shape[k], indices.shape[k]) for k in range(rank)
+    ):
+        raise InputError(
+            f"indices of shape {describe(indices.shape)} do not fit {describe(table.shape)}"
+            f" along axis {axis}"
+        )
+    return [
+        indices if k == axis else expand_dims(arange(extent), range(1, rank - k))
+        for k, extent in enumerate(indices.shape)
+    ]
+
+
+def take_along_axis(table: Value, indices: Value, axis: int) -> Value:
+    """`torch.gather`: the result has the shape of `indices`, which does not broadcast."""
+    return take_points(table, _points(table, indices, normalise_axis(axis, len(table.shape))))
+
+
+def put_points(
+    base: Value, indices: Sequence[Value], updates: Value, op: Op | None = None
+) -> Value:
+    """A copy of `base` after `base[tuple(indices)] = updates`, or after `op.at` if there is an op.
+
+    Updates broadcast, and those to one element apply in row-major order.
+    """
+    offsets, rest = _offsets(indices, base.shape), base.shape[len(indices) :]
+    count = offsets.type.size
+    rows = reshape(broadcast_to(updates, offsets.shape + rest), (count, *rest))
+    result = _scatter(_merged(base, len(indices)), reshape(offsets, [count]), rows, 0, op)
+    return reshape(result, base.shape)
+
+
+def put_along_axis(
+    base: Value, indices: Value, updates: Value, axis: int, op: Op | None = None
+) -> Value:
+    """`torch.scatter`, the inverse of `take_along_axis`. `op` is as for `put_points`."""
+    axis = normalise_axis(axis, len(base.shape))
+    points = _points(base, indices, axis)
+    shape = (*base.shape[:axis], indices.shape[axis], *base.shape[axis + 1 :])
+    if indices.dtype.kind not in "iu" or not all(map(is_equal, shape, indices.shape)):
+        return put_points(base, points, updates, op)
+    return _scatter(base, broadcast_to(indices, shape), broadcast_to(updates, shape), axis, op)
+
+
+def _scatter(base: Value, indices: Value, updates: Value, axis: int, op: Op | None) -> Value:
+    if updates.dtype is not base.dtype:
+        raise InputError(f"cannot put {updates.dtype} into an array of {base.dtype}")
+    wide = base.dtype.accumulator if op in (Op.ADD, Op.MUL) else base.dtype
+    node = Scatter(cast(base, wide), indices, cast(updates, wide), axis, op)
+    return cast(node.output(), base.dtype)

@@ -1,0 +1,126 @@
+"""Schedule a scatter: copy the base, then apply the updates.
+
+Updates can meet only if they agree on every axis but the scattered one. Each such column belongs
+to one thread, which applies its updates in order, so nothing is atomic and the work is linear.
+"""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+import attrs
+
+from treadle.ir import (
+    DeviceClass,
+    Graph,
+    Index,
+    Kernel,
+    KernelBuilder,
+    LoopKind,
+    Scatter,
+    Traits,
+    apply,
+    below,
+    ceil_div,
+    product,
+    rebind,
+    tile_size,
+    unflatten,
+)
+from treadle.pipeline import Candidate, Scheduler
+from treadle.plugins.elementwise._elementwise import elementwise_schedule
+from treadle.schedule import Elements, Group
+
+_BAND = 16  # rows in a CPU group: a cache line of float32, if they are neighbours
+_CHUNK = 1024  # elements of a slice in a CPU group
+_THREADS = 128
+
+
+@attrs.frozen
+class OrderedScatter(Scheduler):
+    """One thread for each column of updates, with the producers of all three operands fused."""
+
+    name: ClassVar[str] = "scatter"
+
+    def refusal(self, group: Group, traits: Traits) -> str | None:
+        if group.reductions or [type(node) for node in group.opaque] != [Scatter]:
+            return "it is not one scatter with elementwise producers"
+        if group.graph.outputs != group.opaque[0].outputs:
+            return "a scatter takes no epilogue and has no other outputs"
+        return None
+
+    def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
+        (node,) = group.opaque
+        assert isinstance(node, Scatter)
+        kernels = []
+        if node.base.type.size != 0:
+            part = Group(Graph(group.graph.inputs, (node.base,)))
+            homes = {part.sources[source]: home for source, home in group.sources.items()}
+            homes[part.results[node.base]] = group.results[node.output()]
+            (copy,) = elementwise_schedule(part, traits).lower(traits)
+            kernels.append(rebind(copy, homes))
+        if node.updates.type.size != 0:
+            kernels.append(_Updates(group, node, KernelBuilder("scatter")).kernel(traits))
+        yield kernels
+
+
+@attrs.frozen
+class _Updates:
+    """The updates as (row, step, column). A row and a step pick an index and a whole slice."""
+
+    group: Group
+    node: Scatter
+    builder: KernelBuilder
+
+    @property
+    def _rows(self) -> tuple[Index, ...]:
+        shape, axis = self.node.indices.shape, self.node.axis
+        return shape[:axis] + shape[axis + 1 :]
+
+    @property
+    def _slice(self) -> tuple[Index, ...]:
+        return self.node.updates.shape[len(self.node.indices.shape) :]
+
+    def kernel(self, traits: Traits) -> Kernel:
+        builder, rows, width = self.builder, product(self._rows), product(self._slice)
+        steps = self.node.updates.shape[self.node.axis]
+        if traits.device_class is DeviceClass.GPU:
+            most = min(_THREADS, traits.max_threads)
+            across = tile_size(width, most)
+            down = tile_size(rows, most // across)
+            row = builder.group(ceil_div(rows, down)) * down + builder.thread(down)
+            column = builder.group(ceil_div(width, across)) * across + builder.thread(across)
+            with builder.when(below(row, rows) + below(column, width)), builder.loop(steps) as step:
+                self._apply(row, step, self._place(row, step), column)
+            return builder.finish()
+        band, chunk = tile_size(rows, _BAND), tile_size(width, _CHUNK)
+        lanes = tile_size(chunk, self.group.lanes(traits))
+        top, left = (builder.group(ceil_div(n, k)) * k for n, k in ((rows, band), (width, chunk)))
+        with builder.loop(steps) as step, builder.loop(band, stop=rows - top) as line:
+            place = self._place(top + line, step)
+            with (
+                builder.loop(chunk // lanes, stop=ceil_div(width - left, lanes)) as pack,
+                builder.loop(lanes, LoopKind.VECTOR) as lane,
+                builder.when(below(column := left + pack * lanes + lane, width)),
+            ):
+                self._apply(top + line, step, place, column)
+        return builder.finish()
+
+    def _at(self, row: Index, middle: Index) -> tuple[Index, ...]:
+        others, axis = unflatten(row, self._rows), self.node.axis
+        return (*others[:axis], middle, *others[axis:])
+
+    def _place(self, row: Index, step: Index) -> Index:
+        node = self.node
+        index = Elements(self.builder, self.group.sources).get(node.indices, self._at(row, step))
+        return self.builder.index(index, node.base.shape[node.axis])
+
+    def _apply(self, row: Index, step: Index, place: Index, column: Index) -> None:
+        builder, node, within = self.builder, self.node, unflatten(column, self._slice)
+        # A bad index binds zero, which an empty base does not have either.
+        with builder.when(below(0, node.base.shape[node.axis])):
+            elements = Elements(builder, self.group.sources)
+            update = elements.get(node.updates, self._at(row, step) + within)
+            target = self.group.results[node.output()][self._at(row, place) + within]
+            builder.store(
+                target, update if node.op is None else apply(node.op, builder.load(target), update)
+            )
