@@ -1,7 +1,16 @@
 """The ONNX importer and its ops."""
 
 from treadle.pipeline import Converter, Importer, hook
-from treadle.plugins.onnx import _arithmetic, _convolution, _network, _shapes
+from treadle.plugins.onnx import (
+    _activations,
+    _arithmetic,
+    _convolution,
+    _indexing,
+    _network,
+    _reductions,
+    _resize,
+    _shapes,
+)
 from treadle.plugins.onnx._importer import OnnxImporter
 
 TREADLE_API = 1
@@ -14,6 +23,14 @@ def treadle_importers() -> list[Importer]:
 
 @hook
 def treadle_converters() -> list[Converter]:
-    table = _arithmetic.CONVERTERS | _network.CONVERTERS | _shapes.CONVERTERS
-    table |= _convolution.CONVERTERS
+    table = {
+        **_activations.CONVERTERS,
+        **_arithmetic.CONVERTERS,
+        **_convolution.CONVERTERS,
+        **_indexing.CONVERTERS,
+        **_network.CONVERTERS,
+        **_reductions.CONVERTERS,
+        **_resize.CONVERTERS,
+        **_shapes.CONVERTERS,
+    }
     return [Converter("onnx", op, function) for op, function in table.items()]

@@ -1,20 +1,24 @@
-"""ONNX's matrix products, reductions, norms and activations."""
+"""ONNX's matrix products, softmaxes and norms."""
 
-import functools
-import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
 
-from treadle import ModelError, UnsupportedError, ops
-from treadle.ir import DType, Op, Value
+from treadle import InputError, ModelError, UnsupportedError, ops
+from treadle.ir import DType, Op, Value, is_equal, product
 from treadle.ops import elementwise
+from treadle.plugins.onnx._formulas import (
+    Converters,
+    add,
+    along,
+    divide,
+    dtype_of,
+    equal,
+    multiply,
+    scaled,
+    subtract,
+    where,
+    widened,
+)
 from treadle.plugins.onnx._node import OnnxNode
-
-
-def _scaled(value: Value, factor: float) -> Value:
-    if factor != 1 and value.dtype.kind != "f":
-        raise UnsupportedError(f"scaling {value.dtype} is not supported")
-    return value if factor == 1 else elementwise(Op.MUL, value, factor)
 
 
 def _swapped(matrix: Value) -> Value:
@@ -25,72 +29,140 @@ def _swapped(matrix: Value) -> Value:
 def _gemm(node: OnnxNode) -> Value:
     a = _swapped(node[0]) if node.attribute("transA", 0) else node[0]
     b = _swapped(node[1]) if node.attribute("transB", 0) else node[1]
-    result, beta = _scaled(ops.matmul(a, b), node.attribute("alpha", 1)), node.attribute("beta", 1)
+    alpha, beta = node.attribute("alpha", 1), node.attribute("beta", 1)
+    if a.dtype.kind != "f" and (alpha % 1 or beta % 1):
+        raise UnsupportedError(f"scaling {a.dtype} by a fraction is not supported")
+    result = scaled(ops.matmul(a, b), alpha)
     if (bias := node.optional(2)) is None or beta == 0:
         return result
-    return elementwise(Op.ADD, result, ops.broadcast_to(_scaled(bias, beta), result.shape))
+    return add(result, ops.broadcast_to(scaled(bias, beta), result.shape))
 
 
-def _reduce(op: Op | None, node: OnnxNode) -> Value:
-    """`op` None is the mean."""
-    source, keepdims = node[0], bool(node.attribute("keepdims", 1))
-    axes, skip = node.integers(1, "axes"), node.attribute("noop_with_empty_axes", 0)
-    chosen = ops.normalise_axes(axes or range(0 if skip else len(source.shape)), len(source.shape))
-    if op is None:
-        if source.dtype.kind != "f":
-            raise UnsupportedError(f"a mean of {source.dtype} is not supported")
-        return ops.mean(source, chosen, keepdims)
-    if source.dtype is DType.BOOL:
-        op = Op.OR if op is Op.MAX else Op.AND
-    return ops.reduce(ops.Fold(op), source, chosen, keepdims)
+def _sum(source: Value, axes: Sequence[int]) -> Value:
+    return ops.reduce(ops.Fold(Op.ADD), source, axes, keepdims=True)
 
 
 def _trailing_axes(source: Value, axis: int) -> tuple[int, ...]:
     return tuple(range(ops.normalise_axis(axis, len(source.shape)), len(source.shape)))
 
 
-def _softmax(node: OnnxNode) -> Value:
+def _softmax_axes(node: OnnxNode) -> tuple[int, ...]:
     axes = _trailing_axes(node[0], node.attribute("axis", -1 if node.opset >= 13 else 1))
-    return ops.Softmax(node[0], axes[:1] if node.opset >= 13 else axes).output()
+    return axes[:1] if node.opset >= 13 else axes
 
 
-def _layer_norm(node: OnnxNode) -> Value:
-    source, axes = node[0], _trailing_axes(node[0], node.attribute("axis", -1))
-    if node.attribute("stash_type", 1) != 1 and source.dtype is not DType.FLOAT64:
-        raise UnsupportedError("only a stash_type of float32 is supported")
-    epsilon = ops.constant(node.attribute("epsilon", 1e-5), source.dtype)
-    result = elementwise(Op.MUL, ops.Standardise(source, epsilon, axes).output(), node[1])
-    return elementwise(Op.ADD, result, bias) if (bias := node.optional(2)) else result
+def _log_softmax(node: OnnxNode) -> Value:
+    source, axes = widened(node[0]), _softmax_axes(node)
+    shifted = subtract(source, ops.reduce(ops.Fold(Op.MAX), source, axes, keepdims=True))
+    # The peak's own term, 1, stays out of the sum: it would round the small ones away.
+    is_peak = equal(shifted, 0)
+    ties = subtract(_sum(ops.cast(is_peak, source.dtype), axes), 1)
+    others = add(_sum(where(is_peak, 0, elementwise(Op.EXP, shifted)), axes), ties)
+    return ops.cast(subtract(shifted, elementwise(Op.LOG1P, others)), node[0].dtype)
 
 
-def _gelu(node: OnnxNode) -> Value:
-    x, form = node[0], node.attribute("approximate", "none")
-    if form == "none":
-        curve = elementwise(Op.ERF, _scaled(x, math.sqrt(0.5)))
-    elif form == "tanh":
-        inner = elementwise(Op.ADD, x, _scaled(ops.integer_power(x, 3), 0.044715))
-        curve = elementwise(Op.TANH, _scaled(inner, math.sqrt(2 / math.pi)))
+def _hardmax(node: OnnxNode) -> Value:
+    source, axes = node[0], _softmax_axes(node)
+    extents = [source.shape[axis] for axis in axes]
+    places = ops.reshape(
+        ops.arange(product(extents)), extents + [1] * (len(source.shape) - 1 - axes[-1])
+    )
+    first = ops.reduce(ops.ArgExtreme(Op.MAX), source, axes, keepdims=True)
+    return ops.cast(equal(places, first), source.dtype)
+
+
+def _stashed(node: OnnxNode) -> tuple[Value, Value, DType]:
+    """A norm's input and epsilon, at least as precise as its `stash_type`; and that type."""
+    stash = dtype_of(node.attribute("stash_type", 1))
+    source = ops.cast(node[0], stash) if stash is DType.FLOAT64 else widened(node[0])
+    return source, ops.constant(node.attribute("epsilon", 1e-5), source.dtype), stash
+
+
+def _root_mean_square(source: Value, epsilon: Value, axes: Sequence[int]) -> Value:
+    return elementwise(Op.SQRT, add(ops.mean(multiply(source, source), axes, True), epsilon))
+
+
+def _layer_norm(node: OnnxNode) -> list[Value]:
+    source, epsilon, stash = _stashed(node)
+    axes = _trailing_axes(source, node.attribute("axis", -1))
+    standard = ops.cast(ops.Standardise(source, epsilon, axes).output(), node[0].dtype)
+    result = multiply(standard, node[1])
+    results = [add(result, bias) if (bias := node.optional(2)) else result]
+    if node.output_count > 1:
+        mean = ops.mean(source, axes, keepdims=True)
+        inverse = divide(1, _root_mean_square(subtract(source, mean), epsilon, axes))
+        results += [ops.cast(mean, stash), ops.cast(inverse, stash)]
+    return results
+
+
+def _rms_norm(node: OnnxNode) -> Value:
+    source, epsilon, _ = _stashed(node)
+    axes = _trailing_axes(source, node.attribute("axis", -1))
+    unit = divide(source, _root_mean_square(source, epsilon, axes))
+    return multiply(ops.cast(unit, node[1].dtype), node[1])
+
+
+def _affine(node: OnnxNode, standard: Value) -> Value:
+    scale, bias = (along(node[k], 1, len(standard.shape)) for k in (1, 2))
+    return add(multiply(ops.cast(standard, node[0].dtype), scale), bias)
+
+
+def _instance_norm(node: OnnxNode) -> Value:
+    source, epsilon, _ = _stashed(node)
+    axes = tuple(range(2, len(source.shape)))
+    return _affine(node, ops.Standardise(source, epsilon, axes).output())
+
+
+def _group_norm(node: OnnxNode) -> Value:
+    (source, epsilon, _), groups = _stashed(node), node.attribute("num_groups")
+    batch, channels, *rest = source.shape
+    if groups < 1 or not is_equal(channels % groups, 0):
+        raise InputError(f"the channels do not make {groups} equal groups")
+    grouped = ops.reshape(source, [batch, groups, channels // groups, *rest])
+    standard = ops.Standardise(grouped, epsilon, _trailing_axes(grouped, 2)).output()
+    if node.opset < 21 and is_equal(node[1].type.size, groups):  # one scale for each group
+        return ops.reshape(_affine(node, standard), source.shape)
+    return _affine(node, ops.reshape(standard, source.shape))
+
+
+def _lp_norm(node: OnnxNode) -> Value:
+    source, axes, power = widened(node[0]), [node.attribute("axis", -1)], node.attribute("p", 2)
+    if power == 1:
+        norm = _sum(elementwise(Op.ABS, source), axes)
+    elif power == 2:
+        norm = elementwise(Op.SQRT, _sum(multiply(source, source), axes))
     else:
-        raise ModelError(f"approximate cannot be {form!r}")
-    return elementwise(Op.MUL, _scaled(x, 0.5), elementwise(Op.ADD, curve, 1))
+        raise ModelError(f"p must be 1 or 2, not {power}")
+    return ops.cast(where(equal(norm, 0), 0, divide(source, norm)), node[0].dtype)
 
 
-def _sigmoid(node: OnnxNode) -> Value:
-    decay = elementwise(Op.EXP, elementwise(Op.NEG, node[0]))
-    return elementwise(Op.DIV, 1, elementwise(Op.ADD, decay, 1))
+def _local_response_norm(node: OnnxNode) -> Value:
+    source, size = widened(node[0]), node.attribute("size")
+    if size < 1:
+        raise ModelError(f"size cannot be {size}")
+    widths = [(0, 0), ((size - 1) // 2, size // 2)] + [(0, 0)] * (len(source.shape) - 2)
+    windows = ops.view(
+        ops.pad(source, widths),
+        (size, *source.shape),
+        lambda out: (out[1], out[2] + out[0], *out[3:]),
+    )
+    energy = ops.reduce(ops.Fold(Op.ADD), multiply(windows, windows), [0])
+    base = add(multiply(energy, node.attribute("alpha", 1e-4) / size), node.attribute("bias", 1))
+    damping = elementwise(Op.POW, base, node.attribute("beta", 0.75))
+    return ops.cast(divide(source, damping), node[0].dtype)
 
 
-CONVERTERS: dict[str, Callable[[OnnxNode], Any]] = {
+CONVERTERS: Converters = {
     "MatMul": lambda node: ops.matmul(node[0], node[1]),
     "Gemm": _gemm,
-    "ReduceSum": functools.partial(_reduce, Op.ADD),
-    "ReduceProd": functools.partial(_reduce, Op.MUL),
-    "ReduceMin": functools.partial(_reduce, Op.MIN),
-    "ReduceMax": functools.partial(_reduce, Op.MAX),
-    "ReduceMean": functools.partial(_reduce, None),
-    "Softmax": _softmax,
+    "Einsum": lambda node: ops.einsum(node.attribute("equation"), node.operands),
+    "Softmax": lambda node: ops.Softmax(node[0], _softmax_axes(node)).output(),
+    "LogSoftmax": _log_softmax,
+    "Hardmax": _hardmax,
     "LayerNormalization": _layer_norm,
-    "Relu": lambda node: elementwise(Op.MAX, node[0], 0),
-    "Sigmoid": _sigmoid,
-    "Gelu": _gelu,
+    "RMSNormalization": _rms_norm,
+    "InstanceNormalization": _instance_norm,
+    "GroupNormalization": _group_norm,
+    "LpNormalization": _lp_norm,
+    "LRN": _local_response_norm,
 }

@@ -1,23 +1,34 @@
 """ONNX's ops that select, join and rearrange elements, and those that make shapes."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import itertools
+import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from treadle import InputError, ModelError, ops
 from treadle.ir import (
-    Constant,
     DType,
-    Gather,
     Index,
+    Iota,
     Value,
+    axes_of,
     ceil_div,
     is_equal,
     is_less,
     maximum,
     product,
     specialise,
+)
+from treadle.plugins.onnx._formulas import (
+    Converters,
+    add,
+    at_most,
+    choice,
+    dtype_of,
+    equal,
+    multiply,
+    where,
 )
 from treadle.plugins.onnx._node import OnnxNode
 
@@ -71,14 +82,6 @@ def _slice(node: OnnxNode) -> Value:
     return result
 
 
-def _gather(node: OnnxNode) -> Value:
-    table, indices = node[0], node[1]
-    axis = ops.normalise_axis(node.attribute("axis", 0), len(table.shape))
-    if isinstance(indices.node, Constant) and not indices.shape:
-        return ops.take_one(table, axis, node.extents(1)[0])
-    return Gather(table, indices, axis).output()
-
-
 def _sizes(node: OnnxNode, position: int) -> tuple[Index, ...]:
     extents = tuple(node.extents(position))
     if any(is_less(extent, 0) for extent in extents):
@@ -91,7 +94,19 @@ def _constant_of_shape(node: OnnxNode) -> Value:
     return ops.broadcast_to(ops.constant(fill), _sizes(node, 0))
 
 
+def _float_range(node: OnnxNode) -> Value:
+    start, limit, delta = (float(node.constant(k).item()) for k in range(3))
+    if delta == 0 or not math.isfinite((limit - start) / delta):
+        raise InputError(f"a range from {start} to {limit} in steps of {delta} has no end")
+    steps = ops.arange(max(math.ceil((limit - start) / delta), 0))
+    dtype = node[0].dtype
+    return ops.cast(add(multiply(ops.cast(steps, dtype.accumulator), delta), start), dtype)
+
+
 def _range(node: OnnxNode) -> Value:
+    node.attribute("stash_type", None)  # each element is computed afresh, so nothing accumulates
+    if node[0].dtype.kind == "f":
+        return _float_range(node)
     (start,), (limit,), (delta,) = map(node.extents, range(3))
     if (step := specialise(delta)) == 0:
         raise InputError("the step is zero")
@@ -99,7 +114,109 @@ def _range(node: OnnxNode) -> Value:
     return ops.cast(ops.arange(count, start, step), node[0].dtype)
 
 
-CONVERTERS: dict[str, Callable[[OnnxNode], Any]] = {
+def _split(node: OnnxNode) -> list[Value]:
+    source, count = node[0], node.output_count
+    axis = ops.normalise_axis(node.attribute("axis", 0), len(source.shape))
+    extent = source.shape[axis]
+    lengths = _sizes(node, 1) if node.optional(1) else node.attribute("split", None)
+    if node.attribute("num_outputs", count) != count:
+        raise ModelError(f"num_outputs is not {count}, the number of its outputs")
+    if not lengths:
+        part = extent // count if is_equal(extent % count, 0) else extent // count + 1
+        lengths = [part] * (count - 1) + [extent - part * (count - 1)]
+    starts: list[Index] = [0, *itertools.accumulate(lengths)]
+    if (
+        len(lengths) != count
+        or not is_equal(starts[-1], extent)
+        or any(is_less(length, 0) for length in lengths)
+    ):
+        listed = [specialise(length) for length in lengths]
+        raise InputError(f"{listed} is no split of {specialise(extent)} into {count} parts")
+
+    def piece(start: Index, length: Index) -> Value:
+        shape = (*source.shape[:axis], length, *source.shape[axis + 1 :])
+        return ops.view(source, shape, lambda at: (*at[:axis], start + at[axis], *at[axis + 1 :]))
+
+    return list(map(piece, starts, lengths))
+
+
+def _pad(node: OnnxNode) -> Value:
+    source, rank = node[0], len(node[0].shape)
+    if node.opset >= 11:
+        pads, fill = node.extents(1), node.optional(2)
+    else:
+        pads, fill = node.attribute("pads"), ops.constant(node.attribute("value", 0), source.dtype)
+    given = node.integers(3, "axes")
+    axes = ops.normalise_axes(range(rank) if given is None else given, rank)
+    if len(pads) != 2 * len(axes):
+        raise InputError(f"{len(axes)} axes need {2 * len(axes)} pads, not {len(pads)}")
+    widths = {axis: (pads[k], pads[len(axes) + k]) for k, axis in enumerate(axes)}
+    return ops.pad(
+        source,
+        [widths.get(axis, (0, 0)) for axis in range(rank)],
+        node.attribute("mode", "constant"),
+        fill and ops.reshape(fill, ()),
+    )
+
+
+def _tile(node: OnnxNode) -> Value:
+    source, repeats = node[0], _sizes(node, 1)
+    if len(repeats) != len(source.shape):
+        raise InputError(f"{len(repeats)} repeats cannot tile an array of rank {len(source.shape)}")
+    return ops.view(
+        source,
+        [count * extent for count, extent in zip(repeats, source.shape, strict=True)],
+        lambda out: [place % extent for place, extent in zip(out, source.shape, strict=True)],
+    )
+
+
+def _diagonals(source: Value) -> Value:
+    """For each element of the last two axes, how far it lies above the main diagonal."""
+    if len(source.shape) < 2:
+        raise InputError(f"an array of rank {len(source.shape)} has no diagonal")
+    row, column = axes = axes_of(source.shape[-2:])
+    return Iota(axes, column - row).output()
+
+
+def _trilu(node: OnnxNode) -> Value:
+    diagonal, k = _diagonals(node[0]), node.optional(1) or 0
+    kept = at_most(k, diagonal) if node.attribute("upper", 1) else at_most(diagonal, k)
+    return where(kept, node[0], 0)
+
+
+def _eye_like(node: OnnxNode) -> Value:
+    number = node.attribute("dtype", None)
+    ones = equal(_diagonals(node[0]), node.attribute("k", 0))
+    return ops.cast(ones, node[0].dtype if number is None else dtype_of(number))
+
+
+def _block_size(node: OnnxNode) -> int:
+    size: int = node.attribute("blocksize")
+    if size < 1 or len(node[0].shape) != 4:
+        raise InputError("it takes an array of rank 4 and a positive blocksize")
+    return size
+
+
+def _depth_to_space(node: OnnxNode) -> Value:
+    size, (batch, channels, height, width) = _block_size(node), node[0].shape
+    depth = channels // size**2
+    if choice(node, "mode", "DCR", "CRD") == "DCR":
+        shape, order = [batch, size, size, depth, height, width], [0, 3, 4, 1, 5, 2]
+    else:
+        shape, order = [batch, depth, size, size, height, width], [0, 1, 4, 2, 5, 3]
+    blocks = ops.transpose(ops.reshape(node[0], shape), order)
+    return ops.reshape(blocks, [batch, depth, height * size, width * size])
+
+
+def _space_to_depth(node: OnnxNode) -> Value:
+    size, (batch, depth, height, width) = _block_size(node), node[0].shape
+    blocks = ops.reshape(node[0], [batch, depth, height // size, size, width // size, size])
+    depth_last = choice(node, "mode", "DCR", "CRD") == "DCR"
+    moved = ops.transpose(blocks, [0, 3, 5, 1, 2, 4] if depth_last else [0, 1, 3, 5, 2, 4])
+    return ops.reshape(moved, [batch, depth * size**2, height // size, width // size])
+
+
+CONVERTERS: Converters = {
     "Shape": _shape,
     "Reshape": _reshape,
     "Flatten": _flatten,
@@ -113,7 +230,14 @@ CONVERTERS: dict[str, Callable[[OnnxNode], Any]] = {
         node[0], ops.broadcast_shapes(node[0].shape, _sizes(node, 1))
     ),
     "Slice": _slice,
-    "Gather": _gather,
     "ConstantOfShape": _constant_of_shape,
     "Range": _range,
+    "Size": lambda node: ops.size_value(node[0].type.size),
+    "Split": _split,
+    "Pad": _pad,
+    "Tile": _tile,
+    "Trilu": _trilu,
+    "EyeLike": _eye_like,
+    "DepthToSpace": _depth_to_space,
+    "SpaceToDepth": _space_to_depth,
 }

@@ -1,0 +1,249 @@
+"""ONNX's Resize and Upsample, one axis at a time.
+
+Source coordinates are exact fractions of indices. So sizes may stay symbolic, the nearest
+neighbour is a view, and no rounding error can pick the wrong one.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+
+import attrs
+import numpy as np
+
+from treadle import InputError, ModelError, ops
+from treadle.ir import (
+    DType,
+    Gather,
+    Index,
+    Iota,
+    Op,
+    Value,
+    axes_of,
+    is_equal,
+    is_less,
+    maximum,
+    minimum,
+    specialise,
+    split_multiple,
+)
+from treadle.ops import elementwise
+from treadle.plugins.onnx._formulas import (
+    Converters,
+    add,
+    along,
+    at_most,
+    both,
+    choice,
+    clamp,
+    divide,
+    equal,
+    multiply,
+    saturated,
+    subtract,
+    where,
+)
+from treadle.plugins.onnx._node import OnnxNode
+
+_CROP = "tf_crop_and_resize"
+_TRANSFORMS = (
+    *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn"),
+    *("align_corners", "asymmetric", _CROP),
+)
+_ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+_UNROLLED_TAPS = 4
+_WHOLE = (Fraction(0), Fraction(1))
+
+
+def _fraction(number: float) -> Fraction:
+    """The simple fraction that a float32 stands for: 0.7 is 7/10, and not a little less."""
+    if not math.isfinite(number):
+        raise InputError(f"a scale or a region cannot hold {number}")
+    simple = Fraction(number).limit_denominator(1000)
+    return simple if np.float32(simple) == number else Fraction(round(number * 2**30), 2**30)
+
+
+@attrs.frozen
+class _Axis:
+    """An axis that goes from `old` to `new` elements, at a scale of `up / down`."""
+
+    number: int
+    old: Index
+    new: Index
+    up: Index
+    down: Index
+    region: tuple[Fraction, Fraction] = _WHOLE
+
+    def line(self, transform: str) -> tuple[Index, Index, Index]:
+        """(a, b, d), where output `y` lies at `(a * y + b) / d` in the source."""
+        old, new, up, down = self.old, self.new, self.up, self.down
+        if transform in (_CROP, "align_corners"):
+            unit = math.lcm(*(end.denominator for end in self.region))
+            start, stop = (int(end * unit) * (old - 1) for end in self.region)
+            if is_less(1, new):
+                return stop - start, start * (new - 1), unit * (new - 1)
+            return (0, start + stop, 2 * unit) if transform == _CROP else (0, 0, 1)
+        if transform == "pytorch_half_pixel" and not is_less(1, new):
+            return 0, 0, 1
+        shifts = {
+            "asymmetric": 0,
+            "tf_half_pixel_for_nn": down,
+            "half_pixel_symmetric": down - up + old * up - new * down,
+        }
+        return 2 * down, shifts.get(transform, down - up), 2 * up
+
+
+def _scaled_axis(source: Value, number: int, scale: Fraction, rounds: bool = False) -> _Axis:
+    old, up, down = source.shape[number], scale.numerator, scale.denominator
+    if up <= 0:
+        raise InputError("a scale must be positive")
+    return _Axis(number, old, (2 * old * up + down * rounds) // (2 * down), up, down)
+
+
+def _sized_axis(source: Value, number: int, new: Index) -> _Axis:
+    old = source.shape[number]
+    if is_less(new, 0):
+        raise InputError("a size is negative")
+    factor, rest = split_multiple(new, old) if old != 0 else (1, 0)
+    return _Axis(number, old, new, *((factor, 1) if rest == 0 else (new, old)))
+
+
+def _nearest(source: Value, axis: _Axis, transform: str, rounding: str) -> Value:
+    (a, b, d), k = axis.line(transform), axis.number
+    nudge = dict(zip(_ROUNDINGS, (d - 1, d, 0, 2 * d - 1), strict=True))[rounding]
+
+    def locate(out: Sequence[Index]) -> list[Index]:
+        place = (2 * (a * out[k] + b) + nudge) // (2 * d)
+        return [*out[:k], minimum(maximum(place, 0), axis.old - 1), *out[k + 1 :]]
+
+    return ops.view(source, (*source.shape[:k], axis.new, *source.shape[k + 1 :]), locate)
+
+
+def cubic_weight(distance: Value, a: float) -> Value:
+    """Keys' convolution kernel, for distances that are not negative."""
+    x = elementwise(Op.MIN, distance, 2)
+    near = add(multiply(subtract(multiply(x, a + 2), a + 3), multiply(x, x)), 1)
+    far = multiply(multiply(subtract(x, 1), a), ops.integer_power(subtract(x, 2), 2))
+    return where(at_most(x, 1), near, far)
+
+
+def linear_weight(distance: Value) -> Value:
+    return elementwise(Op.MAX, subtract(1, distance), 0)
+
+
+@attrs.frozen
+class _Filter:
+    weight: Callable[[Value], Value]
+    radius: int
+    antialias: bool
+    exclude_outside: bool
+
+    def apply(self, source: Value, axis: _Axis, transform: str) -> Value:
+        (a, b, d), rank, dtype = axis.line(transform), len(source.shape), source.dtype
+        stretch = Fraction(1)
+        if self.antialias and is_less(0, axis.up) and is_less(axis.up, axis.down):
+            stretch = Fraction(specialise(axis.down), specialise(axis.up))
+        reach = math.ceil(self.radius * stretch)
+        tap, y = grid = axes_of([2 * reach, axis.new])
+        places = Iota(grid, (a * y + b) // d + tap + 1 - reach).output()
+        gaps = Iota(grid, (tap + 1 - reach) * d - (a * y + b) % d).output()
+        unit = multiply(ops.cast(ops.size_value(d), dtype), float(stretch))
+        weights = self.weight(divide(ops.cast(elementwise(Op.ABS, gaps), dtype), unit))
+        inside = clamp(places, 0, ops.size_value(axis.old - 1))
+        if self.exclude_outside:
+            weights = where(equal(places, inside), weights, 0)
+        if self.exclude_outside or stretch != 1:
+            weights = divide(weights, ops.reduce(ops.Fold(Op.ADD), weights, [0]))
+        weights = ops.expand_dims(weights, range(2, rank + 1 - axis.number))
+
+        def weighted(indices: Value, weights: Value) -> Value:
+            return multiply(Gather(source, indices, axis.number).output(), weights)
+
+        if 2 * reach > _UNROLLED_TAPS:
+            return ops.reduce(ops.Fold(Op.ADD), weighted(inside, weights), [axis.number])
+        taps = ((ops.take_one(v, 0, k) for v in (inside, weights)) for k in range(2 * reach))
+        return functools.reduce(add, (weighted(*pair) for pair in taps))
+
+
+def _changed(axes: Sequence[_Axis]) -> list[_Axis]:
+    for axis in axes:
+        if is_equal(axis.old, 0) and not is_equal(axis.new, 0):
+            raise InputError(f"axis {axis.number} is empty, and cannot grow")
+    return [a for a in axes if not (a.region == _WHOLE and is_equal(a.up, a.down))]
+
+
+def _interpolated(source: Value, axes: Sequence[_Axis], transform: str, filter_: _Filter) -> Value:
+    result = ops.cast(source, source.dtype if source.dtype is DType.FLOAT64 else DType.FLOAT32)
+    for axis in reversed(axes):
+        result = filter_.apply(result, axis, transform)
+    return saturated(result, source.dtype)
+
+
+def _upsample(node: OnnxNode) -> Value:
+    """Also Resize in opset 10."""
+    source, scales = node[0], node.constant(1).tolist()
+    if len(scales) != len(source.shape):
+        raise InputError(f"{len(scales)} scales cannot resize an array of rank {len(source.shape)}")
+    axes = _changed([_scaled_axis(source, k, _fraction(s)) for k, s in enumerate(scales)])
+    if choice(node, "mode", "nearest", "linear") == "linear":
+        return _interpolated(source, axes, "asymmetric", _Filter(linear_weight, 1, False, False))
+    for axis in axes:
+        rounding = "ceil" if is_less(axis.up, axis.down) else "floor"
+        source = _nearest(source, axis, "asymmetric", rounding)
+    return source
+
+
+def _resized_axes(node: OnnxNode) -> list[_Axis]:
+    source, rank = node[0], len(node[0].shape)
+    numbers = ops.normalise_axes(node.attribute("axes", range(rank)), rank)
+    policy = choice(node, "keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
+    given = [k for k in (2, 3) if node.optional(k) and node[k].type.size != 0]
+    if len(given) != 1 or node[given[0]].shape != (len(numbers),):
+        raise ModelError(f"it needs either {len(numbers)} scales or {len(numbers)} sizes")
+    if given == [2]:
+        scales = map(_fraction, node.constant(2).tolist())
+        return list(map(functools.partial(_scaled_axis, source), numbers, scales))
+    axes = list(map(functools.partial(_sized_axis, source), numbers, node.extents(3)))
+    if policy == "stretch":
+        return axes
+    ratios = (Fraction(specialise(axis.up), specialise(axis.down)) for axis in axes)
+    scale = min(ratios) if policy == "not_larger" else max(ratios)
+    return [_scaled_axis(source, number, scale, rounds=True) for number in numbers]
+
+
+def _resize(node: OnnxNode) -> Value:
+    if node.opset < 11:
+        return _upsample(node)
+    result, axes = node[0], _resized_axes(node)
+    transform = choice(node, "coordinate_transformation_mode", *_TRANSFORMS)
+    mode = choice(node, "mode", "nearest", "linear", "cubic")
+    rounding, outside = (
+        choice(node, "nearest_mode", *_ROUNDINGS),
+        node.attribute("extrapolation_value", 0),
+    )
+    cubic = functools.partial(cubic_weight, a=node.attribute("cubic_coeff_a", -0.75))
+    flags = node.attribute("antialias", 0), node.attribute("exclude_outside", 0)
+    if transform == _CROP:
+        ends = [_fraction(end) for end in node.constant(1).tolist()]
+        if len(ends) != 2 * len(axes):
+            raise InputError(f"the region needs {2 * len(axes)} numbers, not {len(ends)}")
+        axes = [attrs.evolve(a, region=(ends[k], ends[len(axes) + k])) for k, a in enumerate(axes)]
+    axes = _changed(axes)
+    if mode == "nearest":
+        for axis in axes:
+            result = _nearest(result, axis, transform, rounding)
+    elif axes:
+        filter_ = (
+            _Filter(cubic, 2, *flags) if mode == "cubic" else _Filter(linear_weight, 1, *flags)
+        )
+        result = _interpolated(result, axes, transform, filter_)
+    for axis in axes if transform == _CROP else ():
+        a, b, d = axis.line(transform)
+        places = along(ops.arange(axis.new, b, a), axis.number, len(result.shape))
+        inside = both(at_most(0, places), at_most(places, ops.size_value((axis.old - 1) * d)))
+        result = where(inside, result, outside)
+    return result
+
+
+CONVERTERS: Converters = {"Resize": _resize, "Upsample": _upsample}
