@@ -5,10 +5,14 @@ from treadle.plugins.onnx import (
     _activations,
     _arithmetic,
     _convolution,
+    _fourier,
     _indexing,
     _network,
+    _quantised,
+    _recurrent,
     _reductions,
     _resize,
+    _sampling,
     _shapes,
 )
 from treadle.plugins.onnx._importer import OnnxImporter
@@ -27,10 +31,14 @@ def treadle_converters() -> list[Converter]:
         **_activations.CONVERTERS,
         **_arithmetic.CONVERTERS,
         **_convolution.CONVERTERS,
+        **_fourier.CONVERTERS,
         **_indexing.CONVERTERS,
         **_network.CONVERTERS,
+        **_quantised.CONVERTERS,
+        **_recurrent.CONVERTERS,
         **_reductions.CONVERTERS,
         **_resize.CONVERTERS,
+        **_sampling.CONVERTERS,
         **_shapes.CONVERTERS,
     }
     return [Converter("onnx", op, function) for op, function in table.items()]

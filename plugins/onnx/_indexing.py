@@ -115,13 +115,8 @@ def _reverse_sequence(node: OnnxNode) -> Value:
     source, time, batch = node[0], node.attribute("time_axis", 0), node.attribute("batch_axis", 1)
     if {time, batch} != {0, 1}:
         raise InputError("the time axis and the batch axis must be the first two")
-    return reverse_sequences(source, node[1], time)
-
-
-def reverse_sequences(source: Value, lengths: Value, time: int) -> Value:
-    """Reverse the start of each sequence. The first two axes are time and batch, in any order."""
     points = [along(ops.arange(source.shape[axis]), axis, 2) for axis in range(2)]
-    ends, step = along(ops.cast(lengths, DType.INT64), 1 - time, 2), points[time]
+    ends, step = along(ops.cast(node[1], DType.INT64), 1 - time, 2), points[time]
     points[time] = where(less(step, ends), subtract(subtract(ends, 1), step), step)
     return ops.take_points(source, points)
 
