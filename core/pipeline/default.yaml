@@ -2,6 +2,7 @@
 version: 1
 passes:
   - treadle/decompose
+  - treadle/fold-scales
   - treadle/channels-last
   - treadle/fold-views
   - treadle/simplify

@@ -2,6 +2,7 @@
 
 from treadle.pipeline import GraphPass, hook
 from treadle.plugins.layout._channels_last import ChannelsLast
+from treadle.plugins.layout._fold_scales import FoldScales
 from treadle.plugins.layout._fold_views import FoldViews
 
 TREADLE_API = 1
@@ -9,4 +10,4 @@ TREADLE_API = 1
 
 @hook
 def treadle_passes() -> list[type[GraphPass]]:
-    return [ChannelsLast, FoldViews]
+    return [ChannelsLast, FoldScales, FoldViews]

@@ -1,0 +1,164 @@
+"""Convolutions and pooling, beside NumPy and ONNX Runtime."""
+
+import functools
+
+import numpy as np
+import onnxruntime
+import pytest
+from onnx import helper, numpy_helper
+from targets import Target, normal
+from windows import conv, max_pool
+
+import treadle
+
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("source", "weights", "options"),
+    [
+        ((2, 5, 9, 7), (19, 5, 3, 3), {"pad": 1}),
+        ((1, 18, 8, 9), (18, 1, 3, 3), {"pad": 1, "stride": 2, "groups": 18}),
+        slow((1, 3, 20, 17), (8, 3, 7, 7), {"pad": 3, "stride": 2}),
+        slow((1, 70, 5, 5), (66, 70, 1, 1), {}),
+        slow((2, 6, 33), (4, 3, 3), {"groups": 2, "dilation": 2}),
+        slow((1, 3, 6, 7), (6, 1, 5, 5), {"pad": 2, "groups": 3}),
+        slow((1, 2, 5, 4, 6), (3, 2, 2, 3, 2), {"pad": 1, "stride": 2}),
+        slow((0, 2, 4, 4), (3, 2, 3, 3), {}),
+    ],
+)
+def test_a_convolution_with_its_epilogue_agrees_with_numpy(target, source, weights, options):
+    def layer(x, w, b):
+        return np.maximum(conv(x, w, **options) + b, 0)
+
+    bias = normal(weights[0], *[1] * (len(source) - 2))
+    target.check(layer, normal(*source), normal(*weights), bias)
+
+
+@pytest.mark.slow
+def test_one_program_serves_every_image_size(device):
+    def block(x, w, d):
+        return max_pool(conv(conv(x, w, pad=1), d, pad=1, groups=4), 2)
+
+    compiled = device.jit(block, dynamic={"x": [0, 2, 3]})
+    for shape in [(2, 3, 9, 6), (1, 3, 2, 17)]:
+        arguments = normal(*shape), normal(4, 3, 3, 3), normal(4, 1, 3, 3)
+        device.check(block, *arguments, compiled=compiled)
+    assert len(compiled._graphs) == 1
+
+
+def test_convolutions_decompose_where_no_scheduler_takes_them():
+    def layer(x, w):
+        return conv(x, w, pad=1, stride=2, groups=2)
+
+    compiled = treadle.jit(layer, pipeline={"schedulers": ["naive"]})
+    Target("cpu").check(layer, normal(2, 4, 5, 6), normal(6, 2, 3, 2), compiled=compiled)
+
+
+@pytest.mark.parametrize(
+    ("source", "weights", "message"),
+    [((1, 4, 5, 5), (2, 3, 3, 3), "do not fit"), ((1, 3, 1, 5), (2, 3, 3, 3), "does not fit")],
+)
+def test_operands_that_do_not_fit_are_refused(source, weights, message):
+    with pytest.raises(treadle.InputError, match=message):
+        treadle.jit(conv)(normal(*source), normal(*weights))
+
+
+def model_of(nodes, weights, outputs=("y",)):
+    graph = helper.make_graph(
+        nodes,
+        "test",
+        [helper.make_tensor_value_info("x", 1, None)],
+        [helper.make_empty_tensor_value_info(name) for name in outputs],
+        [numpy_helper.from_array(array, name) for name, array in weights.items()],
+    )
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)], ir_version=9)
+
+
+def compare(model, x, options):
+    expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})
+    got = treadle.load(model, **options).run({"x": x}).values()
+    for actual, wanted in zip(got, expected, strict=True):
+        np.testing.assert_allclose(actual, wanted, 2e-5, 2e-5, strict=True)
+
+
+def random_node(op, seed):
+    """A model of one op with random attributes, and an input that it fits."""
+    rng = np.random.default_rng([seed, len(op)])
+    rank, groups = int(rng.integers(1, 4)), int(rng.choice([1, 1, 2, 5]))
+    sizes, strides, dilations = (rng.integers(1, n, rank) for n in (5, 4, 3))
+    attributes = {"kernel_shape": sizes.tolist(), "strides": strides.tolist()}
+    if rng.random() < 0.3 and (sizes >= strides).all():
+        attributes["auto_pad"] = str(rng.choice(["SAME_UPPER", "SAME_LOWER", "VALID"]))
+    else:
+        attributes["pads"] = rng.integers(0, np.tile(sizes, 2)).tolist()
+        attributes["dilations"] = dilations.tolist()
+    depth, width = (int(rng.choice([1, 3, 17])) for _ in range(2))
+    x = normal(2, groups * depth, *((sizes - 1) * dilations + rng.integers(1, 7, rank)).tolist())
+    weights, outputs = {}, ["y"]
+    if op.startswith("Conv"):
+        leading = (groups * width, depth) if op == "Conv" else (groups * depth, width)
+        weights = {"w": normal(*leading, *sizes.tolist()) / 8, "b": normal(groups * width)}
+        attributes["group"] = groups
+        if op == "ConvTranspose" and "pads" in attributes:
+            attributes["output_padding"] = rng.integers(0, strides).tolist()
+    elif "pads" in attributes:
+        attributes["ceil_mode"] = int(rng.integers(2))
+        if op == "AveragePool":
+            attributes["count_include_pad"] = int(rng.integers(2))
+        elif op == "MaxPool" and rng.random() < 0.5:
+            attributes["storage_order"], outputs = int(rng.integers(2)), ["y", "places"]
+    node = helper.make_node(op, ["x", *weights], outputs, **attributes)
+    return model_of([node], weights, outputs), x
+
+
+OPS = ["Conv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool"]
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_attributes_mean_what_they_mean_to_onnx_runtime(op):
+    for seed in range(25):
+        compare(*random_node(op, seed), {"backend": "reference", "pipeline": "default"})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", OPS)
+def test_random_windows_agree_with_onnx_runtime(device, op):
+    for seed in range(2):
+        compare(*random_node(op, seed), device.options())
+
+
+def test_padding_never_wins_a_maximum_and_nan_always_does(device):
+    x = np.full((1, 2, 4, 4), -np.inf, np.float32)
+    x[0, 1, 0, 0] = np.nan
+    node = helper.make_node("MaxPool", ["x"], ["y"], kernel_shape=[3, 3], pads=[1] * 4)
+    expected = np.full_like(x, -np.inf)
+    expected[0, 1, :2, :2] = np.nan
+    got = treadle.load(model_of([node], {}), **device.options()).run({"x": x})["y"]
+    np.testing.assert_array_equal(got, expected)
+
+
+def normalised_convolution(outputs):
+    weights = {name: normal(70, seed=k) for k, name in enumerate(["b", "gain", "bias", "mean"])}
+    weights |= {"w": normal(70, 4, 3, 3), "variance": normal(70) ** 2 + 0.1}
+    nodes = [
+        helper.make_node("Conv", ["x", "w", "b"], ["raw"]),
+        helper.make_node("BatchNormalization", ["raw", "gain", "bias", "mean", "variance"], ["n"]),
+        helper.make_node("Relu", ["n"], ["z"]),
+        helper.make_node("GlobalAveragePool", ["z"], ["y"]),
+    ]
+    return model_of(nodes, weights, outputs), normal(1, 4, 6, 6)
+
+
+def test_a_batch_norm_is_folded_into_the_weights():
+    model, x = normalised_convolution(["y"])
+    compare(model, x, {})
+    lowered = treadle.load(model).lower({"x": x})
+    launched = [lowered.kernels[launch.kernel].ir for launch in lowered.plan.run]
+    (kernel,) = (kernel for kernel in launched if kernel.label == "convolution")
+    assert len(kernel.parameters) == 4  # the source, the weights, one shift and the result
+    assert "elementwise" not in [kernel.label for kernel in launched]
+
+
+def test_a_convolution_with_another_reader_keeps_its_own_values():
+    compare(*normalised_convolution(["y", "raw"]), {})
