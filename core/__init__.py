@@ -14,10 +14,12 @@ from treadle._errors import (
 from treadle._model import Model, load
 from treadle.array import jit
 from treadle.array._custom import intrinsic, kernel, op, reduce, scan
+from treadle.runtime._arrays import DeviceArray, to_numpy
 from treadle.runtime._selection import devices
 
 __all__ = [
     "BackendError",
+    "DeviceArray",
     "IRError",
     "InputError",
     "Model",
@@ -35,4 +37,5 @@ __all__ = [
     "op",
     "reduce",
     "scan",
+    "to_numpy",
 ]

@@ -1,25 +1,27 @@
 """`treadle.load`, and the model that it returns."""
 
 import os
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import attrs
-import numpy as np
 
-from treadle._errors import InputError, ModelError, UnsupportedError, near_match
-from treadle.ir import Array, DType, Graph, Input, Shape, Size, TensorType
+from treadle._errors import InputError, ModelError, near_match
+from treadle.ir import DType, Graph, Input, Shape, Size, TensorType
 from treadle.ir._sizes import example_shape
 from treadle.pipeline import ImportedModel, ModelInputs, TensorInfo
 from treadle.pipeline._config import PipelineSource
 from treadle.pipeline._registry import registry
+from treadle.runtime._arrays import Argument
 from treadle.runtime._compiler import Compiler, Request, Runnable
 from treadle.runtime._contents import Observer
 from treadle.runtime._dynamic import Dynamic, check_dynamic, dynamic_places
-from treadle.runtime._executable import Weights
+from treadle.runtime._feeds import Signature
 from treadle.runtime._lowered import Lowered
+from treadle.runtime._stray import stray_index
 from treadle.runtime._variants import Pattern, Variants, trace_shapes
+from treadle.runtime._weights import Weights
 
 Feeds: TypeAlias = Mapping[str, Any]
 
@@ -62,8 +64,13 @@ class Model:
     """A loaded model. Threads may run it at once."""
 
     def __init__(self, imported: ImportedModel, compiler: Compiler, dynamic: Dynamic) -> None:
-        self._infos = {info.name: info for info in (*imported.inputs, *imported.optional_inputs)}
-        check_dynamic(dynamic, list(self._infos))
+        self._signature = Signature(
+            {info.name: info for info in (*imported.inputs, *imported.optional_inputs)},
+            tuple(info.name for info in imported.inputs),
+            tuple(info.name for info in imported.outputs),
+            compiler.device,
+        )
+        check_dynamic(dynamic, list(self._signature.inputs))
         self._imported, self._compiler, self._dynamic = imported, compiler, dynamic
         self._variants: dict[Hashable, Variants[Runnable]] = {}
         self._resident: dict[Hashable, Any] = {}
@@ -81,23 +88,38 @@ class Model:
     def outputs(self) -> tuple[TensorInfo, ...]:
         return self._imported.outputs
 
-    def run(self, feeds: Feeds, *, outputs: Sequence[str] | None = None) -> dict[str, Array]:
-        """The outputs by name: all of them in the model's order, or those that `outputs` names."""
-        arrays, names = self._arrays(feeds), self._names(outputs)
+    def run(
+        self,
+        feeds: Feeds,
+        *,
+        outputs: Sequence[str] | None = None,
+        keep_on_device: Sequence[str] = (),
+    ) -> dict[str, Any]:
+        """The outputs by name: all of them in the model's order, or those that `outputs` names.
+
+        Those in `keep_on_device` come as a `DeviceArray`, which a later call takes as an input.
+        """
+        arrays, names = self._signature.arguments(feeds), self._names(outputs)
+        kept = self._kept(keep_on_device, names)
         runnable, sizes = self._compiled(arrays, names)
-        return dict(zip(names, runnable([*arrays.values()], sizes), strict=True))
+        try:
+            results = runnable([*arrays.values()], sizes, kept)
+        except InputError as error:  # a kernel knows only that some index was out of range
+            request = self._trace(arrays, names, Variants())[1]
+            raise stray_index(request) or error from None
+        return dict(zip(names, results, strict=True))
 
     def lower(self, feeds: Feeds, *, outputs: Sequence[str] | None = None) -> Lowered:
         """The code that these inputs would get, without building or running it."""
-        arrays, names = self._arrays(feeds), self._names(outputs)
+        arrays, names = self._signature.arguments(feeds), self._names(outputs)
         return self._compiler.lower(self._trace(arrays, names, Variants())[1])
 
     def compile(self, feeds: Feeds, *, outputs: Sequence[str] | None = None) -> None:
         """Build the program for these inputs and prepare its weights, without running it."""
-        self._compiled(self._arrays(feeds), self._names(outputs))
+        self._compiled(self._signature.arguments(feeds), self._names(outputs))
 
     def _compiled(
-        self, arrays: dict[str, Array], names: tuple[str, ...]
+        self, arrays: dict[str, Argument], names: tuple[str, ...]
     ) -> tuple[Runnable, tuple[int, ...]]:
         arguments = [*arrays.values()]
         key = names, tuple(arrays), tuple((array.dtype, array.ndim) for array in arguments)
@@ -110,7 +132,7 @@ class Model:
         return variants.get(tuple(array.shape for array in arguments), make, arguments)
 
     def _trace(
-        self, arrays: dict[str, Array], names: tuple[str, ...], variants: Variants[Runnable]
+        self, arrays: dict[str, Argument], names: tuple[str, ...], variants: Variants[Runnable]
     ) -> tuple[Pattern, Request]:
         arguments, imported = [*arrays.values()], self._imported
 
@@ -131,7 +153,7 @@ class Model:
             return graph, Weights(named, self._resident), observer
 
         shapes = tuple(array.shape for array in arguments)
-        infos, symbols = [self._infos[name] for name in arrays], {}
+        infos, symbols = [self._signature.inputs[name] for name in arrays], {}
         for k, axis in dynamic_places(self._dynamic, list(arrays), shapes, variants):
             info = infos[k]
             declared = info.shape[axis] if info.shape else None
@@ -142,64 +164,11 @@ class Model:
         return pattern, Request(graph, weights, arguments, pattern.match(shapes) or ())
 
     def _names(self, outputs: Sequence[str] | None) -> tuple[str, ...]:
-        known = tuple(info.name for info in self.outputs)
-        if outputs is None:
-            return known
-        if isinstance(outputs, str):
-            raise InputError(f"outputs must be a list of names: write [{outputs!r}]")
-        if not isinstance(outputs, Iterable):
-            raise InputError(f"outputs must be a list of names, not {outputs!r}")
-        wanted = list(outputs)
-        for name in wanted:
-            if name not in known:
-                raise InputError(f"the model has no output {name!r}. {near_match(name, known)}")
-        return tuple(dict.fromkeys(wanted))
+        signature = self._signature
+        return signature.outputs if outputs is None else signature.chosen("outputs", outputs)
 
-    def _arrays(self, feeds: Feeds) -> dict[str, Array]:
-        known, needed = self._infos, [info.name for info in self.inputs]
-        if not isinstance(feeds, Mapping):
-            raise InputError(f"give the inputs as a dict with the keys {needed}")
-        for name in feeds:
-            if name not in known:
-                raise InputError(f"the model has no input {name!r}. {near_match(name, known)}")
-        if missing := [name for name in needed if name not in feeds]:
-            raise InputError(
-                f"missing input{'s' * (len(missing) > 1)}: {', '.join(map(repr, missing))}"
-            )
-        lengths: dict[str, tuple[int, str]] = {}
-        return {n: _checked(info, feeds[n], lengths) for n, info in known.items() if n in feeds}
-
-
-def _adopted_dtype(info: TensorInfo, feed: Any) -> np.dtype[Any] | None:
-    """A Python number has no dtype of its own, so as in NumPy it takes one that can hold it."""
-    kinds = {int: "iuf", float: "f"}.get(type(feed), "")
-    return info.dtype if info.dtype is not None and info.dtype.kind in kinds else None
-
-
-def _checked(info: TensorInfo, feed: Any, lengths: dict[str, tuple[int, str]]) -> Array:
-    if isinstance(feed, np.ndarray) and hasattr(feed, "mask"):
-        raise UnsupportedError(f"input {info.name!r} is a masked array; pass a plain array")
-    try:
-        array = np.asarray(feed, _adopted_dtype(info, feed))
-    except (ValueError, TypeError, OverflowError) as error:
-        raise InputError(f"input {info.name!r} cannot become an array: {error}") from None
-    if info.dtype is not None and array.dtype.newbyteorder("=") != info.dtype:
-        raise InputError(
-            f"input {info.name!r} has dtype {array.dtype}, but the model takes {info.dtype}."
-            f" Convert it with .astype(np.{info.dtype})."
-        )
-    if info.shape is None:
-        return array
-    pairs = list(zip(info.shape, array.shape, strict=False))
-    if len(info.shape) != array.ndim or any(isinstance(e, int) and e != n for e, n in pairs):
-        declared = ", ".join("?" if extent is None else str(extent) for extent in info.shape)
-        raise InputError(
-            f"input {info.name!r} has shape {array.shape}, but the model takes ({declared})"
-        )
-    for extent, length in pairs:
-        if isinstance(extent, str) and lengths.setdefault(extent, (length, info.name))[0] != length:
-            raise InputError(
-                f"input {info.name!r} has shape {array.shape}, so its axis {extent!r} is {length},"
-                f" but that axis is {lengths[extent][0]} in input {lengths[extent][1]!r}"
-            )
-    return array
+    def _kept(self, keep_on_device: Sequence[str], names: tuple[str, ...]) -> set[int]:
+        kept = set(self._signature.chosen("keep_on_device", keep_on_device))
+        for name in sorted(kept.difference(names)):
+            raise InputError(f"keep_on_device names {name!r}, which is not among outputs")
+        return {position for position, name in enumerate(names) if name in kept}

@@ -22,9 +22,9 @@ from treadle.pipeline._config import PipelineSource
 from treadle.pipeline._registry import digest, registry
 from treadle.runtime._compiler import Compiler, Request, Runnable
 from treadle.runtime._dynamic import Dynamic, check_dynamic, dynamic_places
-from treadle.runtime._executable import Weights
 from treadle.runtime._lowered import Lowered
 from treadle.runtime._variants import Pattern, Place, Shapes, Variants, trace_shapes
+from treadle.runtime._weights import Weights
 from treadle.schedule import Group, Schedule, Step
 from treadle.schedule._whole import as_one_group
 

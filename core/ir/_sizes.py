@@ -6,7 +6,7 @@ import attrs
 
 from treadle._errors import IRError
 from treadle.ir._addressing import evaluate_index, format_index
-from treadle.ir._index import Index, Size, nonnegative, subexpressions
+from treadle.ir._index import Index, Least, Size, minimum, nonnegative, subexpressions
 
 
 @attrs.frozen
@@ -29,6 +29,10 @@ class SizeScope:
     examples: dict[Size, int] = attrs.Factory(dict)
     guards: dict[Guard, None] = attrs.Factory(dict)
     closed: bool = False
+    clamps: set[Index] = attrs.Factory(set)
+    """The minima that `at_most` has made."""
+    decided: set[Index] = attrs.Factory(set)
+    """The minima for which `at_most` is to make a guard instead."""
 
     def size(self, label: str, example: int) -> Size:
         size = Size(label, self)
@@ -65,6 +69,18 @@ def is_less(left: Index, right: Index) -> bool:
     if nonnegative(right - left - 1) or nonnegative(left - right):
         return nonnegative(right - left - 1)
     return _decide(right - left - 1, equality=False)
+
+
+def at_most(index: Index, limit: Index) -> Index:
+    """`minimum`, or a guard on which is less if an earlier trace compared the result."""
+    least = minimum(index, limit)
+    if least in (index, limit) or not isinstance(least, Least):
+        return least
+    if scope := next((p.scope for p in subexpressions(least) if isinstance(p, Size)), None):
+        if least in scope.decided and not scope.closed:
+            return limit if is_less(limit, index) else index
+        scope.clamps.add(least)
+    return least
 
 
 def specialise(index: Index) -> int:

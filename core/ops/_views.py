@@ -17,14 +17,12 @@ from treadle.ir import (
     format_shape,
     is_equal,
     is_less,
-    maximum,
-    minimum,
     product,
     simplify_mask,
     substitute,
     unflatten,
 )
-from treadle.ir._sizes import example_shape
+from treadle.ir._sizes import at_most, example_shape
 
 
 def describe(shape: Sequence[Index]) -> str:
@@ -142,10 +140,10 @@ def slice_axis(
     def clamp(bound: Index | None, default: Index) -> Index:
         if bound is None:
             return default
-        return maximum(bound + extent, low) if is_less(bound, 0) else minimum(bound, high)
+        return -at_most(-bound - extent, -low) if is_less(bound, 0) else at_most(bound, high)
 
     first, last = clamp(start, low if step > 0 else high), clamp(stop, high if step > 0 else low)
-    count = ceil_div(maximum((last - first) * (1 if step > 0 else -1), 0), abs(step))
+    count = ceil_div(-at_most((first - last) * (1 if step > 0 else -1), 0), abs(step))
     shape = (*source.shape[:axis], count, *source.shape[axis + 1 :])
     return view(
         source, shape, lambda out: (*out[:axis], first + out[axis] * step, *out[axis + 1 :])

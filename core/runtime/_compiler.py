@@ -4,9 +4,9 @@ import collections
 import logging
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Container, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeAlias
+from typing import Any, Protocol
 
 import attrs
 import numpy as np
@@ -28,15 +28,24 @@ from treadle.pipeline._planner import plan_graph
 from treadle.pipeline._registry import digest
 from treadle.pipeline._runner import Runner
 from treadle.pipeline._sources import source_digests
+from treadle.runtime._arrays import Argument, DeviceArray
 from treadle.runtime._cache import read_entry, write_entry
 from treadle.runtime._device import Device
-from treadle.runtime._executable import Executable, Weights
+from treadle.runtime._executable import Executable
+from treadle.runtime._loaded import Loaded
 from treadle.runtime._lowered import Lowered, LoweredKernel, build_module
 from treadle.runtime._program import Code, Program, decode, encode, module_source, partition
 from treadle.runtime._progress import Progress
 from treadle.runtime._selection import available_cores, select_device, select_threads
+from treadle.runtime._weights import Weights
 
-Runnable: TypeAlias = Callable[[Sequence[Array], tuple[int, ...]], list[Array]]
+
+class Runnable(Protocol):
+    def __call__(
+        self, arguments: Sequence[Argument], sizes: tuple[int, ...], kept: Container[int] = ()
+    ) -> list[Any]:
+        """The outputs. Those at the positions in `kept` stay on the device."""
+
 
 _log = logging.getLogger("treadle")
 _PROGRAMS_KEPT = 128
@@ -53,22 +62,31 @@ class Request:
 
     graph: Graph
     weights: Weights
-    arguments: Sequence[Array]
+    arguments: Sequence[Argument]
     sizes: tuple[int, ...]
 
     def evaluate(self, graph: Graph) -> list[Array]:
-        return _interpreter(graph, self.weights)(self.arguments, self.sizes)
+        return _evaluate(graph, self.weights, self.arguments, self.sizes)
 
 
-def _interpreter(graph: Graph, weights: Weights) -> Runnable:
-    def run(arguments: Sequence[Array], sizes: tuple[int, ...]) -> list[Array]:
-        supply, fixed = iter(arguments), weights.arrays
-        inputs = [
-            np.asarray(fixed[k][1] if k in fixed else next(supply), value.dtype.numpy)
-            for k, value in enumerate(graph.inputs)
-        ]
-        results = graph.evaluate(inputs, dict(zip(graph.sizes, sizes, strict=True)))
-        return [np.array(result, order="C") for result in results]
+def _evaluate(
+    graph: Graph, weights: Weights, arguments: Sequence[Argument], sizes: tuple[int, ...]
+) -> list[Array]:
+    supply, fixed = iter(arguments), weights.arrays
+    inputs = [
+        np.asarray(fixed[k][1] if k in fixed else next(supply), value.dtype.numpy)
+        for k, value in enumerate(graph.inputs)
+    ]
+    results = graph.evaluate(inputs, dict(zip(graph.sizes, sizes, strict=True)))
+    return [np.array(result, order="C") for result in results]
+
+
+def _interpreter(graph: Graph, weights: Weights, device: Device) -> Runnable:
+    def run(
+        arguments: Sequence[Argument], sizes: tuple[int, ...], kept: Container[int] = ()
+    ) -> list[Any]:
+        results = enumerate(_evaluate(graph, weights, arguments, sizes))
+        return [DeviceArray(device, r.shape, r.dtype, r) if k in kept else r for k, r in results]
 
     return run
 
@@ -128,13 +146,15 @@ class Compiler:
         self.device.require_hardware()
         with Progress() as progress:
             if self.device.runs_graphs:
-                return _interpreter(self._optimise(request, progress), request.weights)
+                return _interpreter(self._optimise(request, progress), request.weights, self.device)
             if self.device.runs_ir:
                 program, functions = self._generate(self._optimise(request, progress), progress)
             else:
                 program, functions = self._load(request, progress)
             progress.update("Preparing weights")
-            return Executable(program, functions, self.device, self.threads, request.weights)
+            return Executable(
+                Loaded(program, functions, self.device, self.threads), request.weights
+            )
 
     def _optimise(self, request: Request, progress: Progress) -> Graph:
         _log.info("optimising a graph of %d nodes", len(request.graph.nodes))

@@ -93,6 +93,10 @@ class Device:
         """Wait for all launches, and bring each memory's contents to the array it mirrors."""
         raise NotImplementedError
 
+    def download(self, memory: Any, target: Array) -> None:
+        """Copy the start of memory from `allocate` to a flat host array of one or more bytes."""
+        raise BackendError(f"{self.name} cannot copy an array that it keeps to the host")
+
 
 class Backend:
     """A family of devices."""

@@ -1,12 +1,22 @@
 """Choose, or trace and compile, the program that serves the shapes of a call."""
 
 import threading
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import attrs
 
-from treadle.ir import Index, Shape, Size, terms
+from treadle.ir import (
+    Index,
+    Shape,
+    Size,
+    evaluate_index,
+    nonnegative,
+    subexpressions,
+    substitute,
+    terms,
+)
+from treadle.ir._index import from_terms
 from treadle.ir._sizes import Guard, SizeScope
 from treadle.runtime._contents import ContentGuard
 
@@ -34,13 +44,19 @@ class Pattern:
     def match(self, shapes: Shapes) -> tuple[int, ...] | None:
         """The values of the sizes, or None if the graph cannot serve these shapes."""
         values: dict[Size, int] = {}
+        derived = set()
         for pattern, shape in zip(self.shapes, shapes, strict=True):
             for extent, length in zip(pattern, shape, strict=True):
-                if length != (
-                    values.setdefault(extent, length) if isinstance(extent, Size) else extent
-                ):
+                if isinstance(extent, int):
+                    if extent != length:
+                        return None
+                elif not isinstance(extent, Size):
+                    derived.add((extent, length))
+                elif values.setdefault(extent, length) != length:
                     return None
-        if all(guard.holds(values) for guard in self.guards):
+        if all(evaluate_index(extent, values) == length for extent, length in derived) and all(
+            guard.holds(values) for guard in self.guards
+        ):
             return tuple(values[size] for size in self.sizes)
         return None
 
@@ -52,37 +68,54 @@ def trace_shapes(
 ) -> tuple[T, Pattern]:
     """Trace with a size at each place in `symbols`; places with one label share a size.
 
-    If the trace finds that a size must equal another or a constant, it runs again knowing that,
-    since fusion and addressing depend on equal extents being spelled alike.
+    If the trace finds that a size must equal a constant, another size or a sum such as
+    `past + length`, it runs again knowing that, since fusion and addressing depend on equal
+    extents being spelled alike. For the same reason, a slice whose length must equal some
+    extent is taken to be in range, under a guard.
     """
+    scope, labelled = SizeScope(), dict[str, Size]()
+    for (argument, axis), label in symbols.items():
+        if label not in labelled:
+            labelled[label] = scope.size(label, shapes[argument][axis])
+    symbolic: tuple[Shape, ...] = tuple(
+        tuple(labelled[symbols[k, a]] if (k, a) in symbols else n for a, n in enumerate(shape))
+        for k, shape in enumerate(shapes)
+    )
+    sizes = tuple(labelled.values())
     while True:
-        scope, sizes = SizeScope(), dict[str, Size]()
-        for (argument, axis), label in symbols.items():
-            if label not in sizes:
-                sizes[label] = scope.size(label, shapes[argument][axis])
-        symbolic: tuple[Shape, ...] = tuple(
-            tuple(sizes[symbols[k, a]] if (k, a) in symbols else n for a, n in enumerate(shape))
-            for k, shape in enumerate(shapes)
-        )
-        result = trace(symbolic, tuple(sizes.values()))
-        scope.closed = True
-        merged = dict(symbols)
-        for guard in scope.guards:
-            if guard.equality and guard.outcome:
-                merged = _learn(merged, guard.index)
-        if merged == symbols:
-            return result, Pattern(symbolic, tuple(sizes.values()), tuple(scope.guards))
-        symbols = merged
+        result = trace(symbolic, sizes)
+        equalities = [g.index for g in scope.guards if g.equality and g.outcome]
+        compared = {part for zero in equalities for part in subexpressions(zero)}
+        learned, decided = _learn(equalities), (compared & scope.clamps) - scope.decided
+        if not learned and not decided:
+            scope.closed = True
+            return result, Pattern(symbolic, sizes, tuple(scope.guards))
+        symbolic = tuple(tuple(substitute(e, learned) for e in shape) for shape in symbolic)
+        sizes = tuple(size for size in sizes if size not in learned)
+        scope.decided = {substitute(least, learned) for least in scope.decided | decided}
+        scope.guards.clear()
 
 
-def _learn(symbols: dict[Place, str], zero: Index) -> dict[Place, str]:
-    parts = [(atoms, coefficient) for atoms, coefficient in terms(zero) if atoms]
-    match parts:
-        case [((Size(label),), _)]:
-            return {place: name for place, name in symbols.items() if name != label}
-        case [((Size(kept),), a), ((Size(dropped),), b)] if a == -b and len(terms(zero)) == 2:
-            return {place: kept if name == dropped else name for place, name in symbols.items()}
-    return symbols
+def _learn(equalities: Iterable[Index]) -> dict[Size, Index]:
+    """The sizes that follow from the others, given indices that are zero."""
+    learned: dict[Size, Index] = {}
+    for zero in equalities:
+        if found := _solve(substitute(zero, learned)):
+            learned = {size: substitute(value, found) for size, value in learned.items()} | found
+    return learned
+
+
+def _solve(zero: Index) -> dict[Size, Index]:
+    if any(not isinstance(atom, Size) for atoms, _ in terms(zero) for atom in atoms):
+        return {}
+    for atoms, coefficient in reversed(terms(zero)):
+        if len(atoms) == 1 and isinstance(size := atoms[0], Size):
+            multiple = size * coefficient - zero
+            if all(size not in part and c % coefficient == 0 for part, c in terms(multiple)):
+                value = from_terms((part, c // coefficient) for part, c in terms(multiple))
+                if nonnegative(value):
+                    return {size: value}
+    return {}
 
 
 @attrs.define

@@ -99,6 +99,9 @@ class CpuDevice(Device):
     def finish(self, results: Sequence[tuple[Any, Array]]) -> None:
         """Launches return when they are done, and write the caller's arrays directly."""
 
+    def download(self, memory: Pointer, target: Array) -> None:
+        ctypes.memmove(target.ctypes.data, memory.address, target.nbytes)
+
 
 _device = functools.cache(CpuDevice)
 

@@ -79,6 +79,10 @@ class CudaDevice(CudaMachine):
                 if array.size:
                     memory.get(out=array)
 
+    def download(self, memory: Any, target: Array) -> None:
+        with self._current("copy an array"):
+            memory[: target.size].get(out=target)
+
 
 @functools.cache
 def _gpus() -> list[CudaDevice]:

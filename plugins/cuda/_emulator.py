@@ -114,6 +114,9 @@ class EmulatedDevice(CudaMachine):
         for memory, result in results:
             result[...] = memory
 
+    def download(self, memory: Array, target: Array) -> None:
+        target[:] = memory[: target.size]
+
 
 _device = functools.cache(EmulatedDevice)
 

@@ -1,23 +1,14 @@
 """Turn the messages of ONNX's graphs and functions into bodies, and check their names."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
+import onnx
 
 from treadle import ModelError, UnsupportedError
 from treadle.ir import Array
 from treadle.plugins.onnx._body import Body, Reference, Step, constant_array
-
-if TYPE_CHECKING:
-    import onnx
-
-# The field of an AttributeProto for each of its types.
-_SINGLE = {1: "f", 2: "i", 3: "s", 4: "t", 5: "g", 11: "sparse_tensor", 13: "tp"}
-_LISTS = {6: "floats", 7: "ints", 8: "strings", 9: "tensors", 10: "graphs"}
-_LISTS |= {12: "sparse_tensors", 14: "type_protos"}
 
 
 def qualified(domain: str, name: str) -> str:
@@ -58,18 +49,14 @@ class Decoder:
     def attribute(self, attribute: onnx.AttributeProto, visible: Iterable[str] = ()) -> Any:
         if attribute.ref_attr_name:
             return Reference(attribute.ref_attr_name)
-        if (kind := attribute.type) in _LISTS:
-            return list(getattr(attribute, _LISTS[kind]))
-        if kind not in _SINGLE:
-            raise ModelError(f"the attribute {attribute.name!r} has no type")
-        match _SINGLE[kind]:
-            case "s":
-                return attribute.s.decode(errors="replace")
-            case "t":
-                return self.array(attribute.t)
-            case "g":
-                return self.graph(attribute.g, visible)
-        return getattr(attribute, _SINGLE[kind])
+        match value := onnx.helper.get_attribute_value(attribute):
+            case bytes():
+                return value.decode(errors="replace")
+            case onnx.TensorProto():
+                return self.array(value)
+            case onnx.GraphProto():
+                return self.graph(value, visible)
+        return value
 
     def _body(
         self,

@@ -1,7 +1,4 @@
-"""Find what defines each op: a converter, a function of the model, or one of the standard's.
-
-The standard's are looked up only when needed, since importing `onnx` is slow.
-"""
+"""Find what defines each op: a converter, a function of the model, or one of the standard's."""
 
 import collections
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,6 +9,7 @@ import attrs
 from treadle import ModelError, UnsupportedError
 from treadle.ir import Value
 from treadle.plugins.onnx._body import Body, Step
+from treadle.plugins.onnx._schemas import definition, fixed_definition, needs_types
 
 
 @attrs.frozen
@@ -26,8 +24,6 @@ class Library:
     ) -> Body | Callable[..., Any]:
         if found := self.functions.get((step.op, step.overload)) or self.converters.get(step.op):
             return found
-        from treadle.plugins.onnx._schemas import definition
-
         body = definition(step, attributes, operands)
         self.require(body, "its definition")
         return body
@@ -53,8 +49,6 @@ class Library:
             if inner is None:
                 if step.op == "Constant" or step.op in self.converters:
                     continue
-                from treadle.plugins.onnx._schemas import fixed_definition, needs_types
-
                 if needs_types(step):
                     continue  # checked when the types are known
                 inner = fixed_definition(step.op, step.opset)

@@ -1,11 +1,12 @@
 """Read an ONNX protobuf into plain data, and refuse at once what cannot be compiled."""
 
+import mmap
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from treadle import ModelError, TreadleError, UnsupportedError
 from treadle.ir import Array
@@ -16,6 +17,8 @@ from treadle.plugins.onnx._decoding import Decoder, qualified, read_opsets
 from treadle.plugins.onnx._library import Library
 from treadle.plugins.onnx._model import LARGEST_CONSTANT, OnnxModel
 from treadle.plugins.onnx._schemas import is_unchanged
+from treadle.plugins.onnx._tensors import DataError, TensorReader
+from treadle.plugins.onnx._wire import without_large_tensors
 
 _OLDEST_OPSET = 9
 _UNNAMED = ("", "?", "-1", "None")  # what exporters call any open axis: two need not be equal
@@ -27,7 +30,11 @@ def read_model(
 ) -> OnnxModel:
     origin = str(source) if isinstance(source, Path) else "the model"
     try:
-        return _read(_parse(source) if isinstance(source, Path) else source, converters)
+        if isinstance(source, Path):
+            return _read(_parse(source), TensorReader(source), converters)
+        return _read(source, TensorReader(None), converters)
+    except DataError as error:
+        raise ModelError(str(error)) from None
     except ModelError as error:
         raise ModelError(f"{origin} is damaged or is not an ONNX model: {error}") from None
     except TreadleError:
@@ -44,10 +51,15 @@ def _parse(path: Path) -> onnx.ModelProto:
     with path.open("rb") as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise ModelError("it is a Git LFS pointer. Fetch the model with 'git lfs pull'.")
-    return onnx.load(path, "protobuf")
+        if not file.tell():
+            raise ModelError("it is empty")
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return onnx.load_model_from_string(without_large_tensors(data))
 
 
-def _read(model: onnx.ModelProto, converters: Mapping[str, Callable[..., Any]]) -> OnnxModel:
+def _read(
+    model: onnx.ModelProto, tensors: TensorReader, converters: Mapping[str, Callable[..., Any]]
+) -> OnnxModel:
     graph = model.graph
     if not graph.output:
         raise ModelError("it has no graph with outputs")
@@ -61,7 +73,7 @@ def _read(model: onnx.ModelProto, converters: Mapping[str, Callable[..., Any]]) 
                 name += f"#{len(weights)}"
             weights[name] = array
 
-    decoder = Decoder(opsets, _array, keep)
+    decoder = Decoder(opsets, tensors, keep)
     functions = {
         (qualified(f.domain, f.name), f.overload): decoder.function(f) for f in model.functions
     }
@@ -93,14 +105,6 @@ def _check_opset(opset: int | None, body: Body, library: Library) -> None:
             f"the model has opset {opset}; Treadle reads {_OLDEST_OPSET} to {newest}."
             " onnx.version_converter can change it."
         )
-
-
-def _array(tensor: onnx.TensorProto) -> Array:
-    if tensor.data_location == onnx.TensorProto.EXTERNAL:
-        raise UnsupportedError(
-            f"the data of {tensor.name!r} is in another file; load the model by its path"
-        )
-    return numpy_helper.to_array(tensor)
 
 
 def _describe(info: onnx.ValueInfoProto) -> TensorInfo:

@@ -133,3 +133,7 @@ class OpenCLDevice(Device):
             finally:
                 queue.finish()
             del copies
+
+    def download(self, memory: cl.Buffer, target: Array) -> None:
+        with self._driver("copy an array") as queue:
+            cl.enqueue_copy(queue, target, memory, is_blocking=True)

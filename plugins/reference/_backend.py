@@ -53,6 +53,9 @@ class KernelDevice(_Interpreting):
     def finish(self, results: Sequence[tuple[Any, Array]]) -> None:
         """Launches return when they are done, and write the caller's arrays directly."""
 
+    def download(self, memory: Array, target: Array) -> None:
+        target[:] = memory[: target.size]
+
 
 class Reference(Backend):
     """NumPy interpreters of the graph and of its kernels."""

@@ -1,0 +1,111 @@
+"""Check what a caller gives a model against what the model declares."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from treadle._errors import InputError, UnsupportedError, near_match
+from treadle.ir import Array
+from treadle.pipeline import TensorInfo
+from treadle.runtime._arrays import Argument, DeviceArray
+from treadle.runtime._device import Device
+
+Lengths = dict[str, tuple[int, str]]  # of each named axis, with the input that showed it
+
+
+@attrs.frozen
+class Signature:
+    """All the inputs by name, the names of those that have no default, and of the outputs."""
+
+    inputs: Mapping[str, TensorInfo]
+    needed: tuple[str, ...]
+    outputs: tuple[str, ...]
+    device: Device
+
+    def arguments(self, feeds: Mapping[str, Any]) -> dict[str, Argument]:
+        """The feeds as arrays, in the model's order."""
+        if not isinstance(feeds, Mapping):
+            raise InputError(f"give the inputs as a dict with the keys {list(self.needed)}")
+        for name in feeds:
+            if name not in self.inputs:
+                raise InputError(
+                    f"the model has no input {name!r}. {near_match(name, self.inputs)}"
+                )
+        if missing := [name for name in self.needed if name not in feeds]:
+            raise InputError(
+                f"missing input{'s' * (len(missing) > 1)}: {', '.join(map(repr, missing))}"
+            )
+        arrays, lengths = {}, Lengths()
+        for name, info in self.inputs.items():
+            if name in feeds:
+                arrays[name] = array = self._array(info, feeds[name])
+                _check_shape(info, array.shape, lengths)
+        return arrays
+
+    def chosen(self, option: str, names: Iterable[str]) -> tuple[str, ...]:
+        """The outputs that an argument of `run` names."""
+        if isinstance(names, str):
+            raise InputError(f"{option} must be a list of names: write [{names!r}]")
+        if not isinstance(names, Iterable):
+            raise InputError(f"{option} must be a list of names, not {names!r}")
+        wanted = list(names)
+        for name in wanted:
+            if name not in self.outputs:
+                raise InputError(
+                    f"the model has no output {name!r}. {near_match(name, self.outputs)}"
+                )
+        return tuple(dict.fromkeys(wanted))
+
+    def _array(self, info: TensorInfo, feed: Any) -> Argument:
+        array: Argument = feed if isinstance(feed, DeviceArray) else _on_host(info, feed)
+        if isinstance(array, DeviceArray) and array.device.name != self.device.name:
+            raise InputError(
+                f"input {info.name!r} is on {array.device.name}, but the model runs on"
+                f" {self.device.name}. Fetch it with treadle.to_numpy."
+            )
+        dtype = array.dtype
+        if info.dtype is not None and dtype != info.dtype and dtype.newbyteorder() != info.dtype:
+            raise InputError(
+                f"input {info.name!r} has dtype {dtype}, but the model takes {info.dtype}."
+                f" Convert it with .astype({_spelled(info.dtype)})."
+            )
+        return array
+
+
+def _spelled(dtype: np.dtype[Any]) -> str:
+    return f"{'np' if dtype.type.__module__ == 'numpy' else dtype.type.__module__}.{dtype}"
+
+
+def _on_host(info: TensorInfo, feed: Any) -> Array:
+    if isinstance(feed, np.ndarray) and hasattr(feed, "mask"):
+        raise UnsupportedError(f"input {info.name!r} is a masked array; pass a plain array")
+    # A Python number has no dtype of its own, so as in NumPy it takes one that can hold it.
+    kinds = {int: "iufV", float: "fV"}.get(type(feed), "")
+    adopted = info.dtype if info.dtype is not None and info.dtype.kind in kinds else None
+    try:
+        return np.asarray(feed, adopted)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InputError(f"input {info.name!r} cannot become an array: {error}") from None
+
+
+def _check_shape(info: TensorInfo, shape: Sequence[int], lengths: Lengths) -> None:
+    if info.shape is None:
+        return
+    if len(info.shape) != len(shape):
+        raise _wrong_shape(info, shape)
+    for extent, length in zip(info.shape, shape, strict=True):
+        if isinstance(extent, str):
+            if (seen := lengths.setdefault(extent, (length, info.name)))[0] != length:
+                raise InputError(
+                    f"input {info.name!r} has shape {shape}, so its axis {extent!r} is {length},"
+                    f" but that axis is {seen[0]} in input {seen[1]!r}"
+                )
+        elif extent != length and extent is not None:
+            raise _wrong_shape(info, shape)
+
+
+def _wrong_shape(info: TensorInfo, shape: Sequence[int]) -> InputError:
+    declared = ", ".join("?" if extent is None else str(extent) for extent in info.shape or ())
+    return InputError(f"input {info.name!r} has shape {shape}, but the model takes ({declared})")

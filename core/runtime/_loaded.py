@@ -1,0 +1,59 @@
+"""A program whose kernels are on a device, and the steps of launching them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import attrs
+import numpy as np
+
+from treadle._errors import BackendError
+from treadle.ir import Array, Launch
+from treadle.ir._primitives import index_error
+from treadle.runtime._device import Device
+from treadle.runtime._program import Program
+
+Launcher: TypeAlias = Callable[[Sequence[Any]], None]
+
+
+@attrs.frozen
+class Loaded:
+    """In a list of memory by slot, the error word comes after the plan's slots."""
+
+    program: Program
+    functions: Sequence[Any]
+    device: Device
+    threads: int
+    _checks: bool = attrs.field(init=False)
+
+    @_checks.default
+    def _has_checks(self) -> bool:
+        return any(code.checks_indices for code in self.program.kernels)
+
+    def parts(self, launch: Launch) -> tuple[Any, tuple[int, ...], int]:
+        """The function, slots and threads of a call, which no size changes."""
+        code = self.program.kernels[launch.kernel]
+        slots = launch.slots + (len(self.program.plan.slots),) * code.checks_indices
+        return self.functions[launch.kernel], slots, code.threads
+
+    def allocate(self, nbytes: int) -> Any:
+        try:
+            return self.device.allocate(nbytes)
+        except MemoryError:
+            raise BackendError(f"{self.device.name} cannot allocate {nbytes} bytes") from None
+
+    def upload(self, array: Array) -> Any:
+        flags = array.flags
+        if not (flags.c_contiguous and flags.aligned and array.dtype.isnative):
+            array = np.array(array, array.dtype.newbyteorder("="), order="C")
+        return self.device.mirror(array, filled=True)
+
+    def run(self, launch: Launcher, memory: list[Any], results: list[tuple[Any, Array]]) -> None:
+        """Launch, wait, bring the results to the host, and raise if an index was out of range."""
+        if self._checks:
+            word = np.zeros(1, np.int64)
+            memory[-1] = self.device.mirror(word, filled=True)
+            results.append((memory[-1], word))
+        launch(memory)
+        self.device.finish(results)
+        if self._checks and word[0]:
+            raise index_error(int(word[0]) - 1)
