@@ -98,7 +98,7 @@ class _Emitter:
         self.indices.names[symbol] = self.names.fresh(stem)
         return self.indices.names[symbol]
 
-    def define(self, var: Var, stem: str, text: str) -> None:
+    def define(self, var: Index, stem: str, text: str) -> None:
         self.values.line(f"const {self.indices.type} {self.name(var, stem)} = {text};")
 
     def body(self) -> None:
@@ -129,8 +129,13 @@ class _Emitter:
         self.values.line("}")
 
     def block(self, block: Block) -> None:
+        outer = dict(self.indices.names)
         for statement in block:
+            if isinstance(statement, For):
+                for index in self.indices.invariants(statement):
+                    self.define(index, "at", self.indices.text(index))
             self.statement(statement)
+        self.indices.names = outer
 
     def statement(self, statement: Statement) -> None:
         values, indices, dialect = self.values, self.indices, self.dialect
@@ -163,6 +168,7 @@ class _Emitter:
                 name = self.name(var, "i")
                 with self.braces(f"for ({indices.type} {name} = 0; {name} < {end}; {name}++)"):
                     self.block(body)
+                del indices.names[var]
             case If(condition, body, otherwise):
                 test = (
                     indices.condition(condition.mask)

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from treadle.ir import (
     DType,
+    For,
     Index,
     Kernel,
     Least,
@@ -18,6 +19,7 @@ from treadle.ir import (
     statements,
     subexpressions,
     terms,
+    variables,
 )
 from treadle.plugins.cfamily._dialect import UNSIGNED, Dialect, short_name
 
@@ -45,7 +47,24 @@ class Indices:
             f"{name}_{short_name(self._dtype)}", self.type, parameters, body
         )
 
+    def invariants(self, loop: For) -> list[Index]:
+        """The divisions and minima in a loop that could be worked out before it, inner ones first.
+
+        Compilers leave a division in place, since they cannot tell that it never traps.
+        """
+        indices = dict.fromkeys(i for s in statements(loop.body) for i in indices_of(s))
+        parts = (part for index in indices for part in reversed(list(subexpressions(index))))
+        return [
+            part
+            for part in dict.fromkeys(parts)
+            if isinstance(part, Quotient | Remainder | Least)
+            and part not in self.names
+            and variables(part) <= self.names.keys()
+        ]
+
     def text(self, index: Index) -> str:
+        if index in self.names:
+            return self.names[index]
         match index:
             case int():
                 return str(index)

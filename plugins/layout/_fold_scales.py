@@ -87,6 +87,7 @@ def _then(
     vector = View(
         source, features, tuple(substitute(i, {axes[axis]: features[0]}) for i in indices)
     ).output()
+    shift: Value | None
     if affine.shift is not None:
         shift = ops.elementwise(op, affine.shift, vector)
     else:
