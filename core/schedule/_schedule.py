@@ -29,6 +29,7 @@ class Schedule:
         for domain in group.domains:
             names = {var: name for name, var in domain.axes.items()}
             loops = [Axis(n, var.extent, n in domain.reduced) for n, var in domain.axes.items()]
+            loops.sort(key=lambda axis: axis.reduces)  # so that one state serves, at any extents
             dimensions = tuple(names.get(var) for var in domain.dimensions)
             stage = Stage(domain.name, domain.values, domain.reduction, dimensions, loops)
             stage.is_output = domain.reduction is None

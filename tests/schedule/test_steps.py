@@ -95,6 +95,14 @@ def test_a_schedule_works_on_symbolic_extents(name):
         Target("cpu").check(centre, normal(*shape), compiled=compiled)
 
 
+def test_no_step_is_needed_whichever_axes_are_reduced():
+    def columns(x):
+        return x.sum(0), x.max((0, 2))
+
+    compiled = treadle.jit(columns, dynamic=True).with_schedule([])
+    Target("cpu").check(columns, normal(4, 5, 6), compiled=compiled)
+
+
 def schedule(rows=8):
     x = Input(TensorType(DType.FLOAT32, (rows, 8))).output()
     total = ops.reduce(ops.Fold(Op.ADD), x, [1])
