@@ -4,6 +4,7 @@ from treadle.pipeline import Converter, Importer, hook
 from treadle.plugins.onnx import (
     _activations,
     _arithmetic,
+    _attention,
     _convolution,
     _fourier,
     _indexing,
@@ -30,6 +31,7 @@ def treadle_converters() -> list[Converter]:
     table = {
         **_activations.CONVERTERS,
         **_arithmetic.CONVERTERS,
+        **_attention.CONVERTERS,
         **_convolution.CONVERTERS,
         **_fourier.CONVERTERS,
         **_indexing.CONVERTERS,

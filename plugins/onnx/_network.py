@@ -9,6 +9,7 @@ from treadle.plugins.onnx._formulas import (
     Converters,
     add,
     along,
+    choice,
     divide,
     dtype_of,
     equal,
@@ -51,14 +52,33 @@ def _softmax_axes(node: OnnxNode) -> tuple[int, ...]:
     return axes[:1] if node.opset >= 13 else axes
 
 
-def _log_softmax(node: OnnxNode) -> Value:
-    source, axes = widened(node[0]), _softmax_axes(node)
+def _log_softmax(logits: Value, axes: Sequence[int]) -> Value:
+    source = widened(logits)
     shifted = subtract(source, ops.reduce(ops.Fold(Op.MAX), source, axes, keepdims=True))
     # The peak's own term, 1, stays out of the sum: it would round the small ones away.
     is_peak = equal(shifted, 0)
     ties = subtract(_sum(ops.cast(is_peak, source.dtype), axes), 1)
     others = add(_sum(where(is_peak, 0, elementwise(Op.EXP, shifted)), axes), ties)
-    return ops.cast(subtract(shifted, elementwise(Op.LOG1P, others)), node[0].dtype)
+    return ops.cast(subtract(shifted, elementwise(Op.LOG1P, others)), logits.dtype)
+
+
+def _cross_entropy(node: OnnxNode) -> tuple[Value, Value]:
+    logarithms, labels = _log_softmax(widened(node[0]), [1]), node[1]
+    ignored = node.attribute("ignore_index", None)
+    skipped = ops.constant(False) if ignored is None else equal(labels, ignored)
+    classes = where(skipped, 0, labels)
+    picked = ops.squeeze(ops.take_along_axis(logarithms, ops.expand_dims(classes, [1]), 1), [1])
+    weights = ops.broadcast_to(ops.constant(1, picked.dtype), picked.shape)
+    if given := node.optional(2):
+        weights = ops.take_points(widened(given), [classes])
+    loss = where(skipped, 0, multiply(elementwise(Op.NEG, picked), weights))
+    if (reduction := choice(node, "reduction", "mean", "sum", "none")) != "none":
+        loss, count = (
+            ops.reduce(ops.Fold(Op.ADD), terms, range(len(picked.shape)))
+            for terms in (loss, where(skipped, 0, weights))
+        )
+        loss = divide(loss, count) if reduction == "mean" else loss
+    return ops.cast(loss, node[0].dtype), ops.cast(logarithms, node[0].dtype)
 
 
 def _hardmax(node: OnnxNode) -> Value:
@@ -157,7 +177,8 @@ CONVERTERS: Converters = {
     "Gemm": _gemm,
     "Einsum": lambda node: ops.einsum(node.attribute("equation"), node.operands),
     "Softmax": lambda node: ops.Softmax(node[0], _softmax_axes(node)).output(),
-    "LogSoftmax": _log_softmax,
+    "LogSoftmax": lambda node: _log_softmax(node[0], _softmax_axes(node)),
+    "SoftmaxCrossEntropyLoss": _cross_entropy,
     "Hardmax": _hardmax,
     "LayerNormalization": _layer_norm,
     "RMSNormalization": _rms_norm,
