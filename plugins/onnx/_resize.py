@@ -109,15 +109,20 @@ def _sized_axis(source: Value, number: int, new: Index) -> _Axis:
     return _Axis(number, old, new, *((factor, 1) if rest == 0 else (new, old)))
 
 
-def _nearest(source: Value, axis: _Axis, transform: str, rounding: str) -> Value:
-    (a, b, d), k = axis.line(transform), axis.number
-    nudge = dict(zip(_ROUNDINGS, (d - 1, d, 0, 2 * d - 1), strict=True))[rounding]
+def _nearest(
+    source: Value, axes: Sequence[_Axis], transform: str, rounding: Callable[[_Axis], str]
+) -> Value:
+    resized = {axis.number: axis for axis in axes}
 
-    def locate(out: Sequence[Index]) -> list[Index]:
-        place = (2 * (a * out[k] + b) + nudge) // (2 * d)
-        return [*out[:k], minimum(maximum(place, 0), axis.old - 1), *out[k + 1 :]]
+    def nearest(number: int, y: Index) -> Index:
+        if (axis := resized.get(number)) is None:
+            return y
+        a, b, d = axis.line(transform)
+        nudge = dict(zip(_ROUNDINGS, (d - 1, d, 0, 2 * d - 1), strict=True))[rounding(axis)]
+        return minimum(maximum((2 * (a * y + b) + nudge) // (2 * d), 0), axis.old - 1)
 
-    return ops.view(source, (*source.shape[:k], axis.new, *source.shape[k + 1 :]), locate)
+    shape = [resized[k].new if k in resized else old for k, old in enumerate(source.shape)]
+    return ops.view(source, shape, lambda out: [nearest(*pair) for pair in enumerate(out)])
 
 
 def cubic_weight(distance: Value, a: float) -> Value:
@@ -188,10 +193,9 @@ def _upsample(node: OnnxNode) -> Value:
     axes = _changed([_scaled_axis(source, k, _fraction(s)) for k, s in enumerate(scales)])
     if choice(node, "mode", "nearest", "linear") == "linear":
         return _interpolated(source, axes, "asymmetric", _Filter(linear_weight, 1, False, False))
-    for axis in axes:
-        rounding = "ceil" if is_less(axis.up, axis.down) else "floor"
-        source = _nearest(source, axis, "asymmetric", rounding)
-    return source
+    return _nearest(
+        source, axes, "asymmetric", lambda a: "ceil" if is_less(a.up, a.down) else "floor"
+    )
 
 
 def _resized_axes(node: OnnxNode) -> list[_Axis]:
@@ -218,10 +222,8 @@ def _resize(node: OnnxNode) -> Value:
     result, axes = node[0], _resized_axes(node)
     transform = choice(node, "coordinate_transformation_mode", *_TRANSFORMS)
     mode = choice(node, "mode", "nearest", "linear", "cubic")
-    rounding, outside = (
-        choice(node, "nearest_mode", *_ROUNDINGS),
-        node.attribute("extrapolation_value", 0),
-    )
+    rounding = choice(node, "nearest_mode", *_ROUNDINGS)
+    outside = node.attribute("extrapolation_value", 0)
     cubic = functools.partial(cubic_weight, a=node.attribute("cubic_coeff_a", -0.75))
     flags = node.attribute("antialias", 0), node.attribute("exclude_outside", 0)
     if transform == _CROP:
@@ -231,8 +233,7 @@ def _resize(node: OnnxNode) -> Value:
         axes = [attrs.evolve(a, region=(ends[k], ends[len(axes) + k])) for k, a in enumerate(axes)]
     axes = _changed(axes)
     if mode == "nearest":
-        for axis in axes:
-            result = _nearest(result, axis, transform, rounding)
+        result = _nearest(result, axes, transform, lambda _: rounding)
     elif axes:
         filter_ = (
             _Filter(cubic, 2, *flags) if mode == "cubic" else _Filter(linear_weight, 1, *flags)

@@ -165,13 +165,10 @@ def _max_unpool(node: OnnxNode) -> Value:
         *source.shape[:2],
         *((n - 1) * w.stride + w.span - w.before - w.after for w, n in pairs),
     ]
+    if node.optional(2):
+        shape = node.extents(2)
     zeros = ops.broadcast_to(ops.constant(0, source.dtype), [product(shape)])
-    result = ops.reshape(ops.put_points(zeros, [node[1]], source), shape)
-    if node.optional(2) is None:
-        return result
-    return ops.pad(
-        result, [(0, new - old) for old, new in zip(shape, node.extents(2), strict=True)]
-    )
+    return ops.reshape(ops.put_points(zeros, [node[1]], source), shape)
 
 
 def _col2im(node: OnnxNode) -> Value:
