@@ -1,9 +1,10 @@
-"""Export the benchmark's models from Hugging Face to ONNX. Needs the `export` extra.
+"""Export one of the benchmark's models from Hugging Face to FOLDER/model.onnx.
 
-usage: python benchmarks/export.py FOLDER
+usage: python benchmarks/export.py NAME FOLDER
 """
 
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
@@ -19,22 +20,35 @@ class FirstOutput(torch.nn.Module):
         return self.inner(x, **self.options)[0]
 
 
-def modules():
-    """The name, the module and an input of each model."""
-    images = transformers.AutoModelForImageClassification
-    image = torch.randn(1, 3, 224, 224)
-    yield "resnet-50", FirstOutput(images.from_pretrained("microsoft/resnet-50")), image
-    yield "vit-b16", FirstOutput(images.from_pretrained("google/vit-base-patch16-224")), image
-    decoder = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-    yield "distilgpt2", FirstOutput(decoder, use_cache=False), torch.randint(1000, (1, 128))
-    whisper = transformers.WhisperModel.from_pretrained("openai/whisper-tiny")
-    yield "whisper-tiny", FirstOutput(whisper.encoder), torch.randn(1, 80, 3000)
+def classifier(name):
+    model = transformers.AutoModelForImageClassification.from_pretrained(name)
+    return FirstOutput(model), torch.randn(1, 3, 224, 224)
 
+
+def decoder(name):
+    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    return FirstOutput(model, use_cache=False), torch.randint(1000, (1, 128))
+
+
+def listener(name):
+    model = transformers.WhisperModel.from_pretrained(name)
+    return FirstOutput(model.encoder), torch.randn(1, 80, 3000)
+
+
+MODULES = {
+    "resnet-50": (classifier, "microsoft/resnet-50"),
+    "vit-b16": (classifier, "google/vit-base-patch16-224"),
+    "distilgpt2": (decoder, "distilbert/distilgpt2"),
+    "whisper-tiny": (listener, "openai/whisper-tiny"),
+}
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
-        sys.exit(__doc__.strip().splitlines()[-1])
-    folder = Path(sys.argv[1])
+    if len(sys.argv) != 3 or sys.argv[1] not in MODULES:
+        sys.exit(f"{__doc__.strip().splitlines()[-1]}\nThe names are {', '.join(MODULES)}.")
+    (make, source), folder = MODULES[sys.argv[1]], Path(sys.argv[2])
+    module, example = make(source)
     folder.mkdir(parents=True, exist_ok=True)
-    for name, module, example in modules():
-        torch.onnx.export(module.eval(), (example,), folder / f"{name}.onnx", verbose=False)
+    with tempfile.TemporaryDirectory(dir=folder) as draft:
+        torch.onnx.export(module.eval(), (example,), Path(draft, "model.onnx"), verbose=False)
+        for file in sorted(Path(draft).iterdir(), reverse=True):  # model.onnx last: it means done
+            file.replace(folder / file.name)

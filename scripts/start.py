@@ -16,7 +16,7 @@ PYTHON = str(VENV / "bin" / "python")
 COMMANDS = {
     "example": ("examples", [str(ROOT / "examples" / "similarity.py")]),
     "test": ("test", ["-m", "pytest", "-n", "auto"]),
-    "bench": ("bench", [str(ROOT / "benchmarks" / "minilm.py")]),
+    "bench": ("bench", [str(ROOT / "benchmarks" / "models.py")]),
 }
 POCL = {
     "apt-get": [["update", "-qq"], ["install", "-y", "-qq", "pocl-opencl-icd"]],
