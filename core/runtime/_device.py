@@ -1,7 +1,7 @@
 """What a backend must provide."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import attrs
 
@@ -18,8 +18,7 @@ class Source:
     support: tuple[str, ...] = ()
 
 
-@attrs.frozen
-class Call:
+class Call(NamedTuple):
     """One launch with its sizes filled in. It has at least one group.
 
     A kernel that checks indices gets the error word, one int64, as its last buffer.

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import os
 import platform
+import struct
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -76,17 +77,18 @@ class CpuDevice(Device):
 
     def allocate(self, nbytes: int) -> Pointer:
         block = np.empty(nbytes + _ALIGNMENT, np.uint8)
-        return Pointer(-(-block.ctypes.data // _ALIGNMENT) * _ALIGNMENT, block)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(block.data))  # `block.ctypes` is slower
+        return Pointer(start + -start % _ALIGNMENT, block)
 
     def mirror(self, array: Array, *, filled: bool) -> Pointer:
         return Pointer(array.ctypes.data, array)
 
     def launcher(self, calls: Sequence[Call], threads: int) -> Callable[[Sequence[Any]], None]:
-        words = []
+        words: list[int] = []
         for call in calls:
-            words += [call.function.address, call.groups, len(call.slots), len(call.sizes)]
-            words += call.slots + call.sizes
-        table = (ctypes.c_longlong * (len(words) + 1))(*words)
+            slots, sizes = call.slots, call.sizes
+            words += (call.function.address, call.groups, len(slots), len(sizes), *slots, *sizes)
+        table = struct.pack(f"{len(words) + 1}q", *words, 0)
         run = _Pool.entry(self._toolchain)
 
         def launch(memory: Sequence[Any], keep_loaded: Sequence[Call] = calls) -> None:
