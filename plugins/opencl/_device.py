@@ -1,6 +1,7 @@
 """One OpenCL device, through pyopencl."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import platform
@@ -19,6 +20,12 @@ from treadle.plugins.opencl._dialect import OpenCLC, OpenCLOnCpu
 from treadle.runtime import Call, Device, Source
 
 _ENVIRONMENT = ("PYOPENCL_BUILD_OPTIONS", "POCL_EXTRA_BUILD_FLAGS", "POCL_LLVM_CPU_NAME")
+
+
+def _release_freed_memory() -> None:
+    """A driver compiles inside this process, and glibc holds on to what its threads have freed."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
 
 
 class OpenCLDevice(Device):
@@ -84,7 +91,9 @@ class OpenCLDevice(Device):
 
     def build(self, source: str) -> bytes:
         with self._driver("build a module") as queue:
-            return bytes(self._program(cl.Program(queue.context, source)).binaries[0])
+            binary = bytes(self._program(cl.Program(queue.context, source)).binaries[0])
+        _release_freed_memory()
+        return binary
 
     def load(self, binary: bytes, names: Sequence[str]) -> Sequence[cl.Kernel]:
         with self._driver("load a module") as queue:
