@@ -25,9 +25,11 @@ from treadle.ir import (
     Value,
 )
 from treadle.ir._bounds import check_bounds
+from treadle.ir._mma import Layout
 from treadle.ops._recorded import record
 from treadle.ops._reductions import accumulated
 from treadle.schedule import Intrinsic
+from treadle.schedule._intrinsic import fragment_types
 
 
 class _ArrayFunction:
@@ -124,15 +126,21 @@ def kernel(write: Callable[..., Buffer | tuple[Buffer, ...]]) -> Callable[..., A
 
 
 def intrinsic(
-    definition: Callable[..., Any], *examples: Any
+    definition: Callable[..., Any], *examples: Any, layouts: Sequence[Layout] = ()
 ) -> Callable[[Callable[..., Buffer]], Intrinsic]:
-    """Declare that a kernel of one thread computes `definition` on arrays like `examples`."""
+    """Declare that a kernel of one thread computes `definition` on arrays like `examples`.
+
+    With `layouts` the kernel is one of a subgroup, and works on fragments; see `Intrinsic`.
+    """
 
     def declare(write: Callable[..., Buffer]) -> Intrinsic:
         meaning = jit(definition).schedule(*map(np.asarray, examples)).group.graph
-        inputs = tuple(Input(value.type).output() for value in meaning.inputs[: len(examples)])
+        types = [value.type for value in meaning.inputs[: len(examples)]]
+        if layouts:
+            types = fragment_types([*types, meaning.outputs[0].type])
+        inputs = tuple(Input(type_).output() for type_ in types)
         made = _call(write, *inputs)
         outputs = made if isinstance(made, tuple) else (made,)
-        return Intrinsic(write.__name__, meaning, Graph(inputs, outputs))
+        return Intrinsic(write.__name__, meaning, Graph(inputs, outputs), layouts=layouts)
 
     return declare

@@ -73,6 +73,7 @@ from treadle.ir._kernel import (
     Statement,
     Store,
 )
+from treadle.ir._mma import Mma
 from treadle.ir._names import NameSupply
 from treadle.ir._plan import Launch, Lifetime, Plan, Slot
 from treadle.ir._primitives import (
@@ -154,6 +155,7 @@ __all__ = [
     "LoopKind",
     "Map",
     "Mask",
+    "Mma",
     "NameSupply",
     "Node",
     "Op",

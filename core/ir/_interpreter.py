@@ -26,6 +26,7 @@ from treadle.ir._expr import (
 )
 from treadle.ir._index import Var
 from treadle.ir._kernel import Assign, AtomicAdd, Block, CheckIndex, For, If, Kernel, Let, Store
+from treadle.ir._mma import Mma, evaluate_mma
 from treadle.ir._types import Array
 from treadle.ir._walk import kernel_sizes
 
@@ -94,6 +95,9 @@ class _Launch:
             case Shuffle(value, distance):
                 each = np.broadcast_to(self.expr(value, active), self.thread.shape)
                 return np.take(each, self.thread[:, 0] ^ distance, 0)
+            case Mma(left, right, addend):
+                a, b, c = (self.expr(operand, active) for operand in (left, right, addend))
+                return evaluate_mma(a, b, c, len(self.thread))
         value_of_temp: Array = self.known[expr]
         return value_of_temp
 

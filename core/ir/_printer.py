@@ -22,6 +22,7 @@ from treadle.ir._kernel import (
     Prefetch,
     Store,
 )
+from treadle.ir._mma import Mma
 from treadle.ir._names import NameSupply
 from treadle.ir._primitives import Constant, Fused, Map
 from treadle.ir._walk import kernel_sizes
@@ -154,6 +155,8 @@ class _KernelPrinter:
                 return f"({self.where(mask, lane).strip().removeprefix('if ') or True})"
             case Shuffle(value, distance):
                 return f"shuffle({self.expr(value)}, {distance})"
+            case Mma(left, right, addend):
+                return f"mma({', '.join(map(self.expr, (left, right, addend)))})"
             case Permute(vector, choice):
                 return f"{self.expr(vector)}{list(choice)}"
         return self.name(expr)

@@ -26,6 +26,8 @@ class Traits:
     float64: bool = True
     shuffles: bool = False
     """Whether threads can exchange values in subgroups of `SUBGROUP`, with no local memory."""
+    mma: tuple[DType, ...] = ()
+    """The types that an `Mma` can multiply."""
     lacks: tuple[DType, ...] = ()
     """The types, besides float64, that its kernels cannot use."""
 

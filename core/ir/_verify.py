@@ -35,6 +35,7 @@ from treadle.ir._kernel import (
     Statement,
     Store,
 )
+from treadle.ir._mma import Mma
 from treadle.ir._primitives import Fused, Input
 from treadle.ir._types import DType
 from treadle.ir._walk import expressions, statements
@@ -76,11 +77,9 @@ def verify_kernel(kernel: Kernel) -> None:
         _declare(name, scope)
     _verify_block(kernel.body, scope)
     if kernel.thread_count % SUBGROUP:
-        used = (expr for statement in statements(kernel.body) for expr in expressions(statement))
-        _require(
-            not any(isinstance(expr, Shuffle) for expr in used),
-            f"a shuffle needs a multiple of {SUBGROUP} threads",
-        )
+        used = {type(e) for statement in statements(kernel.body) for e in expressions(statement)}
+        for kind, what in ((Shuffle, "a shuffle"), (Mma, "an mma")):
+            _require(kind not in used, f"{what} needs a multiple of {SUBGROUP} threads")
 
 
 def _declare(name: object, scope: set[object]) -> None:
@@ -161,6 +160,12 @@ def _verify_expr(expr: Expr, scope: set[object]) -> None:
         case Shuffle(value, distance):
             _require(value.lanes == 1, "a shuffle takes a scalar")
             _require(distance in (1, 2, 4, 8, 16), f"a shuffle cannot have the distance {distance}")
+        case Mma(left, right, addend):
+            half = left.dtype
+            _require(half.accumulator is not half, f"an mma takes 16-bit floats, not {half}")
+            _verify_fit(left, half, 8)
+            _verify_fit(right, half, 4)
+            _verify_fit(addend, DType.FLOAT32, 4)
         case Permute(vector, choice):
             _require(all(0 <= k < vector.lanes for k in choice), "a lane is out of range")
 

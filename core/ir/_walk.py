@@ -31,6 +31,7 @@ from treadle.ir._kernel import (
     Statement,
     Store,
 )
+from treadle.ir._mma import Mma
 
 
 def statements(block: Sequence[Statement]) -> Iterator[Statement]:
@@ -52,6 +53,9 @@ def expressions(root: Statement | Expr) -> Iterator[Expr]:
             yield from expressions(inner)
         case Apply(_, operands):
             for operand in operands:
+                yield from expressions(operand)
+        case Mma(left, right, addend):
+            for operand in (left, right, addend):
                 yield from expressions(operand)
     if isinstance(root, Expr):
         yield root
@@ -108,6 +112,8 @@ def map_expr(expr: Expr, function: Callable[[Expr], Expr]) -> Expr:
             expr = Permute(map_expr(vector, function), choice)
         case Shuffle(value, distance):
             expr = Shuffle(map_expr(value, function), distance)
+        case Mma(left, right, addend):
+            expr = Mma(*(map_expr(operand, function) for operand in (left, right, addend)))
     return function(expr)
 
 

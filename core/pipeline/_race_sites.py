@@ -28,6 +28,7 @@ from treadle.ir import (
     Let,
     Load,
     Mask,
+    Mma,
     Permute,
     Shuffle,
     Space,
@@ -144,6 +145,8 @@ def _leaves(root: Expr) -> Iterator[Expr]:
             stack.append(expr.vector)
         elif isinstance(expr, Shuffle):
             stack.append(expr.value)
+        elif isinstance(expr, Mma):
+            stack += (expr.addend, expr.right, expr.left)
         else:
             yield expr
 
@@ -233,7 +236,7 @@ class Divergence:
 
     def __init__(self, body: Block, threads: frozenset[Var]) -> None:
         self._varying: set[Var | Temp] = set(threads)
-        self.has_split_shuffle = False
+        self.split_exchange: str | None = None  # one that only some threads may reach
         known = 0
         while known < len(self._varying):
             known = len(self._varying)
@@ -247,8 +250,9 @@ class Divergence:
 
     def _spread(self, block: Block, split: bool) -> None:
         for statement in block:
-            if split and any(isinstance(expr, Shuffle) for expr in expressions(statement)):
-                self.has_split_shuffle = True
+            for expr in expressions(statement) if split else ():
+                if isinstance(expr, Shuffle | Mma):
+                    self.split_exchange = "an mma" if isinstance(expr, Mma) else "a shuffle"
             if isinstance(statement, (Let, Assign)):
                 if statement.temp not in self._varying and (split or self._varies(statement.value)):
                     self._varying.add(statement.temp)

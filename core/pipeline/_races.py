@@ -61,8 +61,8 @@ class _Checker:
         outline = Outline(self.kernel, written)
         if self.threads:
             yield from self._divergent_barriers(outline.barrier_nests)
-            if self.divergence.has_split_shuffle:
-                yield Race("a shuffle", "whether it is reached depends on the thread", False)
+            if exchange := self.divergence.split_exchange:
+                yield Race(exchange, "whether it is reached depends on the thread", False)
         unsettled = []
         for buffer, sites in outline.sites.items():
             if buffer.space is Space.GLOBAL:

@@ -12,6 +12,7 @@ from treadle.ir import (
     DType,
     Graph,
     Kernel,
+    Mma,
     Plan,
     Space,
     Traits,
@@ -175,13 +176,17 @@ def _check_coverage(group: Group, kernels: Sequence[Kernel]) -> None:
 
 
 def _check_types(kernel: Kernel, traits: Traits, place: str) -> None:
-    if lacking := [dtype for dtype in DType if not traits.has(dtype)]:
-        used = {buffer.dtype for buffer in kernel.parameters + kernel.allocations}
-        used.update(e.dtype for s in statements(kernel.body) for e in expressions(s))
-        if names := [str(dtype) for dtype in lacking if dtype in used]:
+    values = [expr for statement in statements(kernel.body) for expr in expressions(statement)]
+    used = {b.dtype for b in kernel.parameters + kernel.allocations} | {e.dtype for e in values}
+    if lacking := [str(dtype) for dtype in DType if dtype in used and not traits.has(dtype)]:
+        raise UnsupportedError(
+            f"{place} needs {' and '.join(lacking)}, which the device lacks. Convert to another"
+            " type on the host, or choose another device."
+        )
+    for expr in values:
+        if isinstance(expr, Mma) and expr.left.dtype not in traits.mma:
             raise UnsupportedError(
-                f"{place} needs {' and '.join(names)}, which the device lacks. Convert to another"
-                " type on the host, or choose another device."
+                f"{place} needs mma on {expr.left.dtype}, which the device lacks"
             )
 
 

@@ -17,6 +17,7 @@ passes:
   - treadle/barriers
   - treadle/plan-memory
 schedulers:
+  - treadle/mma
   - treadle/matmul
   - treadle/convolution
   - treadle/window

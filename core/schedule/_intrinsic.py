@@ -1,13 +1,15 @@
 """Intrinsics, and how a loop nest is matched to one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import attrs
 import numpy as np
 
 from treadle._errors import IRError, ScheduleError
 from treadle.ir import (
+    SUBGROUP,
+    Array,
     Constant,
     Graph,
     Index,
@@ -15,16 +17,41 @@ from treadle.ir import (
     KernelCall,
     Map,
     Reduce,
+    Space,
     Temp,
+    TensorType,
     Value,
     Var,
     View,
+    accesses,
+    evaluate_index,
     format_shape,
+    statements,
+    substitute,
 )
+from treadle.ir._mma import Layout, places
 from treadle.schedule._elements import Element
 from treadle.schedule._stage import Axis, Stage
 
 _TRIALS = 4
+_MOST_SLOTS = 1 << 16
+
+
+@attrs.frozen
+class _Recorded:
+    """A layout as the indices that it builds, since a function cannot be hashed."""
+
+    thread: Var
+    slot: Var
+    indices: tuple[Index, ...]
+
+    def __call__(self, thread: Index, slot: Index) -> tuple[Index, ...]:
+        return tuple(substitute(i, {self.thread: thread, self.slot: slot}) for i in self.indices)
+
+
+def _record(layouts: Iterable[Layout]) -> tuple[Layout, ...]:
+    thread, slot = Var(SUBGROUP), Var(_MOST_SLOTS)
+    return tuple(_Recorded(thread, slot, tuple(layout(thread, slot))) for layout in layouts)
 
 
 @attrs.frozen(eq=False)
@@ -33,11 +60,18 @@ class Intrinsic:
 
     `definition` is maps over transposes and broadcasts of its inputs, perhaps with a reduction
     at the end. `implementation` is one `KernelCall` on inputs of the same types.
+
+    With `layouts`, one for each input and one for the result, a subgroup does a reduction
+    together. The kernel then has `SUBGROUP` threads, and each array has a row for each thread's
+    fragment. One more input, laid out as the result, holds what has been reduced so far.
     """
 
     name: str
     definition: Graph = attrs.field(repr=False)
     implementation: Graph = attrs.field(repr=False)
+    layouts: tuple[Layout, ...] = attrs.field(
+        default=(), converter=_record, repr=False, kw_only=True
+    )
 
     def __attrs_post_init__(self) -> None:
         if problem := self._flaw() or self._disagreement():
@@ -62,9 +96,13 @@ class Intrinsic:
             return "must be one kernel on constant shapes"
         if not isinstance(call := body.nodes[0], KernelCall) or call.operands != body.inputs:
             return "must be one kernel on its inputs"
-        if call.kernel.groups or call.kernel.threads:
-            return "runs within one thread, so it cannot have groups or threads"
         meant, given = ([v.type for v in (*g.inputs, *g.outputs)] for g in (definition, body))
+        if self.layouts:
+            if problem := self._subgroup_flaw(meant):
+                return problem
+            meant = fragment_types([*meant, meant[-1]])
+        elif call.kernel.groups or call.kernel.threads:
+            return "runs within one thread, so it cannot have groups or threads"
         if meant != given:
             return f"gives {given[-1]}, but its definition gives {meant[-1]}"
         for node in definition.nodes:
@@ -78,6 +116,36 @@ class Intrinsic:
                 return f"cannot reduce with {node_.reducer}, whose results do not combine"
         return None
 
+    def _subgroup_flaw(self, types: Sequence[TensorType]) -> str | None:
+        kernel = self.call.kernel
+        if not self.reduction:
+            return "has layouts, so its definition must end in a reduction"
+        if kernel.groups or [var.extent for var in kernel.threads] != [SUBGROUP]:
+            return f"has layouts, so it must have one axis of {SUBGROUP} threads, and no groups"
+        for access, _ in (a for statement in statements(kernel.body) for a in accesses(statement)):
+            space = access.buffer.space
+            if space is not Space.PRIVATE and (
+                space is Space.LOCAL or access.indices[:1] != kernel.threads
+            ):
+                return "may touch only private memory and its own thread's row of each array"
+        if len(self.layouts) != len(types):
+            return f"needs {len(types)} layouts: one for each input, and one for the result"
+        for number, (layout, type_) in enumerate(zip(self.layouts, types, strict=True)):
+            slots = range(evaluate_index(type_.size, {}) // SUBGROUP)
+            held = [tuple(layout(thread, slot)) for thread in range(SUBGROUP) for slot in slots]
+            if sorted(held) != list(np.ndindex(*(evaluate_index(e, {}) for e in type_.shape))):
+                return f"has a layout, number {number}, that does not hold each element once"
+        return None
+
+    def _by_fragments(self, inputs: Sequence[Array], earlier: Array) -> Array:
+        """What the implementation makes of whole arrays."""
+        arrays, layouts = [*inputs, earlier], self.layouts
+        at = [places(layout, a.size // SUBGROUP) for layout, a in zip(layouts, arrays, strict=True)]
+        result = np.empty_like(earlier)
+        fragments = [array[indices] for array, indices in zip(arrays, at, strict=True)]
+        (result[at[-1]],) = self.implementation.evaluate(fragments, {})
+        return result
+
     def _disagreement(self) -> str | None:
         """Small whole numbers make sums exact in any order, and in every dtype."""
         rng = np.random.default_rng(0)
@@ -86,12 +154,22 @@ class Intrinsic:
                 np.asarray(rng.integers(-3, 5, v.shape)).astype(v.dtype.numpy)  # type: ignore[arg-type]
                 for v in self.definition.inputs
             ]
-            (meant,), (given,) = (
-                g.evaluate(inputs, {}) for g in (self.definition, self.implementation)
-            )
-            if not np.allclose(given, meant, 1e-5 * (meant.dtype.kind == "f"), 0, equal_nan=True):
+            (meant,) = self.definition.evaluate(inputs, {})
+            if self.layouts and (node := self.reduction):
+                earlier = rng.integers(-3, 5, meant.shape).astype(meant.dtype)
+                (meant,) = node.reducer.evaluate([np.stack([earlier, meant], -1)])
+                given = self._by_fragments(inputs, earlier)
+            else:
+                (given,) = self.implementation.evaluate(inputs, {})
+            tolerance = 1e-5 * (self.definition.outputs[0].dtype.kind == "f")
+            if not np.allclose(given, meant, tolerance, 0, equal_nan=True):
                 return f"disagrees with its definition: it gives {given}, not {meant}"
         return None
+
+
+def fragment_types(types: Sequence[TensorType]) -> list[TensorType]:
+    """The types as the threads of a subgroup hold them, a row each."""
+    return [TensorType(type_.dtype, (SUBGROUP, type_.size // SUBGROUP)) for type_ in types]
 
 
 @attrs.frozen

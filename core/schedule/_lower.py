@@ -15,6 +15,7 @@ import attrs
 
 from treadle._errors import ScheduleError
 from treadle.ir import (
+    SUBGROUP,
     Access,
     Buffer,
     DType,
@@ -43,9 +44,8 @@ from treadle.ir import (
 from treadle.schedule._combine import Threads, combine_lanes, load_state, store_state
 from treadle.schedule._elements import Element, Elements, Provider
 from treadle.schedule._group import Group
-from treadle.schedule._intrinsic import match
 from treadle.schedule._stage import THREAD_ROLES, Axis, Role, Stage
-from treadle.schedule._tensorize import each_element, emit_intrinsic, whole_tile
+from treadle.schedule._tensorize import Tile, each_element, holding
 
 _LOOP_KINDS = {
     Role.SERIAL: LoopKind.SERIAL,
@@ -106,6 +106,13 @@ class _Lowering:
             members += [stage] * (stage.host in members)
         for role in THREAD_ROLES:
             bound = [axis for stage in members for axis in stage.loops if axis.role is role]
+            if role is Role.THREAD_X:
+                bound += [
+                    Axis(stage.loops[stage.seam].name, SUBGROUP)
+                    for stage in members
+                    if stage.takes_subgroup
+                    and set(bound).isdisjoint(stage.loops)  # or it is refused
+                ]
             for axis in bound:
                 if axis.extent != bound[0].extent:
                     raise ScheduleError(
@@ -131,7 +138,9 @@ class _Lowering:
         placed = _Placed(stage, loops, *stage.coordinates(loops))
         storage = None if stage.is_output else self.allocate(placed)
         inside = set(self.visible)
-        if stage.reduction and storage:
+        if stage.reduction and storage and stage.takes_subgroup:
+            self.reduce_fragments(placed, stage.reduction, storage)
+        elif stage.reduction and storage:
             self.reduce(placed, stage.reduction, storage)
         else:
             self.compute(placed, storage)
@@ -227,25 +236,17 @@ class _Lowering:
         if not stage.intrinsic:
             consume(produce())
             return
-        axes = stage.loops[stage.seam :]
-        problem = f"cannot tensorize axis {axes[0].name!r} of stage {stage.name!r}"
-        if stage.depth > stage.seam or any(axis.role is not Role.TENSOR for axis in axes):
-            raise ScheduleError(f"{problem}: its loops must be innermost, and not shared")
-        found = match(stage.intrinsic, stage, axes, placed.loops, placed.at)
-        loops = {a.name: var for a in axes if isinstance(var := placed.loops[a.name], Var)}
-        whole = whole_tile(placed.guards, list(loops.values()), problem)
-        with builder.when(whole):
-            elements = functools.partial(self.elements, placed)
-            result = emit_intrinsic(builder, stage.intrinsic, found, loops, elements, problem)
-            reduced = {v: 0 for v in loops.values() if v not in found.result}
+        tile = Tile.of(stage, placed.loops, functools.partial(self.elements, placed))
+        with builder.when(tile.whole):
+            result = tile.emit(builder)
             with (
-                each_element(builder, found.result),
-                builder.when(simplify_mask(placed.guards, reduced)),
+                each_element(builder, tile.found.result),
+                builder.when(simplify_mask(placed.guards, dict.fromkeys(tile.reduced, 0))),
             ):
                 consume((builder.load(result),))
-        if whole:
+        if tile.whole:
             with (
-                builder.when(~Holds(whole)),
+                builder.when(~Holds(tile.whole)),
                 self.nest(placed, stage.seam, len(stage.loops), resumed=True),
             ):
                 consume(produce())
@@ -256,31 +257,26 @@ class _Lowering:
         if stage.space is Space.PRIVATE and not stage.is_output:
             return contextlib.nullcontext()
         spread = [placed.loops[axis.name] for axis in stage.loops if not axis.reduces]
+        if stage.takes_subgroup:
+            spread.append(self.threads[Role.THREAD_X][0])
         return self.builder.when(
             tuple(-var for var, _ in self.threads.values() if var not in spread)
         )
 
+    @contextlib.contextmanager
+    def over(self, placed: _Placed, axes: Sequence[Axis]) -> Iterator[None]:
+        """Open the loops of some axes, with no guests and no guards."""
+        with contextlib.ExitStack() as stack:
+            for axis in axes:
+                if isinstance(var := placed.loops[axis.name], Var):
+                    stack.enter_context(self.builder.loop(var, _LOOP_KINDS[axis.role]))
+            yield
+
     def reduce(self, placed: _Placed, node: Reduce, storage: _Storage) -> None:
         stage, builder, reducer = placed.stage, self.builder, node.reducer
-        first = next((k for k in range(stage.seam) if stage.loops[k].reduces), stage.seam)
-        inner = [axis for axis in stage.loops[first:] if axis.role in _LOOP_KINDS]
-        tile = [axis for axis in inner if not axis.reduces]
-        lanes = [axis for axis in inner if axis.reduces and axis.role is Role.VECTOR]
-        for axis in tile:
-            if not isinstance(axis.extent, int):
-                raise ScheduleError(
-                    f"axis {axis.name!r} of stage {stage.name!r} lies inside a reduced axis, so"
-                    " it needs a constant extent"
-                )
-
-        @contextlib.contextmanager
-        def over(axes: Sequence[Axis] = tile) -> Iterator[None]:
-            with contextlib.ExitStack() as stack:
-                for axis in axes:
-                    if isinstance(var := placed.loops[axis.name], Var):
-                        stack.enter_context(builder.loop(var, _LOOP_KINDS[axis.role]))
-                yield
-
+        first, tile = _accumulators(stage)
+        lanes = [axis for axis in stage.loops if axis.reduces and axis.role is Role.VECTOR]
+        over = functools.partial(self.over, placed, tile)
         identity = node.identity
         dtypes = [part.dtype for part in identity]
         states = _buffers(dtypes, tile + lanes, Space.PRIVATE, "state")
@@ -291,7 +287,7 @@ class _Lowering:
             store_state(builder, states, here, state)
 
         with self.nest(placed, stage.depth, first, guarded=False):
-            with over(tile + lanes):
+            with self.over(placed, tile + lanes):
                 store_state(builder, states, here, identity)
             with self.nest(placed, first, stage.seam, resumed=True):
                 self.innermost(placed, lambda: self.arriving(placed, node), absorb)
@@ -311,6 +307,39 @@ class _Lowering:
                 state = load_state(builder, states, final)
                 results = reducer.finish(state) if stage.finishes else state
                 store_state(builder, storage.buffers, placed.indices(storage.axes), results)
+
+    def reduce_fragments(self, placed: _Placed, node: Reduce, storage: _Storage) -> None:
+        """A reduction by a subgroup's intrinsic. A thread accumulates its fragment of each tile."""
+        stage, builder, (thread, _) = placed.stage, self.builder, self.threads[Role.THREAD_X]
+        tile = Tile.of(stage, placed.loops, functools.partial(self.elements, placed))
+        first, axes = _accumulators(stage)
+        axes = [axis for axis in axes if axis.role is not Role.TENSOR]
+        (identity,), slots = node.identity, tile.intrinsic.call.sources[-1].shape[-1]
+        slot = Var(slots) + 0
+        states = Buffer(identity.dtype, (*(a.extent for a in axes), slots), Space.PRIVATE, "state")
+        state = states[*placed.indices([axis.name for axis in axes]), slot]
+        held = holding(tile.found.result, tile.intrinsic.layouts[-1](thread, slot))
+        loops = {name: substitute(index, held) for name, index in placed.loops.items()}
+        own = _Placed(stage, loops, *stage.coordinates(loops))
+        with self.nest(placed, stage.depth, first, guarded=False):
+            with self.over(placed, axes), each_element(builder, [slot]):
+                builder.store(state, identity)
+            with self.nest(placed, first, stage.seam, guarded=False, resumed=True):
+                with builder.when(tile.whole):
+                    tile.emit_fragments(builder, thread, state)
+                if tile.whole:
+                    with (
+                        builder.when(~Holds(tile.whole)),
+                        self.over(placed, [a for a in stage.loops[stage.seam :] if a.reduces]),
+                        each_element(builder, [slot]),
+                        builder.when(own.guards),
+                    ):
+                        earlier = (builder.load(state),)
+                        builder.store(
+                            state, *node.reducer.combine(earlier, self.arriving(own, node))
+                        )
+            with self.writer(placed), self.over(placed, axes), each_element(builder, [slot]):
+                builder.store(storage.buffers[0][own.indices(storage.axes)], Load(state))
 
     def arriving(self, placed: _Placed, node: Reduce) -> State:
         """The state that one iteration of a reduction adds."""
@@ -362,6 +391,19 @@ def _buffers(
     return tuple(
         Buffer(dtype, tuple(axis.extent for axis in axes), space, label) for dtype in dtypes
     )
+
+
+def _accumulators(stage: Stage) -> tuple[int, list[Axis]]:
+    """Where the reduced loops begin, and the kept loops inside them: each result has a state."""
+    first = next((k for k in range(stage.seam) if stage.loops[k].reduces), stage.seam)
+    tile = [axis for axis in stage.loops[first:] if axis.role in _LOOP_KINDS and not axis.reduces]
+    for axis in tile:
+        if not isinstance(axis.extent, int):
+            raise ScheduleError(
+                f"axis {axis.name!r} of stage {stage.name!r} lies inside a reduced axis, so"
+                " it needs a constant extent"
+            )
+    return first, tile
 
 
 def _check_guest(guest: Stage, host: Stage) -> None:

@@ -105,6 +105,11 @@ class Stage:
         return roles.index(Role.TENSOR) if Role.TENSOR in roles else len(roles)
 
     @property
+    def takes_subgroup(self) -> bool:
+        """Whether the threads along `thread.x` run its intrinsic together."""
+        return bool(self.intrinsic and self.intrinsic.layouts)
+
+    @property
     def kept_dimensions(self) -> tuple[str | None, ...]:
         reduced = self.reduction.axes if self.reduction else ()
         return tuple(name for k, name in enumerate(self.dimensions) if k not in reduced)

@@ -1,31 +1,43 @@
 """Emit an intrinsic in place of the loops that it matches."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import attrs
 
 from treadle._errors import ScheduleError
 from treadle.ir import (
     Access,
+    AtomicAdd,
+    Block,
     Buffer,
     Index,
     KernelBuilder,
+    Load,
     LoopKind,
     Mask,
+    Prefetch,
     Space,
+    Statement,
+    Store,
     Var,
     indices_of,
     instantiate,
+    map_statements,
+    map_values,
     nonnegative,
     simplify_mask,
     statements,
     stride,
+    substitute,
     variables,
 )
-from treadle.schedule._elements import Elements
-from treadle.schedule._intrinsic import Intrinsic, Match
+from treadle.schedule._elements import Element, Elements
+from treadle.schedule._intrinsic import Intrinsic, Match, match
+from treadle.schedule._stage import Role, Stage
 
 
-def whole_tile(guards: Mask, loops: Sequence[Var], problem: str) -> Mask:
+def _whole_tile(guards: Mask, loops: Sequence[Var], problem: str) -> Mask:
     """The condition under which the guards hold in every iteration of the loops."""
     for guard in guards:
         if any((step := stride(guard, var)) is None or not nonnegative(-step) for var in loops):
@@ -44,35 +56,133 @@ def each_element(builder: KernelBuilder, indices: Sequence[Index]) -> Iterator[N
         yield
 
 
-def emit_intrinsic(
-    builder: KernelBuilder,
-    intrinsic: Intrinsic,
-    found: Match,
-    loops: dict[str, Var],
-    elements: Callable[[KernelBuilder], Elements],
-    problem: str,
-) -> Access:
-    """Gather the operands in private memory, and run the intrinsic. Gives its result."""
-    call = intrinsic.call
-    homes = {
-        buffer: Buffer(buffer.dtype, buffer.shape, Space.PRIVATE, "tile")
-        for buffer in (*call.sources, *call.results, *call.kernel.allocations)
-    }
-    for position, (indices, element) in found.operands.items():
-        trial = KernelBuilder()
-        elements(trial).get(*element)
-        read = statements(trial.finish().body)
-        used = {var for statement in read for i in indices_of(statement) for var in variables(i)}
-        for name, var in loops.items():
-            if var in used and var not in indices:
-                raise ScheduleError(
-                    f"{problem}: operand {position} changes along axis {name!r}, where the"
-                    " intrinsic's stays the same"
-                )
-        with each_element(builder, indices):
-            builder.store(homes[call.sources[position]][indices], elements(builder).get(*element))
-    for buffer in call.results:
-        with each_element(builder, indices := tuple(Var(e) + 0 for e in buffer.shape)):
-            builder.store(homes[buffer][indices], 0)
-    builder.emit(*instantiate(call.kernel.body, {}, homes))
-    return homes[call.results[intrinsic.implementation.outputs[0].index]][found.result]
+@attrs.frozen
+class Tile:
+    """The innermost loops of a stage, matched to its intrinsic."""
+
+    intrinsic: Intrinsic
+    found: Match
+    loops: dict[str, Var]
+    whole: Mask
+    """Where the tile lies inside the stage's domain."""
+    elements: Callable[[KernelBuilder], Elements]
+    problem: str
+    """How a message about it begins."""
+
+    @classmethod
+    def of(
+        cls,
+        stage: Stage,
+        loops: dict[str, Index],
+        elements: Callable[[KernelBuilder], Elements],
+    ) -> "Tile":
+        assert stage.intrinsic
+        axes, (at, guards) = stage.loops[stage.seam :], stage.coordinates(loops)
+        problem = f"cannot tensorize axis {axes[0].name!r} of stage {stage.name!r}"
+        if stage.depth > stage.seam or any(axis.role is not Role.TENSOR for axis in axes):
+            raise ScheduleError(f"{problem}: its loops must be innermost, and not shared")
+        if stage.intrinsic.layouts and (reason := _subgroup_refusal(stage)):
+            raise ScheduleError(f"{problem}: {reason}")
+        found = match(stage.intrinsic, stage, axes, loops, at)
+        own = {axis.name: var for axis in axes if isinstance(var := loops[axis.name], Var)}
+        whole = _whole_tile(guards, list(own.values()), problem)
+        return cls(stage.intrinsic, found, own, whole, elements, problem)
+
+    @property
+    def reduced(self) -> list[Var]:
+        return [var for var in self.loops.values() if var not in self.found.result]
+
+    def emit(self, builder: KernelBuilder) -> Access:
+        """Gather the operands in private memory, and run the intrinsic. Gives its result."""
+        call = self.intrinsic.call
+        homes = {
+            buffer: Buffer(buffer.dtype, buffer.shape, Space.PRIVATE, "tile")
+            for buffer in (*call.sources, *call.results, *call.kernel.allocations)
+        }
+        for position, (indices, element) in self._operands():
+            with each_element(builder, indices):
+                value = self.elements(builder).get(*element)
+                builder.store(homes[call.sources[position]][indices], value)
+        return self._run(builder, homes, instantiate(call.kernel.body, {}, homes))[
+            self.found.result
+        ]
+
+    def emit_fragments(self, builder: KernelBuilder, thread: Index, state: Access) -> None:
+        """Gather this thread's fragments, and let the intrinsic reduce them into `state`, whose
+        last index is the variable of its slots."""
+        call, slot = self.intrinsic.call, state.indices[-1]
+        homes = {
+            buffer: Buffer(buffer.dtype, buffer.shape[1:], Space.PRIVATE, "fragment")
+            for buffer in (*call.sources, *call.results)
+        }
+        for position, (indices, (value, at, mask)) in self._operands():
+            home = homes[call.sources[position]]
+            with builder.loop(home.size, LoopKind.VECTOR) as own:
+                held = holding(indices, self.intrinsic.layouts[position](thread, own))
+                located = tuple(substitute(index, held) for index in at)
+                element = self.elements(builder).get(value, located, simplify_mask(mask, held))
+                builder.store(home[own], element)
+        with each_element(builder, [slot]):
+            builder.store(homes[call.sources[-1]][slot], Load(state))
+        scratch = {buffer: attrs.evolve(buffer) for buffer in call.kernel.allocations}
+        body = instantiate(call.kernel.body, {call.kernel.threads[0]: thread}, scratch)
+        result = self._run(builder, homes, _own_rows(body, homes))
+        with each_element(builder, [slot]):
+            builder.store(state, Load(result[slot]))
+
+    def _operands(self) -> Iterator[tuple[int, tuple[tuple[Index, ...], Element]]]:
+        for position, (indices, element) in self.found.operands.items():
+            trial = KernelBuilder()
+            self.elements(trial).get(*element)
+            read = statements(trial.finish().body)
+            used = {
+                var for statement in read for i in indices_of(statement) for var in variables(i)
+            }
+            for name, var in self.loops.items():
+                if var in used and var not in indices:
+                    raise ScheduleError(
+                        f"{self.problem}: operand {position} changes along axis {name!r}, where the"
+                        " intrinsic's stays the same"
+                    )
+            yield position, (indices, element)
+
+    def _run(self, builder: KernelBuilder, homes: Mapping[Buffer, Buffer], body: Block) -> Buffer:
+        results = [homes[buffer] for buffer in self.intrinsic.call.results]
+        for home in results:
+            with each_element(builder, indices := tuple(Var(e) + 0 for e in home.shape)):
+                builder.store(home[indices], 0)
+        builder.emit(*body)
+        return results[self.intrinsic.implementation.outputs[0].index]
+
+
+def holding(indices: Sequence[Index], place: Sequence[Index]) -> dict[Var, Index]:
+    """The iteration of the loops in which these indices are at that place."""
+    return {var: at for var, at in zip(indices, place, strict=True) if isinstance(var, Var)}
+
+
+def _subgroup_refusal(stage: Stage) -> str | None:
+    if stage.space is Space.PRIVATE:
+        return "a subgroup shares its results out, so compute it in local memory"
+    for axis in stage.loops:
+        if axis.role is Role.THREAD_X:
+            return f"the subgroup takes thread.x, to which axis {axis.name!r} is bound"
+        if axis.role is Role.VECTOR or (axis.reduces and axis.role is Role.THREAD_Y):
+            return f"a subgroup cannot share out axis {axis.name!r}, marked {axis.role.value}"
+    return None
+
+
+def _own_rows(body: Block, homes: Mapping[Buffer, Buffer]) -> Block:
+    """The block with a thread's row of each array moved to its home."""
+
+    def moved(access: Access) -> Access:
+        if access.buffer not in homes:
+            return access
+        return attrs.evolve(access, buffer=homes[access.buffer], indices=access.indices[1:])
+
+    def move(original: Statement) -> Block:
+        statement = map_values(original, lambda e: Load(moved(e.access)) if type(e) is Load else e)
+        if isinstance(statement, Store | AtomicAdd | Prefetch):
+            return (attrs.evolve(statement, access=moved(statement.access)),)
+        return (statement,)
+
+    return map_statements(body, move)

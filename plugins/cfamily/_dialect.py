@@ -90,6 +90,13 @@ class Dialect:
             "this device has no shuffles; the 'emulate-shuffles' pass supplies them"
         )
 
+    def mma(self, dtype: DType, total: str, left: str, right: str) -> str:
+        """A statement that adds an `Mma` to the vector `total`, for a type in the traits' `mma`.
+
+        The operands are vectors of 32-bit words, each with an even lane in its low half.
+        """
+        raise NotImplementedError
+
     def convert_float16(self, lanes: int, *, widens: bool) -> str:
         """Statements that return `x` as float32 from the bits of a float16, or the reverse.
 

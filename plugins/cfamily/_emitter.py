@@ -23,6 +23,7 @@ from treadle.ir import (
     Literal,
     Load,
     Mask,
+    Mma,
     NameSupply,
     Op,
     Permute,
@@ -216,6 +217,8 @@ class _Emitter:
                 )
             case Shuffle(value, distance):
                 return values.shuffle(self.expr(value), distance)
+            case Mma(left, right, addend):
+                return values.mma(self.expr(left), self.expr(right), self.expr(addend))
             case IndexValue(index, lane):
                 return values.assemble(
                     [indices.text(at_lane(index, lane, k)) for k in numbers], DType.INT64

@@ -18,6 +18,7 @@ from treadle.ir import (
     simplify_mask,
     stride,
     substitute,
+    variables,
 )
 from treadle.plugins.cfamily._dialect import held_dtype
 from treadle.plugins.cfamily._indices import Indices
@@ -34,6 +35,10 @@ def at_lane(index: Index, lane: Var | None, number: int) -> Index:
 
 def mask_at_lane(mask: Mask, lane: Var | None, number: int) -> Mask:
     return simplify_mask(mask, {lane: number} if lane else None)
+
+
+def _all_or_none(access: Access) -> bool:
+    return not any(access.lane in variables(condition) for condition in access.mask)
 
 
 @attrs.frozen
@@ -93,6 +98,11 @@ class Memory:
             )
         elif self._is_contiguous(access) and (call := self._partial(access, writes=False)):
             loaded = values.bind(f"{call})", dtype, lanes)
+        elif self._is_contiguous(access) and _all_or_none(access):
+            whole = values.dialect.load(dtype, lanes, buffer.space, self.pointer(access))
+            zeros = values.widen(values.literal(0, dtype), lanes).text
+            test = self.indices.condition(access.mask)
+            loaded = values.bind(f"{test} ? {whole} : {zeros}", dtype, lanes)
         else:
             scalars = [
                 "0"

@@ -98,6 +98,18 @@ class Values:
             text, word = f"({self.dialect.scalar(DType.UINT64)}){high} << 32 | {text}", DType.UINT64
         return self.apply(through, [self.bind(text, word)], dtype)
 
+    def mma(self, left: Named, right: Named, addend: Named) -> Named:
+        word = f"({self.dialect.scalar(DType.UINT32)})"
+
+        def packed(value: Named, lanes: int) -> str:
+            halves = [word + self.lane(value, number) for number in range(lanes)]
+            words = [f"{halves[k]} | {halves[k + 1]} << 16" for k in range(0, lanes, 2)]
+            return self.assemble(words, DType.UINT32).text
+
+        total = self.bind(self.widen(addend, 4).text, DType.FLOAT32, 4)
+        self.line(f"{self.dialect.mma(left.dtype, total.text, packed(left, 8), packed(right, 4))};")
+        return total
+
     def _on_halves(self, op: Op, args: Sequence[Named], dtype: DType) -> Named:
         bits, word = DType.UINT16, DType.UINT32
         if op in (Op.BITCAST, Op.SELECT, Op.NEG, Op.ABS):  # these keep every bit of a NaN

@@ -33,10 +33,10 @@ class CudaC(Dialect):
         self.need(_prelude.SHUFFLE)
         return f"tr_shuffle({word}, {distance})"
 
-    def mma(self, c: str, a: str, b: str) -> str:
-        """Add a 16x8x16 product to `c`: pointers to a lane's 4 floats, 4 words and 2 words."""
-        self.need(_prelude.MMA)
-        return f"tr_mma({c}, {a}, {b})"
+    def mma(self, dtype: DType, total: str, left: str, right: str) -> str:
+        brain = dtype is DType.BFLOAT16
+        self.need(_prelude.MMA_BFLOAT16 if brain else _prelude.MMA)
+        return f"tr_mma{'_bf16' * brain}({total}.e, {left}.e, {right}.e)"
 
     def convert_float16(self, lanes: int, *, widens: bool) -> str:
         self.need(_prelude.WIDEN if widens else _prelude.NARROW)

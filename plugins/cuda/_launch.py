@@ -1,29 +1,36 @@
 """What a GPU and its emulator have in common: traits, source, launch geometry and arguments."""
 
 import contextlib
+import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from treadle import BackendError
-from treadle.ir import DeviceClass, Kernel, NameSupply, Traits
+from treadle.ir import DeviceClass, DType, Kernel, NameSupply, Traits
 from treadle.plugins.cfamily import emit_kernel
 from treadle.plugins.cuda._dialect import CudaC
 from treadle.runtime import Call, Device, Source
 
 _MAX_GROUPS = 2**31 - 1  # along the grid's x, the only axis that kernels use
-_TRAITS = Traits(
-    device_class=DeviceClass.GPU, max_threads=1024, local_bytes=48 * 1024, shuffles=True
-)
 
 
 class CudaMachine(Device):
     """Its functions are called as CuPy's are: with a grid, a block and a tuple of arguments."""
 
+    architecture = "sm_80"
+
     @property
     def traits(self) -> Traits:
-        return _TRAITS
+        capability = int(self.architecture.strip(string.ascii_lowercase + "_"))
+        return Traits(
+            device_class=DeviceClass.GPU,
+            max_threads=1024,
+            local_bytes=48 * 1024,
+            shuffles=True,
+            mma=(DType.FLOAT16, DType.BFLOAT16) if capability >= 80 else (),
+        )
 
     def emit(self, kernel: Kernel, names: NameSupply) -> Source:
         return emit_kernel(kernel, names, CudaC())

@@ -21,6 +21,8 @@ MMA = (
 )
 """C (16x8, float32) += A (16x16) @ B (16x8), from each lane's fragments. It needs sm_80."""
 
+MMA_BFLOAT16 = MMA.replace("tr_mma", "tr_mma_bf16").replace(".f16", ".bf16")
+
 WIDEN = (
     f"{_INLINE} float tr_widen(unsigned short bits) {{"
     ' float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits)); return x; }'
@@ -36,4 +38,4 @@ NARROW = (
 ALIGNED = f"template <class V> {_INLINE} V* tr_aligned(const void* p) {{ return (V*)p; }}"
 """A pointer to a whole vector. A GPU faults if it is not aligned."""
 
-REPLACED = (SHUFFLE, MMA, WIDEN, NARROW, ALIGNED)
+REPLACED = (SHUFFLE, MMA, MMA_BFLOAT16, WIDEN, NARROW, ALIGNED)

@@ -48,6 +48,11 @@ static inline double tr_half(unsigned word, int high) {
   return bits >> 15 ? -size : size;
 }
 
+static inline double tr_bfloat(unsigned word, int high) {
+  union { unsigned bits; float x; } u = {word >> 16 * high << 16};
+  return u.x;
+}
+
 static inline float tr_widen(unsigned short bits) { return tr_half(bits, 0); }
 
 // As on a GPU, every NaN becomes the same one.
@@ -64,7 +69,9 @@ static inline unsigned short tr_narrow(float x) {
 //   a[0] = A[g, 2t:]       a[1] = A[g + 8, 2t:]       b[0] = B[2t:, g]       c[0:2] = C[g, 2t:]
 //   a[2] = A[g, 2t + 8:]   a[3] = A[g + 8, 2t + 8:]   b[1] = B[2t + 8:, g]   c[2:4] = C[g + 8, 2t:]
 // PTX leaves the order and the rounding of the sum open. Here it is rounded once.
-#define tr_mma(...) tr_mma_at(TR_HERE("the mma"), __VA_ARGS__)
+#define tr_mma(...) tr_mma_at<tr_half>(TR_HERE("the mma"), __VA_ARGS__)
+#define tr_mma_bf16(...) tr_mma_at<tr_bfloat>(TR_HERE("the mma"), __VA_ARGS__)
+template <double (*value)(unsigned, int)>
 static inline void tr_mma_at(
     int site, const char* what, float* c, const unsigned* a, const unsigned* b) {
   tr_offer offer = {{a[0], a[1], a[2], a[3], b[0], b[1]}};
@@ -73,8 +80,8 @@ static inline void tr_mma_at(
   for (int i = 0; i < 4; i++) {
     double sum = c[i];
     for (int k = 0, column = 2 * t + i % 2; k < 16; k++)
-      sum += tr_half(lanes[4 * g + k % 8 / 2].words[i / 2 + k / 8 * 2], k % 2) *
-             tr_half(lanes[4 * column + k % 8 / 2].words[4 + k / 8], k % 2);
+      sum += value(lanes[4 * g + k % 8 / 2].words[i / 2 + k / 8 * 2], k % 2) *
+             value(lanes[4 * column + k % 8 / 2].words[4 + k / 8], k % 2);
     c[i] = sum;
   }
 }

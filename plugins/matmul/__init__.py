@@ -2,6 +2,7 @@
 
 from treadle.pipeline import Scheduler, hook
 from treadle.plugins.matmul._convolution import ImplicitGemm
+from treadle.plugins.matmul._mma import MmaMatMul
 from treadle.plugins.matmul._scheduler import TiledMatMul
 
 TREADLE_API = 1
@@ -9,4 +10,4 @@ TREADLE_API = 1
 
 @hook
 def treadle_schedulers() -> list[type[Scheduler]]:
-    return [ImplicitGemm, TiledMatMul]
+    return [ImplicitGemm, MmaMatMul, TiledMatMul]

@@ -5,7 +5,16 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from treadle.ir import Array, DeviceClass, Kernel, NameSupply, Traits, format_kernel, interpret
+from treadle.ir import (
+    Array,
+    DeviceClass,
+    DType,
+    Kernel,
+    NameSupply,
+    Traits,
+    format_kernel,
+    interpret,
+)
 from treadle.runtime import Backend, Call, Device, Source
 
 
@@ -13,7 +22,11 @@ class _Interpreting(Device):
     @property
     def traits(self) -> Traits:
         return Traits(
-            device_class=DeviceClass.CPU, max_threads=1024, local_bytes=64 * 1024, shuffles=True
+            device_class=DeviceClass.CPU,
+            max_threads=1024,
+            local_bytes=64 * 1024,
+            shuffles=True,
+            mma=(DType.FLOAT16, DType.BFLOAT16),
         )
 
 

@@ -115,6 +115,7 @@ SAMPLES = [
     *(
         ir.Permute(TEMP, (0,)),
         ir.Shuffle(TEMP, 1),
+        ir.Mma(TEMP, TEMP, TEMP),
         ir.Let(TEMP, ONE),
         ir.Assign(TEMP, ONE),
         ir.Store(ACCESS, ONE),

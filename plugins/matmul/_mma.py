@@ -1,0 +1,140 @@
+"""A product of 16-bit floats on a device whose subgroups multiply matrices.
+
+Steps schedule one tile, between buffers that stand in for its operands and its totals. Each
+access to those is then replaced by the problem's own, which brings in views, edges and epilogue.
+"""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+import attrs
+
+from treadle.ir import (
+    SUBGROUP,
+    Block,
+    DeviceClass,
+    Expr,
+    Graph,
+    Holds,
+    Index,
+    Kernel,
+    KernelBuilder,
+    Let,
+    Load,
+    Mask,
+    Op,
+    Statement,
+    Store,
+    Traits,
+    View,
+    apply,
+    below,
+    ceil_div,
+    map_statements,
+    product,
+    simplify_mask,
+    stride,
+    tile_size,
+)
+from treadle.pipeline import Candidate, Scheduler
+from treadle.plugins.matmul._mma_tile import RUN, SLAB, SUBGROUPS, tile_schedule
+from treadle.plugins.matmul._problem import Problem
+from treadle.plugins.matmul._scheduler import TiledMatMul
+from treadle.schedule import Group
+
+_LARGE = 1 << 20  # outputs enough to give over a hundred multiprocessors a 128 x 64 tile each
+
+
+@attrs.frozen
+class MmaMatMul(Scheduler):
+    """Tiles in local memory, multiplied by `mma` and summed in float32."""
+
+    name: ClassVar[str] = "mma"
+
+    def refusal(self, group: Group, traits: Traits) -> str | None:
+        if traits.device_class is not DeviceClass.GPU or not traits.mma:
+            return "the device is not a GPU with mma"
+        return TiledMatMul().refusal(group, traits) or mma_refusal(
+            Problem(group, group.opaque[0]), traits
+        )
+
+    def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
+        yield [mma_kernel(Problem(group, group.opaque[0]))]
+
+
+def mma_refusal(problem: Problem, traits: Traits) -> str | None:
+    """Why `mma_kernel` cannot serve."""
+    if problem.dtype not in traits.mma:
+        return f"the device has no mma on {problem.dtype}"
+    if problem.depth == 0:
+        return "there is nothing to multiply"
+    height, width = _tile(problem)
+    local = (height + width) * SLAB * 2 + height * width * 4
+    if traits.max_threads < SUBGROUPS * SUBGROUP or traits.local_bytes < local:
+        return "a group of the device is too small for a tile"
+    return None
+
+
+def _tile(problem: Problem) -> tuple[int, int]:
+    outputs = product((*problem.batch, problem.rows, problem.columns))
+    tallest = 128 if isinstance(outputs, int) and outputs >= _LARGE else 64
+    return max(32, tile_size(problem.rows, tallest)), max(32, tile_size(problem.columns, 64))
+
+
+def _inside(index: Index, extent: Index) -> Mask:
+    """`index < extent`, in a form that is the same for a whole run if it can be."""
+    return below(index // RUN, extent // RUN) if extent % RUN == 0 else below(index, extent)
+
+
+def mma_kernel(problem: Problem) -> Kernel:
+    rows, depth, columns = problem.rows, problem.depth, problem.columns
+    height, width = _tile(problem)
+    along_depth = (
+        stride(*problem.addressing("left")) in (1, None),
+        stride(*problem.addressing("right")) == 1,
+    )
+    schedule = tile_schedule(problem.dtype, ceil_div(depth, SLAB), height, width, along_depth)
+    (tile,), (lefts, rights) = schedule.lower(), schedule.group.sources.values()
+    (totals,) = schedule.group.results.values()
+
+    whole = KernelBuilder(tile.label)
+    batch = [whole.group(extent) for extent in problem.batch]
+    top = whole.group(ceil_div(rows, height)) * height
+    edge = whole.group(ceil_div(columns, width)) * width
+
+    def connect(statement: Statement) -> Block:
+        builder = KernelBuilder()
+        match statement:
+            case Let(temp, Load(access)) if access.buffer is lefts:
+                slab, line, k = access.indices
+                row, k = top + line, slab * SLAB + k
+                inside = _inside(row, rows) + _inside(k, depth)
+                element = problem.left(builder, batch, row, k, inside)
+                builder.emit(Let(temp, _zero_outside(problem, 0, element, inside)))
+            case Let(temp, Load(access)) if access.buffer is rights:
+                slab, k, line = access.indices
+                column, k = edge + line, slab * SLAB + k
+                inside = _inside(column, columns) + _inside(k, depth)
+                element = problem.right(builder, batch, k, column, inside)
+                builder.emit(Let(temp, _zero_outside(problem, 1, element, inside)))
+            case Store(access, total) if access.buffer is totals:
+                row, column = top + access.indices[0], edge + access.indices[1]
+                with builder.when(below(row, rows) + below(column, columns)):
+                    # A single column, spelled out, would blend into the row in a flat index,
+                    # and the race checker could no longer prove that the rows are apart.
+                    problem.finish(builder, batch, row, 0 if columns == 1 else column, total)
+            case _:
+                return (statement,)
+        return builder.finish().body
+
+    whole.emit(*map_statements(tile.body, connect))
+    return attrs.evolve(whole.finish(), threads=tile.threads)
+
+
+def _zero_outside(problem: Problem, side: int, element: Expr, inside: Mask) -> Expr:
+    """A masked load gives zero already, but a constant operand has no load."""
+    sources = {*problem.group.sources, *problem.staged}
+    cone = Graph(tuple(sources), (problem.operands[side],))
+    if all(isinstance(node, View) for node in cone.nodes):
+        return element
+    return apply(Op.SELECT, Holds(simplify_mask(inside)), element, 0)
