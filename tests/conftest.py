@@ -12,6 +12,7 @@ from judge import OCLGRIND, judged
 from targets import Target
 
 import treadle
+from treadle.runtime._compiler import Compiler
 
 BACKENDS = ("cpu", "opencl", "cuda", "oclgrind")
 TARGETS = [
@@ -117,6 +118,14 @@ def cache(tmp_path, monkeypatch):
     """An empty disk cache."""
     monkeypatch.setenv("TREADLE_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """Counts the programs that the test has asked for, whether or not a cache had them."""
+    requests, real = [], Compiler.compile
+    monkeypatch.setattr(Compiler, "compile", lambda *a: requests.append(None) or real(*a))
+    return requests.__len__
 
 
 @pytest.fixture(scope="session")

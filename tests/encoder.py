@@ -93,7 +93,7 @@ def encoder(layers=2, width=48, heads=3, vocabulary=100, positions=80):
 
 def feeds(batch, length, vocabulary=100):
     random = np.random.default_rng(batch + length)
-    mask = np.arange(length) < random.integers(length // 2 + 1, length + 1, (batch, 1))
+    mask = np.arange(length) < random.integers(length // 2 + 1, max(length, 1) + 1, (batch, 1))
     return {
         "input_ids": random.integers(vocabulary, size=(batch, length)),
         "attention_mask": mask.astype(np.int64),

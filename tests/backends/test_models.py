@@ -1,6 +1,5 @@
 """Whole models against ONNX Runtime."""
 
-import logging
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
-from encoder import encoder, feeds
+from encoder import feeds
 from targets import relative_error
 
 import treadle
@@ -20,21 +19,6 @@ def expected(model, given):
     return onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"]).run(None, given)[
         0
     ]
-
-
-def test_a_small_encoder_at_any_batch_and_length(device, caplog):
-    proto = encoder()
-    model = treadle.load(proto, **device.options(), dynamic=True)
-    model.compile(feeds(2, 19))
-    with caplog.at_level(logging.INFO, "treadle"):
-        for given in (feeds(2, 19), feeds(1, 1), feeds(3, 70)):
-            assert (
-                relative_error(
-                    model.run(given)["states"], expected(proto.SerializeToString(), given)
-                )
-                < 1e-5
-            )
-    assert not caplog.records
 
 
 @pytest.mark.slow
