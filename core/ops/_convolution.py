@@ -23,6 +23,7 @@ from treadle.ir import (
     unflatten,
 )
 from treadle.ops._composites import MatMul
+from treadle.ops._elementwise import cast
 from treadle.ops._reducers import Fold
 from treadle.ops._reductions import reduce
 from treadle.ops._views import broadcast_to, describe, reshape, transpose, view
@@ -146,6 +147,9 @@ def convolve_transposed(
     if not fits or sizes != [window.size for window in windows]:
         raise _misfit(source, weights, groups)
     rank, depth, layout = len(windows), channels // groups, (groups, *sizes, width)
+    dtype = Op.MUL.result([source.dtype, weights.dtype])
+    if any(w.span > w.stride for w in windows):  # products are added up, so must not be rounded
+        source, weights = (cast(value, dtype.accumulator) for value in (source, weights))
 
     def in_weights(out: Sequence[Var]) -> Sequence[Index]:
         group, *taps, feature = unflatten(out[0], layout)
@@ -159,7 +163,8 @@ def convolve_transposed(
     ]
     if any(is_less(extent, 0) for extent in space):
         raise InputError(f"the padding leaves nothing of an input of {describe(source.shape)}")
-    return _overlap(products, windows, layout, (source.shape[0], groups * width, *space))
+    shape = (source.shape[0], groups * width, *space)
+    return cast(_overlap(products, windows, layout, shape), dtype)
 
 
 def _overlap(products: Value, windows: Sequence[Window], layout: Shape, shape: Shape) -> Value:

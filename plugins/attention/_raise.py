@@ -6,7 +6,7 @@ from typing import ClassVar
 import attrs
 
 from treadle import IRError, ops
-from treadle.ir import Constant, Graph, Map, Node, Op, Reduce, Value, View
+from treadle.ir import Constant, DType, Graph, Map, Node, Op, Reduce, Value, View
 from treadle.pipeline import Context, GraphPass
 from treadle.plugins.attention._score import Score
 from treadle.schedule import Group
@@ -113,8 +113,20 @@ def _softmax_source(weights: Value) -> Value | None:
 
 def _is_row_fold(value: Value, op: Op, source: Value) -> bool:
     """Whether the value has, all along each row, the fold of that row of the source."""
-    match value.node:
-        case View(Value(node=Reduce(ops.Fold(found), [operand], [axis])), axes, indices, ()):
-            in_place = list(indices) == [var + 0 for var in axes[:-1]]
-            return found is op and operand is source and axis == len(axes) - 1 and in_place
+    view = value.node
+    if not isinstance(view, View) or view.mask:
+        return False
+    narrow, wide = source.dtype, source.dtype.accumulator  # a 16-bit float is folded in float32
+    match _before_cast(view.source, wide, narrow).node:
+        case Reduce(ops.Fold(found), [operand], [axis]) if found is op:
+            in_place = list(view.indices) == [var + 0 for var in view.axes[:-1]]
+            same = _before_cast(operand, narrow, wide) is source
+            return same and axis == len(view.axes) - 1 and in_place
     return False
+
+
+def _before_cast(value: Value, old: DType, new: DType) -> Value:
+    match value.node:
+        case Map(Op.CAST, [source]) if (source.dtype, value.dtype) == (old, new):
+            return source
+    return value

@@ -144,7 +144,7 @@ def _max_pool(node: OnnxNode) -> list[Value]:
 def _average_pool(node: OnnxNode) -> Value:
     source, (declared, windows) = node[0], _pool_windows(node)
     wide, rank, space = source.dtype.accumulator, len(windows), source.shape[2:]
-    totals = _fold(Op.ADD, ops.slide(ops.cast(source, wide), windows, 2), rank)
+    totals = _fold(Op.ADD, ops.cast(ops.slide(source, windows, 2), wide), rank)
     if node.attribute("count_include_pad", 0):
         space = tuple(n + w.before + w.after for n, w in zip(space, declared, strict=True))
         pairs = zip(windows, declared, strict=True)
