@@ -84,6 +84,7 @@ class _Planner:
     homes: dict[Value, int] = attrs.Factory(dict)
     prepare: list[Launch] = attrs.Factory(list)
     run: list[Launch] = attrs.Factory(list)
+    prepared: dict[tuple[int, tuple[int | None, ...]], tuple[int, ...]] = attrs.Factory(dict)
     kernels: list[Kernel] = attrs.Factory(list)
     numbers: dict[str, int] = attrs.Factory(dict)
     scheduled: dict[str, tuple[Group, list[tuple[Kernel, Launch]]]] = attrs.Factory(dict)
@@ -134,8 +135,14 @@ class _Planner:
                     self.slots[homes[b]].lifetime in _FIXED for b in kernel.parameters if b in homes
                 )
             )
+            recipe = launch.kernel, tuple(map(homes.get, kernel.parameters))
+            if once and recipe in self.prepared:  # layers that share a weight share its packing
+                homes.update(zip(kernel.parameters, self.prepared[recipe], strict=True))
+                continue
             lifetime = Lifetime.PREPARED if once else Lifetime.SCRATCH
             slots = tuple(home(buffer, lifetime) for buffer in kernel.parameters)
+            if once:
+                self.prepared[recipe] = slots
             written = tuple(slots[k] for k in launch.written)
             (self.prepare if once else self.run).append(
                 attrs.evolve(launch, slots=slots, written=written)
