@@ -15,6 +15,7 @@ passes:
   - treadle/promote-registers
   - treadle/emulate-shuffles
   - treadle/barriers
+  - treadle/limit-prepared
   - treadle/plan-memory
 schedulers:
   - treadle/mma

@@ -1,0 +1,83 @@
+"""Bound the memory of what is computed from weights and kept between calls."""
+
+import logging
+from typing import ClassVar
+
+import attrs
+
+from treadle.ir import Launch, Lifetime, Plan, Slot, evaluate_index
+from treadle.pipeline import Context, PlanPass
+
+_log = logging.getLogger("treadle")
+
+
+@attrs.frozen
+class LimitPrepared(PlanPass):
+    """Widen weights in every call, and not once, where keeping them would take too much memory.
+
+    Packing keeps a weight's size, but one that is dequantised or cast grows up to eight times.
+    What is kept may take `ratio` times the weights, or `megabytes` if that is more.
+    """
+
+    name: ClassVar[str] = "limit-prepared"
+
+    ratio: float = 1.25  # with the weights themselves, this stays under 2.5 times their size
+    megabytes: int = 128
+
+    def run(self, plan: Plan, context: Context) -> Plan:
+        def nbytes(slots: set[int], lifetime: Lifetime) -> int:
+            described = (plan.slots[slot] for slot in slots)
+            return sum(evaluate_index(s.nbytes, {}) for s in described if s.lifetime is lifetime)
+
+        read = {slot for launch in plan.run for slot in launch.slots}
+        limit = max(self.ratio * nbytes(set(plan.inputs), Lifetime.WEIGHT), self.megabytes * 1e6)
+        if (excess := nbytes(read, Lifetime.PREPARED) - limit) <= 0:
+            return plan
+        sizes = {s: size for s in sorted(read) if (size := nbytes({s}, Lifetime.PREPARED))}
+
+        def growth(slot: int) -> float:
+            sources = {source for launch in _recipe(plan, {slot}) for source in launch.slots}
+            return sizes[slot] / max(nbytes(sources, Lifetime.WEIGHT), 1)
+
+        # The largest go first, since each costs launches as well as bytes.
+        deferred = set()
+        for slot in sorted(sizes, key=lambda slot: -sizes[slot]):
+            if excess > 0 and growth(slot) > self.ratio:
+                deferred.add(slot)
+                excess -= sizes[slot]
+        if not deferred:
+            return plan
+        _log.info(
+            "limit-prepared: every call computes %.0f MB of widened weights, to save that memory",
+            sum(sizes[slot] for slot in deferred) / 1e6,
+        )
+        return _defer(plan, deferred)
+
+
+def _recipe(plan: Plan, slots: set[int]) -> list[Launch]:
+    """The launches of `prepare` that the slots come from, in order."""
+    wanted, launches = set(slots), []
+    for launch in reversed(plan.prepare):
+        if wanted.intersection(launch.written):
+            wanted.update(launch.slots)
+            launches.append(launch)
+    return launches[::-1]
+
+
+def _defer(plan: Plan, deferred: set[int]) -> Plan:
+    """Run a slot's recipe in the arena before each of its readers, so that it lives briefly."""
+    slots, run = list(plan.slots), list[Launch]()
+    for reader in plan.run:
+        wanted = deferred.intersection(reader.slots)
+        steps = _recipe(plan, wanted) if wanted else []
+        moved = {}
+        for slot in (slot for step in steps for slot in step.written):
+            moved[slot] = len(slots)
+            slots.append(Slot(Lifetime.SCRATCH, plan.slots[slot].nbytes))
+        for launch in (*steps, reader):
+            used, written = (
+                tuple(moved.get(s, s) for s in part) for part in (launch.slots, launch.written)
+            )
+            run.append(attrs.evolve(launch, slots=used, written=written))
+    prepare = _recipe(plan, {slot for launch in run for slot in launch.slots})
+    return attrs.evolve(plan, slots=tuple(slots), prepare=tuple(prepare), run=tuple(run))
