@@ -70,6 +70,10 @@ def product_of_transposes(a, b):
     return a.T @ b.T + 1
 
 
+def attention(q, k, v):
+    return softmax(q @ k.T / 4) @ v
+
+
 def mirrored(x):
     return x[:, ::-1]
 
@@ -92,6 +96,7 @@ CORPUS = [
     (two_sums, (2, 1024), (2, 1024)),
     (product, (20, 33), (33, 9)),
     (product_of_transposes, (20, 9), (20, 20)),
+    (attention, (9, 17), (70, 17), (70, 17)),
 ]
 
 
