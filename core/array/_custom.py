@@ -8,15 +8,15 @@ import numpy as np
 
 from treadle import ops
 from treadle._errors import InputError, IRError
+from treadle.array._builder import CheckedBuilder
 from treadle.array._jit import jit
-from treadle.array._reductions import chosen_axes
+from treadle.array._reductions import chosen_axes, one_axis
 from treadle.array._trace import RuntimeFloat, StandIn, SymbolicInt
 from treadle.array._traced import TracedArray
 from treadle.ir import (
     Buffer,
     Graph,
     Input,
-    KernelBuilder,
     KernelCall,
     Reduce,
     Reducer,
@@ -89,7 +89,9 @@ def reduce(
         recorded, operands = _prepared(reducer, values)
         axes = tuple(sorted(chosen_axes(operands[0], axis)))
         results = accumulated(functools.partial(Reduce, axes=axes), recorded, operands)
-        return _one_or_all([ops.expand_dims(result, axes * keepdims) for result in results])
+        return _one_or_all(
+            [ops.expand_dims(result, axes if keepdims else ()) for result in results]
+        )
 
     return op(build)(array, *more)
 
@@ -99,14 +101,14 @@ def scan(reducer: Reducer, array: Any, /, *more: Any, axis: int = -1) -> Any:
 
     def build(*values: Value) -> Value | Sequence[Value]:
         recorded, operands = _prepared(reducer, values)
-        along = ops.normalise_axis(axis, len(operands[0].shape))
+        along = ops.normalise_axis(one_axis(axis), len(operands[0].shape))
         return _one_or_all(accumulated(functools.partial(Scan, axis=along), recorded, operands))
 
     return op(build)(array, *more)
 
 
 def _call(write: Callable[..., Any], /, *values: Value, **parameters: Any) -> Any:
-    builder = KernelBuilder(label := getattr(write, "__name__", "kernel"))
+    builder = CheckedBuilder(label := getattr(write, "__name__", "kernel"))
     sources = tuple(Buffer(value.dtype, value.shape, label="x") for value in values)
     returned = write(builder, *sources, **parameters)
     results = returned if isinstance(returned, tuple) else (returned,)

@@ -18,10 +18,17 @@ _FOLDS: dict[np.ufunc, Op | None] = {
 }
 
 
+def one_axis(axis: Any) -> int:
+    try:
+        return operator.index(axis)
+    except TypeError:
+        raise InputError(f"an axis must be an integer, not {axis!r}") from None
+
+
 def chosen_axes(value: Value, axis: Any) -> tuple[int, ...]:
     rank = len(value.shape)
     listed = range(rank) if axis is None else axis if isinstance(axis, tuple) else [axis]
-    return ops.normalise_axes([operator.index(entry) for entry in listed], rank)
+    return ops.normalise_axes([one_axis(entry) for entry in listed], rank)
 
 
 def _require_elements(value: Value, axes: tuple[int, ...], name: str) -> None:
@@ -32,7 +39,7 @@ def _require_elements(value: Value, axes: tuple[int, ...], name: str) -> None:
 def _position(op: Op) -> Callable[..., Value]:
     def convert(trace: Trace, a: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
         value = trace.value(a)
-        axes = chosen_axes(value, axis if axis is None else operator.index(axis))
+        axes = chosen_axes(value, axis if axis is None else one_axis(axis))
         _require_elements(value, axes, f"arg{op.text}")
         ordered = ops.cast(value, DType.UINT8) if value.dtype is DType.BOOL else value
         return ops.reduce(ops.ArgExtreme(op), ordered, axes, keepdims)
@@ -106,7 +113,7 @@ def _accumulate(ufunc: np.ufunc, default_axis: int | None) -> Callable[..., Valu
         reducer, value = _folded(trace, ufunc, a, dtype)
         if axis is None or not value.shape:
             value = ops.reshape(value, [-1])
-        return ops.scan(reducer, value, operator.index(axis or 0))
+        return ops.scan(reducer, value, 0 if axis is None else one_axis(axis))
 
     return convert
 

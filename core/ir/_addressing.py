@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from treadle._errors import IRError
 from treadle.ir._index import (
     Binary,
     Index,
@@ -14,6 +15,7 @@ from treadle.ir._index import (
     Quotient,
     Remainder,
     Sum,
+    Symbolic,
     Var,
     from_terms,
     nonnegative,
@@ -87,8 +89,13 @@ def stride(index: Index, var: Var) -> Index | None:
     return from_terms(steps)
 
 
+_INDICES = int, np.integer, Symbolic
+
+
 def below(index: Index, limit: Index) -> Mask:
     """The mask for `index < limit`."""
+    if not (isinstance(index, _INDICES) and isinstance(limit, _INDICES)):
+        raise IRError("'below' compares indices. Compare values with '<'.")
     return simplify_mask([limit - 1 - index])
 
 

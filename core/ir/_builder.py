@@ -119,7 +119,8 @@ class KernelBuilder:
         """Open a block that runs only if the condition holds."""
         with self._nested() as body:
             yield
-        if not isinstance(condition, Expr | tuple):
+        is_mask = isinstance(condition, tuple) and not any(isinstance(c, Expr) for c in condition)
+        if not (is_mask or isinstance(condition, Expr)):
             raise IRError(
                 f"a condition is a value or a mask such as below(i, n), not {condition!r}"
             )

@@ -130,6 +130,9 @@ class Expr:
     def __neg__(self) -> Expr:
         return apply(Op.NEG, self)
 
+    def __abs__(self) -> Expr:
+        return apply(Op.ABS, self)
+
     def __invert__(self) -> Expr:
         return apply(Op.NOT, self)
 
@@ -160,6 +163,8 @@ class Literal(Expr):
     dtype: DType
 
     def __attrs_post_init__(self) -> None:
+        if not isinstance(self.dtype, DType):
+            raise IRError(f"a literal needs a DType such as DType.FLOAT32, not {self.dtype!r}")
         with np.errstate(over="ignore"):
             object.__setattr__(self, "value", self.dtype.numpy.type(self.value).item())
 
@@ -273,6 +278,12 @@ def apply(op: Op, *operands: Operand) -> Expr:
     dtype = next((operand.dtype for operand in data if isinstance(operand, Expr)), None)
     if dtype is None:
         raise IRError(f"{op.text} needs an operand with a dtype")
+    # `a == b` compares objects. Its answer must not pass for a value of the kernel.
+    takes_bools = data if dtype is DType.BOOL and op not in (Op.AND, Op.OR) else ()
+    if any(type(operand) is bool for operand in operands[: len(operands) - len(takes_bools)]):
+        raise IRError(
+            f"{op.text} got a Python bool. For == and != on values, apply Op.EQ or Op.NE."
+        )
     typed = tuple(as_expr(operand, dtype) for operand in operands)
     return Apply(op, typed, op.result([operand.dtype for operand in typed]))
 

@@ -61,6 +61,10 @@ class Fold(Reducer):
 
     op: Op
 
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self.op, Op):
+            raise IRError(f"Fold takes an Op such as Op.ADD, not {self.op!r}")
+
     def __str__(self) -> str:
         return self.op.text
 
@@ -88,6 +92,10 @@ class ArgExtreme(Reducer):
     name: ClassVar[str] = "arg-extreme"
 
     op: Op
+
+    def __attrs_post_init__(self) -> None:
+        if self.op not in (Op.MIN, Op.MAX):
+            raise IRError("ArgExtreme takes Op.MIN or Op.MAX")
 
     def __str__(self) -> str:
         return f"arg{self.op.text}"

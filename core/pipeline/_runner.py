@@ -9,6 +9,7 @@ import numpy as np
 from treadle._errors import InputError, IRError, PipelineError, RaceError, UnsupportedError
 from treadle.ir import (
     Array,
+    DeviceClass,
     DType,
     Graph,
     Kernel,
@@ -190,11 +191,21 @@ def _check_types(kernel: Kernel, traits: Traits, place: str) -> None:
             )
 
 
+_THREAD_BYTES = 512 << 10  # CUDA's limit
+_GROUP_BYTES = 4 << 20  # A CPU keeps the threads of a group on one stack, of 8 MiB.
+
+
 def _check_limits(kernel: Kernel, traits: Traits, place: str) -> None:
-    local = sum(b.size * b.dtype.itemsize for b in kernel.allocations if b.space is Space.LOCAL)
+    local, private = (
+        sum(b.size * b.dtype.itemsize for b in kernel.allocations if b.space is space)
+        for space in (Space.LOCAL, Space.PRIVATE)
+    )
+    on_gpu = traits.device_class is DeviceClass.GPU
     for what, need, limit in (
         ("threads in a group", kernel.thread_count, traits.max_threads),
         ("bytes of local memory", local, traits.local_bytes),
+        ("bytes of private memory in a thread", private * on_gpu, _THREAD_BYTES),
+        ("bytes of private memory in a group", private * kernel.thread_count, _GROUP_BYTES),
     ):
         if isinstance(need, int) and need > limit:
             raise UnsupportedError(f"{place} needs {need} {what}; the device allows {limit}")

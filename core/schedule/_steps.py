@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 import attrs
+import numpy as np
 
 from treadle._errors import ScheduleError, near_match
 from treadle.ir import Space, Var, ceil_div, format_index, product
@@ -21,6 +22,10 @@ def _names(names: tuple[str, ...] | list[str]) -> tuple[str, ...]:
     return tuple(names)
 
 
+def _integer(number: int) -> int:
+    return int(number) if isinstance(number, np.integer) else number
+
+
 @attrs.frozen
 class Step:
     """A change to one stage, which goes by its name or by that of a value that it computes."""
@@ -34,7 +39,8 @@ class Step:
             value = getattr(self, field.name)
             if field.name in ("factor", "intrinsic") or (value is None and "None" in field.type):
                 continue
-            if not all(isinstance(v, str) for v in (value if field.name == "axes" else [value])):
+            names = value if field.name == "axes" else [value]
+            if not all(isinstance(name, str) and name for name in names):
                 raise ScheduleError(f"the {field.name} of {self.kind} must be named, not {value!r}")
 
     def _apply(self, schedule: Schedule) -> None:
@@ -79,7 +85,7 @@ class Split(Step):
     kind: ClassVar[str] = "split"
 
     axis: str
-    factor: int
+    factor: int = attrs.field(converter=_integer)
     outer: str
     inner: str
 

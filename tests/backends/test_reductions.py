@@ -184,11 +184,28 @@ def test_what_a_reducer_reads_is_never_stale():
         ),
         ({"combine": Reducer.combine}, "combine is not defined"),
         ({"combine": lambda self, a, b: (max(a[0], b[0]), a[1])}, "Python cannot branch"),
+        ({"combine": lambda self, a, b: (abs(a[0]) * (a[0] != b[0]), a[1])}, "Op.EQ or Op.NE"),
+        ({"finish": lambda self, s: ((s[0] > 0) & (s[0] == s[1]),)}, "Op.EQ or Op.NE"),
+        ({"identity": lambda self, dtypes: (Literal(0, np.float32),)}, "needs a DType"),
     ],
 )
 def test_a_faulty_reducer_is_refused(methods, message):
     with pytest.raises(treadle.IRError, match=message):
         treadle.reduce(type("Faulty", (TopTwo,), methods)(), normal(4))
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: treadle.reduce(ops.ArgExtreme(Op.ADD), x), "Op.MIN or Op.MAX"),
+        (lambda x: treadle.reduce(ops.Fold("add"), x), "takes an Op"),
+        (lambda x: treadle.scan(TopTwo(), x, axis=0.0), "axis must be an integer"),
+        (lambda x: x.sum([0]), "axis must be an integer"),
+    ],
+)
+def test_a_bad_argument_is_refused(function, message):
+    with pytest.raises(treadle.TreadleError, match=message):
+        treadle.jit(function)(normal(4))
 
 
 ROW_NORMS = {

@@ -109,9 +109,50 @@ def test_it_runs_outside_jit_and_follows_its_globals():
         assert compiled(normal(2)) == constant(normal(2)) == number
 
 
+def test_a_negative_extent_runs_nothing_and_holds_nothing(device):
+    @treadle.kernel
+    def windows(k, x):
+        count = k.output(np.int32, np.int64(1))
+        k.group(x.shape[0] - 2), k.group(x.shape[1] - 2)
+        k.atomic_add(count[0], 1)
+        return count
+
+    compiled = device.jit(windows, dynamic=True)
+    assert [compiled(normal(*shape))[0] for shape in [(4, 5), (1, 0), (1, 5)]] == [6, 0, 0]
+    shorter = treadle.kernel(lambda k, x: k.output(x.dtype, [x.shape[0] - 2]))
+    with pytest.raises(IRError, match="negative extent"):
+        device.jit(shorter, dynamic=True)(normal(1))
+
+
+@pytest.mark.parametrize(
+    ("backend", "threads", "length", "owner"),
+    [
+        ("cpu", 1, 1 << 22, "group"),
+        ("cpu", 64, 1 << 16, "group"),
+        ("cuda-emu", 1, 1 << 18, "thread"),
+    ],
+)
+def test_private_memory_cannot_overflow_the_stack(backend, threads, length, owner):
+    @treadle.kernel
+    def hoard(k, x):
+        y, kept, t = k.output(x.dtype, [threads]), k.private(x.dtype, [length]), k.thread(threads)
+        with k.loop(length) as i:
+            k.store(kept[i], i)
+        k.store(y[t], k.load(kept[k.index(k.load(x[0]), length)]))
+        return y
+
+    with pytest.raises(treadle.UnsupportedError, match=f"private memory in a {owner}"):
+        treadle.jit(hoard, backend=backend).lower(np.int32([1]))
+
+
 def to_input(k, x):
     k.store(x[0], 1)
     return k.output(x.dtype, ())
+
+
+def when_in_a_tuple(k, x):
+    with k.when((k.load(x[0]) > 0,)):
+        pass
 
 
 def all_write_one(k, x):
@@ -128,6 +169,14 @@ def all_write_one(k, x):
         (lambda k, x: k.store(k.local(x.dtype, [1])[0], x[0]), IRError, "load it first"),
         (lambda k, x: x[0, 0], IRError, "rank 1 gets 2 indices"),
         (lambda k, x: x[k.load(x[0])], IRError, "the builder's 'index'"),
+        (lambda k, x: below(k.load(x[0]), 3), IRError, "'below' compares indices"),
+        (when_in_a_tuple, IRError, "a condition is a value or a mask"),
+        (lambda k, x: k.load(x), IRError, "an element such as"),
+        (lambda k, x: k.let(1.0), IRError, "'let' takes a value"),
+        (lambda k, x: k.loop(k.thread(4)), IRError, "a loop's 'stop' may"),
+        (lambda k, x: k.loop(k.load(x[0])), IRError, "the builder's 'index'"),
+        (lambda k, x: k.group(2.5), IRError, "float is not an index"),
+        (lambda k, x: k.output("real", [1]), IRError, "not a dtype"),
         (all_write_one, RaceError, "race on global buffer"),
     ],
 )

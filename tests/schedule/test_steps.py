@@ -140,6 +140,12 @@ def test_an_illegal_step_is_refused_by_name(steps, message):
         schedule().apply(*steps).lower()
 
 
+def test_a_factor_may_come_from_numpy_but_a_name_may_not_be_empty():
+    assert type(Split("out", "i0", np.int64(2), "a", "b").factor) is int
+    with pytest.raises(ScheduleError, match="the outer of split must be named"):
+        Split("out", "i0", 2, "", "b")
+
+
 def test_values_keep_their_identity_through_staging_and_inlining():
     plain = treadle.jit(lambda x: np.exp(x).sum() * 2).schedule(normal(5))
     before, text = dict(plain.group.values), str(plain)
