@@ -110,6 +110,8 @@ SAMPLES = [
     *(ops.Fold(Op.ADD), ops.ArgExtreme(Op.MIN), ops.Welford(), ops.LogSumExp()),
     ops.Together((ops.Welford(),), ((DType.FLOAT32,),)),
     ir.Scan(ops.Fold(Op.ADD), (X,), 0),
+    *(ops.Window(3), ops.Convolution(X, Y, ()), ops.Attention(X, Y, X, (), Graph((Y,), (Y,)))),
+    ir.Scatter(X, Input(TensorType(DType.INT64, (4,))).output(), Y, 0),
     ir.KernelCall(ir.Kernel((), (), (), (), ()), (ir.Buffer(X.dtype, X.shape),), (BUFFER,), (X,)),
     *(BUFFER, ACCESS, TEMP, ONE, ONE + ONE, ir.Load(ACCESS), ir.IndexValue(V), ir.Holds((V,))),
     *(
