@@ -1,6 +1,7 @@
 """Row-major addressing, masks, and the evaluation of indices."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -75,6 +76,25 @@ def unflatten(offset: Index, shape: Sequence[Index]) -> tuple[Index, ...]:
             indices.append(offset % shape[position])
             offset //= shape[position]
     return tuple(reversed(indices))
+
+
+def reindex(indices: Sequence[Index], shape: Shape, target: Shape) -> tuple[Index, ...]:
+    """The element's indices in another shape of the same size.
+
+    Axes that both shapes have at either end keep their indices. Going through the offset would
+    lose them, for a product of extents such as `n - 1` is multiplied out and never divides again.
+    """
+
+    def common(a: Shape, b: Shape) -> int:
+        return len([*itertools.takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False))])
+
+    if 0 in shape:  # the axes between need not hold as many elements
+        return (0,) * len(target)
+    tail = common(shape[::-1], target[::-1])
+    end, stop = len(shape) - tail, len(target) - tail
+    head = common(shape[:end], target[:stop])
+    offset = flatten(tuple(indices[head:end]), shape[head:end])
+    return (*indices[:head], *unflatten(offset, target[head:stop]), *indices[end:])
 
 
 def stride(index: Index, var: Var) -> Index | None:

@@ -16,8 +16,8 @@ from treadle.ir._addressing import (
     evaluate_mask,
     flatten,
     format_shape,
+    reindex,
     simplify_mask,
-    unflatten,
 )
 from treadle.ir._fields import UNHASHED
 from treadle.ir._graph import Graph, Node, Value
@@ -130,8 +130,7 @@ class View(Node):
         values = dict(zip(self.axes, indices, strict=True))
         divides = any(isinstance(p, Binary) for i in self.indices for p in subexpressions(i))
         if divides and self.is_reshape:  # through the offset, so that it undoes an earlier one
-            offset = flatten(tuple(indices), self.types[0].shape)
-            return unflatten(offset, self.source.shape), ()
+            return reindex(indices, self.types[0].shape, self.source.shape), ()
         located = tuple(substitute(index, values) for index in self.indices)
         return located, simplify_mask(self.mask, values)
 

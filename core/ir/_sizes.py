@@ -71,6 +71,17 @@ def is_less(left: Index, right: Index) -> bool:
     return _decide(right - left - 1, equality=False)
 
 
+def is_negative(extent: Index) -> bool:
+    """Whether a shape must be refused for this extent. The answer becomes a guard.
+
+    A pass can add no guard and needs none: it makes its extents from those of a checked graph.
+    """
+    scope = next((p.scope for p in subexpressions(extent) if isinstance(p, Size)), None)
+    if scope and scope.closed:
+        return bool(evaluate_index(extent, scope.examples) < 0)
+    return is_less(extent, 0)
+
+
 def at_most(index: Index, limit: Index) -> Index:
     """`minimum`, or a guard on which is less if an earlier trace compared the result."""
     least = minimum(index, limit)

@@ -12,7 +12,6 @@ from treadle.ir import (
     View,
     axes_of,
     ceil_div,
-    flatten,
     format_index,
     format_shape,
     is_equal,
@@ -20,9 +19,9 @@ from treadle.ir import (
     product,
     simplify_mask,
     substitute,
-    unflatten,
 )
-from treadle.ir._sizes import at_most, example_shape
+from treadle.ir._addressing import reindex
+from treadle.ir._sizes import at_most, example_shape, is_negative
 
 
 def describe(shape: Sequence[Index]) -> str:
@@ -61,13 +60,13 @@ def normalise_axes(axes: Sequence[int], rank: int) -> tuple[int, ...]:
 def reshape(source: Value, shape: Sequence[Index]) -> Value:
     """The same elements in another shape. One extent may be -1."""
     target = list(shape)
-    if target.count(-1) == 1 and all(e == -1 or not is_less(e, 0) for e in target):
+    if target.count(-1) == 1 and all(e == -1 or not is_negative(e) for e in target):
         known = product(extent for extent in target if extent != -1)
         if known != 0:
             target[target.index(-1)] = source.type.size // known
-    if any(is_less(e, 0) for e in target) or not is_equal(product(target), source.type.size):
+    if any(is_negative(e) for e in target) or not is_equal(product(target), source.type.size):
         raise InputError(f"cannot reshape {describe(source.shape)} to {describe(shape)}")
-    return view(source, target, lambda axes: unflatten(flatten(axes, tuple(target)), source.shape))
+    return view(source, target, lambda axes: reindex(axes, tuple(target), source.shape))
 
 
 def transpose(source: Value, order: Sequence[int]) -> Value:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import attrs
 
 from treadle._errors import InputError
-from treadle.ir import Index, Mask, Value, Var, is_less
+from treadle.ir import Index, Mask, Value, Var
+from treadle.ir._sizes import is_negative
 from treadle.ops._views import describe, view
 
 
@@ -36,7 +37,7 @@ class Window:
 def require_fit(source: Value, windows: Sequence[Window], first: int) -> None:
     extents = source.shape[first : first + len(windows)]
     if len(extents) != len(windows) or any(
-        is_less(window.count(extent), 0) for window, extent in zip(windows, extents, strict=True)
+        is_negative(window.count(extent)) for window, extent in zip(windows, extents, strict=True)
     ):
         spans = tuple(window.span for window in windows)
         raise InputError(f"a window of {spans} does not fit an array of {describe(source.shape)}")

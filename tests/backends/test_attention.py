@@ -5,6 +5,7 @@ import functools
 import numpy as np
 import pytest
 from targets import Target, normal, softmax
+from windows import conv
 
 import treadle
 
@@ -115,6 +116,19 @@ def test_one_program_serves_every_length(device):
     for rows, length in [(9, 70), (1, 3), (0, 2), (25, 1), (100, 65)]:
         device.check(biased, *operands(rows, length), normal(rows, length), compiled=compiled)
     assert len(compiled._graphs) == 1
+
+
+@pytest.mark.parametrize("function", [flattened, grouped])
+def test_a_length_that_is_a_difference_is_recognised(function):
+    def shortened(q, k, v, x):  # as after a convolution without padding
+        q, k, v = (conv(x, w).reshape(2, -1, 4, x.shape[2] - 2).swapaxes(2, 3) for w in (q, k, v))
+        return function(q, k, v, *[q[:, :1, :, :1]] * (function is flattened))
+
+    heads = (6, 2, 2) if function is grouped else (2, 2, 2)
+    arguments = *(normal(4 * n, 3, 3, seed=k) / 3 for k, n in enumerate(heads)), normal(2, 3, 11)
+    compiled = treadle.jit(shortened, dynamic={"x": 2})
+    assert "attention" in [kernel.ir.label for kernel in compiled.lower(*arguments).kernels]
+    Target("cpu").check(shortened, *arguments, compiled=compiled)
 
 
 def test_weights_that_are_returned_are_computed_once():
