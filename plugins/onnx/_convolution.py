@@ -9,11 +9,23 @@ import attrs
 import numpy as np
 
 from treadle import ModelError, UnsupportedError, ops
-from treadle.ir import DType, Gather, Index, Op, Value, ceil_div, maximum, minimum, specialise
+from treadle.ir import (
+    DType,
+    Gather,
+    Index,
+    Op,
+    Value,
+    ceil_div,
+    maximum,
+    minimum,
+    product,
+    specialise,
+)
 from treadle.ops import Window, elementwise
 from treadle.plugins.onnx._node import OnnxNode
 
 _PADDINGS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+_LONG_WINDOW = 16  # taps along an axis. A shorter window gains more from its constant size
 
 
 def _declared(node: OnnxNode, sizes: Sequence[int]) -> tuple[list[Window], str]:
@@ -104,13 +116,28 @@ def _pool_windows(node: OnnxNode) -> tuple[list[Window], list[Window]]:
     ]
 
 
+def _patches(source: Value, windows: Sequence[Window], first: int) -> Value:
+    """`slide` over the last axes, without the taps that are always past the end of the input.
+
+    Some models pool globally with `ceil_mode` and a window far larger than any image.
+    """
+    patches = ops.slide(source, windows, first)
+    taps = [
+        minimum(w.size, maximum(ceil_div(n + w.before, w.dilation), 1))
+        if w.size > _LONG_WINDOW
+        else w.size
+        for n, w in zip(source.shape[first:], windows, strict=True)
+    ]
+    return ops.view(patches, (*patches.shape[: len(source.shape)], *taps), lambda out: out)
+
+
 def _fold(op: Op, patches: Value, rank: int) -> Value:
     return ops.reduce(ops.Fold(op), patches, range(-rank, 0))
 
 
 def _inside(space: Sequence[Index], windows: Sequence[Window], dtype: DType) -> Value:
     """One where an element of a window is no padding."""
-    return ops.slide(ops.broadcast_to(ops.constant(1, dtype), space), windows, 0)
+    return _patches(ops.broadcast_to(ops.constant(1, dtype), space), windows, 0)
 
 
 def _max_pool(node: OnnxNode) -> list[Value]:
@@ -121,22 +148,22 @@ def _max_pool(node: OnnxNode) -> list[Value]:
     )
     least = -math.inf if source.dtype.kind == "f" else np.iinfo(source.dtype.numpy).min
     inside, rank = _inside(source.shape[2:], windows, DType.BOOL), len(windows)
-    patches = elementwise(Op.SELECT, inside, ops.slide(source, windows, 2), least)
+    patches = elementwise(Op.SELECT, inside, _patches(source, windows, 2), least)
     peaks = _fold(Op.MAX, patches, rank)
     if node.output_count == 1:
         return [peaks]
 
     order = [0, 1, *(range(rank + 1, 1, -1) if by_columns else range(2, rank + 2))]
     numbered = ops.reshape(ops.arange(source.type.size), [source.shape[k] for k in order])
-    places = ops.slide(ops.transpose(numbered, order), windows, 2)
+    places = _patches(ops.transpose(numbered, order), windows, 2)
     # The first tap that holds the peak, which is never one in the padding.
     wins = elementwise(Op.EQ, patches, ops.expand_dims(peaks, range(-rank, 0)))
     wins = elementwise(
         Op.AND, elementwise(Op.OR, wins, elementwise(Op.NE, patches, patches)), inside
     )
     tap = ops.reduce(ops.ArgExtreme(Op.MAX), ops.cast(wins, DType.UINT8), range(-rank, 0))
-    taps = math.prod(window.size for window in windows)
-    starts = ops.reshape(ops.arange(peaks.type.size, 0, taps), peaks.shape)
+    taps = ops.size_value(product(places.shape[-rank:]))
+    starts = elementwise(Op.MUL, ops.reshape(ops.arange(peaks.type.size), peaks.shape), taps)
     flat = ops.reshape(places, [places.type.size])
     return [peaks, Gather(flat, elementwise(Op.ADD, starts, tap), 0).output()]
 
@@ -144,7 +171,7 @@ def _max_pool(node: OnnxNode) -> list[Value]:
 def _average_pool(node: OnnxNode) -> Value:
     source, (declared, windows) = node[0], _pool_windows(node)
     wide, rank, space = source.dtype.accumulator, len(windows), source.shape[2:]
-    totals = _fold(Op.ADD, ops.cast(ops.slide(source, windows, 2), wide), rank)
+    totals = _fold(Op.ADD, ops.cast(_patches(source, windows, 2), wide), rank)
     if node.attribute("count_include_pad", 0):
         space = tuple(n + w.before + w.after for n, w in zip(space, declared, strict=True))
         pairs = zip(windows, declared, strict=True)
@@ -165,7 +192,7 @@ def _norm(node: OnnxNode, add_up: Callable[[Value], Value]) -> Value:
 
 def _lp_pool(node: OnnxNode) -> Value:
     _, windows = _pool_windows(node)
-    return _norm(node, lambda terms: _fold(Op.ADD, ops.slide(terms, windows, 2), len(windows)))
+    return _norm(node, lambda terms: _fold(Op.ADD, _patches(terms, windows, 2), len(windows)))
 
 
 def _globally(op: Op, source: Value) -> Value:

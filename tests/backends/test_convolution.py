@@ -10,6 +10,7 @@ from targets import Target, normal
 from windows import conv, max_pool
 
 import treadle
+from treadle.ir import format_graph
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
@@ -162,3 +163,26 @@ def test_a_batch_norm_is_folded_into_the_weights():
 
 def test_a_convolution_with_another_reader_keeps_its_own_values():
     compare(*normalised_convolution(["y", "raw"]), {})
+
+
+def test_a_length_that_may_be_negative_elsewhere_needs_no_guard_in_a_pass():
+    def layers(x, w, v):
+        return conv(conv(x, w, stride=5), v, stride=2)
+
+    compiled = treadle.jit(layers, dynamic={"x": [2]})
+    for length in (40, 103):
+        arguments = normal(2, 1, length), normal(4, 1, 10), normal(3, 4, 3)
+        Target("cpu").check(layers, *arguments, compiled=compiled)
+    assert len(compiled._graphs) == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("op", "fold"), [("AveragePool", np.mean), ("MaxPool", np.max)])
+def test_a_window_far_larger_than_the_image_costs_no_more_than_the_image(op, fold, dynamic):
+    sides = {"kernel_shape": [20000] * 2, "strides": [20000] * 2}
+    model = treadle.load(
+        model_of([helper.make_node(op, ["x"], ["y"], ceil_mode=1, **sides)], {}), dynamic=dynamic
+    )
+    x = normal(1, 3, 5, 7)
+    assert "20000, 20000)" not in format_graph(model.lower({"x": x}).graph)
+    np.testing.assert_allclose(model.run({"x": x})["y"], fold(x, (2, 3), keepdims=True), 1e-5)
