@@ -4,9 +4,10 @@ import functools
 from collections.abc import Callable, Sequence
 
 import attrs
+import numpy as np
 
 from treadle import InputError, ModelError, UnsupportedError, ops
-from treadle.ir import Op, Value, specialise
+from treadle.ir import Gather, Op, Value, specialise
 from treadle.ops import elementwise
 from treadle.plugins.onnx._activations import ACTIVATIONS, Activation
 from treadle.plugins.onnx._formulas import (
@@ -134,11 +135,13 @@ def _unroll(
         raise UnsupportedError(f"it is unrolled, so it takes 1 to {_MOST_STEPS} steps, not {count}")
     rows = {}
     for time in reversed(range(count)) if backward else range(count):
-        new = step(ops.take_one(inputs, 0, time), *state)
+        # As an array the time is a parameter, so that all steps share their kernels.
+        now = ops.constant(np.array([time], np.int32))
+        new = step(ops.squeeze(Gather(inputs, now, 0).output(), [0]), *state)
         if lengths is None:
             rows[time], state = new[0], new
         else:
-            running = less(time, ops.expand_dims(lengths, [1]))
+            running = less(now, ops.expand_dims(lengths, [1]))
             rows[time] = where(running, new[0], 0)
             state = [where(running, *pair) for pair in zip(new, state, strict=True)]
     return [_stacked([rows[time] for time in range(count)], 0), *state]

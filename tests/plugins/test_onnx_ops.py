@@ -142,6 +142,15 @@ def test_recurrent_layers_run_both_ways_over_sequences_of_different_lengths(op, 
     check(op, [normal(18, 3, 5)], *weights, np.int32([18, 1, 7]), *states, **options, **attributes)
 
 
+def test_the_steps_of_a_recurrent_layer_share_their_kernels():
+    def products(steps):
+        x = normal(steps, 1, 5)
+        model = treadle.load(single("LSTM", x, normal(1, 16, 5), normal(1, 16, 4), hidden_size=4))
+        return [kernel.ir.label for kernel in model.lower({"x": x}).kernels].count("matmul")
+
+    assert products(4) == products(7)
+
+
 @pytest.mark.parametrize(
     ("equation", "shapes"),
     [
