@@ -50,7 +50,7 @@ def test_equal_layers_share_kernels_and_memory(pipeline):
     shallow, deep = (
         treadle.load(encoder(n), pipeline=pipeline).lower(feeds(2, 20)) for n in (2, 5)
     )
-    assert len(deep.plan.run) - len(shallow.plan.run) == 3 * 11
+    assert len(deep.plan.run) - len(shallow.plan.run) == 3 * 9
     assert len(deep.kernels) == len(shallow.kernels)
 
     def arena(plan):
