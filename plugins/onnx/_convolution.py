@@ -173,6 +173,12 @@ def _average_pool(node: OnnxNode) -> Value:
     wide, rank, space = source.dtype.accumulator, len(windows), source.shape[2:]
     totals = _fold(Op.ADD, ops.cast(_patches(source, windows, 2), wide), rank)
     if node.attribute("count_include_pad", 0):
+        # What `ceil_mode` adds is no padding, as in PyTorch. ONNX's evaluator and ONNX Runtime
+        # disagree on that, and PyTorch has no dilated form that would settle it.
+        if windows != declared and any(window.dilation > 1 for window in windows):
+            raise UnsupportedError(
+                "dilations with both ceil_mode and count_include_pad are ambiguous"
+            )
         space = tuple(n + w.before + w.after for n, w in zip(space, declared, strict=True))
         pairs = zip(windows, declared, strict=True)
         windows = [attrs.evolve(w, before=0, after=w.after - own.after) for w, own in pairs]

@@ -105,7 +105,7 @@ def random_node(op, seed):
             attributes["output_padding"] = rng.integers(0, strides).tolist()
     elif "pads" in attributes:
         attributes["ceil_mode"] = int(rng.integers(2))
-        if op == "AveragePool":
+        if op == "AveragePool" and not (attributes["ceil_mode"] and dilations.max() > 1):
             attributes["count_include_pad"] = int(rng.integers(2))
         elif op == "MaxPool" and rng.random() < 0.5:
             attributes["storage_order"], outputs = int(rng.integers(2)), ["y", "places"]

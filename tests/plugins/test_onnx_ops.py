@@ -170,6 +170,13 @@ def test_einsum(equation, shapes):
     assert got.shape == expected.shape
 
 
+def test_an_average_leaves_out_what_ceil_mode_adds_and_refuses_the_disputed_form():
+    options = {"kernel_shape": [3, 3], "strides": [2, 2], "ceil_mode": 1, "count_include_pad": 1}
+    check("AveragePool", IMAGES, pads=[1, 1, 1, 1], **options)
+    with pytest.raises(UnsupportedError, match="dilations with both ceil_mode and count_include"):
+        run("AveragePool", IMAGES[0], dilations=[2, 2], **options)
+
+
 def test_integer_powers():
     base, exponent = np.array([3, -2, 0, 0, -1, -1, 1, 5, 7]), [39, 63, 0, 64, 101, -4, -3, -1, 2]
     expected = [3**39, -(2**63), 1, 0, -1, 1, 1, 0, 49]
