@@ -3,6 +3,7 @@
 Keyword options are those of `treadle.load`. A `backend` among them overrides the device.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -43,6 +44,7 @@ def _backend_name(device: str) -> str:
     return "cpu" if kind == "CPU" else f"cuda{colon}{number}"
 
 
+@functools.cache  # ONNX's test runner asks once for each of its cases
 def supports_device(device: str) -> bool:
     """Whether a model can run on `CPU`, `CUDA` or `CUDA:n` here."""
     try:

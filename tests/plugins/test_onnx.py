@@ -1,5 +1,3 @@
-import warnings
-
 import numpy as np
 import onnx
 import pytest
@@ -9,56 +7,11 @@ from targets import normal
 import treadle
 from treadle import InputError, ModelError, UnsupportedError
 from treadle.ir import Gather, format_shape
-from treadle.pipeline._registry import registry
 
 
 @pytest.fixture(scope="module")
 def model():
     return treadle.load(encoder(1), backend="reference")
-
-
-def as_array(data):
-    return onnx.numpy_helper.to_array(data) if isinstance(data, onnx.TensorProto) else data
-
-
-@pytest.mark.slow
-def test_onnx_own_cases_for_our_ops_pass_or_are_refused():
-    from onnx.backend.test.case.node import collect_testcases
-    from onnx.reference import ReferenceEvaluator
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        cases = collect_testcases()
-    supported, passed = set(registry().converters("onnx")), set()
-    for case in cases:
-        used = {node.op_type for node in case.model.graph.node} - {"Constant"}
-        if not used <= supported or len(case.model.graph.node) > 30:
-            continue
-        inputs, expected = case.data_sets[0]
-        inputs, expected = ([*map(as_array, part)] for part in (inputs, expected))
-        given = dict(zip((info.name for info in case.model.graph.input), inputs, strict=True))
-        if used <= {"And", "Or", "Xor", "Not"}:  # saved at opsets 1 and 7, and the same in 9
-            case.model.opset_import[0].version = max(9, case.model.opset_import[0].version)
-        if used == {"LayerNormalization"}:  # its other outputs are for training
-            del case.model.graph.node[0].output[1:], case.model.graph.output[1:], expected[1:]
-        for name, array in list(given.items()):  # shapes and axes have to be constants
-            if getattr(array, "dtype", None) in (np.int64, np.int32) and array.ndim <= 1:
-                case.model.graph.initializer.append(
-                    onnx.numpy_helper.from_array(np.asarray(given.pop(name)), name)
-                )
-        try:
-            outputs = treadle.load(case.model, backend="reference", pipeline="default").run(given)
-        except UnsupportedError:
-            continue
-        if "small_log_probability" in case.name:
-            # These expect what a whole LogSoftmax gives. Their graph spells out log(1 + tiny),
-            # which rounds to zero in ONNX Runtime and in ONNX's own evaluator too.
-            expected = ReferenceEvaluator(case.model).run(None, given)
-        for got, want in zip(outputs.values(), expected, strict=True):
-            assert (got.dtype, got.shape) == (want.dtype, want.shape), case.name
-            np.testing.assert_allclose(got, want, case.rtol, case.atol, err_msg=case.name)
-        passed |= used
-    assert passed == supported
 
 
 def test_shape_arithmetic_folds_to_symbolic_extents():
