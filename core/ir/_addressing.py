@@ -137,6 +137,8 @@ def evaluate_index(index: Index, values: Mapping[Any, Any]) -> Any:
         case Binary():
             left, right = evaluate_index(index.left, values), evaluate_index(index.right, values)
             if isinstance(index, Least):
+                if isinstance(left, int) and isinstance(right, int):
+                    return min(left, right)  # which may not fit in 64 bits
                 least = np.minimum(left, right)
                 return least if least.ndim else int(least)
             if isinstance(right, int) and right == 0:

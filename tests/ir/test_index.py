@@ -93,3 +93,8 @@ def test_stride_is_none_through_a_division():
 
 def test_indices_print_as_arithmetic():
     assert format_index((N + 3) // 4 * 2 - 1) == "2*((n + 3) // 4) - 1"
+
+
+def test_a_minimum_is_evaluated_beyond_64_bits():
+    a, b = Size("a"), Size("b")
+    assert evaluate_index(minimum(a * a * a * a, b), {a: 2**20, b: 2**70}) == 2**70
