@@ -25,7 +25,7 @@ def _parameters(node: OnnxNode) -> tuple[Value, Value | None]:
     shape, given, block = node[0].shape, node.attribute("axis", 1), node.attribute("block_size", 0)
 
     def spread(parameter: Value) -> Value:
-        if parameter.type.size == 1:
+        if is_equal(parameter.type.size, 1):
             return ops.reshape(parameter, ())
         axis = ops.normalise_axis(given, len(shape))
         if not block:
@@ -73,7 +73,7 @@ def _per_row(parameter: Value) -> Value:
     """A vector that goes with the left matrix has one element for each row."""
     if len(parameter.shape) != 1:
         return parameter
-    return ops.reshape(parameter, () if parameter.type.size == 1 else [*parameter.shape, 1])
+    return ops.reshape(parameter, () if is_equal(parameter.type.size, 1) else [*parameter.shape, 1])
 
 
 def _matmul_integer(a: Value, b: Value, a_zero: Value | None, b_zero: Value | None) -> Value:

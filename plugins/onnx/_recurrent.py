@@ -154,7 +154,7 @@ def _recurrent(kind: _Kind, node: OnnxNode) -> list[Value]:
     width = node.attribute("hidden_size", specialise(node[2].shape[-1]))
     batch_first, limit = node.attribute("layout", 0), node.attribute("clip", None)
     variant, joined = bool(node.attribute(kind.variant, 0)), kind.gates * width
-    if len(node[0].shape) != 3 or node[2].shape != (len(sides), joined, width):
+    if len(node[0].shape) != 3 or [*map(specialise, node[2].shape)] != [len(sides), joined, width]:
         raise InputError(f"X must have rank 3, and R the shape {(len(sides), joined, width)}")
 
     def time_first(value: Value) -> Value:

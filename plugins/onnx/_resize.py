@@ -202,8 +202,8 @@ def _resized_axes(node: OnnxNode) -> list[_Axis]:
     source, rank = node[0], len(node[0].shape)
     numbers = ops.normalise_axes(node.attribute("axes", range(rank)), rank)
     policy = choice(node, "keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
-    given = [k for k in (2, 3) if node.optional(k) and node[k].type.size != 0]
-    if len(given) != 1 or node[given[0]].shape != (len(numbers),):
+    given = [k for k in (2, 3) if node.optional(k) and specialise(node[k].type.size)]
+    if len(given) != 1 or [*map(specialise, node[given[0]].shape)] != [len(numbers)]:
         raise ModelError(f"it needs either {len(numbers)} scales or {len(numbers)} sizes")
     if given == [2]:
         scales = map(_fraction, node.constant(2).tolist())

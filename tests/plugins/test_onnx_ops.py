@@ -177,6 +177,23 @@ def test_an_average_leaves_out_what_ceil_mode_adds_and_refuses_the_disputed_form
         run("AveragePool", IMAGES[0], dilations=[2, 2], **options)
 
 
+@pytest.mark.parametrize(
+    ("op", "operands"),
+    [
+        ("Resize", [IMAGES[0], np.float32([]), np.float32([]), np.array([2, 4, 3, 9])]),
+        ("RNN", [normal(3, 2, 5), normal(1, 4, 5), normal(1, 4, 4)]),
+        ("QuantizeLinear", [IMAGES[0], np.float32([0.1]), np.int8([3])]),
+    ],
+)
+def test_parameters_may_be_inputs_with_named_axes(op, operands):
+    b, feeds = Builder(21), {f"x{k}": x for k, x in enumerate(operands)}
+    names = [b.input(n, [f"{n}_{k}" for k in range(x.ndim)], x.dtype) for n, x in feeds.items()]
+    model = b.model(getattr(b, op)(*names))
+    (got,) = treadle.load(model, backend="reference", dynamic=True).run(feeds).values()
+    (want,) = treadle.load(model, backend="reference", dynamic=False).run(feeds).values()
+    np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-6, strict=True)
+
+
 def test_integer_powers():
     base, exponent = np.array([3, -2, 0, 0, -1, -1, 1, 5, 7]), [39, 63, 0, 64, 101, -4, -3, -1, 2]
     expected = [3**39, -(2**63), 1, 0, -1, 1, 1, 0, 49]
