@@ -23,7 +23,7 @@ def ratios(path, backend: str, rounds: int) -> list[float]:
     logging.getLogger("treadle").addFilter(compiles.append)
 
     def seconds(model, feeds):
-        return statistics.median(time_calls(lambda: model.run(feeds), 0.15))
+        return statistics.median(time_calls(lambda: model.run(feeds), 0.02))
 
     found = []
     for feeds, outputs in zip(cases, expected, strict=True):
@@ -40,7 +40,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backends", nargs="+", default=["cpu", "opencl"])
     parser.add_argument("--model", default="minilm", help="a name, or an ONNX file")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=31)
     options = parser.parse_args()
     logging.getLogger("treadle").setLevel(logging.INFO)
     print(f"{'':<10}", *(f"{batch}x{length}".rjust(7) for batch, length in SHAPES))

@@ -140,19 +140,21 @@ def _multiply(problem: Problem, tiling: _Tiling, packed: Buffer | None) -> Kerne
     right = builder.private(dtype, (width,), "right")
     source = packed or builder.private(dtype, (tiling.slab, width), "panel")
     slabs = maximum(ceil_div(problem.depth, tiling.slab), 1)
+    steps = maximum(minimum(tiling.tiles, ceil_div(rows, height)), 1)
+    share = minimum(lanes, ceil_div(width, steps))
 
     @contextlib.contextmanager
     def across(kind: LoopKind = UNROLL) -> Iterator[Index]:
         with builder.loop(tiling.vectors, kind) as vector, builder.loop(lanes, VECTOR) as lane:
             yield vector * lanes + lane
 
-    def accumulate(first: Index, start: Index, k: Index, ahead: Index) -> None:
+    def accumulate(first: Index, lines: int, start: Index, k: Index, ahead: Index) -> None:
         at = (*batch, panel, start + k) if packed else (k,)
         with across() as place:
             builder.store(right[place], Load(source[*at, place]).cast(dtype))
         if packed:  # the tiles of a band share out the next slab, which follows in memory
             builder.emit(Prefetch(packed[*batch, panel, start + tiling.slab, ahead]))
-        with builder.loop(height, UNROLL) as line:
+        with builder.loop(lines, UNROLL) as line:
             # Past the last row, compute that row again: it costs less than a mask.
             row = first + line if rows % height == 0 else minimum(first + line, rows - 1)
             left = builder.let(problem.left(builder, batch, row, start + k).cast(dtype))
@@ -160,33 +162,36 @@ def _multiply(problem: Problem, tiling: _Tiling, packed: Buffer | None) -> Kerne
                 total = apply(Op.FMA, left, Load(right[place]), Load(tile[line, place]))
                 builder.store(tile[line, place], total)
 
-    with builder.loop(slabs) as number:
+    def run_tile(number: Index, step: Index, lines: int) -> None:
         start = number * tiling.slab
         remaining = problem.depth - start
+        with builder.loop(lines, UNROLL) as line, across() as place:
+            builder.store(tile[line, place], 0)
+        with (
+            builder.loop(tiling.slab // tiling.seam, stop=ceil_div(remaining, tiling.seam)) as run,
+            builder.loop(tiling.seam, stop=remaining - run * tiling.seam) as inner,
+        ):
+            k = run * tiling.seam + inner
+            accumulate(top + step * height, lines, start, k, (step * tiling.slab + k) * share)
+        with builder.when((number - 1,)), builder.loop(lines, UNROLL) as line, across() as place:
+            earlier = Load(totals[step * height + line, place])
+            builder.store(tile[line, place], Load(tile[line, place]) + earlier)
+        with builder.loop(lines, UNROLL) as line, across() as place:
+            builder.store(totals[step * height + line, place], Load(tile[line, place]))
+
+    # Rows that are symbolic may be few, as in a decoder, so their last tile may be a lower one.
+    heights = [height] if isinstance(rows, int) else sorted({1, -(-height // 2), height})
+    with builder.loop(slabs) as number:
         if not packed:
-            with builder.loop(tiling.slab, stop=remaining) as k:
-                _pack_row(builder, problem, tiling, batch, start + k, panel, source, (k,))
+            with builder.loop(tiling.slab, stop=problem.depth - number * tiling.slab) as k:
+                at = number * tiling.slab + k
+                _pack_row(builder, problem, tiling, batch, at, panel, source, (k,))
         with builder.loop(tiling.tiles, stop=ceil_div(rows - top, height)) as step:
-            with builder.loop(height, UNROLL) as line, across() as place:
-                builder.store(tile[line, place], 0)
-            with (
-                builder.loop(
-                    tiling.slab // tiling.seam, stop=ceil_div(remaining, tiling.seam)
-                ) as run,
-                builder.loop(tiling.seam, stop=remaining - run * tiling.seam) as inner,
-            ):
-                k = run * tiling.seam + inner
-                ahead = (step * tiling.slab + k) * min(lanes, -(-width // tiling.tiles))
-                accumulate(top + step * height, start, k, ahead)
-            with (
-                builder.when((number - 1,)),
-                builder.loop(height, UNROLL) as line,
-                across() as place,
-            ):
-                earlier = Load(totals[step * height + line, place])
-                builder.store(tile[line, place], Load(tile[line, place]) + earlier)
-            with builder.loop(height, UNROLL) as line, across() as place:
-                builder.store(totals[step * height + line, place], Load(tile[line, place]))
+            left = rows - top - step * height
+            for lower, lines in zip([0, *heights], heights, strict=False):
+                fits = (left - lower - 1,) * (lower > 0) + (lines - left,) * (lines < height)
+                with builder.when(fits):
+                    run_tile(number, step, lines)
     with builder.loop(tiling.band, stop=rows - top) as line, across(LoopKind.SERIAL) as place:
         row, column = top + line, panel * width + place
         with builder.when(below(row, rows) + below(column, problem.columns)):

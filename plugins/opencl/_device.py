@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 import pyopencl as cl
 
@@ -26,6 +27,24 @@ def _release_freed_memory() -> None:
     """A driver compiles inside this process, and glibc holds on to what its threads have freed."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(ctypes.c_size_t(0))
+
+
+@attrs.define
+class _Function:
+    """A kernel, and the sizes that it was last given: pyopencl is slow to set a scalar."""
+
+    kernel: cl.Kernel
+    sizes: tuple[int, ...] = ()
+
+    def bind(self, buffers: Sequence[cl.Buffer], sizes: tuple[int, ...]) -> cl.Kernel:
+        for position, buffer in enumerate(buffers):
+            self.kernel.set_arg(position, buffer)
+        if sizes != self.sizes:
+            self.sizes = ()  # in case of an interrupt
+            for position, size in enumerate(sizes, len(buffers)):
+                self.kernel.set_arg(position, np.int64(size))
+            self.sizes = sizes
+        return self.kernel
 
 
 class OpenCLDevice(Device):
@@ -95,10 +114,10 @@ class OpenCLDevice(Device):
         _release_freed_memory()
         return binary
 
-    def load(self, binary: bytes, names: Sequence[str]) -> Sequence[cl.Kernel]:
+    def load(self, binary: bytes, names: Sequence[str]) -> Sequence[_Function]:
         with self._driver("load a module") as queue:
             program = self._program(cl.Program(queue.context, [self._handle], [binary]))
-            return [cl.Kernel(program, name) for name in names]
+            return [_Function(cl.Kernel(program, name)) for name in names]
 
     def allocate(self, nbytes: int) -> cl.Buffer:
         with self._driver(f"allocate {nbytes} bytes") as queue:
@@ -113,19 +132,12 @@ class OpenCLDevice(Device):
             return cl.Buffer(queue.context, access | sharing, hostbuf=array)
 
     def launcher(self, calls: Sequence[Call], threads: int) -> Callable[[Sequence[Any]], None]:
-        steps = [
-            (c, tuple(map(np.int64, c.sizes)), (c.groups * c.threads,), (c.threads,)) for c in calls
-        ]
-
         def launch(memory: Sequence[Any]) -> None:
             with self._driver("launch a kernel") as queue, self._lock:
                 try:
-                    for call, sizes, grid, group in steps:
-                        for position, value in enumerate(
-                            (*[memory[s] for s in call.slots], *sizes)
-                        ):
-                            call.function.set_arg(position, value)
-                        cl.enqueue_nd_range_kernel(queue, call.function, grid, group)
+                    for function, slots, sizes, groups, width in calls:
+                        kernel = function.bind([memory[slot] for slot in slots], sizes)
+                        cl.enqueue_nd_range_kernel(queue, kernel, (groups * width,), (width,))
                 except BaseException:
                     queue.finish()  # what was queued may be using the caller's arrays
                     raise
