@@ -9,7 +9,7 @@ from treadle.plugins.attention._problem import Head, higher, origin, weight
 from treadle.schedule import Provider
 
 UNROLL, VECTOR = LoopKind.UNROLL, LoopKind.VECTOR
-_BLOCK = 64  # keys. Tuned on a Zen 5 (48 KB L1) with heads of 64
+_BLOCK = 64  # keys. With heads of 64, their block of keys, values and scores fits a 48 KB L1
 
 
 def side_by_side(

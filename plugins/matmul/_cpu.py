@@ -133,14 +133,15 @@ def _multiply(problem: Problem, tiling: _Tiling, packed: Buffer | None) -> Kerne
     builder, dtype, rows = KernelBuilder(problem.node.name), problem.dtype.accumulator, problem.rows
     lanes, height, width = tiling.lanes, tiling.height, tiling.width
     batch = [builder.group(extent) for extent in problem.batch]
-    top = builder.group(ceil_div(rows, tiling.band)) * tiling.band
+    bands = ceil_div(rows, tiling.band)
+    steps = tiling.tiles if isinstance(rows, int) else ceil_div(ceil_div(rows, height), bands)
+    top = builder.group(bands) * steps * height  # even bands, which threads can share evenly
     panel = builder.group(ceil_div(problem.columns, width))
     totals = builder.private(dtype, (tiling.band, width), "totals")
     tile = builder.private(dtype, (height, width), "tile")
     right = builder.private(dtype, (width,), "right")
     source = packed or builder.private(dtype, (tiling.slab, width), "panel")
     slabs = maximum(ceil_div(problem.depth, tiling.slab), 1)
-    steps = maximum(minimum(tiling.tiles, ceil_div(rows, height)), 1)
     share = minimum(lanes, ceil_div(width, steps))
 
     @contextlib.contextmanager
@@ -186,13 +187,16 @@ def _multiply(problem: Problem, tiling: _Tiling, packed: Buffer | None) -> Kerne
             with builder.loop(tiling.slab, stop=problem.depth - number * tiling.slab) as k:
                 at = number * tiling.slab + k
                 _pack_row(builder, problem, tiling, batch, at, panel, source, (k,))
-        with builder.loop(tiling.tiles, stop=ceil_div(rows - top, height)) as step:
+        with builder.loop(tiling.tiles, stop=minimum(steps, ceil_div(rows - top, height))) as step:
             left = rows - top - step * height
             for lower, lines in zip([0, *heights], heights, strict=False):
                 fits = (left - lower - 1,) * (lower > 0) + (lines - left,) * (lines < height)
                 with builder.when(fits):
                     run_tile(number, step, lines)
-    with builder.loop(tiling.band, stop=rows - top) as line, across(LoopKind.SERIAL) as place:
+    with (
+        builder.loop(tiling.band, stop=minimum(steps * height, rows - top)) as line,
+        across(LoopKind.SERIAL) as place,
+    ):
         row, column = top + line, panel * width + place
         with builder.when(below(row, rows) + below(column, problem.columns)):
             problem.finish(builder, batch, row, column, Load(totals[line, place]))
