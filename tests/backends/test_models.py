@@ -38,7 +38,12 @@ def test_minilm(device, minilm):
 def test_minilm_compiles_for_cuda(minilm, architecture):
     model = treadle.load(minilm / "onnx/model.onnx", backend=f"cuda:sm_{architecture}")
     kernels = model.lower(feeds(1, 128, 30522)).kernels
-    assert {kernel.ir.label for kernel in kernels} == {"elementwise", "matmul", "rownorm"}
+    assert {kernel.ir.label for kernel in kernels} == {
+        "attention",
+        "elementwise",
+        "matmul",
+        "rownorm",
+    }
     for kernel in kernels:
         assert kernel.binary.startswith(b"\x7fELF")
         assert f"sm_{architecture}".encode() in kernel.binary
