@@ -3,10 +3,18 @@
 import difflib
 import unicodedata
 from collections.abc import Iterable
+from typing import Self
 
 
 class TreadleError(Exception):
     """The base of every error that Treadle raises on purpose."""
+
+    _culprit: str | None = None
+
+    def _by(self, culprit: str) -> Self:
+        """Record the pass, scheduler or backend that the message blames."""
+        self._culprit = culprit
+        return self
 
 
 class InputError(TreadleError, ValueError):

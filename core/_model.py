@@ -111,8 +111,11 @@ class Model:
 
     def lower(self, feeds: Feeds, *, outputs: Sequence[str] | None = None) -> Lowered:
         """The code that these inputs would get, without building or running it."""
+        return self._compiler.lower(self._request(feeds, outputs))
+
+    def _request(self, feeds: Feeds, outputs: Sequence[str] | None = None) -> Request:
         arrays, names = self._signature.arguments(feeds), self._names(outputs)
-        return self._compiler.lower(self._trace(arrays, names, Variants())[1])
+        return self._trace(arrays, names, Variants())[1]
 
     def compile(self, feeds: Feeds, *, outputs: Sequence[str] | None = None) -> None:
         """Build the program for these inputs and prepare its weights, without running it."""

@@ -1,7 +1,9 @@
 """Choose the backends to test, and keep the tests out of the user's caches."""
 
 import functools
+import importlib
 import os
+import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -12,6 +14,7 @@ from judge import OCLGRIND, judged
 from targets import Target
 
 import treadle
+from treadle.pipeline._registry import registry
 from treadle.runtime._compiler import Compiler
 
 BACKENDS = ("cpu", "opencl", "cuda", "oclgrind")
@@ -126,6 +129,30 @@ def compiles(monkeypatch):
     requests, real = [], Compiler.compile
     monkeypatch.setattr(Compiler, "compile", lambda *a: requests.append(None) or real(*a))
     return requests.__len__
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch, cache):
+    """Install a distribution as pip would, for this process and those that it starts."""
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    monkeypatch.syspath_prepend(tmp_path)
+    names = []
+
+    def install(name, source):
+        info = tmp_path / f"{name}-1.0.dist-info"
+        info.mkdir(exist_ok=True)
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text(f"[treadle]\nplugin = {name}\n")
+        (tmp_path / f"{name}.py").write_text(source)
+        names.append(name)
+        importlib.invalidate_caches()
+        registry.cache_clear()
+
+    yield install
+    for name in names:
+        sys.modules.pop(name, None)
+    registry.cache_clear()
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ from treadle._errors import TreadleError
 from treadle.cli._doctor import doctor
 from treadle.cli._inventory import cache, plugins
 from treadle.cli._run import run
+from treadle.cli._verify import verify
 
 
 class _Commands(click.Group):
@@ -19,7 +20,7 @@ class _Commands(click.Group):
             ctx.exit(1)
 
 
-@click.group(cls=_Commands, commands=[run, plugins, cache, doctor])
+@click.group(cls=_Commands, commands=[run, verify, plugins, cache, doctor])
 @click.version_option(package_name="treadle")
 def main() -> None:
     """Compile NumPy functions and ONNX models into fused kernels."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+import click
 import numpy as np
 
 from treadle._errors import InputError, ModelError, TreadleError, near_match
@@ -17,6 +18,32 @@ from treadle._model import load
 from treadle.array import Function, jit
 from treadle.ir import Array, DType
 from treadle.pipeline import TensorInfo
+from treadle.runtime._compiler import Compiler, Request
+
+_FLAGS = (
+    click.argument("program"),
+    click.option("--backend", help="cpu (the default), opencl, cuda, gpu or reference."),
+    click.option("--pipeline", help="A YAML file, or default, gpu-schedules, debug or minimal."),
+    click.option("--threads", type=int, help="Threads for the cpu backend."),
+    click.option(
+        "--input",
+        "inputs",
+        multiple=True,
+        metavar="NAME=FILE.npy",
+        help="An input array, or a number.",
+    ),
+    click.option(
+        "--shape", "shapes", multiple=True, metavar="NAME=1,128", help="An input of made-up values."
+    ),
+    click.option("--json", "as_json", is_flag=True, help="Print JSON."),
+)
+
+
+def program_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """The argument and the flags of every command that takes a program."""
+    for flag in reversed(_FLAGS):
+        command = flag(command)
+    return command
 
 
 @attrs.frozen
@@ -26,6 +53,9 @@ class Program:
     inputs: Sequence[TensorInfo]
     required: Sequence[str]
     run: Callable[[Mapping[str, Any]], dict[str, Array]]
+    request: Callable[[Mapping[str, Any]], Request]
+    """The graph for these inputs, with its weights."""
+    compiler: Compiler
 
 
 def open_program(name: str, **options: Any) -> Program:
@@ -35,7 +65,8 @@ def open_program(name: str, **options: Any) -> Program:
         raise InputError(f"name a function in the file, as in {name}:FUNCTION")
     if not file.endswith(".py"):
         model = load(name, **options)
-        return Program(model.inputs, [info.name for info in model.inputs], model.run)
+        required = [info.name for info in model.inputs]
+        return Program(model.inputs, required, model.run, model._request, model._compiler)
     function = _import(Path(file), attribute)
     given = {key: value for key, value in options.items() if value is not None}
     compiled = (
@@ -48,13 +79,25 @@ def open_program(name: str, **options: Any) -> Program:
 
     def run(feeds: Mapping[str, Any]) -> dict[str, Array]:
         bound = inspect.BoundArguments(signature, dict(feeds))
-        try:
+        with _locating(Path(file)):
             return dict(_flatten("", compiled(*bound.args, **bound.kwargs)))
-        except Exception as error:
-            raise _located(error, Path(file)) from error
+
+    def request(feeds: Mapping[str, Any]) -> Request:
+        bound = inspect.BoundArguments(signature, dict(feeds))
+        with _locating(Path(file)):
+            return compiled._request(bound.args, bound.kwargs)
 
     infos = [TensorInfo(parameter.name, None, None) for parameter in named]
-    return Program(infos, [p.name for p in named if p.default is p.empty], run)
+    required = [p.name for p in named if p.default is p.empty]
+    return Program(infos, required, run, request, compiled._compiler())
+
+
+@contextlib.contextmanager
+def _locating(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise _located(error, path) from error
 
 
 def _located(error: Exception, path: Path) -> TreadleError:
@@ -74,10 +117,8 @@ def _import(path: Path, attribute: str) -> Callable[..., Any]:
     module = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.absolute().parent))  # as `python file.py` does
     sys.modules.setdefault(spec.name, module)
-    try:
+    with _locating(path):
         spec.loader.exec_module(module)
-    except Exception as error:
-        raise _located(error, path) from error
     functions = {name: value for name, value in vars(module).items() if callable(value)}
     if attribute not in functions:
         raise InputError(

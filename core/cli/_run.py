@@ -11,25 +11,15 @@ import click
 import numpy as np
 
 from treadle._errors import InputError
-from treadle.cli._programs import open_program, read_feeds
+from treadle.cli._programs import open_program, program_flags, read_feeds
 from treadle.ir import Array, DType
 
 
 @click.command()
-@click.argument("program")
-@click.option("--backend", help="cpu (the default), opencl, cuda, gpu or reference.")
-@click.option("--pipeline", help="A YAML file, or default, gpu-schedules, debug or minimal.")
-@click.option("--threads", type=int, help="Threads for the cpu backend.")
-@click.option(
-    "--input", "inputs", multiple=True, metavar="NAME=FILE.npy", help="An input array, or a number."
-)
-@click.option(
-    "--shape", "shapes", multiple=True, metavar="NAME=1,128", help="An input of made-up values."
-)
+@program_flags
 @click.option(
     "--output", type=click.Path(path_type=Path), metavar="FILE.npz", help="Save the outputs."
 )
-@click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
 def run(
     program: str,
     inputs: tuple[str, ...],

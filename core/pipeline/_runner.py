@@ -1,74 +1,120 @@
 """Run passes and schedulers, check what they return, and name the one at fault."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import attrs
-import numpy as np
 
-from treadle._errors import InputError, IRError, PipelineError, RaceError, UnsupportedError
-from treadle.ir import (
-    Array,
-    DeviceClass,
-    DType,
-    Graph,
-    Kernel,
-    Mma,
-    Plan,
-    Space,
-    Traits,
-    expressions,
-    statements,
-    verify_graph,
-    verify_kernel,
-    written_buffers,
+from treadle._errors import (
+    InputError,
+    IRError,
+    PipelineError,
+    RaceError,
+    TreadleError,
+    UnsupportedError,
 )
+from treadle.ir import Array, Graph, Kernel, Plan, Traits, verify_graph, verify_kernel
+from treadle.pipeline._checks import check_coverage, check_limits, check_plan, check_types
+from treadle.pipeline._compare import difference
 from treadle.pipeline._config import Pipeline
-from treadle.pipeline._extensions import Context, GraphPass, KernelPass, PlanPass
+from treadle.pipeline._extensions import Context, GraphPass, KernelPass, PlanPass, Scheduler
 from treadle.pipeline._races import find_race
-from treadle.pipeline._registry import Entry
+from treadle.pipeline._registry import Entry, digest
 from treadle.schedule import Group, Schedule, Step
 
-_COMPARE_TOLERANCE = 1e-4  # relative L2: passes may reorder sums
+
+def title(kind: str, entry: Entry) -> str:
+    """How an error names a pass, a scheduler or a backend."""
+    return f"{kind} {entry.name!r} from {entry.owner}"
+
+
+def _is_foreign(entry: Entry) -> bool:
+    return entry.owner != "treadle"
 
 
 @contextlib.contextmanager
-def _blaming(kind: str, entry: Entry) -> Iterator[None]:
+def blaming(kind: str, entry: Entry) -> Iterator[None]:
+    """Name the entry in whatever it raises, unless that already has a culprit."""
     try:
         yield
-    except (InputError, UnsupportedError):
-        raise
     except Exception as error:
-        cause = f"{type(error).__name__}: {error}"
-        raise PipelineError(f"{kind} {entry.name!r} from {entry.owner} failed: {cause}") from error
+        refuses = isinstance(error, InputError | UnsupportedError)
+        if getattr(error, "_culprit", None) or (refuses and not _is_foreign(entry)):
+            raise
+        who = title(kind, entry)
+        if isinstance(error, UnsupportedError):
+            raise UnsupportedError(f"{who}: {error}") from error
+        raise PipelineError(f"{who} failed: {type(error).__name__}: {error}")._by(who) from error
+
+
+@attrs.frozen
+class Event:
+    """One run of a pass, from IR to IR, or of a scheduler, from a group to its kernels."""
+
+    entry: Entry
+    before: Any
+    after: Any
+    seconds: float
+    candidate: object = None
+    """What the scheduler offered first: a schedule, or the kernels themselves."""
+
+
+@attrs.frozen
+class _BlamingContext(Context):
+    """A scheduler that fails while a pass consults it is at fault, and not that pass."""
+
+    entries: tuple[Entry, ...]
+
+    def scheduler_for(self, group: Group) -> Scheduler | None:
+        for entry in self.entries:
+            with blaming("scheduler", entry):
+                if entry.item.refusal(group, self.traits) is None:
+                    return entry.item  # type: ignore[no-any-return]
+        return None
 
 
 @attrs.frozen
 class Runner:
-    """A pipeline on one device."""
+    """A pipeline on one device. `observe` hears of each step once its result has been checked."""
 
     pipeline: Pipeline
     traits: Traits
+    observe: Callable[[Event], None] = lambda event: None
 
     @property
     def context(self) -> Context:
-        return Context(self.traits, tuple(entry.item for entry in self.pipeline.schedulers))
+        entries = self.pipeline.schedulers
+        return _BlamingContext(self.traits, tuple(entry.item for entry in entries), entries)
 
-    def _passes(self, level: type) -> list[Entry]:
+    def passes(self, level: type) -> list[Entry]:
         return [entry for entry in self.pipeline.passes if isinstance(entry.item, level)]
+
+    def run_pass(self, entry: Entry, before: Any) -> Any:
+        """One pass of any level, on IR of that level."""
+        with blaming("pass", entry):
+            unchanged = digest(before) if _is_foreign(entry) else None
+            start = time.perf_counter()
+            after = entry.item.run(before, self.context)
+            seconds = time.perf_counter() - start
+            _check_result(before, after)
+            if unchanged:
+                digest(after)  # or a later step would fail on what this one brought in
+                if digest(before) != unchanged:
+                    raise IRError("it changed its input; a pass must return new IR")
+        self.observe(Event(entry, before, after, seconds))
+        return after
 
     def run_graph(self, graph: Graph, evaluate: Callable[[Graph], Sequence[Array]]) -> Graph:
         """`evaluate` runs a graph on the arguments of the call, for pipelines that compare."""
         verify_graph(graph)
         expected = evaluate(graph) if self.pipeline.compare else None
-        for entry in self._passes(GraphPass):
-            with _blaming("pass", entry):
-                result = entry.item.run(graph, self.context)
-                if not isinstance(result, Graph) or _interface(result) != _interface(graph):
-                    raise IRError("it must return a graph with the same input and output types")
-                verify_graph(graph := result)
-                if expected is not None:
-                    _compare(expected, evaluate(graph))
+        for entry in self.passes(GraphPass):
+            graph = self.run_pass(entry, graph)
+            with blaming("pass", entry):
+                if expected is not None and (how := difference(expected, evaluate(graph))):
+                    raise IRError(f"it changed a value: {how}")
         return graph
 
     def run_group(
@@ -84,42 +130,47 @@ class Runner:
     def _schedule(self, group: Group) -> tuple[str, Sequence[Kernel]]:
         refusals = []
         for entry in self.pipeline.schedulers:
-            with _blaming("scheduler", entry):
+            with blaming("scheduler", entry):
                 if (refusal := entry.item.refusal(group, self.traits)) is not None:
                     refusals.append(f"\n  {entry.name}: {refusal}")
                     continue
-                best = next(iter(entry.item.candidates(group, self.traits)))
+                start = time.perf_counter()
+                best = next(iter(entry.item.candidates(group, self.traits)), None)
+                if best is None:
+                    raise IRError("it accepted a group, and then offered no candidate")
                 kernels = best.lower(self.traits) if isinstance(best, Schedule) else tuple(best)
-                _check_coverage(group, kernels)
-            return f"scheduler {entry.name!r}", kernels
+                seconds = time.perf_counter() - start
+                check_coverage(group, kernels)
+                if _is_foreign(entry):
+                    digest(kernels)
+            self.observe(Event(entry, group, kernels, seconds, best))
+            return title("scheduler", entry), kernels
         names = ", ".join(dict.fromkeys(node.name for node in group.graph.nodes)) or "a copy"
         raise PipelineError(f"no scheduler of the pipeline accepts {names}:{''.join(refusals)}")
 
     def finish(self, kernel: Kernel, origin: str, number: int) -> Kernel:
         """The kernel after its passes, if it is then well formed and free of races."""
-        history = [(origin, kernel)]
-        for entry in self._passes(KernelPass):
-            with _blaming("pass", entry):
-                result = entry.item.run(kernel, self.context)
-                if not isinstance(result, Kernel) or result.parameters != kernel.parameters:
-                    raise IRError("it must return a kernel with the same parameters")
-            history.append((f"pass {entry.name!r}", kernel := result))
-        place = f"kernel {number} ({kernel.label})"
-        if flaw := _flaw(kernel):
-            raise IRError(f"{place} is malformed after {_culprit(history, _flaw)}: {flaw}")
+        history, place = [(origin, kernel)], f"kernel {number} ({kernel.label})"
+        try:
+            for entry in self.passes(KernelPass):
+                history.append((title("pass", entry), kernel := self.run_pass(entry, kernel)))
+        except TreadleError:
+            _refuse_flaws(history, place)  # a pass may choke on what an earlier one has broken
+            raise
+        _refuse_flaws(history, place)
         if race := find_race(kernel):
             culprit = self._racer(history)
             message = f"race on {race.subject} in {place}, brought in by {culprit}\n  {race.detail}"
             if race.fixable and all(entry.name != "barriers" for entry in self.pipeline.passes):
                 message += "\n  The pipeline lacks the 'barriers' pass."
-            raise RaceError(message)
-        _check_types(kernel, self.traits, place)
-        _check_limits(kernel, self.traits, place)
+            raise RaceError(message)._by(culprit)
+        check_types(kernel, self.traits, place)
+        check_limits(kernel, self.traits, place)
         return kernel
 
     def _racer(self, history: list[tuple[str, Kernel]]) -> str:
         """Who brought a race in. Nobody is to blame for a barrier that was still to be inserted."""
-        for count, entry in enumerate(self._passes(KernelPass), 1):
+        for count, entry in enumerate(self.passes(KernelPass), 1):
             if entry.name == "barriers":
                 history = [
                     (who, k if _flaw(k) else entry.item.run(k, self.context))
@@ -128,11 +179,24 @@ class Runner:
         return _culprit(history, lambda kernel: not _flaw(kernel) and find_race(kernel))
 
     def run_plan(self, plan: Plan) -> Plan:
-        for entry in self._passes(PlanPass):
-            with _blaming("pass", entry):
-                plan = entry.item.run(plan, self.context)
-                _check_plan(plan)
+        for entry in self.passes(PlanPass):
+            plan = self.run_pass(entry, plan)
         return plan
+
+
+def _check_result(before: object, after: object) -> None:
+    match before, after:
+        case Graph(), Graph() if _interface(after) == _interface(before):
+            verify_graph(after)
+        case Graph(), _:
+            raise IRError("it must return a graph with the same input and output types")
+        case Kernel(parameters), _:
+            if not isinstance(after, Kernel) or after.parameters != parameters:
+                raise IRError("it must return a kernel with the same parameters")
+        case _, Plan():
+            check_plan(after)
+        case _:
+            raise IRError("it must return a plan")
 
 
 def _interface(graph: Graph) -> object:
@@ -147,71 +211,15 @@ def _flaw(kernel: Kernel) -> str | None:
     return None
 
 
+def _refuse_flaws(history: list[tuple[str, Kernel]], place: str) -> None:
+    if flaw := _flaw(history[-1][1]):
+        culprit = _culprit(history, _flaw)
+        raise IRError(f"{place} is malformed after {culprit}: {flaw}")._by(culprit)
+
+
 def _culprit(history: list[tuple[str, Kernel]], is_faulty: Callable[[Kernel], object]) -> str:
     """Who made the kernel faulty for good."""
     first = len(history) - 1
     while first and is_faulty(history[first - 1][1]):
         first -= 1
     return history[first][0]
-
-
-def _compare(expected: Sequence[Array], actual: Sequence[Array]) -> None:
-    for position, (want, got) in enumerate(zip(expected, actual, strict=True)):
-        dtype, tolerance = DType.of(want.dtype), _COMPARE_TOLERANCE
-        if dtype.accumulator is not dtype:  # a reordered sum may round the other way
-            tolerance = float(np.spacing(dtype.numpy.type(1)))
-        close = np.isfinite(want) & (dtype.kind == "f")
-        wide = want[close].astype(np.float64)
-        if not np.array_equal(want[~close], got[~close], equal_nan=True) or not (
-            np.linalg.norm(wide - got[close]) <= tolerance * np.linalg.norm(wide)
-        ):
-            raise IRError(f"it changed the value of output {position}")
-
-
-def _check_coverage(group: Group, kernels: Sequence[Kernel]) -> None:
-    written = {buffer for kernel in kernels for buffer in written_buffers(kernel.body)}
-    if not written.isdisjoint(group.sources.values()):
-        raise IRError("its kernels write to an input")
-    if any(buffer not in written and buffer.size != 0 for buffer in group.results.values()):
-        raise IRError("its kernels never write one of the outputs")
-
-
-def _check_types(kernel: Kernel, traits: Traits, place: str) -> None:
-    values = [expr for statement in statements(kernel.body) for expr in expressions(statement)]
-    used = {b.dtype for b in kernel.parameters + kernel.allocations} | {e.dtype for e in values}
-    if lacking := [str(dtype) for dtype in DType if dtype in used and not traits.has(dtype)]:
-        raise UnsupportedError(
-            f"{place} needs {' and '.join(lacking)}, which the device lacks. Convert to another"
-            " type on the host, or choose another device."
-        )
-    for expr in values:
-        if isinstance(expr, Mma) and expr.left.dtype not in traits.mma:
-            raise UnsupportedError(
-                f"{place} needs mma on {expr.left.dtype}, which the device lacks"
-            )
-
-
-_THREAD_BYTES = 512 << 10  # CUDA's limit
-_GROUP_BYTES = 4 << 20  # A CPU keeps the threads of a group on one stack, of 8 MiB.
-
-
-def _check_limits(kernel: Kernel, traits: Traits, place: str) -> None:
-    local, private = (
-        sum(b.size * b.dtype.itemsize for b in kernel.allocations if b.space is space)
-        for space in (Space.LOCAL, Space.PRIVATE)
-    )
-    on_gpu = traits.device_class is DeviceClass.GPU
-    for what, need, limit in (
-        ("threads in a group", kernel.thread_count, traits.max_threads),
-        ("bytes of local memory", local, traits.local_bytes),
-        ("bytes of private memory in a thread", private * on_gpu, _THREAD_BYTES),
-        ("bytes of private memory in a group", private * kernel.thread_count, _GROUP_BYTES),
-    ):
-        if isinstance(need, int) and need > limit:
-            raise UnsupportedError(f"{place} needs {need} {what}; the device allows {limit}")
-
-
-def _check_plan(plan: Plan) -> None:
-    for launch in plan.prepare + plan.run:
-        if any(launch.slots.count(slot) != 1 for slot in launch.written):
-            raise IRError("a launch writes memory that is also another of its parameters")

@@ -1,17 +1,18 @@
 """Take a graph all the way to something that runs, through the memory and disk caches."""
 
 import collections
+import copy
 import logging
 import os
 import threading
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 import attrs
 import numpy as np
 
-from treadle._errors import BackendError
+from treadle._errors import BackendError, IRError
 from treadle.ir import (
     Array,
     CheckIndex,
@@ -25,18 +26,18 @@ from treadle.ir import (
 )
 from treadle.pipeline._config import Pipeline, PipelineSource, load_pipeline
 from treadle.pipeline._planner import plan_graph
-from treadle.pipeline._registry import digest
-from treadle.pipeline._runner import Runner
+from treadle.pipeline._registry import Entry, digest
+from treadle.pipeline._runner import Event, Runner, blaming
 from treadle.pipeline._sources import source_digests
 from treadle.runtime._arrays import Argument, DeviceArray
 from treadle.runtime._cache import read_entry, write_entry
-from treadle.runtime._device import Device
+from treadle.runtime._device import Device, Source
 from treadle.runtime._executable import Executable
 from treadle.runtime._loaded import Loaded
 from treadle.runtime._lowered import Lowered, LoweredKernel, build_module
 from treadle.runtime._program import Code, Program, decode, encode, module_source, partition
 from treadle.runtime._progress import Progress
-from treadle.runtime._selection import available_cores, select_device, select_threads
+from treadle.runtime._selection import available_cores, select_backend, select_threads
 from treadle.runtime._weights import Weights
 
 
@@ -65,40 +66,37 @@ class Request:
     arguments: Sequence[Argument]
     sizes: tuple[int, ...]
 
+    def inputs(self) -> list[Array]:
+        """An array on the host for each input of the graph, weights included."""
+        supply, fixed = iter(self.arguments), self.weights.arrays
+        return [
+            np.asarray(fixed[k][1] if k in fixed else next(supply), value.dtype.numpy)
+            for k, value in enumerate(self.graph.inputs)
+        ]
+
     def evaluate(self, graph: Graph) -> list[Array]:
-        return _evaluate(graph, self.weights, self.arguments, self.sizes)
-
-
-def _evaluate(
-    graph: Graph, weights: Weights, arguments: Sequence[Argument], sizes: tuple[int, ...]
-) -> list[Array]:
-    supply, fixed = iter(arguments), weights.arrays
-    inputs = [
-        np.asarray(fixed[k][1] if k in fixed else next(supply), value.dtype.numpy)
-        for k, value in enumerate(graph.inputs)
-    ]
-    results = graph.evaluate(inputs, dict(zip(graph.sizes, sizes, strict=True)))
-    return [np.array(result, order="C") for result in results]
+        results = graph.evaluate(self.inputs(), dict(zip(graph.sizes, self.sizes, strict=True)))
+        return [np.array(result, order="C") for result in results]
 
 
 def _interpreter(graph: Graph, weights: Weights, device: Device) -> Runnable:
     def run(
         arguments: Sequence[Argument], sizes: tuple[int, ...], kept: Container[int] = ()
     ) -> list[Any]:
-        results = enumerate(_evaluate(graph, weights, arguments, sizes))
+        results = enumerate(Request(graph, weights, arguments, sizes).evaluate(graph))
         return [DeviceArray(device, r.shape, r.dtype, r) if k in kept else r for k, r in results]
 
     return run
 
 
-def _device(backend: str | None, pipeline: Pipeline | None) -> Device:
+def _backend(backend: str | None, pipeline: Pipeline | None) -> tuple[Entry, Device]:
     """An argument beats the environment, which beats the pipeline."""
     if backend is None:
         backend = os.environ.get("TREADLE_BACKEND") or None
     if backend is not None or pipeline is None or not pipeline.backend:
-        return select_device("cpu" if backend is None else backend)
+        return select_backend("cpu" if backend is None else backend)
     try:
-        return select_device(pipeline.backend)
+        return select_backend(pipeline.backend)
     except BackendError as error:
         raise BackendError(f"{pipeline.backend_place}: {error}") from None
 
@@ -111,22 +109,35 @@ class Compiler:
     ) -> None:
         chosen = None if pipeline is None else load_pipeline(pipeline)
         self.threads = select_threads(threads)
-        self.device = _device(backend, chosen)
+        self.backend, self.device = _backend(backend, chosen)
         chosen = chosen or load_pipeline(self.device.default_pipeline)
         traits = self.device.traits
         if chosen.device_class not in (None, traits.device_class):
             traits = attrs.evolve(traits, device_class=chosen.device_class, vector_bytes=16)
-        self._runner = Runner(chosen, traits)
+        self.runner = Runner(chosen, traits)
+
+    def but(
+        self,
+        *,
+        pipeline: Pipeline | None = None,
+        device: Device | None = None,
+        observe: Callable[[Event], None] | None = None,
+    ) -> "Compiler":
+        """A copy that differs in these. It schedules for the same traits, whatever its device."""
+        other, runner = copy.copy(self), self.runner
+        other.device = device or self.device
+        other.runner = Runner(pipeline or runner.pipeline, runner.traits, observe or runner.observe)
+        return other
 
     def key(self, graph: Graph) -> str | None:
-        pipeline = self._runner.pipeline
+        pipeline = self.runner.pipeline
         used = [entry.item for entry in pipeline.passes + pipeline.schedulers]
         reducers = [node.reducer for node in graph.nodes if isinstance(node, Reduce | Scan)]
         owners = {type(thing).__module__ for thing in (*used, self.device, *graph.nodes, *reducers)}
         sources = source_digests(owners)
         if not pipeline.is_packaged or pipeline.compare or sources is None or "__main__" in owners:
             return None
-        device = type(self.device).__qualname__, self.device.dialect, self._runner.traits
+        device = type(self.device).__qualname__, self.device.dialect, self.runner.traits
         return digest(("program", graph, used, sources, device, np.__version__))
 
     def lower(self, request: Request) -> Lowered:
@@ -159,27 +170,37 @@ class Compiler:
     def _optimise(self, request: Request, progress: Progress) -> Graph:
         _log.info("optimising a graph of %d nodes", len(request.graph.nodes))
         progress.update("Optimising the graph")
-        graph = self._runner.run_graph(request.graph, request.evaluate)
+        graph = self.runner.run_graph(request.graph, request.evaluate)
         if self.device.runs_graphs:  # a race has no right answer for an interpreter either
             for number, call in enumerate(n for n in graph.nodes if isinstance(n, KernelCall)):
-                self._runner.finish(call.kernel, "its author", number)
+                self.runner.finish(call.kernel, "its author", number)
         return graph
 
     def _generate(self, graph: Graph, progress: Progress) -> tuple[Program, list[Kernel]]:
         plan, kernels = plan_graph(
-            graph, self._runner, lambda done, total: progress.update("Scheduling", done, total)
+            graph, self.runner, lambda done, total: progress.update("Scheduling", done, total)
         )
-        names = NameSupply()
         codes = tuple(
             Code(
-                self.device.emit(kernel, names),
+                source,
                 digest(kernel),
                 kernel.thread_count,
                 any(isinstance(statement, CheckIndex) for statement in statements(kernel.body)),
             )
-            for kernel in kernels
+            for kernel, source in zip(kernels, self._emit(kernels), strict=True)
         )
         return Program(plan, codes, partition(codes, min(_MODULES, available_cores()))), kernels
+
+    def _emit(self, kernels: Sequence[Kernel]) -> list[Source]:
+        names = NameSupply()
+        with blaming("backend", self.backend):
+            sources = [self.device.emit(kernel, names) for kernel in kernels]
+            for name, count in collections.Counter(source.name for source in sources).items():
+                if count > 1:
+                    raise IRError(
+                        f"it named {count} kernels {name!r}; take each name from the name supply"
+                    )
+        return sources
 
     def _load(self, request: Request, progress: Progress) -> tuple[Program, list[Any]]:
         key = self.key(request.graph)

@@ -46,6 +46,8 @@ class Device:
     """Whether its functions are the kernels themselves, so that nothing is built."""
     emulated = False
     """Whether it only imitates the hardware of its traits, so that `gpu` never chooses it."""
+    survives_fork = False
+    """Whether it works in a forked child, where `verify` can then let a kernel crash."""
 
     @property
     def traits(self) -> Traits:

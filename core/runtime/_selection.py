@@ -7,35 +7,40 @@ from pathlib import Path
 
 from treadle._errors import BackendError, InputError
 from treadle.ir import DeviceClass
-from treadle.pipeline._registry import registry
+from treadle.pipeline._registry import Entry, registry
 from treadle.runtime._device import Device
 
 _MAX_THREADS = 1024
 
 
-def devices() -> list[Device]:
-    """Every device of every backend that is available. Pass a device's `name` as `backend`."""
-    found: list[Device] = []
+def _available() -> list[tuple[Entry, Device]]:
+    found: list[tuple[Entry, Device]] = []
     for entry in registry().entries["backend"]:
         with contextlib.suppress(BackendError):
-            found += entry.item.devices()
+            found += [(entry, device) for device in entry.item.devices()]
     return found
 
 
-def select_device(backend: str) -> Device:
+def devices() -> list[Device]:
+    """Every device of every backend that is available. Pass a device's `name` as `backend`."""
+    return [device for _, device in _available()]
+
+
+def select_backend(backend: str) -> tuple[Entry, Device]:
     if not isinstance(backend, str):
         raise BackendError(f"a backend is chosen by its name, not by {backend!r}")
     if backend == "gpu":
-        real = (device for device in devices() if not device.emulated)
-        gpus = (device for device in real if device.traits.device_class is DeviceClass.GPU)
-        if (device := next(gpus, None)) is None:
-            raise BackendError(
-                "no GPU is available. 'treadle doctor' says what each backend lacks."
-            )
-        return device
+        for entry, device in _available():
+            if not device.emulated and device.traits.device_class is DeviceClass.GPU:
+                return entry, device
+        raise BackendError("no GPU is available. 'treadle doctor' says what each backend lacks.")
     name, _, selector = backend.partition(":")
-    chosen: Device = registry().find("backend", name, BackendError).item.device(selector or None)
-    return chosen
+    entry = registry().find("backend", name, BackendError)
+    return entry, entry.item.device(selector or None)
+
+
+def select_device(backend: str) -> Device:
+    return select_backend(backend)[1]
 
 
 def select_threads(threads: int | None) -> int:

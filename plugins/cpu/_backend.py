@@ -54,6 +54,7 @@ class _Pool:
 
 class CpuDevice(Device):
     name = "cpu"
+    survives_fork = True
 
     def __init__(self, toolchain: HostCompiler) -> None:
         self._toolchain = toolchain

@@ -2,8 +2,6 @@ import subprocess
 import sys
 import textwrap
 
-import pytest
-
 PLUGIN = """
 import attrs
 from treadle import ops
@@ -27,22 +25,6 @@ def treadle_passes():
 def treadle_converters():
     return [Converter("numpy", "exp2", lambda trace, x: ops.elementwise(Op.POW, 2, trace.value(x)))]
 """
-
-
-@pytest.fixture
-def site(tmp_path, monkeypatch, cache):
-    """Install a distribution as pip would: a module beside its entry points."""
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
-
-    def install(name, source):
-        info = tmp_path / f"{name}-1.0.dist-info"
-        info.mkdir(exist_ok=True)
-        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
-        (info / "entry_points.txt").write_text(f"[treadle]\nplugin = {name}\n")
-        (tmp_path / f"{name}.py").write_text(source)
-
-    return install
 
 
 def run(code):

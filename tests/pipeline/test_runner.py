@@ -73,7 +73,7 @@ def test_the_debug_pipeline_catches_a_changed_value():
         return x - x.mean(1, keepdims=True)
 
     np.testing.assert_allclose(treadle.jit(centre, pipeline="debug")(X), centre(X), atol=1e-6)
-    with pytest.raises(PipelineError, match=r"pass 'swap'.*changed the value of output 0"):
+    with pytest.raises(PipelineError, match=r"pass 'swap'.*changed a value: output 0 differs"):
         lower(centre, extends="debug", insert=[{"pass": Swap(), "after": "simplify"}])
 
 

@@ -1,0 +1,101 @@
+"""`treadle verify`."""
+
+import itertools
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from treadle._errors import InputError
+from treadle.cli._programs import open_program, program_flags, read_feeds
+from treadle.diagnosis._case import Case
+from treadle.diagnosis._reproducer import reproducer
+from treadle.diagnosis._verdict import judge
+from treadle.ir import format_graph
+from treadle.pipeline._compare import TOLERANCE
+
+_MOST_SHOWN = 40  # ops
+
+
+@click.command()
+@program_flags
+@click.option(
+    "--tolerance",
+    type=click.FloatRange(0, 1),
+    default=TOLERANCE,
+    show_default=True,
+    help="The relative L2 error that passes.",
+)
+@click.option(
+    "--seconds",
+    type=click.FloatRange(0),
+    default=90,
+    show_default=True,
+    help="How long to shrink a failure.",
+)
+@click.option(
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE.py",
+    help="Where to write the reproducer. Default: a new reproducer.py.",
+)
+def verify(
+    program: str,
+    inputs: tuple[str, ...],
+    shapes: tuple[str, ...],
+    as_json: bool,
+    tolerance: float,
+    seconds: float,
+    output: Path | None,
+    **options: Any,
+) -> None:
+    """Compare PROGRAM with the reference. On a mismatch, name the culprit and shrink the graph."""
+    if output and not output.parent.is_dir():
+        raise InputError(f"cannot write {output}: there is no such folder")
+    opened = open_program(program, **options)
+    case = Case.of(opened.request(read_feeds(opened, inputs, shapes)))
+    try:
+        verdict = judge(case, opened.compiler, tolerance, seconds, _status)
+    finally:
+        _status("")
+    found: dict[str, Any] = {"ok": verdict is None, "ops": len(case.graph.nodes)}
+    if verdict is None:
+        agreed = (
+            f"ok: {opened.compiler.device.name} agrees with the reference on {found['ops']} ops"
+        )
+        click.echo(json.dumps(found, indent=2) if as_json else agreed)
+        return
+    count, text = len(verdict.case.graph.nodes), format_graph(verdict.case.graph)
+    if not as_json:
+        click.echo(f"{verdict.message}\n\nIt shows on {count} of the {found['ops']} ops.")
+        click.echo(f"\n{text.strip()}\n" if count <= _MOST_SHOWN else "")
+    path = None
+    if opened.compiler.runner.pipeline.is_packaged:
+        path = str(_write(reproducer(verdict, opened.compiler, tolerance), output))
+    found |= {"culprit": verdict.culprit, "message": verdict.message, "shrunk_ops": count}
+    if as_json:
+        click.echo(json.dumps(found | {"graph": text, "reproducer": path}, indent=2))
+    elif path:
+        click.echo(f"To see it again: python {path}")
+    else:
+        click.echo("There is no reproducer, since the pipeline holds an instance.")
+    sys.exit(1)
+
+
+def _status(text: str) -> None:
+    """One line that rewrites itself. A thread that drew a bar would not be safe to fork beside."""
+    if sys.stderr.isatty():
+        click.echo(f"\r\033[K{text}\r", err=True, nl=False)
+
+
+def _write(script: str, path: Path | None) -> Path:
+    if path is None:
+        names = (Path(f"reproducer{f'_{k}' * (k > 1)}.py") for k in itertools.count(1))
+        path = next(name for name in names if not name.exists())
+    try:
+        path.write_text(script, "utf-8")
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    return path

@@ -1,0 +1,151 @@
+"""`treadle verify` names each faulty part of a plugin, shrinks the graph, and reproduces it."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from encoder import feeds
+
+import treadle
+from treadle.cli import main
+from treadle.ir import DType, Graph, Input, Map, Op, TensorType
+from treadle.testing import MiscompileError, verify
+
+slow = pytest.mark.slow
+
+PROGRAMS = """
+import numpy as np, treadle
+from treadle.ir import below
+
+def layer(x, y):
+    h = np.exp(x @ y.T / 9)
+    d = h - np.tanh(h @ h)
+    return np.tanh(d @ y / 9) * 2, x.max(0)
+
+def biased(x, y):
+    return np.tanh(x * 2 + y[0, :, :1, :1]).sum(0)
+
+@treadle.kernel
+def row_sums(k, x):
+    y, total = k.output(x.dtype, x.shape[:1]), k.local(x.dtype, [1], "total")
+    row, thread = k.group(x.shape[0]), k.thread(x.shape[1])
+    with k.when(below(x.shape[1] - 2, thread)):
+        k.store(total[0], 0)
+    k.atomic_add(total[0], k.load(x[row, thread]))
+    with k.when(below(thread, 1)):
+        k.store(y[row], k.load(total[0]))
+    return y
+
+def summed(x, y):
+    return np.exp(row_sums(x * y) / 8)
+"""
+SHAPES = {"layer": "6,20", "biased": "4,4,4,4", "summed": "3,64"}
+
+
+@pytest.fixture
+def command(site, tmp_path, monkeypatch):
+    site("stranger", Path(__file__).with_name("faulty.py").read_text())
+    monkeypatch.chdir(tmp_path)
+    Path("programs.py").write_text(PROGRAMS)
+
+    def run(program, *flags, pipeline=""):
+        Path("mine.yaml").write_text(f"version: 1\n{pipeline}\n")
+        if shape := SHAPES.get(program):
+            program, flags = (
+                f"programs.py:{program}",
+                (*flags, "--shape", f"x={shape}", "--shape", f"y={shape}"),
+            )
+        return CliRunner().invoke(
+            main, ["verify", program, "--pipeline", "mine.yaml", *flags], catch_exceptions=False
+        )
+
+    return run
+
+
+def insert(name, after):
+    return f"insert: [{{pass: {name}, after: {after}}}]"
+
+
+@pytest.mark.parametrize("program", SHAPES)
+def test_the_default_pipeline_passes(command, program):
+    result = command(program)
+    assert (result.exit_code, result.output[:18]) == (0, "ok: cpu agrees wit")
+    assert not Path("reproducer.py").exists()
+
+
+@pytest.mark.parametrize(
+    ("program", "name", "after", "symptom", "most"),
+    [
+        ("layer", "swap", "simplify", "changes a value", 1),
+        ("biased", "my-channels-last", "decompose", "changes a value", 2),
+        ("layer", "share-inputs", "decompose", "renamed", 2),
+        ("layer", "tag", "decompose", "set cannot be hashed, in Tagged.tags", 1),
+        ("layer", "in-place", "simplify", "changed its input", 1),
+        ("summed", "fewer-barriers", "barriers", "race on local buffer 'total'", 1),
+        ("layer", "peephole", "vectorize", "differs in", 1),
+        pytest.param("layer", "far-loads", "unroll", "SIGSEGV", 1, marks=slow),
+        pytest.param("layer", "early-launches", "plan-memory", "differs in", 3, marks=slow),
+    ],
+)
+def test_a_faulty_pass_is_named_on_a_few_ops(command, program, name, after, symptom, most):
+    result = command(program, "--json", pipeline=insert(name, after))
+    found = json.loads(result.stdout)
+    assert (result.exit_code, found["culprit"]) == (1, f"pass {name!r} from stranger")
+    assert symptom in found["message"]
+    assert found["shrunk_ops"] <= most < found["ops"]
+
+
+@pytest.mark.parametrize(
+    ("name", "symptom"), [("subtractions", "differs in"), ("touchy", "IndexError")]
+)
+def test_a_faulty_scheduler_is_named(command, name, symptom):
+    found = json.loads(
+        command("layer", "--json", pipeline=f"schedulers: [{name}, default]\nremove: [fuse]").stdout
+    )
+    assert (found["culprit"], found["shrunk_ops"]) == (f"scheduler {name!r} from stranger", 1)
+    assert symptom in found["message"]
+
+
+@pytest.mark.parametrize(
+    ("program", "name", "symptom"),
+    [("layer", "labelled", "named 2 kernels"), ("summed", "unbarred", "differs in")],
+)
+def test_a_faulty_backend_is_named(command, program, name, symptom):
+    found = json.loads(command(program, "--json", "--backend", name).stdout)
+    assert found["culprit"] == f"backend {name!r} from stranger"
+    assert symptom in found["message"]
+
+
+def test_an_unhashable_field_is_named_in_an_ordinary_compile(command):
+    function = treadle.jit(np.exp, pipeline={"insert": [{"pass": "tag", "before": "simplify"}]})
+    with pytest.raises(treadle.PipelineError, match=r"pass 'tag' from stranger.*Tagged\.tags"):
+        function(np.ones(3))
+
+
+@slow
+@pytest.mark.download
+def test_a_swap_in_minilm_shrinks_to_a_few_ops(command, minilm):
+    flags = []
+    for name, array in feeds(1, 128, 30522).items():
+        np.save(name, array)
+        flags += ["--input", f"{name}={name}.npy"]
+    model = str(minilm / "onnx/model.onnx")
+    found = json.loads(command(model, "--json", *flags, pipeline=insert("swap", "simplify")).stdout)
+    assert found["culprit"] == "pass 'swap' from stranger"
+    assert found["shrunk_ops"] <= 5 < 300 < found["ops"]
+
+
+def test_a_graph_in_memory_is_verified_and_its_inputs_are_checked(command):
+    x, y = (Input(TensorType(DType.INT32, (3,))).output() for _ in "xy")
+    graph = Graph((x, y), Map(Op.NEG, Map(Op.SUB, (x, y)).outputs).outputs)
+    arrays = [np.int32([1, 2, 3]), np.int32([1, 2, 4])]
+    verify(graph, arrays)
+    with pytest.raises(
+        MiscompileError, match=r"1 of 3 elements: at \[2\] it is 1, not -1"
+    ) as caught:
+        verify(graph, arrays, pipeline={"insert": [{"pass": "swap", "after": "simplify"}]})
+    assert [node.op for node in caught.value.graph.nodes] == [Op.SUB]
+    with pytest.raises(treadle.InputError, match=r"input 1 must be int32\(3,\), not int64"):
+        verify(graph, [arrays[0], [1, 2, 3]])
