@@ -10,7 +10,7 @@ import attrs
 from treadle._errors import InputError, ModelError, near_match
 from treadle.ir import DType, Graph, Input, Shape, Size, TensorType
 from treadle.ir._sizes import example_shape
-from treadle.pipeline import ImportedModel, ModelInputs, TensorInfo
+from treadle.pipeline import ImportedModel, Importer, ModelInputs, TensorInfo
 from treadle.pipeline._config import PipelineSource
 from treadle.pipeline._registry import registry
 from treadle.runtime._arrays import Argument
@@ -43,14 +43,23 @@ def load(
                 raise ModelError(_missing(source))
         except OSError as error:
             raise ModelError(f"cannot read {source}: {error.strerror}") from None
-    importers = [entry.item for entry in registry().entries["importer"]]
-    for importer in importers:
-        if importer.accepts(source):
-            return Model(
-                importer.read(source, registry().converters(importer.name)), compiler, dynamic
-            )
+    importer = _importer(source)
+    return Model(importer.read(source, registry().converters(importer.name)), compiler, dynamic)
+
+
+def _importer(source: object) -> Importer:
+    """The first that accepts the source. A plugin's cannot take a built-in format over."""
+    entries, failures = registry().entries["importer"], ""
+    for entry in sorted(entries, key=lambda entry: entry.owner != "treadle"):
+        importer: Importer = entry.item
+        try:
+            if importer.accepts(source):
+                return importer
+        except Exception as error:
+            failures += f"\nImporter {entry.qualified} failed: {type(error).__name__}: {error}"
     what = source if isinstance(source, Path) else f"an object of type {type(source).__name__}"
-    raise ModelError(f"cannot load {what}; the formats are: {', '.join(i.name for i in importers)}")
+    formats = ", ".join(entry.name for entry in entries)
+    raise ModelError(f"cannot load {what}; the formats are: {formats}{failures}")
 
 
 def _missing(path: Path) -> str:

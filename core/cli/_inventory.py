@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -10,7 +11,7 @@ import click
 
 from treadle._errors import TreadleError
 from treadle.pipeline._config import BUILT_IN
-from treadle.pipeline._extensions import level_of
+from treadle.pipeline._extensions import level_of, neighbours
 from treadle.pipeline._registry import Entry, registry
 from treadle.runtime._cache import LIMIT_BYTES, cache_directory, entries, evict
 
@@ -23,12 +24,28 @@ def _describe(kind: str, entry: Entry) -> dict[str, Any]:
         found["summary"] = (inspect.getdoc(entry.item) or "").split("\n")[0]
     if kind == "pass":
         found["level"] = level_of(entry.item)
+        found |= {side: neighbours(entry.item, side) for side in ("after", "before")}
     if kind in ("pass", "scheduler"):
-        defaults = {field.name: field.default for field in attrs.fields(entry.item)}
-        found["options"] = {
-            name: "required" if d is attrs.NOTHING else d for name, d in defaults.items()
-        }
+        fields = [field for field in attrs.fields(entry.item) if field.init]
+        found["options"] = {field.alias: _option(field) for field in fields}
     return found
+
+
+def _option(field: "attrs.Attribute[Any]") -> dict[str, Any]:
+    type_ = field.type if isinstance(field.type, str) else inspect.formatannotation(field.type)
+    described: dict[str, Any] = {"type": "Any" if field.type is None else type_}
+    if field.default is not attrs.NOTHING:
+        described["default"] = ... if hasattr(field.default, "factory") else field.default
+    return described
+
+
+def _details(found: dict[str, Any]) -> Iterator[str]:
+    for name, option in found.get("options", {}).items():
+        default = f" = {option['default']!r}" if "default" in option else " (required)"
+        yield f"option {name}: {option['type']}{default}".replace("= Ellipsis", "= ...")
+    for side in ("after", "before"):
+        if names := found.get(side):
+            yield f"runs {side} {', '.join(names)}"
 
 
 @click.command()
@@ -45,13 +62,14 @@ def plugins(as_json: bool) -> None:
     converters = sorted(
         offers.pop("converter"), key=lambda found: (found["name"].split(":")[0], found["owner"])
     )
+    width = max(len(found["owner"]) for listed in offers.values() for found in listed)
     for kind, listed in offers.items():
         click.secho(f"{kind}{'es' if kind == 'pass' else 's'}", bold=True)
         for found in listed:
             level = f"({found['level']}) " if "level" in found else ""
-            click.echo(f"  {found['name']:<18} {found['owner']:<8} {level}{found['summary']}")
-            if options := ", ".join(f"{k}={v!r}" for k, v in found.get("options", {}).items()):
-                click.echo(f"  {'':<27} options: {options}")
+            click.echo(f"  {found['name']:<18} {found['owner']:<{width}} {level}{found['summary']}")
+            for detail in _details(found):
+                click.echo(f"  {'':<18} {'':<{width}}   {detail}")
     for (front_end, owner), group in itertools.groupby(
         converters, lambda f: (f["name"].split(":")[0], f["owner"])
     ):

@@ -34,7 +34,7 @@ def culprit(case: Case, compiler: Compiler, tolerance: float) -> str:
         except TreadleError:  # the kernels need a pass that was left out
             return False
 
-    interpreter = select_device("reference:kernels")
+    interpreter = select_device("treadle/reference:kernels")
     if not device_fault(case, compiler.but(device=interpreter), tolerance):
         return title("backend", compiler.backend)
     if not fails(case, graphs + kernels):

@@ -14,7 +14,8 @@ import attrs
 from treadle._errors import PipelineError, near_match
 from treadle.ir import DeviceClass
 from treadle.pipeline._document import Part, read_document
-from treadle.pipeline._extensions import LEVELS, Pass, Scheduler, level_of
+from treadle.pipeline._extensions import Pass, Scheduler
+from treadle.pipeline._order import check_order
 from treadle.pipeline._registry import Entry, registry
 
 PipelineSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
@@ -22,6 +23,8 @@ PipelineSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 VERSION = 1
 BUILT_IN = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
 UNPACKAGED = "<instance>"
+_MAX_EXTENDS = 64
+_serials = itertools.count()
 _KEYS = (
     *("version", "extends", "passes", "insert", "remove", "options", "schedulers"),
     *("backend", "device_class", "compare"),
@@ -62,6 +65,8 @@ def _load(name: str | os.PathLike[str], chain: tuple[Path, ...]) -> Pipeline:
         raise PipelineError(f"no pipeline named {str(name)!r}. {near_match(name, BUILT_IN)}")
     if path.resolve() in map(Path.resolve, chain):
         raise PipelineError(f"'extends' goes in a circle: {' -> '.join(map(str, (*chain, path)))}")
+    if len(chain) > _MAX_EXTENDS:
+        raise PipelineError(f"'extends' goes through more than {_MAX_EXTENDS} files")
     return _resolve(read_document(path), (*chain, path))
 
 
@@ -107,7 +112,7 @@ def _resolve(document: Part, chain: tuple[Path, ...]) -> Pipeline:
         for position in _positions(both, attrs.evolve(part, value=name)):
             both[position] = _configure(both[position], part)
         passes, schedulers = both[: len(passes)], both[len(passes) :]
-    _check_order(passes, fields.get("passes") or fields.get("insert") or document)
+    check_order(passes)
     return _settings(attrs.evolve(base, passes=tuple(passes), schedulers=tuple(schedulers)), fields)
 
 
@@ -136,7 +141,9 @@ def _entry(kind: str, part: Part, extra_keys: tuple[str, ...] = ()) -> Entry:
         named, options = part, attrs.evolve(part, value=None)
     if isinstance(named.value, Pass if kind == "pass" else Scheduler):
         name = getattr(named.value, "name", type(named.value).__name__)
-        return _configure(Entry(name, UNPACKAGED, named.value), options)
+        return _configure(
+            Entry(name, UNPACKAGED, named.value, named.place, next(_serials)), options
+        )
     if isinstance(named.value, type):
         raise named.error(f"give an instance, as in {named.value.__name__}(), not the class")
     name = named.text(f"a {kind}")
@@ -144,41 +151,55 @@ def _entry(kind: str, part: Part, extra_keys: tuple[str, ...] = ()) -> Entry:
         found = registry().find(kind, name)
     except PipelineError as error:
         raise named.error(str(error)) from None
-    return _configure(found, options)
+    return _configure(attrs.evolve(found, place=named.place, serial=next(_serials)), options)
 
 
 def _configure(entry: Entry, options: Part) -> Entry:
     """An entry that holds an instance with these options, given one with a class or instance."""
     cls = entry.item if isinstance(entry.item, type) else type(entry.item)
-    values = {}
-    known = [field.name for field in attrs.fields(cls)]
-    for name, part in options.fields(f"the options of {entry.name!r}", known).items():
-        values[name] = _typed(typing.get_type_hints(cls)[name], part, name)
+    fields = {field.alias: field for field in attrs.fields(cls) if field.init}
+    given = options.fields(f"the options of {entry.name!r}", fields)
+    values = {name: _typed(cls, fields[name].name, part) for name, part in given.items()}
+    if entry.item is cls:
+        for name, field in fields.items():
+            if field.default is attrs.NOTHING and name not in values:
+                raise options.error(f"{entry.name!r} needs the option {name!r} in its own entry")
     try:
         if entry.item is cls:
             return attrs.evolve(entry, item=cls(**values))
         return attrs.evolve(entry, item=attrs.evolve(entry.item, **values)) if values else entry
-    except (TypeError, ValueError) as error:
-        raise options.error(f"bad options for {entry.name!r}: {error}") from None
+    except Exception as error:
+        cause = error.args[0] if error.args else type(error).__name__
+        raise options.error(f"bad options for {entry.name!r} from {entry.owner}: {cause}") from None
 
 
-def _typed(annotation: Any, part: Part, name: str) -> Any:
+def _typed(cls: type, name: str, part: Part) -> Any:
     import pydantic
 
     value = part.plain()
-    if isinstance(value, bool) and annotation in (int, float):
-        raise part.error(f"option {name!r} cannot be {value!r}: it is a number")
     try:
-        return pydantic.TypeAdapter(annotation).validate_python(value)
+        annotation = typing.get_type_hints(cls).get(name, Any)
+        settings = pydantic.ConfigDict(arbitrary_types_allowed=True)
+        adapter = pydantic.TypeAdapter(tuple[annotation], config=settings)  # type: ignore[valid-type]
+    except Exception as error:
+        raise part.error(f"the type of {cls.__name__}.{name} cannot be read: {error}") from None
+    try:
+        (typed,) = adapter.validate_python((value,))
     except pydantic.ValidationError as error:
         raise part.error(
             f"option {name!r} cannot be {value!r}: {error.errors()[0]['msg']}"
         ) from None
+    if isinstance(value, bool) and not isinstance(typed, bool):
+        raise part.error(f"option {name!r} cannot be {value!r}: it is a number")
+    return typed
 
 
 def _positions(entries: list[Entry], part: Part) -> list[int]:
     name = part.text("a pass")
-    if found := [k for k, entry in enumerate(entries) if name in (entry.name, entry.qualified)]:
+    found = [k for k, entry in enumerate(entries) if entry.is_called(name)]
+    if len(choices := dict.fromkeys(repr(entries[k].qualified) for k in found)) > 1:
+        raise part.error(f"more than one pass is named {name!r}. Write {' or '.join(choices)}.")
+    if found:
         return found
     hint = near_match(name, (entry.name for entry in entries))
     raise part.error(f"no pass named {name!r} in this pipeline. {hint}")
@@ -193,12 +214,3 @@ def _insert(passes: list[Entry], part: Part) -> None:
         passes.insert(_positions(passes, fields["after"])[-1] + 1, entry)
     else:
         passes.insert(_positions(passes, fields["before"])[0], entry)
-
-
-def _check_order(passes: list[Entry], part: Part) -> None:
-    for first, second in itertools.pairwise(passes):
-        early, late = level_of(type(first.item)), level_of(type(second.item))
-        if list(LEVELS).index(early) > list(LEVELS).index(late):
-            raise part.error(
-                f"the {late} pass {second.name!r} cannot follow the {early} pass {first.name!r}"
-            )

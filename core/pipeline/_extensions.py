@@ -44,10 +44,17 @@ class Context:
 
 
 @attrs.frozen
-class GraphPass:
-    """A pass over the graph. Its attrs fields are its options. Override `rewrite` or `run`."""
-
+class _Ordered:
     name: ClassVar[str]
+    after: ClassVar[tuple[str, ...]] = ()
+    """Passes that must have run before it, if the pipeline has them at all."""
+    before: ClassVar[tuple[str, ...]] = ()
+    """Passes that must run after it, if the pipeline has them at all."""
+
+
+@attrs.frozen
+class GraphPass(_Ordered):
+    """A pass over the graph. Its attrs fields are its options. Override `rewrite` or `run`."""
 
     def rewrite(self, node: Node) -> Value | Sequence[Value] | None:
         """What should stand for the node's outputs, or None to keep them."""
@@ -58,20 +65,16 @@ class GraphPass:
 
 
 @attrs.frozen
-class KernelPass:
+class KernelPass(_Ordered):
     """A pass over each kernel. It must keep the kernel's parameters."""
-
-    name: ClassVar[str]
 
     def run(self, kernel: Kernel, context: Context) -> Kernel:
         raise NotImplementedError
 
 
 @attrs.frozen
-class PlanPass:
+class PlanPass(_Ordered):
     """A pass over the launch plan."""
-
-    name: ClassVar[str]
 
     def run(self, plan: Plan, context: Context) -> Plan:
         raise NotImplementedError
@@ -87,6 +90,18 @@ def level_of(cls: type) -> str:
         if issubclass(cls, level):
             return name
     raise PipelineError(f"{cls.__name__} must derive from GraphPass, KernelPass or PlanPass")
+
+
+def neighbours(cls: type, side: str) -> tuple[str, ...]:
+    """What a pass class declares as `after` or as `before`."""
+    names = getattr(cls, side)
+    if isinstance(names, str):
+        return (names,)
+    if not isinstance(names, tuple | list) or not all(isinstance(name, str) for name in names):
+        raise PipelineError(
+            f"{cls.__name__}.{side} must be a class variable that holds a tuple of pass names"
+        )
+    return tuple(names)
 
 
 class Hasher:

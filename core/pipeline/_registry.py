@@ -2,6 +2,8 @@
 
 import functools
 import importlib.metadata
+import inspect
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,8 +11,10 @@ import attrs
 import pluggy
 
 from treadle._errors import PipelineError, TreadleError, near_match
+from treadle.ir import Node
 from treadle.pipeline import _hooks
-from treadle.pipeline._extensions import level_of
+from treadle.pipeline._extensions import Hasher, Scheduler, level_of, neighbours
+from treadle.pipeline._importing import Converter, Importer
 
 KINDS = {
     "pass": "treadle_passes",
@@ -21,6 +25,18 @@ KINDS = {
     "converter": "treadle_converters",
     "hasher": "treadle_hashers",
 }
+_BASES: dict[str, type] = {
+    "scheduler": Scheduler,
+    "op": Node,
+    "importer": Importer,
+    "converter": Converter,
+    "hasher": Hasher,
+}
+
+
+def _normal(distribution: str) -> str:
+    """As pip compares them."""
+    return re.sub(r"[-_.]+", "-", distribution).lower()
 
 
 @attrs.frozen
@@ -30,6 +46,15 @@ class Entry:
     name: str
     owner: str
     item: Any
+    place: str = attrs.field(default="pipeline", eq=False)
+    """Where a pipeline names it. A greater `serial` was read later."""
+    serial: int = attrs.field(default=0, eq=False)
+
+    def is_called(self, name: str) -> bool:
+        owner, slash, own = name.rpartition("/")
+        return name == self.name or bool(
+            slash and own == self.name and _normal(owner) == _normal(self.owner)
+        )
 
     @property
     def qualified(self) -> str:
@@ -45,19 +70,30 @@ class Registry:
         owned = {
             (point.dist.name if point.dist else "unknown", point.name): point for point in points
         }
+        self.distributions = {p.module.partition(".")[0]: p.dist for p in owned.values()}
         for (owner, name), point in sorted(owned.items()):
             try:
                 offers = _offers(point.load(), owner)
-            except Exception as error:
+                self._refuse_repeats(offers)
+            except (Exception, SystemExit) as error:
                 self.broken[f"{owner}/{name}"] = f"{type(error).__name__}: {error}"
             else:
                 for kind, entries in offers.items():
                     self.entries[kind] += entries
 
+    def _refuse_repeats(self, offers: dict[str, list[Entry]]) -> None:
+        """Within one distribution, nothing could tell two of a name apart."""
+        for kind, entries in offers.items():
+            taken = {entry.qualified for entry in self.entries[kind]}
+            for entry in entries:
+                if entry.qualified in taken:
+                    raise PipelineError(f"it offers more than one {kind} named {entry.name!r}")
+                taken.add(entry.qualified)
+
     def find(self, kind: str, name: str, error: type[TreadleError] = PipelineError) -> Entry:
         """The one entry called `name` or `distribution/name`."""
         entries = self.entries[kind]
-        found = [entry for entry in entries if name in (entry.name, entry.qualified)]
+        found = [entry for entry in entries if entry.is_called(name)]
         if len(found) == 1:
             return found[0]
         if found:
@@ -93,13 +129,39 @@ def _offers(plugin: object, owner: str) -> dict[str, list[Entry]]:
             raise PipelineError(
                 f"no hook named {caller.name!r}. {near_match(caller.name, KINDS.values())}"
             )
-    offers = {
-        kind: [Entry(i.name, owner, i) for items in getattr(manager.hook, hook)() for i in items]
-        for kind, hook in KINDS.items()
-    }
-    for entry in offers["pass"]:
-        level_of(entry.item)
+    for name in dir(plugin):
+        unmarked = name.startswith("treadle_") and not hasattr(manager.hook, name)
+        unmarked |= name in KINDS.values() and not getattr(manager.hook, name).get_hookimpls()
+        if unmarked and inspect.isroutine(getattr(plugin, name)):
+            raise PipelineError(f"{name} lacks the decorator treadle.pipeline.hook")
+    offers: dict[str, list[Entry]] = {}
+    for kind, name in KINDS.items():
+        caller = getattr(manager.hook, name)
+        results = caller()
+        if len(results) < len(caller.get_hookimpls()) or not all(
+            isinstance(result, Iterable) for result in results
+        ):
+            raise PipelineError(f"{name} must return a list")
+        offers[kind] = [_entry(kind, item, owner) for items in results for item in items]
     return offers
+
+
+def _entry(kind: str, item: Any, owner: str) -> Entry:
+    label = getattr(item, "__name__", type(item).__name__)
+    wants_class = kind in ("pass", "scheduler", "op")
+    if isinstance(item, type) != wants_class:
+        wanted = (
+            f"the class {label}, not an instance" if wants_class else f"{label}(), not the class"
+        )
+        raise PipelineError(f"{KINDS[kind]} must give {wanted}")
+    if kind == "pass":
+        level_of(item), neighbours(item, "after"), neighbours(item, "before")
+    elif (base := _BASES.get(kind)) and not issubclass(item if wants_class else type(item), base):
+        raise PipelineError(f"{label} must derive from {base.__name__}")
+    name = getattr(item, "name", None)
+    if not isinstance(name, str) or not name or ("/" in name and kind != "converter"):
+        raise PipelineError(f"{label} needs a class variable 'name': a string with no '/' in it")
+    return Entry(name, owner, item)
 
 
 @functools.cache

@@ -94,7 +94,7 @@ def _backend(backend: str | None, pipeline: Pipeline | None) -> tuple[Entry, Dev
     if backend is None:
         backend = os.environ.get("TREADLE_BACKEND") or None
     if backend is not None or pipeline is None or not pipeline.backend:
-        return select_backend("cpu" if backend is None else backend)
+        return select_backend("treadle/cpu" if backend is None else backend)
     try:
         return select_backend(pipeline.backend)
     except BackendError as error:

@@ -5,7 +5,7 @@ import math
 import os
 from pathlib import Path
 
-from treadle._errors import BackendError, InputError
+from treadle._errors import BackendError, InputError, TreadleError
 from treadle.ir import DeviceClass
 from treadle.pipeline._registry import Entry, registry
 from treadle.runtime._device import Device
@@ -16,7 +16,7 @@ _MAX_THREADS = 1024
 def _available() -> list[tuple[Entry, Device]]:
     found: list[tuple[Entry, Device]] = []
     for entry in registry().entries["backend"]:
-        with contextlib.suppress(BackendError):
+        with contextlib.suppress(Exception):  # a broken one harms only those who name it
             found += [(entry, device) for device in entry.item.devices()]
     return found
 
@@ -36,7 +36,13 @@ def select_backend(backend: str) -> tuple[Entry, Device]:
         raise BackendError("no GPU is available. 'treadle doctor' says what each backend lacks.")
     name, _, selector = backend.partition(":")
     entry = registry().find("backend", name, BackendError)
-    return entry, entry.item.device(selector or None)
+    try:
+        return entry, entry.item.device(selector or None)
+    except TreadleError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise BackendError(f"backend {entry.name!r} from {entry.owner} failed: {cause}") from error
 
 
 def select_device(backend: str) -> Device:

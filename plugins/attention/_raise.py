@@ -17,6 +17,7 @@ class RaiseAttention(GraphPass):
     """Replace matmul, maps, softmax and matmul by one op, where a scheduler takes it whole."""
 
     name: ClassVar[str] = "raise-attention"
+    before: ClassVar[tuple[str, ...]] = ("treadle/fuse",)
 
     def run(self, graph: Graph, context: Context) -> Graph:
         reads = collections.Counter([*graph.outputs, *(v for n in graph.nodes for v in n.inputs)])

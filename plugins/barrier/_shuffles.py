@@ -32,6 +32,7 @@ class EmulateShuffles(KernelPass):
     """On a device without subgroups, turn each shuffle into a store and a load."""
 
     name: ClassVar[str] = "emulate-shuffles"
+    before: ClassVar[tuple[str, ...]] = ("treadle/barriers",)
 
     def run(self, kernel: Kernel, context: Context) -> Kernel:
         if context.traits.shuffles or not _has_shuffle(kernel.body):

@@ -33,6 +33,7 @@ class ChannelsLast(GraphPass):
     """Store convolutions, and the ops around them, with their channels last."""
 
     name: ClassVar[str] = "channels-last"
+    before: ClassVar[tuple[str, ...]] = ("treadle/fuse",)
 
     def run(self, graph: Graph, context: Context) -> Graph:
         if not any(map(_is_seed, graph.nodes)):

@@ -35,6 +35,7 @@ class FoldScales(GraphPass):
     """Turn `(conv(x, w) + b) * s + t` into `conv(x, w * s) + (b * s + t)`, computed on load."""
 
     name: ClassVar[str] = "fold-scales"
+    before: ClassVar[tuple[str, ...]] = ("treadle/fuse",)
 
     def run(self, graph: Graph, context: Context) -> Graph:
         if not any(isinstance(node, ops.Convolution) for node in graph.nodes):

@@ -39,6 +39,7 @@ class PromoteRegisters(KernelPass):
     """Turn a private array into one variable for each vector, if its indices are constant."""
 
     name: ClassVar[str] = "promote-registers"
+    after: ClassVar[tuple[str, ...]] = ("treadle/unroll",)
 
     def run(self, kernel: Kernel, context: Context) -> Kernel:
         uses: dict[Buffer, list[tuple[Access, bool]]] = defaultdict(list)

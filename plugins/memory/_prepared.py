@@ -20,6 +20,7 @@ class LimitPrepared(PlanPass):
     """
 
     name: ClassVar[str] = "limit-prepared"
+    before: ClassVar[tuple[str, ...]] = ("treadle/plan-memory",)
 
     ratio: float = 1.25  # with the weights themselves, this stays under 2.5 times their size
     megabytes: int = 128

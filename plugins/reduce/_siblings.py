@@ -17,6 +17,7 @@ class MergeReductions(GraphPass):
     """Give reductions of one input over the same axes one loop nest."""
 
     name: ClassVar[str] = "merge-reductions"
+    before: ClassVar[tuple[str, ...]] = ("treadle/fuse",)
 
     max_siblings: int = attrs.field(default=8, validator=attrs.validators.gt(0))
     """The most reductions in one nest. Each keeps its state in registers."""

@@ -105,7 +105,7 @@ def test_a_summary_of_huge_values_does_not_overflow():
 
 
 def test_plugins_lists_passes_with_options_and_owner():
-    assert "max_inputs=32" in treadle("plugins").stdout
+    assert "max_inputs: int = 32" in treadle("plugins").stdout
     listing = json.loads(treadle("plugins --json").stdout)
     assert {"simplify", "fuse", "barriers"} <= {entry["name"] for entry in listing["pass"]}
     assert {entry["owner"] for entry in listing["backend"]} == {"treadle"}

@@ -1,9 +1,12 @@
+from typing import Literal
+
 import attrs
 import numpy as np
 import pytest
 
 import treadle
 from treadle import BackendError, PipelineError
+from treadle.ir import DType
 from treadle.pipeline import GraphPass
 from treadle.pipeline._config import load_pipeline
 
@@ -173,3 +176,56 @@ def test_a_mapping_may_extend_a_path(write):
 def test_a_class_in_place_of_an_instance_is_told_its_fix():
     with pytest.raises(PipelineError, match=r"give an instance, as in GraphPass\(\)"):
         load_pipeline({"passes": [GraphPass]})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "passes:\n- barriers\n- emulate-shuffles",
+            ":4: pass 'emulate-shuffles' must run before 'barriers'",
+        ),
+        (
+            "insert:\n- {pass: simplify, after: fuse}\n- {pass: channels-last, after: fuse}",
+            ":4: pass 'channels-last' must run before 'fuse'",
+        ),
+        (
+            "passes:\n- promote-registers\n- unroll",
+            ":4: pass 'promote-registers' must run after 'unroll'",
+        ),
+        (
+            "insert:\n- {pass: simplify, after: fuse}\n- {pass: unroll, before: fuse}",
+            ":4: the graph pass 'fuse' cannot follow the kernel pass 'unroll'",
+        ),
+    ],
+)
+def test_a_wrong_order_is_refused_at_the_line_that_made_it(write, text, message):
+    with pytest.raises(PipelineError, match=f"mine.yaml{message}"):
+        load_pipeline(write(f"version: 1\n{text}"))
+
+
+def test_a_declared_neighbour_may_be_absent_but_not_misspelt():
+    def following(name):
+        return {"passes": [type("Mine", (GraphPass,), {"name": "mine", "after": name})()]}
+
+    for absent in ("fuse", "elsewhere/other"):
+        assert names(load_pipeline(following((absent,)))) == ["mine"]
+    with pytest.raises(PipelineError, match=r"no pass has that name. Did you mean 'fuse'"):
+        load_pipeline(following("fuze"))
+
+
+def test_options_are_converted_to_their_types():
+    @attrs.frozen
+    class Typed(GraphPass):
+        sizes: tuple[int, ...] = ()
+        dtype: DType = DType.FLOAT32
+        limit: int | None = None
+        mode: Literal["all", "some"] = "all"
+
+    def configured(**options):
+        return load_pipeline({"passes": [{"pass": Typed(), "options": options}]}).passes[0].item
+
+    assert configured(sizes=[1, 2], dtype="int8") == Typed((1, 2), DType.INT8)
+    for wrong in ({"limit": True}, {"limit": 1.5}, {"mode": "any"}, {"sizes": 3}):
+        with pytest.raises(PipelineError, match=f"option {next(iter(wrong))!r} cannot be"):
+            configured(**wrong)

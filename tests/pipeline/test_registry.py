@@ -1,6 +1,14 @@
+import importlib.metadata
 import subprocess
 import sys
 import textwrap
+
+import numpy as np
+import pytest
+from encoder import encoder
+
+import treadle
+from treadle.pipeline._registry import Registry, registry
 
 PLUGIN = """
 import attrs
@@ -82,3 +90,78 @@ main(["plugins"], standalone_mode=False)
 print({"onnx", "pyopencl", "cupy", "torch", "pydantic"} & set(sys.modules))
 """
     assert run(code).splitlines()[-1] == "set()"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("TREADLE_API = 1", "raise SystemExit(3)", "SystemExit: 3"),
+        ("@hook\ndef treadle_passes", "def treadle_passes", "treadle_passes lacks the decorator"),
+        ("return [Scale]", "[Scale]", "treadle_passes must return a list"),
+        ("return [Scale]", "return Scale", "treadle_passes must return a list"),
+        ("[Scale]", "[Scale()]", "the class Scale, not an instance"),
+        ("[Scale]", "[Scale, Scale]", "more than one pass named 'scale'"),
+        ("treadle_passes", "treadle_schedulers", "Scale must derive from Scheduler"),
+        ('name = "scale"', 'name: str = "scale"', "Scale needs a class variable 'name'"),
+        ('name = "scale"', 'name = "scale"\n    after: tuple = ()', "Scale.after must be a class"),
+    ],
+)
+def test_a_slip_in_a_plugin_is_told_its_cause(site, old, new, cause):
+    site("stranger", PLUGIN.format(name="scale", factor=3).replace(old, new))
+    assert cause in registry().broken["stranger/plugin"]
+    assert not any(e.owner == "stranger" for found in registry().entries.values() for e in found)
+
+
+MEDDLER = """
+from treadle.pipeline import Importer, hook
+from treadle.runtime import Backend
+
+TREADLE_API = 1
+
+class Cpu(Backend):
+    name = "cpu"
+
+class Anything(Importer):
+    name = "anything"
+
+@hook
+def treadle_backends():
+    return [Cpu()]
+
+@hook
+def treadle_importers():
+    return [Anything()]
+"""
+
+
+def test_a_broken_backend_or_importer_harms_only_those_who_need_it(site):
+    site("a_meddler", MEDDLER)
+    assert treadle.jit(np.negative)(np.float32(1)) == -1
+    assert "cpu" in [device.name for device in treadle.devices()]
+    assert treadle.load(encoder()).outputs
+    with pytest.raises(treadle.BackendError, match="'cpu' from a_meddler failed: NotImplemented"):
+        treadle.jit(np.negative, backend="A-Meddler/cpu")(np.float32(1))
+    with pytest.raises(treadle.ModelError, match="a_meddler/anything failed"):
+        treadle.load(object())
+
+
+def test_an_edit_to_a_helper_or_during_a_run_is_never_stale(site, tmp_path):
+    helper = tmp_path / "factors.py"
+    helper.write_text("FACTOR = 3")
+    site("stranger", "from factors import FACTOR\n" + PLUGIN.format(name="scale", factor="FACTOR"))
+    assert run("negate('scale')").split() == ["-3.0"]
+    helper.write_text("FACTOR = 5")
+    late = f"negate(); open({str(helper)!r}, 'w').write('FACTOR = 7'); negate('scale')"
+    assert run(late).split() == ["-1.0", "-5.0"]
+    assert run("negate('scale')").split() == ["-7.0"]
+
+
+def test_the_order_does_not_depend_on_how_plugins_are_found(site):
+    for name in ("zebra", "ant"):
+        site(name, PLUGIN.format(name="scale", factor=3))
+    points = list(importlib.metadata.entry_points(group="treadle"))
+    forward, backward = (
+        [e.qualified for e in Registry(p).entries["pass"]] for p in (points, points[::-1])
+    )
+    assert forward == backward
+    assert (forward[0], forward[-1]) == ("ant/scale", "zebra/scale")
