@@ -33,13 +33,20 @@ from treadle.schedule._intrinsic import fragment_types
 
 
 class _ArrayFunction:
-    """Positional arguments are arrays, and keyword arguments are known while compiling."""
+    """Positional arguments are arrays, and keyword arguments are known while compiling.
+
+    Given values of a graph, it gives values, so a converter, a pass or another op can call it.
+    """
 
     def __init__(self, build: Callable[..., Any], written: Callable[..., Any]) -> None:
         functools.update_wrapper(self, written, updated=())
         self._build, self._traceable = build, written
 
     def __call__(self, /, *arrays: Any, **parameters: Any) -> Any:
+        if any(isinstance(array, Value) for array in arrays):
+            if not all(isinstance(array, Value) for array in arrays):
+                raise InputError("pass either arrays or values of a graph, not some of each")
+            return self._build(*arrays, **parameters)
         trace = next((array._trace for array in arrays if isinstance(array, StandIn)), None)
         if trace is None:
             return jit(lambda *traced: self(*traced, **parameters))(*map(np.asarray, arrays))

@@ -4,6 +4,7 @@ from treadle.plugins.cfamily._compiler import HostCompiler, processor
 from treadle.plugins.cfamily._dialect import Dialect, partial_access, short_name
 from treadle.plugins.cfamily._emitter import emit_kernel
 from treadle.plugins.cfamily._loader import Pointer, load_symbols, open_library
+from treadle.plugins.cfamily._threads import serialise_threads
 
 __all__ = [
     "Dialect",
@@ -14,5 +15,6 @@ __all__ = [
     "open_library",
     "partial_access",
     "processor",
+    "serialise_threads",
     "short_name",
 ]

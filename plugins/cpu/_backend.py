@@ -23,9 +23,9 @@ from treadle.plugins.cfamily import (
     load_symbols,
     open_library,
     processor,
+    serialise_threads,
 )
 from treadle.plugins.cpu._dialect import C
-from treadle.plugins.cpu._threads import serialise_threads
 from treadle.plugins.cpu._toolchain import find_compiler, target_traits
 from treadle.runtime import Backend, Call, Device, Source, cached
 

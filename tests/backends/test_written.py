@@ -189,3 +189,10 @@ def test_a_faulty_kernel_is_refused(write, error, message):
 def test_an_op_builds_graph_ir():
     erf = treadle.op(lambda x, scale: ops.elementwise(Op.MUL, ops.elementwise(Op.ERF, x), scale))
     np.testing.assert_allclose(erf(np.float32([0, 9]), scale=2), [0, 2])
+
+
+def test_a_kernel_takes_values_of_a_graph():
+    negated_sums = treadle.op(lambda x: ops.elementwise(Op.NEG, row_sums(x, threads=4)))
+    assert negated_sums(np.float32([[1, 2], [3, 4]])).tolist() == [-3, -7]
+    with pytest.raises(InputError, match="not some of each"):
+        treadle.op(lambda x: row_sums(x, normal(2)))(normal(2, 2))
