@@ -19,6 +19,8 @@ class MiscompileError(TreadleError, AssertionError):
 
     culprit: str
     graph: Graph
+    seed: int | None = None
+    """The seed of the random program that it was found on, if it was."""
 
 
 def make_case(graph: Graph, inputs: Sequence[Any], sizes: Sequence[int]) -> Case:

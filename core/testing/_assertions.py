@@ -1,0 +1,81 @@
+"""The two things to assert of a pass or a scheduler."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from treadle._errors import TreadleError
+from treadle.diagnosis._case import Case
+from treadle.diagnosis._shrink import shrink
+from treadle.diagnosis._trials import Fault
+from treadle.diagnosis._verdict import judge
+from treadle.pipeline._compare import TOLERANCE
+from treadle.pipeline._config import PipelineSource
+from treadle.testing._contracts import breach
+from treadle.testing._subject import Program, Subject, Tested, Trial
+from treadle.testing._verify import MiscompileError
+
+_SHRINKING_SECONDS = 30
+
+
+def assert_preserves_values(
+    subject: Tested,
+    program: Program = None,
+    /,
+    *arguments: Any,
+    seeds: Iterable[int] = range(32),
+    after: str | None = None,
+    before: str | None = None,
+    pipeline: PipelineSource | None = None,
+    backend: str = "reference:kernels",
+    tolerance: float = TOLERANCE,
+) -> None:
+    """Fail unless programs that are compiled with a pass or a scheduler agree with the reference.
+
+    `subject` is an instance or an installed name. `program` is a function for `arguments`, or a
+    `Sample`; without one, each seed gives a random program. It also fails if the subject never
+    does anything. With no `pipeline`, both `default` and `gpu-schedules` are used.
+    """
+    __tracebackhide__ = True
+    for trial in Subject(subject, backend, pipeline, after, before).trials(
+        program, arguments, seeds
+    ):
+        if verdict := judge(trial.case, trial.compiler, tolerance, _SHRINKING_SECONDS):
+            raise trial.failure(verdict.culprit, verdict.message, verdict.case)
+
+
+def assert_keeps_contracts(
+    subject: Tested,
+    program: Program = None,
+    /,
+    *arguments: Any,
+    seeds: Iterable[int] = range(32),
+    after: str | None = None,
+    before: str | None = None,
+    pipeline: PipelineSource | None = None,
+    backend: str = "reference:kernels",
+) -> None:
+    """Fail unless a pass or a scheduler keeps the barrier contract and the hash contract.
+
+    The arguments are those of `assert_preserves_values`. No kernel is run.
+    """
+    __tracebackhide__ = True
+    tested = Subject(subject, backend, pipeline, after, before)
+    for trial in tested.trials(program, arguments, seeds):
+        if fault := breach(tested, trial.case, trial.compiler):
+            raise _shrunk(tested, trial, fault)
+
+
+def _shrunk(subject: Subject, trial: Trial, fault: Fault) -> MiscompileError:
+    def still_fails(case: Case) -> bool:
+        nonlocal fault
+        try:
+            found = breach(subject, case, trial.compiler)
+        except TreadleError:
+            return False
+        if found is None or found.culprit != fault.culprit:
+            return False
+        fault = found
+        return True
+
+    case = shrink(trial.case, still_fails, _SHRINKING_SECONDS)
+    return trial.failure(fault.culprit or subject.title, fault.message, case)

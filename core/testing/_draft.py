@@ -1,0 +1,117 @@
+"""A random graph while it grows. It takes only steps whose results rounding cannot upset.
+
+Each value is computed twice: plainly, and with noise on the operands of every op that rounds.
+No amount of noise shows reliably that a comparison is close to flipping, so ops that jump take
+only `exact` values, which have the same bits however they are compiled.
+"""
+
+import math
+import random
+from collections.abc import Sequence
+
+import numpy as np
+
+from treadle import ops
+from treadle.ir import (
+    Array,
+    Constant,
+    DType,
+    Gather,
+    Graph,
+    Index,
+    Input,
+    Map,
+    Node,
+    Op,
+    Size,
+    TensorType,
+    Value,
+    View,
+    evaluate_index,
+)
+from treadle.pipeline._compare import TOLERANCE, difference
+from treadle.testing._sample import Sample
+
+_NOISE = 4e-7  # about four roundings of a float32
+_MARGIN = 8  # times by which the noise must stay within the tolerance
+_MOST_ELEMENTS, _LARGEST = 12_000, 200
+_EXTENTS = (1, 2, 3, 4, 5, 7, 8, 16, 17, 33, 70)
+_NEVER_ROUND = (Op.NEG, Op.ABS, Op.MIN, Op.MAX, Op.SELECT, Op.CAST, Op.FLOOR, Op.RINT)
+
+
+class Draft:
+    """In some drafts all extents are equal, so that a wrong axis changes no type."""
+
+    def __init__(self, seed: int) -> None:
+        self.random = random.Random(f"graph {seed}")
+        self._data = np.random.default_rng(self.random.getrandbits(64))
+        self._extents = (self.random.choice((3, 4, 5)),) if self.chance(0.3) else _EXTENTS
+        self.sizes = {Size(): self.random.choice(self._extents)} if self.chance(0.3) else {}
+        self.exact: set[Value] = set()
+        self._plain: dict[Value, Array] = {}
+        self._noisy: dict[Value, Array] = {}
+
+    def chance(self, probability: float) -> bool:
+        return self.random.random() < probability
+
+    def extent(self, most: int = max(_EXTENTS)) -> int:
+        return self.random.choice([e for e in self._extents if e <= most] or self._extents)
+
+    def count(self, shape: Sequence[Index]) -> int:
+        return int(evaluate_index(math.prod(shape), self.sizes))
+
+    def input(
+        self, shape: Sequence[Index], dtype: DType, *, fixed: bool = False, scale: float = 1
+    ) -> Value:
+        """A new input. Floats are normal times `scale`, and integers lie in `[-scale, scale)`."""
+        fixed = fixed and all(isinstance(extent, int) for extent in shape)
+        value = Input(TensorType(dtype, tuple(shape)), fixed, f"x{len(self._plain)}").output()
+        extents = [self.count([extent]) for extent in shape]
+        if dtype.kind == "f":
+            array = np.asarray(self._data.standard_normal(extents) * scale)
+        else:
+            array = np.asarray(self._data.integers(-int(scale), int(scale), extents))
+        self._plain[value] = self._noisy[value] = array.astype(dtype.numpy)
+        self.exact.add(value)
+        return value
+
+    def takes(self, results: Sequence[Value]) -> bool:
+        """Whether these are small, tame and well conditioned."""
+        nodes = Graph(tuple(self._plain), tuple(results)).nodes
+        values = [value for node in nodes for value in (*node.inputs, *node.outputs)]
+        if not nodes or not all(0 < self.count(v.shape) <= _MOST_ELEMENTS for v in values):
+            return False
+        for node in nodes:
+            self._evaluate(node)
+        plain, noisy = ([arrays[v] for v in results] for arrays in (self._plain, self._noisy))
+        floats = [a for a, v in zip(plain, results, strict=True) if v.dtype.kind == "f"]
+        tame = all(1 / _LARGEST < np.abs(a.astype(np.float64)).max() < _LARGEST for a in floats)
+        return tame and not difference(plain, noisy, TOLERANCE / _MARGIN)
+
+    def _evaluate(self, node: Node) -> None:
+        rounds = not (
+            isinstance(node, View | Gather | Constant | ops.Concat)
+            or (isinstance(node, Map) and node.op in _NEVER_ROUND)
+            or node.types[0].dtype.kind != "f"
+        )
+        if not rounds and self.exact.issuperset(node.inputs):
+            self.exact.update(node.outputs)
+        plain = [self._plain[value] for value in node.inputs]
+        noisy = [self._shaken(v) if rounds else self._noisy[v] for v in node.inputs]
+        for arrays, operands in ((self._plain, plain), (self._noisy, noisy)):
+            results = map(np.asarray, node.evaluate(operands, self.sizes))
+            arrays.update(zip(node.outputs, results, strict=True))
+
+    def _shaken(self, value: Value) -> Array:
+        array = self._noisy[value]
+        if value.dtype.kind != "f":
+            return array
+        noise = self._data.choice([-_NOISE, _NOISE], array.shape)
+        return np.asarray(array.astype(np.float64) * (1 + noise)).astype(array.dtype)
+
+    def finish(self, outputs: Sequence[Value]) -> Sample:
+        given = tuple(value for value in self._plain if isinstance(value.node, Input))
+        read = {value for node in Graph(given, tuple(outputs)).nodes for value in node.inputs}
+        inputs = tuple(value for value in given if value in read or value in outputs)
+        graph = Graph(inputs, tuple(outputs), tuple(self.sizes))
+        return Sample(graph, [self._plain[value] for value in inputs], (*self.sizes.values(),))

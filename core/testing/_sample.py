@@ -1,0 +1,16 @@
+"""A program to test on."""
+
+from collections.abc import Sequence
+
+import attrs
+
+from treadle.ir import Array, Graph
+
+
+@attrs.frozen(eq=False)
+class Sample:
+    """A graph, an array for each of its inputs, weights included, and a value for each size."""
+
+    graph: Graph
+    inputs: Sequence[Array] = attrs.field(repr=False)
+    sizes: Sequence[int] = ()

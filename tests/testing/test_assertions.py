@@ -1,0 +1,220 @@
+"""The assertions catch faulty passes and schedulers, and pass the built-in ones."""
+
+import attrs
+import numpy as np
+import pytest
+from diagnosis import faulty
+from targets import normal
+
+from treadle import InputError, PipelineError, ops
+from treadle.ir import UNHASHED, Barrier, Composite, Map, Op, Value, format_graph
+from treadle.pipeline import GraphPass, KernelPass
+from treadle.pipeline._config import load_pipeline
+from treadle.schedule import Schedule
+from treadle.testing import (
+    MiscompileError,
+    assert_keeps_contracts,
+    assert_preserves_values,
+    random_graph,
+)
+
+slow = pytest.mark.slow
+both = pytest.mark.parametrize("check", [assert_preserves_values, assert_keeps_contracts])
+
+
+@attrs.frozen
+class Scaled(Composite):
+    name = "scaled"
+
+    source: Value
+    factor: float = attrs.field(metadata=UNHASHED)
+
+    def decompose(self):
+        return [ops.elementwise(Op.MUL, self.source, self.factor)]
+
+
+@attrs.frozen
+class Named(Composite):
+    name = "named"
+
+    source: Value
+    op: str = attrs.field(default="NEG", metadata=UNHASHED)
+
+    def decompose(self):
+        return [ops.elementwise(Op[self.op], self.source)]
+
+
+@attrs.frozen
+class Noted(Composite):
+    name = "noted"
+
+    source: Value
+    note: str = attrs.field(default="a negation", metadata=UNHASHED)
+
+    def decompose(self):
+        return [ops.elementwise(Op.NEG, self.source)]
+
+
+def raising(make):
+    class Raise(GraphPass):
+        name = "raise"
+
+        def rewrite(self, node):
+            return make(*node.operands).output() if getattr(node, "op", 0) is Op.NEG else None
+
+    return Raise()
+
+
+@attrs.frozen
+class Restless(GraphPass):
+    name = "restless"
+    runs = iter(range(1, 10**6))
+
+    def rewrite(self, node):
+        return ops.elementwise(Op.MIN, node.output(), 1e6 * next(self.runs))
+
+
+class Stateful(faulty.Swap):
+    def __init__(self):
+        self.__dict__["threshold"] = 3
+
+
+@attrs.frozen
+class ByLabel(KernelPass):
+    name = "by-label"
+
+    def run(self, kernel, context):
+        return attrs.evolve(kernel, body=kernel.body + (Barrier(),) * (kernel.label == "random"))
+
+
+@attrs.frozen
+class Waits(faulty.Subtractions):
+    name = "waits"
+
+    def candidates(self, group, traits):
+        yield [attrs.evolve(k, body=(Barrier(), *k.body)) for k in Schedule(group).lower(traits)]
+
+
+@attrs.frozen
+class SecondGuess(faulty.Subtractions):
+    name = "second-guess"
+
+    def candidates(self, group, traits):
+        yield Schedule(group)
+        yield from super().candidates(group, traits)
+
+
+@pytest.mark.parametrize(
+    ("subject", "symptom", "most"),
+    [
+        (faulty.Swap(), "changes a value", 1),
+        (faulty.ChannelsLast(), "changes a value|was replaced by type", 2),
+        (faulty.Peephole(), "differs in", 1),
+        pytest.param(faulty.FarLoads(), "goes outside its buffer", 1, marks=slow),
+        pytest.param(faulty.EarlyLaunches(), "differs in|out of range", 3, marks=slow),
+        (faulty.Subtractions(), "differs in", 1),
+        (faulty.Touchy(), "IndexError", 2),
+        pytest.param(SecondGuess(), "(?s)differs in.*candidate 1", 1, marks=slow),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_random_programs_catch_a_change_of_values(subject, symptom, most):
+    with pytest.raises(MiscompileError, match=symptom) as caught:
+        assert_preserves_values(subject)
+    assert repr(subject.name) in caught.value.culprit
+    assert len(caught.value.graph.nodes) <= most
+
+
+@pytest.mark.parametrize(
+    ("subject", "after", "symptom"),
+    [
+        (faulty.FewerBarriers(), "barriers", "race on local buffer"),
+        (Waits(), None, "writes a barrier"),
+        (faulty.Tag(), None, "set cannot be hashed, in Tagged.tags"),
+        (faulty.InPlace(), None, "changed its input"),
+        (ByLabel(), None, "renamed"),
+        (Stateful(), None, "Stateful.threshold outside its attrs fields"),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_random_programs_catch_a_broken_contract(subject, after, symptom):
+    with pytest.raises(MiscompileError, match=symptom) as caught:
+        assert_keeps_contracts(subject, after=after)
+    assert repr(subject.name) in caught.value.culprit
+    assert len(caught.value.graph.nodes) == 1
+
+
+@pytest.mark.parametrize(
+    ("subject", "symptom"),
+    [
+        (raising(lambda x: Scaled(x, -1.0)), "leaves Scaled.factor out of the hash"),
+        (raising(Named), "leaves Named.op out of the hash"),
+        (Restless(), "not deterministic"),
+    ],
+)
+def test_a_function_of_ones_own_catches_a_broken_hash(subject, symptom):
+    assert_preserves_values(raising(Noted), np.negative, normal(3))
+    with pytest.raises(MiscompileError, match=symptom) as caught:
+        assert_keeps_contracts(subject, lambda x: np.exp(-x), normal(3))
+    assert caught.value.seed is None
+
+
+def test_a_label_may_stay_out_of_the_hash():
+    assert_keeps_contracts(raising(Noted), np.negative, normal(3))
+
+
+@both
+def test_a_pass_that_acts_only_on_equal_names_is_caught(check):
+    with pytest.raises(MiscompileError, match="renamed"):
+        check(faulty.ShareInputs(), lambda x, y: x - y, normal(3), normal(3, seed=1))
+
+
+def test_the_seed_brings_a_failure_back():
+    with pytest.raises(MiscompileError) as first:
+        assert_preserves_values(faulty.Swap(), seeds=range(5, 50))
+    seed, graph = first.value.seed, first.value.graph
+    assert f"random_graph({seed})" in str(first.value)
+    assert format_graph(graph) in str(first.value)
+    assert [(type(node), node.op) for node in graph.nodes] == [(Map, Op.SUB)]
+    with pytest.raises(MiscompileError) as second:
+        assert_preserves_values(faulty.Swap(), seeds=[seed])
+    assert str(second.value) == str(first.value)
+    with pytest.raises(MiscompileError, match="the given program"):
+        assert_preserves_values(faulty.Swap(), random_graph(seed))
+
+
+@both
+def test_a_subject_that_never_acts_proves_nothing(check):
+    with pytest.raises(AssertionError, match=r"'swap'.* changed nothing in the program"):
+        check(faulty.Swap(), np.exp, normal(3))
+    with pytest.raises(AssertionError, match="changed nothing in 2 random programs"):
+        check(faulty.FewerBarriers(), seeds=[0])  # there are no barriers yet, where it stands
+    with pytest.raises(AssertionError, match="took no group of the program"):
+        check(faulty.Subtractions(), np.exp, normal(3))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "error", "message"),
+    [
+        ([faulty.Swap], {}, InputError, "give an instance"),
+        (["simplfy"], {}, PipelineError, "Did you mean 'simplify'"),
+        ([faulty.Swap()], {"after": "unroll"}, PipelineError, "no GraphPass named 'unroll'"),
+        ([faulty.Swap()], {"after": "fuse", "before": "fuse"}, InputError, "'after' or 'before'"),
+        ([faulty.Swap(), 3], {}, InputError, "a function and its arguments"),
+        (["unroll"], {"backend": "reference"}, InputError, "runs no kernels"),
+    ],
+)
+def test_a_wrong_use_is_refused(arguments, options, error, message):
+    with pytest.raises(error, match=message):
+        assert_preserves_values(*arguments, **options)
+
+
+DEFAULT = load_pipeline("default")
+BUILT_IN = {entry.name: entry.item for entry in DEFAULT.passes + DEFAULT.schedulers}
+
+
+@slow
+@both
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_the_built_ins_pass(check, name):
+    check(name)
