@@ -32,11 +32,34 @@ class Scheduler:
 
 
 @attrs.frozen
+class Note:
+    """What a pass has to say about some nodes, or about its whole run."""
+
+    text: str
+    nodes: tuple[Node, ...]
+    details: tuple[str, ...]
+
+
+@attrs.frozen
 class Context:
     """What a pass may know beside its input."""
 
     traits: Traits
     schedulers: tuple[Scheduler, ...]
+    _notes: list[Note] | None = attrs.field(default=None, kw_only=True, eq=False)
+
+    @property
+    def takes_notes(self) -> bool:
+        """Whether anyone will read a note. Ask before working one out at some cost."""
+        return self._notes is not None
+
+    def note(self, text: str, *nodes: Node, details: Sequence[str] = ()) -> None:
+        """Tell `treadle explain` why the pass did something, or did not.
+
+        `nodes` belong to the graph that it returns. Two of them stand for the edge between them.
+        """
+        if self._notes is not None:
+            self._notes.append(Note(str(text), nodes, tuple(map(str, details))))
 
     def scheduler_for(self, group: Group) -> Scheduler | None:
         """The first scheduler of the pipeline that accepts the group."""

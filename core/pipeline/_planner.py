@@ -68,7 +68,7 @@ def plan_graph(
             planner.homes[node.output()] = planner.homes[node.source]
         else:
             fused = node if isinstance(node, Fused) else Fused.cut(_alone(node), fixed)
-            planner.homes.update(zip(node.outputs, planner.launch(fused), strict=True))
+            planner.homes.update(zip(node.outputs, planner.launch(fused, node), strict=True))
     outputs = tuple((planner.deliver(value), value.type) for value in graph.outputs)
     plan = Plan(
         graph.sizes, tuple(planner.slots), inputs, outputs, (*planner.prepare,), (*planner.run,)
@@ -112,10 +112,11 @@ class _Planner:
         written = tuple(k for k, buffer in enumerate(kernel.parameters) if buffer in changed)
         return Launch(number, (), written, kernel.group_count, kernel_sizes(kernel))
 
-    def launch(self, fused: Fused, every_call: bool = False) -> list[int]:
+    def launch(self, fused: Fused, node: Node | None = None, every_call: bool = False) -> list[int]:
         group, kernels = self.schedule(
             fused.body, fused.steps if isinstance(fused, Scheduled) else None
         )
+        self.runner.placed(node or fused, group, [launch.kernel for _, launch in kernels])
         pairs = zip(group.graph.inputs, fused.operands, strict=True)
         homes = {group.sources[inner]: self.homes[outer] for inner, outer in pairs}
 

@@ -15,11 +15,11 @@ from treadle._errors import (
     TreadleError,
     UnsupportedError,
 )
-from treadle.ir import Array, Graph, Kernel, Plan, Traits, verify_graph, verify_kernel
+from treadle.ir import Array, Graph, Kernel, Node, Plan, Traits, verify_graph, verify_kernel
 from treadle.pipeline._checks import check_coverage, check_limits, check_plan, check_types
 from treadle.pipeline._compare import difference
 from treadle.pipeline._config import Pipeline
-from treadle.pipeline._extensions import Context, GraphPass, KernelPass, PlanPass, Scheduler
+from treadle.pipeline._extensions import Context, GraphPass, KernelPass, Note, PlanPass, Scheduler
 from treadle.pipeline._races import find_race
 from treadle.pipeline._registry import Entry, digest
 from treadle.schedule import Group, Schedule, Step
@@ -59,6 +59,11 @@ class Event:
     seconds: float
     candidate: object = None
     """What the scheduler offered first: a schedule, or the kernels themselves."""
+    notes: tuple[Note, ...] = ()
+
+
+def _unheard(*_: object) -> None:
+    pass
 
 
 @attrs.frozen
@@ -81,7 +86,9 @@ class Runner:
 
     pipeline: Pipeline
     traits: Traits
-    observe: Callable[[Event], None] = lambda event: None
+    observe: Callable[[Event], None] = _unheard
+    placed: Callable[[Node, Group, list[int]], None] = _unheard
+    """Hears of each node that is launched, with its group and the numbers of its kernels."""
 
     @property
     def context(self) -> Context:
@@ -93,17 +100,19 @@ class Runner:
 
     def run_pass(self, entry: Entry, before: Any) -> Any:
         """One pass of any level, on IR of that level."""
+        notes: list[Note] = []
+        context = attrs.evolve(self.context, notes=None if self.observe is _unheard else notes)
         with blaming("pass", entry):
             unchanged = digest(before) if _is_foreign(entry) else None
             start = time.perf_counter()
-            after = entry.item.run(before, self.context)
+            after = entry.item.run(before, context)
             seconds = time.perf_counter() - start
             _check_result(before, after)
             if unchanged:
                 digest(after)  # or a later step would fail on what this one brought in
                 if digest(before) != unchanged:
                     raise IRError("it changed its input; a pass must return new IR")
-        self.observe(Event(entry, before, after, seconds))
+        self.observe(Event(entry, before, after, seconds, notes=tuple(notes)))
         return after
 
     def run_graph(self, graph: Graph, evaluate: Callable[[Graph], Sequence[Array]]) -> Graph:

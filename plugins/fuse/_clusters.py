@@ -10,6 +10,8 @@ cycle can form.
 import heapq
 from collections.abc import Iterator
 
+import attrs
+
 from treadle.ir import (
     Constant,
     Fused,
@@ -45,6 +47,17 @@ def _base(value: Value) -> Value:
     return value
 
 
+@attrs.frozen
+class Obstacle:
+    """Why a merge did not happen. `refusals` has a line for each scheduler that was asked."""
+
+    reason: str
+    refusals: tuple[str, ...] = ()
+
+
+_NOT_FIRST = Obstacle("only its first reader is tried, since a later one could close a cycle")
+
+
 class Clustering:
     def __init__(self, graph: Graph, context: Context, max_inputs: int, max_ops: int) -> None:
         self._context, self._max_inputs, self._max_ops = context, max_inputs, max_ops
@@ -75,9 +88,11 @@ class Clustering:
                 if derived or isinstance(node, Reduce):
                     self._statistics.add(node)
         self._clusters = {node: [node] for node in self._units}
+        # By a cluster's last node: a node of the reader that it last tried, and what stopped it.
+        self._stopped: dict[Node, tuple[Node, Obstacle]] = {}
 
-    def steps(self) -> Iterator[Graph | Node]:
-        """In order: each group as a subgraph, and each node that stays as it is."""
+    def steps(self) -> Iterator[tuple[Node, Graph | None]]:
+        """In order: each group's last node with its subgraph, and each node that stays as it is."""
         for node in self._units:
             if isinstance(node, Reduce | Opaque) and not isinstance(node, Fused):
                 self._take_epilogue(node)
@@ -87,10 +102,20 @@ class Clustering:
                     pass
         for node in self._units:
             if isinstance(node, Fused):
-                yield node
+                yield node, None
             elif self._clusters[node][-1] is node:
-                yield self._subgraph(self._clusters[node])
-        yield from self._aliases
+                yield node, self._subgraph(self._clusters[node])
+        yield from ((node, None) for node in self._aliases)
+
+    def boundaries(self) -> Iterator[tuple[Node, Node, Obstacle]]:
+        """After `steps`: the last nodes of each two neighbours that stayed apart, and why."""
+        for last in self._units:
+            if (cluster := self._clusters[last])[-1] is last and last in self._stopped:
+                tried, obstacle = self._stopped[last]
+                readers = {self._clusters[r][-1] for r in self._readers_of(cluster)} - {last}
+                for reader in sorted(readers, key=self._position.__getitem__):
+                    was_tried = self._clusters[tried][-1] is reader
+                    yield last, reader, obstacle if was_tried else _NOT_FIRST
 
     def _readers_of(self, nodes: list[Node]) -> set[Node]:
         return {r for node in nodes for v in node.outputs for r in self._readers.get(v, ())}
@@ -124,7 +149,7 @@ class Clustering:
             for reader in self._readers_of([node]):
                 heapq.heappush(frontier, self._position[reader])
             if self._exits(members) == node.outputs:
-                if not self._is_worthwhile(members, members[1:]):
+                if self._obstacle(members, members[1:]):
                     break
                 best = members
         self._clusters.update(dict.fromkeys(best, best))
@@ -134,22 +159,31 @@ class Clustering:
         if readers:
             earliest = min(readers, key=lambda reader: self._position[reader[-1]])
             joined = sorted(cluster + earliest, key=self._position.__getitem__)
-            if self._is_worthwhile(joined, cluster):
+            if not (obstacle := self._obstacle(joined, cluster)):
                 self._clusters.update(dict.fromkeys(joined, joined))
                 return True
+            self._stopped[cluster[-1]] = earliest[-1], obstacle
         return False
 
-    def _is_worthwhile(self, members: list[Node], added: list[Node]) -> bool:
-        if len(members) > self._max_ops or any(isinstance(node, Fused) for node in members):
-            return False
+    def _obstacle(self, members: list[Node], added: list[Node]) -> Obstacle | None:
+        if len(members) > self._max_ops:
+            return Obstacle(f"together they exceed max_ops, which is {self._max_ops}")
+        if any(isinstance(node, Fused) for node in members):
+            return Obstacle("one of them was a finished group before this pass")
         if len({node.output() in self.fixed for node in members}) > 1:
-            return False  # what depends on weights alone is computed once, on load
-        group = Group(self._subgraph(members), self.fixed)
-        return (
-            len(group.graph.inputs) <= self._max_inputs
-            and not any(self._is_repeated(node, group) for node in added)
-            and self._context.scheduler_for(group) is not None
-        )
+            return Obstacle("the producer depends on weights alone, so it runs once, on load")
+        context, group = self._context, Group(self._subgraph(members), self.fixed)
+        if len(group.graph.inputs) > self._max_inputs:
+            return Obstacle(f"together they exceed max_inputs, which is {self._max_inputs}")
+        for node in added:
+            if self._is_repeated(node, group):
+                name = node.op.text if isinstance(node, Map) else node.name
+                return Obstacle(f"each element of {name} would be computed more than once")
+        if context.scheduler_for(group):
+            return None
+        asked = context.schedulers if context.takes_notes else ()
+        refusals = tuple(f"{s.name}: {s.refusal(group, context.traits)}" for s in asked)
+        return Obstacle("no scheduler accepts them together", refusals)
 
     def _is_repeated(self, node: Node, group: Group) -> bool:
         """Whether one loop nest would compute each element of the node more than once."""

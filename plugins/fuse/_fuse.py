@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import attrs
 
-from treadle.ir import Fused, Graph, Value
+from treadle.ir import Fused, Graph, Node, Value
 from treadle.pipeline import Context, GraphPass, decompose_unaccepted
 from treadle.plugins.fuse._clusters import Clustering
 
@@ -34,11 +34,11 @@ class Fuse(GraphPass):
         graph = decompose_unaccepted(graph, context)
         clustering = Clustering(graph, context, self.max_inputs, self.max_ops)
         new: dict[Value, Value] = {}
-        for step in clustering.steps():
-            if isinstance(step, Graph):
-                node = Fused.cut(step, clustering.fixed)
-                rebuilt = node.with_inputs([new.get(value, value) for value in node.inputs]).outputs
-            else:
-                rebuilt = step.with_inputs([new.get(value, value) for value in step.inputs]).outputs
-            new.update(zip(step.outputs, rebuilt, strict=True))
+        made: dict[Node, Node] = {}
+        for last, subgraph in clustering.steps():
+            node = Fused.cut(subgraph, clustering.fixed) if subgraph else last
+            made[last] = node.with_inputs([new.get(value, value) for value in node.inputs])
+            new.update(zip((subgraph or last).outputs, made[last].outputs, strict=True))
+        for producer, consumer, obstacle in clustering.boundaries() if context.takes_notes else ():
+            context.note(obstacle.reason, made[producer], made[consumer], details=obstacle.refusals)
         return attrs.evolve(graph, outputs=tuple(new.get(v, v) for v in graph.outputs))
