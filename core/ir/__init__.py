@@ -75,6 +75,7 @@ from treadle.ir._kernel import (
 )
 from treadle.ir._mma import Mma
 from treadle.ir._names import NameSupply
+from treadle.ir._parser import parse_graph, parse_kernel
 from treadle.ir._plan import Launch, Lifetime, Plan, Slot
 from treadle.ir._primitives import (
     Composite,
@@ -213,6 +214,8 @@ __all__ = [
     "maximum",
     "minimum",
     "nonnegative",
+    "parse_graph",
+    "parse_kernel",
     "product",
     "rebind",
     "simplify_mask",

@@ -92,12 +92,13 @@ def _declare(name: object, scope: set[object]) -> None:
 def _verify_block(block: Block, outer: set[object]) -> None:
     scope = set(outer)
     for statement in block:
-        for expr in expressions(statement):
-            _verify_expr(expr, scope)
-        _verify_statement(statement, scope)
+        verify_statement(statement, scope)
 
 
-def _verify_statement(statement: Statement, scope: set[object]) -> None:
+def verify_statement(statement: Statement, scope: set[object]) -> None:
+    """Check one statement, and add what it declares to `scope`."""
+    for expr in expressions(statement):
+        _verify_expr(expr, scope)
     match statement:
         case Let(temp, value):
             _verify_fit(value, temp.dtype, temp.lanes)

@@ -1,5 +1,6 @@
 """The plugin interface: hooks, and the base classes of what plugins offer."""
 
+from treadle.ir._vocabulary import LOADERS as _LOADERS
 from treadle.pipeline._extensions import (
     Candidate,
     Context,
@@ -13,6 +14,9 @@ from treadle.pipeline._hooks import hook
 from treadle.pipeline._importing import Converter, ImportedModel, Importer, ModelInputs, TensorInfo
 from treadle.pipeline._planner import decompose_unaccepted
 from treadle.pipeline._registry import digest
+from treadle.pipeline._registry import registry as _registry_of_plugins
+
+_LOADERS.append(_registry_of_plugins)  # IR text may name the op of a plugin that is not yet loaded
 
 __all__ = [
     "Candidate",

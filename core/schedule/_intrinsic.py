@@ -51,7 +51,10 @@ class _Recorded:
 
 def _record(layouts: Iterable[Layout]) -> tuple[Layout, ...]:
     thread, slot = Var(SUBGROUP), Var(_MOST_SLOTS)
-    return tuple(_Recorded(thread, slot, tuple(layout(thread, slot))) for layout in layouts)
+    return tuple(
+        layout if type(layout) is _Recorded else _Recorded(thread, slot, (*layout(thread, slot),))
+        for layout in layouts
+    )
 
 
 @attrs.frozen(eq=False)

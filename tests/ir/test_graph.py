@@ -16,6 +16,7 @@ from treadle.ir import (
     Size,
     TensorType,
     format_graph,
+    parse_graph,
     verify_graph,
 )
 from treadle.pipeline import digest
@@ -80,7 +81,7 @@ def test_nothing_recurses_over_depth():
     verify_graph(graph)
     assert len(repr(y.node)) < 200
     assert digest(graph.rewrite(lambda node: None, [argument(2)])) == digest(graph)
-    assert format_graph(graph).count("\n") == 10_001
+    assert digest(parse_graph(format_graph(graph))) == digest(graph)
     assert graph.evaluate([np.float32([1, 2])], {})[0].tolist() == [1, 2]
 
 
@@ -89,10 +90,13 @@ def test_a_graph_prints_with_its_symbolic_types():
     x = argument(n, 4)
     total = ops.reduce(ops.Fold(Op.ADD), ops.elementwise(Op.EXP, x), [1])
     assert format_graph(Graph((x,), (total,), (n,))).splitlines() == [
-        "graph(%0: float32(rows, 4)):",
+        "version 1",
+        "size rows",
+        "graph(%0: float32(rows, 4)) {",
         "  %1: float32(rows, 4) = exp(%0)",
-        "  %2: float32(rows,) = reduce(%1, reducer=add, axes=[1])",
+        "  %2: float32(rows) = reduce(%1, reducer=fold(add), axes=[1])",
         "  return %2",
+        "}",
     ]
 
 

@@ -37,13 +37,17 @@ def test_a_built_kernel_verifies_and_prints():
     kernel = builder.finish()
     verify_kernel(kernel)
     assert format_kernel(kernel).splitlines() == [
-        "kernel double:",
-        "  global data_0: float32(size_0,)",
-        "  group group_0 < ((size_0 + 31) // 32)",
-        "  thread thread_0 < 32",
-        "  if (size_0 - 32*group_0 - thread_0 - 1 >= 0):",
-        "    v_0: float32 = data_0[32*group_0 + thread_0]",
-        "    data_0[32*group_0 + thread_0] = mul(v_0, 2.0)",
+        "version 1",
+        "size n",
+        'kernel "double" {',
+        "  global data_0: float32(n)",
+        "  group group_0 < ((n + 31) // 32)",
+        "  thread thread_1 < 32",
+        "  if holds(n - 32*group_0 - thread_1 - 1 >= 0) {",
+        "    v_0: float32 = data_0[32*group_0 + thread_1]",
+        "    data_0[32*group_0 + thread_1] = mul(v_0, 2.0)",
+        "  }",
+        "}",
     ]
 
 

@@ -177,7 +177,7 @@ def test_fragments_are_laid_out_as_in_the_ptx_manual(machine):
     b = right[:, 2 * member + [0, 1, 8, 9], group]
     c = (left @ right)[:, np.add(group, [0, 0, 8, 8]), 2 * member + [0, 1, 0, 1]]
     compiled, arguments = machine.jit(by_hand), (a.reshape(64, 8), b.reshape(64, 4), addend)
-    assert "barrier  # " in format_kernel(compiled.lower(*arguments).kernels[-1].ir)
+    assert "barrier(" in format_kernel(compiled.lower(*arguments).kernels[-1].ir)
     np.testing.assert_array_equal(compiled(*arguments), c.reshape(64, 4) + addend[::-1])
 
 
