@@ -14,6 +14,7 @@ class MergeMatmuls(GraphPass):
     """Merge matrix products that share their left operand."""
 
     name = "merge-matmuls"
+    before = ("treadle/fuse",)
 
     max_columns: int = attrs.field(default=4096, validator=attrs.validators.gt(0))
     """The most columns that a merged product may have."""
