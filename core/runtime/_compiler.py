@@ -13,26 +13,16 @@ import attrs
 import numpy as np
 
 from treadle._errors import BackendError, IRError
-from treadle.ir import (
-    Array,
-    CheckIndex,
-    Graph,
-    Kernel,
-    KernelCall,
-    NameSupply,
-    Reduce,
-    Scan,
-    statements,
-)
+from treadle.ir import Array, CheckIndex, Graph, Kernel, KernelCall, NameSupply, statements
 from treadle.pipeline._config import Pipeline, PipelineSource, load_pipeline
 from treadle.pipeline._planner import plan_graph
 from treadle.pipeline._registry import Entry, digest
 from treadle.pipeline._runner import Event, Runner, blaming
-from treadle.pipeline._sources import source_digests
 from treadle.runtime._arrays import Argument, DeviceArray
 from treadle.runtime._cache import read_entry, write_entry
 from treadle.runtime._device import Device, Source
 from treadle.runtime._executable import Executable
+from treadle.runtime._keys import Key, Uncacheable, program_key, remember
 from treadle.runtime._loaded import Loaded
 from treadle.runtime._lowered import Lowered, LoweredKernel, build_module
 from treadle.runtime._program import Code, Program, decode, encode, module_source, partition
@@ -101,6 +91,11 @@ def _backend(backend: str | None, pipeline: Pipeline | None) -> tuple[Entry, Dev
         raise BackendError(f"{pipeline.backend_place}: {error}") from None
 
 
+def store(key: Key, program: Program) -> None:
+    write_entry(key.text, encode(program))
+    remember(key)
+
+
 class Compiler:
     """A device, a pipeline and a thread count."""
 
@@ -129,19 +124,11 @@ class Compiler:
         other.runner = Runner(pipeline or runner.pipeline, runner.traits, observe or runner.observe)
         return other
 
-    def key(self, graph: Graph) -> str | None:
-        pipeline = self.runner.pipeline
-        used = [entry.item for entry in pipeline.passes + pipeline.schedulers]
-        reducers = [node.reducer for node in graph.nodes if isinstance(node, Reduce | Scan)]
-        owners = {type(thing).__module__ for thing in (*used, self.device, *graph.nodes, *reducers)}
-        sources = source_digests(owners)
-        if not pipeline.is_packaged or pipeline.compare or sources is None or "__main__" in owners:
-            return None
-        device = type(self.device).__qualname__, self.device.dialect, self.runner.traits
-        return digest(("program", graph, used, sources, device, np.__version__))
+    def key(self, graph: Graph) -> Key | Uncacheable:
+        return program_key(graph, self.runner, self.device)
 
     def lower(self, request: Request) -> Lowered:
-        key = self.key(request.graph)
+        key = found.text if isinstance(found := self.key(request.graph), Key) else None
         with Progress() as progress:
             graph = self._optimise(request, progress)
             if self.device.runs_graphs:
@@ -203,7 +190,7 @@ class Compiler:
         return sources
 
     def _load(self, request: Request, progress: Progress) -> tuple[Program, list[Any]]:
-        key = self.key(request.graph)
+        key = found.text if isinstance(found := self.key(request.graph), Key) else None
         with _loaded_lock:
             if key and (key, self.device) in _loaded:
                 _loaded.move_to_end((key, self.device))
@@ -212,8 +199,8 @@ class Compiler:
             program = decode(stored, request.graph.sizes)
         else:
             program, _ = self._generate(self._optimise(request, progress), progress)
-            if key:
-                write_entry(key, encode(program))
+            if isinstance(found, Key):
+                store(found, program)
         loaded = program, self._build(program, progress)
         if key:
             with _loaded_lock:

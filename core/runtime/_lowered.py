@@ -11,6 +11,10 @@ from treadle.runtime._cache import cached
 from treadle.runtime._device import Device
 
 
+def binary_key(device: Device, source: str) -> str:
+    return digest(("binary", source, device.toolchain()))
+
+
 def build_module(device: Device, source: str) -> bytes:
     """The binary for a module, from the cache if it is there."""
 
@@ -18,7 +22,7 @@ def build_module(device: Device, source: str) -> bytes:
         logging.getLogger("treadle").info("building a module for %s", device.name)
         return device.build(source)
 
-    return cached(digest(("binary", source, device.toolchain())), build)
+    return cached(binary_key(device, source), build)
 
 
 @attrs.frozen

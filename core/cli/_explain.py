@@ -1,0 +1,67 @@
+"""`treadle explain`."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import attrs
+import click
+
+from treadle._errors import InputError
+from treadle.cli._programs import open_program, program_flags, read_feeds
+from treadle.explain import _explain, _page, _terminal
+
+_NUMBER: dict[str, Any] = {"type": click.IntRange(0), "metavar": "N"}
+
+
+@click.command()
+@program_flags
+@click.option(
+    "--html",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="Also write everything as one page.",
+)
+@click.option("--group", "groups", multiple=True, **_NUMBER, help="Show why a group ends there.")
+@click.option("--kernel", "kernels", multiple=True, **_NUMBER, help="Show a kernel's code.")
+@click.option("--pass", "passes", multiple=True, metavar="NAME", help="Show a pass's diff.")
+@click.option("--all", "everything", is_flag=True, help="List every group, edge and kernel.")
+@click.option("--repeats", default=20, **_NUMBER, help="Calls to time: 20. With 0, build nothing.")
+def explain(
+    program: str,
+    inputs: tuple[str, ...],
+    shapes: tuple[str, ...],
+    as_json: bool,
+    html: Path | None,
+    groups: tuple[int, ...],
+    kernels: tuple[int, ...],
+    passes: tuple[str, ...],
+    everything: bool,
+    repeats: int,
+    **options: Any,
+) -> None:
+    """Show how PROGRAM compiles: its fusion, passes, kernels and times, and what the cache did."""
+    if html and not html.parent.is_dir():
+        raise InputError(f"cannot write {html}: there is no such folder")
+    if as_json and (groups or kernels or passes):
+        raise InputError("--json prints everything; leave out --group, --kernel and --pass")
+    opened = open_program(program, **options)
+    request = opened.request(read_feeds(opened, inputs, shapes))
+    # The page is for passing on, so it has the file's name and not its folder.
+    report = _explain.explain(Path(program).name, opened.compiler, request, repeats)
+    if html:
+        try:
+            html.write_text(_page.page(report), "utf-8", newline="\n")
+        except OSError as error:
+            raise InputError(f"cannot write {html}: {error.strerror}") from None
+    if as_json:
+        click.echo(json.dumps(attrs.asdict(report), indent=2))
+        return
+    lines = [
+        *(line for number in groups for line in _terminal.group_detail(report, number)),
+        *(line for number in kernels for line in _terminal.kernel_detail(report, number)),
+        *(line for name in passes for line in _terminal.pass_detail(report, name)),
+    ]
+    if everything or not lines:
+        lines[:0] = _terminal.summary(report, everything)
+    click.echo(_terminal.render([*lines, *([f"Wrote {html}"] if html else [])]))

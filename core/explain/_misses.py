@@ -1,0 +1,83 @@
+"""Say whether the disk cache holds a program, and if not, how it differs from the nearest one."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, TypeAlias
+
+import attrs
+
+from treadle.runtime._cache import read_entry
+from treadle.runtime._keys import Key, Uncacheable, recent
+
+_Record: TypeAlias = Mapping[str, Any]
+
+
+@attrs.frozen
+class Difference:
+    """A part of the key: graph, shapes, pipeline, source, device or numpy."""
+
+    part: str
+    detail: str
+
+
+@attrs.frozen
+class CacheState:
+    """What a call would have found, before this compile was stored."""
+
+    status: Literal["hit", "miss", "uncacheable"]
+    reason: str
+    differences: tuple[Difference, ...] = ()
+
+
+def cache_state(key: Key | Uncacheable) -> CacheState:
+    if isinstance(key, Uncacheable):
+        return CacheState("uncacheable", key.reason)
+    if read_entry(key.text) is not None:
+        return CacheState("hit", "the disk cache holds this program")
+    now, earlier = key.record(), recent()
+    if not earlier:
+        return CacheState("miss", "the cache records no earlier compile")
+    if any(old["key"] == now["key"] for old in earlier):
+        return CacheState("miss", "it was compiled before, but its entry was evicted or damaged")
+    nearest = min(earlier, key=lambda old: (old["ops"] != now["ops"], len([*_compare(old, now)])))
+    return CacheState("miss", "the nearest earlier compile differs", (*_compare(nearest, now),))
+
+
+def _compare(old: _Record, new: _Record) -> Iterator[Difference]:
+    if old["graph"] != new["graph"]:
+        yield _graph(old, new)
+    if old["pipeline"] != new["pipeline"]:
+        yield Difference("pipeline", "; ".join(_steps(old["steps"], new["steps"])))
+    for package, digests in new["sources"].items():
+        if old["sources"].get(package, digests) != digests:
+            owner = "Treadle" if package == "treadle" else f"package {package!r}"
+            yield Difference("source", f"the source of {owner} has changed")
+    if old["device"] != new["device"]:
+        before, after = ({"device": r["device_name"], **r["traits"]} for r in (old, new))
+        changes = [*_changes(before, after)][: 1 if before["device"] != after["device"] else None]
+        yield Difference("device", "; ".join(changes) or "its dialect has changed")
+    if old["numpy"] != new["numpy"]:
+        yield Difference("numpy", f"NumPy was {old['numpy']}, now {new['numpy']}")
+
+
+def _graph(old: _Record, new: _Record) -> Difference:
+    if old["ops"] != new["ops"]:
+        return Difference("graph", "no recent compile has these ops")
+    before, after = ({f"argument {k}": t for k, t in enumerate(r["arguments"])} for r in (old, new))
+    if changes := [*_changes(before, after)]:
+        return Difference("shapes", "; ".join(changes))
+    return Difference("graph", "the ops are alike, but a constant, an edge or an attribute is not")
+
+
+def _changes(old: Mapping[str, str], new: Mapping[str, str]) -> Iterator[str]:
+    for name in {**old, **new}:
+        if old.get(name) != new.get(name):
+            yield f"{name} was {old.get(name, 'absent')}, now {new.get(name, 'absent')}"
+
+
+def _steps(old: list[Any], new: list[Any]) -> list[str]:
+    before, after = dict(old), dict(new)
+    found = [f"{name!r} was added" for name in after if name not in before]
+    found += [f"{name!r} was removed" for name in before if name not in after]
+    for name in (name for name in after if name in before):
+        found += [f"{name}.{change}" for change in _changes(before[name], after[name])]
+    return found or ["the same passes and schedulers differ in order, number or options"]

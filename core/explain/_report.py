@@ -1,0 +1,102 @@
+"""All that `explain` has to say, as plain data. It is also the form of the JSON."""
+
+import attrs
+
+from treadle.explain._diff import Diff
+from treadle.explain._misses import CacheState
+
+
+@attrs.frozen
+class Op:
+    name: str
+    type: str
+
+
+@attrs.frozen
+class GroupReport:
+    """Nodes that are scheduled together. `ops` leaves out views and constants."""
+
+    number: int
+    ops: list[Op]
+    arguments: list[str]
+    weights: list[str]
+    reads: list[int]
+    """The groups whose results it reads."""
+    outputs: list[int]
+    """The outputs of the program that it computes."""
+    on_load: bool
+    ir: str
+    scheduler: str | None
+    kernels: list[int]
+    seconds: float | None
+    """The sum, over its kernels, of the mean time of a launch."""
+    notes: list[str]
+
+
+@attrs.frozen
+class Boundary:
+    """Why two neighbouring groups are not one."""
+
+    producer: int
+    consumer: int
+    reason: str
+    details: list[str]
+
+
+@attrs.frozen
+class PassRun:
+    """A pass on one graph, kernel or plan."""
+
+    subject: str
+    seconds: float
+    diff: Diff
+    notes: list[str]
+
+
+@attrs.frozen
+class PassReport:
+    name: str
+    owner: str
+    level: str
+    seconds: float
+    added: int
+    removed: int
+    runs: list[PassRun]
+
+
+@attrs.frozen
+class KernelReport:
+    """A distinct kernel. `seconds` is for all its `launches` in one call, if it was timed."""
+
+    number: int
+    name: str
+    label: str
+    scheduler: str
+    steps: list[str] | None
+    """None if the scheduler builds its kernels directly."""
+    loops: str
+    grid: str
+    barriers: list[str]
+    groups: list[int]
+    launches: int
+    launches_on_load: int
+    seconds: float | None
+    ir: str
+    source: str
+
+
+@attrs.frozen
+class Report:
+    program: str
+    device: str
+    ops: int
+    cache: CacheState
+    phases: dict[str, float]
+    """Seconds for each phase of this compile."""
+    call_seconds: float | None
+    timing: str
+    """How the times were measured, or why they were not."""
+    groups: list[GroupReport]
+    boundaries: list[Boundary]
+    passes: list[PassReport]
+    kernels: list[KernelReport]
