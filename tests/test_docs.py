@@ -8,7 +8,9 @@ import pytest
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-@pytest.mark.parametrize("page", ["schedules.md", "custom-ops.md", "types.md", "onnx.md"])
+@pytest.mark.parametrize(
+    "page", ["schedules.md", "custom-ops.md", "types.md", "onnx.md", "ir-text.md"]
+)
 def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"^```(\w*)\n(.*?)^```", (DOCS / page).read_text(), re.M | re.S)

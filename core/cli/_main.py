@@ -9,6 +9,7 @@ from treadle.cli._doctor import doctor
 from treadle.cli._explain import explain
 from treadle.cli._inventory import cache, plugins
 from treadle.cli._new_plugin import new_plugin
+from treadle.cli._opt import opt
 from treadle.cli._run import run
 from treadle.cli._verify import verify
 
@@ -22,7 +23,9 @@ class _Commands(click.Group):
             ctx.exit(1)
 
 
-@click.group(cls=_Commands, commands=[run, explain, verify, plugins, new_plugin, cache, doctor])
+@click.group(
+    cls=_Commands, commands=[run, explain, verify, opt, plugins, new_plugin, cache, doctor]
+)
 @click.version_option(package_name="treadle")
 def main() -> None:
     """Compile NumPy functions and ONNX models into fused kernels."""

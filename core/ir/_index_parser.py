@@ -14,11 +14,12 @@ from treadle.ir._index import (
     Remainder,
     Size,
     Var,
+    minimum,
     terms,
     total,
     variables,
 )
-from treadle.ir._sizes import Guard, SizeScope
+from treadle.ir._sizes import Guard, SizeScope, is_equal, is_less
 from treadle.ir._tokens import MAX_DIGITS, Cursor, Token
 from treadle.ir._types import DType, TensorType
 from treadle.ir._vocabulary import DTYPES
@@ -44,7 +45,6 @@ class IndexParser(Cursor):
         super().__init__(text, origin)
         self.symbols: dict[str, Any] = {}
         self.sizes: dict[str, Index] = {}
-        self.guards: list[tuple[Token, Guard]] = []
         self._given = given
         # Names with no number are the oldest, in order of appearance.
         names = {token.text: None for token in self.tokens if token.kind == "name"}
@@ -72,14 +72,20 @@ class IndexParser(Cursor):
             token, left = self.peek(), self.index()
             relation = self.expect("==", "!=", ">=", "<").text
             guard = Guard(left - self.index(), relation in ("==", "!="), relation in ("==", ">="))
-            self.guards.append((token, guard))
             scope.guards[guard] = None
             try:
-                holds = self._given or guard.holds(scope.examples)
+                holds = self._holds(guard) if self._given else guard.holds(scope.examples)
             except KeyError:
                 raise self.error(token, "its sizes need examples, as in 'size n = 3'") from None
             if not holds:
-                raise self.error(token, "this does not hold for the examples of its sizes")
+                what = "these inputs" if self._given else "the examples of its sizes"
+                raise self.error(token, f"this assumption does not hold for {what}")
+
+    @staticmethod
+    def _holds(guard: Guard) -> bool:
+        """On sizes of a trace, which is then guarded in turn."""
+        fact = is_equal(guard.index, 0) if guard.equality else not is_less(guard.index, 0)
+        return fact == guard.outcome
 
     def binding(self) -> Var:
         """`name < extent`. The names i0, i1, ... are the axes of a shape."""
@@ -134,7 +140,7 @@ class IndexParser(Cursor):
             self.take(), self.take()
             left, _, right, _ = self.index(), self.expect(","), self.index(), self.expect(")")
             both = isinstance(left, int) and isinstance(right, int)
-            index = min(left, right) if both else Least(left, right)  # type: ignore[type-var]
+            index = minimum(left, right) if both or self._given else Least(left, right)
         elif self.peek().kind == "name":
             index = self.lookup(Index, "size or variable")  # type: ignore[arg-type]
         else:

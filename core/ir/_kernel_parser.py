@@ -182,7 +182,7 @@ class KernelParser(IndexParser):
             return operand
         if dtype is None:
             raise self.error(operand.token, "this number needs a type, as in float32(1.5)")
-        return Literal(self.element(operand, dtype).item(), dtype)
+        return Literal(self.element(operand, dtype).flat[0], dtype)
 
     def _operand(self) -> Expr | Number:
         if self.at_number():

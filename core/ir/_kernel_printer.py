@@ -39,15 +39,22 @@ from treadle.ir._kernel import (
 from treadle.ir._mma import Mma
 from treadle.ir._scalar import Op
 from treadle.ir._tokens import format_elements, quote
-from treadle.ir._types import DType
+from treadle.ir._types import Array, DType
 from treadle.ir._vocabulary import KEYWORDS
 
 _STEM = re.compile("[a-zA-Z][a-zA-Z0-9_]{0,31}")
-_NUMBERED = re.compile(r"i[0-9]+|.*_[0-9]+")
+_NUMBERED = re.compile(r"i[0-9]+|.*_[0-9]*")
 
 
 def braced(head: str, lines: Iterable[str]) -> str:
     return "\n  ".join([f"{head} {{", *(line.replace("\n", "\n  ") for line in lines)]) + "\n}"
+
+
+def _element(value: float, dtype: DType) -> Array:
+    with np.errstate(all="ignore"):
+        if dtype is DType.BFLOAT16:  # a conversion would drop the payload of a NaN
+            return np.array(np.float32(value).view(np.uint32) >> 16, np.uint16).view(dtype.numpy)
+        return np.array(dtype.numpy.type(value))
 
 
 class KernelPrinter:
@@ -164,8 +171,7 @@ class KernelPrinter:
         """A literal of the `implied` dtype is written bare."""
         match expr:
             case Literal(value, dtype):
-                with np.errstate(all="ignore"):
-                    (text,) = format_elements(np.array(dtype.numpy.type(value)))
+                (text,) = format_elements(_element(value, dtype))
                 return text if dtype is implied else f"{dtype}({text})"
             case Apply(op, operands, dtype):
                 data = operands[op is Op.SELECT :]

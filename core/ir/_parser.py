@@ -31,7 +31,7 @@ from treadle.ir._vocabulary import (
 
 def parse_graph(text: str) -> Graph:
     """The graph that `format_graph`, or a person, wrote. Raises `IRError` with line and column."""
-    return typing.cast(Graph, Parser(text).document("graph"))
+    return Parser(text).graph_document()
 
 
 def parse_kernel(text: str) -> Kernel:
@@ -48,6 +48,11 @@ class Parser(KernelParser):
         super().__init__(text, origin, sizes or {})
         self._vocabulary = Vocabulary()
         self._values: dict[str, Value] = {}
+        self.input_names: list[str] = []
+        """Those of the graph that ended last, which is the outermost."""
+
+    def graph_document(self) -> Graph:
+        return typing.cast(Graph, self.document("graph"))
 
     def document(self, *kinds: str) -> Graph | Kernel:
         """The whole text, which must hold one of these kinds."""
@@ -91,6 +96,7 @@ class Parser(KernelParser):
             for (name, type_), value in zip(results, node.outputs, strict=True):
                 self._define(name, type_, value)
         outputs = self.listed(self._value, "}")
+        self.input_names = [name[1:] for name in self._values][: len(inputs)]
         self._values = outer
         return Graph(tuple(inputs), tuple(outputs), sizes)
 

@@ -1,6 +1,7 @@
 """The tokens of IR text, and how strings and numbers are written and read."""
 
 import contextlib
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeVar
@@ -153,6 +154,8 @@ class Cursor:
             raise self.error(token, f"a number may have at most {MAX_DIGITS} digits")
         if token.text.startswith("0x"):
             return int(token.text, 16)
+        if math.isinf(float(token.text)):
+            raise self.error(token, f"{token} is too large; infinity is written inf")
         return int(token.text) if token.text.isdigit() else float(token.text)
 
     def integer(self) -> int:

@@ -18,7 +18,8 @@ DTYPES = {dtype.value: dtype for dtype in DType}
 WORDS: dict[str, object] = {**OPS, **DTYPES, "none": None}
 KEYWORDS = {
     *WORDS,
-    *"true false inf nan bits bytes list dict graph kernel global local private for".split(),
+    *"true false inf nan bits bytes list dict graph kernel global local private".split(),
+    *"for where version".split(),
 }
 """What means something else where a size or a class may stand."""
 

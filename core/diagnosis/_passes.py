@@ -1,0 +1,56 @@
+"""Run chosen passes on one graph or one kernel, outside a compile."""
+
+from collections.abc import Sequence
+
+import attrs
+
+from treadle._errors import InputError, PipelineError
+from treadle.ir import Graph, Kernel, format_graph, format_kernel, verify_graph, verify_kernel
+from treadle.pipeline._config import _entry
+from treadle.pipeline._document import Part
+from treadle.pipeline._extensions import level_of
+from treadle.pipeline._planner import plan_graph
+from treadle.pipeline._registry import Entry
+from treadle.pipeline._runner import Runner, blaming
+
+
+def resolve(passes: Sequence[object], origin: str) -> list[Entry]:
+    """Each is written as in a pipeline. Their order is the caller's business."""
+    return [_entry("pass", Part(written, origin)) for written in passes]
+
+
+def level(entry: Entry) -> str:
+    return level_of(type(entry.item))
+
+
+def run_each(runner: Runner, entries: Sequence[Entry], ir: Graph | Kernel) -> Graph | Kernel:
+    kind = "graph" if isinstance(ir, Graph) else "kernel"
+    for entry in entries:
+        if level(entry) != kind:
+            raise PipelineError(f"the {level(entry)} pass {entry.name!r} cannot run on a {kind}")
+    if isinstance(ir, Graph):
+        verify_graph(ir)
+    for entry in entries:
+        ir = runner.run_pass(entry, ir)
+        if isinstance(ir, Kernel):
+            with blaming("pass", entry):
+                verify_kernel(ir)
+    return ir
+
+
+def as_text(ir: Graph | Kernel) -> str:
+    return format_graph(ir) if isinstance(ir, Graph) else format_kernel(ir)
+
+
+@attrs.frozen
+class _Scheduling(Runner):
+    def finish(self, kernel: Kernel, origin: str, number: int) -> Kernel:
+        return kernel
+
+
+def scheduled_kernel(runner: Runner, graph: Graph, number: int) -> Kernel:
+    """One of the graph's distinct kernels, before any kernel pass."""
+    _, kernels = plan_graph(graph, _Scheduling(runner.pipeline, runner.traits), lambda *_: None)
+    if not 0 <= number < len(kernels):
+        raise InputError(f"there is no kernel {number}: the graph has {len(kernels)}, from 0")
+    return kernels[number]
