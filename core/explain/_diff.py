@@ -39,15 +39,18 @@ class _Text:
         scopes: dict[int, dict[str, _Place]] = {}  # by indent: a group's body numbers afresh
         for number, (line, pieces) in enumerate(zip(self.lines, self.pieces, strict=True)):
             indent = len(line) - len(line.lstrip())
-            scopes = {depth: names for depth, names in scopes.items() if depth <= indent}
+            if not line.lstrip().startswith(")"):  # which ends a graph's inputs, not their scope
+                scopes = {depth: names for depth, names in scopes.items() if depth <= indent}
             row = []
             for k in range(1, len(pieces), 2):
-                name = pieces[k]
+                name, indent = pieces[k], indent + ("graph(" in pieces[k - 1])
                 if name[0] == "%" and pieces[k + 1].startswith((": ", " = ")):
                     scopes.setdefault(indent, {})[name] = number, k
                 scope = next((s for s in reversed(scopes.values()) if name in s), first)
                 row.append(scope.setdefault(name, (number, k)))
             self.referents.append(row)
+            if all(place != number for place, _ in row):  # or every `return` would look alike
+                self.masked[number] += tuple(part for at, _ in row for part in self.masked[at])
 
 
 def _align(old: Sequence[object], new: Sequence[object]) -> dict[int, int]:

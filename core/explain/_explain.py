@@ -71,8 +71,7 @@ def explain(name: str, compiler: Compiler, request: Request, repeats: int) -> Re
 def _op(node: Node) -> Op:
     name = node.op.text if isinstance(node, Map) else node.name
     if isinstance(node, Reduce | Scan):
-        op = getattr(node.reducer, "op", None)
-        name += f" {getattr(op, 'text', node.reducer.name)}"
+        name += f" {node.reducer}"
     return Op(name, ", ".join(map(str, node.types)))
 
 
@@ -147,8 +146,9 @@ def _attach_notes(
 
 def _step(step: Step) -> str:
     fields = attrs.asdict(step, recurse=False)
+    stage = fields.pop("stage")
     shown = (f"{k}={getattr(v, 'name', v)!r}" for k, v in fields.items() if v is not None)
-    return f"{step.kind}({', '.join(shown)})"
+    return f"{step.kind}({', '.join([repr(stage), *shown])})"
 
 
 def _barriers(kernel: Kernel) -> list[str]:
@@ -191,7 +191,7 @@ def _kernels(found: Recording, nodes: Sequence[Node]) -> list[KernelReport]:
                 scheduler=scheduler,
                 steps=[_step(step) for step in schedule.steps] if schedule else None,
                 loops=str(schedule) if schedule else "",
-                grid=f"{format_index(kernel.group_count)} x {kernel.thread_count}",
+                grid=f"grid {format_index(kernel.group_count)}, threads {kernel.thread_count}",
                 barriers=_barriers(kernel),
                 groups=[numbers[node] for node in users[number] if node in numbers],
                 launches=runs[number],

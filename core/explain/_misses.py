@@ -9,6 +9,7 @@ from treadle.runtime._cache import read_entry
 from treadle.runtime._keys import Key, Uncacheable, recent
 
 _Record: TypeAlias = Mapping[str, Any]
+_MOST_LISTED = 4
 
 
 @attrs.frozen
@@ -45,8 +46,10 @@ def cache_state(key: Key | Uncacheable) -> CacheState:
 def _compare(old: _Record, new: _Record) -> Iterator[Difference]:
     if old["graph"] != new["graph"]:
         yield _graph(old, new)
+        if old["ops"] != new["ops"]:
+            return  # it is another program, so its settings say nothing about this one
     if old["pipeline"] != new["pipeline"]:
-        yield Difference("pipeline", "; ".join(_steps(old["steps"], new["steps"])))
+        yield Difference("pipeline", _listed(_steps(old["steps"], new["steps"])))
     for package, digests in new["sources"].items():
         if old["sources"].get(package, digests) != digests:
             owner = "Treadle" if package == "treadle" else f"package {package!r}"
@@ -59,12 +62,17 @@ def _compare(old: _Record, new: _Record) -> Iterator[Difference]:
         yield Difference("numpy", f"NumPy was {old['numpy']}, now {new['numpy']}")
 
 
+def _listed(changes: list[str]) -> str:
+    rest = len(changes) - _MOST_LISTED
+    return "; ".join(changes[:_MOST_LISTED]) + f"; and {rest} more" * (rest > 0)
+
+
 def _graph(old: _Record, new: _Record) -> Difference:
     if old["ops"] != new["ops"]:
         return Difference("graph", "no recent compile has these ops")
     before, after = ({f"argument {k}": t for k, t in enumerate(r["arguments"])} for r in (old, new))
     if changes := [*_changes(before, after)]:
-        return Difference("shapes", "; ".join(changes))
+        return Difference("shapes", _listed(changes))
     return Difference("graph", "the ops are alike, but a constant, an edge or an attribute is not")
 
 

@@ -151,7 +151,7 @@ def group_detail(report: Report, number: int) -> Iterator[Line]:
 
 
 def _facts(kernel: KernelReport) -> str:
-    facts = [kernel.label, f"{kernel.grid} threads"]
+    facts = [kernel.label, kernel.grid]
     if kernel.launches:
         time = "" if kernel.seconds is None else f", {_duration(kernel.seconds)} in all"
         facts.append(f"{_count(kernel.launches, 'launch')} a call{time}")

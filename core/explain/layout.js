@@ -40,14 +40,14 @@ function layOut(nodes) {
     }
     y += height + ROW_GAP;
   }
-  for (const edge of edges) {
-    let from = edge.source;
-    edge.path = `M${from.x} ${from.y + from.height}`;
-    for (const to of [...edge.way, edge.target]) {
-      const middle = (from.floor + to.y) / 2;
-      edge.path += `V${from.floor}C${from.x} ${middle} ${to.x} ${middle} ${to.x} ${to.y}`;
-      from = to;
-    }
-  }
-  return { edges, left: left - GAP, width: right - left + 2 * GAP, height: y };
+  // Each stretch is drawn once, however many edges share it.
+  const paths = rows.map((row) => row.flatMap((to) => to.above.map((from) => stretch(from, to))).join(""));
+  return { edges, paths, left: left - GAP, width: right - left + 2 * GAP, height: y };
 }
+
+function stretch(from, to) {
+  const middle = (from.floor + to.y) / 2;
+  return `M${from.x} ${from.y + from.height}V${from.floor}C${from.x} ${middle} ${to.x} ${middle} ${to.x} ${to.y}`;
+}
+
+const route = ({ source, way, target }) => [...way, target].map((to, k) => stretch(way[k - 1] ?? source, to)).join("");

@@ -75,7 +75,8 @@ function graphNodes(collapsed) {
 
 function graphView() {
   const canvas = html("div", { class: "canvas" }), panel = html("aside", {}), slowest = greatest(report.groups);
-  let groups, edges, picture, frame, selected = 0, zoom = 1, collapsed = false, shown = null;
+  const chosenEdges = svg("path", { class: "edge selected" });
+  let groups, picture, frame, selected = 0, zoom = 1, collapsed = false, shown = null;
 
   function box(node) {
     const { group, width, height } = node, top = group ? 18 : 15;
@@ -94,9 +95,9 @@ function graphView() {
   function draw() {
     const made = graphNodes(collapsed);
     frame = layOut(made.nodes);
-    [groups, edges] = [made.groups, frame.edges];
+    groups = made.groups;
     picture = svg("svg", { viewBox: `${frame.left} 0 ${frame.width} ${frame.height}` },
-      edges.map((edge) => (edge.element = svg("path", { class: "edge", d: edge.path }))), made.nodes.map(box));
+      frame.paths.map((d) => svg("path", { class: "edge", d })), chosenEdges, made.nodes.map(box));
     canvas.replaceChildren(picture);
     fade();
     zoom = Math.min(1, Math.max(SMALLEST_FIT, canvas.offsetWidth / (frame.width + 20)));
@@ -111,7 +112,7 @@ function graphView() {
     const chosen = groups[(selected = number)];
     if (!chosen) return panel.replaceChildren("The program computes nothing: its outputs are inputs or constants.");
     for (const node of groups) node.element.classList.toggle("selected", node === chosen);
-    for (const edge of edges) edge.element.classList.toggle("selected", edge.source === chosen || edge.target === chosen);
+    chosenEdges.setAttribute("d", frame.edges.filter((e) => e.source === chosen || e.target === chosen).map(route).join(""));
     panel.replaceChildren(html("div", {}, groupPanel(chosen.group)));
     if (scroll) chosen.element.scrollIntoView({ block: "center", inline: "center" });
   }
@@ -171,7 +172,7 @@ function kernelFacts(kernel) {
 
 function kernelsView() {
   const body = (kernel) => [
-    html("p", {}, `${kernel.name}: ${kernel.grid} threads, ${kernelFacts(kernel)}`),
+    html("p", {}, `${kernel.name}: ${kernel.grid}; ${kernelFacts(kernel)}`),
     html("p", {}, kernel.groups.map((n, k) => [k ? ", " : "For ", groupLink(n)])),
     section("Schedule", kernel.steps
       ? [kernel.steps.length > 0 && code(kernel.steps.join("\n")), folded("Loop nest", () => code(kernel.loops))]

@@ -55,7 +55,7 @@ class Obstacle:
     refusals: tuple[str, ...] = ()
 
 
-_NOT_FIRST = Obstacle("only its first reader is tried, since a later one could close a cycle")
+_NOT_FIRST = Obstacle("a producer tries only its first reader, so that no cycle can form")
 
 
 class Clustering:

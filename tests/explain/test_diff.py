@@ -2,6 +2,7 @@ import itertools
 import random
 
 import numpy as np
+import pytest
 
 import treadle
 from treadle.explain._diff import _align, diff
@@ -37,6 +38,20 @@ def test_a_new_group_leaves_the_later_groups_unchanged():
     found = diff(text(tail, "cpu"), text(lambda x, y: tail(np.cumsum(x, 1), y), "cpu"))
     assert found.removed == 1
     assert not any("matmul" in line for line in found.lines if line[0] in "+-")
+
+
+@pytest.mark.parametrize("count", [2, 9])  # a long list of inputs is printed one to a line
+def test_a_groups_own_names_do_not_hide_the_graphs(count):
+    def lowered(first):
+        def function(*arrays):
+            x = arrays[0]
+            return first(sum(arrays[1:], x).cumsum(0)), x @ x.T
+
+        arrays = [np.ones((4, 5), np.float32)] * count
+        return format_graph(treadle.jit(function).lower(*arrays).graph)
+
+    found = diff(lowered(lambda x: x), lowered(lambda x: x.cumsum(1)))
+    assert [line.split()[1] for line in found.lines if line[0] == "-"] == ["return"]
 
 
 def test_the_alignment_is_a_longest_common_subsequence():

@@ -22,6 +22,7 @@ from treadle.explain._misses import cache_state
 from treadle.pipeline import GraphPass, _sources
 from treadle.plugins.reference import _backend as reference
 from treadle.runtime import _cache
+from treadle.schedule import Bind
 
 X = normal(8, 8)
 PLUGIN = """
@@ -133,6 +134,14 @@ def test_kernels_have_their_source_schedule_and_barriers():
     assert "read after write" in kernel.barriers[0]
     assert any(step.startswith("bind(") for step in kernel.steps)
     assert [p.added for p in found.passes if p.name == "barriers"] == [len(kernel.barriers)]
+
+
+def test_a_function_with_its_own_schedule_shows_its_steps():
+    function = treadle.jit(lambda x: x.argmax(1))
+    own = function.with_schedule(function.schedule(X).apply(Bind("out", "i0", "group")))
+    found = explain("f", own._compiler(), own._request((X,), {}), 0)
+    assert "bind('out', axis='i0', to='group')" in found.kernels[-1].steps
+    assert "arg" in found.groups[0].ops[0].name
 
 
 def test_time_goes_to_the_kernel_that_took_it(monkeypatch):
