@@ -1,6 +1,8 @@
 """`treadle verify` names each faulty part of a plugin, shrinks the graph, and reproduces it."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -122,6 +124,25 @@ def test_an_unhashable_field_is_named_in_an_ordinary_compile(command):
     function = treadle.jit(np.exp, pipeline={"insert": [{"pass": "tag", "before": "simplify"}]})
     with pytest.raises(treadle.PipelineError, match=r"pass 'tag' from stranger.*Tagged\.tags"):
         function(np.ones(3))
+
+
+def test_the_reproducer_fails_until_the_plugin_is_fixed(command, site):
+    Path("reproducer.py").write_text("mine")
+    result = command(
+        "layer", pipeline=insert("swap", "simplify") + "\noptions: {fuse: {max_ops: 9}}"
+    )
+    assert "python reproducer_2.py" in result.output
+    assert Path("reproducer.py").read_text() == "mine"
+    assert "'max_ops': 9" in Path("reproducer_2.py").read_text()
+    for file in ("programs.py", "mine.yaml"):
+        Path(file).unlink()
+
+    def rerun():
+        return subprocess.run([sys.executable, "reproducer_2.py"], capture_output=True, text=True)
+
+    assert "pass 'swap' from stranger changes a value" in rerun().stderr
+    site("stranger", Path("stranger.py").read_text().replace("operands[::-1]", "operands"))
+    assert rerun().stdout == "ok\n"
 
 
 @slow
