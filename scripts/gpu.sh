@@ -17,8 +17,8 @@ python3 -m treadle doctor --backend cuda || exit
 status=0
 python3 -m pytest -q --backend cuda --gpu -m "not download" || status=1
 compute-sanitizer --tool racecheck --error-exitcode 1 \
-  python3 -m pytest -q --backend cuda --gpu tests/backends/test_barriers.py tests/backends/test_models.py \
-  -m "not download" || status=1
+  python3 -m pytest -q --backend cuda --gpu tests/backends/test_{conformance,models}.py \
+  -k "test_barriers_ or random_kernels or test_models" -m "not download" || status=1
 [ -n "${MODEL:-}" ] || python3 tests/encoder.py "${MODEL:=$site/encoder.onnx}"
 python3 benchmarks/models.py --backends cuda --rounds 3 --models "$MODEL" || status=1
 exit $status

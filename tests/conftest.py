@@ -27,10 +27,23 @@ TARGETS = [
 ]
 EMULATED = [("cuda", Target("cuda-emu")), ("cuda", Target("cuda-emu:reverse"))]
 # The files in which the everyday run has time for these targets. Elsewhere they count as slow.
+# Those with an underscore are parts of the conformance suite.
 EVERYDAY = {
-    "opencl": {"test_barriers.py", "test_lifetimes.py", "test_memory.py", "test_written.py"},
-    "cuda": {"test_barriers.py", "test_schedules.py"},
-    "cuda-emu": {"test_barriers.py", "test_shuffles.py", "test_written.py"},
+    "opencl": {"_device.py", "_kernels.py", "_memory.py", "test_barriers.py"},
+    "cuda": {"_kernels.py", "_programs.py", "test_barriers.py"},
+    "cuda-emu": {"_device.py", "_kernels.py", "test_barriers.py", "test_shuffles.py"},
+}
+# The suite cannot carry this project's marks. These tests of it are slow on every target.
+SLOW = {
+    "test_every_dtype_converts_moves_and_reduces",
+    "test_the_rarer_operations_have_numpys_bits",
+    "test_elementary_functions_are_within_one_step",
+    "test_every_op_means_what_the_ir_says",
+    "test_attention_and_scans_agree_with_numpy",
+    "test_a_convolution_and_a_pool_agree_with_numpy",
+    "test_random_graphs_agree_with_the_reference",
+    "test_random_kernels_agree_with_the_interpreter",
+    "test_barriers_hold_in_a_loop_at_the_limits_of_the_traits",
 }
 
 
@@ -50,22 +63,25 @@ def pytest_configure(config):
         os.environ.pop(name, None)
 
 
-def is_everyday(target, file, config):
+def is_everyday(target, metafunc):
     """A file that the command line names gets every target in `EVERYDAY`."""
-    named = {Path(argument.partition("::")[0]).name for argument in config.args}
-    return str(target) in EVERYDAY and file in EVERYDAY[str(target)] | named
+    named = {Path(argument.partition("::")[0]).name for argument in metafunc.config.args}
+    written_in = Path(metafunc.function.__code__.co_filename).name
+    files = EVERYDAY.get(str(target), ())
+    return files and (written_in in files or metafunc.definition.path.name in named)
 
 
 def pytest_generate_tests(metafunc):
     """`device` is each target that runs here. `target` adds those that can only be built for."""
-    config, file = metafunc.config, metafunc.definition.path.name
-    gpu = config.getoption("--gpu")
+    gpu, needs = metafunc.config.getoption("--gpu"), metafunc.fixturenames
     targets = [*TARGETS, ("cuda", Target("cuda", runs=gpu)), ("oclgrind", OCLGRIND)]
-    for fixture in {"target", "device"}.intersection(metafunc.fixturenames):
+    if fixture := next((name for name in ("device", "target") if name in needs), None):
         cases = []
         for backend, target in targets + ([] if gpu else EMULATED):
-            slow = backend != "cpu" and not is_everyday(target, file, config)
-            if target.runs or fixture == "target":
+            slow = backend != "cpu" and not is_everyday(target, metafunc)
+            slow = slow or metafunc.function.__name__ in SLOW
+            lacks_machine = "machine" in needs and target.backend == "reference"
+            if (target.runs or fixture == "target") and not lacks_machine:
                 marks = [pytest.mark.backend(backend), *[pytest.mark.slow] * slow]
                 cases.append(pytest.param(target, id=str(target), marks=marks))
         metafunc.parametrize(fixture, cases)

@@ -13,7 +13,7 @@ from treadle.diagnosis._trials import _with_equal_names
 from treadle.ir import Traits, format_graph
 from treadle.pipeline import Candidate, GraphPass, KernelPass, PlanPass, Scheduler, digest
 from treadle.pipeline._config import UNPACKAGED, Pipeline, PipelineSource, load_pipeline
-from treadle.pipeline._extensions import Pass
+from treadle.pipeline._extensions import Pass, neighbours
 from treadle.pipeline._registry import Entry, registry
 from treadle.pipeline._runner import Event, title
 from treadle.runtime._compiler import Compiler
@@ -134,11 +134,10 @@ class Subject:
             for compiler, suffix in self._compilers:
                 yield Trial(case, compiler, f"the given program{suffix}", None)
             return
+        on_kernels = isinstance(self.entry.item, KernelPass | Scheduler)
         for seed in seeds:
             compiler, suffix = self._compilers[seed % len(self._compilers)]
-            for make in (random_graph, random_kernel)[
-                : 1 + isinstance(self.entry.item, KernelPass)
-            ]:
+            for make in (random_graph, random_kernel)[: 1 + on_kernels]:
                 yield Trial(_case(make(seed)), compiler, f"{make.__name__}({seed}){suffix}", seed)
 
     def _other_candidates(self, trial: Trial, events: Sequence[Event]) -> Iterator[Trial]:
@@ -193,7 +192,7 @@ def _entry(tested: Tested) -> Entry:
 
 def _placed(entry: Entry, pipeline: Pipeline, after: str | None, before: str | None) -> Pipeline:
     """A scheduler goes first. A pass goes where it is told, or where the pipeline has one of its
-    class, or else as late as it can before fusion, barriers or the memory plan."""
+    class, or else just before fusion, barriers or the memory plan if its declared order allows."""
     cls = type(entry.item)
     if isinstance(entry.item, Scheduler):
         rest = (other for other in pipeline.schedulers if type(other.item) is not cls)
@@ -210,8 +209,11 @@ def _position(entry: Entry, passes: list[Entry], after: str | None, before: str 
     level = next(cls for cls in (GraphPass, KernelPass, PlanPass) if isinstance(entry.item, cls))
     peers = {k: other for k, other in enumerate(passes) if isinstance(other.item, level)}
     if not (name := after or before):
-        return next((k for k, other in peers.items() if other.name in _CLOSING), len(passes))
-    if not (found := [k for k, other in peers.items() if name in (other.name, other.qualified)]):
+        early, late = (neighbours(type(entry.item), side) for side in ("after", "before"))
+        follows = [k + 1 for k, other in peers.items() if any(map(other.is_called, early))]
+        precedes = [k for k, other in peers.items() if any(map(other.is_called, late + _CLOSING))]
+        return max([min(precedes, default=max(peers, default=len(passes)) + 1), *follows])
+    if not (found := [k for k, other in peers.items() if other.is_called(name)]):
         hint = near_match(name, [other.name for other in peers.values()])
         raise PipelineError(f"the pipeline has no {level.__name__} named {name!r}. {hint}")
     return found[-1] + 1 if after else found[0]

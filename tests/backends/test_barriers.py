@@ -50,7 +50,8 @@ def test_the_needed_barriers_are_inserted(target, write, function, x, expected):
     assert hazards(kernel) == expected
     if target.backend != "cpu":  # there, a barrier is the end of a loop over the threads
         assert all(hazard.value in kernel.source for hazard in expected)
-    target.check(function, x, compiled=compiled, exact=True)
+    if target.backend in ("cpu", "opencl:oclgrind"):  # the conformance suite runs the others
+        target.check(function, x, compiled=compiled, exact=True)
 
 
 @pytest.mark.parametrize(("write", "function", "x"), [kernel[:3] for kernel in KERNELS[:2]])
@@ -68,15 +69,6 @@ def test_a_barrier_cannot_go_under_a_condition_on_the_thread():
 
     with pytest.raises(RaceError, match="local buffer 'tile'"):
         treadle.jit(mirrored, pipeline={"schedulers": [Written(divergent)]})(normal(1, 64))
-
-
-def test_rows_that_span_several_warps(target):
-    target.check(row_sums, np.ones((64, 8192), np.float32), exact=True)
-    target.check(
-        lambda a: (a - a.sum(1, keepdims=True)) + (2 * a - (2 * a).sum(1, keepdims=True)),
-        np.ones((128, 1024), np.float32),
-        exact=True,
-    )
 
 
 def test_generated_kernels_wait_for_local_memory_only():

@@ -64,10 +64,6 @@ def test_a_million_values_do_not_drift(device, shape):
         np.testing.assert_allclose(got, expected, rtol=1e-5)
 
 
-def test_several_warps_share_a_row(device):
-    assert device.jit(lambda x: x.sum(1))(np.ones((64, 8192), np.float32)).tolist() == [8192] * 64
-
-
 def test_any_axes_with_or_without_kept_dims(target):
     def function(x):
         return (

@@ -1,6 +1,5 @@
-"""A shuffle means the same on devices that have them and where `emulate-shuffles` stands in."""
+"""Where a shuffle is kept, where `emulate-shuffles` stands in, and where it is refused."""
 
-import numpy as np
 import pytest
 from by_hand import Written
 from targets import Target, normal
@@ -30,15 +29,8 @@ def by_shuffles(b, x, y):
         b.store(y[row, t], value)
 
 
-@pytest.mark.parametrize(
-    "dtype",
-    ["float64", *(pytest.param(d, marks=pytest.mark.slow) for d in ("float32", "int8", "bool"))],
-)
-def test_a_shuffle_brings_the_partners_value(target, dtype):
-    x = (normal(3, 64, dtype=np.float64) * 30).clip(0).astype(dtype)
-    compiled = jit(target, mirror_subgroups, by_shuffles)
-    target.check(mirror_subgroups, x, compiled=compiled, exact=True)
-    (kernel,) = compiled.lower(x).kernels
+def test_a_shuffle_is_kept_where_the_device_has_them(target):
+    (kernel,) = jit(target, mirror_subgroups, by_shuffles).lower(normal(3, 64)).kernels
     kept = any(isinstance(e, Shuffle) for s in statements(kernel.ir.body) for e in expressions(s))
     assert kept == target.backend.startswith(("cuda", "reference"))
 

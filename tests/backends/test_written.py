@@ -6,35 +6,8 @@ from targets import normal
 
 import treadle
 from treadle import InputError, IRError, RaceError, ops
-from treadle.ir import DType, Op, below, ceil_div
-
-
-@treadle.kernel
-def row_sums(k, x, threads=128):
-    rows, length = x.shape
-    y, total = k.output(x.dtype, [rows]), k.local(x.dtype, [1], "total")
-    row, thread = k.group(rows), k.thread(threads)
-    with k.when(below(thread, 1)):
-        k.store(total[0], 0)
-    with k.loop(ceil_div(length, threads)) as step, k.when(below(step * threads + thread, length)):
-        k.atomic_add(total[0], k.load(x[row, step * threads + thread]))
-    with k.when(below(thread, 1)):
-        k.store(y[row], k.load(total[0]))
-    return y
-
-
-@treadle.kernel
-def histogram(k, x, bins):
-    counts = k.output(DType.INT32, [bins])
-    i = k.group(ceil_div(x.shape[0], 64)) * 64 + k.thread(64)
-    with k.when(below(i, x.shape[0])):
-        k.atomic_add(counts[k.index(k.load(x[i]), bins)], 1)
-    return counts
-
-
-def test_zero_then_atomic_add_gets_its_barriers(device):
-    compiled = device.jit(lambda x: row_sums(x + 1) * 2)
-    assert compiled(np.zeros((4, 1000), np.float32)).tolist() == [2000] * 4
+from treadle.ir import Op, below
+from treadle.testing.conformance._kernels import row_sums
 
 
 def test_it_is_refused_without_them():
@@ -43,51 +16,22 @@ def test_it_is_refused_without_them():
         compiled(normal(4, 1000))
 
 
-def test_operands_may_be_views_and_extents_symbolic(target):
-    compiled = target.jit(lambda x: row_sums(x.T[::-1], threads=64), dynamic=True)
-    for shape in [(70, 3), (1, 1), (0, 2), (2, 0)]:
-        target.check(lambda x: x.sum(0)[::-1], normal(*shape), compiled=compiled)
+def test_it_takes_the_types_and_integers_of_numpy():
+    assert treadle.kernel(lambda k, x: k.output(np.int32, np.int64(2)))(normal(1)).tolist() == [
+        0,
+        0,
+    ]
 
 
-def test_outputs_start_as_zeros_on_every_call(device):
-    compiled, x = device.jit(lambda x: histogram(x, bins=9) + 1), np.arange(200) ** 2 % 7
-    for _ in range(2):
-        np.testing.assert_array_equal(compiled(x), np.bincount(x, minlength=9) + 1)
-    with pytest.raises(InputError, match="out of range for an axis of length 9"):
-        compiled(x + 5)
-
-
-def test_two_calls_give_distinct_outputs(device):
-    x = np.ones((2, 5), np.float32)
-    a, b, c = device.jit(lambda x: (row_sums(x), row_sums(x), row_sums(x * 2)))(x)
-    a += 1
-    assert (a.tolist(), b.tolist(), c.tolist()) == ([6, 6], [5, 5], [10, 10])
-
-
-def test_several_outputs_and_one_array_twice(device):
-    @treadle.kernel
-    def both(k, a, b):
-        total, place = k.output(a.dtype, a.shape), k.output(DType.INT64, a.shape)
-        i = k.group(a.shape[0])
-        k.store(total[i], k.load(a[i]) + k.load(b[i]))
-        k.store(place[i], i)
-        return total, place
-
-    x = normal(5)
-    np.testing.assert_array_equal(device.jit(lambda x: both(x, x))(x), [x + x, range(5)])
-    np.testing.assert_array_equal(device.jit(lambda x: both(x, x)[1])(x), range(5))
-
-
-@pytest.mark.parametrize("shift", [(1, 0), (0, -1)], ids=["load", "store"])
-def test_an_access_outside_a_buffer_fails_the_call(device, shift):
+def test_a_store_before_the_start_fails_the_call():
     @treadle.kernel
     def careless(k, x):
         y, i = k.output(x.dtype, x.shape), k.thread(x.shape[0])
-        k.store(y[i + shift[1]], k.load(x[i + shift[0]]))
+        k.store(y[i - 1], k.load(x[i]))
         return y
 
     with pytest.raises(InputError, match="out of range for an axis of length 6"):
-        device.jit(careless)(normal(6))
+        careless(normal(6))
 
 
 def test_it_is_cached_by_what_it_builds():
@@ -109,19 +53,10 @@ def test_it_runs_outside_jit_and_follows_its_globals():
         assert compiled(normal(2)) == constant(normal(2)) == number
 
 
-def test_a_negative_extent_runs_nothing_and_holds_nothing(device):
-    @treadle.kernel
-    def windows(k, x):
-        count = k.output(np.int32, np.int64(1))
-        k.group(x.shape[0] - 2), k.group(x.shape[1] - 2)
-        k.atomic_add(count[0], 1)
-        return count
-
-    compiled = device.jit(windows, dynamic=True)
-    assert [compiled(normal(*shape))[0] for shape in [(4, 5), (1, 0), (1, 5)]] == [6, 0, 0]
+def test_a_buffer_cannot_have_a_negative_extent():
     shorter = treadle.kernel(lambda k, x: k.output(x.dtype, [x.shape[0] - 2]))
     with pytest.raises(IRError, match="negative extent"):
-        device.jit(shorter, dynamic=True)(normal(1))
+        treadle.jit(shorter, dynamic=True)(normal(1))
 
 
 @pytest.mark.parametrize(

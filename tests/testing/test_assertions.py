@@ -1,11 +1,20 @@
 """The assertions catch faulty passes and schedulers, and pass the built-in ones."""
 
+import collections
+
 import attrs
 import numpy as np
 import pytest
 from diagnosis import faulty
 from targets import normal
 
+import treadle
+from treadle.diagnosis._case import Case
+from treadle.ir import DType, Graph, Input, Kernel, TensorType
+from treadle.pipeline import digest
+from treadle.plugins.memory._prepared import LimitPrepared
+from treadle.runtime._compiler import Compiler
+from treadle.testing import Sample, random_kernel
 from treadle import InputError, PipelineError, ops
 from treadle.ir import UNHASHED, Barrier, Composite, Map, Op, Value, format_graph
 from treadle.pipeline import GraphPass, KernelPass
@@ -210,11 +219,54 @@ def test_a_wrong_use_is_refused(arguments, options, error, message):
 
 
 DEFAULT = load_pipeline("default")
-BUILT_IN = {entry.name: entry.item for entry in DEFAULT.passes + DEFAULT.schedulers}
+# These two act only on devices without shuffles, and on weights far larger than a random graph's.
+SPECIAL = ["emulate-shuffles", "limit-prepared"]
+
+
+@pytest.fixture(scope="module")
+def quickest_seeds():
+    """For each built-in, the seeds on which it acts, those with the fewest kernels first."""
+    found = collections.defaultdict(dict)
+    for seed in range(32):
+        events = []
+        compiler = Compiler("reference:kernels", ("default", "gpu-schedules")[seed % 2], None)
+        for sample in (random_graph(seed), random_kernel(seed)):
+            case = Case(sample.graph, sample.inputs, sample.sizes)
+            compiler.but(observe=events.append).lower(case.request())
+        for event in events:
+            if isinstance(event.entry.item, Scheduler) or digest(event.before) != digest(event.after):
+                found[event.entry.name][seed] = sum(isinstance(e.after, Kernel) for e in events)
+    return {name: sorted(costs, key=costs.get) for name, costs in found.items()}
+
+
+@slow
+@pytest.mark.parametrize(
+    "name", [e.name for e in DEFAULT.passes + DEFAULT.schedulers if e.name not in SPECIAL]
+)
+def test_the_built_ins_pass(name, quickest_seeds):
+    for check in (assert_preserves_values, assert_keeps_contracts):
+        check(name, seeds=quickest_seeds[name][:2])
 
 
 @slow
 @both
-@pytest.mark.parametrize("name", BUILT_IN)
-def test_the_built_ins_pass(check, name):
-    check(name)
+def test_the_special_built_ins_pass(check):
+    shuffles = (s for s in map(random_kernel, range(32)) if "shuffle" in format_graph(s.graph))
+    check("emulate-shuffles", next(shuffles), backend="cpu", pipeline="default")
+    x, w = Input(TensorType(DType.FLOAT32, (2, 9))), Input(TensorType(DType.INT8, (9, 9)), True)
+    product = ops.matmul(x.output(), ops.cast(w.output(), DType.FLOAT32))
+    graph = Graph((x.output(), w.output()), (product,))
+    check(LimitPrepared(megabytes=0), Sample(graph, [normal(2, 9), np.int8(normal(9, 9) * 9)]))
+
+
+def test_a_pass_stands_where_it_declares_that_it_must():
+    class Early(faulty.Swap):
+        before = ("decompose",)
+
+    def softmax(x):
+        return treadle.op(lambda x: ops.Softmax(x, (0,)).output())(x)
+
+    with pytest.raises(MiscompileError, match="changes a value"):
+        assert_preserves_values(faulty.Swap(), softmax, normal(3))
+    with pytest.raises(AssertionError, match="changed nothing"):  # no subtraction is spelled yet
+        assert_preserves_values(Early(), softmax, normal(3))

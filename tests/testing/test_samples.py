@@ -1,0 +1,46 @@
+"""Random programs are varied, and the same in every process."""
+
+import os
+import subprocess
+import sys
+
+from treadle.ir import Input, View, statements
+from treadle.testing import random_graph, random_kernel
+
+FINGERPRINT = """
+import sys
+from treadle.pipeline import digest
+from treadle.testing import random_graph, random_kernel
+
+samples = [make(seed) for seed in range(12) for make in (random_graph, random_kernel)]
+key = digest([(s.graph, [array.tobytes() for array in s.inputs], s.sizes) for s in samples])
+"""
+
+
+def test_another_process_gets_the_same_programs_and_needs_no_pytest():
+    exec(FINGERPRINT, here := {})
+    code = f"{FINGERPRINT}\nprint(key, 'pytest' in sys.modules)"
+    environment = os.environ | {"PYTHONHASHSEED": "7"}
+    there = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
+    assert there.split() == [here["key"], "False"]
+
+
+def test_the_default_seeds_give_varied_graphs():
+    graphs = [random_graph(seed).graph for seed in range(32)]
+    nodes = [node for graph in graphs for node in graph.nodes]
+    types = {type_ for node in nodes for type_ in node.types}
+    kinds = {"map", "view", "reduce", "scan", "gather", "scatter", "matmul", "convolution"}
+    assert kinds <= {node.name for node in nodes}
+    assert {type_.dtype.kind for type_ in types} == set("biuf")
+    assert {len(type_.shape) for type_ in types} >= set(range(5))
+    assert any(len(t.shape) == 4 and len(set(t.shape)) == 1 and t.size != 1 for t in types)
+    assert any(isinstance(node, View) and node.mask for node in nodes)
+    assert any(graph.sizes for graph in graphs)
+    assert any(isinstance(v.node, Input) and v.node.fixed for g in graphs for v in g.inputs)
+
+
+def test_the_default_seeds_give_varied_kernels_without_barriers():
+    kernels = [random_kernel(seed).graph.nodes[0].kernel for seed in range(32)]
+    kinds = {type(statement).__name__ for k in kernels for statement in statements(k.body)}
+    assert kinds == {"Let", "Assign", "Store", "AtomicAdd", "CheckIndex", "For", "If"}
+    assert {b.space.value for k in kernels for b in k.allocations} == {"local", "private"}
