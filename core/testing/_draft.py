@@ -40,12 +40,13 @@ _NEVER_ROUND = (Op.NEG, Op.ABS, Op.MIN, Op.MAX, Op.SELECT, Op.CAST, Op.FLOOR, Op
 
 
 class Draft:
-    """In some drafts all extents are equal, so that a wrong axis changes no type."""
+    """In every third draft all extents are equal, so that a wrong axis changes no type."""
 
     def __init__(self, seed: int) -> None:
         self.random = random.Random(f"graph {seed}")
         self._data = np.random.default_rng(self.random.getrandbits(64))
-        self._extents = (self.random.choice((3, 4, 5)),) if self.chance(0.3) else _EXTENTS
+        self.is_square = seed % 3 == 0
+        self._extents = (self.random.choice((3, 4, 5)),) if self.is_square else _EXTENTS
         self.sizes = {Size(): self.random.choice(self._extents)} if self.chance(0.3) else {}
         self.exact: set[Value] = set()
         self._plain: dict[Value, Array] = {}

@@ -22,7 +22,8 @@ def random_graph(seed: int) -> Sample:
     within the default tolerance.
     """
     d = Draft(seed)
-    shape: list[Index] = [d.extent() for _ in range(d.random.choice((0, 1, 2, 2, 2, 3, 3, 4, 4)))]
+    rank = d.random.choice((2, 3, 4, 4) if d.is_square else (0, 1, 2, 2, 2, 3, 3, 4))
+    shape: list[Index] = [d.extent() for _ in range(rank)]
     while d.count(shape) > 2000:
         shape[d.random.randrange(len(shape))] = d.extent(5)
     for size in d.sizes if shape else ():

@@ -58,6 +58,10 @@ class _Skipping(Scheduler):
     inner: Scheduler
     skipped: int
 
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self.inner.name
+
     def refusal(self, group: Group, traits: Traits) -> str | None:
         return self.inner.refusal(group, traits)
 

@@ -128,7 +128,11 @@ class DeviceTests:
     def test_a_launcher_serves_any_memory_and_sets_the_error_word(self, machine: Device) -> None:
         launch = machine.launcher([_call(_functions(machine)[1], (0, 1, 2), 3)], 1)
         for rows, fails in (([2, 0, -2], False), ([0, 3, 1], True), ([1, 1, 0], False)):
-            arrays: list[Array] = [np.array(rows, np.int32), np.zeros(3, np.int32), np.zeros(1, np.int64)]
+            arrays: list[Array] = [
+                np.array(rows, np.int32),
+                np.zeros(3, np.int32),
+                np.zeros(1, np.int64),
+            ]
             memory = [machine.mirror(array, filled=k != 1) for k, array in enumerate(arrays)]
             launch(memory)
             machine.finish(list(zip(memory[1:], arrays[1:], strict=True)))
