@@ -39,10 +39,9 @@ def test_hostile_names_change_nothing(target):
         load(names, target).lower(dict(zip(names, arrays, strict=True))) for names in (NAMES, plain)
     )
     assert hostile.key == tame.key
-    assert [kernel.source for kernel in hostile.kernels] == [
-        kernel.source for kernel in tame.kernels
-    ]
-    assert not any(re.search(r"reshape_14|a_b|größe", kernel.source) for kernel in hostile.kernels)
+    if not target.device.runs_ir:  # an interpreter's source is the IR as text, and is never built
+        assert [k.source for k in hostile.kernels] == [k.source for k in tame.kernels]
+        assert not any(re.search(r"reshape_14|a_b|größe", k.source) for k in hostile.kernels)
     if target.runs:
         (got,) = load(NAMES, target).run(dict(zip(NAMES, arrays, strict=True))).values()
         np.testing.assert_allclose(got, sum(k * a for k, a in enumerate(arrays, 1)), atol=1e-5)
