@@ -19,6 +19,7 @@ PUBLIC = {
     "treadle",
     *(f"treadle.{name}" for name in "array ir ops pipeline runtime schedule testing".split()),
     "treadle.plugins.cfamily",
+    "treadle.testing.conformance",
 }
 
 

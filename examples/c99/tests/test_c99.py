@@ -1,6 +1,11 @@
 import numpy as np
 
 import treadle
+from treadle.testing.conformance import BackendSuite
+
+
+class TestC99(BackendSuite):
+    backend = "c99"
 
 
 def test_a_softmax_is_one_kernel_of_iso_c():
