@@ -78,8 +78,8 @@ def _records() -> list[type]:
     return [
         cls
         for cls in _descendants(object)
-        if any("__attrs_attrs__" in vars(base) for base in cls.__mro__)
-        and (f"{cls.__module__}.".startswith(homes) or id(cls) in imported)
+        if (id(cls) in imported or f"{getattr(cls, '__module__', '')}.".startswith(homes))
+        and hasattr(cls, "__attrs_attrs__")
         and not issubclass(cls, Node)
     ]
 

@@ -25,6 +25,7 @@ from treadle.pipeline import digest
 from treadle.plugins.matmul._mma_tile import _intrinsic
 from treadle.schedule import Group, Schedule, Split, Tensorize
 from treadle.schedule._whole import as_one_group
+from treadle.testing import random_graph, random_kernel
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 CLASSES = ["default", "gpu-schedules"]
@@ -89,6 +90,12 @@ def test_the_kernels_of_networks(network, pipeline):
     proto, feeds = network()
     model = treadle.load(proto, backend="reference:kernels", pipeline=pipeline, dynamic=True)
     assert "\nkernel " in every_step(model._compiler, model._request(feeds))
+
+
+@pytest.mark.parametrize("make", [random_graph, random_kernel])
+def test_random_programs(make):
+    for seed in range(12):
+        round_trip(make(seed).graph)
 
 
 def test_a_recorded_reducer():
