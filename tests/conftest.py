@@ -63,12 +63,26 @@ def pytest_configure(config):
         os.environ.pop(name, None)
 
 
+def written_in(metafunc):
+    return Path(metafunc.function.__code__.co_filename).name
+
+
 def is_everyday(target, metafunc):
     """A file that the command line names gets every target in `EVERYDAY`."""
     named = {Path(argument.partition("::")[0]).name for argument in metafunc.config.args}
-    written_in = Path(metafunc.function.__code__.co_filename).name
     files = EVERYDAY.get(str(target), ())
-    return files and (written_in in files or metafunc.definition.path.name in named)
+    return files and (written_in(metafunc) in files or metafunc.definition.path.name in named)
+
+
+def adds_nothing(target, metafunc):
+    """Whether a test cannot use a target, or would only repeat on it what it does on another."""
+    if target.backend == "reference":
+        return "machine" in metafunc.fixturenames
+    is_variant = str(target) in ("opencl+gpu-schedules", "cuda-emu:reverse")
+    return is_variant and (
+        written_in(metafunc) in ("_device.py", "_memory.py")
+        or metafunc.function.__name__ == "test_every_op_means_what_the_ir_says"
+    )
 
 
 def pytest_generate_tests(metafunc):
@@ -80,8 +94,7 @@ def pytest_generate_tests(metafunc):
         for backend, target in targets + ([] if gpu else EMULATED):
             slow = backend != "cpu" and not is_everyday(target, metafunc)
             slow = slow or metafunc.function.__name__ in SLOW
-            lacks_machine = "machine" in needs and target.backend == "reference"
-            if (target.runs or fixture == "target") and not lacks_machine:
+            if (target.runs or fixture == "target") and not adds_nothing(target, metafunc):
                 marks = [pytest.mark.backend(backend), *[pytest.mark.slow] * slow]
                 cases.append(pytest.param(target, id=str(target), marks=marks))
         metafunc.parametrize(fixture, cases)

@@ -24,10 +24,10 @@ def random_graph(seed: int) -> Sample:
     d = Draft(seed)
     rank = d.random.choice((2, 3, 4, 4) if d.is_square else (0, 1, 2, 2, 2, 3, 3, 4))
     shape: list[Index] = [d.extent() for _ in range(rank)]
-    while d.count(shape) > 2000:
-        shape[d.random.randrange(len(shape))] = d.extent(5)
     for size in d.sizes if shape else ():
         shape[d.random.choice((0, 0, -1))] = size
+    while d.count(shape) > 2000:
+        shape[d.random.randrange(len(shape))] = d.extent(5)
     pool = [d.input(shape, DType.FLOAT64 if d.chance(0.15) else DType.FLOAT32)]
     made: list[Value] = []
     length = d.random.randint(3, 8)
@@ -36,9 +36,10 @@ def random_graph(seed: int) -> Sample:
         step = d.random.choice(_STEPS)
         try:
             built = _binary(d, x, pool) if step is _binary else step(d, x)
+            taken = d.takes(results := [built] if isinstance(built, Value) else built)
         except (InputError, IRError):
             continue
-        if d.takes(results := [built] if isinstance(built, Value) else built):
+        if taken:
             made += results
             pool += [v for v in results if v.dtype in (DType.FLOAT32, DType.FLOAT64)]
     read = {value for node in Graph((), tuple(made)).nodes for value in node.inputs}
@@ -135,7 +136,9 @@ def _reshape(d: Draft, x: Value) -> Value:
 
 def _slice(d: Draft, x: Value) -> Value:
     start, step = d.random.choice((None, 1, -2)), d.random.choice((1, 2, -1))
-    return ops.slice_axis(x, _axis(d, x), start, None, step)
+    if not isinstance(x.shape[axis := _axis(d, x)], int):
+        start = None  # later ops could not tell that the extent is never negative
+    return ops.slice_axis(x, axis, start, None, step)
 
 
 def _pad(d: Draft, x: Value) -> Value:

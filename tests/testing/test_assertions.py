@@ -257,8 +257,10 @@ def quickest_seeds():
     "name", [e.name for e in DEFAULT.passes + DEFAULT.schedulers if e.name not in SPECIAL]
 )
 def test_the_built_ins_pass(name, quickest_seeds):
+    # Nothing is left for naive where it stands, so it takes groups only when it goes first.
+    seeds = range(4) if name == "naive" else quickest_seeds[name][:1]
     for check in (assert_preserves_values, assert_keeps_contracts):
-        check(name, seeds=quickest_seeds.get(name, [1])[:1])  # naive acts only when it goes first
+        check(name, seeds=seeds)
 
 
 @slow

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from treadle.ir import Input, View, statements
 from treadle.testing import random_graph, random_kernel
 
@@ -37,6 +39,12 @@ def test_the_default_seeds_give_varied_graphs():
     assert any(isinstance(node, View) and node.mask for node in nodes)
     assert any(graph.sizes for graph in graphs)
     assert any(isinstance(v.node, Input) and v.node.fixed for g in graphs for v in g.inputs)
+
+
+@pytest.mark.slow
+def test_every_seed_gives_a_small_graph():
+    for seed in range(600):
+        assert 0 < len(random_graph(seed).graph.nodes) < 100
 
 
 def test_the_default_seeds_give_varied_kernels_without_barriers():
