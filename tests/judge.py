@@ -2,11 +2,14 @@
 
 import contextlib
 import os
+import re
 import tempfile
 
 from targets import Target
 
 OCLGRIND = Target("opencl:oclgrind", "gpu-schedules")
+# Its compiler counts warnings on style, such as for `61 == 0 || ...`, even when told not to.
+_WARNING_COUNT = re.compile(r"^\d+ warnings? generated\.$", re.M)
 
 
 class OclgrindError(AssertionError):
@@ -25,5 +28,5 @@ def judged():
             os.dup2(original, 2)
             os.close(original)
             log.seek(0)
-            if report := log.read(4000).decode(errors="replace").strip():
+            if report := _WARNING_COUNT.sub("", log.read(4000).decode(errors="replace")).strip():
                 raise OclgrindError(report)
