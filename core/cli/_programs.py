@@ -25,6 +25,7 @@ _FLAGS = (
     click.option("--backend", help="cpu (the default), opencl, cuda, gpu or reference."),
     click.option("--pipeline", help="A YAML file, or default, gpu-schedules, debug or minimal."),
     click.option("--threads", type=int, help="Threads for the cpu backend."),
+    click.option("--dynamic", is_flag=True, default=None, help="Compile for symbolic sizes."),
     click.option(
         "--input",
         "inputs",

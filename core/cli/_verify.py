@@ -8,12 +8,12 @@ from typing import Any
 
 import click
 
-from treadle._errors import InputError
+from treadle._errors import InputError, IRError
 from treadle.cli._programs import open_program, program_flags, read_feeds
 from treadle.diagnosis._case import Case
 from treadle.diagnosis._reproducer import reproducer
 from treadle.diagnosis._verdict import judge
-from treadle.ir import format_graph
+from treadle.ir import format_graph, parse_graph
 from treadle.pipeline._compare import TOLERANCE
 
 _MOST_SHOWN = 40  # ops
@@ -71,8 +71,8 @@ def verify(
     if not as_json:
         click.echo(f"{verdict.message}\n\nIt shows on {count} of the {found['ops']} ops.")
         click.echo(f"\n{text.strip()}\n" if count <= _MOST_SHOWN else "")
-    path = None
-    if opened.compiler.runner.pipeline.is_packaged:
+    path, obstacle = None, _obstacle(text, opened.compiler.runner.pipeline.is_packaged)
+    if not obstacle:
         path = str(_write(reproducer(verdict, opened.compiler, tolerance), output))
     found |= {"culprit": verdict.culprit, "message": verdict.message, "shrunk_ops": count}
     if as_json:
@@ -80,8 +80,17 @@ def verify(
     elif path:
         click.echo(f"To see it again: python {path}")
     else:
-        click.echo("There is no reproducer, since the pipeline holds an instance.")
+        click.echo(f"There is no reproducer, since {obstacle}.")
     sys.exit(1)
+
+
+def _obstacle(graph_text: str, packaged: bool) -> str | None:
+    """Why a reproducer could not run."""
+    try:
+        parse_graph(graph_text)
+    except IRError:
+        return "an op of the graph has no text form"
+    return None if packaged else "the pipeline holds an instance"
 
 
 def _status(text: str) -> None:

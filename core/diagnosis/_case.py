@@ -1,7 +1,7 @@
 """A graph with a value for each input, and the parts that can be cut out of it."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import attrs
 import numpy as np
@@ -35,6 +35,23 @@ class Case:
         """The outputs of a graph with the same inputs, according to NumPy."""
         results = graph.evaluate(self.arrays, dict(zip(graph.sizes, self.sizes, strict=True)))
         return [np.asarray(result, order="C") for result in results]
+
+    def apply(self, node: Node, operands: Sequence[Array]) -> list[Array]:
+        sizes = dict(zip(self.graph.sizes, self.sizes, strict=True))
+        return [np.asarray(result) for result in node.evaluate(operands, sizes)]
+
+    def walk(self, step: Callable[[Node, list[Array]], list[Array]]) -> list[Array]:
+        """The outputs, where `step` gives each node's results from its operands."""
+        graph = self.graph
+        arrays = dict(zip(graph.inputs, self.arrays, strict=True))
+        last_reader = {value: node for node in graph.nodes for value in node.inputs}
+        for node in graph.nodes:
+            results = step(node, [arrays[value] for value in node.inputs])
+            arrays.update(zip(node.outputs, results, strict=True))
+            for value in set(node.inputs).difference(graph.outputs):
+                if last_reader[value] is node:
+                    del arrays[value]
+        return [arrays[value] for value in graph.outputs]
 
     @functools.cached_property
     def expected(self) -> list[Array]:

@@ -10,9 +10,10 @@ import attrs
 
 from treadle._errors import InputError, PipelineError, TreadleError, UnsupportedError
 from treadle.diagnosis._case import Case
+from treadle.diagnosis._foreign_ops import check_foreign_ops
+from treadle.diagnosis._rounding import mismatch
 from treadle.ir import Graph, Input
 from treadle.pipeline import GraphPass, digest
-from treadle.pipeline._compare import difference
 from treadle.pipeline._runner import blaming, title
 from treadle.runtime._compiler import Compiler
 
@@ -27,20 +28,28 @@ class Fault:
 
 
 def graph_fault(case: Case, compiler: Compiler, tolerance: float) -> Fault | None:
-    """The first graph pass that fails, changes a value, or goes by the names of inputs."""
+    """The first op or graph pass that fails, changes a value, or goes by the names of inputs."""
+    try:
+        return _first_graph_fault(case, compiler, tolerance)
+    except TreadleError as error:
+        if not error._culprit:
+            raise
+        return Fault(error._culprit, str(error), True)
+
+
+def _first_graph_fault(case: Case, compiler: Compiler, tolerance: float) -> Fault | None:
+    check_foreign_ops(case, tolerance)
     graph, renamed, runner = case.graph, _with_equal_names(case.graph), compiler.runner
-    expected, key = case.expected, digest(graph)
+    _ = case.expected  # data that the reference refuses is no fault of a pass
+    key = digest(graph)
     for entry in runner.passes(GraphPass):
         who = title("pass", entry)
-        try:
-            graph, renamed = runner.run_pass(entry, graph), runner.run_pass(entry, renamed)
-            earlier, key = key, digest(graph)
-            with blaming("pass", entry):
-                how = key != earlier and difference(expected, case.evaluate(graph), tolerance)
-        except TreadleError as error:
-            if not error._culprit:
-                raise
-            return Fault(error._culprit, str(error), True)
+        graph, renamed = runner.run_pass(entry, graph), runner.run_pass(entry, renamed)
+        earlier, key = key, digest(graph)
+        with blaming("pass", entry):
+            how = key != earlier and mismatch(case, case.evaluate(graph), tolerance)
+            if key != earlier and entry.owner != "treadle" and not how:
+                check_foreign_ops(attrs.evolve(case, graph=graph), tolerance)
         if how:
             return Fault(who, f"{who} changes a value: {how}", True)
         if digest(renamed) != key:
@@ -62,7 +71,7 @@ def _with_equal_names(graph: Graph) -> Graph:
 
 def device_fault(case: Case, compiler: Compiler, tolerance: float) -> Fault | None:
     """What goes wrong in a whole compile and run, as a user's call would make it."""
-    expected, request = case.expected, case.request()
+    _, request = case.expected, case.request()  # worked out here, the reference outlives a child
 
     def trial() -> Fault | None:
         try:
@@ -75,7 +84,7 @@ def device_fault(case: Case, compiler: Compiler, tolerance: float) -> Fault | No
                 raise
             cause = f"{error}, though none is" if isinstance(error, InputError) else error
             return Fault(None, f"{type(error).__name__}: {cause}")
-        how = difference(expected, got, tolerance)
+        how = mismatch(case, list(got), tolerance)
         return Fault(None, how) if how else None
 
     return _in_a_child(trial) if compiler.device.survives_fork else trial()

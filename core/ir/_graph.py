@@ -154,6 +154,8 @@ class Graph:
         for old in self.nodes:
             node = old.with_inputs([new[value] for value in old.inputs])
             result = rule(node)
+            if isinstance(result, Node):
+                raise IRError(f"{old.name} was replaced by a node; give its output() instead")
             values = node.outputs if result is None else _operands(result) or tuple(result)  # type: ignore[arg-type]
             if tuple(value.type for value in values) != old.types:
                 before, after = (

@@ -1,5 +1,6 @@
 """From a graph to kernels and the plan that launches them."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 
 import attrs
@@ -24,8 +25,8 @@ from treadle.ir import (
     written_buffers,
 )
 from treadle.pipeline._extensions import Context
-from treadle.pipeline._registry import digest
-from treadle.pipeline._runner import Runner
+from treadle.pipeline._registry import digest, foreign_op
+from treadle.pipeline._runner import Runner, blaming
 from treadle.schedule import Group, Step
 from treadle.schedule._whole import Scheduled
 
@@ -45,7 +46,10 @@ def decompose_unaccepted(graph: Graph, context: Context) -> Graph:
         alone = _alone(node)
         if context.scheduler_for(Group(alone)):
             return None
-        return Graph(alone.inputs, tuple(node.decompose())).rewrite(decompose).outputs
+        entry = foreign_op(node)
+        with blaming("op", entry) if entry else contextlib.nullcontext():
+            parts = tuple(node.decompose())
+        return Graph(alone.inputs, parts).rewrite(decompose).outputs
 
     return graph.rewrite(decompose)
 

@@ -4,6 +4,7 @@ import functools
 import importlib.metadata
 import inspect
 import re
+import traceback
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -60,6 +61,18 @@ class Entry:
     def qualified(self) -> str:
         return f"{self.owner}/{self.name}"
 
+    def failure(self, who: str, error: BaseException) -> TreadleError:
+        """The error as this entry's fault, with the plugin's last line that it came through."""
+        code = self.item.function if isinstance(self.item, Converter) else self.item
+        package, place = getattr(code, "__module__", "").partition(".")[0], ""
+        for frame, line in traceback.walk_tb(error.__traceback__):
+            if (
+                package != "treadle"
+                and frame.f_globals.get("__name__", "").split(".")[0] == package
+            ):
+                place = f"\n  at {frame.f_code.co_filename}:{line}"
+        return PipelineError(f"{who} failed: {type(error).__name__}: {error}{place}")._by(who)
+
 
 class Registry:
     """The offers of all plugins. A broken plugin offers nothing and is listed in `broken`."""
@@ -67,6 +80,7 @@ class Registry:
     def __init__(self, points: Iterable[importlib.metadata.EntryPoint]) -> None:
         self.entries: dict[str, list[Entry]] = {kind: [] for kind in KINDS}
         self.broken: dict[str, str] = {}
+        self._wrapped: dict[str, Callable[..., Any]] = {}
         owned = {
             (point.dist.name if point.dist else "unknown", point.name): point for point in points
         }
@@ -109,8 +123,26 @@ class Registry:
         for entry in self.entries["converter"]:
             if entry.item.front_end == front_end:
                 clash = functools.partial(self._clash, entry.name)
-                table[entry.item.op] = clash if entry.item.op in table else entry.item.function
+                table[entry.item.op] = clash if entry.item.op in table else self._named(entry)
         return table
+
+    def _named(self, entry: Entry) -> Callable[..., Any]:
+        """A converter's function. A plugin's names itself in an error that is not a refusal."""
+        function: Callable[..., Any] = entry.item.function
+        if entry.owner == "treadle":
+            return function
+
+        @functools.wraps(function)
+        def convert(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return function(*args, **kwargs)
+            except TreadleError:
+                raise
+            except Exception as error:
+                who = f"converter {entry.name!r} from {entry.owner}"
+                raise entry.failure(who, error) from error
+
+        return self._wrapped.setdefault(entry.qualified, convert)
 
     def _clash(self, name: str, *_: object, **__: object) -> None:
         owners = " and ".join(e.owner for e in self.entries["converter"] if e.name == name)
@@ -172,3 +204,12 @@ def registry() -> Registry:
 def digest(value: object) -> str:
     """The structural hash of IR, or of plain data that holds IR."""
     return str(registry().find("hasher", "treadle/structural").item.digest(value))
+
+
+def foreign_op(node: Node) -> Entry | None:
+    """A plugin's op and its owner, whether or not a hook offers it. None for a built-in one."""
+    package = type(node).__module__.partition(".")[0]
+    if package == "treadle":
+        return None
+    distribution = registry().distributions.get(package)
+    return Entry(node.name, distribution.name if distribution else package, node)

@@ -35,18 +35,20 @@ def _is_foreign(entry: Entry) -> bool:
 
 
 @contextlib.contextmanager
-def blaming(kind: str, entry: Entry) -> Iterator[None]:
-    """Name the entry in whatever it raises, unless that already has a culprit."""
+def blaming(kind: str, entry: Entry, *spared: type[Exception]) -> Iterator[None]:
+    """Name the entry in whatever it raises, unless that is spared or already has a culprit."""
     try:
         yield
-    except Exception as error:
+    except spared:
+        raise
+    except (Exception, SystemExit) as error:
         refuses = isinstance(error, InputError | UnsupportedError)
         if getattr(error, "_culprit", None) or (refuses and not _is_foreign(entry)):
             raise
         who = title(kind, entry)
         if isinstance(error, UnsupportedError):
             raise UnsupportedError(f"{who}: {error}") from error
-        raise PipelineError(f"{who} failed: {type(error).__name__}: {error}")._by(who) from error
+        raise entry.failure(who, error) from error
 
 
 @attrs.frozen

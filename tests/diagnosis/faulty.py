@@ -15,7 +15,7 @@ from treadle.ir import (
     map_statements,
     map_values,
 )
-from treadle.pipeline import GraphPass, KernelPass, PlanPass, Scheduler, hook
+from treadle.pipeline import Converter, GraphPass, KernelPass, PlanPass, Scheduler, hook
 from treadle.runtime import Backend
 from treadle.runtime._selection import select_device
 from treadle.schedule import Schedule
@@ -78,6 +78,35 @@ class Tag(GraphPass):
     def rewrite(self, node):
         wanted = isinstance(node, Map) and node.op is Op.EXP
         return Tagged(node.operands[0], {"hot"}).output() if wanted else None
+
+
+@attrs.frozen
+class Sinc(Composite):
+    name = "sinc"
+
+    source: Value
+
+    def infer(self):
+        return (self.source.type,)
+
+    def decompose(self):
+        return [ops.elementwise({4: Op.SIN}[self.source.dtype.itemsize], self.source)]
+
+    def evaluate(self, operands, sizes):
+        return [np.sinc(operands[0])]
+
+
+@attrs.frozen
+class Careless(GraphPass):
+    """It takes every extent for a number, exits on a sine, and forgets `output` on a cosine."""
+
+    name = "careless"
+
+    def rewrite(self, node):
+        bytes(node.types[0].size)
+        if getattr(node, "op", None) is Op.SIN:
+            raise SystemExit
+        return node if getattr(node, "op", None) is Op.COS else None
 
 
 @attrs.frozen
@@ -195,7 +224,7 @@ def without_barriers(device, kernel, names):
 
 @hook
 def treadle_passes():
-    graph = [Swap, ChannelsLast, ShareInputs, Tag, InPlace]
+    graph = [Swap, ChannelsLast, ShareInputs, Tag, Careless, InPlace]
     return [*graph, FewerBarriers, Peephole, FarLoads, EarlyLaunches]
 
 
@@ -207,3 +236,12 @@ def treadle_schedulers():
 @hook
 def treadle_backends():
     return [variant("labelled", by_label), variant("unbarred", without_barriers)]
+
+
+@hook
+def treadle_converters():
+    return [
+        Converter("numpy", "sinc", lambda trace, x: Sinc(trace.value(x)).output()),
+        Converter("numpy", "i0", lambda trace, x: Tagged(trace.value(x), {"hot"}).output()),
+        Converter("numpy", "unwrap", lambda trace, x: x.nothing),
+    ]

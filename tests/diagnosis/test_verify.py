@@ -42,8 +42,25 @@ def row_sums(k, x):
 
 def summed(x, y):
     return np.exp(row_sums(x * y) / 8)
+
+def cancelling(x, y):
+    return (x - x.mean(1, keepdims=True)).sum(1), np.log((y * y / (y * y).sum()).sum())
+
+def masked(x, y):
+    return np.tanh(x - y + (1 + (x < 99).astype(x.dtype) * -1) * 1e30 + (x * y != y * x))
+
+def sinc(x): return np.sinc(x) + 1
+def i0(x): return np.i0(x) + 1
+def sin(x): return np.sin(x)
+def cos(x): return np.cos(x)
 """
-SHAPES = {"layer": "6,20", "biased": "4,4,4,4", "summed": "3,64"}
+SHAPES = {
+    "layer": "6,20",
+    "biased": "4,4,4,4",
+    "summed": "3,64",
+    "cancelling": "4,300",
+    "masked": "9",
+}
 
 
 @pytest.fixture
@@ -81,6 +98,7 @@ def test_the_default_pipeline_passes(command, program):
     ("program", "name", "after", "symptom", "most"),
     [
         ("layer", "swap", "simplify", "changes a value", 1),
+        ("masked", "swap", "simplify", "changes a value", 1),
         ("biased", "my-channels-last", "decompose", "changes a value", 2),
         ("layer", "share-inputs", "decompose", "renamed", 2),
         ("layer", "tag", "decompose", "set cannot be hashed, in Tagged.tags", 1),
@@ -124,6 +142,40 @@ def test_an_unhashable_field_is_named_in_an_ordinary_compile(command):
     function = treadle.jit(np.exp, pipeline={"insert": [{"pass": "tag", "before": "simplify"}]})
     with pytest.raises(treadle.PipelineError, match=r"pass 'tag' from stranger.*Tagged\.tags"):
         function(np.ones(3))
+
+
+@pytest.mark.parametrize(
+    ("function", "culprit", "symptom"),
+    [
+        ("sinc", "op 'sinc'", "'decompose' disagrees with 'evaluate'"),
+        ("i0", "op 'tagged'", "Tagged.tags"),
+        ("sin", "pass 'careless'", "SystemExit"),
+        ("cos", "pass 'careless'", "give its output()"),
+    ],
+)
+def test_a_faulty_op_or_a_slip_is_named(command, function, culprit, symptom):
+    flags = f"programs.py:{function}", "--shape", "x=3", "--json"
+    found = json.loads(command(*flags, pipeline=insert("careless", "simplify")).stdout)
+    assert (found["culprit"], found["shrunk_ops"]) == (f"{culprit} from stranger", 1)
+    assert (found["reproducer"] is None) == (function == "i0")  # a set has no text form
+    assert symptom in found["message"]
+
+
+def test_a_fault_on_symbolic_sizes_shows_with_dynamic(command):
+    pipeline = insert("careless", "simplify")
+    assert command("masked", pipeline=pipeline).exit_code == 0
+    assert (
+        "pass 'careless' from stranger" in command("masked", "--dynamic", pipeline=pipeline).output
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "culprit"), [(np.sinc, "op 'sinc'"), (np.unwrap, "converter 'numpy:unwrap'")]
+)
+def test_an_exception_in_an_op_or_a_converter_gives_the_plugins_line(command, function, culprit):
+    where = rf"{culprit} from stranger failed: .*\n  at .*stranger\.py:\d+"
+    with pytest.raises(treadle.PipelineError, match=where):
+        treadle.jit(lambda x: function(x))(np.ones(3))
 
 
 def test_the_reproducer_fails_until_the_plugin_is_fixed(command, site):

@@ -1,0 +1,99 @@
+"""Tell a wrong result from rounding that the program magnifies, as a sum that cancels does."""
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from treadle import ops
+from treadle._errors import InputError
+from treadle.diagnosis._case import Case
+from treadle.ir import Array, Constant, DType, Gather, Map, Node, Op, Reduce, View
+from treadle.pipeline._compare import difference
+
+_NEVER_ROUND = {Op.MIN, Op.MAX, Op.NEG, Op.ABS, Op.SELECT, Op.FLOOR, Op.CEIL, Op.RINT}
+_EXTREMES = ops.Fold(Op.MIN), ops.Fold(Op.MAX)
+_RUNS = 8
+_STEPS = 8  # of a float, by which an operand or a result is moved at most
+_MARGIN = 4  # times the largest change in any run, by which an element may be off
+_HOPELESS = 100  # times the largest change so far, at which more runs will not explain an error
+
+
+def mismatch(case: Case, actual: list[Array], tolerance: float) -> str | None:
+    """How `actual` differs from the reference, leaving out the floats that rounding explains."""
+    expected = case.expected
+    how = difference(expected, actual, tolerance)
+    if not how or [(a.dtype, a.shape) for a in actual] != [(a.dtype, a.shape) for a in expected]:
+        return how
+    with np.errstate(all="ignore"):
+        errors = list(map(_distance, expected, actual))
+        spreads, rest = [np.zeros(array.shape) for array in expected], actual
+        for run, shaken in enumerate(_shaken_runs(case, tolerance), 1):
+            changes = (np.nan_to_num(d, posinf=0) for d in map(_distance, expected, shaken))
+            spreads = list(map(np.maximum, spreads, changes))
+            rest = [
+                np.where(error <= _MARGIN * spread, want, got) if _is_float(want) else got
+                for want, got, error, spread in zip(expected, actual, errors, spreads, strict=True)
+            ]
+            if not difference(expected, rest, tolerance):
+                return None
+            if run >= 2 and _largest(errors) > _HOPELESS * _largest(spreads):
+                break
+    for want, got, spread in zip(expected, rest, spreads, strict=True):
+        if difference([want], [got], tolerance):
+            if spread.any() and not _is_float(want):
+                how += ". Rounding alone changes this output too, so the program may be the cause"
+            break
+    return how
+
+
+def _is_float(array: Array) -> bool:
+    return DType.of(array.dtype).kind == "f"
+
+
+def _distance(a: Array, b: Array) -> Array:
+    return np.asarray(np.abs(a.astype(np.float64) - b.astype(np.float64)))
+
+
+def _largest(arrays: list[Array]) -> float:
+    return max(float(np.nanmax(array, initial=0)) for array in arrays)
+
+
+def _rounds(node: Node) -> bool:
+    match node:
+        case View() | Gather() | Constant() | ops.Concat():
+            return False
+        case Map(op):
+            return op not in _NEVER_ROUND
+        case Reduce(reducer):
+            return reducer not in _EXTREMES
+    return any(type_.dtype.kind == "f" for type_ in node.types)
+
+
+def _shaken_runs(case: Case, tolerance: float) -> Iterator[list[Array]]:
+    """The reference with its last bits moved. That is too little to fail a tame program."""
+    random = np.random.default_rng(0)
+
+    def step(node: Node, operands: list[Array]) -> list[Array]:
+        if not _rounds(node):
+            return case.apply(node, operands)
+        if not isinstance(node, Map):  # it may add its operands up in any order
+            operands = [_shaken(array, salt, tolerance) for array in operands]
+        return [_shaken(array, salt, tolerance) for array in case.apply(node, operands)]
+
+    for _ in range(_RUNS):
+        salt = random.integers(2**63, dtype=np.uint64) * np.uint64(2) + np.uint64(1)
+        with contextlib.suppress(InputError):  # a moved float may give an index out of range
+            yield case.walk(step)
+
+
+def _shaken(array: Array, salt: np.uint64, tolerance: float) -> Array:
+    """Equal numbers move alike, and short ones stay: they come of exact arithmetic. Otherwise a
+    mask such as `(1 - ones) * -1e30` would seem to excuse anything."""
+    if not _is_float(array):
+        return array
+    wide = array.astype(DType.of(array.dtype).accumulator.numpy)
+    bits, info = wide.view(f"u{wide.itemsize}").astype(np.uint64), np.finfo(wide.dtype)
+    noise = (bits * salt).view(np.int64) * (min(_STEPS * float(info.eps), tolerance / 100) / 2**63)
+    short = bits % np.uint64(2 ** (info.nmant // 2)) == 0
+    return np.where(short, array, np.asarray(wide + wide * noise).astype(array.dtype))
