@@ -16,6 +16,7 @@ _EXTREMES = ops.Fold(Op.MIN), ops.Fold(Op.MAX)
 _RUNS = 8
 _STEPS = 8  # of a float, by which an operand or a result is moved at most
 _MARGIN = 4  # times the largest change in any run, by which an element may be off
+_PLENTY = 64  # elements that moved, with which one run tells how far they can
 _HOPELESS = 100  # times the largest change so far, at which more runs will not explain an error
 
 
@@ -37,7 +38,8 @@ def mismatch(case: Case, actual: list[Array], tolerance: float) -> str | None:
             ]
             if not difference(expected, rest, tolerance):
                 return None
-            if run >= 2 and _largest(errors) > _HOPELESS * _largest(spreads):
+            sampled = run > 1 or sum(map(np.count_nonzero, spreads)) >= _PLENTY
+            if sampled and _largest(errors) > _HOPELESS * _largest(spreads):
                 break
     for want, got, spread in zip(expected, rest, spreads, strict=True):
         if difference([want], [got], tolerance):
