@@ -7,9 +7,10 @@ import attrs
 from treadle._errors import TreadleError
 from treadle.diagnosis._case import Case
 from treadle.diagnosis._trials import device_fault
-from treadle.ir import Constant, Fused, Graph
+from treadle.ir import Constant
 from treadle.pipeline import GraphPass, KernelPass, PlanPass, decompose_unaccepted
 from treadle.pipeline._config import load_pipeline
+from treadle.pipeline._planner import body_of
 from treadle.pipeline._registry import Entry
 from treadle.pipeline._runner import title
 from treadle.runtime._compiler import Compiler
@@ -49,10 +50,7 @@ def culprit(case: Case, compiler: Compiler, tolerance: float) -> str:
         if not isinstance(node, Constant) and fails(fused.part([node], node.outputs), essential):
             if isinstance(node, Scheduled):
                 return "the function's own schedule"
-            alone = Graph(tuple(dict.fromkeys(node.inputs)), node.outputs)
-            taker = runner.context.scheduler_for(
-                Group(node.body if isinstance(node, Fused) else alone)
-            )
+            taker = runner.context.scheduler_for(Group(body_of(node)))
             return title(
                 "scheduler", next(e for e in runner.pipeline.schedulers if e.item is taker)
             )

@@ -42,16 +42,7 @@ class Case:
 
     def walk(self, step: Callable[[Node, list[Array]], list[Array]]) -> list[Array]:
         """The outputs, where `step` gives each node's results from its operands."""
-        graph = self.graph
-        arrays = dict(zip(graph.inputs, self.arrays, strict=True))
-        last_reader = {value: node for node in graph.nodes for value in node.inputs}
-        for node in graph.nodes:
-            results = step(node, [arrays[value] for value in node.inputs])
-            arrays.update(zip(node.outputs, results, strict=True))
-            for value in set(node.inputs).difference(graph.outputs):
-                if last_reader[value] is node:
-                    del arrays[value]
-        return [arrays[value] for value in graph.outputs]
+        return self.graph._walk(self.arrays, step)
 
     @functools.cached_property
     def expected(self) -> list[Array]:

@@ -2,22 +2,36 @@
 
 import time
 from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
+from treadle._errors import TreadleError
 from treadle.diagnosis._case import Case
+from treadle.diagnosis._trials import Fault
+
+Trial: TypeAlias = Callable[[Case], Fault | None]
 
 
-def shrink(case: Case, still_fails: Callable[[Case], bool], seconds: float) -> Case:
-    """A part that fails, from which no node or output can be dropped, if time allows."""
+def recurrence(fault: Fault, trial: Trial, case: Case) -> Fault | None:
+    """The fault that the trial finds in another case, if it has the same culprit."""
+    try:
+        found = trial(case)
+    except TreadleError:
+        return None
+    return found if found and found.culprit == fault.culprit else None
+
+
+def shrink(case: Case, fault: Fault, trial: Trial, seconds: float) -> tuple[Case, Fault]:
+    """A part that fails alike, from which no node or output can be dropped, if time allows."""
     deadline = time.monotonic() + seconds
     while True:
         for smaller in _parts(case):
             if time.monotonic() > deadline:
-                return case
-            if still_fails(smaller):
-                case = smaller
+                return case, fault
+            if found := recurrence(fault, trial, smaller):
+                case, fault = smaller, found
                 break
         else:
-            return case
+            return case, fault
 
 
 def _parts(case: Case) -> Iterator[Case]:

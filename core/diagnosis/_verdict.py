@@ -5,10 +5,9 @@ from collections.abc import Callable
 import attrs
 import numpy as np
 
-from treadle._errors import TreadleError
 from treadle.diagnosis._blame import culprit
 from treadle.diagnosis._case import Case
-from treadle.diagnosis._shrink import shrink
+from treadle.diagnosis._shrink import recurrence, shrink
 from treadle.diagnosis._trials import Fault, device_fault, graph_fault
 from treadle.ir import Array, DType
 from treadle.runtime._compiler import Compiler
@@ -38,32 +37,24 @@ def judge(
     """None if all is well. Shrinking stops after `seconds`."""
     compiler.device.require_hardware()
     report("Checking each graph pass")
-    if not (first := graph_fault(case, compiler, tolerance)):
+    if not (fault := graph_fault(case, compiler, tolerance)):
         report("Comparing the device with the reference")
-        if not (first := device_fault(case, compiler, tolerance)):
+        if not (fault := device_fault(case, compiler, tolerance)):
             return None
-    fault: Fault = first
-    trial = graph_fault if fault.in_graph_passes else device_fault
+    find = graph_fault if fault.in_graph_passes else device_fault
 
-    def still_fails(smaller: Case) -> bool:
-        nonlocal fault
+    def trial(smaller: Case) -> Fault | None:
         report(f"Shrinking: trying {len(smaller.graph.nodes)} ops")
-        try:
-            found = trial(smaller, compiler, tolerance)
-        except TreadleError:
-            return False
-        if found is None or found.culprit != fault.culprit:
-            return False
-        fault = found
-        return True
+        return find(smaller, compiler, tolerance)
 
     seeded: frozenset[int] = frozenset()
     if seconds > 0:
-        case = shrink(case, still_fails, seconds)
+        case, fault = shrink(case, fault, trial, seconds)
         floats = frozenset(k for k, a in enumerate(case.arrays) if DType.of(a.dtype).kind == "f")
         arrays = (seeded_array(k, a) if k in floats else a for k, a in enumerate(case.arrays))
-        if still_fails(impersonal := attrs.evolve(case, arrays=tuple(arrays))):
-            case, seeded = impersonal, floats
+        impersonal = attrs.evolve(case, arrays=tuple(arrays))
+        if found := recurrence(fault, trial, impersonal):
+            case, fault, seeded = impersonal, found, floats
     if fault.culprit:
         return Verdict(fault.culprit, fault.message, case, seeded)
     report("Looking for the culprit")

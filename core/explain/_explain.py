@@ -12,7 +12,6 @@ from treadle.ir import (
     Barrier,
     Constant,
     Fused,
-    Graph,
     Input,
     Iota,
     Kernel,
@@ -28,6 +27,7 @@ from treadle.ir import (
     format_kernel,
     statements,
 )
+from treadle.pipeline._planner import body_of
 from treadle.runtime._compiler import Compiler, Request
 from treadle.runtime._timing import Timing
 from treadle.schedule import Group, Schedule, Step
@@ -96,8 +96,7 @@ def _groups(
         outputs[source(value).node].append(position)
     reports = []
     for number, node in enumerate(nodes):
-        alone = Graph(tuple(dict.fromkeys(node.inputs)), node.outputs)
-        body = node.body if isinstance(node, Fused) else alone
+        body = body_of(node)
         sources = list(dict.fromkeys(map(source, node.inputs)))
         group, own = found.placed.get(node, (None, []))
         on_load = fixed.issuperset(node.outputs) and not any(kernels[k].launches for k in own)

@@ -1,7 +1,6 @@
 """Compile a program afresh while listening to every step, and then time it."""
 
 import contextlib
-import copy
 import time
 from collections.abc import Iterator
 
@@ -54,8 +53,8 @@ def record(compiler: Compiler, request: Request, repeats: int) -> Recording:
     device, key = compiler.device, compiler.key(request.graph)
     if device.runs_graphs or device.runs_ir:
         key = Uncacheable(f"{device.name} is an interpreter, and builds nothing")
-    found, compiler = Recording(cache_state(key), request.graph), copy.copy(compiler)
-    compiler.runner = attrs.evolve(compiler.runner, observe=found.events.append, placed=found.place)
+    found = Recording(cache_state(key), request.graph)
+    compiler = compiler.but(observe=found.events.append, placed=found.place)
     with Progress() as progress:
         with found.phase("graph passes"):
             found.graph = compiler._optimise(request, progress)

@@ -169,11 +169,16 @@ class Graph:
 
     def evaluate(self, inputs: Sequence[Array], sizes: Mapping[Size, int]) -> list[Array]:
         """The outputs according to NumPy."""
+        return self._walk(inputs, lambda node, operands: node.evaluate(operands, sizes))
+
+    def _walk(
+        self, inputs: Sequence[Array], step: Callable[[Node, list[Array]], Sequence[Array]]
+    ) -> list[Array]:
         arrays = dict(zip(self.inputs, inputs, strict=True))
         last_use: dict[Value, Node | None] = {v: node for node in self.nodes for v in node.inputs}
         last_use.update(dict.fromkeys(self.outputs))
         for node in self.nodes:
-            results = node.evaluate([arrays[value] for value in node.inputs], sizes)
+            results = step(node, [arrays[value] for value in node.inputs])
             arrays.update(zip(node.outputs, results, strict=True))
             for value in node.inputs:
                 if last_use[value] is node:

@@ -33,6 +33,11 @@ from treadle.schedule._whole import Scheduled
 _FIXED = (Lifetime.WEIGHT, Lifetime.CONSTANT, Lifetime.PREPARED)
 
 
+def body_of(node: Node) -> Graph:
+    """What is scheduled for a node: a group's body, or else the node by itself."""
+    return node.body if isinstance(node, Fused) else _alone(node)
+
+
 def _alone(node: Node) -> Graph:
     return Graph(tuple(dict.fromkeys(node.inputs)), node.outputs)
 

@@ -5,7 +5,7 @@ import copy
 import logging
 import os
 import threading
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
@@ -17,7 +17,7 @@ from treadle.ir import Array, CheckIndex, Graph, Kernel, KernelCall, NameSupply,
 from treadle.pipeline._config import Pipeline, PipelineSource, load_pipeline
 from treadle.pipeline._planner import plan_graph
 from treadle.pipeline._registry import Entry, digest
-from treadle.pipeline._runner import Event, Runner, blaming
+from treadle.pipeline._runner import Runner, blaming
 from treadle.runtime._arrays import Argument, DeviceArray
 from treadle.runtime._cache import read_entry, write_entry
 from treadle.runtime._device import Device, Source
@@ -111,17 +111,10 @@ class Compiler:
             traits = attrs.evolve(traits, device_class=chosen.device_class, vector_bytes=16)
         self.runner = Runner(chosen, traits)
 
-    def but(
-        self,
-        *,
-        pipeline: Pipeline | None = None,
-        device: Device | None = None,
-        observe: Callable[[Event], None] | None = None,
-    ) -> "Compiler":
-        """A copy that differs in these. It schedules for the same traits, whatever its device."""
-        other, runner = copy.copy(self), self.runner
-        other.device = device or self.device
-        other.runner = Runner(pipeline or runner.pipeline, runner.traits, observe or runner.observe)
+    def but(self, *, device: Device | None = None, **changes: Any) -> "Compiler":
+        """A copy with these fields of its runner changed. Another device keeps the same traits."""
+        other = copy.copy(self)
+        other.device, other.runner = device or self.device, attrs.evolve(self.runner, **changes)
         return other
 
     def key(self, graph: Graph) -> Key | Uncacheable:

@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-from treadle._errors import TreadleError
-from treadle.diagnosis._case import Case
 from treadle.diagnosis._shrink import shrink
 from treadle.diagnosis._trials import Fault
 from treadle.diagnosis._verdict import judge
@@ -66,16 +64,7 @@ def assert_keeps_contracts(
 
 
 def _shrunk(subject: Subject, trial: Trial, fault: Fault) -> MiscompileError:
-    def still_fails(case: Case) -> bool:
-        nonlocal fault
-        try:
-            found = breach(subject, case, trial.compiler)
-        except TreadleError:
-            return False
-        if found is None or found.culprit != fault.culprit:
-            return False
-        fault = found
-        return True
-
-    case = shrink(trial.case, still_fails, _SHRINKING_SECONDS)
+    case, fault = shrink(
+        trial.case, fault, lambda part: breach(subject, part, trial.compiler), _SHRINKING_SECONDS
+    )
     return trial.failure(fault.culprit or subject.title, fault.message, case)
