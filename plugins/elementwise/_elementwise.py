@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import attrs
 
-from treadle.ir import DeviceClass, Index, Traits, tile_size
+from treadle.ir import Buffer, DeviceClass, Graph, Index, Kernel, Traits, Value, rebind, tile_size
 from treadle.pipeline import Candidate, Scheduler
 from treadle.schedule import Bind, Group, Merge, Reorder, Schedule, Split, Step, Vectorize
 
@@ -25,10 +25,20 @@ class Elementwise(Scheduler):
         return "its outputs differ in shape" if len(group.domains) > 1 else None
 
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
-        yield elementwise_schedule(group, traits)
+        yield _schedule(group, traits)
 
 
-def elementwise_schedule(group: Group, traits: Traits) -> Schedule:
+def fill(group: Group, buffer: Buffer, value: Value, traits: Traits) -> list[Kernel]:
+    """The kernel that stores a value, made from the group's inputs. An empty one needs none."""
+    if value.type.size == 0:
+        return []
+    part = Group(Graph(group.graph.inputs, (value,)))
+    homes = {part.sources[source]: home for source, home in group.sources.items()}
+    (kernel,) = _schedule(part, traits).lower(traits)
+    return [rebind(kernel, {**homes, part.results[value]: buffer})]
+
+
+def _schedule(group: Group, traits: Traits) -> Schedule:
     (domain,) = group.domains
     inner = group.contiguous(domain, domain.kept)
     outer = [name for name in domain.kept if name not in inner]

@@ -11,7 +11,6 @@ import attrs
 
 from treadle.ir import (
     DeviceClass,
-    Graph,
     Index,
     Kernel,
     KernelBuilder,
@@ -22,12 +21,11 @@ from treadle.ir import (
     below,
     ceil_div,
     product,
-    rebind,
     tile_size,
     unflatten,
 )
 from treadle.pipeline import Candidate, Scheduler
-from treadle.plugins.elementwise._elementwise import elementwise_schedule
+from treadle.plugins.elementwise._elementwise import fill
 from treadle.schedule import Elements, Group
 
 _BAND = 16  # rows in a CPU group: a cache line of float32, if they are neighbours
@@ -51,13 +49,7 @@ class OrderedScatter(Scheduler):
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
         (node,) = group.opaque
         assert isinstance(node, Scatter)
-        kernels = []
-        if node.base.type.size != 0:
-            part = Group(Graph(group.graph.inputs, (node.base,)))
-            homes = {part.sources[source]: home for source, home in group.sources.items()}
-            homes[part.results[node.base]] = group.results[node.output()]
-            (copy,) = elementwise_schedule(part, traits).lower(traits)
-            kernels.append(rebind(copy, homes))
+        kernels = fill(group, group.results[node.output()], node.base, traits)
         if node.updates.type.size != 0:
             kernels.append(_Updates(group, node, KernelBuilder("scatter")).kernel(traits))
         yield kernels

@@ -6,9 +6,9 @@ from typing import ClassVar
 import attrs
 
 from treadle import ops
-from treadle.ir import Buffer, Gather, Graph, Kernel, KernelCall, Map, Traits, Value, rebind
+from treadle.ir import Buffer, Gather, Kernel, KernelCall, Map, Traits, Value, rebind
 from treadle.pipeline import Candidate, Scheduler
-from treadle.plugins.elementwise._elementwise import elementwise_schedule
+from treadle.plugins.elementwise._elementwise import fill
 from treadle.schedule import Group
 
 
@@ -32,11 +32,7 @@ class HandWritten(Scheduler):
         kernels: list[Kernel] = []
 
         def filled(buffer: Buffer, value: Value) -> Buffer:
-            part = Group(Graph(group.graph.inputs, (value,)))
-            homes = {part.sources[source]: home for source, home in group.sources.items()}
-            if value.type.size != 0:
-                (kernel,) = elementwise_schedule(part, traits).lower(traits)
-                kernels.append(rebind(kernel, {**homes, part.results[value]: buffer}))
+            kernels.extend(fill(group, buffer, value, traits))
             return buffer
 
         buffers = {
