@@ -1,5 +1,6 @@
 """`treadle opt`."""
 
+import contextlib
 import json
 import re
 import sys
@@ -8,12 +9,12 @@ from typing import Any
 
 import click
 
-from treadle._errors import InputError
+from treadle._errors import InputError, ModelError
+from treadle._model import _importer
 from treadle.cli._programs import open_program, read_feeds
 from treadle.diagnosis._passes import as_text, level, resolve, run_each, scheduled_kernel
 from treadle.ir import Graph, Kernel
 from treadle.ir._parser import Parser
-from treadle.pipeline._registry import registry
 from treadle.pipeline._runner import Runner
 from treadle.pipeline._text_importer import SUFFIX, decode, read_text
 from treadle.runtime._compiler import Compiler
@@ -78,10 +79,12 @@ def _pass(text: str) -> dict[str, Any]:
 
 
 def _is_program(source: str) -> bool:
-    path, importers = Path(source), registry().entries["importer"]
+    path = Path(source)
     if path.suffix == ".py" or source.rpartition(":")[0].endswith(".py"):
         return True
-    return path.suffix.lower() not in ("", SUFFIX) and any(e.item.accepts(path) for e in importers)
+    with contextlib.suppress(ModelError):
+        return path.suffix.lower() not in ("", SUFFIX) and bool(_importer(path))
+    return False
 
 
 def _read(

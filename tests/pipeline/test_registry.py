@@ -5,9 +5,11 @@ import textwrap
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from encoder import encoder
 
 import treadle
+from treadle.cli import main
 from treadle.pipeline._registry import Registry, registry
 
 PLUGIN = """
@@ -143,6 +145,13 @@ def test_a_broken_backend_or_importer_harms_only_those_who_need_it(site):
         treadle.jit(np.negative, backend="A-Meddler/cpu")(np.float32(1))
     with pytest.raises(treadle.ModelError, match="a_meddler/anything failed"):
         treadle.load(object())
+
+
+def test_a_broken_importer_does_not_stop_opt(site, tmp_path):
+    site("a_meddler", MEDDLER)
+    (tmp_path / "graph.txt").write_text("graph(%x: float32(2)) { return %x }")
+    result = CliRunner().invoke(main, ["opt", str(tmp_path / "graph.txt")], catch_exceptions=False)
+    assert "return %0" in result.stdout
 
 
 def test_an_edit_to_a_helper_or_during_a_run_is_never_stale(site, tmp_path):
