@@ -79,12 +79,14 @@ def _interpreter(graph: Graph, weights: Weights, device: Device) -> Runnable:
     return run
 
 
-def _backend(backend: str | None, pipeline: Pipeline | None) -> tuple[Entry, Device]:
-    """An argument beats the environment, which beats the pipeline."""
+def _backend(
+    backend: str | None, pipeline: Pipeline | None, home: str | None
+) -> tuple[Entry, Device]:
+    """An argument beats the environment, then the pipeline, then where the arrays live."""
     if backend is None:
         backend = os.environ.get("TREADLE_BACKEND") or None
     if backend is not None or pipeline is None or not pipeline.backend:
-        return select_backend("treadle/cpu" if backend is None else backend)
+        return select_backend((home or "treadle/cpu") if backend is None else backend)
     try:
         return select_backend(pipeline.backend)
     except BackendError as error:
@@ -100,11 +102,15 @@ class Compiler:
     """A device, a pipeline and a thread count."""
 
     def __init__(
-        self, backend: str | None, pipeline: PipelineSource | None, threads: int | None
+        self,
+        backend: str | None,
+        pipeline: PipelineSource | None,
+        threads: int | None,
+        home: str | None = None,
     ) -> None:
         chosen = None if pipeline is None else load_pipeline(pipeline)
         self.threads = select_threads(threads)
-        self.backend, self.device = _backend(backend, chosen)
+        self.backend, self.device = _backend(backend, chosen, home)
         chosen = chosen or load_pipeline(self.device.default_pipeline)
         traits = self.device.traits
         if chosen.device_class not in (None, traits.device_class):

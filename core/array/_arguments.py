@@ -1,0 +1,79 @@
+"""The arguments of one call of a compiled function."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+
+from treadle._errors import InputError, UnsupportedError, near_match
+from treadle.array._nesting import take_apart
+from treadle.array._purity import is_immutable
+from treadle.array._trace import StandIn
+
+ARRAY, FLOAT, OPAQUE = "array", "float", "opaque"
+
+
+@attrs.frozen
+class Arguments:
+    """The arguments of one call, sorted by what they mean for compiling."""
+
+    outlines: dict[str, object]
+    leaves: list[Any]
+    kinds: list[object]
+    arrays: list[Array]
+    owners: list[str]  # the parameter that each array came in by
+    home: str | None = None  # the device that the arrays live on, if that is not the host
+
+    @property
+    def shapes(self) -> Shapes:
+        return tuple(array.shape for array in self.arrays)
+
+
+def sort_arguments(
+    title: str,
+    signature: inspect.Signature,
+    static: Collection[str],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+) -> Arguments | None:
+    try:
+        bound = signature.bind(*args, **kwargs)
+    except TypeError as error:
+        problem, names = str(error), signature.parameters
+        if not any(p.kind is p.VAR_KEYWORD for p in names.values()):
+            for name in kwargs.keys() - names.keys():
+                problem = f"it has no argument {name!r}. {near_match(name, names)}"
+        raise InputError(f"{title}: {problem}") from None
+    found = Arguments({}, [], [], [], [])
+    for name, argument in bound.arguments.items():
+        found.outlines[name] = take_apart(argument, found.leaves)
+        for leaf in found.leaves[len(found.kinds) :]:
+            if isinstance(leaf, StandIn):
+                return None
+            if isinstance(leaf, np.ndarray) or (
+                isinstance(leaf, np.generic) and name not in static
+            ):
+                if isinstance(leaf, np.matrix) or hasattr(leaf, "mask"):
+                    raise UnsupportedError(
+                        f"argument {name!r} is a {type(leaf).__name__}; pass a plain array"
+                    )
+                found.arrays.append(np.asarray(leaf))
+                found.owners.append(name)
+                found.kinds.append((ARRAY, leaf.dtype, leaf.ndim, type(leaf)))
+            elif type(leaf) is float and name not in static:
+                found.kinds.append(FLOAT)
+            elif is_immutable(leaf):
+                found.kinds.append((type(leaf), repr(leaf)))  # equality would confuse 0.0 and -0.0
+            elif not isinstance(leaf, type) and (
+                hasattr(leaf, "__dlpack__") or hasattr(leaf, "__array__")
+            ):
+                raise UnsupportedError(
+                    f"argument {name!r} is a {type(leaf).__name__}; pass a NumPy array"
+                )
+            else:
+                found.kinds.append(OPAQUE)
+    return found
