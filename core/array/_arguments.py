@@ -13,6 +13,8 @@ from treadle._errors import InputError, UnsupportedError, near_match
 from treadle.array._nesting import take_apart
 from treadle.array._purity import is_immutable
 from treadle.array._trace import StandIn
+from treadle.ir import Array
+from treadle.runtime._variants import Shapes
 
 ARRAY, FLOAT, OPAQUE = "array", "float", "opaque"
 
