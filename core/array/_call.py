@@ -1,16 +1,47 @@
-"""Run a compiled trace on the arrays of one call."""
+"""Run a compiled trace on the arrays of one call, and write back to those that it changes."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from treadle._errors import InputError
 from treadle.array._arguments import Arguments
 from treadle.array._tracing import Traced
+from treadle.ir import Array
 from treadle.runtime._compiler import Runnable
+from treadle.runtime._overlap import overlap, overlaps_itself
 
 
 def run_traced(
     traced: Traced, runnable: Runnable, arguments: Arguments, sizes: tuple[int, ...]
 ) -> Any:
     known = traced.known(arguments, sizes)
-    return traced.result(runnable(traced.inputs(arguments, known), sizes), known)
+    inputs = traced.inputs(arguments, known)
+    if not traced.written:
+        return traced.result(runnable(inputs, sizes), known)
+    _check_written(traced.written, inputs, arguments.owners)
+    outputs = runnable(inputs, sizes)
+    returned = len(outputs) - len(traced.written)
+    for position, contents in zip(traced.written, outputs[returned:], strict=True):
+        np.copyto(inputs[position], contents)
+    return traced.result(outputs[:returned], known)
+
+
+def _check_written(written: Sequence[int], inputs: Sequence[Array], owners: Sequence[str]) -> None:
+    """The graph takes its inputs to be apart, so a write could not show through another."""
+
+    def title(position: int) -> str:
+        return f"argument {owners[position]!r}" if position < len(owners) else "a captured array"
+
+    for position in written:
+        target, problem = inputs[position], f"the function writes to {title(position)}, which"
+        if not target.flags.writeable:
+            raise InputError(f"{problem} is read-only; pass a copy")
+        if overlaps_itself(target):
+            raise InputError(f"{problem} has elements that share memory; pass a copy")
+        for k, other in enumerate(inputs):
+            if k != position and overlap(target, other):
+                raise InputError(f"{problem} overlaps {title(k)}; pass a copy of one of them")
