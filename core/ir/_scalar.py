@@ -19,6 +19,10 @@ def _erf(x: Array) -> Any:
     return np.vectorize(math.erf, otypes=[np.float64])(x)
 
 
+def _erfc(x: Array) -> Any:
+    return np.vectorize(math.erfc, otypes=[np.float64])(x)
+
+
 def _multiply_add(a: Array, b: Array, c: Array) -> Any:
     return a.astype(np.float64) * b + c if a.dtype.kind not in "iu" else a * b + c
 
@@ -62,6 +66,13 @@ class Op(enum.Enum):
     ASINH = "asinh", 1, "f", np.arcsinh
     ACOSH = "acosh", 1, "f", np.arccosh
     ATANH = "atanh", 1, "f", np.arctanh
+    EXP2 = "exp2", 1, "f", np.exp2
+    LOG2 = "log2", 1, "f", np.log2
+    LOG10 = "log10", 1, "f", np.log10
+    CBRT = "cbrt", 1, "f", np.cbrt
+    ERFC = "erfc", 1, "f", _erfc
+    ATAN2 = "atan2", 2, "f", np.arctan2
+    HYPOT = "hypot", 2, "f", np.hypot
     FLOOR = "floor", 1, "f", np.floor
     CEIL = "ceil", 1, "f", np.ceil
     RINT = "rint", 1, "f", np.rint

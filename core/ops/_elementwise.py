@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from treadle._errors import InputError
 from treadle.ir import Constant, DType, Index, Iota, Map, Op, TensorType, Value, axes_of
 from treadle.ops._views import broadcast_shapes, broadcast_to
 
@@ -28,6 +29,14 @@ def arange(count: Index, start: Index = 0, step: Index = 1) -> Value:
     return Iota(axes, start + axes[0] * step).output()
 
 
+def diagonal_numbers(shape: Sequence[Index]) -> Value:
+    """For each element of the last two axes, how far it lies above the main diagonal."""
+    if len(shape) < 2:
+        raise InputError(f"an array of rank {len(shape)} has no diagonal")
+    row, column = axes = axes_of(shape[-2:])
+    return Iota(axes, column - row).output()
+
+
 def elementwise(op: Op, *operands: Value | int | float) -> Value:
     """Apply an operation with broadcasting. Python numbers take the other operands' dtype."""
     data: Sequence[object] = operands[1:] if op is Op.SELECT else operands
@@ -47,8 +56,15 @@ def bitcast(source: Value, dtype: DType) -> Value:
     return Map(Op.BITCAST, (source,), dtype).output()
 
 
-def integer_power(base: Value, exponent: int) -> Value:
-    """`base` to a constant power of zero or more, by squaring."""
+def integer_power(base: Value, exponent: int | Value) -> Value:
+    """`base` to a whole power of zero or more, by squaring."""
+    if isinstance(exponent, Value):
+        result = constant(1, base.dtype)
+        for bit in range(8 * exponent.dtype.itemsize - (exponent.dtype.kind == "i")):
+            unset = elementwise(Op.EQ, elementwise(Op.AND, exponent, 1 << bit), 0)
+            result = elementwise(Op.SELECT, unset, result, elementwise(Op.MUL, result, base))
+            base = elementwise(Op.MUL, base, base)
+        return result
     if exponent < 2:
         return base if exponent else broadcast_to(constant(1, base.dtype), base.shape)
     half = integer_power(elementwise(Op.MUL, base, base), exponent // 2)

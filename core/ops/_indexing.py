@@ -22,7 +22,7 @@ from treadle.ir import (
 from treadle.ops._elementwise import arange, cast, constant, elementwise, size_value
 from treadle.ops._views import broadcast_to, describe, expand_dims, normalise_axis, reshape, view
 
-_PAD_MODES = ("constant", "edge", "reflect", "wrap")
+_PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
 
 def pad(
@@ -79,6 +79,10 @@ def _folded(place: Index, extent: Index, before: Index, after: Index, mode: str)
     if mode == "reflect":
         at = at % (2 * last) if is_less(last, lead) or is_less(last, after) else maximum(at, -at)
         at = minimum(at, 2 * last - at)
+    if mode == "symmetric":
+        far = is_less(last + 1, lead) or is_less(last + 1, after)
+        at = at % (2 * last + 2) if far else maximum(at, -1 - at)
+        at = minimum(at, 2 * last + 1 - at)
     return start + minimum(maximum(at, 0), last)
 
 

@@ -27,15 +27,18 @@ _UFUNCS: dict[Op, np.ufunc] = {
     Op.MUL: np.multiply,
     Op.MIN: np.minimum,
     Op.MAX: np.maximum,
-    Op.AND: np.logical_and,
-    Op.OR: np.logical_or,
+    Op.AND: np.bitwise_and,
+    Op.OR: np.bitwise_or,
+    Op.XOR: np.bitwise_xor,
 }
 
 
 def _neutral(op: Op, dtype: DType) -> Literal:
     op.result([dtype, dtype])
-    if op in (Op.ADD, Op.MUL) or (op in (Op.AND, Op.OR) and dtype is DType.BOOL):
-        return Literal(op in (Op.MUL, Op.AND), dtype)
+    if op in (Op.ADD, Op.MUL, Op.OR, Op.XOR):
+        return Literal(op is Op.MUL, dtype)
+    if op is Op.AND:
+        return Literal(np.invert(dtype.numpy.type(0)).item(), dtype)
     if op not in (Op.MIN, Op.MAX):
         raise IRError(f"cannot fold {dtype} with {op.text}")
     if dtype.kind == "f":
@@ -55,7 +58,7 @@ def _require_accumulator(reducer: Reducer, dtype: DType) -> DType:
 
 @attrs.frozen
 class Fold(Reducer):
-    """Combine elements with `ADD`, `MUL`, `MIN` or `MAX`, or booleans with `AND` or `OR`."""
+    """Combine elements with `ADD`, `MUL`, `MIN` or `MAX`, or bits with `AND`, `OR` or `XOR`."""
 
     name: ClassVar[str] = "fold"
 

@@ -161,3 +161,24 @@ def take_one(source: Value, axis: int, position: Index) -> Value:
         )
     shape = source.shape[:axis] + source.shape[axis + 1 :]
     return view(source, shape, lambda out: (*out[:axis], place, *out[axis:]))
+
+
+def flip(source: Value, axes: Sequence[int]) -> Value:
+    """Reverse the order along some axes."""
+    turned = normalise_axes(axes, len(source.shape))
+    return view(
+        source,
+        source.shape,
+        lambda out: [var.extent - 1 - var if k in turned else var for k, var in enumerate(out)],
+    )
+
+
+def tile(source: Value, repeats: Sequence[Index]) -> Value:
+    """Copies of the whole array, with a count for each axis."""
+    if len(repeats) != len(source.shape):
+        raise InputError(f"{len(repeats)} repeats cannot tile an array of rank {len(source.shape)}")
+    return view(
+        source,
+        [count * extent for count, extent in zip(repeats, source.shape, strict=True)],
+        lambda out: [place % extent for place, extent in zip(out, source.shape, strict=True)],
+    )

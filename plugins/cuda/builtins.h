@@ -106,8 +106,9 @@ TR_MATH_1(fabs) TR_MATH_1(sqrt) TR_MATH_1(exp) TR_MATH_1(expm1) TR_MATH_1(log) T
 TR_MATH_1(tanh) TR_MATH_1(erf) TR_MATH_1(sin) TR_MATH_1(cos)
 TR_MATH_1(tan) TR_MATH_1(asin) TR_MATH_1(acos) TR_MATH_1(atan)
 TR_MATH_1(sinh) TR_MATH_1(cosh) TR_MATH_1(asinh) TR_MATH_1(acosh) TR_MATH_1(atanh)
+TR_MATH_1(exp2) TR_MATH_1(log2) TR_MATH_1(log10) TR_MATH_1(cbrt) TR_MATH_1(erfc)
 TR_MATH_1(floor) TR_MATH_1(ceil) TR_MATH_1(rint)
-TR_MATH_2(pow) TR_MATH_2(fmod) TR_MATH_2(copysign)
+TR_MATH_2(pow) TR_MATH_2(fmod) TR_MATH_2(copysign) TR_MATH_2(atan2) TR_MATH_2(hypot)
 extern "C" float fmaf(float, float, float);
 extern "C" double fma(double, double, double);
 

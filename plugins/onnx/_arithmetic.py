@@ -65,10 +65,7 @@ def _whole_power(base: Value, exponent: Value) -> Value:
     # a fraction. For these the parity of the exponent is all that matters.
     parity, negative = elementwise(Op.AND, exponent, 1), less(exponent, 0)
     small = where(either(negative, less(63, exponent)), add(parity, 62), exponent)
-    result, square = ops.constant(1, base.dtype), base
-    for bit in range(6):
-        unset = equal(elementwise(Op.AND, small, 1 << bit), 0)
-        result, square = where(unset, result, multiply(result, square)), multiply(square, square)
+    result = ops.integer_power(base, ops.cast(small, DType.INT8))
     return where(negative, where(equal(elementwise(Op.ABS, base), 1), result, 0), result)
 
 

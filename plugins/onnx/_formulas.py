@@ -68,10 +68,6 @@ def along(vector: Value, axis: int, rank: int) -> Value:
     return ops.expand_dims(vector, range(1, rank - ops.normalise_axis(axis, rank)))
 
 
-def flipped(value: Value, axis: int) -> Value:
-    return ops.slice_axis(value, axis, None, None, -1)
-
-
 def saturated(value: Value, dtype: DType) -> Value:
     """Floats in another dtype. For an integer one they are rounded, and clamped to its range."""
     if dtype.kind == "f":

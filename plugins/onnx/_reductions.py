@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from treadle import InputError, ops
 from treadle.ir import DType, Op, Value, is_equal, product, specialise
 from treadle.ops import elementwise
-from treadle.plugins.onnx._formulas import Converters, flipped, multiply, subtract, widened
+from treadle.plugins.onnx._formulas import Converters, multiply, subtract, widened
 from treadle.plugins.onnx._node import OnnxNode
 
 
@@ -63,7 +63,7 @@ def _arg_extreme(op: Op, node: OnnxNode) -> Value:
     if is_equal(source.shape[axis], 0):
         raise InputError(f"axis {axis} is empty")
     if node.attribute("select_last_index", 0):
-        from_end = ops.reduce(ops.ArgExtreme(op), flipped(source, axis), [axis])
+        from_end = ops.reduce(ops.ArgExtreme(op), ops.flip(source, [axis]), [axis])
         result = subtract(ops.size_value(source.shape[axis] - 1), from_end)
     else:
         result = ops.reduce(ops.ArgExtreme(op), source, [axis])
@@ -75,12 +75,12 @@ def _cumulative(op: Op, node: OnnxNode) -> Value:
     (given,) = node.extents(1)
     axis = ops.normalise_axis(specialise(given), rank)
     if reverse:
-        source = flipped(source, axis)
+        source = ops.flip(source, [axis])
     if node.attribute("exclusive", 0):
         widths = [(1, -1) if k == axis else (0, 0) for k in range(rank)]
         source = ops.pad(source, widths, fill=ops.constant(op is Op.MUL, source.dtype))
     result = ops.cast(ops.scan(ops.Fold(op), source, axis), node[0].dtype)
-    return flipped(result, axis) if reverse else result
+    return ops.flip(result, [axis]) if reverse else result
 
 
 def _log_cum_sum_exp(node: OnnxNode) -> Value:

@@ -10,9 +10,7 @@ from treadle import InputError, ModelError, ops
 from treadle.ir import (
     DType,
     Index,
-    Iota,
     Value,
-    axes_of,
     ceil_div,
     is_equal,
     is_less,
@@ -159,34 +157,15 @@ def _pad(node: OnnxNode) -> Value:
     )
 
 
-def _tile(node: OnnxNode) -> Value:
-    source, repeats = node[0], _sizes(node, 1)
-    if len(repeats) != len(source.shape):
-        raise InputError(f"{len(repeats)} repeats cannot tile an array of rank {len(source.shape)}")
-    return ops.view(
-        source,
-        [count * extent for count, extent in zip(repeats, source.shape, strict=True)],
-        lambda out: [place % extent for place, extent in zip(out, source.shape, strict=True)],
-    )
-
-
-def _diagonals(source: Value) -> Value:
-    """For each element of the last two axes, how far it lies above the main diagonal."""
-    if len(source.shape) < 2:
-        raise InputError(f"an array of rank {len(source.shape)} has no diagonal")
-    row, column = axes = axes_of(source.shape[-2:])
-    return Iota(axes, column - row).output()
-
-
 def _trilu(node: OnnxNode) -> Value:
-    diagonal, k = _diagonals(node[0]), node.optional(1) or 0
+    diagonal, k = ops.diagonal_numbers(node[0].shape), node.optional(1) or 0
     kept = at_most(k, diagonal) if node.attribute("upper", 1) else at_most(diagonal, k)
     return where(kept, node[0], 0)
 
 
 def _eye_like(node: OnnxNode) -> Value:
     number = node.attribute("dtype", None)
-    ones = equal(_diagonals(node[0]), node.attribute("k", 0))
+    ones = equal(ops.diagonal_numbers(node[0].shape), node.attribute("k", 0))
     return ops.cast(ones, node[0].dtype if number is None else dtype_of(number))
 
 
@@ -235,7 +214,7 @@ CONVERTERS: Converters = {
     "Size": lambda node: ops.size_value(node[0].type.size),
     "Split": _split,
     "Pad": _pad,
-    "Tile": _tile,
+    "Tile": lambda node: ops.tile(node[0], _sizes(node, 1)),
     "Trilu": _trilu,
     "EyeLike": _eye_like,
     "DepthToSpace": _depth_to_space,
