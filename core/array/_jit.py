@@ -66,7 +66,8 @@ class Function:
 
     def _with_options(self, options: Mapping[str, Any]) -> Function:
         chosen = {**self._options, **options}
-        return Function(self._traceable, chosen, self._dynamic, self._static, self._steps)
+        dynamic = chosen.pop("dynamic", self._dynamic)
+        return Function(self._traceable, chosen, dynamic, self._static, self._steps)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

@@ -7,6 +7,7 @@ import click
 from treadle._errors import TreadleError
 from treadle.cli._doctor import doctor
 from treadle.cli._explain import explain
+from treadle.cli._export import export
 from treadle.cli._inventory import cache, plugins
 from treadle.cli._new_plugin import new_plugin
 from treadle.cli._opt import opt
@@ -24,7 +25,7 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands, commands=[run, explain, verify, opt, plugins, new_plugin, cache, doctor]
+    cls=_Commands, commands=[run, explain, verify, opt, export, plugins, new_plugin, cache, doctor]
 )
 @click.version_option(package_name="treadle")
 def main() -> None:

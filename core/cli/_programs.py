@@ -14,7 +14,7 @@ import click
 import numpy as np
 
 from treadle._errors import InputError, ModelError, TreadleError, near_match
-from treadle._model import load
+from treadle._model import Model, load
 from treadle.array import Function, jit
 from treadle.ir import Array, DType
 from treadle.pipeline import TensorInfo
@@ -57,6 +57,9 @@ class Program:
     request: Callable[[Mapping[str, Any]], Request]
     """The graph for these inputs, with its weights."""
     compiler: Compiler
+    subject: Model | Function
+    locating: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    """Gives an error the line of the user's file that it came through."""
 
 
 def open_program(name: str, **options: Any) -> Program:
@@ -67,7 +70,7 @@ def open_program(name: str, **options: Any) -> Program:
     if not file.endswith(".py"):
         model = load(name, **options)
         required = [info.name for info in model.inputs]
-        return Program(model.inputs, required, model.run, model._request, model._compiler)
+        return Program(model.inputs, required, model.run, model._request, model._compiler, model)
     function = _import(Path(file), attribute)
     given = {key: value for key, value in options.items() if value is not None}
     compiled = (
@@ -90,7 +93,9 @@ def open_program(name: str, **options: Any) -> Program:
 
     infos = [TensorInfo(parameter.name, None, None) for parameter in named]
     required = [p.name for p in named if p.default is p.empty]
-    return Program(infos, required, run, request, compiled._compiler())
+    return Program(
+        infos, required, run, request, compiled._compiler(), compiled, lambda: _locating(Path(file))
+    )
 
 
 @contextlib.contextmanager

@@ -2,6 +2,17 @@
 
 from treadle.runtime._cache import cached
 from treadle.runtime._device import Backend, Call, Device, Source
+from treadle.runtime._export import Export, Exported
 from treadle.runtime._lowered import Lowered, LoweredKernel
 
-__all__ = ["Backend", "Call", "Device", "Lowered", "LoweredKernel", "Source", "cached"]
+__all__ = [
+    "Backend",
+    "Call",
+    "Device",
+    "Export",
+    "Exported",
+    "Lowered",
+    "LoweredKernel",
+    "Source",
+    "cached",
+]

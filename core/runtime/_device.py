@@ -7,6 +7,7 @@ import attrs
 
 from treadle._errors import BackendError
 from treadle.ir import Array, Kernel, NameSupply, Traits
+from treadle.runtime._export import Export, Exported
 
 
 @attrs.frozen
@@ -97,6 +98,10 @@ class Device:
     def download(self, memory: Any, target: Array) -> None:
         """Copy the start of memory from `allocate` to a flat host array of one or more bytes."""
         raise BackendError(f"{self.name} cannot copy an array that it keeps to the host")
+
+    def exporter(self) -> Callable[[Export], Exported]:
+        """What writes a program for this device as files that need no Python."""
+        raise BackendError(f"{self.name} cannot export a program. Use --backend cpu.")
 
 
 class Backend:

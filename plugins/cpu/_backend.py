@@ -26,8 +26,9 @@ from treadle.plugins.cfamily import (
     serialise_threads,
 )
 from treadle.plugins.cpu._dialect import C
+from treadle.plugins.cpu._export import export_c
 from treadle.plugins.cpu._toolchain import find_compiler, target_traits
-from treadle.runtime import Backend, Call, Device, Source, cached
+from treadle.runtime import Backend, Call, Device, Export, Exported, Source, cached
 
 _ALIGNMENT = 64
 
@@ -104,6 +105,9 @@ class CpuDevice(Device):
 
     def download(self, memory: Pointer, target: Array) -> None:
         ctypes.memmove(target.ctypes.data, memory.address, target.nbytes)
+
+    def exporter(self) -> Callable[[Export], Exported]:
+        return export_c
 
 
 _device = functools.cache(CpuDevice)

@@ -9,6 +9,9 @@
 #include <stdatomic.h>
 #include <time.h>
 
+#ifndef POOL_API
+#define POOL_API /* an exported program keeps its pool to itself */
+#endif
 #define MAX_THREADS 1024
 #define SPIN_NANOSECONDS 300000 /* bridges the Python between two calls, and little more */
 
@@ -30,8 +33,9 @@ static struct {
 
 static _Alignas(128) atomic_ullong ticket; /* odd while `job` may be joined */
 static _Alignas(128) atomic_int joined;
-static atomic_int sleepers;
+static atomic_int sleepers, stopping;
 static int workers;
+static pthread_t handles[MAX_THREADS];
 static pthread_mutex_t owner = PTHREAD_MUTEX_INITIALIZER, gate = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
 
@@ -73,20 +77,21 @@ static void* worker(void* argument) {
         pthread_mutex_unlock(&gate);
       }
     }
-    if ((seen = atomic_load(&ticket)) % 2) {
+    seen = atomic_load(&ticket);
+    if (atomic_load(&stopping)) return 0;
+    if (seen % 2) {
       atomic_fetch_add(&joined, 1);
       if (atomic_load(&ticket) == seen && self < job.threads) work(self);
       atomic_fetch_sub(&joined, 1);
     }
   }
-  return 0;
 }
 
 static void forget_workers(void) {
   pthread_mutex_init(&owner, 0);
   pthread_mutex_init(&gate, 0);
   pthread_cond_init(&wake, 0);
-  workers = ticket = joined = sleepers = 0;
+  workers = ticket = joined = sleepers = stopping = 0;
 }
 
 __attribute__((constructor)) static void watch_forks(void) { pthread_atfork(0, 0, forget_workers); }
@@ -97,11 +102,10 @@ static int start_workers(int wanted) {
   int error = 0;
   pthread_attr_init(&attributes);
   pthread_attr_setstacksize(&attributes, 8 << 20);
-  pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
   sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &old); /* signals belong to Python's threads */
-  for (pthread_t thread; workers < wanted && !error; workers += !error)
-    error = pthread_create(&thread, &attributes, worker, (void*)(long)(workers + 1));
+  pthread_sigmask(SIG_SETMASK, &all, &old); /* signals belong to the program's own threads */
+  for (; workers < wanted && !error; workers += !error)
+    error = pthread_create(&handles[workers], &attributes, worker, (void*)(long)(workers + 1));
   pthread_sigmask(SIG_SETMASK, &old, 0);
   pthread_attr_destroy(&attributes);
   return error;
@@ -134,7 +138,7 @@ static int spread(kernel function, void* const* buffers, const long long* sizes,
 
 /* `table` holds, for each launch: its function, its groups, how many slots and sizes it has, the
  * slots, and the sizes. A zero ends it. Returns 0, or the errno of a thread that did not start. */
-int treadle_run(const long long* table, void* const* memory, int threads) {
+POOL_API int treadle_run(const long long* table, void* const* memory, int threads) {
   while (table[0]) {
     kernel function = (kernel)table[0];
     long long groups = table[1], count = table[2];
@@ -150,4 +154,17 @@ int treadle_run(const long long* table, void* const* memory, int threads) {
     table = sizes + table[3];
   }
   return 0;
+}
+
+/* Join the workers. A launch that needs them later starts new ones. */
+POOL_API void treadle_stop(void) {
+  pthread_mutex_lock(&owner);
+  atomic_store(&stopping, 1);
+  atomic_fetch_add(&ticket, 2);
+  pthread_mutex_lock(&gate);
+  pthread_cond_broadcast(&wake);
+  pthread_mutex_unlock(&gate);
+  while (workers) pthread_join(handles[--workers], 0);
+  atomic_store(&stopping, 0);
+  pthread_mutex_unlock(&owner);
 }
