@@ -1,11 +1,12 @@
 """`treadle.load`, and the model that it returns."""
 
 import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import attrs
+import numpy as np
 
 from treadle._errors import InputError, ModelError, near_match
 from treadle.ir import DType, Graph, Input, Shape, Size, TensorType
@@ -13,17 +14,21 @@ from treadle.ir._sizes import example_shape
 from treadle.pipeline import ImportedModel, Importer, ModelInputs, TensorInfo
 from treadle.pipeline._config import PipelineSource
 from treadle.pipeline._registry import registry
-from treadle.runtime._arrays import Argument
+from treadle.runtime._arrays import Argument, DeviceArray
 from treadle.runtime._compiler import Compiler, Request, Runnable
 from treadle.runtime._contents import Observer
 from treadle.runtime._dynamic import Dynamic, check_dynamic, dynamic_places
 from treadle.runtime._feeds import Signature
 from treadle.runtime._lowered import Lowered
+from treadle.runtime._origin import Origin
 from treadle.runtime._stray import stray_index
 from treadle.runtime._variants import Pattern, Variants, trace_shapes
 from treadle.runtime._weights import Weights
 
 Feeds: TypeAlias = Mapping[str, Any]
+
+_CALLS_KEPT = 256
+_NONE: Sequence[str] = ()
 
 
 def load(
@@ -69,6 +74,42 @@ def _missing(path: Path) -> str:
     return f"there is no file {path}. {near_match(path.name, siblings) if siblings else ''}".strip()
 
 
+class _Prepared(NamedTuple):
+    """What the names, dtypes and shapes of a call's feeds come to, once they have been checked."""
+
+    runnable: Runnable
+    sizes: tuple[int, ...]
+    order: list[int] | None  # of the feeds, unless they are in the model's
+    names: tuple[str, ...]
+    kept: Container[int]
+
+
+@attrs.frozen
+class _Residence:
+    """The programs and the weights on one device."""
+
+    compiler: Compiler
+    variants: dict[Hashable, Variants[Runnable]] = attrs.Factory(dict)
+    weights: dict[Hashable, Any] = attrs.Factory(dict)
+
+
+def _key(
+    feeds: Feeds, origin: Origin, outputs: Sequence[str] | None, kept: Sequence[str]
+) -> Hashable:
+    """All that the checks of a call look at, or None if it holds more than arrays and names."""
+    key: list[Hashable] = [*feeds]
+    for array in origin.arrays:
+        if type(array) is not np.ndarray and not isinstance(array, DeviceArray):
+            return None
+        key += array.dtype, array.shape
+    if outputs is None and kept is _NONE and origin.home is None:
+        return tuple(key)
+    for names in (() if outputs is None else outputs, kept):
+        if type(names) not in (list, tuple) or not all(type(name) is str for name in names):
+            return None
+    return tuple(key), origin.home, outputs if outputs is None else tuple(outputs), tuple(kept)
+
+
 class Model:
     """A loaded model. Threads may run it at once."""
 
@@ -77,12 +118,11 @@ class Model:
             {info.name: info for info in (*imported.inputs, *imported.optional_inputs)},
             tuple(info.name for info in imported.inputs),
             tuple(info.name for info in imported.outputs),
-            compiler.device,
         )
         check_dynamic(dynamic, list(self._signature.inputs))
         self._imported, self._compiler, self._dynamic = imported, compiler, dynamic
-        self._variants: dict[Hashable, Variants[Runnable]] = {}
-        self._resident: dict[Hashable, Any] = {}
+        self._residences = {compiler.device.name: _Residence(compiler)}
+        self._recent: dict[Hashable, _Prepared] = {}
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -102,49 +142,108 @@ class Model:
         feeds: Feeds,
         *,
         outputs: Sequence[str] | None = None,
-        keep_on_device: Sequence[str] = (),
+        keep_on_device: Sequence[str] = _NONE,
     ) -> dict[str, Any]:
         """The outputs by name: all of them in the model's order, or those that `outputs` names.
 
         Those in `keep_on_device` come as a `DeviceArray`, which a later call takes as an input.
+        The others are arrays of the library that the feeds are from.
         """
-        arrays, names = self._signature.arguments(feeds), self._names(outputs)
-        kept = self._kept(keep_on_device, names)
-        runnable, sizes = self._compiled(arrays, names)
-        try:
-            results = runnable([*arrays.values()], sizes, kept)
-        except InputError as error:  # a kernel knows only that some index was out of range
-            request = self._trace(arrays, names, Variants())[1]
-            raise stray_index(request) or error from None
+        # Most of a small model's time would go to checks, so a call like an earlier one skips them.
+        if type(feeds) is dict and outputs is None and keep_on_device is _NONE:
+            arrays, key = [*feeds.values()], [*feeds]
+            for array in arrays:
+                if type(array) is not np.ndarray:
+                    break
+                key += array.dtype, array.shape
+            else:
+                if found := self._recent.get(tuple(key)):
+                    if found.order:
+                        arrays = [arrays[k] for k in found.order]
+                    try:
+                        results = found.runnable(arrays, found.sizes)
+                    except InputError as error:
+                        raise self._explained(error, feeds, None) from None
+                    return dict(zip(found.names, results))  # noqa: B905 - the keyword costs 0.2 us
+        origin = self._signature.origin(feeds)
+        with origin.ordered():
+            found, arrays = self._prepare(feeds, origin, outputs, keep_on_device)
+            runnable, sizes, _, names, kept = found
+            stay = range(len(names)) if origin.is_foreign and origin.on_device else kept
+            try:
+                results = runnable(arrays, sizes, stay)
+            except InputError as error:
+                raise self._explained(error, feeds, names) from None
+            if origin.is_foreign:
+                results = [r if k in kept else origin.wrap(r) for k, r in enumerate(results)]
         return dict(zip(names, results, strict=True))
 
     def lower(self, feeds: Feeds, *, outputs: Sequence[str] | None = None) -> Lowered:
         """The code that these inputs would get, without building or running it."""
-        return self._compiler.lower(self._request(feeds, outputs))
+        origin = self._signature.origin(feeds)
+        with origin.ordered():
+            return self._residence(origin).compiler.lower(self._request(feeds, outputs))
 
     def _request(self, feeds: Feeds, outputs: Sequence[str] | None = None) -> Request:
-        arrays, names = self._signature.arguments(feeds), self._names(outputs)
-        return self._trace(arrays, names, Variants())[1]
+        origin = self._signature.origin(feeds)
+        arrays = self._signature.arguments(dict(zip(feeds, origin.arrays, strict=True)))
+        return self._trace(arrays, self._names(outputs), Variants())[1]
 
     def compile(self, feeds: Feeds, *, outputs: Sequence[str] | None = None) -> None:
         """Build the program for these inputs and prepare its weights, without running it."""
-        self._compiled(self._signature.arguments(feeds), self._names(outputs))
+        origin = self._signature.origin(feeds)
+        with origin.ordered():
+            self._prepare(feeds, origin, outputs, _NONE)
 
-    def _compiled(
-        self, arrays: dict[str, Argument], names: tuple[str, ...]
-    ) -> tuple[Runnable, tuple[int, ...]]:
-        arguments = [*arrays.values()]
-        key = names, tuple(arrays), tuple((array.dtype, array.ndim) for array in arguments)
-        variants = self._variants.get(key) or self._variants.setdefault(key, Variants())
+    def _explained(
+        self, error: InputError, feeds: Feeds, outputs: Sequence[str] | None
+    ) -> InputError:
+        """A kernel knows only that some index was out of range."""
+        return stray_index(self._request(feeds, outputs)) or error
+
+    def _residence(self, origin: Origin) -> _Residence:
+        home = origin.home or self._compiler.device.name
+        return self._residences.get(home) or self._residences.setdefault(
+            home, _Residence(self._compiler.at(home))
+        )
+
+    def _prepare(
+        self,
+        feeds: Feeds,
+        origin: Origin,
+        outputs: Sequence[str] | None,
+        keep_on_device: Sequence[str],
+    ) -> tuple[_Prepared, list[Argument]]:
+        """The program for a call, and its arguments."""
+        given, key = origin.arrays, _key(feeds, origin, outputs, keep_on_device)
+        if found := self._recent.get(key):
+            return found, given if found.order is None else [given[k] for k in found.order]
+        arrays = self._signature.arguments(dict(zip(feeds, given, strict=True)))
+        names, residence = self._names(outputs), self._residence(origin)
+        kept, arguments = self._kept(keep_on_device, names), [*arrays.values()]
+        types = names, tuple(arrays), tuple((array.dtype, array.ndim) for array in arguments)
+        variants = residence.variants.get(types) or residence.variants.setdefault(types, Variants())
 
         def make() -> tuple[Pattern, Runnable]:
-            pattern, request = self._trace(arrays, names, variants)
-            return pattern, self._compiler.compile(request)
+            pattern, request = self._trace(arrays, names, variants, residence.weights)
+            return pattern, residence.compiler.compile(request)
 
-        return variants.get(tuple(array.shape for array in arguments), make, arguments)
+        runnable, sizes = variants.get(tuple(array.shape for array in arguments), make, arguments)
+        places = {name: k for k, name in enumerate(feeds)}
+        order = None if [*feeds] == [*arrays] else [places[name] for name in arrays]
+        found = _Prepared(runnable, sizes, order, names, kept)
+        if key is not None and not variants.reads_contents:
+            if len(self._recent) >= _CALLS_KEPT:
+                self._recent.clear()
+            self._recent[key] = found
+        return found, arguments
 
     def _trace(
-        self, arrays: dict[str, Argument], names: tuple[str, ...], variants: Variants[Runnable]
+        self,
+        arrays: dict[str, Argument],
+        names: tuple[str, ...],
+        variants: Variants[Runnable],
+        resident: dict[Hashable, Any] | None = None,
     ) -> tuple[Pattern, Request]:
         arguments, imported = [*arrays.values()], self._imported
 
@@ -162,7 +261,7 @@ class Model:
                 (*inputs.values(), *fixed.values()), tuple(results[n] for n in names), sizes
             )
             named = {k: (n, imported.weights[n]) for k, n in enumerate(fixed, len(inputs))}
-            return graph, Weights(named, self._resident), observer
+            return graph, Weights(named, {} if resident is None else resident), observer
 
         shapes = tuple(array.shape for array in arguments)
         infos, symbols = [self._signature.inputs[name] for name in arrays], {}

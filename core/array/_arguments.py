@@ -13,7 +13,8 @@ from treadle._errors import InputError, UnsupportedError, near_match
 from treadle.array._nesting import take_apart
 from treadle.array._purity import is_immutable
 from treadle.array._trace import StandIn
-from treadle.ir import Array
+from treadle.runtime._arrays import Argument, DeviceArray
+from treadle.runtime._origin import Origin, adapters
 from treadle.runtime._variants import Shapes
 
 ARRAY, FLOAT, OPAQUE = "array", "float", "opaque"
@@ -26,9 +27,10 @@ class Arguments:
     outlines: dict[str, object]
     leaves: list[Any]
     kinds: list[object]
-    arrays: list[Array]
+    arrays: list[Argument]
     owners: list[str]  # the parameter that each array came in by
     home: str | None = None  # the device that the arrays live on, if that is not the host
+    origin: Origin | None = None  # unless all the arrays are NumPy's
 
     @property
     def shapes(self) -> Shapes:
@@ -51,6 +53,7 @@ def sort_arguments(
                 problem = f"it has no argument {name!r}. {near_match(name, names)}"
         raise InputError(f"{title}: {problem}") from None
     found = Arguments({}, [], [], [], [])
+    foreign: dict[int, int] = {}  # for each array that is not NumPy's, its place among the leaves
     for name, argument in bound.arguments.items():
         found.outlines[name] = take_apart(argument, found.leaves)
         for leaf in found.leaves[len(found.kinds) :]:
@@ -70,12 +73,22 @@ def sort_arguments(
                 found.kinds.append(FLOAT)
             elif is_immutable(leaf):
                 found.kinds.append((type(leaf), repr(leaf)))  # equality would confuse 0.0 and -0.0
-            elif not isinstance(leaf, type) and (
-                hasattr(leaf, "__dlpack__") or hasattr(leaf, "__array__")
-            ):
+            elif isinstance(leaf, DeviceArray) or adapters(type(leaf)):  # type: ignore[arg-type]
+                foreign[len(found.arrays)] = len(found.kinds)
+                found.arrays.append(leaf)
+                found.owners.append(name)
+                found.kinds.append(None)
+            elif not isinstance(leaf, type) and hasattr(leaf, "__array__"):
                 raise UnsupportedError(
                     f"argument {name!r} is a {type(leaf).__name__}; pass a NumPy array"
                 )
             else:
                 found.kinds.append(OPAQUE)
-    return found
+    if not foreign:
+        return found
+    owners = found.owners
+    origin = Origin(found.arrays, lambda k: f"argument {owners[k]!r}")
+    for position, place in foreign.items():
+        array = origin.arrays[position]
+        found.kinds[place] = ARRAY, array.dtype, array.ndim, type(found.leaves[place])
+    return attrs.evolve(found, arrays=origin.arrays, home=origin.home, origin=origin)

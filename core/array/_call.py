@@ -10,8 +10,9 @@ import numpy as np
 from treadle._errors import InputError
 from treadle.array._arguments import Arguments
 from treadle.array._tracing import Traced
-from treadle.ir import Array
+from treadle.runtime._arrays import Argument, BorrowedArray
 from treadle.runtime._compiler import Runnable
+from treadle.runtime._origin import Origin
 from treadle.runtime._overlap import overlap, overlaps_itself
 
 
@@ -20,17 +21,25 @@ def run_traced(
 ) -> Any:
     known = traced.known(arguments, sizes)
     inputs = traced.inputs(arguments, known)
-    if not traced.written:
+    origin, written = arguments.origin, traced.written
+    if origin is None and not written:
         return traced.result(runnable(inputs, sizes), known)
-    _check_written(traced.written, inputs, arguments.owners)
-    outputs = runnable(inputs, sizes)
-    returned = len(outputs) - len(traced.written)
-    for position, contents in zip(traced.written, outputs[returned:], strict=True):
-        np.copyto(inputs[position], contents)
-    return traced.result(outputs[:returned], known)
+    _check_written(written, inputs, arguments.owners)
+    origin = origin or Origin((), str)
+    returned = len(traced.graph.outputs) - len(written)
+    kept = {k for k, at in enumerate(written, returned) if isinstance(inputs[at], BorrowedArray)}
+    if origin.on_device:
+        kept.update(range(returned))
+    with origin.ordered():
+        outputs = runnable(inputs, sizes, kept)
+        for position, contents in zip(written, outputs[returned:], strict=True):
+            origin.assign(position, inputs[position], contents)
+        return traced.result([*map(origin.wrap, outputs[:returned])], known)
 
 
-def _check_written(written: Sequence[int], inputs: Sequence[Array], owners: Sequence[str]) -> None:
+def _check_written(
+    written: Sequence[int], inputs: Sequence[Argument], owners: Sequence[str]
+) -> None:
     """The graph takes its inputs to be apart, so a write could not show through another."""
 
     def title(position: int) -> str:
@@ -38,7 +47,9 @@ def _check_written(written: Sequence[int], inputs: Sequence[Array], owners: Sequ
 
     for position in written:
         target, problem = inputs[position], f"the function writes to {title(position)}, which"
-        if not target.flags.writeable:
+        if not isinstance(target, BorrowedArray) and not (
+            isinstance(target, np.ndarray) and target.flags.writeable
+        ):
             raise InputError(f"{problem} is read-only; pass a copy")
         if overlaps_itself(target):
             raise InputError(f"{problem} has elements that share memory; pass a copy")

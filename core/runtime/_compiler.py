@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import attrs
 import numpy as np
 
-from treadle._errors import BackendError, IRError
+from treadle._errors import BackendError, InputError, IRError
 from treadle.ir import Array, CheckIndex, Graph, Kernel, KernelCall, NameSupply, statements
 from treadle.pipeline._config import Pipeline, PipelineSource, load_pipeline
 from treadle.pipeline._planner import plan_graph
@@ -23,6 +23,7 @@ from treadle.runtime._cache import read_entry, write_entry
 from treadle.runtime._device import Device, Source
 from treadle.runtime._executable import Executable
 from treadle.runtime._keys import Key, Uncacheable, program_key, remember
+from treadle.runtime._layouts import Layouts
 from treadle.runtime._loaded import Loaded
 from treadle.runtime._lowered import Lowered, LoweredKernel, build_module
 from treadle.runtime._program import Code, Program, decode, encode, module_source, partition
@@ -83,14 +84,25 @@ def _backend(
     backend: str | None, pipeline: Pipeline | None, home: str | None
 ) -> tuple[Entry, Device]:
     """An argument beats the environment, then the pipeline, then where the arrays live."""
-    if backend is None:
-        backend = os.environ.get("TREADLE_BACKEND") or None
-    if backend is not None or pipeline is None or not pipeline.backend:
-        return select_backend((home or "treadle/cpu") if backend is None else backend)
-    try:
-        return select_backend(pipeline.backend)
-    except BackendError as error:
-        raise BackendError(f"{pipeline.backend_place}: {error}") from None
+    if backend is not None:
+        origin, (entry, device) = "backend", select_backend(backend)
+    elif backend := os.environ.get("TREADLE_BACKEND"):
+        origin, (entry, device) = "TREADLE_BACKEND", select_backend(backend)
+    elif pipeline is not None and pipeline.backend:
+        try:
+            origin, (entry, device) = "the pipeline", select_backend(pipeline.backend)
+        except BackendError as error:
+            raise BackendError(f"{pipeline.backend_place}: {error}") from None
+    else:
+        return select_backend(home or "treadle/cpu")
+    if home is None or home == device.name:
+        return entry, device
+    if (hardware := home.partition("@")[0]) != device.name:
+        raise InputError(
+            f"the arrays are on {hardware}, but {origin} chooses {device.name}. Choose"
+            f" {hardware!r} or no backend, or bring the arrays to the host first."
+        )
+    return select_backend(home)
 
 
 def store(key: Key, program: Program) -> None:
@@ -110,6 +122,17 @@ class Compiler:
     ) -> None:
         chosen = None if pipeline is None else load_pipeline(pipeline)
         self.threads = select_threads(threads)
+        self._choices = backend, chosen
+        self._settle(home)
+
+    def at(self, home: str) -> "Compiler":
+        """One with the same options, for arrays that live on that device."""
+        other = copy.copy(self)
+        other._settle(home)
+        return other
+
+    def _settle(self, home: str | None) -> None:
+        backend, chosen = self._choices
         self.backend, self.device = _backend(backend, chosen, home)
         chosen = chosen or load_pipeline(self.device.default_pipeline)
         traits = self.device.traits
@@ -141,17 +164,28 @@ class Compiler:
 
     def compile(self, request: Request) -> Runnable:
         self.device.require_hardware()
+        weights = request.weights
+        if self.device.runs_graphs:
+            with Progress() as progress:
+                return _interpreter(self._optimise(request, progress), weights, self.device)
+
+        def build(graph: Graph, arguments: Sequence[Argument], sizes: tuple[int, ...]) -> Runnable:
+            return self._executable(Request(graph, weights, arguments, sizes), None)
+
+        layouts = Layouts(request.graph, weights.arrays, build, self.device.shares_host_memory)
+        if layouts.strided(request.arguments, request.sizes):
+            return layouts  # contiguous arguments may never come
+        return self._executable(request, layouts)
+
+    def _executable(self, request: Request, layouts: Layouts | None) -> Executable:
         with Progress() as progress:
-            if self.device.runs_graphs:
-                return _interpreter(self._optimise(request, progress), request.weights, self.device)
             if self.device.runs_ir:
                 program, functions = self._generate(self._optimise(request, progress), progress)
             else:
                 program, functions = self._load(request, progress)
             progress.update("Preparing weights")
-            return Executable(
-                Loaded(program, functions, self.device, self.threads), request.weights
-            )
+            loaded = Loaded(program, functions, self.device, self.threads)
+            return Executable(loaded, request.weights, layouts)
 
     def _optimise(self, request: Request, progress: Progress) -> Graph:
         _log.info("optimising a graph of %d nodes", len(request.graph.nodes))

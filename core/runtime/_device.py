@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import attrs
+import numpy as np
 
 from treadle._errors import BackendError
 from treadle.ir import Array, Kernel, NameSupply, Traits
+from treadle.runtime._adapter import Adapter
 from treadle.runtime._export import Export, Exported
 
 
@@ -36,7 +38,8 @@ class Device:
     """Something that runs kernels. Its functions and its memory are opaque to the core."""
 
     name: str
-    """What selects it as a `backend`, such as `opencl:0`."""
+    """What selects it as a `backend`, such as `opencl:0`. With `@` and more after that, it is the
+    same hardware in a context of the caller's."""
     description: str
     dialect: object = None
     """Plain data for whatever `emit` depends on beside the kernel and the traits."""
@@ -49,6 +52,10 @@ class Device:
     """Whether it only imitates the hardware of its traits, so that `gpu` never chooses it."""
     survives_fork = False
     """Whether it works in a forked child, where `verify` can then let a kernel crash."""
+    shares_host_memory = False
+    """Whether `mirror` copies nothing, so that a strided host array is best read in place."""
+    runs_on_arrays = False
+    """Whether its memory is NumPy arrays, so that a call needs neither `mirror` nor `finish`."""
 
     @property
     def traits(self) -> Traits:
@@ -91,6 +98,26 @@ class Device:
         """
         raise NotImplementedError
 
+    def bind(
+        self, calls: Sequence[Call], threads: int, memory: Sequence[Any], *, slots: Sequence[int]
+    ) -> Callable[[Sequence[Any]], None]:
+        """A launcher that is given only the memory of `slots`, and takes the rest from `memory`.
+
+        One thread calls it at a time, and it must not keep what it is given.
+        """
+        launch, current = self.launcher(calls, threads), list(memory)
+
+        def bound(given: Sequence[Any]) -> None:
+            try:
+                for slot, one in zip(slots, given, strict=True):
+                    current[slot] = one
+                launch(current)
+            finally:
+                for slot in slots:
+                    current[slot] = None
+
+        return bound
+
     def finish(self, results: Sequence[tuple[Any, Array]]) -> None:
         """Wait for all launches, and bring each memory's contents to the array it mirrors."""
         raise NotImplementedError
@@ -103,6 +130,14 @@ class Device:
         """What writes a program for this device as files that need no Python."""
         raise BackendError(f"{self.name} cannot export a program. Use --backend cpu.")
 
+    def expose(self, memory: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        """Memory from `allocate` as an array that speaks DLPack, or None if there is none."""
+        if not (self.runs_on_arrays or self.runs_graphs):
+            return None
+        array = np.ndarray(shape, dtype, memory)
+        array.flags.writeable = False
+        return array
+
 
 class Backend:
     """A family of devices."""
@@ -112,6 +147,10 @@ class Backend:
     def devices(self) -> Sequence[Device]:
         """The devices that can run here, the best first. If none, `BackendError` gives the fix."""
         raise NotImplementedError
+
+    def adapter(self, kind: type) -> Adapter | None:
+        """What brings arrays of this type to its devices. It must import nothing to say no."""
+        return None
 
     def device(self, selector: str | None) -> Device:
         """The device for what follows the colon in `backend`: a number or part of a description."""

@@ -7,22 +7,38 @@ from typing import Any
 import attrs
 import numpy as np
 
-from treadle.ir import Index, Lifetime, Shape, evaluate_index
+from treadle.ir import Array, Index, Lifetime, Shape, evaluate_index
+from treadle.ir._primitives import index_error
 from treadle.runtime._arrays import Argument, DeviceArray
 from treadle.runtime._device import Call
+from treadle.runtime._layouts import Layouts
 from treadle.runtime._loaded import Launcher, Loaded
+from treadle.runtime._pages import SMALLEST, on_used_pages
 from treadle.runtime._weights import Weights, prepare
 
 _SHAPES_KEPT = 64
+_PLAIN = 0x101  # NumPy's flags C_CONTIGUOUS and ALIGNED
+
+_Output = tuple[int, tuple[int, ...], np.dtype[Any], int]  # position, shape, dtype and bytes
 
 
 @attrs.frozen
 class _Shaped:
-    """The plan with its sizes filled in. An output has its slot, shape, dtype and bytes."""
+    """The plan with its sizes filled in."""
 
-    launch: Launcher
+    calls: list[Call]
     scratch: list[tuple[int, int]]
-    outputs: list[tuple[int, tuple[int, ...], np.dtype[Any], int]]
+    outputs: list[_Output]
+
+
+@attrs.define
+class _Frame:
+    """What one call has to itself: an arena, the error word, and launchers bound to them."""
+
+    memory: list[Any]
+    word: Array | None
+    capacities: dict[int, int] = attrs.Factory(dict)
+    bound: dict[tuple[int, ...], tuple[Launcher, list[_Output]]] = attrs.Factory(dict)
 
 
 class _Shaper:
@@ -46,8 +62,8 @@ class _Shaper:
             if slot.lifetime is Lifetime.SCRATCH
         ]
         self._outputs = [
-            (k, row(type_.shape), type_.dtype.numpy, index(plan.slots[k].nbytes))
-            for k, type_ in plan.outputs
+            (position, row(type_.shape), type_.dtype.numpy, index(plan.slots[k].nbytes))
+            for position, (k, type_) in enumerate(plan.outputs)
         ]
         self._loaded, self._indices, self._rows = loaded, list(indices), list(rows)
 
@@ -62,51 +78,97 @@ class _Shaper:
             if numbers[groups]
         ]
         return _Shaped(
-            loaded.device.launcher(calls, loaded.threads),
+            calls,
             [(slot, numbers[nbytes]) for slot, nbytes in self._scratch],
-            [(slot, rows[shape], dtype, numbers[n]) for slot, shape, dtype, n in self._outputs],
+            [(k, rows[shape], dtype, numbers[n]) for k, shape, dtype, n in self._outputs],
         )
 
 
 class Executable:
-    """A program with its weights. Threads may call it at once: each call has its own arena."""
+    """A program with its weights. Threads may call it at once: each call has its own frame.
 
-    def __init__(self, loaded: Loaded, weights: Weights) -> None:
+    A call works only on the slots of its arguments and outputs. `layouts` takes over the calls
+    whose arguments are better read in place than copied.
+    """
+
+    def __init__(self, loaded: Loaded, weights: Weights, layouts: Layouts | None = None) -> None:
         plan = loaded.program.plan
         self._loaded, self._shaped = loaded, functools.lru_cache(_SHAPES_KEPT)(_Shaper(loaded))
         used = {slot for launch in plan.run for slot in launch.slots}
         arguments = [slot for slot in plan.inputs if plan.slots[slot].lifetime is Lifetime.INPUT]
-        self._arguments = [(k, slot) for k, slot in enumerate(arguments) if slot in used]
-        self._arenas: list[dict[int, tuple[int, Any]]] = []
+        self._positions = [k for k, slot in enumerate(arguments) if slot in used]
+        self._slots = [*(arguments[k] for k in self._positions), *(k for k, _ in plan.outputs)]
+        self._layouts, self._direct = layouts, loaded.device.runs_on_arrays
+        self._frames: list[_Frame] = []
         self._memory = prepare(loaded, weights)
 
     def __call__(
         self, arguments: Sequence[Argument], sizes: tuple[int, ...], kept: Container[int] = ()
     ) -> list[Any]:
-        loaded, shaped, memory = self._loaded, self._shaped(sizes), list(self._memory)
+        loaded, direct, layouts, given = self._loaded, self._direct, self._layouts, []
+        for position in self._positions:
+            array = arguments[position]
+            if (
+                type(array) is np.ndarray
+                and array.flags.num & _PLAIN == _PLAIN
+                and array.dtype.isnative
+            ):
+                given.append(array if direct else loaded.device.mirror(array, filled=True))
+            elif isinstance(array, DeviceArray) and array._is_plain:
+                given.append(array._memory)
+            elif layouts and (other := layouts.strided(arguments, sizes)):
+                return other[0](other[1], other[2], kept)
+            else:
+                layouts = None  # it has seen all the arguments
+                given.append(loaded.upload(np.asarray(array)))
         try:
-            arena = self._arenas.pop()
+            frame = self._frames.pop()
         except IndexError:
-            arena = {}
-        for slot, nbytes in shaped.scratch:
-            if slot not in arena or arena[slot][0] < nbytes:
-                # A block that grows once is likely to grow in every call, as a decoder's do.
-                capacity = max(nbytes, arena.pop(slot)[0] * 9 // 8) if slot in arena else nbytes
-                arena[slot] = capacity, loaded.allocate(capacity)
-            memory[slot] = arena[slot][1]
-        for position, slot in self._arguments:
-            given = arguments[position]
-            memory[slot] = given._memory if isinstance(given, DeviceArray) else loaded.upload(given)
+            frame = self._frame()
+        launch, wanted = frame.bound.get(sizes) or self._bind(frame, sizes)
         outputs: list[Argument] = []
         results = []
-        for position, (slot, shape, dtype, nbytes) in enumerate(shaped.outputs):
+        for position, shape, dtype, nbytes in wanted:
             if position in kept:
-                memory[slot] = loaded.allocate(nbytes)
-                outputs.append(DeviceArray(loaded.device, shape, dtype, memory[slot]))
+                given.append(loaded.allocate(nbytes))
+                outputs.append(DeviceArray(loaded.device, shape, dtype, given[-1]))
+                continue
+            out = (
+                np.empty(shape, dtype) if nbytes < SMALLEST else on_used_pages(nbytes, shape, dtype)
+            )
+            outputs.append(out)
+            if direct:
+                given.append(out)
             else:
-                outputs.append(array := np.empty(shape, dtype))
-                memory[slot] = loaded.device.mirror(array, filled=False)
-                results.append((memory[slot], array))
-        loaded.run(shaped.launch, memory, results)
-        self._arenas.append(arena)
+                given.append(loaded.device.mirror(out, filled=False))
+                results.append((given[-1], out))
+        launch(given)
+        word = frame.word
+        if not direct:
+            loaded.device.finish(results if word is None else [*results, (frame.memory[-1], word)])
+        if word is not None and word[0]:  # the frame is not used again, so a word starts at zero
+            raise index_error(int(word[0]) - 1)
+        self._frames.append(frame)
         return outputs
+
+    def _frame(self) -> _Frame:
+        frame = _Frame(list(self._memory), None)
+        if self._loaded.checks_indices:
+            frame.word = np.zeros(1, np.int64)
+            frame.memory[-1] = self._loaded.device.mirror(frame.word, filled=True)
+        return frame
+
+    def _bind(self, frame: _Frame, sizes: tuple[int, ...]) -> tuple[Launcher, list[_Output]]:
+        loaded, shaped = self._loaded, self._shaped(sizes)
+        for slot, nbytes in shaped.scratch:
+            if (capacity := frame.capacities.get(slot, -1)) < nbytes:
+                frame.bound.clear()
+                frame.memory[slot] = None  # so that the old block is freed first
+                # A block that grows once is likely to grow in every call, as a decoder's do.
+                frame.capacities[slot] = capacity = max(nbytes, capacity * 9 // 8)
+                frame.memory[slot] = loaded.allocate(capacity)
+        if len(frame.bound) >= _SHAPES_KEPT:
+            del frame.bound[next(iter(frame.bound))]
+        launch = loaded.device.bind(shaped.calls, loaded.threads, frame.memory, slots=self._slots)
+        frame.bound[sizes] = launch, shaped.outputs
+        return launch, shaped.outputs

@@ -10,7 +10,7 @@ from treadle._errors import InputError, UnsupportedError, near_match
 from treadle.ir import Array
 from treadle.pipeline import TensorInfo
 from treadle.runtime._arrays import Argument, DeviceArray
-from treadle.runtime._device import Device
+from treadle.runtime._origin import Origin
 
 Lengths = dict[str, tuple[int, str]]  # of each named axis, with the input that showed it
 
@@ -22,12 +22,14 @@ class Signature:
     inputs: Mapping[str, TensorInfo]
     needed: tuple[str, ...]
     outputs: tuple[str, ...]
-    device: Device
 
-    def arguments(self, feeds: Mapping[str, Any]) -> dict[str, Argument]:
-        """The feeds as arrays, in the model's order."""
+    def origin(self, feeds: Mapping[str, Any]) -> Origin:
         if not isinstance(feeds, Mapping):
             raise InputError(f"give the inputs as a dict with the keys {list(self.needed)}")
+        return Origin([*feeds.values()], lambda k: f"input {[*feeds][k]!r}")
+
+    def arguments(self, feeds: Mapping[str, Any]) -> dict[str, Argument]:
+        """The feeds, which an `Origin` has adopted, as arrays in the model's order."""
         for name in feeds:
             if name not in self.inputs:
                 raise InputError(
@@ -60,11 +62,6 @@ class Signature:
 
     def _array(self, info: TensorInfo, feed: Any) -> Argument:
         array: Argument = feed if isinstance(feed, DeviceArray) else _on_host(info, feed)
-        if isinstance(array, DeviceArray) and array.device.name != self.device.name:
-            raise InputError(
-                f"input {info.name!r} is on {array.device.name}, but the model runs on"
-                f" {self.device.name}. Fetch it with treadle.to_numpy."
-            )
         dtype = array.dtype
         if info.dtype is not None and dtype != info.dtype and dtype.newbyteorder() != info.dtype:
             raise InputError(

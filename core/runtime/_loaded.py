@@ -23,9 +23,9 @@ class Loaded:
     functions: Sequence[Any]
     device: Device
     threads: int
-    _checks: bool = attrs.field(init=False)
+    checks_indices: bool = attrs.field(init=False)
 
-    @_checks.default
+    @checks_indices.default
     def _has_checks(self) -> bool:
         return any(code.checks_indices for code in self.program.kernels)
 
@@ -49,11 +49,11 @@ class Loaded:
 
     def run(self, launch: Launcher, memory: list[Any], results: list[tuple[Any, Array]]) -> None:
         """Launch, wait, bring the results to the host, and raise if an index was out of range."""
-        if self._checks:
+        if self.checks_indices:
             word = np.zeros(1, np.int64)
             memory[-1] = self.device.mirror(word, filled=True)
             results.append((memory[-1], word))
         launch(memory)
         self.device.finish(results)
-        if self._checks and word[0]:
+        if self.checks_indices and word[0]:
             raise index_error(int(word[0]) - 1)

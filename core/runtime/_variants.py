@@ -135,6 +135,11 @@ class Variants(Generic[T]):
             (k, a) for k, (old, new) in pairs for a, n in enumerate(new) if n != old[a]
         }
 
+    @property
+    def reads_contents(self) -> bool:
+        """Whether shapes alone may be too little to choose a program."""
+        return any(pattern.contents for pattern, _ in self.programs)
+
     def note(self, shapes: Shapes) -> None:
         self.varied, self.first = set(self.varying(shapes)), self.first or shapes
 

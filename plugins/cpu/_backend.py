@@ -31,6 +31,12 @@ from treadle.plugins.cpu._toolchain import find_compiler, target_traits
 from treadle.runtime import Backend, Call, Device, Export, Exported, Source, cached
 
 _ALIGNMENT = 64
+# In NumPy's stable ABI an array's first field is its address. Asking Python for it takes 1 us.
+_DATA = object.__basicsize__
+
+
+def _address(host: Array) -> int:
+    return ctypes.c_size_t.from_address(id(host) + _DATA).value
 
 
 class _Pool:
@@ -43,19 +49,25 @@ class _Pool:
     def entry(cls, toolchain: HostCompiler) -> Any:
         with cls._lock:
             if cls._run is None:
-                source = Path(__file__).with_name("pool.c").read_text()
+                probe = np.empty(1)
+                if platform.python_implementation() != "CPython" or (
+                    _address(probe) != probe.ctypes.data
+                ):
+                    raise BackendError("the cpu backend needs CPython's layout of NumPy arrays")
+                files = (Path(__file__).with_name(name) for name in ("pool.c", "call.c"))
+                source = "\n".join(file.read_text() for file in files)
                 binary = cached(
                     digest((source, toolchain.identity)), lambda: toolchain.build(source)
                 )
-                run = open_library(binary).treadle_run
-                run.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int]
-                cls._run = run
+                cls._run = open_library(binary).treadle_call
             return cls._run
 
 
 class CpuDevice(Device):
     name = "cpu"
     survives_fork = True
+    shares_host_memory = True
+    runs_on_arrays = True
 
     def __init__(self, toolchain: HostCompiler) -> None:
         self._toolchain = toolchain
@@ -77,25 +89,33 @@ class CpuDevice(Device):
     def load(self, binary: bytes, names: Sequence[str]) -> Sequence[Pointer]:
         return load_symbols(binary, names)
 
-    def allocate(self, nbytes: int) -> Pointer:
+    def allocate(self, nbytes: int) -> Array:
         block = np.empty(nbytes + _ALIGNMENT, np.uint8)
-        start = ctypes.addressof(ctypes.c_char.from_buffer(block.data))  # `block.ctypes` is slower
-        return Pointer(start + -start % _ALIGNMENT, block)
+        start = -_address(block) % _ALIGNMENT
+        return block[start : start + nbytes]
 
-    def mirror(self, array: Array, *, filled: bool) -> Pointer:
-        return Pointer(array.ctypes.data, array)
+    def mirror(self, array: Array, *, filled: bool) -> Array:
+        return array
 
     def launcher(self, calls: Sequence[Call], threads: int) -> Callable[[Sequence[Any]], None]:
-        words: list[int] = []
-        for call in calls:
-            slots, sizes = call.slots, call.sizes
-            words += (call.function.address, call.groups, len(slots), len(sizes), *slots, *sizes)
-        table = struct.pack(f"{len(words) + 1}q", *words, 0)
-        run = _Pool.entry(self._toolchain)
+        return lambda memory: self.bind(calls, threads, memory, slots=())(())
 
-        def launch(memory: Sequence[Any], keep_loaded: Sequence[Call] = calls) -> None:
-            pointers = array.array("Q", [slot[0] if slot else 0 for slot in memory])
-            if error := run(table, pointers.buffer_info()[0], threads):
+    def bind(
+        self, calls: Sequence[Call], threads: int, memory: Sequence[Any], *, slots: Sequence[int]
+    ) -> Callable[[Sequence[Any]], None]:
+        words: list[int] = []
+        for function, used, sizes, groups, _ in calls:
+            words += (function.address, groups, len(used), len(sizes), *used, *sizes)
+        table = array.array("q", [*words, 0])
+        pointers = array.array("Q", [0 if m is None else _address(m) for m in memory])
+        starts = table.buffer_info()[0], pointers.buffer_info()[0]
+        binding = array.array("q", [*starts, threads, _DATA, len(slots), *slots])
+        call, start = _Pool.entry(self._toolchain), binding.buffer_info()[0]
+        pack = struct.Struct(f"{len(slots) + 1}P").pack
+        owners = calls, tuple(memory), table, pointers, binding
+
+        def launch(given: Sequence[Array], keep_alive: object = owners) -> None:
+            if error := call(pack(start, *map(id, given))):
                 raise BackendError(f"cannot start {threads} threads: {os.strerror(error)}")
 
         return launch
@@ -103,8 +123,8 @@ class CpuDevice(Device):
     def finish(self, results: Sequence[tuple[Any, Array]]) -> None:
         """Launches return when they are done, and write the caller's arrays directly."""
 
-    def download(self, memory: Pointer, target: Array) -> None:
-        ctypes.memmove(target.ctypes.data, memory.address, target.nbytes)
+    def download(self, memory: Array, target: Array) -> None:
+        target[:] = memory[: target.size]
 
     def exporter(self) -> Callable[[Export], Exported]:
         return export_c

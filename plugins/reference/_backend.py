@@ -43,6 +43,7 @@ class KernelDevice(_Interpreting):
     name = "reference:kernels"
     description = "NumPy, on the kernels, with every access checked"
     runs_ir = True
+    shares_host_memory = True
 
     def emit(self, kernel: Kernel, names: NameSupply) -> Source:
         return Source(names.fresh("kernel"), format_kernel(kernel))

@@ -118,7 +118,7 @@ def test_a_kept_output_is_refused_where_it_cannot_serve():
     proto = b.model(b.Neg(b.input("x", [3]), output="y"), b.Abs("x", output="z"))
     model = treadle.load(proto, backend="reference")
     kept = model.run({"x": x}, keep_on_device=["y"])["y"]
-    with pytest.raises(InputError, match="'x' is on reference, but the model runs on cpu"):
+    with pytest.raises(InputError, match="are on reference, but backend chooses cpu"):
         treadle.load(proto, backend="cpu").run({"x": kept})
     with pytest.raises(InputError, match="'y', which is not among outputs"):
         model.run({"x": x}, outputs=["z"], keep_on_device=["y"])

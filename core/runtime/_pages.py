@@ -1,0 +1,68 @@
+"""Memory for large outputs, reused once the caller has dropped every view of it.
+
+Filling fresh pages takes 5 to 20 times as long as filling ones that the process has used.
+"""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+
+from treadle.ir import Array
+
+SMALLEST = 64 << 10  # bytes; below this the C library keeps freed pages itself
+_ALIGNMENT = 64
+_KEPT = 256 << 20
+
+
+class _Pool:
+    """Free blocks by size, with the size last freed at the end.
+
+    It has no lock, since a block may come back in any thread, even in the middle of `take`.
+    """
+
+    def __init__(self) -> None:
+        self.free: dict[int, list[Array]] = {}
+
+    def take(self, nbytes: int) -> Array:
+        # Eight sizes to a doubling, so that an output that grows a little finds its last block.
+        size = nbytes + -nbytes % (1 << nbytes.bit_length() - 4) + _ALIGNMENT
+        try:
+            return self.free[size].pop()
+        except LookupError:
+            return np.empty(size, np.uint8)
+
+    def give(self, block: Array) -> None:
+        if block.size > _KEPT:
+            return
+        self.free[block.size] = same = self.free.pop(block.size, [])
+        same.append(block)
+        sizes = self.free.copy()
+        excess = sum([size * len(blocks) for size, blocks in sizes.items()]) - _KEPT
+        for size, blocks in sizes.items() if excess > 0 else ():
+            with contextlib.suppress(IndexError):
+                while excess > 0:
+                    blocks.pop(0)
+                    excess -= size
+
+
+class _Lease:
+    """The base of an output, which every view of that output keeps alive."""
+
+    __slots__ = ("__array_interface__", "_block", "_pool")
+
+    def __init__(self, pool: _Pool, block: Array, nbytes: int) -> None:
+        self._pool, self._block, start = pool, block, block.ctypes.data
+        data = start + -start % _ALIGNMENT, False
+        self.__array_interface__ = {"data": data, "shape": (nbytes,), "typestr": "u1", "version": 3}
+
+    def __del__(self) -> None:
+        self._pool.give(self._block)
+
+
+_pool = _Pool()
+
+
+def on_used_pages(nbytes: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Like `np.empty`, for an array of `nbytes`, which is at least `SMALLEST`."""
+    return np.ndarray(shape, dtype, np.asarray(_Lease(_pool, _pool.take(nbytes), nbytes)))
