@@ -13,8 +13,9 @@ import numpy as np
 from treadle import BackendError
 from treadle.ir import Array
 from treadle.plugins.cuda import _nvrtc
+from treadle.plugins.cuda._arrays import adapter_for, typed
 from treadle.plugins.cuda._launch import CudaMachine
-from treadle.runtime import Backend, Device
+from treadle.runtime import Adapter, Backend, Device
 
 _WITHOUT_GPU = "sm_80"
 
@@ -83,6 +84,9 @@ class CudaDevice(CudaMachine):
         with self._current("copy an array"):
             memory[: target.size].get(out=target)
 
+    def expose(self, memory: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        return typed(memory, shape, dtype)
+
 
 @functools.cache
 def _gpus() -> list[CudaDevice]:
@@ -110,6 +114,9 @@ class Cuda(Backend):
 
     def devices(self) -> Sequence[Device]:
         return _gpus()
+
+    def adapter(self, kind: type) -> Adapter | None:
+        return adapter_for(kind, self.devices)
 
     def device(self, selector: str | None) -> Device:
         try:

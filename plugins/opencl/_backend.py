@@ -1,12 +1,18 @@
 """Find the OpenCL devices that really work."""
 
+from __future__ import annotations
+
 import functools
+import sys
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from treadle import BackendError
 from treadle.pipeline import digest
-from treadle.runtime import Backend, Device, cached
+from treadle.runtime import Adapter, Backend, Device, cached
+
+if TYPE_CHECKING:
+    from treadle.plugins.opencl._device import OpenCLDevice
 
 _PROBE = "__kernel void probe(__global int* x) { x[0] = 1; }"
 _FIX = (
@@ -23,9 +29,25 @@ class OpenCL(Backend):
     def devices(self) -> Sequence[Device]:
         return _working_devices()
 
+    def device(self, selector: str | None) -> Device:
+        if not selector or "@" not in selector:
+            return super().device(selector)
+        for device in _working_devices():
+            if found := device.guest(f"{self.name}:{selector}"):
+                return found
+        raise BackendError(f"no context of pyopencl arrays has the device {self.name}:{selector}")
+
+    def adapter(self, kind: type) -> Adapter | None:
+        arrays = sys.modules.get("pyopencl.array")
+        if not (arrays and issubclass(kind, arrays.Array)):
+            return None
+        from treadle.plugins.opencl._arrays import PyOpenCLArrays
+
+        return PyOpenCLArrays(_working_devices)
+
 
 @functools.cache
-def _working_devices() -> list[Device]:
+def _working_devices() -> list[OpenCLDevice]:
     try:
         import pyopencl as cl
     except ImportError as error:

@@ -3,24 +3,39 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 import os
 import platform
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import attrs
 import numpy as np
 import pyopencl as cl
 
 from treadle import BackendError
 from treadle.ir import Array, DeviceClass, Kernel, NameSupply, Traits
+from treadle.pipeline import digest
 from treadle.plugins.cfamily import emit_kernel
 from treadle.plugins.opencl._dialect import OpenCLC, OpenCLOnCpu
-from treadle.runtime import Call, Device, Source
+from treadle.plugins.opencl._launch import Function, Preset
+from treadle.runtime import Call, Device, Source, cached
 
 _ENVIRONMENT = ("PYOPENCL_BUILD_OPTIONS", "POCL_EXTRA_BUILD_FLAGS", "POCL_LLVM_CPU_NAME")
+# Kernel objects cost more to make than a few calls save, and a decoder's sizes never come again.
+_CALLS_BEFORE_PRESET = 3
+# OpenCL's own copies take neither negative strides nor more than two of them.
+_SPREAD = """
+__kernel void spread(__global const uchar* from, __global uchar* to, __global const long* layout) {
+  long item = get_global_id(0), rest = item, place = layout[0], width = layout[1];
+  for (long axis = layout[3]; axis--; rest /= layout[4 + 2 * axis])
+    place += rest % layout[4 + 2 * axis] * layout[5 + 2 * axis];
+  for (long k = 0; k < width; k++)
+    to[place + (layout[2] ? width - 1 - k : k)] = from[item * width + k];
+}
+"""
 
 
 def _release_freed_memory() -> None:
@@ -29,29 +44,15 @@ def _release_freed_memory() -> None:
         trim(ctypes.c_size_t(0))
 
 
-@attrs.define
-class _Function:
-    """A kernel, and the sizes that it was last given: pyopencl is slow to set a scalar."""
-
-    kernel: cl.Kernel
-    sizes: tuple[int, ...] = ()
-
-    def bind(self, buffers: Sequence[cl.Buffer], sizes: tuple[int, ...]) -> cl.Kernel:
-        for position, buffer in enumerate(buffers):
-            self.kernel.set_arg(position, buffer)
-        if sizes != self.sizes:
-            self.sizes = ()  # in case of an interrupt
-            for position, size in enumerate(sizes, len(buffers)):
-                self.kernel.set_arg(position, np.int64(size))
-            self.sizes = sizes
-        return self.kernel
+class _Current(threading.local):
+    queue: cl.CommandQueue | None = None
 
 
 class OpenCLDevice(Device):
-    """All work goes through one in-order queue."""
+    """A device in one context. Work goes to the caller's queue if there is one, or to its own."""
 
     def __init__(self, handle: cl.Device) -> None:
-        self.name, self._handle, self._pid = "opencl", handle, os.getpid()
+        self.name, self.handle, self._pid = "opencl", handle, os.getpid()
         self.description = (
             f"{handle.name.strip()} ({handle.vendor.strip()}; {handle.platform.name})"
         )
@@ -61,11 +62,29 @@ class OpenCLDevice(Device):
         self.dialect = "cpu" if self.on_cpu else "portable"
         exact = handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
-        self._lock = threading.Lock()  # a kernel object holds its arguments
+        self.shares_host_memory = self.on_cpu
+        self._lock, self._current = threading.Lock(), _Current()
+        self._context: cl.Context | None = None
+        self._builder: OpenCLDevice | None = None
+        self._guests = weakref.WeakValueDictionary[int, OpenCLDevice]()
+        self._numbers = itertools.count(1)
+
+    def within(self, context: cl.Context) -> "OpenCLDevice":
+        """This device in a caller's context, which lives no longer than its programs."""
+        with self._lock:
+            if (guest := self._guests.get(context.int_ptr)) is None:
+                guest = self._guests[context.int_ptr] = OpenCLDevice(self.handle)
+                guest.name = f"{self.name}@{next(self._numbers)}"
+                guest._context, guest._builder, guest._pid = context, self, self._pid
+            return guest
+
+    def guest(self, name: str) -> "OpenCLDevice | None":
+        with self._lock:
+            return next((guest for guest in self._guests.values() if guest.name == name), None)
 
     @functools.cached_property
     def traits(self) -> Traits:
-        handle = self._handle
+        handle = self.handle
         width = max(16, min(64, 4 * handle.native_vector_width_float)) if self.on_cpu else 16
         return Traits(
             device_class=DeviceClass.CPU if self.on_cpu else DeviceClass.GPU,
@@ -79,25 +98,54 @@ class OpenCLDevice(Device):
         )
 
     @functools.cached_property
+    def _own_queue(self) -> cl.CommandQueue:
+        return cl.CommandQueue(self._context or cl.Context([self.handle]), self.handle)
+
     def _queue(self) -> cl.CommandQueue:
-        return cl.CommandQueue(cl.Context([self._handle]))
+        if os.getpid() != self._pid:
+            raise BackendError("OpenCL cannot be used after a fork; start processes with 'spawn'")
+        if (queue := self._current.queue) is None:
+            with self._lock:
+                queue = self._current.queue = self._own_queue
+        return queue
+
+    def _failure(self, action: str, error: cl.Error) -> BackendError:
+        return BackendError(f"{self.name} failed to {action}: {str(error)[:4000]}")
 
     @contextlib.contextmanager
     def _driver(self, action: str) -> Iterator[cl.CommandQueue]:
-        if os.getpid() != self._pid:
-            raise BackendError("OpenCL cannot be used after a fork; start processes with 'spawn'")
+        """Too slow for the steps of every call, which catch errors themselves."""
         try:
-            with self._lock:
-                queue = self._queue
-            yield queue
+            yield self._queue()
         except cl.Error as error:
-            raise BackendError(f"{self.name} failed to {action}: {str(error)[:4000]}") from None
+            raise self._failure(action, error) from None
+
+    @contextlib.contextmanager
+    def after(
+        self, queues: Sequence[cl.CommandQueue], events: Sequence[cl.Event]
+    ) -> Iterator[None]:
+        """Send this thread's work to the first of the queues that keeps order, after all theirs."""
+        unordered = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+        with self._driver("wait for the arguments") as before:
+            chosen = next((queue for queue in queues if not queue.properties & unordered), before)
+            awaited = list(events)
+            for other in queues:
+                if other != chosen:
+                    awaited.append(cl.enqueue_marker(other))
+                    other.flush()
+            if awaited:
+                cl.enqueue_barrier(chosen, wait_for=awaited)
+        self._current.queue = chosen
+        try:
+            yield
+        finally:
+            self._current.queue = before
 
     def emit(self, kernel: Kernel, names: NameSupply) -> Source:
         return emit_kernel(kernel, names, OpenCLOnCpu() if self.on_cpu else OpenCLC())
 
     def toolchain(self) -> str:
-        handle = self._handle
+        handle = self.handle
         versions = handle.platform.version, handle.version, handle.driver_version
         settings = (os.environ.get(name, "") for name in _ENVIRONMENT)
         return "\n".join((self.description, *versions, *self._options, *settings))
@@ -105,47 +153,74 @@ class OpenCLDevice(Device):
     def _program(self, program: cl.Program) -> cl.Program:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)
-            program.build(self._options, cache_dir=False)  # type: ignore[arg-type]
+            program.build(self._options, [self.handle], cache_dir=False)  # type: ignore[arg-type]
         return program
 
     def build(self, source: str) -> bytes:
+        if self._builder:  # whose context has no other device
+            return self._builder.build(source)
         with self._driver("build a module") as queue:
             binary = bytes(self._program(cl.Program(queue.context, source)).binaries[0])
         _release_freed_memory()
         return binary
 
-    def load(self, binary: bytes, names: Sequence[str]) -> Sequence[_Function]:
+    def load(self, binary: bytes, names: Sequence[str]) -> Sequence[Function]:
         with self._driver("load a module") as queue:
-            program = self._program(cl.Program(queue.context, [self._handle], [binary]))
-            return [_Function(cl.Kernel(program, name)) for name in names]
+            program = self._program(cl.Program(queue.context, [self.handle], [binary]))
+            return [Function(program, name) for name in names]
+
+    def _buffer(self, flags: int, nbytes: int, array: Array | None) -> cl.Buffer:
+        try:
+            return cl.Buffer(self._queue().context, flags, nbytes, array)
+        except cl.Error as error:
+            raise self._failure(f"allocate {nbytes} bytes", error) from None
 
     def allocate(self, nbytes: int) -> cl.Buffer:
-        with self._driver(f"allocate {nbytes} bytes") as queue:
-            return cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
+        return self._buffer(cl.mem_flags.READ_WRITE, max(nbytes, 1), None)
 
     def mirror(self, array: Array, *, filled: bool) -> cl.Buffer:
         if not array.nbytes or not (filled or self.on_cpu):
             return self.allocate(array.nbytes)
         access = cl.mem_flags.READ_WRITE if array.flags.writeable else cl.mem_flags.READ_ONLY
         sharing = cl.mem_flags.USE_HOST_PTR if self.on_cpu else cl.mem_flags.COPY_HOST_PTR
-        with self._driver(f"allocate {array.nbytes} bytes") as queue:
-            return cl.Buffer(queue.context, access | sharing, hostbuf=array)
+        return self._buffer(access | sharing, array.nbytes, array)
+
+    def _start(self, enqueue: Callable[[cl.CommandQueue, Any], None], memory: Any) -> None:
+        try:
+            queue = self._queue()
+            try:
+                enqueue(queue, memory)
+            except BaseException:
+                queue.finish()  # what was queued may be using the caller's arrays
+                raise
+        except cl.Error as error:
+            raise self._failure("launch a kernel", error) from None
 
     def launcher(self, calls: Sequence[Call], threads: int) -> Callable[[Sequence[Any]], None]:
-        def launch(memory: Sequence[Any]) -> None:
-            with self._driver("launch a kernel") as queue, self._lock:
-                try:
-                    for function, slots, sizes, groups, width in calls:
-                        kernel = function.bind([memory[slot] for slot in slots], sizes)
-                        cl.enqueue_nd_range_kernel(queue, kernel, (groups * width,), (width,))
-                except BaseException:
-                    queue.finish()  # what was queued may be using the caller's arrays
-                    raise
+        def enqueue(queue: cl.CommandQueue, memory: Sequence[Any]) -> None:
+            for call in calls:
+                call.function.enqueue(queue, call, memory)
 
-        return launch
+        return functools.partial(self._start, enqueue)
+
+    def bind(
+        self, calls: Sequence[Call], threads: int, memory: Sequence[Any], *, slots: Sequence[int]
+    ) -> Callable[[Sequence[Any]], None]:
+        launch, uses, fixed = super().bind(calls, threads, memory, slots=slots), 0, tuple(memory)
+
+        def bound(given: Sequence[Any]) -> None:
+            nonlocal launch, uses
+            if uses == _CALLS_BEFORE_PRESET:
+                with self._driver("make a kernel"):
+                    launch = functools.partial(self._start, Preset(calls, fixed, slots).enqueue)
+            uses += 1
+            launch(given)
+
+        return bound
 
     def finish(self, results: Sequence[tuple[Any, Array]]) -> None:
-        with self._driver("finish") as queue:
+        try:
+            queue = self._queue()
             try:
                 # On shared memory a driver sees that source and target are one, and skips the copy.
                 copies = [
@@ -154,7 +229,32 @@ class OpenCLDevice(Device):
             finally:
                 queue.finish()
             del copies
+        except cl.Error as error:
+            raise self._failure("finish", error) from None
 
     def download(self, memory: cl.Buffer, target: Array) -> None:
         with self._driver("copy an array") as queue:
-            cl.enqueue_copy(queue, target, memory, is_blocking=True)
+            if isinstance(memory, cl.MemoryObjectHolder):
+                cl.enqueue_copy(queue, target, memory, is_blocking=True)
+            else:  # shared virtual memory, which is otherwise copied whole
+                cl.enqueue_copy(queue, target, memory, is_blocking=True, byte_count=target.nbytes)
+
+    @functools.cached_property
+    def _spread(self) -> Function:
+        binary = cached(digest((_SPREAD, self.toolchain())), lambda: self.build(_SPREAD))
+        return self.load(binary, ["spread"])[0]
+
+    def spread(self, memory: cl.Buffer, array: Any) -> None:
+        """Copy contiguous elements to their places in a pyopencl array, and wait for that."""
+        swapped, target = not array.dtype.isnative, array.base_data
+        with self._driver("write to an array") as queue:
+            if array.flags.c_contiguous and not swapped and isinstance(target, cl.Buffer):
+                cl.enqueue_copy(
+                    queue, target, memory, byte_count=array.nbytes, dst_offset=array.offset
+                )
+            else:
+                axes = itertools.chain(*zip(array.shape, array.strides, strict=True))
+                words = [array.offset, array.dtype.itemsize, swapped, array.ndim, *axes]
+                layout = self.mirror(np.array(words, np.int64), filled=True)
+                self._spread.enqueue_over(queue, array.size, (memory, target, layout))
+            queue.finish()

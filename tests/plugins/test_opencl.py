@@ -9,7 +9,7 @@ pytestmark = pytest.mark.backend("opencl")
 
 
 def test_a_device_that_cannot_build_does_not_hide_the_next(monkeypatch, cache):
-    handle = _working_devices()[0]._handle
+    handle = _working_devices()[0].handle
     platform = types.SimpleNamespace(name="two devices", get_devices=lambda: [handle, handle])
     built = []
 

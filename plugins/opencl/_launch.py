@@ -1,0 +1,75 @@
+"""Set kernels' arguments and queue them, with as little work on the host as can be."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+import pyopencl as cl
+
+from treadle.runtime import Call
+
+
+@attrs.define
+class Function:
+    """A kernel, and the sizes that it was last given: pyopencl is slow to set a scalar."""
+
+    program: cl.Program
+    name: str
+    _kernel: cl.Kernel = attrs.field(init=False)
+    _sizes: tuple[int, ...] = ()
+    _lock: threading.Lock = attrs.Factory(threading.Lock)  # a kernel object holds its arguments
+
+    @_kernel.default
+    def fresh(self) -> cl.Kernel:
+        return cl.Kernel(self.program, self.name)
+
+    def enqueue(self, queue: cl.CommandQueue, call: Call, memory: Sequence[Any]) -> None:
+        kernel, (_, slots, sizes, groups, width) = self._kernel, call
+        with self._lock:
+            for position, slot in enumerate(slots):
+                kernel.set_arg(position, memory[slot])
+            if sizes != self._sizes:
+                self._sizes = ()  # in case of an interrupt
+                _set_sizes(kernel, call)
+                self._sizes = sizes
+            cl.enqueue_nd_range_kernel(queue, kernel, (groups * width,), (width,))
+
+    def enqueue_over(self, queue: cl.CommandQueue, items: int, buffers: Sequence[Any]) -> None:
+        """Start a kernel that has no sizes, in work-groups of the driver's choice."""
+        with self._lock:
+            for position, buffer in enumerate(buffers):
+                self._kernel.set_arg(position, buffer)
+            cl.enqueue_nd_range_kernel(queue, self._kernel, (items,), None)
+
+
+def _set_sizes(kernel: cl.Kernel, call: Call) -> None:
+    for position, size in enumerate(call.sizes, len(call.slots)):
+        kernel.set_arg(position, np.int64(size))
+
+
+class Preset:
+    """Launches with a kernel object each, on which only the memory of `slots` is left to set."""
+
+    def __init__(self, calls: Sequence[Call], memory: Sequence[Any], slots: Sequence[int]) -> None:
+        places = {slot: place for place, slot in enumerate(slots)}
+        self._open: list[tuple[cl.Kernel, int, int]] = []
+        self._launches: list[tuple[cl.Kernel, tuple[int], tuple[int]]] = []
+        self._memory = tuple(memory)  # a kernel does not keep its arguments alive
+        for call in calls:
+            kernel = call.function.fresh()
+            for position, slot in enumerate(call.slots):
+                if slot in places:
+                    self._open.append((kernel, position, places[slot]))
+                else:
+                    kernel.set_arg(position, memory[slot])
+            _set_sizes(kernel, call)
+            self._launches.append((kernel, (call.groups * call.threads,), (call.threads,)))
+
+    def enqueue(self, queue: cl.CommandQueue, given: Sequence[Any]) -> None:
+        for kernel, position, place in self._open:
+            kernel.set_arg(position, given[place])
+        enqueue = cl.enqueue_nd_range_kernel
+        for kernel, items, width in self._launches:
+            enqueue(queue, kernel, items, width)
