@@ -1,4 +1,4 @@
-"""Attention on a CPU. Each group takes a tile of queries, in the form that suits their number."""
+"""Attention on a CPU. Each group takes a band of queries, in the form that suits their number."""
 
 import attrs
 
@@ -17,35 +17,44 @@ from treadle.ir import (
     variables,
 )
 from treadle.plugins.attention._few import one_at_a_time
-from treadle.plugins.attention._many import side_by_side
+from treadle.plugins.attention._many import Band, side_by_side
 from treadle.plugins.attention._problem import Head, Problem
 from treadle.schedule import Element, Provider
 
-_VECTORS = 3  # of queries in a tile
+_BAND = 128  # queries that share a copy of the keys and values, unless that leaves
+_ENOUGH_GROUPS = 24  # fewer groups than this
 
 
 def cpu_kernels(problem: Problem, traits: Traits) -> list[Kernel]:
     """The kernel, after those that transpose the tables which its heads share."""
-    head, lanes, rows = Head.of(problem), traits.lanes(problem.dtype), problem.rows
-    tile, height = _VECTORS * lanes, traits.vector_registers * 3 // 4 // _VECTORS
-    top = head.builder.group(ceil_div(rows, tile)) * tile
-
-    # Form 0 is for a few queries, and form n fills n vectors. Each serves up to its limit.
-    limits = [max(1, lanes // 4), *(lanes * n for n in range(1, _VECTORS + 1))]
-    forms = list(range(len(limits)))
-    if isinstance(rows, int):
-        counts = {min(rows, tile), (rows - 1) % tile + 1}
-        forms = sorted({next(k for k in forms if count <= limits[k]) for count in counts})
+    head, rows = Head.of(problem), problem.rows
+    band = _band(head, traits)
+    few = max(1, band.lanes // 4)
     tables = {value: _transposed(problem.group.sources[value]) for value in _tables(problem)}
     moved: dict[Value, Provider] = {v: _Transposed(buffer) for v, (buffer, _) in tables.items()}
-    for smaller, form in zip([None, *forms], forms, strict=False):
-        above = () if smaller is None else (rows - top - limits[smaller] - 1,)
-        with head.builder.when(above + (limits[form] - rows + top,) * (form != forms[-1])):
-            if form:
-                side_by_side(head, top, form, lanes, height, moved)
-            else:
-                one_at_a_time(head, top, limits[0], lanes)
-    return [*(kernel for _, kernel in tables.values() if forms != [0]), head.builder.finish()]
+    if isinstance(rows, int) and rows <= few:
+        tables = {}
+    else:
+        with head.builder.when((rows - few - 1,)):
+            side_by_side(head, band, moved)
+    if not isinstance(rows, int) or rows <= few:
+        with head.builder.when((few - rows,)):
+            one_at_a_time(head, band.top, few, band.lanes)
+    return [*(kernel for _, kernel in tables.values()), head.builder.finish()]
+
+
+def _band(head: Head, traits: Traits) -> Band:
+    lanes, rows = traits.lanes(head.problem.dtype), head.problem.rows
+    # A tile of 3 by 4 would fill all of 16 registers, and GCC then reloads an operand each time.
+    vectors = 3 if traits.vector_registers >= 32 else 2
+    span, heads = vectors * lanes, product(head.problem.batch)
+    tiles = max(1, _BAND // span // 2)
+    if isinstance(rows, int) and isinstance(heads, int):
+        needed = -(-rows // span)
+        most = max(1, min(_BAND // span, heads * needed // _ENOUGH_GROUPS))
+        tiles = -(-needed // -(-needed // most))  # even bands, which threads can share evenly
+    top = head.builder.group(ceil_div(rows, tiles * span)) * tiles * span
+    return Band(top, tiles, vectors, lanes, traits.vector_registers * 3 // 4 // vectors)
 
 
 def _tables(problem: Problem) -> list[Value]:
