@@ -40,7 +40,10 @@ def axes_of(shape: Sequence[Index]) -> tuple[Var, ...]:
 
 @functools.lru_cache(maxsize=1 << 12)
 def flatten(indices: tuple[Index, ...], shape: Shape) -> Index:
-    """The row-major offset of an element. `x // n * n + x % n` comes out as `x`."""
+    """The row-major offset of an element.
+
+    `x // n * n + x % n` comes out as `x`, and `x // n % m * n + x % n` as `x % (n * m)`.
+    """
     offset: Index = 0
     for index, extent in zip(indices, shape, strict=True):
         offset = _recombine(offset * extent + index)
@@ -56,6 +59,12 @@ def _recombine(index: Index) -> Index:
                 candidate = index + (spelled - atom) * scale
                 if _divisions(candidate) < _divisions(index) - 1:  # the quotient went too
                     return _recombine(candidate)
+                for other in (a for m, _ in terms(index) for a in m if isinstance(a, Remainder)):
+                    if other.left == atom.left // atom.right:
+                        joined = atom.left % (atom.right * other.right) - other * atom.right
+                        candidate = index + (joined - atom) * scale
+                        if _divisions(candidate) < _divisions(index) - 1:
+                            return _recombine(candidate)
     return index
 
 

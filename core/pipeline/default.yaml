@@ -20,6 +20,7 @@ passes:
 schedulers:
   - treadle/mma
   - treadle/matmul
+  - treadle/winograd
   - treadle/convolution
   - treadle/window
   - treadle/attention

@@ -152,7 +152,7 @@ class Dialect:
 def partial_access(
     dialect: Dialect, dtype: DType, lanes: int, space: Space, *, writes: bool
 ) -> str:
-    """`Dialect.partial` for a CPU: one masked instruction with AVX-512, and else a loop."""
+    """`Dialect.partial` for a CPU: one masked instruction with AVX2 or AVX-512, and else a loop."""
     vector, element = dialect.vector(dtype, lanes), dialect.scalar(dtype)
     verb, start = ("store", "v") if writes else ("load", dialect.splat(dtype, lanes, "0"))
     body = (
@@ -160,12 +160,22 @@ def partial_access(
         f" for (int k = 0; k < {lanes}; k++) if (low <= k && k < high)"
         f" {'p[k] = u.e[k];' if writes else 'u.e[k] = p[k]; return u.v;'}"
     )
+    kind, address = "s" if dtype.itemsize == 4 else "d", f"({dialect.scalar(DType.UINT64)})p"
+    feature = masked = ""
     if dtype.kind == "f" and dtype.itemsize * lanes == 64:
-        builtin = f"__builtin_ia32_{verb}up{'s' if lanes == 16 else 'd'}512_mask"
-        address = f"({element}*)({dialect.scalar(DType.UINT64)})p"
-        masked = f"{builtin}({address}, {start}, ((1u << high) - 1) & ~((1u << low) - 1));"
+        bits = "((1u << high) - 1) & ~((1u << low) - 1)"
+        masked = f"__builtin_ia32_{verb}up{kind}512_mask(({element}*){address}, {start}, {bits})"
+        feature = "__AVX512F__"
+    elif dtype.kind == "f" and dtype.itemsize * lanes == 32:
+        index = SIGNED[dtype.itemsize]
+        numbers = dialect.assemble(index, [str(k) for k in range(lanes)])
+        low, high = (dialect.splat(index, lanes, end) for end in ("low", "high"))
+        operands = f"({vector}*){address}, ({numbers} >= {low}) & ({numbers} < {high})"
+        masked = f"__builtin_ia32_mask{verb}p{kind}256({operands}{', v' * writes})"
+        feature = "__AVX2__"
+    if masked:
         body = (
-            f"\n#ifdef __AVX512F__\n  {'return ' * (not writes)}{masked}\n#else\n  {body}\n#endif\n"
+            f"\n#ifdef {feature}\n  {'return ' * (not writes)}{masked};\n#else\n  {body}\n#endif\n"
         )
     pointer = f"{dialect.qualifier(space)}{'const ' * (not writes)}{element}*"
     parameters = f"{pointer} p, int low, int high" + f", {vector} v" * writes

@@ -96,13 +96,13 @@ class Memory:
             loaded = values.bind(
                 values.dialect.load(dtype, lanes, buffer.space, self.pointer(access)), dtype, lanes
             )
-        elif self._is_contiguous(access) and (call := self._partial(access, writes=False)):
-            loaded = values.bind(f"{call})", dtype, lanes)
         elif self._is_contiguous(access) and _all_or_none(access):
             whole = values.dialect.load(dtype, lanes, buffer.space, self.pointer(access))
             zeros = values.widen(values.literal(0, dtype), lanes).text
             test = self.indices.condition(access.mask)
             loaded = values.bind(f"{test} ? {whole} : {zeros}", dtype, lanes)
+        elif self._is_contiguous(access) and (call := self._partial(access, writes=False)):
+            loaded = values.bind(f"{call})", dtype, lanes)
         else:
             scalars = [
                 "0"

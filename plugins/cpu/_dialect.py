@@ -92,7 +92,8 @@ class C(Dialect):
         return f"{vector}[{number}]"
 
     def load(self, dtype: DType, lanes: int, space: Space, pointer: str) -> str:
-        return f"*(const {self.vector(dtype, lanes)}u*)({pointer})"
+        vector = self.vector(dtype, lanes)
+        return f"({vector})*(const {vector}u*)({pointer})"
 
     def store(self, dtype: DType, lanes: int, space: Space, pointer: str, value: str) -> str:
         return f"*({self.vector(dtype, lanes)}u*)({pointer}) = {value}"

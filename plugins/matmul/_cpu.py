@@ -5,10 +5,7 @@ panel's slab stays in the first-level cache while register tiles walk down the b
 """
 
 import contextlib
-import math
 from collections.abc import Iterator, Sequence
-
-import attrs
 
 from treadle.ir import (
     Buffer,
@@ -19,103 +16,41 @@ from treadle.ir import (
     LoopKind,
     Op,
     Prefetch,
-    Quotient,
-    Remainder,
     Traits,
     apply,
     below,
     ceil_div,
     maximum,
     minimum,
-    product,
-    subexpressions,
-    tile_size,
-    variables,
 )
+from treadle.plugins.matmul._prefetch import LINE_BYTES, prefetch_panel, prefetch_results
 from treadle.plugins.matmul._problem import Problem
+from treadle.plugins.matmul._tiling import Tiling, choose_tiling
 
 UNROLL, VECTOR = LoopKind.UNROLL, LoopKind.VECTOR
 
 
-# Tuned on an Ice Lake Xeon (48 KB L1, 1.25 MB L2), on MiniLM and on a product of 1024 cubed.
-_SLAB_BYTES = 36 * 1024
-_BAND_ROWS = 128  # halved if that leaves fewer groups than this, which would balance badly:
-_ENOUGH_GROUPS = 64
-_WIDTH_COSTS = {1: 2, 2: 1.02, 3: 1, 4: 1}  # by vectors: a narrow tile loads more for each FMA
-
-
-@attrs.frozen
-class _Tiling:
-    lanes: int
-    vectors: int  # across a register tile, and so across a panel
-    height: int  # of a register tile
-    tiles: int  # in a band
-    slab: int
-    seam: int  # the depth of a run over which the left operand has a plain stride
-
-    @property
-    def width(self) -> int:
-        return self.vectors * self.lanes
-
-    @property
-    def band(self) -> int:
-        return self.tiles * self.height
-
-
-def _padded(extent: Index, tile: int) -> float:
-    """The work done for each unit of useful work."""
-    return -(-extent // tile) * tile / extent if isinstance(extent, int) and extent else 1
-
-
-def _choose(problem: Problem, traits: Traits) -> _Tiling:
-    rows, depth, columns = problem.rows, problem.depth, problem.columns
-    lanes = tile_size(columns, traits.lanes(problem.dtype))
-    # Three quarters of the registers accumulate. The width depends on the columns alone, so
-    # that programs for different row counts share their packed weights.
-    accumulators = traits.vector_registers * 3 // 4
-    widths = (3, 4, 2, 1) if accumulators >= 24 else (2, 1)
-    vectors = min(widths, key=lambda v: _padded(columns, v * lanes) * _WIDTH_COSTS[v])
-    tallest = min(12, accumulators // vectors)
-    height = min(range(tallest, 0, -1), key=lambda h: _padded(rows, h) * (1 + 1 / h))
-    groups = product(
-        (*problem.batch, ceil_div(rows, _BAND_ROWS), ceil_div(columns, vectors * lanes))
-    )
-    tiles = _BAND_ROWS // (1 + (isinstance(groups, int) and groups < _ENOUGH_GROUPS)) // height
-    if isinstance(rows, int):
-        needed = -(-rows // height)
-        tiles = -(-needed // -(-needed // tiles))
-    offset, k = problem.addressing("left")
-    divisions = (p for p in subexpressions(offset) if isinstance(p, Quotient | Remainder))
-    seams = [division.right for division in divisions if k in variables(division)]
-    limit = _SLAB_BYTES // (vectors * lanes * problem.dtype.accumulator.itemsize)
-    seam = math.gcd(*(s for s in seams if isinstance(s, int)))
-    unit = next((n for n in range(min(seam, limit), 2, -1) if seam % n == 0), 1)
-    slab = limit // unit * unit
-    if isinstance(depth, int) and depth:
-        slab = -(-depth // (unit * -(-depth // slab))) * unit
-    return _Tiling(lanes, vectors, height, tiles, slab, unit if unit > 1 else slab)
-
-
 def cpu_kernels(problem: Problem, traits: Traits) -> list[Kernel]:
-    """The product, after a kernel that packs the right operand if that is a weight."""
-    tiling = _choose(problem, traits)
-    if not problem.has_fixed_weights or problem.depth == 0:
-        return [_multiply(problem, tiling, None)]
-    builder = KernelBuilder("pack")
-    panels = ceil_div(problem.columns, tiling.width)
-    packed = Buffer(
-        problem.dtype, (*problem.batch, panels, problem.depth, tiling.width), label="packed"
-    )
-    batch, panel = [builder.group(extent) for extent in problem.batch], builder.group(panels)
+    """The product, after a kernel that packs the right operand if that pays."""
+    tiling = choose_tiling(problem, traits)
+    if not tiling.packs_first:
+        return [multiply(problem, tiling, None)]
+    builder, packed = KernelBuilder("pack"), packed_panels(problem, tiling)
+    *batch, panel = (builder.group(extent) for extent in packed.shape[:-2])
     with builder.loop(problem.depth) as k:
         _pack_row(builder, problem, tiling, batch, k, panel, packed, (*batch, panel, k))
-    return [builder.finish(), _multiply(problem, tiling, packed)]
+    return [builder.finish(), multiply(problem, tiling, packed)]
+
+
+def packed_panels(problem: Problem, tiling: Tiling) -> Buffer:
+    shape = (*problem.batch, ceil_div(problem.columns, tiling.width), problem.depth, tiling.width)
+    return Buffer(problem.dtype, shape, label="packed")
 
 
 def _pack_row(
     builder: KernelBuilder,
     problem: Problem,
-    tiling: _Tiling,
+    tiling: Tiling,
     batch: Sequence[Index],
     k: Index,
     panel: Index,
@@ -129,7 +64,7 @@ def _pack_row(
         builder.store(target[*at, place], value.cast(target.dtype))
 
 
-def _multiply(problem: Problem, tiling: _Tiling, packed: Buffer | None) -> Kernel:
+def multiply(problem: Problem, tiling: Tiling, packed: Buffer | None) -> Kernel:
     builder, dtype, rows = KernelBuilder(problem.node.name), problem.dtype.accumulator, problem.rows
     lanes, height, width = tiling.lanes, tiling.height, tiling.width
     batch = [builder.group(extent) for extent in problem.batch]
@@ -137,12 +72,13 @@ def _multiply(problem: Problem, tiling: _Tiling, packed: Buffer | None) -> Kerne
     steps = tiling.tiles if isinstance(rows, int) else ceil_div(ceil_div(rows, height), bands)
     top = builder.group(bands) * steps * height  # even bands, which threads can share evenly
     panel = builder.group(ceil_div(problem.columns, width))
-    totals = builder.private(dtype, (tiling.band, width), "totals")
+    totals = builder.private(dtype, (problem.parts, tiling.band, width), "totals")
     tile = builder.private(dtype, (height, width), "tile")
     right = builder.private(dtype, (width,), "right")
     source = packed or builder.private(dtype, (tiling.slab, width), "panel")
-    slabs = maximum(ceil_div(problem.depth, tiling.slab), 1)
-    share = minimum(lanes, ceil_div(width, steps))
+    depth = problem.depth // problem.parts
+    slabs = maximum(ceil_div(depth, tiling.slab), 1)
+    share = minimum(LINE_BYTES // problem.dtype.itemsize, ceil_div(width, steps))
 
     @contextlib.contextmanager
     def across(kind: LoopKind = UNROLL) -> Iterator[Index]:
@@ -163,9 +99,8 @@ def _multiply(problem: Problem, tiling: _Tiling, packed: Buffer | None) -> Kerne
                 total = apply(Op.FMA, left, Load(right[place]), Load(tile[line, place]))
                 builder.store(tile[line, place], total)
 
-    def run_tile(number: Index, step: Index, lines: int) -> None:
-        start = number * tiling.slab
-        remaining = problem.depth - start
+    def run_tile(part: Index, number: Index, step: Index, lines: int) -> None:
+        start, remaining = part * depth + number * tiling.slab, depth - number * tiling.slab
         with builder.loop(lines, UNROLL) as line, across() as place:
             builder.store(tile[line, place], 0)
         with (
@@ -175,29 +110,37 @@ def _multiply(problem: Problem, tiling: _Tiling, packed: Buffer | None) -> Kerne
             k = run * tiling.seam + inner
             accumulate(top + step * height, lines, start, k, (step * tiling.slab + k) * share)
         with builder.when((number - 1,)), builder.loop(lines, UNROLL) as line, across() as place:
-            earlier = Load(totals[step * height + line, place])
+            earlier = Load(totals[part, step * height + line, place])
             builder.store(tile[line, place], Load(tile[line, place]) + earlier)
         with builder.loop(lines, UNROLL) as line, across() as place:
-            builder.store(totals[step * height + line, place], Load(tile[line, place]))
+            builder.store(totals[part, step * height + line, place], Load(tile[line, place]))
 
     # Rows that are symbolic may be few, as in a decoder, so their last tile may be a lower one.
     heights = [height] if isinstance(rows, int) else sorted({1, -(-height // 2), height})
-    with builder.loop(slabs) as number:
+    with builder.loop(problem.parts) as part, builder.loop(slabs) as number:
         if not packed:
             with builder.loop(tiling.slab, stop=problem.depth - number * tiling.slab) as k:
                 at = number * tiling.slab + k
                 _pack_row(builder, problem, tiling, batch, at, panel, source, (k,))
         with builder.loop(tiling.tiles, stop=minimum(steps, ceil_div(rows - top, height))) as step:
             left = rows - top - step * height
+            if not packed:
+                ahead = number * tiling.slab, (panel + 1) * width
+                prefetch_panel(builder, problem, tiling, batch, *ahead, (step, steps))
+            if problem.parts == 1:
+                with builder.when((number + 1 - slabs,)):
+                    prefetch_results(builder, problem, tiling, batch, rows - left, panel * width)
             for lower, lines in zip([0, *heights], heights, strict=False):
                 fits = (left - lower - 1,) * (lower > 0) + (lines - left,) * (lines < height)
                 with builder.when(fits):
-                    run_tile(number, step, lines)
+                    run_tile(part, number, step, lines)
     with (
         builder.loop(tiling.band, stop=minimum(steps * height, rows - top)) as line,
         across(LoopKind.SERIAL) as place,
     ):
         row, column = top + line, panel * width + place
         with builder.when(below(row, rows) + below(column, problem.columns)):
-            problem.finish(builder, batch, row, column, Load(totals[line, place]))
+            problem.finish_parts(
+                builder, batch, row, column, lambda part: Load(totals[part, line, place])
+            )
     return builder.finish()

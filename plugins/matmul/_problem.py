@@ -1,6 +1,6 @@
 """A matrix product in a group, with open slots for its operands' views and for its epilogue."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
 import attrs
@@ -62,6 +62,11 @@ class Problem:
         return self.operands[1].shape[-1]
 
     @property
+    def parts(self) -> int:
+        """Into how many equal parts the depth falls, each with a total of its own."""
+        return 1
+
+    @property
     def has_fixed_weights(self) -> bool:
         """Whether the right operand is the same in every call."""
         return self.node.inputs[1] in self.group.fixed
@@ -97,6 +102,17 @@ class Problem:
         """Run the epilogue on one element of the product, and store its results."""
         indices = self.place(batch, unflatten(row, self._row_shape), column)
         self.group.store_epilogue(builder, self.node, indices, [total.cast(self.dtype)])
+
+    def finish_parts(
+        self,
+        builder: KernelBuilder,
+        batch: Sequence[Index],
+        row: Index,
+        column: Index,
+        total: Callable[[Index], Expr],
+    ) -> None:
+        """`finish`, given the total of each part."""
+        self.finish(builder, batch, row, column, total(0))
 
     def addressing(self, side: Literal["left", "right"]) -> tuple[Index, Var]:
         """Where an operand's elements lie in memory, and the variable for `k` in that offset."""

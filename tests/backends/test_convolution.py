@@ -36,6 +36,33 @@ def test_a_convolution_with_its_epilogue_agrees_with_numpy(target, source, weigh
     target.check(layer, normal(*source), normal(*weights), bias)
 
 
+@pytest.mark.parametrize(
+    ("source", "features", "pad", "dynamic", "size"),
+    [
+        ((2, 19, 23, 14), 35, 1, False, 4),
+        slow((3, 16, 9, 3), 17, 0, False, 2),
+        slow((1, 650, 5, 4), 16, 1, False, 2),
+        slow((2, 21, 7, 5), 20, 2, {"x": [0, 2, 3]}, 4),
+    ],
+)
+def test_winograd_agrees_with_numpy(monkeypatch, source, features, pad, dynamic, size):
+    def layer(x, w, b):
+        return np.maximum(conv(x, w, pad=pad) + b, 0)
+
+    monkeypatch.setattr("treadle.plugins.matmul._winograd._worthwhile", lambda *_: [size])
+    weights = normal(features, source[1], 3, 3) / (9 * source[1]) ** 0.5  # for results near 1
+    arguments = normal(*source), weights, normal(features, 1, 1)
+    compiled = treadle.jit(layer, dynamic=dynamic)
+    assert "winograd" in [kernel.ir.label for kernel in compiled.lower(*arguments).kernels]
+    Target("cpu").check(layer, *arguments, compiled=compiled)
+
+
+@pytest.mark.parametrize(("side", "chosen"), [(80, True), (5, False)])
+def test_winograd_is_chosen_only_where_it_saves_work(side, chosen):
+    lowered = treadle.jit(conv).lower(normal(1, 64, side, side), normal(64, 64, 3, 3))
+    assert ("winograd" in [kernel.ir.label for kernel in lowered.kernels]) == chosen
+
+
 @pytest.mark.slow
 def test_one_program_serves_every_image_size(device):
     def block(x, w, d):

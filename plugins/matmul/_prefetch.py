@@ -1,0 +1,83 @@
+"""Ask for memory while a register tile computes, so that the work after it does not wait."""
+
+from collections.abc import Callable, Sequence
+
+from treadle.ir import (
+    Access,
+    CheckIndex,
+    Index,
+    KernelBuilder,
+    Literal,
+    Prefetch,
+    Space,
+    Var,
+    accesses,
+    ceil_div,
+    statements,
+    stride,
+    substitute,
+    unflatten,
+    variables,
+)
+from treadle.plugins.matmul._problem import Problem
+from treadle.plugins.matmul._tiling import Tiling
+
+LINE_BYTES = 64
+
+
+def _touched(build: Callable[[KernelBuilder], object]) -> list[Access]:
+    """The global accesses that `build` would emit, unless their places depend on data."""
+    build(scratch := KernelBuilder())
+    body = list(statements(scratch.finish().body))
+    if any(isinstance(statement, CheckIndex) for statement in body):
+        return []
+    found = (access for statement in body for access, _ in accesses(statement))
+    return [access for access in found if access.buffer.space is Space.GLOBAL]
+
+
+def _prefetch(builder: KernelBuilder, access: Access, beyond: Index = 0) -> None:
+    if access.indices:
+        *outer, last = access.indices
+        builder.emit(Prefetch(Access(access.buffer, (*outer, last + beyond))))
+
+
+def prefetch_results(
+    builder: KernelBuilder,
+    problem: Problem,
+    tiling: Tiling,
+    batch: Sequence[Index],
+    first: Index,
+    left: Index,
+) -> None:
+    """What the epilogue will read and write for the tile at row `first` and column `left`."""
+    step, zero = LINE_BYTES // problem.dtype.itemsize, Literal(0, problem.dtype)
+    with builder.loop(tiling.height) as line, builder.loop(-(-tiling.width // step)) as part:
+        row, column = first + line, left + part * step
+        for access in _touched(lambda b: problem.finish(b, batch, row, column, zero)):
+            if variables(row) & variables(access.offset):  # a bias is in the cache already
+                _prefetch(builder, access)
+
+
+def prefetch_panel(
+    builder: KernelBuilder,
+    problem: Problem,
+    tiling: Tiling,
+    batch: Sequence[Index],
+    start: Index,
+    left: Index,
+    share: tuple[Index, Index],
+) -> None:
+    """Of the unpacked slab at depth `start` and column `left`, one `share` out of so many."""
+    k, column = Var(problem.depth), Var(problem.columns)
+    step, (number, shares) = LINE_BYTES // problem.dtype.itemsize, share
+    for access in _touched(lambda b: problem.right(b, batch, k + 0, column + 0))[:1]:
+        # Unless its rows are contiguous, take each column for one run of memory, in any order.
+        by_rows = stride(access.offset, column) == 1
+        runs, length = (tiling.slab, tiling.width) if by_rows else (tiling.width, tiling.slab)
+        lines = -(-length // step)
+        each = ceil_div(runs * lines, shares)
+        with builder.loop(runs * lines, stop=each) as turn:
+            run, along = unflatten(number * each + turn, (runs, lines))
+            at = {k: start + run, column: left} if by_rows else {k: 0, column: left + run}
+            indices = tuple(substitute(index, at) for index in access.indices)
+            _prefetch(builder, Access(access.buffer, indices), along * step + start * (not by_rows))
