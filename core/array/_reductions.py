@@ -1,34 +1,44 @@
-"""NumPy's reductions and scans."""
+"""The `reduce` and `accumulate` methods of ufuncs, and the functions that are made of them."""
 
-import operator
+import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from treadle import ops
-from treadle._errors import InputError, UnsupportedError
+from treadle._errors import InputError
+from treadle.array._formulas import BOOLEAN, FORMULAS, is_nan, select, zero_unless
+from treadle.array._operands import (
+    Converters,
+    along,
+    array_of,
+    chosen_axes,
+    is_float,
+    need_rank,
+    one_axis,
+    whole,
+    with_rank,
+)
 from treadle.array._trace import Trace
-from treadle.array._ufuncs import BOOLEAN
 from treadle.ir import DType, Op, Reducer, Value, is_equal
+from treadle.ops import elementwise
 
 _FOLDS: dict[np.ufunc, Op | None] = {
-    **{np.add: Op.ADD, np.multiply: Op.MUL, np.minimum: Op.MIN, np.maximum: Op.MAX},
-    **{np.logical_and: Op.AND, np.logical_or: Op.OR, np.logaddexp: None},
+    **{np.add: Op.ADD, np.multiply: Op.MUL, np.logaddexp: None},
+    **{np.minimum: Op.MIN, np.maximum: Op.MAX, np.fmin: Op.MIN, np.fmax: Op.MAX},
+    **{np.logical_and: Op.AND, np.logical_or: Op.OR, np.logical_xor: Op.XOR},
+    **{np.bitwise_and: Op.AND, np.bitwise_or: Op.OR, np.bitwise_xor: Op.XOR},
 }
+_WORST = {Op.MIN: math.inf, Op.MAX: -math.inf}
 
 
-def one_axis(axis: Any) -> int:
-    try:
-        return operator.index(axis)
-    except TypeError:
-        raise InputError(f"an axis must be an integer, not {axis!r}") from None
-
-
-def chosen_axes(value: Value, axis: Any) -> tuple[int, ...]:
-    rank = len(value.shape)
-    listed = range(rank) if axis is None else axis if isinstance(axis, tuple) else [axis]
-    return ops.normalise_axes([one_axis(entry) for entry in listed], rank)
+def mask_for(trace: Trace, where: Any, value: Value) -> Value:
+    """A `where` argument in the shape of the array."""
+    if (mask := trace.value(where)).dtype is not DType.BOOL:
+        raise InputError(f"'where' must be boolean, not {mask.dtype}")
+    return ops.broadcast_to(mask, value.shape)
 
 
 def _require_elements(value: Value, axes: tuple[int, ...], name: str) -> None:
@@ -36,102 +46,169 @@ def _require_elements(value: Value, axes: tuple[int, ...], name: str) -> None:
         raise InputError(f"{name} of an empty axis has no value")
 
 
-def _position(op: Op) -> Callable[..., Value]:
-    def convert(trace: Trace, a: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
-        value = trace.value(a)
-        axes = chosen_axes(value, axis if axis is None else one_axis(axis))
-        _require_elements(value, axes, f"arg{op.text}")
-        ordered = ops.cast(value, DType.UINT8) if value.dtype is DType.BOOL else value
-        return ops.reduce(ops.ArgExtreme(op), ordered, axes, keepdims)
-
-    return convert
+def _reduced_axes(value: Value, axis: Any) -> tuple[int, ...]:
+    lenient = not value.shape and axis in (0, -1)  # NumPy lets these pass for rank 0
+    return () if lenient else chosen_axes(value, axis)
 
 
-def _floats(trace: Trace, a: Any, dtype: Any) -> Value:
-    if dtype is not None and DType.of(dtype).kind != "f":
-        raise UnsupportedError(f"a mean in {np.dtype(dtype)} cannot be compiled")
-    value = trace.value(a, dtype)
-    return value if value.dtype.kind == "f" else ops.cast(value, DType.FLOAT64)
-
-
-def _mean(
-    trace: Trace, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
-) -> Value:
-    value = _floats(trace, a, dtype)
-    return ops.mean(value, chosen_axes(value, axis), keepdims)
-
-
-def _variance(root: bool) -> Callable[..., Value]:
-    def convert(
-        trace: Trace,
-        a: Any,
-        axis: Any = None,
-        dtype: Any = None,
-        *,
-        ddof: int = 0,
-        keepdims: bool = False,
-    ) -> Value:
-        value = _floats(trace, a, dtype)
-        if int(ddof) != ddof:
-            raise UnsupportedError(f"ddof must be a whole number, not {ddof}")
-        wide = ops.cast(
-            value, value.dtype.accumulator
-        )  # a deviation may fit where its square cannot
-        variance = ops.variance(wide, chosen_axes(value, axis), keepdims, int(ddof))
-        return ops.cast(ops.elementwise(Op.SQRT, variance) if root else variance, value.dtype)
-
-    return convert
-
-
-def _folded(trace: Trace, ufunc: np.ufunc, array: Any, dtype: Any) -> tuple[Reducer, Value]:
-    """The reducer for a ufunc, and the operand in the dtype that NumPy would accumulate in."""
+def _accumulated(trace: Trace, ufunc: np.ufunc, array: Any, dtype: Any) -> Value:
+    """The operand in the dtype that NumPy would accumulate in."""
     try:
         kind = ufunc.reduce(np.zeros(1, trace.dtype(array)), dtype=dtype).dtype
     except TypeError as error:
         raise InputError(str(error)) from None
-    value, op = trace.value(array, kind), _FOLDS[ufunc]
-    if op is None:
-        return ops.LogSumExp(), value
-    return ops.Fold(BOOLEAN.get(op, op) if value.dtype is DType.BOOL else op), value
+    return trace.value(array, kind)
 
 
-def _reduce(ufunc: np.ufunc, default_axis: int | None) -> Callable[..., Value]:
-    def convert(
-        trace: Trace, a: Any, axis: Any = default_axis, dtype: Any = None, *, keepdims: bool = False
-    ) -> Value:
-        reducer, value = _folded(trace, ufunc, a, dtype)
-        axes = chosen_axes(value, axis)
-        if ufunc.identity is None:
-            _require_elements(value, axes, ufunc.__name__)
-        return ops.reduce(reducer, value, axes, keepdims)
+def _fold(ufunc: np.ufunc, value: Value, run: Callable[[Reducer, Value], Value]) -> Value:
+    if (op := _FOLDS[ufunc]) is None:
+        return run(ops.LogSumExp(), value)
+    if ufunc in (np.fmin, np.fmax) and value.dtype.kind == "f":
+        best = run(ops.Fold(op), select(is_nan(value), _WORST[op], value))
+        return select(run(ops.Fold(Op.AND), is_nan(value)), math.nan, best)
+    return run(ops.Fold(BOOLEAN.get(op, op) if value.dtype is DType.BOOL else op), value)
+
+
+def _reduce(
+    ufunc: np.ufunc,
+    trace: Trace,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Value:
+    value = _accumulated(trace, ufunc, a, dtype)
+    axes = _reduced_axes(value, axis)
+    first = None if initial is None else trace.value(initial, value.dtype.numpy)
+    if first is not None:
+        need_rank(first, "'initial'", 0, 0)
+    # The ufuncs with no identity choose an operand, so `initial` may be repeated.
+    neutral = first
+    if ufunc.identity is not None:
+        neutral = ops.constant(np.array(ufunc.identity).astype(value.dtype.numpy))
+    if where is not True:
+        if neutral is None:
+            raise InputError(f"{ufunc.__name__} has no identity, so 'where' needs 'initial'")
+        value = select(mask_for(trace, where, value), value, neutral)
+    if neutral is None:
+        _require_elements(value, axes, ufunc.__name__)
+    result = _fold(ufunc, value, functools.partial(ops.reduce, axes=axes, keepdims=keepdims))
+    return result if first is None else FORMULAS[ufunc.__name__](result, first)
+
+
+def _extreme(
+    ufunc: np.ufunc,
+    trace: Trace,
+    a: Any,
+    axis: Any = None,
+    *,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Value:
+    return _reduce(ufunc, trace, a, axis, keepdims=keepdims, initial=initial, where=where)
+
+
+def _truth(
+    ufunc: np.ufunc,
+    trace: Trace,
+    a: Any,
+    axis: Any = None,
+    *,
+    keepdims: bool = False,
+    where: Any = True,
+) -> Value:
+    return _reduce(ufunc, trace, a, axis, keepdims=keepdims, where=where)
+
+
+def _scan(ufunc: np.ufunc, trace: Trace, a: Any, axis: Any = None, dtype: Any = None) -> Value:
+    value, number = along(with_rank(_accumulated(trace, ufunc, a, dtype), 1), axis)
+    return _fold(ufunc, value, functools.partial(ops.scan, axis=number))
+
+
+def _cumulative(
+    ufunc: np.ufunc,
+    trace: Trace,
+    x: Any,
+    /,
+    *,
+    axis: Any = None,
+    dtype: Any = None,
+    include_initial: bool = False,
+) -> Value:
+    if axis is None and np.ndim(x) > 1:
+        raise InputError("an array of more than one axis needs the argument 'axis'")
+    result = _scan(ufunc, trace, x, axis, dtype)
+    if not include_initial:
+        return result
+    widths = [(int(k == one_axis(result, axis or 0)), 0) for k in range(len(result.shape))]
+    return ops.pad(result, widths, fill=ops.constant(ufunc.identity, result.dtype))
+
+
+def _position(op: Op, trace: Trace, a: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
+    value = trace.value(a)
+    axes = _reduced_axes(value, axis if axis is None else whole(axis))
+    _require_elements(value, axes, f"arg{op.text}")
+    ordered = ops.cast(value, DType.UINT8) if value.dtype is DType.BOOL else value
+    return ops.reduce(ops.ArgExtreme(op), ordered, axes, keepdims)
+
+
+def _nan_position(
+    op: Op, trace: Trace, a: Any, axis: Any = None, *, keepdims: bool = False
+) -> Value:
+    position = _position(op, trace, _without_nan(trace, a, _WORST[op]), axis, keepdims=keepdims)
+    lost = _truth(np.logical_and, trace, np.isnan(array_of(trace, a)), axis, keepdims=keepdims)
+    return elementwise(Op.ADD, position, zero_unless(lost, position.dtype))
+
+
+def _without_nan(trace: Trace, a: Any, fill: float) -> Any:
+    x = array_of(trace, a)
+    return np.where(np.isnan(x), fill, x) if is_float(x) else x
+
+
+def _skipping_nan(converter: Callable[..., Value], ufunc: np.ufunc) -> Callable[..., Value]:
+    plain = functools.partial(converter, ufunc)
+
+    @functools.wraps(plain)
+    def convert(trace: Trace, a: Any, *args: Any, **kwargs: Any) -> Value:
+        return plain(trace, _without_nan(trace, a, ufunc.identity), *args, **kwargs)
 
     return convert
 
 
-def _accumulate(ufunc: np.ufunc, default_axis: int | None) -> Callable[..., Value]:
-    def convert(trace: Trace, a: Any, axis: Any = default_axis, dtype: Any = None) -> Value:
-        reducer, value = _folded(trace, ufunc, a, dtype)
-        if axis is None or not value.shape:
-            value = ops.reshape(value, [-1])
-        return ops.scan(reducer, value, 0 if axis is None else one_axis(axis))
-
-    return convert
+def _method(converter: Callable[..., Value], ufunc: np.ufunc) -> Callable[..., Value]:
+    """NumPy passes a method all but its array by keyword, and its default axis is 0."""
+    return functools.partial(converter, ufunc, axis=0)
 
 
-CONVERTERS: dict[str, Callable[..., Any]] = {
-    **{f"{ufunc.__name__}.reduce": _reduce(ufunc, 0) for ufunc in _FOLDS},
-    **{f"{ufunc.__name__}.accumulate": _accumulate(ufunc, 0) for ufunc in _FOLDS},
-    "sum": _reduce(np.add, None),
-    "prod": _reduce(np.multiply, None),
-    "any": _reduce(np.logical_or, None),
-    "all": _reduce(np.logical_and, None),
-    **dict.fromkeys(("min", "amin"), _reduce(np.minimum, None)),
-    **dict.fromkeys(("max", "amax"), _reduce(np.maximum, None)),
-    "cumsum": _accumulate(np.add, None),
-    "cumprod": _accumulate(np.multiply, None),
-    "argmin": _position(Op.MIN),
-    "argmax": _position(Op.MAX),
-    "mean": _mean,
-    "var": _variance(root=False),
-    "std": _variance(root=True),
+CONVERTERS: Converters = {
+    **{f"{ufunc.__name__}.reduce": _method(_reduce, ufunc) for ufunc in _FOLDS},
+    **{f"{ufunc.__name__}.accumulate": _method(_scan, ufunc) for ufunc in _FOLDS},
+    **{
+        name: functools.partial(converter, first)
+        for names, converter, first in (
+            ("sum", _reduce, np.add),
+            ("prod", _reduce, np.multiply),
+            ("any", _truth, np.logical_or),
+            ("all", _truth, np.logical_and),
+            ("min amin", _extreme, np.minimum),
+            ("max amax", _extreme, np.maximum),
+            ("nanmin", _extreme, np.fmin),
+            ("nanmax", _extreme, np.fmax),
+            ("cumsum", _scan, np.add),
+            ("cumprod", _scan, np.multiply),
+            ("cumulative_sum", _cumulative, np.add),
+            ("cumulative_prod", _cumulative, np.multiply),
+        )
+        for name in names.split()
+    },
+    **{f"arg{op.text}": functools.partial(_position, op) for op in _WORST},
+    **{f"nanarg{op.text}": functools.partial(_nan_position, op) for op in _WORST},
+    "nansum": _skipping_nan(_reduce, np.add),
+    "nanprod": _skipping_nan(_reduce, np.multiply),
+    "nancumsum": _skipping_nan(_scan, np.add),
+    "nancumprod": _skipping_nan(_scan, np.multiply),
 }

@@ -1,4 +1,4 @@
-"""NumPy's functions that select, join and rearrange elements."""
+"""NumPy's functions that change the shape of an array."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,25 +7,24 @@ import numpy as np
 
 from treadle import ops
 from treadle._errors import InputError, UnsupportedError
+from treadle.array._operands import extents, need_option, whole_numbers
 from treadle.array._trace import SymbolicInt, Trace, as_index
-from treadle.array._ufuncs import common_dtype
-from treadle.ir import Gather, Index, Value
+from treadle.ir import Gather, Value
 
 
-def _listed(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, tuple | list | range | np.ndarray) else [given]
-
-
-def _extents(shape: Any) -> list[Index]:
-    return [as_index(extent) for extent in _listed(shape)]
-
-
-def _ints(axes: Any) -> list[int]:
-    return [int(axis) for axis in _listed(axes)]
+def _reshape(trace: Trace, a: Any, /, shape: Any, order: str = "C") -> Value:
+    need_option("order", order, "C", "F")
+    value, target = trace.value(a), extents(shape)
+    if order == "C":
+        return ops.reshape(value, target)
+    reversed_ = ops.reshape(ops.transpose(value, range(len(value.shape))[::-1]), target[::-1])
+    return ops.transpose(reversed_, range(len(target))[::-1])
 
 
 def _transpose(trace: Trace, a: Any, axes: Any = None) -> Value:
-    return ops.transpose(trace.value(a), range(a.ndim)[::-1] if axes is None else _ints(axes))
+    return ops.transpose(
+        trace.value(a), range(a.ndim)[::-1] if axes is None else whole_numbers(axes)
+    )
 
 
 def _swapaxes(trace: Trace, a: Any, axis1: int, axis2: int) -> Value:
@@ -35,20 +34,6 @@ def _swapaxes(trace: Trace, a: Any, axis1: int, axis2: int) -> Value:
     )
 
 
-def _joined(trace: Trace, arrays: Any) -> list[Value]:
-    dtype = common_dtype(trace, *arrays)
-    return [trace.value(array, dtype) for array in arrays]
-
-
-def _concatenate(trace: Trace, arrays: Any, axis: int | None = 0) -> Value:
-    parts = [ops.reshape(part, [-1]) if axis is None else part for part in _joined(trace, arrays)]
-    return ops.concatenate(parts, axis or 0)
-
-
-def _stack(trace: Trace, arrays: Any, axis: int = 0) -> Value:
-    return ops.concatenate([ops.expand_dims(part, [axis]) for part in _joined(trace, arrays)], axis)
-
-
 def _gather(trace: Trace, table: Value, indices: Any, axis: int) -> Value:
     positions = trace.value(indices)
     if positions.dtype.kind == "b":
@@ -56,11 +41,6 @@ def _gather(trace: Trace, table: Value, indices: Any, axis: int) -> Value:
     if positions.dtype.kind == "f":
         raise InputError(f"an index must be an integer, not {positions.dtype}")
     return Gather(table, positions, ops.normalise_axis(axis, len(table.shape))).output()
-
-
-def _take(trace: Trace, a: Any, indices: Any, axis: int | None = None) -> Value:
-    table = trace.value(a)
-    return _gather(trace, ops.reshape(table, [-1]) if axis is None else table, indices, axis or 0)
 
 
 def _getitem(trace: Trace, a: Any, key: Any) -> Value:
@@ -104,20 +84,17 @@ def _full_like(trace: Trace, a: Any, fill_value: Any, dtype: Any = None) -> Valu
 
 
 CONVERTERS: dict[str, Callable[..., Any]] = {
-    "reshape": lambda trace, a, shape: ops.reshape(trace.value(a), _extents(shape)),
-    "ravel": lambda trace, a: ops.reshape(trace.value(a), [-1]),
-    "expand_dims": lambda trace, a, axis: ops.expand_dims(trace.value(a), _ints(axis)),
+    "reshape": _reshape,
+    "ravel": lambda trace, a, order="C": _reshape(trace, a, -1, order),
+    "expand_dims": lambda trace, a, axis: ops.expand_dims(trace.value(a), whole_numbers(axis)),
     "squeeze": lambda trace, a, axis=None: ops.squeeze(
-        trace.value(a), None if axis is None else _ints(axis)
+        trace.value(a), None if axis is None else whole_numbers(axis)
     ),
     "broadcast_to": lambda trace, array, shape: ops.broadcast_to(
-        trace.value(array), _extents(shape)
+        trace.value(array), extents(shape)
     ),
     "transpose": _transpose,
     "swapaxes": _swapaxes,
-    "concatenate": _concatenate,
-    "stack": _stack,
-    "take": _take,
     "getitem": _getitem,
     "full_like": _full_like,
     "zeros_like": lambda trace, a, dtype=None: _full_like(trace, a, 0, dtype),

@@ -219,8 +219,8 @@ def test_in_place_operators_work_on_locals():
     ("function", "error", "message"),
     [
         (lambda x: x if x.sum() > 0 else -x, UnsupportedError, "np.where"),
-        (lambda x: np.sort(x), UnsupportedError, "'sort' cannot be compiled"),
-        (lambda x: x.sum(where=x > 0), UnsupportedError, "'where'"),
+        (lambda x: np.unique(x), UnsupportedError, "'unique' cannot be compiled"),
+        (lambda x: np.exp(x, subok=False), UnsupportedError, "'subok'"),
         (lambda x: np.asarray(x), UnsupportedError, "cannot become a NumPy array"),
         (lambda x: x[x > 0], UnsupportedError, "boolean index"),
         (lambda x: x.astype(np.complex64), UnsupportedError, "complex64"),

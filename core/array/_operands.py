@@ -1,0 +1,135 @@
+"""Read the arguments of NumPy's functions: axes, extents, options and arrays."""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from treadle import ops
+from treadle._errors import InputError, UnsupportedError
+from treadle.array._trace import StandIn, SymbolicInt, Trace, as_index
+from treadle.array._traced import TracedArray
+from treadle.ir import Index, Value, is_less
+
+Converters: TypeAlias = dict[str, Callable[..., Any]]
+
+
+def array_of(trace: Trace, operand: Any, dtype: Any = None) -> Any:
+    """A traced copy of an operand or a value. Formulas on it promote as NumPy's own source does."""
+    value = operand if isinstance(operand, Value) else trace.value(operand, dtype)
+    return TracedArray(trace, value)
+
+
+def is_known(operand: Any) -> bool:
+    """Whether the contents are there while tracing. A size is, at the cost of a guard."""
+    if isinstance(operand, tuple | list):
+        return all(map(is_known, operand))
+    return isinstance(operand, SymbolicInt) or not isinstance(operand, StandIn)
+
+
+def known(operand: Any, name: str) -> Any:
+    """An argument that decides the shape of the result or of the program."""
+    if isinstance(operand, TracedArray):
+        raise UnsupportedError(f"{name} must be known while tracing; pass Python numbers")
+    return np.asarray(operand)
+
+
+def is_sequence(given: Any) -> bool:
+    return isinstance(given, tuple | list | range | np.ndarray) and getattr(given, "ndim", 1) > 0
+
+
+def listed(given: Any) -> list[Any]:
+    return list(given) if is_sequence(given) else [given]
+
+
+def whole(number: Any, name: str = "an axis") -> int:
+    try:
+        return operator.index(known(number, name) if isinstance(number, TracedArray) else number)
+    except TypeError:
+        raise InputError(f"{name} must be an integer, not {number!r}") from None
+
+
+def whole_numbers(given: Any, name: str = "an axis") -> list[int]:
+    return [whole(number, name) for number in listed(given)]
+
+
+def extent(number: Any, name: str = "an extent") -> Index:
+    return as_index(number) if isinstance(number, SymbolicInt) else whole(number, name)
+
+
+def extents(shape: Any) -> list[Index]:
+    return [extent(number) for number in listed(shape)]
+
+
+def counts(given: Any, name: str) -> list[Index]:
+    result = [extent(number, name) for number in listed(given)]
+    if any(is_less(count, 0) for count in result):
+        raise InputError(f"{name} cannot be negative")
+    return result
+
+
+def one_axis(value: Value, axis: Any) -> int:
+    return ops.normalise_axis(whole(axis), len(value.shape))
+
+
+def chosen_axes(value: Value, axis: Any) -> tuple[int, ...]:
+    rank = len(value.shape)
+    return ops.normalise_axes(range(rank) if axis is None else whole_numbers(axis), rank)
+
+
+def along(value: Value, axis: Any) -> tuple[Value, int]:
+    """The array and its axis, where `None` means the only axis of the flattened array."""
+    return (flat(value), 0) if axis is None else (value, one_axis(value, axis))
+
+
+def flat(value: Value) -> Value:
+    return ops.reshape(value, [value.type.size])
+
+
+def with_rank(value: Value, rank: int) -> Value:
+    """Leading axes of extent 1, up to this rank."""
+    return ops.expand_dims(value, range(rank - len(value.shape)))
+
+
+def need_rank(value: Value, name: str, least: int, most: int | None = None) -> Value:
+    rank = len(value.shape)
+    if rank < least or (most is not None and rank > most):
+        raise InputError(f"{name} cannot take an array of rank {rank}")
+    return value
+
+
+def need_option(name: str, given: Any, *honoured: Any) -> None:
+    if given not in honoured:
+        choices = " or ".join(map(repr, honoured))
+        raise UnsupportedError(f"{name}={given!r} cannot be compiled; only {choices} can")
+
+
+def common_dtype(trace: Trace, *operands: Any) -> np.dtype[Any]:
+    """The promoted dtype, to which Python numbers adapt."""
+    dtypes = map(trace.dtype, operands)
+    return np.result_type(*(dtype() if isinstance(dtype, type) else dtype for dtype in dtypes))
+
+
+def promoted(
+    trace: Trace, operands: Any, dtype: Any = None, casting: Any = "same_kind"
+) -> list[Value]:
+    """The operands in one dtype. Python numbers count as arrays of 64 bits."""
+    given = [np.dtype(trace.dtype(operand)) for operand in operands]
+    if not given:
+        raise InputError("at least one array is needed")
+    target = np.result_type(*given) if dtype is None else np.dtype(dtype)
+    for source in given:
+        if not np.can_cast(source, target, casting):
+            raise InputError(f"cannot cast {source} to {target} by the rule {casting!r}")
+    return [trace.value(operand, target) for operand in operands]
+
+
+def inexact(trace: Trace, operand: Any) -> Any:
+    """A traced copy, in float64 unless it holds floats."""
+    result = array_of(trace, operand)
+    return result if is_float(result) else array_of(trace, result, np.float64)
+
+
+def is_float(array: Any) -> bool:
+    return array.dtype.kind not in "biu"  # bfloat16 has no kind of its own

@@ -1,0 +1,116 @@
+"""Calls of each NumPy function that has a converter, on the arrays of `ARRAYS`."""
+
+# ruff: noqa: E501
+import numpy as np
+
+_random = np.random.default_rng(0)
+ARRAYS = {
+    "x": _random.normal(size=(4, 5)),
+    "f": _random.normal(size=(4, 5)).astype(np.float32),
+    "h": _random.normal(size=(4, 5)).astype(np.float16),
+    "t": _random.normal(size=(2, 3, 4)),
+    "v": _random.normal(size=5),
+    "long": _random.integers(0, 30, (2, 70)) / np.where(np.arange(70) % 9, 1, np.nan),
+    "i": _random.integers(-9, 9, (4, 5)).astype(np.int8),
+    "u": np.array([0, 3, 2**63, 2**64 - 1, 7], np.uint64),
+    "k": np.array([3, 0, 1, 1, 2]),
+    "b": _random.normal(size=(4, 5)) > 0,
+    "n": np.array([[1, np.nan, 3, -2, 0.5], [np.nan] * 5, [4, 2, 2, np.nan, -1], [0, 1, 2, 3, 9]]),
+    "s": np.array([0.0, -0.0, 1, -1, 0.5, -2.5, 8, 1000, 1e300, 5e-324, np.inf, -np.inf, np.nan]),
+    "e": np.zeros((0, 3), np.float32),
+    "z": np.array(2.5),
+}
+
+CALLS = """
+np.add(i, 1, dtype=np.float32), np.multiply(x, 2, dtype="f4"), np.add(x, i, dtype=int, casting="unsafe")
+i < 300, i == -200, u > -1, u == k, k < u, u >= 2**63, i < 2**63
+i ** abs(i), 2**k, k**3, u**u, x**-1, f**2.0, np.float_power(i, 2), k ** np.array([0, 1, 2, 3, 70])
+np.subtract.outer(v, i), np.maximum.outer(z, v), np.multiply.outer(f, 2.0), np.less.outer(v, e)
+np.where(x, i, 2.5), np.select([x > 1, b], [f, 2], -1), np.select([b], [i])
+np.choose(k, [v, 1, f, 2.5]), np.choose(i, [1, 2], mode="wrap"), np.choose(i, (x, v), mode="clip")
+np.clip(i, -300, 4), np.clip(n, 0, v), np.clip(f, None, 0.5), np.clip(x, 1, -1)
+np.round(x, 2), np.round(f, 1), np.around(x * 99, -1), np.round(i, -1), np.round(i), np.round(s)
+np.fix(s), np.isposinf(s), np.isneginf(s), np.isposinf(i), np.sinc(x), np.sinc(k), np.copy(z)
+np.isclose(s, s[:, None]), np.isclose(n, 1.1, atol=0.2), np.isclose(n, n, equal_nan=True)
+np.allclose(x, x + 1e-9), np.allclose(i, 1), np.array_equal(x, v), np.array_equal(n, n, True)
+np.isin(i, k), np.isin(k, [1, 3], invert=True), np.isin(x, e), np.astype(x, np.int16)
+np.nan_to_num(s), np.nan_to_num(h / 0), np.nan_to_num(s, nan=2, posinf=3, neginf=z), np.nan_to_num(i)
+np.polyval(v, f), np.polyval([1, -2, 3], i), np.polyval(v, 2.0), np.polyval([], x)
+np.sum(x, where=b), np.sum(i, 0, np.int16, initial=3), np.prod(f, -1, where=v > 0), np.sum(z, 0)
+np.max(x, 1, where=b, initial=-1), np.amin(e, 0, initial=2), np.min(i, initial=-3), np.amax(b, 0)
+np.any(x > 1, 0, where=b), np.all(e), np.all(i, (0, 1), keepdims=True), np.sum(e, 0), np.sum(x, ())
+np.nansum(n, 1), np.nanprod(n), np.nansum(i), np.nancumsum(n, 0), np.nancumprod(n, axis=1)
+np.nanmax(n, 1), np.nanmin(n), np.nanmin(n, 1, initial=0), np.nanmax(i, 0), np.nanmax(s[-2:])
+np.nanargmax(n, 0), np.nanargmin(n), np.argmax(n, 1, keepdims=True), np.argmin(b), np.argmax(z, 0)
+np.cumsum(b), np.cumprod(x, -1), np.cumsum(z), np.cumsum(e, 0), np.cumsum(i, 0, np.float32)
+np.cumulative_sum(x, axis=1, include_initial=True), np.cumulative_prod(v, include_initial=True)
+np.mean(i, 0), np.mean(f, 1, where=b), np.mean(h, where=b), np.mean(e, 0), np.mean(b, dtype="f4")
+np.var(x, 0, ddof=0.5), np.std(f, 1, where=b), np.var(i, correction=1), np.var(v, ddof=9)
+np.std(x, 1, mean=x[:, :1]), np.var(f, mean=z), np.std(t, (0, -1), keepdims=True, ddof=1)
+np.nanmean(n, 1), np.nanmean(i), np.nanvar(n, 1, ddof=4), np.nanstd(n, 0, keepdims=True, where=b)
+np.average(i), np.average(x, 1, v), np.average(i, weights=abs(i)), *np.average(f, 0, returned=True)
+*np.average(t, (2, 0), t[:, 0].T ** 2, True, keepdims=True), np.ptp(n, 1), np.ptp(i)
+np.count_nonzero(n, 0), np.count_nonzero(b, 1, keepdims=True), np.count_nonzero(e, 0)
+np.cov(x), np.cov(f, rowvar=False, bias=True), np.cov(v, k), np.cov(v, ddof=2), np.cov(x, v)
+np.corrcoef(x), np.corrcoef(v, k), np.corrcoef(v), np.corrcoef(f, rowvar=False, dtype="f4")
+np.sort(n), np.sort(i, 0), np.sort(b, None), np.sort(e, 0), np.argsort(n, 0, "stable"), np.argsort(z)
+np.sort(long), np.argsort(long.T, 0, stable=True), np.sort(long > 9)
+np.median(x), np.median(i, 1), np.median(n, 1), np.median(f, 0, keepdims=True), np.median(e, 0)
+np.nanmedian(n, 1), np.median(t, (0, 2)), np.median(z), np.nanmedian(long)
+np.quantile(f, 0.3), np.percentile(i, [0, 25, 100], 1), np.quantile(n, [0.5], 1, keepdims=True)
+np.nanquantile(n, [0.1, 0.9], 1), np.nanpercentile(f, 60, 0), np.percentile(f, [60])
+np.matmul(i, v, dtype="f8"), b @ b.T, np.linalg.matmul(t, x), e.T @ e
+np.dot(f, 2.0), np.dot(v, v), np.dot(x.T, t.mT), np.dot(t, f), np.dot(b, b.T), np.dot(z, i)
+np.inner(x, f), np.inner(z, v), np.vdot(x, i), np.outer(x, k), np.outer(b, b), np.kron(x, k)
+np.tensordot(x, f), np.tensordot(t, x, 1), np.tensordot(v, t, 0), np.tensordot(t, t, ([0, -1], [0, 2]))
+np.linalg.tensordot(x, x, axes=(0, 0)), np.vecdot(x, v), np.linalg.vecdot(x, f, axis=0)
+np.matvec(x, v), np.vecmat(t, x), np.kron(t, i), np.kron(z, z)
+np.einsum("ij,kj->ik", x, f), np.einsum("ii", x[:, :4]), np.einsum("...j,j", i, k, optimize=True)
+np.einsum("ij,ij->i", b, b), np.einsum(x, [0, 1], v, [1], [0]), np.einsum(x, [1, 0]), np.einsum("ij->", i)
+np.cross(x[:, :3], v[:3]), np.cross(t, t[::-1], axis=1), np.cross(i[:3], v[:3], axisa=0, axisc=0)
+np.trace(i), np.trace(t, 1, -1, 1), np.trace(x, -9), np.trace(b, dtype="f4")
+np.linalg.matrix_power(x[:, :4], 5), np.linalg.matrix_power(i[:, :4], 0)
+np.linalg.norm(t), np.linalg.norm(i, axis=1), np.linalg.norm(f, 3, 0, True), np.linalg.norm(e, axis=0)
+[np.linalg.norm(v, p) for p in (0, 1, -1, 0.5, np.inf, -np.inf)]
+[np.linalg.norm(t, p, (2, 0)) for p in ("fro", 1, -1, np.inf, -np.inf)]
+np.linalg.vector_norm(t, axis=(0, 1), ord=1), np.linalg.matrix_norm(t, keepdims=True)
+[g(v, k[:m], mode) for g in (np.convolve, np.correlate) for m in (2, 3) for mode in MODES]
+[g(k[:m], v, mode) for g in (np.convolve, np.correlate) for m in (2, 3) for mode in MODES]
+np.convolve(v, [1, np.inf]), np.convolve(b[0], b[1]), np.convolve(v, 2), np.correlate(v, v)
+np.diff(x), np.diff(i, 2, 0), np.diff(b), np.diff(v, 9), np.diff(f, prepend=0, append=x[:, :2])
+*np.gradient(x), np.gradient(k, 0.5), *np.gradient(f, 2, v.cumsum()), np.gradient(v[:2])
+np.gradient(x, axis=-1, edge_order=2), np.gradient(x, v, axis=1, edge_order=2)
+np.trapezoid(x), np.trapezoid(i, v), np.trapezoid(f, dx=0.5, axis=0), np.trapezoid(x, f, axis=0)
+np.interp(s, [-1, 0, 1, 8, 9], v), np.interp(i, np.sort(v), k, -7, z), np.interp(s, [1], [2])
+np.interp(x, [-1, 0, 1, 2], [np.inf, np.inf, 1, 2]), np.interp(0.3, np.sort(v), v)
+np.reshape(t, (4, -1), "F"), np.ravel(x, "F"), np.ravel(e), np.expand_dims(z, (0, -1))
+np.squeeze(x[:1]), np.transpose(t, (1, -1, 0)), np.swapaxes(t, 0, -1), np.broadcast_to(v, (2, 5))
+np.flip(t), np.flip(x, -1), np.flipud(v), np.fliplr(t), np.flip(z), np.flip(e, 0)
+[np.rot90(t, turns, (2, 0)) for turns in (-1, 0, 1, 2)]
+np.moveaxis(t, 0, -1), np.moveaxis(t, (0, 1), (2, 0)), np.matrix_transpose(t)
+np.linalg.matrix_transpose(x), np.diagonal(x, 2), np.diagonal(t, -1, 2, 0), np.diagonal(x, 7)
+np.lib.stride_tricks.sliding_window_view(x, (2, 3)), sliding_window_view(t, (2, 2), (-1, 2))
+np.take(x, k), np.take(x, -k, 1), np.take(v, i, mode="wrap"), np.take(x, i, 0, mode="clip")
+np.take_along_axis(x, k[None], 0), np.take_along_axis(x[:1], i % 5, 1), np.take_along_axis(x, k, None)
+np.delete(x, 1, 0), np.delete(x, [0, -1]), np.delete(t, slice(1, None, 2), -1), np.size(t, 1) * v
+np.concatenate([x, i], -1), np.concatenate((f, v), None), np.concatenate(t), np.append(x, 1)
+np.concatenate([f, x], dtype="f4"), np.stack([f, i], -1), np.stack([z, 1]), np.append(e, e, 1)
+np.hstack([v, 1, k]), np.hstack([x, b]), np.vstack([v, x]), np.dstack([v, k]), np.dstack([x, f])
+np.column_stack([v, x.T]), np.atleast_1d(z), *np.atleast_2d(v, t), *np.atleast_3d(z, v, x, t)
+*np.split(x, 2), *np.split(x, [1, -1, 9], 1), *np.array_split(v, 3), *np.array_split(e, 2)
+*np.hsplit(v, [2]), *np.vsplit(x, 2), *np.dsplit(t, 2), *np.unstack(t, axis=1)
+np.tile(v, 2), np.tile(x, (2, 1, 2)), np.tile(t, 2), np.tile(z, 3), np.tile(e, 2), np.tile(v, 0)
+np.repeat(x, 2), np.repeat(x, 3, 0), np.repeat(x, [1, 0, 2, 1], 0), np.repeat(z, 2), np.repeat(v, 0)
+np.roll(x, 3), np.roll(x, -7, 1), np.roll(t, (1, -1), (0, 2)), np.roll(v, 0), np.roll(e, 1, 0)
+np.roll(v, 5), np.roll(x, (1, 1), 0), np.roll(x, 1, (0, 1)), np.roll(v, -5), np.roll(z, 1)
+[np.pad(x, ((1, 2), (0, 3)), mode) for mode in ("constant", "edge", "reflect", "symmetric", "wrap")]
+[np.pad(v[:m], (7, 12), mode) for m in (1, 3) for mode in ("edge", "reflect", "symmetric", "wrap")]
+np.pad(i, 1, constant_values=7), np.pad(x, [[1], [2]], constant_values=((1, 2), (z, 4))), np.pad(e, 1)
+*np.broadcast_arrays(x, v, z), *np.meshgrid(v, k[:3], x), *np.meshgrid(v, k, sparse=True, indexing="ij")
+np.tril(n), np.triu(t, 1), np.tril(b, -2), np.triu(v), np.diag(v), np.diag(k, -2), np.diag(v, 1), np.diag(x, 1)
+""".strip().splitlines()
+NAMES = {
+    "np": np,
+    "sliding_window_view": np.lib.stride_tricks.sliding_window_view,
+    "MODES": ("full", "same", "valid"),
+}
