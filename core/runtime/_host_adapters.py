@@ -50,7 +50,7 @@ class Tensors(Adapter):
             if array.numel():
                 raise InputError("has no storage")
             return np.empty(shape, dtype)
-        window = _Window.from_address(address)
+        window: Any = _Window.from_address(address)
         window.owner = array
         if array.is_contiguous():
             return np.ndarray(shape, dtype, window)

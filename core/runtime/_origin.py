@@ -51,7 +51,8 @@ class Origin:
         self.home: str | None = None
         leading = None
         for k, value in enumerate(values):
-            if (kind := type(value)) is np.ndarray:
+            kind: type = type(value)
+            if kind is np.ndarray:
                 continue
             if not (candidates := adapters(kind)):
                 if isinstance(value, DeviceArray):

@@ -28,7 +28,7 @@ def overlap(a: Argument, b: Argument) -> bool:
     if isinstance(a, BorrowedArray) and isinstance(b, BorrowedArray):
         if not (a.size and b.size) or abs(a.address - b.address) >> 47:
             return False
-        a, b = _phantom(a, a.address), _phantom(b, a.address)
+        return overlap(_phantom(a, a.address), _phantom(b, a.address))
     if not (isinstance(a, np.ndarray) and isinstance(b, np.ndarray)):
         return False
     try:

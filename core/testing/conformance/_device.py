@@ -139,6 +139,18 @@ class DeviceTests:
             assert arrays[2][0] == 4 * fails, "the word is 0, or the axis's extent plus 1"
             assert fails or arrays[1].tolist() == arrays[0][rows].tolist()
 
+    def test_a_bound_launcher_keeps_some_memory_and_is_given_the_rest(
+        self, machine: Device
+    ) -> None:
+        function = _functions(machine)[0]
+        calls = [_call(function, (2, 3), 21), _call(function, (3, 0), 21)]
+        launch = machine.bind(calls, 2, [None, None, None, machine.allocate(84)], slots=[2, 0])
+        for start in range(6):  # a device may set up more for a launcher that is used often
+            x, y = np.arange(start, start + 21, dtype=np.int32), np.zeros(21, np.int32)
+            launch(given := [machine.mirror(x, filled=True), machine.mirror(y, filled=False)])
+            machine.finish([(given[1], y)])
+            np.testing.assert_array_equal(y, 4 * x + 63)
+
     def test_the_start_of_allocated_memory_can_be_downloaded(self, machine: Device) -> None:
         x, start = np.arange(9, dtype=np.int32), np.zeros(8, np.int32)
         memory = [machine.mirror(x, filled=True), machine.allocate(1000)]

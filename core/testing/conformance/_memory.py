@@ -13,7 +13,7 @@ from treadle import ops
 from treadle._errors import InputError
 from treadle.diagnosis._case import Case
 from treadle.ir import DType, Graph, Input, TensorType
-from treadle.runtime import Device
+from treadle.runtime import BorrowedArray, Device
 from treadle.runtime._arrays import to_numpy
 from treadle.testing.conformance._target import Target, normal, softmax
 
@@ -62,6 +62,32 @@ class MemoryTests:
         strided = np.asfortranarray(x), x[::-1], np.broadcast_to(x[0], x.shape)
         for given in (*strided, x.astype(">f4"), unaligned, off_a_vector):
             np.testing.assert_array_equal(compiled(given), given + 1)
+
+    def test_another_librarys_array_is_read_at_any_offset_and_strides(
+        self, device: Target, machine: Device
+    ) -> None:
+        whole = np.arange(400, dtype=np.uint8)
+        views = [
+            np.ndarray((4, 8), np.int32, whole, 4),
+            np.ndarray((3, 2, 5), np.int32, whole, 200, (-8, 0, 40)),
+            np.ndarray((7,), ">i4", whole, 1, (5,)),
+        ]
+        memory = machine.mirror(whole, filled=True)
+        borrowed = [
+            BorrowedArray(
+                machine,
+                view.shape,
+                view.dtype,
+                memory,
+                strides=view.strides,
+                offset=view.ctypes.data - whole.ctypes.data,
+                address=0,
+            )
+            for view in views
+        ]
+        results = device.jit(lambda arrays: [array ^ 1 for array in arrays])(borrowed)
+        for got, view in zip(results, views, strict=True):
+            np.testing.assert_array_equal(to_numpy(got), view ^ 1, strict=True)
 
     def test_an_argument_is_read_anew_in_every_call(self, device: Target) -> None:
         compiled, x = device.jit(lambda x: x + 1), normal(6, 40)
