@@ -130,7 +130,10 @@ class Executable:
         results = []
         for position, shape, dtype, nbytes in wanted:
             if position in kept:
-                given.append(loaded.allocate(nbytes))
+                if direct and nbytes >= SMALLEST:
+                    given.append(on_used_pages(nbytes, (nbytes,), np.dtype(np.uint8)))
+                else:
+                    given.append(loaded.allocate(nbytes))
                 outputs.append(DeviceArray(loaded.device, shape, dtype, given[-1]))
                 continue
             out = (

@@ -98,7 +98,19 @@ class CpuDevice(Device):
         return array
 
     def launcher(self, calls: Sequence[Call], threads: int) -> Callable[[Sequence[Any]], None]:
-        return lambda memory: self.bind(calls, threads, memory, slots=())(())
+        slots = list({slot for call in calls for slot in call.slots})
+        unset = [None] * (max(slots, default=0) + 1)
+        idle = [self.bind(calls, threads, unset, slots=slots)]  # each serves one thread at a time
+
+        def launch(memory: Sequence[Any]) -> None:
+            try:
+                bound = idle.pop()
+            except IndexError:
+                bound = self.bind(calls, threads, unset, slots=slots)
+            bound([memory[slot] for slot in slots])
+            idle.append(bound)
+
+        return launch
 
     def bind(
         self, calls: Sequence[Call], threads: int, memory: Sequence[Any], *, slots: Sequence[int]

@@ -24,8 +24,9 @@ from treadle.plugins.opencl._launch import Function, Preset
 from treadle.runtime import Call, Device, Source, cached
 
 _ENVIRONMENT = ("PYOPENCL_BUILD_OPTIONS", "POCL_EXTRA_BUILD_FLAGS", "POCL_LLVM_CPU_NAME")
-# Kernel objects cost more to make than a few calls save, and a decoder's sizes never come again.
-_CALLS_BEFORE_PRESET = 3
+# On PoCL a kernel object takes 300 us to make and saves 1.3 us a launch. A program without sizes
+# pays that once, while it warms up; one with sizes would pay it again for each of their values.
+_CALLS_BEFORE_PRESET, _WITH_SIZES = 3, 200
 # OpenCL's own copies take neither negative strides nor more than two of them.
 _SPREAD = """
 __kernel void spread(__global const uchar* from, __global uchar* to, __global const long* layout) {
@@ -207,10 +208,11 @@ class OpenCLDevice(Device):
         self, calls: Sequence[Call], threads: int, memory: Sequence[Any], *, slots: Sequence[int]
     ) -> Callable[[Sequence[Any]], None]:
         launch, uses, fixed = super().bind(calls, threads, memory, slots=slots), 0, tuple(memory)
+        due = _WITH_SIZES if any(call.sizes for call in calls) else _CALLS_BEFORE_PRESET
 
         def bound(given: Sequence[Any]) -> None:
             nonlocal launch, uses
-            if uses == _CALLS_BEFORE_PRESET:
+            if uses == due:
                 with self._driver("make a kernel"):
                     launch = functools.partial(self._start, Preset(calls, fixed, slots).enqueue)
             uses += 1

@@ -88,6 +88,12 @@ def test_pages_are_reused_only_when_every_view_has_gone():
     np.testing.assert_array_equal([second, third], [1 - BIG, BIG * 2 + 1])
 
 
+def test_a_large_kept_output_holds_its_pages():
+    model, a = subtraction(), BIG.ravel()
+    first, second = (model.run({"a": x, "b": a}, keep_on_device=["z"])["z"] for x in (a, -a))
+    np.testing.assert_array_equal(model.run({"a": first, "b": second})["y"], -2 * a)
+
+
 def test_the_pool_is_bounded_and_keeps_the_sizes_last_freed(monkeypatch):
     monkeypatch.setattr(_pages, "_pool", pool := _pages._Pool())
     monkeypatch.setattr(_pages, "_KEPT", 1 << 20)
