@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from treadle import ops
@@ -82,7 +81,7 @@ def _clip(
         high = None if type(high) is int and high >= np.iinfo(a.dtype).max else high
     limits = {op: limit for op, limit in ((Op.MAX, low), (Op.MIN, high)) if limit is not None}
     dtype = common_dtype(trace, a, *limits.values())
-    if len(limits) == 2 and dtype == DType.BFLOAT16.numpy:  # NumPy may have no loop for it
+    if len(limits) == 2 and np.dtype(dtype).name == "bfloat16":  # NumPy may have no loop for it
         dtype = np.clip(*np.zeros((3, 1), dtype)).dtype
     result = trace.value(a, dtype)
     for op, limit in limits.items():
@@ -131,7 +130,7 @@ def _nan_to_num(
     need_option("copy", copy, True)
     result = trace.value(x)
     if is_float(x := array_of(trace, x)):
-        largest = float(ml_dtypes.finfo(x.dtype).max)
+        largest = float(np.nextafter(np.array(np.inf, x.dtype), np.zeros((), x.dtype)))
         for test, fill in (
             (np.isnan(x), nan),
             (x == np.inf, largest if posinf is None else posinf),

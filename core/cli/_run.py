@@ -12,7 +12,7 @@ import numpy as np
 
 from treadle._errors import InputError
 from treadle.cli._programs import open_program, program_flags, read_feeds
-from treadle.ir import Array, DType
+from treadle.ir import Array
 
 
 @click.command()
@@ -50,7 +50,7 @@ def run(
 
 
 def _summarise(array: Array) -> dict[str, Any]:
-    kind = "f" if array.dtype == DType.BFLOAT16.numpy else array.dtype.kind
+    kind = "f" if array.dtype.name == "bfloat16" else array.dtype.kind
     finite = array[np.isfinite(array)].astype(np.float64) if kind in "biuf" else np.zeros(0)
     figures: dict[str, float | None] = dict.fromkeys(("min", "mean", "max"))
     if finite.size:

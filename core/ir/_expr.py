@@ -294,7 +294,8 @@ def as_expr(operand: Operand, dtype: DType) -> Expr:
         return operand
     if isinstance(operand, Symbolic):
         return IndexValue(operand).cast(dtype)
-    if not isinstance(operand, int | float | np.number | np.bool_ | DType.BFLOAT16.numpy.type):
+    is_bfloat16 = isinstance(operand, np.generic) and operand.dtype.name == "bfloat16"
+    if not isinstance(operand, int | float | np.number | np.bool_) and not is_bfloat16:
         hint = "; load it first" * isinstance(operand, Access)
         raise IRError(f"{type(operand).__name__} is not a value of a kernel{hint}")
     if dtype.kind != "f" and not float(operand).is_integer():

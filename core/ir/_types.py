@@ -1,10 +1,11 @@
 """Element types and tensor types."""
 
 import enum
+import functools
+import importlib
 from typing import Any, TypeAlias
 
 import attrs
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -33,10 +34,15 @@ class DType(enum.Enum):
     FLOAT64 = "float64"
 
     def __init__(self, name: str) -> None:
-        self.numpy: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
-        # NumPy gives bfloat16, which is not one of its own types, the kind "V".
-        self.kind: str = "f" if "float" in name else self.numpy.kind
-        self.itemsize: int = self.numpy.itemsize
+        stand_in = np.dtype(name.replace("bfloat", "float"))  # NumPy gives bfloat16 the kind "V"
+        self.kind: str = stand_in.kind
+        self.itemsize: int = stand_in.itemsize
+
+    @functools.cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self is DType.BFLOAT16:
+            importlib.import_module("ml_dtypes")  # it registers the name, in about a second
+        return np.dtype(str(self))
 
     def __str__(self) -> str:
         return self.value

@@ -3,6 +3,7 @@
 import ast
 import functools
 import hashlib
+import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -10,7 +11,7 @@ from pathlib import Path
 
 from treadle.pipeline._registry import registry
 
-_SUFFIXES = {".py", ".c", ".h", ".cl", ".cu", ".yaml", ".json", ".so"}
+_SUFFIXES = (".py", ".c", ".h", ".cl", ".cu", ".yaml", ".json", ".so")
 _IMPORTED = time.time()
 
 
@@ -38,18 +39,27 @@ def source_digests(modules: Iterable[str]) -> list[str] | None:
     return digests if all(digests) else None
 
 
-def _files(root: Path) -> list[Path]:
-    return sorted(p for p in root.rglob("*") if p.suffix in _SUFFIXES) if root.is_dir() else [root]
+def _files(root: Path) -> list[str]:
+    """As strings, since every start lists some hundreds, and `Path` is several times slower."""
+    if not root.is_dir():
+        return [str(root)]
+    found = []
+    for folder, inner, names in os.walk(root):
+        inner[:] = [name for name in inner if name != "__pycache__"]
+        found += [os.path.join(folder, name) for name in names if name.endswith(_SUFFIXES)]
+    return sorted(found)
 
 
 @functools.cache
 def _digest_tree(root: Path) -> str:
     digest = hashlib.sha256()
     for path in _files(root):
-        digest.update(f"{path.relative_to(root)}\0".encode())
-        digest.update(hashlib.sha256(path.read_bytes()).digest())
-        if _IMPORTED < path.stat().st_mtime <= time.time():
+        with open(path, "rb", buffering=0) as file:
+            content, changed = file.readall(), os.fstat(file.fileno()).st_mtime
+        if _IMPORTED < changed <= time.time():
             return ""
+        digest.update(os.fsencode(path.removeprefix(str(root))) + b"\0")
+        digest.update(hashlib.sha256(content).digest())
     return digest.hexdigest()
 
 
@@ -62,7 +72,7 @@ def _companions(root: Path, name: str) -> list[Path]:
         return []
     found = [root]
     for known in found:
-        for imported in sorted({each for path in _files(known) for each in _imports(path)}):
+        for imported in sorted({each for path in _files(known) for each in _imports(Path(path))}):
             for path in (root.with_name(imported), root.with_name(f"{imported}.py")):
                 # An editable install lists none of its source.
                 ours = path.name in shipped or root.name not in shipped

@@ -11,7 +11,6 @@ from treadle.ir import Array, DType
 from treadle.runtime._adapter import Adapter
 
 _DLPACK_HOST = (1, 3)  # ordinary and pinned memory
-_BFLOAT16 = DType.BFLOAT16.numpy
 
 
 class _Window(ctypes.Array[ctypes.c_char]):
@@ -27,7 +26,7 @@ class Tensors(Adapter):
 
     def __init__(self, torch: Any) -> None:
         self._torch, self._plain = torch, (torch.Tensor, torch.nn.Parameter)
-        self._dtypes = {getattr(torch, d.value): d.numpy for d in DType if hasattr(torch, d.value)}
+        self._dtypes = {getattr(torch, d.value): d for d in DType if hasattr(torch, d.value)}
 
     def adopt(self, array: Any) -> Array | None:
         if array.requires_grad and self._torch.is_grad_enabled():
@@ -35,7 +34,7 @@ class Tensors(Adapter):
                 "requires grad, which the results would lose. Call .detach(), run under"
                 ' torch.no_grad(), or train with torch.compile(backend="treadle")'
             )
-        if (dtype := self._dtypes.get(array.dtype)) is None:
+        if (element := self._dtypes.get(array.dtype)) is None:
             raise UnsupportedError(f"has the dtype {array.dtype}, which is not supported")
         if type(array) not in self._plain and (
             type(array).__torch_dispatch__ is not self._torch.Tensor.__torch_dispatch__
@@ -43,7 +42,7 @@ class Tensors(Adapter):
             raise UnsupportedError(f"is a {type(array).__name__}; pass a plain tensor")
         if array.is_neg():
             raise UnsupportedError("is negated lazily; call .resolve_neg()")
-        address, shape = array.data_ptr(), array.shape
+        address, shape, dtype = array.data_ptr(), array.shape, element.numpy
         if not array.is_cpu:
             return None
         if not address:
@@ -57,7 +56,7 @@ class Tensors(Adapter):
         return np.ndarray(shape, dtype, window, 0, [s * dtype.itemsize for s in array.stride()])
 
     def wrap(self, memory: Array, shape: tuple[int, ...], dtype: np.dtype[Any], like: Any) -> Any:
-        if dtype == _BFLOAT16:
+        if dtype.kind == "V":  # bfloat16
             return self._torch.from_numpy(memory.view(np.int16)).view(self._torch.bfloat16)
         return self._torch.from_numpy(memory)
 

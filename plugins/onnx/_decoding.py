@@ -4,18 +4,18 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import attrs
-import onnx
 
 from treadle import ModelError, UnsupportedError
 from treadle.ir import Array
 from treadle.plugins.onnx._body import Body, Reference, Step, constant_array
+from treadle.plugins.onnx._messages import attribute_value, proto
 
 
 def qualified(domain: str, name: str) -> str:
     return name if domain in ("", "ai.onnx") else f"{domain}.{name}"
 
 
-def read_opsets(entries: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+def read_opsets(entries: Iterable[proto.OperatorSetIdProto]) -> dict[str, int]:
     return {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in entries}
 
 
@@ -24,10 +24,10 @@ class Decoder:
     """`array` reads a tensor, and `keep` hears of each array that a body holds, with its name."""
 
     opsets: Mapping[str, int]
-    array: Callable[[onnx.TensorProto], Array]
+    array: Callable[[proto.TensorProto], Array]
     keep: Callable[[str, Array], None] = lambda name, array: None
 
-    def graph(self, graph: onnx.GraphProto, outer: Iterable[str] = ()) -> Body:
+    def graph(self, graph: proto.GraphProto, outer: Iterable[str] = ()) -> Body:
         for sparse in graph.sparse_initializer:
             raise UnsupportedError(
                 f"{sparse.values.name!r} is a sparse tensor, which is not supported"
@@ -40,21 +40,22 @@ class Decoder:
             outer,
         )
 
-    def function(self, function: onnx.FunctionProto) -> Body:
+    def function(self, function: proto.FunctionProto) -> Body:
         inner = attrs.evolve(self, opsets={**self.opsets, **read_opsets(function.opset_import)})
         body = inner._body(tuple(function.input), tuple(function.output), {}, function.node, ())
         defaults = {a.name: inner.attribute(a) for a in function.attribute_proto}
         return attrs.evolve(body, defaults=defaults)
 
-    def attribute(self, attribute: onnx.AttributeProto, visible: Iterable[str] = ()) -> Any:
+    def attribute(self, attribute: proto.AttributeProto, visible: Iterable[str] = ()) -> Any:
         if attribute.ref_attr_name:
             return Reference(attribute.ref_attr_name)
-        match value := onnx.helper.get_attribute_value(attribute):
-            case bytes():
+        value = attribute_value(attribute)
+        match attribute.type:
+            case proto.AttributeProto.STRING:
                 return value.decode(errors="replace")
-            case onnx.TensorProto():
+            case proto.AttributeProto.TENSOR:
                 return self.array(value)
-            case onnx.GraphProto():
+            case proto.AttributeProto.GRAPH:
                 return self.graph(value, visible)
         return value
 
@@ -63,7 +64,7 @@ class Decoder:
         inputs: tuple[str, ...],
         outputs: tuple[str, ...],
         arrays: dict[str, Array],
-        nodes: Iterable[onnx.NodeProto],
+        nodes: Iterable[proto.NodeProto],
         outer: Iterable[str],
     ) -> Body:
         own, steps = {*arrays, *inputs}, []

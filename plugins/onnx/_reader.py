@@ -5,9 +5,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import onnx
-from onnx import helper
-
 from treadle import ModelError, TreadleError, UnsupportedError
 from treadle.ir import Array
 from treadle.pipeline import TensorInfo
@@ -15,18 +12,20 @@ from treadle.plugins.onnx import _control
 from treadle.plugins.onnx._body import Body
 from treadle.plugins.onnx._decoding import Decoder, qualified, read_opsets
 from treadle.plugins.onnx._library import Library
+from treadle.plugins.onnx._messages import numpy_dtype, proto
 from treadle.plugins.onnx._model import LARGEST_CONSTANT, OnnxModel
 from treadle.plugins.onnx._schemas import is_unchanged
 from treadle.plugins.onnx._tensors import DataError, TensorReader
 from treadle.plugins.onnx._wire import without_large_tensors
 
 _OLDEST_OPSET = 9
+_KNOWN_OPSET = 22  # to every release of `onnx` that Treadle accepts
 _UNNAMED = ("", "?", "-1", "None")  # what exporters call any open axis: two need not be equal
 _LFS_POINTER = b"version https://git-lfs"
 
 
 def read_model(
-    source: Path | onnx.ModelProto, converters: Mapping[str, Callable[..., Any]]
+    source: Path | proto.ModelProto, converters: Mapping[str, Callable[..., Any]]
 ) -> OnnxModel:
     origin = str(source) if isinstance(source, Path) else "the model"
     try:
@@ -47,18 +46,19 @@ def read_model(
         raise ModelError(f"{origin} is damaged or is not an ONNX model: {error}") from None
 
 
-def _parse(path: Path) -> onnx.ModelProto:
+def _parse(path: Path) -> proto.ModelProto:
     with path.open("rb") as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise ModelError("it is a Git LFS pointer. Fetch the model with 'git lfs pull'.")
         if not file.tell():
             raise ModelError("it is empty")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return onnx.load_model_from_string(without_large_tensors(data))
+            (model := proto.ModelProto()).ParseFromString(without_large_tensors(data))
+    return model
 
 
 def _read(
-    model: onnx.ModelProto, tensors: TensorReader, converters: Mapping[str, Callable[..., Any]]
+    model: proto.ModelProto, tensors: TensorReader, converters: Mapping[str, Callable[..., Any]]
 ) -> OnnxModel:
     graph = model.graph
     if not graph.output:
@@ -97,6 +97,10 @@ def _check_opset(opset: int | None, body: Body, library: Library) -> None:
         if any(step.opset == 0 and step.op in standard for step in body.walk()):
             raise ModelError("it names no opset for ONNX's own ops")
         return
+    if _OLDEST_OPSET <= opset <= _KNOWN_OPSET:
+        return
+    import onnx
+
     newest = onnx.defs.onnx_opset_version()
     if opset > newest or (
         opset < _OLDEST_OPSET and not all(is_unchanged(op, opset, _OLDEST_OPSET) for op in standard)
@@ -107,7 +111,7 @@ def _check_opset(opset: int | None, body: Body, library: Library) -> None:
         )
 
 
-def _describe(info: onnx.ValueInfoProto) -> TensorInfo:
+def _describe(info: proto.ValueInfoProto) -> TensorInfo:
     if (kind := info.type.WhichOneof("value")) not in ("tensor_type", None):
         raise UnsupportedError(f"{info.name!r} has a {kind}; only tensors are supported")
     tensor = info.type.tensor_type
@@ -119,5 +123,5 @@ def _describe(info: onnx.ValueInfoProto) -> TensorInfo:
         else dim.dim_param
         for dim in tensor.shape.dim
     )
-    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else None
+    dtype = numpy_dtype(tensor.elem_type) if tensor.elem_type else None
     return TensorInfo(info.name, dtype, shape if tensor.HasField("shape") else None)

@@ -6,17 +6,18 @@ from typing import Any
 
 import attrs
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
 
 from treadle import UnsupportedError
 from treadle.ir import Value
 from treadle.plugins.onnx._body import Body, Step
 from treadle.plugins.onnx._decoding import Decoder
+from treadle.plugins.onnx._messages import proto, to_array
 
 
 @functools.cache
 def _schema(op: str, opset: int) -> Any:
+    import onnx
+
     domain, _, name = op.rpartition(".")
     try:
         return onnx.defs.get_schema(name, opset, domain)
@@ -42,13 +43,13 @@ def _version(versions: Sequence[int], opset: int) -> int:
 
 
 def _decoded(schema: Any, version: int, serialised: bytes) -> Body:
-    decoder = Decoder({schema.domain: version}, numpy_helper.to_array)
+    decoder = Decoder({schema.domain: version}, to_array)
     defaults = {
         name: decoder.attribute(attribute.default_value)
         for name, attribute in schema.attributes.items()
         if attribute.default_value.type
     }
-    body = decoder.function(onnx.FunctionProto.FromString(serialised))
+    body = decoder.function(proto.FunctionProto.FromString(serialised))
     return attrs.evolve(body, defaults=defaults)
 
 
@@ -64,6 +65,8 @@ def fixed_definition(op: str, opset: int) -> Body | None:
 
 def definition(step: Step, attributes: Mapping[str, Any], operands: Sequence[Value | None]) -> Body:
     """The body for one node."""
+    from onnx import helper, numpy_helper
+
     schema = _schema(step.op, step.opset)
     for name in attributes.keys() - schema.attributes.keys():
         raise UnsupportedError(f"the attribute {name!r} is not supported")
@@ -84,8 +87,10 @@ def definition(step: Step, attributes: Mapping[str, Any], operands: Sequence[Val
     return _decoded(schema, version, serialised)
 
 
-def _type(value: Value | None) -> onnx.TypeProto:
+def _type(value: Value | None) -> proto.TypeProto:
+    from onnx import helper
+
     if value is None:
-        return onnx.TypeProto()
+        return proto.TypeProto()
     shape = [extent if isinstance(extent, int) else None for extent in value.shape]
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype.numpy), shape)

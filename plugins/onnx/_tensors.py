@@ -6,11 +6,10 @@ from pathlib import Path
 
 import attrs
 import numpy as np
-import onnx
-from onnx import helper, numpy_helper
 
 from treadle import ModelError, UnsupportedError
 from treadle.ir import Array
+from treadle.plugins.onnx._messages import numpy_dtype, proto, to_array
 from treadle.plugins.onnx._wire import IN_PLACE
 
 _ALIGNMENT = 128  # what OpenCL asks of host memory that a device is to use in place
@@ -27,9 +26,9 @@ class TensorReader:
     path: Path | None
     _files: dict[str, Path] = attrs.Factory(dict)
 
-    def __call__(self, tensor: onnx.TensorProto) -> Array:
-        if tensor.data_location != onnx.TensorProto.EXTERNAL:
-            return numpy_helper.to_array(tensor)
+    def __call__(self, tensor: proto.TensorProto) -> Array:
+        if tensor.data_location != proto.TensorProto.EXTERNAL:
+            return to_array(tensor)
         if self.path is None:
             raise UnsupportedError(
                 f"the data of {tensor.name!r} is in another file; load the model by its path"
@@ -39,7 +38,7 @@ class TensorReader:
             raise ModelError(f"{tensor.name!r} has external data, but no location")
         if location not in self._files:
             self._files[location] = _locate(self.path, location)
-        dtype, shape = helper.tensor_dtype_to_np_dtype(tensor.data_type), tuple(tensor.dims)
+        dtype, shape = numpy_dtype(tensor.data_type), tuple(tensor.dims)
         offset, whole = int(entries.get("offset", 0)), math.prod(shape) * dtype.itemsize
         length = int(entries.get("length", whole))
         is_packed = dtype.kind == "V" and length < whole  # several elements to a byte
@@ -50,8 +49,8 @@ class TensorReader:
             )
         data = _read(self._files[location], offset, length, tensor.name)
         if is_packed:
-            inline = onnx.TensorProto(dims=shape, data_type=tensor.data_type, raw_data=bytes(data))
-            return numpy_helper.to_array(inline)
+            inline = proto.TensorProto(dims=shape, data_type=tensor.data_type, raw_data=bytes(data))
+            return to_array(inline)
         return data.view(dtype).reshape(shape)
 
 

@@ -6,16 +6,15 @@ it is read. Here each large tensor becomes external data that points back into t
 
 import mmap
 
-import onnx
-
 from treadle import ModelError
+from treadle.plugins.onnx._messages import proto
 
 IN_PLACE = ""
 """The location of data that lies in the model's own file."""
 
 _LARGE = 4096  # bytes
 _VARINT, _FIXED_64, _DELIMITED, _FIXED_32 = 0, 1, 2, 5
-_TENSOR = onnx.TensorProto.DESCRIPTOR
+_TENSOR = proto.TensorProto.DESCRIPTOR
 # Packed floats are laid out as raw data is.
 _CONTENTS = {_TENSOR.fields_by_name[f].number for f in ("raw_data", "float_data", "double_data")}
 # The messages that may hold tensors, each with the types of its fields that are messages.
@@ -26,11 +25,11 @@ _HOLDERS = {
         if field.message_type
     }
     for message in (
-        onnx.ModelProto,
-        onnx.GraphProto,
-        onnx.FunctionProto,
-        onnx.NodeProto,
-        onnx.AttributeProto,
+        proto.ModelProto,
+        proto.GraphProto,
+        proto.FunctionProto,
+        proto.NodeProto,
+        proto.AttributeProto,
     )
 }
 
@@ -97,9 +96,9 @@ def _tensor(data: mmap.mmap, at: int, end: int) -> bytes:
     if len(found) != 1:
         return data[at:end]
     ((_, start, contents, stop),) = found
-    tensor = onnx.TensorProto.FromString(data[at:start] + data[stop:end])
-    if tensor.data_location != onnx.TensorProto.EXTERNAL:
-        tensor.data_location = onnx.TensorProto.EXTERNAL
+    tensor = proto.TensorProto.FromString(data[at:start] + data[stop:end])
+    if tensor.data_location != proto.TensorProto.EXTERNAL:
+        tensor.data_location = proto.TensorProto.EXTERNAL
         del tensor.external_data[:]
         for key, value in {
             "location": IN_PLACE,

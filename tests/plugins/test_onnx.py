@@ -1,7 +1,11 @@
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
 from encoder import Builder, encoder, feeds
+from onnx import helper
 from targets import normal
 
 import treadle
@@ -195,3 +199,24 @@ def test_a_python_number_takes_the_dtype_of_its_input():
         only_output(model, k=0.5, n=300)
     with pytest.raises(InputError, match="'n' has dtype float64"):
         only_output(model, k=0.5, n=2.5)
+
+
+def test_a_plain_model_runs_without_the_slow_imports_which_still_work_later(tmp_path):
+    graph = helper.make_graph(
+        [helper.make_node("Add", ["x", "w"], ["y"])],
+        "sum",
+        [helper.make_tensor_value_info("x", 1, [2])],
+        [helper.make_tensor_value_info("y", 1, [2])],
+        [helper.make_tensor("w", 1, [2], [1, 2])],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 20)])
+    (path := tmp_path / "sum.onnx").write_bytes(model.SerializeToString())
+    script = f"""
+import sys, numpy, treadle
+feeds = {{"x": numpy.ones(2, "float32")}}
+print(treadle.load({str(path)!r}).run(feeds)["y"], {{"onnx", "ml_dtypes"}} & set(sys.modules))
+import onnx
+print(treadle.load(onnx.load({str(path)!r})).run(feeds)["y"])
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "[2. 3.] set()\n[2. 3.]\n", done.stderr
