@@ -75,9 +75,11 @@ def test_weights_are_neither_in_the_key_nor_in_the_cache(cache):
 def test_shape_variants_share_packed_weights():
     model = treadle.load(encoder(1), dynamic=False)
     model.run(feeds(1, 4))
-    packed = dict(model._resident)
+    resident = model._residences["cpu"].weights
+    packed = dict(resident)
     model.run(feeds(2, 4))
-    assert model._resident == packed
+    assert resident.keys() == packed.keys() != set()
+    assert all(resident[key] is memory for key, memory in packed.items())
 
 
 def test_the_least_recently_used_entries_go_first(cache, monkeypatch):
