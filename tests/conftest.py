@@ -63,6 +63,11 @@ def pytest_configure(config):
         os.environ.pop(name, None)
 
 
+def pytest_ignore_collect(collection_path):
+    """The tests that need torch run only if the command line names them."""
+    return collection_path == Path(__file__).with_name("torch") or None
+
+
 def written_in(metafunc):
     return Path(metafunc.function.__code__.co_filename).name
 

@@ -13,7 +13,7 @@ from treadle.pipeline._extensions import (
 from treadle.pipeline._hooks import hook
 from treadle.pipeline._importing import Converter, ImportedModel, Importer, ModelInputs, TensorInfo
 from treadle.pipeline._planner import decompose_unaccepted
-from treadle.pipeline._registry import digest
+from treadle.pipeline._registry import converters, digest
 from treadle.pipeline._registry import registry as _registry_of_plugins
 
 _LOADERS.append(_registry_of_plugins)  # IR text may name the op of a plugin that is not yet loaded
@@ -31,6 +31,7 @@ __all__ = [
     "PlanPass",
     "Scheduler",
     "TensorInfo",
+    "converters",
     "decompose_unaccepted",
     "digest",
     "hook",

@@ -201,6 +201,11 @@ def registry() -> Registry:
     return Registry(importlib.metadata.entry_points(group=_hooks.GROUP))
 
 
+def converters(front_end: str) -> dict[str, Callable[..., Any]]:
+    """The installed converters of a front end by op, for one that must know before it imports."""
+    return registry().converters(front_end)
+
+
 def digest(value: object) -> str:
     """The structural hash of IR, or of plain data that holds IR."""
     return str(registry().find("hasher", "treadle/structural").item.digest(value))

@@ -1,0 +1,32 @@
+"""The backend for `torch.compile`: an importer of ATen graphs, and its ops.
+
+Only `_backend`, which torch loads through its own entry point, leads to an import of torch.
+"""
+
+from treadle.pipeline import Converter, Importer, hook
+from treadle.plugins.torch import (
+    _activations,
+    _arithmetic,
+    _attention,
+    _convolution,
+    _indexing,
+    _network,
+    _pooling,
+    _reductions,
+    _shapes,
+)
+from treadle.plugins.torch._part import PartImporter
+
+TREADLE_API = 1
+
+
+@hook
+def treadle_importers() -> list[Importer]:
+    return [PartImporter()]
+
+
+@hook
+def treadle_converters() -> list[Converter]:
+    modules = [_activations, _arithmetic, _attention, _convolution, _indexing]
+    modules += [_network, _pooling, _reductions, _shapes]
+    return [Converter("torch", *entry) for m in modules for entry in m.converts.table.items()]

@@ -1,0 +1,222 @@
+"""ATen's arithmetic, comparisons and elementary functions."""
+
+import functools
+import math
+from collections.abc import Callable
+
+from treadle import UnsupportedError, ops
+from treadle.ir import DType, Op, Value
+from treadle.ops import elementwise
+from treadle.plugins.torch._formulas import (
+    Operand,
+    Table,
+    divide,
+    equal,
+    is_nan,
+    less,
+    multiply,
+    promoted,
+    scaled,
+    subtract,
+    typed,
+    where,
+    widened,
+)
+from treadle.plugins.torch._part import Call
+
+converts = Table()
+_ON_BOOLS = {Op.ADD: Op.OR, Op.MAX: Op.OR, Op.MUL: Op.AND, Op.MIN: Op.AND}
+
+
+def _apply(op: Op, *operands: Value) -> Value:
+    """An operation, with what torch does for the dtypes that it leaves out."""
+    dtype = operands[0].dtype
+    if dtype.kind in op.kinds:
+        return elementwise(op, *operands)
+    if op in _ON_BOOLS:
+        return elementwise(_ON_BOOLS[op], *operands)
+    if op in (Op.LT, Op.LE):
+        return elementwise(op, *(ops.cast(operand, DType.UINT8) for operand in operands))
+    if op in (Op.FLOOR, Op.CEIL, Op.RINT):
+        return operands[0]
+    raise UnsupportedError(f"{dtype} is not supported")
+
+
+def _of(op: Op) -> Callable[..., Value]:
+    return functools.partial(_apply, op)
+
+
+def _truncate(x: Value) -> Value:
+    return where(less(x, 0), _apply(Op.CEIL, x), _apply(Op.FLOOR, x))
+
+
+def _sign(x: Value) -> Value:
+    """NaN gives zero."""
+    if x.dtype is DType.BOOL:
+        return x
+    return subtract(ops.cast(less(0, x), x.dtype), ops.cast(less(x, 0), x.dtype))
+
+
+def _signbit(x: Value) -> Value:
+    if x.dtype.kind == "f":
+        x = ops.bitcast(x, DType(f"int{x.dtype.itemsize * 8}"))
+    return _apply(Op.LT, x, typed(0, x.dtype))
+
+
+def _copysign(x: Value, sign: Value) -> Value:
+    size = elementwise(Op.ABS, x)
+    return where(_signbit(sign), elementwise(Op.NEG, size), size)
+
+
+def _is_infinite(x: Value) -> Value:
+    return equal(elementwise(Op.ABS, x), math.inf) if x.dtype.kind == "f" else is_nan(x)
+
+
+def _atan2(y: Value, x: Value) -> Value:
+    rise, run = elementwise(Op.ABS, y), elementwise(Op.ABS, x)
+    slope = where(equal(rise, run), ops.cast(less(0, rise), y.dtype), divide(rise, run))
+    angle = elementwise(Op.ATAN, slope)
+    return _copysign(where(_signbit(x), subtract(math.pi, angle), angle), y)
+
+
+def _fmod(a: Value, b: Value) -> Value:
+    if a.dtype.kind == "f":
+        return elementwise(Op.FMOD, a, b)
+    return subtract(a, multiply(_apply(Op.TRUNC_DIV, a, b), b))
+
+
+def _ignoring_nan(op: Op) -> Callable[..., Value]:
+    return lambda a, b: where(is_nan(a), b, where(is_nan(b), a, _apply(op, a, b)))
+
+
+def _overloads(*names: str) -> str:
+    return " ".join(f"{name}.{form}" for name in names for form in ("Tensor", "Scalar"))
+
+
+def _bitwise(name: str, dunder: str) -> str:
+    forms = ("Tensor", "Scalar", "Tensor_Scalar", "Scalar_Tensor")
+    return " ".join([*(f"bitwise_{name}.{form}" for form in forms), _overloads(dunder)])
+
+
+_SAME_NAME = "sqrt exp expm1 log log1p tanh erf sin cos tan asin acos atan sinh cosh asinh acosh"
+# These compute in the dtype of their result.
+_FORMULAS: dict[str, Callable[..., Value]] = {
+    **{name: _of(Op[name.upper()]) for name in f"{_SAME_NAME} atanh floor ceil neg abs".split()},
+    "round": _of(Op.RINT),
+    "trunc": _truncate,
+    "sign sgn": _sign,
+    "reciprocal": lambda x: divide(1, x),
+    "rsqrt": lambda x: divide(1, elementwise(Op.SQRT, x)),
+    "exp2": lambda x: elementwise(Op.POW, 2, x),
+    "log2": lambda x: divide(elementwise(Op.LOG, x), math.log(2)),
+    "log10": lambda x: divide(elementwise(Op.LOG, x), math.log(10)),
+    "atan2": _atan2,
+    "bitwise_not": _of(Op.NOT),
+    "maximum max.other clamp_min clamp_min.Tensor": _of(Op.MAX),
+    "minimum min.other clamp_max clamp_max.Tensor": _of(Op.MIN),
+    "fmax": _ignoring_nan(Op.MAX),
+    "fmin": _ignoring_nan(Op.MIN),
+    "floor_divide floor_divide.Scalar": _of(Op.FLOOR_DIV),
+    f"{_overloads('remainder')} remainder.Scalar_Tensor": _of(Op.FLOOR_MOD),
+    _overloads("mul"): _of(Op.MUL),
+    _overloads("div", "true_divide"): _of(Op.DIV),
+    _overloads("fmod"): _fmod,
+    _overloads("copysign"): _copysign,
+    _bitwise("and", "__and__"): _of(Op.AND),
+    _bitwise("or", "__or__"): _of(Op.OR),
+    _bitwise("xor", "__xor__"): _of(Op.XOR),
+    _bitwise("left_shift", "__lshift__"): _of(Op.SHL),
+    _bitwise("right_shift", "__rshift__"): _of(Op.SHR),
+    "logical_and": _of(Op.AND),
+    "logical_or": _of(Op.OR),
+    "logical_xor": _of(Op.XOR),
+    "logical_not": _of(Op.NOT),
+}
+# These compute in the common dtype of their operands.
+_TESTS: dict[str, Callable[..., Value]] = {
+    **{_overloads(op.text): _of(op) for op in (Op.EQ, Op.NE, Op.LT, Op.LE)},
+    _overloads("gt"): lambda a, b: _apply(Op.LT, b, a),
+    _overloads("ge"): lambda a, b: _apply(Op.LE, b, a),
+    "isnan": is_nan,
+    "isinf": _is_infinite,
+    "signbit": _signbit,
+}
+
+
+def _compute(formula: Callable[..., Value], call: Call, *operands: Operand) -> Value:
+    return formula(*(widened(operand, call.dtype) for operand in operands))
+
+
+def _test(formula: Callable[..., Value], call: Call, *operands: Operand) -> Value:
+    dtype = promoted(operands[0], operands[-1])
+    return formula(*(typed(operand, dtype) for operand in operands))
+
+
+for _kind, _table in ((_compute, _FORMULAS), (_test, _TESTS)):
+    for _names, _formula in _table.items():
+        converts(_names)(functools.partial(_kind, _formula))
+
+
+@converts(_overloads("add"))
+def _add(call: Call, a: Operand, b: Operand, alpha: Operand) -> Value:
+    return _apply(Op.ADD, widened(a, call.dtype), scaled(widened(b, call.dtype), alpha))
+
+
+@converts(_overloads("sub"))
+def _subtract(call: Call, a: Operand, b: Operand, alpha: Operand) -> Value:
+    return _apply(Op.SUB, widened(a, call.dtype), scaled(widened(b, call.dtype), alpha))
+
+
+@converts(_overloads("rsub"))
+def _subtract_from(call: Call, a: Operand, b: Operand, alpha: Operand) -> Value:
+    return _subtract(call, b, a, alpha)
+
+
+@converts("div.Tensor_mode div.Scalar_mode")
+def _divide(call: Call, a: Operand, b: Operand, rounding_mode: str | None) -> Value:
+    a, b = widened(a, call.dtype), widened(b, call.dtype)
+    if rounding_mode != "trunc":
+        return _apply(Op.FLOOR_DIV if rounding_mode else Op.DIV, a, b)
+    if a.dtype.kind != "f":
+        return _apply(Op.TRUNC_DIV, a, b)
+    return _truncate(ops.cast(divide(a, b), call.dtype))
+
+
+@converts("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
+def _power(call: Call, base: Operand, exponent: Operand) -> Value:
+    x = widened(base, call.dtype)
+    if call.dtype.kind == "f":
+        if exponent in (0.5, -0.5):
+            root = elementwise(Op.SQRT, x)
+            return root if exponent == 0.5 else divide(1, root)
+        if exponent in (-1, -2):
+            return divide(1, x if exponent == -1 else multiply(x, x))
+        return elementwise(Op.POW, x, widened(exponent, call.dtype))
+    if call.dtype is DType.BOOL or not isinstance(exponent, int) or exponent < 0:
+        raise UnsupportedError("an integer needs a constant exponent of zero or more")
+    return ops.integer_power(x, int(exponent))
+
+
+@converts("round.decimals")
+def _round(call: Call, x: Value, decimals: int) -> Value:
+    there, back = (multiply, divide) if decimals >= 0 else (divide, multiply)
+    scale = 10.0 ** abs(decimals)
+    return back(elementwise(Op.RINT, there(widened(x, call.dtype), scale)), scale)
+
+
+@converts("clamp clamp.Tensor hardtanh")
+def _clamp(call: Call, x: Value, low: Operand | None, high: Operand | None) -> Value:
+    x = typed(x, call.dtype)
+    for op, limit in ((Op.MAX, low), (Op.MIN, high)):
+        x = x if limit is None else _apply(op, x, typed(limit, call.dtype))
+    return x
+
+
+@converts("where.self")
+def _where(call: Call, condition: Value, a: Operand, b: Operand) -> Value:
+    return where(ops.cast(condition, DType.BOOL), typed(a, call.dtype), typed(b, call.dtype))
+
+
+@converts(_overloads("masked_fill"))
+def _masked_fill(call: Call, x: Value, mask: Value, value: Operand) -> Value:
+    return _where(call, mask, value, x)

@@ -1,0 +1,79 @@
+"""What `torch.compile(module, backend="treadle")` calls."""
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx import GraphModule
+
+import treadle
+from treadle.pipeline import converters
+from treadle.plugins.torch._decompositions import decompositions
+from treadle.plugins.torch._part import Part
+from treadle.plugins.torch._partition import partition
+from treadle.plugins.torch._roles import Roles
+from treadle.plugins.torch._running import load
+
+_OPTIONS = ("backend", "pipeline", "strict", "threads")
+
+
+def _settings(mode: str | None, options: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
+    """The arguments for `treadle.load`, and whether every op must be compiled."""
+    known = f"Its options are {', '.join(map(repr, _OPTIONS))}."
+    if mode is not None:
+        raise treadle.InputError(f"the backend 'treadle' has no mode {mode!r}. {known}")
+    for name in options:
+        if name not in _OPTIONS:
+            raise treadle.InputError(f"the backend 'treadle' has no option {name!r}. {known}")
+    settings = dict(options)
+    if not isinstance(strict := settings.pop("strict", False), bool):
+        raise treadle.InputError(f"the option 'strict' must be True or False, not {strict!r}")
+    treadle.load(Part((), {}, {}, ()), **settings)  # checks them even if nothing gets compiled
+    return settings, strict
+
+
+def _report(lacking: Mapping[str, str], strict: bool) -> None:
+    listed = ", ".join(f"{op} ({why})" if why else op for op, why in sorted(lacking.items()))
+    if strict:
+        raise treadle.UnsupportedError(
+            f"Treadle cannot compile {listed}. Without the option 'strict', torch runs such ops."
+        )
+    warnings.warn(
+        f"Treadle cannot compile these ops, so torch runs them between compiled parts: {listed}",
+        stacklevel=1,  # the callers are all torch's
+    )
+
+
+def compile_graph(
+    graph: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """Compile a graph that Dynamo captured. Its backward graph compiles when it first runs."""
+    settings, strict = _settings(mode, options or {})
+    table, reported = converters("torch"), set[str]()
+
+    def compile_aten(module: GraphModule, _: Sequence[Any]) -> Callable[[list[Any]], Any]:
+        roles = Roles(module.graph, table)
+        if lacking := {op: why for op, why in roles.lacking.items() if op not in reported}:
+            _report(lacking, strict)
+            reported.update(lacking)
+        forward = partition(module, roles, functools.partial(load, settings)).forward
+
+        def run(arguments: list[Any]) -> Any:
+            return forward(*arguments)
+
+        run._boxed_call = True  # type: ignore[attr-defined]
+        return run
+
+    compiled: Callable[..., Any] = aot_autograd(
+        fw_compiler=compile_aten,
+        decompositions=decompositions(table),
+        partition_fn=min_cut_rematerialization_partition,
+    )(graph, example_inputs)
+    return compiled

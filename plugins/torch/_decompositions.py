@@ -1,0 +1,62 @@
+"""The ops that torch spells in simpler ones before Treadle sees them."""
+
+import functools
+from collections.abc import Callable, Container
+from typing import Any
+
+import torch
+from torch._decomp import get_decompositions
+
+aten = torch.ops.aten
+
+# Each of these leads to ops that have converters. Tracing a decomposition is slow, so the ops
+# that networks repeat in every layer have a converter instead.
+_NAMES = """
+    _addmm_activation _batch_norm_no_update _batch_norm_with_update
+    _batch_norm_with_update_functional _chunk_cat _euclidean_dist _fused_rms_norm
+    _fused_rms_norm_backward _log_softmax_backward_data _native_batch_norm_legit
+    _native_batch_norm_legit_functional _prelu_kernel _prelu_kernel_backward _reshape_alias
+    _softmax_backward_data _unsafe_masked_index _unsafe_masked_index_put_accumulate
+    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
+    _weight_norm_interface addcdiv addcmul addmv addr affine_grid_generator alias_copy aminmax
+    batch_norm_backward binary_cross_entropy binary_cross_entropy_backward
+    binary_cross_entropy_with_logits block_diag celu channel_shuffle col2im count_nonzero
+    cudnn_batch_norm cudnn_batch_norm_backward deg2rad diag_embed diagonal_backward diagonal_copy
+    dist elu elu_backward embedding_dense_backward empty_like expand_copy eye frac gelu_backward
+    glu glu_backward grid_sampler_2d hardshrink hardsigmoid_backward hardswish_backward
+    hardtanh_backward heaviside huber_loss huber_loss_backward im2col index_add index_copy
+    index_fill isneginf isposinf leaky_relu_backward lerp linalg_cross linalg_vector_norm linspace
+    log_sigmoid_backward log_sigmoid_forward logaddexp logaddexp2 logit logit_backward logspace
+    mish mish_backward mse_loss mse_loss_backward multi_margin_loss nan_to_num nansum narrow_copy
+    native_batch_norm native_batch_norm_backward native_dropout_backward
+    native_group_norm_backward native_layer_norm_backward new_empty new_empty_strided
+    nll_loss2d_backward nll_loss2d_forward nll_loss_backward nll_loss_forward norm permute_copy
+    pixel_shuffle pixel_unshuffle rad2deg reflection_pad1d_backward reflection_pad2d_backward
+    reflection_pad3d_backward renorm rot90 select_backward sigmoid_backward silu_backward sinc
+    slice_backward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss
+    soft_margin_loss_backward softplus softplus_backward softshrink special_entr special_xlog1py
+    split_with_sizes_copy squeeze_copy t_copy take tanh_backward threshold threshold_backward
+    trace transpose_copy unbind_copy unfold_backward unfold_copy unsafe_split
+    unsafe_split_with_sizes unsqueeze_copy upsample_bicubic2d upsample_bilinear2d
+    upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d
+    upsample_trilinear3d view_copy xlogy
+"""
+
+
+def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
+    """The mask is drawn as eager torch draws it on a CPU, and does not wait for `x`."""
+    if train is False:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    kept = aten.bernoulli.p(torch.empty_like(x, dtype=torch.bool), 1 - p)
+    return x * kept * (0 if p == 1 else 1 / (1 - p)), kept
+
+
+@functools.cache
+def _all() -> dict[Any, Callable[..., Any]]:
+    packets = [getattr(aten, name) for name in _NAMES.split() if hasattr(aten, name)]
+    return {**get_decompositions(packets), aten.native_dropout.default: _dropout}
+
+
+def decompositions(converted: Container[str]) -> dict[Any, Callable[..., Any]]:
+    """By op. One that has a converter, such as a plugin's, stays whole."""
+    return {op: function for op, function in _all().items() if str(op) not in converted}

@@ -1,0 +1,133 @@
+"""What converters share: their table, ATen's promotion, and short spellings of arithmetic."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from treadle import UnsupportedError, ops
+from treadle.ir import DType, Index, Op, Value, specialise
+from treadle.ops import elementwise
+
+Operand: TypeAlias = Value | Index | float
+F = TypeVar("F", bound=Callable[..., Any])
+
+add = functools.partial(elementwise, Op.ADD)
+subtract = functools.partial(elementwise, Op.SUB)
+multiply = functools.partial(elementwise, Op.MUL)
+divide = functools.partial(elementwise, Op.DIV)
+equal = functools.partial(elementwise, Op.EQ)
+less = functools.partial(elementwise, Op.LT)
+where = functools.partial(elementwise, Op.SELECT)
+
+
+class Table:
+    """A decorator that files a converter under overloads: `relu` is `aten.relu.default`."""
+
+    def __init__(self) -> None:
+        self.table: dict[str, Callable[..., Any]] = {}
+
+    def __call__(self, names: str, namespace: str = "aten") -> Callable[[F], F]:
+        def file(function: F) -> F:
+            for name in names.split():
+                self.table[f"{namespace}.{name}{'' if '.' in name else '.default'}"] = function
+            return function
+
+        return file
+
+
+def typed(operand: Operand, dtype: DType) -> Value:
+    """A tensor, a number or a size in this dtype. An integer that does not fit wraps."""
+    if isinstance(operand, Value):
+        return ops.cast(operand, dtype)
+    if not isinstance(operand, int | float):
+        return ops.cast(ops.size_value(operand), dtype)
+    with np.errstate(all="ignore"):
+        return ops.constant(np.asarray(operand).astype(dtype.numpy))
+
+
+def widened(operand: Operand, dtype: DType) -> Value:
+    """An operand of an op that gives `dtype`, in what torch computes in: never a 16-bit float."""
+    if isinstance(operand, Value) and operand.shape:
+        operand = ops.cast(operand, dtype)
+    return typed(operand, dtype.accumulator)
+
+
+def _category(dtype: DType) -> int:
+    return {"b": 0, "f": 2}.get(dtype.kind, 1)
+
+
+def _joined(a: DType, b: DType) -> DType:
+    if _category(a) != _category(b):
+        return max(a, b, key=_category)
+    if a.kind == "f" and a.itemsize == b.itemsize:
+        return a if a is b else a.accumulator
+    return max(a, b, key=lambda d: d.itemsize) if a.kind == "f" else _integer_join(a, b)
+
+
+def _integer_join(a: DType, b: DType) -> DType:
+    if (joined := DType.of(np.promote_types(a.numpy, b.numpy))).kind == "f":
+        raise UnsupportedError(f"{a} and {b} have no common type")
+    return joined
+
+
+def promoted(a: Operand, b: Operand) -> DType:
+    """`torch.result_type`: a number, or a tensor of rank 0, counts only if its kind is higher."""
+
+    def standing(operand: Operand) -> tuple[int, DType]:
+        if isinstance(operand, Value):
+            return 1 + bool(operand.shape), operand.dtype
+        return 0, {bool: DType.BOOL, float: DType.FLOAT32}.get(type(operand), DType.INT64)
+
+    (low, weak), (high, strong) = sorted(map(standing, (a, b)), key=lambda pair: pair[0])
+    return _joined(weak, strong) if low == high else max(strong, weak, key=_category)
+
+
+def scaled(value: Value, factor: Operand) -> Value:
+    if factor == 1:
+        return value
+    op = Op.AND if value.dtype is DType.BOOL else Op.MUL
+    return elementwise(op, value, typed(factor, value.dtype))
+
+
+def filled(shape: Sequence[Index], number: Operand, dtype: DType) -> Value:
+    return ops.broadcast_to(typed(number, dtype), shape)
+
+
+def is_nan(x: Value) -> Value:
+    return elementwise(Op.NE, x, x)
+
+
+def total(x: Value, axes: Sequence[int], keepdims: bool = False) -> Value:
+    return ops.reduce(ops.Fold(Op.ADD), x, axes, keepdims)
+
+
+def ranked(x: Value) -> Value:
+    """An op that takes an axis treats a tensor of rank 0 as a vector."""
+    return x if x.shape else ops.reshape(x, [1])
+
+
+def swapped(x: Value, first: int = -2, second: int = -1) -> Value:
+    order = list(range(len(x.shape)))
+    if order:
+        order[first], order[second] = order[second], order[first]
+    return ops.transpose(x, order)
+
+
+def along(vector: Value, axis: int, rank: int) -> Value:
+    """A vector that broadcasts along one axis of an array of this rank."""
+    return ops.expand_dims(vector, range(1, rank - axis % rank))
+
+
+def per_axis(numbers: Sequence[Index] | int, rank: int) -> list[int]:
+    """An argument such as a stride, in which one number may stand for all axes."""
+    listed = [numbers] if isinstance(numbers, int) else [*map(specialise, numbers)]
+    return listed * rank if len(listed) == 1 else listed
+
+
+def constant(number: Any) -> Any:
+    """A number that the op's formula depends on."""
+    if isinstance(number, Value):
+        raise UnsupportedError("one of its numbers is known only when it runs")
+    return number if isinstance(number, float | bool) else specialise(number)

@@ -1,0 +1,108 @@
+"""Cut an ATen graph into compiled parts, and make the graph that calls them.
+
+Views are never a part's inputs or outputs. A part gets and gives their bases, laid out as torch
+traced them, and torch takes its own views of those. So results alias as they do in eager mode.
+"""
+
+import collections
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch.fx import GraphModule, Node
+
+from treadle.plugins.torch._describe import is_integer, named, port, step, tensors_of, traced
+from treadle.plugins.torch._part import Part
+from treadle.plugins.torch._roles import Role, Roles
+
+# A turn, and the device of the part in it or None for torch, which goes first.
+Place: TypeAlias = tuple[int, torch.device | None]
+Loader: TypeAlias = Callable[[Part, Sequence[Any], Sequence[Any], torch.device], Callable[..., Any]]
+
+
+def _behind(nodes: Iterable[Node], roles: Roles) -> set[Node]:
+    """The nodes, and all that they read through free ones."""
+    found, pending = set(), list(nodes)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += node.all_input_nodes if roles[node] is Role.FREE else ()
+    return found
+
+
+def _places(roles: Roles) -> dict[Node, Place]:
+    """Each node's earliest turn, which gives the fewest parts."""
+    places: dict[Node, Place] = {}
+    last_effect = 0
+    for node, role in roles.items():
+        if role is Role.FREE:
+            continue
+        sources = [places[n] for n in _behind(node.all_input_nodes, roles) if n in places]
+        if role is Role.COMPILED and node.target is operator.getitem:
+            places[node] = places[node.all_input_nodes[0]]
+            continue
+        device = tensors_of(node)[0].device if role is Role.COMPILED else None
+        turn = max((turn + (owner not in (None, device)) for turn, owner in sources), default=0)
+        if role is Role.TORCH and node.op == "call_function" and node.is_impure():
+            turn = last_effect = max(turn, last_effect)  # such as random draws, which keep order
+        places[node] = turn, device
+    return places
+
+
+class _Caller:
+    """Builds the graph that torch runs."""
+
+    def __init__(self, roles: Roles, load: Loader) -> None:
+        self.graph, self._roles, self._load = torch.fx.Graph(), roles, load
+        self._made: dict[Node, Node] = {}
+        self._position = {node: k for k, node in enumerate(roles)}
+
+    def _ordered(self, nodes: Iterable[Node]) -> list[Node]:
+        return sorted(nodes, key=self._position.__getitem__)
+
+    def copy(self, node: Node) -> None:
+        for needed in self._ordered({node, *_behind(node.all_input_nodes, self._roles)}):
+            if needed not in self._made:
+                self._made[needed] = self.graph.node_copy(needed, self._made.__getitem__)
+
+    def call(self, members: list[Node], outputs: list[Node], device: torch.device) -> None:
+        read = _behind((source for n in members for source in n.all_input_nodes), self._roles)
+        inside = {*members, *(node for node in read if self._roles[node] is Role.FREE)}
+        integers = [node for node in self._ordered(read - inside) if is_integer(traced(node))]
+        inputs = self._ordered(read - inside - set(integers))
+        part = Part(
+            tuple(map(port, inputs)),
+            {node.name: str(named(traced(node))) for node in integers},
+            {node.name: step(node) for node in self._ordered(inside)},
+            tuple(map(port, outputs)),
+        )
+        carried = [node for node in integers if node.name in part.carried]
+        run = self._load(part, [*map(traced, inputs)], [*map(traced, outputs)], device)
+        results = self.graph.call_function(run, tuple(self._made[n] for n in inputs + carried))
+        for position, node in enumerate(outputs):
+            self._made[node] = self.graph.call_function(operator.getitem, (results, position))
+
+
+def partition(module: GraphModule, roles: Roles, load: Loader) -> GraphModule:
+    """A module that does the same, with a call of what `load` gives for each compiled part."""
+    places, caller = _places(roles), _Caller(roles, load)
+    *nodes, last = places
+    shared = {
+        source
+        for node, place in places.items()
+        for source in _behind(node.all_input_nodes, roles)
+        if places.get(source) != place
+    }
+    turns: dict[Place, list[Node]] = collections.defaultdict(list)
+    for node in nodes:
+        turns[places[node]].append(node)
+    for turn, device in sorted(turns, key=lambda place: (place[0], place[1] is not None)):
+        members = turns[turn, device]
+        if device is None:
+            for node in members:
+                caller.copy(node)
+        elif outputs := [node for node in members if node in shared]:
+            caller.call(members, outputs, device)
+    caller.copy(last)
+    return GraphModule(module, caller.graph)

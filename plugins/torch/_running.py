@@ -1,0 +1,96 @@
+"""Call a compiled part on torch's tensors, and lay its results out as torch traced them."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+import treadle
+from treadle.ir import Array, DType
+from treadle.plugins.torch._describe import named
+from treadle.plugins.torch._part import Part, Port
+
+Change: TypeAlias = Callable[[Any], torch.Tensor]
+
+
+class _StrayIndexError(treadle.InputError, IndexError):
+    """Also what eager torch raises."""
+
+
+def _permutation(order: tuple[int, ...]) -> Change | None:
+    return None if order == tuple(sorted(order)) else lambda tensor: tensor.permute(order)
+
+
+def _entering(port: Port, traced: Any, device: torch.device) -> Change | None:
+    """What makes an input contiguous and puts it on the device, if it needs anything."""
+    if not isinstance(traced, torch.Tensor):
+        dtype = getattr(torch, port.tensor.dtype.value)
+        return lambda number: torch.tensor(number, dtype=dtype, device=device)
+    return _permutation(port.order) if traced.device == device else lambda x: x.to(device)
+
+
+def _leaving(port: Port, traced: torch.Tensor) -> Change | None:
+    """What gives an output torch's strides, if it lacks them."""
+    shape, strides = port.tensor.shape, tuple(map(named, traced.stride()))
+    if any(isinstance(n, str) for n in (*shape, *strides)):
+        return _permutation(port.inverse)
+    sizes, steps = tuple(map(int, shape)), tuple(map(int, strides))
+    dense, span = [0] * len(sizes), 1
+    for axis in reversed(port.order):
+        dense[axis], span = span, span * max(sizes[axis], 1)
+    if all(n < 2 or a == b for n, a, b in zip(sizes, dense, steps, strict=True)):
+        is_plain = tuple(dense) == steps and not _permutation(port.order)
+        return None if is_plain else lambda tensor: tensor.as_strided(sizes, steps)
+    return lambda x: x.new_empty_strided(sizes, steps).copy_(x.permute(port.inverse))
+
+
+def _carrier(device: torch.device, number: int) -> torch.Tensor:
+    shape = (0, number) if number >= 0 else (0, -number, 1)
+    return torch.empty(shape, dtype=torch.uint8, device=device)
+
+
+def _to_numpy(tensor: torch.Tensor) -> Array:
+    if tensor.dtype is torch.bfloat16:
+        return _to_numpy(tensor.detach().view(torch.int16)).view(DType.BFLOAT16.numpy)
+    array: Array = tensor.numpy(force=True)
+    return array
+
+
+def _from_numpy(array: Array) -> torch.Tensor:
+    if array.dtype == DType.BFLOAT16.numpy:
+        return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def load(
+    settings: Mapping[str, Any],
+    part: Part,
+    inputs: Sequence[Any],
+    outputs: Sequence[torch.Tensor],
+    device: torch.device,
+) -> Callable[..., list[torch.Tensor]]:
+    """A function from the part's inputs and carried integers to its outputs."""
+    model = treadle.load(part, dynamic=part.dynamic, **settings)
+    names = [info.name for info in model.inputs]
+    changes = [_entering(p, traced, device) for p, traced in zip(part.inputs, inputs, strict=True)]
+    changes += [functools.partial(_carrier, device)] * len(part.carried)
+    entering = [(name, change) for name, change in zip(names, changes, strict=True) if change]
+    leaving = [_leaving(port, traced) for port, traced in zip(part.outputs, outputs, strict=True)]
+
+    def treadle_part(*arguments: Any) -> list[torch.Tensor]:
+        feeds = dict(zip(names, arguments, strict=True))
+        for name, change in entering:
+            feeds[name] = change(feeds[name])
+        try:
+            arrays = model.run({name: _to_numpy(tensor) for name, tensor in feeds.items()})
+        except treadle.InputError as error:
+            # Its number and its input's name are the part's own, and would mislead.
+            _, found, axis = str(error).partition(" is out of range for an axis")
+            if not found:
+                raise
+            raise _StrayIndexError(f"an index{found}{axis}") from None
+        results = map(_from_numpy, arrays.values())
+        return [change(x) if change else x for change, x in zip(leaving, results, strict=True)]
+
+    return treadle_part
