@@ -151,7 +151,7 @@ def _cov(
         part = array_of(trace, with_rank(value, 2))
         stays = rowvar or (part.shape[0] == 1 if parts else len(value.shape) < 2)
         parts.append(part if stays else part.T)
-    x = np.concatenate(parts)
+    x: Any = np.concatenate(parts)
     x = x - np.mean(x, 1, keepdims=True)
     freedom = x.shape[1] - (int(not bias) if ddof is None else ddof)
     return np.squeeze(x @ x.T / (freedom if freedom > 0 else 0))
