@@ -20,6 +20,8 @@ class Named:
     dtype: DType
     lanes: int = 1
     constant: float | None = None
+    wide_mask: str | None = None
+    """The same booleans in 64-bit lanes, as a comparison left them. It saves two conversions."""
 
 
 def _as(dtype: DType, value: Named) -> Named:
@@ -79,6 +81,10 @@ class Values:
         resizes = op is Op.CAST and source.kind in "iu" and dtype.kind in "iu"
         if lanes > 1 and (wide or resizes) and self.dialect.vector_arithmetic:
             text = self._on_vectors(op, [self.widen(arg, lanes) for arg in args], dtype, lanes)
+            if text is not None and op in _COMPARISONS and source.itemsize == 8:
+                mask = self.bind(text, DType.INT64, lanes).text
+                narrow = self.bind(self.dialect.convert(mask, DType.INT32, lanes), dtype, lanes)
+                return attrs.evolve(narrow, wide_mask=mask)
             if text is not None:
                 return self.bind(text, dtype, lanes)
         each = ([self.lane(arg, number) for arg in args] for number in range(lanes))
@@ -179,8 +185,7 @@ class Values:
 
         match op:
             case _ if op in _COMPARISONS:
-                text = f"({a.text} {OPERATORS[op]} {b.text})"
-                return text if size == 4 else dialect.convert(text, DType.INT32, lanes)
+                return f"({a.text} {OPERATORS[op]} {b.text})"
             case Op.ADD | Op.SUB | Op.MUL if source.kind == "i":
                 return typed(f"{bits(a)} {OPERATORS[op]} {bits(b)}")
             case _ if op in OPERATORS:
@@ -203,7 +208,9 @@ class Values:
                     else f"{a.text} >> {b.constant}"
                 )
             case Op.SELECT:
-                mask = a.text if size == 4 else dialect.convert(a.text, SIGNED[size], lanes)
+                mask = a.text
+                if size == 8:
+                    mask = a.wide_mask or dialect.convert(mask, SIGNED[size], lanes)
                 return dialect.select(mask, args[1].text, b.text, held_dtype(dtype), lanes)
             case Op.MIN | Op.MAX:
                 take = self.apply(Op.LT, [b, a] if op is Op.MIN else [a, b], DType.BOOL)
@@ -217,9 +224,7 @@ class Values:
             case Op.BITCAST:
                 return typed(a.text)
             case Op.CAST if dtype is DType.BOOL:
-                return self._on_vectors(
-                    Op.NE, [a, self.widen(self.literal(0, source), lanes)], dtype, lanes
-                )
+                return self.apply(Op.NE, [a, self.literal(0, source)], dtype).text
             case Op.CAST:
                 return dialect.convert(
                     f"-{a.text}" if source is DType.BOOL else a.text, dtype, lanes

@@ -116,6 +116,18 @@ class C(Dialect):
         name = self.function(f"select_{vector}", vector, f"{bits} m, {vector} a, {vector} b", body)
         return f"{name}({mask}, {a}, {b})"
 
+    def square_root(self, value: str, dtype: DType, lanes: int) -> str | None:
+        if (size := dtype.itemsize * lanes) not in (16, 32):
+            return None
+        vector, root = self.vector(dtype, lanes), self.math("sqrt", dtype)
+        kind = ("s" if dtype is DType.FLOAT32 else "d") + "256" * (size == 32)
+        each = self.assemble(dtype, [f"{root}(x[{k}])" for k in range(lanes)])
+        body = (
+            "\n#if defined(__AVX__) && !defined(__clang__)\n"
+            f"  return __builtin_ia32_sqrtp{kind}(x);\n#endif\n  return {each};\n"
+        )
+        return f"{self.function(f'sqrt_{vector}', vector, f'{vector} x', body)}({value})"
+
     def multiply_add(self, a: str, b: str, c: str, dtype: DType, lanes: int) -> str:
         # GCC contracts either everything or nothing, so it is told "nothing" and given a builtin.
         type_, size = self.type(dtype, lanes), dtype.itemsize * lanes
