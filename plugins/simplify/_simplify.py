@@ -3,6 +3,7 @@
 Dead code needs no rule: a graph is only what its outputs reach.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import ClassVar
@@ -68,6 +69,20 @@ def _has_exact_reciprocal(number: float, dtype: DType) -> bool:
     return abs(math.frexp(number)[0]) == 0.5 and 1 / limit < abs(number) < limit
 
 
+def _small_power(x: Value, exponent: float) -> Value:
+    """At most four roundings. Each step moves towards the result, so none overflows before it."""
+    factors = [x] * int(abs(exponent))
+    if exponent % 1:
+        # pow takes -inf and -0.0 as their sizes here, and adding zero clears the sign of a zero.
+        lowest = ops.elementwise(Op.EQ, x, -math.inf)
+        x = ops.elementwise(Op.SELECT, lowest, math.inf, ops.elementwise(Op.ADD, x, 0))
+        factors = [ops.elementwise(Op.SQRT, x), *[x] * len(factors)]
+    if exponent < 0:
+        factors.insert(0, ops.constant(1, x.dtype))
+    step = functools.partial(ops.elementwise, Op.DIV if exponent < 0 else Op.MUL)
+    return functools.reduce(step, factors)
+
+
 def _identity(node: Node) -> Value | None:
     if not isinstance(node, Map):
         return None
@@ -86,6 +101,8 @@ def _identity(node: Node) -> Value | None:
         case Op.POW, [_, 2 | 3 as exponent]:
             # Within 1 ulp, closer than pow need be.
             return ops.cast(ops.integer_power(ops.cast(x, dtype.accumulator), int(exponent)), dtype)
+        case Op.POW, [_, (-3 | -2.5 | -2 | -1.5 | -1 | -0.5 | 0.5 | 1.5 | 2.5) as exponent]:
+            return ops.cast(_small_power(ops.cast(x, dtype.accumulator), exponent), dtype)
         case Op.DIV, [_, float(divisor)] if _has_exact_reciprocal(divisor, dtype):
             return ops.elementwise(Op.MUL, x, 1 / divisor)
         case Op.SELECT, [bool(condition), _, _]:
