@@ -9,8 +9,8 @@ passes:
   - treadle/raise-attention
   - treadle/merge-reductions
   - treadle/fuse
-  - treadle/expand-elementary
   - treadle/vectorize
+  - treadle/expand-elementary
   - treadle/unroll
   - treadle/promote-registers
   - treadle/emulate-shuffles

@@ -1,58 +1,79 @@
 """Replace calls of elementary functions by their definitions."""
 
+import functools
+import operator
 from typing import ClassVar
 
 import attrs
 
 from treadle.ir import (
     Apply,
+    Assign,
     Block,
     DeviceClass,
     DType,
     Expr,
+    If,
     Kernel,
     Let,
     Op,
+    Permute,
     Statement,
     Temp,
+    apply,
     map_statements,
     map_values,
 )
 from treadle.pipeline import Context, KernelPass
-from treadle.plugins.elementary import _functions
+from treadle.plugins.elementary import _double, _periodic, _single
 
+_PERIODIC = {Op.SIN: _periodic.sin, Op.COS: _periodic.cos}
 _DEFINITIONS = {
-    Op.EXP: _functions.exp,
-    Op.LOG: _functions.log,
-    Op.TANH: _functions.tanh,
-    Op.ERF: _functions.erf,
+    dtype: {Op.EXP: own.exp, Op.LOG: own.log, Op.TANH: own.tanh, Op.ERF: own.erf, **_PERIODIC}
+    for dtype, own in ((DType.FLOAT32, _single), (DType.FLOAT64, _double))
 }
 
 
 @attrs.frozen
 class ExpandElementary(KernelPass):
-    """On a CPU, whose C library works a scalar at a time, inline exp, log, tanh and erf."""
+    """On a CPU, whose C library works a scalar at a time, inline exp, log, tanh, erf, sin and cos.
+
+    The last two branch, so they stay vectors only if this runs after `vectorize`.
+    """
 
     name: ClassVar[str] = "expand-elementary"
 
     def run(self, kernel: Kernel, context: Context) -> Kernel:
         if context.traits.device_class is not DeviceClass.CPU:
             return kernel
-        return attrs.evolve(kernel, body=map_statements(kernel.body, _expand))
+        skipped = () if context.traits.float64 else tuple(_PERIODIC)  # they reduce in float64
+        body = map_statements(kernel.body, lambda statement: _expand(statement, skipped))
+        return attrs.evolve(kernel, body=body)
 
 
-def _expand(statement: Statement) -> Block:
+def _any(test: Expr) -> Expr:
+    lanes = [Permute(test, (k,)) for k in range(test.lanes)] if test.lanes > 1 else [test]
+    return functools.reduce(operator.or_, lanes)
+
+
+def _expand(statement: Statement, skipped: tuple[Op, ...]) -> Block:
     before: list[Statement] = []
 
-    def let(value: Expr) -> Expr:
+    def let(value: Expr) -> Temp:
         before.append(Let(temp := Temp(value.dtype, value.lanes), value))
         return temp
 
     def expand(expr: Expr) -> Expr:
-        if isinstance(expr, Apply) and expr.op in _DEFINITIONS and expr.dtype is not DType.FLOAT64:
-            single = let(expr.operands[0].cast(DType.FLOAT32))
-            return _DEFINITIONS[expr.op](let, single).cast(expr.dtype)
-        return expr
+        definitions = _DEFINITIONS.get(expr.dtype.accumulator, {})
+        if not isinstance(expr, Apply) or expr.op not in definitions or expr.op in skipped:
+            return expr
+        x = let(expr.operands[0].cast(expr.dtype.accumulator))
+        result = definitions[expr.op](let, x)
+        if expr.op in _PERIODIC:  # the library reduces the rare huge angle
+            result, huge = let(result), let(abs(x) > _periodic.REACH)
+            mended = apply(Op.SELECT, huge, apply(expr.op, x), result)
+            before.append(If(_any(huge), (Assign(result, mended),)))
+        return result.cast(expr.dtype)
 
     expanded = map_values(statement, expand)
     return (*before, expanded)

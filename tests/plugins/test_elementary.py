@@ -1,0 +1,52 @@
+"""The inlined functions, and small powers, stay within 4 ulp and keep special values."""
+
+import math
+
+import numpy as np
+import pytest
+
+import treadle
+from treadle import ops
+from treadle.array._custom import op
+from treadle.ir import Op
+
+EXACT = {Op.EXP: np.exp, Op.LOG: np.log, Op.TANH: np.tanh, Op.SIN: np.sin, Op.COS: np.cos}
+EXACT[Op.ERF] = lambda x: np.array([math.erf(number) for number in x])
+
+
+def samples(dtype):
+    random, limits = np.random.default_rng(0), np.finfo(dtype)
+    every = random.integers(0, 256, 20_000 * limits.bits // 8, np.uint8).view(dtype)
+    ramps = [np.linspace(-end, end, 20_001) for end in (1.5, 7, 750, 2e6)]
+    near_zeros = np.pi / 2 * np.concatenate([np.arange(5000), random.integers(0, 7e5, 15_000)])
+    tiny = limits.smallest_subnormal * np.array([1, 3, 1000])
+    special = [0.0, -0.0, np.inf, -np.inf, np.nan, limits.max, limits.tiny]
+    return np.concatenate([every[every == every], *ramps, near_zeros, tiny, special], dtype=dtype)
+
+
+def assert_within_four_ulp(got, expected, note):
+    rounded = expected.astype(got.dtype)
+    finite, zero = np.isfinite(rounded), expected == 0
+    np.testing.assert_array_equal(got[~finite], rounded[~finite], note)
+    np.testing.assert_array_equal(np.signbit(got[zero]), np.signbit(rounded[zero]), note)
+    error = np.abs(got - expected)[finite] / np.spacing(np.abs(rounded[finite]))
+    assert error.max() <= 4, note
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@np.errstate(all="ignore")
+def test_functions_are_within_four_ulp(dtype):
+    x = samples(dtype)
+    function = op(lambda x: [ops.elementwise(each, x) for each in EXACT])
+    for got, (each, exact) in zip(treadle.jit(function)(x), EXACT.items(), strict=True):
+        assert_within_four_ulp(got, exact(x.astype(np.longdouble)), each.text)
+
+
+@np.errstate(all="ignore")
+def test_small_powers_need_no_call_of_pow():
+    x, exponents = samples(np.float32), (-3, -2.5, -2, -1.5, -1, -0.5, 1.5, 2.5)
+    powers = treadle.jit(lambda x: [x**exponent for exponent in exponents])
+    for got, exponent in zip(powers(x), exponents, strict=True):
+        wide = x.astype(np.float64)
+        assert_within_four_ulp(got, np.power(wide, np.full_like(wide, exponent)), str(exponent))
+    assert not any("pow" in kernel.source for kernel in powers.lower(x).kernels)
