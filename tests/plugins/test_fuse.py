@@ -41,6 +41,14 @@ def test_a_costly_producer_is_not_recomputed_for_each_reader(pipeline):
     assert len(labels(lower(lambda x, w: np.exp(x) @ w, pipeline, (64, 100), (100, 8)))) == 2
 
 
+def test_an_outer_difference_is_computed_again_rather_than_stored(pipeline):
+    def function(a, b):
+        difference = a[:, None] - b
+        return np.abs(difference).sum(0), (difference * difference).sum(1)
+
+    assert len(labels(lower(function, pipeline, (40,), (30,)))) == 2
+
+
 def test_max_ops_bounds_a_group(pipeline):
     limited = {"extends": pipeline, "options": {"fuse": {"max_ops": 2}}}
     assert len(labels(lower(lambda x: np.exp(np.tanh(np.sin(np.cos(x)))), limited, (8,)))) == 2

@@ -1,0 +1,46 @@
+"""Give each reader its own copy of a cheap op such as `a[:, None] - b`.
+
+Such an op is far larger than its operands, so computing it again costs less than storing it.
+"""
+
+import attrs
+
+from treadle.ir import Graph, Map, Node, Op, Reduce, Value, View, fixed_values, variables
+
+_CHEAP = (Op.ADD, Op.SUB, Op.MUL)
+_SHORT = 4  # an operand that is repeated no more often than this is about as large as the result
+
+
+def _is_spread(node: Node) -> bool:
+    if not isinstance(node, View):
+        return False
+    used = {var for index in node.indices for var in variables(index)}
+    return any(
+        axis not in used and not (isinstance(axis.extent, int) and axis.extent <= _SHORT)
+        for axis in node.axes
+    )
+
+
+def copy_outer_ops(graph: Graph) -> Graph:
+    readers: dict[Value, set[Node]] = {}
+    for node in graph.nodes:
+        for value in node.inputs:
+            readers.setdefault(value, set()).add(node)
+    copied = {
+        value
+        for value, nodes in readers.items()
+        if len(nodes) > 1
+        and all(isinstance(reader, Map | Reduce) for reader in nodes)
+        and isinstance(value.node, Map)
+        and value.node.op in _CHEAP
+        and all(_is_spread(operand.node) for operand in value.node.operands)
+    }
+    if not copied:
+        return graph
+    copied -= {*graph.outputs, *fixed_values(graph)}
+    new: dict[Value, Value] = {}
+    for node in graph.nodes:
+        own = {v: attrs.evolve(new[v].node).output() for v in copied.intersection(node.inputs)}
+        rebuilt = node.with_inputs([own.get(v) or new.get(v, v) for v in node.inputs])
+        new.update(zip(node.outputs, rebuilt.outputs, strict=True))
+    return attrs.evolve(graph, outputs=tuple(new.get(v, v) for v in graph.outputs))
