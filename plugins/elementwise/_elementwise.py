@@ -5,12 +5,26 @@ from typing import ClassVar
 
 import attrs
 
-from treadle.ir import Buffer, DeviceClass, Graph, Index, Kernel, Traits, Value, rebind, tile_size
+from treadle.ir import (
+    Buffer,
+    DeviceClass,
+    Graph,
+    Index,
+    Kernel,
+    Traits,
+    Value,
+    rebind,
+    stride,
+    tile_size,
+)
 from treadle.pipeline import Candidate, Scheduler
-from treadle.schedule import Bind, Group, Merge, Reorder, Schedule, Split, Step, Vectorize
+from treadle.schedule import Bind, Domain, Group, Merge, Reorder, Schedule, Split, Step, Vectorize
 
 _CHUNK = 8192  # elements in a CPU group: a few microseconds, well above the cost of claiming it
 _THREADS = 256
+_TILE = 128  # the side of a transposed tile, tuned on 2048x2048 and 2000x2000
+_LEAST_SIDE = 32  # rows shorter than this share their cache lines however they are read
+_LINE_BYTES = 64
 
 
 @attrs.frozen
@@ -45,12 +59,54 @@ def _schedule(group: Group, traits: Traits) -> Schedule:
     rows, columns = domain.extent(outer), domain.extent(inner)
     lanes = tile_size(columns, group.lanes(traits))
     if traits.device_class is DeviceClass.CPU:
+        if across := _transposed_axis(group, domain, outer, inner):
+            planes = [name for name in outer if name != across]
+            strip = max(lanes, _LINE_BYTES // max(4, domain.values[0].dtype.itemsize))
+            steps = _tiled_steps(planes, across, inner, strip, lanes)
+            return Schedule(group, "elementwise").apply(*steps)
         steps = _cpu_steps(rows, columns, lanes)
     else:
         steps = _gpu_steps(rows, columns, lanes, min(_THREADS, traits.max_threads))
     return Schedule(group, "elementwise").apply(
         Merge("out", inner, "column"), Merge("out", outer, "row"), *steps
     )
+
+
+def _transposed_axis(
+    group: Group, domain: Domain, outer: list[str], inner: list[str]
+) -> str | None:
+    """The outer axis along which an input is contiguous, if that input jumps along the columns."""
+
+    def is_long(extent: Index) -> bool:
+        return not isinstance(extent, int) or extent >= _LEAST_SIDE
+
+    if not inner or not is_long(domain.extent(inner)):
+        return None
+    column = domain.axes[inner[-1]]
+    for offset in group.offsets(domain):
+        if stride(offset, column) not in (None, 0, 1, -1):
+            for name in outer:
+                if stride(offset, domain.axes[name]) in (1, -1) and is_long(domain.extent([name])):
+                    return name
+    return None
+
+
+def _tiled_steps(
+    planes: list[str], across: str, inner: list[str], strip: int, lanes: int
+) -> list[Step]:
+    """Go down a strip one cache line wide, so that few lines of the input are in use at once."""
+    return [
+        Reorder("out", [*planes, across, *inner]),
+        Merge("out", inner, "column"),
+        Merge("out", planes, "plane"),
+        Split("out", across, _TILE, "band", "line"),
+        Split("out", "column", _TILE, "chunk", "rest"),
+        Split("out", "rest", strip, "strip", "within"),
+        Split("out", "within", lanes, "step", "lane"),
+        Reorder("out", ["plane", "band", "chunk", "strip", "line", "step", "lane"]),
+        *(Bind("out", axis, "group") for axis in ("plane", "band", "chunk")),
+        Vectorize("out", "lane"),
+    ]
 
 
 def _cpu_steps(rows: Index, columns: Index, lanes: int) -> list[Step]:
