@@ -34,6 +34,10 @@ class Reducer:
     def combine(self, left: State, right: State) -> State:
         raise NotImplementedError
 
+    def _absorb(self, state: State, elements: State, position: Expr) -> State:
+        """The state after one more element. A standard reducer may have a cheaper way."""
+        return self.combine(state, self.lift(elements, position))
+
     def finish(self, state: State) -> State:
         """The outputs."""
         return state

@@ -154,7 +154,16 @@ class Welford(Reducer):
 
     def lift(self, elements: State, position: Expr) -> State:
         (x,) = elements
-        return x, x - x, Literal(1, self.counts)  # an infinity has no variance
+        return x, Literal(0, x.dtype), Literal(1, self.counts)
+
+    def _absorb(self, state: State, elements: State, position: Expr) -> State:
+        (mean, squares, count), (x,) = state, elements
+        delta, share = x - mean, 1 / (count + 1).cast(x.dtype)
+        rest = 1 - share
+        # Past the first element `rest` is at least a half, so an infinite mean stays infinite.
+        near, far = apply(Op.FMA, delta, share, mean), apply(Op.FMA, x, share, mean * rest)
+        mean = apply(Op.SELECT, apply(Op.ABS, delta) < math.inf, near, far)
+        return mean, apply(Op.FMA, delta, delta * rest, squares), count + 1
 
     def combine(self, left: State, right: State) -> State:
         (a, a_squares, a_count), (b, b_squares, b_count) = left, right
@@ -169,6 +178,7 @@ class Welford(Reducer):
     def finish(self, state: State) -> State:
         mean, squares, count = state
         freedom = apply(Op.MAX, count - self.ddof, 0).cast(mean.dtype)
+        squares += mean - mean  # an infinity has no variance
         mean = apply(Op.SELECT, count > 0, mean, math.nan)
         return mean, squares / freedom, count.cast(DType.INT64)
 
@@ -236,6 +246,10 @@ class Together(Reducer):
     def combine(self, left: State, right: State) -> State:
         pairs = zip(self._deal(left, states=True), self._deal(right, states=True), strict=True)
         return sum((reducer.combine(a, b) for (reducer, a), (_, b) in pairs), ())
+
+    def _absorb(self, state: State, elements: State, position: Expr) -> State:
+        pairs = zip(self._deal(state, states=True), self._deal(elements, states=False), strict=True)
+        return sum((reducer._absorb(own, new, position) for (reducer, own), (_, new) in pairs), ())
 
     def finish(self, state: State) -> State:
         return sum((r.finish(own) for r, own in self._deal(state, states=True)), ())

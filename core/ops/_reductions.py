@@ -9,6 +9,7 @@ from treadle.ops._reducers import ArgExtreme, Fold, LogSumExp, Welford
 from treadle.ops._views import expand_dims, normalise_axes, normalise_axis
 
 _CACHED_ROW = 1 << 16  # elements; a row this long is still in cache for a second pass
+_NEIGHBOURS = 1024  # how many rows that lie side by side in memory are read together
 
 
 def accumulated(
@@ -47,8 +48,11 @@ def mean(source: Value, axes: Sequence[int], keepdims: bool = False) -> Value:
 def variance(source: Value, axes: Sequence[int], keepdims: bool = False, ddof: int = 0) -> Value:
     """The variance of floats: in two cheap passes, or in one if a row would leave the cache."""
     dtype, source = source.dtype, cast(source, source.dtype.accumulator)
-    length = product(source.shape[axis] for axis in normalise_axes(axes, len(source.shape)))
-    if isinstance(length, int) and length > _CACHED_ROW:
+    axes = normalise_axes(axes, len(source.shape))
+    length = product(source.shape[axis] for axis in axes)
+    beside = product(source.shape[max(axes, default=0) + 1 :])
+    together = min(beside, _NEIGHBOURS) if isinstance(beside, int) else 1
+    if isinstance(length, int) and length * together > _CACHED_ROW:
         reducer = Welford(ddof, DType.INT32 if length + abs(ddof) < 2**31 else DType.INT64)
         result = reduce(reducer, source, axes).node.output(1)
     else:

@@ -11,6 +11,7 @@ passes:
   - treadle/fuse
   - treadle/vectorize
   - treadle/expand-elementary
+  - treadle/prefetch-rows
   - treadle/unroll
   - treadle/promote-registers
   - treadle/emulate-shuffles

@@ -290,7 +290,12 @@ class _Lowering:
             with self.over(placed, tile + lanes):
                 store_state(builder, states, here, identity)
             with self.nest(placed, first, stage.seam, resumed=True):
-                self.innermost(placed, lambda: self.arriving(placed, node), absorb)
+                if stage.partial or stage.intrinsic:
+                    self.innermost(placed, lambda: self.arriving(placed, node), absorb)
+                else:
+                    element = self.element(placed, node)
+                    state = reducer._absorb(load_state(builder, states, here), *element)
+                    store_state(builder, states, here, state)
             here = here[: len(tile)]
             if lanes and isinstance(count := lanes[0].extent, int):
                 with over():
@@ -348,11 +353,15 @@ class _Lowering:
             names = [name for name in (*stage.kept_dimensions, *stage.partial.factored) if name]
             reads = self.locate(stage.partial, {name: placed.at[name] for name in names}, placed)
             return tuple(self.builder.let(Load(access)) for access in reads)
-        indices, elements = placed.indices(stage.dimensions), self.elements(placed, self.builder)
+        return node.reducer.lift(*self.element(placed, node))
+
+    def element(self, placed: _Placed, node: Reduce) -> tuple[State, Expr]:
+        """The operands of a reduction in one iteration, and their position."""
+        indices = placed.indices(placed.stage.dimensions)
+        elements = self.elements(placed, self.builder)
         shape = node.operands[0].shape
         place = flatten(tuple(indices[k] for k in node.axes), tuple(shape[k] for k in node.axes))
-        operands = tuple(elements.get(value, indices) for value in node.operands)
-        return node.reducer.lift(operands, IndexValue(place))
+        return tuple(elements.get(value, indices) for value in node.operands), IndexValue(place)
 
     def elements(self, placed: _Placed, builder: KernelBuilder) -> Elements:
         def stored(element: Element) -> Expr:

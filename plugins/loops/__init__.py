@@ -1,6 +1,7 @@
 """Kernel passes that carry out what a schedule asked of its loops."""
 
 from treadle.pipeline import KernelPass, hook
+from treadle.plugins.loops._prefetch import PrefetchRows
 from treadle.plugins.loops._registers import PromoteRegisters
 from treadle.plugins.loops._unroll import UnrollLoops
 from treadle.plugins.loops._vectorize import VectorizeLoops
@@ -10,4 +11,4 @@ TREADLE_API = 1
 
 @hook
 def treadle_passes() -> list[type[KernelPass]]:
-    return [PromoteRegisters, UnrollLoops, VectorizeLoops]
+    return [PrefetchRows, PromoteRegisters, UnrollLoops, VectorizeLoops]

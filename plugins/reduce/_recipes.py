@@ -3,7 +3,7 @@
 import attrs
 
 from treadle.ir import DeviceClass, Index, Traits, ceil_div, product, tile_size
-from treadle.plugins.reduce._rows import Rows
+from treadle.plugins.reduce._rows import BAND, ENOUGH_GROUPS, Rows
 from treadle.schedule import (
     Bind,
     ComputeAt,
@@ -20,22 +20,25 @@ from treadle.schedule import (
 _GROUP_ELEMENTS = 8192  # on a CPU: a few microseconds, well above the cost of claiming a group
 _RUN = 256  # how many elements one accumulator adds in a row before it is set aside
 _THREADS = 256
+_ACCUMULATORS = 4  # vectors of state in registers: enough to hide the latency of an addition
 
 
 @attrs.frozen
 class Member:
-    """A stage, its column axes, and how many of those at the end are contiguous."""
+    """A stage, its column axes, how many of those at the end are contiguous, and how many
+    scalars its reducer keeps, if it has one."""
 
     stage: str
     columns: list[str]
     contiguous: int
-    reduces: bool
+    states: int
 
     @classmethod
     def of(cls, rows: Rows, domain: Domain) -> "Member":
         columns = rows.columns(domain)
         contiguous = len(rows.group.contiguous(domain, columns))
-        return cls(domain.name, columns, contiguous, domain.reduction is not None)
+        states = len(domain.reduction.identity) if domain.reduction else 0
+        return cls(domain.name, columns, contiguous, states)
 
 
 @attrs.frozen
@@ -57,31 +60,36 @@ class Nest:
         elif side_by_side:
             self._cpu_across()
         else:
-            self._cpu_along()
+            self._cpu_along(traits.vector_registers)
 
     def _host(self, member: Member, axis: str) -> None:
         if member is not self.members[-1]:
             self.schedule.apply(ComputeAt(member.stage, self.members[-1].stage, axis))
 
-    def _in_runs(self, member: Member, outer: list[str], run: int) -> tuple[str, str]:
-        """Reduce a long `column` in runs, so that rounding errors do not pile up.
+    def _in_runs(self, member: Member, outer: list[str], axis: str, tile: list[str]) -> str:
+        """Reduce a long `axis` in runs, so that rounding errors do not pile up.
 
-        Gives the stage and the axis that are left to be scheduled.
+        Each place along the reduced axes in `tile` has an accumulator of its own. Gives the stage
+        that takes in the elements.
         """
-        stage, length = member.stage, self.extent(member, [*outer, "column"])
-        if not member.reduces or (isinstance(length, int) and length <= run):
-            return stage, "column"
-        column = self.extent(member, ["column"])
+        stage, length = member.stage, self.extent(member, [*outer, axis])
+        if not member.states:
+            return stage
+        runs = []
+        if not (isinstance(length, int) and length <= _RUN):
+            last = self.extent(member, [axis])
+            run = min(_RUN, last) if isinstance(last, int) else _RUN
+            self.schedule.apply(Split(stage, axis, run, "run", "rest"))
+            runs = [*outer, "run"]
+        if not runs and not tile:
+            return stage
         self.schedule.apply(
-            Split(
-                stage, "column", min(run, column) if isinstance(column, int) else run, "run", "rest"
-            ),
-            RFactor(stage, [*outer, "run"], f"{stage}.run"),
-            ComputeAt(f"{stage}.run", stage, "run"),
+            RFactor(stage, [*runs, *tile], f"{stage}.run"),
+            ComputeAt(f"{stage}.run", stage, "run" if runs else "line"),
         )
-        return f"{stage}.run", "rest"
+        return f"{stage}.run"
 
-    def _cpu_along(self) -> None:
+    def _cpu_along(self, registers: int) -> None:
         first = self.members[0]
         length = self.extent(first, first.columns)
         height = max(1, _GROUP_ELEMENTS // max(1, length)) if isinstance(length, int) else 8
@@ -95,21 +103,33 @@ class Nest:
                 Bind(stage, "band", "group"),
             )
             self._host(member, "line")
-            if member.columns:
-                self.schedule.apply(Merge(stage, member.columns[cut:], "column"))
-                lanes = tile_size(self.extent(member, ["column"]), self.lanes)
-                stage, axis = self._in_runs(member, member.columns[:cut], _RUN * lanes)
-                self.schedule.apply(
-                    Split(stage, axis, lanes, "step", "lane"), Vectorize(stage, "lane")
-                )
+            if not member.columns:
+                continue
+            self.schedule.apply(Merge(stage, member.columns[cut:], "column"))
+            extent = self.extent(member, ["column"])
+            lanes, outer = tile_size(extent, self.lanes), member.columns[:cut]
+            self.schedule.apply(Split(stage, "column", lanes, "pack", "lane"))
+            vectors = _accumulators(extent, lanes, member.states, registers)
+            if vectors > 1:
+                self.schedule.apply(Split(stage, "pack", vectors, "step", "vector"))
+                for name in (stage, self._in_runs(member, outer, "step", ["vector", "lane"])):
+                    self.schedule.apply(Unroll(name, "vector"), Vectorize(name, "lane"))
+            else:
+                self.schedule.apply(Vectorize(self._in_runs(member, outer, "pack", []), "lane"))
 
     def _cpu_across(self) -> None:
-        cut = len(self.rows) - self.contiguous_rows
-        width = self.extent(self.members[0], self.rows[cut:])
+        cut, first = len(self.rows) - self.contiguous_rows, self.members[0]
+        width, count = self.extent(first, self.rows[cut:]), self.extent(first, self.rows)
         lanes = tile_size(width, self.lanes)
-        vectors = tile_size(ceil_div(width, lanes), 4)
+        vectors = tile_size(ceil_div(width, lanes), _ACCUMULATORS)
+        if isinstance(width, int) and isinstance(count, int):
+            # Memory streams only in long runs, which is worth keeping the states in the cache.
+            wide = min(width, BAND, count // ENOUGH_GROUPS)
+            if wide > vectors * lanes:
+                vectors = ceil_div(ceil_div(width, lanes), ceil_div(width, wide))
         for member in reversed(self.members):
             stage = member.stage
+            in_registers = vectors <= _ACCUMULATORS and member.states <= 2
             self.schedule.apply(
                 Merge(stage, self.rows[cut:], "row"),
                 Merge(stage, self.rows[:cut], "plane"),
@@ -119,11 +139,11 @@ class Nest:
                 Reorder(stage, ["plane", "band", "column", "vector", "lane"]),
                 Bind(stage, "plane", "group"),
                 Bind(stage, "band", "group"),
-                Unroll(stage, "vector"),
+                *[Unroll(stage, "vector")] * in_registers,
                 Vectorize(stage, "lane"),
             )
             self._host(member, "band")
-            self._in_runs(member, [], _RUN)
+            self._in_runs(member, [], "column", [])
 
     def _gpu(self, threads: int, *, side_by_side: bool) -> None:
         first = self.members[0]
@@ -157,9 +177,21 @@ class Nest:
                 steps = self.extent(member, ["step"])
                 if isinstance(steps, int) and steps <= 8:
                     self.schedule.apply(Unroll(stage, "step"))
-                elif member.reduces and not (isinstance(steps, int) and steps <= _RUN):
+                elif member.states and not (isinstance(steps, int) and steps <= _RUN):
                     self.schedule.apply(
                         Split(stage, "step", _RUN, "run", "rest"),
                         RFactor(stage, ["run"], f"{stage}.run"),
                         ComputeAt(f"{stage}.run", stage, "run"),
                     )
+
+
+def _accumulators(extent: Index, lanes: int, states: int, registers: int) -> int:
+    """How many vectors a reduction along a row takes in side by side.
+
+    Each costs a copy of the code and a step at the end, so short or ragged rows get fewer.
+    """
+    if not states or not isinstance(extent, int):
+        return 1
+    most = min(_ACCUMULATORS, registers // (2 * states), extent // (4 * lanes))
+    even = (count for count in range(most, 1, -1) if extent % (count * lanes) == 0)
+    return next(even, max(most, 1) if extent >= 32 * lanes else 1)

@@ -29,17 +29,17 @@ class Reduction(Scheduler):
         rows, schedule = Rows(group), Schedule(group, "reduce")
         members = [Member.of(rows, domain) for domain in group.domains]
         across, lanes = rows.side_by_side, group.lanes(traits)
-        if rows.are_few:
-            stage = members[0].stage
+        if rows.are_few(traits):
+            stage, states = members[0].stage, members[0].states
             schedule.apply(
                 Merge(stage, members[0].columns, "whole"),
                 Split(stage, "whole", _PART // 64 if across else _PART, "part", "within"),
                 RFactor(stage, ["part"], "partial"),
             )
             parts = ["part", *rows.names] if across else [*rows.names, "part"]
-            first = [Member("partial", ["within"], 1, reduces=True)]
+            first = [Member("partial", ["within"], 1, states)]
             Nest(schedule, first, parts, rows.contiguous, lanes).build(traits, side_by_side=across)
-            members[0] = Member(stage, ["part"], 1, reduces=True)
+            members[0] = Member(stage, ["part"], 1, states)
         Nest(schedule, members, rows.names, rows.contiguous, lanes).build(
             traits, side_by_side=across
         )

@@ -26,7 +26,9 @@ class RowNorm(Scheduler):
         rows = Rows(group)
         if rows.is_plain_reduction:
             return "nothing returns to the row after its reduction"
-        return "its rows are too few and too long to fill the device" if rows.are_few else None
+        if rows.are_few(traits):
+            return "its rows are too few and too long to fill the device"
+        return None
 
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
         rows, schedule = Rows(group), Schedule(group, "rownorm")
@@ -39,7 +41,7 @@ class RowNorm(Scheduler):
                 room -= length
                 stage = f"kept{names[value][1:]}"
                 schedule.apply(StageValue(stage, names[value]))
-                members[stage] = attrs.evolve(members[domain.name], stage=stage, reduces=False)
+                members[stage] = attrs.evolve(members[domain.name], stage=stage, states=0)
         ordered = [members[stage] for stage in schedule.stages]
         nest = Nest(schedule, ordered, rows.names, rows.contiguous, group.lanes(traits))
         nest.build(traits, side_by_side=rows.side_by_side)

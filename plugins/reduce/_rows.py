@@ -2,10 +2,11 @@
 
 import attrs
 
-from treadle.ir import Gather, Graph, Index, Map, Op, Value, stride, variables
+from treadle.ir import DeviceClass, Gather, Graph, Index, Map, Op, Traits, Value, stride, variables
 from treadle.schedule import Domain, Group
 
-_ENOUGH_GROUPS = 16
+ENOUGH_GROUPS = 16
+BAND = 1024  # the most rows that a group on a CPU takes side by side: a page of float32
 _LONG = 1 << 17  # elements that keep one group busy for longer than a second launch takes
 _SHORT = 4  # a row this short is not worth spreading over lanes or threads
 
@@ -62,11 +63,16 @@ class Rows:
         _, *later = self.group.domains
         return not any(domain.reduction or self.columns(domain) for domain in later)
 
-    @property
-    def are_few(self) -> bool:
+    def are_few(self, traits: Traits) -> bool:
         """Whether whole rows would leave most of the device idle. Unknown counts are large."""
+        if not isinstance(self.count, int):
+            return False
         across = 32 if self.side_by_side else 1  # rows that one group takes together
-        if not isinstance(self.count, int) or self.count >= _ENOUGH_GROUPS * across:
+        if self.side_by_side and traits.device_class is DeviceClass.CPU:
+            width = self.group.domains[0].extent(self.names[len(self.names) - self.contiguous :])
+            if isinstance(width, int) and isinstance(self.length, int):
+                across = max(across, min(width, BAND))
+        if self.count >= ENOUGH_GROUPS * across:
             return False
         if isinstance(self.length, int):
             return self.length * across > _LONG

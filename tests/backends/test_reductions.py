@@ -64,6 +64,21 @@ def test_a_million_values_do_not_drift(device, shape):
         np.testing.assert_allclose(got, expected, rtol=1e-5)
 
 
+@pytest.mark.parametrize("shape", [(700, 300), pytest.param((9, 20011), marks=pytest.mark.slow)])
+def test_wide_columns_keep_their_special_values(device, shape):
+    def function(x):
+        return x.mean(0), x.var(0), x - x.max(0)
+
+    x = normal(*shape) + np.float32(1e3)
+    x[0, 0], x[5, 1], x[-1, 2], x[3, 3], x[:, 4] = np.inf, -np.inf, np.inf, np.nan, 3e30
+    with np.errstate(invalid="ignore"):
+        wanted = function(x.astype(float))
+    for got, expected in zip(device.jit(function)(x), wanted, strict=True):
+        np.testing.assert_allclose(got[..., :4], expected[..., :4])
+        np.testing.assert_allclose(got[..., 5:], expected[..., 5:], rtol=1e-4)
+        assert np.isfinite(got[..., 4]).all()
+
+
 def test_any_axes_with_or_without_kept_dims(target):
     def function(x):
         return (
