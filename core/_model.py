@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import attrs
 import numpy as np
 
+from treadle._collector import collector_paused
 from treadle._errors import InputError, ModelError, near_match
 from treadle.ir import DType, Graph, Input, Shape, Size, TensorType
 from treadle.ir._sizes import example_shape
@@ -31,6 +32,7 @@ _CALLS_KEPT = 256
 _NONE: Sequence[str] = ()
 
 
+@collector_paused()
 def load(
     source: Any,
     *,
@@ -238,6 +240,7 @@ class Model:
             self._recent[key] = found
         return found, arguments
 
+    @collector_paused()
     def _trace(
         self,
         arrays: dict[str, Argument],

@@ -35,6 +35,11 @@ NEVER: Mask = (-1,)
 
 def axes_of(shape: Sequence[Index]) -> tuple[Var, ...]:
     """One variable per axis. Equal shapes get equal variables, so equal views compare equal."""
+    return _axes(*shape)
+
+
+@functools.lru_cache(maxsize=1 << 12, typed=True)  # one object compares much faster than two
+def _axes(*shape: Index) -> tuple[Var, ...]:
     return tuple(Var(extent, position) for position, extent in enumerate(shape))
 
 

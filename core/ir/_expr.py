@@ -153,6 +153,7 @@ class Expr:
 
 
 Operand: TypeAlias = Expr | Index | float
+_NO_OVERFLOW = 65504  # the largest float16
 
 
 @attrs.frozen(eq=False)
@@ -165,8 +166,12 @@ class Literal(Expr):
     def __attrs_post_init__(self) -> None:
         if not isinstance(self.dtype, DType):
             raise IRError(f"a literal needs a DType such as DType.FLOAT32, not {self.dtype!r}")
-        with np.errstate(over="ignore"):
-            object.__setattr__(self, "value", self.dtype.numpy.type(self.value).item())
+        if type(self.value) in (int, float) and abs(self.value) < _NO_OVERFLOW:
+            rounded = self.dtype.numpy.type(self.value)
+        else:
+            with np.errstate(over="ignore"):
+                rounded = self.dtype.numpy.type(self.value)
+        object.__setattr__(self, "value", rounded.item())
 
 
 @attrs.frozen(eq=False)
@@ -187,7 +192,7 @@ class Apply(Expr):
 
     @property
     def lanes(self) -> int:
-        return max(operand.lanes for operand in self.operands)
+        return max([operand.lanes for operand in self.operands])
 
 
 @attrs.frozen(eq=False)

@@ -29,11 +29,11 @@ class Value:
 
     @property
     def dtype(self) -> DType:
-        return self.type.dtype
+        return self.node.types[self.index].dtype
 
     @property
     def shape(self) -> Shape:
-        return self.type.shape
+        return self.node.types[self.index].shape
 
     def __repr__(self) -> str:
         return f"<{self.node.name}: {self.type}>"
@@ -60,8 +60,10 @@ class Node:
         cls.__eq__, cls.__ne__, cls.__hash__ = object.__eq__, object.__ne__, object.__hash__  # type: ignore[method-assign]
 
     def __attrs_post_init__(self) -> None:
-        held = (_operands(getattr(self, name)) for name in _field_names(type(self)))
-        object.__setattr__(self, "inputs", tuple(value for values in held for value in values))
+        inputs: tuple[Value, ...] = ()
+        for name in _field_names(type(self)):
+            inputs += _operands(getattr(self, name))
+        object.__setattr__(self, "inputs", inputs)
         object.__setattr__(self, "types", self.infer())
 
     def infer(self) -> tuple[TensorType, ...]:
@@ -84,6 +86,8 @@ class Node:
 
     @property
     def outputs(self) -> tuple[Value, ...]:
+        if len(self.types) == 1:
+            return (self.output(),)
         return tuple(map(self.output, range(len(self.types))))
 
     @property
@@ -154,6 +158,10 @@ class Graph:
         for old in self.nodes:
             node = old.with_inputs([new[value] for value in old.inputs])
             result = rule(node)
+            if result is None and node is old:
+                for value in old.outputs:
+                    new.setdefault(value, value)
+                continue
             if isinstance(result, Node):
                 raise IRError(f"{old.name} was replaced by a node; give its output() instead")
             values = node.outputs if result is None else _operands(result) or tuple(result)  # type: ignore[arg-type]

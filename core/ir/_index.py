@@ -32,13 +32,13 @@ class Symbolic:
     __slots__ = ()
 
     def __add__(self, other: Index) -> Index:
-        return total((self, other))
+        return _add(self, other)
 
     def __sub__(self, other: Index) -> Index:
-        return total((self, -other))
+        return _add(self, -other)
 
     def __rsub__(self, other: Index) -> Index:
-        return total((other, -self))
+        return _add(-self, other)
 
     def __neg__(self) -> Index:
         return _multiply(self, -1)
@@ -118,11 +118,13 @@ class Sum(Symbolic):
 
 def terms(index: Index) -> tuple[tuple[Monomial, int], ...]:
     """The index as a sum of (product of atoms, coefficient) pairs."""
-    if isinstance(index, Sum):
+    if type(index) is Sum:
         return index.terms
-    if not isinstance(index, Symbolic):
-        return (((), int(index)),) if index else ()
-    return () if isinstance(index, Var) and index.extent == 1 else (((index,), 1),)
+    if type(index) is Var:
+        return () if index.extent == 1 else (((index,), 1),)
+    if isinstance(index, Symbolic):
+        return (((index,), 1),)
+    return (((), int(index)),) if index else ()
 
 
 @_cached
@@ -137,12 +139,23 @@ def _order(index: Index) -> tuple[object, ...]:
     return (0, index)
 
 
+def _term_order(term: tuple[Monomial, int]) -> tuple[object, ...]:
+    atoms = term[0]
+    if len(atoms) == 1 and type(var := atoms[0]) is Var:  # what `_order` gives, without hashing
+        return False, ((1, var.serial),)
+    return not atoms, tuple(map(_order, atoms))
+
+
 def from_terms(parts: Iterable[tuple[Monomial, int]]) -> Index:
     """The inverse of `terms`."""
     merged: dict[Monomial, int] = {}
     for atoms, coefficient in parts:
         merged[atoms] = merged.get(atoms, 0) + coefficient
-    kept = [term for term in merged.items() if term[1]]
+    return _from_merged([term for term in merged.items() if term[1]])
+
+
+def _from_merged(kept: list[tuple[Monomial, int]], is_sorted: bool = False) -> Index:
+    """The sum of terms whose monomials differ and whose coefficients are not zero."""
     if not kept:
         return 0
     if len(kept) == 1:
@@ -151,24 +164,33 @@ def from_terms(parts: Iterable[tuple[Monomial, int]]) -> Index:
             return coefficient
         if len(atoms) == 1 and coefficient == 1:
             return atoms[0]
-    kept.sort(key=lambda term: (not term[0], tuple(map(_order, term[0]))))
+    if not is_sorted:
+        kept.sort(key=_term_order)
     return Sum(tuple(kept))
 
 
 def total(indices: Iterable[Index]) -> Index:
     """The sum of the indices."""
-    return from_terms(term for index in indices for term in terms(index))
+    return from_terms([term for index in indices for term in terms(index)])
+
+
+def _add(left: Index, right: Index) -> Index:
+    if type(right) is not int:
+        return from_terms(terms(left) + terms(right))
+    parts = list(terms(left))
+    if parts and not parts[-1][0]:  # the constant comes last
+        right += parts.pop()[1]
+    return _from_merged([*parts, ((), right)] if right else parts, is_sorted=True)
 
 
 def product(indices: Iterable[Index]) -> Index:
     """The product of the indices."""
-    result: Index = 1
-    for index in indices:
-        result = result * index
-    return result
+    return math.prod(indices)  # type: ignore[type-var,return-value]
 
 
 def _multiply(left: Index, right: Index) -> Index:
+    if type(right) is int:
+        return _from_merged([(a, c * right) for a, c in terms(left) if right], is_sorted=True)
     return from_terms(
         (tuple(sorted(a + b, key=_order)) if a and b else a + b, c * d)
         for a, c in terms(left)
@@ -356,15 +378,24 @@ def variables(index: Index) -> frozenset[Var]:
 
 def substitute(index: Index, values: Mapping[Var, Index] | Mapping[Size, Index]) -> Index:
     """Replace variables or sizes, all at once, and simplify."""
+    if type(index) is int:
+        return index
     match index:
         case Var() | Size():
-            return from_terms(terms(values.get(index, index)))  # type: ignore[arg-type]
+            new: Index = values.get(index, index)  # type: ignore[arg-type]
+            return new if type(new) in (int, Sum) else _from_merged([*terms(new)])
+        case Sum(parts):
+            expanded: list[tuple[Monomial, int]] = []
+            for atoms, c in parts:
+                if len(atoms) == 1:
+                    expanded += [(m, c * d) for m, d in terms(substitute(atoms[0], values))]
+                else:
+                    expanded += terms(product([c, *(substitute(a, values) for a in atoms)]))
+            return from_terms(expanded)
         case Quotient(left, right):
             return _divide(substitute(left, values), substitute(right, values))[0]
         case Remainder(left, right):
             return _divide(substitute(left, values), substitute(right, values))[1]
         case Least(left, right):
             return minimum(substitute(left, values), substitute(right, values))
-        case Sum(parts):
-            return total(product([c, *(substitute(a, values) for a in m)]) for m, c in parts)
     return index

@@ -1,5 +1,6 @@
 """The primitive nodes. Every other op decomposes into these."""
 
+import enum
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -328,8 +329,14 @@ def _mentions_size(node: Node) -> bool:
     pending: list[object] = [node.types, *node.attributes.values()]
     while pending:
         match part := pending.pop():
+            case int() | enum.Enum():
+                pass
             case Size():
                 return True
+            case Var():
+                pending.append(part.extent)
+            case TensorType():
+                pending += part.shape
             case tuple():
                 pending += part
             case Graph():

@@ -33,6 +33,8 @@ from treadle.ir._kernel import (
 )
 from treadle.ir._mma import Mma
 
+_VALUED = Let, Assign, Store, AtomicAdd, CheckIndex
+
 
 def statements(block: Sequence[Statement]) -> Iterator[Statement]:
     """Every statement in order, each loop or branch before those inside it."""
@@ -46,19 +48,28 @@ def statements(block: Sequence[Statement]) -> Iterator[Statement]:
 
 def expressions(root: Statement | Expr) -> Iterator[Expr]:
     """The expressions under an expression or one statement, operands first; no nested block's."""
-    match root:
-        case Let() | Assign() | Store() | AtomicAdd() | CheckIndex():
-            yield from expressions(root.value)
-        case If(inner) | Permute(inner) | Shuffle(inner):
-            yield from expressions(inner)
-        case Apply(_, operands):
-            for operand in operands:
-                yield from expressions(operand)
-        case Mma(left, right, addend):
-            for operand in (left, right, addend):
-                yield from expressions(operand)
+    found: list[Expr] = []
     if isinstance(root, Expr):
-        yield root
+        _collect(root, found)
+    elif isinstance(root, _VALUED):
+        _collect(root.value, found)
+    elif isinstance(root, If):
+        _collect(root.condition, found)
+    return iter(found)
+
+
+def _collect(expr: Expr, found: list[Expr]) -> None:
+    if type(expr) is Apply:
+        for operand in expr.operands:
+            _collect(operand, found)
+    elif type(expr) is Permute:
+        _collect(expr.vector, found)
+    elif type(expr) is Shuffle:
+        _collect(expr.value, found)
+    elif type(expr) is Mma:
+        for operand in (expr.left, expr.right, expr.addend):
+            _collect(operand, found)
+    found.append(expr)
 
 
 def accesses(statement: Statement) -> Iterator[tuple[Access, bool]]:
@@ -106,8 +117,10 @@ def kernel_sizes(kernel: Kernel) -> tuple[Size, ...]:
 def map_expr(expr: Expr, function: Callable[[Expr], Expr]) -> Expr:
     """Rebuild an expression from its leaves up, passing each part through `function`."""
     match expr:
+        case Temp() | Load():
+            pass
         case Apply(op, operands, dtype):
-            expr = Apply(op, tuple(map_expr(operand, function) for operand in operands), dtype)
+            expr = Apply(op, tuple([map_expr(operand, function) for operand in operands]), dtype)
         case Permute(vector, choice):
             expr = Permute(map_expr(vector, function), choice)
         case Shuffle(value, distance):
@@ -120,7 +133,9 @@ def map_expr(expr: Expr, function: Callable[[Expr], Expr]) -> Expr:
 def map_values(statement: Statement, function: Callable[[Expr], Expr]) -> Statement:
     """Apply `map_expr` to the expression that one statement holds, if it holds one."""
     match statement:
-        case Let() | Assign() | Store() | AtomicAdd() | CheckIndex():
+        case Let() | Assign():
+            return type(statement)(statement.temp, map_expr(statement.value, function))
+        case Store() | AtomicAdd() | CheckIndex():
             return attrs.evolve(statement, value=map_expr(statement.value, function))
         case If(condition):
             return attrs.evolve(statement, condition=map_expr(condition, function))

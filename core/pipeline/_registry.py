@@ -11,6 +11,7 @@ from typing import Any
 import attrs
 import pluggy
 
+from treadle._collector import collector_paused
 from treadle._errors import PipelineError, TreadleError, near_match
 from treadle.ir import Node
 from treadle.pipeline import _hooks
@@ -81,9 +82,9 @@ class Registry:
         self.entries: dict[str, list[Entry]] = {kind: [] for kind in KINDS}
         self.broken: dict[str, str] = {}
         self._wrapped: dict[str, Callable[..., Any]] = {}
-        owned = {
-            (point.dist.name if point.dist else "unknown", point.name): point for point in points
-        }
+        # A distribution parses its whole metadata, README included, each time it is asked its name.
+        owner_of = functools.cache(lambda dist: dist.name if dist else "unknown")
+        owned = {(owner_of(point.dist), point.name): point for point in points}
         self.distributions = {p.module.partition(".")[0]: p.dist for p in owned.values()}
         for (owner, name), point in sorted(owned.items()):
             try:
@@ -197,6 +198,7 @@ def _entry(kind: str, item: Any, owner: str) -> Entry:
 
 
 @functools.cache
+@collector_paused()
 def registry() -> Registry:
     return Registry(importlib.metadata.entry_points(group=_hooks.GROUP))
 

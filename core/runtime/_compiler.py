@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import attrs
 import numpy as np
 
+from treadle._collector import collector_paused
 from treadle._errors import BackendError, InputError, IRError
 from treadle.ir import Array, CheckIndex, Graph, Kernel, KernelCall, NameSupply, statements
 from treadle.pipeline._config import Pipeline, PipelineSource, load_pipeline
@@ -149,6 +150,7 @@ class Compiler:
     def key(self, graph: Graph) -> Key | Uncacheable:
         return program_key(graph, self.runner, self.device)
 
+    @collector_paused()
     def lower(self, request: Request) -> Lowered:
         key = found.text if isinstance(found := self.key(request.graph), Key) else None
         with Progress() as progress:
@@ -177,6 +179,7 @@ class Compiler:
             return layouts  # contiguous arguments may never come
         return self._executable(request, layouts)
 
+    @collector_paused()
     def _executable(self, request: Request, layouts: Layouts | None) -> Executable:
         with Progress() as progress:
             if self.device.runs_ir:

@@ -52,8 +52,11 @@ def partition(kernels: Sequence[Code], count: int) -> tuple[tuple[int, ...], ...
     """Deal the kernels into at most `count` modules of about equal length."""
     modules: list[list[int]] = [[] for _ in range(min(count, len(kernels)))]
     lengths = [len(code.source.text) for code in kernels]
+    totals = [0] * len(modules)
     for number in sorted(range(len(kernels)), key=lambda k: -lengths[k]):
-        min(modules, key=lambda module: sum(lengths[k] for k in module)).append(number)
+        shortest = totals.index(min(totals))
+        modules[shortest].append(number)
+        totals[shortest] += lengths[number]
     return tuple(tuple(sorted(module)) for module in modules)
 
 

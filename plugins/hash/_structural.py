@@ -5,7 +5,7 @@ import functools
 import hashlib
 import struct
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import attrs
 
@@ -28,14 +28,22 @@ def _framed(tag: bytes, payload: bytes) -> bytes:
     return b"%b%d:%b" % (tag, len(payload), payload)
 
 
-def _class_header(cls: type[Any]) -> tuple[bytes, tuple[str, ...]]:
+class _Class(NamedTuple):
+    header: bytes
+    fields: tuple[str, ...]
+    is_binder: bool
+    is_node: bool
+
+
+def _class_of(cls: type[Any]) -> _Class:
+    if not (attrs.has(cls) or issubclass(cls, enum.Enum)):
+        raise IRError(f"a value of type {cls.__module__}.{cls.__qualname__} cannot be hashed")
     fields = hashed_fields(cls) if attrs.has(cls) else ()
-    return _framed(b"c", " ".join([cls.__module__, cls.__qualname__, *fields]).encode()), fields
+    header = _framed(b"c", " ".join([cls.__module__, cls.__qualname__, *fields]).encode())
+    return _Class(header, fields, issubclass(cls, Binder), issubclass(cls, Node))
 
 
-_describe: Callable[[type], tuple[bytes, tuple[str, ...]]] = functools.lru_cache(1024)(
-    _class_header
-)
+_describe: Callable[[type], _Class] = functools.lru_cache(1024)(_class_of)
 
 
 class _Encoder:
@@ -44,7 +52,8 @@ class _Encoder:
         self._values: dict[Value, bytes] = {}
         # Each record is digested once, which keeps shared structure linear. Holding on to the
         # record keeps its id from being reused.
-        self._records: dict[int, tuple[object, bytes]] = {}
+        self._known: dict[int, bytes] = {}
+        self._held: list[object] = []
 
     def encode(self, value: Any) -> bytes:
         kind = type(value)
@@ -52,6 +61,12 @@ class _Encoder:
             return b"i%d;" % value
         if kind is tuple or kind is list:
             return b"(%b)" % b"".join(map(self.encode, value))
+        if known := self._known.get(id(value)):
+            return known
+        if kind is Value:
+            if value not in self._values:
+                raise IRError("a value can only be hashed as part of its graph")
+            return self._values[value]
         if value is None or kind is bool:
             return b"n" if value is None else b"t" if value else b"f"
         if kind is float:
@@ -62,37 +77,30 @@ class _Encoder:
             return _framed(b"b", value)
         if kind is dict:
             return b"{%b}" % self.encode(list(value.items()))
-        if kind is Value:
-            if value not in self._values:
-                raise IRError("a value can only be hashed as part of its graph")
-            return self._values[value]
-        if isinstance(value, enum.Enum):
-            return b"e" + _describe(kind)[0] + self.encode(value.name)
         if kind is Graph:
             return self._graph(value)
-        if not attrs.has(kind):
-            raise IRError(f"a value of type {kind.__module__}.{kind.__qualname__} cannot be hashed")
-        if isinstance(value, Binder):
-            if value in self._binders:
-                return self._binders[value]
-            type_ = self._fields(value)
-            self._binders[value] = b"v%d;%b" % (len(self._binders), type_)
-            return self._binders[value]
-        if isinstance(value, Node):
-            return self._fields(value)
-        if id(value) not in self._records:
-            self._records[id(value)] = value, self._fields(value)
-        return self._records[id(value)][1]
+        cls = _describe(kind)
+        if cls.is_node:
+            return self._fields(value, cls)
+        if isinstance(value, enum.Enum):
+            encoded = b"e" + cls.header + self.encode(value.name)
+        elif not cls.is_binder:
+            encoded = self._fields(value, cls)
+        elif not (encoded := self._binders.get(value, b"")):
+            type_ = self._fields(value, cls)
+            encoded = self._binders[value] = b"v%d;%b" % (len(self._binders), type_)
+        self._held.append(value)
+        self._known[id(value)] = encoded
+        return encoded
 
-    def _fields(self, record: Any) -> bytes:
-        header, names = _describe(type(record))
-        digest = hashlib.sha256(header)
-        for name in names:
+    def _fields(self, record: Any, cls: _Class) -> bytes:
+        encoded = cls.header
+        for name in cls.fields:
             try:
-                digest.update(self.encode(getattr(record, name)))
+                encoded += self.encode(getattr(record, name))
             except IRError as error:
                 raise IRError(f"{error}, in {type(record).__qualname__}.{name}") from None
-        return b"r" + digest.digest()
+        return b"r" + hashlib.sha256(encoded).digest()
 
     def _graph(self, graph: Graph) -> bytes:
         outer, self._values = self._values, {}

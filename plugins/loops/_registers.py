@@ -29,6 +29,7 @@ from treadle.ir import (
     map_values,
     statements,
     substitute,
+    terms,
     variables,
 )
 from treadle.pipeline import Context, KernelPass
@@ -87,10 +88,14 @@ def _masked(access: Access, value: Expr, otherwise: Expr) -> Expr:
 
 def _offsets(access: Access) -> list[int]:
     """The constant offset of each lane, or nothing if they are not constant."""
-    lane = access.lane
-    if not variables(access.offset) <= {lane}:
+    offset, lane = access.offset, access.lane
+    coefficients = dict(terms(offset))
+    start, step = coefficients.pop((), 0), coefficients.pop((lane,), 0) if lane else 0
+    if not coefficients:
+        return [start + step * k for k in range(access.lanes)]
+    if not variables(offset) <= {lane}:
         return []
-    offsets = [substitute(access.offset, {lane: k} if lane else {}) for k in range(access.lanes)]
+    offsets = [substitute(offset, {lane: k} if lane else {}) for k in range(access.lanes)]
     constants = [offset for offset in offsets if isinstance(offset, int)]
     return constants if constants == offsets else []
 
