@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from treadle._errors import TreadleError
+from treadle.cli._bench import bench
 from treadle.cli._doctor import doctor
 from treadle.cli._explain import explain
 from treadle.cli._export import export
@@ -25,7 +26,8 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands, commands=[run, explain, verify, opt, export, plugins, new_plugin, cache, doctor]
+    cls=_Commands,
+    commands=[run, bench, explain, verify, opt, export, plugins, new_plugin, cache, doctor],
 )
 @click.version_option(package_name="treadle")
 def main() -> None:

@@ -48,7 +48,9 @@ class Recording:
         self.placed[node] = group, kernels
 
 
-def record(compiler: Compiler, request: Request, repeats: int) -> Recording:
+def record(
+    compiler: Compiler, request: Request, repeats: int, seconds: float = _TIMING_SECONDS
+) -> Recording:
     """The program is left in the cache, as after a run."""
     device, key = compiler.device, compiler.key(request.graph)
     if device.runs_graphs or device.runs_ir:
@@ -81,7 +83,7 @@ def record(compiler: Compiler, request: Request, repeats: int) -> Recording:
             functions = found.kernels if device.runs_ir else compiler._build(program, progress)
         progress.update("Timing kernels")
         loaded = Loaded(program, functions, device, compiler.threads)
-        found.timing = time_launches(loaded, request, repeats, _TIMING_SECONDS)
+        found.timing = time_launches(loaded, request, repeats, seconds)
     return found
 
 

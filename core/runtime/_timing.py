@@ -16,12 +16,19 @@ from treadle.runtime._loaded import Launcher, Loaded
 
 @attrs.frozen
 class Timing:
-    """Median seconds. A launch counts from its start on the host until the device is idle."""
+    """Seconds. A launch counts from its start on the host until the device is idle."""
 
-    call: float
+    calls: tuple[float, ...]
     launches: tuple[float, ...]
-    """One for each launch of the plan's `run`. One with no work takes zero."""
-    repeats: int
+    """A median for each launch of the plan's `run`. One with no work takes zero."""
+
+    @property
+    def call(self) -> float:
+        return statistics.median(self.calls)
+
+    @property
+    def repeats(self) -> int:
+        return len(self.calls)
 
 
 class _Stopwatch(Device):
@@ -82,4 +89,4 @@ def time_launches(loaded: Loaded, request: Request, repeats: int, seconds: float
     plan, medians = loaded.program.plan, map(statistics.median, zip(*laps, strict=True))
     sizes = dict(zip(plan.sizes, request.sizes, strict=True))
     launches = [next(medians) if evaluate_index(c.groups, sizes) else 0.0 for c in plan.run]
-    return Timing(statistics.median(calls), tuple(launches), len(calls))
+    return Timing(tuple(calls), tuple(launches))
