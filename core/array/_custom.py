@@ -10,7 +10,8 @@ from treadle import ops
 from treadle._errors import InputError, IRError
 from treadle.array._builder import CheckedBuilder
 from treadle.array._jit import jit
-from treadle.array._reductions import chosen_axes, one_axis
+from treadle.array._operands import chosen_axes, one_axis
+from treadle.array._proxies import escape, is_proxy
 from treadle.array._trace import RuntimeFloat, StandIn, SymbolicInt
 from treadle.array._traced import TracedArray
 from treadle.ir import (
@@ -60,10 +61,12 @@ class _ArrayFunction:
 
 
 def _parameter(value: Any) -> Any:
-    if isinstance(value, TracedArray):
+    if isinstance(value, TracedArray) and not value._is_known():
         raise InputError("pass arrays by position; a keyword must be known while compiling")
-    if isinstance(value, RuntimeFloat):
+    if isinstance(value, RuntimeFloat | TracedArray):
         return value._now()
+    if is_proxy(value):
+        return escape(value)
     return value._index if isinstance(value, SymbolicInt) else value
 
 
@@ -108,7 +111,7 @@ def scan(reducer: Reducer, array: Any, /, *more: Any, axis: int = -1) -> Any:
 
     def build(*values: Value) -> Value | Sequence[Value]:
         recorded, operands = _prepared(reducer, values)
-        along = ops.normalise_axis(one_axis(axis), len(operands[0].shape))
+        along = one_axis(operands[0], axis)
         return _one_or_all(accumulated(functools.partial(Scan, axis=along), recorded, operands))
 
     return op(build)(array, *more)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, overload
@@ -11,33 +12,73 @@ from typing import Any, overload
 import attrs
 
 from treadle._errors import InputError, ScheduleError, UnsupportedError, near_match
-from treadle.array._arguments import OPAQUE, Arguments, sort_arguments
+from treadle.array._arguments import Arguments, sort_arguments
 from treadle.array._call import run_traced
-from treadle.array._purity import Watch
-from treadle.array._tracing import Traced, trace_function
+from treadle.array._guard import MISSING
+from treadle.array._quick import Quick, generate_quick, is_plain_call, quick_key
+from treadle.array._shadow import History
+from treadle.array._tracing import Traced, trace_function, with_captured
 from treadle.pipeline._config import PipelineSource
 from treadle.pipeline._registry import digest
 from treadle.runtime._compiler import Compiler, Request, Runnable
 from treadle.runtime._dynamic import Dynamic, check_dynamic, dynamic_places
 from treadle.runtime._lowered import Lowered
-from treadle.runtime._variants import Pattern, Place, Variants
+from treadle.runtime._variants import Pattern, Place, Shapes, Variants
 from treadle.schedule import Group, Schedule, Step
 from treadle.schedule._whole import as_one_group
 
 _GRAPHS_KEPT = 64
+_STATES_KEPT = 8
+_CALLS_KEPT = 1024
+
+
+@attrs.define(eq=False)
+class _Program:
+    pattern: Pattern
+    traced: Traced
+    runnable: Runnable
+    quick: Quick | None = None
 
 
 @attrs.define
-class _Memory:
-    """What is known about a function while nothing that it reads has been rebound."""
+class _Family:
+    """The programs for arguments that differ only in their shapes and in the state they reach."""
 
-    watch: Watch
-    variants: dict[object, Variants[tuple[Traced, Runnable]]] = attrs.Factory(dict)
-    symbols: dict[object, dict[Place, str]] = attrs.Factory(dict)
+    seen: Variants[None] = attrs.Factory(Variants)
+    programs: list[_Program] = attrs.Factory(list)
+    symbols: dict[Shapes, dict[Place, str]] = attrs.Factory(dict)
+    """A shape that is traced again gets the same symbols, and so finds its program by hash."""
+    recent: dict[Shapes, tuple[_Program, tuple[int, ...]]] = attrs.Factory(dict)
+
+    def find(self, arguments: Arguments) -> tuple[_Program, tuple[int, ...], Arguments] | None:
+        """Older programs keep serving their shapes."""
+        shapes = arguments.shapes
+        recent = [found] if (found := self.recent.get(shapes)) else []
+        others = ((program, program.pattern.match(shapes)) for program in self.programs)
+        for program, sizes in itertools.chain(recent, others):
+            check = program.traced.check
+            if sizes is not None and check and (captured := check(arguments.leaves)) is not None:
+                _remember(self.recent, shapes, (program, sizes))
+                return program, sizes, with_captured(arguments, captured)
+        return None
+
+    def add(self, program: _Program, shapes: Shapes) -> None:
+        """State may take a new value before every call, so only the last few are kept."""
+        stale = [old for old in self.programs if old.pattern.match(shapes) is not None]
+        dropped = stale[: -_STATES_KEPT + 1]
+        self.programs = [*(old for old in self.programs if old not in dropped), program]
+
+
+def _remember(table: dict[Any, Any], key: object, value: object) -> None:
+    if len(table) >= _CALLS_KEPT:
+        table.clear()
+    table[key] = value
 
 
 class Function:
     """A compiled function. Threads may call it at once."""
+
+    _is_inlined = True  # in another trace
 
     def __init__(
         self,
@@ -61,7 +102,9 @@ class Function:
                 f"static names {name!r}, which is no argument. {near_match(name, names)}"
             )
         check_dynamic(dynamic, names)
-        self._memory: _Memory | None = None
+        self._families: dict[object, _Family] = {}
+        self._quick: dict[object, tuple[Quick, tuple[int, ...]]] = {}
+        self._history: History = {}
         self._graphs: dict[str, Runnable] = {}
 
     def _with_options(self, options: Mapping[str, Any]) -> Function:
@@ -73,41 +116,41 @@ class Function:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs and (found := self._quick.get(quick_key(args))):
+            result = found[0](args, found[1])
+            if result is not MISSING:
+                return result
         if (arguments := self._sort(args, kwargs)) is None:
             return self._traceable(*args, **kwargs)  # inside another trace, it is inlined
-        if (memory := self._memory) is None or not memory.watch.is_current():
-            memory = _Memory(Watch())
-            memory.watch.add(self._traceable)
-            self._memory = memory
-        key, shapes = (
-            (arguments.home, *arguments.outlines.items(), *arguments.kinds),
-            arguments.shapes,
-        )
-        variants = memory.variants.get(key) or memory.variants.setdefault(key, Variants())
-
-        def make(
-            symbols: dict[Place, str] | None = None,
-        ) -> tuple[Pattern, tuple[Traced, Runnable]]:
-            traced, pattern = self._trace(
-                arguments, self._symbols(arguments, variants) if symbols is None else symbols
+        key = (arguments.home, *arguments.outlines.items(), *arguments.kinds)
+        family = self._families.get(key) or self._families.setdefault(key, _Family())
+        program, sizes, filled = family.find(arguments) or self._make(family, arguments)
+        if program.traced.check and not kwargs and is_plain_call(args, arguments):
+            program.quick = program.quick or generate_quick(
+                program.traced, program.runnable, filled
             )
-            return pattern, (
-                traced,
-                self._compile(
-                    traced.request(arguments, pattern.match(shapes) or ()), arguments.home
-                ),
-            )
+            _remember(self._quick, quick_key(args), (program.quick, sizes))
+        return run_traced(program.traced, program.runnable, filled, sizes)
 
-        if memory.watch.complete and OPAQUE not in arguments.kinds:
-            (traced, runnable), sizes = variants.get(shapes, make)
-            return run_traced(traced, runnable, arguments, sizes)
-        # No guard can tell whether what the function reads has changed, so it is traced again.
-        # An unchanged graph finds its program by its hash.
-        if (key, shapes) not in memory.symbols:
-            memory.symbols[key, shapes] = self._symbols(arguments, variants)
-            variants.note(shapes)
-        pattern, (traced, runnable) = make(memory.symbols[key, shapes])
-        return run_traced(traced, runnable, arguments, pattern.match(shapes) or ())
+    def _make(
+        self, family: _Family, arguments: Arguments
+    ) -> tuple[_Program, tuple[int, ...], Arguments]:
+        with family.seen.lock:
+            if found := family.find(arguments):  # another thread has made it
+                return found
+            shapes = arguments.shapes
+            if (symbols := family.symbols.get(shapes)) is None:
+                symbols = self._symbols(arguments, family.seen)
+            traced, pattern, filled = self._trace(arguments, symbols)
+            sizes = pattern.match(shapes)
+            assert sizes is not None, "a trace must serve the shapes that it was made from"
+            runnable = self._compile(traced.request(filled, sizes), arguments.home)
+            family.seen.note(shapes)
+            _remember(family.symbols, shapes, symbols)
+            program = _Program(pattern, traced, runnable)
+            if traced.check:  # otherwise every call traces, and finds its program by hash
+                family.add(program, shapes)
+            return program, sizes, filled
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
         """The code that these arguments would get, without building or running it."""
@@ -135,8 +178,8 @@ class Function:
     def _request(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Request:
         if (arguments := self._sort(args, kwargs)) is None:
             raise UnsupportedError("lower and schedule cannot be called on traced values")
-        traced, pattern = self._trace(arguments, self._symbols(arguments, Variants()))
-        return traced.request(arguments, pattern.match(arguments.shapes) or ())
+        traced, pattern, filled = self._trace(arguments, self._symbols(arguments, Variants()))
+        return traced.request(filled, pattern.match(arguments.shapes) or ())
 
     def _compile(self, request: Request, home: str | None) -> Runnable:
         key = digest((request.graph, home))
@@ -154,8 +197,12 @@ class Function:
         places = dynamic_places(self._dynamic, arguments.owners, arguments.shapes, variants)
         return {(k, axis): f"n{k}_{axis}" for k, axis in places}
 
-    def _trace(self, arguments: Arguments, symbols: dict[Place, str]) -> tuple[Traced, Pattern]:
-        return trace_function(self._traceable, self._signature, arguments, symbols, self._steps)
+    def _trace(
+        self, arguments: Arguments, symbols: dict[Place, str]
+    ) -> tuple[Traced, Pattern, Arguments]:
+        return trace_function(
+            self._traceable, self._signature, arguments, symbols, self._steps, self._history
+        )
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature:

@@ -1,18 +1,28 @@
 """Take tuples, lists and dicts apart into leaves, and put them together again."""
 
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
-def take_apart(tree: Any, leaves: list[Any]) -> object:
-    """Append the leaves, and return the rest as something that can be a key."""
+def take_apart(tree: Any, leaves: list[Any], *, records: bool = False) -> object:
+    """Append the leaves, and return the rest as something that can be a key.
+
+    With `records`, dataclasses come apart too.
+    """
     kind = type(tree)
     if kind is dict:
-        return kind, tuple(tree), tuple(take_apart(item, leaves) for item in tree.values())
-    if kind is list or kind is tuple or (isinstance(tree, tuple) and hasattr(kind, "_make")):
-        return kind, None, tuple(take_apart(item, leaves) for item in tree)
-    leaves.append(tree)
-    return None
+        keys, items = tuple(tree), tuple(tree.values())
+    elif kind is list or kind is tuple or (isinstance(tree, tuple) and hasattr(kind, "_make")):
+        keys, items = None, tree
+    elif records and dataclasses.is_dataclass(kind := tree.__class__):
+        fields = [field.name for field in dataclasses.fields(kind)]
+        keys = tuple(dict.fromkeys([*fields, *getattr(tree, "__dict__", ())]))
+        items = tuple(getattr(tree, key) for key in keys)
+    else:
+        leaves.append(tree)
+        return None
+    return kind, keys, tuple(take_apart(item, leaves, records=records) for item in items)
 
 
 def put_together(outline: Any, leaves: Iterator[Any]) -> Any:
@@ -20,6 +30,27 @@ def put_together(outline: Any, leaves: Iterator[Any]) -> Any:
         return next(leaves)
     kind, keys, inner = outline
     items = [put_together(part, leaves) for part in inner]
+    if keys is None:
+        return getattr(kind, "_make", kind)(items)
     if kind is dict:
         return dict(zip(keys, items, strict=True))
-    return getattr(kind, "_make", kind)(items)
+    record = object.__new__(kind)  # its `__init__` ran while tracing
+    for key, item in zip(keys, items, strict=True):
+        object.__setattr__(record, key, item)
+    return record
+
+
+def leaves_of(tree: Any) -> list[Any]:
+    leaves: list[Any] = []
+    take_apart(tree, leaves)
+    return leaves
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """The tree with each leaf replaced, or the same tree if none changes."""
+    leaves: list[Any] = []
+    outline = take_apart(tree, leaves)
+    mapped = [function(leaf) for leaf in leaves]
+    if all(new is old for new, old in zip(mapped, leaves, strict=True)):
+        return tree
+    return put_together(outline, iter(mapped))

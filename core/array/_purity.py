@@ -1,4 +1,4 @@
-"""Tell whether a function's trace can be reused, from what it reads beside its arguments."""
+"""Tell from its bytecode what a function reads, for code that builds IR and so is not shadowed."""
 
 import builtins
 import dis
@@ -11,7 +11,8 @@ from typing import Any
 import attrs
 import numpy as np
 
-_MISSING = object()
+from treadle.array._guard import MISSING
+
 _PURE_BUILTINS = frozenset(
     "abs all any bool dict divmod enumerate float int isinstance len list map max min pow range"
     " reversed round slice sorted str sum tuple zip".split()
@@ -71,6 +72,10 @@ class Watch:
     _seen: list[tuple[Callable[[], object], object]] = attrs.Factory(list)
     _visited: set[object] = attrs.Factory(set)
 
+    @property
+    def reads_anything(self) -> bool:
+        return bool(self._seen)
+
     def is_current(self) -> bool:
         return all(read() is value for read, value in self._seen)
 
@@ -93,10 +98,10 @@ class Watch:
         return self._seen[-1][1]
 
     def _entry(self, namespace: dict[str, Any], name: str) -> Any:
-        return self._read(lambda: namespace.get(name, _MISSING))
+        return self._read(lambda: namespace.get(name, MISSING))
 
     def _cell(self, cell: types.CellType) -> Any:
-        return self._read(lambda: _contents(cell))
+        return self._read(lambda: cell_contents(cell))
 
     def _add_function(self, function: types.FunctionType) -> None:
         code = self._read(lambda: function.__code__)
@@ -111,7 +116,7 @@ class Watch:
             if not self.complete:
                 return
             if operation == "LOAD_GLOBAL":
-                if (value := self._entry(function.__globals__, name)) is _MISSING:
+                if (value := self._entry(function.__globals__, name)) is MISSING:
                     value = self._entry(vars(builtins), name)
             elif operation == "LOAD_DEREF" and name in cells:
                 value = self._cell(cells[name])
@@ -123,11 +128,11 @@ class Watch:
             self.add(value)
 
 
-def _contents(cell: types.CellType) -> object:
+def cell_contents(cell: types.CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:
-        return _MISSING
+        return MISSING
 
 
 def _reads(code: types.CodeType) -> Iterator[tuple[str, Any, list[str]]]:

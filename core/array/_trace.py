@@ -11,11 +11,14 @@ import numpy as np
 
 from treadle import ops
 from treadle._errors import InputError, UnsupportedError
+from treadle.array._memory import Memory
 from treadle.ir import (
     Array,
     DType,
+    Graph,
     Index,
     Input,
+    Size,
     TensorType,
     Value,
     evaluate_index,
@@ -24,8 +27,10 @@ from treadle.ir import (
     specialise,
 )
 from treadle.ir._index import Symbolic
+from treadle.ir._primitives import _mentions_size
+from treadle.ir._sizes import example_shape
 
-Known: TypeAlias = Mapping[Any, Any]  # the float arguments by position, and the sizes
+Known: TypeAlias = Mapping[Any, Any]  # the leaves and captured values by position, and the sizes
 
 
 @attrs.define(eq=False)
@@ -33,12 +38,21 @@ class Trace:
     """What a converter of the `numpy` front end gets first: it turns operands into values."""
 
     _converters: Mapping[str, Callable[..., Any]]
-    _hidden: list[tuple[Value, Callable[[Known], Array]]] = attrs.Factory(list)
+    _hidden: dict[Value, Callable[[Known], Array]] = attrs.Factory(dict)
+    _constants: set[Value] = attrs.Factory(set)  # the hidden inputs that never change
+    _copied: list[Array] = attrs.Factory(list)  # the arrays that those were copied from
+    _inputs: dict[Value, tuple[Memory, Any]] = attrs.Factory(dict)  # arguments and captured arrays
+    _captured: dict[int, tuple[Any, Callable[[], None]]] = attrs.Factory(dict)
+    """By its key in `Known`, each captured value and what guards that it stays the same."""
+    _observed: set[Value] = attrs.Factory(set)  # the inputs whose contents Python has seen
+    _is_open: bool = True
 
     def dtype(self, operand: Any) -> Any:
         """The operand's dtype, or `int` or `float` for a Python number, which adapts to others."""
         if isinstance(operand, StandIn):
             return operand._promotes_as()
+        if _holds_stand_in(operand):
+            return np.result_type(*(np.dtype(self.dtype(item)) for item in operand))
         return type(operand) if type(operand) in (int, float) else np.asarray(operand).dtype
 
     def value(self, operand: Any, dtype: Any = None) -> Value:
@@ -50,18 +64,67 @@ class Trace:
                     "a traced value was kept from another call; return it instead"
                 )
             return operand._as_value(target)
+        if _holds_stand_in(operand):
+            items = [ops.expand_dims(self.value(item, target.numpy), [0]) for item in operand]
+            return ops.concatenate(items, 0)
         try:
             with np.errstate(all="ignore"):
-                array = np.array(operand, target.numpy)  # a copy: the function may change it later
+                array = np.array(operand, target.numpy, order="C")  # the original may change later
         except OverflowError:
             raise InputError(f"{operand} does not fit in {target}") from None
+        if isinstance(operand, np.ndarray):
+            self._copied.append(operand)
         if array.size <= 1:
             return ops.constant(array)
-        return self._hide(TensorType(target, array.shape), lambda _: array)
+        self._constants.add(value := self._hide(TensorType(target, array.shape), lambda _: array))
+        return value
 
     def _hide(self, type_: TensorType, fetch: Callable[[Known], Array]) -> Value:
-        self._hidden.append((Input(type_).output(), fetch))
-        return self._hidden[-1][0]
+        self._hidden[value := Input(type_).output()] = fetch
+        return value
+
+    def _input(self, value: Value, array: Any) -> Memory:
+        """The memory of an array that outlives the call."""
+        self._inputs[value] = Memory.of_input(value), array
+        return self._inputs[value][0]
+
+    def _adopt(self, memory: Memory, other: Memory) -> None:
+        """Let a local array take the place of an input with the same contents."""
+        self._inputs[other.value] = memory, self._inputs[other.value][1]
+        memory._value, memory.constant, memory.is_input = other.value, None, True
+
+    def _is_constant(self, value: Value) -> bool:
+        nodes = Graph((), (value,)).nodes
+        return self._constants.issuperset(_leaves(value)) and not any(map(_mentions_size, nodes))
+
+    def _is_known(self, value: Value) -> bool:
+        """Whether it follows from constants, sizes and captured values alone."""
+        leaves = _leaves(value)
+        return all(
+            leaf in self._hidden and _can_compute(self, self._hidden[leaf]) for leaf in leaves
+        )
+
+    def _evaluate(self, value: Value) -> Array:
+        """The contents in this call. The trace then holds only while they stay the same."""
+        if not self._is_known(value):
+            raise UnsupportedError(
+                "the contents of an array are not known while tracing, so Python cannot branch on"
+                " them or convert them. Use np.where in place of 'if', np.maximum in place of"
+                " max, and NumPy's functions in place of those in math."
+            )
+        leaves, sizes = _leaves(value), dict[Size, int]()
+        self._observed.update(leaves)
+        arrays = [self._hidden[leaf](_Now(self, settle=True)) for leaf in leaves]
+        while True:
+            try:
+                result = np.asarray(Graph(leaves, (value,)).evaluate(arrays, sizes)[0]).view()
+            except KeyError as error:  # only the sizes that it needs are specialised
+                if not isinstance(size := error.args[0], Size) or size in sizes:
+                    raise
+                sizes[size] = specialise(size)
+            else:
+                result.flags.writeable = False
+                return result
 
     def _converter(self, name: str) -> Callable[..., Any]:
         if name not in self._converters:
@@ -72,10 +135,55 @@ class Trace:
         return self._converters[name]
 
 
+def _holds_stand_in(operand: Any) -> bool:
+    return isinstance(operand, list | tuple) and any(
+        isinstance(item, StandIn) or _holds_stand_in(item) for item in operand
+    )
+
+
+def _leaves(value: Value) -> tuple[Value, ...]:
+    return tuple(node.output() for node in Graph((), (value,)).nodes if isinstance(node, Input))
+
+
+class _Now(dict[Any, Any]):
+    """What is known while tracing. With `settle`, the trace is guarded on each value it gives."""
+
+    def __init__(self, trace: Trace, *, settle: bool) -> None:
+        self._trace, self._settle = trace, settle
+
+    def __missing__(self, key: Any) -> Any:
+        if isinstance(key, Symbolic):
+            return specialise(key) if self._settle else example_shape((key,))[0]
+        if key not in self._trace._captured:
+            raise UnsupportedError(
+                "the value of a float argument is not known while tracing. Use np.where, or name"
+                " the argument in static=[...] to compile for each value."
+            )
+        value, guard = self._trace._captured[key]
+        if self._settle:
+            guard()
+        return value
+
+
+def _can_compute(trace: Trace, compute: Callable[[Known], Any]) -> bool:
+    try:
+        compute(_Now(trace, settle=False))
+    except UnsupportedError:
+        return False
+    return True
+
+
 class StandIn:
     """Something whose value is not known while the function is traced."""
 
     _trace: Trace
+
+    def _is_known(self) -> bool:
+        """Whether `_now` can give its value."""
+        return True
+
+    def _now(self) -> Any:
+        raise NotImplementedError
 
     def _promotes_as(self) -> Any:
         raise NotImplementedError
@@ -84,15 +192,14 @@ class StandIn:
         raise NotImplementedError
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        from treadle.array._traced import call_ufunc
+        from treadle.array._dispatch import call_ufunc
 
         return call_ufunc(self._trace, ufunc, method, args, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        from treadle.array._traced import call
+        from treadle.array._dispatch import call_function
 
-        name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
-        return call(self._trace, name, *args, **kwargs)
+        return call_function(self._trace, function, args, kwargs)
 
 
 def on_host(number: Any) -> Callable[[Known], Any] | None:
@@ -127,14 +234,26 @@ class RuntimeFloat(StandIn):
         compute = self._compute
 
         def fetch(known: Known) -> Array:
+            number = compute(known)
+            if -6e4 < number < 6e4 and dtype.kind == "f":  # no dtype overflows; errstate is slow
+                return np.asarray(number, dtype.numpy)
             with np.errstate(all="ignore"):
-                return np.asarray(compute(known), dtype.numpy)
+                return np.asarray(number, dtype.numpy)
 
         return self._trace._hide(TensorType(dtype, ()), fetch)
 
     def _now(self) -> float:
-        """The value, if it follows from sizes alone. The program is specialised on those."""
-        return self._compute(_Specialising())
+        """The value, if it depends on no float argument. The program is specialised on it."""
+        return self._compute(_Now(self._trace, settle=True))
+
+    def _is_known(self) -> bool:
+        return _can_compute(self._trace, self._compute)
+
+    def __repr__(self) -> str:
+        return repr(self._now()) if self._is_known() else "<traced float>"
+
+    def is_integer(self) -> bool:
+        return self._now().is_integer()
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -163,16 +282,6 @@ class RuntimeFloat(StandIn):
     __rfloordiv__ = _float_operator(operator.floordiv, True)
 
 
-class _Specialising(dict[Any, Any]):
-    def __missing__(self, key: object) -> int:
-        if isinstance(key, Symbolic):
-            return specialise(key)
-        raise UnsupportedError(
-            "the value of a float argument is not known while tracing. Name the argument in"
-            " static=[...] to compile for each value."
-        )
-
-
 def _settle_on(cls: type[RuntimeFloat | SymbolicInt], names: str) -> None:
     """Give a stand-in for a number the special methods that need its value."""
 
@@ -180,7 +289,7 @@ def _settle_on(cls: type[RuntimeFloat | SymbolicInt], names: str) -> None:
         def method(self: Any, *others: Any) -> Any:
             if any(isinstance(other, np.ndarray | np.generic) for other in others):
                 return NotImplemented
-            plain = (o._now() if isinstance(o, StandIn) else o for o in others)  # type: ignore[attr-defined]
+            plain = (o._now() if isinstance(o, StandIn) else o for o in others)
             return getattr(self._now(), name)(*plain)
 
         return method

@@ -3,35 +3,42 @@
 from __future__ import annotations
 
 import functools
-import inspect
+import operator
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from treadle import ops
-from treadle._errors import InputError, UnsupportedError
+from treadle._errors import UnsupportedError
+from treadle.array._memory import Memory
 from treadle.array._trace import StandIn, Trace, from_index
-from treadle.ir import DType, Value, View, specialise
+from treadle.ir import Array, DType, Value, specialise
 
-_METHODS = frozenset(
-    "all any argmax argmin astype clip copy cumprod cumsum dot max mean min prod ravel squeeze std"
-    " sum swapaxes take var".split()
-)
-_KEEP_KIND = ("astype", "copy", "reshape", "squeeze", "transpose")
-_signature = functools.lru_cache(maxsize=1024)(inspect.signature)
+SMALL = 4096  # elements. NumPy itself computes on constants up to this size, while tracing.
+_IN_PLACE = ("sort", "partition")
+_NO_FUNCTION = ("resize", "put")  # NumPy's functions of these names mean something else
 
 
 class TracedArray(StandIn, NDArrayOperatorsMixin):
-    """`_shared` says that NumPy could have another name for this memory, and `_scalar` that it
-    would have an immutable scalar here and not an array of rank 0."""
+    """`_scalar` says that NumPy would have an immutable scalar here, and not an array of rank 0."""
 
-    def __init__(
-        self, trace: Trace, value: Value, shared: bool = False, scalar: bool = False
-    ) -> None:
-        self._trace, self._value, self._shared = trace, value, shared
-        self._scalar = scalar and not value.shape
+    def __init__(self, trace: Trace, contents: Value | Memory, scalar: bool = False) -> None:
+        memory = contents if isinstance(contents, Memory) else Memory(contents, None)
+        vars(self).update(_trace=trace, _scalar=scalar and not memory.shape)
+        self._move_to(memory)
+
+    _memory: Memory
+    _scalar: bool
+
+    def _move_to(self, memory: Memory) -> None:
+        vars(self)["_memory"] = memory
+        memory.add_user(self)
+
+    @property
+    def _value(self) -> Value:
+        return self._memory.value
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -43,21 +50,42 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
     def _as_value(self, dtype: DType) -> Value:
         return ops.cast(self._value, dtype)
 
+    def _is_known(self) -> bool:
+        return self._memory.root.constant is not None or self._trace._is_known(self._value)
+
+    def _now(self) -> Any:
+        """The contents, if they depend on no argument. The program is specialised on them."""
+        array = self._memory.constant
+        array = self._trace._evaluate(self._value) if array is None else array
+        return array[()] if self._scalar else array
+
+    def _write(self, update: Value) -> None:
+        self._trace.value(self)  # refuses an array of another trace
+        self._memory.write(update)
+
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._value.dtype.numpy
+        return self._memory._value.dtype.numpy
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return tuple(from_index(self._trace, extent) for extent in self._value.shape)
+        return tuple(from_index(self._trace, extent) for extent in self._memory.shape)
 
     @property
     def ndim(self) -> int:
-        return len(self._value.shape)
+        return len(self._memory.shape)
 
     @property
     def size(self) -> Any:
-        return from_index(self._trace, self._value.type.size)
+        return from_index(self._trace, self._memory._value.type.size)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> Any:
+        return self.size * self.itemsize
 
     @property
     def T(self) -> Any:  # noqa: N802
@@ -67,25 +95,72 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
     def mT(self) -> Any:  # noqa: N802
         return self.swapaxes(-1, -2)
 
+    @property
+    def real(self) -> TracedArray:
+        return self
+
+    def conj(self) -> TracedArray:
+        return self
+
+    conjugate = conj
+
     def reshape(self, *shape: Any, **kwargs: Any) -> Any:
-        return call(self._trace, "reshape", self, shape[0] if len(shape) == 1 else shape, **kwargs)
+        return _apply(np.reshape, self, shape[0] if len(shape) == 1 else shape, **kwargs)
 
     def transpose(self, *axes: Any) -> Any:
-        return call(self._trace, "transpose", self, axes[0] if len(axes) == 1 else axes or None)
+        return _apply(np.transpose, self, axes[0] if len(axes) == 1 else axes or None)
 
     def flatten(self, order: str = "C") -> Any:
-        if order != "C":
-            raise UnsupportedError(f"flatten in order {order!r} cannot be compiled")
-        return TracedArray(self._trace, ops.reshape(self._value, [-1]))
+        return (self.ravel() if order == "C" else self.ravel(order)).copy()
+
+    def copy(self, order: str = "C") -> TracedArray:
+        kept = self._memory.order if order in "KA" else frozenset() if order == "C" else None
+        memory = Memory(self._value, kept)
+        if self._memory.root.constant is not None:
+            memory.constant = np.asarray(self._now())
+        return TracedArray(self._trace, memory, self._scalar)
+
+    def __copy__(self) -> TracedArray:
+        return self.copy("K")
+
+    def __deepcopy__(self, memo: object) -> TracedArray:
+        return self.copy("K")
+
+    def astype(self, dtype: Any, *, copy: bool = True) -> Any:
+        return self if not copy and dtype == self.dtype else _apply(np.astype, self, dtype)
+
+    def clip(self, min: Any = None, max: Any = None, out: Any = None) -> Any:
+        return _apply(np.clip, self, min, max, out=out)
+
+    def compress(self, condition: Any, *args: Any, **kwargs: Any) -> Any:
+        return _apply(np.compress, condition, self, *args, **kwargs)
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def _in_place(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        self[...] = _apply(getattr(np, name), self, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name in _METHODS:
-            return functools.partial(call, self._trace, name, self)
-        if name in ("item", "tolist"):
-            self._unknown()
-        if not name.startswith("_") and hasattr(np.ndarray, name):
-            raise UnsupportedError(f"the array attribute {name!r} cannot be compiled")
-        raise AttributeError(f"an array has no attribute {name!r}")
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"an array has no attribute {name!r}")
+        if name in _IN_PLACE:
+            return functools.partial(self._in_place, name)
+        if name in ("item", "tolist", "tobytes"):
+            return getattr(self._now(), name)
+        if name in _NO_FUNCTION or not callable(function := vars(np).get(name)):
+            raise UnsupportedError(
+                f"the array attribute {name!r} cannot be compiled. Use indexing and reshape, or"
+                " do this outside the function."
+            )
+        return (
+            _apply(function, self) if name == "imag" else functools.partial(_apply, function, self)
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise UnsupportedError(
+            f"setting an array's {name!r} cannot be compiled; use reshape, astype or x[...] = value"
+        )
 
     def __repr__(self) -> str:
         return f"<traced {self._value.type}>"
@@ -93,74 +168,73 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("an array of rank 0 has no length")
-        return specialise(self._value.shape[0])
+        return specialise(self._memory.shape[0])
 
     def __iter__(self) -> Iterator[Any]:
         return (self[position] for position in range(len(self)))
 
+    def __contains__(self, value: Any) -> bool:
+        return bool((self == value).any())
+
     def __getitem__(self, key: Any) -> Any:
-        return call(self._trace, "getitem", self, key)
+        from treadle.array._indexing import get_item
 
-    def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        raise UnsupportedError("assigning to part of an array cannot be compiled; use np.where")
+        return get_item(self, key)
 
-    def __array__(self, *_: Any, **__: Any) -> NoReturn:
-        raise UnsupportedError(
-            "a traced array cannot become a NumPy array. Use it as it is, np.stack in place of"
-            " np.array, and np.take on a table that is an argument in place of indexing."
-        )
+    def __setitem__(self, key: Any, value: Any) -> None:
+        from treadle.array._indexing import set_item
 
-    def _unknown(self) -> NoReturn:
-        raise UnsupportedError(
-            "the contents of an array are not known while tracing, so Python cannot branch on"
-            " them or convert them. Use np.where."
-        )
+        set_item(self, key, value)
 
-    __bool__ = __int__ = __float__ = __index__ = _unknown
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        if not self._is_known():
+            raise UnsupportedError(
+                "a traced array cannot become a NumPy array here, because its contents are not"
+                " known while tracing. Convert with .astype or np.asarray, and pass an array that"
+                " comes from another library as an argument."
+            )
+        return np.asarray(self._now(), dtype, copy=copy)
 
+    def __bool__(self) -> bool:
+        return bool(self._now())
 
-def call(trace: Trace, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    """Apply the converter for a NumPy function."""
-    converter = trace._converter(name)
-    try:
-        _signature(converter).bind(trace, *args, **kwargs)
-    except TypeError as error:
-        raise UnsupportedError(f"NumPy's {name!r} cannot be compiled so: {error}") from None
-    result = converter(trace, *args, **kwargs)
-    operands = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, TracedArray)]
+    def __int__(self) -> int:
+        return int(self._now())
 
-    def wrap(value: Any) -> Any:
-        if not isinstance(value, Value):
-            return value
-        bases = [value]
-        while isinstance(bases[-1].node, View):
-            bases.append(bases[-1].node.source)
-        aliased = [operand for operand in operands if operand._value in bases and name != "copy"]
-        for operand in aliased:
-            operand._shared = True
-        if name in _KEEP_KIND:
-            scalar = any(operand._scalar for operand in operands)
-        else:
-            scalar = not name.endswith(("_like", "where", "broadcast_to"))
-        return TracedArray(trace, value, shared=bool(aliased), scalar=scalar)
+    def __float__(self) -> float:
+        return float(self._now())
 
-    return type(result)(map(wrap, result)) if isinstance(result, tuple | list) else wrap(result)
+    def __index__(self) -> int:
+        return operator.index(self._now())
+
+    def __hash__(self) -> int:
+        return hash(self._now())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._now()) if digits is None else self.round(digits)
+
+    def __format__(self, spec: str) -> str:
+        return format(self._now(), spec) if spec or self._is_known() else repr(self)
 
 
-def call_ufunc(trace: Trace, ufunc: np.ufunc, method: str, args: Any, kwargs: Any) -> Any:
-    name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-    (out,) = kwargs.pop("out", [None])[:1]
-    result = call(trace, name, *args, **kwargs)
-    if out is None:
-        return result
-    if not isinstance(out, TracedArray) or out._shared:
-        raise UnsupportedError(
-            "writing in place to an argument, a view or a NumPy array cannot be compiled."
-            " Write 'x = x + y' in place of 'x += y'."
-        )
-    if out._scalar:
-        return result
-    if not np.can_cast(result.dtype, out.dtype, "same_kind"):
-        raise InputError(f"cannot write a result of dtype {result.dtype} to {out.dtype}")
-    out._value = ops.broadcast_to(trace.value(result, out.dtype), out._value.shape)
-    return out
+def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    from treadle.array._dispatch import call_function
+
+    trace = next(arg._trace for arg in args if isinstance(arg, TracedArray))
+    return call_function(trace, function, args, kwargs)
+
+
+def lift(trace: Trace, array: Any) -> Any:
+    """A new NumPy array as a traced one, so that traced values can index it or be put in it."""
+    if type(array) is not np.ndarray or not is_supported(array.dtype):
+        return array
+    memory = Memory(trace.value(array), frozenset() if array.flags.c_contiguous else None)
+    if array.size <= SMALL:
+        memory.constant = array.copy()
+        memory.constant.flags.writeable = False
+    return TracedArray(trace, memory)
+
+
+@functools.cache
+def is_supported(dtype: np.dtype[Any]) -> bool:
+    return any(dtype.name == known.value for known in DType)

@@ -10,14 +10,18 @@ from typing import Any
 import attrs
 import numpy as np
 
-from treadle._errors import UnsupportedError
-from treadle.array._arguments import ARRAY, FLOAT, Arguments
+from treadle._errors import TreadleError, UnsupportedError
+from treadle.array._arguments import ARRAY, FLOAT, OPAQUE, Arguments
+from treadle.array._frames import point_at_user
+from treadle.array._guard import Check
 from treadle.array._nesting import put_together, take_apart
 from treadle.array._purity import is_immutable
-from treadle.array._trace import Known, RuntimeFloat, SymbolicInt, Trace, on_host
+from treadle.array._shadow import History, Shadow
+from treadle.array._trace import Known, RuntimeFloat, StandIn, SymbolicInt, Trace, on_host
 from treadle.array._traced import TracedArray
-from treadle.ir import Array, DType, Graph, Input, Shape, Size, TensorType
+from treadle.ir import Array, DType, Graph, Input, Shape, Size, TensorType, Value
 from treadle.pipeline._registry import registry
+from treadle.runtime._arrays import Argument
 from treadle.runtime._compiler import Request
 from treadle.runtime._variants import Pattern, Place, trace_shapes
 from treadle.runtime._weights import Weights
@@ -27,7 +31,10 @@ from treadle.schedule._whole import as_one_group
 
 @attrs.frozen
 class Traced:
-    """A graph, and how to get its hidden inputs and the function's results."""
+    """A graph, and how to get its hidden inputs and the function's results.
+
+    The leaves of a call's arguments go on with what the function captures, which `check` fetches.
+    """
 
     graph: Graph
     hidden: list[Callable[[Known], Array]]
@@ -35,6 +42,10 @@ class Traced:
     results: list[Callable[[Known], Any] | None]  # None stands for the graph's next output
     written: tuple[int, ...] = ()
     """The inputs that the function writes to. Their new contents are the graph's last outputs."""
+    check: Check | None = None
+    """None if no guard can tell whether the trace holds for another call."""
+    contiguous: tuple[int, ...] = ()
+    """The inputs for which it matters whether a reshape is a view."""
 
     def known(self, arguments: Arguments, sizes: tuple[int, ...]) -> Known:
         return {
@@ -42,8 +53,16 @@ class Traced:
             **dict(zip(self.graph.sizes, sizes, strict=True)),
         }
 
-    def inputs(self, arguments: Arguments, known: Known) -> list[Array]:
-        return arguments.arrays + [fetch(known) for fetch in self.hidden]
+    def inputs(self, arguments: Arguments, known: Known) -> list[Argument]:
+        inputs = arguments.arrays + [fetch(known) for fetch in self.hidden]
+        for position in self.contiguous:
+            if not getattr(getattr(inputs[position], "flags", None), "c_contiguous", True):
+                raise UnsupportedError(
+                    "the function reshapes an array that is not contiguous and then writes, so the"
+                    " result depends on the strides. Pass np.ascontiguousarray of it, or reshape"
+                    " a copy."
+                )
+        return inputs
 
     def request(self, arguments: Arguments, sizes: tuple[int, ...]) -> Request:
         return Request(
@@ -57,52 +76,135 @@ class Traced:
         return put_together(self.outline, iter(leaves))
 
 
+def with_captured(arguments: Arguments, captured: list[Any]) -> Arguments:
+    return attrs.evolve(arguments, leaves=arguments.leaves + captured) if captured else arguments
+
+
 def trace_function(
     function: Callable[..., Any],
     signature: inspect.Signature,
     arguments: Arguments,
     symbols: dict[Place, str],
     steps: tuple[Step, ...] | None,
-) -> tuple[Traced, Pattern]:
-    def attempt(shapes: tuple[Shape, ...], sizes: tuple[Size, ...]) -> Traced:
+    history: History,
+) -> tuple[Traced, Pattern, Arguments]:
+    """The arguments come back with what the function captured in this call."""
+    package = (getattr(function, "__module__", None) or "").partition(".")[0]
+
+    def attempt(shapes: tuple[Shape, ...], sizes: tuple[Size, ...]) -> tuple[Traced, list[Any]]:
         trace = Trace(registry().converters("numpy"))
+        shadow = Shadow(trace, history, package, len(arguments.leaves))
         inputs = [
             Input(TensorType(DType.of(array.dtype), shape), label=owner).output()
             for array, shape, owner in zip(arguments.arrays, shapes, arguments.owners, strict=True)
         ]
-        values = iter(inputs)
-        leaves = (
-            RuntimeFloat(trace, operator.itemgetter(k))
-            if kind == FLOAT
-            else TracedArray(trace, next(values), True, isinstance(leaf, np.generic))
-            if isinstance(kind, tuple) and kind[0] == ARRAY
-            else leaf
-            for k, (leaf, kind) in enumerate(zip(arguments.leaves, arguments.kinds, strict=True))
+        try:
+            returned: list[Any] = []
+            outline = take_apart(
+                _run(function, signature, arguments, inputs, shadow), returned, records=True
+            )
+            results = [_result(leaf, shadow) for leaf in returned]
+            outputs = [trace.value(x) for x, r in zip(returned, results, strict=True) if r is None]
+            shadow.finish()
+        except TreadleError as error:
+            point_at_user(error)
+            raise
+        except (ValueError, TypeError, IndexError) as error:
+            if not isinstance(cause := error.__cause__, TreadleError):
+                raise
+            point_at_user(cause.with_traceback(error.__traceback__))  # NumPy had wrapped it
+            raise cause from None
+        finally:
+            trace._is_open = False
+            shadow.close()
+        traced = _assemble(trace, inputs, outputs, sizes, steps)
+        check = shadow.guard.build() if shadow.guard.complete else None
+        return attrs.evolve(traced, outline=outline, results=results, check=check), (
+            shadow.guard.captured
         )
-        stand_ins = {name: put_together(o, leaves) for name, o in arguments.outlines.items()}
-        bound = inspect.BoundArguments(signature, stand_ins)
-        returned: list[Any] = []
-        outline = take_apart(function(*bound.args, **bound.kwargs), returned)
-        results = [_result(leaf) for leaf in returned]
-        outputs = tuple(
-            trace.value(leaf) for leaf, r in zip(returned, results, strict=True) if r is None
-        )
-        graph = Graph((*inputs, *(value for value, _ in trace._hidden)), outputs, sizes)
-        if steps is not None and outputs:
-            graph, _ = as_one_group(graph, steps)
-        return Traced(graph, [fetch for _, fetch in trace._hidden], outline, results)
 
-    return trace_shapes(arguments.shapes, symbols, attempt)
+    (traced, captured), pattern = trace_shapes(arguments.shapes, symbols, attempt)
+    return traced, pattern, with_captured(arguments, captured)
 
 
-def _result(leaf: Any) -> Callable[[Known], Any] | None:
-    if isinstance(leaf, TracedArray | np.ndarray):
-        return None
+def _run(
+    function: Callable[..., Any],
+    signature: inspect.Signature,
+    arguments: Arguments,
+    inputs: list[Value],
+    shadow: Shadow,
+) -> Any:
+    trace, arrays = shadow.trace, zip(inputs, arguments.arrays, strict=True)
+
+    def stand_in(position: int, leaf: Any, kind: object) -> Any:
+        if kind == FLOAT:
+            return RuntimeFloat(trace, operator.itemgetter(position))
+        if isinstance(kind, tuple) and kind[0] == ARRAY:
+            return TracedArray(trace, trace._input(*next(arrays)), isinstance(leaf, np.generic))
+        if kind == OPAQUE:
+            return shadow.wrap(leaf, shadow.guard.read(f"leaves[{position}]", position))
+        return shadow.fixed(leaf) if callable(leaf) else leaf
+
+    pairs = enumerate(zip(arguments.leaves, arguments.kinds, strict=True))
+    supply = iter([stand_in(position, *pair) for position, pair in pairs])
+    stand_ins = {name: put_together(o, supply) for name, o in arguments.outlines.items()}
+    bound, before = inspect.BoundArguments(signature, stand_ins), _forms(stand_ins)
+    result = shadow.fixed(function)(*bound.args, **bound.kwargs)
+    for name, (outline, leaves) in _forms(stand_ins).items():
+        if outline != before[name][0] or any(map(operator.is_not, leaves, before[name][1])):
+            raise UnsupportedError(
+                f"the function changes a list or a dict in its argument {name!r}, which the caller"
+                f" would not see. Return the new value, or write into the array: {name}[key][...]"
+                " = value."
+            )
+    return result
+
+
+def _forms(stand_ins: dict[str, Any]) -> dict[str, tuple[object, list[Any]]]:
+    leaves: dict[str, list[Any]] = {name: [] for name in stand_ins}
+    return {name: (take_apart(x, leaves[name]), leaves[name]) for name, x in stand_ins.items()}
+
+
+def _assemble(
+    trace: Trace,
+    arguments: list[Value],
+    outputs: list[Value],
+    sizes: tuple[Size, ...],
+    steps: tuple[Step, ...] | None,
+) -> Traced:
+    changed = {v: memory.value for v, (memory, _) in trace._inputs.items() if memory.value is not v}
+    for value in changed:
+        array = trace._inputs[value][1]
+        if isinstance(array, np.ndarray) and any(
+            np.may_share_memory(array, c) for c in trace._copied
+        ):
+            raise UnsupportedError(
+                "the function writes to an array that it also reads through another library's"
+                " object. Pass the array as an argument, and use only that."
+            )
+    laid_out = {v for v, (memory, _) in trace._inputs.items() if memory.must_be_contiguous}
+    # An array whose contents the trace used must still be apart from those that are written.
+    used = {node.output() for node in Graph((), (*outputs, *changed.values())).nodes}
+    if changed:
+        used |= changed.keys() | (trace._observed & trace._inputs.keys())
+    hidden = {value: fetch for value, fetch in trace._hidden.items() if value in used}
+    inputs = (*arguments, *hidden)
+    written = tuple(k for k, value in enumerate(inputs) if value in changed)
+    graph = Graph(inputs, (*outputs, *(changed[inputs[k]] for k in written)), sizes)
+    if steps is not None and graph.outputs:
+        graph, _ = as_one_group(graph, steps)
+    contiguous = tuple(k for k, value in enumerate(inputs) if value in laid_out)
+    return Traced(graph, list(hidden.values()), None, [], written, None, contiguous)
+
+
+def _result(leaf: Any, shadow: Shadow) -> Callable[[Known], Any] | None:
     if isinstance(leaf, RuntimeFloat | SymbolicInt):
         return on_host(leaf)
-    if not is_immutable(leaf):
+    if isinstance(leaf, StandIn | np.ndarray):
+        return None
+    if not is_immutable(leaf := shadow.export(leaf)):
         raise UnsupportedError(
             f"a compiled function cannot return a {type(leaf).__name__}; it can return arrays and"
-            " numbers, in tuples, lists and dicts"
+            " numbers, in tuples, lists, dicts and dataclasses"
         )
     return lambda _: leaf

@@ -48,7 +48,8 @@ def _trace_function(function: Function, feeds: Mapping[str, Any]) -> _Trace:
     bound = inspect.BoundArguments(function._signature, dict(feeds))
     arguments = function._sort(bound.args, bound.kwargs)
     assert arguments is not None, "the command line gives no traced value"
-    traced, pattern = function._trace(arguments, function._symbols(arguments, Variants()))
+    symbols = function._symbols(arguments, Variants())
+    traced, pattern, arguments = function._trace(arguments, symbols)
     sizes = pattern.match(arguments.shapes) or ()
     known = traced.known(arguments, sizes)
     if traced.written:

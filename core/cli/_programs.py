@@ -113,7 +113,8 @@ def _located(error: Exception, path: Path) -> TreadleError:
     ]
     place = f"{path}:{frames[-1].lineno}: " if frames else ""
     kind = "" if isinstance(error, TreadleError) else f"{type(error).__name__}: "
-    return TreadleError(f"{place}{kind}{error}")
+    traced_place = f"{path.absolute()}:{frames[-1].lineno}: " if frames else ""
+    return TreadleError(f"{place}{kind}{str(error).removeprefix(traced_place)}")
 
 
 def _import(path: Path, attribute: str) -> Callable[..., Any]:

@@ -206,13 +206,9 @@ def write_through_view(x):
     return view
 
 
-def write_argument(x):
-    x += 1
-    return x
-
-
 def test_in_place_operators_work_on_locals():
     REFERENCE.check(accumulate, X)
+    REFERENCE.check(write_through_view, X)
 
 
 @pytest.mark.parametrize(
@@ -221,11 +217,8 @@ def test_in_place_operators_work_on_locals():
         (lambda x: x if x.sum() > 0 else -x, UnsupportedError, "np.where"),
         (lambda x: np.unique(x), UnsupportedError, "'unique' cannot be compiled"),
         (lambda x: np.exp(x, subok=False), UnsupportedError, "'subok'"),
-        (lambda x: np.asarray(x), UnsupportedError, "cannot become a NumPy array"),
         (lambda x: x[x > 0], UnsupportedError, "boolean index"),
         (lambda x: x.astype(np.complex64), UnsupportedError, "complex64"),
-        (write_through_view, UnsupportedError, "in place"),
-        (write_argument, UnsupportedError, "in place"),
         (lambda x: x @ x, InputError, r"cannot multiply matrices \(3, 4\) and \(3, 4\)"),
         (lambda x: x.reshape(5, -1), InputError, "cannot reshape"),
         (lambda x: x.sum(2), InputError, "axis 2 is out of range"),

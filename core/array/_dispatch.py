@@ -1,0 +1,214 @@
+"""Apply a NumPy function to stand-ins: by its converter, or by NumPy if the operands are known."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle._errors import UnsupportedError
+from treadle.array import _indexing
+from treadle.array._memory import READ_ONLY, Doubt, Memory, Order
+from treadle.array._nesting import leaves_of, map_leaves
+from treadle.array._selection import Selection, apply_to_selections
+from treadle.array._trace import StandIn, Trace
+from treadle.array._traced import SMALL, TracedArray, lift
+from treadle.ir import Value
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_READ_ONLY_VIEWS = _names(
+    "broadcast_to diagonal linalg.diagonal diag lib.stride_tricks.sliding_window_view"
+)
+_PERMUTING_VIEWS = (_READ_ONLY_VIEWS - {"broadcast_to"}) | _names(
+    "transpose swapaxes moveaxis rollaxis matrix_transpose linalg.matrix_transpose rot90 einsum"
+)
+_VIEWS = _PERMUTING_VIEWS | _names(
+    "reshape ravel squeeze expand_dims flip fliplr flipud atleast_1d atleast_2d atleast_3d real"
+    " broadcast_to broadcast_arrays split array_split hsplit vsplit dsplit unstack"
+)
+# Their results are in row-major order if their operands are, as a ufunc's are.
+_KEEP_ORDER = _names(
+    "all any amax amin argmax argmin around astype clip concatenate copy cumprod cumsum diff dot"
+    " empty_like full_like hstack max mean min ones_like outer pad prod repeat roll round stack std"
+    " sum take tile var vstack where zeros_like"
+)
+_KEEP_KIND = _names("astype copy reshape squeeze transpose")
+_signature = functools.lru_cache(maxsize=1024)(inspect.signature)
+Keywords = Mapping[str, Any]
+
+
+def _name(function: Any) -> str:
+    return f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
+
+
+def has_converter(trace: Trace, function: Any) -> bool:
+    return _name(function) in trace._converters or _name(function) in _indexing.WRITERS
+
+
+def call_function(trace: Trace, function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
+    if (name := _name(function)) in _indexing.WRITERS:
+        return call_bound(name, _indexing.WRITERS[name], args, kwargs)
+    kwargs = dict(kwargs)
+    out = kwargs.pop("out", None)
+    return _deliver(_call(trace, name, function, args, kwargs), out)
+
+
+def call_ufunc(trace: Trace, ufunc: np.ufunc, method: str, args: Any, kwargs: Any) -> Any:
+    if method == "at":
+        return _indexing.apply_at(ufunc, *args)
+    if any(isinstance(arg, Selection) for arg in (*args, *kwargs.get("out", ()))):
+        return apply_to_selections(ufunc, method, args, kwargs)
+    name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+    outs = kwargs.pop("out", None)
+    where = kwargs.pop("where", True) if method == "__call__" and outs else True
+    function = ufunc if method == "__call__" else getattr(ufunc, method)
+    result = _call(trace, name, function, args, kwargs)
+    if outs is None:
+        return result
+    if len(outs) > 1:
+        return tuple(_deliver(*pair, where) for pair in zip(result, outs, strict=True))
+    return _deliver(result, outs[0], where)
+
+
+def _deliver(result: Any, out: Any, where: Any = True) -> Any:
+    # `scalar += 1` arrives as a write, and only rebinds the name.
+    if out is None or (isinstance(out, TracedArray) and out._scalar):
+        return result
+    _indexing.copy_to(out, result, where=where)
+    return out
+
+
+def call_bound(
+    name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Keywords
+) -> Any:
+    try:
+        _signature(function).bind(*args, **kwargs)
+    except TypeError as error:
+        raise UnsupportedError(
+            f"NumPy's {name!r} cannot be compiled so: {error}. Leave that argument out, or compute"
+            " this part outside the function."
+        ) from None
+    return function(*args, **kwargs)
+
+
+def _call(trace: Trace, name: str, function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
+    given = (tuple(args), dict(kwargs))
+    stand_ins = [leaf for leaf in leaves_of(given) if isinstance(leaf, StandIn)]
+    if name not in _VIEWS and stand_ins and all(map(_is_small_constant, stand_ins)):
+        return call_on_host(trace, function, *given)
+    try:
+        return call(trace, name, *args, **kwargs)
+    except UnsupportedError:
+        known = [leaf._is_known() for leaf in stand_ins]
+        if all(known):
+            return call_on_host(trace, function, *given)
+        if not any(known) or name in _VIEWS or name not in trace._converters:
+            raise
+    # The converter may need the contents of an operand, such as the widths of a padding.
+    args, kwargs = map_leaves(lambda a: a._now() if _is_known(a) else a, given)
+    return call(trace, name, *args, **kwargs)
+
+
+def _is_known(leaf: object) -> bool:
+    return isinstance(leaf, StandIn) and leaf._is_known()
+
+
+def _is_small_constant(leaf: StandIn) -> bool:
+    return (
+        isinstance(leaf, TracedArray)
+        and leaf._memory.root.constant is not None
+        and isinstance(size := leaf._memory._value.type.size, int)
+        and size <= SMALL
+    )
+
+
+def call_on_host(trace: Trace, function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
+    """Run a function now, on the contents of the stand-ins, and trace on from its results."""
+    lent: list[tuple[TracedArray, Any, bytes]] = []
+
+    def contents(leaf: Any) -> Any:
+        if not isinstance(leaf, StandIn):
+            return leaf
+        if isinstance(now := leaf._now(), np.ndarray):
+            lent.append((leaf, now := now.copy(), now.tobytes()))  # type: ignore[arg-type]
+        return now
+
+    def traced(leaf: Any) -> Any:
+        for operand, array, _ in lent:
+            if leaf is array:
+                return operand
+        result = lift(trace, leaf)
+        for operand, array, _ in lent:
+            if result is not leaf and np.may_share_memory(leaf, array):
+                result._memory.refusal = operand._memory.root.refusal = (
+                    f"a write could not show through the view that {function.__name__} made."
+                    " Call it on a copy, and copy its result."
+                )
+        return result
+
+    args, kwargs = map_leaves(contents, (tuple(args), dict(kwargs)))
+    result = function(*args, **kwargs)
+    for operand, array, before in lent:
+        if array.tobytes() != before:
+            operand[...] = array
+    return map_leaves(traced, result)
+
+
+def call(trace: Trace, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Apply the converter for a NumPy function."""
+    result = call_bound(name, trace._converter(name), (trace, *args), kwargs)
+    operands = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, TracedArray)]
+    if name in _KEEP_KIND:
+        scalar = any(operand._scalar for operand in operands)
+    else:
+        scalar = not name.endswith(("_like", "where", "broadcast_to"))
+
+    def wrap(value: Any, candidates: Sequence[TracedArray]) -> Any:
+        if not isinstance(value, Value):
+            return value
+        if name in _VIEWS and (value.shape or not scalar) and kwargs.get("copy") is not True:
+            for operand in candidates:
+                if not operand._scalar and (memory := _view(name, operand._memory, value)):
+                    return TracedArray(trace, memory)
+        return TracedArray(trace, Memory(value, _order(name, operands, value)), scalar)
+
+    if not isinstance(result, tuple | list):
+        return wrap(result, operands[:1])
+    paired = name.startswith(("atleast", "broadcast")) and len(args) == len(result)
+    parts = [
+        wrap(
+            part,
+            [a for a in args[k : k + 1] if isinstance(a, TracedArray)] if paired else operands[:1],
+        )
+        for k, part in enumerate(result)
+    ]
+    return getattr(type(result), "_make", type(result))(parts)
+
+
+def _view(name: str, source: Memory, value: Value) -> Memory | None:
+    before, after = ([e for e in shape if e != 1] for shape in (source.shape, value.shape))
+    doubt: Doubt = None
+    if name == "ravel":
+        doubt = "ravel"
+    elif name == "reshape" and len(before) > 1 and before != after:
+        doubt = "reshape"
+    memory = source.view(value, permutes=name in _PERMUTING_VIEWS, doubt=doubt)
+    if memory and name in _READ_ONLY_VIEWS:
+        memory.refusal = READ_ONLY
+    return memory
+
+
+def _order(name: str, operands: Sequence[TracedArray], result: Value) -> Order:
+    if len(result.shape) < 2 or (name in ("matmul", "dot") and len(result.shape) == 2):
+        return frozenset()
+    if name not in _KEEP_ORDER and not isinstance(vars(np).get(name.split(".")[0]), np.ufunc):
+        return None
+    orders = [operand._memory.order for operand in operands if operand.ndim > 1]
+    return None if None in orders else frozenset().union(*(order or () for order in orders))

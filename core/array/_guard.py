@@ -1,0 +1,81 @@
+"""Generate the function that tells whether a trace still holds, and fetches what it captured."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import attrs
+
+Check: TypeAlias = Callable[[Sequence[Any]], list[Any] | None]
+"""From the leaves of the arguments to the captured values, or None if the trace is out of date."""
+MISSING = object()
+
+
+@attrs.frozen
+class Source:
+    """The variable that holds a value in the guard, and a name for it that outlasts the trace."""
+
+    name: str
+    path: tuple[object, ...]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@attrs.define
+class Guard:
+    """Repeats each read of the trace. `complete` is false if some read could not be followed."""
+
+    complete: bool = True
+    captured: list[Any] = attrs.Factory(list)
+    _lines: list[str] = attrs.Factory(list)
+    _constants: dict[str, Any] = attrs.Factory(lambda: {"MISSING": MISSING})
+    _results: list[str] = attrs.Factory(list)
+    _distinct: list[str] = attrs.Factory(list)
+
+    def constant(self, value: object) -> str:
+        self._constants[name := f"c{len(self._constants)}"] = value
+        return name
+
+    def read(self, expression: str, *path: object) -> Source:
+        self._lines.append(f"{(name := f'v{len(self._lines)}')} = {expression}")
+        return Source(name, path)
+
+    def require(self, condition: str) -> None:
+        self._lines.append(f"if not ({condition}): return None")
+
+    def require_same(self, source: object, value: object) -> None:
+        self.require(f"{source} is {self.constant(value)}")
+
+    def require_equal(self, source: Source, value: object) -> None:
+        # Equality would confuse 0.0 with -0.0, and 1 with True.
+        old, text = self.constant(value), self.constant(repr(value))
+        self.require(
+            f"{source} is {old} or type({source}) is type({old}) and repr({source}) == {text}"
+        )
+
+    def require_distinct(self, source: Source) -> None:
+        """The value must stay another object than all the others that are named here."""
+        self._distinct.append(f"id({source})")
+
+    def capture(self, source: object, value: object) -> int:
+        """Have each call fetch the value. Gives its position among those that are fetched."""
+        self._results.append(str(source))
+        self.captured.append(value)
+        return len(self.captured) - 1
+
+    def build(self) -> Check:
+        lines = list(self._lines)
+        if len(self._distinct) > 1:
+            lines.append(f"if len({{{', '.join(self._distinct)}}}) < {len(self._distinct)}: return")
+        lines.append(f"return [{', '.join(self._results)}]")
+        body = "".join(f"        {line}\n" for line in lines)
+        errors = "AttributeError, LookupError, TypeError, ValueError"  # the state has another form
+        scope = dict(self._constants)
+        exec(
+            f"def check(leaves):\n    try:\n{body}    except ({errors}):\n        return None",
+            scope,
+        )
+        check: Check = scope.pop("check")
+        return check

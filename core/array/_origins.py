@@ -1,0 +1,124 @@
+"""Sort what a traced function reaches by who wrote it, which says how far it can be trusted."""
+
+import builtins
+import enum
+import functools
+import pathlib
+import sys
+import types
+from typing import Any
+
+import numpy as np
+
+from treadle.array._purity import is_immutable
+
+_PLAIN = (bool, int, float, complex, str, bytes, range, types.NoneType, types.EllipsisType)
+_PURE_MODULES = frozenset(
+    "_functools _operator abc cmath copy functools itertools math ml_dtypes numbers operator"
+    " typing".split()
+)
+_PURE_BUILTINS = frozenset(
+    "NotImplemented callable chr classmethod complex filter format frozenset getattr hasattr"
+    " issubclass iter next object ord property repr set setattr staticmethod super type".split()
+)
+_HAVE_EFFECTS = ("load", "save", "genfromtxt", "fromfile", "fromregex", "memmap", "datetime64")
+_HAVE_STATE = ("seterr", "geterr", "set_", "get_", "setbufsize", "getbufsize")
+
+
+class Origin(enum.Enum):
+    USER = enum.auto()  # it is followed
+    LIBRARY = enum.auto()  # an installed package, which is followed only with traced arguments
+    NUMPY = enum.auto()  # a function of its arguments alone
+    PURE = enum.auto()  # likewise, from Python's library
+    TREADLE = enum.auto()
+    UNKNOWN = enum.auto()  # it may read a clock or draw a random number
+
+
+def is_plain(value: object) -> bool:
+    """Whether it is an immutable value that its type and `repr` describe."""
+    if type(value) in (tuple, frozenset):
+        return all(map(is_plain, value))  # type: ignore[call-overload]
+    if type(value) is slice:
+        return is_plain((value.start, value.stop, value.step))
+    return type(value) in _PLAIN or (
+        issubclass(type(value), np.number | np.bool_ | np.dtype | pathlib.PurePath)
+        and not isinstance(value, pathlib.Path)
+    )
+
+
+def is_record(kind: type) -> bool:
+    """Whether it is a named tuple, an enum or a dataclass with no code of its user's."""
+    generated = hasattr(kind, "_make") or isinstance(kind, enum.EnumType)
+    return (generated or hasattr(kind, "__dataclass_fields__")) and not any(
+        _is_written(member)
+        for base in kind.__mro__
+        if base.__module__ not in sys.stdlib_module_names
+        for member in vars(base).values()
+    )
+
+
+def _is_written(member: Any) -> bool:
+    function = getattr(member, "fget", None) or getattr(member, "__func__", member)
+    if not isinstance(function, types.FunctionType):
+        return isinstance(member, functools.cached_property) or hasattr(member, "_traceable")
+    home = function.__globals__.get("__name__", "")
+    is_generated = function.__code__.co_qualname.startswith(("__create_fn__", "<lambda>"))
+    return not (is_generated and function.__name__.startswith("__")) and (
+        home not in sys.stdlib_module_names
+    )
+
+
+def _module_of(value: Any) -> str:
+    if isinstance(value, types.FunctionType):  # `functools.wraps` changes its `__module__`
+        return str(dict.get(value.__globals__, "__name__", ""))
+    if isinstance(value, types.BuiltinFunctionType):
+        owner = value.__self__
+        if not isinstance(owner, types.ModuleType | None):
+            return "numpy" if isinstance(owner, np.ufunc) and is_immutable(owner) else "sys"
+    knows_its_module = isinstance(value, type) or (callable(value) and _is_built_in(value))
+    holder = value if knows_its_module else type(value)
+    return str(getattr(holder, "__module__", None) or type(value).__module__)
+
+
+def _is_built_in(value: Any) -> bool:
+    return not isinstance(getattr(type(value), "__call__", None), types.FunctionType)  # noqa: B004
+
+
+def origin_of(value: Any, package: str) -> Origin:
+    """`package` counts as the user's wherever it is installed."""
+    module, kind = _module_of(value), value if isinstance(value, type) else type(value)
+    top, name = module.partition(".")[0], str(getattr(value, "__name__", ""))
+    if any(_is_treadles(base.__module__) for base in kind.__mro__) or _is_treadles(module):
+        return Origin.TREADLE
+    if isinstance(value, np.ufunc):
+        return Origin.PURE if is_immutable(value) else Origin.UNKNOWN
+    if top == "numpy":
+        is_code = (
+            isinstance(value, type)
+            or hasattr(value, "_implementation")
+            or (isinstance(value, types.FunctionType | types.BuiltinFunctionType))
+        )
+        is_constant = isinstance(value, np.finfo | np.iinfo) or "index_tricks" in module
+        changes = ".random" in module or name.startswith(_HAVE_EFFECTS + _HAVE_STATE)
+        return Origin.NUMPY if (is_code or is_constant) and not changes else Origin.UNKNOWN
+    if (issubclass(kind, BaseException) and kind is value) or (
+        isinstance(kind, enum.EnumType) and is_record(kind)
+    ):
+        return Origin.PURE
+    if top in sys.stdlib_module_names or top in _PURE_MODULES:
+        is_code = isinstance(value, type | types.FunctionType | types.BuiltinFunctionType)
+        is_builtin = any(value is vars(builtins)[pure] for pure in _PURE_BUILTINS)
+        is_pure = is_code and (top in _PURE_MODULES or module == "collections.abc")
+        return Origin.PURE if is_pure or is_builtin or is_immutable(value) else Origin.UNKNOWN
+    if not isinstance(value, type | types.FunctionType) and callable(value) and _is_built_in(value):
+        return Origin.UNKNOWN
+    path = getattr(sys.modules.get(module), "__file__", None) or ""
+    is_installed = "site-packages" in path or "dist-packages" in path
+    return Origin.LIBRARY if is_installed and top != package else Origin.USER
+
+
+def _is_treadles(module: str) -> bool:
+    """The programs in `treadle.testing` and `treadle.cli` are written as a user's are."""
+    return module.startswith("treadle.") and not module.startswith(
+        ("treadle.testing", "treadle.cli")
+    )

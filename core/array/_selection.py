@@ -1,0 +1,88 @@
+"""`x[mask]`, whose length depends on the data. It can only be changed and assigned back."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import attrs
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from treadle._errors import UnsupportedError
+from treadle.array._frames import current_place
+from treadle.array._trace import StandIn
+from treadle.array._traced import TracedArray
+from treadle.ir import Constant, Map, Value, View
+
+
+@attrs.frozen(eq=False)
+class Picked:
+    """The elements where `mask` holds, with so many axes before and after those of the mask."""
+
+    mask: Value
+    before: int
+    after: int
+
+    def is_same(self, other: Picked) -> bool:
+        """Whether they pick the same, as the two masks in `x[x < 0] = -x[x < 0]` do."""
+        pending, seen = [(self.mask, other.mask)], set()
+        while pending:
+            a, b = pair = pending.pop()
+            if a is not b and pair not in seen:
+                if not isinstance(a.node, Map | View | Constant) or type(a.node) is not type(
+                    b.node
+                ):
+                    return False
+                if a.node.attributes != b.node.attributes:
+                    return False
+                seen.add(pair)
+                pending += zip(a.node.inputs, b.node.inputs, strict=True)
+        return (self.before, self.after) == (other.before, other.after)
+
+
+class Selection(StandIn, NDArrayOperatorsMixin):
+    """It keeps all elements, picked or not, so elementwise ops need no length."""
+
+    def __init__(self, whole: TracedArray, picked: Picked, place: str | None = None) -> None:
+        self._trace, self._whole, self._picked = whole._trace, whole, picked
+        self._place = place or current_place()
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise UnsupportedError(
+            f"{self._place}a boolean index gives a length that depends on the data, so it compiles"
+            " only in an assignment such as x[mask] = y[mask] * 2. Use np.where, as in"
+            " np.where(mask, x, 0).sum()."
+        )._by("the user's code")
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self._whole.dtype if name == "dtype" else self._refuse()
+
+    _promotes_as = _as_value = _now = _is_known = __array__ = __array_function__ = _refuse
+    __len__ = __iter__ = __getitem__ = __setitem__ = __bool__ = __int__ = __float__ = _refuse
+
+
+def spread(operand: Any, picked: Picked) -> Any:
+    """An operand that goes with picked elements, in a form that goes with all elements."""
+    if isinstance(operand, Selection):
+        return operand._whole if picked.is_same(operand._picked) else operand._refuse()
+    if np.ndim(operand) > picked.after:
+        raise UnsupportedError(
+            "with a boolean index, the other side must be a scalar or have the same index, as in"
+            " x[mask] = y[mask]. Use np.where."
+        )
+    return operand
+
+
+def apply_to_selections(ufunc: np.ufunc, method: str, args: Any, kwargs: Any) -> Any:
+    (out, *more) = kwargs.pop("out", [None])
+    first = next(arg for arg in (*args, out, *more) if isinstance(arg, Selection))
+    if method != "__call__" or ufunc.signature or ufunc.nout > 1 or "where" in kwargs:
+        first._refuse()
+    if out is not None:
+        kwargs["out"] = (
+            spread(out, first._picked) if isinstance(out, Selection) else first._refuse()
+        )
+    result = ufunc(*(spread(arg, first._picked) for arg in args), **kwargs)
+    return Selection(result, first._picked, first._place) if out is None else out

@@ -1,0 +1,355 @@
+"""What a function sees of the world while it is traced, and the guard on all that it looked at.
+
+The function runs as a copy with other globals and closure cells, so nothing changes for other
+threads. Whatever it reaches from there is shadowed in turn: an array by a hidden argument, a
+function by such a copy, an object by a proxy, and `np.zeros` by a version that takes symbolic
+sizes. What cannot be shadowed is handed over as it is, and then the next call traces again.
+"""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import inspect
+import operator
+import types
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+import numpy as np
+
+from treadle._errors import UnsupportedError
+from treadle.array import _substitutes
+from treadle.array._frames import is_callee
+from treadle.array._guard import MISSING, Guard, Source
+from treadle.array._memory import Memory
+from treadle.array._origins import Origin, is_plain, is_record, origin_of
+from treadle.array._proxies import ClassProxy, ModuleProxy, can_proxy, proxy_for
+from treadle.array._purity import Watch, cell_contents
+from treadle.array._trace import RuntimeFloat, StandIn, Trace
+from treadle.array._traced import TracedArray, is_supported
+from treadle.ir import DType, TensorType
+
+_LONGEST = 1024  # items of a list or a dict. The guard has a line for each.
+_COMPARED = 1 << 20  # bytes of an array whose contents the trace used. The guard keeps a copy.
+_DRIFTS = object()
+History = dict[tuple[object, ...], object]
+"""The float that each path held when it was last traced, or that it has held several."""
+
+
+class Globals(dict[str, Any]):
+    """Stands for a module's globals, and shadows each one when it is first read."""
+
+    def __init__(self, shadow: Shadow, real: dict[str, Any]) -> None:
+        names = ("__name__", "__package__", "__spec__")
+        super().__init__({name: real[name] for name in names if name in real})
+        self.shadow: Shadow | None = shadow
+        self.real, self.read = real, dict[str, Any]()
+        self["__builtins__"] = {**vars(builtins), "__import__": shadow.import_module}
+
+    def __missing__(self, name: str) -> Any:
+        value = self.real.get(name, vars(builtins).get(name, MISSING))
+        if shadow := self.shadow:
+            if name not in self.read:
+                self.read[name] = shadow.wrap(value, self._source(shadow.guard, name))
+            value = self.read[name]
+            if isinstance(value, type) and is_callee(inspect.currentframe().f_back):  # type: ignore[union-attr, arg-type]
+                return _substitutes.for_call(shadow, value)
+        if value is MISSING:
+            raise NameError(f"name {name!r} is not defined", name=name)
+        return value
+
+    def _source(self, guard: Guard, name: str) -> Source:
+        scope = guard.constant(self.real)
+        if name not in self.real:
+            guard.require(f"{name!r} not in {scope}")
+            scope = guard.constant(vars(builtins))
+        return guard.read(f"{scope}.get({name!r}, MISSING)", id(self.real), name)
+
+
+@attrs.define(eq=False)
+class Shadow:
+    """Shadows the state that one trace reads."""
+
+    trace: Trace
+    history: History
+    package: str
+    """The top-level package of the traced function. It is the user's, even if it is installed."""
+    first_key: int
+    """Where the captured values start among those that are known in a call."""
+    guard: Guard = attrs.Factory(Guard)
+    _shadows: dict[int, tuple[Any, Any, Source | None]] = attrs.Factory(dict)
+    _originals: dict[int, tuple[Any, Any]] = attrs.Factory(dict)
+    _globals: dict[int, Globals] = attrs.Factory(dict)
+    _copies: list[tuple[Any, Any, Any]] = attrs.Factory(list)  # original, copy, first contents
+    _watch: Watch = attrs.Factory(Watch)
+
+    def wrap(self, value: Any, source: Source) -> Any:
+        """What the function gets in place of a value, which the guard finds at `source`."""
+        guard, kind = self.guard, type(value)
+        if (kind is float or kind in (np.float32, np.float64)) and self._drifts(value, source):
+            return self._number(value, source)
+        if value is MISSING or value is None:
+            guard.require_same(source, value)
+        elif is_plain(value):
+            guard.require_equal(source, value)
+        elif id(value) in self._shadows:
+            _, shadow, first = self._shadows[id(value)]
+            guard.require(f"{source} is {first or guard.constant(value)}")
+            return shadow
+        else:
+            shadow = self._shadow(value, source)
+            return self.pair(value, shadow, source)
+        return value
+
+    def fixed(self, value: Any) -> Any:
+        """The shadow of something that the guard need not look up."""
+        if id(value) in self._shadows:
+            return self._shadows[id(value)][1]
+        return self.wrap(value, Source(self.guard.constant(value), (id(value),)))
+
+    def pair(self, original: Any, shadow: Any, source: Source | None = None) -> Any:
+        self._shadows[id(original)] = original, shadow, source
+        self._originals[id(shadow)] = shadow, original
+        return shadow
+
+    def give_up(self, value: Any = None) -> Any:
+        """Have the next call trace again."""
+        self.guard.complete = False
+        return value
+
+    def origin(self, value: Any) -> Origin:
+        return origin_of(value, self.package)
+
+    def import_module(self, *args: Any, **kwargs: Any) -> Any:
+        module = __import__(*args, **kwargs)
+        return self.fixed(module) if self._globals else module
+
+    def _shadow(self, value: Any, source: Source) -> Any:
+        guard, kind = self.guard, type(value)
+        if kind is np.ndarray and is_supported(value.dtype):
+            return self._array(value, source)
+        if kind in (list, dict, tuple) or (isinstance(value, tuple) and is_record(kind)):
+            return self._container(value, source) if len(value) <= _LONGEST else self.give_up(value)
+        if kind is set and all(map(is_plain, value)):
+            guard.require(f"type({source}) is set and {source} == {guard.constant(set(value))}")
+            return value
+        if kind in (types.MethodType, functools.partial):
+            guard.require_same(f"type({source})", kind)
+            if kind is types.MethodType:
+                return kind(*(self.attribute(value, source, n) for n in ("__func__", "__self__")))
+            parts = [self.attribute(value, source, name) for name in ("func", "args", "keywords")]
+            return kind(parts[0], *parts[1], **parts[2])
+        origin = self.origin(value)
+        if kind is types.FunctionType and origin in (Origin.USER, Origin.LIBRARY):
+            guard.require_distinct(source)
+            copy = self._function(value, source)
+            return copy if origin is Origin.USER else _substitutes.for_library(self, value, copy)
+        if can_proxy(kind, self):
+            guard.require_same(f"type({source})", kind)
+            guard.require_distinct(source)
+            return proxy_for(self, value, source)
+        # A method of a built-in class is a new object on each read.
+        guard.require(
+            f"{source} {'==' if inspect.isbuiltin(value) else 'is'} {guard.constant(value)}"
+        )
+        if isinstance(value, types.ModuleType):
+            return ModuleProxy(self, value, source)
+        if isinstance(value, type) and origin is Origin.USER and can_proxy(value, self):
+            return ClassProxy(self, value, source)
+        if origin is Origin.TREADLE:
+            if getattr(value, "_is_inlined", False):
+                return self.attribute(value, source, "_traceable")
+            self._watch.add(value)  # it works on IR, so the code that it calls runs as it is
+            return value
+        return _substitutes.for_value(self, value, origin)
+
+    def attribute(self, owner: Any, source: Source, name: str) -> Any:
+        expression = f"{source}.{name}" if name.isidentifier() else f"getattr({source}, {name!r})"
+        return self.wrap(getattr(owner, name), self.guard.read(expression, source.path, name))
+
+    def _drifts(self, value: Any, source: Source) -> bool:
+        """A float that has changed once is likely to change again, like a time or a rate."""
+        before = self.history.setdefault(source.path, value)
+        if before is _DRIFTS or repr(before) != repr(value):
+            self.history[source.path] = _DRIFTS
+        return self.history[source.path] is _DRIFTS
+
+    def _capture(self, value: Any, source: Source, pin: Callable[[], None]) -> int:
+        key = self.first_key + self.guard.capture(source, value)
+        self.trace._captured[key] = value, functools.cache(pin)
+        return key
+
+    def _number(self, value: Any, source: Source) -> Any:
+        self.guard.require_same(f"type({source})", type(value))
+        key = self._capture(value, source, lambda: self.guard.require_equal(source, value))
+        if type(value) is float:
+            return RuntimeFloat(self.trace, operator.itemgetter(key))
+        type_ = TensorType(DType.of(value.dtype), ())
+        hidden = self.trace._hide(type_, lambda known: np.asarray(known[key]))
+        return TracedArray(self.trace, hidden, scalar=True)
+
+    def _array(self, array: Any, source: Source) -> TracedArray:
+        guard = self.guard
+        guard.require(
+            f"type({source}) is {guard.constant(np.ndarray)} and {source}.shape == {array.shape}"
+            f" and {source}.dtype == {guard.constant(array.dtype)}"
+        )
+        guard.require_distinct(source)
+        return TracedArray(self.trace, self._input(array, source))
+
+    def _input(self, array: Any, source: Source) -> Memory:
+        def pin() -> None:
+            if array.nbytes > _COMPARED:
+                self.give_up()
+            else:
+                self.guard.require(f"{source}.tobytes() == {self.guard.constant(array.tobytes())}")
+
+        fetch = operator.itemgetter(self._capture(array, source, pin))
+        value = self.trace._hide(TensorType(DType.of(array.dtype), array.shape), fetch)
+        return self.trace._input(value, array)
+
+    def _container(self, original: Any, source: Source) -> Any:
+        guard, kind = self.guard, type(original)
+        keys = list(original) if kind is dict else range(len(original))
+        if not all(map(is_plain, keys)) and not all(isinstance(key, type) for key in keys):
+            return self.give_up(original)
+        form = f"list({source}) == {guard.constant(keys)}" if kind is dict else ""
+        guard.require_same(f"type({source})", kind)
+        guard.require(form or f"len({source}) == {len(original)}")
+        copy: Any = {} if kind is dict else []
+        if not isinstance(original, tuple):
+            guard.require_distinct(source)
+            self.pair(original, copy, source)  # it may hold itself
+        reads = [guard.read(f"{source}[{guard.constant(key)}]", source.path, key) for key in keys]
+        items = [self.wrap(original[key], read) for key, read in zip(keys, reads, strict=True)]
+        if isinstance(original, tuple):
+            return getattr(kind, "_make", kind)(items)
+        _fill(copy, dict(zip(keys, items, strict=True)) if kind is dict else items)
+        self._track(original, copy)
+        return copy
+
+    def _track(self, original: Any, copy: Any) -> None:
+        self._copies.append((original, copy, _contents(copy)))
+
+    def _function(self, function: types.FunctionType, source: Source) -> types.FunctionType:
+        guard, code, real = self.guard, function.__code__, function.__globals__
+        guard.require(
+            f"type({source}) is {guard.constant(types.FunctionType)} and {source}.__code__ is"
+            f" {guard.constant(code)} and {source}.__globals__ is {guard.constant(real)}"
+        )
+        real = real.real if isinstance(real, Globals) else real
+        if id(real) not in self._globals:
+            self._globals[id(real)] = Globals(self, real)
+        scope, cells, fresh = self._globals[id(real)], [], []
+        for k, (name, cell) in enumerate(
+            zip(code.co_freevars, function.__closure__ or (), strict=True)
+        ):
+            read = guard.read(f"{source}.__closure__[{k}]", source.path, k)
+            if name != "__class__" and id(cell) not in self._shadows:
+                fresh.append((cell, self.pair(cell, types.CellType(), read), read))
+                cells.append(fresh[-1][1])
+            else:
+                cells.append(cell if name == "__class__" else self.wrap(cell, read))
+        copy = types.FunctionType(code, scope, function.__name__, None, tuple(cells))
+        self.pair(function, copy, source)  # it may call itself
+        for cell, new, read in fresh:
+            if cell_contents(cell) is MISSING:
+                self.give_up()
+            else:
+                new.cell_contents = self.attribute(cell, read, "cell_contents")
+            self._track(cell, new)
+        for name in ("__defaults__", "__kwdefaults__", "__dict__"):
+            if getattr(function, name):
+                setattr(copy, name, self.attribute(function, source, name))
+            elif name == "__dict__":
+                self._track(vars(function), vars(copy))
+        for name in _class_body_names(code):  # a class body looks past `__missing__`
+            if name in real and name not in scope:
+                scope[name] = scope[name]
+        return copy
+
+    def export(self, value: Any) -> Any:
+        """The real thing for a value that leaves the trace, as when it is stored in an object."""
+        kind = type(value)
+        if id(value) in self._originals:
+            original = self._originals[id(value)][1]
+            if self._shadows[id(original)][2] is None and hasattr(original, "__dict__"):
+                _fill(vars(original), {k: self.export(v) for k, v in vars(original).items()})
+            return original
+        if isinstance(value, StandIn):
+            return self._export_stand_in(value)
+        if kind in (list, dict):
+            original = kind()
+            self.pair(original, value)
+            self._copies.append((original, value, None))
+            self._store(original, value)
+            return original
+        if kind is tuple or (isinstance(value, tuple) and hasattr(kind, "_make")):
+            return getattr(kind, "_make", kind)(map(self.export, value))
+        return value
+
+    def _export_stand_in(self, value: StandIn) -> Any:
+        if not value._is_known():
+            raise UnsupportedError(
+                "a traced value cannot be kept beyond the call. Return it, or write it into an"
+                " array that exists: 'state.x[...] = value' in place of 'state.x = value'."
+            )
+        if not isinstance(now := value._now(), np.ndarray):
+            return now
+        assert isinstance(value, TracedArray)
+        memory, array = value._memory, now.copy()
+        if memory.parent is None and not memory.is_input:  # later writes must reach the array
+            source = Source(self.guard.constant(array), ())
+            self.trace._adopt(memory, self._input(array, source))
+            self.pair(array, value, source)
+        return array
+
+    def _store(self, original: Any, copy: Any) -> None:
+        if isinstance(copy, types.CellType):
+            original.cell_contents = self.export(copy.cell_contents)
+        elif isinstance(copy, dict):
+            _fill(original, {self.export(key): self.export(item) for key, item in copy.items()})
+        else:
+            _fill(original, [self.export(item) for item in copy])
+
+    def finish(self) -> None:
+        """Pass on what the function did to globals, cells, lists and dicts."""
+        for scope in self._globals.values():
+            for name, value in scope.items():
+                if not name.startswith("__") and value is not scope.read.get(name, MISSING):
+                    scope.real[name] = self.give_up(self.export(value))
+        for original, copy, before in self._copies:
+            now = _contents(copy)
+            if before is None or len(now) != len(before) or any(map(operator.is_not, now, before)):
+                self._store(original, self.give_up(copy))
+        if not self._watch.complete:
+            self.give_up()
+        elif self._watch.reads_anything:
+            self.guard.require(f"{self.guard.constant(self._watch)}.is_current()")
+
+    def close(self) -> None:
+        """A function that was made in the trace and outlives it sees the real globals."""
+        for scope in self._globals.values():
+            scope.shadow = None
+            for name in [name for name in scope if not name.startswith("__")]:
+                del scope[name]
+        self._globals.clear()
+
+
+def _contents(holder: Any) -> list[Any]:
+    if isinstance(holder, types.CellType):
+        return [cell_contents(holder)]
+    return [*holder, *holder.values()] if isinstance(holder, dict) else list(holder)
+
+
+def _fill(holder: Any, contents: Any) -> None:
+    holder.clear()
+    (holder.update if isinstance(holder, dict) else holder.extend)(contents)
+
+
+def _class_body_names(code: types.CodeType) -> list[str]:
+    names = [] if code.co_flags & inspect.CO_OPTIMIZED else list(code.co_names)
+    nested = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return names + [name for inner in nested for name in _class_body_names(inner)]

@@ -1,0 +1,366 @@
+"""What a function reaches beside its arguments is followed, and is never stale."""
+
+import dataclasses
+import enum
+import functools
+import itertools
+import math
+import random
+import threading
+import time
+import types
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from targets import normal
+
+import treadle
+from treadle import InputError, UnsupportedError
+
+X = normal(3, 4, dtype=np.float64)
+
+
+class Counted:
+    """Compiles a function, compares each call with NumPy, and counts the traces."""
+
+    def __init__(self, function, **options):
+        self.function, self.traces = function, 0
+        self.compiled = treadle.jit(function, backend="reference", **options)
+        trace = self.compiled._trace
+
+        def counting(*args):
+            self.traces += 1
+            return trace(*args)
+
+        self.compiled._trace = counting
+
+    def check(self, *arguments, traces):
+        for _ in range(2):
+            got, expected = self.compiled(*arguments), self.function(*arguments)
+            np.testing.assert_allclose(got, expected, rtol=1e-12, strict=True)
+        assert self.traces == traces
+
+
+def notebook(source):
+    """A module with no source file."""
+    exec("import numpy as np\n" + source, vars(module := types.ModuleType("cell")))
+    return module
+
+
+def test_helpers_in_other_modules_make_arrays():
+    other = notebook(
+        "from numpy import zeros, asarray\n"
+        "TABLE = np.arange(10.0)\n"
+        "def shift(x):\n"
+        "    import numpy\n"
+        "    out = zeros(x.shape) + numpy.ones(x.shape[1])\n"
+        "    out[1:] = asarray(x)[:-1]\n"
+        "    return out\n"
+        "look_up = lambda x: np.array([TABLE[(row > 0).astype(int)] for row in x])"
+    )
+    counted = Counted(lambda x: other.shift(x) + other.look_up(x))
+    counted.check(X, traces=1)
+    other.TABLE *= 2
+    counted.check(X, traces=1)
+    other.TABLE = np.ones(10)
+    counted.check(X, traces=1)
+    other.TABLE = np.ones(3)
+    counted.check(X, traces=2)
+    exec("def shift(x): return -x", vars(other))
+    counted.check(X, traces=3)
+
+
+def test_numpy_is_untouched_in_other_threads():
+    tracing, done, seen = threading.Event(), threading.Event(), []
+
+    def function(x):
+        out = np.zeros(x.shape)
+        tracing.set()
+        done.wait(10)
+        return out + x
+
+    def bystander():
+        tracing.wait(10)
+        seen.extend([np.zeros, type(np.zeros(3))])
+        done.set()
+
+    expected, thread = [np.zeros, np.ndarray], threading.Thread(target=bystander)
+    thread.start()
+    treadle.jit(function, backend="reference")(X)
+    thread.join()
+    assert seen == expected
+
+
+def test_work_on_captured_arrays_alone_follows_them():
+    w, table = normal(5, 4, dtype=np.float64), np.ones(3)
+    counted = Counted(lambda x: x @ w.T / table.sum() + np.exp(w)[0, 0])
+    for _ in range(2):
+        counted.check(X, traces=1)
+        w[0] += 1
+        table = table + 1
+
+
+def test_contents_that_python_needs_are_guarded():
+    w, flags = np.eye(4) * 2, np.array([True, False, True])
+    counted = Counted(lambda x: x[flags] @ np.linalg.inv(w) * (1 if w[0, 0] > 2 else -1))
+    counted.check(X, traces=1)
+    w[0, 0] = 3
+    counted.check(X, traces=2)
+    flags[1] = True
+    counted.check(X, traces=3)
+
+
+class Mode(enum.Enum):
+    ADD = 1
+    SUBTRACT = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    mode: Mode
+    sizes: tuple = (1, 2)
+
+
+class Base:
+    GAIN = 2
+
+    def __init__(self, bias):
+        self.bias = bias
+
+    def __call__(self, x):
+        out = np.zeros(x.shape)
+        out[1:] = x[1:] * self.GAIN
+        return out + self.bias
+
+
+class Layer(Base):
+    def __init__(self, bias, config):
+        super().__init__(bias)
+        self.config, self.options = config, {"terms": [np.ones(4)], "power": 1}
+
+    @property
+    def sign(self):
+        return 1 if self.config.mode is Mode.ADD else -1
+
+    @classmethod
+    def gain(cls):
+        return cls.GAIN
+
+    def __call__(self, x):
+        assert isinstance(self, Base)
+        assert type(self) is Layer
+        extra = sum(self.options["terms"]) * getattr(self, "weight", 1) + Base(self.gain())(x)
+        return super().__call__(x) ** self.options["power"] * self.sign + extra
+
+
+def test_attributes_of_objects_classes_and_containers(monkeypatch):
+    layer = Layer(np.ones(4), Config(Mode.ADD))
+    counted = Counted(layer)
+    counted.check(X, traces=1)
+    layer.bias = np.arange(4.0)
+    layer.options["terms"][0][:] = 5
+    layer.config = Config(Mode.ADD, (3,))
+    counted.check(X, traces=1)
+    changes = [
+        lambda: setattr(layer, "config", Config(Mode.SUBTRACT)),
+        lambda: layer.options.update(power=2),
+        lambda: layer.options["terms"].append(np.ones(4)),
+        lambda: setattr(layer, "weight", 3),
+        lambda: monkeypatch.setattr(Base, "GAIN", 3),
+        lambda: setattr(layer, "GAIN", 4),
+        lambda: monkeypatch.setattr(Layer, "sign", property(lambda self: 7)),
+        lambda: monkeypatch.setattr(Base, "__call__", lambda self, x: x),
+    ]
+    for traces, change in enumerate(changes, 2):
+        change()
+        counted.check(X, traces=traces)
+
+
+def test_objects_and_functions_as_arguments_share_a_trace():
+    counted = Counted(lambda x, layer, after: after(layer(x)))
+    for seed in range(3):
+        scale = normal(4, seed=seed, dtype=np.float64)
+        after = functools.partial(lambda y, by: y * by, by=scale)
+        counted.check(X, Base(scale + 1), after, traces=1)
+    counted.check(X, Base(1), np.abs, traces=2)
+
+
+def test_identity_is_guarded():
+    first, second = Base(0), Base(0)
+    state = types.SimpleNamespace(chosen=second)
+    counted = Counted(lambda x: x if state.chosen is first else -x)
+    counted.check(X, traces=1)
+    state.chosen = first
+    counted.check(X, traces=2)
+
+
+def test_a_float_that_keeps_changing_becomes_a_run_time_value():
+    state = types.SimpleNamespace(time=0.0, rate=np.float64(0), limit=0.0)
+    counted = Counted(lambda x: x * math.cos(state.time) + state.rate + (state.limit > 1))
+    for step in range(4):
+        state.time, state.rate = step / 3, np.float64(step)
+        counted.check(X, traces=min(step + 1, 2))
+    for traces, state.limit in enumerate([0.5, 2.0], 3):
+        counted.check(X, traces=traces)
+
+
+class Particles:
+    def __init__(self):
+        self.position, self.speed, self.steps = np.zeros(3), np.ones(3), 0
+
+    def move(self, dt):
+        self.speed[1:] *= 2
+        self.position += self.speed * dt
+
+    def count(self):
+        self.steps += 1
+        if not hasattr(self, "last"):
+            self.last = np.zeros(3)
+        self.last[:] = self.position
+
+    def rebind(self, dt):
+        self.position = self.position + dt
+
+
+def test_writes_reach_captured_arrays_and_attributes():
+    ours, theirs = Particles(), Particles()
+    move, count, held = Counted(ours.move), Counted(ours.count), ours.position
+    for dt in (0.5, 0.25, 2.0):
+        move.compiled(dt), count.compiled(), theirs.move(dt), theirs.count()
+        np.testing.assert_equal(vars(ours), vars(theirs))
+    assert (move.traces, ours.position is held) == (1, True)
+    with pytest.raises(UnsupportedError, match=r"state.x\[...\] = value"):
+        treadle.jit(ours.rebind)(1.0)
+    ours.speed = ours.position[::-1]
+    with pytest.raises(InputError, match="overlaps"):
+        move.compiled(1.0)
+
+
+def test_side_effects_happen_in_every_call():
+    cell, log, calls = notebook("N = 0\ndef bump():\n    global N\n    N += 1\n    return N"), [], 0
+
+    @treadle.jit(backend="reference")
+    def function(x):
+        nonlocal calls
+        calls += 1
+        log.append(x.shape)
+        return x * cell.bump() + calls
+
+    for n in (1, 2, 3):
+        np.testing.assert_array_equal(function(X), X * n + n)
+    assert (calls, log, cell.N) == (3, [(3, 4)] * 3, 3)
+
+
+GENERATOR, COUNTER = np.random.default_rng(0), itertools.count()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x + np.random.rand(*x.shape),
+        lambda x: x + np.random.default_rng().normal(size=9)[x.argmax(0)],
+        lambda x: x + GENERATOR.normal(size=x.shape),
+        lambda x: x + random.random(),
+        lambda x: x + time.perf_counter_ns(),
+        lambda x: x + next(COUNTER),
+    ],
+)
+def test_randomness_and_clocks_are_not_frozen(function):
+    compiled = treadle.jit(function, backend="reference")
+    assert len({compiled(X).tobytes() for _ in range(3)}) == 3
+
+
+def test_constants_are_still_numpys():
+    def function(x):
+        order, window = np.arange(12).reshape(4, 3), np.hanning(4)
+        np.random.default_rng(1).shuffle(order)
+        for k in range(4):
+            window[k] += k if window[k] > 0.5 else np.fft.fft(window).real[k]
+        window[0] = x[0, 0]
+        return x * window + order.T
+
+    Counted(function).check(X, traces=2)
+
+
+def test_python_arithmetic_on_floats_waits_for_the_call():
+    counted = Counted(
+        lambda x, k: (
+            x * math.sqrt(float(k))
+            + max(k, 2.0)
+            + np.float32(k)
+            + np.sqrt(k)
+            + np.full(4, k) * (type(k) is float)
+            + np.linspace(0, k, 4) / math.log(len(x))
+        )
+    )
+    for k in (1.5, 3.0):
+        counted.check(X, k, traces=1)
+
+
+class Pair(NamedTuple):
+    low: np.ndarray
+    high: np.ndarray
+
+
+@dataclasses.dataclass
+class Summary:
+    mean: np.ndarray
+    ends: Pair
+    label: str = "summary"
+
+
+def test_dataclasses_and_named_tuples_go_in_and_come_out():
+    counted = Counted(lambda s: Summary(s.mean.mean(0), Pair(s.ends.high, s.mean + 1)))
+    for x in (X, X * 2):
+        result = counted.compiled(Summary(x, Pair(x[0], x[1])))
+        assert (type(result), type(result.ends), result.label) == (Summary, Pair, "summary")
+        np.testing.assert_allclose(result.mean, x.mean(0))
+        np.testing.assert_array_equal(result.ends.low, x[1])
+    assert counted.traces == 1
+    replaced = treadle.jit(lambda s: dataclasses.replace(s, label="new"), backend="reference")
+    assert replaced(Summary(X, None)).label == "new"
+
+
+def test_a_change_to_a_list_or_dict_argument_is_not_lost_silently():
+    with pytest.raises(UnsupportedError, match="its argument 'state'"):
+        treadle.jit(lambda state: state.update(x=state["x"] + 1))({"x": X})
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("return x if x.sum() > 0 else -x", "np.where"),
+        ("return x[x > 0]", "np.where"),
+        ("return x[x > 0].mean()", "np.where"),
+        ("return np.unique(x)", "outside the function"),
+        ("return np.add(x, x, signature='dd->d')", "signature"),
+        ("import math; return math.exp(x[0, 0])", "in place of those in math"),
+    ],
+)
+def test_an_error_points_at_the_users_line(tmp_path, line, advice):
+    (path := tmp_path / "mine.py").write_text(f"import numpy as np\ndef helper(x):\n    {line}\n")
+    exec(compile(path.read_text(), path, "exec"), scope := {})
+    with pytest.raises(UnsupportedError, match=advice) as caught:
+        treadle.jit(lambda x: scope["helper"](x + 1))(X)
+    assert str(caught.value).startswith(f"{path}:3: ")
+
+
+def test_repeated_calls_tell_their_arguments_apart():
+    def function(x, k=1, /, mode=None):
+        return x * k if mode is None else x - k
+
+    compiled, small = treadle.jit(function, backend="reference"), np.int8([1, 2])
+    calls = [(X,), (X, 2), (X, 2.5), (X, 0.5), (small, 1), (small, 1.0), (small > 1, True)]
+    calls += [
+        (small > 1, 1),
+        (X.T, 2),
+        (X, 2, "minus"),
+        (X, X),
+        (X, np.float32(2)),
+        (X, np.float32(3)),
+    ]
+    for arguments in calls * 2:
+        np.testing.assert_array_equal(compiled(*arguments), function(*arguments), strict=True)
+    compiled._sort = None
+    np.testing.assert_array_equal(compiled(X, 7.0), X * 7)
