@@ -59,6 +59,7 @@ def pytest_configure(config):
     config.add_cleanup(folder.cleanup)
     os.environ["TREADLE_CACHE_DIR"] = os.path.join(folder.name, "treadle")
     os.environ["POCL_CACHE_DIR"] = os.path.join(folder.name, "pocl")
+    os.environ["TREADLE_TUNING"] = "none"
     for name in ("TREADLE_BACKEND", "TREADLE_THREADS"):
         os.environ.pop(name, None)
 

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import inspect
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,11 +20,33 @@ from treadle.array import Function, jit
 from treadle.ir import Array, DType
 from treadle.pipeline import TensorInfo
 from treadle.runtime._compiler import Compiler, Request
+from treadle.runtime._tuning_file import VARIABLE
+
+
+@contextlib.contextmanager
+def tuning_from(name: str) -> Iterator[None]:
+    """Name the tuning file in the environment, where the program's own compiles see it too."""
+    earlier, os.environ[VARIABLE] = os.environ.get(VARIABLE), name
+    try:
+        yield
+    finally:
+        if earlier is None:
+            del os.environ[VARIABLE]
+        else:
+            os.environ[VARIABLE] = earlier
+
 
 _FLAGS = (
     click.argument("program"),
     click.option("--backend", help="cpu (the default), opencl, cuda, gpu or reference."),
     click.option("--pipeline", help="A YAML file, or default, gpu-schedules, debug or minimal."),
+    click.option(
+        "--tuning",
+        metavar="FILE",
+        expose_value=False,
+        callback=lambda context, _, name: name and context.with_resource(tuning_from(name)),
+        help="The tuning file, or none.",
+    ),
     click.option("--threads", type=int, help="Threads for the cpu backend."),
     click.option("--dynamic", is_flag=True, default=None, help="Compile for symbolic sizes."),
     click.option(

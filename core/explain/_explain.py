@@ -178,6 +178,7 @@ def _kernels(found: Recording, nodes: Sequence[Node]) -> list[KernelReport]:
     if isinstance(found.timing, Timing):
         for launch, lap in zip(plan.run, found.timing.launches, strict=True):
             seconds[launch.kernel] = seconds.get(launch.kernel, 0) + lap
+    tuned = {event.before: event.tuned for event in found.events if event.tuned}
     runs, loads = (collections.Counter(c.kernel for c in part) for part in (plan.run, plan.prepare))
     reports = []
     for number, (kernel, code) in enumerate(zip(found.kernels, found.program.kernels, strict=True)):
@@ -188,6 +189,7 @@ def _kernels(found: Recording, nodes: Sequence[Node]) -> list[KernelReport]:
                 name=code.source.name,
                 label=kernel.label,
                 scheduler=scheduler,
+                tuned=next(filter(None, map(tuned.get, users[number].values())), None),
                 steps=[_step(step) for step in schedule.steps] if schedule else None,
                 loops=str(schedule) if schedule else "",
                 grid=f"grid {format_index(kernel.group_count)}, threads {kernel.thread_count}",

@@ -14,7 +14,7 @@ _MOST_LISTED = 4
 
 @attrs.frozen
 class Difference:
-    """A part of the key: graph, shapes, pipeline, source, device or numpy."""
+    """A part of the key: graph, shapes, pipeline, source, device, tuning or numpy."""
 
     part: str
     detail: str
@@ -58,6 +58,8 @@ def _compare(old: _Record, new: _Record) -> Iterator[Difference]:
         before, after = ({"device": r["device_name"], **r["traits"]} for r in (old, new))
         changes = [*_changes(before, after)][: 1 if before["device"] != after["device"] else None]
         yield Difference("device", "; ".join(changes) or "its dialect has changed")
+    if old.get("tuning") != new.get("tuning"):
+        yield Difference("tuning", "the stored winners for this device have changed")
     if old["numpy"] != new["numpy"]:
         yield Difference("numpy", f"NumPy was {old['numpy']}, now {new['numpy']}")
 

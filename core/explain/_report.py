@@ -72,6 +72,8 @@ class KernelReport:
     name: str
     label: str
     scheduler: str
+    tuned: str | None
+    """The stored winner that it comes from."""
     steps: list[str] | None
     """None if the scheduler builds its kernels directly."""
     loops: str

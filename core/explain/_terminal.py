@@ -119,9 +119,9 @@ def summary(report: Report, everything: bool) -> Iterator[Line]:
     columns = "pass level >time lines" + " notes" * any(row[-1] for row in rows)
     yield from _table("Passes", columns, [row[: len(columns.split())] for row in rows], len(rows))
     rows = [
-        (k.number, k.label, k.scheduler, k.launches or "on load", len(k.barriers), time)
+        (k.number, k.label, scheduler, k.launches or "on load", len(k.barriers), time)
         for k in sorted(report.kernels, key=lambda kernel: -(kernel.seconds or 0))
-        for time in [_duration(k.seconds)]
+        for scheduler, time in [(k.scheduler + " (tuned)" * bool(k.tuned), _duration(k.seconds))]
     ]
     yield from _table("Kernels", ">kernel label scheduler >launches >barriers >time", rows, most)
     yield from ("", "For more: --group N, --kernel N, --pass NAME, --all, or --html FILE")
@@ -165,6 +165,8 @@ def kernel_detail(report: Report, number: int) -> Iterator[Line]:
     yield from _heading(f"Kernel {number}: {_facts(kernel)}")
     yield f"  for groups: {', '.join(map(str, kernel.groups)) or 'none; it copies an output'}"
     yield from _heading(f"Schedule, by {kernel.scheduler}")
+    if kernel.tuned:
+        yield f"  Tuned: {kernel.tuned}"
     if kernel.steps is None:
         yield "  The scheduler builds this loop nest directly, with no steps."
     yield from (f"  {step}" for step in kernel.steps or ())

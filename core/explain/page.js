@@ -183,7 +183,7 @@ function kernelsView() {
   ];
   return listView(report.timing, ["Kernel", "Scheduler", "Launches", "Barriers"],
     [...report.kernels].sort((a, b) => b.seconds - a.seconds),
-    (k) => [[dim(`${k.number} `), k.label], k.scheduler, k.launches || "on load", k.barriers.length],
+    (k) => [[dim(`${k.number} `), k.label], k.tuned ? `tuned: ${k.tuned}` : k.scheduler, k.launches || "on load", k.barriers.length],
     body, (k) => [`kernel ${k.number}`, k.label, k.scheduler, k.steps, k.barriers, k.source]);
 }
 

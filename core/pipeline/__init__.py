@@ -3,6 +3,7 @@
 from treadle.ir._vocabulary import LOADERS as _LOADERS
 from treadle.pipeline._extensions import (
     Candidate,
+    Choice,
     Context,
     GraphPass,
     Hasher,
@@ -20,6 +21,7 @@ _LOADERS.append(_registry_of_plugins)  # IR text may name the op of a plugin tha
 
 __all__ = [
     "Candidate",
+    "Choice",
     "Context",
     "Converter",
     "GraphPass",

@@ -27,7 +27,7 @@ _MAX_EXTENDS = 64
 _serials = itertools.count()
 _KEYS = (
     *("version", "extends", "passes", "insert", "remove", "options", "schedulers"),
-    *("backend", "device_class", "compare"),
+    *("backend", "device_class", "compare", "tuning"),
 )
 
 
@@ -42,6 +42,7 @@ class Pipeline:
     compare: bool = False
     backend_place: str = ""
     """Where `backend` was written, for the error if it cannot be had."""
+    tuning: str | None = None
 
     @property
     def is_packaged(self) -> bool:
@@ -113,7 +114,15 @@ def _resolve(document: Part, chain: tuple[Path, ...]) -> Pipeline:
             both[position] = _configure(both[position], part)
         passes, schedulers = both[: len(passes)], both[len(passes) :]
     check_order(passes)
+    if "tuning" in fields:
+        base = attrs.evolve(base, tuning=_tuning(fields["tuning"], chain))
     return _settings(attrs.evolve(base, passes=tuple(passes), schedulers=tuple(schedulers)), fields)
+
+
+def _tuning(part: Part, chain: tuple[Path, ...]) -> str:
+    name = part.value if isinstance(part.value, os.PathLike) else part.text("'tuning'")
+    folder = chain[-1].parent if chain else Path()
+    return "none" if name == "none" else str(folder.absolute() / os.path.expanduser(name))
 
 
 def _settings(pipeline: Pipeline, fields: dict[str, Part]) -> Pipeline:

@@ -1,7 +1,9 @@
 """What a plugin can add to a pipeline: passes, schedulers and the hash."""
 
-from collections.abc import Iterator, Sequence
-from typing import ClassVar, TypeAlias
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import ClassVar, Self, TypeAlias
 
 import attrs
 
@@ -9,7 +11,32 @@ from treadle._errors import PipelineError
 from treadle.ir import Graph, Kernel, Node, Plan, Traits, Value
 from treadle.schedule import Group, Schedule
 
-Candidate: TypeAlias = Schedule | Sequence[Kernel]
+
+@attrs.frozen
+class Choice:
+    """A candidate that goes by its parameters, and is built only if it is taken.
+
+    Tuning files store the parameters, so a scheduler must never give them another meaning.
+    """
+
+    parameters: Mapping[str, int | str] = attrs.field(
+        validator=attrs.validators.deep_mapping(
+            attrs.validators.instance_of(str), attrs.validators.instance_of((int, str))
+        )
+    )
+    build: Callable[[], Schedule | Sequence[Kernel]]
+
+    @classmethod
+    def grid(
+        cls, build: Callable[..., Schedule | Sequence[Kernel]], /, **values: Iterable[int | str]
+    ) -> Iterator[Self]:
+        """One for each combination of `build`'s arguments, starting with the first of each."""
+        for combination in itertools.product(*map(dict.fromkeys, values.values())):
+            parameters = dict(zip(values, combination, strict=True))
+            yield cls(parameters, functools.partial(build, **parameters))
+
+
+Candidate: TypeAlias = Schedule | Sequence[Kernel] | Choice
 
 
 @attrs.frozen
@@ -23,7 +50,7 @@ class Scheduler:
         raise NotImplementedError
 
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
-        """Ways to run an accepted group, the best guess first.
+        """Ways to run an accepted group, the best guess first. `treadle tune` tries the rest.
 
         Kernels that are built by hand read `group.sources` and write `group.results`. Any other
         global buffer that they use is scratch memory.

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from treadle._errors import (
     IRError,
     PipelineError,
     RaceError,
+    ScheduleError,
     TreadleError,
     UnsupportedError,
 )
@@ -19,9 +21,19 @@ from treadle.ir import Array, Graph, Kernel, Node, Plan, Traits, verify_graph, v
 from treadle.pipeline._checks import check_coverage, check_limits, check_plan, check_types
 from treadle.pipeline._compare import difference
 from treadle.pipeline._config import Pipeline
-from treadle.pipeline._extensions import Context, GraphPass, KernelPass, Note, PlanPass, Scheduler
+from treadle.pipeline._extensions import (
+    Candidate,
+    Choice,
+    Context,
+    GraphPass,
+    KernelPass,
+    Note,
+    PlanPass,
+    Scheduler,
+)
 from treadle.pipeline._races import find_race
 from treadle.pipeline._registry import Entry, digest
+from treadle.pipeline._winners import Identity, Tuning, describe, offers
 from treadle.schedule import Group, Schedule, Step
 
 
@@ -60,8 +72,10 @@ class Event:
     after: Any
     seconds: float
     candidate: object = None
-    """What the scheduler offered first: a schedule, or the kernels themselves."""
+    """What the scheduler built: a schedule, or the kernels themselves."""
     notes: tuple[Note, ...] = ()
+    tuned: str | None = None
+    """Which stored winner that is, if it is not the first guess."""
 
 
 def _unheard(*_: object) -> None:
@@ -91,6 +105,7 @@ class Runner:
     observe: Callable[[Event], None] = _unheard
     placed: Callable[[Node, Group, list[int]], None] = _unheard
     """Hears of each node that is launched, with its group and the numbers of its kernels."""
+    tuning: Tuning | None = None
 
     @property
     def context(self) -> Context:
@@ -138,26 +153,76 @@ class Runner:
             origin, kernels = "the schedule", Schedule(group).apply(*steps).lower(self.traits)
         return [self.finish(k, origin, n) for n, k in enumerate(kernels, first_number)]
 
-    def _schedule(self, group: Group) -> tuple[str, Sequence[Kernel]]:
+    def first_scheduler(self, group: Group) -> Entry:
         refusals = []
         for entry in self.pipeline.schedulers:
             with blaming("scheduler", entry):
-                if (refusal := entry.item.refusal(group, self.traits)) is not None:
-                    refusals.append(f"\n  {entry.name}: {refusal}")
-                    continue
-                start = time.perf_counter()
-                best = next(iter(entry.item.candidates(group, self.traits)), None)
-                if best is None:
-                    raise IRError("it accepted a group, and then offered no candidate")
-                kernels = best.lower(self.traits) if isinstance(best, Schedule) else tuple(best)
-                seconds = time.perf_counter() - start
-                check_coverage(group, kernels)
-                if _is_foreign(entry):
-                    digest(kernels)
-            self.observe(Event(entry, group, kernels, seconds, best))
-            return title("scheduler", entry), kernels
+                if (refusal := entry.item.refusal(group, self.traits)) is None:
+                    return entry
+            refusals.append(f"\n  {entry.name}: {refusal}")
         names = ", ".join(dict.fromkeys(node.name for node in group.graph.nodes)) or "a copy"
         raise PipelineError(f"no scheduler of the pipeline accepts {names}:{''.join(refusals)}")
+
+    def _schedule(self, group: Group) -> tuple[str, Sequence[Kernel]]:
+        entry = self.first_scheduler(group)
+        event = self._tuned(group, entry) or self._lower(
+            entry, group, lambda: next(iter(entry.item.candidates(group, self.traits)), None)
+        )
+        self.observe(event)
+        return title("scheduler", event.entry), event.after
+
+    def _lower(self, entry: Entry, group: Group, take: Callable[[], Candidate | None]) -> Event:
+        with blaming("scheduler", entry):
+            start = time.perf_counter()
+            if (offered := take()) is None:
+                raise IRError("it accepted a group, and then offered no candidate")
+            built = offered.build() if isinstance(offered, Choice) else offered
+            kernels = built.lower(self.traits) if isinstance(built, Schedule) else tuple(built)
+            seconds = time.perf_counter() - start
+            check_coverage(group, kernels)
+            if _is_foreign(entry):
+                digest(kernels)
+        return Event(entry, group, kernels, seconds, built)
+
+    def _tuned(self, group: Group, first: Entry) -> Event | None:
+        """The group's stored winner, if it has one and that still applies."""
+        if not self.tuning or not (winners := self.tuning.of(group.graph, self.traits)):
+            return None
+        winner = max(winners, key=lambda w: (w.replaces == first.qualified, bool(w.candidate)))
+        if winner.candidate is None:
+            return None
+        try:
+            if winner.replaces != first.qualified:
+                raise ScheduleError(
+                    f"it beat {winner.replaces!r}, and {first.qualified!r} now takes the group"
+                )
+            event = self._named(group, winner.candidate)
+        except TreadleError as error:
+            warnings.warn(
+                f"{self.tuning.origin}: the winner for {winner.types}"
+                f" ({describe(winner.candidate)}) no longer applies: {error}."
+                " The first guess is used; 'treadle tune' replaces the winner.",
+                stacklevel=1,
+            )
+            return None
+        return attrs.evolve(event, tuned=describe(winner.candidate))
+
+    def _named(self, group: Group, identity: Identity) -> Event:
+        """Only what a scheduler offers is ever built, so a file cannot ask for a wrong kernel."""
+        name = identity["scheduler"]
+        entries = [entry for entry in self.pipeline.schedulers if entry.qualified == name]
+        for entry in entries:
+            with blaming("scheduler", entry):
+                accepts = entry.item.refusal(group, self.traits) is None
+                offered = offers(entry, group, self.traits) if accepts else ()
+                found = next((one for known, one in offered if known == identity), None)
+            if found is not None:
+                break
+        else:
+            raise ScheduleError(
+                f"{name!r} does not offer it" if entries else f"the pipeline lacks {name!r}"
+            )
+        return self._lower(entry, group, lambda: found)
 
     def finish(self, kernel: Kernel, origin: str, number: int) -> Kernel:
         """The kernel after its passes, if it is then well formed and free of races."""

@@ -14,11 +14,11 @@ import numpy as np
 
 from treadle._collector import collector_paused
 from treadle._errors import BackendError, InputError, IRError
-from treadle.ir import Array, CheckIndex, Graph, Kernel, KernelCall, NameSupply, statements
+from treadle.ir import Array, CheckIndex, Graph, Kernel, KernelCall, NameSupply, Node, statements
 from treadle.pipeline._config import Pipeline, PipelineSource, load_pipeline
 from treadle.pipeline._planner import plan_graph
 from treadle.pipeline._registry import Entry, digest
-from treadle.pipeline._runner import Runner, blaming
+from treadle.pipeline._runner import Event, Runner, blaming
 from treadle.runtime._arrays import Argument, DeviceArray
 from treadle.runtime._cache import read_entry, write_entry
 from treadle.runtime._device import Device, Source
@@ -30,7 +30,9 @@ from treadle.runtime._lowered import Lowered, LoweredKernel, build_module
 from treadle.runtime._program import Code, Program, decode, encode, module_source, partition
 from treadle.runtime._progress import Progress
 from treadle.runtime._selection import available_cores, select_backend, select_threads
+from treadle.runtime._tuning_file import find_tuning
 from treadle.runtime._weights import Weights
+from treadle.schedule import Group
 
 
 class Runnable(Protocol):
@@ -139,7 +141,7 @@ class Compiler:
         traits = self.device.traits
         if chosen.device_class not in (None, traits.device_class):
             traits = attrs.evolve(traits, device_class=chosen.device_class, vector_bytes=16)
-        self.runner = Runner(chosen, traits)
+        self.runner = Runner(chosen, traits, tuning=find_tuning(chosen, self.device))
 
     def but(self, *, device: Device | None = None, **changes: Any) -> "Compiler":
         """A copy with these fields of its runner changed. Another device keeps the same traits."""
@@ -157,12 +159,31 @@ class Compiler:
             graph = self._optimise(request, progress)
             if self.device.runs_graphs:
                 return Lowered(graph, (), None, key)
-            program, kernels = self._generate(graph, progress)
+            listening, tuned = self._noting_winners()
+            program, kernels = listening._generate(graph, progress)
+        sources = [code.source for code in program.kernels]
         lowered = (
-            LoweredKernel(code.source.name, module_source([code.source]), kernel, self.device)
-            for code, kernel in zip(program.kernels, kernels, strict=True)
+            LoweredKernel(source.name, module_source([source]), kernel, self.device, tuned.get(k))
+            for k, (source, kernel) in enumerate(zip(sources, kernels, strict=True))
         )
         return Lowered(graph, tuple(lowered), program.plan, key)
+
+    def _noting_winners(self) -> tuple["Compiler", dict[int, str]]:
+        """A copy, and the table in which it will name the stored winner behind each kernel."""
+        groups: dict[object, str] = {}
+        kernels: dict[int, str] = {}
+
+        def observe(event: Event) -> None:
+            if event.tuned:
+                groups[event.before] = event.tuned
+            self.runner.observe(event)
+
+        def placed(node: Node, group: Group, numbers: list[int]) -> None:
+            if group in groups:
+                kernels.update(dict.fromkeys(numbers, groups[group]))
+            self.runner.placed(node, group, numbers)
+
+        return self.but(observe=observe, placed=placed) if self.runner.tuning else self, kernels
 
     def compile(self, request: Request) -> Runnable:
         self.device.require_hardware()

@@ -87,6 +87,9 @@ def program_key(graph: Graph, runner: Runner, device: Device) -> Key | Uncacheab
         "device": digest((type(device).__qualname__, device.dialect, runner.traits)),
         "numpy": np.__version__,
     }
+    # Which winners a program meets is known only after its passes, so all of the device's count.
+    if runner.tuning and (choices := runner.tuning.choices(runner.traits)):
+        parts["tuning"] = digest(choices)
     return Key(graph, runner, device, sources, parts)
 
 

@@ -33,6 +33,8 @@ class LoweredKernel:
     source: str = attrs.field(repr=False)
     ir: Kernel = attrs.field(repr=False)
     _device: Device = attrs.field(repr=False)
+    tuned: str | None = None
+    """The scheduler and parameters that `treadle tune` chose, or None for a first guess."""
 
     @property
     def binary(self) -> bytes:

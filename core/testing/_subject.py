@@ -91,7 +91,7 @@ class Subject:
                 raise InputError(f"{backend} runs no kernels, so it cannot test {self.title}")
             placed = _placed(self.entry, compiler.runner.pipeline, after, before)
             suffix = " with GPU schedules" * (source == "gpu-schedules")
-            self._compilers.append((compiler.but(pipeline=placed), suffix))
+            self._compilers.append((compiler.but(pipeline=placed, tuning=None), suffix))
 
     def events(self, case: Case, compiler: Compiler, *, lower: bool) -> list[Event]:
         """What the subject does to a case. Unless `lower`, it may stop after the graph passes."""
