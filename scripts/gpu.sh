@@ -1,8 +1,10 @@
 #!/usr/bin/env bash
 # Everything that needs a real NVIDIA GPU: the CUDA tests, racecheck and the benchmark.
-# It uses the python3 on PATH, which needs CuPy, onnxruntime and pytest, and no network.
+# It uses the python3 on PATH, which needs CuPy, torch, onnxruntime, matplotlib and pytest, and no
+# network. Results go to build/benchmark.
 # WHEELS may name a folder of wheels for dependencies that this Python lacks.
-# MODEL may name MiniLM's ONNX file; without it, an encoder of that size gets random weights.
+# MODELS may name ONNX files, or those of the benchmark's models that are already downloaded. Without
+# it, an encoder of MiniLM's size gets random weights.
 set -uo pipefail
 cd "$(dirname "$0")/.."
 site=$(mktemp -d)
@@ -19,6 +21,8 @@ python3 -m pytest -q --backend cuda --gpu -m "not download" || status=1
 compute-sanitizer --tool racecheck --error-exitcode 1 \
   python3 -m pytest -q --backend cuda --gpu tests/backends/test_{conformance,models}.py \
   -k "test_barriers_ or random_kernels or test_models" -m "not download" || status=1
-[ -n "${MODEL:-}" ] || python3 tests/encoder.py "${MODEL:=$site/encoder.onnx}"
-python3 benchmarks/models.py --backends cuda --rounds 3 --models "$MODEL" || status=1
+[ -n "${MODELS:-}" ] || python3 tests/encoder.py "${MODELS:=$site/encoder.onnx}"
+bench="python3 benchmarks/run.py --device cuda"
+$bench --suites kernels everyday --output build/benchmark/kernels || status=1
+$bench --workloads $MODELS --output build/benchmark/models || status=1
 exit $status

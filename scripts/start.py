@@ -16,7 +16,7 @@ PYTHON = str(VENV / "bin" / "python")
 COMMANDS = {
     "example": ("examples", [str(ROOT / "examples" / "similarity.py")]),
     "test": ("test", ["-m", "pytest", "-n", "auto"]),
-    "bench": ("bench", [str(ROOT / "benchmarks" / "models.py")]),
+    "bench": ("bench", [str(ROOT / "benchmarks" / "run.py")]),
 }
 POCL = {
     "apt-get": [["update", "-qq"], ["install", "-y", "-qq", "pocl-opencl-icd"]],
@@ -87,7 +87,9 @@ def main():
         sys.exit("error: pip could not install Treadle; its message is above")
     if name != "example" and not (has_opencl() or (install_pocl() and has_opencl())):
         say("skipping OpenCL: no device works, and PoCL could not be installed.")
-        arguments = ["--backends", "cpu", *arguments] if name == "bench" else arguments
+        arguments = ["--without", "opencl", *arguments] if name == "bench" else arguments
+    if name == "bench" and shutil.which("nvidia-smi") and not install("cuda"):
+        say("skipping CUDA: CuPy and NVRTC could not be installed here")
     if name == "test":
         if sys.platform != "linux" or not install("cuda"):
             say("skipping CUDA: CuPy and NVRTC could not be installed here")

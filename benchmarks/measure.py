@@ -1,0 +1,109 @@
+"""Measure one case on several engines: their starts, their outputs, and their times in turns."""
+
+import contextlib
+import dataclasses
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from cases import LIMIT, ON_TORCH, PEERS, TORCH, Case
+from figures import relative_error
+from turns import EngineError, Worker
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    rounds: int
+    seconds: float
+    """Of calls in each turn."""
+    cold: bool = False
+    """Whether each case gets new processes with empty caches."""
+    warm_starts: int = 0
+
+
+class Bench:
+    """The workers of a suite. Closing it ends them."""
+
+    def __init__(self, method: Method, threads: int, device: str, log: Path) -> None:
+        self._method, self._settings = method, (threads, device, log)
+        self._workers: dict[str, Worker] = {}
+
+    def close(self, keep: Sequence[str] = ()) -> None:
+        for engine in [engine for engine in self._workers if engine not in keep]:
+            self._workers.pop(engine).close()
+
+    def measure(self, case: Case, engines: Sequence[str]) -> dict[str, dict]:
+        """A record for each engine. One that fails has `failure`, and takes no further part."""
+        method, records = self._method, {engine: {} for engine in engines}
+
+        def working() -> list[str]:
+            return [engine for engine, record in records.items() if "failure" not in record]
+
+        @contextlib.contextmanager
+        def recording(engine: str) -> Iterator[dict]:
+            try:
+                yield records[engine]
+            except EngineError as error:
+                records[engine]["failure"] = str(error)
+
+        def check(engine: str, outputs: list[np.ndarray]) -> None:
+            error = max(relative_error(outputs, expected), records[engine].get("error", 0.0))
+            if error > ((engine in PEERS and case.peer_tolerance) or case.tolerance):
+                raise EngineError(f"its outputs are {error:.1e} away from those of {case.oracle}")
+            records[engine]["error"] = error
+
+        try:
+            expected = self._worker(case.oracle).ask("start", case)["outputs"]
+        except EngineError as error:
+            return {case.oracle: {"failure": f"{error}; so no other engine could be checked"}}
+        with tempfile.TemporaryDirectory(prefix="treadle-benchmark-") as folder:
+            caches = {e: Path(folder, str(k)) for k, e in enumerate(engines) if method.cold}
+            if method.cold:
+                self.close(keep=[LIMIT])
+            for engine in engines:
+                with recording(engine) as record:
+                    start = self._worker(engine, caches.get(engine)).ask("start", case)
+                    if engine == LIMIT:
+                        record["work"] = start
+                        continue
+                    check(engine, start.pop("outputs"))
+                    if method.cold:
+                        record["cold"] = start
+            for number in range(method.rounds):
+                order = working()
+                shift = number % max(len(order), 1)  # no engine always follows the pause
+                for engine in order[shift:] + order[:shift]:
+                    with recording(engine) as record:
+                        turn = self._workers[engine].ask("turn", method.seconds)
+                        record.setdefault("rounds", []).append(turn)
+            for engine in (engine for engine in working() if engine != LIMIT and method.rounds):
+                with recording(engine):  # the calls that were timed must be right too
+                    check(engine, self._workers[engine].ask("outputs"))
+            if method.cold:
+                self.close(keep=[LIMIT])
+            for number in range(method.warm_starts):
+                # A start of torch takes seconds, and eager torch has no cache to warm.
+                once = ON_TORCH if number else (TORCH,)
+                for engine in (engine for engine in working() if engine not in (LIMIT, *once)):
+                    with recording(engine) as record:
+                        start = self._start_again(engine, case, caches[engine])
+                        check(engine, start.pop("outputs"))
+                        record.setdefault("warm", []).append(start)
+        return records
+
+    def _worker(self, engine: str, caches: Path | None = None) -> Worker:
+        if engine not in self._workers or not self._workers[engine].alive:
+            caches = None if engine == LIMIT else caches  # it outlives the case and its folder
+            self._workers[engine] = Worker(engine, *self._settings, caches)
+        return self._workers[engine]
+
+    def _start_again(self, engine: str, case: Case, caches: Path) -> dict:
+        def built() -> set[Path]:
+            return set(caches.glob("POCL_CACHE_DIR/**/*.so"))
+
+        before = built()
+        with contextlib.closing(Worker(engine, *self._settings, caches)) as worker:
+            start = worker.ask("start", case)
+        start["compiles"] += len(built() - before)
+        return start

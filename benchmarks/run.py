@@ -1,0 +1,199 @@
+"""Time Treadle beside ONNX Runtime, torch, Inductor and NumPy, and say which targets it meets.
+
+docs/performance.md has the method. The command fails if an engine does; a missed target does not.
+"""
+
+import argparse
+import compileall
+import contextlib
+import dataclasses
+import importlib.metadata
+import json
+import platform
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import chart
+import figures
+import goals
+import tables
+from cases import LIMIT, NUMPY, ON_TORCH, ORT, is_backend
+from measure import Bench
+from suites import Suite, all_suites
+
+import treadle.plugins
+from treadle.plugins.cfamily import processor
+from treadle.runtime._selection import available_cores
+
+VERSION = 1
+ENGINES = {"cpu": ["cpu", "opencl", ORT, *ON_TORCH, NUMPY], "cuda": ["cuda", *ON_TORCH, NUMPY]}
+OPTIONAL = "odd"
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def describe(backend: str) -> str | None:
+    """The backend's device, if it works. No driver is loaded here, where its threads would run."""
+    command = [sys.executable, "-m", "treadle", "doctor", "--backend", backend, "--json"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    return None if done.returncode else json.loads(done.stdout)[0]["detail"]
+
+
+def describe_machine(backends: list[str], threads: int) -> dict:
+    versions = {"Python": platform.python_version()}
+    for name in ("treadle", "numpy", "onnxruntime", "torch", "transformers"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    others = (describe(backend) for backend in backends if backend != "cpu")
+    devices = [processor().get("model name") or platform.machine(), *filter(None, others)]
+    return {"devices": devices, "threads": threads, "versions": versions}
+
+
+def count(least: int):
+    def whole_number(text: str) -> int:
+        if int(text) < least:
+            raise ValueError
+        return int(text)
+
+    return whole_number
+
+
+def make_parser() -> argparse.ArgumentParser:
+    suites = all_suites(Path(), [], (1, 1))
+    listed = "\n".join(f"  {name:<9} {' '.join(s.workloads)}" for name, s in suites.items())
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog=f"suites and their workloads:\n{listed}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add, names = parser.add_argument, {"nargs": "+", "metavar": "NAME"}
+    add("--suites", **names, choices=suites, help=f"default: all but {OPTIONAL}")
+    add("--workloads", **names, help="some of those below, or ONNX files of your own")
+    add("--engines", **names, help=f"Treadle's backends and the peers: {' '.join(ENGINES['cpu'])}")
+    add("--without", **names, default=[], help="engines to leave out")
+    add("--device", choices=ENGINES, help="default: cuda where it works")
+    add("--threads", type=count(1), default=available_cores(), metavar="N")
+    add("--rounds", type=count(1), metavar="N", help="turns for each engine; default: 9 to 15")
+    add("--seconds", type=float, metavar="S", help="of calls in a turn; default: 0.03 to 0.1")
+    add(
+        "--no-starts", action="store_true", help="run the models on your own caches, which is quick"
+    )
+    add("--shape", nargs=2, type=count(1), default=[1, 128], metavar=("BATCH", "LENGTH"))
+    add("--output", type=Path, default=Path(__file__).resolve().parents[1] / "build" / "benchmark")
+    add("--report", type=Path, metavar="RESULTS.json", help="measure nothing, and report that run")
+    return parser
+
+
+def choose(options: argparse.Namespace, folder: Path) -> dict[str, Suite]:
+    wanted = options.workloads or []
+    known = {name for s in all_suites(folder, [], (1, 1)).values() for name in s.workloads}
+    files, chosen = [name for name in wanted if name not in known], {}
+    for name in (name for name in files if not Path(name).is_file()):
+        sys.exit(f"error: {name} is neither a file nor a workload; --help lists those")
+    for name, suite in all_suites(folder, files, tuple(options.shape)).items():
+        workloads = {k: make for k, make in suite.workloads.items() if k in wanted or not wanted}
+        asked = name in options.suites if options.suites else name != OPTIONAL or wanted
+        method = suite.method
+        if method.rounds:
+            rounds, seconds = options.rounds or method.rounds, options.seconds or method.seconds
+            method = dataclasses.replace(method, rounds=rounds, seconds=seconds)
+            if options.no_starts:
+                method = dataclasses.replace(method, cold=False, warm_starts=0)
+        if asked and workloads and suite.engines(options.engines):
+            chosen[name] = dataclasses.replace(suite, workloads=workloads, method=method)
+    for name in set(wanted).difference(*(suite.workloads for suite in chosen.values())):
+        sys.exit(f"error: none of the chosen suites and engines runs {name}")
+    return chosen or sys.exit("error: none of the chosen engines runs the chosen suites")
+
+
+def run_suite(name: str, suite: Suite, options: argparse.Namespace, results: dict) -> None:
+    rows, started = results["suites"].setdefault(name, {}), time.monotonic()
+    bench = Bench(suite.method, options.threads, options.device, options.output / "workers.log")
+    with contextlib.closing(bench):
+        for workload, make in suite.workloads.items():
+            say(f"{name}: {workload}")
+            try:
+                case = make()
+            except Exception as error:  # of a download, an export or a user's file
+                rows[workload] = {"preparation": {"failure": f"{type(error).__name__}: {error}"}}
+            else:
+                engines = [e for e in suite.engines(options.engines) if case.suits(e)]
+                rows[workload] = bench.measure(case, engines + [LIMIT] * bool(suite.method.rounds))
+            results["seconds"][name] = time.monotonic() - started
+            save(results, options.output)
+
+
+def save(results: dict, folder: Path) -> None:
+    suites = results["suites"]
+    derived = {
+        "figures": {s: {k: figures.summary(r) for k, r in suites[s].items()} for s in suites},
+        "targets": [v._asdict() for v in goals.verdicts(suites, results["backends"])],
+        "failures": tables.failures(results),
+    }
+    draft = folder / ".results.json"
+    draft.write_text(json.dumps(results | derived, indent=1) + "\n")
+    draft.replace(folder / "results.json")
+
+
+def measure(options: argparse.Namespace, folder: Path) -> dict:
+    if not options.device:
+        named = options.engines is None or "cuda" in options.engines
+        options.device = "cuda" if named and describe("cuda") else "cpu"
+    engines = dict.fromkeys(options.engines or ENGINES[options.device])
+    options.engines = [engine for engine in engines if engine not in (*options.without, LIMIT)]
+    suites, backends = choose(options, folder), [*filter(is_backend, options.engines)]
+    results = {"version": VERSION, "arguments": sys.argv[1:], "device": options.device}
+    results |= {"machine": describe_machine(backends, options.threads), "backends": backends}
+    results |= {"seconds": {}, "suites": {}}
+    for source in (*treadle.__path__, *treadle.plugins.__path__):
+        compileall.compile_dir(source, quiet=2)  # as pip has done for the peers
+    (options.output / "workers.log").write_text("")
+    print(tables.machine_line(results), flush=True)
+    for name, suite in suites.items():
+        run_suite(name, suite, options, results)
+        print(tables.suite_tables(name, results["suites"][name], backends), flush=True)
+    return results
+
+
+def read(path: Path) -> dict:
+    try:
+        results = json.loads(path.read_text())
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: cannot read {path}: {error}")
+    if not isinstance(results, dict) or results.get("version") != VERSION:
+        sys.exit(f"error: {path} holds no results of version {VERSION}")
+    return results
+
+
+def main() -> None:
+    options = make_parser().parse_args()
+    try:
+        options.output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        sys.exit(f"error: cannot make {options.output}: {error.strerror}")
+    with tempfile.TemporaryDirectory(prefix="treadle-benchmark-") as folder:
+        results = read(options.report) if options.report else measure(options, Path(folder))
+    suites, backends = results["suites"], results["backends"]
+    head = tables.machine_line(results), tables.verdict_table(goals.verdicts(suites, backends))
+    body = [tables.suite_tables(name, rows, backends) for name, rows in suites.items()]
+    print(*([head[0], *body] if options.report else []), head[1], sep="\n")
+    (options.output / "tables.md").write_text("\n".join([*head, *body]))
+    (options.output / "chart.svg").unlink(missing_ok=True)
+    chart.draw(results, options.output / "chart.svg")
+    say(f"The suites took {sum(results['seconds'].values()):.0f} s. See {options.output}")
+    if failures := tables.failures(results):
+        sys.exit("\n".join(f"error: {failure}" for failure in failures))
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the workers are ended
+    try:
+        main()
+    except KeyboardInterrupt:
+        sys.exit("error: interrupted; results.json has the workloads that had finished")

@@ -1,0 +1,100 @@
+"""The suites: their workloads, who runs them, and for how long."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import kernels
+import models
+from cases import GENERAL, NUMPY, ORT, PEERS, TORCH_TREADLE, Case, is_backend, scale_and_shift
+from measure import Method
+
+MEMORY_BOUND = {
+    "bias-gelu": (kernels.bias_gelu, 4096, 1024),
+    "softmax": (kernels.softmax, 4096, 1024),
+    "add-norm": (kernels.add_norm, 4096, 1024),
+    "column-moments": (kernels.moments, 4096, 1024),
+    "moments": (kernels.moments, 2**24),
+}
+PRODUCTS = {
+    "linear-relu": (kernels.linear_relu, 1024, 1024, 1024),
+    "attention": (kernels.attention, 12, 512, 64),
+}
+ODD = {
+    "bias-gelu-1001x333": (kernels.bias_gelu, 1001, 333),
+    "softmax-50001x37": (kernels.softmax, 50001, 37),
+    "add-norm-7x100003": (kernels.add_norm, 7, 100003),
+    "moments-300007x7": (kernels.moments, 300007, 7),
+    "linear-77x1001x333": (kernels.linear_relu, 77, 1001, 333),
+    "linear-1x2047x2049": (kernels.linear_relu, 1, 2047, 2049),
+    "attention-5x197x40": (kernels.attention, 5, 197, 40),
+}
+CHAINS = {f"{ops}-ops": ops for ops in (1000, 3000, 10000)}
+EVERYDAY = "heat-step", "pairwise-distances", "black-scholes", "nbody-step", "standardise"
+
+
+@dataclasses.dataclass(frozen=True)
+class Suite:
+    workloads: dict[str, Callable[[], Case]]
+    others: Sequence[str]
+    """The engines that it has beside Treadle's backends."""
+    method: Method
+    variants: Sequence[str] = ("",)
+    backends: int | None = None
+    """How many of the chosen backends it runs, if not all."""
+
+    def engines(self, chosen: Sequence[str]) -> list[str]:
+        backends = [engine for engine in chosen if is_backend(engine)][: self.backends]
+        ours = [backend + variant for backend in backends for variant in self.variants]
+        return ours + [engine for engine in self.others if engine in chosen]
+
+
+def _everyday_case(name: str) -> Case:
+    import everyday
+
+    function = getattr(everyday, name.replace("-", "_"))
+    feeds = inspect.signature(function).bind(*everyday.arguments(function)).arguments
+    return Case(feeds, NUMPY, 1e-12, function=function)
+
+
+def all_suites(folder: Path, files: Sequence[str], sizes: tuple[int, int]) -> dict[str, Suite]:
+    """Made-up ONNX files go to `folder`. The user's own `files` join the models."""
+    make = functools.partial
+
+    def kernel_cases(table: dict) -> dict:
+        return {name: make(kernels.kernel_case, folder, *how) for name, how in table.items()}
+
+    call = make(kernels.kernel_case, folder, kernels.scale_shift, 16)
+    calls = {"call": call, "call-jit": make(call, function=scale_and_shift)}
+    shapes = (1, 7), (1, 128), (8, 33), (1, 512)
+    return {
+        "models": Suite(
+            {name: make(models.model_case, name, sizes) for name in (*models.MODELS, *files)},
+            (*PEERS, TORCH_TREADLE),
+            Method(9, 0.1, cold=True, warm_starts=3),
+        ),
+        "kernels": Suite(kernel_cases(MEMORY_BOUND | PRODUCTS) | calls, PEERS, Method(15, 0.03)),
+        "decoder": Suite({models.DECODER: models.decoder_case}, [ORT], Method(9, 0.1)),
+        "scaling": Suite(
+            {name: make(kernels.chain_case, folder, ops) for name, ops in CHAINS.items()},
+            [],
+            Method(0, 0, cold=True),
+            backends=1,
+        ),
+        "everyday": Suite(
+            {name: make(_everyday_case, name) for name in EVERYDAY}, [NUMPY], Method(9, 0.04)
+        ),
+        "dynamic": Suite(
+            {"minilm-{}x{}".format(*shape): make(models.dynamic_case, shape) for shape in shapes},
+            [],
+            Method(11, 0.03),
+            variants=("", GENERAL),
+        ),
+        "odd": Suite(
+            kernel_cases(ODD) | {"minilm-3x37": make(models.model_case, "minilm", (3, 37))},
+            PEERS,
+            Method(15, 0.03),
+        ),
+    }

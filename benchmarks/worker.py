@@ -1,0 +1,89 @@
+"""One engine in a process of its own, which answers the requests of turns.py.
+
+usage: python benchmarks/worker.py DESCRIPTOR ENGINE THREADS DEVICE
+"""
+
+import gc
+import itertools
+import resource
+import statistics
+import sys
+import time
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import engines
+from cases import LIMIT, Case
+
+_SAMPLE_SECONDS = 2e-4  # shorter calls are timed in batches, so that the clock costs them nothing
+
+
+def time_calls(call: engines.Call, seconds: float) -> float:
+    """The median time of a call. The first third of a turn only wakes threads and fills caches."""
+    times, batch, end = [], 1, time.perf_counter() + seconds
+    while not times or time.perf_counter() < end:
+        start = time.perf_counter()
+        for _ in itertools.repeat(None, batch):
+            call()
+        spent = time.perf_counter() - start
+        times.append(spent / batch)
+        batch *= 2 if spent < _SAMPLE_SECONDS else 1
+    return statistics.median(times[(len(times) + 1) // 3 :])
+
+
+def peak_bytes() -> int:
+    if sys.platform == "linux":  # where `getrusage` counts the parent's peak too
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+class Engine:
+    def __init__(self, name: str, threads: int, device: str) -> None:
+        self.name, self.settings, self.call = name, (threads, device), None
+
+    def start(self, case: Case) -> dict:
+        self.call = None
+        gc.collect()
+        compiled, begun = len(engines.compiles), time.perf_counter()
+        engines.import_engine(self.name, case)
+        idle, imported = peak_bytes(), time.perf_counter()
+        self.call = engines.load(self.name, case, *self.settings)
+        result = self.call()
+        return {
+            "load_seconds": time.perf_counter() - imported,
+            "import_seconds": imported - begun,
+            "import_bytes": idle,
+            "peak_bytes": peak_bytes(),
+            "compiles": len(engines.compiles) - compiled,
+            "outputs": engines.to_host(result),
+        }
+
+    def turn(self, seconds: float) -> float:
+        return time_calls(self.call, seconds)
+
+    def outputs(self) -> list:
+        return engines.to_host(self.call())
+
+
+def serve(connection: Connection, name: str, threads: int, device: str) -> None:
+    if name == LIMIT:
+        from limits import Limits
+
+        engine = Limits(threads, device)
+    else:
+        engine = Engine(name, threads, device)
+    while True:
+        try:
+            method, arguments = connection.recv()
+        except EOFError:
+            return
+        try:
+            connection.send((getattr(engine, method)(*arguments), None))
+        except Exception as error:
+            traceback.print_exc()
+            connection.send((None, f"{type(error).__name__}: {error}"))
+
+
+if __name__ == "__main__":
+    serve(Connection(int(sys.argv[1])), sys.argv[2], int(sys.argv[3]), sys.argv[4])
