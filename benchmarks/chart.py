@@ -6,7 +6,7 @@ from pathlib import Path
 import figures
 import numpy as np
 from cases import INDUCTOR, ORT, TORCH, TORCH_TREADLE
-from tables import Rows, engines_of
+from report import Rows, engines_of
 
 _STYLES = {
     "cpu": ("Treadle cpu", "#0b5cad"),

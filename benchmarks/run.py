@@ -20,7 +20,7 @@ from pathlib import Path
 import chart
 import figures
 import goals
-import tables
+import report
 from cases import LIMIT, NUMPY, ON_TORCH, ORT, is_backend
 from measure import Bench
 from suites import Suite, all_suites
@@ -134,7 +134,7 @@ def save(results: dict, folder: Path) -> None:
     derived = {
         "figures": {s: {k: figures.summary(r) for k, r in suites[s].items()} for s in suites},
         "targets": [v._asdict() for v in goals.verdicts(suites, results["backends"])],
-        "failures": tables.failures(results),
+        "failures": report.failures(results),
     }
     draft = folder / ".results.json"
     draft.write_text(json.dumps(results | derived, indent=1) + "\n")
@@ -154,10 +154,10 @@ def measure(options: argparse.Namespace, folder: Path) -> dict:
     for source in (*treadle.__path__, *treadle.plugins.__path__):
         compileall.compile_dir(source, quiet=2)  # as pip has done for the peers
     (options.output / "workers.log").write_text("")
-    print(tables.machine_line(results), flush=True)
+    print(report.machine_line(results), flush=True)
     for name, suite in suites.items():
         run_suite(name, suite, options, results)
-        print(tables.suite_tables(name, results["suites"][name], backends), flush=True)
+        print(report.suite_tables(name, results["suites"][name], backends), flush=True)
     return results
 
 
@@ -180,14 +180,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="treadle-benchmark-") as folder:
         results = read(options.report) if options.report else measure(options, Path(folder))
     suites, backends = results["suites"], results["backends"]
-    head = tables.machine_line(results), tables.verdict_table(goals.verdicts(suites, backends))
-    body = [tables.suite_tables(name, rows, backends) for name, rows in suites.items()]
+    head = report.machine_line(results), report.verdict_table(goals.verdicts(suites, backends))
+    body = [report.suite_tables(name, rows, backends) for name, rows in suites.items()]
     print(*([head[0], *body] if options.report else []), head[1], sep="\n")
     (options.output / "tables.md").write_text("\n".join([*head, *body]))
     (options.output / "chart.svg").unlink(missing_ok=True)
     chart.draw(results, options.output / "chart.svg")
     say(f"The suites took {sum(results['seconds'].values()):.0f} s. See {options.output}")
-    if failures := tables.failures(results):
+    if failures := report.failures(results):
         sys.exit("\n".join(f"error: {failure}" for failure in failures))
 
 

@@ -6,30 +6,30 @@ import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import kernels
+import graphs
 import models
 from cases import GENERAL, NUMPY, ORT, PEERS, TORCH_TREADLE, Case, is_backend, scale_and_shift
 from measure import Method
 
 MEMORY_BOUND = {
-    "bias-gelu": (kernels.bias_gelu, 4096, 1024),
-    "softmax": (kernels.softmax, 4096, 1024),
-    "add-norm": (kernels.add_norm, 4096, 1024),
-    "column-moments": (kernels.moments, 4096, 1024),
-    "moments": (kernels.moments, 2**24),
+    "bias-gelu": (graphs.bias_gelu, 4096, 1024),
+    "softmax": (graphs.softmax, 4096, 1024),
+    "add-norm": (graphs.add_norm, 4096, 1024),
+    "column-moments": (graphs.moments, 4096, 1024),
+    "moments": (graphs.moments, 2**24),
 }
 PRODUCTS = {
-    "linear-relu": (kernels.linear_relu, 1024, 1024, 1024),
-    "attention": (kernels.attention, 12, 512, 64),
+    "linear-relu": (graphs.linear_relu, 1024, 1024, 1024),
+    "attention": (graphs.attention, 12, 512, 64),
 }
 ODD = {
-    "bias-gelu-1001x333": (kernels.bias_gelu, 1001, 333),
-    "softmax-50001x37": (kernels.softmax, 50001, 37),
-    "add-norm-7x100003": (kernels.add_norm, 7, 100003),
-    "moments-300007x7": (kernels.moments, 300007, 7),
-    "linear-77x1001x333": (kernels.linear_relu, 77, 1001, 333),
-    "linear-1x2047x2049": (kernels.linear_relu, 1, 2047, 2049),
-    "attention-5x197x40": (kernels.attention, 5, 197, 40),
+    "bias-gelu-1001x333": (graphs.bias_gelu, 1001, 333),
+    "softmax-50001x37": (graphs.softmax, 50001, 37),
+    "add-norm-7x100003": (graphs.add_norm, 7, 100003),
+    "moments-300007x7": (graphs.moments, 300007, 7),
+    "linear-77x1001x333": (graphs.linear_relu, 77, 1001, 333),
+    "linear-1x2047x2049": (graphs.linear_relu, 1, 2047, 2049),
+    "attention-5x197x40": (graphs.attention, 5, 197, 40),
 }
 CHAINS = {f"{ops}-ops": ops for ops in (1000, 3000, 10000)}
 EVERYDAY = "heat-step", "pairwise-distances", "black-scholes", "nbody-step", "standardise"
@@ -64,9 +64,9 @@ def all_suites(folder: Path, files: Sequence[str], sizes: tuple[int, int]) -> di
     make = functools.partial
 
     def kernel_cases(table: dict) -> dict:
-        return {name: make(kernels.kernel_case, folder, *how) for name, how in table.items()}
+        return {name: make(graphs.kernel_case, folder, *how) for name, how in table.items()}
 
-    call = make(kernels.kernel_case, folder, kernels.scale_shift, 16)
+    call = make(graphs.kernel_case, folder, graphs.scale_shift, 16)
     calls = {"call": call, "call-jit": make(call, function=scale_and_shift)}
     shapes = (1, 7), (1, 128), (8, 33), (1, 512)
     return {
@@ -78,7 +78,7 @@ def all_suites(folder: Path, files: Sequence[str], sizes: tuple[int, int]) -> di
         "kernels": Suite(kernel_cases(MEMORY_BOUND | PRODUCTS) | calls, PEERS, Method(15, 0.03)),
         "decoder": Suite({models.DECODER: models.decoder_case}, [ORT], Method(9, 0.1)),
         "scaling": Suite(
-            {name: make(kernels.chain_case, folder, ops) for name, ops in CHAINS.items()},
+            {name: make(graphs.chain_case, folder, ops) for name, ops in CHAINS.items()},
             [],
             Method(0, 0, cold=True),
             backends=1,
