@@ -5,6 +5,7 @@ sums every `side`-th column of their results from x.
 """
 
 import contextlib
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterator
@@ -26,6 +27,7 @@ from treadle.ir import (
     ceil_div,
     tile_size,
 )
+from treadle.pipeline import Choice
 from treadle.plugins.attention._problem import Head, Problem, higher, origin, weight
 
 UNROLL = LoopKind.UNROLL
@@ -64,7 +66,13 @@ def tilings(problem: Problem, traits: Traits) -> list[Tiling]:
     ]
 
 
-def gpu_kernel(problem: Problem, tiling: Tiling) -> Kernel:
+def gpu_choices(problem: Problem, traits: Traits) -> Iterator[Choice]:
+    smaller = attrs.evolve(traits, max_threads=min(64, traits.max_threads))
+    for tiling in dict.fromkeys(tilings(problem, traits) + tilings(problem, smaller)):
+        yield Choice(attrs.asdict(tiling), functools.partial(_kernels, problem, tiling))
+
+
+def _kernels(problem: Problem, tiling: Tiling) -> list[Kernel]:
     head, dtype, side = Head.of(problem), problem.dtype, tiling.side
     builder, rows, length = head.builder, problem.rows, problem.length
     slabs, columns = (-(-extent // side) for extent in (problem.depth, problem.width))
@@ -154,4 +162,4 @@ def gpu_kernel(problem: Problem, tiling: Tiling) -> Kernel:
             builder.when(below(top + line, rows) + below(column, problem.width)),
         ):
             head.finish(top + line, column, head.normalise(Load(results[i, j]), whole))
-    return builder.finish()
+    return [builder.finish()]

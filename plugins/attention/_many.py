@@ -14,7 +14,6 @@ from treadle.plugins.attention._problem import Head, higher, origin, weight
 from treadle.schedule import Provider
 
 SERIAL, UNROLL, VECTOR = LoopKind.SERIAL, LoopKind.UNROLL, LoopKind.VECTOR
-_BLOCK = 96  # keys. Register tiles of 6 and of 8 divide it
 
 
 @attrs.frozen
@@ -26,16 +25,17 @@ class Band:
     vectors: int
     lanes: int
     height: int  # of the register tiles of both products
+    block: int  # keys that are taken at once. `height` divides it
 
 
 def side_by_side(head: Head, band: Band, moved: Mapping[Value, Provider]) -> None:
     builder, problem, lanes, height = head.builder, head.problem, band.lanes, band.height
     dtype, depth, width, rows = problem.dtype, problem.depth, problem.width, problem.rows
-    span, tall = band.vectors * lanes, -(-width // height) * height
+    span, tall, block = band.vectors * lanes, -(-width // height) * height, band.block
     queries = builder.private(dtype, (band.tiles, depth, span), "queries")
-    keys = builder.private(dtype, (_BLOCK, -(-depth // lanes) * lanes), "keys")
-    values = builder.private(dtype, (_BLOCK, -(-tall // lanes) * lanes), "values")
-    scores = builder.private(dtype, (_BLOCK, span), "scores")
+    keys = builder.private(dtype, (block, -(-depth // lanes) * lanes), "keys")
+    values = builder.private(dtype, (block, -(-tall // lanes) * lanes), "values")
+    scores = builder.private(dtype, (block, span), "scores")
     results = builder.private(dtype, (band.tiles, -(-tall // lanes) * lanes, span), "results")
     peaks, totals = (builder.private(dtype, (band.tiles, span)) for _ in range(2))
     tile = builder.private(dtype, (height, span), "tile")
@@ -72,7 +72,7 @@ def side_by_side(head: Head, band: Band, moved: Mapping[Value, Provider]) -> Non
     def attend(t: Index, top: Index, vectors: int, first: Index) -> None:
         """Take tile `t`, whose queries fill this many vectors, through the block from `first`."""
         count = problem.length - first
-        with builder.loop(_BLOCK // height, stop=ceil_div(count, height)) as step:
+        with builder.loop(block // height, stop=ceil_div(count, height)) as step:
             multiply(
                 lambda line, k: Load(keys[step * height + line, k]),
                 lambda k, q: Load(queries[t, k, q]),
@@ -85,7 +85,7 @@ def side_by_side(head: Head, band: Band, moved: Mapping[Value, Provider]) -> Non
 
         with across(vectors) as q:
             builder.store(peak[q], Load(peaks[t, q]))
-        with builder.loop(_BLOCK, stop=count) as j, across(vectors) as q:
+        with builder.loop(block, stop=count) as j, across(vectors) as q:
             with builder.when(below(top + q, rows)):
                 score = head.score(top + q, first + j, builder.load(scores[j, q]), moved)
                 builder.store(scores[j, q], score)
@@ -95,7 +95,7 @@ def side_by_side(head: Head, band: Band, moved: Mapping[Value, Provider]) -> Non
             builder.store(scale[q], weight(Load(peaks[t, q]), Load(start[q])))
             builder.store(peaks[t, q], Load(peak[q]))
             builder.store(part[q], 0)
-        with builder.loop(_BLOCK, stop=count) as j, across(vectors) as q:
+        with builder.loop(block, stop=count) as j, across(vectors) as q:
             share = builder.let(weight(Load(scores[j, q]), Load(start[q])))
             builder.store(scores[j, q], share)
             builder.store(part[q], Load(part[q]) + share)
@@ -108,7 +108,7 @@ def side_by_side(head: Head, band: Band, moved: Mapping[Value, Provider]) -> Non
                 lambda line, j: Load(values[j, step * height + line]),
                 lambda j, q: Load(scores[j, q]),
                 vectors,
-                _BLOCK,
+                block,
                 count,
             )
             with builder.loop(height, UNROLL) as line, across(vectors) as q:
@@ -127,9 +127,9 @@ def side_by_side(head: Head, band: Band, moved: Mapping[Value, Provider]) -> Non
     forms = list(range(1, band.vectors + 1))
     if isinstance(rows, int):
         forms = sorted({-(-n // lanes) for n in (min(rows, span), (rows - 1) % span + 1)})
-    with builder.loop(ceil_div(problem.length, _BLOCK)) as number:
-        first = number * _BLOCK
-        with builder.loop(_BLOCK, stop=problem.length - first + height - 1) as j:
+    with builder.loop(ceil_div(problem.length, block)) as number:
+        first = number * block
+        with builder.loop(block, stop=problem.length - first + height - 1) as j:
             position = minimum(first + j, problem.length - 1)
             with across(-(-depth // lanes), SERIAL) as k:
                 builder.store(keys[j, k], head.key(position, k, below(k, depth)))

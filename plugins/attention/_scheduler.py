@@ -8,8 +8,8 @@ import attrs
 from treadle.ir import Constant, DeviceClass, Graph, Iota, Map, Op, Traits, View
 from treadle.ops import Attention
 from treadle.pipeline import Candidate, Scheduler
-from treadle.plugins.attention._cpu import cpu_kernels
-from treadle.plugins.attention._gpu import gpu_kernel, tilings
+from treadle.plugins.attention._cpu import cpu_choices
+from treadle.plugins.attention._gpu import gpu_choices, tilings
 from treadle.plugins.attention._problem import Problem
 from treadle.schedule import Group
 
@@ -46,6 +46,6 @@ class TiledAttention(Scheduler):
         assert isinstance(node, Attention)
         problem = Problem(group, node)
         if traits.device_class is DeviceClass.CPU:
-            yield cpu_kernels(problem, traits)
+            yield from cpu_choices(problem, traits)
         else:
-            yield from ([gpu_kernel(problem, tiling)] for tiling in tilings(problem, traits))
+            yield from gpu_choices(problem, traits)

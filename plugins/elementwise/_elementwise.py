@@ -17,12 +17,13 @@ from treadle.ir import (
     stride,
     tile_size,
 )
-from treadle.pipeline import Candidate, Scheduler
+from treadle.pipeline import Candidate, Choice, Scheduler
 from treadle.schedule import Bind, Domain, Group, Merge, Reorder, Schedule, Split, Step, Vectorize
 
-_CHUNK = 8192  # elements in a CPU group: a few microseconds, well above the cost of claiming it
-_THREADS = 256
-_TILE = 128  # the side of a transposed tile, tuned on 2048x2048 and 2000x2000
+# The first of each is the best guess, and the others are for tuning.
+_CHUNKS = (8192, 2048, 32768, 131072)  # elements in a CPU group, to repay claiming it
+_THREADS = (256, 64, 128, 512)
+_TILES = (128, 32, 64, 256)  # the side of a transposed tile, tuned on 2048x2048 and 2000x2000
 _LEAST_SIDE = 32  # rows shorter than this share their cache lines however they are read
 _LINE_BYTES = 64
 
@@ -39,7 +40,7 @@ class Elementwise(Scheduler):
         return "its outputs differ in shape" if len(group.domains) > 1 else None
 
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
-        yield _schedule(group, traits)
+        return _choices(group, traits)
 
 
 def fill(group: Group, buffer: Buffer, value: Value, traits: Traits) -> list[Kernel]:
@@ -48,27 +49,47 @@ def fill(group: Group, buffer: Buffer, value: Value, traits: Traits) -> list[Ker
         return []
     part = Group(Graph(group.graph.inputs, (value,)))
     homes = {part.sources[source]: home for source, home in group.sources.items()}
-    (kernel,) = _schedule(part, traits).lower(traits)
+    (kernel,) = _first_guess(part, traits).lower(traits)
     return [rebind(kernel, {**homes, part.results[value]: buffer})]
 
 
-def _schedule(group: Group, traits: Traits) -> Schedule:
+def _first_guess(group: Group, traits: Traits) -> Schedule:
+    schedule = next(_choices(group, traits)).build()
+    assert isinstance(schedule, Schedule)
+    return schedule
+
+
+def _choices(group: Group, traits: Traits) -> Iterator[Choice]:
     (domain,) = group.domains
     inner = group.contiguous(domain, domain.kept)
     outer = [name for name in domain.kept if name not in inner]
     rows, columns = domain.extent(outer), domain.extent(inner)
-    lanes = tile_size(columns, group.lanes(traits))
-    if traits.device_class is DeviceClass.CPU:
-        if across := _transposed_axis(group, domain, outer, inner):
-            planes = [name for name in outer if name != across]
-            strip = max(lanes, _LINE_BYTES // max(4, domain.values[0].dtype.itemsize))
-            steps = _tiled_steps(planes, across, inner, strip, lanes)
-            return Schedule(group, "elementwise").apply(*steps)
-        steps = _cpu_steps(rows, columns, lanes)
-    else:
-        steps = _gpu_steps(rows, columns, lanes, min(_THREADS, traits.max_threads))
-    return Schedule(group, "elementwise").apply(
-        Merge("out", inner, "column"), Merge("out", outer, "row"), *steps
+    widest = tile_size(columns, group.lanes(traits))
+
+    def flat(steps: list[Step]) -> Schedule:
+        merges = Merge("out", inner, "column"), Merge("out", outer, "row")
+        return Schedule(group, "elementwise").apply(*merges, *steps)
+
+    if traits.device_class is not DeviceClass.CPU:
+        yield from Choice.grid(
+            lambda lanes, threads: flat(_gpu_steps(rows, columns, lanes, threads)),
+            lanes=[widest, 1],
+            threads=[min(count, traits.max_threads) for count in _THREADS],
+        )
+        return
+    if across := _transposed_axis(group, domain, outer, inner):
+        planes = [name for name in outer if name != across]
+        strip = max(widest, _LINE_BYTES // max(4, domain.values[0].dtype.itemsize))
+        yield from Choice.grid(
+            lambda tile: Schedule(group, "elementwise").apply(
+                *_tiled_steps(planes, across, inner, tile, strip, widest)
+            ),
+            tile=_TILES,
+        )
+    yield from Choice.grid(
+        lambda lanes, chunk: flat(_cpu_steps(rows, columns, lanes, chunk)),
+        lanes=[widest, max(1, widest // 2)],
+        chunk=_CHUNKS,
     )
 
 
@@ -92,15 +113,15 @@ def _transposed_axis(
 
 
 def _tiled_steps(
-    planes: list[str], across: str, inner: list[str], strip: int, lanes: int
+    planes: list[str], across: str, inner: list[str], tile: int, strip: int, lanes: int
 ) -> list[Step]:
     """Go down a strip one cache line wide, so that few lines of the input are in use at once."""
     return [
         Reorder("out", [*planes, across, *inner]),
         Merge("out", inner, "column"),
         Merge("out", planes, "plane"),
-        Split("out", across, _TILE, "band", "line"),
-        Split("out", "column", _TILE, "chunk", "rest"),
+        Split("out", across, tile, "band", "line"),
+        Split("out", "column", tile, "chunk", "rest"),
         Split("out", "rest", strip, "strip", "within"),
         Split("out", "within", lanes, "step", "lane"),
         Reorder("out", ["plane", "band", "chunk", "strip", "line", "step", "lane"]),
@@ -109,11 +130,11 @@ def _tiled_steps(
     ]
 
 
-def _cpu_steps(rows: Index, columns: Index, lanes: int) -> list[Step]:
+def _cpu_steps(rows: Index, columns: Index, lanes: int, most: int) -> list[Step]:
     if isinstance(columns, int):
-        chunk, height = min(_CHUNK, columns), max(1, _CHUNK // columns)
+        chunk, height = min(most, columns), max(1, most // columns)
     else:
-        chunk, height = _CHUNK, 8
+        chunk, height = most, 8
     return [
         Split("out", "row", tile_size(rows, height), "band", "line"),
         Split("out", "column", chunk, "chunk", "rest"),

@@ -26,8 +26,8 @@ from treadle.ir import (
 )
 from treadle.ops import Convolution, Window
 from treadle.pipeline import Candidate, Scheduler
-from treadle.plugins.matmul._cpu import cpu_kernels
-from treadle.plugins.matmul._gpu import gpu_kernel
+from treadle.plugins.matmul._cpu import cpu_choices
+from treadle.plugins.matmul._gpu import gpu_choices
 from treadle.plugins.matmul._problem import Problem
 from treadle.plugins.matmul._scheduler import is_computed
 from treadle.schedule import Elements, Group
@@ -65,7 +65,7 @@ class ImplicitGemm(Scheduler):
         (node,) = group.opaque
         assert isinstance(node, Convolution)
         if traits.device_class is DeviceClass.GPU:
-            yield [gpu_kernel(_Patches(group, node, node.matrices()), traits)]
+            yield from gpu_choices(_Patches(group, node, node.matrices()), traits)
             return
         padded, copies = _padded(node), []
         if not _is_padded(node) and (source := _stored_in_order(group, padded)):
@@ -75,7 +75,7 @@ class ImplicitGemm(Scheduler):
             buffer = Buffer(padded.dtype, padded.shape, label="padded")
             copies = [_copy(group, padded, buffer, traits)]
         operands = _matrices(node, ops.reshape(source, padded.shape))
-        yield [*copies, *cpu_kernels(_Patches(group, node, operands, {source: buffer}), traits)]
+        yield from cpu_choices(_Patches(group, node, operands, {source: buffer}), traits, *copies)
 
 
 def _is_padded(node: Convolution) -> bool:

@@ -6,6 +6,7 @@ panel's slab stays in the first-level cache while register tiles walk down the b
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from treadle.ir import (
     Buffer,
@@ -23,16 +24,24 @@ from treadle.ir import (
     maximum,
     minimum,
 )
+from treadle.pipeline import Choice
+from treadle.plugins.matmul._choices import tiling_for, tiling_values
 from treadle.plugins.matmul._prefetch import LINE_BYTES, prefetch_panel, prefetch_results
 from treadle.plugins.matmul._problem import Problem
-from treadle.plugins.matmul._tiling import Tiling, choose_tiling
+from treadle.plugins.matmul._tiling import Tiling
 
 UNROLL, VECTOR = LoopKind.UNROLL, LoopKind.VECTOR
 
 
-def cpu_kernels(problem: Problem, traits: Traits) -> list[Kernel]:
+def cpu_choices(problem: Problem, traits: Traits, *before: Kernel) -> Iterator[Choice]:
+    def build(**values: Any) -> list[Kernel]:
+        return [*before, *_kernels(problem, tiling_for(problem, traits, **values))]
+
+    return Choice.grid(build, **tiling_values(problem, traits))
+
+
+def _kernels(problem: Problem, tiling: Tiling) -> list[Kernel]:
     """The product, after a kernel that packs the right operand if that pays."""
-    tiling = choose_tiling(problem, traits)
     if not tiling.packs_first:
         return [multiply(problem, tiling, None)]
     builder, packed = KernelBuilder("pack"), packed_panels(problem, tiling)

@@ -19,6 +19,7 @@ from treadle.ir import (
     stride,
     tile_size,
 )
+from treadle.pipeline import Choice
 from treadle.plugins.matmul._problem import Problem
 
 UNROLL, VECTOR = LoopKind.UNROLL, LoopKind.VECTOR
@@ -28,13 +29,26 @@ _PADDING = 4  # keeps vectors aligned, and spreads a transposing store over the 
 _LARGE = 1 << 21  # outputs enough to give over a hundred multiprocessors a 128 x 128 tile each
 
 
-def gpu_kernel(problem: Problem, traits: Traits) -> Kernel:
-    builder, dtype = KernelBuilder(problem.node.name), problem.dtype.accumulator
-    rows, depth, columns = problem.rows, problem.depth, problem.columns
+def gpu_choices(problem: Problem, traits: Traits) -> Iterator[Choice]:
+    """A group is a square of `side` threads each way, and a thread has `rows` x `columns`."""
+    rows, columns, dtype = problem.rows, problem.columns, problem.dtype.accumulator
     side = 1 << min(16, math.isqrt(traits.max_threads)).bit_length() - 1
     outputs = product((*problem.batch, rows, columns))
     large = isinstance(outputs, int) and outputs >= _LARGE and dtype.itemsize <= 4
     down, along = (tile_size(ceil_div(e, side * _LANES), 1 + large) for e in (rows, columns))
+    fits = 2 * side * (2 * side * _LANES + _PADDING) * dtype.itemsize <= traits.local_bytes
+    others = [_LANES, 2 * _LANES][: 1 + fits]
+    return Choice.grid(
+        lambda side, rows, columns: [_kernel(problem, side, rows // _LANES, columns // _LANES)],
+        side=[side, min(side, 8)],
+        rows=[down * _LANES, *others],
+        columns=[along * _LANES, *others],
+    )
+
+
+def _kernel(problem: Problem, side: int, down: int, along: int) -> Kernel:
+    builder, dtype = KernelBuilder(problem.node.name), problem.dtype.accumulator
+    rows, depth, columns = problem.rows, problem.depth, problem.columns
     height, width, slab = down * side * _LANES, along * side * _LANES, side
 
     batch = [builder.group(extent) for extent in problem.batch]

@@ -36,7 +36,7 @@ from treadle.ir import (
     stride,
     tile_size,
 )
-from treadle.pipeline import Candidate, Scheduler
+from treadle.pipeline import Candidate, Choice, Scheduler
 from treadle.plugins.matmul._mma_tile import RUN, SLAB, SUBGROUPS, tile_schedule
 from treadle.plugins.matmul._problem import Problem
 from treadle.plugins.matmul._scheduler import TiledMatMul
@@ -59,7 +59,14 @@ class MmaMatMul(Scheduler):
         )
 
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
-        yield [mma_kernel(Problem(group, group.opaque[0]))]
+        problem = Problem(group, group.opaque[0])
+        height, width = _tile(problem)
+        heights = [h for h in (32, 64, 128) if _local_bytes(h, 64) <= traits.local_bytes]
+        yield from Choice.grid(
+            lambda rows, columns: [mma_kernel(problem, rows, columns)],
+            rows=[height, *heights],
+            columns=[width, 32, 64] if height in heights else [width],
+        )
 
 
 def mma_refusal(problem: Problem, traits: Traits) -> str | None:
@@ -68,11 +75,14 @@ def mma_refusal(problem: Problem, traits: Traits) -> str | None:
         return f"the device has no mma on {problem.dtype}"
     if problem.depth == 0:
         return "there is nothing to multiply"
-    height, width = _tile(problem)
-    local = (height + width) * SLAB * 2 + height * width * 4
+    local = _local_bytes(*_tile(problem))
     if traits.max_threads < SUBGROUPS * SUBGROUP or traits.local_bytes < local:
         return "a group of the device is too small for a tile"
     return None
+
+
+def _local_bytes(height: int, width: int) -> int:
+    return (height + width) * SLAB * 2 + height * width * 4
 
 
 def _tile(problem: Problem) -> tuple[int, int]:
@@ -86,9 +96,8 @@ def _inside(index: Index, extent: Index) -> Mask:
     return below(index // RUN, extent // RUN) if extent % RUN == 0 else below(index, extent)
 
 
-def mma_kernel(problem: Problem) -> Kernel:
+def mma_kernel(problem: Problem, height: int, width: int) -> Kernel:
     rows, depth, columns = problem.rows, problem.depth, problem.columns
-    height, width = _tile(problem)
     along_depth = (
         stride(*problem.addressing("left")) in (1, None),
         stride(*problem.addressing("right")) == 1,

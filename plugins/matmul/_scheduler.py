@@ -8,8 +8,8 @@ import attrs
 from treadle.ir import Constant, DeviceClass, Graph, Iota, Traits, Value, View
 from treadle.ops import MatMul
 from treadle.pipeline import Candidate, Scheduler
-from treadle.plugins.matmul._cpu import cpu_kernels
-from treadle.plugins.matmul._gpu import gpu_kernel
+from treadle.plugins.matmul._cpu import cpu_choices
+from treadle.plugins.matmul._gpu import gpu_choices
 from treadle.plugins.matmul._problem import Problem
 from treadle.schedule import Group
 
@@ -38,6 +38,6 @@ class TiledMatMul(Scheduler):
         (node,) = group.opaque
         problem = Problem(group, node)
         if traits.device_class is DeviceClass.CPU:
-            yield cpu_kernels(problem, traits)
+            yield from cpu_choices(problem, traits)
         else:
-            yield [gpu_kernel(problem, traits)]
+            yield from gpu_choices(problem, traits)

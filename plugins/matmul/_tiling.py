@@ -68,17 +68,27 @@ def choose_tiling(problem: Problem, traits: Traits) -> Tiling:
     groups = product((*problem.batch, ceil_div(rows, most), ceil_div(columns, vectors * lanes)))
     if isinstance(groups, int) and groups < (_ENOUGH_GROUPS if packs_first else 4):
         most = min(most, _BAND_ROWS // 2)
+    slab, seam = even_slab(problem, _SLAB_BYTES // row_bytes)
+    return Tiling(lanes, vectors, height, even_tiles(rows, height, most), slab, seam, packs_first)
+
+
+def even_tiles(rows: Index, height: int, most: int) -> int:
+    """The tiles in a band of about `most` rows, so that all bands are nearly alike."""
     tiles = -(-most // height)
     if isinstance(rows, int):
         needed = -(-rows // height)
         tiles = -(-needed // -(-needed // tiles))
+    return tiles
 
-    limit, seam = _SLAB_BYTES // row_bytes, _seam(problem)
+
+def even_slab(problem: Problem, limit: int) -> tuple[int, int]:
+    """A slab no deeper than `limit`, and its seam."""
+    depth, seam = problem.depth // problem.parts, _seam(problem)
     unit = next((n for n in range(min(seam, limit), 2, -1) if seam % n == 0), 1)
     slab = limit // unit * unit
     if isinstance(depth, int) and depth:
         slab = -(-depth // (unit * -(-depth // slab))) * unit
-    return Tiling(lanes, vectors, height, tiles, slab, unit if unit > 1 else slab, packs_first)
+    return slab, unit if unit > 1 else slab
 
 
 def _seam(problem: Problem) -> int:

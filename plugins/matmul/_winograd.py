@@ -5,7 +5,7 @@ one matrix product over the channels, and the results are transformed back.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import attrs
 
@@ -31,12 +31,13 @@ from treadle.ir import (
     unflatten,
 )
 from treadle.ops import Convolution, Window
-from treadle.pipeline import Candidate, Scheduler
+from treadle.pipeline import Candidate, Choice, Scheduler
+from treadle.plugins.matmul._choices import tiling_for, tiling_values
 from treadle.plugins.matmul._convolution import ImplicitGemm
 from treadle.plugins.matmul._cpu import multiply, packed_panels
 from treadle.plugins.matmul._filtering import SIZES, filtering, transform
 from treadle.plugins.matmul._problem import Problem
-from treadle.plugins.matmul._tiling import Tiling, choose_tiling
+from treadle.plugins.matmul._tiling import Tiling
 from treadle.schedule import Elements, Group
 
 FLOAT = DType.FLOAT32
@@ -141,29 +142,28 @@ class Winograd(Scheduler):
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
         (node,) = group.opaque
         assert isinstance(node, Convolution)
-        features, channels = node.weights.shape[:2]
-        for size in _worthwhile(group, node, traits):
-            shape = (product(_grid(node, size)), (size + 2) ** 2 * channels)
-            tiles, weights = (
-                Input(TensorType(FLOAT, s)).output() for s in (shape, (shape[1], features))
-            )
-            staged = Buffer(FLOAT, shape, label="tiles")
-            problem = _Tiles(
-                group,
-                node,
-                (tiles, weights),
-                {tiles: staged},
-                convolution=node,
-                size=size,
-                lanes=traits.lanes(FLOAT),
-            )
-            tiling = choose_tiling(problem, traits)
+
+        def build(size: int, **values: Any) -> list[Kernel]:
+            problem = _tiles(group, node, size, traits)
+            tiling, (staged,) = tiling_for(problem, traits, **values), problem.staged.values()
             packed = packed_panels(problem, tiling)
-            yield [
+            return [
                 _transform_weights(problem, tiling, packed),
                 _transform_source(problem, staged),
                 multiply(problem, tiling, packed),
             ]
+
+        sizes = [*_worthwhile(group, node, traits), *SIZES]
+        values = tiling_values(_tiles(group, node, sizes[0], traits), traits)
+        yield from Choice.grid(build, **values, size=sizes)
+
+
+def _tiles(group: Group, node: Convolution, size: int, traits: Traits) -> _Tiles:
+    features, channels = node.weights.shape[:2]
+    shape = (product(_grid(node, size)), (size + 2) ** 2 * channels)
+    tiles, weights = (Input(TensorType(FLOAT, s)).output() for s in (shape, (shape[1], features)))
+    staged, lanes = {tiles: Buffer(FLOAT, shape, label="tiles")}, traits.lanes(FLOAT)
+    return _Tiles(group, node, (tiles, weights), staged, convolution=node, size=size, lanes=lanes)
 
 
 def _transform_weights(problem: _Tiles, tiling: Tiling, packed: Buffer) -> Kernel:

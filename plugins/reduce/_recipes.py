@@ -20,7 +20,30 @@ from treadle.schedule import (
 _GROUP_ELEMENTS = 8192  # on a CPU: a few microseconds, well above the cost of claiming a group
 _RUN = 256  # how many elements one accumulator adds in a row before it is set aside
 _THREADS = 256
+_LOADS = 4  # on a GPU: about how many each thread takes of its row
 _ACCUMULATORS = 4  # vectors of state in registers: enough to hide the latency of an addition
+
+
+@attrs.frozen
+class Limits:
+    """What tuning may vary. Tuning files store these names."""
+
+    elements: int = _GROUP_ELEMENTS
+    accumulators: int = _ACCUMULATORS
+    band: int = BAND
+    threads: int = _THREADS
+    loads: int = _LOADS
+
+    @staticmethod
+    def values(traits: Traits, *, side_by_side: bool) -> dict[str, list[int]]:
+        """Those that a recipe reads, and what each may be, with the best guess first."""
+        if traits.device_class is DeviceClass.GPU:
+            threads = [min(count, traits.max_threads) for count in (_THREADS, 64, 128, 512)]
+            return {"loads": [_LOADS, 1, 16], "threads": threads}
+        accumulators = [_ACCUMULATORS, 1, 2, 8]
+        if side_by_side:
+            return {"accumulators": accumulators, "band": [BAND, 16, 256]}
+        return {"elements": [_GROUP_ELEMENTS, 2048, 65536], "accumulators": accumulators}
 
 
 @attrs.frozen
@@ -50,13 +73,14 @@ class Nest:
     rows: list[str]
     contiguous_rows: int
     lanes: int
+    limits: Limits
 
     def extent(self, member: Member, names: list[str]) -> Index:
         return product(self.schedule.axes(member.stage)[name] for name in names)
 
     def build(self, traits: Traits, *, side_by_side: bool) -> None:
         if traits.device_class is DeviceClass.GPU:
-            self._gpu(min(_THREADS, traits.max_threads), side_by_side=side_by_side)
+            self._gpu(min(self.limits.threads, traits.max_threads), side_by_side=side_by_side)
         elif side_by_side:
             self._cpu_across()
         else:
@@ -92,7 +116,9 @@ class Nest:
     def _cpu_along(self, registers: int) -> None:
         first = self.members[0]
         length = self.extent(first, first.columns)
-        height = max(1, _GROUP_ELEMENTS // max(1, length)) if isinstance(length, int) else 8
+        height = max(
+            1, self.limits.elements // (max(1, length) if isinstance(length, int) else 1024)
+        )
         height = tile_size(self.extent(first, self.rows), 1 << height.bit_length() - 1)
         for member in reversed(self.members):
             stage, cut = member.stage, len(member.columns) - member.contiguous
@@ -109,7 +135,7 @@ class Nest:
             extent = self.extent(member, ["column"])
             lanes, outer = tile_size(extent, self.lanes), member.columns[:cut]
             self.schedule.apply(Split(stage, "column", lanes, "pack", "lane"))
-            vectors = _accumulators(extent, lanes, member.states, registers)
+            vectors = _accumulators(extent, lanes, member.states, registers, self.limits)
             if vectors > 1:
                 self.schedule.apply(Split(stage, "pack", vectors, "step", "vector"))
                 for name in (stage, self._in_runs(member, outer, "step", ["vector", "lane"])):
@@ -121,15 +147,15 @@ class Nest:
         cut, first = len(self.rows) - self.contiguous_rows, self.members[0]
         width, count = self.extent(first, self.rows[cut:]), self.extent(first, self.rows)
         lanes = tile_size(width, self.lanes)
-        vectors = tile_size(ceil_div(width, lanes), _ACCUMULATORS)
+        vectors = tile_size(ceil_div(width, lanes), self.limits.accumulators)
         if isinstance(width, int) and isinstance(count, int):
             # Memory streams only in long runs, which is worth keeping the states in the cache.
-            wide = min(width, BAND, count // ENOUGH_GROUPS)
+            wide = min(width, self.limits.band, count // ENOUGH_GROUPS)
             if wide > vectors * lanes:
                 vectors = ceil_div(ceil_div(width, lanes), ceil_div(width, wide))
         for member in reversed(self.members):
             stage = member.stage
-            in_registers = vectors <= _ACCUMULATORS and member.states <= 2
+            in_registers = vectors <= self.limits.accumulators and member.states <= 2
             self.schedule.apply(
                 Merge(stage, self.rows[cut:], "row"),
                 Merge(stage, self.rows[:cut], "plane"),
@@ -149,9 +175,10 @@ class Nest:
         first = self.members[0]
         length, count = self.extent(first, first.columns), self.extent(first, self.rows)
         lanes = self.lanes if not side_by_side and length % (32 * self.lanes) == 0 else 1
-        # Each thread gets about four loads of its row; across rows, a warp stays on 32 of them.
+        # Across rows, a warp stays on 32 of them.
         along = tile_size(
-            ceil_div(length, 4 * lanes), max(1, threads // (32 if side_by_side else 1))
+            ceil_div(length, self.limits.loads * lanes),
+            max(1, threads // (32 if side_by_side else 1)),
         )
         row_role, column_role = (
             ("thread.x", "thread.y") if side_by_side else ("thread.y", "thread.x")
@@ -185,13 +212,13 @@ class Nest:
                     )
 
 
-def _accumulators(extent: Index, lanes: int, states: int, registers: int) -> int:
+def _accumulators(extent: Index, lanes: int, states: int, registers: int, limits: Limits) -> int:
     """How many vectors a reduction along a row takes in side by side.
 
     Each costs a copy of the code and a step at the end, so short or ragged rows get fewer.
     """
     if not states or not isinstance(extent, int):
         return 1
-    most = min(_ACCUMULATORS, registers // (2 * states), extent // (4 * lanes))
+    most = min(limits.accumulators, registers // (2 * states), extent // (4 * lanes))
     even = (count for count in range(most, 1, -1) if extent % (count * lanes) == 0)
     return next(even, max(most, 1) if extent >= 32 * lanes else 1)

@@ -6,8 +6,8 @@ from typing import ClassVar
 import attrs
 
 from treadle.ir import DeviceClass, Traits
-from treadle.pipeline import Candidate, Scheduler
-from treadle.plugins.reduce._recipes import Member, Nest
+from treadle.pipeline import Candidate, Choice, Scheduler
+from treadle.plugins.reduce._recipes import Limits, Member, Nest
 from treadle.plugins.reduce._rows import Rows, misalignment
 from treadle.schedule import Group, Schedule, StageValue
 
@@ -31,18 +31,29 @@ class RowNorm(Scheduler):
         return None
 
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
-        rows, schedule = Rows(group), Schedule(group, "rownorm")
-        members = {domain.name: Member.of(rows, domain) for domain in group.domains}
-        names = {value: name for name, value in group.values.items()}
-        on_cpu, room = traits.device_class is DeviceClass.CPU, _KEPT_ELEMENTS
-        for value, domain in ({} if rows.side_by_side else rows.reused(costly_only=on_cpu)).items():
-            length = domain.extent(rows.columns(domain))
-            if isinstance(length, int) and length <= room:
-                room -= length
-                stage = f"kept{names[value][1:]}"
-                schedule.apply(StageValue(stage, names[value]))
-                members[stage] = attrs.evolve(members[domain.name], stage=stage, states=0)
-        ordered = [members[stage] for stage in schedule.stages]
-        nest = Nest(schedule, ordered, rows.names, rows.contiguous, group.lanes(traits))
-        nest.build(traits, side_by_side=rows.side_by_side)
-        yield schedule
+        rows = Rows(group)
+        across = rows.side_by_side
+        yield from Choice.grid(
+            lambda kept, **limits: _schedule(rows, traits, kept, Limits(**limits)),
+            **Limits.values(traits, side_by_side=across),
+            kept=[0] if across else [_KEPT_ELEMENTS, 0],
+        )
+
+
+def _schedule(rows: Rows, traits: Traits, room: int, limits: Limits) -> Schedule:
+    """Up to `room` elements of a row are kept for a later stage, and not computed again."""
+    group, schedule = rows.group, Schedule(rows.group, "rownorm")
+    members = {domain.name: Member.of(rows, domain) for domain in group.domains}
+    names = {value: name for name, value in group.values.items()}
+    on_cpu = traits.device_class is DeviceClass.CPU
+    for value, domain in ({} if rows.side_by_side else rows.reused(costly_only=on_cpu)).items():
+        length = domain.extent(rows.columns(domain))
+        if isinstance(length, int) and length <= room:
+            room -= length
+            stage = f"kept{names[value][1:]}"
+            schedule.apply(StageValue(stage, names[value]))
+            members[stage] = attrs.evolve(members[domain.name], stage=stage, states=0)
+    ordered = [members[stage] for stage in schedule.stages]
+    nest = Nest(schedule, ordered, rows.names, rows.contiguous, group.lanes(traits), limits)
+    nest.build(traits, side_by_side=rows.side_by_side)
+    return schedule
