@@ -13,6 +13,7 @@ from treadle.cli._inventory import cache, plugins
 from treadle.cli._new_plugin import new_plugin
 from treadle.cli._opt import opt
 from treadle.cli._run import run
+from treadle.cli._tune import tune
 from treadle.cli._verify import verify
 
 
@@ -27,7 +28,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[run, bench, explain, verify, opt, export, plugins, new_plugin, cache, doctor],
+    commands=[run, bench, explain, verify, tune, opt, export, plugins, new_plugin, cache, doctor],
 )
 @click.version_option(package_name="treadle")
 def main() -> None:

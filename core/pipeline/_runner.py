@@ -198,6 +198,8 @@ class Runner:
                 )
             event = self._named(group, winner.candidate)
         except TreadleError as error:
+            if self.tuning.strict:
+                raise
             warnings.warn(
                 f"{self.tuning.origin}: the winner for {winner.types}"
                 f" ({describe(winner.candidate)}) no longer applies: {error}."

@@ -104,6 +104,8 @@ class Tuning:
     origin: str
     hardware: str
     winners: tuple[Winner, ...]
+    strict: bool = False
+    """Whether a winner that does not apply is an error, as in its trial, and not a warning."""
 
     def of(self, graph: Graph, traits: Traits) -> list[Winner]:
         """A group's winners: one for each scheduler that has had the first guess."""

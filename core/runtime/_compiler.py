@@ -119,11 +119,11 @@ class Compiler:
     def __init__(
         self,
         backend: str | None,
-        pipeline: PipelineSource | None,
+        pipeline: PipelineSource | Pipeline | None,
         threads: int | None,
         home: str | None = None,
     ) -> None:
-        chosen = None if pipeline is None else load_pipeline(pipeline)
+        chosen = pipeline if isinstance(pipeline, Pipeline | None) else load_pipeline(pipeline)
         self.threads = select_threads(threads)
         self._choices = backend, chosen
         self._settle(home)

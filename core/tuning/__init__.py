@@ -1,0 +1,1 @@
+"""The search behind `treadle tune`. All of it is private."""

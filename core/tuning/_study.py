@@ -1,0 +1,105 @@
+"""What is known of one group's candidates, which to try next, and which to store."""
+
+import json
+
+import attrs
+
+from treadle.pipeline._winners import Identity, Winner
+from treadle.tuning._groups import Target
+from treadle.tuning._jobs import Survey, Task, Trial
+from treadle.tuning._race import MARGIN
+
+_HOPELESS = 1.5  # times the best, at which a change of one parameter will not make a winner
+_NEAR, _FAR, _CUT_SHORT = range(3)
+
+
+def name_of(candidate: Identity) -> str:
+    return json.dumps(candidate, sort_keys=True)
+
+
+def _distance(a: Identity, b: Identity) -> int:
+    """In how many parameters they differ. A candidate without any is as near as can be."""
+    ours, theirs = a.get("parameters"), b.get("parameters")
+    if ours is None or theirs is None:
+        return 1
+    return sum(ours.get(name) != theirs.get(name) for name in {*ours, *theirs})
+
+
+@attrs.define(eq=False)
+class Study:
+    target: Target
+    task: Task
+    stored: Winner | None
+    """Its record in the file, as this search last saw it."""
+    earlier: list[Trial]
+    """Those of earlier searches."""
+    offered: dict[str, Identity] | None = None
+    first_guess: str | None = None
+    trials: dict[str, Trial] = attrs.Factory(dict)
+    running: set[str] = attrs.Factory(set)
+    problems: list[str] = attrs.Factory(list)
+    obstacle: str | None = None
+    resumed: int = 0
+
+    def learn(self, survey: Survey) -> None:
+        self.offered = {name_of(candidate): candidate for candidate in survey.candidates}
+        self.problems, first = survey.problems, self.target.untuned.replaces
+        own = (name for name, candidate in self.offered.items() if candidate["scheduler"] == first)
+        self.first_guess = next(own, None)
+        self.trials = {n: t for t in self.earlier if (n := name_of(t.candidate)) in self.offered}
+        self.resumed = len(self.finished)
+
+    @property
+    def finished(self) -> list[Trial]:
+        return [trial for trial in self.trials.values() if trial.status != "unfinished"]
+
+    @property
+    def alternatives(self) -> int:
+        return len((self.offered or {}).keys() - {self.first_guess})
+
+    def next_candidate(self) -> tuple[int, Identity] | None:
+        """The one nearest to its scheduler's best so far, with a rank: 0 is the most promising.
+
+        So a grid is climbed one parameter at a time, and the rest of it waits for spare time.
+        """
+        offered, best = self.offered or {}, dict[str, tuple[float, Identity]]()
+        if self.first_guess:
+            best[self.target.untuned.replaces] = MARGIN, offered[self.first_guess]
+        for trial in self.finished:
+            scheduler, bound = trial.candidate["scheduler"], trial.bound or float("inf")
+            if scheduler not in best or bound < best[scheduler][0]:
+                best[scheduler] = bound, trial.candidate
+        enough = _HOPELESS * min((bound for bound, _ in best.values()), default=1)
+
+        def order(name: str) -> tuple[int, int]:
+            candidate = offered[name]
+            if name in self.trials:  # if it hangs, it must not use up every budget
+                return _CUT_SHORT, 0
+            if self.stored and candidate == self.stored.candidate:
+                return _NEAR, -1
+            if candidate["scheduler"] not in best:
+                return _NEAR, 0
+            bound, leader = best[candidate["scheduler"]]
+            distance = _distance(candidate, leader)
+            return _NEAR if distance <= 1 and bound <= enough else _FAR, distance
+
+        done = {self.first_guess, *self.running, *(name_of(t.candidate) for t in self.finished)}
+        name = min((name for name in offered if name not in done), key=order, default=None)
+        return None if name is None else (order(name)[0], offered[name])
+
+    def verdict(self) -> Winner | None:
+        """What the file should hold, or None while its winner has still to be measured."""
+        faster = [trial for trial in self.finished if trial.status == "faster"]
+        if self.stored and self.stored.candidate:
+            name = name_of(self.stored.candidate)
+            trial = self.trials.get(name)
+            if name == self.first_guess or (name not in (self.offered or {}) and not self.problems):
+                pass
+            elif not trial or trial.status == "unfinished":
+                return None
+            elif not faster and (trial.ratio or 1) < 1:  # one noisy run does not undo a win
+                return self.stored
+        if best := min(faster, key=lambda trial: trial.bound or 1, default=None):
+            speedup = round(1 / (best.ratio or 1), 3)
+            return attrs.evolve(self.target.untuned, candidate=best.candidate, speedup=speedup)
+        return self.target.untuned
