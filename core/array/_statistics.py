@@ -145,7 +145,7 @@ def _cov(
     *,
     dtype: Any = None,
 ) -> Any:
-    parts = []
+    parts: list[Any] = []
     for given in (m,) if y is None else (m, y):
         value = need_rank(trace.value(given, np.float64 if dtype is None else dtype), "cov", 0, 2)
         part = array_of(trace, with_rank(value, 2))
