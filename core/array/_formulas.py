@@ -165,6 +165,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "signbit": _signbit,
     "copysign": _copysign,
     "nextafter": _nextafter,
+    "ldexp": widened(functools.partial(elementwise, Op.SCALE)),
     "trunc": _trunc,
     "modf": _modf,
     "fmod": _fmod,

@@ -23,6 +23,12 @@ def _erfc(x: Array) -> Any:
     return np.vectorize(math.erfc, otypes=[np.float64])(x)
 
 
+def _scale(a: Array, b: Array) -> Any:
+    return np.ldexp(
+        a.astype(np.float64), np.floor(b.astype(np.float64)).clip(-1e4, 1e4).astype("i")
+    )
+
+
 def _multiply_add(a: Array, b: Array, c: Array) -> Any:
     return a.astype(np.float64) * b + c if a.dtype.kind not in "iu" else a * b + c
 
@@ -31,6 +37,8 @@ class Op(enum.Enum):
     """An operation, with its arity, the NumPy kinds that it takes, and its definition.
 
     Integers wrap, and an integer division by zero gives zero. `MIN` and `MAX` pass NaN on.
+    `SCALE` is `a * 2**floor(b)`, rounded once. It gives NaN for a NaN in both, and otherwise
+    needs a finite `b`.
     `FMA` may round once or twice; no other operations are ever contracted.
     """
 
@@ -73,6 +81,7 @@ class Op(enum.Enum):
     ERFC = "erfc", 1, "f", _erfc
     ATAN2 = "atan2", 2, "f", np.arctan2
     HYPOT = "hypot", 2, "f", np.hypot
+    SCALE = "scale", 2, "f", _scale
     FLOOR = "floor", 1, "f", np.floor
     CEIL = "ceil", 1, "f", np.ceil
     RINT = "rint", 1, "f", np.rint

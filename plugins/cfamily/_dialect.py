@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from treadle import UnsupportedError
-from treadle.ir import DType, Kernel, Space
+from treadle.ir import DType, Kernel, Op, Space
 
 _WORDS = {1: "char", 2: "short", 4: "int"}
 UNSIGNED = {1: DType.UINT8, 2: DType.UINT16, 4: DType.UINT32, 8: DType.UINT64}
@@ -147,6 +147,16 @@ class Dialect:
 
     def square_root(self, value: str, dtype: DType, lanes: int) -> str | None:
         return None
+
+    def instruction(self, op: Op, dtype: DType, lanes: int) -> str:
+        """Statements that return `MIN`, `MAX` or `SCALE` of the float vectors `a` and `b`.
+
+        As with `convert_float16`, they may be left out or be under an `#ifdef`.
+        """
+        if op is not Op.SCALE or dtype.itemsize * lanes != 64:
+            return ""
+        call = f"__builtin_ia32_scalefp{'sd'[dtype.itemsize == 8]}512_mask(a, b, a, -1, 4)"
+        return f"\n#ifdef __AVX512F__\n  return {call};\n#endif"
 
 
 def partial_access(

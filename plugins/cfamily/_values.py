@@ -5,7 +5,15 @@ from collections.abc import Callable, Sequence
 import attrs
 
 from treadle.ir import Apply, DType, Expr, Literal, NameSupply, Op, Temp
-from treadle.plugins.cfamily._dialect import SIGNED, UNSIGNED, Dialect, held_dtype, is_half
+from treadle.plugins.cfamily._dialect import (
+    SIGNED,
+    UNSIGNED,
+    Dialect,
+    held_dtype,
+    is_half,
+    short_name,
+)
+from treadle.plugins.cfamily._formulas import FORMULAS
 from treadle.plugins.cfamily._halves import narrowed, rounded_to_odd, widened
 from treadle.plugins.cfamily._scalars import OPERATORS, literal, scalar_op
 
@@ -39,7 +47,7 @@ class Values:
         self.dialect, self.names = dialect, names
         self.lines: list[str] = []
         self.depth = 1
-        self._conversions: dict[str, str] = {}
+        self._functions: dict[str, str] = {}
 
     def line(self, text: str) -> None:
         self.lines.append("  " * self.depth + text)
@@ -77,9 +85,19 @@ class Values:
         lanes, source = max(arg.lanes for arg in args), args[-1].dtype
         if is_half(source) or is_half(dtype):
             return self._on_halves(op, args, dtype)
+        on_vectors = lanes > 1 and self.dialect.vector_arithmetic
+        if op is Op.SCALE or (op in FORMULAS and on_vectors and dtype.kind == "f"):
+            own = self.dialect.instruction(op, dtype, lanes) if on_vectors else ""
+            if not own:
+                return self._formula(FORMULAS[op], *args)
+            name, pair = (
+                f"{op.text}_{short_name(dtype, lanes)}",
+                [self.widen(a, lanes) for a in args],
+            )
+            return self._call(name, own, FORMULAS[op], dict(zip("ab", pair, strict=True)), dtype)
         wide = all(d is DType.BOOL or d.itemsize >= 4 for d in (source, dtype))
         resizes = op is Op.CAST and source.kind in "iu" and dtype.kind in "iu"
-        if lanes > 1 and (wide or resizes) and self.dialect.vector_arithmetic:
+        if on_vectors and (wide or resizes):
             text = self._on_vectors(op, [self.widen(arg, lanes) for arg in args], dtype, lanes)
             if text is not None and op in _COMPARISONS and source.itemsize == 8:
                 mask = self.bind(text, DType.INT64, lanes).text
@@ -146,23 +164,39 @@ class Values:
 
     def _converted(self, value: Named, half: DType, dtype: DType) -> Named:
         """From the bits of a 16-bit float to float32 or back, by a support function."""
-        dialect, lanes, widens = self.dialect, value.lanes, dtype is DType.FLOAT32
-        name = f"{'from' if widens else 'to'}_{half}x{lanes}"
-        if name not in self._conversions:
-            inner, formula = Values(dialect, NameSupply()), widened if widens else narrowed
-            result = inner._formula(lambda x: formula(x, half), Named("x", value.dtype, lanes))
-            own = dialect.convert_float16(lanes, widens=widens) if half is DType.FLOAT16 else ""
-            body = "\n".join([own, *inner.lines, f"  return {result.text};"])
-            parameter = f"{dialect.type(value.dtype, lanes)} x"
-            self._conversions[name] = dialect.function(
-                name, dialect.type(dtype, lanes), parameter, body
-            )
-        return self.bind(f"{self._conversions[name]}({value.text})", dtype, lanes)
+        lanes, widens = value.lanes, dtype is DType.FLOAT32
+        name, formula = (
+            f"{'from' if widens else 'to'}_{half}x{lanes}",
+            widened if widens else narrowed,
+        )
+        own = self.dialect.convert_float16(lanes, widens=widens) if half is DType.FLOAT16 else ""
+        return self._call(name, own, lambda x: formula(x, half), {"x": value}, dtype)
 
-    def _formula(self, build: Callable[[Expr], Expr], argument: Named) -> Named:
-        """Spell what `build` makes of one value, each shared part once."""
-        parameter = Temp(argument.dtype, argument.lanes)
-        known: dict[Expr, Named] = {parameter: argument}
+    def _call(
+        self,
+        name: str,
+        own: str,
+        formula: Callable[..., Expr],
+        args: dict[str, Named],
+        dtype: DType,
+    ) -> Named:
+        """Call a support function, in which the formula follows the dialect's own statements."""
+        dialect, lanes = self.dialect, max(arg.lanes for arg in args.values())
+        if name not in self._functions:
+            inner = Values(dialect, NameSupply())
+            given = [Named(text, arg.dtype, lanes) for text, arg in args.items()]
+            result = inner._formula(formula, *given)
+            body = "\n".join([own, *inner.lines, f"  return {result.text};"])
+            parameters = ", ".join(f"{dialect.type(p.dtype, lanes)} {p.text}" for p in given)
+            self._functions[name] = dialect.function(
+                name, dialect.type(dtype, lanes), parameters, body
+            )
+        texts = ", ".join(arg.text for arg in args.values())
+        return self.bind(f"{self._functions[name]}({texts})", dtype, lanes)
+
+    def _formula(self, build: Callable[..., Expr], *args: Named) -> Named:
+        """Spell what `build` makes of some values, each shared part once."""
+        known: dict[Expr, Named] = {Temp(arg.dtype, arg.lanes): arg for arg in args}
 
         def spell(expr: Expr) -> Named:
             if isinstance(expr, Literal):
@@ -171,7 +205,7 @@ class Values:
                 known[expr] = self.apply(expr.op, list(map(spell, expr.operands)), expr.dtype)
             return known[expr]
 
-        return spell(build(parameter))
+        return spell(build(*known))
 
     def _on_vectors(self, op: Op, args: list[Named], dtype: DType, lanes: int) -> str | None:
         dialect, source = self.dialect, args[-1].dtype
@@ -214,10 +248,6 @@ class Values:
                 return dialect.select(mask, args[1].text, b.text, held_dtype(dtype), lanes)
             case Op.MIN | Op.MAX:
                 take = self.apply(Op.LT, [b, a] if op is Op.MIN else [a, b], DType.BOOL)
-                if source.kind == "f" and (b.constant is None or b.constant != b.constant):
-                    take = self.apply(
-                        Op.OR, [take, self.apply(Op.NE, [b, b], DType.BOOL)], DType.BOOL
-                    )
                 return self._on_vectors(Op.SELECT, [take, b, a], dtype, lanes)
             case Op.SQRT:
                 return dialect.square_root(a.text, dtype, lanes)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from treadle.ir import DType, Kernel, Space
+from treadle.ir import DType, Kernel, Op, Space
 from treadle.plugins.cfamily import Dialect, partial_access, short_name
 
 _CONTRACTION = "#ifdef __clang__\n#pragma STDC FP_CONTRACT ON\n#endif"
@@ -127,6 +127,25 @@ class C(Dialect):
             f"  return __builtin_ia32_sqrtp{kind}(x);\n#endif\n  return {each};\n"
         )
         return f"{self.function(f'sqrt_{vector}', vector, f'{vector} x', body)}({value})"
+
+    def instruction(self, op: Op, dtype: DType, lanes: int) -> str:
+        # Clang finds these by itself. On a NaN they give their second operand, so only the first
+        # is tested, which in a reduction is the new element and not the accumulator.
+        size, kind = dtype.itemsize * lanes, "ps" if dtype is DType.FLOAT32 else "pd"
+        if op is Op.SCALE or size not in (16, 32, 64):
+            return super().instruction(op, dtype, lanes)
+        if size == 64:
+            ordered = f"__builtin_ia32_cmp{kind}512_mask(b, b, 7, -1, 4)"
+            call = f"__builtin_ia32_{op.text}{kind}512_mask(b, a, b, {ordered}, 4)"
+        else:
+            kind += "256" * (size == 32)
+            plain, is_nan = (
+                f"__builtin_ia32_{op.text}{kind}(b, a)",
+                f"({self.vector(dtype, lanes)})(b != b)",
+            )
+            call = f"__builtin_ia32_blendv{kind}({plain}, b, {is_nan})"
+        feature = "__AVX512F__" if size == 64 else "__AVX__"
+        return f"\n#if defined({feature}) && !defined(__clang__)\n  return {call};\n#endif"
 
     def multiply_add(self, a: str, b: str, c: str, dtype: DType, lanes: int) -> str:
         # GCC contracts either everything or nothing, so it is told "nothing" and given a builtin.

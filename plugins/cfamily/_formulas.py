@@ -1,0 +1,30 @@
+"""Operations on floats that some devices have an instruction for, in those that all have."""
+
+import numpy as np
+
+from treadle.ir import Expr, Op, apply
+from treadle.plugins.cfamily._dialect import UNSIGNED
+
+
+def _minimum(a: Expr, b: Expr) -> Expr:
+    return apply(Op.SELECT, apply(Op.NE, b, b), b, apply(Op.SELECT, b < a, b, a))
+
+
+def _maximum(a: Expr, b: Expr) -> Expr:
+    return apply(Op.SELECT, apply(Op.NE, b, b), b, apply(Op.SELECT, a < b, b, a))
+
+
+def _scale(a: Expr, b: Expr) -> Expr:
+    """Three powers of two span every exponent. The farthest comes last, so only it rounds."""
+    limits, rest, powers = np.finfo(a.dtype.numpy), apply(Op.FLOOR, b), []
+    for _ in range(3):
+        part = apply(Op.MIN, apply(Op.MAX, rest, limits.minexp), limits.maxexp - 1)
+        biased = (part + (2.0**limits.nmant + limits.maxexp - 1)).bitcast(
+            UNSIGNED[a.dtype.itemsize]
+        )
+        powers.append(apply(Op.SHL, biased, limits.nmant).bitcast(a.dtype))
+        rest = rest - part
+    return a * powers[2] * powers[1] * powers[0]
+
+
+FORMULAS = {Op.MIN: _minimum, Op.MAX: _maximum, Op.SCALE: _scale}
