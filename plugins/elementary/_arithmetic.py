@@ -1,6 +1,9 @@
 """The steps that the definitions of elementary functions share."""
 
+import math
 from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from treadle.ir import DType, Expr, Literal, Op, apply
 
@@ -38,3 +41,35 @@ def bits_of(x: Expr) -> Expr:
 def with_sign_of(x: Expr, magnitude: Expr) -> Expr:
     sign = bits_of(x) & 2 ** (8 * x.dtype.itemsize - 1)
     return apply(Op.OR, bits_of(magnitude), sign).bitcast(x.dtype)
+
+
+def nearest_whole(let: Let, x: Expr, factor: float, bias: int) -> tuple[Expr, Expr]:
+    """The whole number nearest to `x * factor`, and an integer that ends in that plus `bias`."""
+    rounder = 1.5 * 2.0 ** np.finfo(x.dtype.numpy).nmant + bias  # its last place is worth 1
+    shifted = let(apply(Op.FMA, x, factor, rounder))
+    return let(shifted - rounder), bits_of(shifted)
+
+
+def power_of_two(biased: Expr, dtype: DType) -> Expr:
+    """The float with this exponent field. The integer's high bits do not matter."""
+    return apply(Op.SHL, biased, np.finfo(dtype.numpy).nmant).bitcast(dtype)
+
+
+def exponential(
+    let: Let, x: Expr, ln2: tuple[float, float], near_zero: Callable[[Expr], Expr], *, scales: bool
+) -> Expr:
+    """`exp` of any float, from its values within `log(2) / 2` of zero.
+
+    `ln2` is in two parts. The first has so few bits that its product with an exponent is exact.
+    `scales` says that `SCALE` is one instruction.
+    """
+    top = np.finfo(x.dtype.numpy).maxexp
+    # Masked attention scores land at the lower bound. It is far enough down to give a plain zero,
+    # since a subnormal result costs some processors a microcode assist.
+    x = let(apply(Op.MIN, apply(Op.MAX, x, -1.125 * top), 0.75 * top))
+    whole, biased = nearest_whole(let, x, 1 / math.log(2), 2 * (top - 1))
+    mantissa = near_zero(let(apply(Op.FMA, whole, -ln2[1], apply(Op.FMA, whole, -ln2[0], x))))
+    if scales:
+        return apply(Op.SCALE, mantissa, whole)
+    half = let(apply(Op.SHR, biased, 1))  # two steps reach both subnormals and infinity
+    return mantissa * power_of_two(half, x.dtype) * power_of_two(biased - half, x.dtype)

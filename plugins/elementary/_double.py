@@ -10,7 +10,10 @@ from treadle.ir import DType, Expr, Literal, Op, apply
 from treadle.plugins.elementary._arithmetic import (
     Let,
     bits_of,
+    exponential,
     long_polynomial,
+    nearest_whole,
+    power_of_two,
     select,
     with_sign_of,
 )
@@ -49,40 +52,30 @@ _LOG_ERFC = (  # log(erfc(1 + t)) for t from 0 to 5
 )
 
 
-def _power_of_two(exponent: Expr) -> Expr:
-    """Only the low twelve bits of the exponent matter."""
-    return apply(Op.SHL, exponent + 1023, 52).bitcast(DOUBLE)
+def exp(let: Let, x: Expr, *, scales: bool) -> Expr:
+    ln2 = _LN2_HIGH, _LN2_LOW
+    return exponential(let, x, ln2, lambda r: long_polynomial(let, r, _EXP), scales=scales)
 
 
-def _exp_parts(let: Let, x: Expr) -> tuple[Expr, Expr]:
-    """(m, n) with exp(x) = m * 2**n, where n is held as `ROUNDER` leaves it."""
-    shifted = let(apply(Op.FMA, x, 1 / math.log(2), ROUNDER))
-    whole = let(shifted - ROUNDER)
+def _moderate_exp(let: Let, x: Expr) -> Expr:
+    """For an argument whose result is a normal number."""
+    whole, biased = nearest_whole(let, x, 1 / math.log(2), 1023)
     rest = let(apply(Op.FMA, whole, -_LN2_LOW, apply(Op.FMA, whole, -_LN2_HIGH, x)))
-    return long_polynomial(let, rest, _EXP), let(bits_of(shifted))
-
-
-def exp(let: Let, x: Expr) -> Expr:
-    vanishes = let(x < -746.0)  # computing such an underflow would cost a microcode assist
-    mantissa, exponent = _exp_parts(let, let(select(vanishes, 0.0, select(x > 710.0, 710.0, x))))
-    half = let(apply(Op.SHR, exponent, 1))  # two steps reach both subnormals and infinity
-    return select(vanishes, 0.0, mantissa * _power_of_two(half) * _power_of_two(exponent - half))
+    return long_polynomial(let, rest, _EXP) * power_of_two(biased, DOUBLE)
 
 
 def tanh(let: Let, x: Expr) -> Expr:
-    size, square = let(abs(x)), let(x * x)
+    size, square = let(apply(Op.MIN, abs(x), 20.0)), let(x * x)
     near = apply(Op.FMA, size * square, long_polynomial(let, square, _TANH), size)
-    mantissa, exponent = _exp_parts(let, let(select(size > 20.0, 40.0, size + size)))
-    far = 1.0 - 2.0 / apply(Op.FMA, mantissa, _power_of_two(exponent), 1.0)
+    far = 1.0 - 2.0 / (_moderate_exp(let, let(size + size)) + 1.0)
     return with_sign_of(x, select(size < 0.625, near, far))
 
 
 def erf(let: Let, x: Expr) -> Expr:
-    size = let(abs(x))
-    size = let(select(size > 6.0, 6.0, size))
+    size = let(apply(Op.MIN, abs(x), 6.0))
     near = apply(Op.FMA, size, long_polynomial(let, let(size * size), _ERF), size)
-    mantissa, exponent = _exp_parts(let, long_polynomial(let, let(size - 1.0), _LOG_ERFC))
-    return with_sign_of(x, select(size < 1.0, near, 1.0 - mantissa * _power_of_two(exponent)))
+    far = 1.0 - _moderate_exp(let, long_polynomial(let, let(size - 1.0), _LOG_ERFC))
+    return with_sign_of(x, select(size < 1.0, near, far))
 
 
 def log(let: Let, x: Expr) -> Expr:

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import ClassVar
 
 import attrs
@@ -20,6 +21,7 @@ from treadle.ir import (
     Permute,
     Statement,
     Temp,
+    Traits,
     apply,
     map_statements,
     map_values,
@@ -27,8 +29,9 @@ from treadle.ir import (
 from treadle.pipeline import Context, KernelPass
 from treadle.plugins.elementary import _double, _periodic, _single
 
+_SCALING_BYTES = 64  # vectors this wide come with an instruction for `SCALE`
 _PERIODIC = {Op.SIN: _periodic.sin, Op.COS: _periodic.cos}
-_DEFINITIONS = {
+_DEFINITIONS: dict[DType, dict[Op, Callable[..., Expr]]] = {
     dtype: {Op.EXP: own.exp, Op.LOG: own.log, Op.TANH: own.tanh, Op.ERF: own.erf, **_PERIODIC}
     for dtype, own in ((DType.FLOAT32, _single), (DType.FLOAT64, _double))
 }
@@ -46,8 +49,7 @@ class ExpandElementary(KernelPass):
     def run(self, kernel: Kernel, context: Context) -> Kernel:
         if context.traits.device_class is not DeviceClass.CPU:
             return kernel
-        skipped = () if context.traits.float64 else tuple(_PERIODIC)  # they reduce in float64
-        body = map_statements(kernel.body, lambda statement: _expand(statement, skipped))
+        body = map_statements(kernel.body, lambda statement: _expand(statement, context.traits))
         return attrs.evolve(kernel, body=body)
 
 
@@ -56,7 +58,8 @@ def _any(test: Expr) -> Expr:
     return functools.reduce(operator.or_, lanes)
 
 
-def _expand(statement: Statement, skipped: tuple[Op, ...]) -> Block:
+def _expand(statement: Statement, traits: Traits) -> Block:
+    skipped = () if traits.float64 else _PERIODIC  # they reduce in float64
     before: list[Statement] = []
 
     def let(value: Expr) -> Temp:
@@ -68,7 +71,9 @@ def _expand(statement: Statement, skipped: tuple[Op, ...]) -> Block:
         if not isinstance(expr, Apply) or expr.op not in definitions or expr.op in skipped:
             return expr
         x = let(expr.operands[0].cast(expr.dtype.accumulator))
-        result = definitions[expr.op](let, x)
+        scales = traits.vector_bytes == x.lanes * x.dtype.itemsize == _SCALING_BYTES
+        options = {"scales": scales} if expr.op is Op.EXP else {}
+        result = definitions[expr.op](let, x, **options)
         if expr.op in _PERIODIC:  # the library reduces the rare huge angle
             result, huge = let(result), let(abs(x) > _periodic.REACH)
             mended = apply(Op.SELECT, huge, apply(expr.op, x), result)

@@ -42,6 +42,21 @@ def test_functions_are_within_four_ulp(dtype):
         assert_within_four_ulp(got, exact(x.astype(np.longdouble)), each.text)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@np.errstate(all="ignore")
+def test_scaling_by_a_power_of_two_rounds_once_on_wide_and_narrow_vectors(dtype):
+    def function(x, n):
+        return np.ldexp(x, n), np.ldexp(x[:, :4], n[:, :4]), np.exp(x[:, :4])
+
+    x = np.repeat(samples(dtype)[:, None], 5, 1)
+    reach = 3 * np.finfo(dtype).maxexp
+    n = np.random.default_rng(0).integers(-reach, reach, x.shape, np.int32)
+    wide, narrow, powers = treadle.jit(function)(x, n)
+    np.testing.assert_array_equal(wide, np.ldexp(x, n))
+    np.testing.assert_array_equal(narrow, np.ldexp(x, n)[:, :4])
+    assert_within_four_ulp(powers[:, 0], np.exp(x[:, 0].astype(np.longdouble)), "exp")
+
+
 @np.errstate(all="ignore")
 def test_small_powers_need_no_call_of_pow():
     x, exponents = samples(np.float32), (-3, -2.5, -2, -1.5, -1, -0.5, 1.5, 2.5)
