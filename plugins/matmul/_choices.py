@@ -11,29 +11,33 @@ _SLABS = (64, 128, 256, 512)
 _MOST_TOTALS_BYTES = 1 << 20  # they are on the stack
 
 
-def _useful(sizes: tuple[int, ...], extent: Index) -> list[int]:
-    """Those that cut the extent, and the first that covers it."""
-    return [size for size in sizes if not isinstance(extent, int) or size < 2 * extent]
+def _even(extent: Index, *sizes: int) -> list[int]:
+    """For each size, the least that cuts the extent into as many parts. Many then coincide."""
+    if not isinstance(extent, int) or not extent:
+        return list(sizes)
+    return [-(-extent // -(-extent // size)) for size in sizes]
 
 
 def tiling_values(problem: Problem, traits: Traits) -> dict[str, list[int] | list[str]]:
     """What each argument of `tiling_for` may be, with the best guess first."""
     first, spare = choose_tiling(problem, traits), traits.vector_registers - 1
     tiles = [(first.height, first.width)]
-    for width in _useful(tuple(n * first.lanes for n in (1, 2, 3, 4)), problem.columns):
+    for width in range(first.lanes, 5 * first.lanes, first.lanes):
+        if isinstance(problem.columns, int) and width - first.lanes >= problem.columns:
+            break
         # A row of the right operand needs registers too, and so does one element of the left.
         tallest = min(14, spare // (width // first.lanes) - 1)
         heights = (tallest, tallest - 1, tallest * 2 // 3) if width > first.lanes else (tallest,)
         rows = problem.rows if isinstance(problem.rows, int) else tallest
         tiles += [(max(1, min(height, rows)), width) for height in heights]
     row_bytes = problem.parts * 4 * first.lanes * problem.dtype.accumulator.itemsize
-    bands = [b for b in _useful(_BANDS, problem.rows) if b * row_bytes <= _MOST_TOTALS_BYTES]
+    bands = [band for band in _BANDS if band * row_bytes <= _MOST_TOTALS_BYTES]
     packings = ["first", "inline"] if first.packs_first else ["inline", "first"]
     is_free = not problem.has_fixed_weights and problem.parts == 1 and problem.depth != 0
     return {
         "packing": packings[: 1 + is_free],
-        "slab": [first.slab, *_useful(_SLABS, problem.depth // problem.parts)],
-        "band": [first.band, *bands],
+        "slab": [first.slab, *_even(problem.depth // problem.parts, *_SLABS)],
+        "band": _even(problem.rows, first.band, *bands),
         "tile": [f"{height}x{width}" for height, width in tiles],
     }
 
