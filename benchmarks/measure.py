@@ -2,14 +2,18 @@
 
 import contextlib
 import dataclasses
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from cases import LIMIT, ON_TORCH, PEERS, TORCH, Case
+from cases import INDUCTOR, LIMIT, ON_TORCH, PEERS, TORCH, TORCH_TREADLE, Case
 from figures import relative_error
 from turns import EngineError, Worker
+
+# Importing torch and transformers again for each warm start would take a tenth of the whole run.
+_FORKED = (INDUCTOR, TORCH_TREADLE) if sys.platform == "linux" else ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +67,8 @@ class Bench:
                 self.close(keep=[LIMIT])
             for engine in engines:
                 with recording(engine) as record:
-                    start = self._worker(engine, caches.get(engine)).ask("start", case)
+                    spare = [True] if method.warm_starts and engine in _FORKED else []
+                    start = self._worker(engine, caches.get(engine)).ask("start", case, *spare)
                     if engine == LIMIT:
                         record["work"] = start
                         continue
@@ -80,8 +85,6 @@ class Bench:
             for engine in (engine for engine in working() if engine != LIMIT and method.rounds):
                 with recording(engine):  # the calls that were timed must be right too
                     check(engine, self._workers[engine].ask("outputs"))
-            if method.cold:
-                self.close(keep=[LIMIT])
             for number in range(method.warm_starts):
                 # A start of torch takes seconds, and eager torch has no cache to warm.
                 once = ON_TORCH if number else (TORCH,)
@@ -90,6 +93,8 @@ class Bench:
                         start = self._start_again(engine, case, caches[engine])
                         check(engine, start.pop("outputs"))
                         record.setdefault("warm", []).append(start)
+            if method.cold:
+                self.close(keep=[LIMIT])
         return records
 
     def _worker(self, engine: str, caches: Path | None = None) -> Worker:
@@ -102,6 +107,8 @@ class Bench:
         def built() -> set[Path]:
             return set(caches.glob("POCL_CACHE_DIR/**/*.so"))
 
+        if engine in _FORKED:
+            return self._workers[engine].ask("start_spare")
         before = built()
         with contextlib.closing(Worker(engine, *self._settings, caches)) as worker:
             start = worker.ask("start", case)

@@ -101,7 +101,8 @@ def _models(rows: Rows, backends: Sequence[str]) -> Iterator[str]:
         return _each(engines_of(rows), cell)
 
     def peak(records: Records, engine: str, kind: str) -> int | None:
-        return max((s["peak_bytes"] for s in figures.starts(records, engine, kind)), default=None)
+        peaks = (start["peak_bytes"] for start in figures.starts(records, engine, kind))
+        return max(filter(None, peaks), default=None)
 
     def recompiled(records: Records) -> str:
         warm = {e: figures.starts(records, e, "warm") for e in records}

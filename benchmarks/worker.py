@@ -5,6 +5,7 @@ usage: python benchmarks/worker.py DESCRIPTOR ENGINE THREADS DEVICE
 
 import gc
 import itertools
+import os
 import resource
 import statistics
 import sys
@@ -42,22 +43,40 @@ class Engine:
     def __init__(self, name: str, threads: int, device: str) -> None:
         self.name, self.settings, self.call = name, (threads, device), None
 
-    def start(self, case: Case) -> dict:
+    def start(self, case: Case, spare: bool = False) -> dict:
+        """With `spare`, a copy of this process waits after the import, for `start_spare`."""
         self.call = None
         gc.collect()
         compiled, begun = len(engines.compiles), time.perf_counter()
         engines.import_engine(self.name, case)
-        idle, imported = peak_bytes(), time.perf_counter()
+        idle, importing = peak_bytes(), time.perf_counter() - begun
+        is_copy = spare and self._fork()
+        loading = time.perf_counter()
         self.call = engines.load(self.name, case, *self.settings)
         result = self.call()
         return {
-            "load_seconds": time.perf_counter() - imported,
-            "import_seconds": imported - begun,
+            "load_seconds": time.perf_counter() - loading,
+            "import_seconds": importing,
             "import_bytes": idle,
-            "peak_bytes": peak_bytes(),
+            "peak_bytes": None if is_copy else peak_bytes(),  # a copy's leaves out its libraries
             "compiles": len(engines.compiles) - compiled,
             "outputs": engines.to_host(result),
         }
+
+    def _fork(self) -> bool:
+        """Whether this is the copy, in which it returns only once the copy is wanted."""
+        waiting, self._wake = os.pipe()
+        self._spare = os.fork()
+        if not self._spare:
+            os.close(self._wake)
+            if not os.read(waiting, 1):
+                os._exit(0)
+        return not self._spare
+
+    def start_spare(self) -> None:
+        """The copy finishes its `start`, and answers in this process's place."""
+        os.write(self._wake, b"!")
+        os._exit(os.waitstatus_to_exitcode(os.waitpid(self._spare, 0)[1]))
 
     def turn(self, seconds: float) -> float:
         return time_calls(self.call, seconds)

@@ -145,7 +145,8 @@ def test_a_failing_engine_loses_no_other_result(tmp_path):
 
 def test_a_worker_is_stopped_between_turns_and_its_crash_is_reported(tmp_path):
     with contextlib.closing(turns.Worker("numpy", 1, "cpu", tmp_path / "log")) as worker:
-        (pid,) = worker.ask("start", cases.Case({}, function=os.getpid))["outputs"]
+        (pid,) = worker.ask("start", cases.Case({}, function=os.getpid), True)["outputs"]
         assert os.WIFSTOPPED(os.waitpid(int(pid), os.WUNTRACED)[1])
+        assert worker.ask("start_spare")["outputs"] != [pid]
         with pytest.raises(turns.EngineError, match="status 3"):
             worker.ask("start", cases.Case({"status": 3}, function=os._exit))
