@@ -1,5 +1,6 @@
 """The errors that Treadle raises, and the near-match hint that many of them carry."""
 
+import contextvars
 import difflib
 import unicodedata
 from collections.abc import Iterable
@@ -27,6 +28,15 @@ class ModelError(TreadleError):
 
 class UnsupportedError(TreadleError):
     """The program is valid, but uses something that Treadle cannot compile."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        if (made := refusals.get(None)) is not None:
+            made.append(self)
+
+
+refusals = contextvars.ContextVar[list[UnsupportedError]]("refusals")
+"""A trace collects them here, to see whether the traced code has caught one and gone on."""
 
 
 class PipelineError(TreadleError):

@@ -78,7 +78,7 @@ def sort_arguments(
                 found.arrays.append(leaf)
                 found.owners.append(name)
                 found.kinds.append(None)
-            elif not isinstance(leaf, type) and hasattr(leaf, "__array__"):
+            elif hasattr(type(leaf), "__array__"):
                 raise UnsupportedError(
                     f"argument {name!r} is a {type(leaf).__name__}; pass a NumPy array"
                 )

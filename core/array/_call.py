@@ -29,12 +29,15 @@ def run_traced(
     returned = len(traced.graph.outputs) - len(written)
     kept = {k for k, at in enumerate(written, returned) if isinstance(inputs[at], BorrowedArray)}
     if origin.on_device:
-        kept.update(range(returned))
+        kept.update(k for k in range(returned) if k not in traced.numbers)
     with origin.ordered():
         outputs = runnable(inputs, sizes, kept)
         for position, contents in zip(written, outputs[returned:], strict=True):
             origin.assign(position, inputs[position], contents)
-        return traced.result([*map(origin.wrap, outputs[:returned])], known)
+        results = enumerate(outputs[:returned])
+        return traced.result(
+            [y if k in traced.numbers else origin.wrap(y) for k, y in results], known
+        )
 
 
 def _check_written(

@@ -12,7 +12,7 @@ import numpy as np
 
 from treadle import ops
 from treadle._errors import InputError, UnsupportedError
-from treadle.array._dispatch import call_on_host
+from treadle.array._dispatch import call, call_on_host
 from treadle.array._memory import Memory
 from treadle.array._nesting import leaves_of
 from treadle.array._trace import RuntimeFloat, StandIn, SymbolicInt, Trace, as_index
@@ -156,6 +156,9 @@ def convert_scalar(trace: Trace, kind: type[np.generic], /, *args: Any) -> Any:
 CREATORS: dict[Any, Callable[..., Any]] = {
     np.zeros: _filled(np.zeros, 0),
     np.empty: _filled(np.empty, 0),
+    np.empty_like: lambda trace, prototype, dtype=None: call(
+        trace, "zeros_like", _asarray(trace, prototype), dtype
+    ),
     np.ones: _filled(np.ones, 1),
     np.full: _full,
     np.arange: _arange,

@@ -14,7 +14,7 @@ from treadle.array import _indexing
 from treadle.array._memory import READ_ONLY, Doubt, Memory, Order
 from treadle.array._nesting import leaves_of, map_leaves
 from treadle.array._selection import Selection, apply_to_selections
-from treadle.array._trace import StandIn, Trace
+from treadle.array._trace import Owner, StandIn, Trace, owner_of
 from treadle.array._traced import SMALL, TracedArray, lift
 from treadle.ir import Value
 
@@ -55,7 +55,13 @@ def has_converter(trace: Trace, function: Any) -> bool:
 def call_function(trace: Trace, function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
     if (name := _name(function)) in _indexing.WRITERS:
         return call_bound(name, _indexing.WRITERS[name], args, kwargs)
+    if args and type(args[0]) is Selection and name in ("sum", "mean", "any", "all"):
+        return getattr(args[0], name)(*args[1:], **kwargs)
     kwargs = dict(kwargs)
+    if name == "astype" and not kwargs.pop("copy", True) and args[1:] == (args[0].dtype,):
+        return args[0]
+    if name == "linalg.matrix_power" and type(n := (*args, kwargs.get("n"))[1]) is int and n == 1:
+        return args[0]  # NumPy makes no copy
     out = kwargs.pop("out", None)
     return _deliver(_call(trace, name, function, args, kwargs), out)
 
@@ -107,13 +113,24 @@ def _call(trace: Trace, name: str, function: Any, args: Sequence[Any], kwargs: K
         return call(trace, name, *args, **kwargs)
     except UnsupportedError:
         known = [leaf._is_known() for leaf in stand_ins]
-        if all(known):
-            return call_on_host(trace, function, *given)
-        if not any(known) or name in _VIEWS or name not in trace._converters:
+        follows_layout = name in ("ravel", "reshape") and any(
+            isinstance(leaf, str) and leaf in "KA" for leaf in leaves_of(given)
+        )
+        if not any(known) or follows_layout:
+            raise
+        if name not in trace._converters and not all(known):
             raise
     # The converter may need the contents of an operand, such as the widths of a padding.
-    args, kwargs = map_leaves(lambda a: a._now() if _is_known(a) else a, given)
-    return call(trace, name, *args, **kwargs)
+    first = 1 if name in _VIEWS or all(known) else 0
+    rest, kwargs = map_leaves(
+        lambda a: a._now() if _is_known(a) else a, (given[0][first:], given[1])
+    )
+    try:
+        return call(trace, name, *args[:first], *rest, **kwargs)
+    except UnsupportedError:
+        if not all(known):
+            raise
+    return call_on_host(trace, function, *given)
 
 
 def _is_known(leaf: object) -> bool:
@@ -132,6 +149,7 @@ def _is_small_constant(leaf: StandIn) -> bool:
 def call_on_host(trace: Trace, function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
     """Run a function now, on the contents of the stand-ins, and trace on from its results."""
     lent: list[tuple[TracedArray, Any, bytes]] = []
+    made: list[tuple[Memory, Owner]] = []
 
     def contents(leaf: Any) -> Any:
         if not isinstance(leaf, StandIn):
@@ -145,6 +163,8 @@ def call_on_host(trace: Trace, function: Any, args: Sequence[Any], kwargs: Keywo
             if leaf is array:
                 return operand
         result = lift(trace, leaf)
+        if result is not leaf:
+            made.append((result._memory, owner_of(leaf)))
         for operand, array, _ in lent:
             if result is not leaf and np.may_share_memory(leaf, array):
                 result._memory.refusal = operand._memory.root.refusal = (
@@ -158,7 +178,14 @@ def call_on_host(trace: Trace, function: Any, args: Sequence[Any], kwargs: Keywo
     for operand, array, before in lent:
         if array.tobytes() != before:
             operand[...] = array
-    return map_leaves(traced, result)
+    result = map_leaves(traced, result)
+    for memory, owner in made:
+        if owner() is not None:  # something else holds the array, and would miss a write
+            memory.refusal = memory.refusal or (
+                f"a write could not reach the array that {function.__name__} returned, which is"
+                " also held elsewhere. Write to a copy of it."
+            )
+    return result
 
 
 def call(trace: Trace, name: str, /, *args: Any, **kwargs: Any) -> Any:

@@ -32,9 +32,15 @@ def _first_place(frames: Iterable[tuple[types.FrameType, int]]) -> tuple[str, in
     return next(((f.f_code.co_filename, line) for f, line in frames if _is_users(f)), None)
 
 
+def is_shadowed(frame: types.FrameType) -> bool:
+    """Whether it runs a trace's copy of a function, whose globals are no plain dict."""
+    return type(frame.f_globals) is not dict
+
+
 def current_place() -> str:
-    """The start of a message about the user's line that is running."""
-    place = _first_place(traceback.walk_stack(sys._getframe()))
+    """The start of a message about the traced line that is running."""
+    frames = traceback.walk_stack(sys._getframe())
+    place = _first_place(pair for pair in frames if is_shadowed(pair[0]))
     return f"{place[0]}:{place[1]}: " if place else ""
 
 

@@ -25,9 +25,10 @@ class Source:
 
 @attrs.define
 class Guard:
-    """Repeats each read of the trace. `complete` is false if some read could not be followed."""
+    """Repeats each read of the trace."""
 
-    complete: bool = True
+    gap: str | None = None
+    """The first thing that the trace did which a guard cannot follow, if there is one."""
     captured: list[Any] = attrs.Factory(list)
     _lines: list[str] = attrs.Factory(list)
     _constants: dict[str, Any] = attrs.Factory(lambda: {"MISSING": MISSING})

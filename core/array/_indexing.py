@@ -12,7 +12,7 @@ from treadle import ops
 from treadle._errors import InputError, UnsupportedError
 from treadle.array._memory import Memory
 from treadle.array._selection import Picked, Selection, spread
-from treadle.array._trace import SymbolicInt, Trace, as_index
+from treadle.array._trace import StandIn, SymbolicInt, Trace, as_index
 from treadle.array._traced import TracedArray, lift
 from treadle.ir import DType, Gather, Op, Shape, Value, is_equal
 from treadle.ops._views import describe
@@ -175,7 +175,7 @@ def get_item(array: TracedArray, key: Any) -> Any:
 
 def _is_traced(key: Any) -> bool:
     parts = key if isinstance(key, tuple) else [key]
-    return any(type(part) in (TracedArray, SymbolicInt) for part in parts)
+    return any(isinstance(part, StandIn) for part in parts)
 
 
 def _writable(array: Any) -> TracedArray:

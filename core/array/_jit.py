@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import itertools
+import logging
 import types
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, overload
@@ -15,7 +16,7 @@ from treadle._errors import InputError, ScheduleError, UnsupportedError, near_ma
 from treadle.array._arguments import Arguments, sort_arguments
 from treadle.array._call import run_traced
 from treadle.array._guard import MISSING
-from treadle.array._quick import Quick, generate_quick, is_plain_call, quick_key
+from treadle.array._quick import Quick, describe, generate_quick, is_described, leaf_order
 from treadle.array._shadow import History
 from treadle.array._tracing import Traced, trace_function, with_captured
 from treadle.pipeline._config import PipelineSource
@@ -27,9 +28,11 @@ from treadle.runtime._variants import Pattern, Place, Shapes, Variants
 from treadle.schedule import Group, Schedule, Step
 from treadle.schedule._whole import as_one_group
 
+_log = logging.getLogger("treadle")
 _GRAPHS_KEPT = 64
 _STATES_KEPT = 8
 _CALLS_KEPT = 1024
+_GAPS_ALLOWED = 2  # in a row. A function may fill a cache, and be guarded from then on.
 
 
 @attrs.define(eq=False)
@@ -37,7 +40,7 @@ class _Program:
     pattern: Pattern
     traced: Traced
     runnable: Runnable
-    quick: Quick | None = None
+    quick: dict[tuple[int, ...], Quick] = attrs.Factory(dict)  # by the order of the leaves
 
 
 @attrs.define
@@ -92,6 +95,7 @@ class Function:
             raise InputError(f"jit takes a function, not {function!r}; pass options by keyword")
         functools.update_wrapper(self, function, updated=())
         self._traceable, self._dynamic = function, dynamic
+        self._title = getattr(self, "__name__", "the function")
         self._options, self._steps = options, steps
         self._compiler = functools.cache(lambda home=None: Compiler(**options, home=home))
         self._signature = _signature(function)
@@ -105,6 +109,7 @@ class Function:
         self._families: dict[object, _Family] = {}
         self._quick: dict[object, tuple[Quick, tuple[int, ...]]] = {}
         self._history: History = {}
+        self._gaps = 0
         self._graphs: dict[str, Runnable] = {}
 
     def _with_options(self, options: Mapping[str, Any]) -> Function:
@@ -116,8 +121,14 @@ class Function:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs and (found := self._quick.get(quick_key(args))):
-            result = found[0](args, found[1])
+        spelling: list[object] = []
+        leaves: list[Any] = []
+        describe(args, spelling, leaves)
+        if kwargs:
+            spelling.append(None)
+            describe([kwargs], spelling, leaves)
+        if found := self._quick.get(tuple(spelling)):
+            result = found[0](leaves, found[1])
             if result is not MISSING:
                 return result
         if (arguments := self._sort(args, kwargs)) is None:
@@ -125,11 +136,13 @@ class Function:
         key = (arguments.home, *arguments.outlines.items(), *arguments.kinds)
         family = self._families.get(key) or self._families.setdefault(key, _Family())
         program, sizes, filled = family.find(arguments) or self._make(family, arguments)
-        if program.traced.check and not kwargs and is_plain_call(args, arguments):
-            program.quick = program.quick or generate_quick(
-                program.traced, program.runnable, filled
-            )
-            _remember(self._quick, quick_key(args), (program.quick, sizes))
+        if program.traced.check and is_described(arguments):
+            order = leaf_order(self._signature, args, kwargs) if kwargs else ()
+            if order not in program.quick:
+                program.quick[order] = generate_quick(
+                    program.traced, program.runnable, filled, order
+                )
+            _remember(self._quick, tuple(spelling), (program.quick[order], sizes))
         return run_traced(program.traced, program.runnable, filled, sizes)
 
     def _make(
@@ -150,7 +163,18 @@ class Function:
             program = _Program(pattern, traced, runnable)
             if traced.check:  # otherwise every call traces, and finds its program by hash
                 family.add(program, shapes)
+            self._note_gap(traced.gap)
             return program, sizes, filled
+
+    def _note_gap(self, gap: str | None) -> None:
+        if self._gaps > _GAPS_ALLOWED:
+            return
+        self._gaps = self._gaps + 1 if gap else 0
+        if self._gaps > _GAPS_ALLOWED:
+            advice = "Move that out of the function, and pass in what it gives."
+            _log.warning(
+                "%s is traced in every call, which is slow: %s. %s", self._title, gap, advice
+            )
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
         """The code that these arguments would get, without building or running it."""
@@ -190,8 +214,7 @@ class Function:
         return runnable
 
     def _sort(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments | None:
-        title = getattr(self, "__name__", "the function")
-        return sort_arguments(title, self._signature, self._static, args, kwargs)
+        return sort_arguments(self._title, self._signature, self._static, args, kwargs)
 
     def _symbols(self, arguments: Arguments, variants: Variants[Any]) -> dict[Place, str]:
         places = dynamic_places(self._dynamic, arguments.owners, arguments.shapes, variants)
@@ -201,7 +224,13 @@ class Function:
         self, arguments: Arguments, symbols: dict[Place, str]
     ) -> tuple[Traced, Pattern, Arguments]:
         return trace_function(
-            self._traceable, self._signature, arguments, symbols, self._steps, self._history
+            self._traceable,
+            self._signature,
+            arguments,
+            symbols,
+            self._steps,
+            self._history,
+            may_specialise=self._dynamic is None,
         )
 
 

@@ -1,8 +1,16 @@
 """Take tuples, lists and dicts apart into leaves, and put them together again."""
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
+
+MAPPINGS = (dict, collections.OrderedDict)
+
+
+def is_sequence(tree: Any) -> bool:
+    kind = type(tree)
+    return kind is list or kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_make"))
 
 
 def take_apart(tree: Any, leaves: list[Any], *, records: bool = False) -> object:
@@ -11,9 +19,9 @@ def take_apart(tree: Any, leaves: list[Any], *, records: bool = False) -> object
     With `records`, dataclasses come apart too.
     """
     kind = type(tree)
-    if kind is dict:
+    if kind in MAPPINGS:
         keys, items = tuple(tree), tuple(tree.values())
-    elif kind is list or kind is tuple or (isinstance(tree, tuple) and hasattr(kind, "_make")):
+    elif is_sequence(tree):
         keys, items = None, tree
     elif records and dataclasses.is_dataclass(kind := tree.__class__):
         fields = [field.name for field in dataclasses.fields(kind)]
@@ -32,12 +40,19 @@ def put_together(outline: Any, leaves: Iterator[Any]) -> Any:
     items = [put_together(part, leaves) for part in inner]
     if keys is None:
         return getattr(kind, "_make", kind)(items)
-    if kind is dict:
-        return dict(zip(keys, items, strict=True))
+    if kind in MAPPINGS:
+        return kind(zip(keys, items, strict=True))
     record = object.__new__(kind)  # its `__init__` ran while tracing
     for key, item in zip(keys, items, strict=True):
         object.__setattr__(record, key, item)
     return record
+
+
+def kinds_in(outline: Any) -> list[type]:
+    """The types of its containers."""
+    if outline is None:
+        return []
+    return [outline[0], *(kind for part in outline[2] for kind in kinds_in(part))]
 
 
 def leaves_of(tree: Any) -> list[Any]:

@@ -1,8 +1,11 @@
 """Sort what a traced function reaches by who wrote it, which says how far it can be trusted."""
 
 import builtins
+import collections
+import dataclasses
 import enum
 import functools
+import inspect
 import pathlib
 import sys
 import types
@@ -20,6 +23,11 @@ _PURE_MODULES = frozenset(
 _PURE_BUILTINS = frozenset(
     "NotImplemented callable chr classmethod complex filter format frozenset getattr hasattr"
     " issubclass iter next object ord property repr set setattr staticmethod super type".split()
+)
+_PURE_OBJECTS = (
+    collections.OrderedDict,
+    dataclasses.MISSING,
+    vars(dataclasses).get("_HAS_DEFAULT_FACTORY"),  # a generated `__init__` reads it
 )
 _HAVE_EFFECTS = ("load", "save", "genfromtxt", "fromfile", "fromregex", "memmap", "datetime64")
 _HAVE_STATE = ("seterr", "geterr", "set_", "get_", "setbufsize", "getbufsize")
@@ -84,14 +92,40 @@ def _is_built_in(value: Any) -> bool:
     return not isinstance(getattr(type(value), "__call__", None), types.FunctionType)  # noqa: B004
 
 
+def _is_closure(value: Any) -> bool:
+    return (
+        type(value) is types.FunctionType
+        and "<locals>" in value.__code__.co_qualname
+        and bool(value.__closure__)
+    )
+
+
+def _has_plain_members(kind: Any) -> bool:
+    return all(is_plain(member.value) or is_immutable(member.value) for member in kind)
+
+
+def name_of(value: Any) -> str:
+    """Asks no `__getattr__` of the user's, which may raise anything or make the attribute."""
+    has_name = isinstance(value, type | types.ModuleType) or inspect.isroutine(value)
+    return (
+        str(getattr(value, "__name__", ""))
+        if has_name or (callable(value) and _is_built_in(value))
+        else ""
+    )
+
+
 def origin_of(value: Any, package: str) -> Origin:
     """`package` counts as the user's wherever it is installed."""
     module, kind = _module_of(value), value if isinstance(value, type) else type(value)
-    top, name = module.partition(".")[0], str(getattr(value, "__name__", ""))
+    top, name = module.partition(".")[0], name_of(value)
     if any(_is_treadles(base.__module__) for base in kind.__mro__) or _is_treadles(module):
         return Origin.TREADLE
+    if type(value) is object or any(value is pure for pure in _PURE_OBJECTS):
+        return Origin.PURE
     if isinstance(value, np.ufunc):
         return Origin.PURE if is_immutable(value) else Origin.UNKNOWN
+    if (top == "numpy" or top in _PURE_MODULES) and _is_closure(value):
+        return Origin.UNKNOWN  # as a decorator's wrapper, it may call any function
     if top == "numpy":
         is_code = (
             isinstance(value, type)
@@ -102,7 +136,7 @@ def origin_of(value: Any, package: str) -> Origin:
         changes = ".random" in module or name.startswith(_HAVE_EFFECTS + _HAVE_STATE)
         return Origin.NUMPY if (is_code or is_constant) and not changes else Origin.UNKNOWN
     if (issubclass(kind, BaseException) and kind is value) or (
-        isinstance(kind, enum.EnumType) and is_record(kind)
+        isinstance(kind, enum.EnumType) and is_record(kind) and _has_plain_members(kind)
     ):
         return Origin.PURE
     if top in sys.stdlib_module_names or top in _PURE_MODULES:

@@ -15,9 +15,10 @@ import typing
 from typing import TYPE_CHECKING, Any
 
 import attrs
+import numpy as np
 
 from treadle.array import _substitutes
-from treadle.array._frames import is_callee
+from treadle.array._frames import is_callee, is_shadowed
 from treadle.array._guard import MISSING, Source
 from treadle.array._origins import Origin, is_record
 
@@ -82,7 +83,8 @@ class _State:
         if self.source is None:
             setattr(self.real, name, value)
         elif self.read.get(name, (None, MISSING))[1] is not value:  # `self.x += 1` stores self.x
-            setattr(self.real, name, stored := self.shadow.give_up(self.shadow.export(value)))
+            self.shadow.give_up(why=f"it assigns to the attribute {name!r}")
+            setattr(self.real, name, stored := self.shadow.export(value))
             self.read[name] = stored, value
 
 
@@ -116,7 +118,7 @@ class ModuleProxy(_Proxy):
             value = getattr(state.real, name)
             return value if name in ("__class__", "__name__") else state.shadow.give_up(value)
         value = state.get(name)
-        if type(value) is type and is_callee(sys._getframe(1)):
+        if type(value) in (type, np.ufunc) and is_callee(sys._getframe(1)):
             return _substitutes.for_call(state.shadow, value)
         return value
 
@@ -187,7 +189,7 @@ class ObjectProxy(_Proxy):
         kind, stored = type(state.real), getattr(state.real, "__dict__", None)
         if name == "__class__":  # `isinstance` asks too, and needs the real one
             frame = sys._getframe(1)
-            is_spelled = name in frame.f_code.co_names and type(frame.f_globals) is not dict
+            is_spelled = name in frame.f_code.co_names and is_shadowed(frame)
             return state.shadow.fixed(kind) if is_spelled and _loads_attribute(frame) else kind
         owner, found = _defined(kind.__mro__, name)
         is_slot = isinstance(found, types.MemberDescriptorType | types.GetSetDescriptorType)
@@ -209,8 +211,9 @@ class ObjectProxy(_Proxy):
         if isinstance(found, property) and found.fset:
             state.shadow.fixed(found.fset)(self, value)
             return
-        if "__setattr__" in vars(type(state.real)) or hasattr(found, "__set__"):
-            state.shadow.guard.complete &= isinstance(found, types.MemberDescriptorType)
+        is_computed = "__setattr__" in vars(type(state.real)) or hasattr(found, "__set__")
+        if is_computed and not isinstance(found, types.MemberDescriptorType):
+            state.shadow.give_up(why=f"it assigns to the attribute {name!r}")
         state.set(name, value)
 
     def __copy__(self) -> Any:

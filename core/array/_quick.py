@@ -1,49 +1,73 @@
-"""Generate the path of a repeated call with plain positional arguments, which sorts nothing."""
+"""Generate the path of a repeated call, which neither binds nor sorts its arguments."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import inspect
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from treadle.array._arguments import FLOAT, OPAQUE, Arguments
+from treadle.array._arguments import ARRAY, FLOAT, OPAQUE, Arguments
 from treadle.array._call import run_traced
 from treadle.array._guard import MISSING
+from treadle.array._nesting import MAPPINGS, is_sequence, leaves_of, map_leaves
 from treadle.array._tracing import Traced
 from treadle.runtime._compiler import Runnable
 
-Quick: TypeAlias = Callable[[tuple[Any, ...], tuple[int, ...]], Any]
-"""From the arguments and the sizes to the result, or MISSING if the trace is out of date."""
-_BY_VALUE = frozenset([int, bool, str, type(None)])
+Quick: TypeAlias = Callable[[Sequence[Any], tuple[int, ...]], Any]
+"""From the leaves and the sizes to the result, or MISSING if the trace is out of date."""
+_BY_VALUE = frozenset([int, bool, str, type(None), type, np.ufunc])
 
 
-def quick_key(args: Sequence[Any]) -> tuple[object, ...]:
-    """Equal for two calls that `is_plain_call` accepts only if they sort alike."""
-    key: list[object] = []
-    for arg in args:
-        if (kind := type(arg)) is np.ndarray:
-            key += arg.shape, arg.dtype
+def describe(items: Iterable[Any], key: list[object], leaves: list[Any]) -> None:
+    """Two calls that `is_described` accepts get equal keys only if they sort alike."""
+    for item in items:
+        if (kind := type(item)) is np.ndarray:
+            key += item.shape, item.dtype
         elif kind in _BY_VALUE:
-            key += kind, arg
-        else:
+            key += kind, item
+        elif kind is float or not (kind in MAPPINGS or is_sequence(item)):
             key.append(kind)
-    return tuple(key)
+        else:
+            key += kind, tuple(item) if kind in MAPPINGS else len(item)
+            describe(item.values() if kind in MAPPINGS else item, key, leaves)
+            continue
+        leaves.append(item)
 
 
-def is_plain_call(args: Sequence[Any], arguments: Arguments) -> bool:
-    """Whether each argument is a leaf that the key or the guard describes in full."""
-    return len(args) == len(arguments.leaves) and all(
-        arg is leaf
-        and (type(arg) is np.ndarray or type(arg) in _BY_VALUE or kind in (FLOAT, OPAQUE))
-        for arg, leaf, kind in zip(args, arguments.leaves, arguments.kinds, strict=True)
+def is_described(arguments: Arguments) -> bool:
+    """Whether the key and the guard together tell all that matters about each leaf."""
+    return all(
+        type(leaf) is np.ndarray
+        or type(leaf) in _BY_VALUE
+        or kind in (FLOAT, OPAQUE)
+        or (isinstance(leaf, np.generic) and _is_array(kind))
+        for leaf, kind in zip(arguments.leaves, arguments.kinds, strict=True)
     )
 
 
-def generate_quick(traced: Traced, runnable: Runnable, arguments: Arguments) -> Quick:
+def _is_array(kind: object) -> bool:
+    return isinstance(kind, tuple) and kind[0] == ARRAY
+
+
+def leaf_order(
+    signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[int, ...]:
+    """Where each leaf of the bound arguments is among those of the call as it was spelled."""
+    numbers = itertools.count()
+    args, kwargs = map_leaves(lambda _: next(numbers), (args, kwargs))
+    return tuple(leaves_of(dict(signature.bind(*args, **kwargs).arguments)))
+
+
+def generate_quick(
+    traced: Traced, runnable: Runnable, arguments: Arguments, order: tuple[int, ...]
+) -> Quick:
     scope: dict[str, Any] = {
         "MISSING": MISSING,
         "Arguments": Arguments,
+        "asarray": np.asarray,
         "check": traced.check,
         "owners": arguments.owners,
         "run_traced": run_traced,
@@ -51,23 +75,28 @@ def generate_quick(traced: Traced, runnable: Runnable, arguments: Arguments) -> 
         "traced": traced,
         **{f"fetch{k}": fetch for k, fetch in enumerate(traced.hidden)},
     }
-    leaves = arguments.leaves[: len(arguments.kinds)]
-    arrays = [f"args[{k}]" for k, leaf in enumerate(leaves) if type(leaf) is np.ndarray]
-    lines = ["captured = check(args)", "if captured is None: return MISSING"]
+    arrays = [
+        f"leaves[{k}]" if type(arguments.leaves[k]) is np.ndarray else f"asarray(leaves[{k}])"
+        for k, kind in enumerate(arguments.kinds)
+        if _is_array(kind)
+    ]
+    lines = ["captured = check(leaves)", "if captured is None: return MISSING"]
+    if list(order) != sorted(order):
+        lines.insert(0, f"leaves = [{', '.join(f'leaves[{k}]' for k in order)}]")
     if traced.written or traced.contiguous:
-        given = f"Arguments({{}}, [*args, *captured], [], [{', '.join(arrays)}], owners)"
+        given = f"Arguments({{}}, leaves + captured, [], [{', '.join(arrays)}], owners)"
         lines.append(f"return run_traced(traced, runnable, {given}, sizes)")
     else:
-        needs_known = traced.hidden or any(traced.results)
-        lines.append(f"known = {'dict(enumerate([*args, *captured]))' if needs_known else None}")
-        if needs_known and traced.graph.sizes:
+        lines.append("known = leaves + captured")  # a list serves while every key is a position
+        if traced.graph.sizes and (traced.hidden or any(traced.results)):
+            lines.append("known = dict(enumerate(known))")
             lines.append("known.update(zip(traced.graph.sizes, sizes))")
         inputs = ", ".join(arrays + [f"fetch{k}(known)" for k in range(len(traced.hidden))])
         outputs = f"runnable([{inputs}], sizes)"
-        if traced.outline is None and traced.results == [None]:
+        if traced.outline is None and traced.results == [None] and not traced.scalars:
             lines.append(f"return {outputs}[0]")
         else:
             lines.append(f"return traced.result({outputs}, known)")
-    exec("def quick(args, sizes):\n" + "".join(f"    {line}\n" for line in lines), scope)
+    exec("def quick(leaves, sizes):\n" + "".join(f"    {line}\n" for line in lines), scope)
     quick: Quick = scope.pop("quick")
     return quick

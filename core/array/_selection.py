@@ -1,4 +1,4 @@
-"""`x[mask]`, whose length depends on the data. It can only be changed and assigned back."""
+"""`x[mask]`, whose length depends on the data. It can be changed, assigned back and summed."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import attrs
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from treadle import ops
 from treadle._errors import UnsupportedError
 from treadle.array._frames import current_place
 from treadle.array._trace import StandIn
@@ -50,14 +51,42 @@ class Selection(StandIn, NDArrayOperatorsMixin):
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise UnsupportedError(
             f"{self._place}a boolean index gives a length that depends on the data, so it compiles"
-            " only in an assignment such as x[mask] = y[mask] * 2. Use np.where, as in"
-            " np.where(mask, x, 0).sum()."
+            " only in an assignment such as x[mask] = y[mask] * 2, or before sum, mean, any or all."
+            " Use np.where, as in np.where(mask, x, -np.inf).max()."
         )._by("the user's code")
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         return self._whole.dtype if name == "dtype" else self._refuse()
+
+    def _filled(self, filler: Any, axis: Any, more: object) -> tuple[Any, Any, Any]:
+        """All elements with `filler` for the unpicked, the mask, and the axes to reduce."""
+        picked, rank = self._picked, len(self._picked.mask.shape)
+        if more or axis not in (None, picked.before, -1 - picked.after):
+            self._refuse()
+        mask = ops.expand_dims(picked.mask, range(rank, rank + picked.after))
+        where = np.broadcast_to(TracedArray(self._trace, mask), self._whole.shape)
+        axes = None if axis is None else tuple(range(picked.before, picked.before + rank))
+        return np.where(where, self._whole, self.dtype.type(filler)), where, axes
+
+    def sum(self, axis: Any = None, *args: Any, **kwargs: Any) -> Any:
+        filled, _, axes = self._filled(0, axis, args or kwargs)
+        return filled.sum(axes)
+
+    def mean(self, axis: Any = None, *args: Any, **kwargs: Any) -> Any:
+        filled, where, axes = self._filled(0, axis, args or kwargs)
+        dtype = np.dtype(float) if self.dtype.kind in "biu" else self.dtype
+        wide = np.promote_types(dtype, np.float32)
+        return (filled.astype(wide).sum(axes) / where.sum(axes).astype(wide)).astype(dtype)
+
+    def any(self, axis: Any = None, *args: Any, **kwargs: Any) -> Any:
+        filled, _, axes = self._filled(0, axis, args or kwargs)
+        return filled.any(axes)
+
+    def all(self, axis: Any = None, *args: Any, **kwargs: Any) -> Any:
+        filled, _, axes = self._filled(1, axis, args or kwargs)
+        return filled.all(axes)
 
     _promotes_as = _as_value = _now = _is_known = __array__ = __array_function__ = _refuse
     __len__ = __iter__ = __getitem__ = __setitem__ = __bool__ = __int__ = __float__ = _refuse

@@ -8,7 +8,6 @@ sizes. What cannot be shadowed is handed over as it is, and then the next call t
 
 from __future__ import annotations
 
-import builtins
 import functools
 import inspect
 import operator
@@ -20,11 +19,13 @@ import attrs
 import numpy as np
 
 from treadle._errors import UnsupportedError
-from treadle.array import _substitutes
-from treadle.array._frames import is_callee
+from treadle.array import _advice, _substitutes
+from treadle.array._frames import current_place
+from treadle.array._globals import Globals, class_body_names
 from treadle.array._guard import MISSING, Guard, Source
 from treadle.array._memory import Memory
-from treadle.array._origins import Origin, is_plain, is_record, origin_of
+from treadle.array._nesting import MAPPINGS, is_sequence
+from treadle.array._origins import Origin, is_plain, is_record, name_of, origin_of
 from treadle.array._proxies import ClassProxy, ModuleProxy, can_proxy, proxy_for
 from treadle.array._purity import Watch, cell_contents
 from treadle.array._trace import RuntimeFloat, StandIn, Trace
@@ -34,38 +35,10 @@ from treadle.ir import DType, TensorType
 _LONGEST = 1024  # items of a list or a dict. The guard has a line for each.
 _COMPARED = 1 << 20  # bytes of an array whose contents the trace used. The guard keeps a copy.
 _DRIFTS = object()
+_IGNORING = np.errstate()(lambda: None)  # what the decorator makes of a function
+_HAD_GAP = ("had a gap",)
 History = dict[tuple[object, ...], object]
 """The float that each path held when it was last traced, or that it has held several."""
-
-
-class Globals(dict[str, Any]):
-    """Stands for a module's globals, and shadows each one when it is first read."""
-
-    def __init__(self, shadow: Shadow, real: dict[str, Any]) -> None:
-        names = ("__name__", "__package__", "__spec__")
-        super().__init__({name: real[name] for name in names if name in real})
-        self.shadow: Shadow | None = shadow
-        self.real, self.read = real, dict[str, Any]()
-        self["__builtins__"] = {**vars(builtins), "__import__": shadow.import_module}
-
-    def __missing__(self, name: str) -> Any:
-        value = self.real.get(name, vars(builtins).get(name, MISSING))
-        if shadow := self.shadow:
-            if name not in self.read:
-                self.read[name] = shadow.wrap(value, self._source(shadow.guard, name))
-            value = self.read[name]
-            if isinstance(value, type) and is_callee(inspect.currentframe().f_back):  # type: ignore[union-attr, arg-type]
-                return _substitutes.for_call(shadow, value)
-        if value is MISSING:
-            raise NameError(f"name {name!r} is not defined", name=name)
-        return value
-
-    def _source(self, guard: Guard, name: str) -> Source:
-        scope = guard.constant(self.real)
-        if name not in self.real:
-            guard.require(f"{name!r} not in {scope}")
-            scope = guard.constant(vars(builtins))
-        return guard.read(f"{scope}.get({name!r}, MISSING)", id(self.real), name)
 
 
 @attrs.define(eq=False)
@@ -76,19 +49,21 @@ class Shadow:
     history: History
     package: str
     """The top-level package of the traced function. It is the user's, even if it is installed."""
-    first_key: int
-    """Where the captured values start among those that are known in a call."""
+    leaves: list[Any]
+    """Those of the arguments. The captured values follow them among what is known in a call."""
     guard: Guard = attrs.Factory(Guard)
     _shadows: dict[int, tuple[Any, Any, Source | None]] = attrs.Factory(dict)
     _originals: dict[int, tuple[Any, Any]] = attrs.Factory(dict)
     _globals: dict[int, Globals] = attrs.Factory(dict)
     _copies: list[tuple[Any, Any, Any]] = attrs.Factory(list)  # original, copy, first contents
     _watch: Watch = attrs.Factory(Watch)
+    _sets: list[tuple[set[Any], set[Any]]] = attrs.Factory(list)
+    _numbers: int = 0
 
     def wrap(self, value: Any, source: Source) -> Any:
         """What the function gets in place of a value, which the guard finds at `source`."""
         guard, kind = self.guard, type(value)
-        if (kind is float or kind in (np.float32, np.float64)) and self._drifts(value, source):
+        if (kind is float or kind in (np.float32, np.float64)) and self._drifts(value, source.path):
             return self._number(value, source)
         if value is MISSING or value is None:
             guard.require_same(source, value)
@@ -114,10 +89,22 @@ class Shadow:
         self._originals[id(shadow)] = shadow, original
         return shadow
 
-    def give_up(self, value: Any = None) -> Any:
-        """Have the next call trace again."""
-        self.guard.complete = False
+    def give_up(self, value: Any = None, why: str | None = None) -> Any:
+        """Have the next call trace again. So this trace may as well know the float arguments."""
+        if self.guard.gap is None:
+            what = name_of(value) or f"an object of type {type(value).__name__}"
+            self.guard.gap = current_place() + (why or f"it uses {what}")
+            for key, leaf in enumerate(self.leaves):
+                if type(leaf) is float:
+                    self.trace._captured[key] = leaf, lambda: None
         return value
+
+    def varies(self, number: Any) -> bool:
+        """A function that is traced in every call may well use another number each time."""
+        if self.guard.gap is None and not self.history.get(_HAD_GAP):
+            return False
+        self._numbers += 1
+        return self._drifts(number.tobytes(), ("number", self._numbers))
 
     def origin(self, value: Any) -> Origin:
         return origin_of(value, self.package)
@@ -130,10 +117,11 @@ class Shadow:
         guard, kind = self.guard, type(value)
         if kind is np.ndarray and is_supported(value.dtype):
             return self._array(value, source)
-        if kind in (list, dict, tuple) or (isinstance(value, tuple) and is_record(kind)):
+        if kind in (list, tuple, *MAPPINGS) or (isinstance(value, tuple) and is_record(kind)):
             return self._container(value, source) if len(value) <= _LONGEST else self.give_up(value)
         if kind is set and all(map(is_plain, value)):
-            guard.require(f"type({source}) is set and {source} == {guard.constant(set(value))}")
+            self._sets.append((value, before := set(value)))
+            guard.require(f"type({source}) is set and {source} == {guard.constant(before)}")
             return value
         if kind in (types.MethodType, functools.partial):
             guard.require_same(f"type({source})", kind)
@@ -141,6 +129,9 @@ class Shadow:
                 return kind(*(self.attribute(value, source, n) for n in ("__func__", "__self__")))
             parts = [self.attribute(value, source, name) for name in ("func", "args", "keywords")]
             return kind(parts[0], *parts[1], **parts[2])
+        if kind is types.FunctionType and value.__code__ is _IGNORING.__code__:
+            guard.require_same(source, value)  # compiled code reports no floating-point errors
+            return self.attribute(value, source, "__wrapped__")
         origin = self.origin(value)
         if kind is types.FunctionType and origin in (Origin.USER, Origin.LIBRARY):
             guard.require_distinct(source)
@@ -169,15 +160,15 @@ class Shadow:
         expression = f"{source}.{name}" if name.isidentifier() else f"getattr({source}, {name!r})"
         return self.wrap(getattr(owner, name), self.guard.read(expression, source.path, name))
 
-    def _drifts(self, value: Any, source: Source) -> bool:
+    def _drifts(self, value: Any, path: tuple[object, ...]) -> bool:
         """A float that has changed once is likely to change again, like a time or a rate."""
-        before = self.history.setdefault(source.path, value)
+        before = self.history.setdefault(path, value)
         if before is _DRIFTS or repr(before) != repr(value):
-            self.history[source.path] = _DRIFTS
-        return self.history[source.path] is _DRIFTS
+            self.history[path] = _DRIFTS
+        return self.history[path] is _DRIFTS
 
     def _capture(self, value: Any, source: Source, pin: Callable[[], None]) -> int:
-        key = self.first_key + self.guard.capture(source, value)
+        key = len(self.leaves) + self.guard.capture(source, value)
         self.trace._captured[key] = value, functools.cache(pin)
         return key
 
@@ -202,7 +193,7 @@ class Shadow:
     def _input(self, array: Any, source: Source) -> Memory:
         def pin() -> None:
             if array.nbytes > _COMPARED:
-                self.give_up()
+                self.give_up(why="Python needs the contents of a captured array of over 1 MiB")
             else:
                 self.guard.require(f"{source}.tobytes() == {self.guard.constant(array.tobytes())}")
 
@@ -212,13 +203,13 @@ class Shadow:
 
     def _container(self, original: Any, source: Source) -> Any:
         guard, kind = self.guard, type(original)
-        keys = list(original) if kind is dict else range(len(original))
+        keys = list(original) if kind in MAPPINGS else range(len(original))
         if not all(map(is_plain, keys)) and not all(isinstance(key, type) for key in keys):
             return self.give_up(original)
-        form = f"list({source}) == {guard.constant(keys)}" if kind is dict else ""
+        form = f"list({source}) == {guard.constant(keys)}" if kind in MAPPINGS else ""
         guard.require_same(f"type({source})", kind)
         guard.require(form or f"len({source}) == {len(original)}")
-        copy: Any = {} if kind is dict else []
+        copy: Any = kind() if kind in MAPPINGS else []
         if not isinstance(original, tuple):
             guard.require_distinct(source)
             self.pair(original, copy, source)  # it may hold itself
@@ -226,7 +217,7 @@ class Shadow:
         items = [self.wrap(original[key], read) for key, read in zip(keys, reads, strict=True)]
         if isinstance(original, tuple):
             return getattr(kind, "_make", kind)(items)
-        _fill(copy, dict(zip(keys, items, strict=True)) if kind is dict else items)
+        _fill(copy, dict(zip(keys, items, strict=True)) if kind in MAPPINGS else items)
         self._track(original, copy)
         return copy
 
@@ -256,7 +247,7 @@ class Shadow:
         self.pair(function, copy, source)  # it may call itself
         for cell, new, read in fresh:
             if cell_contents(cell) is MISSING:
-                self.give_up()
+                self.give_up(why="a variable of an enclosing function has no value yet")
             else:
                 new.cell_contents = self.attribute(cell, read, "cell_contents")
             self._track(cell, new)
@@ -264,8 +255,9 @@ class Shadow:
             if getattr(function, name):
                 setattr(copy, name, self.attribute(function, source, name))
             elif name == "__dict__":
+                guard.require(f"not {source}.__dict__")
                 self._track(vars(function), vars(copy))
-        for name in _class_body_names(code):  # a class body looks past `__missing__`
+        for name in class_body_names(code):  # a class body looks past `__missing__`
             if name in real and name not in scope:
                 scope[name] = scope[name]
         return copy
@@ -280,22 +272,24 @@ class Shadow:
             return original
         if isinstance(value, StandIn):
             return self._export_stand_in(value)
-        if kind in (list, dict):
+        if kind in (list, *MAPPINGS):
             original = kind()
             self.pair(original, value)
             self._copies.append((original, value, None))
             self._store(original, value)
             return original
-        if kind is tuple or (isinstance(value, tuple) and hasattr(kind, "_make")):
+        if is_sequence(value):
             return getattr(kind, "_make", kind)(map(self.export, value))
         return value
 
     def _export_stand_in(self, value: StandIn) -> Any:
-        if not value._is_known():
-            raise UnsupportedError(
-                "a traced value cannot be kept beyond the call. Return it, or write it into an"
-                " array that exists: 'state.x[...] = value' in place of 'state.x = value'."
-            )
+        self.give_up(why="it keeps a value beyond the call")
+        # The interpreter could work out an array from captured ones, but that compiles nothing.
+        is_array = isinstance(value, TracedArray) and not value._scalar
+        if not value._is_known() or (
+            is_array and self.trace._reads_arrays(self.trace.value(value))
+        ):
+            raise UnsupportedError(_advice.KEPT)
         if not isinstance(now := value._now(), np.ndarray):
             return now
         assert isinstance(value, TracedArray)
@@ -319,15 +313,20 @@ class Shadow:
         for scope in self._globals.values():
             for name, value in scope.items():
                 if not name.startswith("__") and value is not scope.read.get(name, MISSING):
-                    scope.real[name] = self.give_up(self.export(value))
+                    self.give_up(why=f"it assigns to the global {name!r}")
+                    scope.real[name] = self.export(value)
         for original, copy, before in self._copies:
             now = _contents(copy)
             if before is None or len(now) != len(before) or any(map(operator.is_not, now, before)):
-                self._store(original, self.give_up(copy))
+                self.give_up(why="it changes a captured list, dict or variable")
+                self._store(original, copy)
+        if any(now != before for now, before in self._sets):
+            self.give_up(why="it changes a captured set")
         if not self._watch.complete:
-            self.give_up()
+            self.give_up(why="an op or a kernel of yours reads something that can change in place")
         elif self._watch.reads_anything:
             self.guard.require(f"{self.guard.constant(self._watch)}.is_current()")
+        self.history[_HAD_GAP] = self.guard.gap is not None
 
     def close(self) -> None:
         """A function that was made in the trace and outlives it sees the real globals."""
@@ -336,6 +335,7 @@ class Shadow:
             for name in [name for name in scope if not name.startswith("__")]:
                 del scope[name]
         self._globals.clear()
+        self.leaves = []
 
 
 def _contents(holder: Any) -> list[Any]:
@@ -347,9 +347,3 @@ def _contents(holder: Any) -> list[Any]:
 def _fill(holder: Any, contents: Any) -> None:
     holder.clear()
     (holder.update if isinstance(holder, dict) else holder.extend)(contents)
-
-
-def _class_body_names(code: types.CodeType) -> list[str]:
-    names = [] if code.co_flags & inspect.CO_OPTIMIZED else list(code.co_names)
-    nested = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return names + [name for inner in nested for name in _class_body_names(inner)]

@@ -8,20 +8,24 @@ import inspect
 import math
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
+from treadle._errors import UnsupportedError
 from treadle.array._creation import CREATORS, convert_scalar
 from treadle.array._dispatch import call_bound, call_function, call_on_host, has_converter
 from treadle.array._nesting import leaves_of, map_leaves
-from treadle.array._origins import Origin, is_record
-from treadle.array._trace import RuntimeFloat, StandIn, SymbolicInt, Trace, on_host
+from treadle.array._origins import Origin, is_record, name_of
+from treadle.array._python_number import to_python
+from treadle.array._subscripts import BUILDERS, Builder
+from treadle.array._trace import RuntimeFloat, StandIn, SymbolicInt, Trace, holds_stand_in, on_host
 from treadle.array._traced import TracedArray, lift
 
 if TYPE_CHECKING:
     from treadle.array._shadow import Shadow
 
+_ASK_FOR_DTYPES = (np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj, np.common_type)
 _NOT_FLOAT = frozenset(
     "ceil comb factorial floor frexp gcd isclose isfinite isinf isnan isqrt lcm modf perm prod"
     " sumprod trunc".split()
@@ -30,10 +34,10 @@ _NOT_FLOAT = frozenset(
 
 def for_value(shadow: Shadow, value: Any, origin: Origin) -> Any:
     """What a trace gets for something that is not the user's own."""
-    trace, name = shadow.trace, getattr(value, "__name__", None)
+    trace, name = shadow.trace, name_of(value)
     if isinstance(value, type):
-        is_safe = (
-            origin in (Origin.NUMPY, Origin.PURE) or (is_record(value) and issubclass(value, tuple))
+        is_safe = origin in (Origin.NUMPY, Origin.PURE) or (
+            is_record(value) and issubclass(value, tuple)
         )
         return value if is_safe else shadow.give_up(value)
     if (
@@ -42,21 +46,23 @@ def for_value(shadow: Shadow, value: Any, origin: Origin) -> Any:
         and not hasattr(getattr(value, "__self__", None), "nin")
     ):
         return _while_tracing(shadow, value, functools.partial(_call_numpy, trace, value))
-    if origin is Origin.PURE and isinstance(name, str):
+    if origin is Origin.PURE:
         if value is len:
             return lambda x: x.shape[0] if type(x) is TracedArray and x.ndim else len(x)
         if value in (min, max) or (vars(math).get(name) is value and name not in _NOT_FLOAT):
             return functools.partial(_on_numbers, trace, value)
+    if any(value is builder for builder in BUILDERS):
+        return Builder(trace, value)
     if origin in (Origin.NUMPY, Origin.PURE):
         return value
-    shadow.give_up()
+    shadow.give_up(value)
     if value is globals:
         return lambda: getattr(scope := sys._getframe(1).f_globals, "real", scope)
     if _is_generator(value):
         return shadow.pair(value, _Generator(shadow, value))
     module = getattr(value, "__module__", None) or type(getattr(value, "__self__", 0)).__module__
     if inspect.isroutine(value) and module.partition(".")[0] not in sys.stdlib_module_names:
-        return for_library(shadow, value, value)
+        return for_library(shadow, value, _no_draw if "numpy.random" in module else value)
     return value
 
 
@@ -70,16 +76,26 @@ def _while_tracing(shadow: Shadow, real: Any, substitute: Callable[..., Any]) ->
 
 def _call_numpy(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     stand_ins = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, StandIn)]
+    if function in _ASK_FOR_DTYPES:
+        return function(*(_example(trace, arg) for arg in args), **kwargs)
     if creator := CREATORS.get(function):
         if stand_ins or len(args) + len(kwargs) <= 2:
             return call_bound(function.__name__, creator, (trace, *args), kwargs)
     elif stand_ins and has_converter(trace, function):
         return call_function(trace, function, args, kwargs)
-    elif stand_ins and not all(leaf._is_known() for leaf in stand_ins if type(leaf) is TracedArray):
+    elif stand_ins and not all(
+        leaf._is_known() for leaf in stand_ins if isinstance(leaf, TracedArray)
+    ):
         return function(*args, **kwargs)
-    elif any(type(leaf) is RuntimeFloat and not leaf._is_known() for leaf in stand_ins):
+    elif any(isinstance(leaf, RuntimeFloat) and not leaf._is_known() for leaf in stand_ins):
         return map_leaves(functools.partial(lift, trace), function(*args, **kwargs))
     return call_on_host(trace, function, args, kwargs)
+
+
+def _example(trace: Trace, operand: Any) -> Any:
+    if not isinstance(operand, StandIn):
+        return operand
+    return kind() if isinstance(kind := trace.dtype(operand), type) else np.zeros((), kind)
 
 
 def for_library(shadow: Shadow, real: Any, followed: Callable[..., Any]) -> Any:
@@ -87,15 +103,24 @@ def for_library(shadow: Shadow, real: Any, followed: Callable[..., Any]) -> Any:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         leaves = leaves_of((args, kwargs))
-        if not all(leaf._is_known() for leaf in leaves if isinstance(leaf, StandIn)):
+        stand_ins = [leaf for leaf in leaves if isinstance(leaf, StandIn)]
+        if not all(leaf._is_known() for leaf in stand_ins):
             return followed(*args, **kwargs)
+        shadow.give_up(real)
         args, kwargs = map_leaves(
             lambda leaf: leaf if isinstance(leaf, StandIn) else shadow.export(leaf), (args, kwargs)
         )
-        result = shadow.give_up(call_on_host(shadow.trace, real, args, kwargs))
+        result = call_on_host(shadow.trace, real, args, kwargs)
         return shadow.fixed(result) if _is_generator(result) else result
 
     return _while_tracing(shadow, real, call)
+
+
+def _no_draw(*_: Any, **__: Any) -> NoReturn:
+    raise UnsupportedError(
+        "random numbers are drawn while tracing, so they cannot depend on an array argument. Write"
+        " x + scale * rng.normal(size=x.shape), or x[rng.permutation(len(x))]."
+    )
 
 
 def _is_generator(value: object) -> bool:
@@ -115,7 +140,7 @@ class _Generator:
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._real, name)
-        return for_library(self._shadow, found, found) if callable(found) else found
+        return for_library(self._shadow, found, _no_draw) if callable(found) else found
 
 
 def _on_numbers(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -128,17 +153,32 @@ def _on_numbers(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> An
     return RuntimeFloat(trace, lambda known: function(*(part(known) for part in parts if part)))
 
 
-def for_call(shadow: Shadow, kind: type) -> Any:
-    """What to call in place of a class. Anywhere but in a call, the class must stay itself."""
+def for_call(shadow: Shadow, kind: Any) -> Any:
+    """What to call in place of a class or a ufunc, which must stay itself anywhere else."""
+    if isinstance(kind, np.ufunc):
+        return functools.partial(_call_ufunc, shadow.trace, kind)
     if issubclass(kind, np.number | np.bool_):
         return functools.partial(convert_scalar, shadow.trace, kind)
-    if kind is float:
-        return functools.partial(_on_numbers, shadow.trace, float)
-    if kind is int:
-        return lambda *a, **k: a[0] if a and type(a[0]) is SymbolicInt else int(*a, **k)
+    if kind in (int, float):
+        return functools.partial(_convert, shadow.trace, kind)
     if kind is type:
         return functools.partial(_type, shadow)
     return functools.partial(_super, shadow) if kind is builtins.super else kind
+
+
+def _call_ufunc(trace: Trace, ufunc: np.ufunc, /, *args: Any, **kwargs: Any) -> Any:
+    """NumPy looks for no override inside a list."""
+    arrays = (TracedArray(trace, trace.value(a)) if holds_stand_in(a) else a for a in args)
+    return ufunc(*arrays, **kwargs)
+
+
+def _convert(trace: Trace, kind: type[int | float], /, *args: Any, **kwargs: Any) -> Any:
+    number = args[0] if len(args) == 1 and not kwargs else None
+    if isinstance(number, TracedArray):
+        return to_python(number, kind)
+    if kind is float:
+        return _on_numbers(trace, float, *args, **kwargs)
+    return number if type(number) is SymbolicInt else int(*args, **kwargs)
 
 
 def _type(shadow: Shadow, /, *args: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from treadle import ops
 from treadle._errors import InputError, UnsupportedError
+from treadle.array import _advice
 from treadle.array._memory import Memory
 from treadle.ir import (
     Array,
@@ -31,6 +33,7 @@ from treadle.ir._primitives import _mentions_size
 from treadle.ir._sizes import example_shape
 
 Known: TypeAlias = Mapping[Any, Any]  # the leaves and captured values by position, and the sizes
+Owner: TypeAlias = Callable[[], Array | None]
 
 
 @attrs.define(eq=False)
@@ -40,18 +43,20 @@ class Trace:
     _converters: Mapping[str, Callable[..., Any]]
     _hidden: dict[Value, Callable[[Known], Array]] = attrs.Factory(dict)
     _constants: set[Value] = attrs.Factory(set)  # the hidden inputs that never change
-    _copied: list[Array] = attrs.Factory(list)  # the arrays that those were copied from
+    _copied: list[Owner] = attrs.Factory(list)  # the arrays that those were copied from
     _inputs: dict[Value, tuple[Memory, Any]] = attrs.Factory(dict)  # arguments and captured arrays
     _captured: dict[int, tuple[Any, Callable[[], None]]] = attrs.Factory(dict)
     """By its key in `Known`, each captured value and what guards that it stays the same."""
     _observed: set[Value] = attrs.Factory(set)  # the inputs whose contents Python has seen
+    _varies: Callable[[Array], bool] = lambda _: False
+    """Whether a number that looks constant had better not be compiled in."""
     _is_open: bool = True
 
     def dtype(self, operand: Any) -> Any:
         """The operand's dtype, or `int` or `float` for a Python number, which adapts to others."""
         if isinstance(operand, StandIn):
             return operand._promotes_as()
-        if _holds_stand_in(operand):
+        if holds_stand_in(operand):
             return np.result_type(*(np.dtype(self.dtype(item)) for item in operand))
         return type(operand) if type(operand) in (int, float) else np.asarray(operand).dtype
 
@@ -60,11 +65,9 @@ class Trace:
         target = DType.of(self.dtype(operand) if dtype is None else dtype)
         if isinstance(operand, StandIn):
             if operand._trace is not self:
-                raise UnsupportedError(
-                    "a traced value was kept from another call; return it instead"
-                )
+                raise UnsupportedError(_advice.KEPT)
             return operand._as_value(target)
-        if _holds_stand_in(operand):
+        if holds_stand_in(operand):
             items = [ops.expand_dims(self.value(item, target.numpy), [0]) for item in operand]
             return ops.concatenate(items, 0)
         try:
@@ -73,8 +76,8 @@ class Trace:
         except OverflowError:
             raise InputError(f"{operand} does not fit in {target}") from None
         if isinstance(operand, np.ndarray):
-            self._copied.append(operand)
-        if array.size <= 1:
+            self._copied.append(owner_of(operand))
+        if array.size <= 1 and not self._varies(array):
             return ops.constant(array)
         self._constants.add(value := self._hide(TensorType(target, array.shape), lambda _: array))
         return value
@@ -97,6 +100,10 @@ class Trace:
         nodes = Graph((), (value,)).nodes
         return self._constants.issuperset(_leaves(value)) and not any(map(_mentions_size, nodes))
 
+    def _reads_arrays(self, value: Value) -> bool:
+        """Whether it depends on an array that outlives the call."""
+        return any(leaf in self._inputs for leaf in _leaves(value))
+
     def _is_known(self, value: Value) -> bool:
         """Whether it follows from constants, sizes and captured values alone."""
         leaves = _leaves(value)
@@ -107,11 +114,7 @@ class Trace:
     def _evaluate(self, value: Value) -> Array:
         """The contents in this call. The trace then holds only while they stay the same."""
         if not self._is_known(value):
-            raise UnsupportedError(
-                "the contents of an array are not known while tracing, so Python cannot branch on"
-                " them or convert them. Use np.where in place of 'if', np.maximum in place of"
-                " max, and NumPy's functions in place of those in math."
-            )
+            raise UnsupportedError(_advice.CONVERSION if self._is_open else _advice.KEPT)
         leaves, sizes = _leaves(value), dict[Size, int]()
         self._observed.update(leaves)
         arrays = [self._hidden[leaf](_Now(self, settle=True)) for leaf in leaves]
@@ -128,16 +131,19 @@ class Trace:
 
     def _converter(self, name: str) -> Callable[..., Any]:
         if name not in self._converters:
-            raise UnsupportedError(
-                f"NumPy's {name!r} cannot be compiled. Compute that part outside the function;"
-                " 'treadle plugins' lists what can be."
-            )
+            raise UnsupportedError(_advice.no_converter(name))
         return self._converters[name]
 
 
-def _holds_stand_in(operand: Any) -> bool:
+def owner_of(array: Array) -> Owner:
+    """Gives the array that holds its memory, for as long as anything else needs that."""
+    owner = array if array.base is None else array.base
+    return weakref.ref(owner) if isinstance(owner, np.ndarray) else lambda: array
+
+
+def holds_stand_in(operand: Any) -> bool:
     return isinstance(operand, list | tuple) and any(
-        isinstance(item, StandIn) or _holds_stand_in(item) for item in operand
+        isinstance(item, StandIn) or holds_stand_in(item) for item in operand
     )
 
 
@@ -155,10 +161,7 @@ class _Now(dict[Any, Any]):
         if isinstance(key, Symbolic):
             return specialise(key) if self._settle else example_shape((key,))[0]
         if key not in self._trace._captured:
-            raise UnsupportedError(
-                "the value of a float argument is not known while tracing. Use np.where, or name"
-                " the argument in static=[...] to compile for each value."
-            )
+            raise UnsupportedError(_advice.FLOAT_ARGUMENT)
         value, guard = self._trace._captured[key]
         if self._settle:
             guard()
@@ -221,6 +224,17 @@ def _float_operator(function: Callable[[Any, Any], Any], swapped: bool = False) 
     return method
 
 
+def _float_comparison(function: Callable[[Any, Any], Any]) -> Any:
+    def method(self: RuntimeFloat, other: Any) -> Any:
+        left, right = self._compute, on_host(other)
+        if right is None:
+            return NotImplemented
+        result = RuntimeBool(self._trace, lambda known: function(left(known), right(known)))
+        return result._now() if result._is_known() else result
+
+    return method
+
+
 class RuntimeFloat(StandIn):
     """A float argument, or Python arithmetic on some. Each call works it out on the host."""
 
@@ -252,8 +266,10 @@ class RuntimeFloat(StandIn):
     def __repr__(self) -> str:
         return repr(self._now()) if self._is_known() else "<traced float>"
 
-    def is_integer(self) -> bool:
-        return self._now().is_integer()
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(float, name):
+            raise AttributeError(f"'float' object has no attribute {name!r}")
+        return self if name == "real" else getattr(self._now(), name)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -280,6 +296,20 @@ class RuntimeFloat(StandIn):
     __rtruediv__ = _float_operator(operator.truediv, True)
     __floordiv__ = _float_operator(operator.floordiv)
     __rfloordiv__ = _float_operator(operator.floordiv, True)
+    __eq__, __ne__ = _float_comparison(operator.eq), _float_comparison(operator.ne)
+    __lt__, __le__ = _float_comparison(operator.lt), _float_comparison(operator.le)
+    __gt__, __ge__ = _float_comparison(operator.gt), _float_comparison(operator.ge)
+
+
+class RuntimeBool(RuntimeFloat):
+    """A comparison of float arguments. NumPy's functions can take it, but an `if` cannot."""
+
+    def _promotes_as(self) -> Any:
+        return np.dtype(bool)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return bool
 
 
 def _settle_on(cls: type[RuntimeFloat | SymbolicInt], names: str) -> None:
@@ -288,6 +318,8 @@ def _settle_on(cls: type[RuntimeFloat | SymbolicInt], names: str) -> None:
     def settled(name: str) -> Callable[..., Any]:
         def method(self: Any, *others: Any) -> Any:
             if any(isinstance(other, np.ndarray | np.generic) for other in others):
+                return NotImplemented
+            if cls is RuntimeBool and RuntimeFloat in map(type, others):
                 return NotImplemented
             plain = (o._now() if isinstance(o, StandIn) else o for o in others)
             return getattr(self._now(), name)(*plain)
@@ -353,6 +385,11 @@ class SymbolicInt(StandIn):
     def __class__(self) -> type:
         return int
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(int, name):
+            raise AttributeError(f"'int' object has no attribute {name!r}")
+        return getattr(int(self), name)
+
     def __pos__(self) -> SymbolicInt:
         return self
 
@@ -397,7 +434,9 @@ class SymbolicInt(StandIn):
 
 
 _NEED_VALUE = "float round trunc floor ceil format divmod rdivmod"
-_settle_on(RuntimeFloat, f"{_NEED_VALUE} bool int hash lt le gt ge eq ne")
+_settle_on(RuntimeFloat, f"{_NEED_VALUE} bool int hash")
+_settle_on(RuntimeBool, "index neg pos abs invert and rand or ror xor rxor add radd sub rsub")
+_settle_on(RuntimeBool, "mul rmul mod rmod pow rpow floordiv rfloordiv")
 _settle_on(
     SymbolicInt, f"{_NEED_VALUE} invert and rand or ror xor rxor lshift rlshift rshift rrshift"
 )

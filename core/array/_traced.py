@@ -11,7 +11,8 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from treadle import ops
-from treadle._errors import UnsupportedError
+from treadle._errors import InputError, UnsupportedError
+from treadle.array import _advice
 from treadle.array._memory import Memory
 from treadle.array._trace import StandIn, Trace, from_index
 from treadle.ir import Array, DType, Value, specialise
@@ -59,9 +60,10 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
         array = self._trace._evaluate(self._value) if array is None else array
         return array[()] if self._scalar else array
 
-    def _write(self, update: Value) -> None:
-        self._trace.value(self)  # refuses an array of another trace
-        self._memory.write(update)
+    def _needed(self, advice: str) -> Any:
+        if not self._is_known():
+            raise UnsupportedError(advice if self._trace._is_open else _advice.KEPT)
+        return self._now()
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -99,6 +101,20 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
     def real(self) -> TracedArray:
         return self
 
+    @property
+    def flat(self) -> Any:
+        from treadle.array._subscripts import Flat
+
+        return Flat(self)
+
+    def item(self, *position: Any) -> Any:
+        from treadle.array._python_number import to_python
+
+        if self._is_known() or self.dtype.kind == "b" or self.dtype == np.uint64:
+            return self._now().item(*position)
+        one = self.flat[position[0]] if len(position) == 1 else self[position]
+        return to_python(one, int if self.dtype.kind in "iu" else float)
+
     def conj(self) -> TracedArray:
         return self
 
@@ -126,8 +142,20 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
     def __deepcopy__(self, memo: object) -> TracedArray:
         return self.copy("K")
 
-    def astype(self, dtype: Any, *, copy: bool = True) -> Any:
-        return self if not copy and dtype == self.dtype else _apply(np.astype, self, dtype)
+    def astype(
+        self,
+        dtype: Any,
+        order: str = "K",
+        casting: Any = "unsafe",
+        subok: bool = True,
+        copy: bool = True,
+    ) -> Any:
+        if not np.can_cast(self.dtype, dtype, casting):
+            raise InputError(f"cannot cast {self.dtype} to {np.dtype(dtype)} as {casting!r}")
+        if order != "K" and not copy:
+            raise UnsupportedError("astype with an order compiles only if it may copy")
+        result = _apply(np.astype, self, dtype, copy=copy)
+        return result if order == "K" else result.copy(order)
 
     def clip(self, min: Any = None, max: Any = None, out: Any = None) -> Any:
         return _apply(np.clip, self, min, max, out=out)
@@ -146,7 +174,7 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
             raise AttributeError(f"an array has no attribute {name!r}")
         if name in _IN_PLACE:
             return functools.partial(self._in_place, name)
-        if name in ("item", "tolist", "tobytes"):
+        if name in ("tolist", "tobytes"):
             return getattr(self._now(), name)
         if name in _NO_FUNCTION or not callable(function := vars(np).get(name)):
             raise UnsupportedError(
@@ -187,16 +215,10 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
         set_item(self, key, value)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
-        if not self._is_known():
-            raise UnsupportedError(
-                "a traced array cannot become a NumPy array here, because its contents are not"
-                " known while tracing. Convert with .astype or np.asarray, and pass an array that"
-                " comes from another library as an argument."
-            )
-        return np.asarray(self._now(), dtype, copy=copy)
+        return np.asarray(self._needed(_advice.NO_ARRAY), dtype, copy=copy)
 
     def __bool__(self) -> bool:
-        return bool(self._now())
+        return bool(self._needed(_advice.BRANCH))
 
     def __int__(self) -> int:
         return int(self._now())
@@ -205,7 +227,7 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
         return float(self._now())
 
     def __index__(self) -> int:
-        return operator.index(self._now())
+        return operator.index(self._needed(_advice.INDEX))
 
     def __hash__(self) -> int:
         return hash(self._now())

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+import logging
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import attrs
 import numpy as np
 
-from treadle._errors import TreadleError, UnsupportedError
+from treadle._errors import TreadleError, UnsupportedError, refusals
 from treadle.array._arguments import ARRAY, FLOAT, OPAQUE, Arguments
-from treadle.array._frames import point_at_user
-from treadle.array._guard import Check
-from treadle.array._nesting import put_together, take_apart
+from treadle.array._frames import is_shadowed, point_at_user
+from treadle.array._guard import Check, Guard
+from treadle.array._nesting import kinds_in, put_together, take_apart
+from treadle.array._origins import is_record
+from treadle.array._proxies import is_proxy
 from treadle.array._purity import is_immutable
+from treadle.array._python_number import PythonNumber
 from treadle.array._shadow import History, Shadow
 from treadle.array._trace import Known, RuntimeFloat, StandIn, SymbolicInt, Trace, on_host
 from treadle.array._traced import TracedArray
@@ -27,6 +32,8 @@ from treadle.runtime._variants import Pattern, Place, trace_shapes
 from treadle.runtime._weights import Weights
 from treadle.schedule import Step
 from treadle.schedule._whole import as_one_group
+
+_log = logging.getLogger("treadle")
 
 
 @attrs.frozen
@@ -46,6 +53,12 @@ class Traced:
     """None if no guard can tell whether the trace holds for another call."""
     contiguous: tuple[int, ...] = ()
     """The inputs for which it matters whether a reshape is a view."""
+    scalars: tuple[int, ...] = ()
+    """The outputs for which NumPy would give a scalar, and not an array of rank 0."""
+    numbers: tuple[int, ...] = ()
+    """Those of them that are Python's."""
+    gap: str | None = None
+    """Why there is no `check`."""
 
     def known(self, arguments: Arguments, sizes: tuple[int, ...]) -> Known:
         return {
@@ -71,6 +84,10 @@ class Traced:
 
     def result(self, outputs: Iterable[Any], known: Known) -> Any:
         """What the function returns, given the graph's outputs."""
+        outputs = list(outputs)
+        for k in self.scalars:
+            if type(output := outputs[k]) is np.ndarray:
+                outputs[k] = output.item() if k in self.numbers else output[()]
         supply = iter(outputs)
         leaves = [next(supply) if result is None else result(known) for result in self.results]
         return put_together(self.outline, iter(leaves))
@@ -87,44 +104,77 @@ def trace_function(
     symbols: dict[Place, str],
     steps: tuple[Step, ...] | None,
     history: History,
+    *,
+    may_specialise: bool,
 ) -> tuple[Traced, Pattern, Arguments]:
     """The arguments come back with what the function captured in this call."""
     package = (getattr(function, "__module__", None) or "").partition(".")[0]
+    guard = Guard()
 
-    def attempt(shapes: tuple[Shape, ...], sizes: tuple[Size, ...]) -> tuple[Traced, list[Any]]:
+    def attempt(shapes: tuple[Shape, ...], sizes: tuple[Size, ...]) -> Traced:
+        nonlocal guard
         trace = Trace(registry().converters("numpy"))
-        shadow = Shadow(trace, history, package, len(arguments.leaves))
+        shadow = Shadow(trace, history, package, arguments.leaves, guard := Guard())
+        trace._varies = shadow.varies
         inputs = [
             Input(TensorType(DType.of(array.dtype), shape), label=owner).output()
             for array, shape, owner in zip(arguments.arrays, shapes, arguments.owners, strict=True)
         ]
         try:
-            returned: list[Any] = []
-            outline = take_apart(
-                _run(function, signature, arguments, inputs, shadow), returned, records=True
-            )
-            results = [_result(leaf, shadow) for leaf in returned]
-            outputs = [trace.value(x) for x, r in zip(returned, results, strict=True) if r is None]
-            shadow.finish()
-        except TreadleError as error:
-            point_at_user(error)
-            raise
-        except (ValueError, TypeError, IndexError) as error:
-            if not isinstance(cause := error.__cause__, TreadleError):
-                raise
-            point_at_user(cause.with_traceback(error.__traceback__))  # NumPy had wrapped it
-            raise cause from None
+            with _pointing_at_user():
+                returned: list[Any] = []
+                result = _run(function, signature, arguments, inputs, shadow)
+                outline = take_apart(result, returned, records=True)
+                results = [_result(leaf, shadow) for leaf in returned]
+                arrays = [x for x, r in zip(returned, results, strict=True) if r is None]
+                outputs = [trace.value(array) for array in arrays]
+                shadow.finish()
         finally:
             trace._is_open = False
             shadow.close()
-        traced = _assemble(trace, inputs, outputs, sizes, steps)
-        check = shadow.guard.build() if shadow.guard.complete else None
-        return attrs.evolve(traced, outline=outline, results=results, check=check), (
-            shadow.guard.captured
+        return attrs.evolve(
+            _assemble(trace, inputs, outputs, sizes, steps),
+            outline=outline,
+            results=results,
+            check=None if guard.gap else guard.build(),
+            scalars=tuple(k for k, x in enumerate(arrays) if getattr(x, "_scalar", False)),
+            numbers=tuple(k for k, x in enumerate(arrays) if type(x) is PythonNumber),
+            gap=guard.gap,
         )
 
-    (traced, captured), pattern = trace_shapes(arguments.shapes, symbols, attempt)
-    return traced, pattern, with_captured(arguments, captured)
+    def is_free_of_effects() -> bool:
+        return guard.gap is None
+
+    found = None
+    try:
+        found = trace_shapes(arguments.shapes, symbols, attempt, is_free_of_effects)
+    except Exception as error:
+        # No one asked for symbolic sizes, so they must not break code that works without them.
+        if not (may_specialise and symbols and is_free_of_effects()):
+            raise
+        _log.info("specialising on the shapes, since with symbolic sizes: %s", error)
+    traced, pattern = found or trace_shapes(arguments.shapes, {}, attempt)
+    return traced, pattern, with_captured(arguments, guard.captured)
+
+
+@contextlib.contextmanager
+def _pointing_at_user() -> Iterator[None]:
+    token = refusals.set(made := list[UnsupportedError]())
+    try:
+        yield
+        for refusal in made:  # NumPy would not have raised it, so the handler was the wrong path
+            if (frames := refusal.__traceback__) and is_shadowed(frames.tb_frame):
+                raise refusal
+    except TreadleError as error:
+        point_at_user(error)
+        raise
+    except (ValueError, TypeError, IndexError) as error:
+        if not isinstance(cause := error.__cause__, TreadleError):
+            raise
+        point_at_user(cause.with_traceback(error.__traceback__))  # NumPy had wrapped it
+        raise cause from None
+    finally:
+        refusals.reset(token)
 
 
 def _run(
@@ -145,6 +195,9 @@ def _run(
             return shadow.wrap(leaf, shadow.guard.read(f"leaves[{position}]", position))
         return shadow.fixed(leaf) if callable(leaf) else leaf
 
+    for kind in {kind for outline in arguments.outlines.values() for kind in kinds_in(outline)}:
+        if hasattr(kind, "_make") and not is_record(kind):
+            shadow.give_up(why=f"it takes a {kind.__name__}, a named tuple with methods")
     pairs = enumerate(zip(arguments.leaves, arguments.kinds, strict=True))
     supply = iter([stand_in(position, *pair) for position, pair in pairs])
     stand_ins = {name: put_together(o, supply) for name, o in arguments.outlines.items()}
@@ -173,11 +226,10 @@ def _assemble(
     steps: tuple[Step, ...] | None,
 ) -> Traced:
     changed = {v: memory.value for v, (memory, _) in trace._inputs.items() if memory.value is not v}
+    copied = [array for owner in trace._copied if (array := owner()) is not None]
     for value in changed:
         array = trace._inputs[value][1]
-        if isinstance(array, np.ndarray) and any(
-            np.may_share_memory(array, c) for c in trace._copied
-        ):
+        if isinstance(array, np.ndarray) and any(np.may_share_memory(array, c) for c in copied):
             raise UnsupportedError(
                 "the function writes to an array that it also reads through another library's"
                 " object. Pass the array as an argument, and use only that."
@@ -194,6 +246,7 @@ def _assemble(
     if steps is not None and graph.outputs:
         graph, _ = as_one_group(graph, steps)
     contiguous = tuple(k for k, value in enumerate(inputs) if value in laid_out)
+    trace._inputs.clear()  # cycles keep the trace alive, but must not keep the caller's arrays
     return Traced(graph, list(hidden.values()), None, [], written, None, contiguous)
 
 
@@ -202,9 +255,9 @@ def _result(leaf: Any, shadow: Shadow) -> Callable[[Known], Any] | None:
         return on_host(leaf)
     if isinstance(leaf, StandIn | np.ndarray):
         return None
-    if not is_immutable(leaf := shadow.export(leaf)):
+    if is_proxy(leaf) or not is_immutable(leaf := shadow.export(leaf)):
         raise UnsupportedError(
-            f"a compiled function cannot return a {type(leaf).__name__}; it can return arrays and"
-            " numbers, in tuples, lists, dicts and dataclasses"
+            f"a compiled function cannot return an object of type {leaf.__class__.__name__}; it"
+            " can return arrays and numbers, in tuples, lists, dicts and dataclasses"
         )
     return lambda _: leaf

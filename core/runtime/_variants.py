@@ -65,13 +65,14 @@ def trace_shapes(
     shapes: Shapes,
     symbols: Mapping[Place, str],
     trace: Callable[[tuple[Shape, ...], tuple[Size, ...]], T],
+    may_repeat: Callable[[], bool] = lambda: True,
 ) -> tuple[T, Pattern]:
     """Trace with a size at each place in `symbols`; places with one label share a size.
 
     If the trace finds that a size must equal a constant, another size or a sum such as
     `past + length`, it runs again knowing that, since fusion and addressing depend on equal
     extents being spelled alike. For the same reason, a slice whose length must equal some
-    extent is taken to be in range, under a guard.
+    extent is taken to be in range, under a guard. A trace that had side effects runs only once.
     """
     scope, labelled = SizeScope(), dict[str, Size]()
     for (argument, axis), label in symbols.items():
@@ -87,7 +88,7 @@ def trace_shapes(
         equalities = [g.index for g in scope.guards if g.equality and g.outcome]
         compared = {part for zero in equalities for part in subexpressions(zero)}
         learned, decided = _learn(equalities), (compared & scope.clamps) - scope.decided
-        if not learned and not decided:
+        if not (learned or decided) or not may_repeat():
             scope.closed = True
             return result, Pattern(symbolic, sizes, tuple(scope.guards))
         symbolic = tuple(tuple(substitute(e, learned) for e in shape) for shape in symbolic)

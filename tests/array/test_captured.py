@@ -1,5 +1,6 @@
 """What a function reaches beside its arguments is followed, and is never stale."""
 
+import collections
 import dataclasses
 import enum
 import functools
@@ -9,6 +10,7 @@ import random
 import threading
 import time
 import types
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -332,7 +334,9 @@ def test_a_change_to_a_list_or_dict_argument_is_not_lost_silently():
     [
         ("return x if x.sum() > 0 else -x", "np.where"),
         ("return x[x > 0]", "np.where"),
-        ("return x[x > 0].mean()", "np.where"),
+        ("return x[x > 0].max()", "np.where"),
+        ("return x[x.argmax() :]", "np.arange"),
+        ("np.random.default_rng(0).shuffle(x)", "rng.permutation"),
         ("return np.unique(x)", "outside the function"),
         ("return np.add(x, x, signature='dd->d')", "signature"),
         ("import math; return math.exp(x[0, 0])", "in place of those in math"),
@@ -364,3 +368,125 @@ def test_repeated_calls_tell_their_arguments_apart():
         np.testing.assert_array_equal(compiled(*arguments), function(*arguments), strict=True)
     compiled._sort = None
     np.testing.assert_array_equal(compiled(X, 7.0), X * 7)
+
+
+def test_repeated_calls_with_keywords_and_nesting_are_not_sorted_again():
+    def function(a, b, *, rest):
+        return a - b * rest["k"] + rest["more"][0]
+
+    compiled, y = treadle.jit(function, backend="reference"), X + 1
+    rest = collections.OrderedDict(k=2.0, more=[np.float32(1)])
+    compiled(b=X, rest=rest, a=X), compiled(X, X, rest=rest)
+    compiled._sort, rest["k"], rest["more"][0] = None, 3.0, np.float32(5)
+    for got in (compiled(b=y, rest=rest, a=X), compiled(X, y, rest=rest)):
+        np.testing.assert_array_equal(got, function(X, y, rest=rest))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "@np.errstate(divide='ignore')\ndef f(x): return np.asarray(x) * K",
+        "import functools\nf = functools.singledispatch(lambda x: x * K)",
+        "class D(dict): __getattr__ = dict.__getitem__\nd = D(f=lambda: K)\nf = lambda x: x*d.f()",
+        "import enum\nK = [2]\nE = enum.Enum('E', {'A': K})\nf = lambda x: x * E.A.value[0]",
+        "K = lambda: 0\nf = lambda x: x * getattr(K, 'gain', 2)",
+    ],
+)
+def test_state_behind_wrappers_is_not_stale(source):
+    cell = notebook("K = 2\n" + source)
+    compiled = treadle.jit(lambda x: cell.f(x), backend="reference")
+    np.testing.assert_array_equal(compiled(X), X * 2)
+    if callable(cell.K):
+        cell.K.gain = 3
+    elif isinstance(cell.K, list):
+        cell.K[0] = 3
+    else:
+        cell.K = 3
+    np.testing.assert_array_equal(compiled(X), X * 3)
+
+
+def test_the_methods_of_a_named_tuple_are_not_stale():
+    cell = notebook(
+        "import typing\nclass V(typing.NamedTuple):\n x: int\n def f(s): return s.x * K"
+    )
+    compiled = treadle.jit(lambda v: v.f(), backend="reference")
+    for cell.K in (2, 3):
+        np.testing.assert_array_equal(compiled(cell.V(X)), X * cell.K)
+
+
+class Noisy:
+    def __init__(self):
+        self.time, self.random = 0.0, np.random.default_rng(0)
+
+    def step(self, x, y, dt):
+        self.time += dt
+        return x + y * self.time + self.random.normal(0, dt)
+
+
+def test_effects_happen_once_a_call_and_the_user_is_told_what_they_cost(caplog):
+    ours, theirs = Noisy(), Noisy()
+    compiled = treadle.jit(ours.step, backend="reference", dynamic=True)
+    for dt in (0.5, 0.25, 2.0, 1.5, 3.0):
+        np.testing.assert_array_equal(compiled(X, X, dt), theirs.step(X, X, dt))
+    assert len(compiled._graphs) == 2
+    (warning,) = (record.getMessage() for record in caplog.records)
+    line = Noisy.step.__code__.co_firstlineno + 1
+    assert f"{__file__}:{line}: it assigns to the attribute 'time'" in warning
+
+
+def test_a_write_to_an_array_that_a_library_keeps_is_refused():
+    table = functools.cache(np.zeros)
+    with pytest.raises(UnsupportedError, match="also held elsewhere"):
+        treadle.jit(lambda x: np.add(x, 1, out=table((3, 4))))(X)
+
+
+def test_a_refusal_cannot_be_caught_inside_the_function():
+    def function(x):
+        try:
+            return x if x.sum() > 0 else -x
+        except Exception:
+            return x * 0
+
+    with pytest.raises(UnsupportedError, match="cannot branch"):
+        treadle.jit(function)(X)
+
+
+def test_code_that_needs_plain_sizes_works_at_every_shape():
+    counted = Counted(lambda x: x * int.__add__(x.shape[0], 1) + x.reshape(np.prod(x.shape))[0])
+    for rows in (1, 2, 3):
+        counted.check(X[:rows], traces=rows)
+
+
+def test_scalars_have_numpys_and_pythons_types():
+    def function(x, k):
+        total, top = float(x.sum()), int(x.argmax())
+        total += 1
+        scaled = np.where(k > 1, x * (total / k), x.flat[top]) + k * (k < 2)
+        return scaled, total, top // 2, x.max().item(), x.min(), np.asarray(x.min()), k > 1
+
+    compiled, x = treadle.jit(function, backend="reference"), np.float32([1, 4, 2, 8])
+    for k in (0.5, 4.0):
+        for got, expected in zip(compiled(x, k), function(x, k), strict=True):
+            assert type(got) is type(expected)
+            np.testing.assert_array_equal(got, expected, strict=True)
+
+
+def test_threads_share_a_function_and_its_captured_state():
+    table = np.arange(8.0)
+
+    def function(x, k):
+        out = np.zeros(x.shape)
+        out[1:] = table[x[:-1]] * k
+        x += 1
+        return out
+
+    compiled = treadle.jit(function, backend="reference")
+
+    def work(seed):
+        ours = np.random.default_rng(seed).integers(0, 7, 2 + seed % 5)
+        theirs = ours.copy()
+        np.testing.assert_array_equal(compiled(ours, seed / 2), function(theirs, seed / 2))
+        np.testing.assert_array_equal(ours, theirs)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(100)))

@@ -201,9 +201,43 @@ def with_conversions(x, y):
     return other, whole, np.array([x, y]), np.array([x.sum(), 1]), np.float32(x[0, 0])
 
 
+def with_masked_sums(x, y):
+    low = y < 0
+    return (
+        x[x[:, 0] > 0].mean(axis=0),
+        np.sum(x[low] ** 2),
+        (x[low] > 0).all(),
+        x[:, y[0] > 7].sum(1),
+    )
+
+
+def with_subscripts(x, y):
+    x.flat[::5] += y[0, 0]
+    rows, columns = np.mgrid[: len(x), :4]
+    rows += y.astype(int)
+    return rows * columns, np.c_[np.ones(len(x)), x], np.r_[0:2, x[0], 7], np.abs([x[0, 0], -1])
+
+
+def without_copies(x, y):
+    np.astype(x, np.result_type(x, 1.0), copy=False)[0] = 1
+    np.linalg.matrix_power(y[:, :3], 1)[1] = 2
+    out = np.empty_like(x)
+    out[:] = x.astype(np.float32, order="C")
+    return out
+
+
 @pytest.mark.parametrize(
     "function",
-    [with_masks, with_functions, with_traced_positions, copy_then_change, with_conversions],
+    [
+        with_masks,
+        with_functions,
+        with_traced_positions,
+        copy_then_change,
+        with_conversions,
+        with_masked_sums,
+        with_subscripts,
+        without_copies,
+    ],
 )
 def test_writes_reach_arguments_and_views(function):
     check(function, numbers(3, 4), numbers(3, 4)[::-1] * 2)
@@ -222,6 +256,18 @@ def test_a_returned_argument_belongs_to_the_caller():
     x += 1
     np.testing.assert_array_equal(same, numbers(3))
     np.testing.assert_array_equal(view, numbers(3)[1:])
+
+
+def test_a_written_array_that_overlaps_another_is_refused():
+    def function(p, q):
+        p *= 3
+        return p + q
+
+    compiled, z = treadle.jit(function, backend="reference"), np.ones(3)
+    np.testing.assert_array_equal(compiled(z[:2].copy(), z[1:]), [4, 4])
+    with pytest.raises(InputError, match="'p', which overlaps argument 'q'"):
+        compiled(z[:2], z[1:])
+    np.testing.assert_array_equal(z, 1)
 
 
 def write_flat(x):

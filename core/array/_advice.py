@@ -1,0 +1,52 @@
+"""What to write in place of the code that cannot be compiled."""
+
+_UNKNOWN = "the contents of an array are not known while tracing, so"
+_STATIC = "If the value is a scalar argument, name it in static=[...] to compile for each value."
+
+BRANCH = (
+    f"{_UNKNOWN} Python cannot branch on them. Use np.where in place of 'if', np.maximum in place"
+    " of max, and & or | in place of 'and' or 'or'. Keep an assert, or a loop that runs until it"
+    f" converges, outside the function. {_STATIC}"
+)
+INDEX = (
+    f"{_UNKNOWN} they cannot be a size, the end of a slice or an index into a list. Write"
+    f" x[start + np.arange(n)] for a slice, and np.array(items)[i] for a list. {_STATIC}"
+)
+CONVERSION = (
+    f"{_UNKNOWN} Python cannot convert them. Use NumPy's functions in place of those in math, or"
+    f" return the array and convert it outside the function. {_STATIC}"
+)
+NO_ARRAY = (
+    "a traced array cannot become a NumPy array here, because its contents are not known while"
+    " tracing. Call np.array on a list of traced values or on an array that another library holds,"
+    " and keep calls into compiled libraries outside the function."
+)
+FLOAT_ARGUMENT = (
+    "the value of a float argument is not known while tracing. Use np.where, or name the argument"
+    " in static=[...] to compile for each value."
+)
+KEPT = (
+    "a traced value cannot be kept beyond the call. Return it, or write it into an array that"
+    " exists: 'state.x[...] = value' in place of 'state.x = value'."
+)
+
+_MASK = "Keep the mask and use np.where(mask, a, b), or compute this part outside the function."
+_INSTEAD = {
+    "apply_along_axis": "Use the axis argument of the functions inside, or np.stack over a loop.",
+    "argwhere": _MASK,
+    "bincount": "Write counts = np.zeros(n, int); np.add.at(counts, indices, 1).",
+    "extract": _MASK,
+    "flatnonzero": _MASK,
+    "histogram": "Work out each element's bin, and count them with np.add.at.",
+    "ix_": "Write x[rows[:, None], columns].",
+    "nonzero": _MASK,
+    "piecewise": "Use np.where or np.select.",
+    "place": "Use np.where, or x[mask] = value.",
+    "put": "Write x.flat[indices] = values.",
+    "searchsorted": "For a short table write (table < x[..., None]).sum(-1); a plugin can add it.",
+}
+
+
+def no_converter(name: str) -> str:
+    instead = "Compute that part outside the function; 'treadle plugins' lists what can be."
+    return f"NumPy's {name!r} cannot be compiled. {_INSTEAD.get(name, instead)}"

@@ -1,0 +1,61 @@
+"""`float(x)`, `int(x)` and `x.item()` of a traced array, which stay in the graph."""
+
+from typing import Any
+
+from treadle import ops
+from treadle._errors import InputError, UnsupportedError
+from treadle.array._trace import RuntimeBool, RuntimeFloat, SymbolicInt
+from treadle.array._traced import TracedArray
+from treadle.ir import DType, Value
+
+
+class PythonNumber(TracedArray):
+    """It is held in 64 bits, and adapts to the dtype of an array as a Python number does."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return float if self.dtype.kind == "f" else int
+
+    def _promotes_as(self) -> Any:
+        return self.__class__
+
+    def _as_value(self, dtype: DType) -> Value:
+        if self.dtype.kind == "i" and dtype.kind in "iu" and dtype is not DType.INT64:
+            raise UnsupportedError(
+                f"whether this int fits in {dtype} is not known while tracing; use .astype in"
+                " place of int() or .item()"
+            )
+        return ops.cast(self._value, dtype)
+
+    def _now(self) -> Any:
+        return super()._now().item()
+
+
+def to_python(array: TracedArray, kind: type[int | float]) -> Any:
+    if array._is_known():
+        return kind(array._now())
+    if array.size != 1:
+        raise InputError("only an array of one element can become a Python number")
+    value = ops.cast(ops.reshape(array._value, ()), DType.of(kind))
+    return PythonNumber(array._trace, value, scalar=True)
+
+
+def _operator(name: str) -> Any:
+    inherited = getattr(TracedArray, name)
+    python = (bool, int, float, PythonNumber, RuntimeBool, RuntimeFloat, SymbolicInt)
+
+    def method(self: PythonNumber, *others: Any) -> Any:
+        result = inherited(self, *others)
+        if all(type(other) in python for other in others):
+            return PythonNumber(self._trace, result._value, scalar=True)
+        return result
+
+    return method
+
+
+for _name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split():
+    setattr(PythonNumber, f"__{_name}__", _operator(f"__{_name}__"))
+    setattr(PythonNumber, f"__i{_name}__", _operator(f"__{_name}__"))
+    setattr(PythonNumber, f"__r{_name}__", _operator(f"__r{_name}__"))
+for _name in ("__neg__", "__pos__", "__abs__", "__invert__"):
+    setattr(PythonNumber, _name, _operator(_name))
