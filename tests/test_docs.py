@@ -9,7 +9,16 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 
 @pytest.mark.parametrize(
-    "page", ["schedules.md", "custom-ops.md", "types.md", "onnx.md", "ir-text.md", "testing.md"]
+    "page",
+    [
+        "numpy.md",
+        "schedules.md",
+        "custom-ops.md",
+        "types.md",
+        "onnx.md",
+        "ir-text.md",
+        "testing.md",
+    ],
 )
 def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
