@@ -35,6 +35,18 @@ def test_any_view_comes_back_as_a_cupy_array(cupy):
         np.testing.assert_array_equal(got.get(), given * 2, strict=True)
 
 
+def test_a_write_reaches_the_array(cupy):
+    def accumulate(x, y):
+        x += y
+
+    x, expected, compiled = cupy.asarray(X), X.copy(), treadle.jit(accumulate)
+    compiled(x[::-1, ::2], x[:, 1::2])
+    accumulate(expected[::-1, ::2], expected[:, 1::2])
+    np.testing.assert_array_equal(x.get(), expected)
+    with pytest.raises(treadle.InputError, match="overlaps argument 'y'"):
+        compiled(x[1:], x[:-1])
+
+
 def test_work_follows_the_current_stream(cupy):
     compiled, x = treadle.jit(lambda x: x + 1), cupy.zeros(1 << 26, np.float32)
     compiled(x)

@@ -106,3 +106,22 @@ def test_a_model_runs_where_its_feeds_are(queue):
     with pytest.raises(treadle.InputError, match="index 9, from input 'rows'"):
         model.run({"rows": rows[::2]})
     assert model.run({"rows": np.array([1, 1])})["y"].tolist() == [6, 6]
+
+
+@pytest.mark.slow
+def test_a_write_reaches_the_array_on_its_device(queue, no_host):
+    def accumulate(x, y):
+        x += y
+
+    compiled = treadle.jit(accumulate)
+    for dtype, written, read in [
+        ("=f4", np.s_[1:3], np.s_[4:]),
+        (">f4", np.s_[::-1, ::2], np.s_[:, 1::2]),
+    ]:
+        x, expected = cla.to_device(queue, X.astype(dtype)), X.astype(dtype)
+        compiled(x[written], x[read])
+        accumulate(expected[written], expected[read])
+        np.testing.assert_array_equal(x.get(), expected)
+    x = cla.to_device(queue, X)
+    with pytest.raises(treadle.InputError, match="overlaps argument 'y'"):
+        compiled(x[1:3], x[2:4])

@@ -47,6 +47,18 @@ def test_a_model_takes_and_gives_tensors(place):
         assert_same(torch.from_dlpack(outputs["z"]), -a)
 
 
+def test_a_write_reaches_the_tensor_and_autograd_knows(place):
+    def double(x):
+        x += x
+
+    x = torch.ones(2, 4, dtype=torch.bfloat16, device=place)
+    loss = (torch.ones_like(x, requires_grad=True) * x).sum()
+    treadle.jit(double)(x[:, 1::2])
+    assert x.tolist() == [[1, 2, 1, 2]] * 2
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_a_tensor_is_neither_copied_nor_changed():
     compiled, x = treadle.jit(lambda x: x.max(0)), torch.randn(500, 400)
     compiled(x.T)
