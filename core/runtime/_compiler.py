@@ -3,6 +3,7 @@
 import collections
 import copy
 import logging
+import math
 import os
 import threading
 from collections.abc import Container, Sequence
@@ -45,6 +46,7 @@ class Runnable(Protocol):
 _log = logging.getLogger("treadle")
 _PROGRAMS_KEPT = 128
 _MODULES = 8  # more would spend their time starting compilers and parsing the same prelude
+_MODULE_LENGTH = 1 << 20  # characters, about. It bounds a compiler's memory.
 _loaded: collections.OrderedDict[tuple[str, Device], tuple[Program, list[Any]]] = (
     collections.OrderedDict()
 )
@@ -233,7 +235,10 @@ class Compiler:
             )
             for kernel, source in zip(kernels, self._emit(kernels), strict=True)
         )
-        return Program(plan, codes, partition(codes, min(_MODULES, available_cores()))), kernels
+        at_once = min(_MODULES, available_cores()) if self.device.builds_in_parallel else 1
+        length = sum(len(code.source.text) for code in codes)
+        rounds = max(1, math.ceil(length / (at_once * _MODULE_LENGTH)))
+        return Program(plan, codes, partition(codes, at_once * rounds)), kernels
 
     def _emit(self, kernels: Sequence[Kernel]) -> list[Source]:
         names = NameSupply()
@@ -270,7 +275,7 @@ class Compiler:
         modules = [[program.kernels[k].source for k in module] for module in program.modules]
         functions: dict[int, Any] = {}
         progress.update("Building kernels", 0, len(program.kernels))
-        with ThreadPoolExecutor(_MODULES) as pool:
+        with ThreadPoolExecutor(min(_MODULES, available_cores())) as pool:
             binaries = pool.map(lambda m: build_module(self.device, module_source(m)), modules)
             for numbers, sources, binary in zip(program.modules, modules, binaries, strict=True):
                 loaded = self.device.load(binary, [source.name for source in sources])

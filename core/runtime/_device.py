@@ -56,6 +56,8 @@ class Device:
     """Whether `mirror` copies nothing, so that a strided host array is best read in place."""
     runs_on_arrays = False
     """Whether its memory is NumPy arrays, so that a call needs neither `mirror` nor `finish`."""
+    builds_in_parallel = True
+    """Whether several calls of `build` work at once, so that it pays to split a program up."""
 
     @property
     def traits(self) -> Traits:

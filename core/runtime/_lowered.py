@@ -38,7 +38,7 @@ class LoweredKernel:
 
     @property
     def binary(self) -> bytes:
-        """The compiled kernel: a shared library, an OpenCL binary or a cubin."""
+        """The compiled kernel: a shared library, a cubin or an OpenCL binary (on PoCL, source)."""
         if self._device.runs_ir:
             raise BackendError(f"{self._device.name} interprets its kernels; they have no binary")
         return build_module(self._device, self.source)

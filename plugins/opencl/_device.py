@@ -23,6 +23,7 @@ from treadle.plugins.opencl._dialect import OpenCLC, OpenCLOnCpu
 from treadle.plugins.opencl._launch import Function, Preset
 from treadle.runtime import Call, Device, Source, cached
 
+_POCL = "Portable Computing Language"
 _ENVIRONMENT = ("PYOPENCL_BUILD_OPTIONS", "POCL_EXTRA_BUILD_FLAGS", "POCL_LLVM_CPU_NAME")
 # On PoCL a kernel object takes 300 us to make and saves 1.3 us a launch. A program without sizes
 # pays that once, while it warms up; one with sizes would pay it again for each of their values.
@@ -64,6 +65,10 @@ class OpenCLDevice(Device):
         exact = handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
         self.shares_host_memory = self.on_cpu
+        # PoCL compiles each kernel at its first launch, one at a time, into a cache of its own.
+        # Asked for a binary, it compiles them all again in a slower form that it never launches.
+        self._keeps_binaries = handle.platform.name == _POCL
+        self.builds_in_parallel = not self._keeps_binaries
         self._lock, self._current = threading.Lock(), _Current()
         self._context: cl.Context | None = None
         self._builder: OpenCLDevice | None = None
@@ -149,7 +154,8 @@ class OpenCLDevice(Device):
         handle = self.handle
         versions = handle.platform.version, handle.version, handle.driver_version
         settings = (os.environ.get(name, "") for name in _ENVIRONMENT)
-        return "\n".join((self.description, *versions, *self._options, *settings))
+        form = "source" if self._keeps_binaries else "binary"
+        return "\n".join((self.description, *versions, *self._options, *settings, form))
 
     def _program(self, program: cl.Program) -> cl.Program:
         with warnings.catch_warnings():
@@ -161,13 +167,15 @@ class OpenCLDevice(Device):
         if self._builder:  # whose context has no other device
             return self._builder.build(source)
         with self._driver("build a module") as queue:
-            binary = bytes(self._program(cl.Program(queue.context, source)).binaries[0])
+            program = self._program(cl.Program(queue.context, source))
+            binary = source.encode() if self._keeps_binaries else bytes(program.binaries[0])
         _release_freed_memory()
         return binary
 
     def load(self, binary: bytes, names: Sequence[str]) -> Sequence[Function]:
         with self._driver("load a module") as queue:
-            program = self._program(cl.Program(queue.context, [self.handle], [binary]))
+            parts = (binary.decode(),) if self._keeps_binaries else ([self.handle], [binary])
+            program = self._program(cl.Program(queue.context, *parts))
             return [Function(program, name) for name in names]
 
     def _buffer(self, flags: int, nbytes: int, array: Array | None) -> cl.Buffer:
