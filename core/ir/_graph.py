@@ -9,11 +9,13 @@ from typing import Any, ClassVar, Self, TypeAlias
 
 import attrs
 
-from treadle._errors import IRError
+from treadle._errors import IRError, UnsupportedError
 from treadle.ir._addressing import Shape
 from treadle.ir._fields import UNHASHED, hashed_fields
 from treadle.ir._index import Size
 from treadle.ir._types import Array, DType, TensorType
+
+MAX_NODES = 1_000_000
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -145,6 +147,11 @@ class Graph:
             elif node not in order:
                 stack.append((node, True))
                 stack += [(v.node, False) for v in reversed(node.inputs) if v not in cut]
+        if len(order) > MAX_NODES:
+            raise UnsupportedError(
+                f"the graph has {len(order)} nodes, which is above the limit of {MAX_NODES}."
+                " Compile a part, such as the body of a loop, and call it several times."
+            )
         return tuple(order)
 
     def rewrite(

@@ -15,6 +15,7 @@ from ruamel.yaml.scalarbool import ScalarBoolean
 from treadle._errors import PipelineError, near_match
 
 _MAX_PARTS = 10_000  # far above any real pipeline; it stops aliases that expand without end
+_MAX_DEPTH = 100
 
 
 @attrs.frozen
@@ -73,6 +74,7 @@ def read_document(path: Path) -> Part:
         data = path.read_bytes()
     except OSError as error:
         raise PipelineError(f"cannot read the pipeline {path}: {error.strerror}") from None
+    too_deep = PipelineError(f"{path}: it is nested more than {_MAX_DEPTH} deep")
     try:
         value = YAML(typ="rt", pure=True).load(data)
     except MarkedYAMLError as error:
@@ -85,15 +87,20 @@ def read_document(path: Path) -> Part:
             f"{path}: not readable text at position {error.position} ({error.reason})."
             " Save the file as UTF-8."
         ) from None
+    except RecursionError:
+        raise too_deep from None
     except Exception as error:  # a tag such as !!bool converts its text unchecked
         raise PipelineError(f"{path}: not valid YAML: {error}") from None
-    pending, count = [value], 0
+    pending, count = [(value, 0)], 0
     while pending:
-        part, count = pending.pop(), count + 1
+        (part, depth), count = pending.pop(), count + 1
         if count > _MAX_PARTS:
             raise PipelineError(f"{path}: it expands to more than {_MAX_PARTS} values")
+        if depth > _MAX_DEPTH:
+            raise too_deep
         if isinstance(part, Mapping | list):
-            pending += part.values() if isinstance(part, Mapping) else part
+            inner = part.values() if isinstance(part, Mapping) else part
+            pending += [(each, depth + 1) for each in inner]
     return Part(value, str(path), 1)
 
 

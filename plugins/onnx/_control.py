@@ -72,7 +72,12 @@ def _loop(node: OnnxNode) -> list[Value]:
     while (limit is None or len(trips) < limit) and (not node.optional(1) or _holds(node, going)):
         if len(trips) == _MOST_TRIPS:
             raise _too_long()
+        entered = going
         going, *results = body(ops.constant(len(trips), DType.INT64), going, *carried)
+        if limit is not None and (going is entered or not node.optional(1)):  # it cannot stop early
+            if limit > _MOST_TRIPS:
+                raise _too_long()
+            body.expect(limit - 1 - len(trips))
         carried, scanned = results[: len(carried)], results[len(carried) :]
         trips.append(scanned)
     count = len(trips)
@@ -102,6 +107,7 @@ def _scan(node: OnnxNode) -> list[Value]:
     for trip in range(count):
         rows = (ops.take_one(s, axis, ~trip if back else trip) for s, axis, back in feeds)
         results = body(*carried, *rows)
+        body.expect(count - 1 - trip)
         carried = results[: len(carried)]
         trips.append(results[len(carried) :])
     if not count:

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -34,6 +35,8 @@ from treadle.ir import (
     substitute,
 )
 from treadle.pipeline import ModelInputs
+
+_MOST_FOLDED = 1 << 20  # elements of an array that is computed while importing
 
 
 def _truncating_divide(a: Index, b: Index) -> Index:
@@ -118,6 +121,11 @@ class Folder:
         if isinstance(node, Input):
             return [self._weights[node.label]]
         shape = tuple(map(specialise, node.types[0].shape))
+        if (count := math.prod(shape)) > _MOST_FOLDED:
+            raise UnsupportedError(
+                f"a shape, bound or condition comes from an array of {count} elements, which is"
+                f" above the limit of {_MOST_FOLDED}"
+            )
         if isinstance(node, Iota):
             places = (dict(zip(node.axes, place, strict=True)) for place in np.ndindex(shape))
             return [np.array([substitute(node.index, p) for p in places], object).reshape(shape)]

@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from treadle import ModelError, UnsupportedError
+from treadle import UnsupportedError
 from treadle.ir import Value
 from treadle.plugins.onnx._body import Body, Step
 from treadle.plugins.onnx._schemas import definition, fixed_definition, needs_types
@@ -54,8 +54,6 @@ class Library:
                 inner = fixed_definition(step.op, step.opset)
             if inner is None:
                 yield step.op, callers[-1][0] if callers else ""
-            elif (step.op, inner) in callers:
-                raise ModelError(f"the function {step.op} calls itself")
             elif inner not in seen:
                 seen.add(inner)
                 yield from self._missing(inner, (*callers, (step.op, inner)), seen)

@@ -13,6 +13,7 @@ from treadle.pipeline import ImportedModel, ModelInputs, TensorInfo
 from treadle.plugins.onnx._body import Body, Reference, Step, constant_array
 from treadle.plugins.onnx._folding import Folder
 from treadle.plugins.onnx._library import Library
+from treadle.plugins.onnx._limits import MOST_NODES, too_deep, too_large
 from treadle.plugins.onnx._node import OnnxNode
 
 LARGEST_CONSTANT = 64  # elements: enough for any shape. Larger arrays are weights.
@@ -30,11 +31,14 @@ class OnnxModel(ImportedModel):
     def build(self, inputs: ModelInputs) -> tuple[dict[str, Value], dict[str, Value]]:
         keys = {id(array): key for key, array in self.weights.items()}
         build = _Build(self.library, Folder(self.weights, inputs), keys)
-        results = _Scope(build, self.body, dict(inputs), {}).run()
+        try:
+            results = _Scope(build, self.body, dict(inputs), {}).run()
+        except RecursionError:  # a subgraph that is passed to a function runs deeper than it lies
+            raise too_deep() from None
         return dict(zip(self.body.outputs, results, strict=True)), build.fixed
 
 
-@attrs.frozen
+@attrs.define
 class _Build:
     """What all the bodies of one graph share. `keys` names each weight, by its array's `id`."""
 
@@ -42,6 +46,11 @@ class _Build:
     folder: Folder
     keys: Mapping[int, str]
     fixed: dict[str, Value] = attrs.Factory(dict)
+    steps: int = 0
+
+    def expect(self, steps: int) -> None:
+        if self.steps + steps > MOST_NODES:
+            raise too_large()
 
     def tensor(self, array: Array) -> Value:
         if (key := self.keys.get(id(array))) is None:
@@ -53,19 +62,27 @@ class _Build:
         return self.fixed[key]
 
 
-@attrs.frozen
+@attrs.define
 class Subgraph:
     """An attribute that is a graph. Calling it builds its nodes, which see the enclosing values."""
 
     _body: Body
     _scope: _Scope
+    _steps: int = 0  # of the last call
+
+    def expect(self, calls: int) -> None:
+        """Refuse now if this many calls like the last would make the model too large."""
+        self._scope.build.expect(calls * self._steps)
 
     def __call__(self, *operands: Value) -> list[Value]:
         body, outer = self._body, self._scope
         if len(operands) != len(names := [n for n in body.inputs if n not in body.arrays]):
             raise ModelError(f"its body takes {len(names)} inputs, and gets {len(operands)}")
         values: dict[str, Value | None] = dict(zip(names, operands, strict=True))
-        return _Scope(outer.build, body, values, outer.attributes, outer).run()
+        before = outer.build.steps
+        results = _Scope(outer.build, body, values, outer.attributes, outer).run()
+        self._steps = outer.build.steps - before
+        return results
 
 
 @attrs.frozen(eq=False)
@@ -79,6 +96,8 @@ class _Scope:
     outer: _Scope | None = None
 
     def run(self) -> list[Value]:
+        self.build.steps += len(self.body.steps) or 1
+        self.build.expect(0)
         for step in self.body.steps:
             try:
                 results = self._apply(step)

@@ -12,6 +12,7 @@ from treadle.plugins.onnx import _control
 from treadle.plugins.onnx._body import Body
 from treadle.plugins.onnx._decoding import Decoder, qualified, read_opsets
 from treadle.plugins.onnx._library import Library
+from treadle.plugins.onnx._limits import check_expansion, too_deep
 from treadle.plugins.onnx._messages import numpy_dtype, proto
 from treadle.plugins.onnx._model import LARGEST_CONSTANT, OnnxModel
 from treadle.plugins.onnx._schemas import is_unchanged
@@ -29,15 +30,17 @@ def read_model(
 ) -> OnnxModel:
     origin = str(source) if isinstance(source, Path) else "the model"
     try:
-        if isinstance(source, Path):
-            return _read(_parse(source), TensorReader(source), converters)
-        return _read(source, TensorReader(None), converters)
+        path, model = (source, _parse(source)) if isinstance(source, Path) else (None, source)
+        with TensorReader(path) as tensors:
+            return _read(model, tensors, converters)
     except DataError as error:
         raise ModelError(str(error)) from None
     except ModelError as error:
         raise ModelError(f"{origin} is damaged or is not an ONNX model: {error}") from None
     except TreadleError:
         raise
+    except RecursionError:
+        raise too_deep() from None
     except OSError as error:
         raise ModelError(
             f"cannot read {error.filename or origin}: {error.strerror or error}"
@@ -78,6 +81,7 @@ def _read(
         (qualified(f.domain, f.name), f.overload): decoder.function(f) for f in model.functions
     }
     body, library = decoder.graph(graph), Library({**_control.CONVERTERS, **converters}, functions)
+    check_expansion(body, functions)
     _check_opset(opsets.get(""), body, library)
     library.require(body, "the model")
     return OnnxModel(

@@ -2,7 +2,9 @@
 
 import math
 import os
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Self
 
 import attrs
 import numpy as np
@@ -13,6 +15,8 @@ from treadle.plugins.onnx._messages import numpy_dtype, proto, to_array
 from treadle.plugins.onnx._wire import IN_PLACE
 
 _ALIGNMENT = 128  # what OpenCL asks of host memory that a device is to use in place
+_READERS = 4  # most of their time goes to fresh pages, which cores fault in at once
+_SMALL, _PIECE = 1 << 18, 1 << 23  # the least and the most bytes to hand to a thread
 
 
 class DataError(ModelError):
@@ -21,10 +25,25 @@ class DataError(ModelError):
 
 @attrs.frozen
 class TensorReader:
-    """`path` is the model's file, if it has one."""
+    """`path` is the model's file, if it has one.
+
+    Threads fill the arrays, so they are not to be read until the `with` block has ended.
+    """
 
     path: Path | None
     _files: dict[str, Path] = attrs.Factory(dict)
+    _threads: ThreadPoolExecutor = attrs.Factory(
+        lambda: ThreadPoolExecutor(min(_READERS, os.cpu_count() or 1))
+    )
+    _reads: list[Future[None]] = attrs.Factory(list)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        self._threads.shutdown(cancel_futures=kind is not None)
+        for read in self._reads if kind is None else ():
+            read.result()
 
     def __call__(self, tensor: proto.TensorProto) -> Array:
         if tensor.data_location != proto.TensorProto.EXTERNAL:
@@ -47,11 +66,29 @@ class TensorReader:
                 f"{length} bytes at offset {offset} cannot be {tensor.name!r},"
                 f" which is {dtype} of shape {shape}"
             )
-        data = _read(self._files[location], offset, length, tensor.name)
+        data = self._start(self._files[location], offset, length, tensor.name, wait=is_packed)
         if is_packed:
             inline = proto.TensorProto(dims=shape, data_type=tensor.data_type, raw_data=bytes(data))
             return to_array(inline)
         return data.view(dtype).reshape(shape)
+
+    def _start(self, path: Path, offset: int, length: int, name: str, *, wait: bool) -> Array:
+        if offset + length > (size := path.stat().st_size):
+            raise DataError(
+                f"{path} is cut short: it has {size} bytes,"
+                f" and {name!r} ends at byte {offset + length}"
+            )
+        block = np.empty(length + _ALIGNMENT, np.uint8)
+        data = block[-block.ctypes.data % _ALIGNMENT :][:length]
+        if wait or length < _SMALL:
+            _fill(data, path, offset)
+        else:
+            for at in range(0, length, _PIECE):
+                self._reads.append(
+                    self._threads.submit(_fill, data[at : at + _PIECE], path, offset + at)
+                )
+        data.flags.writeable = False
+        return data
 
 
 def _locate(model: Path, location: str) -> Path:
@@ -74,15 +111,8 @@ def _locate(model: Path, location: str) -> Path:
     return real
 
 
-def _read(path: Path, offset: int, length: int, name: str) -> Array:
+def _fill(data: Array, path: Path, offset: int) -> None:
     with path.open("rb") as file:
-        if offset + length <= (size := os.fstat(file.fileno()).st_size):
-            block = np.empty(length + _ALIGNMENT, np.uint8)
-            data = block[-block.ctypes.data % _ALIGNMENT :][:length]
-            file.seek(offset)
-            if file.readinto(data.data) == length:
-                data.flags.writeable = False
-                return data
-    raise DataError(
-        f"{path} is cut short: it has {size} bytes, and {name!r} ends at byte {offset + length}"
-    )
+        file.seek(offset)
+        if file.readinto(data.data) != data.size:
+            raise DataError(f"{path} was cut short while it was being read")
