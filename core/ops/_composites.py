@@ -17,7 +17,7 @@ from treadle.ir import (
     Value,
     is_equal,
 )
-from treadle.ops._elementwise import arange, cast, elementwise, size_value
+from treadle.ops._elementwise import cast, constant, elementwise
 from treadle.ops._reducers import Fold
 from treadle.ops._reductions import mean, reduce
 from treadle.ops._views import (
@@ -29,6 +29,8 @@ from treadle.ops._views import (
     squeeze,
     view,
 )
+
+_JOINED_AT_ONCE = 16  # each element of a join is tested against every part
 
 
 @attrs.frozen
@@ -135,7 +137,14 @@ class Concat(Composite):
 
     def decompose(self) -> Sequence[Value]:
         axis, shape = self.axis, self.types[0].shape
-        place = expand_dims(arange(shape[axis]), range(1, len(shape) - axis))
+        if len(self.parts) > _JOINED_AT_ONCE:
+            starts = range(0, len(self.parts), _JOINED_AT_ONCE)
+            runs = (Concat(self.parts[k : k + _JOINED_AT_ONCE], axis).output() for k in starts)
+            return Concat(tuple(runs), axis).outputs
+        true = constant(True)
+
+        def before(start: Index) -> Value:
+            return view(true, shape, lambda _: (), lambda out: (start - 1 - out[axis],))
 
         def padded(part: Value, start: Index) -> Value:
             return view(
@@ -147,8 +156,7 @@ class Concat(Composite):
 
         result, start = padded(self.parts[0], 0), self.parts[0].shape[axis]
         for part in self.parts[1:]:
-            earlier = elementwise(Op.LT, place, size_value(start))
-            result = elementwise(Op.SELECT, earlier, result, padded(part, start))
+            result = elementwise(Op.SELECT, before(start), result, padded(part, start))
             start += part.shape[axis]
         return [result]
 

@@ -8,6 +8,7 @@ import attrs
 import numpy as np
 
 from treadle.ir import Array, Launch, Lifetime, evaluate_index
+from treadle.pipeline._registry import digest
 from treadle.runtime._device import Call
 from treadle.runtime._loaded import Loaded
 
@@ -33,7 +34,10 @@ def prepare(loaded: Loaded, weights: Weights) -> list[Any]:
     keys: dict[int, Hashable] = {slot: name for slot, (name, _) in named.items()}
     keys.update({k: s.data for k, s in enumerate(plan.slots) if s.lifetime is Lifetime.CONSTANT})
     for launch in plan.prepare:
-        recipe = (loaded.program.kernels[launch.kernel].digest, *map(keys.get, launch.slots))
+        # A digest, since keys that held their sources' keys would grow with a graph's depth.
+        recipe = digest(
+            (loaded.program.kernels[launch.kernel].digest, *map(keys.get, launch.slots))
+        )
         keys.update({slot: (recipe, launch.slots.index(slot)) for slot in launch.written})
     kept = {slot: None for launch in plan.run for slot in launch.slots if slot in keys}
     memory = [resident.get(keys[k]) if k in keys else None for k in range(len(plan.slots))]
@@ -56,8 +60,10 @@ def prepare(loaded: Loaded, weights: Weights) -> list[Any]:
                 provide(slot)
         function, slots, threads = loaded.parts(launch)
         if groups := evaluate_index(launch.groups, {}):
-            calls = [Call(function, slots, (), groups, threads)]
-            loaded.run(loaded.device.launcher(calls, loaded.threads), memory, [])
+            # With slots of its own, a launch costs the same however many the plan has.
+            call = Call(function, tuple(range(len(slots))), (), groups, threads)
+            launcher = loaded.device.launcher([call], loaded.threads)
+            loaded.run(launcher, [*(memory[slot] for slot in launch.slots), None], [])
         for slot in set(launch.slots):
             uses[slot] -= 1
             if not uses[slot] and slot not in kept:

@@ -37,7 +37,8 @@ class Elementwise(Scheduler):
     def refusal(self, group: Group, traits: Traits) -> str | None:
         for node in (*group.opaque, *group.reductions):
             return f"it holds a {node.name}"
-        return "its outputs differ in shape" if len(group.domains) > 1 else None
+        shapes = {value.shape for value in group.graph.outputs}
+        return "its outputs differ in shape" if len(shapes) > 1 else None
 
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
         return _choices(group, traits)

@@ -7,6 +7,7 @@ stands in the place of its last node, so every edge between clusters still point
 cycle can form.
 """
 
+import functools
 import heapq
 from collections.abc import Iterator
 
@@ -16,18 +17,24 @@ from treadle.ir import (
     Constant,
     Fused,
     Graph,
+    Index,
     Iota,
     Map,
     Node,
     Opaque,
+    Quotient,
     Reduce,
+    Remainder,
     Value,
     View,
     fixed_values,
+    subexpressions,
     variables,
 )
 from treadle.pipeline import Context
 from treadle.schedule import Group
+
+_MOST_DIVISIONS = 64
 
 
 def _free_nodes(graph: Graph) -> set[Node]:
@@ -45,6 +52,31 @@ def _base(value: Value) -> Value:
     while isinstance(value.node, View):
         value = value.node.source
     return value
+
+
+def _reads_in_place(members: list[Node]) -> bool:
+    """Whether these are maps with no view between them, so that none can be computed twice."""
+    inside = set(members)
+    return all(isinstance(node, Map) for node in members) and not any(
+        isinstance(value.node, View) and _base(value).node in inside
+        for node in members
+        for value in node.inputs
+    )
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _divisions(indices: tuple[Index, ...]) -> int:
+    parts = (part for index in indices for part in subexpressions(index))
+    return sum(isinstance(part, Quotient | Remainder) for part in parts)
+
+
+def _is_tangled(group: Group) -> bool:
+    """Each reshape of a transpose may double the index at which the group reads an input."""
+    views = (node for node in group.graph.nodes if isinstance(node, View))
+    if sum(_divisions(view.indices) > 0 for view in views) < 2:
+        return False
+    reads = (e for domain in group.domains for e in domain.elements if e.value in group.sources)
+    return any(_divisions(read.indices) > _MOST_DIVISIONS for read in reads)
 
 
 @attrs.frozen
@@ -121,16 +153,18 @@ class Clustering:
         return {r for node in nodes for v in node.outputs for r in self._readers.get(v, ())}
 
     def _exits(self, members: list[Node]) -> tuple[Value, ...]:
+        inside = set(members)
         return tuple(
             value
             for node in members
             for value in node.outputs
-            if value in self._results or not self._readers.get(value, set()).issubset(members)
+            if value in self._results or not self._readers.get(value, set()) <= inside
         )
 
     def _subgraph(self, members: list[Node]) -> Graph:
+        inside = set(members)
         bases = (_base(value) for node in members for value in node.inputs)
-        outside = (v for v in bases if v.node not in members and v.node not in self._free)
+        outside = (v for v in bases if v.node not in inside and v.node not in self._free)
         return Graph(tuple(dict.fromkeys(outside)), self._exits(members))
 
     def _take_epilogue(self, anchor: Node) -> None:
@@ -175,15 +209,30 @@ class Clustering:
         context, group = self._context, Group(self._subgraph(members), self.fixed)
         if len(group.graph.inputs) > self._max_inputs:
             return Obstacle(f"together they exceed max_inputs, which is {self._max_inputs}")
-        for node in added:
-            if self._is_repeated(node, group):
+        for node in () if _reads_in_place(members) else added:
+            if not self._follows_its_reader(node, members) and self._is_repeated(node, group):
                 name = node.op.text if isinstance(node, Map) else node.name
                 return Obstacle(f"each element of {name} would be computed more than once")
+        if _is_tangled(group):
+            return Obstacle(f"an index would take more than {_MOST_DIVISIONS} divisions")
         if context.scheduler_for(group):
             return None
         asked = context.schedulers if context.takes_notes else ()
         refusals = tuple(f"{s.name}: {s.refusal(group, context.traits)}" for s in asked)
         return Obstacle("no scheduler accepts them together", refusals)
+
+    def _follows_its_reader(self, node: Node, members: list[Node]) -> bool:
+        """Whether it is computed just as often as one map of the group, which is checked itself."""
+        value = node.output()
+        if value in self._results or len(readers := self._readers.get(value, ())) != 1:
+            return False
+        (reader,) = readers
+        return (
+            isinstance(reader, Map)
+            and reader in members
+            and reader not in self._statistics
+            and all(operand is value or _base(operand) is not value for operand in reader.inputs)
+        )
 
     def _is_repeated(self, node: Node, group: Group) -> bool:
         """Whether one loop nest would compute each element of the node more than once."""

@@ -4,8 +4,23 @@ from typing import ClassVar
 
 import attrs
 
-from treadle.ir import Iota, Node, Value, View, simplify_mask, substitute
+from treadle.ir import (
+    Fused,
+    Graph,
+    Iota,
+    Node,
+    Quotient,
+    Remainder,
+    Value,
+    View,
+    simplify_mask,
+    subexpressions,
+    substitute,
+)
 from treadle.pipeline import GraphPass
+
+# Each reshape of a transpose may double an index. Past this, the inner view is stored.
+_MOST_DIVISIONS = 64
 
 
 @attrs.frozen
@@ -18,6 +33,10 @@ class FoldViews(GraphPass):
         match node:
             case View(Value(node=View() as inner), axes, indices, mask):
                 located, inside = inner.locate(indices)
+                parts = (part for index in located + inside for part in subexpressions(index))
+                if sum(isinstance(part, Quotient | Remainder) for part in parts) > _MOST_DIVISIONS:
+                    copy = Fused.cut(Graph(inner.inputs, inner.outputs), frozenset())
+                    return View(copy.output(), axes, indices, mask).output()
                 node = View(inner.source, axes, located, simplify_mask(mask + inside))
             case View(Value(node=Iota(positions, index)), axes, indices, ()):
                 values = dict(zip(positions, indices, strict=True))

@@ -1,6 +1,7 @@
 """Bound the memory of what is computed from weights and kept between calls."""
 
 import logging
+from collections.abc import Iterable
 from typing import ClassVar
 
 import attrs
@@ -35,9 +36,10 @@ class LimitPrepared(PlanPass):
         if (excess := nbytes(read, Lifetime.PREPARED) - limit) <= 0:
             return plan
         sizes = {s: size for s in sorted(read) if (size := nbytes({s}, Lifetime.PREPARED))}
+        recipe = _Recipes(plan)
 
         def growth(slot: int) -> float:
-            sources = {source for launch in _recipe(plan, {slot}) for source in launch.slots}
+            sources = {source for launch in recipe([slot]) for source in launch.slots}
             return sizes[slot] / max(nbytes(sources, Lifetime.WEIGHT), 1)
 
         # The largest go first, since each costs launches as well as bytes.
@@ -55,22 +57,26 @@ class LimitPrepared(PlanPass):
         return _defer(plan, deferred)
 
 
-def _recipe(plan: Plan, slots: set[int]) -> list[Launch]:
-    """The launches of `prepare` that the slots come from, in order."""
-    wanted, launches = set(slots), []
-    for launch in reversed(plan.prepare):
-        if wanted.intersection(launch.written):
-            wanted.update(launch.slots)
-            launches.append(launch)
-    return launches[::-1]
+class _Recipes:
+    def __init__(self, plan: Plan) -> None:
+        self._launches = plan.prepare
+        self._writers = {s: k for k, launch in enumerate(plan.prepare) for s in launch.written}
+
+    def __call__(self, slots: Iterable[int]) -> list[Launch]:
+        """The launches of `prepare` that the slots come from, in order."""
+        pending, found = list(slots), set()
+        while pending:
+            if (k := self._writers.get(pending.pop())) is not None and k not in found:
+                found.add(k)
+                pending += self._launches[k].slots
+        return [self._launches[k] for k in sorted(found)]
 
 
 def _defer(plan: Plan, deferred: set[int]) -> Plan:
     """Run a slot's recipe in the arena before each of its readers, so that it lives briefly."""
-    slots, run = list(plan.slots), list[Launch]()
+    slots, run, recipe = list(plan.slots), list[Launch](), _Recipes(plan)
     for reader in plan.run:
-        wanted = deferred.intersection(reader.slots)
-        steps = _recipe(plan, wanted) if wanted else []
+        steps = recipe(deferred.intersection(reader.slots))
         moved = {}
         for slot in (slot for step in steps for slot in step.written):
             moved[slot] = len(slots)
@@ -80,5 +86,5 @@ def _defer(plan: Plan, deferred: set[int]) -> Plan:
                 tuple(moved.get(s, s) for s in part) for part in (launch.slots, launch.written)
             )
             run.append(attrs.evolve(launch, slots=used, written=written))
-    prepare = _recipe(plan, {slot for launch in run for slot in launch.slots})
+    prepare = recipe(slot for launch in run for slot in launch.slots)
     return attrs.evolve(plan, slots=tuple(slots), prepare=tuple(prepare), run=tuple(run))

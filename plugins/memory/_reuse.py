@@ -1,11 +1,15 @@
 """Let intermediates whose lifetimes do not overlap share memory."""
 
-from typing import ClassVar
+import itertools
+from typing import ClassVar, TypeAlias
 
 import attrs
 
-from treadle.ir import Launch, Lifetime, Plan, Slot, maximum, nonnegative
+from treadle.ir import Index, Launch, Lifetime, Plan, Slot, maximum, nonnegative
 from treadle.pipeline import Context, PlanPass
+
+_Free: TypeAlias = dict[Index, list[int]]  # blocks by their size, with those freed last at the end
+_SIZES_TRIED = 64  # of the latest, so that planning stays linear however many sizes are free
 
 
 @attrs.frozen
@@ -21,7 +25,7 @@ class PlanMemory(PlanPass):
         )
         moved = {old: new for new, old in enumerate(permanent)}
         last_use = {slot: time for time, launch in enumerate(plan.run) for slot in launch.slots}
-        free: list[int] = []
+        free: _Free = {}
         for time, launch in enumerate(plan.run):
             scratch = [
                 s for s in dict.fromkeys(launch.slots) if plan.slots[s].lifetime is Lifetime.SCRATCH
@@ -29,7 +33,10 @@ class PlanMemory(PlanPass):
             for old in scratch:
                 if old not in moved:
                     moved[old] = _take(slots, free, plan.slots[old])
-            free += [moved[old] for old in scratch if last_use[old] == time]
+            for block in (moved[old] for old in scratch if last_use[old] == time):
+                size = slots[block].nbytes
+                free[size] = free.pop(size, [])
+                free[size].append(block)
 
         def renumber(launch: Launch) -> Launch:
             used, written = (
@@ -47,25 +54,24 @@ class PlanMemory(PlanPass):
         )
 
 
-def _take(slots: list[Slot], free: list[int], wanted: Slot) -> int:
+def _take(slots: list[Slot], free: _Free, wanted: Slot) -> int:
     """The tightest free block that fits; else one that can grow; else a new one.
 
     Among equals the block freed last wins, since it is the likeliest to be in cache.
     """
+    need = wanted.nbytes
+    sizes = [need] if need in free else [*itertools.islice(reversed(free), _SIZES_TRIED)]
     best = None
-    for block in free:
-        size = slots[block].nbytes
-        if nonnegative(size - wanted.nbytes) and (
-            best is None or nonnegative(slots[best].nbytes - size)
-        ):
-            best = block
+    for size in reversed(sizes):
+        if nonnegative(size - need) and (best is None or nonnegative(best - size)):
+            best = size
     if best is None:
-        best = next(
-            (b for b in reversed(free) if nonnegative(wanted.nbytes - slots[b].nbytes)), None
-        )
+        best = next((size for size in sizes if nonnegative(need - size)), None)
     if best is None:
         slots.append(wanted)
         return len(slots) - 1
-    free.remove(best)
-    slots[best] = Slot(Lifetime.SCRATCH, maximum(slots[best].nbytes, wanted.nbytes))
-    return best
+    block = free[best].pop()
+    if not free[best]:
+        del free[best]
+    slots[block] = Slot(Lifetime.SCRATCH, maximum(best, need))
+    return block

@@ -1,0 +1,205 @@
+"""Large graphs compile with work in step with their size, and absurd ones are refused."""
+
+import gc
+import sys
+
+import numpy as np
+import pytest
+from encoder import Builder
+from onnx import helper, numpy_helper
+from targets import normal
+
+import treadle
+from treadle import ModelError, PipelineError, UnsupportedError
+
+
+def chain(x, count):
+    for _ in range(count // 2):
+        x = x * 0.999 + 0.01
+    return x
+
+
+def diamonds(x, count):
+    for _ in range(count):
+        x = np.abs(x) * 0.5 + x * -0.25
+    return x
+
+
+def shuffles(x, count):
+    for k in range(count):
+        x = x.reshape([(24, 35), (20, 42), (15, 56)][k % 3]).T
+    return x
+
+
+def shuffled_maps(x, count):
+    for k in range(count):
+        x = x.reshape([(24, 35), (20, 42), (15, 56)][k % 3]).T + 1
+    return x
+
+
+def pieces(x, count):
+    return np.concatenate([x[k % 7 : k % 7 + 1] for k in range(count)])
+
+
+def calls(action):
+    """How many Python functions it calls, which unlike its time is the same in every run."""
+    count = 0
+
+    def note(frame, event, argument):
+        nonlocal count
+        count += event == "call"
+
+    before = sys.getprofile()
+    sys.setprofile(note)
+    try:
+        action()
+    finally:
+        sys.setprofile(before)
+    return count
+
+
+@pytest.mark.parametrize(
+    ("function", "count"), [(chain, 64), pytest.param(diamonds, 16, marks=pytest.mark.slow)]
+)
+def test_four_times_the_ops_take_about_four_times_the_work(function, count):
+    compiled, x = treadle.jit(function, backend="cpu"), normal(30, 28)
+    small, large = (calls(lambda n=n: compiled.lower(x, n)) for n in (count, 4 * count))
+    assert large < 6 * small
+
+
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [(diamonds, 60), (pieces, 17), pytest.param(pieces, 273, marks=pytest.mark.slow)],
+)
+def test_a_graph_that_is_cut_up_keeps_its_values(function, count):
+    x = normal(30, 28)
+    found = treadle.jit(function, backend="cpu")(x, count)
+    np.testing.assert_array_equal(found, function(x, count), strict=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("function", [shuffles, shuffled_maps])
+def test_an_index_does_not_double_with_every_reshape(function):
+    compiled, x = treadle.jit(function, backend="cpu"), normal(30, 28)
+    assert max(len(kernel.source) for kernel in compiled.lower(x, 12).kernels) < 100_000
+    np.testing.assert_array_equal(compiled(x, 12), function(x, 12), strict=True)
+
+
+@pytest.mark.slow
+def test_a_chain_of_ten_thousand_ops_runs():
+    x = normal(40)
+    np.testing.assert_array_equal(treadle.jit(chain, backend="cpu")(x, 10_000), chain(x, 10_000))
+
+
+@pytest.mark.slow
+@pytest.mark.backend("opencl")
+def test_a_thousand_inputs_are_joined_though_a_kernel_cannot_take_so_many():
+    b, feeds = Builder(), {f"x{k}": normal(2, 3, seed=k) for k in range(1000)}
+    model = b.model(b.Concat(*(b.input(name, [2, 3]) for name in feeds), axis=1))
+    (found,) = treadle.load(model, backend="opencl").run(feeds).values()
+    np.testing.assert_array_equal(found, np.hstack([*feeds.values()]), strict=True)
+
+
+def test_weights_that_meet_again_and_again_are_prepared_once_each():
+    b, w = Builder(), normal(9, 9)
+    folded, expected = b.name(w), w
+    for _ in range(60):
+        folded = b.Mul(b.Add(folded, b.Transpose(folded)), 0.5)
+        expected = (expected + expected.T) * 0.5
+    model = treadle.load(b.model(b.Add(b.input("x", [9, 9]), folded)), backend="cpu")
+    np.testing.assert_array_equal(*model.run({"x": w}).values(), w + expected)
+
+
+def test_a_graph_with_too_many_nodes_is_refused(monkeypatch):
+    monkeypatch.setattr("treadle.ir._graph.MAX_NODES", 50)
+    with pytest.raises(UnsupportedError, match="above the limit of 50"):
+        treadle.jit(chain, backend="reference")(normal(3), 60)
+
+
+def nested_functions(depth, width):
+    """Each function calls the one before it `width` times."""
+    b, opsets = Builder(), [helper.make_opsetid("", 11), helper.make_opsetid("my", 1)]
+    b.nodes.append(helper.make_node(f"F{depth - 1}", [b.input("x", [3])], ["y"], domain="my"))
+    model = b.model("y")
+    model.opset_import.append(opsets[1])
+    for level in range(depth):
+        op, domain = (f"F{level - 1}", "my") if level else ("Neg", "")
+        nodes = [
+            helper.make_node(op, [f"v{k}"], [f"v{k + 1}"], domain=domain) for k in range(width)
+        ]
+        function = helper.make_function("my", f"F{level}", ["v0"], [f"v{width}"], nodes, opsets)
+        model.functions.append(function)
+    return model
+
+
+def test_functions_may_nest_thirty_deep_and_no_more():
+    x = normal(3)
+    found = treadle.load(nested_functions(30, 1), backend="reference").run({"x": x})
+    np.testing.assert_array_equal(found["y"], -x)
+    for depth in (31, 2000):
+        with pytest.raises(UnsupportedError, match="more than 30 deep"):
+            treadle.load(nested_functions(depth, 1))
+    with pytest.raises(UnsupportedError, match="more than 250000 nodes"):
+        treadle.load(nested_functions(20, 10))
+
+
+def nested_loops(depth, trips):
+    node = helper.make_node("Neg", ["x0"], ["y0"])
+    for level in range(depth):
+        reads, makes = [f"i{level}", f"c{level}", f"x{level}"], [f"c{level}", f"y{level}"]
+        infos = ([*map(helper.make_empty_tensor_value_info, names)] for names in (reads, makes))
+        body = helper.make_graph([node], "body", *infos)
+        node = helper.make_node("Loop", ["n", "", f"x{level + 1}"], [f"y{level + 1}"], body=body)
+    b = Builder()
+    b.input(f"x{depth}", [3])
+    b.nodes.append(node)
+    b.initializers.append(numpy_helper.from_array(np.int64(trips), "n"))
+    return b.model(f"y{depth}")
+
+
+def test_loops_that_multiply_out_are_refused_after_a_few_trips():
+    x = normal(3)
+    found = treadle.load(nested_loops(30, 1), backend="reference").run({"x30": x})
+    np.testing.assert_array_equal(found["y30"], -x)
+    model = treadle.load(nested_loops(3, 600), backend="reference")
+    with pytest.raises(UnsupportedError, match="more than 250000 nodes"):
+        model.run({"x3": x})
+    with pytest.raises(UnsupportedError, match="more than 30 deep"):
+        treadle.load(nested_loops(31, 1))
+
+
+def test_a_huge_constant_is_not_computed_to_find_a_shape():
+    b = Builder()
+    ramp = b.Range(np.int64(0), np.int64(10**12), np.int64(1))
+    model = b.model(b.Reshape(b.input("x", [3]), b.ReduceMax(ramp)))
+    with pytest.raises(UnsupportedError, match=f"{10**12} elements, which is above the limit"):
+        treadle.load(model, backend="reference").run({"x": normal(3)})
+
+
+def test_a_file_that_shrinks_while_it_is_read_is_an_error(tmp_path, monkeypatch):
+    from treadle.plugins.onnx import _tensors
+
+    b, path, fill = Builder(), tmp_path / "m.onnx", _tensors._fill
+    path.write_bytes(b.model(b.Add(b.input("x", [1]), normal(1 << 17))).SerializeToString())
+    monkeypatch.setattr(_tensors, "_fill", lambda *given: (path.write_bytes(b""), fill(*given)))
+    with pytest.raises(ModelError, match="cut short while it was being read"):
+        treadle.load(path)
+
+
+@pytest.mark.parametrize("depth", [101, 600])
+def test_a_pipeline_that_nests_too_deeply_is_refused(tmp_path, depth):
+    (tmp_path / "p.yaml").write_text("version: 1\npasses:\n" + "- " * depth + "x")
+    with pytest.raises(PipelineError, match="nested more than 100 deep"):
+        treadle.load(nested_loops(1, 1), pipeline=tmp_path / "p.yaml")
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_the_cycle_collector_is_left_as_it_was_found(enabled):
+    (gc.enable if enabled else gc.disable)()
+    try:
+        treadle.jit(chain, backend="cpu").lower(normal(3), 2)
+        with pytest.raises(UnsupportedError):
+            treadle.load(nested_functions(31, 1))
+        assert gc.isenabled() is enabled
+    finally:
+        gc.enable()
