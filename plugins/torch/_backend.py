@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 import treadle
 from treadle.pipeline import converters
 from treadle.plugins.torch._decompositions import decompositions
+from treadle.plugins.torch._describe import trace_missing
 from treadle.plugins.torch._part import Part
 from treadle.plugins.torch._partition import partition
 from treadle.plugins.torch._roles import Roles
@@ -59,6 +60,7 @@ def compile_graph(
     table, reported = converters("torch"), set[str]()
 
     def compile_aten(module: GraphModule, _: Sequence[Any]) -> Callable[[list[Any]], Any]:
+        trace_missing(module.graph)
         roles = Roles(module.graph, table)
         if lacking := {op: why for op, why in roles.lacking.items() if op not in reported}:
             _report(lacking, strict)

@@ -25,10 +25,10 @@ _NAMES = """
     dist elu elu_backward embedding_dense_backward empty_like expand_copy eye frac gelu_backward
     glu glu_backward grid_sampler_2d hardshrink hardsigmoid_backward hardswish_backward
     hardtanh_backward heaviside huber_loss huber_loss_backward im2col index_add index_copy
-    index_fill isneginf isposinf leaky_relu_backward lerp linalg_cross linalg_vector_norm linspace
-    log_sigmoid_backward log_sigmoid_forward logaddexp logaddexp2 logit logit_backward logspace
-    mish mish_backward mse_loss mse_loss_backward multi_margin_loss nan_to_num nansum narrow_copy
-    native_batch_norm native_batch_norm_backward native_dropout_backward
+    index_fill isin isneginf isposinf leaky_relu_backward lerp linalg_cross linalg_vector_norm
+    linspace log_sigmoid_backward log_sigmoid_forward logaddexp logaddexp2 logit logit_backward
+    logspace mish mish_backward mse_loss mse_loss_backward multi_margin_loss nan_to_num nansum
+    narrow_copy native_batch_norm native_batch_norm_backward native_dropout_backward
     native_group_norm_backward native_layer_norm_backward new_empty new_empty_strided
     nll_loss2d_backward nll_loss2d_forward nll_loss_backward nll_loss_forward norm permute_copy
     pixel_shuffle pixel_unshuffle rad2deg reflection_pad1d_backward reflection_pad2d_backward

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
+from torch._guards import detect_fake_mode
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from treadle import UnsupportedError
 from treadle.ir import DType, Input, TensorType
@@ -22,6 +24,16 @@ _spelled = functools.lru_cache(4096)(str)  # SymPy prints slowly
 def traced(node: Node) -> Any:
     """The fake tensor, symbolic number or list that stands for the node's result."""
     return node.meta.get("val")
+
+
+def trace_missing(graph: torch.fx.Graph) -> None:
+    """torch adds some nodes after tracing, such as the draws that a checkpoint repeats."""
+    mode = detect_fake_mode([*map(traced, graph.nodes)])
+    for node in graph.nodes:
+        if mode and node.op == "call_function" and "val" not in node.meta and node.users:
+            arguments, keywords = torch.fx.map_arg((node.args, node.kwargs), traced)
+            with mode:
+                node.meta["val"] = node.target(*arguments, **keywords)
 
 
 def tensors_of(node: Node) -> list[torch.Tensor]:
@@ -93,6 +105,18 @@ def memory_order(value: torch.Tensor) -> tuple[int, ...]:
     for place, axis in zip(moving, sorted(moving, key=lambda axis: -strides[axis]), strict=True):
         order[place] = axis
     return tuple(order)
+
+
+def fills_storage(value: torch.Tensor) -> bool:
+    """Whether each element of its storage is one element of its own."""
+    if value.layout != torch.strided or has_free_unbacked_symbols(value):
+        return False
+    span = 1
+    for axis in reversed(memory_order(value)):
+        if named(value.shape[axis]) != 1 and named(value.stride(axis)) != named(span):
+            return False
+        span *= value.shape[axis]
+    return named(value.untyped_storage().nbytes()) == named(span * value.element_size())
 
 
 def port(node: Node) -> Port:

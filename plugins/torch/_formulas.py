@@ -13,6 +13,8 @@ from treadle.ops import elementwise
 Operand: TypeAlias = Value | Index | float
 F = TypeVar("F", bound=Callable[..., Any])
 
+_NUMBERS: dict[type, DType] = {bool: DType.BOOL, float: DType.FLOAT32}
+
 add = functools.partial(elementwise, Op.ADD)
 subtract = functools.partial(elementwise, Op.SUB)
 multiply = functools.partial(elementwise, Op.MUL)
@@ -78,7 +80,7 @@ def promoted(a: Operand, b: Operand) -> DType:
     def standing(operand: Operand) -> tuple[int, DType]:
         if isinstance(operand, Value):
             return 1 + bool(operand.shape), operand.dtype
-        return 0, {bool: DType.BOOL, float: DType.FLOAT32}.get(type(operand), DType.INT64)
+        return 0, _NUMBERS.get(type(operand), DType.INT64)
 
     (low, weak), (high, strong) = sorted(map(standing, (a, b)), key=lambda pair: pair[0])
     return _joined(weak, strong) if low == high else max(strong, weak, key=_category)

@@ -86,7 +86,7 @@ class Step:
             return PYTHON[self.op](*arguments)
         shapes = (result.shape if result else () for result in self.results)
         call = Call(
-            tuple(result and result.dtype for result in self.results),
+            tuple(result.dtype if result else None for result in self.results),
             tuple(tuple(extents.get(n) if isinstance(n, str) else n for n in s) for s in shapes),
         )
         made = converters[self.op](call, *arguments, **{k: resolve(v) for k, v in self.keywords})

@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 
 from treadle.plugins.torch._describe import is_integer, named, port, step, tensors_of, traced
 from treadle.plugins.torch._part import Part
-from treadle.plugins.torch._roles import Role, Roles
+from treadle.plugins.torch._roles import Role, Roles, keeps_order
 
 # A turn, and the device of the part in it or None for torch, which goes first.
 Place: TypeAlias = tuple[int, torch.device | None]
@@ -44,8 +44,8 @@ def _places(roles: Roles) -> dict[Node, Place]:
             continue
         device = tensors_of(node)[0].device if role is Role.COMPILED else None
         turn = max((turn + (owner not in (None, device)) for turn, owner in sources), default=0)
-        if role is Role.TORCH and node.op == "call_function" and node.is_impure():
-            turn = last_effect = max(turn, last_effect)  # such as random draws, which keep order
+        if role is Role.TORCH and keeps_order(node):
+            turn = last_effect = max(turn, last_effect)
         places[node] = turn, device
     return places
 

@@ -1,17 +1,22 @@
 """Call a compiled part on torch's tensors, and lay its results out as torch traced them."""
 
 import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import attrs
 import torch
 
 import treadle
-from treadle.ir import Array, DType
+from treadle.ir import DType
 from treadle.plugins.torch._describe import named
-from treadle.plugins.torch._part import Part, Port
+from treadle.plugins.torch._part import Part, Port, Tensor
 
 Change: TypeAlias = Callable[[Any], torch.Tensor]
+
+# A model runs where its inputs are, so a part that has none gets an empty one.
+_ANCHOR = Port("device", Tensor(DType.UINT8, (0,)), (0,))
 
 
 class _StrayIndexError(treadle.InputError, IndexError):
@@ -31,36 +36,27 @@ def _entering(port: Port, traced: Any, device: torch.device) -> Change | None:
 
 
 def _leaving(port: Port, traced: torch.Tensor) -> Change | None:
-    """What gives an output torch's strides, if it lacks them."""
+    """What gives an output torch's strides, if it lacks them.
+
+    The result must not count as a view, which autograd would forbid the user to write to.
+    """
     shape, strides = port.tensor.shape, tuple(map(named, traced.stride()))
+    is_permuted = port.order != tuple(sorted(port.order))
     if any(isinstance(n, str) for n in (*shape, *strides)):
-        return _permutation(port.inverse)
+        return (lambda tensor: tensor.permute(port.inverse).data) if is_permuted else None
     sizes, steps = tuple(map(int, shape)), tuple(map(int, strides))
     dense, span = [0] * len(sizes), 1
     for axis in reversed(port.order):
         dense[axis], span = span, span * max(sizes[axis], 1)
     if all(n < 2 or a == b for n, a, b in zip(sizes, dense, steps, strict=True)):
-        is_plain = tuple(dense) == steps and not _permutation(port.order)
-        return None if is_plain else lambda tensor: tensor.as_strided(sizes, steps)
+        is_plain = tuple(dense) == steps and not is_permuted
+        return None if is_plain else lambda tensor: tensor.as_strided_(sizes, steps)
     return lambda x: x.new_empty_strided(sizes, steps).copy_(x.permute(port.inverse))
 
 
 def _carrier(device: torch.device, number: int) -> torch.Tensor:
     shape = (0, number) if number >= 0 else (0, -number, 1)
     return torch.empty(shape, dtype=torch.uint8, device=device)
-
-
-def _to_numpy(tensor: torch.Tensor) -> Array:
-    if tensor.dtype is torch.bfloat16:
-        return _to_numpy(tensor.detach().view(torch.int16)).view(DType.BFLOAT16.numpy)
-    array: Array = tensor.numpy(force=True)
-    return array
-
-
-def _from_numpy(array: Array) -> torch.Tensor:
-    if array.dtype == DType.BFLOAT16.numpy:
-        return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
-    return torch.from_numpy(array)
 
 
 def load(
@@ -71,26 +67,34 @@ def load(
     device: torch.device,
 ) -> Callable[..., list[torch.Tensor]]:
     """A function from the part's inputs and carried integers to its outputs."""
-    model = treadle.load(part, dynamic=part.dynamic, **settings)
-    names = [info.name for info in model.inputs]
+    names = [*(port.name for port in part.inputs), *part.carried]
     changes = [_entering(p, traced, device) for p, traced in zip(part.inputs, inputs, strict=True)]
     changes += [functools.partial(_carrier, device)] * len(part.carried)
     entering = [(name, change) for name, change in zip(names, changes, strict=True) if change]
     leaving = [_leaving(port, traced) for port, traced in zip(part.outputs, outputs, strict=True)]
+    if not names:
+        part = attrs.evolve(part, inputs=(_ANCHOR,))
+    follows_torch = settings.get("threads") is None and not os.environ.get("TREADLE_THREADS")
+
+    @functools.cache
+    def model(threads: int | None) -> treadle.Model:
+        return treadle.load(part, dynamic=part.dynamic, **{**settings, "threads": threads})
 
     def treadle_part(*arguments: Any) -> list[torch.Tensor]:
         feeds = dict(zip(names, arguments, strict=True))
         for name, change in entering:
             feeds[name] = change(feeds[name])
+        if not feeds:
+            feeds[_ANCHOR.name] = torch.empty(0, dtype=torch.uint8, device=device)
+        threads = torch.get_num_threads() if follows_torch else settings.get("threads")
         try:
-            arrays = model.run({name: _to_numpy(tensor) for name, tensor in feeds.items()})
+            results = model(threads).run(feeds).values()
         except treadle.InputError as error:
             # Its number and its input's name are the part's own, and would mislead.
             _, found, axis = str(error).partition(" is out of range for an axis")
             if not found:
                 raise
             raise _StrayIndexError(f"an index{found}{axis}") from None
-        results = map(_from_numpy, arrays.values())
         return [change(x) if change else x for change, x in zip(leaving, results, strict=True)]
 
     return treadle_part

@@ -48,7 +48,7 @@ converts("copy")(lambda call, x, source, non_blocking: ops.broadcast_to(source, 
 
 converts("full")(lambda call, shape, number: filled(shape, number, call.dtype))
 converts("ones")(lambda call, shape: filled(shape, 1, call.dtype))
-converts("zeros empty.memory_format empty_strided empty_permuted")(
+converts("zeros _efficientzerotensor empty.memory_format empty_strided empty_permuted")(
     lambda call, shape, *layout: filled(shape, 0, call.dtype)
 )
 converts("new_full")(lambda call, x, shape, number: filled(shape, number, call.dtype))
@@ -180,6 +180,8 @@ def _repeat(call: Call, x: Value, counts: Sequence[Index]) -> Value:
 
 @converts("roll")
 def _roll(call: Call, x: Value, shifts: Sequence[Index], axes: Sequence[int]) -> Value:
+    if x.type.size == 0:
+        return x
     if not axes or not x.shape:
         return ops.reshape(_roll(call, ops.reshape(x, [x.type.size]), shifts, [0]), x.shape)
     moves: list[Index] = [0] * len(x.shape)
@@ -250,6 +252,27 @@ def _diagonal_scatter(call: Call, x: Value, new: Value, offset: int, one: int, t
         return [*(i for k, i in enumerate(at) if k not in axes), at[one if offset >= 0 else two]]
 
     return where(_holds(x.shape, on), ops.view(ops.cast(new, x.dtype), x.shape, locate, on), x)
+
+
+@converts("as_strided as_strided_copy")
+def _as_strided(
+    call: Call, x: Value, shape: Sequence[Index], strides: Sequence[Index], offset: Index | None
+) -> Value:
+    """It is used only where `x` is all of its storage, in order."""
+
+    def locate(at: Sequence[Var]) -> list[Index]:
+        return [sum((i * stride for i, stride in zip(at, strides, strict=True)), offset or 0)]
+
+    return ops.view(ops.reshape(x, [x.type.size]), shape, locate)
+
+
+@converts("as_strided_scatter")
+def _as_strided_scatter(call: Call, x: Value, new: Value, *layout: Any) -> Value:
+    places, flat = (
+        _as_strided(call, ops.arange(x.type.size), *layout),
+        ops.reshape(x, [x.type.size]),
+    )
+    return ops.reshape(ops.put_points(flat, [places], ops.cast(new, x.dtype), None), x.shape)
 
 
 @converts("tril")
