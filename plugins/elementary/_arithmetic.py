@@ -9,6 +9,12 @@ from treadle.ir import DType, Expr, Literal, Op, apply
 
 Let = Callable[[Expr], Expr]
 
+# log(2) in two parts. The first has so few bits that its product with an exponent is exact.
+LN2 = {
+    DType.FLOAT32: (0.693359375, math.log(2) - 0.693359375),
+    DType.FLOAT64: (0.6931471803691238, 1.9082149292705877e-10),
+}
+
 
 def polynomial(let: Let, x: Expr, coefficients: Sequence[float]) -> Expr:
     """By Horner's rule, with the lowest coefficient first."""
@@ -53,23 +59,3 @@ def nearest_whole(let: Let, x: Expr, factor: float, bias: int) -> tuple[Expr, Ex
 def power_of_two(biased: Expr, dtype: DType) -> Expr:
     """The float with this exponent field. The integer's high bits do not matter."""
     return apply(Op.SHL, biased, np.finfo(dtype.numpy).nmant).bitcast(dtype)
-
-
-def exponential(
-    let: Let, x: Expr, ln2: tuple[float, float], near_zero: Callable[[Expr], Expr], *, scales: bool
-) -> Expr:
-    """`exp` of any float, from its values within `log(2) / 2` of zero.
-
-    `ln2` is in two parts. The first has so few bits that its product with an exponent is exact.
-    `scales` says that `SCALE` is one instruction.
-    """
-    top = np.finfo(x.dtype.numpy).maxexp
-    # Masked attention scores land at the lower bound. It is far enough down to give a plain zero,
-    # since a subnormal result costs some processors a microcode assist.
-    x = let(apply(Op.MIN, apply(Op.MAX, x, -1.125 * top), 0.75 * top))
-    whole, biased = nearest_whole(let, x, 1 / math.log(2), 2 * (top - 1))
-    mantissa = near_zero(let(apply(Op.FMA, whole, -ln2[1], apply(Op.FMA, whole, -ln2[0], x))))
-    if scales:
-        return apply(Op.SCALE, mantissa, whole)
-    half = let(apply(Op.SHR, biased, 1))  # two steps reach both subnormals and infinity
-    return mantissa * power_of_two(half, x.dtype) * power_of_two(biased - half, x.dtype)

@@ -27,21 +27,42 @@ from treadle.ir import (
     map_values,
 )
 from treadle.pipeline import Context, KernelPass
-from treadle.plugins.elementary import _double, _periodic, _single
+from treadle.plugins.elementary import (
+    _angles,
+    _double,
+    _exponential,
+    _logarithm,
+    _periodic,
+    _single,
+)
 
 _SCALING_BYTES = 64  # vectors this wide come with an instruction for `SCALE`
-_PERIODIC = {Op.SIN: _periodic.sin, Op.COS: _periodic.cos}
-_DEFINITIONS: dict[DType, dict[Op, Callable[..., Expr]]] = {
-    dtype: {Op.EXP: own.exp, Op.LOG: own.log, Op.TANH: own.tanh, Op.ERF: own.erf, **_PERIODIC}
+_SCALED = {Op.EXP: _exponential.exp, Op.EXP2: _exponential.exp2}
+_PERIODIC = {Op.SIN: _periodic.sin, Op.COS: _periodic.cos, Op.TAN: _periodic.tan}
+_SHARED: dict[Op, Callable[..., Expr]] = {
+    **_SCALED,
+    **_PERIODIC,
+    Op.EXPM1: _exponential.expm1,
+    Op.LOG: _logarithm.log,
+    Op.LOG1P: _logarithm.log1p,
+    Op.LOG2: _logarithm.log2,
+    Op.LOG10: _logarithm.log10,
+    Op.ASIN: _angles.asin,
+    Op.ACOS: _angles.acos,
+    Op.ATAN: _angles.atan,
+    Op.ATAN2: _angles.atan2,
+}
+_DEFINITIONS = {
+    dtype: _SHARED | {Op.TANH: own.tanh, Op.ERF: own.erf}
     for dtype, own in ((DType.FLOAT32, _single), (DType.FLOAT64, _double))
 }
 
 
 @attrs.frozen
 class ExpandElementary(KernelPass):
-    """On a CPU, whose C library works a scalar at a time, inline exp, log, tanh, erf, sin and cos.
+    """On a CPU, whose C library works a scalar at a time, inline the common functions.
 
-    The last two branch, so they stay vectors only if this runs after `vectorize`.
+    `sin`, `cos` and `tan` branch, so they stay vectors only if this runs after `vectorize`.
     """
 
     name: ClassVar[str] = "expand-elementary"
@@ -70,10 +91,10 @@ def _expand(statement: Statement, traits: Traits) -> Block:
         definitions = _DEFINITIONS.get(expr.dtype.accumulator, {})
         if not isinstance(expr, Apply) or expr.op not in definitions or expr.op in skipped:
             return expr
-        x = let(expr.operands[0].cast(expr.dtype.accumulator))
+        x, *more = (let(operand.cast(expr.dtype.accumulator)) for operand in expr.operands)
         scales = traits.vector_bytes == x.lanes * x.dtype.itemsize == _SCALING_BYTES
-        options = {"scales": scales} if expr.op is Op.EXP else {}
-        result = definitions[expr.op](let, x, **options)
+        options = {"scales": scales} if expr.op in _SCALED else {}
+        result = definitions[expr.op](let, x, *more, **options)
         if expr.op in _PERIODIC:  # the library reduces the rare huge angle
             result, huge = let(result), let(abs(x) > _periodic.REACH)
             mended = apply(Op.SELECT, huge, apply(expr.op, x), result)

@@ -1,11 +1,11 @@
-"""`sin` and `cos` of float32 and float64, within 4 ulp for arguments up to `REACH`."""
+"""`sin`, `cos` and `tan` of float32 and float64, within 4 ulp for arguments up to `REACH`."""
 
 import math
 
 from treadle.ir import DType, Expr, Op, apply
-from treadle.plugins.elementary._arithmetic import Let, bits_of, polynomial, select
-from treadle.plugins.elementary._double import DOUBLE, ROUNDER
+from treadle.plugins.elementary._arithmetic import Let, bits_of, nearest_whole, polynomial, select
 
+DOUBLE = DType.FLOAT64
 REACH = 2.0**20
 # pi / 2 in pieces. All but the last have 33 bits, so their multiples within reach are exact.
 _PIECES = "0x1.921fb544p+0 0x1.0b4611a6p-34 0x1.3198a2ep-69 0x1.b839a252049cp-104"
@@ -27,20 +27,32 @@ _COSINE = {
 }
 
 
+def _reduced(let: Let, x: Expr) -> tuple[Expr, Expr, Expr]:
+    """The nearest number of quarter turns, and the sine and cosine of what they leave."""
+    dtype, wide = x.dtype, let(x.cast(DOUBLE))
+    turns, count = nearest_whole(let, wide, 2 / math.pi, 0)
+    first, second, third, last = _QUARTER_TURN
+    rest = let(wide - turns * first)
+    if dtype is DOUBLE:
+        step = let(turns * second)
+        r = let(rest - step)
+        rounded_away = (rest - r) - step  # tan could not afford to round r twice
+        r = let(r - (turns * third - rounded_away) - turns * last)
+    else:
+        r = let((rest - turns * (second + third)).cast(dtype))
+        count = turns.cast(DType.INT32).bitcast(DType.UINT32)
+    square = let(r * r)
+    sine, cosine = (polynomial(let, square, fits[dtype]) for fits in (_SINE, _COSINE))
+    return count, let(r * sine), cosine
+
+
 def _shifted_sine(let: Let, x: Expr, quarters: int) -> Expr:
     """The sine of an angle that is some quarter turns more than `x`."""
-    dtype, width, rest = x.dtype, 8 * x.dtype.itemsize, let(x.cast(DOUBLE))
-    shifted = let(rest * (2 / math.pi) + ROUNDER)
-    turns = let(shifted - ROUNDER)
-    pieces = _QUARTER_TURN if dtype is DOUBLE else (_QUARTER_TURN[0], sum(_QUARTER_TURN[1:]))
-    for piece in pieces:
-        rest = let(rest - turns * piece)
-    r = let(rest.cast(dtype))
-    count = bits_of(shifted) if dtype is DOUBLE else turns.cast(DType.INT32).bitcast(DType.UINT32)
-    quadrant, square = let(count + quarters), let(r * r)
-    sine, cosine = (polynomial(let, square, fits[dtype]) for fits in (_SINE, _COSINE))
-    value = select(apply(Op.EQ, quadrant & 1, 0), r * sine, cosine)
-    return apply(Op.XOR, bits_of(value), apply(Op.SHL, quadrant & 2, width - 2)).bitcast(dtype)
+    count, sine, cosine = _reduced(let, x)
+    quadrant = let(count + quarters)
+    value = select(apply(Op.EQ, quadrant & 1, 0), sine, cosine)
+    sign = apply(Op.SHL, quadrant & 2, 8 * x.dtype.itemsize - 2)
+    return apply(Op.XOR, bits_of(value), sign).bitcast(x.dtype)
 
 
 def sin(let: Let, x: Expr) -> Expr:
@@ -49,3 +61,9 @@ def sin(let: Let, x: Expr) -> Expr:
 
 def cos(let: Let, x: Expr) -> Expr:
     return _shifted_sine(let, x, 1)
+
+
+def tan(let: Let, x: Expr) -> Expr:
+    count, sine, cosine = _reduced(let, x)
+    is_even = let(apply(Op.EQ, count & 1, 0))
+    return select(is_even, sine, cosine) / select(is_even, cosine, -sine)

@@ -98,6 +98,8 @@ def _identity(node: Node) -> Value | None:
             node.op is Op.SUB
         ):
             return x  # -0.0 + 0.0 is 0.0, so among floats only x + -0.0 and x - 0.0 are x
+        case Op.POW, [_, 0]:
+            return ops.broadcast_to(ops.constant(1, dtype), x.shape)
         case Op.POW, [_, 2 | 3 as exponent]:
             # Within 1 ulp, closer than pow need be.
             return ops.cast(ops.integer_power(ops.cast(x, dtype.accumulator), int(exponent)), dtype)

@@ -10,7 +10,8 @@ from treadle import ops
 from treadle.array._custom import op
 from treadle.ir import Op
 
-EXACT = {Op.EXP: np.exp, Op.LOG: np.log, Op.TANH: np.tanh, Op.SIN: np.sin, Op.COS: np.cos}
+NAMES = "exp exp2 expm1 log log1p log2 log10 tanh sin cos tan asin acos atan".split()
+EXACT = {Op[name.upper()]: getattr(np, name) for name in NAMES}
 EXACT[Op.ERF] = lambda x: np.array([math.erf(number) for number in x])
 
 
@@ -20,7 +21,7 @@ def samples(dtype):
     ramps = [np.linspace(-end, end, 20_001) for end in (1.5, 7, 750, 2e6)]
     near_zeros = np.pi / 2 * np.concatenate([np.arange(5000), random.integers(0, 7e5, 15_000)])
     tiny = limits.smallest_subnormal * np.array([1, 3, 1000])
-    special = [0.0, -0.0, np.inf, -np.inf, np.nan, limits.max, limits.tiny]
+    special = [0.0, -0.0, np.inf, -np.inf, np.nan, limits.max, limits.tiny, 1, -1, 0.5]
     return np.concatenate([every[every == every], *ramps, near_zeros, tiny, special], dtype=dtype)
 
 
@@ -44,6 +45,19 @@ def test_functions_are_within_four_ulp(dtype):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @np.errstate(all="ignore")
+def test_angles_are_in_their_quadrants_and_logarithms_of_powers_are_whole(dtype):
+    values = samples(dtype)
+    y, x = (a.ravel() for a in np.meshgrid(*[np.concatenate([values[::500], values[-13:]])] * 2))
+    angles = treadle.jit(lambda y, x: np.arctan2(y, x))(y, x)
+    assert_within_four_ulp(angles, np.arctan2(y.astype(np.longdouble), x), "atan2")
+    n = np.arange(-37, 38)
+    twos, tens = (np.array([base**k for k in n.tolist()], dtype) for base in (2.0, 10.0))
+    for got in treadle.jit(lambda a, b: (np.log2(a), np.log10(b)))(twos, tens):
+        np.testing.assert_array_equal(got, n)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@np.errstate(all="ignore")
 def test_scaling_by_a_power_of_two_rounds_once_on_wide_and_narrow_vectors(dtype):
     def function(x, n):
         return np.ldexp(x, n), np.ldexp(x[:, :4], n[:, :4]), np.exp(x[:, :4])
@@ -59,7 +73,7 @@ def test_scaling_by_a_power_of_two_rounds_once_on_wide_and_narrow_vectors(dtype)
 
 @np.errstate(all="ignore")
 def test_small_powers_need_no_call_of_pow():
-    x, exponents = samples(np.float32), (-3, -2.5, -2, -1.5, -1, -0.5, 1.5, 2.5)
+    x, exponents = samples(np.float32), (-3, -2.5, -2, -1.5, -1, -0.5, 0, 1.5, 2.5)
     powers = treadle.jit(lambda x: [x**exponent for exponent in exponents])
     for got, exponent in zip(powers(x), exponents, strict=True):
         wide = x.astype(np.float64)
