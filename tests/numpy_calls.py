@@ -35,6 +35,8 @@ np.isclose(s, s[:, None]), np.isclose(n, 1.1, atol=0.2), np.isclose(n, n, equal_
 np.allclose(x, x + 1e-9), np.allclose(i, 1), np.array_equal(x, v), np.array_equal(n, n, True)
 np.isin(i, k), np.isin(k, [1, 3], invert=True), np.isin(x, e), np.astype(x, np.int16)
 np.nan_to_num(s), np.nan_to_num(h / 0), np.nan_to_num(s, nan=2, posinf=3, neginf=z), np.nan_to_num(i)
+np.real(x), np.imag(i), f.imag, x + np.iscomplexobj(x), f.astype(np.result_type(i, "f2", 2.0)), np.ldexp(h, i)
+np.linalg.outer(v, k), np.linalg.cross(t, t[::-1], axis=1), np.linalg.trace(t, offset=1)
 np.polyval(v, f), np.polyval([1, -2, 3], i), np.polyval(v, 2.0), np.polyval([], x)
 np.sum(x, where=b), np.sum(i, 0, np.int16, initial=3), np.prod(f, -1, where=v > 0), np.sum(z, 0)
 np.max(x, 1, where=b, initial=-1), np.amin(e, 0, initial=2), np.min(i, initial=-3), np.amax(b, 0)

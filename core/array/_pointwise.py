@@ -171,6 +171,12 @@ def _astype(
     return promoted(trace, [x], dtype, casting)[0]
 
 
+def _result_type(trace: Trace, *operands: Any) -> np.dtype[Any]:
+    """Beside arrays and numbers, it takes dtypes and their names."""
+    arrays = (np.empty(0, x) if isinstance(x, np.dtype | type | str) else x for x in operands)
+    return common_dtype(trace, *arrays)
+
+
 CONVERTERS: Converters = {
     "where": _where,
     "select": _select,
@@ -189,4 +195,8 @@ CONVERTERS: Converters = {
     "polyval": _polyval,
     "astype": _astype,
     "copy": lambda trace, a: trace.value(a),
+    "real": lambda trace, val: val,  # no traced array is complex
+    "imag": lambda trace, val: np.zeros_like(val),
+    "iscomplexobj": lambda trace, x: False,
+    "result_type": _result_type,
 }

@@ -83,6 +83,11 @@ def _flat_product(axes: list[int], trace: Trace, a: Any, b: Any) -> Value:
     return _contract(flat(left), flat(right), axes, axes)
 
 
+def _vector_outer(trace: Trace, x1: Any, x2: Any, /) -> Value:
+    left, right = (need_rank(x, "linalg.outer", 1, 1) for x in promoted(trace, (x1, x2)))
+    return _contract(left, right, [], [])
+
+
 def _vecdot(trace: Trace, x1: Any, x2: Any, /, *, axis: int = -1, dtype: Any = None) -> Any:
     a, b = (np.moveaxis(array_of(trace, v), axis, -1) for v in promoted(trace, (x1, x2), dtype))
     return (a[..., None, :] @ b[..., None])[..., 0, 0]
@@ -247,6 +252,11 @@ CONVERTERS: Converters = {
     "kron": _kron,
     "cross": _cross,
     "trace": _trace,
+    "linalg.outer": _vector_outer,
+    "linalg.cross": lambda trace, x1, x2, /, *, axis=-1: _cross(trace, x1, x2, axis=axis),
+    "linalg.trace": lambda trace, x, /, *, offset=0, dtype=None: _trace(
+        trace, x, offset, -2, -1, dtype
+    ),
     "linalg.matrix_power": _matrix_power,
     "linalg.norm": _norm,
     "linalg.vector_norm": _vector_norm,
