@@ -18,7 +18,7 @@ def options(converter) -> str:
 def table(title: str, converters: dict) -> str:
     rows: dict[str, list[str]] = {}
     for name in sorted(converters):
-        if not name.endswith((".outer", "getitem", "setitem")):
+        if name == "linalg.outer" or not name.endswith(".outer"):
             rows.setdefault(options(converters[name]), []).append(f"`{name}`")
     lines = [f"| {', '.join(names)} | {taken} |\n" for taken, names in rows.items()]
     return f"\n## {title}\n\n| Functions | Optional arguments |\n|---|---|\n{''.join(lines)}"

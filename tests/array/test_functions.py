@@ -51,7 +51,7 @@ def test_every_function_is_called_by_some_test():
     tested_apart = ("Ufuncs", "`scipy.special`", "Creating arrays")
     names = [n for title, part in SECTIONS.items() if title not in tested_apart for n in part]
     names = [name for name in names if not name.endswith((".reduce", ".accumulate", "_like"))]
-    assert {name for name in names if f"np.{name}" not in text} <= {"getitem", "shape", "ndim"}
+    assert {name for name in names if f"np.{name}" not in text} <= {"shape", "ndim"}
 
 
 @pytest.mark.parametrize("name", ["s", "i", "b"])
