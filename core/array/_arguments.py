@@ -12,7 +12,7 @@ import numpy as np
 from treadle._errors import InputError, UnsupportedError, near_match
 from treadle.array._nesting import take_apart
 from treadle.array._purity import is_immutable
-from treadle.array._trace import StandIn
+from treadle.array._trace import StandIn, has_own_rules
 from treadle.runtime._arrays import Argument, DeviceArray
 from treadle.runtime._origin import Origin, adapters
 from treadle.runtime._variants import Shapes
@@ -62,7 +62,7 @@ def sort_arguments(
             if isinstance(leaf, np.ndarray) or (
                 isinstance(leaf, np.generic) and name not in static
             ):
-                if isinstance(leaf, np.matrix) or hasattr(leaf, "mask"):
+                if has_own_rules(leaf):
                     raise UnsupportedError(
                         f"argument {name!r} is a {type(leaf).__name__}; pass a plain array"
                     )

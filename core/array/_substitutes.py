@@ -14,6 +14,7 @@ import numpy as np
 
 from treadle._errors import UnsupportedError
 from treadle.array._creation import CREATORS, convert_scalar
+from treadle.array._deferred import Deferred
 from treadle.array._dispatch import call_bound, call_function, call_on_host, has_converter
 from treadle.array._nesting import leaves_of, map_leaves
 from treadle.array._origins import Origin, is_record, name_of
@@ -150,7 +151,7 @@ def _on_numbers(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> An
     is_float = kinds <= {float, RuntimeFloat} or function not in (min, max)
     if kwargs or None in parts or not is_float or not kinds & {RuntimeFloat, SymbolicInt}:
         return function(*args, **kwargs)
-    return RuntimeFloat(trace, lambda known: function(*(part(known) for part in parts if part)))
+    return RuntimeFloat(trace, Deferred(function, [part for part in parts if part]))
 
 
 def for_call(shadow: Shadow, kind: Any) -> Any:

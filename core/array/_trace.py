@@ -13,6 +13,7 @@ import numpy as np
 from treadle import ops
 from treadle._errors import InputError, UnsupportedError
 from treadle.array import _advice
+from treadle.array._deferred import Deferred
 from treadle.array._memory import Memory
 from treadle.ir import (
     Array,
@@ -70,6 +71,10 @@ class Trace:
         if holds_stand_in(operand):
             items = [ops.expand_dims(self.value(item, target.numpy), [0]) for item in operand]
             return ops.concatenate(items, 0)
+        if has_own_rules(operand):
+            raise UnsupportedError(
+                f"a {type(operand).__name__} cannot be compiled; use a plain array"
+            )
         try:
             with np.errstate(all="ignore"):
                 array = np.array(operand, target.numpy, order="C")  # the original may change later
@@ -133,6 +138,11 @@ class Trace:
         if name not in self._converters:
             raise UnsupportedError(_advice.no_converter(name))
         return self._converters[name]
+
+
+def has_own_rules(array: Any) -> bool:
+    """Whether it is a matrix, a masked array or a data frame, whose operators are not NumPy's."""
+    return isinstance(array, np.matrix) or hasattr(array, "mask")
 
 
 def owner_of(array: Array) -> Owner:
@@ -219,7 +229,7 @@ def _float_operator(function: Callable[[Any, Any], Any], swapped: bool = False) 
         left, right = map(on_host, (other, self) if swapped else (self, other))
         if left is None or right is None:
             return NotImplemented
-        return RuntimeFloat(self._trace, lambda known: function(left(known), right(known)))
+        return RuntimeFloat(self._trace, Deferred(function, (left, right)))
 
     return method
 
@@ -229,7 +239,7 @@ def _float_comparison(function: Callable[[Any, Any], Any]) -> Any:
         left, right = self._compute, on_host(other)
         if right is None:
             return NotImplemented
-        result = RuntimeBool(self._trace, lambda known: function(left(known), right(known)))
+        result = RuntimeBool(self._trace, Deferred(function, (left, right)))
         return result._now() if result._is_known() else result
 
     return method

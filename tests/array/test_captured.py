@@ -300,6 +300,15 @@ def test_python_arithmetic_on_floats_waits_for_the_call():
         counted.check(X, k, traces=1)
 
 
+def test_a_long_loop_over_floats_takes_linear_time():
+    def function(x, k):
+        for _ in range(1500):
+            k = k - k * k / 100
+        return x * k
+
+    Counted(function).check(X, 0.5, traces=1)
+
+
 class Pair(NamedTuple):
     low: np.ndarray
     high: np.ndarray
@@ -335,6 +344,7 @@ def test_a_change_to_a_list_or_dict_argument_is_not_lost_silently():
         ("return x if x.sum() > 0 else -x", "np.where"),
         ("return x[x > 0]", "np.where"),
         ("return x[x > 0].max()", "np.where"),
+        ("return x + np.ma.masked_less([1.0, 2, 3, 4], 2)", "use a plain array"),
         ("return x[x.argmax() :]", "np.arange"),
         ("np.random.default_rng(0).shuffle(x)", "rng.permutation"),
         ("return np.unique(x)", "outside the function"),
