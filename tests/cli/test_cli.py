@@ -21,8 +21,8 @@ import numpy as np, treadle
 def scale(x, k=2.0):
     return x * k, {"file": x.sum()}
 
-def sort(x):
-    return np.sort(x)
+def unique(x):
+    return np.unique(x)
 
 largest = max
 """
@@ -78,7 +78,7 @@ def test_run_calls_a_function_and_its_flags_beat_the_decorators():
         ("run m.onnx --pipeline defualt", "Did you mean 'default'?"),
         ("run m.onnx --output absent/out.npz", "no such folder"),
         ("run program.py:scael", "Did you mean 'scale'?"),
-        ("run program.py:sort --shape x=3", "program.py:8: NumPy's 'sort'"),
+        ("run program.py:unique --shape x=3", "program.py:8: NumPy's 'unique'"),
         ("doctor --backend cdua", "Did you mean 'cuda'?"),
     ],
 )
