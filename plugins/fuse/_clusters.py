@@ -224,7 +224,7 @@ class Clustering:
     def _follows_its_reader(self, node: Node, members: list[Node]) -> bool:
         """Whether it is computed just as often as one map of the group, which is checked itself."""
         value = node.output()
-        if value in self._results or len(readers := self._readers.get(value, ())) != 1:
+        if value in self._results or len(readers := self._readers.get(value, set())) != 1:
             return False
         (reader,) = readers
         return (
