@@ -31,6 +31,7 @@ from treadle.ir import (
     substitute,
     variables,
 )
+from treadle.ir._addressing import reindex
 
 Step: TypeAlias = View | Gather  # a gather picks one position that the data gives
 Order: TypeAlias = "frozenset[Memory] | None"
@@ -246,7 +247,7 @@ def _lift(step: Step, update: Value, mask: Value | None) -> tuple[Value, Value |
             here = ops.elementwise(Op.AND, here, ops.expand_dims(mask, [step.axis]))
         spread = ops.broadcast_to(ops.expand_dims(update, [step.axis]), shape)
         return spread, ops.broadcast_to(here, shape)
-    if step.is_reshape:
+    if step.is_reshape or _is_guarded_reshape(step):
         return ops.reshape(update, shape), mask and ops.reshape(mask, shape)
 
     def locate(out: tuple[Var, ...]) -> list[Index]:
@@ -260,6 +261,16 @@ def _lift(step: Step, update: Value, mask: Value | None) -> tuple[Value, Value |
         return lifted, ops.view(mask, shape, locate, inside)
     where = ops.view(ops.constant(True), shape, lambda _: (), inside)
     return lifted, where if isinstance(where.node, View) and where.node.mask else None
+
+
+def _is_guarded_reshape(step: View) -> bool:
+    """A reshape whose sizes agree only under a guard, as from `(n, m)` to `(6, 2)`."""
+    source, target = step.source.type, step.types[0]
+    if all(len(variables(i)) == 1 and stride(i, *variables(i)) == 1 for i in step.indices):
+        return False  # `_invert` can do it, and needs no guard
+    wanted = reindex(step.axes, target.shape, source.shape)
+    spelled_alike = step.indices == tuple(substitute(index, {}) for index in wanted)
+    return spelled_alike and is_equal(source.size, target.size)
 
 
 def _invert(step: View, places: Sequence[Var]) -> tuple[list[Index], Mask]:
