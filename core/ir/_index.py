@@ -185,7 +185,7 @@ def _add(left: Index, right: Index) -> Index:
 
 def product(indices: Iterable[Index]) -> Index:
     """The product of the indices."""
-    return math.prod(indices)  # type: ignore[type-var,return-value]
+    return math.prod(indices)
 
 
 def _multiply(left: Index, right: Index) -> Index:
