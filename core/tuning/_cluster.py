@@ -1,6 +1,7 @@
 """Benches on those workers of a Dask cluster that have the same device."""
 
 import contextlib
+import importlib
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -81,9 +82,10 @@ class _RemoteBench:
         return attrs.evolve(found, worker=self._worker) if isinstance(found, Trial) else found
 
     def close(self) -> None:
-        self._closed = True
+        was_open, self._closed = not self._closed, True
         with contextlib.suppress(Exception):  # the child of a worker that is out of reach times out
-            self._client.run(_close, self._name, workers=[self._worker])
+            if was_open and self._worker in self._client.nthreads():
+                self._client.run(_close, self._name, workers=[self._worker])
 
     def _call(self, seconds: float, *arguments: Any) -> Any:
         deadline = time.monotonic() + seconds + _PATIENCE_SECONDS
@@ -107,7 +109,7 @@ def cluster_benches(
     address: str, setup: Setup, tell: Callable[[str], None]
 ) -> Iterator[list[Bench]]:
     try:
-        import distributed
+        distributed = importlib.import_module("distributed")
     except ImportError:
         raise BackendError("--cluster needs Dask: pip install 'treadle[cluster]'") from None
     try:

@@ -8,7 +8,9 @@ from treadle.ir import Array
 from treadle.pipeline._config import Pipeline
 from treadle.pipeline._winners import Identity
 
-Status: TypeAlias = Literal["faster", "no gain", "wrong", "failed", "crashed", "hung", "unfinished"]
+Status: TypeAlias = Literal[
+    "faster", "no gain", "undecided", "wrong", "failed", "crashed", "hung", "unfinished"
+]
 FAULTS = ("wrong", "failed", "crashed", "hung")
 
 

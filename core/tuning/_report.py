@@ -75,6 +75,8 @@ def lines(found: dict[str, Any]) -> Iterator[str]:
     if wins:
         tuned = sum(group["seconds"] / group["speedup"] for group in groups)
         yield f"By those trials, the kernels take {tuned / total:.0%} of their untuned time."
+    if noisy := sum(t["status"] == "undecided" for group in groups for t in group["trials"]):
+        yield f"Gains lost in noise: {noisy}. On a quieter machine, --restart may confirm them."
     if not found["complete"]:
         cause = "Interrupted" if found["interrupted"] else "The budget ran out"
         yield f"{cause}. The same command goes on from here."

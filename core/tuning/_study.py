@@ -1,5 +1,6 @@
 """What is known of one group's candidates, which to try next, and which to store."""
 
+import collections
 import json
 
 import attrs
@@ -17,12 +18,12 @@ def name_of(candidate: Identity) -> str:
     return json.dumps(candidate, sort_keys=True)
 
 
-def _distance(a: Identity, b: Identity) -> int:
-    """In how many parameters they differ. A candidate without any is as near as can be."""
+def _changes(a: Identity, b: Identity) -> frozenset[str]:
+    """The parameters in which they differ. A candidate without any is as near as can be."""
     ours, theirs = a.get("parameters"), b.get("parameters")
     if ours is None or theirs is None:
-        return 1
-    return sum(ours.get(name) != theirs.get(name) for name in {*ours, *theirs})
+        return frozenset()
+    return frozenset(name for name in {*ours, *theirs} if ours.get(name) != theirs.get(name))
 
 
 @attrs.define(eq=False)
@@ -71,7 +72,10 @@ class Study:
                 best[scheduler] = bound, trial.candidate
         enough = _HOPELESS * min((bound for bound, _ in best.values()), default=1)
 
-        def order(name: str) -> tuple[int, int]:
+        tried = (trial.candidate for trial in self.finished)
+        varied = collections.Counter(_changes(c, best[c["scheduler"]][1]) for c in tried)
+
+        def order(name: str) -> tuple[int, ...]:
             candidate = offered[name]
             if name in self.trials:  # if it hangs, it must not use up every budget
                 return _CUT_SHORT, 0
@@ -80,24 +84,24 @@ class Study:
             if candidate["scheduler"] not in best:
                 return _NEAR, 0
             bound, leader = best[candidate["scheduler"]]
-            distance = _distance(candidate, leader)
-            return _NEAR if distance <= 1 and bound <= enough else _FAR, distance
+            changes = _changes(candidate, leader)
+            rank = _NEAR if len(changes) <= 1 and bound <= enough else _FAR
+            return rank, len(changes), varied[changes]  # the parameters take turns
 
         done = {self.first_guess, *self.running, *(name_of(t.candidate) for t in self.finished)}
         name = min((name for name in offered if name not in done), key=order, default=None)
         return None if name is None else (order(name)[0], offered[name])
 
     def verdict(self) -> Winner | None:
-        """What the file should hold, or None while its winner has still to be measured."""
+        """What the file should hold for the group."""
         faster = [trial for trial in self.finished if trial.status == "faster"]
-        if self.stored and self.stored.candidate:
-            name = name_of(self.stored.candidate)
-            trial = self.trials.get(name)
-            if name == self.first_guess or (name not in (self.offered or {}) and not self.problems):
-                pass
-            elif not trial or trial.status == "unfinished":
-                return None
-            elif not faster and (trial.ratio or 1) < 1:  # one noisy run does not undo a win
+        held = name_of(self.stored.candidate) if self.stored and self.stored.candidate else None
+        if held and held != self.first_guess:
+            trial = next((t for t in self.finished if name_of(t.candidate) == held), None)
+            if held in (self.offered or {}) and not trial:
+                return self.stored  # it has still to be measured
+            # Neither one noisy run nor a list that was cut short undoes a win.
+            if not faster and ((trial.ratio or 1) < 1 if trial else self.problems):
                 return self.stored
         if best := min(faster, key=lambda trial: trial.bound or 1, default=None):
             speedup = round(1 / (best.ratio or 1), 3)

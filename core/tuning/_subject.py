@@ -20,7 +20,7 @@ from treadle.runtime._progress import Progress
 from treadle.runtime._timing import _Stopwatch
 from treadle.schedule import Group
 from treadle.tuning._inputs import made_up
-from treadle.tuning._jobs import Obstacle, Trial
+from treadle.tuning._jobs import Obstacle, Status, Trial
 from treadle.tuning._race import race
 
 _COLD_BYTES = 64 << 20  # more than most last-level caches hold
@@ -87,7 +87,8 @@ class Subject:
             cases = self._copies()
             result = race(self._timer(self._default, cases), self._timer(loaded, cases))
             if not result.is_faster:
-                return Trial(candidate, "no gain", "", result.ratio, result.bound, oracle)
+                status: Status = "undecided" if result.is_undecided else "no gain"
+                return Trial(candidate, status, "", result.ratio, result.bound, oracle)
         return Trial(candidate, "faster", "", result.ratio, result.bound, oracle)
 
     def _load(self, candidate: Identity | None) -> Loaded:

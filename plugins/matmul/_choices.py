@@ -22,9 +22,9 @@ def tiling_values(problem: Problem, traits: Traits) -> dict[str, list[int] | lis
     """What each argument of `tiling_for` may be, with the best guess first."""
     first, spare = choose_tiling(problem, traits), traits.vector_registers - 1
     tiles = [(first.height, first.width)]
-    for width in range(first.lanes, 5 * first.lanes, first.lanes):
+    for width in range(4 * first.lanes, 0, -first.lanes):
         if isinstance(problem.columns, int) and width - first.lanes >= problem.columns:
-            break
+            continue
         # A row of the right operand needs registers too, and so does one element of the left.
         tallest = min(14, spare // (width // first.lanes) - 1)
         heights = (tallest, tallest - 1, tallest * 2 // 3) if width > first.lanes else (tallest,)

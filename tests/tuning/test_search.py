@@ -34,6 +34,12 @@ def test_only_a_gain_beyond_noise_wins_a_race(ratio, noise, wins, monkeypatch):
     assert sum(result.is_faster for result in results) == wins
 
 
+def test_a_race_goes_on_while_noise_hides_a_gain(monkeypatch):
+    monkeypatch.setattr("treadle.tuning._race._SECONDS", 0)
+    random = np.random.default_rng(0)
+    assert all(race(runs(1, 0.3, random), runs(0.5, 0.3, random)).is_faster for _ in range(20))
+
+
 def test_a_machine_that_speeds_up_favours_neither_side():
     clock = iter(0.9 ** np.arange(1000)).__next__
     assert not race(clock, clock).is_faster

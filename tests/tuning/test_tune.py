@@ -186,7 +186,7 @@ def test_a_group_that_no_made_up_index_suits_gets_the_programs_own():
     (group,) = tune(f"program.py:look_up {flags} --pipeline p.yaml --backend reference:kernels")
     assert not group["problems"]
     assert len(group["trials"]) == group["alternatives"] > 1
-    assert set(statuses(group)) <= {"faster", "no gain"}
+    assert set(statuses(group)) <= {"faster", "no gain", "undecided"}
 
 
 @slow
