@@ -111,10 +111,10 @@ def test_a_winner_is_found_among_bad_candidates_and_later_compiles_use_it(offer,
 
 @slow
 def test_failures_are_survived_and_a_stale_winner_is_replaced(offer, monkeypatch):
-    offer("hangs, raises, wrong, steps, ends")
-    (group,) = tune(f"{STRANGER} --timeout 3")
-    assert statuses(group) == ["hung", "failed", "wrong", "faster"]
-    assert "no such tile" in group["trials"][1]["detail"]
+    offer("steps, hangs, raises, wrong, ends")
+    (group,) = tune(f"{STRANGER} --timeout 4")
+    assert statuses(group) == ["faster", "hung", "failed", "wrong"]
+    assert "no such tile" in group["trials"][2]["detail"]
     assert "no more" in group["problems"][0]
     assert group["winner"]["steps"] == []
 
@@ -138,13 +138,14 @@ def test_an_interrupt_loses_no_trial_and_leaves_no_process(offer, stop):
     command = [sys.executable, "-m", "treadle", "tune", *STRANGER.split()]
     options = {"stdout": subprocess.PIPE, "stderr": terminal, "env": os.environ | {"TERM": "xterm"}}
     with subprocess.Popen(command, **options) as tuner:
+        os.close(terminal)  # or a tuner that fails would leave this waiting
         shown = b""
         while b"1 trials, 1 winners" not in shown:
             shown += os.read(screen, 4096)
         until(lambda: len(built()) == 2)
         tuner.send_signal(stop)
         assert (b"Interrupted" in tuner.stdout.read()) == (stop == signal.SIGINT)
-    os.close(screen), os.close(terminal)
+    os.close(screen)
     ask = ["ps", "-o", "stat=", "-p", built()[-1][1]]
     status = Path(f"/proc/{built()[-1][1]}/stat")
 
