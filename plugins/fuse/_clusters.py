@@ -133,6 +133,9 @@ class Clustering:
                 while self._join_reader(self._clusters[node]):
                     pass
         for node in self._units:
+            if isinstance(node, Reduce):
+                self._take_back_statistics(self._clusters[node])
+        for node in self._units:
             if isinstance(node, Fused):
                 yield node, None
             elif self._clusters[node][-1] is node:
@@ -198,6 +201,26 @@ class Clustering:
                 return True
             self._stopped[cluster[-1]] = earliest[-1], obstacle
         return False
+
+    def _take_back_statistics(self, cluster: list[Node]) -> None:
+        """A reader that a reduction did not join would compute its statistics for each element."""
+        last = cluster[-1]
+        if last not in self._stopped:
+            return
+        reader, moved = self._clusters[self._stopped[last][0]], list[Node]()
+        if reader is cluster or not all(isinstance(node, Map) for node in reader):
+            return
+        for node in reader[:-1]:
+            sources = {_base(value).node for value in node.inputs} - self._free
+            if node in self._statistics and sources <= {*cluster, *moved}:
+                moved.append(node)
+        joined = sorted(cluster + moved, key=self._position.__getitem__)
+        others = (self._clusters[r][-1] for r in self._readers_of(joined).difference(joined))
+        in_order = all(self._position[r] > self._position[joined[-1]] for r in others)
+        if moved and in_order and not self._obstacle(joined, moved):
+            rest = [node for node in reader if node not in moved]
+            self._clusters.update(dict.fromkeys(joined, joined) | dict.fromkeys(rest, rest))
+            self._stopped[joined[-1]] = self._stopped[last]
 
     def _obstacle(self, members: list[Node], added: list[Node]) -> Obstacle | None:
         if len(members) > self._max_ops:

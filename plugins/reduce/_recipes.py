@@ -3,7 +3,7 @@
 import attrs
 
 from treadle.ir import DeviceClass, Index, Traits, ceil_div, product, tile_size
-from treadle.plugins.reduce._rows import BAND, ENOUGH_GROUPS, Rows
+from treadle.plugins.reduce._rows import BAND, ENOUGH_GROUPS, SHORT, Rows
 from treadle.schedule import (
     Bind,
     ComputeAt,
@@ -147,15 +147,19 @@ class Nest:
         cut, first = len(self.rows) - self.contiguous_rows, self.members[0]
         width, count = self.extent(first, self.rows[cut:]), self.extent(first, self.rows)
         lanes = tile_size(width, self.lanes)
-        vectors = tile_size(ceil_div(width, lanes), self.limits.accumulators)
+        vectors, whole = self.limits.accumulators, ceil_div(width, lanes)
+        vectors = min(vectors, whole) if isinstance(whole, int) and whole else vectors
         if isinstance(width, int) and isinstance(count, int):
             # Memory streams only in long runs, which is worth keeping the states in the cache.
             wide = min(width, self.limits.band, count // ENOUGH_GROUPS)
             if wide > vectors * lanes:
-                vectors = ceil_div(ceil_div(width, lanes), ceil_div(width, wide))
+                bands = -(-width // wide)
+                vectors = -(-width // (bands * lanes))
         for member in reversed(self.members):
             stage = member.stage
-            in_registers = vectors <= self.limits.accumulators and member.states <= 2
+            # Unless one band spans the width, each copy of a large body also needs a masked twin.
+            is_small = member.states <= 2 or vectors == whole
+            in_registers = vectors <= self.limits.accumulators and is_small
             self.schedule.apply(
                 Merge(stage, self.rows[cut:], "row"),
                 Merge(stage, self.rows[:cut], "plane"),
@@ -169,7 +173,10 @@ class Nest:
                 Vectorize(stage, "lane"),
             )
             self._host(member, "band")
-            self._in_runs(member, [], "column", [])
+            if self.extent(member, ["column"]) in range(2, SHORT + 1):
+                self.schedule.apply(Unroll(stage, "column"))
+            else:
+                self._in_runs(member, [], "column", [])
 
     def _gpu(self, threads: int, *, side_by_side: bool) -> None:
         first = self.members[0]

@@ -8,7 +8,7 @@ from treadle.schedule import Domain, Group
 ENOUGH_GROUPS = 16
 BAND = 1024  # the most rows that a group on a CPU takes side by side: a page of float32
 _LONG = 1 << 17  # elements that keep one group busy for longer than a second launch takes
-_SHORT = 4  # a row this short is not worth spreading over lanes or threads
+SHORT = 4  # a row this short is not worth spreading over lanes or threads
 
 
 def misalignment(group: Group) -> str | None:
@@ -82,7 +82,7 @@ class Rows:
     def side_by_side(self) -> bool:
         """Whether lanes and threads should run across rows: the outer form of a reduction."""
         domain = self.group.domains[0]
-        if not domain.kept or (isinstance(self.length, int) and self.length <= _SHORT):
+        if not domain.kept or (isinstance(self.length, int) and self.length <= SHORT):
             return bool(domain.kept)
         row, column = domain.axes[domain.kept[-1]], domain.axes[domain.reduced[-1]]
         offsets = [offset for offset in self.group.offsets(domain) if column in variables(offset)]

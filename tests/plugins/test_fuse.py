@@ -78,3 +78,9 @@ def test_work_on_weights_alone_is_done_on_load(pipeline):
     assert (
         labels(lowered, "prepare") == ["elementwise", "pack"][: 2 if pipeline == "default" else 1]
     )
+
+
+def test_statistics_stay_with_a_reduction_that_cannot_join_its_reader(pipeline):
+    lowered = lower(lambda x: (x - x.mean(0)) / x.std(0), pipeline, (100_000, 20))
+    assert labels(lowered) == ["reduce", "reduce", "elementwise"]
+    assert ["sqrt" in kernel.source for kernel in lowered.kernels] == [False, True, False]
