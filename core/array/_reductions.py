@@ -48,6 +48,8 @@ def _require_elements(value: Value, axes: tuple[int, ...], name: str) -> None:
 
 def _reduced_axes(value: Value, axis: Any) -> tuple[int, ...]:
     lenient = not value.shape and axis in (0, -1)  # NumPy lets these pass for rank 0
+    if isinstance(axis, list):
+        raise InputError(f"axis must be an integer or a tuple of them, not the list {axis}")
     return () if lenient else chosen_axes(value, axis)
 
 

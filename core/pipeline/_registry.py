@@ -119,13 +119,18 @@ class Registry:
         raise error(f"no {kind} named {name!r}. {near_match(name, known)}{failures}")
 
     def converters(self, front_end: str) -> dict[str, Callable[..., Any]]:
-        """The converters of a front end by op. A clash is an error only if the op is used."""
-        table: dict[str, Callable[..., Any]] = {}
+        """The converters of a front end by op. A clash is an error only if the op is used.
+
+        A plugin's replaces Treadle's, so that it outlives the release that adds the same op.
+        """
+        own: dict[str, Callable[..., Any]] = {}
+        foreign: dict[str, Callable[..., Any]] = {}
         for entry in self.entries["converter"]:
             if entry.item.front_end == front_end:
+                table = own if entry.owner == "treadle" else foreign
                 clash = functools.partial(self._clash, entry.name)
                 table[entry.item.op] = clash if entry.item.op in table else self._named(entry)
-        return table
+        return own | foreign
 
     def _named(self, entry: Entry) -> Callable[..., Any]:
         """A converter's function. A plugin's names itself in an error that is not a refusal."""
@@ -146,7 +151,8 @@ class Registry:
         return self._wrapped.setdefault(entry.qualified, convert)
 
     def _clash(self, name: str, *_: object, **__: object) -> None:
-        owners = " and ".join(e.owner for e in self.entries["converter"] if e.name == name)
+        rivals = (e.owner for e in self.entries["converter"] if e.name == name)
+        owners = " and ".join(owner for owner in rivals if owner != "treadle")
         raise PipelineError(f"{owners} both convert {name}; uninstall one of them")
 
 

@@ -33,7 +33,7 @@ def treadle_passes():
 
 @hook
 def treadle_converters():
-    return [Converter("numpy", "exp2", lambda trace, x: ops.elementwise(Op.POW, 2, trace.value(x)))]
+    return [Converter("numpy", "exp2", lambda trace, x: ops.elementwise(Op.POW, 3, trace.value(x)))]
 """
 
 
@@ -58,7 +58,7 @@ def test_an_installed_pass_runs_only_when_named_and_its_edits_are_seen(site):
     assert run("negate(); negate('scale'); print(treadle.jit(np.exp2)(np.float32(3)))").split() == [
         "-1.0",
         "-3.0",
-        "8.0",
+        "27.0",  # its converter replaces the built-in one
     ]
     site("stranger", PLUGIN.format(name="scale", factor=5))
     assert run("negate('scale')").split() == ["-5.0"]
