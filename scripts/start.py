@@ -1,4 +1,4 @@
-"""Set up a virtual environment in .venv, then run the example, the tests or the benchmark.
+"""Set up a virtual environment, then run the example, the tests or the benchmark.
 
 usage: python3 scripts/start.py {example,test,bench} [arguments for it]
 """
@@ -11,7 +11,8 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-VENV = ROOT / ".venv"
+# The benchmark has its own, since transformers and the example need different tokenizers.
+VENV = ROOT / (".venv-bench" if sys.argv[1:2] == ["bench"] else ".venv")
 PYTHON = str(VENV / "bin" / "python")
 COMMANDS = {
     "example": ("examples", [str(ROOT / "examples" / "similarity.py")]),

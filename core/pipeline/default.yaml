@@ -7,6 +7,7 @@ passes:
   - treadle/fold-views
   - treadle/simplify
   - treadle/raise-attention
+  - treadle/raise-variance
   - treadle/merge-reductions
   - treadle/fuse
   - treadle/vectorize
