@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from treadle import ops
 from treadle._errors import InputError, UnsupportedError
 from treadle.array._trace import RuntimeBool, RuntimeFloat, SymbolicInt
@@ -14,10 +16,10 @@ class PythonNumber(TracedArray):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return float if self.dtype.kind == "f" else int
+        return {"f": float, "b": bool}.get(self.dtype.kind, int)
 
     def _promotes_as(self) -> Any:
-        return self.__class__
+        return self.dtype if self.dtype.kind == "b" else self.__class__
 
     def _as_value(self, dtype: DType) -> Value:
         if self.dtype.kind == "i" and dtype.kind in "iu" and dtype is not DType.INT64:
@@ -29,6 +31,20 @@ class PythonNumber(TracedArray):
 
     def _now(self) -> Any:
         return super()._now().item()
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
+    def __round__(self, digits: int | None = None) -> Any:
+        if digits is not None:  # Python rounds 0.15 to 0.1, and NumPy to 0.2
+            raise UnsupportedError(
+                "Python's rounding to digits cannot be compiled. Use np.round, or round the result"
+                " outside the function."
+            )
+        return to_python(np.rint(self) if self.dtype.kind == "f" else self, int)
 
 
 def to_python(array: TracedArray, kind: type[int | float]) -> Any:
@@ -43,12 +59,14 @@ def to_python(array: TracedArray, kind: type[int | float]) -> Any:
 def _operator(name: str) -> Any:
     inherited = getattr(TracedArray, name)
     python = (bool, int, float, PythonNumber, RuntimeBool, RuntimeFloat, SymbolicInt)
+    keeps_bool = name.endswith(("and__", "or__"))
 
     def method(self: PythonNumber, *others: Any) -> Any:
-        result = inherited(self, *others)
-        if all(type(other) in python for other in others):
-            return PythonNumber(self._trace, result._value, scalar=True)
-        return result
+        if not all(type(other) in python for other in others):
+            return inherited(self, *others)
+        if self.dtype.kind == "b" and not keeps_bool:  # True + True is 2
+            self = to_python(self, int)
+        return PythonNumber(self._trace, inherited(self, *others)._value, scalar=True)
 
     return method
 
@@ -57,5 +75,5 @@ for _name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".spl
     setattr(PythonNumber, f"__{_name}__", _operator(f"__{_name}__"))
     setattr(PythonNumber, f"__i{_name}__", _operator(f"__{_name}__"))
     setattr(PythonNumber, f"__r{_name}__", _operator(f"__r{_name}__"))
-for _name in ("__neg__", "__pos__", "__abs__", "__invert__"):
-    setattr(PythonNumber, _name, _operator(_name))
+for _name in "neg pos abs invert eq ne lt le gt ge".split():
+    setattr(PythonNumber, f"__{_name}__", _operator(f"__{_name}__"))

@@ -500,3 +500,19 @@ def test_threads_share_a_function_and_its_captured_state():
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(100)))
+
+
+def test_comparing_python_numbers_gives_pythons_bools():
+    def function(x):
+        a, b = float(x[0]), int(x[1])
+        sign, both = (a > 0) - (a < 0), (a != 0) & (b > 0)
+        scaled = x * (both * 2.5), x * divmod(a, 2)[1], x * both
+        return sign, both, both + both, round(a), *divmod(7, b), *scaled
+
+    compiled = treadle.jit(function, backend="reference")
+    for x in np.float32([[2.5, 3], [-3.5, -2]]):
+        for got, expected in zip(compiled(x), function(x), strict=True):
+            assert type(got) is type(expected)
+            np.testing.assert_array_equal(got, expected, strict=True)
+    with pytest.raises(UnsupportedError, match=r"Use np\.round"):
+        treadle.jit(lambda x: round(float(x), 1), backend="reference")(np.array(0.15))
