@@ -21,6 +21,7 @@ NO_ARRAY = (
     " tracing. Call np.array on a list of traced values or on an array that another library holds,"
     " and keep calls into compiled libraries outside the function."
 )
+TEXT = f"{_UNKNOWN} a string cannot hold them. Return the value, and format it outside."
 FLOAT_ARGUMENT = (
     "the value of a float argument is not known while tracing. Use np.where, or name the argument"
     " in static=[...] to compile for each value."

@@ -50,6 +50,8 @@ def for_value(shadow: Shadow, value: Any, origin: Origin) -> Any:
     if origin is Origin.PURE:
         if value is len:
             return lambda x: x.shape[0] if type(x) is TracedArray and x.ndim else len(x)
+        if value is hasattr:
+            return _has_attribute
         if value in (min, max) or (vars(math).get(name) is value and name not in _NOT_FLOAT):
             return functools.partial(_on_numbers, trace, value)
     if any(value is builder for builder in BUILDERS):
@@ -65,6 +67,13 @@ def for_value(shadow: Shadow, value: Any, origin: Origin) -> Any:
     if inspect.isroutine(value) and module.partition(".")[0] not in sys.stdlib_module_names:
         return for_library(shadow, value, _no_draw if "numpy.random" in module else value)
     return value
+
+
+def _has_attribute(owner: Any, name: str, /) -> bool:
+    """One class stands for arrays and scalars alike, but only an array has `__len__`."""
+    if not issubclass(type(owner), StandIn):
+        return hasattr(owner, name)
+    return hasattr(owner.__class__, name) and (not name.startswith("_") or hasattr(owner, name))
 
 
 def _while_tracing(shadow: Shadow, real: Any, substitute: Callable[..., Any]) -> Any:

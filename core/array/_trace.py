@@ -204,6 +204,12 @@ class StandIn:
     def _as_value(self, dtype: DType) -> Value:
         raise NotImplementedError
 
+    def __copy__(self) -> Any:
+        return self  # a number is immutable
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self.__copy__()
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         from treadle.array._dispatch import call_ufunc
 

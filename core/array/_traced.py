@@ -139,9 +139,6 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
     def __copy__(self) -> TracedArray:
         return self.copy("K")
 
-    def __deepcopy__(self, memo: object) -> TracedArray:
-        return self.copy("K")
-
     def astype(
         self,
         dtype: Any,
@@ -192,6 +189,9 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
 
     def __repr__(self) -> str:
         return f"<traced {self._value.type}>"
+
+    def __str__(self) -> str:
+        return str(self._now()) if self._is_known() else repr(self)
 
     def __len__(self) -> int:
         if not self.ndim:

@@ -13,6 +13,7 @@ import attrs
 import numpy as np
 
 from treadle._errors import TreadleError, UnsupportedError, refusals
+from treadle.array import _advice
 from treadle.array._arguments import ARRAY, FLOAT, OPAQUE, Arguments
 from treadle.array._frames import is_shadowed, point_at_user
 from treadle.array._guard import Check, Guard
@@ -255,6 +256,8 @@ def _result(leaf: Any, shadow: Shadow) -> Callable[[Known], Any] | None:
         return on_host(leaf)
     if isinstance(leaf, StandIn | np.ndarray):
         return None
+    if type(leaf) is str and "<traced " in leaf:
+        raise UnsupportedError(_advice.TEXT)
     if is_proxy(leaf) or not is_immutable(leaf := shadow.export(leaf)):
         raise UnsupportedError(
             f"a compiled function cannot return an object of type {leaf.__class__.__name__}; it"

@@ -1,6 +1,7 @@
 """What a function reaches beside its arguments is followed, and is never stale."""
 
 import collections
+import copy
 import dataclasses
 import enum
 import functools
@@ -516,3 +517,16 @@ def test_comparing_python_numbers_gives_pythons_bools():
             np.testing.assert_array_equal(got, expected, strict=True)
     with pytest.raises(UnsupportedError, match=r"Use np\.round"):
         treadle.jit(lambda x: round(float(x), 1), backend="reference")(np.array(0.15))
+
+
+def test_python_sees_stand_ins_as_what_they_stand_for():
+    table = np.arange(2)
+
+    def function(x, k):
+        values = (x, x.sum(), float(x.sum()), k)
+        found = [hasattr(v, name) for v in values for name in ("__len__", "shape", "flags")]
+        return found, copy.deepcopy({"k": k}), str(table)
+
+    assert treadle.jit(function, backend="reference")(X, 0.5) == function(X, 0.5)
+    with pytest.raises(UnsupportedError, match="a string cannot hold them"):
+        treadle.jit(lambda x: f"sum: {x.sum()}", backend="reference")(X)
