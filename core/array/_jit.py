@@ -6,6 +6,7 @@ import functools
 import inspect
 import itertools
 import logging
+import sys
 import types
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, overload
@@ -116,6 +117,16 @@ class Function:
         chosen = {**self._options, **options}
         dynamic = chosen.pop("dynamic", self._dynamic)
         return Function(self._traceable, chosen, dynamic, self._static, self._steps)
+
+    def __reduce__(self) -> Any:
+        """A decorated function goes by its name, under which pickle would not find the original."""
+        name = getattr(self, "__qualname__", "")
+        found: object = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        if found is self:
+            return name
+        return Function, (self._traceable, self._options, self._dynamic, self._static, self._steps)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

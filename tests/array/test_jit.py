@@ -1,5 +1,6 @@
 import collections
 import logging
+import pickle
 import types
 
 import numpy as np
@@ -266,3 +267,15 @@ def test_in_place_changes_an_array_of_rank_0_but_not_a_scalar():
         return before
 
     assert treadle.jit(function)(np.ones(2)) == function(np.ones(2)) == (1, 2)
+
+
+@treadle.jit(backend="reference")
+def doubled(x):
+    return x * 2
+
+
+def test_a_function_pickles_for_a_pool_of_processes():
+    assert pickle.loads(pickle.dumps(doubled)) is doubled
+    wrapped = treadle.jit(np.round, backend="reference")
+    wrapped(X)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(wrapped))(X), np.round(X))
