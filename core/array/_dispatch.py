@@ -57,6 +57,8 @@ def call_function(trace: Trace, function: Any, args: Sequence[Any], kwargs: Keyw
         return call_bound(name, _indexing.WRITERS[name], args, kwargs)
     if args and type(args[0]) is Selection and name in ("sum", "mean", "any", "all"):
         return getattr(args[0], name)(*args[1:], **kwargs)
+    if name == "where" and len(args) == 1:
+        name, function = "nonzero", np.nonzero
     kwargs = dict(kwargs)
     if name == "astype" and not kwargs.pop("copy", True) and args[1:] == (args[0].dtype,):
         return args[0]

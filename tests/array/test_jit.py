@@ -279,3 +279,11 @@ def test_a_function_pickles_for_a_pool_of_processes():
     wrapped = treadle.jit(np.round, backend="reference")
     wrapped(X)
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(wrapped))(X), np.round(X))
+
+
+def test_where_with_one_argument_is_nonzero():
+    mask = np.array([True, False, True])
+    picked = treadle.jit(lambda x: x[np.where(mask)], backend="reference")(X)
+    np.testing.assert_array_equal(picked, X[mask])
+    with pytest.raises(UnsupportedError, match="Keep the mask"):
+        treadle.jit(lambda x: x[np.where(x > 0)], backend="reference")(X)
