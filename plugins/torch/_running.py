@@ -11,6 +11,7 @@ import torch
 import treadle
 from treadle.ir import DType
 from treadle.plugins.torch._describe import named
+from treadle.plugins.torch._host import Windows, as_tensor
 from treadle.plugins.torch._part import Part, Port, Tensor
 
 Change: TypeAlias = Callable[[Any], torch.Tensor]
@@ -74,6 +75,7 @@ def load(
     leaving = [_leaving(port, traced) for port, traced in zip(part.outputs, outputs, strict=True)]
     if not names:
         part = attrs.evolve(part, inputs=(_ANCHOR,))
+    windows = Windows() if device.type == "cpu" else None
     follows_torch = settings.get("threads") is None and not os.environ.get("TREADLE_THREADS")
 
     @functools.cache
@@ -88,7 +90,10 @@ def load(
             feeds[_ANCHOR.name] = torch.empty(0, dtype=torch.uint8, device=device)
         threads = torch.get_num_threads() if follows_torch else settings.get("threads")
         try:
-            results = model(threads).run(feeds).values()
+            if windows:
+                results = [*map(as_tensor, model(threads).run(windows.onto(feeds)).values())]
+            else:
+                results = [*model(threads).run(feeds).values()]
         except treadle.InputError as error:
             # Its number and its input's name are the part's own, and would mislead.
             _, found, axis = str(error).partition(" is out of range for an axis")

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -256,6 +257,15 @@ def test_as_strided_sees_the_storage_around_a_tensor(compiled):
     mine, theirs = (torch.arange(20.0).view(4, 5)[1:] for _ in range(2))
     with pytest.warns(UserWarning, match="as_strided sees how"):
         assert_close(compiled(function, strict=False, **QUICK)(mine), function(theirs))
+
+
+def test_a_call_keeps_no_argument_alive(compiled):
+    doubling, x = compiled(double, **QUICK), torch.ones(3, dtype=torch.bfloat16)
+    doubling(x.clone())
+    storage = StorageWeakRef(x.untyped_storage())
+    assert_close(doubling(x), x + x)
+    del x
+    assert storage.expired()
 
 
 def with_rare_ops(x):
