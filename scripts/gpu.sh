@@ -18,6 +18,7 @@ python3 -m treadle doctor --backend cuda || exit
 
 status=0
 python3 -m pytest -q --backend cuda --gpu -m "not download" || status=1
+python3 -m pytest -q --backend cuda --gpu tests/torch/test_tensors.py || status=1
 compute-sanitizer --tool racecheck --error-exitcode 1 \
   python3 -m pytest -q --backend cuda --gpu tests/backends/test_{conformance,models}.py \
   -k "test_barriers_ or random_kernels or test_models" -m "not download" || status=1

@@ -35,6 +35,14 @@ def test_every_dtype_and_layout_comes_back_as_a_tensor(place):
         assert_same(got, tensor + tensor)
 
 
+def test_torch_compile_runs_where_the_tensors_are(place, compiled):
+    def function(x):
+        return (x.T * 2).sum(0) + torch.arange(4, device=x.device)
+
+    x = torch.arange(24.0, device=place).reshape(4, 6)
+    assert_same(compiled(function)(x), function(x))
+
+
 def test_a_model_takes_and_gives_tensors(place):
     text = """<ir_version: 8, opset_import: ["": 17]>
     g (float[3] a, float b) => (float[3] y, float[3] z) { y = Sub(a, b) z = Neg(a) }"""
