@@ -21,9 +21,12 @@ _SAMPLE_SECONDS = 2e-4  # shorter calls are timed in batches, so that the clock 
 
 
 def time_calls(call: engines.Call, seconds: float) -> float:
-    """The median time of a call. The first third of a turn only wakes threads and fills caches."""
+    """The median time of a call. The first third of a turn only wakes threads and fills caches.
+
+    However slow a call is, the first never counts: or only the slower engine would be timed cold.
+    """
     times, batch, end = [], 1, time.perf_counter() + seconds
-    while not times or time.perf_counter() < end:
+    while len(times) < 2 or time.perf_counter() < end:
         start = time.perf_counter()
         for _ in itertools.repeat(None, batch):
             call()

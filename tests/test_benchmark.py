@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ with pytest.MonkeyPatch.context() as patch:  # its modules have common names
     import report
     import suites
     import turns
+    import worker as serving
 
 
 def timed(**rounds):
@@ -37,6 +39,12 @@ def test_a_ratio_pairs_the_rounds_so_that_drift_cancels():
     records = timed(cpu=[1, 2, 1, 4, 9], onnxruntime=[2, 4, 2, 8, 1])
     assert figures.ratio(records, "cpu", "onnxruntime") == (0.5, 0.5, 0.5)
     assert figures.time(records, "cpu") == (2, 1, 4)
+
+
+def test_a_call_that_outlasts_its_turn_is_still_timed_warm(monkeypatch):
+    costs, spent = [9, 2], []
+    monkeypatch.setattr(serving, "time", types.SimpleNamespace(perf_counter=lambda: sum(spent)))
+    assert serving.time_calls(lambda: spent.append(costs.pop(0)), 1) == 2
 
 
 def test_an_engine_that_failed_has_no_figures():
