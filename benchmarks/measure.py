@@ -32,6 +32,7 @@ class Bench:
     def __init__(self, method: Method, threads: int, device: str, log: Path) -> None:
         self._method, self._settings = method, (threads, device, log)
         self._workers: dict[str, Worker] = {}
+        self._forked = _FORKED if device == "cpu" else ()  # an import may already have opened CUDA
 
     def close(self, keep: Sequence[str] = ()) -> None:
         for engine in [engine for engine in self._workers if engine not in keep]:
@@ -67,7 +68,7 @@ class Bench:
                 self.close(keep=[LIMIT])
             for engine in engines:
                 with recording(engine) as record:
-                    spare = [True] if method.warm_starts and engine in _FORKED else []
+                    spare = [True] if method.warm_starts and engine in self._forked else []
                     start = self._worker(engine, caches.get(engine)).ask("start", case, *spare)
                     if engine == LIMIT:
                         record["work"] = start
@@ -107,7 +108,7 @@ class Bench:
         def built() -> set[Path]:
             return set(caches.glob("POCL_CACHE_DIR/**/*.so"))
 
-        if engine in _FORKED:
+        if engine in self._forked:
             return self._workers[engine].ask("start_spare")
         before = built()
         with contextlib.closing(Worker(engine, *self._settings, caches)) as worker:

@@ -28,7 +28,8 @@ def environment(threads: int, caches: Path | None) -> dict[str, str]:
     """With `caches`, every cache of compiled code lies in that folder."""
     variables = os.environ | dict.fromkeys(_THREADS, str(threads))
     variables["TREADLE_TUNING"] = "none"  # the targets are for the default schedules
-    variables.pop("PYTHONDONTWRITEBYTECODE", None)
+    for name in ("PYTHONDONTWRITEBYTECODE", "TREADLE_BACKEND"):
+        variables.pop(name, None)
     for name in _CACHES if caches else ():
         (caches / name).mkdir(parents=True, exist_ok=True)
         variables[name] = str(caches / name)

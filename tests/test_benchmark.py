@@ -139,6 +139,12 @@ def test_numbers_have_three_digits():
     assert [report.number(value) for value in values] == ["0.00123", "1.00", "12.3", "1234"]
 
 
+def test_a_users_settings_do_not_reach_the_engines(monkeypatch):
+    for name in ("BACKEND", "TUNING", "THREADS"):
+        monkeypatch.setenv(f"TREADLE_{name}", "mine")
+    assert "mine" not in turns.environment(1, None).values()
+
+
 def test_a_failing_engine_loses_no_other_result(tmp_path):
     case = cases.Case({"x": np.ones(4)}, "numpy", function=cases.scale_and_shift)
     bench = measure.Bench(measure.Method(3, 1e-3), 1, "cpu", tmp_path / "log")
