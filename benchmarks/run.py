@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import importlib.metadata
 import json
+import math
 import platform
 import signal
 import subprocess
@@ -64,6 +65,12 @@ def count(least: int):
     return whole_number
 
 
+def duration(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise ValueError
+    return float(text)
+
+
 def make_parser() -> argparse.ArgumentParser:
     suites = all_suites(Path(), [], (1, 1))
     listed = "\n".join(f"  {name:<9} {' '.join(s.workloads)}" for name, s in suites.items())
@@ -76,11 +83,11 @@ def make_parser() -> argparse.ArgumentParser:
     add("--suites", **names, choices=suites, help=f"default: all but {OPTIONAL}")
     add("--workloads", **names, help="some of those below, or ONNX files of your own")
     add("--engines", **names, help=f"Treadle's backends and the peers: {' '.join(ENGINES['cpu'])}")
-    add("--without", **names, default=[], help="engines to leave out")
+    add("--without", **names, action="extend", default=[], help="engines to leave out")
     add("--device", choices=ENGINES, help="default: cuda where it works")
     add("--threads", type=count(1), default=available_cores(), metavar="N")
     add("--rounds", type=count(1), metavar="N", help="turns for each engine; default: 9 to 15")
-    add("--seconds", type=float, metavar="S", help="of calls in a turn; default: 0.03 to 0.1")
+    add("--seconds", type=duration, metavar="S", help="of calls in a turn; default: 0.03 to 0.1")
     add(
         "--no-starts", action="store_true", help="run the models on your own caches, which is quick"
     )
@@ -141,12 +148,18 @@ def save(results: dict, folder: Path) -> None:
     draft.replace(folder / "results.json")
 
 
+def choose_engines(options: argparse.Namespace) -> tuple[str, list[str]]:
+    """The device, and the engines to run on it."""
+    for name in set(options.without).difference(options.engines or [], *ENGINES.values()):
+        sys.exit(f"error: there is no engine {name} to leave out; --help lists those")
+    on_cuda = "cuda" in (options.engines or ["cuda"]) and "cuda" not in options.without
+    device = options.device or ("cuda" if on_cuda and describe("cuda") else "cpu")
+    engines = dict.fromkeys(options.engines or ENGINES[device])
+    return device, [engine for engine in engines if engine not in (*options.without, LIMIT)]
+
+
 def measure(options: argparse.Namespace, folder: Path) -> dict:
-    if not options.device:
-        named = options.engines is None or "cuda" in options.engines
-        options.device = "cuda" if named and describe("cuda") else "cpu"
-    engines = dict.fromkeys(options.engines or ENGINES[options.device])
-    options.engines = [engine for engine in engines if engine not in (*options.without, LIMIT)]
+    options.device, options.engines = choose_engines(options)
     suites, backends = choose(options, folder), [*filter(is_backend, options.engines)]
     results = {"version": VERSION, "arguments": sys.argv[1:], "device": options.device}
     results |= {"machine": describe_machine(backends, options.threads), "backends": backends}

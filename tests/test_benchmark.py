@@ -17,6 +17,7 @@ with pytest.MonkeyPatch.context() as patch:  # its modules have common names
     import goals
     import measure
     import report
+    import run
     import suites
     import turns
     import worker as serving
@@ -137,6 +138,19 @@ def test_a_speed_up_is_a_lower_bound():
 def test_numbers_have_three_digits():
     values = 0.0012345, 0.9996, 12.34, 1234.5
     assert [report.number(value) for value in values] == ["0.00123", "1.00", "12.3", "1234"]
+
+
+def test_engines_are_left_out_by_each_option_and_a_slip_is_refused(monkeypatch):
+    def chosen(line):
+        return run.choose_engines(run.make_parser().parse_args(line.split()))
+
+    monkeypatch.setattr(run, "describe", lambda backend: "a GPU")
+    assert chosen("--without opencl")[0] == "cuda"
+    found = chosen("--without opencl --without cuda inductor torch-treadle")
+    assert found == ("cpu", ["cpu", "onnxruntime", "torch", "numpy"])
+    for slip in ("--without inducter", "--seconds inf"):
+        with pytest.raises(SystemExit):
+            chosen(slip)
 
 
 def test_a_users_settings_do_not_reach_the_engines(monkeypatch):
