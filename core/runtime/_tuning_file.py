@@ -81,6 +81,8 @@ def _flaw(record: Any) -> str | None:
     for name, kind in _FIELDS.items():
         if not isinstance(record[name], kind):
             return f"has a {name!r} of the wrong type"
+    if not 0 < record["speedup"] < 1e300:
+        return "has a 'speedup' that is not a positive number"
     if not all(isinstance(line, str) for line in record["graph"]):
         return "has a 'graph' that is not lines of text"
     if (candidate := record["candidate"]) is not None and not (

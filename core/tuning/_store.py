@@ -25,6 +25,11 @@ class Store:
         self._file = Path(os.path.realpath(path))  # a link to a shared file must stay a link
         self._journal = Path(f"{self._file}.trials")
         self.winners()  # a file that cannot be read is never written over
+        # A rename would replace it all the same, and so would anything that root does.
+        if path.exists() and not (os.access(path, os.W_OK) and path.stat().st_mode & 0o222):
+            raise ScheduleError(
+                f"the tuning file {path} is read-only. Name a copy of it with --tuning FILE."
+            )
         self.update(lambda winners: winners)
 
     def winners(self) -> list[Winner]:

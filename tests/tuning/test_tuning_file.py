@@ -130,6 +130,7 @@ def test_a_winner_that_no_longer_applies_is_said_so(edited, old, new, reason):
         ('"winners"', '"losers"', "must hold just"),
         ('"types"', '"kinds"', "is damaged: winner 1 must have just the keys"),
         ('"speedup": 1.25', '"speedup": "much"', "is damaged: .* 'speedup' of the wrong type"),
+        ('"speedup": 1.25', '"speedup": 0', "is damaged: .* 'speedup' that is not a positive"),
         ('"parameters"', '"options"', "is damaged: .* needs a 'candidate'"),
     ],
 )
@@ -139,6 +140,13 @@ def test_a_bad_file_is_refused_by_name_and_never_written_over(edited, old, new, 
         with pytest.raises(treadle.ScheduleError, match=f"the tuning file {path} {message}"):
             use()
     assert path.read_text() == text
+
+
+def test_a_read_only_file_serves_compiles_and_is_refused_to_a_tuner(edited):
+    (path := edited()).chmod(0o444)
+    assert winner(compiled())
+    with pytest.raises(treadle.ScheduleError, match=f"{path} is read-only"):
+        Store(path)
 
 
 def test_tuners_that_write_at_once_lose_nothing(edited, tmp_path):
