@@ -81,7 +81,8 @@ def tune(
         )
         interrupted = _run(search, benches, budget)
     report = _report.report(search.studies, store, interrupted=interrupted)
-    click.echo(json.dumps(report, indent=2) if as_json else "\n".join(_report.lines(report)))
+    lines = _report.lines(report, restarted=restart)
+    click.echo(json.dumps(report, indent=2) if as_json else "\n".join(lines))
     if interrupted:
         sys.exit(128 + signal.SIGINT)
 

@@ -111,7 +111,9 @@ def cluster_benches(
     try:
         distributed = importlib.import_module("distributed")
     except ImportError:
-        raise BackendError("--cluster needs Dask: pip install 'treadle[cluster]'") from None
+        raise BackendError(
+            "--cluster needs Dask. In Treadle's folder, run: pip install '.[cluster]'"
+        ) from None
     try:
         client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except Exception as error:

@@ -45,7 +45,7 @@ def report(studies: Sequence[Study], store: Store, *, interrupted: bool) -> dict
     }
 
 
-def lines(found: dict[str, Any]) -> Iterator[str]:
+def lines(found: dict[str, Any], *, restarted: bool) -> Iterator[str]:
     groups = found["groups"]
     total = sum(group["seconds"] for group in groups)
     shown = [(k, g) for k, g in enumerate(groups, 1) if k <= _ROWS or g["winner"]]
@@ -79,4 +79,4 @@ def lines(found: dict[str, Any]) -> Iterator[str]:
         yield f"Gains lost in noise: {noisy}. On a quieter machine, --restart may confirm them."
     if not found["complete"]:
         cause = "Interrupted" if found["interrupted"] else "The budget ran out"
-        yield f"{cause}. The same command goes on from here."
+        yield f"{cause}. The same command{' without --restart' * restarted} goes on from here."

@@ -109,6 +109,11 @@ def test_a_winner_is_found_among_bad_candidates_and_later_compiles_use_it(offer,
     np.testing.assert_array_equal(tuned(x), x + 1)
 
 
+def test_a_restart_that_is_cut_short_does_not_advise_another():
+    flags = "--shape x=4 --tuning t.json --backend reference:kernels --budget 1e-9 --restart"
+    assert "without --restart goes on" in invoke(f"tune program.py:increment {flags}").stdout
+
+
 @slow
 def test_failures_are_survived_and_a_stale_winner_is_replaced(offer, monkeypatch):
     offer("steps, hangs, raises, wrong, ends")
@@ -234,7 +239,7 @@ def test_a_cluster_shares_the_trials_and_its_workers_take_turns(offer, monkeypat
         ("--tuning program.py/t.json", "cannot write the tuning file program.py/t.json"),
         ("--tuning t.json --backend reference", "there is nothing to tune"),
         ("--tuning t.json --budget nan", "must be finite"),
-        ("--tuning t.json --cluster anywhere", "pip install 'treadle[cluster]'"),
+        ("--tuning t.json --cluster anywhere", "pip install '.[cluster]'"),
     ],
 )
 def test_a_bad_request_is_refused_and_harms_nothing(flags, message, monkeypatch):
