@@ -7,7 +7,7 @@ import attrs
 from treadle._errors import TreadleError
 from treadle.diagnosis._case import Case
 from treadle.diagnosis._trials import device_fault
-from treadle.ir import Constant
+from treadle.ir import Constant, fixed_values
 from treadle.pipeline import GraphPass, KernelPass, PlanPass, decompose_unaccepted
 from treadle.pipeline._config import load_pipeline
 from treadle.pipeline._planner import body_of
@@ -50,8 +50,7 @@ def culprit(case: Case, compiler: Compiler, tolerance: float) -> str:
         if not isinstance(node, Constant) and fails(fused.part([node], node.outputs), essential):
             if isinstance(node, Scheduled):
                 return "the function's own schedule"
-            taker = runner.context.scheduler_for(Group(body_of(node)))
-            return title(
-                "scheduler", next(e for e in runner.pipeline.schedulers if e.item is taker)
-            )
+            group = Group(body := body_of(node), fixed_values(body))
+            tuned = runner._tuned(group, first := runner.first_scheduler(group))
+            return title("scheduler", tuned.entry if tuned else first)
     return "no single step (each group is right alone, so the program may magnify rounding errors)"

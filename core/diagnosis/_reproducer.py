@@ -12,6 +12,7 @@ from treadle.ir import Array, format_graph
 from treadle.pipeline._config import VERSION, Pipeline
 from treadle.pipeline._registry import Entry
 from treadle.runtime._compiler import Compiler
+from treadle.runtime._tuning_file import format_winners
 
 _SCRIPT = '''\
 # {summary}
@@ -19,7 +20,10 @@ _SCRIPT = '''\
 # Run this file. It raises while the fault is there, and prints "ok" once it is gone.
 
 import base64
+import os
+import tempfile
 import zlib
+from pathlib import Path
 
 import numpy as np
 
@@ -31,6 +35,10 @@ GRAPH = r"""
 """
 
 PIPELINE = {pipeline}
+
+# This stands in for any tuning file. A winner applies only on the device that it names.
+TUNING = r"""
+{tuning}"""
 
 
 def normal(seed, shape, dtype):
@@ -44,14 +52,17 @@ def stored(shape, dtype, text):
 INPUTS = [
 {inputs}]
 
-treadle.testing.verify(
-    parse_graph(GRAPH),
-    INPUTS,
-    sizes={sizes},
-    backend={backend!r},
-    pipeline=PIPELINE,
-    tolerance={tolerance},
-)
+with tempfile.TemporaryDirectory() as folder:
+    (path := Path(folder, "tuning.json")).write_text(TUNING)
+    os.environ["TREADLE_TUNING"] = str(path)
+    treadle.testing.verify(
+        parse_graph(GRAPH),
+        INPUTS,
+        sizes={sizes},
+        backend={backend!r},
+        pipeline=PIPELINE,
+        tolerance={tolerance},
+    )
 print("ok")
 '''
 
@@ -64,6 +75,7 @@ def reproducer(verdict: Verdict, compiler: Compiler, tolerance: float) -> str:
         summary="\n# ".join(verdict.message.splitlines()),
         graph=format_graph(case.graph).strip().replace('"""', '""" \'"""\' r"""'),
         pipeline=pprint.pformat(_document(compiler.runner.pipeline), width=88, sort_dicts=False),
+        tuning=format_winners(verdict.winners),
         inputs="".join(f"    {text},\n" for text in inputs),
         sizes=case.sizes,
         backend=compiler.device.name,

@@ -5,22 +5,31 @@ from collections.abc import Callable
 import attrs
 import numpy as np
 
+from treadle._errors import TreadleError
 from treadle.diagnosis._blame import culprit
 from treadle.diagnosis._case import Case
 from treadle.diagnosis._shrink import recurrence, shrink
 from treadle.diagnosis._trials import Fault, device_fault, graph_fault
-from treadle.ir import Array, DType
+from treadle.ir import Array, Constant, DType
+from treadle.pipeline import decompose_unaccepted
+from treadle.pipeline._planner import body_of
+from treadle.pipeline._runner import Runner
+from treadle.pipeline._winners import Tuning, Winner, describe
 from treadle.runtime._compiler import Compiler
 
 
 @attrs.frozen
 class Verdict:
-    """Who is at fault and how, on `case`. Its `seeded` inputs come from `seeded_array`."""
+    """Who is at fault and how, on `case`. Its `seeded` inputs come from `seeded_array`.
+
+    `winners` are the tuning file's records for the case's groups.
+    """
 
     culprit: str
     message: str
     case: Case
     seeded: frozenset[int]
+    winners: tuple[Winner, ...]
 
 
 def seeded_array(position: int, like: Array) -> Array:
@@ -55,8 +64,23 @@ def judge(
         impersonal = attrs.evolve(case, arrays=tuple(arrays))
         if found := recurrence(fault, trial, impersonal):
             case, fault, seeded = impersonal, found, floats
-    if fault.culprit:
-        return Verdict(fault.culprit, fault.message, case, seeded)
-    report("Looking for the culprit")
-    who = culprit(case, compiler, tolerance)
-    return Verdict(who, f"{who} is at fault: {fault.message}", case, seeded)
+    who, message = fault.culprit, fault.message
+    if not who:
+        report("Looking for the culprit")
+        who = culprit(case, compiler, tolerance)
+        message = f"{who} is at fault: {message}"
+    tuning = None if fault.in_graph_passes else compiler.runner.tuning
+    winners = _winners(case, compiler.runner, tuning) if tuning else ()
+    if tuning and (names := [describe(w.candidate) for w in winners if w.candidate]):
+        message += f"\nThe tuning file {tuning.origin} has winners for it: {'; '.join(names)}"
+    return Verdict(who, message, case, seeded, winners)
+
+
+def _winners(case: Case, runner: Runner, tuning: Tuning) -> tuple[Winner, ...]:
+    try:
+        graph = decompose_unaccepted(runner.run_graph(case.graph, case.evaluate), runner.context)
+    except TreadleError:  # the fault comes before any group is scheduled
+        return ()
+    bodies = (body_of(node) for node in graph.nodes if not isinstance(node, Constant))
+    found = {id(winner): winner for body in bodies for winner in tuning.of(body, runner.traits)}
+    return tuple(found.values())

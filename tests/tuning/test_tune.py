@@ -5,12 +5,14 @@ import itertools
 import json
 import os
 import pty
+import runpy
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import attrs
 import numpy as np
 import pytest
 from click.testing import CliRunner
@@ -18,6 +20,8 @@ from targets import normal
 
 import treadle
 from treadle.cli import main
+from treadle.runtime._tuning_file import format_winners
+from treadle.testing import MiscompileError
 
 PROGRAM = """\
 import numpy as np
@@ -107,6 +111,29 @@ def test_a_winner_is_found_among_bad_candidates_and_later_compiles_use_it(offer,
     assert after.key != before.key
     assert after.kernels[0].source != before.kernels[0].source
     np.testing.assert_array_equal(tuned(x), x + 1)
+
+
+def test_verify_blames_a_wrong_winner_and_its_reproducer_carries_it(offer, monkeypatch):
+    offer("wrong")
+    Path("p.yaml").write_text(Path("p.yaml").read_text().replace("rs: [", "rs: [elementwise, "))
+    with monkeypatch.context() as patch:  # as if it had been right when it was tuned
+        wrong = {"scheduler": "stranger/stranger", "parameters": {"kind": "wrong"}}
+
+        def run(search, benches, budget):
+            winner = attrs.evolve(search.studies[0].target.untuned, candidate=wrong)
+            other = attrs.evolve(winner, types="of another program")
+            Path("t.json").write_text(format_winners([winner, other]))
+
+        patch.setattr("treadle.cli._tune._run", run)
+        tune(STRANGER)
+    found = json.loads(invoke(f"verify {STRANGER} --seconds 0 --json").stdout)
+    assert found["culprit"] == "scheduler 'stranger' from stranger"
+    assert "t.json has winners for it: stranger/stranger kind=wrong" in found["message"]
+    assert "another program" not in Path("reproducer.py").read_text()
+    Path("t.json").unlink()
+    monkeypatch.setenv("TREADLE_TUNING", "none")
+    with pytest.raises(MiscompileError, match="kind=wrong"):
+        runpy.run_path("reproducer.py")
 
 
 def test_a_restart_that_is_cut_short_does_not_advise_another():
