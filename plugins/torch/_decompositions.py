@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch._decomp import get_decompositions
 
+from treadle.plugins.torch._describe import memory_order
+
 aten = torch.ops.aten
 
 # Each of these leads to ops that have converters. Tracing a decomposition is slow, so the ops
@@ -47,7 +49,13 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tenso
     """The mask is drawn as eager torch draws it on a CPU, and does not wait for `x`."""
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    kept = aten.bernoulli.p(torch.empty_like(x, dtype=torch.bool), 1 - p)
+    # Eager torch draws in the order of memory, and the functional op in that of the axes.
+    order = memory_order(blank := torch.empty_like(x, dtype=torch.bool))
+    if order == tuple(range(x.ndim)):
+        kept = aten.bernoulli.p(blank, 1 - p)
+    else:
+        blank = torch.empty([x.shape[axis] for axis in order], dtype=torch.bool, device=x.device)
+        kept = aten.bernoulli.p(blank, 1 - p).permute([*map(order.index, range(x.ndim))])
     return x * kept * (0 if p == 1 else 1 / (1 - p)), kept
 
 

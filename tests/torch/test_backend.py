@@ -300,7 +300,8 @@ def test_sizes_that_depend_on_the_data_pass_through_torch():
 
 def test_random_numbers_come_from_torchs_generator(compiled):
     def function(x):
-        return functional.dropout(x + torch.rand_like(x), 0.25) * torch.randn(5)
+        permuted = functional.dropout(x.view(2, 3, 5).permute(2, 0, 1))
+        return permuted, functional.dropout(x + torch.rand_like(x), 0.25) * torch.randn(5)
 
     x, results = torch.randn(6, 5), []
     for run in (function, compiled(function, **QUICK)):
