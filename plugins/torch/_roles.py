@@ -118,7 +118,7 @@ class Roles(dict[Node, Role]):
         if (reason := self._refusal(node)) is None:
             return Role.FREE if is_free else Role.COMPILED
         if not is_free:
-            self.lacking.setdefault(name, reason)
+            self.lacking.setdefault(str(node.args[1]) if name == "with_effects" else name, reason)
         return Role.TORCH
 
     def _needs_storage(self, node: Node) -> bool:

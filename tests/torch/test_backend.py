@@ -273,6 +273,11 @@ def with_rare_ops(x):
     return torch.lgamma(torch.lgamma(spectrum + 1) + 3).sum()
 
 
+def test_an_op_with_an_effect_is_named_and_not_its_wrapper(compiled):
+    error = cause(compiled(lambda x: torch.linalg.inv(x), **QUICK), torch.eye(2))
+    assert "aten._linalg_check_errors" in str(error)
+
+
 def test_missing_ops_run_in_torch_with_one_warning(compiled, runs):
     x, mixed = torch.randn(3, 8), compiled(with_rare_ops, strict=False, **QUICK)
     with pytest.warns(UserWarning, match=r"aten\._fft_r2c.*complex64.*aten\.lgamma") as caught:
