@@ -26,6 +26,7 @@ FLOAT_ARGUMENT = (
     "the value of a float argument is not known while tracing. Use np.where, or name the argument"
     " in static=[...] to compile for each value."
 )
+ON_DEVICE = "an array on a device cannot be captured. Pass it as an argument."
 KEPT = (
     "a traced value cannot be kept beyond the call. Return it, or write it into an array that"
     " exists: 'state.x[...] = value' in place of 'state.x = value'."

@@ -32,6 +32,9 @@ from treadle.ir import (
 from treadle.ir._index import Symbolic
 from treadle.ir._primitives import _mentions_size
 from treadle.ir._sizes import example_shape
+from treadle.runtime._arrays import DeviceArray
+from treadle.runtime._host_adapters import _DLPACK_HOST
+from treadle.runtime._origin import adapters
 
 Known: TypeAlias = Mapping[Any, Any]  # the leaves and captured values by position, and the sizes
 Owner: TypeAlias = Callable[[], Array | None]
@@ -59,6 +62,7 @@ class Trace:
             return operand._promotes_as()
         if holds_stand_in(operand):
             return np.result_type(*(np.dtype(self.dtype(item)) for item in operand))
+        _refuse_on_device(operand)
         return type(operand) if type(operand) in (int, float) else np.asarray(operand).dtype
 
     def value(self, operand: Any, dtype: Any = None) -> Value:
@@ -71,6 +75,7 @@ class Trace:
         if holds_stand_in(operand):
             items = [ops.expand_dims(self.value(item, target.numpy), [0]) for item in operand]
             return ops.concatenate(items, 0)
+        _refuse_on_device(operand)
         if has_own_rules(operand):
             raise UnsupportedError(
                 f"a {type(operand).__name__} cannot be compiled; use a plain array"
@@ -143,6 +148,16 @@ class Trace:
 def has_own_rules(array: Any) -> bool:
     """Whether it is a matrix, a masked array or a data frame, whose operators are not NumPy's."""
     return isinstance(array, np.matrix) or hasattr(array, "mask")
+
+
+def _refuse_on_device(operand: Any) -> None:
+    """NumPy would fetch it to the host in every call, or take it apart element by element."""
+    if isinstance(operand, DeviceArray):
+        raise UnsupportedError(_advice.ON_DEVICE)
+    if adapters(type(operand)):  # type: ignore[arg-type]
+        place = getattr(operand, "__dlpack_device__", None)
+        if place is None or place()[0] not in _DLPACK_HOST:
+            raise UnsupportedError(_advice.ON_DEVICE)
 
 
 def owner_of(array: Array) -> Owner:

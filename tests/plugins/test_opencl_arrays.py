@@ -125,3 +125,9 @@ def test_a_write_reaches_the_array_on_its_device(queue, no_host):
     x = cla.to_device(queue, X)
     with pytest.raises(treadle.InputError, match="overlaps argument 'y'"):
         compiled(x[1:3], x[2:4])
+
+
+def test_a_captured_one_is_refused(queue):
+    table = cla.to_device(queue, X)
+    with pytest.raises(treadle.UnsupportedError, match="Pass it as an argument"):
+        treadle.jit(lambda x: x + table)(table)
