@@ -44,7 +44,8 @@ class PythonNumber(TracedArray):
                 "Python's rounding to digits cannot be compiled. Use np.round, or round the result"
                 " outside the function."
             )
-        return to_python(np.rint(self) if self.dtype.kind == "f" else self, int)
+        whole: Any = np.rint(self) if self.dtype.kind == "f" else self
+        return to_python(whole, int)
 
 
 def to_python(array: TracedArray, kind: type[int | float]) -> Any:
