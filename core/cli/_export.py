@@ -68,7 +68,7 @@ def export(
     frozen = freeze(name, opened, feeds, compiler)
     if options["dynamic"] and not frozen.sizes:
         raise InputError(
-            "every shape is fixed, by the model or by a use such as len(x). Leave out --dynamic."
+            "every shape is fixed, by the model or by a loop over an axis. Leave out --dynamic."
         )
     exported = exporter(frozen)
     _write(folder, exported.files, force)
