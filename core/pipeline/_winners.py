@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import warnings
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -106,6 +107,17 @@ class Tuning:
     winners: tuple[Winner, ...]
     strict: bool = False
     """Whether a winner that does not apply is an error, as in its trial, and not a warning."""
+    named: bool = False
+    """Whether the user chose the file, and so expects it to do something."""
+
+    def warn_if_foreign(self, traits: Traits) -> None:
+        device, found = device_title(self.hardware, traits), {w.device for w in self.winners}
+        if self.named and found and device not in found:
+            warnings.warn(
+                f"{self.origin} has no winner for {device!r}, only for"
+                f" {' and '.join(map(repr, sorted(found)))}. The first guesses are used.",
+                stacklevel=1,
+            )
 
     def of(self, graph: Graph, traits: Traits) -> list[Winner]:
         """A group's winners: one for each scheduler that has had the first guess."""

@@ -189,6 +189,8 @@ class Compiler:
 
     def compile(self, request: Request) -> Runnable:
         self.device.require_hardware()
+        if self.runner.tuning:
+            self.runner.tuning.warn_if_foreign(self.runner.traits)
         weights = request.weights
         if self.device.runs_graphs:
             with Progress() as progress:

@@ -43,7 +43,7 @@ def find_tuning(pipeline: Pipeline, device: Device) -> Tuning | None:
     path = Path(os.path.expanduser(named)) if named else default_file()
     if not named and not os.path.exists(path):
         return None
-    return Tuning(str(path), hardware(device), read_winners(path))
+    return Tuning(str(path), hardware(device), read_winners(path), named=bool(named))
 
 
 def read_winners(path: Path) -> tuple[Winner, ...]:

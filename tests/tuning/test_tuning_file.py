@@ -1,6 +1,7 @@
 """Stored winners: where they are found, what they mean, and how they are written."""
 
 import json
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -81,6 +82,15 @@ def test_a_winner_is_only_for_its_group_and_device(edited):
     assert not winner(compiled(lambda a, b: np.minimum(a @ b, 0)))
     assert not winner(compiled(device_class="gpu"))
     assert not winner(treadle.jit(product))
+
+
+def test_a_named_file_that_serves_only_other_devices_is_said_so(edited):
+    path = edited('"reference: ', '"another: ')
+    with pytest.warns(UserWarning, match="has no winner for 'reference: .*, only for 'another: "):
+        compiled(np.negative, tuning=path)(X[:2])
+    with warnings.catch_warnings(action="error"):
+        compiled(np.negative)(X[:2])
+        compiled(np.negative, tuning=SAMPLE)(X[:2])
 
 
 def test_the_key_covers_the_winners_of_the_device_and_nothing_else(edited):
