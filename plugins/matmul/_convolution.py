@@ -1,5 +1,6 @@
 """A convolution as a product of its patches and its weights. The patches are never stored."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
@@ -21,6 +22,7 @@ from treadle.ir import (
     ceil_div,
     flatten,
     specialise,
+    stride,
     tile_size,
     unflatten,
 )
@@ -37,6 +39,13 @@ _CHUNK = 8192  # elements that one group copies
 
 @attrs.frozen
 class _Patches(Problem):
+    @property
+    def taps(self) -> int:
+        assert isinstance(self.node, Convolution)
+        offset, k = self.addressing("right")
+        is_plain = self.has_fixed_weights or stride(offset, k) is not None
+        return 1 if is_plain else math.prod(window.size for window in self.node.windows)
+
     def place(self, batch: Sequence[Index], row: Sequence[Index], column: Index) -> Shape:
         assert isinstance(self.node, Convolution)
         feature = batch[0] * self.columns + column

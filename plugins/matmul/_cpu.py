@@ -5,7 +5,7 @@ panel's slab stays in the first-level cache while register tiles walk down the b
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from treadle.ir import (
@@ -26,6 +26,7 @@ from treadle.ir import (
 )
 from treadle.pipeline import Choice
 from treadle.plugins.matmul._choices import tiling_for, tiling_values
+from treadle.plugins.matmul._packing import pack
 from treadle.plugins.matmul._prefetch import LINE_BYTES, prefetch_panel, prefetch_results
 from treadle.plugins.matmul._problem import Problem
 from treadle.plugins.matmul._tiling import Tiling
@@ -46,31 +47,14 @@ def _kernels(problem: Problem, tiling: Tiling) -> list[Kernel]:
         return [multiply(problem, tiling, None)]
     builder, packed = KernelBuilder("pack"), packed_panels(problem, tiling)
     *batch, panel = (builder.group(extent) for extent in packed.shape[:-2])
-    with builder.loop(problem.depth) as k:
-        _pack_row(builder, problem, tiling, batch, k, panel, packed, (*batch, panel, k))
+    whole = 0, problem.depth
+    pack(builder, problem, tiling, batch, panel, whole, lambda *at: packed[*batch, panel, *at])
     return [builder.finish(), multiply(problem, tiling, packed)]
 
 
 def packed_panels(problem: Problem, tiling: Tiling) -> Buffer:
     shape = (*problem.batch, ceil_div(problem.columns, tiling.width), problem.depth, tiling.width)
     return Buffer(problem.dtype, shape, label="packed")
-
-
-def _pack_row(
-    builder: KernelBuilder,
-    problem: Problem,
-    tiling: Tiling,
-    batch: Sequence[Index],
-    k: Index,
-    panel: Index,
-    target: Buffer,
-    at: Sequence[Index],
-) -> None:
-    with builder.loop(tiling.vectors) as vector, builder.loop(tiling.lanes, VECTOR) as lane:
-        place = vector * tiling.lanes + lane
-        column = panel * tiling.width + place
-        value = problem.right(builder, batch, k, column, below(column, problem.columns))
-        builder.store(target[*at, place], value.cast(target.dtype))
 
 
 def multiply(problem: Problem, tiling: Tiling, packed: Buffer | None) -> Kernel:
@@ -128,9 +112,8 @@ def multiply(problem: Problem, tiling: Tiling, packed: Buffer | None) -> Kernel:
     heights = [height] if isinstance(rows, int) else sorted({1, -(-height // 2), height})
     with builder.loop(problem.parts) as part, builder.loop(slabs) as number:
         if not packed:
-            with builder.loop(tiling.slab, stop=problem.depth - number * tiling.slab) as k:
-                at = number * tiling.slab + k
-                _pack_row(builder, problem, tiling, batch, at, panel, source, (k,))
+            span = number * tiling.slab, tiling.slab
+            pack(builder, problem, tiling, batch, panel, span, lambda *at: source[at])
         with builder.loop(tiling.tiles, stop=minimum(steps, ceil_div(rows - top, height))) as step:
             left = rows - top - step * height
             if not packed:

@@ -19,6 +19,8 @@ from treadle.ir import (
     flatten,
     product,
     simplify_mask,
+    stride,
+    substitute,
     unflatten,
 )
 from treadle.schedule import Elements, Group
@@ -70,6 +72,25 @@ class Problem:
     def has_fixed_weights(self) -> bool:
         """Whether the right operand is the same in every call."""
         return self.node.inputs[1] in self.group.fixed
+
+    @property
+    def taps(self) -> int:
+        """Into how many runs the depth falls that are interleaved in the right operand's memory."""
+        return 1
+
+    def in_memory_order(self, step: Index) -> Index:
+        """The place along the depth that comes at this step in the right operand's memory."""
+        return step % self.taps * (self.depth // self.taps) + step // self.taps
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether each column of the right operand, which is packed in every call, is one run."""
+        (offset, k), run = self.addressing("right"), self.depth // self.taps
+        if self.taps == 1:
+            return not self.has_fixed_weights and stride(offset, k) == 1
+        tap, place = Var(self.taps), Var(run)
+        offset = substitute(offset, {k: tap * run + place})
+        return (stride(offset, tap), stride(offset, place)) == (1, self.taps)
 
     @property
     def _buffers(self) -> dict[Value, Buffer]:

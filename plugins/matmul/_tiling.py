@@ -63,7 +63,7 @@ def choose_tiling(problem: Problem, traits: Traits) -> Tiling:
 
     # A group that packs for itself takes more rows, since each band repeats that work.
     packs_first = problem.has_fixed_weights or (isinstance(rows, int) and rows > 2 * _BAND_ROWS)
-    packs_first = (packs_first or problem.parts > 1) and depth != 0
+    packs_first = (packs_first or problem.parts > 1 or problem.taps > 1) and depth != 0
     most = min(_BAND_ROWS * (2 - packs_first), _TOTALS_BYTES // (row_bytes * problem.parts))
     groups = product((*problem.batch, ceil_div(rows, most), ceil_div(columns, vectors * lanes)))
     if isinstance(groups, int) and groups < (_ENOUGH_GROUPS if packs_first else 4):

@@ -1,0 +1,21 @@
+"""A right operand stored with its depth last is packed in squares, and in rows past them."""
+
+import numpy as np
+import pytest
+
+import treadle
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns", "dtype", "dynamic"),
+    [
+        (3, 339, 70, np.float32, False),
+        (300, 37, 21, np.float16, False),
+        (5, 200, 9, np.float64, True),
+    ],
+)
+def test_a_product_with_a_transpose(rows, depth, columns, dtype, dynamic):
+    random = np.random.default_rng(0)
+    x, w = (random.integers(-3, 4, (n, depth)).astype(dtype) for n in (rows, columns))
+    product = treadle.jit(lambda x, w: x @ w.T, dynamic=dynamic)
+    np.testing.assert_array_equal(product(x, w), x.astype(np.int64) @ w.astype(np.int64).T)
