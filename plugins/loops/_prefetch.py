@@ -1,4 +1,4 @@
-"""Fetch the next row while the loops over this one compute.
+"""Fetch a later row while the loops over this one compute.
 
 A softmax reads its row, computes for a long time without touching memory, and then writes. The
 hardware prefetches only while loads miss, so without hints the three phases would add up.
@@ -36,12 +36,13 @@ from treadle.pipeline import Context, KernelPass
 
 _LINE_BYTES = 64
 _CACHED_BYTES = 1 << 20  # a buffer this small is likely to be in a core's cache already
+_AHEAD = 2  # rows. The end of the very next one would come too late: 16% slower on Zen 4
 _LONGEST_ROW = 64 << 10  # bytes; a longer one would leave the cache before it is used
 
 
 @attrs.frozen
 class PrefetchRows(KernelPass):
-    """On a CPU, where several loops pass over each row, let the longest prefetch the next row."""
+    """On a CPU, where several loops pass over each row, let the longest prefetch a later row."""
 
     name: ClassVar[str] = "prefetch-rows"
 
@@ -63,7 +64,7 @@ def _with_hints(rows: Statement) -> Statement:
     hints: dict[tuple[Buffer, Index], Block] = {}
     for loop in passes:
         for access in (access for s in statements(loop.body) for access, _ in accesses(s)):
-            if found := _next_row(access, rows.var, loop):
+            if found := _later_row(access, rows.var, loop):
                 start, length = found
                 hints[start.buffer, start.offset] = _spread(start, length, longest.var)
     added = tuple(hint for block in hints.values() for hint in block)
@@ -99,8 +100,8 @@ def _work(loop: For) -> int:
     return (own + inner) * (loop.var.extent if isinstance(loop.var.extent, int) else 1)
 
 
-def _next_row(access: Access, row: Var, loop: For) -> tuple[Access, int] | None:
-    """Where the next row starts and how long it is, if `loop` streams through this one."""
+def _later_row(access: Access, row: Var, loop: For) -> tuple[Access, int] | None:
+    """Where the row to fetch starts and how long it is, if `loop` streams through this one."""
     buffer, step = access.buffer, stride(access.offset, loop.var)
     size = buffer.dtype.itemsize
     if (
@@ -116,7 +117,7 @@ def _next_row(access: Access, row: Var, loop: For) -> tuple[Access, int] | None:
     inner = [s.var for s in statements([loop]) if isinstance(s, For)]
     if step != access.lanes * product(v.extent for v in inner[1:]):
         return None
-    at: dict[Var, Index] = {**dict.fromkeys([*inner, access.lane], 0), row: row + 1}
+    at: dict[Var, Index] = {**dict.fromkeys([*inner, access.lane], 0), row: row + _AHEAD}
     start = Access(buffer, tuple(substitute(index, at) for index in access.indices))
     return start, step * loop.var.extent
 

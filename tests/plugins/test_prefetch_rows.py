@@ -1,4 +1,4 @@
-"""Which kernels fetch their next row, and which addresses they ask for."""
+"""Which kernels fetch a later row, and which addresses they ask for."""
 
 import numpy as np
 from targets import softmax
@@ -13,12 +13,12 @@ def hints(function, shape):
     return [statement.access for statement in found if isinstance(statement, Prefetch)]
 
 
-def test_a_softmax_starts_on_the_next_row_of_its_input_and_output():
+def test_a_softmax_looks_two_rows_ahead_in_its_input_and_output():
     firsts = {}
     for access in hints(softmax, (2048, 512)):
         offset = evaluate_index(access.offset, dict.fromkeys(variables(access.offset), 0))
         firsts.setdefault(access.buffer, offset)
-    assert list(firsts.values()) == [512, 512]
+    assert list(firsts.values()) == [1024, 1024]
 
 
 def test_small_arrays_and_single_passes_are_left_to_the_hardware():
