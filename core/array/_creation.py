@@ -15,7 +15,8 @@ from treadle._errors import InputError, UnsupportedError
 from treadle.array._dispatch import call, call_on_host
 from treadle.array._memory import Memory
 from treadle.array._nesting import leaves_of
-from treadle.array._trace import RuntimeFloat, StandIn, SymbolicInt, Trace, as_index
+from treadle.array._numbers import RuntimeFloat, SymbolicInt, as_index
+from treadle.array._trace import StandIn, Trace
 from treadle.array._traced import SMALL, TracedArray, is_supported
 from treadle.ir import DType, Index, Op, Value, ceil_div, is_less, maximum, product
 

@@ -10,9 +10,10 @@ from treadle import ops
 from treadle._errors import InputError, IRError
 from treadle.array._builder import CheckedBuilder
 from treadle.array._jit import jit
+from treadle.array._numbers import RuntimeFloat, SymbolicInt
 from treadle.array._operands import chosen_axes, one_axis
 from treadle.array._proxies import escape, is_proxy
-from treadle.array._trace import RuntimeFloat, StandIn, SymbolicInt
+from treadle.array._trace import StandIn
 from treadle.array._traced import TracedArray
 from treadle.ir import (
     Buffer,

@@ -11,8 +11,9 @@ import numpy as np
 from treadle import ops
 from treadle._errors import InputError, UnsupportedError
 from treadle.array._memory import Memory
+from treadle.array._numbers import SymbolicInt, as_index
 from treadle.array._selection import Picked, Selection, spread
-from treadle.array._trace import StandIn, SymbolicInt, Trace, as_index
+from treadle.array._trace import StandIn, Trace
 from treadle.array._traced import TracedArray, lift
 from treadle.ir import DType, Gather, Op, Shape, Value, is_equal
 from treadle.ops._views import describe

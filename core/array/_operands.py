@@ -8,7 +8,8 @@ import numpy as np
 
 from treadle import ops
 from treadle._errors import InputError, UnsupportedError
-from treadle.array._trace import StandIn, SymbolicInt, Trace, as_index
+from treadle.array._numbers import SymbolicInt, as_index
+from treadle.array._trace import StandIn, Trace
 from treadle.array._traced import TracedArray
 from treadle.ir import Index, Value, is_less
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from treadle import ops
 from treadle._errors import InputError, UnsupportedError
-from treadle.array._trace import RuntimeBool, RuntimeFloat, SymbolicInt
+from treadle.array._numbers import RuntimeBool, RuntimeFloat, SymbolicInt
 from treadle.array._traced import TracedArray
 from treadle.ir import DType, Value
 

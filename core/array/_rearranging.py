@@ -7,6 +7,7 @@ import numpy as np
 
 from treadle import ops
 from treadle._errors import InputError
+from treadle.array._numbers import from_index
 from treadle.array._operands import (
     Converters,
     along,
@@ -21,7 +22,7 @@ from treadle.array._operands import (
     with_rank,
 )
 from treadle.array._pointwise import bounded
-from treadle.array._trace import Trace, from_index
+from treadle.array._trace import Trace
 from treadle.ir import Gather, Value, is_less, product, specialise
 from treadle.ops._views import describe
 

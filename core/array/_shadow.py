@@ -25,10 +25,11 @@ from treadle.array._globals import Globals, class_body_names
 from treadle.array._guard import MISSING, Guard, Source
 from treadle.array._memory import Memory
 from treadle.array._nesting import MAPPINGS, is_sequence
+from treadle.array._numbers import RuntimeFloat
 from treadle.array._origins import Origin, is_plain, is_record, name_of, origin_of
 from treadle.array._proxies import ClassProxy, ModuleProxy, can_proxy, proxy_for
 from treadle.array._purity import Watch, cell_contents
-from treadle.array._trace import RuntimeFloat, StandIn, Trace
+from treadle.array._trace import StandIn, Trace
 from treadle.array._traced import TracedArray, is_supported
 from treadle.ir import DType, TensorType
 

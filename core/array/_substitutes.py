@@ -17,10 +17,11 @@ from treadle.array._creation import CREATORS, convert_scalar
 from treadle.array._deferred import Deferred
 from treadle.array._dispatch import call_bound, call_function, call_on_host, has_converter
 from treadle.array._nesting import leaves_of, map_leaves
+from treadle.array._numbers import RuntimeFloat, SymbolicInt, on_host
 from treadle.array._origins import Origin, is_record, name_of
 from treadle.array._python_number import to_python
 from treadle.array._subscripts import BUILDERS, Builder
-from treadle.array._trace import RuntimeFloat, StandIn, SymbolicInt, Trace, holds_stand_in, on_host
+from treadle.array._trace import StandIn, Trace, holds_stand_in
 from treadle.array._traced import TracedArray, lift
 
 if TYPE_CHECKING:

@@ -14,7 +14,8 @@ from treadle import ops
 from treadle._errors import InputError, UnsupportedError
 from treadle.array import _advice
 from treadle.array._memory import Memory
-from treadle.array._trace import StandIn, Trace, from_index
+from treadle.array._numbers import from_index
+from treadle.array._trace import StandIn, Trace
 from treadle.ir import Array, DType, Value, specialise
 
 SMALL = 4096  # elements. NumPy itself computes on constants up to this size, while tracing.

@@ -18,12 +18,13 @@ from treadle.array._arguments import ARRAY, FLOAT, OPAQUE, Arguments
 from treadle.array._frames import is_shadowed, point_at_user
 from treadle.array._guard import Check, Guard
 from treadle.array._nesting import kinds_in, put_together, take_apart
+from treadle.array._numbers import RuntimeFloat, SymbolicInt, on_host
 from treadle.array._origins import is_record
 from treadle.array._proxies import is_proxy
 from treadle.array._purity import is_immutable
 from treadle.array._python_number import PythonNumber
 from treadle.array._shadow import History, Shadow
-from treadle.array._trace import Known, RuntimeFloat, StandIn, SymbolicInt, Trace, on_host
+from treadle.array._trace import Known, StandIn, Trace
 from treadle.array._traced import TracedArray
 from treadle.ir import Array, DType, Graph, Input, Shape, Size, TensorType, Value
 from treadle.pipeline._registry import registry
