@@ -101,7 +101,10 @@ def to_numpy(array: Argument) -> Array:
     if isinstance(array, np.ndarray):
         return array
     if not isinstance(array, DeviceArray):
-        raise InputError(f"to_numpy takes one array, not a {type(array).__name__}")
+        raise InputError(
+            f"to_numpy takes one array, NumPy's or an output kept on the device, not a"
+            f" {type(array).__name__!r}. Another library's array has a method of its own for this."
+        )
     if array.device.runs_graphs:
         return np.array(array._memory)
     if isinstance(array, BorrowedArray) and not array._is_plain:
