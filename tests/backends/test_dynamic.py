@@ -124,5 +124,5 @@ def test_a_kept_output_is_refused_where_it_cannot_serve():
         model.run({"x": x}, outputs=["z"], keep_on_device=["y"])
     with pytest.raises(InputError, match="cannot be pickled"):
         pickle.dumps(kept)
-    with pytest.raises(InputError, match="takes one array, .* not a 'dict'"):
+    with pytest.raises(InputError, match=r"takes one array, .* not a 'dict'"):
         treadle.to_numpy({"y": kept})
