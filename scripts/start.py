@@ -95,6 +95,8 @@ def main():
         if sys.platform != "linux" or not install("cuda"):
             say("skipping CUDA: CuPy and NVRTC could not be installed here")
         os.chdir(ROOT)
+        # Without bytecode, each process that a test starts would compile all of Treadle.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.execv(PYTHON, [PYTHON, *command, *arguments])
 
 

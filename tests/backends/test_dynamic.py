@@ -85,6 +85,7 @@ def check_encoder(model, run, batch, length):
         assert relative_error(got, *run(given)) < 1e-5
 
 
+@pytest.mark.slow
 def test_one_program_serves_an_encoder_at_every_batch_and_length(device, compiles):
     proto = encoder()
     model, run = treadle.load(proto, **device.options(), dynamic=True), oracle(proto)

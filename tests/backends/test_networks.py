@@ -25,7 +25,7 @@ def assert_agrees(model, proto, feeds):
     assert relative_error(got, expected) < 1e-5
 
 
-@pytest.mark.parametrize("network", NETWORKS)
+@pytest.mark.parametrize("network", [n if n in (resnet, gpt2) else slow(n) for n in NETWORKS])
 def test_agrees_with_onnx_runtime(target, network):
     proto, feeds = network()
     model = treadle.load(proto, **target.options())

@@ -128,6 +128,7 @@ def test_doctor_proves_a_backend_or_gives_the_fix(monkeypatch):
     assert "Install GCC or Clang" in result.stdout
 
 
+@pytest.mark.slow
 def test_doctor_checks_the_very_device_that_is_named():
     assert treadle("doctor --backend cpu:0").exit_code == 0
     result = treadle("doctor --backend cpu:7")
@@ -148,6 +149,7 @@ def test_doctor_names_an_unknown_default_backend(monkeypatch):
 
 
 @pytest.mark.backend("opencl")
+@pytest.mark.slow
 def test_doctor_on_opencl_with_and_without_a_driver(monkeypatch, tmp_path):
     assert json.loads(treadle("doctor --backend opencl --json").stdout)[0]["works"]
     monkeypatch.setenv("POCL_EXTRA_BUILD_FLAGS", "-Dint=broken")

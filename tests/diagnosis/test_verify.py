@@ -128,6 +128,7 @@ def test_a_faulty_scheduler_is_named(command, name, symptom):
     assert symptom in found["message"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("program", "name", "symptom"),
     [("layer", "labelled", "named 2 kernels"), ("summed", "unbarred", "differs in")],
@@ -178,6 +179,7 @@ def test_an_exception_in_an_op_or_a_converter_gives_the_plugins_line(command, fu
         treadle.jit(lambda x: function(x))(np.ones(3))
 
 
+@pytest.mark.slow
 def test_the_reproducer_fails_until_the_plugin_is_fixed(command, site):
     Path("reproducer.py").write_text("mine")
     result = command(

@@ -154,6 +154,7 @@ def test_a_broken_importer_does_not_stop_opt(site, tmp_path):
     assert "return %0" in result.stdout
 
 
+@pytest.mark.slow
 def test_an_edit_to_a_helper_or_during_a_run_is_never_stale(site, tmp_path):
     helper = tmp_path / "factors.py"
     helper.write_text("FACTOR = 3")

@@ -92,6 +92,7 @@ def combined(y, rank, pattern, first):
     return result.sum(0) if rank == 5 else result
 
 
+@pytest.mark.slow
 @hypothesis.settings(max_examples=100, deadline=None, derandomize=True, database=None)
 @hypothesis.given(
     strategies.sampled_from([(2, 3, 5, 7), (3, 3, 3, 3)]), strategies.lists(STEPS, max_size=5)
