@@ -230,8 +230,8 @@ def test_a_wrong_use_is_refused(arguments, options, error, message):
 
 
 DEFAULT = load_pipeline("default")
-# These two act only on devices without shuffles, and on weights far larger than a random graph's.
-SPECIAL = ["emulate-shuffles", "limit-prepared"]
+# These act only on devices without shuffles, or on arrays far larger than a random graph's.
+SPECIAL = ["emulate-shuffles", "limit-prepared", "raise-variance", "winograd"]
 
 
 @pytest.fixture(scope="module")
@@ -272,6 +272,12 @@ def test_the_special_built_ins_pass(check):
     product = ops.matmul(x.output(), ops.cast(w.output(), DType.FLOAT32))
     graph = Graph((x.output(), w.output()), (product,))
     check(LimitPrepared(megabytes=0), Sample(graph, [normal(2, 9), np.int8(normal(9, 9) * 9)]))
+    check("raise-variance", lambda x: ((x - x.mean(0)) ** 2).mean(0), normal(300, 300))
+    convolve = treadle.op(lambda x, w: ops.convolve(x, w, [ops.Window(3, 1, 1, 1, 1)] * 2))
+    images, weights = normal(1, 64, 28, 28), normal(64, 64, 3, 3) / 24
+    check(
+        "winograd", lambda x, w: convolve(x, w), images, weights, backend="cpu", pipeline="default"
+    )
 
 
 def test_a_pass_stands_where_it_declares_that_it_must():

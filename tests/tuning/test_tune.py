@@ -169,6 +169,8 @@ def test_an_interrupt_loses_no_trial_and_leaves_no_process(offer, stop):
     screen, terminal = pty.openpty()
     command = [sys.executable, "-m", "treadle", "tune", *STRANGER.split()]
     options = {"stdout": subprocess.PIPE, "stderr": terminal, "env": os.environ | {"TERM": "xterm"}}
+    # A job that a shell starts in the background inherits an ignored SIGINT.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(command, **options) as tuner:
         os.close(terminal)  # or a tuner that fails would leave this waiting
         shown = b""
