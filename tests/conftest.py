@@ -52,6 +52,7 @@ def pytest_addoption(parser):
         "--backend", choices=BACKENDS, help="all tests of this one, which must be there"
     )
     parser.addoption("--gpu", action="store_true", help="run CUDA on a GPU, not on the emulator")
+    parser.addoption("--long", action="store_true", help="also run the tests marked long")
 
 
 def pytest_configure(config):
@@ -117,6 +118,8 @@ def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         if config.getoption("--gpu") and "emu" in item.nodeid:
             return False
+        if item.get_closest_marker("long"):
+            return config.getoption("--long") and chosen in (None, backend_of(item))
         return backend_of(item) == chosen if chosen else not item.get_closest_marker("slow")
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
