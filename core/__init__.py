@@ -12,8 +12,8 @@ from treadle._errors import (
     UnsupportedError,
 )
 from treadle._model import Model, load
-from treadle.array import jit
 from treadle.array._custom import intrinsic, kernel, op, reduce, scan
+from treadle.array._jit import jit
 from treadle.runtime._arrays import DeviceArray, to_numpy
 from treadle.runtime._selection import devices
 

@@ -1,6 +1,6 @@
 """The NumPy front end."""
 
-from treadle.array._jit import Function, jit
+from treadle.array._jit import Function
 from treadle.array._trace import Trace
 
-__all__ = ["Function", "Trace", "jit"]
+__all__ = ["Function", "Trace"]

@@ -12,7 +12,7 @@ import click
 import numpy as np
 
 from treadle._errors import BackendError, TreadleError
-from treadle.array import jit
+from treadle.array._jit import jit
 from treadle.cli._inventory import json_flag
 from treadle.pipeline._registry import registry
 from treadle.runtime._selection import select_device

@@ -16,7 +16,7 @@ import numpy as np
 
 from treadle._errors import InputError, ModelError, TreadleError, near_match
 from treadle._model import Model, load
-from treadle.array import Function, jit
+from treadle.array._jit import Function, jit
 from treadle.ir import Array, DType
 from treadle.pipeline import TensorInfo
 from treadle.runtime._compiler import Compiler, Request

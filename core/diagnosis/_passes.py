@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import attrs
 
 from treadle._errors import InputError, PipelineError
-from treadle.ir import Graph, Kernel, format_graph, format_kernel, verify_graph, verify_kernel
+from treadle.ir import Graph, Kernel, format_graph, format_kernel
+from treadle.ir._verify import verify_graph, verify_kernel
 from treadle.pipeline._config import _entry
 from treadle.pipeline._document import Part
 from treadle.pipeline._extensions import level_of

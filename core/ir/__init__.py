@@ -7,7 +7,6 @@ from treadle.ir._addressing import (
     axes_of,
     below,
     evaluate_index,
-    evaluate_mask,
     flatten,
     format_index,
     format_shape,
@@ -43,7 +42,6 @@ from treadle.ir._index import (
     Sum,
     Var,
     ceil_div,
-    extreme,
     interval,
     maximum,
     minimum,
@@ -98,7 +96,6 @@ from treadle.ir._scatter import Scatter
 from treadle.ir._sizes import is_equal, is_less, specialise
 from treadle.ir._traits import DeviceClass, Traits
 from treadle.ir._types import Array, DType, TensorType
-from treadle.ir._verify import verify_graph, verify_kernel
 from treadle.ir._walk import (
     accesses,
     branch,
@@ -192,9 +189,7 @@ __all__ = [
     "branch",
     "ceil_div",
     "evaluate_index",
-    "evaluate_mask",
     "expressions",
-    "extreme",
     "fixed_values",
     "flatten",
     "format_graph",
@@ -229,7 +224,5 @@ __all__ = [
     "tile_size",
     "unflatten",
     "variables",
-    "verify_graph",
-    "verify_kernel",
     "written_buffers",
 ]

@@ -17,13 +17,13 @@ from treadle.ir import (
     Size,
     Var,
     evaluate_index,
-    extreme,
     interval,
     nonnegative,
     subexpressions,
     terms,
     variables,
 )
+from treadle.ir._index import extreme
 from treadle.pipeline._race_forms import Form, cached, linear_form, long_division
 
 _MAX_STEPS = 200  # bounds a failing search; guards, stops and nested quotients need under 20

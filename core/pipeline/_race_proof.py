@@ -21,13 +21,13 @@ from treadle.ir import (
     Remainder,
     Shape,
     Var,
-    extreme,
     interval,
     product,
     substitute,
     terms,
     variables,
 )
+from treadle.ir._index import extreme
 from treadle.pipeline._race_bounds import bearing_on, implies
 from treadle.pipeline._race_forms import (
     cached,

@@ -8,17 +8,8 @@ from typing import Any
 import attrs
 import numpy as np
 
-from treadle.ir import (
-    Array,
-    Index,
-    Shape,
-    Size,
-    Var,
-    evaluate_index,
-    evaluate_mask,
-    subexpressions,
-    variables,
-)
+from treadle.ir import Array, Index, Shape, Size, Var, evaluate_index, subexpressions, variables
+from treadle.ir._addressing import evaluate_mask
 from treadle.pipeline._race_proof import Footprint
 
 _MAX_POINTS = 1 << 16  # a few milliseconds of sorting; more than local memory has elements

@@ -17,7 +17,8 @@ from treadle._errors import (
     TreadleError,
     UnsupportedError,
 )
-from treadle.ir import Array, Graph, Kernel, Node, Plan, Traits, verify_graph, verify_kernel
+from treadle.ir import Array, Graph, Kernel, Node, Plan, Traits
+from treadle.ir._verify import verify_graph, verify_kernel
 from treadle.pipeline._checks import check_coverage, check_limits, check_plan, check_types
 from treadle.pipeline._compare import difference
 from treadle.pipeline._config import Pipeline

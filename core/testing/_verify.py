@@ -8,7 +8,8 @@ import numpy as np
 from treadle._errors import InputError, TreadleError
 from treadle.diagnosis._case import Case
 from treadle.diagnosis._verdict import judge
-from treadle.ir import Graph, evaluate_index, format_graph, verify_graph
+from treadle.ir import Graph, evaluate_index, format_graph
+from treadle.ir._verify import verify_graph
 from treadle.pipeline._compare import TOLERANCE
 from treadle.pipeline._config import PipelineSource
 from treadle.runtime._compiler import Compiler

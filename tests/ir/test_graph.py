@@ -17,8 +17,8 @@ from treadle.ir import (
     TensorType,
     format_graph,
     parse_graph,
-    verify_graph,
 )
+from treadle.ir._verify import verify_graph
 from treadle.pipeline import digest
 
 

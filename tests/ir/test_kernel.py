@@ -21,8 +21,8 @@ from treadle.ir import (
     Var,
     below,
     format_kernel,
-    verify_kernel,
 )
+from treadle.ir._verify import verify_kernel
 
 X = Buffer(DType.FLOAT32, (8,), label="x")
 ONE, T = Literal(1, DType.FLOAT32), Var(8)

@@ -26,8 +26,8 @@ from treadle.ir import (
     Var,
     accesses,
     statements,
-    verify_kernel,
 )
+from treadle.ir._verify import verify_kernel
 from treadle.pipeline._races import Race, find_race
 
 INT = DType.INT32

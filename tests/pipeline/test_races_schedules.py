@@ -28,8 +28,8 @@ from treadle.ir import (
     simplify_mask,
     statements,
     unflatten,
-    verify_kernel,
 )
+from treadle.ir._verify import verify_kernel
 from treadle.pipeline._races import find_race
 
 ONE = Literal(1, DType.INT32)

@@ -27,12 +27,12 @@ from treadle.ir import (
     Var,
     accesses,
     evaluate_index,
-    evaluate_mask,
     format_kernel,
     map_statements,
     minimum,
-    verify_kernel,
 )
+from treadle.ir._addressing import evaluate_mask
+from treadle.ir._verify import verify_kernel
 from treadle.pipeline._race_witness import Enumerator
 from treadle.pipeline._races import find_race
 from treadle.plugins.barrier._insert import InsertBarriers
