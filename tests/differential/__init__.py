@@ -1,0 +1,1 @@
+"""Random NumPy programs, and what NumPy says that they must give. `__main__` is the long mode."""

@@ -1,0 +1,135 @@
+"""The long mode. In `tests`, run `python -m differential JOURNAL`; run it again to go on."""
+
+import argparse
+import collections
+import faulthandler
+import hashlib
+import itertools
+import json
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from differential.compare import TARGETS, faults
+from differential.generate import cases, numbered, shrunk
+
+ROUND = 48  # programs between two lines of the journal
+BATCH = 12  # programs in one compile
+WEIGHTS = {"cpu": 6, "cuda-emu": 3, "opencl": 3, "reference:kernels+gpu-schedules": 2}
+
+
+def cpu_time():
+    return sum(os.times()[:4])  # with that of compilers
+
+
+class Tally:
+    """The sum of a journal's lines."""
+
+    def __init__(self, path):
+        self.path, self.next, self.seen, self.faults = path, 0, set(), []
+        self.counts = collections.defaultdict(collections.Counter)
+        for line in path.read_text().splitlines(keepends=True) if path.exists() else ():
+            if line.endswith("}\n"):  # a kill may cut one short
+                self._take(json.loads(line))
+
+    def _take(self, entry):
+        self.next = max(self.next, entry["next"])
+        self.seen.update(entry["digests"])
+        self.faults += entry["faults"]
+        for name, counts in entry["counts"].items():
+            self.counts[name].update(counts)
+
+    def add(self, entry):
+        self._take(entry)
+        with self.path.open("a") as file:
+            file.write(f"\n{json.dumps(entry)}\n")
+
+    def __str__(self):
+        programs, seconds, elements = (self.counts[n] for n in ("programs", "seconds", "elements"))
+        lines = [f"{t:32}{programs[t]:7} programs{seconds[t]:7.0f} s" for t in TARGETS]
+        shares = (f"{n / max(elements.total(), 1):.1%} {name}" for name, n in elements.items())
+        lines.append(f"elements checked: {', '.join(shares)}")
+        return "\n".join([*lines, f"{programs['refused']} refused, {len(self.faults)} faults"])
+
+
+def sharpness(case):
+    """How tightly the oracle holds the outputs of a case, as shares of one."""
+    counts = collections.Counter()
+    for value, slack in (case.values[k] for k in case.program.outputs):
+        slack = np.zeros(value.shape) if slack is None else slack
+        counts["exactly"] += int(np.sum(slack == 0))
+        counts["within a bound"] += int(np.sum((slack > 0) & np.isfinite(slack)))
+        counts["not at all"] += int(np.sum(np.isinf(slack)))
+    return counts
+
+
+def play_round(tally, targets, share):
+    """Check new programs on `reference`, and deal some out to the targets that are owed time."""
+    entry = {"next": tally.next + ROUND, "digests": [], "faults": []}
+    entry["counts"] = counts = collections.defaultdict(collections.Counter)
+
+    def check(batch, target, since):
+        print(target, list(batch), end="\r", flush=True)  # in case of a crash
+        found = faults(list(batch.values()), target, resize=target.startswith("reference"))
+        counts["seconds"][target] += cpu_time() - since
+        refused = sum(fault.is_refusal for fault in found)
+        counts["programs"].update({target: len(batch) - refused, "refused": refused})
+        for fault in (fault for fault in found if not fault.is_refusal):
+            lines = fault.programs[0].lines.items()
+            numbers = [n for n, case in batch.items() if lines <= case.program.lines.items()]
+            entry["faults"].append([target, numbers[0], fault.message, repr(fault.programs)])
+            print("\nFAULT", *entry["faults"][-1], sep="  ", flush=True)
+        return not found
+
+    passed, since = {}, cpu_time()
+    for number, case in numbered(cases(), range(tally.next, entry["next"])):
+        digest = hashlib.sha256(repr(case.program).encode()).hexdigest()[:12]
+        if digest not in tally.seen and digest not in entry["digests"]:
+            entry["digests"].append(digest)
+            counts["elements"].update(sharpness(case))
+            if check({number: case}, "reference", since):
+                passed[number] = case
+            since = cpu_time()
+
+    while passed and targets:
+        spent = tally.counts["seconds"] + counts["seconds"]
+        if spent.total() - spent["reference"] > share * spent.total():
+            break
+        target = min(targets, key=lambda target: spent[target] / WEIGHTS.get(target, 1))
+        check({n: passed.pop(n) for n in list(itertools.islice(passed, BATCH))}, target, cpu_time())
+    tally.add(entry)
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(prog="differential", description=__doc__)
+    parser.add_argument("journal", type=Path, nargs="?")
+    parser.add_argument("--count", type=int, default=20_000, help="programs in all")
+    parser.add_argument("--minutes", type=float, default=np.inf, help="stop sooner, by the clock")
+    parser.add_argument("--start", type=int, default=0, help="skip the programs before this one")
+    parser.add_argument("--targets", nargs="*", choices=TARGETS, default=TARGETS[1:])
+    parser.add_argument("--share", type=float, default=0.8, help="of CPU time, for those targets")
+    parser.add_argument("--shrink", type=int, help="print a simpler form of this failing program")
+    options = parser.parse_args(arguments)
+    if options.shrink is not None:
+        for target in options.targets or TARGETS[:1]:
+            case = shrunk(cases(), options.shrink, lambda c, t=target: faults([c], t), 500)
+            print(target, faults([case], target) if case else "passes")
+        return 0
+    if options.journal is None:
+        parser.error("name a journal, or a program to shrink")
+    tally, end = Tally(options.journal), time.monotonic() + 60 * options.minutes
+    tally.next = max(tally.next, options.start)
+    while tally.counts["programs"]["reference"] < options.count and time.monotonic() < end:
+        play_round(tally, options.targets, options.share)
+    print(f"\n{tally}")
+    return int(bool(tally.faults))
+
+
+if __name__ == "__main__":
+    faulthandler.enable()
+    with tempfile.TemporaryDirectory(prefix="treadle-differential-") as folder:
+        os.environ.update(TREADLE_CACHE_DIR=folder, POCL_CACHE_DIR=folder, TREADLE_TUNING="none")
+        raise SystemExit(main())
