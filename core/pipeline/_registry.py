@@ -34,6 +34,20 @@ _BASES: dict[str, type] = {
     "converter": Converter,
     "hasher": Hasher,
 }
+# The first release's names, which a plugin can clash with. Never add to them: a plugin may have
+# had the name of a later built-in before Treadle did, and so it keeps that name.
+_FIRST_NAMES = {
+    "pass": """
+        barriers channels-last decompose emulate-shuffles expand-elementary fold-scales fold-views
+        fuse limit-prepared merge-reductions plan-memory prefetch-rows promote-registers
+        raise-attention raise-variance simplify unroll vectorize
+    """.split(),
+    "scheduler": """
+        attention convolution elementwise hand-written matmul mma naive reduction row-norm scan
+        scatter window winograd
+    """.split(),
+    "backend": "cpu cuda cuda-emu opencl reference".split(),
+}
 
 
 def _normal(distribution: str) -> str:
@@ -51,10 +65,12 @@ class Entry:
     place: str = attrs.field(default="pipeline", eq=False)
     """Where a pipeline names it. A greater `serial` was read later."""
     serial: int = attrs.field(default=0, eq=False)
+    yields_name: bool = attrs.field(default=False, eq=False)
+    """Whether it is a later built-in whose bare name means a plugin's."""
 
     def is_called(self, name: str) -> bool:
         owner, slash, own = name.rpartition("/")
-        return name == self.name or bool(
+        return (name == self.name and not self.yields_name) or bool(
             slash and own == self.name and _normal(owner) == _normal(self.owner)
         )
 
@@ -95,6 +111,18 @@ class Registry:
             else:
                 for kind, entries in offers.items():
                     self.entries[kind] += entries
+        self._yield_later_names()
+
+    def _yield_later_names(self) -> None:
+        """Passes and schedulers share names, since a pipeline's `options` go by name alone."""
+        for kinds in (("pass", "scheduler"), ("backend",)):
+            taken = {e.name for kind in kinds for e in self.entries[kind] if e.owner != "treadle"}
+            for kind in kinds:
+                later = taken.difference(_FIRST_NAMES[kind])
+                self.entries[kind] = [
+                    attrs.evolve(e, yields_name=e.owner == "treadle" and e.name in later)
+                    for e in self.entries[kind]
+                ]
 
     def _refuse_repeats(self, offers: dict[str, list[Entry]]) -> None:
         """Within one distribution, nothing could tell two of a name apart."""

@@ -183,7 +183,7 @@ def _entry(tested: Tested) -> Entry:
     """The runner checks a stranger's work more closely, so a built-in is made to look like one."""
     known = [entry for kind in ("pass", "scheduler") for entry in registry().entries[kind]]
     if isinstance(tested, str):
-        if any(tested in (e.name, e.qualified) for e in registry().entries["scheduler"]):
+        if any(e.is_called(tested) for e in registry().entries["scheduler"]):
             tested = load_pipeline({"schedulers": [tested]}).schedulers[0].item
         else:
             tested = registry().find("pass", tested).item()

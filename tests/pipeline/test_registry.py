@@ -10,7 +10,8 @@ from encoder import encoder
 
 import treadle
 from treadle.cli import main
-from treadle.pipeline._registry import Registry, registry
+from treadle.pipeline._config import load_pipeline
+from treadle.pipeline._registry import _FIRST_NAMES, Registry, registry
 
 PLUGIN = """
 import attrs
@@ -71,6 +72,20 @@ def test_a_clash_names_both_owners_and_spares_the_default_pipeline(site):
     ).splitlines()
     assert (default, qualified) == ("-1.0", "-3.0")
     assert "'stranger/fuse' or 'treadle/fuse'" in clash
+
+
+def test_a_plugin_keeps_its_name_when_a_later_release_takes_it_too(site, monkeypatch):
+    def owners(**pipeline):
+        return [e.owner for e in load_pipeline(pipeline).passes if e.name == "fold-views"]
+
+    monkeypatch.setitem(_FIRST_NAMES, "pass", {*_FIRST_NAMES["pass"]} - {"fold-views"})
+    site("stranger", PLUGIN.format(name="scale", factor=3))
+    assert owners(remove=["fold-views"]) == []  # with no rival, the bare name is the built-in's
+    site("rival", PLUGIN.format(name="fold-views", factor=3))
+    insert = [{"pass": "fold-views", "after": "simplify"}]
+    assert owners(insert=insert, options={"fold-views": {}}) == ["treadle", "rival"]
+    assert owners(insert=insert, remove=["fold-views"]) == ["treadle"]
+    assert owners(insert=insert, remove=["treadle/fold-views"]) == ["rival"]
 
 
 def test_broken_plugins_are_reported_and_harm_nobody_else(site):
