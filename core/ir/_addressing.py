@@ -27,10 +27,12 @@ from treadle.ir._index import (
 )
 
 Shape: TypeAlias = tuple[Index, ...]
+"""A tuple of extents."""
 Mask: TypeAlias = tuple[Index, ...]
-"""A conjunction: it holds where every one of its indices is zero or more."""
+"""A tuple of indices. It holds where every one of them is zero or more."""
 
 NEVER: Mask = (-1,)
+"""The mask that holds nowhere."""
 
 
 def axes_of(shape: Sequence[Index]) -> tuple[Var, ...]:

@@ -63,6 +63,7 @@ class KernelBuilder:
         return Buffer(dtype, tuple(shape), Space.PRIVATE, label)
 
     def emit(self, *added: Statement) -> None:
+        """Add statements here."""
         self._block += added
 
     def let(self, value: Expr) -> Expr:
@@ -78,9 +79,11 @@ class KernelBuilder:
         return self.let(Load(access))
 
     def store(self, access: Access, value: Operand) -> None:
+        """Write an element here. A number or an index takes the buffer's dtype."""
         self.emit(Store(access, as_expr(value, access.buffer.dtype)))
 
     def atomic_add(self, access: Access, value: Operand) -> None:
+        """Add to an element in one step."""
         self.emit(AtomicAdd(access, as_expr(value, access.buffer.dtype)))
 
     def index(self, value: Expr, extent: Index, mask: Mask = ()) -> Index:

@@ -26,7 +26,10 @@ class Space(enum.Enum):
 
 @attrs.frozen(eq=False)
 class Buffer(Binder):
-    """A row-major array. Distinct buffers of one kernel never overlap if either is written."""
+    """A row-major array. Distinct buffers of one kernel never overlap if either is written.
+
+    `buffer[i, j]` is an `Access`.
+    """
 
     dtype: DType
     shape: Shape
@@ -79,7 +82,10 @@ def _lane_count(lane: Var | None) -> int:
 
 
 class Expr:
-    """A scalar or a vector. Beside a vector, a scalar stands for itself in every lane."""
+    """A scalar or a vector. Beside a vector, a scalar stands for itself in every lane.
+
+    It takes the operators `+ - * /`, `< <= > >=`, `& | ~` and `abs`.
+    """
 
     __slots__ = ()
 
@@ -146,9 +152,11 @@ class Expr:
     __rmul__ = __mul__
 
     def cast(self, dtype: DType) -> Expr:
+        """The value converted as C does."""
         return self if dtype is self.dtype else Apply(Op.CAST, (self,), dtype)
 
     def bitcast(self, dtype: DType) -> Expr:
+        """The same bits as another dtype of the same width."""
         return self if dtype is self.dtype else Apply(Op.BITCAST, (self,), dtype)
 
 
@@ -259,6 +267,7 @@ class Permute(Expr):
 
 
 SUBGROUP = 32
+"""How many threads take part in a `Shuffle` or an `Mma`."""
 
 
 @attrs.frozen(eq=False)

@@ -63,6 +63,7 @@ class Symbolic:
 
 
 Index: TypeAlias = int | Symbolic
+"""An integer, or an expression over sizes and variables. It takes `+`, `-`, `*`, `//` and `%`."""
 Monomial: TypeAlias = tuple[Symbolic, ...]
 
 

@@ -108,7 +108,9 @@ class Barrier:
 
 
 Statement: TypeAlias = Let | Assign | Store | AtomicAdd | Prefetch | CheckIndex | For | If | Barrier
+"""Any of the nine kinds of statement, from `Let` to `Barrier`."""
 Block: TypeAlias = tuple[Statement, ...]
+"""A tuple of statements."""
 
 
 @attrs.frozen(eq=False)

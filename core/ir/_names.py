@@ -16,6 +16,7 @@ class NameSupply:
         self._counts: dict[str, int] = {}
 
     def fresh(self, stem: str) -> str:
+        """A new name. A stem of anything but 1 to 16 lower-case ASCII letters becomes `x`."""
         if not _STEM.fullmatch(stem):
             stem = "x"
         count = self._counts.get(stem, 0)

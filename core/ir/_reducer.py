@@ -11,6 +11,7 @@ from treadle.ir._expr import Apply, Expr, Literal, Temp
 from treadle.ir._types import Array, DType
 
 State: TypeAlias = tuple[Expr, ...]
+"""A tuple of scalar expressions."""
 
 
 @attrs.frozen
@@ -32,6 +33,7 @@ class Reducer:
         return elements
 
     def combine(self, left: State, right: State) -> State:
+        """Two states as one."""
         raise NotImplementedError
 
     def _absorb(self, state: State, elements: State, position: Expr) -> State:

@@ -14,6 +14,7 @@ from treadle.ir._addressing import Shape, format_shape
 from treadle.ir._index import MAX_RANK, Index, Symbolic, product, variables
 
 Array: TypeAlias = npt.NDArray[Any]
+"""A NumPy array of any dtype."""
 
 
 class DType(enum.Enum):

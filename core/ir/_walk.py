@@ -131,7 +131,7 @@ def map_expr(expr: Expr, function: Callable[[Expr], Expr]) -> Expr:
 
 
 def map_values(statement: Statement, function: Callable[[Expr], Expr]) -> Statement:
-    """Apply `map_expr` to the expression that one statement holds, if it holds one."""
+    """Pass each part of the expression that a statement holds through `function`, leaves first."""
     match statement:
         case Let() | Assign():
             return type(statement)(statement.temp, map_expr(statement.value, function))

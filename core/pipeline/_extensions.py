@@ -37,6 +37,7 @@ class Choice:
 
 
 Candidate: TypeAlias = Schedule | Sequence[Kernel] | Choice
+"""A `Schedule`, a sequence of kernels, or a `Choice`."""
 
 
 @attrs.frozen
@@ -111,6 +112,7 @@ class GraphPass(_Ordered):
         raise NotImplementedError
 
     def run(self, graph: Graph, context: Context) -> Graph:
+        """The new graph, with the same input and output types. By default, `rewrite` makes it."""
         return graph.rewrite(self.rewrite)
 
 
@@ -119,6 +121,7 @@ class KernelPass(_Ordered):
     """A pass over each kernel. It must keep the kernel's parameters."""
 
     def run(self, kernel: Kernel, context: Context) -> Kernel:
+        """The new kernel."""
         raise NotImplementedError
 
 
@@ -127,6 +130,7 @@ class PlanPass(_Ordered):
     """A pass over the launch plan."""
 
     def run(self, plan: Plan, context: Context) -> Plan:
+        """The new plan."""
         raise NotImplementedError
 
 
@@ -166,4 +170,5 @@ class Hasher:
     name: ClassVar[str]
 
     def digest(self, value: object) -> str:
+        """The hash, in hexadecimal."""
         raise NotImplementedError

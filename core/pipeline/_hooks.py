@@ -17,6 +17,7 @@ API_VERSION = 1
 GROUP = "treadle"
 
 hook = pluggy.HookimplMarker(GROUP)
+"""The decorator for a plugin's hooks."""
 _specification = pluggy.HookspecMarker(GROUP)
 
 

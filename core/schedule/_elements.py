@@ -40,6 +40,7 @@ class Element(NamedTuple):
 
 
 Provider: TypeAlias = Buffer | Callable[[Element], Expr]
+"""A buffer that holds a value, or a function from an `Element` of it to an expression."""
 
 
 class Elements:
@@ -54,6 +55,7 @@ class Elements:
         self._stand_ins: dict[tuple[Index, Index, int], Var] = {}
         self._meanings: dict[Var, Index] = {}
         self.known: dict[Element, Expr] = {}
+        """The expression of each element so far."""
 
     def get(self, value: Value, indices: tuple[Index, ...], mask: Mask = ()) -> Expr:
         """The element. The caller's guards or `mask` must keep `indices` within the shape."""

@@ -55,6 +55,7 @@ class Domain:
         return [name for name in self.axes if name not in self.reduced]
 
     def extent(self, names: list[str]) -> Index:
+        """The product of the extents of these axes."""
         return product(self.axes[name].extent for name in names)
 
     def names_of(self, element: Element) -> list[str | None]:

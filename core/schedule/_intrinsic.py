@@ -61,8 +61,9 @@ def _record(layouts: Iterable[Layout]) -> tuple[Layout, ...]:
 class Intrinsic:
     """A small computation, twice: what it means, and a kernel of one thread that does it.
 
-    `definition` is maps over transposes and broadcasts of its inputs, perhaps with a reduction
-    at the end. `implementation` is one `KernelCall` on inputs of the same types.
+    `treadle.intrinsic` makes one. Its definition is maps over transposes and broadcasts of its
+    inputs, perhaps with a reduction at the end. Its implementation is one `KernelCall` on inputs
+    of the same types.
 
     With `layouts`, one for each input and one for the result, a subgroup does a reduction
     together. The kernel then has `SUBGROUP` threads, and each array has a row for each thread's

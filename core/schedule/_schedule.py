@@ -25,6 +25,7 @@ class Schedule:
         self.label = label
         self.steps: list[Step] = []
         self.notes: list[str] = []
+        """Where `Propagate` stopped, and why."""
         self._stages: list[Stage] = []
         for domain in group.domains:
             names = {var: name for name, var in domain.axes.items()}

@@ -80,7 +80,7 @@ class Step:
 
 @attrs.frozen
 class Split(Step):
-    """Replace an axis by `outer` and `inner`, of extent `factor`. The factor need not divide."""
+    """Replace an axis by `outer` and `inner`, the latter of extent `factor`. It need not divide."""
 
     kind: ClassVar[str] = "split"
 

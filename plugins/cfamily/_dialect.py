@@ -39,16 +39,21 @@ class Dialect:
     vector_arithmetic: ClassVar[bool] = True
     """Whether operators work on vectors. If not, everything goes lane by lane."""
     unaligned_vectors: ClassVar[bool] = True
+    """Whether `load` and `store` work at any element."""
     narrow_indices: ClassVar[bool] = True
     """Whether 32-bit indices are faster, and so are used where their ranges allow."""
     barrier: ClassVar[str]
+    """The statement that spells a `Barrier`, without its semicolon."""
     group_id: ClassVar[str]
+    """The expression for the group's number."""
     thread_id: ClassVar[str]
+    """The expression for the thread's number in its group."""
 
     def __init__(self) -> None:
         self.support: dict[str, None] = {}
 
     def need(self, definition: str) -> None:
+        """Put a definition before the kernel, once."""
         self.support[definition] = None
 
     def function(self, name: str, result: str, parameters: str, body: str) -> str:
@@ -57,12 +62,14 @@ class Dialect:
         return f"tr_{name}"
 
     def scalar(self, dtype: DType) -> str:
+        """The name of a scalar type."""
         if dtype.kind in "fb":
             return {DType.FLOAT32: "float", DType.FLOAT64: "double", DType.BOOL: "int"}[dtype]
         sign = "unsigned " if dtype.kind == "u" else "signed " * (dtype is DType.INT8)
         return sign + _WORDS.get(dtype.itemsize, self.long)
 
     def type(self, dtype: DType, lanes: int) -> str:
+        """The name of the type that holds a scalar or a vector in registers."""
         held = held_dtype(dtype)
         return self.scalar(held) if lanes == 1 else self.vector(held, lanes)
 
@@ -71,6 +78,7 @@ class Dialect:
         return ""
 
     def array(self, space: Space, element: str, name: str, size: int) -> str:
+        """The declaration of a local or private array."""
         return f"{self.qualifier(space)}{element} {name}[{size}] __attribute__((aligned(64)));"
 
     def math(self, name: str, dtype: DType) -> str:
@@ -82,6 +90,7 @@ class Dialect:
         raise NotImplementedError
 
     def atomic_add(self, dtype: DType, space: Space, pointer: str, value: str) -> str:
+        """A call that spells an `AtomicAdd`."""
         raise NotImplementedError
 
     def shuffle(self, word: str, distance: int) -> str:
@@ -106,46 +115,55 @@ class Dialect:
         return ""
 
     def prefetch(self, pointer: str) -> str | None:
+        """A call that spells a `Prefetch`, or None to leave it out."""
         return None
 
     def vector(self, dtype: DType, lanes: int) -> str:
+        """The name of a vector type."""
         raise NotImplementedError
 
     def assemble(self, dtype: DType, scalars: Sequence[str]) -> str:
+        """A vector of these scalars."""
         raise NotImplementedError
 
     def splat(self, dtype: DType, lanes: int, scalar: str) -> str:
+        """A vector with one scalar in every lane."""
         return self.assemble(dtype, [scalar] * lanes)
 
     def lane(self, vector: str, number: int) -> str:
+        """One lane of a vector."""
         raise NotImplementedError
 
     def load(self, dtype: DType, lanes: int, space: Space, pointer: str) -> str:
+        """The contiguous vector at a pointer to its first element."""
         raise NotImplementedError
 
     def store(self, dtype: DType, lanes: int, space: Space, pointer: str, value: str) -> str:
+        """A statement, without its semicolon, that writes a contiguous vector."""
         raise NotImplementedError
 
     def partial(self, dtype: DType, lanes: int, space: Space, *, writes: bool) -> str | None:
         """A function `(pointer, low, high[, value])` that touches just those lanes, if any."""
         return None
 
-    # The rest is used only with `vector_arithmetic`.
-
     def convert(self, value: str, dtype: DType, lanes: int) -> str:
+        """A vector with each lane converted to `dtype`. Only with `vector_arithmetic`."""
         raise NotImplementedError
 
     def reinterpret(self, value: str, dtype: DType, lanes: int) -> str:
+        """A vector's bits as lanes of `dtype`. Only with `vector_arithmetic`."""
         raise NotImplementedError
 
     def select(self, mask: str, a: str, b: str, dtype: DType, lanes: int) -> str:
-        """`mask` has lanes as wide as those of `dtype`."""
+        """A choice by lane, where those of `mask` are as wide. Only with `vector_arithmetic`."""
         return f"{mask} ? {a} : {b}"
 
     def multiply_add(self, a: str, b: str, c: str, dtype: DType, lanes: int) -> str:
+        """`a * b + c` of scalars or vectors, in one rounding if the device can."""
         return f"{a} * {b} + {c}"
 
     def square_root(self, value: str, dtype: DType, lanes: int) -> str | None:
+        """The square roots of a vector, or None to take them lane by lane."""
         return None
 
     def instruction(self, op: Op, dtype: DType, lanes: int) -> str:

@@ -12,6 +12,8 @@ from treadle import BackendError
 
 
 class Pointer(NamedTuple):
+    """An address, and what must stay alive for it to be valid."""
+
     address: int
     owner: object  # keeps the memory, or the library, alive
 

@@ -14,7 +14,7 @@ _REQUIRED = object()
 
 @attrs.frozen
 class OnnxNode:
-    """One node. An attribute that its converter never reads is refused, not ignored."""
+    """One node of an ONNX model. An attribute that its converter never reads is refused."""
 
     inputs: Sequence[Value | None]
     output_count: int
@@ -23,6 +23,7 @@ class OnnxNode:
     _folder: Folder
 
     def optional(self, position: int) -> Value | None:
+        """An input, or None if it is absent. `node[position]` gives one that must be there."""
         return self.inputs[position] if position < len(self.inputs) else None
 
     def __getitem__(self, position: int) -> Value:

@@ -49,7 +49,7 @@ class Tensor:
 
 @attrs.frozen
 class Call:
-    """What a converter gets before the op's arguments: the results that torch expects."""
+    """The results that torch expects of an op. A converter gets it before the op's arguments."""
 
     dtypes: tuple[DType | None, ...]
     shapes: tuple[tuple[Index | None, ...], ...]
