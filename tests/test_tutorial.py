@@ -4,11 +4,10 @@ import ast
 import importlib
 import re
 import textwrap
-from pathlib import Path
 
 import pytest
+from manual import ROOT, blocks
 
-ROOT = Path(__file__).parents[1]
 FILES = [
     *ROOT.glob("core/cli/_template/*.in"),
     *ROOT.glob("examples/*/pipeline.yaml"),
@@ -29,10 +28,7 @@ def is_excerpt(block, text):
 
 
 def test_every_block_of_the_tutorial_is_in_a_tested_file():
-    page = (ROOT / "docs/tutorial.md").read_text()
-    blocks = re.findall(r"^```(\w*)\n(.*?)^```", page, re.M | re.S)
-    assert len(blocks) * 2 == page.count("```")
-    code = [block for language, block in blocks if language not in ("sh", "text")]
+    code = [block for language, block in blocks("tutorial.md") if language != "sh"]
     assert code
     for block in code:
         assert any(is_excerpt(block, file.read_text()) for file in FILES), block

@@ -340,9 +340,6 @@ def test_an_index_out_of_range_is_an_index_error(compiled, stray):
 def test_the_manuals_converter_adds_an_op(compiled, site):
     manual = Path(__file__).parents[2] / "docs" / "torch.md"
     example = manual.read_text().rpartition("```python")[2].partition("```")[0]
-    imports = "from treadle import ops\nfrom treadle.ir import Op\n"
-    site(
-        "hypot", f"{imports}from treadle.pipeline import Converter, hook\nTREADLE_API = 1{example}"
-    )
+    site("hypot", example)
     a, b = torch.randn(2, 5)
     assert_close(compiled(torch.hypot, **QUICK)(a, b), torch.hypot(a, b))

@@ -1,0 +1,22 @@
+"""Read the README and the pages of the manual."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parents[1]
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+_FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
+
+
+class Block(NamedTuple):
+    language: str
+    text: str
+
+
+def blocks(page):
+    return [Block(*found) for found in _FENCED.findall(PAGES[page].read_text())]
+
+
+def prose(page):
+    return _FENCED.sub("", PAGES[page].read_text())

@@ -1,0 +1,60 @@
+"""What is public is in the API reference, and what has been promised still holds."""
+
+import importlib
+import inspect
+import re
+import runpy
+import types
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PROMISED = set((ROOT / "tests/promised.txt").read_text().splitlines())
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return types.SimpleNamespace(**runpy.run_path(ROOT / "scripts/api_reference.py"))
+
+
+def test_nothing_promised_has_gone_and_all_that_is_new_is_documented(reference):
+    page, facts = reference.surface()
+    assert sorted(PROMISED - facts) == [], "these are promised, and have gone or changed"
+    advice = "run scripts/api_reference.py, unless what is new should be private"
+    assert sorted(facts - PROMISED) == [], advice
+    assert reference.PAGE.read_text().splitlines() == page.splitlines(), advice
+
+
+@pytest.mark.parametrize(
+    ("later", "is_kept"),
+    [
+        (lambda a, b=1, *, new=3, c=2: 0, True),
+        (lambda a, b=1: 0, False),
+        (lambda a, b=1, *, c=3: 0, False),
+        (lambda a, renamed=1, *, c=2: 0, False),
+        (lambda a, b=1, new=3, *, c=2: 0, False),
+        (lambda a, b=1, *, c=2, new: 0, False),
+    ],
+)
+def test_a_signature_may_gain_only_an_optional_keyword(reference, later, is_kept):
+    _, promised = reference._signature("f", lambda a, b=1, *, c=2: 0)
+    assert ({*promised} <= {*reference._signature("f", later)[1]}) is is_kept
+
+
+def test_a_public_package_holds_only_what_it_exports(reference):
+    for module in map(importlib.import_module, reference.MODULES):
+        if hasattr(module, "__path__"):
+            held = {k for k, v in vars(module).items() if k[0] != "_" and not inspect.ismodule(v)}
+            assert held == set(module.__all__)
+
+
+def test_the_manual_names_only_what_is_public(reference):
+    names = {re.match(r"[\w.]+", fact)[0] for fact in PROMISED}
+    names |= {*reference.MODULES, "treadle.plugins", "treadle.testing.fixtures"}
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        text = page.read_text()
+        used = set(re.findall(r"(?<![\w.-])treadle(?:\.\w+)+", text))
+        for module, listed in re.findall(r"^from (treadle\S*) import (.*)", text, re.M):
+            used = used - {module} | {f"{module}.{name}" for name in listed.split(", ")}
+        assert used - names == set(), page
