@@ -1,6 +1,7 @@
 """Find a C or C++ compiler on the host, and build shared libraries with it."""
 
 import functools
+import itertools
 import os
 import platform
 import shlex
@@ -24,22 +25,48 @@ _LANGUAGES = {
     "c": ("CC", ["cc", "gcc", "clang"], "gcc"),
     "c++": ("CXX", ["c++", "g++", "clang++"], "g++"),
 }
+# The lines of /proc/cpuinfo that a native build depends on: on x86, Arm, RISC-V and POWER.
+_IDENTIFYING = (
+    *("vendor_id", "cpu family", "model", "model name", "flags"),
+    *("CPU implementer", "CPU part", "Features", "isa", "cpu"),
+)
 
 
 @functools.cache
 def processor() -> dict[str, str]:
-    """What the operating system says of the processor's model and features."""
+    """What the operating system says of the processor's model and features.
+
+    If it says nothing, the host's name stands in, so that two machines never pass for one.
+    """
     try:
         lines = Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines()
+        pairs = (line.partition(":") for line in lines)
+        fields = {key.strip(): value.strip() for key, _, value in pairs}
     except OSError:
-        brand = ["sysctl", "-n", "machdep.cpu.brand_string"]
-        return {"model name": subprocess.run(brand, capture_output=True, text=True).stdout.strip()}
-    fields = {
-        key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)
+        fields = {"model name": _brand()}
+    return {key: fields[key] for key in _IDENTIFYING if fields.get(key)} or {
+        "host": platform.node()
     }
-    return {
-        key: fields[key] for key in ("model name", "flags", "CPU part", "Features") if key in fields
-    }
+
+
+def _brand() -> str:
+    command = ["sysctl", "-n", "machdep.cpu.brand_string"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip()
+    except OSError:
+        return ""
+
+
+def _c_library() -> str | None:
+    try:
+        return os.confstr("CS_GNU_LIBC_VERSION")
+    except (ValueError, OSError):
+        return None
+
+
+def _installed(program: str) -> tuple[str, int, int]:
+    status = os.stat(program)
+    return os.path.realpath(program), status.st_size, status.st_mtime_ns
 
 
 @attrs.frozen
@@ -69,17 +96,23 @@ class HostCompiler:
 
     @functools.cached_property
     def identity(self) -> str:
-        """Changes with the compiler or the processor. Working it out starts no compiler."""
-        status = os.stat(self.command[0])
-        compiler = os.path.realpath(self.command[0]), status.st_size, status.st_mtime_ns
-        return digest((self.command, compiler, platform.machine(), processor()))
+        """Changes with the compiler, the C library or the processor. It starts no compiler."""
+        # In `ccache gcc`, the compiler is the second word.
+        words = itertools.takewhile(lambda word: not word.startswith("-"), self.command)
+        programs = [_installed(path) for word in words if (path := shutil.which(word))]
+        return digest((self.command, programs, _c_library(), platform.machine(), processor()))
 
     def build(self, source: str) -> bytes:
         """A shared library, which may call the C library and its mathematics."""
-        with tempfile.TemporaryDirectory(prefix="treadle-") as folder:
-            library = Path(folder, "module.so")
-            self.run("-shared", "-pthread", "-o", str(library), "-lm", source=source)
-            return library.read_bytes()
+        try:
+            with tempfile.TemporaryDirectory(prefix="treadle-") as folder:
+                library = Path(folder, "module.so")
+                self.run("-shared", "-pthread", "-o", str(library), "-lm", source=source)
+                return library.read_bytes()
+        except OSError as error:
+            raise BackendError(
+                f"cannot build a library: {error}. TMPDIR must name a folder that has room."
+            ) from None
 
     def run(self, *arguments: str, source: str) -> bytes:
         """What the compiler prints."""

@@ -29,7 +29,8 @@ def open_library(binary: bytes) -> ctypes.CDLL:
             return ctypes.CDLL(file.name)
     except OSError as error:
         raise BackendError(
-            f"cannot load compiled code: {error}. TMPDIR must name a folder that allows execution."
+            f"cannot load compiled code: {error}."
+            " TMPDIR must name a folder that has room and allows execution."
         ) from None
 
 

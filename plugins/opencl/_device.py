@@ -18,7 +18,7 @@ import pyopencl as cl
 from treadle import BackendError
 from treadle.ir import Array, DeviceClass, Kernel, NameSupply, Traits
 from treadle.pipeline import digest
-from treadle.plugins.cfamily import emit_kernel
+from treadle.plugins.cfamily import emit_kernel, processor
 from treadle.plugins.opencl._dialect import OpenCLC, OpenCLOnCpu
 from treadle.plugins.opencl._launch import Function, Preset
 from treadle.runtime import Call, Device, Source, cached
@@ -64,6 +64,10 @@ class OpenCLDevice(Device):
         self.dialect = "cpu" if self.on_cpu else "portable"
         exact = handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
+        if self.on_cpu:
+            # PoCL's own cache goes by LLVM's name for the processor, and one name may cover
+            # processors with other features. Options are part of its key, and of ours.
+            self._options.append(f"-DTR_PROCESSOR_{digest(processor())[:16]}")
         self.shares_host_memory = self.on_cpu
         # PoCL compiles each kernel at its first launch, one at a time, into a cache of its own.
         # Asked for a binary, it compiles them all again in a slower form that it never launches.
