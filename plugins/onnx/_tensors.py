@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
@@ -17,6 +18,7 @@ from treadle.plugins.onnx._wire import IN_PLACE
 _ALIGNMENT = 128  # what OpenCL asks of host memory that a device is to use in place
 _READERS = 4  # most of their time goes to fresh pages, which cores fault in at once
 _SMALL, _PIECE = 1 << 18, 1 << 23  # the least and the most bytes to hand to a thread
+_PACKED = re.compile(r"(?:u?int|float)([246])(?!\d)")  # types with fewer bits than a byte
 
 
 class DataError(ModelError):
@@ -58,16 +60,16 @@ class TensorReader:
         if location not in self._files:
             self._files[location] = _locate(self.path, location)
         dtype, shape = numpy_dtype(tensor.data_type), tuple(tensor.dims)
-        offset, whole = int(entries.get("offset", 0)), math.prod(shape) * dtype.itemsize
-        length = int(entries.get("length", whole))
-        is_packed = dtype.kind == "V" and length < whole  # several elements to a byte
-        if min(offset, length, *shape) < 0 or dtype.hasobject or not (length == whole or is_packed):
+        packed = _PACKED.match(dtype.name)
+        whole = -(-math.prod(shape) * (int(packed[1]) if packed else 8 * dtype.itemsize) // 8)
+        offset, length = int(entries.get("offset", 0)), int(entries.get("length", whole))
+        if min(offset, length, *shape) < 0 or dtype.hasobject or length != whole:
             raise ModelError(
                 f"{length} bytes at offset {offset} cannot be {tensor.name!r},"
                 f" which is {dtype} of shape {shape}"
             )
-        data = self._start(self._files[location], offset, length, tensor.name, wait=is_packed)
-        if is_packed:
+        data = self._start(self._files[location], offset, length, tensor.name, wait=bool(packed))
+        if packed:
             inline = proto.TensorProto(dims=shape, data_type=tensor.data_type, raw_data=bytes(data))
             return to_array(inline)
         return data.view(dtype).reshape(shape)
@@ -92,10 +94,7 @@ class TensorReader:
 
 
 def _locate(model: Path, location: str) -> Path:
-    """A model from a stranger must not bring other files of this machine into its outputs.
-
-    A download cache may hold the model and its data as links, which then lead to one folder.
-    """
+    """A model from a stranger must not bring other files of this machine into its outputs."""
     if location == IN_PLACE:
         return model
     folder, named = model.parent.resolve(), Path(os.path.normpath(location))
@@ -103,12 +102,28 @@ def _locate(model: Path, location: str) -> Path:
     if (
         named.is_absolute()
         or ".." in named.parts
-        or not (real.is_relative_to(folder) or real.parent == model.resolve().parent)
+        or not (real.is_relative_to(folder) or _is_linked_alike(model, folder / named))
     ):
         raise DataError(f"{model} names the data file {location!r}, which is outside its folder")
     if not real.is_file():
         raise DataError(f"{model} needs the data file {model.parent / named}, which is missing")
     return real
+
+
+def _is_linked_alike(model: Path, data: Path) -> bool:
+    """Whether the data is a link that leads where the model's does, as in a download cache.
+
+    Hugging Face links both into the repository's `blobs`. Either may lead on from there to
+    `blobs/<prefix>/`, a store for all repositories.
+    """
+    home = data.resolve().parent
+    if home == model.resolve().parent:
+        return True
+    if not (model.is_symlink() and data.is_symlink()):
+        return False
+    blobs, other = ((link.parent / link.readlink()).parent.resolve() for link in (model, data))
+    store = blobs.parent.parent / "blobs"
+    return blobs == other and blobs.name == "blobs" and (home == blobs or home.parent == store)
 
 
 def _fill(data: Array, path: Path, offset: int) -> None:
