@@ -87,6 +87,8 @@ def _windows(
 
 def _take(trace: Trace, a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Value:
     table, k = along(with_rank(trace.value(a), 1), axis)
+    if mode == "raise" and (given := trace.value(indices)).dtype.kind == "u":
+        return Gather(table, given, k).output()  # as int64, the greatest would count from the end
     places = bounded(trace, indices, from_index(trace, table.shape[k]), mode)
     return Gather(table, places, k).output()
 

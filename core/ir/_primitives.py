@@ -232,6 +232,7 @@ class Gather(Node):
             raise IRError(
                 f"cannot index axis {self.axis} of {self.table.type} by {self.indices.type}"
             )
+        refuse_empty_axis(shape[self.axis], self.indices.type.size)
         result = shape[: self.axis] + self.indices.shape + shape[self.axis + 1 :]
         return (TensorType(self.table.dtype, result),)
 
@@ -245,6 +246,12 @@ class Gather(Node):
 
 def index_error(extent: int) -> InputError:
     return InputError(f"an index is out of range for an axis of length {extent}")
+
+
+def refuse_empty_axis(extent: Index, count: Index) -> None:
+    """No index fits an empty axis. If the result is empty too, no kernel would run to say so."""
+    if extent == 0 and isinstance(count, int) and count:
+        raise index_error(0)
 
 
 @attrs.frozen

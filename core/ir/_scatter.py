@@ -9,7 +9,7 @@ import numpy as np
 from treadle._errors import IRError
 from treadle.ir._graph import Value
 from treadle.ir._index import Size
-from treadle.ir._primitives import Opaque, index_error
+from treadle.ir._primitives import Opaque, index_error, refuse_empty_axis
 from treadle.ir._scalar import Op
 from treadle.ir._types import Array, TensorType
 
@@ -44,6 +44,7 @@ class Scatter(Opaque):
             raise IRError(
                 f"cannot scatter {updates.type} into axis {axis} of {base.type} at {indices.type}"
             )
+        refuse_empty_axis(base.shape[axis], indices.type.size)
         return (base.type,)
 
     def evaluate(self, operands: Sequence[Array], sizes: Mapping[Size, int]) -> Sequence[Array]:

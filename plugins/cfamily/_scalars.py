@@ -54,6 +54,9 @@ def scalar_op(dialect: Dialect, op: Op, args: list[str], source: DType, result: 
     match op:
         case Op.SELECT:
             return f"{a} ? {args[1]} : {b}"
+        case Op.CAST if source.kind == "f" and result.kind in "iu" and result.itemsize < 4:
+            # Otherwise a compiler may assume that it fits, and drop the check on such an index.
+            return f"({type_})(int){a}"
         case Op.CAST:
             return f"{a} != 0" if result is DType.BOOL else f"({type_}){a}"
         case Op.BITCAST:

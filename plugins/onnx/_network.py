@@ -13,6 +13,7 @@ from treadle.plugins.onnx._formulas import (
     divide,
     dtype_of,
     equal,
+    less,
     multiply,
     scaled,
     subtract,
@@ -66,7 +67,9 @@ def _cross_entropy(node: OnnxNode) -> tuple[Value, Value]:
     logarithms, labels = _log_softmax(widened(node[0]), [1]), node[1]
     ignored = node.attribute("ignore_index", None)
     skipped = ops.constant(False) if ignored is None else equal(labels, ignored)
-    classes = where(skipped, 0, labels)
+    # Unlike an index, a label does not count from the end.
+    beyond = ops.size_value(logarithms.shape[1])
+    classes = where(skipped, 0, where(less(labels, 0), beyond, ops.cast(labels, DType.INT64)))
     picked = ops.squeeze(ops.take_along_axis(logarithms, ops.expand_dims(classes, [1]), 1), [1])
     weights = ops.broadcast_to(ops.constant(1, picked.dtype), picked.shape)
     if given := node.optional(2):

@@ -59,10 +59,29 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tenso
     return x * kept * (0 if p == 1 else 1 / (1 - p)), kept
 
 
+def _indexing(decompose: Callable[..., Any], *, from_end: bool) -> Callable[..., Any]:
+    """`index_add` and `index_copy` refuse a negative index, and their decompositions do not.
+
+    `index_fill` takes one, and decomposes to `index_copy`.
+    """
+
+    def checked(x: torch.Tensor, axis: int, index: torch.Tensor, *rest: Any, **options: Any) -> Any:
+        extent = x.shape[axis] if x.ndim else 1
+        places = torch.where(index < 0, index + extent if from_end else extent, index)
+        return decompose(x, axis, places, *rest, **options)
+
+    return checked
+
+
 @functools.cache
 def _all() -> dict[Any, Callable[..., Any]]:
     packets = [getattr(aten, name) for name in _NAMES.split() if hasattr(aten, name)]
-    return {**get_decompositions(packets), aten.native_dropout.default: _dropout}
+    found = get_decompositions(packets)
+    for op in (aten.index_add.default, aten.index_copy.default):
+        found[op] = _indexing(found[op], from_end=False)
+    for op in (aten.index_fill.int_Scalar, aten.index_fill.int_Tensor):
+        found[op] = _indexing(found[op], from_end=True)
+    return {**found, aten.native_dropout.default: _dropout}
 
 
 def decompositions(converted: Container[str]) -> dict[Any, Callable[..., Any]]:
