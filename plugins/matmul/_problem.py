@@ -9,13 +9,17 @@ from treadle.ir import (
     Buffer,
     DType,
     Expr,
+    Holds,
     Index,
     KernelBuilder,
     Mask,
     Node,
+    Op,
     Shape,
     Value,
     Var,
+    View,
+    apply,
     flatten,
     product,
     simplify_mask,
@@ -100,7 +104,7 @@ class Problem:
         self, builder: KernelBuilder, batch: Sequence[Index], row: Index, k: Index, mask: Mask = ()
     ) -> Expr:
         indices = (*batch, *unflatten(row, self._row_shape), k)
-        return Elements(builder, self._buffers).get(self.operands[0], indices, simplify_mask(mask))
+        return self._read(builder, self.operands[0], indices, mask)
 
     def right(
         self,
@@ -110,8 +114,17 @@ class Problem:
         column: Index,
         mask: Mask = (),
     ) -> Expr:
-        elements = Elements(builder, self._buffers)
-        return elements.get(self.operands[1], (*batch, k, column), simplify_mask(mask))
+        return self._read(builder, self.operands[1], (*batch, k, column), mask)
+
+    def _read(self, builder: KernelBuilder, operand: Value, at: Shape, mask: Mask) -> Expr:
+        """Zero where the mask fails. A masked load is, but a constant or an iota is not."""
+        mask, buffers = simplify_mask(mask), self._buffers
+        element = Elements(builder, buffers).get(operand, at, mask)
+        while operand not in buffers and isinstance(operand.node, View):
+            operand = operand.node.source
+        if operand in buffers or not mask:
+            return element
+        return apply(Op.SELECT, Holds(mask), element, 0)
 
     def place(self, batch: Sequence[Index], row: Sequence[Index], column: Index) -> Shape:
         """Where an element of the product lies in the node's output."""
