@@ -101,4 +101,5 @@ def _threads(
 ) -> Iterator[tuple[Index, Index]]:
     item = builder.group(ceil_div(rows * vectors, threads)) * threads + builder.thread(threads)
     with builder.when(below(item, rows * vectors)):
-        yield item // vectors, item % vectors
+        row, vector = unflatten(item, (rows, vectors))
+        yield row, vector
