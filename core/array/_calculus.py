@@ -74,6 +74,8 @@ def _slopes(f: Any, axis: int, spacing: Any, edge_order: int) -> Any:
 def _gradient(trace: Trace, f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> Any:
     need_option("edge_order", edge_order, 1, 2)
     values, axes = inexact(trace, f), chosen_axes(trace.value(f), axis)
+    if values.dtype.name == "bfloat16":  # NumPy does not count it as inexact
+        values = values.astype(np.float64)
     spacings = varargs or (1.0,)
     if len(spacings) == 1 and not np.ndim(spacings[0]):
         spacings *= len(axes)
