@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import typing
@@ -59,12 +60,20 @@ def load_pipeline(source: PipelineSource) -> Pipeline:
     return _load(source, ())
 
 
+def _check_path(name: str | os.PathLike[str]) -> None:
+    with contextlib.suppress(UnicodeError):
+        if b"\0" not in os.fsencode(name):
+            return
+    raise PipelineError(f"{str(name)!r} cannot be the name of a file")
+
+
 def _load(name: str | os.PathLike[str], chain: tuple[Path, ...]) -> Pipeline:
+    _check_path(name)
     path = BUILT_IN.get(name) if isinstance(name, str) else None
     path = path or (chain[-1].parent if chain else Path()) / name
-    if not path.suffix and len(Path(name).parts) == 1 and not path.exists():
+    if not path.suffix and len(Path(name).parts) == 1 and not os.path.exists(path):
         raise PipelineError(f"no pipeline named {str(name)!r}. {near_match(name, BUILT_IN)}")
-    if path.resolve() in map(Path.resolve, chain):
+    if os.path.realpath(path) in map(os.path.realpath, chain):
         raise PipelineError(f"'extends' goes in a circle: {' -> '.join(map(str, (*chain, path)))}")
     if len(chain) > _MAX_EXTENDS:
         raise PipelineError(f"'extends' goes through more than {_MAX_EXTENDS} files")
@@ -121,6 +130,7 @@ def _resolve(document: Part, chain: tuple[Path, ...]) -> Pipeline:
 
 def _tuning(part: Part, chain: tuple[Path, ...]) -> str:
     name = part.value if isinstance(part.value, os.PathLike) else part.text("'tuning'")
+    _check_path(name)
     folder = chain[-1].parent if chain else Path()
     return "none" if name == "none" else str(folder.absolute() / os.path.expanduser(name))
 
