@@ -111,7 +111,8 @@ class Draft:
             with contextlib.suppress(UnfitError):
                 self.subject = self.choose_subject(form.text)
                 self.x = self.values[self.subject].value
-                need(form.rule != "write" or self.x.flags.writeable)  # `ufunc.at` does not check
+                if ".at(" in form.text:  # it ignores the flag, and rounds 16 bits at every turn
+                    need(self.x.flags.writeable and self.x.dtype.name not in FLOATS[2:])
                 self.steps.append(self.add(Step(form.rule, form.text.format_map(self))))
                 return True
             for k in range(count, len(self.lines)):

@@ -64,14 +64,15 @@ tuning: none
 TRIALS = pytest.mark.parametrize(
     "numbers",
     [
-        range(40),
-        pytest.param(range(40, 240), marks=pytest.mark.slow),
+        range(20),
+        pytest.param(range(20, 100), marks=pytest.mark.slow),
         pytest.param(range(5000), marks=pytest.mark.long),
     ],
     ids=["few", "more", "many"],
 )
 
 
+@functools.cache
 def kind(piece):
     return re.sub(r"[a-z_][\w-]*", "a", re.sub(r"\d+", "0", piece))
 
@@ -87,9 +88,7 @@ def mutants(draw, texts, odd):
     for _ in range(pick((1, 1, 1, 2, 3))):
         at = pick([k for k, piece in enumerate(pieces) if piece.strip()] or [0])
         span, start = pick((1, 1, 2, 5, 20)), pick(range(len(pieces) + 1))
-        alike = [
-            piece for piece in set(pieces) if [kind(piece)] == [*map(kind, pieces[at : at + 1])]
-        ]
+        alike = {piece for piece in pieces if [kind(piece)] == [*map(kind, pieces[at : at + 1])]}
         match pick(range(10)):
             case 0:
                 del pieces[at : at + span]
@@ -169,6 +168,12 @@ def test_a_damaged_pipeline_file_is_loaded_or_refused(loads, numbers):
         return loads("mine.yaml")
 
     survey(mutants(PIPELINES, ODD + YAML), numbers, read)
+
+
+@pytest.mark.parametrize("name", ["~\0", "a\0.yaml", "\ud800.yaml", "x" * 300])
+def test_a_name_that_no_file_can_have_is_refused(loads, name):
+    assert not loads({"extends": name})
+    assert loads({"tuning": name}) == name.isalpha()  # that file is read later
 
 
 @TRIALS

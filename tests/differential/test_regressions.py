@@ -1,0 +1,30 @@
+"""Programs that the long mode found to fail, each shrunk and on a target that showed it."""
+
+import pytest
+
+from differential.compare import faults
+from differential.oracle import Case
+from differential.program import Input, Program, Step
+
+GPU_SCHEDULES = "reference:kernels+gpu-schedules"
+
+
+def check(target, *lines, dynamic=False):
+    program = Program(dict(enumerate(lines)), (len(lines) - 1,), dynamic)
+    assert not faults([Case.of(program)], target)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(("fill", "product"), [("1", "v1 @ v1.mT"), ("inf", "v1 @ v0.mT")])
+def test_a_constant_operand_adds_nothing_past_the_depth_of_a_product(dtype, fill, product):
+    constant = Step("exact", f"v0**0 * {fill}")
+    check(GPU_SCHEDULES, Input(dtype, (9, 2)), constant, Step("total", product))
+
+
+def test_one_row_of_windows_of_a_symbolic_length_is_no_race():
+    x = Input("float32", (2,))
+    check(GPU_SCHEDULES, x, x, Step("total", "np.correlate(v0, v1, 'full')"), dynamic=True)
+
+
+def test_the_gradient_of_bfloat16_is_float64():
+    check("reference", Input("bfloat16", (5,)), Step("formula", "np.gradient(v0)  # 4 * h * m"))
