@@ -9,7 +9,7 @@ import numpy as np
 
 from treadle import ops
 from treadle._errors import InputError
-from treadle.array._formulas import BOOLEAN, FORMULAS, is_nan, select, zero_unless
+from treadle.array._formulas import BOOLEAN, FORMULAS, is_nan, select, widened, zero_unless
 from treadle.array._operands import (
     Converters,
     along,
@@ -97,8 +97,10 @@ def _reduce(
         value = select(mask_for(trace, where, value), value, neutral)
     if neutral is None:
         _require_elements(value, axes, ufunc.__name__)
-    result = _fold(ufunc, value, functools.partial(ops.reduce, axes=axes, keepdims=keepdims))
-    return result if first is None else FORMULAS[ufunc.__name__](result, first)
+    run = functools.partial(ops.reduce, axes=axes, keepdims=keepdims)
+    if first is None:
+        return _fold(ufunc, value, run)
+    return widened(lambda x, y: FORMULAS[ufunc.__name__](_fold(ufunc, x, run), y))(value, first)
 
 
 def _extreme(

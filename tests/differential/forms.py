@@ -151,8 +151,8 @@ REDUCTIONS = [
 STATISTICS = [
     *each("exact", "sort argsort", "$({a1}, {axis}, kind='stable')", "$({a}, None, stable=True)"),
     *each("formula", "median nanmedian", ALONG + "  # 2 * u * m"),
-    *each("formula", "quantile nanquantile", "$({a1}, {share}, {axis})  # (8 * h + 2 * n * u) * m"),
-    *each("formula", "percentile nanpercentile", "$({a1}, [0, 30, 100], {axis})  # (8 * h + 2 * n * u) * m"),
+    *each("formula", "quantile nanquantile", "$({filled}, {share}, {axis})  # (8 * h + 2 * n * u) * m"),
+    *each("formula", "percentile nanpercentile", "$({filled}, [0, 30, 100], {axis})  # (8 * h + 2 * n * u) * m"),
     *rows("formula", """
         np.average({single}, {axes}, 1 + {full}.astype('f4'))  # 2 * n * u * m
         np.cov({matrix}, rowvar={flag}, bias={flag})  # 16 * n * u * m * m

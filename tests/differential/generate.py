@@ -59,6 +59,7 @@ SUBJECTS = {
     "a": ((*ANY, 0), DTYPES, lambda x: True),
     "a1": (ANY, DTYPES, lambda x: x.ndim > 0),
     "a2": ((2, 2, 3, 3, 4, 5), DTYPES, lambda x: x.ndim > 1),
+    "filled": (ANY, DTYPES, lambda x: x.ndim and x.size),
     "sure": (ANY, DTYPES, lambda x: True),
     "real": (ANY, FLOATS, lambda x: is_float(x.dtype)),
     "single": (ANY[1:], FLOATS[:1] + FLOATS[:2], lambda x: x.ndim and x.dtype.name in FLOATS[:2]),
@@ -111,8 +112,8 @@ class Draft:
             with contextlib.suppress(UnfitError):
                 self.subject = self.choose_subject(form.text)
                 self.x = self.values[self.subject].value
-                if ".at(" in form.text:  # it ignores the flag, and rounds 16 bits at every turn
-                    need(self.x.flags.writeable and self.x.dtype.name not in FLOATS[2:])
+                if ".at(" in form.text:  # NumPy rounds 16 bits at each turn, and Treadle once
+                    need(self.x.dtype.name not in FLOATS[2:])
                 self.steps.append(self.add(Step(form.rule, form.text.format_map(self))))
                 return True
             for k in range(count, len(self.lines)):
@@ -141,6 +142,7 @@ class Draft:
         if name == "triples":
             shape[-1] = 3
         self.origin = self.new(shape, self.pick(dtypes))
+        need(fits(self.values[self.origin].value))
         return self.origin
 
     def __getitem__(self, name):

@@ -28,3 +28,7 @@ def test_one_row_of_windows_of_a_symbolic_length_is_no_race():
 
 def test_the_gradient_of_bfloat16_is_float64():
     check("reference", Input("bfloat16", (5,)), Step("formula", "np.gradient(v0)  # 4 * h * m"))
+
+
+def test_a_16_bit_sum_rounds_once_with_its_initial_value():
+    check("reference", Input("bfloat16", (99, 9)), Step("total", "np.sum(v0, 1, initial=2)"))
