@@ -22,8 +22,11 @@ from treadle.ir import (
     is_equal,
     is_less,
     specialise,
+    terms,
 )
 from treadle.ir._index import Symbolic
+
+_SAFE_SCALE = 1 << 20  # times any extent that fits in memory, this is far from overflow
 
 
 def on_host(number: Any) -> Callable[[Known], Any] | None:
@@ -167,9 +170,18 @@ def _int_operator(function: Callable[[Any, Any], Any], swapped: bool = False) ->
         left, right = map(as_index, (other, self) if swapped else (self, other))
         if function in (operator.floordiv, operator.mod) and not is_less(0, right):
             left, right = specialise(left), specialise(right)
-        return from_index(self._trace, function(left, right))
+        if not _fits(result := function(left, right)):
+            result = function(specialise(left), specialise(right))
+        return from_index(self._trace, result)
 
     return method
+
+
+def _fits(index: Index) -> bool:
+    """Whether a kernel's 64 bits hold it, as a Python int holds anything. It may add a guard."""
+    if all(len(atoms) < 2 and abs(scale) <= _SAFE_SCALE for atoms, scale in terms(index)):
+        return True
+    return is_less(index, 2**62) and is_less(-(2**62), index)
 
 
 def _comparison(symbolic: Callable[[Index, Index], bool], plain: Callable[[Any, Any], Any]) -> Any:
