@@ -105,9 +105,6 @@ def _resolve(document: Part, chain: tuple[Path, ...]) -> Pipeline:
     passes = [_entry("pass", p) for p in listed("passes")] if "passes" in fields else [*base.passes]
     for part in listed("insert"):
         _insert(passes, part)
-    for part in listed("remove"):
-        for position in reversed(_positions(passes, part)):
-            del passes[position]
     schedulers = [
         entry
         for part in listed("schedulers")
@@ -117,6 +114,8 @@ def _resolve(document: Part, chain: tuple[Path, ...]) -> Pipeline:
             else [_entry("scheduler", part)]
         )
     ] or list(base.schedulers)
+    for part in listed("remove"):
+        _remove(passes, schedulers, part)
     for name, part in fields["options"].fields("'options'").items() if "options" in fields else ():
         both = passes + schedulers
         for position in _positions(both, attrs.evolve(part, value=name)):
@@ -222,6 +221,15 @@ def _positions(entries: list[Entry], part: Part) -> list[int]:
         return found
     hint = near_match(name, (entry.name for entry in entries))
     raise part.error(f"no pass named {name!r} in this pipeline. {hint}")
+
+
+def _remove(passes: list[Entry], schedulers: list[Entry], part: Part) -> None:
+    """A name means a scheduler only if no pass has it."""
+    name = part.text("a pass")
+    holders = (group for group in (passes, schedulers) if any(e.is_called(name) for e in group))
+    entries = next(holders, passes)
+    for position in reversed(_positions(entries, part)):
+        del entries[position]
 
 
 def _insert(passes: list[Entry], part: Part) -> None:

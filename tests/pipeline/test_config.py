@@ -65,6 +65,12 @@ def test_after_is_the_last_run_and_before_is_the_first():
     assert names(pipeline) == ["decompose", "simplify", "fold-views", "simplify", "fuse"]
 
 
+def test_a_scheduler_can_be_removed_so_that_tuning_cannot_choose_it():
+    every, left = (load_pipeline(p) for p in ("default", {"remove": ["winograd"]}))
+    assert {e.name for e in every.schedulers} - {e.name for e in left.schedulers} == {"winograd"}
+    assert names(left) == names(every)
+
+
 def test_extends_is_relative_to_the_file(write):
     write("version: 1\npasses: [simplify]", "base.yaml")
     assert names(load_pipeline(write("version: 1\nextends: base.yaml"))) == ["simplify"]
