@@ -7,7 +7,7 @@ from typing import NamedTuple
 from treadle._errors import InputError
 from treadle.ir import Index, Op, Value, is_equal, product
 from treadle.ops._composites import matmul
-from treadle.ops._elementwise import elementwise
+from treadle.ops._elementwise import cast, elementwise
 from treadle.ops._reducers import Fold
 from treadle.ops._reductions import reduce
 from treadle.ops._views import broadcast_shapes, describe, reshape, view
@@ -39,11 +39,15 @@ def einsum(equation: str, operands: Sequence[Value]) -> Value:
     wanted = _labels(right, len(right.replace("...", "")) + spare * ("..." in right))
     if len(set(wanted)) != len(wanted) or not extents.keys() >= set(wanted):
         raise InputError(f"the output of {equation!r} repeats a label or has one of its own")
+    dtype = operands[0].dtype
+    summed_alone = (sum(c in t.labels for t in terms) == 1 for c in extents if c not in wanted)
+    if len(terms) > 2 or any(summed_alone):  # a step on the way must not round to 16 bits
+        terms = [_Term(cast(value, value.dtype.accumulator), labels) for value, labels in terms]
     result = terms[0]
     for k in range(1, len(terms)):
         needed = {*wanted, *(label for later in terms[k + 1 :] for label in later.labels)}
         result = _contract(result, terms[k], needed, extents)
-    return _arranged(_summed(result, set(wanted), extents), wanted, extents)
+    return cast(_arranged(_summed(result, set(wanted), extents), wanted, extents), dtype)
 
 
 def _labels(text: str, rank: int) -> list[str]:

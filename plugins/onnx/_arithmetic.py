@@ -44,9 +44,8 @@ def _variadic(op: Op, node: OnnxNode) -> Value:
     return functools.reduce(functools.partial(elementwise, op), node.operands)
 
 
-def _mean(node: OnnxNode) -> Value:
-    total = functools.reduce(add, map(widened, node.operands))
-    return ops.cast(divide(total, len(node.operands)), node[0].dtype)
+def _total(node: OnnxNode) -> Value:
+    return functools.reduce(add, map(widened, node.operands))
 
 
 def _pow(node: OnnxNode) -> Value:
@@ -142,8 +141,8 @@ CONVERTERS: Converters = {
     **{name: functools.partial(_direct, op) for name, op in _DIRECT.items()},
     "Min": functools.partial(_variadic, Op.MIN),
     "Max": functools.partial(_variadic, Op.MAX),
-    "Sum": functools.partial(_variadic, Op.ADD),
-    "Mean": _mean,
+    "Sum": lambda node: ops.cast(_total(node), node[0].dtype),
+    "Mean": lambda node: ops.cast(divide(_total(node), len(node.operands)), node[0].dtype),
     "Div": lambda node: _direct(Op.DIV if node[0].dtype.kind == "f" else Op.TRUNC_DIV, node),
     "Mod": _mod,
     "Pow": _pow,

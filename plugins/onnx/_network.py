@@ -34,7 +34,9 @@ def _gemm(node: OnnxNode) -> Value:
     alpha, beta = node.attribute("alpha", 1), node.attribute("beta", 1)
     if a.dtype.kind != "f" and (alpha % 1 or beta % 1):
         raise UnsupportedError(f"scaling {a.dtype} by a fraction is not supported")
-    result = scaled(ops.matmul(a, b), alpha)
+    if alpha != 1:  # a product of 16-bit floats may overflow until it is scaled
+        a, b = widened(a), widened(b)
+    result = ops.cast(scaled(ops.matmul(a, b), alpha), node[0].dtype)
     if (bias := node.optional(2)) is None or beta == 0:
         return result
     return add(result, ops.broadcast_to(scaled(bias, beta), result.shape))
@@ -148,6 +150,16 @@ def _group_norm(node: OnnxNode) -> Value:
     return _affine(node, ops.reshape(standard, source.shape))
 
 
+def _mean_variance_norm(node: OnnxNode) -> Value:
+    """The standard's definition takes the square of the mean from that of `x`, which cancels."""
+    source = widened(node[0])
+    axes = ops.normalise_axes(node.attribute("axes", [0, 2, 3]), len(source.shape))
+    axes = axes or range(len(source.shape))
+    centred = subtract(source, ops.mean(source, axes, keepdims=True))
+    deviation = elementwise(Op.SQRT, ops.mean(multiply(centred, centred), axes, keepdims=True))
+    return ops.cast(divide(centred, add(deviation, 1e-9)), node[0].dtype)
+
+
 def _lp_norm(node: OnnxNode) -> Value:
     source, axes, power = widened(node[0]), [node.attribute("axis", -1)], node.attribute("p", 2)
     if power == 1:
@@ -187,6 +199,7 @@ CONVERTERS: Converters = {
     "RMSNormalization": _rms_norm,
     "InstanceNormalization": _instance_norm,
     "GroupNormalization": _group_norm,
+    "MeanVarianceNormalization": _mean_variance_norm,
     "LpNormalization": _lp_norm,
     "LRN": _local_response_norm,
 }

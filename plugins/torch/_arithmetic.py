@@ -72,13 +72,6 @@ def _is_infinite(x: Value) -> Value:
     return equal(elementwise(Op.ABS, x), math.inf) if x.dtype.kind == "f" else is_nan(x)
 
 
-def _atan2(y: Value, x: Value) -> Value:
-    rise, run = elementwise(Op.ABS, y), elementwise(Op.ABS, x)
-    slope = where(equal(rise, run), ops.cast(less(0, rise), y.dtype), divide(rise, run))
-    angle = elementwise(Op.ATAN, slope)
-    return _copysign(where(_signbit(x), subtract(math.pi, angle), angle), y)
-
-
 def _fmod(a: Value, b: Value) -> Value:
     if a.dtype.kind == "f":
         return elementwise(Op.FMOD, a, b)
@@ -107,10 +100,7 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "sign sgn": _sign,
     "reciprocal": lambda x: divide(1, x),
     "rsqrt": lambda x: divide(1, elementwise(Op.SQRT, x)),
-    "exp2": lambda x: elementwise(Op.POW, 2, x),
-    "log2": lambda x: divide(elementwise(Op.LOG, x), math.log(2)),
-    "log10": lambda x: divide(elementwise(Op.LOG, x), math.log(10)),
-    "atan2": _atan2,
+    **{name: _of(Op[name.upper()]) for name in ("exp2", "log2", "log10", "atan2")},
     "bitwise_not": _of(Op.NOT),
     "maximum max.other clamp_min clamp_min.Tensor": _of(Op.MAX),
     "minimum min.other clamp_max clamp_max.Tensor": _of(Op.MIN),

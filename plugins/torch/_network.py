@@ -39,7 +39,9 @@ def _product(call: Call, left: Value, right: Value) -> Value:
 def _add_product(
     call: Call, bias: Value, left: Value, right: Value, beta: Operand, alpha: Operand
 ) -> Value:
-    result = scaled(widened(_product(call, left, right), call.dtype), alpha)
+    if alpha != 1 and left.dtype is right.dtype:  # the product may overflow until it is scaled
+        left, right = (ops.cast(x, x.dtype.accumulator) for x in (left, right))
+    result = scaled(ops.cast(_product(call, left, right), call.dtype.accumulator), alpha)
     return result if beta == 0 else add(result, scaled(widened(bias, call.dtype), beta))
 
 
