@@ -33,6 +33,8 @@ EVERYDAY = {
     "cuda": {"_kernels.py", "_programs.py", "test_barriers.py"},
     "cuda-emu": {"_device.py", "_kernels.py", "test_barriers.py", "test_shuffles.py"},
 }
+# Neither the schedule nor the order of threads is the subject of these files.
+ONE_SCHEDULE = {"_device.py", "_memory.py", "test_hash.py", "test_identity.py", "test_state.py"}
 # The suite cannot carry this project's marks. These tests of it are slow on every target.
 SLOW = {
     "test_every_dtype_converts_moves_and_reduces",
@@ -87,7 +89,7 @@ def adds_nothing(target, metafunc):
         return "machine" in metafunc.fixturenames
     is_variant = str(target) in ("opencl+gpu-schedules", "cuda-emu:reverse")
     return is_variant and (
-        written_in(metafunc) in ("_device.py", "_memory.py")
+        written_in(metafunc) in ONE_SCHEDULE
         or metafunc.function.__name__ == "test_every_op_means_what_the_ir_says"
     )
 

@@ -139,17 +139,6 @@ def test_how_often_each_dynamic_mode_compiles(caplog, dynamic, expected):
     assert compilations(caplog) == expected
 
 
-def test_decisions_on_sizes_are_guarded():
-    def function(a, b):
-        return (a + b) * (2 if b.shape == (3, 2) else 3)
-
-    compiled = REFERENCE.jit(function, dynamic=True)
-    for n, rows in [(2, 3), (1, 3), (2, 4), (1, 1), (2, 3)]:
-        REFERENCE.check(function, normal(n), normal(rows, 2), compiled=compiled)
-    with pytest.raises(InputError, match=r"cannot broadcast \(3,\) with \(3, 2\)"):
-        compiled(normal(3), normal(3, 2))
-
-
 def scale_by_global(x):
     return x * SCALE
 

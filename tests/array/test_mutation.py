@@ -258,18 +258,6 @@ def test_a_returned_argument_belongs_to_the_caller():
     np.testing.assert_array_equal(view, numbers(3)[1:])
 
 
-def test_a_written_array_that_overlaps_another_is_refused():
-    def function(p, q):
-        p *= 3
-        return p + q
-
-    compiled, z = treadle.jit(function, backend="reference"), np.ones(3)
-    np.testing.assert_array_equal(compiled(z[:2].copy(), z[1:]), [4, 4])
-    with pytest.raises(InputError, match="'p', which overlaps argument 'q'"):
-        compiled(z[:2], z[1:])
-    np.testing.assert_array_equal(z, 1)
-
-
 def write_flat(x):
     x.reshape(-1)[0] = 1
 

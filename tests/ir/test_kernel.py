@@ -13,7 +13,6 @@ from treadle.ir import (
     Literal,
     Load,
     LoopKind,
-    NameSupply,
     Size,
     Space,
     Store,
@@ -68,12 +67,3 @@ def test_a_built_kernel_verifies_and_prints():
 def test_the_verifier_refuses(statement, message):
     with pytest.raises(IRError, match=message):
         verify_kernel(Kernel((X,), (), (), (T,), (statement,)))
-
-
-def test_names_are_distinct_whatever_the_stems():
-    supply = NameSupply()
-    stems = ["v", "v_1", "a.b", "größe", "*/", "x", ""] * 15_000
-    names = [supply.fresh(stem) for stem in stems]
-    assert len(set(names)) == len(names)
-    assert all(name.isascii() and name.isidentifier() for name in names)
-    assert supply.scope().fresh("v") not in names

@@ -10,7 +10,9 @@ from onnx import helper, numpy_helper
 from targets import normal
 
 import treadle
-from treadle import ModelError, PipelineError, UnsupportedError
+from treadle import IRError, ModelError, PipelineError, UnsupportedError, ops
+from treadle.ir import Graph, Op, format_graph, parse_graph
+from treadle.testing import run_passes
 
 
 def chain(x, count):
@@ -108,6 +110,36 @@ def test_weights_that_meet_again_and_again_are_prepared_once_each():
         expected = (expected + expected.T) * 0.5
     model = treadle.load(b.model(b.Add(b.input("x", [9, 9]), folded)), backend="cpu")
     np.testing.assert_array_equal(*model.run({"x": w}).values(), w + expected)
+
+
+def test_rank_64_runs_and_65_is_refused():
+    x = normal(2, *[1] * 62, 3)
+    np.testing.assert_array_equal(treadle.jit(lambda x: x.T + 1, backend="cpu")(x), x.T + 1)
+    with pytest.raises(UnsupportedError, match="rank 65 is above the limit of 64"):
+        treadle.jit(lambda x: x[None], backend="reference")(x)
+
+
+@pytest.mark.parametrize(("length", "is_folded"), [(1024, True), (1025, False)])
+def test_a_large_constant_is_not_folded(length, is_folded):
+    ramp = ops.constant(np.arange(length))
+    text = run_passes(format_graph(Graph((), (ops.elementwise(Op.NEG, ramp),))), "simplify")
+    assert ("neg(" not in text) == is_folded
+
+
+def test_an_index_of_too_many_terms_is_refused():
+    sizes = [f"n{k}" for k in range(11)]
+    declared, index = "".join(f"size {n}\n" for n in sizes), "*".join(f"({n} + 1)" for n in sizes)
+    with pytest.raises(IRError, match="product is too large"):
+        parse_graph(f"{declared}graph(%x: float32({index})) {{ return %x }}")
+
+
+def test_a_pipeline_may_extend_through_64_files_and_no_more(tmp_path):
+    for k in range(70):
+        parent = f"extends: {k - 1}.yaml" if k else "passes: []"
+        (tmp_path / f"{k}.yaml").write_text(f"version: 1\n{parent}")
+    assert treadle.jit(np.negative, backend="reference", pipeline=tmp_path / "63.yaml")(1.0) == -1
+    with pytest.raises(PipelineError, match="more than 64 files"):
+        treadle.jit(np.negative, pipeline=tmp_path / "69.yaml")(1.0)
 
 
 def test_a_graph_with_too_many_nodes_is_refused(monkeypatch):

@@ -1,4 +1,4 @@
-"""The outputs of one reduction cannot be scheduled apart."""
+"""The outputs of one reduction cannot be scheduled apart (csarofeen/pytorch #1760)."""
 
 import itertools
 

@@ -1,4 +1,4 @@
-"""The hash contract."""
+"""Programs share code only if they are the same (TVM #3267 and #17249)."""
 
 import enum
 import inspect
@@ -9,6 +9,7 @@ import sys
 import attrs
 import numpy as np
 import pytest
+from targets import normal
 
 import treadle
 from treadle import IRError, ir, ops
@@ -20,13 +21,14 @@ def key(function, *arguments, **options):
     return treadle.jit(function, **options).lower(*arguments).key
 
 
-def test_shapes_and_dtypes_give_distinct_keys_and_names_do_not():
-    arrays = [np.ones(s, np.float32) for s in ((2, 3), (3, 2), (4, 3))] + [
-        np.ones((2, 3), np.int32)
-    ]
-    keys = [key(lambda x: x + x, array) for array in arrays]
+def test_shapes_and_dtypes_give_distinct_keys_and_names_do_not(device):
+    arrays = [*(normal(*s) for s in ((2, 3), (3, 2), (4, 3))), np.ones((2, 3), np.int32)]
+    compiled = device.jit(lambda x: x + x, dynamic=False)
+    keys = [compiled.lower(array).key for array in arrays]
     assert len(set(keys)) == 4
-    assert keys == [key(lambda renamed: renamed + renamed, array) for array in arrays]
+    assert keys == [key(lambda y: y + y, array, **device.options()) for array in arrays]
+    for array in arrays:
+        np.testing.assert_array_equal(compiled(array), array + array, strict=True)
 
 
 def test_the_key_covers_pipeline_options_and_device():

@@ -1,4 +1,4 @@
-"""The channels-last pass."""
+"""The channels-last pass keeps each axis in its place (hidet #444 and TVM #11337)."""
 
 import itertools
 

@@ -1,0 +1,42 @@
+"""The faults of `tests/faults`, by way of ATen's ops. Eager torch has the right bits for each."""
+
+import math
+
+import torch
+from torch.nn import functional as f
+from torch.testing import assert_close
+
+
+def rows(special, powers, halves, large, numbers, offset):
+    source = special.clone()
+    copy = torch.empty_like(source).copy_(source)
+    source += 10
+    return {
+        "padding": f.pad(1 / powers, (1, 1)),
+        "cast": powers.half().float(),
+        "empty sum": halves[:3, :0].sum(1),
+        "rank 0": numbers.sum().max(),
+        "NaN": (special.argmax(), special.max(), special.relu()),
+        "variance": offset.var(correction=0),
+        "halves": (halves.mean(), (halves / 32).sum(0), halves.var(0)),
+        "scaled product of halves": torch.baddbmm(large[..., :1], large, large.mT, alpha=0.125),
+        "division": (numbers // -2, numbers % -2, numbers.fmod(2)),
+        "index width": 65536 * torch.arange(45777, 45800) - 3_000_000_000,
+        "times zero": (special * 0, (special * 0)[2:].signbit()),
+        "inverse functions": (powers[107:].exp().log(), (powers[170:] * powers[170:]).sqrt()),
+        "whole logarithms": (powers.log2(), powers.log2().exp2()),
+        "copy": (copy, source),
+    }
+
+
+def test_each_row_has_eagers_value(compiled):
+    arguments = (
+        torch.tensor([math.inf, math.nan, -2, -0.0, 0.0]),
+        2 ** torch.arange(-100.0, 100),
+        torch.full((4096, 2), 32, dtype=torch.float16),
+        torch.full((1, 1, 64), 64, dtype=torch.float16),
+        torch.tensor([-7, 7, 8]),
+        1e5 + torch.tensor([-1.0, 1]).tile(512),
+    )
+    got = compiled(rows, backend="reference", pipeline="default")(*arguments)
+    assert_close(got, rows(*arguments), rtol=0, atol=0, equal_nan=True)
