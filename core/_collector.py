@@ -4,27 +4,37 @@ IR has no cycles, so those walks free nothing. They take an eighth of a model's 
 more in a process that holds many objects.
 """
 
-import contextlib
+import functools
 import gc
 import os
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _pauses: list[None] = []
 
 
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Only whoever found the collector on turns it on again, so a user's choice is kept."""
-    if not gc.isenabled():
-        yield
-        return
-    _pauses.append(None)
-    try:
-        gc.disable()
-        yield
-    finally:
-        gc.enable()
-        del _pauses[-1:]
+def collector_paused(function: Callable[P, T]) -> Callable[P, T]:
+    """Only whoever found the collector on turns it on again, so a user's choice is kept.
+
+    It is no context manager, since Ctrl-C can strike between one of those and its block.
+    """
+
+    @functools.wraps(function)
+    def paused(*args: P.args, **kwargs: P.kwargs) -> T:
+        if not gc.isenabled():
+            return function(*args, **kwargs)
+        try:
+            _pauses.append(None)
+            gc.disable()
+            return function(*args, **kwargs)
+        finally:
+            del _pauses[-1:]
+            gc.enable()
+
+    return paused
 
 
 def _resume_in_child() -> None:

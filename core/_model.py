@@ -10,10 +10,11 @@ import numpy as np
 
 from treadle._collector import collector_paused
 from treadle._errors import InputError, ModelError, near_match
+from treadle._forks import delays_forks
 from treadle.ir import DType, Graph, Input, Shape, Size, TensorType
 from treadle.ir._sizes import example_shape
 from treadle.pipeline import ImportedModel, Importer, ModelInputs, TensorInfo
-from treadle.pipeline._config import PipelineSource
+from treadle.pipeline._config import Pipeline, PipelineSource, load_pipeline
 from treadle.pipeline._registry import registry
 from treadle.runtime._arrays import Argument, DeviceArray
 from treadle.runtime._compiler import Compiler, Request, Runnable
@@ -22,17 +23,21 @@ from treadle.runtime._dynamic import Dynamic, check_dynamic, dynamic_places
 from treadle.runtime._feeds import Signature
 from treadle.runtime._lowered import Lowered
 from treadle.runtime._origin import Origin
+from treadle.runtime._shortage import reports_shortage
 from treadle.runtime._stray import stray_index
 from treadle.runtime._variants import Pattern, Variants, trace_shapes
 from treadle.runtime._weights import Weights
 
 Feeds: TypeAlias = Mapping[str, Any]
+_Options: TypeAlias = tuple[str | None, Pipeline | None, int | None]  # those of a `Compiler`
 
 _CALLS_KEPT = 256
 _NONE: Sequence[str] = ()
 
 
-@collector_paused()
+@delays_forks
+@reports_shortage
+@collector_paused
 def load(
     source: Any,
     *,
@@ -42,7 +47,8 @@ def load(
     threads: int | None = None,
 ) -> "Model":
     """Read a model from a path or an `onnx.ModelProto`. It compiles when it is first run."""
-    compiler = Compiler(backend, pipeline, threads)
+    options = backend, None if pipeline is None else load_pipeline(pipeline), threads
+    compiler = Compiler(*options)
     if isinstance(source, str | os.PathLike):
         source = Path(source)
         try:
@@ -51,7 +57,8 @@ def load(
         except OSError as error:
             raise ModelError(f"cannot read {source}: {error.strerror}") from None
     importer = _importer(source)
-    return Model(importer.read(source, registry().converters(importer.name)), compiler, dynamic)
+    imported = importer.read(source, registry().converters(importer.name))
+    return Model(imported, options, dynamic, compiler)
 
 
 def _importer(source: object) -> Importer:
@@ -115,16 +122,33 @@ def _key(
 class Model:
     """A loaded model. Threads may run it at once."""
 
-    def __init__(self, imported: ImportedModel, compiler: Compiler, dynamic: Dynamic) -> None:
+    def __init__(
+        self,
+        imported: ImportedModel,
+        options: _Options,
+        dynamic: Dynamic,
+        compiler: Compiler | None = None,
+    ) -> None:
         self._signature = Signature(
             {info.name: info for info in (*imported.inputs, *imported.optional_inputs)},
             tuple(info.name for info in imported.inputs),
             tuple(info.name for info in imported.outputs),
         )
         check_dynamic(dynamic, list(self._signature.inputs))
-        self._imported, self._compiler, self._dynamic = imported, compiler, dynamic
-        self._residences = {compiler.device.name: _Residence(compiler)}
+        self._imported, self._options, self._dynamic = imported, options, dynamic
+        # One that was unpickled finds its device later: a scheduler may only be passing it on.
+        self._chosen = compiler
+        self._residences: dict[str, _Residence] = {}
         self._recent: dict[Hashable, _Prepared] = {}
+
+    def __reduce__(self) -> Any:
+        """Its weights and its pipeline go with it, so the receiver needs none of their files."""
+        return Model, (self._imported, self._options, self._dynamic)
+
+    @property
+    def _compiler(self) -> Compiler:
+        self._chosen = self._chosen or Compiler(*self._options)
+        return self._chosen
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -204,9 +228,10 @@ class Model:
         return stray_index(self._request(feeds, outputs)) or error
 
     def _residence(self, origin: Origin) -> _Residence:
-        home = origin.home or self._compiler.device.name
+        compiler = self._compiler
+        home = origin.home or compiler.device.name
         return self._residences.get(home) or self._residences.setdefault(
-            home, _Residence(self._compiler.at(home))
+            home, _Residence(compiler if home == compiler.device.name else compiler.at(home))
         )
 
     def _prepare(
@@ -224,8 +249,12 @@ class Model:
         names, residence = self._names(outputs), self._residence(origin)
         kept, arguments = self._kept(keep_on_device, names), [*arrays.values()]
         types = names, tuple(arrays), tuple((array.dtype, array.ndim) for array in arguments)
-        variants = residence.variants.get(types) or residence.variants.setdefault(types, Variants())
+        if (variants := residence.variants.get(types)) is None:
+            if len(residence.variants) >= _CALLS_KEPT:
+                residence.variants.clear()
+            variants = residence.variants.setdefault(types, Variants())
 
+        @reports_shortage
         def make() -> tuple[Pattern, Runnable]:
             pattern, request = self._trace(arrays, names, variants, residence.weights)
             return pattern, residence.compiler.compile(request)
@@ -240,7 +269,8 @@ class Model:
             self._recent[key] = found
         return found, arguments
 
-    @collector_paused()
+    @delays_forks
+    @collector_paused
     def _trace(
         self,
         arrays: dict[str, Argument],

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
+
+from treadle._forks import unlocked_property
 
 
 class Deferred:
@@ -13,7 +14,7 @@ class Deferred:
     def __init__(self, function: Callable[..., Any], parts: Sequence[Callable[[Any], Any]]) -> None:
         self._function, self._parts = function, parts
 
-    @functools.cached_property
+    @unlocked_property
     def _before(self) -> list[Deferred]:
         """Those that it needs, each after its own parts."""
         done: dict[Deferred, None] = {}

@@ -6,7 +6,7 @@ import functools
 import inspect
 import itertools
 import logging
-import sys
+import os
 import types
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, overload
@@ -14,18 +14,21 @@ from typing import Any, overload
 import attrs
 
 from treadle._errors import InputError, ScheduleError, UnsupportedError, near_match
+from treadle._forks import unlocked_property
 from treadle.array._arguments import Arguments, sort_arguments
 from treadle.array._call import run_traced
 from treadle.array._guard import MISSING
+from treadle.array._pickling import courier, holder_of, named_like
 from treadle.array._quick import Quick, describe, generate_quick, is_described, leaf_order
 from treadle.array._shadow import History
 from treadle.array._tracing import Traced, trace_function, with_captured
-from treadle.pipeline._config import PipelineSource
+from treadle.pipeline._config import BUILT_IN, PipelineSource, load_pipeline
 from treadle.pipeline._registry import digest
 from treadle.runtime._compiler import Compiler, Request, Runnable
 from treadle.runtime._dynamic import Dynamic, check_dynamic, dynamic_places
 from treadle.runtime._lowered import Lowered
-from treadle.runtime._variants import Pattern, Place, Shapes, Variants
+from treadle.runtime._shortage import reports_shortage
+from treadle.runtime._variants import PROGRAMS_KEPT, Pattern, Place, Shapes, Variants
 from treadle.schedule import Group, Schedule, Step
 from treadle.schedule._whole import as_one_group
 
@@ -70,7 +73,8 @@ class _Family:
         """State may take a new value before every call, so only the last few are kept."""
         stale = [old for old in self.programs if old.pattern.match(shapes) is not None]
         dropped = stale[: -_STATES_KEPT + 1]
-        self.programs = [*(old for old in self.programs if old not in dropped), program]
+        kept = [*(old for old in self.programs if old not in dropped), program]
+        self.programs = kept[-PROGRAMS_KEPT:]
 
 
 def _remember(table: dict[Any, Any], key: object, value: object) -> None:
@@ -119,14 +123,28 @@ class Function:
         return Function(self._traceable, chosen, dynamic, self._static, self._steps)
 
     def __reduce__(self) -> Any:
-        """A decorated function goes by its name, under which pickle would not find the original."""
-        name = getattr(self, "__qualname__", "")
-        found: object = sys.modules.get(self.__module__)
-        for part in name.split("."):
-            found = getattr(found, part, None)
-        if found is self:
-            return name
-        return Function, (self._traceable, self._options, self._dynamic, self._static, self._steps)
+        """The function and its options go, with the contents of a pipeline's file, and no code."""
+        options, named = dict(self._options), named_like(self)
+        if isinstance(file := options["pipeline"], str | os.PathLike) and file not in BUILT_IN:
+            options["pipeline"] = load_pipeline(file)
+        decorated = isinstance(named, Function) and named._traceable is self._traceable
+        origin = (named._courier, None) if decorated else (None, self._traceable)
+        state = *origin, options, self._dynamic, self._static, self._steps
+        # The code goes in the state and not in the arguments, since it may refer to this object.
+        return _revive, (self._herald if named is self else None,), state
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        if not vars(self):
+            carrier, function, *rest = state
+            Function.__init__(self, carrier.cargo if carrier else function, *rest)
+
+    @unlocked_property
+    def _herald(self) -> Any:
+        return courier(self, "_herald", None)
+
+    @unlocked_property
+    def _courier(self) -> Any:
+        return courier(self, "_courier", self._traceable)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -145,7 +163,10 @@ class Function:
         if (arguments := self._sort(args, kwargs)) is None:
             return self._traceable(*args, **kwargs)  # inside another trace, it is inlined
         key = (arguments.home, *arguments.outlines.items(), *arguments.kinds)
-        family = self._families.get(key) or self._families.setdefault(key, _Family())
+        if (family := self._families.get(key)) is None:
+            if len(self._families) >= _CALLS_KEPT:  # an int may take a new value in every call
+                self._families.clear()
+            family = self._families.setdefault(key, _Family())
         program, sizes, filled = family.find(arguments) or self._make(family, arguments)
         if program.traced.check and is_described(arguments):
             order = leaf_order(self._signature, args, kwargs) if kwargs else ()
@@ -156,10 +177,11 @@ class Function:
             _remember(self._quick, tuple(spelling), (program.quick[order], sizes))
         return run_traced(program.traced, program.runnable, filled, sizes)
 
+    @reports_shortage
     def _make(
         self, family: _Family, arguments: Arguments
     ) -> tuple[_Program, tuple[int, ...], Arguments]:
-        with family.seen.lock:
+        with family.seen.lock():
             if found := family.find(arguments):  # another thread has made it
                 return found
             shapes = arguments.shapes
@@ -243,6 +265,11 @@ class Function:
             self._history,
             may_specialise=self._dynamic is None,
         )
+
+
+def _revive(herald: Any) -> Function:
+    """The decorated function itself if it came by its name, and else one to be filled in."""
+    return (herald and holder_of(herald)) or Function.__new__(Function)
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature:

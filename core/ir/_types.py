@@ -1,7 +1,6 @@
 """Element types and tensor types."""
 
 import enum
-import functools
 import importlib
 from typing import Any, TypeAlias
 
@@ -10,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from treadle._errors import IRError, UnsupportedError
+from treadle._forks import unlocked_property
 from treadle.ir._addressing import Shape, format_shape
 from treadle.ir._index import MAX_RANK, Index, Symbolic, product, variables
 
@@ -39,7 +39,7 @@ class DType(enum.Enum):
         self.kind: str = stand_in.kind
         self.itemsize: int = stand_in.itemsize
 
-    @functools.cached_property
+    @unlocked_property
     def numpy(self) -> np.dtype[Any]:
         if self is DType.BFLOAT16:
             importlib.import_module("ml_dtypes")  # it registers the name, in about a second

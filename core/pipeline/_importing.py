@@ -34,7 +34,10 @@ class ModelInputs(dict[str, Value]):
 
 
 class ImportedModel:
-    """A model that has been read and checked, and can give a graph for any fitting inputs."""
+    """A model that has been read and checked, and can give a graph for any fitting inputs.
+
+    A loaded model can be pickled if this can.
+    """
 
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]

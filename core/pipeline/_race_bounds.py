@@ -4,10 +4,10 @@ Unknowns are eliminated one at a time, as in Fourier-Motzkin elimination. False 
 "not proved".
 """
 
-import functools
 import math
 from collections.abc import Iterator
 
+from treadle._forks import unlocked_property
 from treadle.ir import (
     Index,
     Least,
@@ -71,12 +71,12 @@ class _Elimination:
         self._facts = facts
         self._steps = 0
 
-    @functools.cached_property
+    @unlocked_property
     def _size_facts(self) -> Mask:
         bounds = (extreme(fact, True) for fact in self._facts)
         return tuple(dict.fromkeys(b for b in bounds if b is not None and not isinstance(b, int)))
 
-    @functools.cached_property
+    @unlocked_property
     def _seeds(self) -> list[int]:
         return [s for s in range(3) if all(_sample(fact, s) >= 0 for fact in self._size_facts)]
 

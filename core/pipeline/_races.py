@@ -3,13 +3,13 @@
 It shares no analysis with the pass that inserts barriers, so that one mistake cannot fool both.
 """
 
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
 
+from treadle._forks import unlocked_property
 from treadle.ir import (
     AtomicAdd,
     Buffer,
@@ -48,7 +48,7 @@ class _Checker:
         self.threads = tuple(var for var in kernel.threads if var.extent != 1)
         self.enumerator = Enumerator()
 
-    @functools.cached_property
+    @unlocked_property
     def divergence(self) -> Divergence:
         return Divergence(self.kernel.body, frozenset(self.threads))
 

@@ -13,6 +13,7 @@ import pluggy
 
 from treadle._collector import collector_paused
 from treadle._errors import PipelineError, TreadleError, near_match
+from treadle._forks import delays_forks
 from treadle.ir import Node
 from treadle.pipeline import _hooks
 from treadle.pipeline._extensions import Hasher, Scheduler, level_of, neighbours
@@ -232,7 +233,8 @@ def _entry(kind: str, item: Any, owner: str) -> Entry:
 
 
 @functools.cache
-@collector_paused()
+@delays_forks
+@collector_paused
 def registry() -> Registry:
     return Registry(importlib.metadata.entry_points(group=_hooks.GROUP))
 

@@ -10,6 +10,7 @@ import numpy.typing as npt
 from treadle._errors import InputError, UnsupportedError
 from treadle.ir import Array
 from treadle.runtime._device import Device
+from treadle.runtime._shortage import reports_shortage
 
 
 class _NoDLPackError(UnsupportedError, BufferError):
@@ -96,6 +97,7 @@ class BorrowedArray(DeviceArray):
 Argument: TypeAlias = Array | DeviceArray
 
 
+@reports_shortage
 def to_numpy(array: Argument) -> Array:
     """A new NumPy array with the contents of a device's. One on the host is returned as it is."""
     if isinstance(array, np.ndarray):

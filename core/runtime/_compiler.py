@@ -5,9 +5,7 @@ import copy
 import logging
 import math
 import os
-import threading
 from collections.abc import Container, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 import attrs
@@ -15,7 +13,18 @@ import numpy as np
 
 from treadle._collector import collector_paused
 from treadle._errors import BackendError, InputError, IRError
-from treadle.ir import Array, CheckIndex, Graph, Kernel, KernelCall, NameSupply, Node, statements
+from treadle._forks import ProcessLock, delays_forks
+from treadle.ir import (
+    Array,
+    CheckIndex,
+    Graph,
+    Kernel,
+    KernelCall,
+    NameSupply,
+    Node,
+    evaluate_index,
+    statements,
+)
 from treadle.pipeline._config import Pipeline, PipelineSource, load_pipeline
 from treadle.pipeline._planner import plan_graph
 from treadle.pipeline._registry import Entry, digest
@@ -28,9 +37,11 @@ from treadle.runtime._keys import Key, Uncacheable, program_key, remember
 from treadle.runtime._layouts import Layouts
 from treadle.runtime._loaded import Loaded
 from treadle.runtime._lowered import Lowered, LoweredKernel, build_module
+from treadle.runtime._parallel import run_jobs
 from treadle.runtime._program import Code, Program, decode, encode, module_source, partition
 from treadle.runtime._progress import Progress
 from treadle.runtime._selection import available_cores, select_backend, select_threads
+from treadle.runtime._shortage import MOST_BYTES, reports_shortage, shortage
 from treadle.runtime._tuning_file import find_tuning
 from treadle.runtime._weights import Weights
 from treadle.schedule import Group
@@ -50,7 +61,7 @@ _MODULE_LENGTH = 1 << 20  # characters, about. It bounds a compiler's memory.
 _loaded: collections.OrderedDict[tuple[str, Device], tuple[Program, list[Any]]] = (
     collections.OrderedDict()
 )
-_loaded_lock = threading.Lock()
+_loaded_lock = ProcessLock()
 
 
 @attrs.frozen
@@ -76,6 +87,7 @@ class Request:
 
 
 def _interpreter(graph: Graph, weights: Weights, device: Device) -> Runnable:
+    @reports_shortage
     def run(
         arguments: Sequence[Argument], sizes: tuple[int, ...], kept: Container[int] = ()
     ) -> list[Any]:
@@ -118,6 +130,7 @@ def store(key: Key, program: Program) -> None:
 class Compiler:
     """A device, a pipeline and a thread count."""
 
+    @delays_forks
     def __init__(
         self,
         backend: str | None,
@@ -130,6 +143,7 @@ class Compiler:
         self._choices = backend, chosen
         self._settle(home)
 
+    @delays_forks
     def at(self, home: str) -> "Compiler":
         """One with the same options, for arrays that live on that device."""
         other = copy.copy(self)
@@ -154,7 +168,7 @@ class Compiler:
     def key(self, graph: Graph) -> Key | Uncacheable:
         return program_key(graph, self.runner, self.device)
 
-    @collector_paused()
+    @collector_paused
     def lower(self, request: Request) -> Lowered:
         key = found.text if isinstance(found := self.key(request.graph), Key) else None
         with Progress() as progress:
@@ -189,6 +203,11 @@ class Compiler:
 
     def compile(self, request: Request) -> Runnable:
         self.device.require_hardware()
+        sizes = dict(zip(request.graph.sizes, request.sizes, strict=True))
+        for value in request.graph.outputs:
+            nbytes = evaluate_index(value.type.size, sizes) * value.dtype.itemsize
+            if nbytes > MOST_BYTES:
+                raise shortage(self.device.name, nbytes)
         if self.runner.tuning:
             self.runner.tuning.warn_if_foreign(self.runner.traits)
         weights = request.weights
@@ -204,7 +223,7 @@ class Compiler:
             return layouts  # contiguous arguments may never come
         return self._executable(request, layouts)
 
-    @collector_paused()
+    @collector_paused
     def _executable(self, request: Request, layouts: Layouts | None) -> Executable:
         with Progress() as progress:
             if self.device.runs_ir:
@@ -255,7 +274,7 @@ class Compiler:
 
     def _load(self, request: Request, progress: Progress) -> tuple[Program, list[Any]]:
         key = found.text if isinstance(found := self.key(request.graph), Key) else None
-        with _loaded_lock:
+        with _loaded_lock():
             if key and (key, self.device) in _loaded:
                 _loaded.move_to_end((key, self.device))
                 return _loaded[key, self.device]
@@ -267,20 +286,24 @@ class Compiler:
                 store(found, program)
         loaded = program, self._build(program, progress)
         if key:
-            with _loaded_lock:
+            with _loaded_lock():
                 _loaded[key, self.device] = loaded
                 if len(_loaded) > _PROGRAMS_KEPT:
                     _loaded.popitem(last=False)
         return loaded
 
     def _build(self, program: Program, progress: Progress) -> list[Any]:
-        modules = [[program.kernels[k].source for k in module] for module in program.modules]
         functions: dict[int, Any] = {}
+        binaries: dict[tuple[int, ...], bytes] = {}
+
+        def build(module: tuple[int, ...]) -> None:
+            source = module_source([program.kernels[k].source for k in module])
+            binaries[module] = build_module(self.device, source)
+            progress.update("Building kernels", sum(map(len, [*binaries])), len(program.kernels))
+
         progress.update("Building kernels", 0, len(program.kernels))
-        with ThreadPoolExecutor(min(_MODULES, available_cores())) as pool:
-            binaries = pool.map(lambda m: build_module(self.device, module_source(m)), modules)
-            for numbers, sources, binary in zip(program.modules, modules, binaries, strict=True):
-                loaded = self.device.load(binary, [source.name for source in sources])
-                functions.update(zip(numbers, loaded, strict=True))
-                progress.update("Building kernels", len(functions), len(program.kernels))
+        run_jobs(build, program.modules, min(_MODULES, available_cores()))
+        for module in program.modules:
+            names = [program.kernels[k].source.name for k in module]
+            functions.update(zip(module, self.device.load(binaries[module], names), strict=True))
         return [functions[number] for number in range(len(program.kernels))]

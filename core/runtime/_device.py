@@ -86,7 +86,10 @@ class Device:
         raise NotImplementedError
 
     def allocate(self, nbytes: int) -> Any:
-        """Memory with any contents, aligned for every vector. `nbytes` may be zero."""
+        """Memory with any contents, aligned for every vector. `nbytes` may be zero.
+
+        If there is too little, this and `mirror` raise `MemoryError`.
+        """
         raise NotImplementedError
 
     def mirror(self, array: Array, *, filled: bool) -> Any:

@@ -14,9 +14,11 @@ from treadle.runtime._device import Call
 from treadle.runtime._layouts import Layouts
 from treadle.runtime._loaded import Launcher, Loaded
 from treadle.runtime._pages import SMALLEST, on_used_pages
+from treadle.runtime._shortage import shortage
 from treadle.runtime._weights import Weights, prepare
 
 _SHAPES_KEPT = 64
+_VAST = 1 << 36  # bytes
 _PLAIN = 0x101  # NumPy's flags C_CONTIGUOUS and ALIGNED
 
 _Output = tuple[int, tuple[int, ...], np.dtype[Any], int]  # position, shape, dtype and bytes
@@ -113,7 +115,7 @@ class Executable:
                 and array.flags.num & _PLAIN == _PLAIN
                 and array.dtype.isnative
             ):
-                given.append(array if direct else loaded.device.mirror(array, filled=True))
+                given.append(array if direct else loaded.mirror(array, True))
             elif isinstance(array, DeviceArray) and array._is_plain:
                 given.append(array._memory)
             elif layouts and (other := layouts.strided(arguments, sizes)):
@@ -143,12 +145,21 @@ class Executable:
             if direct:
                 given.append(out)
             else:
-                given.append(loaded.device.mirror(out, filled=False))
+                given.append(loaded.mirror(out, False))
                 results.append((given[-1], out))
-        launch(given)
         word = frame.word
-        if not direct:
-            loaded.device.finish(results if word is None else [*results, (frame.memory[-1], word)])
+        try:
+            launch(given)
+            if not direct:
+                if word is not None:
+                    results.append((frame.memory[-1], word))
+                loaded.device.finish(results)
+        except KeyboardInterrupt:
+            loaded.device.finish([])  # kernels must not outlive their memory
+            raise
+        except MemoryError:  # a driver may allocate only when a kernel first needs the memory
+            wanted_bytes = sum(frame.capacities.values()) + sum(y[3] for y in wanted)
+            raise shortage(loaded.device.name, wanted_bytes) from None
         if word is not None and word[0]:  # the frame is not used again, so a word starts at zero
             raise index_error(int(word[0]) - 1)
         self._frames.append(frame)
@@ -163,6 +174,9 @@ class Executable:
 
     def _bind(self, frame: _Frame, sizes: tuple[int, ...]) -> tuple[Launcher, list[_Output]]:
         loaded, shaped = self._loaded, self._shaped(sizes)
+        for _, shape, dtype, nbytes in shaped.outputs:
+            if nbytes > _VAST:  # or the complaint would be of the number of work-groups
+                on_used_pages(nbytes, shape, dtype)
         for slot, nbytes in shaped.scratch:
             if (capacity := frame.capacities.get(slot, -1)) < nbytes:
                 frame.bound.clear()

@@ -5,13 +5,13 @@ argument's axes, and not for each stride.
 """
 
 import functools
-import threading
 from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import attrs
 import numpy as np
 
+from treadle._forks import ProcessLock
 from treadle.ir import (
     Array,
     Constant,
@@ -129,7 +129,7 @@ class Layouts:
     _build: Build
     _shares_host_memory: bool
     _programs: dict[_Key, Run] = attrs.Factory(dict)
-    _lock: threading.Lock = attrs.Factory(threading.Lock)
+    _lock: ProcessLock = attrs.Factory(ProcessLock)
     _read: dict[int, Value] = attrs.field(init=False)
 
     @_read.default
@@ -168,7 +168,7 @@ class Layouts:
     def _program(self, key: _Key, arguments: Sequence[Argument], sizes: tuple[int, ...]) -> Run:
         if found := self._programs.get(key):
             return found
-        with self._lock:
+        with self._lock():
             if key not in self._programs:
                 if len(self._programs) >= _LAYOUTS_KEPT:
                     del self._programs[next(iter(self._programs))]

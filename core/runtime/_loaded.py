@@ -1,15 +1,16 @@
 """A program whose kernels are on a device, and the steps of launching them."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
 
-from treadle._errors import BackendError
 from treadle.ir import Array, Launch
 from treadle.ir._primitives import index_error
 from treadle.runtime._device import Device
+from treadle.runtime._pages import insist
 from treadle.runtime._program import Program
 
 Launcher: TypeAlias = Callable[[Sequence[Any]], None]
@@ -36,16 +37,21 @@ class Loaded:
         return self.functions[launch.kernel], slots, code.threads
 
     def allocate(self, nbytes: int) -> Any:
+        return insist(lambda: self.device.allocate(nbytes), nbytes, self.device.name)
+
+    def mirror(self, array: Array, filled: bool) -> Any:
         try:
-            return self.device.allocate(nbytes)
+            return self.device.mirror(array, filled=filled)
         except MemoryError:
-            raise BackendError(f"{self.device.name} cannot allocate {nbytes} bytes") from None
+            again = functools.partial(self.device.mirror, array, filled=filled)
+        return insist(again, array.nbytes, self.device.name)
 
     def upload(self, array: Array) -> Any:
         flags = array.flags
         if not (flags.c_contiguous and flags.aligned and array.dtype.isnative):
-            array = np.array(array, array.dtype.newbyteorder("="), order="C")
-        return self.device.mirror(array, filled=True)
+            copy = functools.partial(np.array, array, array.dtype.newbyteorder("="), order="C")
+            array = insist(copy, array.nbytes, "the host")
+        return self.mirror(array, True)
 
     def run(self, launch: Launcher, memory: list[Any], results: list[tuple[Any, Array]]) -> None:
         """Launch, wait, bring the results to the host, and raise if an index was out of range."""
@@ -53,7 +59,11 @@ class Loaded:
             word = np.zeros(1, np.int64)
             memory[-1] = self.device.mirror(word, filled=True)
             results.append((memory[-1], word))
-        launch(memory)
-        self.device.finish(results)
+        try:
+            launch(memory)
+            self.device.finish(results)
+        except KeyboardInterrupt:
+            self.device.finish([])  # kernels must not outlive their memory
+            raise
         if self.checks_indices and word[0]:
             raise index_error(int(word[0]) - 1)

@@ -4,11 +4,15 @@ Filling fresh pages takes 5 to 20 times as long as filling ones that the process
 """
 
 import contextlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
 from treadle.ir import Array
+from treadle.runtime._shortage import MOST_BYTES, shortage
+
+T = TypeVar("T")
 
 SMALLEST = 64 << 10  # bytes; below this the C library keeps freed pages itself
 _ALIGNMENT = 64
@@ -30,7 +34,7 @@ class _Pool:
         try:
             return self.free[size].pop()
         except LookupError:
-            return np.empty(size, np.uint8)
+            return insist(lambda: np.empty(size, np.uint8), nbytes, "the host")
 
     def give(self, block: Array) -> None:
         if block.size > _KEPT:
@@ -61,6 +65,16 @@ class _Lease:
 
 
 _pool = _Pool()
+
+
+def insist(allocate: Callable[[], T], nbytes: int, place: str) -> T:
+    """Allocate, if need be at the cost of the blocks that are kept for later outputs."""
+    for _ in range(2 if nbytes <= MOST_BYTES else 0):
+        try:
+            return allocate()
+        except MemoryError:
+            _pool.free.clear()
+    raise shortage(place, nbytes)
 
 
 def on_used_pages(nbytes: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

@@ -6,6 +6,8 @@ import sys
 import threading
 from typing import TYPE_CHECKING, Self
 
+from treadle._forks import delays_forks
+
 if TYPE_CHECKING:
     import rich.progress
 
@@ -41,6 +43,7 @@ class Progress:
                     self._bar.task_ids[0], description=phase, completed=done, total=total
                 )
 
+    @delays_forks
     def _show(self) -> None:
         from rich import console, progress
 

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from treadle._errors import BackendError, InputError, TreadleError
+from treadle._forks import delays_forks
 from treadle.ir import DeviceClass
 from treadle.pipeline._registry import Entry, registry
 from treadle.runtime._device import Device
@@ -13,6 +14,7 @@ from treadle.runtime._device import Device
 _MAX_THREADS = 1024
 
 
+@delays_forks
 def _available() -> list[tuple[Entry, Device]]:
     found: list[tuple[Entry, Device]] = []
     for entry in registry().entries["backend"]:
@@ -26,6 +28,7 @@ def devices() -> list[Device]:
     return [device for _, device in _available()]
 
 
+@delays_forks
 def select_backend(backend: str) -> tuple[Entry, Device]:
     if not isinstance(backend, str):
         raise BackendError(f"a backend is chosen by its name, not by {backend!r}")

@@ -1,11 +1,11 @@
 """Choose, or trace and compile, the program that serves the shapes of a call."""
 
-import threading
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import attrs
 
+from treadle._forks import ProcessLock
 from treadle.ir import (
     Index,
     Shape,
@@ -24,6 +24,7 @@ Place: TypeAlias = tuple[int, int]  # an argument and one of its axes
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 T = TypeVar("T")
 
+PROGRAMS_KEPT = 256  # for one signature. With `dynamic=False`, every call may bring a new shape.
 _BY_CONTENTS_KEPT = 32  # an input may take a new value in every call
 
 
@@ -126,7 +127,7 @@ class Variants(Generic[T]):
     programs: list[tuple[Pattern, T]] = attrs.Factory(list)
     first: Shapes | None = None
     varied: set[Place] = attrs.Factory(set)
-    lock: threading.RLock = attrs.Factory(threading.RLock)
+    lock: ProcessLock = attrs.Factory(ProcessLock)
     _recent: dict[Hashable, tuple[Pattern, T, tuple[int, ...]]] = attrs.Factory(dict)
 
     def varying(self, shapes: Shapes) -> Collection[Place]:
@@ -151,7 +152,7 @@ class Variants(Generic[T]):
         found = self._recent.get(shapes)
         if found and (not found[0].contents or found[0].admits(arguments, found[2])):
             return found[1:]
-        with self.lock:
+        with self.lock():
             if not (found := self._search(shapes, arguments)):
                 pattern, program = make()
                 sizes = pattern.match(shapes)
@@ -180,4 +181,7 @@ class Variants(Generic[T]):
         by_contents = [k for k, (pattern, _) in enumerate(self.programs) if pattern.contents]
         if len(by_contents) > _BY_CONTENTS_KEPT:
             del self.programs[by_contents[0]]
+            self._recent.clear()
+        elif len(self.programs) > PROGRAMS_KEPT:
+            del self.programs[0]
             self._recent.clear()

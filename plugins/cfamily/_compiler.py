@@ -118,11 +118,36 @@ class HostCompiler:
         """What the compiler prints."""
         command = [*self.command, "-", *arguments]
         try:
-            done = subprocess.run(command, input=source.encode(), capture_output=True)
+            status, output, complaints = _run(command, source.encode())
         except OSError as error:
             raise BackendError(f"cannot start {self.command[0]}: {error.strerror}") from None
-        if done.returncode:
+        if status:
             raise BackendError(
-                f"{shlex.join(command)} failed:\n{done.stderr.decode(errors='replace')[:4000]}"
+                f"{shlex.join(command)} failed:\n{complaints.decode(errors='replace')[:4000]}"
             )
-        return done.stdout
+        return output
+
+
+def _run(command: list[str], given: bytes) -> tuple[int, bytes, bytes]:
+    """The exit status, the output and the messages.
+
+    It uses no pipe, which a child that another thread forks would hold open. With `close_fds`,
+    `subprocess` would make one of its own.
+    """
+    with (
+        tempfile.TemporaryFile() as source,
+        tempfile.TemporaryFile() as output,
+        tempfile.TemporaryFile() as messages,
+    ):
+        source.write(given)
+        source.seek(0)
+        process = subprocess.Popen(
+            command, stdin=source, stdout=output, stderr=messages, close_fds=False
+        )
+        try:
+            process.wait()
+        finally:
+            process.wait()  # after an interrupt: to kill it would orphan its own children
+        output.seek(0)
+        messages.seek(0)
+        return process.returncode, output.read(), messages.read()

@@ -6,7 +6,6 @@ import functools
 import os
 import platform
 import struct
-import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -40,27 +39,26 @@ def _address(host: Array) -> int:
 
 
 class _Pool:
-    """The process has one pool, whichever toolchain asks first."""
+    """The process has one pool, whichever toolchain builds it first.
 
-    _lock: ClassVar[threading.Lock] = threading.Lock()
-    _run: ClassVar[Any] = None
+    A lock would spare a second thread the build, but a forked child could find it held.
+    """
+
+    _entries: ClassVar[list[Any]] = []
 
     @classmethod
     def entry(cls, toolchain: HostCompiler) -> Any:
-        with cls._lock:
-            if cls._run is None:
-                probe = np.empty(1)
-                if platform.python_implementation() != "CPython" or (
-                    _address(probe) != probe.ctypes.data
-                ):
-                    raise BackendError("the cpu backend needs CPython's layout of NumPy arrays")
-                files = (Path(__file__).with_name(name) for name in ("pool.c", "call.c"))
-                source = "\n".join(file.read_text() for file in files)
-                binary = cached(
-                    digest((source, toolchain.identity)), lambda: toolchain.build(source)
-                )
-                cls._run = open_library(binary).treadle_call
-            return cls._run
+        if not cls._entries:
+            probe = np.empty(1)
+            if platform.python_implementation() != "CPython" or (
+                _address(probe) != probe.ctypes.data
+            ):
+                raise BackendError("the cpu backend needs CPython's layout of NumPy arrays")
+            files = (Path(__file__).with_name(name) for name in ("pool.c", "call.c"))
+            source = "\n".join(file.read_text() for file in files)
+            binary = cached(digest((source, toolchain.identity)), lambda: toolchain.build(source))
+            cls._entries.append(open_library(binary).treadle_call)
+        return cls._entries[0]
 
 
 class CpuDevice(Device):
@@ -73,7 +71,7 @@ class CpuDevice(Device):
         self._toolchain = toolchain
         self.description = processor().get("model name") or platform.machine()
 
-    @functools.cached_property
+    @property
     def traits(self) -> Traits:
         return target_traits(self._toolchain)
 

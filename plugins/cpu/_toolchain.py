@@ -1,5 +1,7 @@
 """Choose the C compiler's flags, and learn what it targets."""
 
+import functools
+
 from treadle.ir import DeviceClass, Traits
 from treadle.pipeline import digest
 from treadle.plugins.cfamily import HostCompiler
@@ -10,6 +12,7 @@ def find_compiler() -> HostCompiler:
     return HostCompiler.find("c", "-O2", "-std=gnu11", "-w")
 
 
+@functools.cache
 def target_traits(compiler: HostCompiler) -> Traits:
     macros = cached(
         digest(("macros", compiler.identity)), lambda: compiler.run("-dM", "-E", source="")

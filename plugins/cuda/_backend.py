@@ -2,9 +2,8 @@
 
 import contextlib
 import functools
-import hashlib
+import os
 import re
-import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -18,6 +17,7 @@ from treadle.plugins.cuda._launch import CudaMachine
 from treadle.runtime import Adapter, Backend, Device
 
 _WITHOUT_GPU = "sm_80"
+_FORKED = "CUDA cannot be used after a fork; start processes with 'spawn'"
 
 
 class CudaDevice(CudaMachine):
@@ -26,7 +26,7 @@ class CudaDevice(CudaMachine):
     def __init__(
         self, architecture: str, ordinal: int | None = None, description: str = ""
     ) -> None:
-        self.architecture, self._ordinal = architecture, ordinal
+        self.architecture, self._ordinal, self._pid = architecture, ordinal, os.getpid()
         self.name = f"cuda:{architecture if ordinal is None else ordinal}"
         self.description = f"{description} ({architecture})" if description else architecture
 
@@ -40,9 +40,15 @@ class CudaDevice(CudaMachine):
         if self._ordinal is None:
             present = ", ".join(device.description for device in _gpus())
             raise BackendError(f"no GPU here is {self.architecture}; there is {present}")
+        self._refuse_forks()
+
+    def _refuse_forks(self) -> None:
+        if os.getpid() != self._pid:
+            raise BackendError(_FORKED)
 
     @contextlib.contextmanager
     def _current(self, action: str) -> Iterator[Any]:
+        self._refuse_forks()
         cupy = _nvrtc.cupy()
         try:
             with cupy.cuda.Device(self._ordinal):
@@ -51,15 +57,10 @@ class CudaDevice(CudaMachine):
             raise BackendError(f"{self.name} failed to {action}: {error}") from None
 
     def load(self, binary: bytes, names: Sequence[str]) -> Sequence[Any]:
-        # CuPy remembers modules by path, so the name must say which one this is.
-        prefix = f"treadle-{hashlib.sha256(binary).hexdigest()}-"
-        with (
-            self._current("load a module") as cupy,
-            tempfile.NamedTemporaryFile(prefix=prefix, suffix=".cubin") as file,
-        ):
-            file.write(binary)
-            file.flush()
-            module = cupy.RawModule(path=file.name)
+        with self._current("load a module") as cupy:
+            # It is unloaded with its last function, while CuPy keeps a `RawModule` for ever.
+            module = cupy.cuda.Module()
+            module.load(binary)
             return [module.get_function(name) for name in names]
 
     def allocate(self, nbytes: int) -> Any:
@@ -96,6 +97,8 @@ def _gpus() -> list[CudaDevice]:
         problem = "the driver lists none"
     except RuntimeError as error:
         found, problem = [], str(error).split(":")[0]
+    if problem == "cudaErrorInitializationError":  # another library may have started CUDA
+        raise BackendError(f"CUDA does not start ({problem}). The usual cause: {_FORKED}")
     if not found:
         raise BackendError(
             f"no CUDA GPU is available ({problem}). Running needs an NVIDIA GPU and its driver;"

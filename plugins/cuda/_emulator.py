@@ -1,9 +1,11 @@
 """`cuda-emu`: the source that NVRTC gets, built by the host's C++ compiler and run as fibers."""
 
 import array
+import collections
 import contextlib
 import ctypes
 import functools
+import os
 import re
 import threading
 from collections.abc import Sequence
@@ -29,7 +31,8 @@ _FLAGS = (
 )
 _KERNEL = re.compile(r'extern "C" __global__ void\s+(?:__launch_bounds__\((\d+)\)\s+)?(\w+)\(')
 # Fibers and `__shared__` arrays exist once in a process, so launches take turns.
-_turn = threading.Lock()
+# A forked child gets a lock of its own, since its parent's may have been held.
+_turns = collections.defaultdict[int, threading.Lock](threading.Lock)
 
 
 @functools.cache
@@ -108,7 +111,7 @@ class EmulatedDevice(CudaMachine):
         return memory
 
     def launching(self) -> contextlib.AbstractContextManager[object]:
-        return _turn
+        return _turns[os.getpid()]
 
     def finish(self, results: Sequence[tuple[Any, Array]]) -> None:
         for memory, result in results:

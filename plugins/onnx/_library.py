@@ -8,6 +8,7 @@ import attrs
 
 from treadle import UnsupportedError
 from treadle.ir import Value
+from treadle.pipeline import converters
 from treadle.plugins.onnx._body import Body, Step
 from treadle.plugins.onnx._schemas import definition, fixed_definition, needs_types
 
@@ -18,6 +19,10 @@ class Library:
 
     converters: Mapping[str, Callable[..., Any]]
     functions: Mapping[tuple[str, str], Body]
+
+    def __reduce__(self) -> Any:
+        """Many converters are closures, so the receiver takes those that it has installed."""
+        return _with_installed_converters, (self.functions,)
 
     def find(
         self, step: Step, attributes: Mapping[str, Any], operands: Sequence[Value | None]
@@ -57,3 +62,9 @@ class Library:
             elif inner not in seen:
                 seen.add(inner)
                 yield from self._missing(inner, (*callers, (step.op, inner)), seen)
+
+
+def _with_installed_converters(functions: Mapping[tuple[str, str], Body]) -> Library:
+    from treadle.plugins.onnx._control import CONVERTERS  # it imports this module
+
+    return Library({**CONVERTERS, **converters("onnx")}, functions)

@@ -1,5 +1,6 @@
 """Read an ONNX protobuf into plain data, and refuse at once what cannot be compiled."""
 
+import errno
 import mmap
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -37,11 +38,13 @@ def read_model(
         raise ModelError(str(error)) from None
     except ModelError as error:
         raise ModelError(f"{origin} is damaged or is not an ONNX model: {error}") from None
-    except TreadleError:
+    except (TreadleError, MemoryError):
         raise
     except RecursionError:
         raise too_deep() from None
     except OSError as error:
+        if error.errno == errno.ENOMEM and isinstance(source, Path):
+            raise MemoryError(f"cannot map the {source.stat().st_size} bytes of {source}") from None
         raise ModelError(
             f"cannot read {error.filename or origin}: {error.strerror or error}"
         ) from None

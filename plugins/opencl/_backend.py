@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import functools
+import os
 import sys
+import threading
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from treadle import BackendError
@@ -19,6 +23,8 @@ _FIX = (
     "Install your GPU's OpenCL driver or, for the CPU, PoCL (apt-get install pocl-opencl-icd;"
     " conda install -c conda-forge pocl)."
 )
+_FORKED_WITHOUT_EXEC = 0x40
+_searching = collections.defaultdict[int, threading.Lock](threading.Lock)  # by process
 
 
 class OpenCL(Backend):
@@ -46,8 +52,24 @@ class OpenCL(Backend):
         return PyOpenCLArrays(_working_devices)
 
 
-@functools.cache
 def _working_devices() -> list[OpenCLDevice]:
+    """All threads must get the same ones, since memory belongs to one device's context."""
+    with _searching[os.getpid()]:
+        return _search()
+
+
+def _is_forked() -> bool:
+    """Whether Linux says that this process runs on in a copy of its parent's program."""
+    try:
+        flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
+    except OSError:
+        return False
+    return bool(int(flags) & _FORKED_WITHOUT_EXEC)
+
+
+@functools.cache
+def _search() -> list[OpenCLDevice]:
+    may_be_inherited = "pyopencl" in sys.modules and _is_forked()
     try:
         import pyopencl as cl
     except ImportError as error:
@@ -74,6 +96,8 @@ def _working_devices() -> list[OpenCLDevice]:
                 cached(
                     digest((_PROBE, device.toolchain())), functools.partial(device.build, _PROBE)
                 )
+                if may_be_inherited:
+                    device.check_for_threads()
                 working.append(device)
             except (cl.Error, BackendError) as error:
                 problems.append(_problem(platform.name, error))

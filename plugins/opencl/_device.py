@@ -7,6 +7,7 @@ import itertools
 import os
 import platform
 import threading
+import time
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -24,10 +25,17 @@ from treadle.plugins.opencl._launch import Function, Preset
 from treadle.runtime import Call, Device, Source, cached
 
 _POCL = "Portable Computing Language"
+_FORKED = "OpenCL cannot be used after a fork; start processes with 'spawn'"
+_ANSWER_SECONDS = 3.0
 _ENVIRONMENT = ("PYOPENCL_BUILD_OPTIONS", "POCL_EXTRA_BUILD_FLAGS", "POCL_LLVM_CPU_NAME")
 # On PoCL a kernel object takes 300 us to make and saves 1.3 us a launch. A program without sizes
 # pays that once, while it warms up; one with sizes would pay it again for each of their values.
 _CALLS_BEFORE_PRESET, _WITH_SIZES = 3, 200
+_SHORTAGES = (
+    cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
+    cl.status_code.OUT_OF_HOST_MEMORY,
+    cl.status_code.INVALID_BUFFER_SIZE,
+)
 # OpenCL's own copies take neither negative strides nor more than two of them.
 _SPREAD = """
 __kernel void spread(__global const uchar* from, __global uchar* to, __global const long* layout) {
@@ -81,6 +89,7 @@ class OpenCLDevice(Device):
 
     def within(self, context: cl.Context) -> "OpenCLDevice":
         """This device in a caller's context, which lives no longer than its programs."""
+        self.require_hardware()
         with self._lock:
             if (guest := self._guests.get(context.int_ptr)) is None:
                 guest = self._guests[context.int_ptr] = OpenCLDevice(self.handle)
@@ -89,6 +98,7 @@ class OpenCLDevice(Device):
             return guest
 
     def guest(self, name: str) -> "OpenCLDevice | None":
+        self.require_hardware()
         with self._lock:
             return next((guest for guest in self._guests.values() if guest.name == name), None)
 
@@ -111,9 +121,25 @@ class OpenCLDevice(Device):
     def _own_queue(self) -> cl.CommandQueue:
         return cl.CommandQueue(self._context or cl.Context([self.handle]), self.handle)
 
+    def require_hardware(self) -> None:
+        if os.getpid() != self._pid:
+            raise BackendError(_FORKED)
+
+    def check_for_threads(self) -> None:
+        """A driver that a parent process started takes commands, and has no thread to do them."""
+        with self._driver("answer") as queue:
+            event = cl.enqueue_fill_buffer(queue, self.allocate(4), np.zeros(1, np.int32), 0, 4)
+            queue.flush()
+            deadline = time.monotonic() + _ANSWER_SECONDS
+            while event.command_execution_status > cl.command_execution_status.COMPLETE:
+                if time.monotonic() > deadline:
+                    self._pid = 0
+                    return
+                time.sleep(0.001)
+
     def _queue(self) -> cl.CommandQueue:
         if os.getpid() != self._pid:
-            raise BackendError("OpenCL cannot be used after a fork; start processes with 'spawn'")
+            raise BackendError(_FORKED)
         if (queue := self._current.queue) is None:
             with self._lock:
                 queue = self._current.queue = self._own_queue
@@ -121,6 +147,11 @@ class OpenCLDevice(Device):
 
     def _failure(self, action: str, error: cl.Error) -> BackendError:
         return BackendError(f"{self.name} failed to {action}: {str(error)[:4000]}")
+
+    def _shortage_or_failure(self, action: str, error: cl.Error) -> Exception:
+        """The runtime knows what to free on a `MemoryError`, and how much the call wanted."""
+        failure = self._failure(action, error)
+        return MemoryError(str(failure)) if getattr(error, "code", 0) in _SHORTAGES else failure
 
     @contextlib.contextmanager
     def _driver(self, action: str) -> Iterator[cl.CommandQueue]:
@@ -186,10 +217,12 @@ class OpenCLDevice(Device):
         try:
             return cl.Buffer(self._queue().context, flags, nbytes, array)
         except cl.Error as error:
-            raise self._failure(f"allocate {nbytes} bytes", error) from None
+            raise self._shortage_or_failure(f"allocate {nbytes} bytes", error) from None
 
     def allocate(self, nbytes: int) -> cl.Buffer:
-        return self._buffer(cl.mem_flags.READ_WRITE, max(nbytes, 1), None)
+        # Left to itself, PoCL allocates at the first launch, and aborts the process if it cannot.
+        now = cl.mem_flags.ALLOC_HOST_PTR if self.on_cpu else 0
+        return self._buffer(cl.mem_flags.READ_WRITE | now, max(nbytes, 1), None)
 
     def mirror(self, array: Array, *, filled: bool) -> cl.Buffer:
         if not array.nbytes or not (filled or self.on_cpu):
@@ -207,7 +240,7 @@ class OpenCLDevice(Device):
                 queue.finish()  # what was queued may be using the caller's arrays
                 raise
         except cl.Error as error:
-            raise self._failure("launch a kernel", error) from None
+            raise self._shortage_or_failure("launch a kernel", error) from None
 
     def launcher(self, calls: Sequence[Call], threads: int) -> Callable[[Sequence[Any]], None]:
         def enqueue(queue: cl.CommandQueue, memory: Sequence[Any]) -> None:

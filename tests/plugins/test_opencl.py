@@ -3,7 +3,7 @@ import types
 import pytest
 
 from treadle import BackendError
-from treadle.plugins.opencl._backend import _working_devices
+from treadle.plugins.opencl._backend import _search, _working_devices
 
 pytestmark = pytest.mark.backend("opencl")
 
@@ -21,5 +21,5 @@ def test_a_device_that_cannot_build_does_not_hide_the_next(monkeypatch, cache):
 
     monkeypatch.setattr("pyopencl.get_platforms", lambda: [platform])
     monkeypatch.setattr("treadle.plugins.opencl._device.OpenCLDevice.build", build)
-    (device,) = _working_devices.__wrapped__()
+    (device,) = _search.__wrapped__()
     assert device is built[1]
