@@ -1,0 +1,119 @@
+"""Memory, mappings, files and threads do not grow with the number of calls or of compiles."""
+
+import gc
+import json
+import os
+import resource
+import sys
+import weakref
+from pathlib import Path
+
+import numpy as np
+import pytest
+from lasting import EMULATOR, KINDS, OPENCL, SLOW_CPU, afresh, call, check, make, rows
+
+import treadle
+from treadle.runtime import _compiler
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+LONG = [
+    "cpu",
+    pytest.param("opencl", marks=pytest.mark.backend("opencl")),
+    pytest.param("cuda-emu", marks=pytest.mark.backend("cuda")),
+]
+
+
+def usage():
+    gc.collect()
+    maps = Path("/proc/self/maps").read_text().splitlines()
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return {
+        "KiB": pages * resource.getpagesize() // 1024,
+        "objects": sys.getallocatedblocks(),
+        "mappings": len(maps),
+        "libraries": len(
+            {line.split()[5] for line in maps if "/treadle-" in line and "(deleted)" in line}
+        ),
+        "files": len(os.listdir("/proc/self/fd")),
+        "threads": len(os.listdir("/proc/self/task")),
+    }
+
+
+def growth(step, first, last):
+    for k in range(first):
+        step(k)
+    before = usage()
+    for k in range(first, last):
+        step(k)
+    return {name: value - before[name] for name, value in usage().items()}
+
+
+def over_calls(backend, count):
+    """There are more shapes than a program keeps launchers for, and one output is pooled."""
+    programs = [make(kind, backend, threads=2) for kind in KINDS]
+    inputs = [rows(length) for length in (*range(69), 220)]
+    return growth(lambda k: [call(p, inputs[k % 70]) for p in programs], 210, 210 + count)
+
+
+def over_cycles(backend, first, last):
+    """Each cycle has a program of its own, by turns a function and a model."""
+    return growth(lambda k: check(make(KINDS[k % 2], backend, shift=k), shift=k), first, last)
+
+
+def measure_briefly(backend, count):
+    _compiler._PROGRAMS_KEPT = 2
+    print(json.dumps([over_calls(backend, count), over_cycles(backend, 2, 4)]))
+
+
+def measure_in_full(backend):
+    """The tables of Treadle and of PoCL, which keep 128 programs each, fill up first."""
+    print(json.dumps(over_cycles(backend, 150, 500)))
+
+
+@pytest.mark.parametrize("backend", [SLOW_CPU, OPENCL, EMULATOR])
+def test_nothing_grows_with_calls_and_dropped_code_is_unloaded(backend, request):
+    count = 10_000 if backend == "cpu" or request.config.getoption("--long") else 700
+    calls, cycles = json.loads(afresh(measure_briefly, backend, count))
+    print(calls, cycles)
+    assert calls["KiB"] < 1024
+    assert calls["objects"] < 1000
+    assert calls["mappings"] <= 2
+    for grown in (calls, cycles):
+        assert max(grown["libraries"], grown["files"], grown["threads"]) <= 0
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("backend", LONG)
+def test_nothing_grows_over_five_hundred_compiles(backend):
+    print(grown := json.loads(afresh(measure_in_full, backend)))
+    assert grown["KiB"] < 8 * 1024
+    assert grown["mappings"] <= 10
+    assert max(grown["libraries"], grown["files"], grown["threads"]) <= 0
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_dropped_program_is_freed(kind):
+    check(program := make(kind, "cpu"))
+    watched = weakref.ref(program)
+    del program
+    assert watched() is None
+
+
+def test_the_tables_of_a_function_and_of_a_model_are_bounded(monkeypatch):
+    for name in (
+        "array._jit._CALLS_KEPT",
+        "array._jit.PROGRAMS_KEPT",
+        "runtime._variants.PROGRAMS_KEPT",
+    ):
+        monkeypatch.setattr(f"treadle.{name}", 3)
+    function = treadle.jit(lambda x, k: x + k, backend="reference", dynamic=False)
+    model = make("model", "reference", dynamic=False)
+    for k in [*range(6), 0]:
+        np.testing.assert_array_equal(function(rows(1), k), rows(1) + k)
+        assert len(function._families) <= 3
+    for k in [*range(6), 0]:
+        np.testing.assert_array_equal(function(rows(k), 9), rows(k) + 9)
+        check(model, rows(k))
+    assert max(len(family.programs) for family in function._families.values()) == 3
+    (variants,) = model._residences["reference"].variants.values()
+    assert len(variants.programs) == 3
