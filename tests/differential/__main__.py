@@ -3,8 +3,8 @@
 import argparse
 import collections
 import faulthandler
+import gc
 import hashlib
-import itertools
 import json
 import os
 import tempfile
@@ -22,7 +22,11 @@ WEIGHTS = {"cpu": 6, "cuda-emu": 3, "opencl": 3, "reference:kernels+gpu-schedule
 
 
 def cpu_time():
-    return sum(os.times()[:4])  # with that of compilers
+    return time.process_time() + sum(os.times()[2:4])  # with that of compilers
+
+
+def batches(numbers):
+    return [numbers[start : start + BATCH] for start in range(0, len(numbers), BATCH)]
 
 
 class Tally:
@@ -71,35 +75,40 @@ def play_round(tally, targets, share):
     entry = {"next": tally.next + ROUND, "digests": [], "faults": []}
     entry["counts"] = counts = collections.defaultdict(collections.Counter)
 
-    def check(batch, target, since):
-        print(target, list(batch), end="\r", flush=True)  # in case of a crash
+    def check(numbers, target):
+        """A program that fails or is refused goes no further."""
+        print(target, numbers, end="\r", flush=True)  # in case of a crash
+        since, batch = cpu_time(), {n: drawn[n] for n in numbers}
         found = faults(list(batch.values()), target, resize=target.startswith("reference"))
         counts["seconds"][target] += cpu_time() - since
         refused = sum(fault.is_refusal for fault in found)
         counts["programs"].update({target: len(batch) - refused, "refused": refused})
-        for fault in (fault for fault in found if not fault.is_refusal):
+        for fault in found:
             lines = fault.programs[0].lines.items()
-            numbers = [n for n, case in batch.items() if lines <= case.program.lines.items()]
-            entry["faults"].append([target, numbers[0], fault.message, repr(fault.programs)])
-            print("\nFAULT", *entry["faults"][-1], sep="  ", flush=True)
-        return not found
+            number = next(n for n, case in batch.items() if lines <= case.program.lines.items())
+            drawn.pop(number, None)
+            if not fault.is_refusal:
+                entry["faults"].append([target, number, fault.message, repr(fault.programs)])
+                print("\nFAULT", *entry["faults"][-1], sep="  ", flush=True)
 
-    passed, since = {}, cpu_time()
+    drawn, since = {}, cpu_time()
     for number, case in numbered(cases(), range(tally.next, entry["next"])):
         digest = hashlib.sha256(repr(case.program).encode()).hexdigest()[:12]
         if digest not in tally.seen and digest not in entry["digests"]:
             entry["digests"].append(digest)
             counts["elements"].update(sharpness(case))
-            if check({number: case}, "reference", since):
-                passed[number] = case
-            since = cpu_time()
+            drawn[number] = case
+    counts["seconds"]["reference"] += cpu_time() - since
+    # One dynamic program would have a whole batch traced again.
+    alone = [[n] for n, case in drawn.items() if case.program.dynamic]
+    for numbers in *alone, *batches([n for n in drawn if [n] not in alone]):
+        check(numbers, "reference")
 
-    while passed and targets:
+    for numbers in batches(list(drawn)) if targets else ():
         spent = tally.counts["seconds"] + counts["seconds"]
         if spent.total() - spent["reference"] > share * spent.total():
             break
-        target = min(targets, key=lambda target: spent[target] / WEIGHTS.get(target, 1))
-        check({n: passed.pop(n) for n in list(itertools.islice(passed, BATCH))}, target, cpu_time())
+        check(numbers, min(targets, key=lambda target: spent[target] / WEIGHTS.get(target, 1)))
     tally.add(entry)
 
 
@@ -130,6 +139,8 @@ def main(arguments=None):
 
 if __name__ == "__main__":
     faulthandler.enable()
+    gc.freeze()
+    gc.set_threshold(50_000)  # IR has no cycles, so collecting often only costs time
     with tempfile.TemporaryDirectory(prefix="treadle-differential-") as folder:
         os.environ.update(TREADLE_CACHE_DIR=folder, POCL_CACHE_DIR=folder, TREADLE_TUNING="none")
         raise SystemExit(main())

@@ -82,7 +82,8 @@ UFUNCS = [
 ]  # fmt: skip
 
 POINTWISE = [
-    *each("exact", "isclose allclose", "$({a}, {b})", "$({a}, {like}, 0.5, 0.25, {flag})"),
+    *each("exact", "isclose", "$({a}, {b})", "$({a}, {like}, 0.5, 0.25, {flag})"),
+    *each("exact", "allclose", "$({a}, {like}, 0.5, 4, {flag}) & np.True_"),
     *each("exact", "round around", "$({a}, {offset})"),
     *each("exact", "fix isposinf isneginf nan_to_num imag zeros_like ones_like", "$({a})"),
     *each("move", "copy real", "$({a})"),

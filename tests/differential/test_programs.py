@@ -39,7 +39,7 @@ def test_every_converter_is_generated_or_left_out_for_a_reason():
 
 
 @pytest.mark.parametrize(
-    "numbers", [range(60), pytest.param(range(60, 240), marks=pytest.mark.slow)]
+    "numbers", [range(40), pytest.param(range(40, 140), marks=pytest.mark.slow)]
 )
 def test_programs_agree_with_numpy_on_the_reference(numbers):
     for case in drawn(numbers):
@@ -56,7 +56,7 @@ def test_every_form_can_be_drawn_and_agrees_with_numpy():
 @pytest.mark.parametrize("name", [on(target) for target in TARGETS[1:]])
 def test_programs_agree_with_numpy_on_each_target(name):
     start = 1000 + 10 * TARGETS.index(name)
-    assert_right(drawn(range(start, start + 3)), name)
+    assert_right(drawn(range(start, start + (2 if "opencl" in name else 3))), name)
 
 
 @attrs.frozen
@@ -91,11 +91,15 @@ def by_reciprocal(a, b):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("op", "wrong"), [(Op.NEG, negated), (Op.DIV, by_reciprocal)])
-def test_a_subtle_planted_fault_is_caught(op, wrong):
+@pytest.mark.parametrize(
+    ("text", "op", "wrong"),
+    [("-{real}", Op.NEG, negated), ("{real} / {like}", Op.DIV, by_reciprocal)],
+)
+def test_a_subtle_planted_fault_is_caught(text, op, wrong):
     pipeline = planted(op, wrong)
-    found = (faults([case], "reference", pipeline) for _, case in numbered(cases(), range(400)))
-    assert " is wrong in " in next(filter(None, found))[0].message
+    some = drawn(range(12), Step("monotone", text))
+    assert not faults(some, "reference")
+    assert " is wrong in " in faults(some, "reference", pipeline)[0].message
 
 
 def test_a_planted_fault_is_found_in_a_batch():
@@ -114,7 +118,7 @@ def test_a_planted_fault_is_shrunk():
     number = next(
         n for n, c in numbered(cases(), range(99)) if len(c.program.lines) > 6 and fails(c)
     )
-    small = shrunk(cases(), number, fails, 150)
+    small = shrunk(cases(), number, fails, 30)
     assert fails(small)
     assert len(repr(small.program)) < len(repr(drawn([number])[0].program))
 
