@@ -194,6 +194,11 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
     def __str__(self) -> str:
         return str(self._now()) if self._is_known() else repr(self)
 
+    def __pow__(self, other: Any) -> Any:
+        if type(other) is int and other == 2 and self.dtype.kind == "b" and not self._scalar:
+            return np.square(self)  # NumPy's shortcut gives int8, where `power` gives int64
+        return super().__pow__(other)
+
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("an array of rank 0 has no length")

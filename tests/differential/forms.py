@@ -149,11 +149,14 @@ REDUCTIONS = [
     *rows("total", "{a}[{full}].sum()"),
 ]  # fmt: skip
 
+QUANTILE = "  # (8 * h + 2 * n * u) * m"
 STATISTICS = [
     *each("exact", "sort argsort", "$({a1}, {axis}, kind='stable')", "$({a}, None, stable=True)"),
     *each("formula", "median nanmedian", ALONG + "  # 2 * u * m"),
-    *each("formula", "quantile nanquantile", "$({filled}, {share}, {axis})  # (8 * h + 2 * n * u) * m"),
-    *each("formula", "percentile nanpercentile", "$({filled}, [0, 30, 100], {axis})  # (8 * h + 2 * n * u) * m"),
+    *each("formula", "quantile", "$({filled}, {share}, {axis})" + QUANTILE),
+    *each("formula", "percentile", "$({filled}, [0, 30, 100], {axis})" + QUANTILE),
+    # In NumPy, the dtype of these depends on whether the first row is all NaN.
+    *each("formula", "nanquantile nanpercentile", "$({filled}, {share}, {axis}).astype('f8')" + QUANTILE),
     *rows("formula", """
         np.average({single}, {axes}, 1 + {full}.astype('f4'))  # 2 * n * u * m
         np.cov({matrix}, rowvar={flag}, bias={flag})  # 16 * n * u * m * m

@@ -32,3 +32,8 @@ def test_the_gradient_of_bfloat16_is_float64():
 
 def test_a_16_bit_sum_rounds_once_with_its_initial_value():
     check("reference", Input("bfloat16", (99, 9)), Step("total", "np.sum(v0, 1, initial=2)"))
+
+
+def test_the_square_of_booleans_has_numpys_dtype():
+    check("reference", Input("bool", (3,)), Step("exact", "v0 ** 2"))
+    check("reference", Input("bool", (), layout="F"), Step("exact", "v0 ** 2"))
