@@ -152,9 +152,8 @@ def _group_norm(node: OnnxNode) -> Value:
 
 def _mean_variance_norm(node: OnnxNode) -> Value:
     """The standard's definition takes the square of the mean from that of `x`, which cancels."""
-    source = widened(node[0])
-    axes = ops.normalise_axes(node.attribute("axes", [0, 2, 3]), len(source.shape))
-    axes = axes or range(len(source.shape))
+    source, rank = widened(node[0]), len(node[0].shape)
+    axes = ops.normalise_axes(node.attribute("axes", [0, 2, 3]) or range(rank), rank)
     centred = subtract(source, ops.mean(source, axes, keepdims=True))
     deviation = elementwise(Op.SQRT, ops.mean(multiply(centred, centred), axes, keepdims=True))
     return ops.cast(divide(centred, add(deviation, 1e-9)), node[0].dtype)
