@@ -60,9 +60,8 @@ def calls(action):
     return count
 
 
-@pytest.mark.parametrize(
-    ("function", "count"), [(chain, 64), pytest.param(diamonds, 16, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("function", "count"), [(chain, 64), (diamonds, 16)])
 def test_four_times_the_ops_take_about_four_times_the_work(function, count):
     compiled, x = treadle.jit(function, backend="cpu"), normal(30, 28)
     small, large = (calls(lambda n=n: compiled.lower(x, n)) for n in (count, 4 * count))
@@ -71,7 +70,7 @@ def test_four_times_the_ops_take_about_four_times_the_work(function, count):
 
 @pytest.mark.parametrize(
     ("function", "count"),
-    [(diamonds, 60), (pieces, 17), pytest.param(pieces, 273, marks=pytest.mark.slow)],
+    [(diamonds, 60), (pieces, 17), pytest.param(pieces, 273, marks=pytest.mark.long)],
 )
 def test_a_graph_that_is_cut_up_keeps_its_values(function, count):
     x = normal(30, 28)
@@ -133,6 +132,7 @@ def test_an_index_of_too_many_terms_is_refused():
         parse_graph(f"{declared}graph(%x: float32({index})) {{ return %x }}")
 
 
+@pytest.mark.slow
 def test_a_pipeline_may_extend_through_64_files_and_no_more(tmp_path):
     for k in range(70):
         parent = f"extends: {k - 1}.yaml" if k else "passes: []"
