@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from treadle.ir import DType, Op, Reduce, Reducer, Scan, Value, maximum, product
 from treadle.ops._elementwise import cast, elementwise, size_value
 from treadle.ops._reducers import ArgExtreme, Fold, LogSumExp, Welford
-from treadle.ops._views import expand_dims, normalise_axes, normalise_axis
+from treadle.ops._views import expand_dims, normalise_axes, normalise_axis, view
 
 _CACHED_ROW = 1 << 16  # elements; a row this long is still in cache for a second pass
 _NEIGHBOURS = 1024  # how many rows that lie side by side in memory are read together
@@ -54,7 +54,14 @@ def variance(source: Value, axes: Sequence[int], keepdims: bool = False, ddof: i
     together = min(beside, _NEIGHBOURS) if isinstance(beside, int) else 1
     if isinstance(length, int) and length * together > _CACHED_ROW:
         reducer = Welford(ddof, DType.INT32 if length + abs(ddof) < 2**31 else DType.INT64)
-        result = reduce(reducer, source, axes).node.output(1)
+        # A running mean stalls once its steps fall below its last bit, so measure from the row's
+        # first element. Halves cannot overflow in the difference.
+        half = elementwise(Op.MUL, source, 0.5)
+        first = view(
+            source, source.shape, lambda at: [i * (k not in axes) for k, i in enumerate(at)]
+        )
+        shifted = elementwise(Op.FMA, first, -0.5, half)
+        result = elementwise(Op.MUL, reduce(reducer, shifted, axes).node.output(1), 4)
     else:
         centred = elementwise(Op.SUB, source, mean(source, axes, keepdims=True))
         total = reduce(Fold(Op.ADD), elementwise(Op.MUL, centred, centred), axes)

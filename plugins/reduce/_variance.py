@@ -5,7 +5,7 @@ from typing import ClassVar
 import attrs
 
 from treadle import ops
-from treadle.ir import Constant, Index, Map, Node, Op, Reduce, Value, View, axes_of, product
+from treadle.ir import Constant, Graph, Index, Map, Node, Op, Reduce, Value, View, axes_of, product
 from treadle.pipeline import GraphPass
 
 
@@ -30,7 +30,7 @@ def _sum_of_squares(x: Value, mean: Value, axes: tuple[int, ...]) -> Value | Non
     if not isinstance(count, int) or not count or not _is_mean(mean, x, axes, count):
         return None
     variance = ops.variance(x, axes)
-    in_one_pass = isinstance(variance.node, Reduce)
+    in_one_pass = sum(isinstance(node, Reduce) for node in Graph((x,), (variance,)).nodes) == 1
     return ops.elementwise(Op.MUL, variance, count) if in_one_pass else None
 
 

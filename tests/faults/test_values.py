@@ -246,7 +246,7 @@ def test_a_variance_in_one_pass_does_not_cancel():
     x = f32(1e5 + np.stack([np.tile([-1, 1], 2**16), normal(2**17)]))
     got = treadle.jit(function, backend="cpu")(x)
     np.testing.assert_allclose(got, x.var(1, float), rtol=1e-3)
-    # Sorted data needs the shift that the manual advises, and no pass may undo it.
+    # On sorted data, a running mean that kept the offset would stall.
     ramp = f32(1e5 + np.linspace(-1, 1, 2**17))
-    got = treadle.jit(lambda x: (x - x[0]).var(), backend="cpu")(ramp)
+    got = treadle.jit(lambda x: x.var(), backend="cpu")(ramp)
     np.testing.assert_allclose(got, ramp.var(dtype=float), rtol=1e-5)
