@@ -107,7 +107,12 @@ class Registry:
             try:
                 offers = _offers(point.load(), owner)
                 self._refuse_repeats(offers)
+            except MemoryError:
+                raise
             except (Exception, SystemExit) as error:
+                # Python 3.11 wraps what strikes as it makes a class, and so does many an import.
+                if isinstance(error.__cause__, KeyboardInterrupt):
+                    raise error.__cause__ from None
                 self.broken[f"{owner}/{name}"] = f"{type(error).__name__}: {error}"
             else:
                 for kind, entries in offers.items():

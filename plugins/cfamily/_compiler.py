@@ -105,10 +105,13 @@ class HostCompiler:
     def build(self, source: str) -> bytes:
         """A shared library, which may call the C library and its mathematics."""
         try:
-            with tempfile.TemporaryDirectory(prefix="treadle-") as folder:
-                library = Path(folder, "module.so")
+            # A `TemporaryDirectory` would be removed by a forked child as that exits.
+            library = Path(tempfile.mkdtemp(prefix="treadle-"), "module.so")
+            try:
                 self.run("-shared", "-pthread", "-o", str(library), "-lm", source=source)
                 return library.read_bytes()
+            finally:
+                shutil.rmtree(library.parent, ignore_errors=True)
         except OSError as error:
             raise BackendError(
                 f"cannot build a library: {error}. TMPDIR must name a folder that has room."

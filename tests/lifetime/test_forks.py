@@ -1,5 +1,6 @@
 """A forked child works, or says that it cannot, whatever its parent's threads were doing."""
 
+import atexit
 import contextlib
 import functools
 import gc
@@ -144,7 +145,7 @@ def test_a_child_that_lives_on_does_not_hold_up_its_parents_compiler():
     assert os.waitpid(child, 0)[1] == 9
 
 
-def fork_during_imports(path):
+def fork_during_imports_and_a_build(path):
     def watch(frame, event, argument):
         if frame.f_globals.get("__name__") == "treadle.plugins.fuse":
             sys.setprofile(None)
@@ -157,12 +158,18 @@ def fork_during_imports(path):
     assert importing.wait(PATIENCE)
     in_a_fork(lambda: check(treadle.load(path, backend="reference")))
     thread.join()
+    threading.setprofile(None)
+    with stopped_in("HostCompiler.run", lambda: HostCompiler.find("c").build("int x;")):
+        if not (child := os.fork()):
+            atexit._run_exitfuncs()
+            os._exit(0)
+        os.waitpid(child, 0)
 
 
 @pytest.mark.slow
-def test_a_fork_waits_for_a_thread_that_is_importing_plugins(tmp_path):
+def test_a_fork_waits_for_imports_and_the_childs_exit_spares_a_build(tmp_path):
     Path(path := str(tmp_path / "model.onnx")).write_bytes(proto().SerializeToString())
-    afresh(fork_during_imports, path)
+    afresh(fork_during_imports_and_a_build, path)
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from lasting import EMULATOR, KINDS, OPENCL, SLOW_CPU, afresh, check, make, rows, together
 
+from treadle.pipeline._registry import registry
 from treadle.runtime import _compiler
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -69,6 +70,29 @@ def interrupt_places(kind, backend, modules, stride=1, forget=lambda: None):
 
 def test_interrupts_around_the_collector_and_the_locks():
     assert interrupt_places("model", "reference", ["_collector", "_forks"]) > 5
+
+
+PLUGIN = """
+import os
+
+TREADLE_API = 1
+
+class Struck:
+    def __set_name__(self, owner, name):
+        if os.environ.pop("STRIKE", None):
+            raise KeyboardInterrupt
+
+class Made:
+    field = Struck()
+"""
+
+
+def test_a_plugin_whose_import_is_interrupted_is_not_taken_for_broken(site, monkeypatch):
+    site("struck", PLUGIN)
+    monkeypatch.setenv("STRIKE", "once")
+    with pytest.raises(KeyboardInterrupt):
+        registry()
+    assert not registry().broken
 
 
 @pytest.mark.parametrize("backend", [SLOW_CPU, OPENCL, EMULATOR])

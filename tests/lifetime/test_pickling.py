@@ -9,6 +9,7 @@ import types
 import numpy as np
 import onnx
 import pytest
+from encoder import Builder
 from lasting import (
     EMULATOR,
     OPENCL,
@@ -120,6 +121,17 @@ def test_a_model_needs_none_of_its_sources(source, tmp_path, monkeypatch, compil
             check(received, rows(count))
         assert compiles() == before + 3
         assert not received.lower({"x": rows(1)}).kernels
+
+
+def test_a_model_keeps_its_subgraphs():
+    b, branches = Builder(), {}
+    for name, op in {"then_branch": "Neg", "else_branch": "Abs"}.items():
+        inner = Builder()
+        branches[name] = inner.model(getattr(inner, op)("x", output=name)).graph
+    b.input("x", [1, 80])
+    model = b.model(b.If(b.input("negate", [], bool), output="y", **branches))
+    received = sent(treadle.load(model, backend="reference"))
+    np.testing.assert_array_equal(received.run({"x": rows(1), "negate": True})["y"], -rows(1))
 
 
 def test_a_missing_backend_fails_the_call_and_not_the_unpickling(monkeypatch):
