@@ -17,10 +17,11 @@ TARGETS = (
     *("opencl", "opencl+gpu-schedules", "opencl+minimal"),
     *("cuda-emu", "cuda-emu+minimal"),
 )
-# Refusals on purpose, which the generator does not foresee: a write through a reshape that NumPy
-# may or may not copy, and a Python int that only some of NumPy's functions would wrap.
+# Refusals on purpose, which the generator does not foresee.
 _REFUSAL = re.compile(
-    r"shows through a reshape|is not contiguous and then|\d does not fit in u?int"
+    r"shows through a reshape|is not contiguous and then"  # NumPy may or may not copy
+    r"|\d does not fit in u?int"  # some of NumPy's functions wrap a Python int
+    r"|raised to a negative power"  # NumPy lets an empty array pass
 )
 _pipeline = functools.cache(load_pipeline)
 

@@ -213,6 +213,15 @@ VIEWS = rows("move", """
     np.flip({a}, {axes})
 """)  # fmt: skip
 
+# Operands that a kernel does not load, or loads under a mask of their own.
+UNLOADED = rows("exact", """
+    {real} ** 0
+    np.full_like({a2}, {simple})
+    np.broadcast_to({scalar}, {a2}.shape)
+    np.broadcast_to(np.arange({a2}.shape[-1]), {a2}.shape)
+    np.pad({real} ** 0, 1)
+""")  # fmt: skip
+
 MOVES = [
     *each("move", "flipud fliplr matrix_transpose linalg.matrix_transpose", "$({a2})"),
     *each("move", "squeeze ravel atleast_1d atleast_2d atleast_3d", "$({a})"),
@@ -243,7 +252,7 @@ MOVES = [
         np.roll({a}, 7)
         np.pad({a1}, {widths})
         np.pad({a1}, {widths}, {edge})
-        np.take({a1}, {shifts}.ravel()[:5], {axis}, mode={mode})
+        np.take({filled}, {shifts}.ravel()[:5], {axis}, mode={mode})
         np.take({a1}, {last}, -1)
         np.take_along_axis({a1}, {along}, -1)
         {a1}[{first}]
@@ -310,6 +319,6 @@ FAMILIES = [
     *[UFUNCS] * 4,
     *[VIEWS, MOVES] * 3,
     *[COMMON_REDUCTIONS, REDUCTIONS, PRODUCTS, POINTWISE, WRITES] * 2,
-    STATISTICS,
+    *[STATISTICS, UNLOADED],
 ]
 FORMS = list(dict.fromkeys(form for family in FAMILIES for form in family))
