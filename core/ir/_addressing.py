@@ -25,6 +25,7 @@ from treadle.ir._index import (
     terms,
     variables,
 )
+from treadle.ir._memo import memoised
 
 Shape: TypeAlias = tuple[Index, ...]
 """A tuple of extents."""
@@ -40,12 +41,12 @@ def axes_of(shape: Sequence[Index]) -> tuple[Var, ...]:
     return _axes(*shape)
 
 
-@functools.lru_cache(maxsize=1 << 12, typed=True)  # one object compares much faster than two
+@memoised(1 << 12, typed=True)  # one object compares much faster than two
 def _axes(*shape: Index) -> tuple[Var, ...]:
     return tuple(Var(extent, position) for position, extent in enumerate(shape))
 
 
-@functools.lru_cache(maxsize=1 << 12)
+@memoised(1 << 12)
 def flatten(indices: tuple[Index, ...], shape: Shape) -> Index:
     """The row-major offset of an element.
 

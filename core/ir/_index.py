@@ -17,13 +17,14 @@ from typing import TYPE_CHECKING, TypeAlias
 import attrs
 
 from treadle.ir._fields import UNHASHED, Binder
+from treadle.ir._memo import memoised
 
 if TYPE_CHECKING:
     from treadle.ir._sizes import SizeScope
 
 MAX_RANK = 64
 _serials = itertools.count(MAX_RANK)  # lower serials number the axes of a shape
-_cached = functools.lru_cache(maxsize=1 << 14)
+_cached = memoised(1 << 14)
 
 
 class Symbolic:
@@ -301,7 +302,9 @@ def interval(index: Index) -> tuple[float, float]:
             (a, b), (c, d) = interval(left), interval(right)
             return min(a, c), min(b, d)
         case Sum(parts):
-            spans = [functools.reduce(_span_product, map(interval, (c, *m))) for m, c in parts]
+            spans = [
+                functools.reduce(_span_product, map(interval, m), interval(c)) for m, c in parts
+            ]
             return sum(span[0] for span in spans), sum(span[1] for span in spans)
     return 0, math.inf
 

@@ -4,7 +4,6 @@ The unknowns of a form are the products of atoms that hold a variable, and its c
 polynomials over sizes.
 """
 
-import functools
 import math
 from collections.abc import Iterator, Mapping
 from typing import TypeAlias
@@ -18,11 +17,12 @@ from treadle.ir import (
     terms,
     variables,
 )
+from treadle.ir._memo import memoised
 
 Form: TypeAlias = Mapping[Index, Index]
 """The coefficient of each unknown. The constant is the coefficient of 1."""
 
-cached = functools.lru_cache(maxsize=1 << 12)
+cached = memoised(1 << 12)
 
 
 _MAX_TERMS = 64  # in a quotient; the identity holds wherever the division stops

@@ -25,6 +25,7 @@ from treadle.ir import (
     evaluate_index,
     statements,
 )
+from treadle.ir._memo import note_compile
 from treadle.pipeline._config import Pipeline, PipelineSource, load_pipeline
 from treadle.pipeline._planner import plan_graph
 from treadle.pipeline._registry import Entry, digest
@@ -170,6 +171,7 @@ class Compiler:
 
     @collector_paused
     def lower(self, request: Request) -> Lowered:
+        note_compile()
         key = found.text if isinstance(found := self.key(request.graph), Key) else None
         with Progress() as progress:
             graph = self._optimise(request, progress)
@@ -203,6 +205,7 @@ class Compiler:
 
     def compile(self, request: Request) -> Runnable:
         self.device.require_hardware()
+        note_compile()
         sizes = dict(zip(request.graph.sizes, request.sizes, strict=True))
         for value in request.graph.outputs:
             nbytes = evaluate_index(value.type.size, sizes) * value.dtype.itemsize

@@ -62,23 +62,26 @@ def over_cycles(backend, first, last):
 
 def measure_briefly(backend, count):
     _compiler._PROGRAMS_KEPT = 2
-    print(json.dumps([over_calls(backend, count), over_cycles(backend, 2, 4)]))
+    found = [over_calls(backend, count)]
+    if backend != "opencl":  # whose libraries are the driver's
+        found.append(over_cycles(backend, 2, 4))
+    print(json.dumps(found))
 
 
 def measure_in_full(backend):
-    """The tables of Treadle and of PoCL, which keep 128 programs each, fill up first."""
+    """The table of the last 128 programs fills up first."""
     print(json.dumps(over_cycles(backend, 150, 500)))
 
 
 @pytest.mark.parametrize("backend", [SLOW_CPU, OPENCL, EMULATOR])
 def test_nothing_grows_with_calls_and_dropped_code_is_unloaded(backend, request):
     count = 10_000 if backend == "cpu" or request.config.getoption("--long") else 700
-    calls, cycles = json.loads(afresh(measure_briefly, backend, count))
+    calls, *cycles = json.loads(afresh(measure_briefly, backend, count))
     print(calls, cycles)
     assert calls["KiB"] < 1024
     assert calls["objects"] < 1000
     assert calls["mappings"] <= 2
-    for grown in (calls, cycles):
+    for grown in (calls, *cycles):
         assert max(grown["libraries"], grown["files"], grown["threads"]) <= 0
 
 
@@ -86,9 +89,17 @@ def test_nothing_grows_with_calls_and_dropped_code_is_unloaded(backend, request)
 @pytest.mark.parametrize("backend", LONG)
 def test_nothing_grows_over_five_hundred_compiles(backend):
     print(grown := json.loads(afresh(measure_in_full, backend)))
-    assert grown["KiB"] < 8 * 1024
-    assert grown["mappings"] <= 10
+    assert grown["objects"] < 20_000
+    if backend != "opencl":  # PoCL keeps each kernel's library mapped
+        assert grown["KiB"] < 8 * 1024
+        assert grown["mappings"] <= 10
     assert max(grown["libraries"], grown["files"], grown["threads"]) <= 0
+
+
+@pytest.mark.slow
+def test_what_index_algebra_remembers_does_not_pile_up():
+    grown = growth(lambda k: make("function", "cpu", shift=k).lower(rows(3)), 10, 30)
+    assert grown["objects"] < 3000  # a compile leaves about a thousand
 
 
 @pytest.mark.parametrize("kind", KINDS)
