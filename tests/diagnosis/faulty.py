@@ -34,7 +34,7 @@ class Swap(GraphPass):
 
 @attrs.frozen
 class ChannelsLast(GraphPass):
-    """F2: the result of a broadcast takes the permutation of the operand of lower rank."""
+    """The result of a broadcast takes the permutation of the operand of lower rank."""
 
     name = "my-channels-last"
 
@@ -50,7 +50,7 @@ class ChannelsLast(GraphPass):
 
 @attrs.frozen
 class ShareInputs(GraphPass):
-    """F5: it takes a name for an identity."""
+    """It takes a name for an identity."""
 
     name = "share-inputs"
 
@@ -121,7 +121,7 @@ class InPlace(GraphPass):
 
 @attrs.frozen
 class FewerBarriers(KernelPass):
-    """F1: it takes the barrier between zeroing and adding for a needless one."""
+    """It takes the barrier between zeroing and adding for a needless one."""
 
     name = "fewer-barriers"
 
@@ -209,7 +209,7 @@ def variant(name, emit):
 
 
 def by_label(device, kernel, names):
-    """F5: it names each kernel after its label."""
+    """It names each kernel after its label."""
     source = device.emit(kernel, names)
     return attrs.evolve(
         source, name=kernel.label, text=source.text.replace(source.name, kernel.label)
@@ -217,7 +217,7 @@ def by_label(device, kernel, names):
 
 
 def without_barriers(device, kernel, names):
-    """F1: it spells a barrier as nothing."""
+    """It spells a barrier as nothing."""
     body = map_statements(kernel.body, lambda s: () if isinstance(s, Barrier) else (s,))
     return device.emit(attrs.evolve(kernel, body=body), names)
 
