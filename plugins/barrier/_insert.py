@@ -48,6 +48,7 @@ class InsertBarriers(KernelPass):
         if kernel.thread_count == 1:
             return kernel
         body, _ = _Inserter(kernel).block(kernel.body, (), {})
+        owner.cache_clear()  # the next kernel has other variables
         return attrs.evolve(kernel, body=body)
 
 

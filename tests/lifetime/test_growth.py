@@ -96,10 +96,11 @@ def test_nothing_grows_over_five_hundred_compiles(backend):
     assert max(grown["libraries"], grown["files"], grown["threads"]) <= 0
 
 
-@pytest.mark.slow
-def test_what_index_algebra_remembers_does_not_pile_up():
-    grown = growth(lambda k: make("function", "cpu", shift=k).lower(rows(3)), 10, 30)
-    assert grown["objects"] < 3000  # a compile leaves about a thousand
+@pytest.mark.parametrize("backend", [SLOW_CPU, EMULATOR])
+def test_what_index_algebra_remembers_does_not_pile_up(backend):
+    grown = growth(lambda k: make("function", backend, shift=k).lower(rows(3)), 10, 30)
+    print(grown)
+    assert grown["objects"] < 1500  # each of the 20 compiles makes about a thousand
 
 
 @pytest.mark.parametrize("kind", KINDS)
