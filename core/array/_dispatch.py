@@ -13,6 +13,7 @@ from treadle._errors import UnsupportedError
 from treadle.array import _indexing
 from treadle.array._memory import READ_ONLY, Doubt, Memory, Order
 from treadle.array._nesting import leaves_of, map_leaves
+from treadle.array._numbers import from_index
 from treadle.array._selection import Selection, apply_to_selections
 from treadle.array._trace import Owner, StandIn, Trace, owner_of
 from treadle.array._traced import SMALL, TracedArray, lift
@@ -193,6 +194,10 @@ def call_on_host(trace: Trace, function: Any, args: Sequence[Any], kwargs: Keywo
 def call(trace: Trace, name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Apply the converter for a NumPy function."""
     result = call_bound(name, trace._converter(name), (trace, *args), kwargs)
+    if name in ("reshape", "ravel") and _is_column_major(name, args, kwargs):
+        # Whether NumPy makes a view or a copy is known only for row-major order.
+        shape = [[from_index(trace, n) for n in result.shape[::-1]]] * (name == "reshape")
+        return call(trace, name, args[0].T, *shape).T
     operands = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, TracedArray)]
     if name in _KEEP_KIND:
         scalar = any(operand._scalar for operand in operands)
@@ -219,6 +224,11 @@ def call(trace: Trace, name: str, /, *args: Any, **kwargs: Any) -> Any:
         for k, part in enumerate(result)
     ]
     return getattr(type(result), "_make", type(result))(parts)
+
+
+def _is_column_major(name: str, args: Sequence[Any], kwargs: Keywords) -> bool:
+    given = [*args[1 + (name == "reshape") :], kwargs.get("order")]
+    return bool(args) and isinstance(args[0], TracedArray) and "F" in given
 
 
 def _view(name: str, source: Memory, value: Value) -> Memory | None:

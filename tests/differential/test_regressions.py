@@ -37,3 +37,18 @@ def test_a_16_bit_sum_rounds_once_with_its_initial_value():
 def test_the_square_of_booleans_has_numpys_dtype():
     check("reference", Input("bool", (3,)), Step("exact", "v0 ** 2"))
     check("reference", Input("bool", (), layout="F"), Step("exact", "v0 ** 2"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "np.ravel(v0, 'F')",
+        "v0.T.ravel(order='F')",
+        "v0.T.reshape(2, -1, order='F')",
+        "np.reshape(v0, (4, 6), 'F')",
+        "np.reshape(v0, (-1, 3), order='F').reshape(3, 8)",
+    ],
+)
+def test_a_write_shows_through_a_column_major_reshape_only_if_numpy_makes_a_view(text):
+    write = Step("write", "v1[1] = 7")
+    check("reference", Input("int32", (2, 3, 4)), Step("move", text), write, Step("move", "v1.T"))
