@@ -235,6 +235,7 @@ MOVES = [
         np.array_split({a1}, 3, {axis})[{offset}]
         np.unstack({a1}[..., :3], axis=-1)[{end}]
         np.reshape({a}, {shape}, order='F')
+        np.ravel({a2}, 'F')
         np.expand_dims({a}, {offset})
         np.broadcast_to({a}, ({count}, *{a}.shape))
         np.broadcast_arrays({a}, {b})[{end}].copy()

@@ -114,7 +114,7 @@ class Draft:
                 self.x = self.values[self.subject].value
                 if ".at(" in form.text:  # NumPy rounds 16 bits at each turn, and Treadle once
                     need(self.x.dtype.name not in FLOATS[2:])
-                if "nanarg" in form.text:  # NumPy does not look for NaN in it
+                if "nanarg" in form.text or "nanmedian" in form.text:  # to these it is no float
                     need(self.x.dtype.name != "bfloat16")
                 self.steps.append(self.add(Step(form.rule, form.text.format_map(self))))
                 return True

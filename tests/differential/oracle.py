@@ -239,7 +239,7 @@ def formula(call):
     if not is_float(call.dtype):
         return Known(call.own)
     given = call.operands()
-    keeps_integers = call.dtype == np.float64  # NumPy lets them wrap before it converts them
+    keeps_integers = "trapezoid" in call.text  # it adds them, and they wrap
     centre = call.on([x if keeps_integers and not is_float(x.dtype) else wide(x) for x in given])
     dtypes = [call.dtype, *(x.dtype for x in given if is_float(x.dtype))]
     names = {
