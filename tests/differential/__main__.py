@@ -18,11 +18,16 @@ from differential.generate import cases, numbered, shrunk
 
 ROUND = 48  # programs between two lines of the journal
 BATCH = 12  # programs in one compile
+INTERPRETED = 3000  # elements of an array
 WEIGHTS = {"cpu": 6, "cuda-emu": 3, "opencl": 3, "reference:kernels+gpu-schedules": 2}
 
 
 def cpu_time():
     return time.process_time() + sum(os.times()[2:4])  # with that of compilers
+
+
+def largest(case):
+    return max(np.size(value) for value, _ in case.values.values())
 
 
 def batches(numbers):
@@ -108,7 +113,10 @@ def play_round(tally, targets, share):
         spent = tally.counts["seconds"] + counts["seconds"]
         if spent.total() - spent["reference"] > share * spent.total():
             break
-        check(numbers, min(targets, key=lambda target: spent[target] / WEIGHTS.get(target, 1)))
+        target = min(targets, key=lambda target: spent[target] / WEIGHTS.get(target, 1))
+        if target.startswith("reference:kernels"):  # a long loop can take it minutes
+            numbers = [n for n in numbers if largest(drawn[n]) <= INTERPRETED]
+        check(numbers, target)
     tally.add(entry)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import random
+import re
 
 import numpy as np
 from hypothesis import HealthCheck, Phase, given, settings
@@ -114,7 +115,8 @@ class Draft:
                 self.x = self.values[self.subject].value
                 if ".at(" in form.text:  # NumPy rounds 16 bits at each turn, and Treadle once
                     need(self.x.dtype.name not in FLOATS[2:])
-                if "nanarg" in form.text or "nanmedian" in form.text:  # to these it is no float
+                if re.search(r"nanarg|nanmedian|nan_to_num|np\.sign\(", form.text):
+                    # NumPy's do not take it for a float, or do not treat it as they do the others.
                     need(self.x.dtype.name != "bfloat16")
                 self.steps.append(self.add(Step(form.rule, form.text.format_map(self))))
                 return True

@@ -193,6 +193,7 @@ def elementary(call):
 def wavy(call):
     """Within `ULPS`, but not monotone."""
     need(call.is_exact)
+    need(is_float(call.dtype) or call.own.size)  # or NumPy overlooks a negative exponent
     return elementary(call)
 
 

@@ -128,5 +128,7 @@ class Program(NamedTuple):
         lines = dict(self.lines)
         for k, given in self.inputs().items():
             shape = tuple(n + (1 if n < 8 else -3) * (n > 1) for n in given.shape)
-            lines[k] = given._replace(shape=shape)
+            # Beside an empty result, NumPy would overlook an index out of range.
+            fill = given.fill if isinstance(given.fill, str) else max(given.fill - 3, 1)
+            lines[k] = given._replace(shape=shape, fill=fill)
         return self._replace(lines=lines)
