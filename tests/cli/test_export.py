@@ -299,6 +299,8 @@ def test_the_manuals_program_builds_and_runs(here):
     ids, *_ = [b.input(name, ["batch", "length"], np.int64) for name in names]
     onnx.save(b.model(b.Cast(ids, to=1, output="states")), "model.onnx")
     words = shlex.split(re.search(r"treadle export (.*?[^\\])$", page, re.S | re.M)[1])
-    report = exported(*filter(str.strip, words), "-o", ".")
-    subprocess.run([*shlex.split(report["build"]), *STRICT], check=True)
+    report = exported(*filter(str.strip, words))
+    line = re.search(r"^cc .*?-lm$", page, re.S | re.M)[0].replace("\\\n", "").split()
+    assert line == report["build"].replace("minilm.c", "minilm/minilm.c").split()
+    subprocess.run([*line, *STRICT], check=True)
     assert subprocess.check_output(["./a.out"], text=True) == "states starts with 101\n"
