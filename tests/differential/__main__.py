@@ -84,7 +84,7 @@ def play_round(tally, targets, share):
         """A program that fails or is refused goes no further."""
         print(target, numbers, end="\r", flush=True)  # in case of a crash
         since, batch = cpu_time(), {n: drawn[n] for n in numbers}
-        found = faults(list(batch.values()), target, resize=target.startswith("reference"))
+        found = faults(list(batch.values()), target)
         counts["seconds"][target] += cpu_time() - since
         refused = sum(fault.is_refusal for fault in found)
         counts["programs"].update({target: len(batch) - refused, "refused": refused})

@@ -72,13 +72,13 @@ def _resized(case):
     return case
 
 
-def faults(cases, target, pipeline=None, *, resize=True):
-    """With `resize`, dynamic programs are called again on other extents."""
+def faults(cases, target, pipeline=None):
+    """Dynamic programs are called again on other extents."""
     programs = [case.program for case in cases]
     try:
         function = compile_together(programs, target, pipeline)
         wrong, again = _wrong(function, cases), ""
-        if not wrong and resize and any(program.dynamic for program in programs):
+        if not wrong and any(program.dynamic for program in programs):
             wrong, again = _wrong(function, list(map(_resized, cases))), "when resized, "
     except Exception as error:
         refused = isinstance(error, treadle.TreadleError) and bool(_REFUSAL.search(str(error)))
@@ -90,4 +90,4 @@ def faults(cases, target, pipeline=None, *, resize=True):
         parts = [[cases[n]] for n in wrong]
     if len(cases) == 1:
         return whole
-    return [f for part in parts for f in faults(part, target, pipeline, resize=resize)] or whole
+    return [f for part in parts for f in faults(part, target, pipeline)] or whole
