@@ -18,7 +18,6 @@ from treadle.ir._tokens import VERSION, Token, quote
 from treadle.ir._types import DType, TensorType
 from treadle.ir._vocabulary import (
     DTYPES,
-    OPS,
     WORDS,
     Vocabulary,
     is_built_in,
@@ -130,8 +129,8 @@ class Parser(KernelParser):
 
     def _node(self, type_: TensorType | None) -> Node:
         token = self.peek()
-        if token.text in OPS:
-            return self._record(self.take(), Map, op=OPS[token.text])  # type: ignore[no-any-return]
+        if op := self._vocabulary.maps.get(token.text):
+            return self._record(self.take(), Map, op=op)  # type: ignore[no-any-return]
         if not self.accept("constant"):
             return self._record(token, self._class("op"))  # type: ignore[no-any-return]
         if type_ is None:
@@ -146,7 +145,8 @@ class Parser(KernelParser):
         token = self.peek()
         name = self.string() if token.kind == "string" else self.take("name").text
         if not (found := self._vocabulary.find(kind, name)):
-            known = [*self._vocabulary.words(kind), *(OPS if kind == "op" else ())]
+            maps = (text.strip('"') for text in self._vocabulary.maps if kind == "op")
+            known = [*self._vocabulary.words(kind), *maps]
             raise self.unknown(token._replace(text=name), kind, known)
         if len(found) > 1:
             choices = " or ".join(sorted(quote(qualified(cls)) for cls in found))

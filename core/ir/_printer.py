@@ -99,7 +99,7 @@ class _Printer(KernelPrinter):
         if type(node) is Constant:
             return f"constant({', '.join(format_elements(node.array))})"
         if type(node) is Map:
-            return f"{node.op.text}({self._arguments(node, 'op')})"
+            return f"{self._vocabulary.spell_map(node.op)}({self._arguments(node, 'op')})"
         return f"{self._class('op', type(node))}({self._arguments(node)})"
 
     def _class(self, kind: str, cls: type) -> str:

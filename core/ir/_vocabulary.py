@@ -23,6 +23,21 @@ KEYWORDS = {
 }
 """What means something else where a size or a class may stand."""
 
+# Never add to these: a stored text may use any other bare word for a class of a plugin.
+_FIRST_WORDS = """
+    abs acos acosh add and asin asinh atan atan2 atanh bitcast cast cbrt ceil cos cosh div eq erf
+    erfc exp exp2 expm1 floor floor_div floor_mod fma fmod hypot le log log10 log1p log2 lt max min
+    mul ne neg not or pow rint scale select shl shr sin sinh sqrt sub tan tanh trunc_div xor
+
+    attention concat constant convolution fused gather input iota kernel map matmul reduce scan
+    scatter scheduled softmax standardise view
+    arg_extreme fold log_sum_exp recorded together welford
+
+    Bind ComputeAt Formula Inline Intrinsic Merge Propagate RFactor Recorded Reorder Split
+    StageValue Tensorize Unroll Vectorize Window
+    DType DeviceClass Hazard Lifetime LoopKind Op Space
+""".split()
+
 LOADERS: list[Callable[[], object]] = []
 """What loads the installed plugins, so that their classes are defined. A higher layer adds it."""
 
@@ -39,6 +54,15 @@ def word(cls: type) -> str:
     """An op or a reducer goes by its `name`, and any other class by what Python calls it."""
     name = vars(cls).get("name") if issubclass(cls, Node | Reducer) else None
     return name.replace("-", "_") if isinstance(name, str) else cls.__name__.lstrip("_")
+
+
+def _own(name: str) -> str:
+    """What a built-in with this word is called in a text."""
+    return name if name in _FIRST_WORDS else f"treadle/{name}"
+
+
+def _token(name: str) -> str:
+    return name if name.isidentifier() else f'"{name}"'
 
 
 def written_fields(cls: type[Any]) -> list[Any]:
@@ -64,7 +88,7 @@ def _table(classes: Iterable[type]) -> dict[str, list[type]]:
     latest = {qualified(cls): cls for cls in classes}
     table = {name: [cls] for name, cls in latest.items()}
     for cls in latest.values():
-        table.setdefault(word(cls), []).append(cls)
+        table.setdefault(_own(word(cls)) if is_built_in(cls) else word(cls), []).append(cls)
     # No plugin can change what a stored text means by a built-in word.
     return {name: [*filter(is_built_in, found)] or found for name, found in table.items()}
 
@@ -98,6 +122,7 @@ class Vocabulary:
     def __init__(self) -> None:
         self.table = functools.cache(lambda kind: _table(_KINDS[kind]()))
         self._loaded = False
+        self.maps = {self.spell_map(op): op for op in Op}
 
     def _lookup(self, kind: str, name: str) -> list[type]:
         # Reducers are records, and common ones; finding the others means a walk over all classes.
@@ -115,10 +140,14 @@ class Vocabulary:
     def words(self, kind: str) -> list[str]:
         return [name for name in self.table(kind) if "." not in name]
 
+    @staticmethod
+    def spell_map(op: Op) -> str:
+        return _token(_own(op.text))
+
     def spell(self, kind: str, cls: type) -> str | None:
         """The word for a class, unless that would mean something else."""
         name = word(cls)
         if is_built_in(cls):
-            return name
+            return _token(_own(name))
         alone = [*map(qualified, self._lookup(kind, name))] == [qualified(cls)]
         return name if alone and name.isidentifier() and name not in KEYWORDS else None

@@ -29,6 +29,7 @@ from treadle.ir import (
     TensorType,
     Value,
     Var,
+    _vocabulary,
     format_graph,
     format_kernel,
     parse_graph,
@@ -155,6 +156,24 @@ def test_the_classes_of_a_plugin_need_no_help():
     assert " = text_blur(" in format_graph(graph)
     softmax = parse_graph("graph(%x: float32(4)) { %y = softmax(%x, [0]) return %y }")
     assert type(softmax.nodes[0]) is ops.Softmax
+
+
+@attrs.frozen
+class OtherExp(Blur):
+    name = "exp"
+
+
+def test_a_built_in_of_a_later_release_leaves_a_plugin_its_word(monkeypatch):
+    later = {"softmax", "exp", "fold"}
+    monkeypatch.setattr(_vocabulary, "_FIRST_WORDS", {*_vocabulary._FIRST_WORDS} - later)
+    stored = "graph(%x: float32(4)) { %y = softmax(source=%x) %z = exp(source=%y) return %z }"
+    assert [type(node) for node in parse_graph(stored).nodes] == [OtherSoftmax, OtherExp]
+    with pytest.raises(IRError, match="no record named 'fold'"):
+        parse_graph(node("%y = reduce(%x, reducer=fold(add), axes=[0])"))
+
+    weights = ops.Softmax(ops.elementwise(Op.EXP, X), (0,)).output()
+    graph = Graph((X,), (ops.reduce(ops.Fold(Op.ADD), weights, [0]),))
+    assert all(f'"treadle/{name}"(' in format_graph(again(graph)) for name in later)
 
 
 def test_a_field_that_cannot_be_hashed_is_shown_and_not_read():
