@@ -25,7 +25,15 @@ class C(Dialect):
         )
 
     def math(self, name: str, dtype: DType) -> str:
-        return f"__builtin_{super().math(name, dtype)}"
+        builtin = f"__builtin_{super().math(name, dtype)}"
+        if dtype is not DType.FLOAT64 or name not in ("sin", "cos", "tan"):
+            return builtin
+        # glibc reduces a huge angle with too few bits for one that is very near a zero or a pole.
+        body = (
+            f"double y = {builtin}(x), size = __builtin_fabs(y);"
+            f" return size < 0x1p-30 || size > 0x1p30 ? (double){builtin}l(x) : y;"
+        )
+        return self.function(f"{name}_f64", "double", "double x", body)
 
     def atomic_add(self, dtype: DType, space: Space, pointer: str, value: str) -> str:
         if dtype.kind != "f":

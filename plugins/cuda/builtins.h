@@ -111,6 +111,10 @@ TR_MATH_1(floor) TR_MATH_1(ceil) TR_MATH_1(rint)
 TR_MATH_2(pow) TR_MATH_2(fmod) TR_MATH_2(copysign) TR_MATH_2(atan2) TR_MATH_2(hypot)
 extern "C" float fmaf(float, float, float);
 extern "C" double fma(double, double, double);
+// CUDA's are within 2 ulp at any angle. glibc's are so only in long double.
+#define sin(x) ((double)__builtin_sinl(x))
+#define cos(x) ((double)__builtin_cosl(x))
+#define tan(x) ((double)__builtin_tanl(x))
 
 template <auto kernel> struct tr_call;
 template <class... P, void (*kernel)(P...)> struct tr_call<kernel> {

@@ -43,6 +43,8 @@ _SHARED: dict[Op, Callable[..., Expr]] = {
     **_SCALED,
     **_PERIODIC,
     Op.EXPM1: _exponential.expm1,
+    Op.SINH: _exponential.sinh,
+    Op.COSH: _exponential.cosh,
     Op.LOG: _logarithm.log,
     Op.LOG1P: _logarithm.log1p,
     Op.LOG2: _logarithm.log2,

@@ -1,4 +1,4 @@
-"""`exp`, `exp2` and `expm1` of float32 and float64, within 4 ulp."""
+"""`exp`, `exp2`, `expm1`, `sinh` and `cosh` of float32 and float64, within 4 ulp."""
 
 import math
 
@@ -13,6 +13,7 @@ from treadle.plugins.elementary._arithmetic import (
     polynomial,
     power_of_two,
     select,
+    with_sign_of,
 )
 
 # Near-minimax fits for |r| < .347.
@@ -25,6 +26,7 @@ _TAIL = {  # (exp(r) - 1 - r) / r**2
         *(2.7557528895837993e-06, 2.763058278941128e-07, 2.501745739175214e-08),
     ),
 }
+_HYPERBOLIC_DEGREE = {DType.FLOAT32: 7, DType.FLOAT64: 13}  # of Taylor's series, in that range
 
 
 def _top(x: Expr) -> int:
@@ -84,3 +86,29 @@ def expm1(let: Let, x: Expr) -> Expr:
     small = apply(Op.FMA, r * r, long_polynomial(let, r, _TAIL[x.dtype]), r)
     half = let(apply(Op.FMA, scale, small, scale - 0.5))
     return select(abs(x) < 2.0**-60, x, half + half)
+
+
+def _hyperbolic(let: Let, x: Expr, *, odd: bool) -> Expr:
+    """`sinh(|x|)` or `cosh(x)`, by the formula for a sum, at `k * log(2) + r`.
+
+    As `expm1` does, it computes half of the result.
+    """
+    size = let(apply(Op.MIN, abs(x), (_top(x) + 1.25) * math.log(2)))
+    k, rising = nearest_whole(let, size, 1 / math.log(2), _top(x) - 3)
+    _, falling = nearest_whole(let, apply(Op.MIN, k, 64.0), -1, _top(x) - 3)  # or it underflows
+    up, down = (let(power_of_two(biased, x.dtype)) for biased in (rising, falling))
+    own, other = (let(up - down), up + down) if odd else (let(up + down), up - down)
+    square = let((r := _remainder(let, size, k)) * r)
+    series = [1 / math.factorial(n) for n in range(_HYPERBOLIC_DEGREE[x.dtype] + 1)]
+    sinh_r = apply(Op.FMA, r * square, polynomial(let, square, series[3::2]), r)
+    cosh_r_less_one = square * polynomial(let, square, series[2::2])
+    half = let(own + apply(Op.FMA, other, sinh_r, own * cosh_r_less_one))
+    return half + half
+
+
+def sinh(let: Let, x: Expr) -> Expr:
+    return select(abs(x) < 2.0**-60, x, with_sign_of(x, _hyperbolic(let, x, odd=True)))
+
+
+def cosh(let: Let, x: Expr) -> Expr:
+    return _hyperbolic(let, x, odd=False)

@@ -10,7 +10,7 @@ from treadle import ops
 from treadle.array._custom import op
 from treadle.ir import Op
 
-NAMES = "exp exp2 expm1 log log1p log2 log10 tanh sin cos tan asin acos atan".split()
+NAMES = "exp exp2 expm1 log log1p log2 log10 sinh cosh tanh sin cos tan asin acos atan".split()
 EXACT = {Op[name.upper()]: getattr(np, name) for name in NAMES}
 EXACT[Op.ERF] = lambda x: np.array([math.erf(number) for number in x])
 
@@ -22,7 +22,10 @@ def samples(dtype):
     near_zeros = np.pi / 2 * np.concatenate([np.arange(5000), random.integers(0, 7e5, 15_000)])
     tiny = limits.smallest_subnormal * np.array([1, 3, 1000])
     special = [0.0, -0.0, np.inf, -np.inf, np.nan, limits.max, limits.tiny, 1, -1, 0.5]
-    return np.concatenate([every[every == every], *ramps, near_zeros, tiny, special], dtype=dtype)
+    # The float64 that is nearest to a multiple of pi / 2, and where sinh and cosh overflow.
+    hard = [min(6381956970095103 * 2.0**797, float(limits.max)), 710.4758600739439, -89.41598]
+    parts = [every[every == every], *ramps, near_zeros, hard, tiny, special]
+    return np.concatenate(parts, dtype=dtype)
 
 
 def assert_within_four_ulp(got, expected, note):
