@@ -152,7 +152,7 @@ class Expr:
     __rmul__ = __mul__
 
     def cast(self, dtype: DType) -> Expr:
-        """The value converted as C does."""
+        """The value converted by `Op.CAST`."""
         return self if dtype is self.dtype else Apply(Op.CAST, (self,), dtype)
 
     def bitcast(self, dtype: DType) -> Expr:

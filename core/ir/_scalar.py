@@ -33,6 +33,16 @@ def _multiply_add(a: Array, b: Array, c: Array) -> Any:
     return a.astype(np.float64) * b + c if a.dtype.kind not in "iu" else a * b + c
 
 
+def _truncated(x: Array, dtype: DType) -> Array:
+    """NumPy's own answer outside the range depends on the processor and on the array's length."""
+    size, wide = max(4, dtype.itemsize), x.astype(np.float64)
+    limit = 2.0 ** (8 * size - 1)
+    if dtype.kind == "u" and dtype.itemsize == size:
+        whole = np.trunc(wide)
+        wide = np.where(whole >= 2 * limit, 0, np.where(whole >= limit, whole - 2 * limit, whole))
+    return np.where(np.abs(wide) < limit, wide, -limit).astype(f"i{size}").astype(dtype.numpy)
+
+
 class Op(enum.Enum):
     """An operation, with its arity, the NumPy kinds that it takes, and its definition.
 
@@ -40,6 +50,9 @@ class Op(enum.Enum):
     `SCALE` is `a * 2**floor(b)`, rounded once. It gives NaN for a NaN in both, and otherwise
     needs a finite `b`.
     `FMA` may round once or twice; no other operations are ever contracted.
+    `CAST` of a float to an integer truncates. What does not fit `int32` or `int64`, NaN included,
+    gives the least of that type. A narrower type wraps the `int32`. `uint32` and `uint64` wrap the
+    signed result, except that they keep what they can hold, and give zero for anything greater.
     """
 
     ADD = "add", 2, "iuf", np.add
@@ -126,4 +139,6 @@ class Op(enum.Enum):
         """The result according to NumPy."""
         with np.errstate(all="ignore"):
             result = np.asarray(self._function(*operands))
+            if self is Op.CAST and dtype.kind in "iu" and result.dtype.kind not in "biu":
+                return _truncated(result, dtype)
             return result.view(dtype.numpy) if self is Op.BITCAST else result.astype(dtype.numpy)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from treadle.ir import Expr, Op, apply
-from treadle.plugins.cfamily._dialect import UNSIGNED
+from treadle.ir import DType, Expr, Op, apply
+from treadle.plugins.cfamily._dialect import SIGNED, UNSIGNED
 
 
 def _minimum(a: Expr, b: Expr) -> Expr:
@@ -25,6 +25,22 @@ def _scale(a: Expr, b: Expr) -> Expr:
         powers.append(apply(Op.SHL, biased, limits.nmant).bitcast(a.dtype))
         rest = rest - part
     return a * powers[2] * powers[1] * powers[0]
+
+
+def fitted(x: Expr, signed: DType) -> Expr:
+    """A float that C can convert to `int32` or `int64`, with the result that `Op.CAST` has."""
+    limit = 2.0 ** (8 * signed.itemsize - 1)
+    return apply(Op.SELECT, abs(x) < limit, x, -limit)
+
+
+def through_signed(x: Expr, dtype: DType) -> Expr:
+    """A float as any other integer."""
+    if dtype.itemsize < 4:
+        return x.cast(DType.INT32).cast(dtype)
+    top = 2 ** (8 * dtype.itemsize - 1)
+    is_high = x >= top
+    low = apply(Op.SELECT, is_high, x - top, x).cast(SIGNED[dtype.itemsize]).bitcast(dtype)
+    return apply(Op.SELECT, is_high, apply(Op.XOR, low, top), low)
 
 
 FORMULAS = {Op.MIN: _minimum, Op.MAX: _maximum, Op.SCALE: _scale}

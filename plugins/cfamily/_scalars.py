@@ -49,14 +49,14 @@ def _bitcast(dialect: Dialect, value: str, source: DType, target: DType) -> str:
 
 
 def scalar_op(dialect: Dialect, op: Op, args: list[str], source: DType, result: DType) -> str:
-    """`args` are names or literals, and `source` is the dtype of the last one."""
+    """`args` are names or literals, and `source` is the dtype of the last one.
+
+    A float that is cast to an integer must fit it.
+    """
     a, b, type_ = args[0], args[-1], dialect.scalar(result)
     match op:
         case Op.SELECT:
             return f"{a} ? {args[1]} : {b}"
-        case Op.CAST if source.kind == "f" and result.kind in "iu" and result.itemsize < 4:
-            # Otherwise a compiler may assume that it fits, and drop the check on such an index.
-            return f"({type_})(int){a}"
         case Op.CAST:
             return f"{a} != 0" if result is DType.BOOL else f"({type_}){a}"
         case Op.BITCAST:

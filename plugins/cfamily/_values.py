@@ -13,7 +13,7 @@ from treadle.plugins.cfamily._dialect import (
     is_half,
     short_name,
 )
-from treadle.plugins.cfamily._formulas import FORMULAS
+from treadle.plugins.cfamily._formulas import FORMULAS, fitted, through_signed
 from treadle.plugins.cfamily._halves import narrowed, rounded_to_odd, widened
 from treadle.plugins.cfamily._scalars import OPERATORS, literal, scalar_op
 
@@ -85,6 +85,10 @@ class Values:
         lanes, source = max(arg.lanes for arg in args), args[-1].dtype
         if is_half(source) or is_half(dtype):
             return self._on_halves(op, args, dtype)
+        if op is Op.CAST and source.kind == "f" and dtype.kind in "iu":
+            if dtype not in SIGNED.values():
+                return self._formula(lambda x: through_signed(x, dtype), *args)
+            args = [self._formula(lambda x: fitted(x, dtype), *args)]
         on_vectors = lanes > 1 and self.dialect.vector_arithmetic
         if op is Op.SCALE or (op in FORMULAS and on_vectors and dtype.kind == "f"):
             own = self.dialect.instruction(op, dtype, lanes) if on_vectors else ""

@@ -40,7 +40,7 @@ def _reduced(let: Let, x: Expr) -> tuple[Expr, Expr, Expr]:
         r = let(r - (turns * third - rounded_away) - turns * last)
     else:
         r = let((rest - turns * (second + third)).cast(dtype))
-        count = turns.cast(DType.INT32).bitcast(DType.UINT32)
+        count = count.cast(DType.UINT32)
     square = let(r * r)
     sine, cosine = (polynomial(let, square, fits[dtype]) for fits in (_SINE, _COSINE))
     return count, let(r * sine), cosine

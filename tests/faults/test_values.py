@@ -1,5 +1,7 @@
 """Small programs that some public compiler once got wrong, with their right values."""
 
+import math
+
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16, finfo
@@ -91,6 +93,12 @@ ROWS = {
     ),
     # pytorch #187935
     "zero has a sign": (np.signbit, (f32([-0.0, 0.0]),), np.array([True, False])),
+    # C leaves these open, and AVX-512 gives all ones.
+    "a float out of range is a defined integer": (
+        lambda x: x.astype(np.uint32),
+        (f32([-2.5, INF, NAN, 3e9]),),
+        np.uint32([2**32 - 2, 0, 2**31, 3e9]),
+    ),
 }
 
 
@@ -177,6 +185,42 @@ def test_arithmetic_on_extents_is_not_cut_to_64_bits():
     for length in (0, 3_000_000):
         x = np.zeros(length + 1, np.int32)
         assert compiled(x) == function(x)
+
+
+INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
+
+
+def as_integer(number, dtype):
+    """The rule of docs/types.md, in Python's integers."""
+    limit = 2 ** (8 * max(4, dtype.itemsize) - 1)
+    whole = -limit if math.isnan(number) else int(min(max(number, -limit), 2 * limit))
+    if whole >= limit and dtype not in (np.uint32, np.uint64):
+        whole = -limit
+    return np.uint64(whole % 2**64).astype(dtype)
+
+
+def check_casts(target, sources, integers):
+    edges = 2.0 ** np.array([7, 8, 15, 16, 31, 32, 63, 64])[:, None]
+    near = [edges * [1 - 2**-53, 1 - 2**-24, 1, 1 + 2**-23, 1.3], edges + np.array([-0.5, 0.5])]
+    sizes = np.concatenate([[0, 0.9, 1, 300.7, 1e30, INF, NAN], *map(np.ravel, near)])
+    with np.errstate(over="ignore"):
+        arrays = [np.concatenate([sizes, -sizes]).astype(dtype) for dtype in sources]
+    expected = [[as_integer(float(n), d) for n in x] for x in arrays for d in integers]
+    target.expect(
+        lambda *xs: tuple(x.astype(dtype) for x in xs for dtype in integers),
+        *arrays,
+        expected=tuple(map(np.array, expected)),
+    )
+
+
+def test_any_float_becomes_a_defined_integer_in_the_reference():
+    check_casts(OPTIMISED, [np.float16, bfloat16, np.float32, np.float64], INTEGERS)
+
+
+@pytest.mark.slow
+def test_any_float_becomes_the_same_integer_on_each_device(device):
+    """An unsigned cast goes through the signed one."""
+    check_casts(device, [np.float32, np.float64], INTEGERS[5:])
 
 
 def rewritable(x):

@@ -171,6 +171,19 @@ def test_integers_at_their_limits_have_no_undefined_behaviour(dtype):
         CPU.check(arithmetic, *pairs.astype(dtype).T, compiled=compiled, exact=True)
 
 
+def truncated(x):
+    return *(x.astype(f"{kind}{size}") for kind in "iu" for size in (1, 4, 8)), np.sin(x)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_floats_out_of_range_have_no_undefined_behaviour(dtype):
+    """As scalars, since UBSan does not look at the conversion of a vector."""
+    compiled, reference = CPU.jit(truncated), Target("reference").jit(truncated)
+    sizes = np.array([1, 300, 2**31, 2**32, 2**63, 2**64, np.inf, np.nan], dtype)
+    for x in (*sizes, *-sizes):
+        assert compiled(x)[:-1] == reference(x)[:-1]
+
+
 def reports(capfd, function):
     assert in_children(function) == [1]
     return capfd.readouterr().err
@@ -216,6 +229,13 @@ def test_a_planted_signed_overflow_is_caught(capfd, monkeypatch):
     monkeypatch.setattr(CpuDevice, "build", lambda d, s: build(d, s.replace("(unsigned int)", "")))
     compiled = treadle.jit(lambda x: x * 77)
     assert "signed integer overflow" in reports(capfd, lambda: compiled(np.int32(2**30)))
+
+
+def test_a_planted_cast_out_of_range_is_caught(capfd, monkeypatch):
+    monkeypatch.setattr("treadle.plugins.cfamily._values.fitted", lambda x, _: x)
+    monkeypatch.setattr(Compiler, "key", lambda *_: None)
+    compiled = treadle.jit(lambda x: x.astype(np.int32))
+    assert "outside the range" in reports(capfd, lambda: compiled(np.float32(1e10)))
 
 
 @pytest.mark.long
