@@ -49,13 +49,8 @@ NOT_CONSTRUCTED = """
     Least Lowered LoweredKernel Model ModelInputs Node OnnxNode Opaque PlanPass Quotient Reducer
     Remainder Scheduler Step Sum Trace Value
 """.split()
-# Members that have no underscore, but that only Treadle itself may use.
-INTERNAL = """
-    BackendSuite.device BackendSuite.live_buffers BackendSuite.machine BackendSuite.target
-    Dialect.support HostCompiler.command Intrinsic.call Intrinsic.definition
-    Intrinsic.implementation Intrinsic.layouts Intrinsic.reduction OnnxNode.integers
-    OnnxNode.operands Op.arity Op.kinds Op.result Size.scope Size.serial Step.kind Var.serial
-""".split()
+# Members that only Treadle itself may use. They have no underscore because IR text spells them.
+INTERNAL = ("Intrinsic.definition", "Intrinsic.implementation", "Intrinsic.layouts")
 
 
 class Entry(NamedTuple):
@@ -140,7 +135,7 @@ def _signature(path: str, function: object) -> tuple[str, tuple[str, ...]]:
     """Each optional keyword is a fact of its own, since that is all that a release may add."""
     spelled, fixed, optional, starred = [], [], [], False
     for p in inspect.signature(function).parameters.values():
-        if p.name == "self" or f"{path.rpartition('.')[2]}.{p.name}" in INTERNAL:
+        if p.name == "self" or p.name.startswith("_"):
             continue
         stars = {p.VAR_POSITIONAL: "*", p.VAR_KEYWORD: "**"}.get(p.kind, "")
         text = stars + p.name + ("" if p.default is p.empty else f"={_default(p.default)}")

@@ -147,7 +147,7 @@ def _step(step: Step) -> str:
     fields = attrs.asdict(step, recurse=False)
     stage = fields.pop("stage")
     shown = (f"{k}={getattr(v, 'name', v)!r}" for k, v in fields.items() if v is not None)
-    return f"{step.kind}({', '.join([repr(stage), *shown])})"
+    return f"{step._kind}({', '.join([repr(stage), *shown])})"
 
 
 def _barriers(kernel: Kernel) -> list[str]:

@@ -194,7 +194,7 @@ def format_index(index: Index, names: Mapping[Any, str] | None = None) -> str:
             return text[3:] if text[1] == "+" else f"-{text[3:]}"
     if names and index in names:
         return names[index]
-    return f"i{index.serial}" if isinstance(index, Var) else str(getattr(index, "label", index))
+    return f"i{index._serial}" if isinstance(index, Var) else str(getattr(index, "label", index))
 
 
 def format_shape(shape: Sequence[Index], names: Mapping[Any, str] | None = None) -> str:

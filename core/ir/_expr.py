@@ -299,7 +299,7 @@ def apply(op: Op, *operands: Operand) -> Expr:
             f"{op.text} got a Python bool. For == and != on values, apply Op.EQ or Op.NE."
         )
     typed = tuple(as_expr(operand, dtype) for operand in operands)
-    return Apply(op, typed, op.result([operand.dtype for operand in typed]))
+    return Apply(op, typed, op._result([operand.dtype for operand in typed]))
 
 
 def as_expr(operand: Operand, dtype: DType) -> Expr:

@@ -73,8 +73,10 @@ class Size(Symbolic, Binder):
     """An extent that is known only when the program runs. It is zero or more."""
 
     label: str = attrs.field(default="n", eq=False, metadata=UNHASHED)
-    scope: SizeScope | None = attrs.field(default=None, eq=False, repr=False, metadata=UNHASHED)
-    serial: int = attrs.field(factory=_serials.__next__, metadata=UNHASHED)
+    _scope: SizeScope | None = attrs.field(
+        alias="_scope", default=None, eq=False, repr=False, metadata=UNHASHED
+    )
+    _serial: int = attrs.field(alias="_serial", factory=_serials.__next__, metadata=UNHASHED)
 
 
 @attrs.frozen(cache_hash=True)
@@ -82,7 +84,7 @@ class Var(Symbolic, Binder):
     """A variable in `range(extent)`. The extent may hold sizes, but no other variable."""
 
     extent: Index
-    serial: int = attrs.field(factory=_serials.__next__, metadata=UNHASHED)
+    _serial: int = attrs.field(alias="_serial", factory=_serials.__next__, metadata=UNHASHED)
 
 
 @attrs.frozen(cache_hash=True)
@@ -133,7 +135,7 @@ def terms(index: Index) -> tuple[tuple[Monomial, int], ...]:
 def _order(index: Index) -> tuple[object, ...]:
     match index:
         case Var() | Size():
-            return (1, index.serial)
+            return (1, index._serial)
         case Binary(left, right):
             return (2, type(index).__name__, _order(left), _order(right))
         case Sum(parts):
@@ -144,7 +146,7 @@ def _order(index: Index) -> tuple[object, ...]:
 def _term_order(term: tuple[Monomial, int]) -> tuple[object, ...]:
     atoms = term[0]
     if len(atoms) == 1 and type(var := atoms[0]) is Var:  # what `_order` gives, without hashing
-        return False, ((1, var.serial),)
+        return False, ((1, var._serial),)
     return not atoms, tuple(map(_order, atoms))
 
 

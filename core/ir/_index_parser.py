@@ -48,7 +48,7 @@ class IndexParser(Cursor):
         self._given = given
         # Names with no number are the oldest, in order of appearance.
         names = {token.text: None for token in self.tokens if token.kind == "name"}
-        self._serials = {name: Size().serial for name in sorted(names, key=_rank)}
+        self._serials = {name: Size()._serial for name in sorted(names, key=_rank)}
 
     def lookup(self, kind: type[_T], what: str) -> _T:
         token = self.take("name")

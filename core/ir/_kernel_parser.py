@@ -201,7 +201,7 @@ class KernelParser(IndexParser):
 
     def _apply(self, token: Token) -> Expr:
         op, operands = OPS[token.text], [self._operand()]
-        while len(operands) < op.arity:
+        while len(operands) < op._arity:
             self.expect(",")
             operands.append(self._operand())
         target = self.expect(",") and self.dtype() if op in (Op.CAST, Op.BITCAST) else None
@@ -210,7 +210,7 @@ class KernelParser(IndexParser):
         typed = [self._typed(x, DType.BOOL) for x in operands[: op is Op.SELECT]]
         typed += [self._typed(x, beside) for x in data]
         with self.blaming(token):
-            return Apply(op, tuple(typed), op.result([x.dtype for x in typed], target))
+            return Apply(op, tuple(typed), op._result([x.dtype for x in typed], target))
 
     def _special(self, token: Token) -> Expr:
         match token.text:

@@ -78,8 +78,8 @@ class KernelPrinter:
         return self.names[binder]
 
     def _fresh(self, binder: Any, stem: str) -> str:
-        if isinstance(binder, Var) and binder.serial < MAX_RANK:
-            return f"i{binder.serial}"
+        if isinstance(binder, Var) and binder._serial < MAX_RANK:
+            return f"i{binder._serial}"
         if binder in self.ranks:
             return f"{'size' if isinstance(binder, Size) else stem}_{self.ranks[binder]}"
         name, joint = (stem, "") if isinstance(binder, Size) else ("", "_")

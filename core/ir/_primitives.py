@@ -173,7 +173,7 @@ class Map(Node):
     target: DType | None = None
 
     def infer(self) -> Types:
-        dtype = self.op.result([value.dtype for value in self.operands], self.target)
+        dtype = self.op._result([value.dtype for value in self.operands], self.target)
         return (TensorType(dtype, _common_shape(self)),)
 
     def evaluate(self, operands: Sequence[Array], sizes: Sizes) -> Sequence[Array]:

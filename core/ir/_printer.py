@@ -35,8 +35,8 @@ def format_kernel(kernel: Kernel) -> str:
 def _written(write: Callable[["_Printer"], str]) -> tuple["_Printer", str]:
     """Write once to meet the variables, and again if there are any to number."""
     text = write(printer := _Printer({}))
-    symbols = [s for s in printer.names if isinstance(s, Size | Var) and s.serial >= MAX_RANK]
-    symbols.sort(key=lambda symbol: symbol.serial)
+    symbols = [s for s in printer.names if isinstance(s, Size | Var) and s._serial >= MAX_RANK]
+    symbols.sort(key=lambda symbol: symbol._serial)
     first = next((k for k, symbol in enumerate(symbols) if isinstance(symbol, Var)), None)
     if first is not None:
         text = write(printer := _Printer({s: k for k, s in enumerate(symbols[first:])}))
@@ -51,15 +51,15 @@ class _Printer(KernelPrinter):
         self._unwritten = 0
 
     def _sizes(self) -> list[Size]:
-        return sorted((s for s in self.names if isinstance(s, Size)), key=lambda s: s.serial)
+        return sorted((s for s in self.names if isinstance(s, Size)), key=lambda s: s._serial)
 
     def declarations(self, *, guards: bool) -> Iterator[str]:
         """The sizes. With `guards`, also what tracing learned of them, which ops may ask again."""
         sizes = self._sizes()
-        scopes = {size.scope: None for size in sizes if size.scope and guards}
+        scopes = {size._scope: None for size in sizes if size._scope and guards}
         for size in sizes:
             label = f" {quote(size.label)}" * (size.label != self.names[size])
-            example = f" = {size.scope.examples[size]}" if size.scope and guards else ""
+            example = f" = {size._scope.examples[size]}" if size._scope and guards else ""
             yield f"size {self.names[size]}{label}{example}"
         for guard in (guard for scope in scopes for guard in scope.guards):
             if all(p in sizes for p in subexpressions(guard.index) if isinstance(p, Size)):

@@ -44,7 +44,7 @@ def _truncated(x: Array, dtype: DType) -> Array:
 
 
 class Op(enum.Enum):
-    """An operation, with its arity, the NumPy kinds that it takes, and its definition.
+    """An operation on single elements.
 
     Integers wrap, and an integer division by zero gives zero. `MIN` and `MAX` pass NaN on.
     `SCALE` is `a * 2**floor(b)`, rounded once. It gives NaN for a NaN in both, and otherwise
@@ -113,12 +113,16 @@ class Op(enum.Enum):
     BITCAST = "bitcast", 1, "iuf", np.asarray
 
     def __init__(self, text: str, arity: int, kinds: str, function: Callable[..., Any]) -> None:
-        self.text, self.arity, self.kinds, self._function = text, arity, kinds, function
+        self.text = text
+        """Its name in IR text."""
+        self.kinds = kinds
+        """The NumPy kinds of dtype that it takes: some of `biuf`."""
+        self._arity, self._function = arity, function
 
-    def result(self, operands: Sequence[DType], target: DType | None = None) -> DType:
+    def _result(self, operands: Sequence[DType], target: DType | None = None) -> DType:
         """The dtype of the result. Only the two casts use `target`."""
-        if len(operands) != self.arity:
-            raise IRError(f"{self.text} takes {self.arity} operands, not {len(operands)}")
+        if len(operands) != self._arity:
+            raise IRError(f"{self.text} takes {self._arity} operands, not {len(operands)}")
         data = operands[1:] if self is Op.SELECT else operands
         dtype = data[0]
         if (

@@ -39,7 +39,7 @@ class Scatter(Opaque):
             and updates.shape[: len(indices.shape)] == indices.shape
             and updates.shape == (*base.shape[:axis], indices.shape[axis], *base.shape[axis + 1 :])
             and updates.dtype is base.dtype
-            and (self.op is None or self.op.result([base.dtype, base.dtype]) is base.dtype)
+            and (self.op is None or self.op._result([base.dtype, base.dtype]) is base.dtype)
         ):
             raise IRError(
                 f"cannot scatter {updates.type} into axis {axis} of {base.type} at {indices.type}"

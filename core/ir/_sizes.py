@@ -42,8 +42,8 @@ class SizeScope:
 
 def _scope(index: Index) -> SizeScope:
     for part in subexpressions(index):
-        if isinstance(part, Size) and part.scope:
-            return part.scope
+        if isinstance(part, Size) and part._scope:
+            return part._scope
     raise IRError(f"the value of {format_index(index)} is not known while compiling")
 
 
@@ -76,7 +76,7 @@ def is_negative(extent: Index) -> bool:
 
     A pass can add no guard and needs none: it makes its extents from those of a checked graph.
     """
-    scope = next((p.scope for p in subexpressions(extent) if isinstance(p, Size)), None)
+    scope = next((p._scope for p in subexpressions(extent) if isinstance(p, Size)), None)
     if scope and scope.closed:
         return bool(evaluate_index(extent, scope.examples) < 0)
     return is_less(extent, 0)
@@ -87,7 +87,7 @@ def at_most(index: Index, limit: Index) -> Index:
     least = minimum(index, limit)
     if least in (index, limit) or not isinstance(least, Least):
         return least
-    if scope := next((p.scope for p in subexpressions(least) if isinstance(p, Size)), None):
+    if scope := next((p._scope for p in subexpressions(least) if isinstance(p, Size)), None):
         if least in scope.decided and not scope.closed:
             return limit if is_less(limit, index) else index
         scope.clamps.add(least)

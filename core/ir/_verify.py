@@ -149,7 +149,9 @@ def _verify_expr(expr: Expr, scope: set[object]) -> None:
         case Temp():
             _require(expr in scope, "a temporary is used outside its scope")
         case Apply(op, operands, dtype):
-            _verify_fit(expr, op.result([operand.dtype for operand in operands], dtype), expr.lanes)
+            _verify_fit(
+                expr, op._result([operand.dtype for operand in operands], dtype), expr.lanes
+            )
             for operand in operands:
                 _verify_fit(operand, operand.dtype, expr.lanes)
         case Load(access):

@@ -46,7 +46,7 @@ class MatMul(Composite):
         a, b = self.left.shape, self.right.shape
         if min(len(a), len(b)) < 2 or a[-1] != b[-2] or b[:-2] not in ((), a[:-2]):
             raise IRError(f"cannot multiply {self.left.type} by {self.right.type}")
-        dtype = Op.MUL.result([self.left.dtype, self.right.dtype])
+        dtype = Op.MUL._result([self.left.dtype, self.right.dtype])
         return (TensorType(dtype, a[:-1] + b[-1:]),)
 
     def decompose(self) -> Sequence[Value]:

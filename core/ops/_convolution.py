@@ -60,7 +60,7 @@ class Convolution(Composite):
             raise IRError(problem)
         counts = [window.count(extent) for window, extent in zip(self.windows, space, strict=True)]
         shape = (batch, *counts, features) if self.channels_last else (batch, features, *counts)
-        return (TensorType(Op.MUL.result([self.source.dtype, self.weights.dtype]), shape),)
+        return (TensorType(Op.MUL._result([self.source.dtype, self.weights.dtype]), shape),)
 
     @property
     def pixels(self) -> Value:
@@ -147,7 +147,7 @@ def convolve_transposed(
     if not fits or sizes != [window.size for window in windows]:
         raise _misfit(source, weights, groups)
     rank, depth, layout = len(windows), channels // groups, (groups, *sizes, width)
-    dtype = Op.MUL.result([source.dtype, weights.dtype])
+    dtype = Op.MUL._result([source.dtype, weights.dtype])
     if any(w.span > w.stride for w in windows):  # products are added up, so must not be rounded
         source, weights = (cast(value, dtype.accumulator) for value in (source, weights))
 

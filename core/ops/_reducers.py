@@ -34,7 +34,7 @@ _UFUNCS: dict[Op, np.ufunc] = {
 
 
 def _neutral(op: Op, dtype: DType) -> Literal:
-    op.result([dtype, dtype])
+    op._result([dtype, dtype])
     if op in (Op.ADD, Op.MUL, Op.OR, Op.XOR):
         return Literal(op is Op.MUL, dtype)
     if op is Op.AND:

@@ -146,7 +146,7 @@ class _Elimination:
 def _sample(value: Index, seed: int) -> int:
     """The value of a polynomial at one arbitrary choice of sizes for each seed."""
     sizes = (size for size in symbols(value) if isinstance(size, Size))
-    given = {size: (67, 4099, 1000003)[(size.serial + seed) % 3] for size in sizes}
+    given = {size: (67, 4099, 1000003)[(size._serial + seed) % 3] for size in sizes}
     return int(evaluate_index(value, given))
 
 

@@ -74,7 +74,7 @@ def apart_or_owned(
 ) -> bool:
     """`one_owner` for two accesses, each against the other only. They may also never meet."""
     used = frozenset().union(*map(variables, (b.offset, *b.facts)))
-    copies = {var: Var(var.extent) for var in sorted(used - shared, key=lambda var: var.serial)}
+    copies = {var: Var(var.extent) for var in sorted(used - shared, key=lambda var: var._serial)}
     facts = a.facts + tuple(substitute(fact, copies) for fact in b.facts)
     if any(implies(facts[:k] + facts[k + 1 :], -1 - fact) for k, fact in enumerate(facts)):
         return True

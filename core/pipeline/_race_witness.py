@@ -80,7 +80,7 @@ class Enumerator:
 
 
 def _ordered(unordered: frozenset[Var]) -> tuple[Var, ...]:
-    return tuple(sorted(unordered, key=lambda var: var.serial))
+    return tuple(sorted(unordered, key=lambda var: var._serial))
 
 
 def _variables(footprint: Footprint) -> frozenset[Var]:

@@ -168,7 +168,7 @@ class _Checker:
 
     def _names(self, a: Site, b: Site) -> dict[Any, str]:
         used = {var for index in a.access.indices + b.access.indices for var in variables(index)}
-        others = sorted(used.difference(self.groups, self.threads), key=lambda var: var.serial)
+        others = sorted(used.difference(self.groups, self.threads), key=lambda var: var._serial)
         kinds = (("group", self.groups), ("thread", self.threads), ("i", others))
         return {var: f"{stem}_{k}" for stem, axes in kinds for k, var in enumerate(axes)}
 

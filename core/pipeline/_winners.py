@@ -38,7 +38,7 @@ def offers(entry: Entry, group: Group, traits: Traits) -> Iterator[tuple[Identit
 def _plain(step: Step) -> Any:
     """Defaults are left out, so that a step that gains a field is still the same step."""
     given = attrs.asdict(step, recurse=False, filter=lambda field, value: value != field.default)
-    return json.loads(json.dumps({"step": step.kind, **given}, default=lambda found: found.name))
+    return json.loads(json.dumps({"step": step._kind, **given}, default=lambda found: found.name))
 
 
 def describe(identity: Identity) -> str:

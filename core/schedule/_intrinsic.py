@@ -82,13 +82,13 @@ class Intrinsic:
             raise IRError(f"intrinsic {self.name!r} {problem}")
 
     @property
-    def call(self) -> KernelCall:
+    def _call(self) -> KernelCall:
         node = self.implementation.outputs[0].node
         assert isinstance(node, KernelCall)
         return node
 
     @property
-    def reduction(self) -> Reduce | None:
+    def _reduction(self) -> Reduce | None:
         node = self.definition.outputs[0].node
         return node if isinstance(node, Reduce) else None
 
@@ -110,9 +110,9 @@ class Intrinsic:
         if meant != given:
             return f"gives {given[-1]}, but its definition gives {meant[-1]}"
         for node in definition.nodes:
-            if not isinstance(node, Map | View | Constant) and node is not self.reduction:
+            if not isinstance(node, Map | View | Constant) and node is not self._reduction:
                 return f"has a {node.name} inside its definition"
-        if node_ := self.reduction:
+        if node_ := self._reduction:
             state = tuple(Temp(part.dtype) for part in node_.identity)
             elements = tuple(Temp(value.dtype) for value in node_.operands)
             plain = node_.reducer.lift(elements, IndexValue(0)) == elements
@@ -121,8 +121,8 @@ class Intrinsic:
         return None
 
     def _subgroup_flaw(self, types: Sequence[TensorType]) -> str | None:
-        kernel = self.call.kernel
-        if not self.reduction:
+        kernel = self._call.kernel
+        if not self._reduction:
             return "has layouts, so its definition must end in a reduction"
         if kernel.groups or [var.extent for var in kernel.threads] != [SUBGROUP]:
             return f"has layouts, so it must have one axis of {SUBGROUP} threads, and no groups"
@@ -159,7 +159,7 @@ class Intrinsic:
                 for v in self.definition.inputs
             ]
             (meant,) = self.definition.evaluate(inputs, {})
-            if self.layouts and (node := self.reduction):
+            if self.layouts and (node := self._reduction):
                 earlier = rng.integers(-3, 5, meant.shape).astype(meant.dtype)
                 (meant,) = node.reducer.evaluate([np.stack([earlier, meant], -1)])
                 given = self._by_fragments(inputs, earlier)
@@ -199,7 +199,7 @@ def match(
             f" {intrinsic.name!r}: {reason}"
         )
 
-    own, theirs = stage.reduction, intrinsic.reduction
+    own, theirs = stage.reduction, intrinsic._reduction
     if stage.partial:
         raise refuse(f"the stage only combines the results of {stage.partial.name!r}")
     if (own and own.reducer) != (theirs and theirs.reducer) or not (own or len(stage.values) == 1):

@@ -319,7 +319,7 @@ class _Lowering:
         tile = Tile.of(stage, placed.loops, functools.partial(self.elements, placed))
         first, axes = _accumulators(stage)
         axes = [axis for axis in axes if axis.role is not Role.TENSOR]
-        (identity,), slots = node.identity, tile.intrinsic.call.sources[-1].shape[-1]
+        (identity,), slots = node.identity, tile.intrinsic._call.sources[-1].shape[-1]
         slot = Var(slots) + 0
         states = Buffer(identity.dtype, (*(a.extent for a in axes), slots), Space.PRIVATE, "state")
         state = states[*placed.indices([axis.name for axis in axes]), slot]

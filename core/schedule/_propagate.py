@@ -23,7 +23,7 @@ class Propagate(Step):
     cannot be replayed, `Schedule.notes` says why.
     """
 
-    kind: ClassVar[str] = "propagate"
+    _kind: ClassVar[str] = "propagate"
 
     def _apply(self, schedule: Schedule) -> None:
         source = schedule._stage(self.stage)
@@ -37,7 +37,7 @@ class Propagate(Step):
                 try:
                     replayed._apply(schedule)
                 except ScheduleError as error:
-                    schedule.notes.append(f"{step.kind} stops at stage {target.name!r}: {error}")
+                    schedule.notes.append(f"{step._kind} stops at stage {target.name!r}: {error}")
 
 
 def _for_stage(step: Step, target: Stage, names: dict[str, str]) -> Step | None:

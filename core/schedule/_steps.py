@@ -30,7 +30,7 @@ def _integer(number: int) -> int:
 class Step:
     """A change to one stage, which goes by its name or by that of a value that it computes."""
 
-    kind: ClassVar[str]
+    _kind: ClassVar[str]
 
     stage: str
 
@@ -41,7 +41,9 @@ class Step:
                 continue
             names = value if field.name == "axes" else [value]
             if not all(isinstance(name, str) and name for name in names):
-                raise ScheduleError(f"the {field.name} of {self.kind} must be named, not {value!r}")
+                raise ScheduleError(
+                    f"the {field.name} of {self._kind} must be named, not {value!r}"
+                )
 
     def _apply(self, schedule: Schedule) -> None:
         self._change(schedule._stage(self.stage))
@@ -50,7 +52,7 @@ class Step:
         raise NotImplementedError
 
     def _refuse(self, axis: str, reason: str) -> ScheduleError:
-        return ScheduleError(f"cannot {self.kind} axis {axis!r} of stage {self.stage!r}: {reason}")
+        return ScheduleError(f"cannot {self._kind} axis {axis!r} of stage {self.stage!r}: {reason}")
 
     def _plain(self, stage: Stage, *names: str) -> list[Axis]:
         axes = [stage.axis(name) for name in names]
@@ -82,7 +84,7 @@ class Step:
 class Split(Step):
     """Replace an axis by `outer` and `inner`, the latter of extent `factor`. It need not divide."""
 
-    kind: ClassVar[str] = "split"
+    _kind: ClassVar[str] = "split"
 
     axis: str
     factor: int = attrs.field(converter=_integer)
@@ -106,7 +108,7 @@ class Split(Step):
 class Merge(Step):
     """Replace axes by one, in the place of the first. Merging none adds an outer axis of 1."""
 
-    kind: ClassVar[str] = "merge"
+    _kind: ClassVar[str] = "merge"
 
     axes: tuple[str, ...] = attrs.field(converter=_names)
     into: str
@@ -128,7 +130,7 @@ class Merge(Step):
 class Reorder(Step):
     """Put axes in this order, within the places that they hold now."""
 
-    kind: ClassVar[str] = "reorder"
+    _kind: ClassVar[str] = "reorder"
 
     axes: tuple[str, ...] = attrs.field(converter=_names)
 
@@ -147,7 +149,7 @@ class Reorder(Step):
 class Bind(Step):
     """Spread an axis over groups or threads. Threads combine a reduced axis in local memory."""
 
-    kind: ClassVar[str] = "bind"
+    _kind: ClassVar[str] = "bind"
 
     axis: str
     to: Literal["group", "thread.x", "thread.y"]
@@ -167,7 +169,7 @@ class Bind(Step):
 class Vectorize(Step):
     """Run an axis in the lanes of a vector. The lanes of a reduced axis are combined at the end."""
 
-    kind: ClassVar[str] = "vectorize"
+    _kind: ClassVar[str] = "vectorize"
 
     axis: str
 
@@ -181,7 +183,7 @@ class Vectorize(Step):
 class Unroll(Step):
     """Repeat the body for each iteration of an axis."""
 
-    kind: ClassVar[str] = "unroll"
+    _kind: ClassVar[str] = "unroll"
 
     axis: str
 
@@ -193,7 +195,7 @@ class Unroll(Step):
 class RFactor(Step):
     """Reduce in two stages. The new one, `partial`, keeps `axes` and reduces the others."""
 
-    kind: ClassVar[str] = "rfactor"
+    _kind: ClassVar[str] = "rfactor"
 
     axes: tuple[str, ...] = attrs.field(converter=_names)
     partial: str
@@ -229,7 +231,7 @@ class ComputeAt(Step):
     Its results then live in `memory`. A stage with no host is a kernel of its own.
     """
 
-    kind: ClassVar[str] = "compute_at"
+    _kind: ClassVar[str] = "compute_at"
 
     host: str
     axis: str | None
@@ -253,7 +255,7 @@ class StageValue(Step):
     Its axes are named as its first reader names them.
     """
 
-    kind: ClassVar[str] = "stage"
+    _kind: ClassVar[str] = "stage"
 
     value: str
 
@@ -283,7 +285,7 @@ class StageValue(Step):
 class Inline(Step):
     """Undo `StageValue`: compute the value again wherever it is read."""
 
-    kind: ClassVar[str] = "inline"
+    _kind: ClassVar[str] = "inline"
 
     def _apply(self, schedule: Schedule) -> None:
         stage = schedule._stage(self.stage)
@@ -303,7 +305,7 @@ class Inline(Step):
 class Tensorize(Step):
     """Replace the loops from `axis` inward by an intrinsic. A partial tile keeps its loops."""
 
-    kind: ClassVar[str] = "tensorize"
+    _kind: ClassVar[str] = "tensorize"
 
     axis: str
     intrinsic: Intrinsic

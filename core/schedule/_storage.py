@@ -34,7 +34,7 @@ _STEPS = (
 
 
 def save_steps(steps: Sequence[Step], path: str | os.PathLike[str]) -> None:
-    records = [{"step": step.kind, **attrs.asdict(step, recurse=False)} for step in steps]
+    records = [{"step": step._kind, **attrs.asdict(step, recurse=False)} for step in steps]
     lines = ",".join(f"\n  {json.dumps(r, default=lambda found: found.name)}" for r in records)
     try:
         Path(path).write_text(f'{{"version": {_VERSION}, "steps": [{lines}\n]}}\n')
@@ -76,7 +76,7 @@ def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _step(record: Any, intrinsics: dict[str, Intrinsic]) -> Step:
     if not isinstance(record, dict):
         raise ScheduleError("it must be an object")
-    classes: dict[str, Any] = {cls.kind: cls for cls in _STEPS}
+    classes: dict[str, Any] = {cls._kind: cls for cls in _STEPS}
     if (kind := str(record.pop("step", ""))) not in classes:
         raise ScheduleError(f"no step is named {kind!r}. {near_match(kind, classes)}")
     fields = attrs.fields_dict(classes[kind])

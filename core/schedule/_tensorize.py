@@ -94,7 +94,7 @@ class Tile:
 
     def emit(self, builder: KernelBuilder) -> Access:
         """Gather the operands in private memory, and run the intrinsic. Gives its result."""
-        call = self.intrinsic.call
+        call = self.intrinsic._call
         homes = {
             buffer: Buffer(buffer.dtype, buffer.shape, Space.PRIVATE, "tile")
             for buffer in (*call.sources, *call.results, *call.kernel.allocations)
@@ -110,7 +110,7 @@ class Tile:
     def emit_fragments(self, builder: KernelBuilder, thread: Index, state: Access) -> None:
         """Gather this thread's fragments, and let the intrinsic reduce them into `state`, whose
         last index is the variable of its slots."""
-        call, slot = self.intrinsic.call, state.indices[-1]
+        call, slot = self.intrinsic._call, state.indices[-1]
         homes = {
             buffer: Buffer(buffer.dtype, buffer.shape[1:], Space.PRIVATE, "fragment")
             for buffer in (*call.sources, *call.results)
@@ -147,7 +147,7 @@ class Tile:
             yield position, (indices, element)
 
     def _run(self, builder: KernelBuilder, homes: Mapping[Buffer, Buffer], body: Block) -> Buffer:
-        results = [homes[buffer] for buffer in self.intrinsic.call.results]
+        results = [homes[buffer] for buffer in self.intrinsic._call.results]
         for home in results:
             with each_element(builder, indices := tuple(Var(e) + 0 for e in home.shape)):
                 builder.store(home[indices], 0)

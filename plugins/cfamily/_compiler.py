@@ -73,7 +73,7 @@ def _installed(program: str) -> tuple[str, int, int]:
 class HostCompiler:
     """A command that builds for the processor at hand, and contracts no arithmetic."""
 
-    command: tuple[str, ...]
+    _command: tuple[str, ...]
 
     @classmethod
     def find(cls, language: str, *flags: str) -> "HostCompiler":
@@ -98,9 +98,9 @@ class HostCompiler:
     def identity(self) -> str:
         """Changes with the compiler, the C library or the processor. It starts no compiler."""
         # In `ccache gcc`, the compiler is the second word.
-        words = itertools.takewhile(lambda word: not word.startswith("-"), self.command)
+        words = itertools.takewhile(lambda word: not word.startswith("-"), self._command)
         programs = [_installed(path) for word in words if (path := shutil.which(word))]
-        return digest((self.command, programs, _c_library(), platform.machine(), processor()))
+        return digest((self._command, programs, _c_library(), platform.machine(), processor()))
 
     def build(self, source: str) -> bytes:
         """A shared library, which may call the C library and its mathematics."""
@@ -119,11 +119,11 @@ class HostCompiler:
 
     def run(self, *arguments: str, source: str) -> bytes:
         """What the compiler prints."""
-        command = [*self.command, "-", *arguments]
+        command = [*self._command, "-", *arguments]
         try:
             status, output, complaints = _run(command, source.encode())
         except OSError as error:
-            raise BackendError(f"cannot start {self.command[0]}: {error.strerror}") from None
+            raise BackendError(f"cannot start {self._command[0]}: {error.strerror}") from None
         if status:
             raise BackendError(
                 f"{shlex.join(command)} failed:\n{complaints.decode(errors='replace')[:4000]}"

@@ -50,11 +50,11 @@ class Dialect:
     """The expression for the thread's number in its group."""
 
     def __init__(self) -> None:
-        self.support: dict[str, None] = {}
+        self._support: dict[str, None] = {}
 
     def need(self, definition: str) -> None:
         """Put a definition before the kernel, once."""
-        self.support[definition] = None
+        self._support[definition] = None
 
     def function(self, name: str, result: str, parameters: str, body: str) -> str:
         """Define a support function, and give its name."""

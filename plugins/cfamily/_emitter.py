@@ -63,7 +63,7 @@ def emit_kernel(
     parameters = emitter.parameters(kernel_sizes(kernel) if sizes is None else sizes)
     emitter.body()
     text = dialect.frame(kernel, name, parameters, "\n".join(emitter.values.lines))
-    return Source(name, text, tuple(dialect.support))
+    return Source(name, text, tuple(dialect._support))
 
 
 class _Emitter:

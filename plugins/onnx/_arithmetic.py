@@ -22,7 +22,7 @@ from treadle.plugins.onnx._formulas import (
     where,
     widened,
 )
-from treadle.plugins.onnx._node import OnnxNode
+from treadle.plugins.onnx._node import OnnxNode, operands
 
 _SAME_NAME = (
     *("Add", "Sub", "Mul", "Neg", "Abs", "Sqrt", "Exp", "Expm1", "Log", "Log1p", "Erf"),
@@ -37,15 +37,15 @@ _DIRECT = {
 
 
 def _direct(op: Op, node: OnnxNode) -> Value:
-    return elementwise(op, *node.operands)
+    return elementwise(op, *operands(node))
 
 
 def _variadic(op: Op, node: OnnxNode) -> Value:
-    return functools.reduce(functools.partial(elementwise, op), node.operands)
+    return functools.reduce(functools.partial(elementwise, op), operands(node))
 
 
 def _total(node: OnnxNode) -> Value:
-    return functools.reduce(add, map(widened, node.operands))
+    return functools.reduce(add, map(widened, operands(node)))
 
 
 def _pow(node: OnnxNode) -> Value:
@@ -142,7 +142,7 @@ CONVERTERS: Converters = {
     "Min": functools.partial(_variadic, Op.MIN),
     "Max": functools.partial(_variadic, Op.MAX),
     "Sum": lambda node: ops.cast(_total(node), node[0].dtype),
-    "Mean": lambda node: ops.cast(divide(_total(node), len(node.operands)), node[0].dtype),
+    "Mean": lambda node: ops.cast(divide(_total(node), len(operands(node))), node[0].dtype),
     "Div": lambda node: _direct(Op.DIV if node[0].dtype.kind == "f" else Op.TRUNC_DIV, node),
     "Mod": _mod,
     "Pow": _pow,

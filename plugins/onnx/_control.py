@@ -7,7 +7,7 @@ import attrs
 
 from treadle import InputError, ModelError, UnsupportedError, ops
 from treadle.ir import DType, Gather, Graph, Node, Op, Value, is_equal, specialise
-from treadle.plugins.onnx._node import OnnxNode
+from treadle.plugins.onnx._node import OnnxNode, operands
 
 _MOST_TRIPS = 1024  # each one is compiled
 
@@ -90,7 +90,7 @@ def _scan(node: OnnxNode) -> list[Value]:
     body, scanned = node.attribute("body"), node.attribute("num_scan_inputs")
     if not 0 < scanned <= len(node.inputs):
         raise ModelError(f"it cannot scan {scanned} of its {len(node.inputs)} inputs")
-    carried, sources = node.operands[:-scanned], node.operands[-scanned:]
+    carried, sources = operands(node)[:-scanned], operands(node)[-scanned:]
     made = node.output_count - len(carried)
     in_axes, in_reversed, out_axes, out_reversed = (
         node.attribute(f"scan_{side}_{what}", [0] * number)

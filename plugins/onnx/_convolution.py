@@ -22,7 +22,7 @@ from treadle.ir import (
     specialise,
 )
 from treadle.ops import Window, elementwise
-from treadle.plugins.onnx._node import OnnxNode
+from treadle.plugins.onnx._node import OnnxNode, operands
 
 _PADDINGS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 _LONG_WINDOW = 16  # taps along an axis. A shorter window gains more from its constant size
@@ -210,7 +210,7 @@ def _batch_norm(node: OnnxNode) -> list[Value]:
     momentum, training = node.attribute("momentum", 0.9), node.attribute("training_mode", 0)
     if not node.attribute("spatial", 1):
         raise UnsupportedError("statistics for each pixel are not supported")
-    dtype = max((v.dtype.accumulator for v in node.operands), key=lambda d: d.itemsize)
+    dtype = max((v.dtype.accumulator for v in operands(node)), key=lambda d: d.itemsize)
     x, gain, bias, mean, variance = (ops.cast(node[k], dtype) for k in range(5))
     running = []
     if training:

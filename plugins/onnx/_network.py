@@ -20,7 +20,7 @@ from treadle.plugins.onnx._formulas import (
     where,
     widened,
 )
-from treadle.plugins.onnx._node import OnnxNode
+from treadle.plugins.onnx._node import OnnxNode, operands
 
 
 def _swapped(matrix: Value) -> Value:
@@ -189,7 +189,7 @@ def _local_response_norm(node: OnnxNode) -> Value:
 CONVERTERS: Converters = {
     "MatMul": lambda node: ops.matmul(node[0], node[1]),
     "Gemm": _gemm,
-    "Einsum": lambda node: ops.einsum(node.attribute("equation"), node.operands),
+    "Einsum": lambda node: ops.einsum(node.attribute("equation"), operands(node)),
     "Softmax": lambda node: ops.Softmax(node[0], _softmax_axes(node)).output(),
     "LogSoftmax": lambda node: _log_softmax(node[0], _softmax_axes(node)),
     "SoftmaxCrossEntropyLoss": _cross_entropy,

@@ -31,10 +31,6 @@ class OnnxNode:
             raise ModelError(f"it lacks input {position}")
         return value
 
-    @property
-    def operands(self) -> list[Value]:
-        return [self[position] for position in range(len(self.inputs))]
-
     def attribute(self, name: str, default: Any = _REQUIRED) -> Any:
         """Read an attribute, once."""
         if (value := self._unread.pop(name, default)) is _REQUIRED:
@@ -49,9 +45,15 @@ class OnnxNode:
         """An input's contents. The program is specialised on whatever in a call decides them."""
         return self._folder.constant(self[position])
 
-    def integers(self, position: int, attribute: str) -> list[int] | None:
-        """A list that older opsets give as an attribute and newer ones as an optional input."""
-        if self.optional(position) is None:
-            found = self.attribute(attribute, None)
-            return None if found is None else list(found)
-        return [specialise(extent) for extent in self.extents(position)]
+
+def operands(node: OnnxNode) -> list[Value]:
+    """All the inputs, none of which may be absent."""
+    return [node[position] for position in range(len(node.inputs))]
+
+
+def integers(node: OnnxNode, position: int, attribute: str) -> list[int] | None:
+    """A list that older opsets give as an attribute and newer ones as an optional input."""
+    if node.optional(position) is None:
+        found = node.attribute(attribute, None)
+        return None if found is None else list(found)
+    return [specialise(extent) for extent in node.extents(position)]

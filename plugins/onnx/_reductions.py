@@ -7,7 +7,7 @@ from treadle import InputError, ops
 from treadle.ir import DType, Op, Value, is_equal, product, specialise
 from treadle.ops import elementwise
 from treadle.plugins.onnx._formulas import Converters, multiply, subtract, widened
-from treadle.plugins.onnx._node import OnnxNode
+from treadle.plugins.onnx._node import OnnxNode, integers
 
 
 def _fold(op: Op, source: Value, axes: Sequence[int]) -> Value:
@@ -51,7 +51,7 @@ _REDUCTIONS: dict[str, Callable[[Value, Sequence[int]], Value]] = {
 
 def _reduce(reduction: Callable[[Value, Sequence[int]], Value], node: OnnxNode) -> Value:
     source, rank = node[0], len(node[0].shape)
-    axes, skip = node.integers(1, "axes"), node.attribute("noop_with_empty_axes", 0)
+    axes, skip = integers(node, 1, "axes"), node.attribute("noop_with_empty_axes", 0)
     chosen = ops.normalise_axes(axes or range(0 if skip else rank), rank)
     result = ops.cast(reduction(widened(source), chosen), source.dtype)
     return ops.expand_dims(result, chosen) if node.attribute("keepdims", 1) else result

@@ -28,7 +28,7 @@ from treadle.plugins.onnx._formulas import (
     multiply,
     where,
 )
-from treadle.plugins.onnx._node import OnnxNode
+from treadle.plugins.onnx._node import OnnxNode, integers, operands
 
 _UNBOUNDED = 2**62  # exporters write INT64_MAX, or about that, for "to the end"
 
@@ -57,7 +57,7 @@ def _flatten(node: OnnxNode) -> Value:
 
 
 def _unsqueeze(node: OnnxNode) -> Value:
-    if (axes := node.integers(1, "axes")) is None:
+    if (axes := integers(node, 1, "axes")) is None:
         raise ModelError("it lacks its axes")
     return ops.expand_dims(node[0], axes)
 
@@ -68,8 +68,8 @@ def _slice(node: OnnxNode) -> Value:
         node.extents(k) if node.opset >= 10 else node.attribute(name)
         for k, name in ((1, "starts"), (2, "ends"))
     )
-    axes: Sequence[int] = node.integers(3, "axes") or range(len(starts))
-    steps = node.integers(4, "steps") or [1] * len(starts)
+    axes: Sequence[int] = integers(node, 3, "axes") or range(len(starts))
+    steps = integers(node, 4, "steps") or [1] * len(starts)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         extent = result.shape[ops.normalise_axis(axis, len(result.shape))]
         if step < 0 and is_less(start + extent, 0):
@@ -144,7 +144,7 @@ def _pad(node: OnnxNode) -> Value:
         pads, fill = node.extents(1), node.optional(2)
     else:
         pads, fill = node.attribute("pads"), ops.constant(node.attribute("value", 0), source.dtype)
-    given = node.integers(3, "axes")
+    given = integers(node, 3, "axes")
     axes = ops.normalise_axes(range(rank) if given is None else given, rank)
     if len(pads) != 2 * len(axes):
         raise InputError(f"{len(axes)} axes need {2 * len(axes)} pads, not {len(pads)}")
@@ -199,12 +199,12 @@ CONVERTERS: Converters = {
     "Shape": _shape,
     "Reshape": _reshape,
     "Flatten": _flatten,
-    "Squeeze": lambda node: ops.squeeze(node[0], node.integers(1, "axes")),
+    "Squeeze": lambda node: ops.squeeze(node[0], integers(node, 1, "axes")),
     "Unsqueeze": _unsqueeze,
     "Transpose": lambda node: ops.transpose(
         node[0], node.attribute("perm", range(len(node[0].shape))[::-1])
     ),
-    "Concat": lambda node: ops.concatenate(node.operands, node.attribute("axis")),
+    "Concat": lambda node: ops.concatenate(operands(node), node.attribute("axis")),
     "Expand": lambda node: ops.broadcast_to(
         node[0], ops.broadcast_shapes(node[0].shape, _sizes(node, 1))
     ),

@@ -135,7 +135,7 @@ SAMPLES = [
     *(ir.Slot(ir.Lifetime.INPUT, 4), ir.Launch(0, (), (), 1, ()), ir.Plan((), (), (), (), (), ())),
 ]
 # Labels, the numbers that give variables their identity, and what a node derives from its fields.
-UNCOUNTED = {"label", "serial", "scope", "types", "inputs", "_values"}
+UNCOUNTED = {"label", "_serial", "_scope", "types", "inputs", "_values"}
 
 
 def test_there_is_a_sample_of_every_ir_class():

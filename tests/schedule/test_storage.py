@@ -32,7 +32,7 @@ def test_version_1_holds_every_step_and_runs(tmp_path):
     (tmp_path / "old.json").write_text(VERSION_1)
     loaded = load_steps(tmp_path / "old.json", [dot8])
     assert {type(step).__name__ for step in loaded} == {
-        name for name in steps.__all__ if hasattr(getattr(steps, name), "kind")
+        name for name in steps.__all__ if hasattr(getattr(steps, name), "_kind")
     }
     x, y = normal(9, 30), normal(9, 30, seed=1)
     compiled = treadle.jit(lambda x, y: (x * y).sum(1)).with_schedule(loaded)

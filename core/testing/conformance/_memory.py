@@ -28,8 +28,8 @@ def _layer() -> Case:
 
 
 class MemoryTests:
-    @pytest.fixture
-    def live_buffers(
+    @pytest.fixture(name="live_buffers")
+    def _live_buffers(
         self, machine: Device, monkeypatch: pytest.MonkeyPatch
     ) -> Iterator[Callable[[], int]]:
         """Counts the buffers that the device made in the test and that something still holds."""

@@ -19,7 +19,7 @@ def pairs(values: Any, dtype: Any) -> Any:
 
 
 def _operands(each: Op, a: Any, b: Any, test: Any) -> list[Any]:
-    return [test, a, b] if each is Op.SELECT else [a, b, a][: each.arity]
+    return [test, a, b] if each is Op.SELECT else [a, b, a][: each._arity]
 
 
 class NumericsTests:
@@ -48,7 +48,7 @@ class NumericsTests:
         expected = []
         for each in every:
             operands = _operands(each, a, b, test)
-            result = each.result([DType.of(operand.dtype) for operand in operands])
+            result = each._result([DType.of(operand.dtype) for operand in operands])
             expected.append(each.evaluate(operands, result))
         expected += [a.view(bits.numpy) for _ in range(kind in "uf")]
         target.expect(function, a, b, test, expected=tuple(expected), compare=compare)

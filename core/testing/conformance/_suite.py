@@ -24,21 +24,21 @@ class BackendSuite(TypeTests, NumericsTests, ProgramTests, KernelTests, MemoryTe
     runs: ClassVar[bool] = True
     """False where the hardware is absent: kernels are then only built."""
 
-    @pytest.fixture
-    def target(self) -> Target:
+    @pytest.fixture(name="target")
+    def _target(self) -> Target:
         if not hasattr(self, "backend"):
             raise InputError(f"{type(self).__name__} must set 'backend' to the name of one")
         return Target(self.backend, self.pipeline, self.runs)
 
-    @pytest.fixture
-    def device(self, target: Target) -> Target:
+    @pytest.fixture(name="device")
+    def _device(self, target: Target) -> Target:
         """The target, for a test that must run its kernels."""
         if not target.runs:
             pytest.skip("kernels are only built")
         return target
 
-    @pytest.fixture
-    def machine(self, device: Target) -> Device:
+    @pytest.fixture(name="machine")
+    def _machine(self, device: Target) -> Device:
         """The `Device` itself, for a test that needs its memory and its launches."""
         if device.device.runs_graphs:
             pytest.skip("it evaluates graphs, and has no kernels or memory")
