@@ -105,7 +105,6 @@ from treadle.ir._walk import (
     kernel_sizes,
     map_statements,
     map_values,
-    rebind,
     statements,
     written_buffers,
 )
@@ -212,7 +211,6 @@ __all__ = [
     "parse_graph",
     "parse_kernel",
     "product",
-    "rebind",
     "simplify_mask",
     "specialise",
     "split_multiple",

@@ -23,17 +23,16 @@ class Traits:
     vector_registers: int = 16
     max_threads: int = 256
     local_bytes: int = 32 * 1024
-    float64: bool = True
     shuffles: bool = False
     """Whether threads can exchange values in subgroups of `SUBGROUP`, with no local memory."""
     mma: tuple[DType, ...] = ()
     """The types that an `Mma` can multiply."""
     lacks: tuple[DType, ...] = ()
-    """The types, besides float64, that its kernels cannot use."""
+    """The types that its kernels cannot use."""
 
     def has(self, dtype: DType) -> bool:
         """Whether kernels can use a type. One that uses another is refused."""
-        return dtype not in self.lacks and (self.float64 or dtype is not DType.FLOAT64)
+        return dtype not in self.lacks
 
     def lanes(self, dtype: DType) -> int:
         """How many elements a vector holds. Narrow types are computed four bytes wide."""

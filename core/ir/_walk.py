@@ -207,11 +207,3 @@ def instantiate(
         return (statement,)
 
     return map_statements(block, copy)
-
-
-def rebind(kernel: Kernel, buffers: Mapping[Buffer, Buffer]) -> Kernel:
-    """The kernel on other global buffers, of the same shapes."""
-    parameters = dict.fromkeys(buffers.get(buffer, buffer) for buffer in kernel.parameters)
-    return attrs.evolve(
-        kernel, parameters=tuple(parameters), body=instantiate(kernel.body, {}, buffers)
-    )

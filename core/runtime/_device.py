@@ -41,8 +41,8 @@ class Device:
     """What selects it as a `backend`, such as `opencl:0`. With `@` and more after that, it is the
     same hardware in a context of the caller's."""
     description: str
-    dialect: object = None
-    """Plain data for whatever `emit` depends on beside the kernel and the traits."""
+    emit_options: object = None
+    """Plain data for whatever `emit` depends on beside the kernel and the traits. It is hashed."""
     default_pipeline = "default"
     runs_graphs = False
     """Whether it evaluates the graph itself, so that nothing is scheduled."""

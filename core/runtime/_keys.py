@@ -84,7 +84,7 @@ def program_key(graph: Graph, runner: Runner, device: Device) -> Key | Uncacheab
     parts = {
         "graph": digest(graph),
         "pipeline": digest(used),
-        "device": digest((type(device).__qualname__, device.dialect, runner.traits)),
+        "device": digest((type(device).__qualname__, device.emit_options, runner.traits)),
         "numpy": np.__version__,
     }
     # Which winners a program meets is known only after its passes, so all of the device's count.

@@ -105,20 +105,21 @@ class Group:
             by_shape.setdefault(value.shape, []).append(value)
         shapes = sorted(by_shape, key=lambda shape: sum(extent != 1 for extent in shape))
         domains = [
-            self.domain(node.outputs, node, f"reduce{number}")
+            self._domain(node.outputs, node, f"reduce{number}")
             for number, node in enumerate(self.reductions)
         ]
         for number, shape in enumerate(shapes, 1):
             values = tuple(by_shape[shape])
             name = "out" if number == len(shapes) else f"out{number}"
-            domains.append(self.domain(values, None, name))
+            domains.append(self._domain(values, None, name))
         _name_axes(domains)
         return tuple(domains)
 
-    def domain(
-        self, values: tuple[Value, ...], node: Reduce | None = None, name: str = ""
-    ) -> Domain:
-        """The loop nest, with unnamed axes, for a reduction or for values of one shape."""
+    def domain_of(self, values: tuple[Value, ...]) -> Domain:
+        """The loop nest that would compute values of one shape. Its axes have no names."""
+        return self._domain(values, None)
+
+    def _domain(self, values: tuple[Value, ...], node: Reduce | None, name: str = "") -> Domain:
         needs = node.operands if node else values
 
         def opaque(element: Element) -> Expr:

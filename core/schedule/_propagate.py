@@ -69,7 +69,7 @@ def _correspondence(schedule: Schedule, source: Stage, target: Stage) -> dict[st
 
 def _indexed(schedule: Schedule, stage: Stage) -> dict[tuple[Value, int], str]:
     """Which axis of the stage runs along each dimension of each value that it touches."""
-    domain = schedule.group.domain(stage.values, stage.reduction)
+    domain = schedule.group._domain(stage.values, stage.reduction)
     axes: dict[object, str | None] = dict(zip(domain.dimensions, stage.dimensions, strict=True))
     return {
         (value, dimension): name

@@ -81,7 +81,7 @@ def _tables(problem: Problem) -> list[Value]:
     """Inputs of the score with a row for each query, which several heads read."""
     if not (extras := problem.node.extras):
         return []
-    domain, scores = problem.group.domain(extras), extras[0].type.size
+    domain, scores = problem.group.domain_of(extras), extras[0].type.size
     row, position = domain.dimensions[-2:]
     found = (
         value

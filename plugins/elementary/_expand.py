@@ -82,7 +82,7 @@ def _any(test: Expr) -> Expr:
 
 
 def _expand(statement: Statement, traits: Traits) -> Block:
-    skipped = () if traits.float64 else _PERIODIC  # they reduce in float64
+    skipped = () if traits.has(DType.FLOAT64) else _PERIODIC  # they reduce in float64
     before: list[Statement] = []
 
     def let(value: Expr) -> Temp:

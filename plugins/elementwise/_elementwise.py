@@ -1,6 +1,6 @@
 """Schedule a group of maps, views and gathers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
 import attrs
@@ -13,7 +13,7 @@ from treadle.ir import (
     Kernel,
     Traits,
     Value,
-    rebind,
+    instantiate,
     stride,
     tile_size,
 )
@@ -42,6 +42,14 @@ class Elementwise(Scheduler):
 
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
         return _choices(group, traits)
+
+
+def rebind(kernel: Kernel, buffers: Mapping[Buffer, Buffer]) -> Kernel:
+    """The kernel on other global buffers, of the same shapes."""
+    parameters = dict.fromkeys(buffers.get(buffer, buffer) for buffer in kernel.parameters)
+    return attrs.evolve(
+        kernel, parameters=tuple(parameters), body=instantiate(kernel.body, {}, buffers)
+    )
 
 
 def fill(group: Group, buffer: Buffer, value: Value, traits: Traits) -> list[Kernel]:

@@ -6,9 +6,9 @@ from typing import ClassVar
 import attrs
 
 from treadle import ops
-from treadle.ir import Buffer, Gather, Kernel, KernelCall, Map, Traits, Value, rebind
+from treadle.ir import Buffer, Gather, Kernel, KernelCall, Map, Traits, Value
 from treadle.pipeline import Candidate, Scheduler
-from treadle.plugins.elementwise._elementwise import fill
+from treadle.plugins.elementwise._elementwise import fill, rebind
 from treadle.schedule import Group
 
 

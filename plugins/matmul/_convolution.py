@@ -100,7 +100,7 @@ def _padded(node: Convolution) -> Value:
 
 def _stored_in_order(group: Group, value: Value) -> Value | None:
     """The input of the group that has just the value's elements, in the same order."""
-    domain = group.domain((value,))
+    domain = group.domain_of((value,))
     own = flatten(domain.dimensions, value.shape)
     if any(element.mask for element in domain.elements) or list(group.offsets(domain)) != [own]:
         return None

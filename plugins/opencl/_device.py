@@ -17,7 +17,7 @@ import numpy as np
 import pyopencl as cl
 
 from treadle import BackendError
-from treadle.ir import Array, DeviceClass, Kernel, NameSupply, Traits
+from treadle.ir import Array, DeviceClass, DType, Kernel, NameSupply, Traits
 from treadle.pipeline import digest
 from treadle.plugins.cfamily import emit_kernel, processor
 from treadle.plugins.opencl._dialect import OpenCLC, OpenCLOnCpu
@@ -69,7 +69,7 @@ class OpenCLDevice(Device):
         self.on_cpu = not handle.type & cl.device_type.GPU and bool(
             handle.type & cl.device_type.CPU
         )
-        self.dialect = "cpu" if self.on_cpu else "portable"
+        self.emit_options = "cpu" if self.on_cpu else "portable"
         exact = handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
         if self.on_cpu:
@@ -114,7 +114,7 @@ class OpenCLDevice(Device):
             else 16,
             max_threads=min(handle.max_work_group_size, handle.max_work_item_sizes[0]),
             local_bytes=handle.local_mem_size,
-            float64=bool(handle.double_fp_config),
+            lacks=() if handle.double_fp_config else (DType.FLOAT64,),
         )
 
     @functools.cached_property

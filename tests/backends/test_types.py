@@ -114,14 +114,12 @@ def test_a_shuffle_keeps_the_bits_of_a_bfloat16(target):
     target.expect(swap, x, expected=x[np.arange(32) ^ 1])
 
 
-@pytest.mark.parametrize(
-    ("dtype", "traits"), [(np.float64, {"float64": False}), (BF16, {"lacks": (DType.BFLOAT16,)})]
-)
-def test_a_type_that_the_device_lacks_is_named(target, monkeypatch, dtype, traits):
+@pytest.mark.parametrize("dtype", [np.float64, BF16])
+def test_a_type_that_the_device_lacks_is_named(target, monkeypatch, dtype):
     if target.backend == "reference":
         target = Target("reference:kernels")  # a graph is evaluated by NumPy, which lacks none
     device = select_device(target.backend)
-    lacking = attrs.evolve(device.traits, **traits)
+    lacking = attrs.evolve(device.traits, lacks=(DType.of(dtype),))
     monkeypatch.setattr(type(device), "traits", property(lambda _: lacking))
     inside = target.jit(lambda x: (x.astype(dtype) / 3).astype(x.dtype))
     for function, x in ((target.jit(np.negative), np.ones(3, dtype)), (inside, normal(3))):

@@ -83,8 +83,8 @@ class DeviceTests:
         assert select_device(device.name).name == device.name
         assert device.description.strip()
         assert isinstance(device.traits, Traits)
-        assert digest((device.traits, device.dialect)) == digest(
-            (target.device.traits, target.device.dialect)
+        assert digest((device.traits, device.emit_options)) == digest(
+            (target.device.traits, target.device.emit_options)
         )
         assert device.traits.vector_bytes.bit_count() == 1
         if target.runs:
