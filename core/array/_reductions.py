@@ -157,7 +157,7 @@ def _position(op: Op, trace: Trace, a: Any, axis: Any = None, *, keepdims: bool 
     axes = _reduced_axes(value, axis if axis is None else whole(axis))
     _require_elements(value, axes, f"arg{op.text}")
     ordered = ops.cast(value, DType.UINT8) if value.dtype is DType.BOOL else value
-    return ops.reduce(ops.ArgExtreme(op), ordered, axes, keepdims)
+    return ops.reduce(ops.ArgExtreme(op), ordered, axes, keepdims=keepdims)
 
 
 def _nan_position(

@@ -56,7 +56,7 @@ def _mean(
     value = _floats(trace, a, dtype)
     axes, mask = chosen_axes(value, axis), _counted(trace, value, where, skips_nan)
     if mask is None:
-        return ops.mean(value, axes, keepdims)
+        return ops.mean(value, axes, keepdims=keepdims)
     wide = array_of(trace, ops.cast(value, value.dtype.accumulator))
     return trace.value(_masked_mean(wide, mask, axes, keepdims), value.dtype.numpy)
 
@@ -83,7 +83,7 @@ def _variance(
     skips_nan = skips_nan and is_float(array_of(trace, a))
     axes, mask = chosen_axes(value, axis), _counted(trace, value, where, skips_nan)
     if mask is None and mean is None and type(ddof) is int:
-        variance = ops.variance(wide, axes, keepdims, ddof)
+        variance = ops.variance(wide, axes, keepdims=keepdims, ddof=ddof)
     else:
         x = array_of(trace, wide)
         mask = array_of(trace, mask_for(trace, True, value)) if mask is None else mask

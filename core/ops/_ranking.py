@@ -24,7 +24,9 @@ _SHRINK = 4  # a round keeps at most one element in this many
 _LEAST_BLOCK = 64
 
 
-def top_k(source: Value, count: int, axis: int = -1, largest: bool = True) -> tuple[Value, Value]:
+def top_k(
+    source: Value, count: int, axis: int = -1, *, largest: bool = True
+) -> tuple[Value, Value]:
     """The `count` best elements along an axis and their positions, the best first.
 
     Of equal elements the earlier comes first, and NaN is greater than any number. Blocks of the

@@ -24,7 +24,9 @@ def accumulated(
     return tuple(cast(v, dtype) if v.dtype is dtype.accumulator else v for v in node.outputs)
 
 
-def reduce(reducer: Reducer, source: Value, axes: Sequence[int], keepdims: bool = False) -> Value:
+def reduce(
+    reducer: Reducer, source: Value, axes: Sequence[int], *, keepdims: bool = False
+) -> Value:
     """The first output of a reduction over any set of axes."""
     reduced = tuple(sorted(normalise_axes(axes, len(source.shape))))
     result = accumulated(functools.partial(Reduce, axes=reduced), reducer, [source])[0]
@@ -37,7 +39,7 @@ def scan(reducer: Reducer, source: Value, axis: int) -> Value:
     return accumulated(functools.partial(Scan, axis=along), reducer, [source])[0]
 
 
-def mean(source: Value, axes: Sequence[int], keepdims: bool = False) -> Value:
+def mean(source: Value, axes: Sequence[int], *, keepdims: bool = False) -> Value:
     """The sum of floats over their count."""
     total = reduce(Fold(Op.ADD), cast(source, source.dtype.accumulator), axes)
     count = size_value(product(source.shape[axis] for axis in axes))
@@ -45,7 +47,7 @@ def mean(source: Value, axes: Sequence[int], keepdims: bool = False) -> Value:
     return expand_dims(result, axes) if keepdims else result
 
 
-def variance(source: Value, axes: Sequence[int], keepdims: bool = False, ddof: int = 0) -> Value:
+def variance(source: Value, axes: Sequence[int], *, keepdims: bool = False, ddof: int = 0) -> Value:
     """The variance of floats: in two cheap passes, or in one if a row would leave the cache."""
     dtype, source = source.dtype, cast(source, source.dtype.accumulator)
     axes = normalise_axes(axes, len(source.shape))

@@ -164,9 +164,9 @@ def _index(d: Draft, x: Value) -> Value:
 
 def _reduce(d: Draft, x: Value) -> Value | list[Value]:
     axes, keep = _axes(d, x), d.chance(0.5)
-    folds = [ops.reduce(Fold(op), x, axes, keep) for op in (Op.ADD, Op.MAX, Op.MIN)]
-    others = [ops.mean(x, axes, keep), ops.reduce(ops.LogSumExp(), x, axes, keep)]
-    place = ops.reduce(ops.ArgExtreme(Op.MAX), _exact(d, x), axes[:1], keep)
+    folds = [ops.reduce(Fold(op), x, axes, keepdims=keep) for op in (Op.ADD, Op.MAX, Op.MIN)]
+    others = [ops.mean(x, axes, keepdims=keep), ops.reduce(ops.LogSumExp(), x, axes, keepdims=keep)]
+    place = ops.reduce(ops.ArgExtreme(Op.MAX), _exact(d, x), axes[:1], keepdims=keep)
     return d.random.sample([*folds, *others, place], d.random.choice((1, 1, 2)))
 
 

@@ -52,7 +52,7 @@ from treadle.runtime import Source
 
 
 def emit_kernel(
-    kernel: Kernel, names: NameSupply, dialect: Dialect, sizes: tuple[Size, ...] | None = None
+    kernel: Kernel, names: NameSupply, dialect: Dialect, *, sizes: tuple[Size, ...] | None = None
 ) -> Source:
     """The kernel in a dialect. Every identifier comes from `names`, and no label reaches it.
 

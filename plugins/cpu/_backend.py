@@ -76,7 +76,7 @@ class CpuDevice(Device):
         return target_traits(self._toolchain)
 
     def emit(self, kernel: Kernel, names: NameSupply) -> Source:
-        return emit_kernel(serialise_threads(kernel), names, C(), kernel_sizes(kernel))
+        return emit_kernel(serialise_threads(kernel), names, C(), sizes=kernel_sizes(kernel))
 
     def toolchain(self) -> str:
         return self._toolchain.identity

@@ -236,7 +236,9 @@ CONVERTERS: dict[str, Callable[[OnnxNode], Any]] = {
     "MaxPool": _max_pool,
     "AveragePool": _average_pool,
     "LpPool": _lp_pool,
-    "GlobalAveragePool": lambda node: ops.mean(node[0], range(2, len(node[0].shape)), True),
+    "GlobalAveragePool": lambda node: ops.mean(
+        node[0], range(2, len(node[0].shape)), keepdims=True
+    ),
     "GlobalMaxPool": lambda node: _globally(Op.MAX, node[0]),
     "GlobalLpPool": lambda node: _norm(node, functools.partial(_globally, Op.ADD)),
     "BatchNormalization": _batch_norm,

@@ -125,7 +125,7 @@ def _top_k(node: OnnxNode) -> tuple[Value, Value]:
     (count,) = node.extents(1) if node.opset >= 10 else [node.attribute("k")]
     node.attribute("sorted", None)  # they always are
     largest = bool(node.attribute("largest", 1))
-    return ops.top_k(node[0], specialise(count), node.attribute("axis", -1), largest)
+    return ops.top_k(node[0], specialise(count), node.attribute("axis", -1), largest=largest)
 
 
 CONVERTERS: Converters = {

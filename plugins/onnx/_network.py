@@ -104,7 +104,8 @@ def _stashed(node: OnnxNode) -> tuple[Value, Value, DType]:
 
 
 def _root_mean_square(source: Value, epsilon: Value, axes: Sequence[int]) -> Value:
-    return elementwise(Op.SQRT, add(ops.mean(multiply(source, source), axes, True), epsilon))
+    mean_square = ops.mean(multiply(source, source), axes, keepdims=True)
+    return elementwise(Op.SQRT, add(mean_square, epsilon))
 
 
 def _layer_norm(node: OnnxNode) -> list[Value]:

@@ -102,7 +102,7 @@ def is_nan(x: Value) -> Value:
 
 
 def total(x: Value, axes: Sequence[int], keepdims: bool = False) -> Value:
-    return ops.reduce(ops.Fold(Op.ADD), x, axes, keepdims)
+    return ops.reduce(ops.Fold(Op.ADD), x, axes, keepdims=keepdims)
 
 
 def ranked(x: Value) -> Value:

@@ -38,12 +38,12 @@ def _folder(op: Op, dtype: DType) -> ops.Fold:
 
 def _fold(op: Op, call: Call, x: Value, axes: Axes = None, keepdim: bool = False) -> Value:
     x, reduced = ops.cast(x, call.dtype), _axes(x, axes)
-    return ops.reduce(_folder(op, x.dtype), x, reduced, keepdim) if reduced else x
+    return ops.reduce(_folder(op, x.dtype), x, reduced, keepdims=keepdim) if reduced else x
 
 
 def _test(op: Op, call: Call, x: Value, axes: Axes = None, keepdim: bool = False) -> Value:
     x, reduced = ops.cast(x, DType.BOOL), () if axes == [] else _axes(x, axes)
-    return ops.reduce(ops.Fold(op), x, reduced, keepdim) if reduced else x
+    return ops.reduce(ops.Fold(op), x, reduced, keepdims=keepdim) if reduced else x
 
 
 def _ordered(x: Value) -> Value:
@@ -53,7 +53,7 @@ def _ordered(x: Value) -> Value:
 def _position(op: Op, call: Call, x: Value, axis: int | None, keepdim: bool) -> Value:
     if not x.shape:
         return typed(0, DType.INT64)
-    return ops.reduce(ops.ArgExtreme(op), _ordered(x), _axes(x, axis), keepdim)
+    return ops.reduce(ops.ArgExtreme(op), _ordered(x), _axes(x, axis), keepdims=keepdim)
 
 
 def _extreme(op: Op, call: Call, x: Value, axis: int, keepdim: bool) -> list[Value]:
@@ -85,13 +85,13 @@ for _names, _converter, _op in (
 @converts("mean mean.dim")
 def _mean(call: Call, x: Value, axes: Axes = None, keepdim: bool = False) -> Value:
     x = ops.cast(x, call.dtype.accumulator)
-    return ops.mean(x, _axes(x, axes), keepdim) if x.shape else x
+    return ops.mean(x, _axes(x, axes), keepdims=keepdim) if x.shape else x
 
 
 @converts("logsumexp")
 def _log_sum_exp(call: Call, x: Value, axes: Axes, keepdim: bool) -> Value:
     x = ops.cast(x, call.dtype)
-    return ops.reduce(ops.LogSumExp(), x, _axes(x, axes), keepdim) if x.shape else x
+    return ops.reduce(ops.LogSumExp(), x, _axes(x, axes), keepdims=keepdim) if x.shape else x
 
 
 @converts("var.correction")
@@ -100,10 +100,10 @@ def _variance(call: Call, x: Value, axes: Axes, correction: Operand | None, keep
     x = ranked(ops.cast(x, call.dtype.accumulator))
     reduced = _axes(x, axes)
     if float(lost).is_integer():
-        return ops.variance(x, reduced, keepdim, int(lost))
+        return ops.variance(x, reduced, keepdims=keepdim, ddof=int(lost))
     count = typed(product(x.shape[axis] for axis in reduced), x.dtype)
     freedom = elementwise(Op.MAX, elementwise(Op.SUB, count, lost), 0)
-    return divide(multiply(ops.variance(x, reduced, keepdim), count), freedom)
+    return divide(multiply(ops.variance(x, reduced, keepdims=keepdim), count), freedom)
 
 
 @converts("std.correction")
@@ -130,7 +130,7 @@ def _top_k(
         return x, typed(0, DType.INT64)
     if specialise(count) > _LONGEST_SORT:
         raise UnsupportedError(f"it ranks more than {_LONGEST_SORT} elements")
-    return ops.top_k(_ordered(x), specialise(count), axis, largest)
+    return ops.top_k(_ordered(x), specialise(count), axis, largest=largest)
 
 
 @converts("sort sort.stable")

@@ -76,7 +76,7 @@ class C99Device(Device):
 
     def emit(self, kernel: Kernel, names: NameSupply) -> Source:
         serial = cfamily.serialise_threads(kernel)
-        return cfamily.emit_kernel(serial, names, IsoC(), kernel_sizes(kernel))
+        return cfamily.emit_kernel(serial, names, IsoC(), sizes=kernel_sizes(kernel))
 
     def toolchain(self) -> str:
         return self.compiler.identity
