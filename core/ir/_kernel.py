@@ -108,7 +108,7 @@ class Barrier:
 
 
 Statement: TypeAlias = Let | Assign | Store | AtomicAdd | Prefetch | CheckIndex | For | If | Barrier
-"""Any of the nine kinds of statement, from `Let` to `Barrier`."""
+"""Any kind of statement, from `Let` to `Barrier`."""
 Block: TypeAlias = tuple[Statement, ...]
 """A tuple of statements."""
 

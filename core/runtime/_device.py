@@ -1,7 +1,7 @@
 """What a backend must provide."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import attrs
 import numpy as np
@@ -21,7 +21,8 @@ class Source:
     support: tuple[str, ...] = ()
 
 
-class Call(NamedTuple):
+@attrs.define  # not frozen, which is slower to make: a decoder makes new ones in every call
+class Call:
     """One launch with its sizes filled in. It has at least one group.
 
     A kernel that checks indices gets the error word, one int64, as its last buffer.

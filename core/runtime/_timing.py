@@ -49,7 +49,7 @@ class _Stopwatch(Device):
 
     def launcher(self, calls: Sequence[Call], threads: int) -> Launcher:
         # Each launch gets only its own memory, or a long program would slow every one of them.
-        alone = [call._replace(slots=tuple(range(len(call.slots)))) for call in calls]
+        alone = [attrs.evolve(call, slots=tuple(range(len(call.slots)))) for call in calls]
         launchers = [self._device.launcher([call], threads) for call in alone]
 
         def launch(memory: Sequence[Any]) -> None:

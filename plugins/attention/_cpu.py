@@ -84,13 +84,13 @@ def _tables(problem: Problem) -> list[Value]:
     domain, scores = problem.group.domain_of(extras), extras[0].type.size
     row, position = domain.dimensions[-2:]
     found = (
-        value
-        for value, indices, _ in domain.elements
-        if value in problem.group.sources
-        and len(indices) > 1
+        element.value
+        for element in domain.elements
+        if element.value in problem.group.sources
+        and len(indices := element.indices) > 1
         and row in variables(indices[-2])
         and position in variables(indices[-1])
-        and (value.type.size != scores or value in problem.group.fixed)
+        and (element.value.type.size != scores or element.value in problem.group.fixed)
     )
     return list(dict.fromkeys(found))
 

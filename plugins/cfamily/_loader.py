@@ -6,16 +6,18 @@ import hashlib
 import tempfile
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
+
+import attrs
 
 from treadle import BackendError
 
 
-class Pointer(NamedTuple):
-    """An address, and what must stay alive for it to be valid."""
+@attrs.frozen
+class Pointer:
+    """An address in a library, which stays open while this lives."""
 
     address: int
-    owner: object  # keeps the memory, or the library, alive
+    _library: ctypes.CDLL
 
 
 def open_library(binary: bytes) -> ctypes.CDLL:

@@ -114,8 +114,9 @@ class CpuDevice(Device):
         self, calls: Sequence[Call], threads: int, memory: Sequence[Any], *, slots: Sequence[int]
     ) -> Callable[[Sequence[Any]], None]:
         words: list[int] = []
-        for function, used, sizes, groups, _ in calls:
-            words += (function.address, groups, len(used), len(sizes), *used, *sizes)
+        for one in calls:
+            used, sizes = one.slots, one.sizes
+            words += (one.function.address, one.groups, len(used), len(sizes), *used, *sizes)
         table = array.array("q", [*words, 0])
         pointers = array.array("Q", [0 if m is None else _address(m) for m in memory])
         starts = table.buffer_info()[0], pointers.buffer_info()[0]

@@ -44,13 +44,13 @@ class PlanMemory(PlanPass):
             )
             return attrs.evolve(launch, slots=used, written=written)
 
-        return Plan(
-            plan.sizes,
-            tuple(slots),
-            tuple(moved[slot] for slot in plan.inputs),
-            tuple((moved[slot], type_) for slot, type_ in plan.outputs),
-            tuple(map(renumber, plan.prepare)),
-            tuple(map(renumber, plan.run)),
+        return attrs.evolve(
+            plan,
+            slots=tuple(slots),
+            inputs=tuple(moved[slot] for slot in plan.inputs),
+            outputs=tuple((moved[slot], type_) for slot, type_ in plan.outputs),
+            prepare=tuple(map(renumber, plan.prepare)),
+            run=tuple(map(renumber, plan.run)),
         )
 
 

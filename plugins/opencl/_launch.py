@@ -26,15 +26,15 @@ class Function:
         return cl.Kernel(self.program, self.name)
 
     def enqueue(self, queue: cl.CommandQueue, call: Call, memory: Sequence[Any]) -> None:
-        kernel, (_, slots, sizes, groups, width) = self._kernel, call
+        kernel, sizes, width = self._kernel, call.sizes, call.threads
         with self._lock:
-            for position, slot in enumerate(slots):
+            for position, slot in enumerate(call.slots):
                 kernel.set_arg(position, memory[slot])
             if sizes != self._sizes:
                 self._sizes = ()  # in case of an interrupt
                 _set_sizes(kernel, call)
                 self._sizes = sizes
-            cl.enqueue_nd_range_kernel(queue, kernel, (groups * width,), (width,))
+            cl.enqueue_nd_range_kernel(queue, kernel, (call.groups * width,), (width,))
 
     def enqueue_over(self, queue: cl.CommandQueue, items: int, buffers: Sequence[Any]) -> None:
         """Start a kernel that has no sizes, in work-groups of the driver's choice."""
