@@ -35,6 +35,7 @@ def test_nothing_promised_has_gone_and_all_that_is_new_is_documented(reference):
         (lambda a, renamed=1, *, c=2: 0, False),
         (lambda a, b=1, new=3, *, c=2: 0, False),
         (lambda a, b=1, *, c=2, new: 0, False),
+        (lambda a, /, b=1, *, c=2: 0, False),
     ],
 )
 def test_a_signature_may_gain_only_an_optional_keyword(reference, later, is_kept):
@@ -47,6 +48,26 @@ def test_a_public_package_holds_only_what_it_exports(reference):
         if hasattr(module, "__path__"):
             held = {k for k, v in vars(module).items() if k[0] != "_" and not inspect.ismodule(v)}
             assert held == set(module.__all__)
+
+
+def test_nothing_private_can_be_imported_without_an_underscore(reference):
+    """But for a plugin's hooks, and for what `pyproject.toml` and pytest must find."""
+    modules = map(importlib.import_module, reference.MODULES)
+    public = {id(getattr(module, name)) for module in modules for name in module.__all__}
+    leaked = set()
+    for top, package in (("core", "treadle"), ("plugins", "treadle.plugins")):
+        for file in (ROOT / top).glob("**/*.py"):
+            parts = file.relative_to(ROOT / top).with_suffix("").parts
+            path = ".".join([package, *parts]).removesuffix(".__init__")
+            if "._" not in path and path != "treadle.testing.fixtures":
+                leaked |= {
+                    f"{path}.{name}"
+                    for name, thing in vars(importlib.import_module(path)).items()
+                    if getattr(thing, "__module__", "").startswith("treadle")
+                    and id(thing) not in public
+                    and not name.startswith(("_", "treadle_"))
+                }
+    assert leaked <= {"treadle.cli.main"}
 
 
 def test_the_manual_names_only_what_is_public(reference):

@@ -1,7 +1,7 @@
 """The `cpu` backend: C through the system's compiler."""
 
 from treadle.pipeline import hook
-from treadle.plugins.cpu._backend import Cpu
+from treadle.plugins.cpu import _backend
 from treadle.runtime import Backend
 
 TREADLE_API = 1
@@ -9,4 +9,4 @@ TREADLE_API = 1
 
 @hook
 def treadle_backends() -> list[Backend]:
-    return [Cpu()]
+    return [_backend.Cpu()]

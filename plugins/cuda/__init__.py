@@ -1,8 +1,7 @@
 """The `cuda` backend, where NVRTC builds and CuPy launches, and its emulator `cuda-emu`."""
 
 from treadle.pipeline import hook
-from treadle.plugins.cuda._backend import Cuda
-from treadle.plugins.cuda._emulator import CudaEmulator
+from treadle.plugins.cuda import _backend, _emulator
 from treadle.runtime import Backend
 
 TREADLE_API = 1
@@ -10,4 +9,4 @@ TREADLE_API = 1
 
 @hook
 def treadle_backends() -> list[Backend]:
-    return [Cuda(), CudaEmulator()]
+    return [_backend.Cuda(), _emulator.CudaEmulator()]

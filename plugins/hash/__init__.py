@@ -1,11 +1,11 @@
 """The structural hash that keys every cache."""
 
 from treadle.pipeline import Hasher, hook
-from treadle.plugins.hash._structural import StructuralHasher
+from treadle.plugins.hash import _structural
 
 TREADLE_API = 1
 
 
 @hook
 def treadle_hashers() -> list[Hasher]:
-    return [StructuralHasher()]
+    return [_structural.StructuralHasher()]

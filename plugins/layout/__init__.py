@@ -1,13 +1,11 @@
 """Passes over how arrays are laid out and viewed."""
 
 from treadle.pipeline import GraphPass, hook
-from treadle.plugins.layout._channels_last import ChannelsLast
-from treadle.plugins.layout._fold_scales import FoldScales
-from treadle.plugins.layout._fold_views import FoldViews
+from treadle.plugins.layout import _channels_last, _fold_scales, _fold_views
 
 TREADLE_API = 1
 
 
 @hook
 def treadle_passes() -> list[type[GraphPass]]:
-    return [ChannelsLast, FoldScales, FoldViews]
+    return [_channels_last.ChannelsLast, _fold_scales.FoldScales, _fold_views.FoldViews]

@@ -1,14 +1,16 @@
 """Kernel passes that carry out what a schedule asked of its loops."""
 
 from treadle.pipeline import KernelPass, hook
-from treadle.plugins.loops._prefetch import PrefetchRows
-from treadle.plugins.loops._registers import PromoteRegisters
-from treadle.plugins.loops._unroll import UnrollLoops
-from treadle.plugins.loops._vectorize import VectorizeLoops
+from treadle.plugins.loops import _prefetch, _registers, _unroll, _vectorize
 
 TREADLE_API = 1
 
 
 @hook
 def treadle_passes() -> list[type[KernelPass]]:
-    return [PrefetchRows, PromoteRegisters, UnrollLoops, VectorizeLoops]
+    return [
+        _prefetch.PrefetchRows,
+        _registers.PromoteRegisters,
+        _unroll.UnrollLoops,
+        _vectorize.VectorizeLoops,
+    ]

@@ -1,14 +1,11 @@
 """Schedulers for matrix products and convolutions, with their epilogues."""
 
 from treadle.pipeline import Scheduler, hook
-from treadle.plugins.matmul._convolution import ImplicitGemm
-from treadle.plugins.matmul._mma import MmaMatMul
-from treadle.plugins.matmul._scheduler import TiledMatMul
-from treadle.plugins.matmul._winograd import Winograd
+from treadle.plugins.matmul import _convolution, _mma, _scheduler, _winograd
 
 TREADLE_API = 1
 
 
 @hook
 def treadle_schedulers() -> list[type[Scheduler]]:
-    return [ImplicitGemm, MmaMatMul, TiledMatMul, Winograd]
+    return [_convolution.ImplicitGemm, _mma.MmaMatMul, _scheduler.TiledMatMul, _winograd.Winograd]

@@ -1,12 +1,11 @@
 """Memory planning."""
 
 from treadle.pipeline import PlanPass, hook
-from treadle.plugins.memory._prepared import LimitPrepared
-from treadle.plugins.memory._reuse import PlanMemory
+from treadle.plugins.memory import _prepared, _reuse
 
 TREADLE_API = 1
 
 
 @hook
 def treadle_passes() -> list[type[PlanPass]]:
-    return [LimitPrepared, PlanMemory]
+    return [_prepared.LimitPrepared, _reuse.PlanMemory]

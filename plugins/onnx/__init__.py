@@ -7,6 +7,7 @@ from treadle.plugins.onnx import (
     _attention,
     _convolution,
     _fourier,
+    _importer,
     _indexing,
     _network,
     _quantised,
@@ -16,14 +17,13 @@ from treadle.plugins.onnx import (
     _sampling,
     _shapes,
 )
-from treadle.plugins.onnx._importer import OnnxImporter
 
 TREADLE_API = 1
 
 
 @hook
 def treadle_importers() -> list[Importer]:
-    return [OnnxImporter()]
+    return [_importer.OnnxImporter()]
 
 
 @hook

@@ -1,7 +1,7 @@
 """The `opencl` backend."""
 
 from treadle.pipeline import hook
-from treadle.plugins.opencl._backend import OpenCL
+from treadle.plugins.opencl import _backend
 from treadle.runtime import Backend
 
 TREADLE_API = 1
@@ -9,4 +9,4 @@ TREADLE_API = 1
 
 @hook
 def treadle_backends() -> list[Backend]:
-    return [OpenCL()]
+    return [_backend.OpenCL()]

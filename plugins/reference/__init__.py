@@ -1,7 +1,7 @@
 """The `reference` backend: NumPy interpreters of both IRs."""
 
 from treadle.pipeline import hook
-from treadle.plugins.reference._backend import Reference
+from treadle.plugins.reference import _backend
 from treadle.runtime import Backend
 
 TREADLE_API = 1
@@ -9,4 +9,4 @@ TREADLE_API = 1
 
 @hook
 def treadle_backends() -> list[Backend]:
-    return [Reference()]
+    return [_backend.Reference()]

@@ -1,11 +1,11 @@
 """Constant folding, common subexpressions and exact identities."""
 
 from treadle.pipeline import GraphPass, hook
-from treadle.plugins.simplify._simplify import Simplify
+from treadle.plugins.simplify import _simplify
 
 TREADLE_API = 1
 
 
 @hook
 def treadle_passes() -> list[type[GraphPass]]:
-    return [Simplify]
+    return [_simplify.Simplify]

@@ -11,18 +11,18 @@ from treadle.plugins.torch import (
     _convolution,
     _indexing,
     _network,
+    _part,
     _pooling,
     _reductions,
     _shapes,
 )
-from treadle.plugins.torch._part import PartImporter
 
 TREADLE_API = 1
 
 
 @hook
 def treadle_importers() -> list[Importer]:
-    return [PartImporter()]
+    return [_part.PartImporter()]
 
 
 @hook
