@@ -49,6 +49,7 @@ NOT_CONSTRUCTED = """
     KernelPass Launch Least Lowered LoweredKernel Model ModelInputs Node OnnxNode Opaque Plan
     PlanPass Pointer Quotient Reducer Remainder Scheduler Step Sum Trace Value
 """.split()
+BUILT_IN_BASES = (AssertionError, ValueError, dict)
 # Members that only Treadle itself may use. They have no underscore because IR text spells them.
 INTERNAL = ("Intrinsic.definition", "Intrinsic.implementation", "Intrinsic.layouts")
 
@@ -134,9 +135,9 @@ def _default(value: object) -> str:
 def _signature(path: str, function: object) -> tuple[str, tuple[str, ...]]:
     """Each optional keyword is a fact of its own, since that is all that a release may add."""
     spelled, fixed, optional, starred = [], [], [], False
-    for p in inspect.signature(function).parameters.values():
-        if p.name == "self" or p.name.startswith("_"):
-            continue
+    given = inspect.signature(function).parameters.values()
+    parameters = [p for p in given if p.name != "self" and not p.name.startswith("_")]
+    for p in parameters:
         stars = {p.VAR_POSITIONAL: "*", p.VAR_KEYWORD: "**"}.get(p.kind, "")
         text = stars + p.name + ("" if p.default is p.empty else f"={_default(p.default)}")
         if p.kind is p.KEYWORD_ONLY:
@@ -146,6 +147,9 @@ def _signature(path: str, function: object) -> tuple[str, tuple[str, ...]]:
             fixed.append(text)
         spelled.append(text)
         starred |= p.kind in (p.KEYWORD_ONLY, p.VAR_POSITIONAL)
+    if unnamed := sum(p.kind is p.POSITIONAL_ONLY for p in parameters):
+        spelled.insert(unnamed, "/")
+        fixed.insert(unnamed, "/")
     facts = (f"{path}({', '.join(fixed)})", *(f"{path}(..., {text})" for text in optional))
     return f"({', '.join(spelled)})", facts
 
@@ -178,7 +182,7 @@ def _class(path: str, cls: type, doc: str) -> Iterator[Entry]:
     shown, facts = "", (path,)
     if not (cls.__name__ in NOT_CONSTRUCTED or issubclass(cls, enum.Enum | Exception)):
         shown, facts = _signature(path, cls)
-    bases = [b.__name__ for b in cls.__bases__ if b in _public_classes() or b in (ValueError, dict)]
+    bases = [b.__name__ for b in cls.__bases__ if b in _public_classes() or b in BUILT_IN_BASES]
     head = f"`{name}{shown}`" + (f" ({_listed(bases)})" if bases else "")
     yield Entry(_item(head, doc), (*facts, *(f"{path} is a {base}" for base in bases)))
     parameters, plain, described = re.findall(r"\w+", shown), [], []
@@ -190,7 +194,6 @@ def _class(path: str, cls: type, doc: str) -> Iterator[Entry]:
             described.append(Entry(_item(f"`.{member}{shown}`", _needed(where, doc), 1), facts))
         elif doc or not (member in parameters and member in fields):
             value = "" if member in fields or isinstance(node, ast.FunctionDef) else _value(node)
-            value *= not issubclass(cls, enum.Enum)
             if doc:
                 described.append(Entry(_item(f"`.{member}{value}`", doc, 1), (where + value,)))
             else:
