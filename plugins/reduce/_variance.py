@@ -30,6 +30,7 @@ def _sum_of_squares(x: Value, mean: Value, axes: tuple[int, ...]) -> Value | Non
     if not isinstance(count, int) or not count or not _is_mean(mean, x, axes, count):
         return None
     variance = ops.variance(x, axes)
+    # `ops.variance` alone knows which rows leave the cache, so see what it built.
     in_one_pass = sum(isinstance(node, Reduce) for node in Graph((x,), (variance,)).nodes) == 1
     return ops.elementwise(Op.MUL, variance, count) if in_one_pass else None
 
