@@ -149,14 +149,12 @@ class Executable:
                 results.append((given[-1], out))
         word = frame.word
         try:
-            launch(given)
-            if not direct:
+            if direct:
+                launch(given)
+            else:
                 if word is not None:
                     results.append((frame.memory[-1], word))
-                loaded.device.finish(results)
-        except KeyboardInterrupt:
-            loaded.device.finish([])  # kernels must not outlive their memory
-            raise
+                loaded.complete(launch, given, results)
         except MemoryError:  # a driver may allocate only when a kernel first needs the memory
             wanted_bytes = sum(frame.capacities.values()) + sum(y[3] for y in wanted)
             raise shortage(loaded.device.name, wanted_bytes) from None

@@ -53,17 +53,23 @@ class Loaded:
             array = insist(copy, array.nbytes, "the host")
         return self.mirror(array, True)
 
-    def run(self, launch: Launcher, memory: list[Any], results: list[tuple[Any, Array]]) -> None:
-        """Launch, wait, bring the results to the host, and raise if an index was out of range."""
-        if self.checks_indices:
-            word = np.zeros(1, np.int64)
-            memory[-1] = self.device.mirror(word, filled=True)
-            results.append((memory[-1], word))
+    def complete(
+        self, launch: Launcher, memory: Sequence[Any], results: Sequence[tuple[Any, Array]]
+    ) -> None:
+        """Launch, wait, and bring the results to the host."""
         try:
             launch(memory)
             self.device.finish(results)
         except KeyboardInterrupt:
             self.device.finish([])  # kernels must not outlive their memory
             raise
-        if self.checks_indices and word[0]:
+
+    def run(self, launch: Launcher, memory: list[Any]) -> None:
+        """`complete` with an error word of its own. Raises if an index was out of range."""
+        word, results = np.zeros(1, np.int64), []
+        if self.checks_indices:
+            memory[-1] = self.device.mirror(word, filled=True)
+            results.append((memory[-1], word))
+        self.complete(launch, memory, results)
+        if word[0]:
             raise index_error(int(word[0]) - 1)

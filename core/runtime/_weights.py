@@ -63,7 +63,7 @@ def prepare(loaded: Loaded, weights: Weights) -> list[Any]:
             # With slots of its own, a launch costs the same however many the plan has.
             call = Call(function, tuple(range(len(slots))), (), groups, threads)
             launcher = loaded.device.launcher([call], loaded.threads)
-            loaded.run(launcher, [*(memory[slot] for slot in launch.slots), None], [])
+            loaded.run(launcher, [*(memory[slot] for slot in launch.slots), None])
         for slot in set(launch.slots):
             uses[slot] -= 1
             if not uses[slot] and slot not in kept:
