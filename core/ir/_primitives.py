@@ -32,7 +32,7 @@ from treadle.ir._index import (
     substitute,
     variables,
 )
-from treadle.ir._reducer import Reducer, State, scan_arrays
+from treadle.ir._reducer import Reducer, State
 from treadle.ir._scalar import Op
 from treadle.ir._types import Array, DType, TensorType
 
@@ -280,7 +280,7 @@ class Scan(Opaque):
         return self.reducer.identity([value.dtype for value in self.operands])
 
     def evaluate(self, operands: Sequence[Array], sizes: Sizes) -> Sequence[Array]:
-        results = scan_arrays(self.reducer, [np.moveaxis(a, self.axis, -1) for a in operands])
+        results = self.reducer._prefixes([np.moveaxis(a, self.axis, -1) for a in operands])
         return [np.moveaxis(result, -1, self.axis) for result in results]
 
 

@@ -55,16 +55,15 @@ class Reducer:
                 state = _on_arrays(self.combine, *halves)
         return _on_arrays(self.finish, [part[..., 0] for part in state])
 
-
-def scan_arrays(reducer: Reducer, operands: Sequence[Array]) -> Sequence[Array]:
-    """The outputs for every prefix of the last axis. Doubling keeps rounding errors small."""
-    state, distance = _lifted(reducer, operands), 1
-    while distance < operands[0].shape[-1]:
-        earlier, later = [p[..., :-distance] for p in state], [p[..., distance:] for p in state]
-        pairs = zip(state, _on_arrays(reducer.combine, earlier, later), strict=True)
-        state = [np.concatenate([old[..., :distance], new], -1) for old, new in pairs]
-        distance *= 2
-    return _on_arrays(reducer.finish, state)
+    def _prefixes(self, operands: Sequence[Array]) -> Sequence[Array]:
+        """The outputs for every prefix of the last axis. Doubling keeps rounding errors small."""
+        state, distance = _lifted(self, operands), 1
+        while distance < operands[0].shape[-1]:
+            earlier, later = [p[..., :-distance] for p in state], [p[..., distance:] for p in state]
+            pairs = zip(state, _on_arrays(self.combine, earlier, later), strict=True)
+            state = [np.concatenate([old[..., :distance], new], -1) for old, new in pairs]
+            distance *= 2
+        return _on_arrays(self.finish, state)
 
 
 def _lifted(reducer: Reducer, operands: Sequence[Array]) -> list[Array]:

@@ -87,6 +87,12 @@ class Fold(Reducer):
         wide = np.float64 if dtype.kind == "f" else array.dtype
         return [_UFUNCS[self.op].reduce(array, -1, wide, initial=_neutral(self.op, dtype).value)]
 
+    def _prefixes(self, operands: Sequence[Array]) -> Sequence[Array]:
+        if self.op is not Op.MUL:
+            return super()._prefixes(operands)
+        with np.errstate(all="ignore"):  # in order, so that nothing overflows after a zero
+            return [np.multiply.accumulate(operands[0], -1, operands[0].dtype)]
+
 
 @attrs.frozen
 class ArgExtreme(Reducer):

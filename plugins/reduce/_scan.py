@@ -1,8 +1,10 @@
 """Schedule a scan, with its producers and its epilogue.
 
 A row is scanned a run at a time, and a carry holds all that came before the run, so rounding
-errors grow with the number of runs and not with the length. A long row is cut into parts: one
-kernel finds their totals, and in the next each part starts from the totals before it.
+errors grow with the number of runs and not with the length. A product gains nothing by that, and
+a run could overflow after a zero, so there each run starts from the carry. A long row
+is cut into parts: one kernel finds their totals, and in the next each part starts from the totals
+before it.
 """
 
 import contextlib
@@ -18,7 +20,9 @@ from treadle.ir import (
     IndexValue,
     Kernel,
     KernelBuilder,
+    Literal,
     LoopKind,
+    Op,
     Scan,
     State,
     Traits,
@@ -29,6 +33,7 @@ from treadle.ir import (
     tile_size,
     unflatten,
 )
+from treadle.ops import Fold
 from treadle.pipeline import Candidate, Scheduler
 from treadle.schedule import Elements, Group
 
@@ -128,6 +133,12 @@ class _Scan:
     part: int
     totals: list[Buffer]
 
+    @property
+    def identity(self) -> State:
+        """An empty sum is 0.0, but no prefix is empty, and only -0.0 leaves -0.0 as it is."""
+        state = self.node.identity
+        return (Literal(-0.0, state[0].dtype),) if self.node.reducer == Fold(Op.ADD) else state
+
     def _states(self, builder: KernelBuilder, make: Callable[..., Buffer], *shape: int) -> _States:
         return _States(builder, [make(p.dtype, shape, "state") for p in self.node.identity])
 
@@ -166,21 +177,26 @@ class _Scan:
         carry, run = (self._states(builder, builder.private, vectors, lanes) for _ in range(2))
         combine, totals = self.node.reducer.combine, _States(builder, self.totals)
         with rows() as (row, at):
-            carry[at] = self.node.identity
+            carry[at] = self.identity
         if final and parts != 1:
             with builder.loop(parts - 1, stop=part) as earlier, rows() as (row, at):
                 carry[at] = combine(carry[at], totals[row.total(earlier)])
         length, left = min(_RUN, self.part), self._left(part)
+        in_order = self.node.reducer == Fold(Op.MUL)
+
+        def prefix(at: tuple[Index, ...]) -> State:
+            return run[at] if in_order else combine(carry[at], run[at])
+
         with builder.loop(self.part // length, stop=ceil_div(left, length)) as number_:
             with rows() as (row, at):
-                run[at] = self.node.identity
+                run[at] = carry[at] if in_order else self.identity
             with builder.loop(length, stop=left - number_ * length) as step, rows() as (row, at):
                 offset = number_ * length + step
                 run[at] = combine(run[at], row.read(offset))
                 if final:
-                    row.write(offset, combine(carry[at], run[at]))
+                    row.write(offset, prefix(at))
             with rows() as (row, at):
-                carry[at] = combine(carry[at], run[at])
+                carry[at] = prefix(at)
         if not final:
             with rows() as (row, at):
                 totals[row.total(part)] = carry[at]
@@ -191,7 +207,7 @@ class _Scan:
         return self.node.types[0].shape[self.node.axis] - part * self.part
 
     def _shared(self, row: _Row, threads: int, *, final: bool) -> None:
-        builder, identity, combine = row.builder, self.node.identity, self.node.reducer.combine
+        builder, identity, combine = row.builder, self.identity, self.node.reducer.combine
         threads = 1 << threads.bit_length() - 1
         thread, length, left = builder.thread(threads), threads * _STRETCH, self._left(row.part)
         carry, own = (self._states(builder, builder.private) for _ in range(2))

@@ -62,7 +62,11 @@ def _extreme(op: Op, call: Call, x: Value, axis: int, keepdim: bool) -> list[Val
 
 def _scan(op: Op, call: Call, x: Value, axis: int) -> Value:
     x = ops.cast(x, call.dtype)
-    return ops.scan(_folder(op, x.dtype), x, axis) if x.shape else x
+    if not x.shape:
+        return x
+    prefixes = ops.scan(_folder(op, x.dtype), x, axis)
+    # ATen's sum starts from 0.0, so it is never -0.0.
+    return elementwise(op, prefixes, 0) if op is Op.ADD and x.dtype.kind == "f" else prefixes
 
 
 for _names, _converter, _op in (
