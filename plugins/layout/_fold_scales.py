@@ -8,6 +8,7 @@ import attrs
 from treadle import ops
 from treadle.ir import (
     Graph,
+    Input,
     Map,
     Node,
     Op,
@@ -20,6 +21,8 @@ from treadle.ir import (
     variables,
 )
 from treadle.pipeline import Context, GraphPass
+
+_FARTHEST = 2.0**32  # from 1, of a scale that leaves any plausible weight a normal number
 
 
 @attrs.frozen
@@ -73,6 +76,18 @@ def _along(vector: Value, axis: int, shape: Shape) -> Value:
     return ops.view(vector, shape, lambda out: [out[axis]])
 
 
+def _is_extreme(scale: Value) -> bool:
+    """Whether it is known to be too far from 1 to move into a sum, as 0, NaN and infinity are.
+
+    A program is compiled without the values of its weights, so of those nothing is known.
+    """
+    cone = Graph((), (scale,))
+    if any(isinstance(node, Input) for node in cone.nodes):
+        return False
+    sizes = abs(cone.evaluate([], {})[0])
+    return not ((sizes >= 1 / _FARTHEST) & (sizes <= _FARTHEST)).all()
+
+
 def _then(
     affine: _Affine, op: Op, old: Value, new: Value, fixed: frozenset[Value]
 ) -> _Affine | None:
@@ -88,6 +103,8 @@ def _then(
     vector = View(
         source, features, tuple(substitute(i, {axes[axis]: features[0]}) for i in indices)
     ).output()
+    if op is Op.MUL and _is_extreme(original):
+        return None
     shift: Value | None
     if affine.shift is not None:
         shift = ops.elementwise(op, affine.shift, vector)

@@ -67,6 +67,20 @@ ROWS = {
         i64([45798, 45799]) * 65536 - 3_000_000_000,
     ),
     "times zero": (lambda b, x: b.Mul(x, 0.0), [f32([INF, NAN, -2])], f32([NAN, NAN, -0.0])),
+    "running sum": (lambda b, x: b.CumSum(x, i64(0)), [f32([-0.0, 0])], f32([-0.0, 0])),
+    **{
+        f"convolution times {scale}": (
+            lambda b, x, w=weight, s=scale: b.Mul(b.Conv(x, f32([[[w, w]]])), f32(s)),
+            [f32([[[-x, 2 * x]]])],
+            f32([[[result]]]),
+        )
+        for x, weight, scale, result in [
+            (1, 1, INF, INF),
+            (2.0**100, 2.0**100, 0, NAN),
+            (2.0**-100, 2.0**100, 2.0**100, 2.0**100),
+            (2.0**100, 2.0**-100, 2.0**-100, 2.0**-100),
+        ]
+    },
     "logarithm": (lambda b, x: b.Log(b.Exp(x)), [f32(100)], f32(INF)),
     "root": (lambda b, x: b.Pow(b.Pow(x, 2.0), 0.5), [f32([1e20, -3])], f32([INF, 3])),
 }
