@@ -113,6 +113,12 @@ def _fmod(a: Value, b: Value) -> Value:
     return select(elementwise(Op.EQ, b, 0), 0, rest)
 
 
+def _extreme(op: Op, a: Value, b: Value) -> Value:
+    """Of two zeros, NumPy on x86 gives the second, but in float16 the first."""
+    swaps = a.dtype.kind == "f" and a.dtype is not DType.FLOAT16
+    return apply_op(op, b, a) if swaps else apply_op(op, a, b)
+
+
 def _ignoring_nan(op: Op) -> Callable[[Value, Value], Value]:
     return lambda a, b: select(is_nan(a), b, select(is_nan(b), a, apply_op(op, a, b)))
 
@@ -142,7 +148,7 @@ _OPS = {
     **{f"arc{name}": Op[f"A{name.upper()}"] for name in "sin cos tan tan2 sinh cosh tanh".split()},
     **{"add": Op.ADD, "subtract": Op.SUB, "multiply": Op.MUL, "divide": Op.DIV},
     **{"floor_divide": Op.FLOOR_DIV, "remainder": Op.FLOOR_MOD, "float_power": Op.POW},
-    **{"minimum": Op.MIN, "maximum": Op.MAX, "negative": Op.NEG, "absolute": Op.ABS},
+    **{"negative": Op.NEG, "absolute": Op.ABS},
     **{"equal": Op.EQ, "not_equal": Op.NE, "less": Op.LT, "less_equal": Op.LE, "fabs": Op.ABS},
     **{"bitwise_and": Op.AND, "bitwise_or": Op.OR, "bitwise_xor": Op.XOR, "invert": Op.NOT},
     **{"left_shift": Op.SHL, "right_shift": Op.SHR},
@@ -169,6 +175,8 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "trunc": _trunc,
     "modf": _modf,
     "fmod": _fmod,
+    "minimum": functools.partial(_extreme, Op.MIN),
+    "maximum": functools.partial(_extreme, Op.MAX),
     "fmin": _ignoring_nan(Op.MIN),
     "fmax": _ignoring_nan(Op.MAX),
     "heaviside": _heaviside,

@@ -29,6 +29,14 @@ def _scale(a: Array, b: Array) -> Any:
     )
 
 
+def _minimum(a: Array, b: Array) -> Any:
+    return np.where(a == b, a, np.minimum(a, b))
+
+
+def _maximum(a: Array, b: Array) -> Any:
+    return np.where(a == b, a, np.maximum(a, b))
+
+
 def _multiply_add(a: Array, b: Array, c: Array) -> Any:
     return a.astype(np.float64) * b + c if a.dtype.kind not in "iu" else a * b + c
 
@@ -46,7 +54,8 @@ def _truncated(x: Array, dtype: DType) -> Array:
 class Op(enum.Enum):
     """An operation on single elements.
 
-    Integers wrap, and an integer division by zero gives zero. `MIN` and `MAX` pass NaN on.
+    Integers wrap, and an integer division by zero gives zero. `MIN` and `MAX` pass NaN on,
+    and of two zeros they give the first.
     `SCALE` is `a * 2**floor(b)`, rounded once. It gives NaN for a NaN in both, and otherwise
     needs a finite `b`.
     `FMA` may round once or twice; no other operations are ever contracted.
@@ -65,8 +74,8 @@ class Op(enum.Enum):
     TRUNC_DIV = "trunc_div", 2, "iu", _truncating_divide
     FMOD = "fmod", 2, "f", np.fmod
     POW = "pow", 2, "f", np.power
-    MIN = "min", 2, "iuf", np.minimum
-    MAX = "max", 2, "iuf", np.maximum
+    MIN = "min", 2, "iuf", _minimum
+    MAX = "max", 2, "iuf", _maximum
     NEG = "neg", 1, "iuf", np.negative
     ABS = "abs", 1, "iuf", np.abs
     SQRT = "sqrt", 1, "f", np.sqrt

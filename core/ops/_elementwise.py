@@ -47,7 +47,7 @@ def elementwise(op: Op, *operands: Value | int | float) -> Value:
 
 
 def cast(source: Value, dtype: DType) -> Value:
-    """Convert as C does; to bool, anything but zero is true."""
+    """Convert by `Op.CAST`; to bool, anything but zero is true."""
     return source if source.dtype is dtype else Map(Op.CAST, (source,), dtype).output()
 
 

@@ -63,7 +63,7 @@ def scalar_op(dialect: Dialect, op: Op, args: list[str], source: DType, result: 
             return _bitcast(dialect, a, source, result)
         case Op.MIN | Op.MAX:
             nan = f" || {a} != {a}" * (source.kind == "f")
-            return f"{a} {'<' if op is Op.MIN else '>'} {b}{nan} ? {a} : {b}"
+            return f"{a} {'<=' if op is Op.MIN else '>='} {b}{nan} ? {a} : {b}"
         case Op.NOT:
             return f"!{a}" if result is DType.BOOL else f"({type_})~{a}"
         case _ if op in OPERATORS and (source.kind == "f" or op not in (Op.ADD, Op.SUB, Op.MUL)):

@@ -78,6 +78,15 @@ def _fmod(a: Value, b: Value) -> Value:
     return subtract(a, multiply(_apply(Op.TRUNC_DIV, a, b), b))
 
 
+def _remainder(a: Value, b: Value) -> Value:
+    """Unlike NumPy's, a zero has the sign of the dividend."""
+    if a.dtype.kind != "f":
+        return _apply(Op.FLOOR_MOD, a, b)
+    rest = elementwise(Op.FMOD, a, b)
+    opposed = where(less(b, 0), less(0, rest), less(rest, 0))
+    return where(opposed, elementwise(Op.ADD, rest, b), rest)
+
+
 def _ignoring_nan(op: Op) -> Callable[..., Value]:
     return lambda a, b: where(is_nan(a), b, where(is_nan(b), a, _apply(op, a, b)))
 
@@ -107,7 +116,7 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "fmax": _ignoring_nan(Op.MAX),
     "fmin": _ignoring_nan(Op.MIN),
     "floor_divide floor_divide.Scalar": _of(Op.FLOOR_DIV),
-    f"{_overloads('remainder')} remainder.Scalar_Tensor": _of(Op.FLOOR_MOD),
+    f"{_overloads('remainder')} remainder.Scalar_Tensor": _remainder,
     _overloads("mul"): _of(Op.MUL),
     _overloads("div", "true_divide"): _of(Op.DIV),
     _overloads("fmod"): _fmod,

@@ -93,6 +93,16 @@ ROWS = {
     ),
     # pytorch #187935
     "zero has a sign": (np.signbit, (f32([-0.0, 0.0]),), np.array([True, False])),
+    "a running sum starts at its first element": (
+        np.cumsum,
+        (f32([-0.0] * 33 + [0.0]),),
+        f32([-0.0] * 33 + [0.0]),
+    ),
+    "of two zeros, a maximum is the second": (
+        lambda x: np.maximum(x, -x),
+        (f32([-0.0, 0.0] * 9),),
+        f32([0.0, -0.0] * 9),
+    ),
     # C leaves these open, and AVX-512 gives all ones.
     "a float out of range is a defined integer": (
         lambda x: x.astype(np.uint32),
@@ -221,6 +231,11 @@ def test_any_float_becomes_a_defined_integer_in_the_reference():
 def test_any_float_becomes_the_same_integer_on_each_device(device):
     """An unsigned cast goes through the signed one."""
     check_casts(device, [np.float32, np.float64], INTEGERS[5:])
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_a_running_product_does_not_overflow_after_a_zero(backend):
+    Target(backend).expect(np.cumprod, f32([0] + [3] * 300))
 
 
 def rewritable(x):

@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 from torch.nn import functional as f
 from torch.testing import assert_close
@@ -27,6 +28,17 @@ def rows(special, powers, halves, large, numbers, offset):
         "whole logarithms": (powers.log2(), powers.log2().exp2()),
         "copy": (copy, source),
     }
+
+
+def zeros(x):
+    limited = x.relu(), x.clamp(0, 1), x.clamp(max=-0.0), f.relu6(x)
+    return torch.cat([*limited, x % 2, (x - 4) % 2, (x + 4) % -2, x.cumsum(0)])
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_a_zero_has_eagers_sign(compiled, backend):
+    x = torch.tensor([-0.0, 0.0, 0.0, 0.0, 0.0, -0.0, -0.0, -0.0]).tile(5)
+    assert_close(compiled(zeros, backend=backend)(x).signbit(), zeros(x).signbit())
 
 
 def test_each_row_has_eagers_value(compiled):
