@@ -68,6 +68,13 @@ def measure_briefly(backend, count):
     print(json.dumps(found))
 
 
+def driver_keeps_kernels_mapped():
+    """PoCL 3.1 does so under plain pyopencl too."""
+    import pyopencl as cl
+
+    return "PoCL 3." in cl.get_platforms()[0].version
+
+
 def measure_in_full(backend):
     """The table of the last 128 programs fills up first."""
     print(json.dumps(over_cycles(backend, 150, 500)))
@@ -90,7 +97,7 @@ def test_nothing_grows_with_calls_and_dropped_code_is_unloaded(backend, request)
 def test_nothing_grows_over_five_hundred_compiles(backend):
     print(grown := json.loads(afresh(measure_in_full, backend)))
     assert grown["objects"] < 20_000
-    if backend != "opencl":  # PoCL keeps each kernel's library mapped
+    if backend != "opencl" or not driver_keeps_kernels_mapped():
         assert grown["KiB"] < 8 * 1024
         assert grown["mappings"] <= 10
     assert max(grown["libraries"], grown["files"], grown["threads"]) <= 0
