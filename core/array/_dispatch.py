@@ -40,7 +40,13 @@ _KEEP_ORDER = _names(
     " empty_like full_like hstack max mean min ones_like outer pad prod repeat roll round stack std"
     " sum take tile var vstack where zeros_like"
 )
-_KEEP_KIND = _names("astype copy reshape squeeze transpose")
+# At rank 0 most functions give a scalar. These give what they got, and these give an array.
+_KEEP_KIND = _names("astype reshape squeeze transpose")
+_GIVE_ARRAYS = _names(
+    "broadcast_arrays broadcast_to copy empty_like expand_dims full_like isin linalg.tensordot"
+    " lib.stride_tricks.sliding_window_view ones_like pad roll select tensordot tile where"
+    " zeros_like"
+)
 _signature = functools.lru_cache(maxsize=1024)(inspect.signature)
 Keywords = Mapping[str, Any]
 
@@ -200,11 +206,15 @@ def call(trace: Trace, name: str, /, *args: Any, **kwargs: Any) -> Any:
         return call(trace, name, args[0].T, *shape).T
     operands = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, TracedArray)]
     if name in _KEEP_KIND:
-        scalar = any(operand._scalar for operand in operands)
+        scalar = any(getattr(given, "_scalar", False) for given in args[:1] or operands)
+    elif name.endswith(("median", "quantile", "percentile")):
+        scalar = not kwargs.get("keepdims")
     else:
-        scalar = not name.endswith(("_like", "where", "broadcast_to"))
+        scalar = name not in _GIVE_ARRAYS
 
     def wrap(value: Any, candidates: Sequence[TracedArray]) -> Any:
+        if isinstance(value, TracedArray) and value._scalar and not scalar:
+            value = value._value
         if not isinstance(value, Value):
             return value
         if name in _VIEWS and (value.shape or not scalar) and kwargs.get("copy") is not True:

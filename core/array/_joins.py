@@ -127,7 +127,7 @@ def _roll(trace: Trace, a: Any, shift: Any, axis: Any = None) -> Value:
     shifts = extents(shift)
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
         raise InputError(f"{len(shifts)} shifts do not fit {len(axes)} axes")
-    for turn in range(max(len(shifts), len(axes))):
+    for turn in range(max(len(shifts), len(axes)) if shifts and axes else 0):
         k = one_axis(value, axes[turn % len(axes)])
         length, step = value.shape[k], shifts[turn % len(shifts)]
         if is_equal(length, 0):

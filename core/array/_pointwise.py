@@ -196,7 +196,7 @@ CONVERTERS: Converters = {
     "astype": _astype,
     "copy": lambda trace, a: trace.value(a),
     "real": lambda trace, val: val,  # no traced array is complex
-    "imag": lambda trace, val: np.zeros_like(val),
+    "imag": lambda trace, val: np.zeros_like(val)[() if np.isscalar(val) else ...],
     "iscomplexobj": lambda trace, x: False,
     "result_type": _result_type,
 }

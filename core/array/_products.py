@@ -90,7 +90,7 @@ def _vector_outer(trace: Trace, x1: Any, x2: Any, /) -> Value:
 
 def _vecdot(trace: Trace, x1: Any, x2: Any, /, *, axis: int = -1, dtype: Any = None) -> Any:
     a, b = (np.moveaxis(array_of(trace, v), axis, -1) for v in promoted(trace, (x1, x2), dtype))
-    return (a[..., None, :] @ b[..., None])[..., 0, 0]
+    return (a[..., None, :] @ b[..., None])[..., 0, 0][()]
 
 
 def _matvec(trace: Trace, x1: Any, x2: Any, /) -> Any:

@@ -32,7 +32,8 @@ def _swapaxes(trace: Trace, a: Any, axis1: int, axis2: int) -> Value:
 
 
 def _full_like(trace: Trace, a: Any, fill_value: Any, dtype: Any = None) -> Value:
-    return ops.broadcast_to(trace.value(fill_value, dtype or a.dtype), trace.value(a).shape)
+    like = trace.value(a)
+    return ops.broadcast_to(trace.value(fill_value, dtype or like.dtype.numpy), like.shape)
 
 
 CONVERTERS: dict[str, Callable[..., Any]] = {

@@ -181,6 +181,8 @@ def elementary(call):
     """Monotone as above, and within `ULPS`."""
     if not is_float(call.dtype):
         return exact(call)
+    if call.dtype == ml_dtypes.bfloat16 and call.text.rstrip(")").endswith(" 0.5"):
+        need(not np.isneginf(wide(call.operands()[0])).any())  # in float64 it would be a root
     info, found = finfo(accumulator(call.dtype)), []
     for corner in call.corners():
         centre = call.on([wide(np.asarray(x).astype(call.dtype)) for x in corner])
@@ -298,7 +300,10 @@ class Case(NamedTuple):
     @np.errstate(all="ignore")
     def fault(self, k, got):
         """How `got` is wrong as value `k`, if it is."""
-        (value, slack), got = self.values[k], np.asarray(got)
+        value, slack = self.values[k]
+        if isinstance(got, np.generic) != isinstance(value, np.generic):
+            return f"v{k} is of {type(got)}, not of {type(value)}"
+        got = np.asarray(got)
         if (got.dtype, got.shape) != (value.dtype, value.shape):
             return f"v{k} is {got.dtype}{got.shape}, not {value.dtype}{value.shape}"
         if got.tobytes() == value.tobytes():

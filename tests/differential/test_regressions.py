@@ -52,3 +52,24 @@ def test_the_square_of_booleans_has_numpys_dtype():
 def test_a_write_shows_through_a_column_major_reshape_only_if_numpy_makes_a_view(text):
     write = Step("write", "v1[1] = 7")
     check("reference", Input("int32", (2, 3, 4)), Step("move", text), write, Step("move", "v1.T"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(f"np.{name}(v0, ())" for name in ("expand_dims", "tile", "roll")),
+        *(f"np.{name}(v0)" for name in ("copy", "imag", "squeeze")),
+        "np.pad(v0, 1)",
+        "np.isin(v0, v0)",
+        "np.select([v0 > 0], [v0])",
+        "np.median(v0, keepdims=True)",
+        "np.tensordot(v0, v0, 0)",
+        "np.vecdot([v0], [v0])",
+        "np.squeeze([v0])",
+        "np.broadcast_arrays(v0, 1)[0]",
+        "np.full_like(0.5, v0)",
+    ],
+)
+def test_a_result_of_rank_0_is_a_scalar_only_where_numpys_is(text):
+    for layout in "CF":  # an array, and a scalar
+        check("reference", Input("int32", (), layout=layout), Step("exact", text))
