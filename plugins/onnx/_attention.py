@@ -24,6 +24,7 @@ from treadle.plugins.onnx._formulas import (
     widened,
 )
 from treadle.plugins.onnx._node import OnnxNode
+from treadle.plugins.onnx._positions import checked_lengths
 
 
 def _by_head(source: Value, heads: int | None) -> Value:
@@ -61,7 +62,7 @@ def _in_softmax_precision(node: OnnxNode, scores: Value) -> Value:
 def _bounds(node: OnnxNode, scores: Value) -> tuple[list[Value], bool]:
     """The conditions on positions, and whether they can leave a query with no key."""
     count, length = scores.shape[2:]
-    past, lengths = node.optional(4), node.optional(6)
+    past, lengths = node.optional(4), node.optional(6) and checked_lengths(node[6], length)
     if past and lengths:
         raise ModelError("it cannot have both past keys and nonpad_kv_seqlen")
     left, right = (node.attribute(f"{side}_window_size", -1) for side in ("left", "right"))
@@ -91,8 +92,10 @@ def _masked(node: OnnxNode, scores: Value) -> tuple[Value, Value | None]:
     (tests, may_empty), mask = _bounds(node, scores), node.optional(3)
     bias = ops.constant([0], scores.dtype)
     if mask:
+        mask = ops.cast(mask, scores.dtype) if mask.dtype.kind in "iu" else mask
         blocked = ops.constant(False if mask.dtype is DType.BOOL else -math.inf, mask.dtype)
-        if is_less(mask.shape[-1], scores.shape[3]):
+        # Before opset 24, a mask of one key broadcasts.
+        if node.opset >= 24 and mask.shape and is_less(mask.shape[-1], scores.shape[3]):
             short = scores.shape[3] - mask.shape[-1]
             mask = ops.pad(mask, [(0, 0)] * (len(mask.shape) - 1) + [(0, short)], fill=blocked)
         if mask.dtype is DType.BOOL:

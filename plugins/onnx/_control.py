@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 from treadle import InputError, ModelError, UnsupportedError, ops
-from treadle.ir import DType, Gather, Graph, Node, Op, Value, is_equal, specialise
+from treadle.ir import DType, Gather, Graph, Node, Op, Scatter, Value, is_equal, specialise
 from treadle.plugins.onnx._node import OnnxNode, operands
 
 _MOST_TRIPS = 1024  # each one is compiled
@@ -47,10 +47,10 @@ def _harmless(branch: Sequence[Value], taken: Value, others: Sequence[Value]) ->
     shared = tuple(value for node in Graph((), tuple(others)).nodes for value in node.outputs)
 
     def disarm(node: Node) -> Value | None:
-        if not isinstance(node, Gather):
+        if not isinstance(node, Gather | Scatter):
             return None
         indices = ops.elementwise(Op.SELECT, taken, node.indices, 0)
-        return Gather(node.table, indices, node.axis).output()
+        return attrs.evolve(node, indices=indices).output()
 
     return Graph(shared, tuple(branch)).rewrite(disarm).outputs
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from treadle import InputError, ops
+from treadle import InputError, ModelError, ops
 from treadle.ir import Constant, DType, Gather, Op, Scatter, Value, is_equal, is_less, specialise
 from treadle.ops import elementwise
 from treadle.plugins.onnx._formulas import (
@@ -18,6 +18,7 @@ from treadle.plugins.onnx._formulas import (
     where,
 )
 from treadle.plugins.onnx._node import OnnxNode
+from treadle.plugins.onnx._positions import from_zero
 
 _COMBINE = {"none": None, "add": Op.ADD, "mul": Op.MUL, "min": Op.MIN, "max": Op.MAX}
 _COMBINE_BOOLEANS = {"none": None, "add": Op.OR, "mul": Op.AND, "min": Op.AND, "max": Op.OR}
@@ -81,11 +82,15 @@ def _scatter_elements(node: OnnxNode) -> Value:
 def _tensor_scatter(node: OnnxNode) -> Value:
     cache, updates, rank = node[0], node[1], len(node[0].shape)
     axis = ops.normalise_axis(node.attribute("axis", -2), rank)
+    if axis == 0:
+        raise ModelError("its axis cannot be that of the batch")
     places = ops.arange(updates.shape[axis])
     if (starts := node.optional(2)) is not None:
         places = add(along(starts, 0, axis + 1), places)
     if choice(node, "mode", "linear", "circular") == "circular":
         places = elementwise(Op.FLOOR_MOD, places, ops.size_value(cache.shape[axis]))
+    elif starts is not None:
+        places = from_zero(places, cache.shape[axis])
     shape = (*cache.shape[:axis], updates.shape[axis], *cache.shape[axis + 1 :])
     indices = ops.broadcast_to(places, shape[: axis + 1])
     return Scatter(cache, indices, ops.broadcast_to(updates, shape), axis).output()
@@ -97,7 +102,7 @@ def _one_hot(node: OnnxNode) -> Value:
     depth = int(node.constant(1).item()) if node[1].dtype.kind == "f" else node.extents(1)[0]
     if is_less(depth, 1):
         raise InputError("the depth must be positive")
-    if node.opset >= 11:
+    if node.opset >= 11 and node[0].dtype.kind != "u":
         indices = where(less(indices, 0), add(indices, ops.size_value(depth)), indices)
     hot = equal(ops.expand_dims(indices, [axis]), along(ops.arange(depth), axis, rank))
     return where(hot, ops.take_one(node[2], 0, 1), ops.take_one(node[2], 0, 0))
@@ -116,7 +121,7 @@ def _reverse_sequence(node: OnnxNode) -> Value:
     if {time, batch} != {0, 1}:
         raise InputError("the time axis and the batch axis must be the first two")
     points = [along(ops.arange(source.shape[axis]), axis, 2) for axis in range(2)]
-    ends, step = along(ops.cast(node[1], DType.INT64), 1 - time, 2), points[time]
+    ends, step = along(from_zero(node[1], source.shape[time] + 1), 1 - time, 2), points[time]
     points[time] = where(less(step, ends), subtract(subtract(ends, 1), step), step)
     return ops.take_points(source, points)
 

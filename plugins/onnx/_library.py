@@ -10,7 +10,12 @@ from treadle import UnsupportedError
 from treadle.ir import Value
 from treadle.pipeline import converters
 from treadle.plugins.onnx._body import Body, Step
+from treadle.plugins.onnx._positions import from_zero
 from treadle.plugins.onnx._schemas import definition, fixed_definition, needs_types
+
+# The standard defines these by a Gather, though their positions do not count from the end.
+# For each, the input with the positions and the one whose rows they pick.
+_FROM_ZERO = {"RotaryEmbedding": (3, 1), "GroupedMatMul": (2, 1)}
 
 
 @attrs.frozen
@@ -32,6 +37,15 @@ class Library:
         body = definition(step, attributes, operands)
         self.require(body, "its definition")
         return body
+
+    def arguments(self, step: Step, operands: Sequence[Value | None]) -> list[Value | None]:
+        """What the body that defines a step is called with."""
+        given = list(operands)
+        if step.op in _FROM_ZERO and (step.op, step.overload) not in self.functions:
+            at, rows = _FROM_ZERO[step.op]
+            if at < len(given) and (positions := given[at]) and (table := given[rows]):
+                given[at] = from_zero(positions, table.shape[0])
+        return given
 
     def require(self, body: Body, subject: str) -> None:
         """Refuse, all at once and by name, the ops that nothing defines."""

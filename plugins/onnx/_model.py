@@ -137,7 +137,7 @@ class _Scope:
             return [self.build.tensor(constant_array(step.name, attributes))]
         found = self.build.library.find(step, attributes, operands)
         if isinstance(found, Body):
-            return self._call(found, operands, attributes)
+            return self._call(found, self.build.library.arguments(step, operands), attributes)
         node = OnnxNode(operands, len(step.outputs), step.opset, attributes, self.build.folder)
         made = found(node)
         for name in node._unread:

@@ -13,7 +13,6 @@ from treadle.plugins.onnx._formulas import (
     divide,
     dtype_of,
     equal,
-    less,
     multiply,
     scaled,
     subtract,
@@ -21,6 +20,7 @@ from treadle.plugins.onnx._formulas import (
     widened,
 )
 from treadle.plugins.onnx._node import OnnxNode, operands
+from treadle.plugins.onnx._positions import from_zero
 
 
 def _swapped(matrix: Value) -> Value:
@@ -65,13 +65,13 @@ def _log_softmax(logits: Value, axes: Sequence[int]) -> Value:
     return ops.cast(subtract(shifted, elementwise(Op.LOG1P, others)), logits.dtype)
 
 
-def _cross_entropy(node: OnnxNode) -> tuple[Value, Value]:
-    logarithms, labels = _log_softmax(widened(node[0]), [1]), node[1]
+def _likelihood_loss(node: OnnxNode, logarithms: Value) -> Value:
+    labels, (batch, choices, *rest) = ops.cast(node[1], DType.INT64), logarithms.shape
+    if len(labels.shape) != 1 + len(rest) or not all(map(is_equal, labels.shape, (batch, *rest))):
+        raise InputError("there must be one label for each row of scores")
     ignored = node.attribute("ignore_index", None)
     skipped = ops.constant(False) if ignored is None else equal(labels, ignored)
-    # Unlike an index, a label does not count from the end.
-    beyond = ops.size_value(logarithms.shape[1])
-    classes = where(skipped, 0, where(less(labels, 0), beyond, ops.cast(labels, DType.INT64)))
+    classes = where(skipped, 0, from_zero(labels, choices))
     picked = ops.squeeze(ops.take_along_axis(logarithms, ops.expand_dims(classes, [1]), 1), [1])
     weights = ops.broadcast_to(ops.constant(1, picked.dtype), picked.shape)
     if given := node.optional(2):
@@ -83,7 +83,12 @@ def _cross_entropy(node: OnnxNode) -> tuple[Value, Value]:
             for terms in (loss, where(skipped, 0, weights))
         )
         loss = divide(loss, count) if reduction == "mean" else loss
-    return ops.cast(loss, node[0].dtype), ops.cast(logarithms, node[0].dtype)
+    return ops.cast(loss, node[0].dtype)
+
+
+def _cross_entropy(node: OnnxNode) -> tuple[Value, Value]:
+    logarithms = _log_softmax(widened(node[0]), [1])
+    return _likelihood_loss(node, logarithms), ops.cast(logarithms, node[0].dtype)
 
 
 def _hardmax(node: OnnxNode) -> Value:
@@ -157,7 +162,7 @@ def _mean_variance_norm(node: OnnxNode) -> Value:
     axes = ops.normalise_axes(node.attribute("axes", [0, 2, 3]) or range(rank), rank)
     centred = subtract(source, ops.mean(source, axes, keepdims=True))
     deviation = elementwise(Op.SQRT, ops.mean(multiply(centred, centred), axes, keepdims=True))
-    return ops.cast(divide(centred, add(deviation, 1e-9)), node[0].dtype)
+    return ops.cast(divide(centred, add(deviation, node.attribute("epsilon", 1e-9))), node[0].dtype)
 
 
 def _lp_norm(node: OnnxNode) -> Value:
@@ -193,6 +198,7 @@ CONVERTERS: Converters = {
     "Einsum": lambda node: ops.einsum(node.attribute("equation"), operands(node)),
     "Softmax": lambda node: ops.Softmax(node[0], _softmax_axes(node)).output(),
     "LogSoftmax": lambda node: _log_softmax(node[0], _softmax_axes(node)),
+    "NegativeLogLikelihoodLoss": lambda node: _likelihood_loss(node, widened(node[0])),
     "SoftmaxCrossEntropyLoss": _cross_entropy,
     "Hardmax": _hardmax,
     "LayerNormalization": _layer_norm,

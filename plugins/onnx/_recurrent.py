@@ -22,6 +22,7 @@ from treadle.plugins.onnx._formulas import (
     widened,
 )
 from treadle.plugins.onnx._node import OnnxNode
+from treadle.plugins.onnx._positions import checked_lengths
 
 _MOST_STEPS = 1024  # each one is compiled
 _FAN_IN = 16  # parts in one concatenation, each element of which visits them all
@@ -141,7 +142,7 @@ def _unroll(
         if lengths is None:
             rows[time], state = new[0], new
         else:
-            running = less(now, ops.expand_dims(lengths, [1]))
+            running = less(ops.cast(now, lengths.dtype), ops.expand_dims(lengths, [1]))
             rows[time] = where(running, new[0], 0)
             state = [where(running, *pair) for pair in zip(new, state, strict=True)]
     return [_stacked([rows[time] for time in range(count)], 0), *state]
@@ -183,7 +184,8 @@ def _recurrent(kind: _Kind, node: OnnxNode) -> list[Value]:
             for given in map(node.optional, range(5, 5 + kind.states))
         ]
         step = functools.partial(kind.step, layer)
-        return _unroll(step, inputs, state, node.optional(4), backward)
+        lengths = node.optional(4) and checked_lengths(node[4], source.shape[0])
+        return _unroll(step, inputs, state, lengths, backward)
 
     every, *last = zip(*(run(*side) for side in enumerate(sides)), strict=True)
     sequence = _stacked(every, 1)

@@ -24,6 +24,7 @@ from treadle.plugins.onnx._formulas import (
     widened,
 )
 from treadle.plugins.onnx._node import OnnxNode
+from treadle.plugins.onnx._positions import from_zero
 from treadle.plugins.onnx._resize import cubic_weight
 
 
@@ -139,7 +140,8 @@ def _roi_align(node: OnnxNode) -> Value:
         return [_Tap(_pixel(place, extent), weight, inside) for place, weight, _ in near]
 
     bins = (node.attribute(f"output_{side}", 1) for side in ("height", "width"))
-    corners = _corners(image, along(node[2], 0, 5), [taps(*axis) for axis in enumerate(bins)])
+    batch = along(from_zero(node[2], image.shape[0]), 0, 5)
+    corners = _corners(image, batch, [taps(*axis) for axis in enumerate(bins)])
     if choice(node, "mode", "avg", "max") == "avg":
         pooled = ops.mean(functools.reduce(add, corners), [3, 4])
     else:
@@ -168,7 +170,7 @@ def _max_unpool(node: OnnxNode) -> Value:
     if node.optional(2):
         shape = node.extents(2)
     zeros = ops.broadcast_to(ops.constant(0, source.dtype), [product(shape)])
-    return ops.reshape(ops.put_points(zeros, [node[1]], source), shape)
+    return ops.reshape(ops.put_points(zeros, [from_zero(node[1], product(shape))], source), shape)
 
 
 def _col2im(node: OnnxNode) -> Value:
