@@ -12,6 +12,7 @@ from treadle.plugins.torch._formulas import (
     Table,
     divide,
     equal,
+    fitted,
     is_nan,
     less,
     multiply,
@@ -75,7 +76,7 @@ def _is_infinite(x: Value) -> Value:
 def _fmod(a: Value, b: Value) -> Value:
     if a.dtype.kind == "f":
         return elementwise(Op.FMOD, a, b)
-    return subtract(a, multiply(_apply(Op.TRUNC_DIV, a, b), b))
+    return where(equal(b, 0), 0, subtract(a, multiply(_apply(Op.TRUNC_DIV, a, b), b)))
 
 
 def _remainder(a: Value, b: Value) -> Value:
@@ -116,10 +117,8 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "fmax": _ignoring_nan(Op.MAX),
     "fmin": _ignoring_nan(Op.MIN),
     "floor_divide floor_divide.Scalar": _of(Op.FLOOR_DIV),
-    f"{_overloads('remainder')} remainder.Scalar_Tensor": _remainder,
     _overloads("mul"): _of(Op.MUL),
     _overloads("div", "true_divide"): _of(Op.DIV),
-    _overloads("fmod"): _fmod,
     _overloads("copysign"): _copysign,
     _bitwise("and", "__and__"): _of(Op.AND),
     _bitwise("or", "__or__"): _of(Op.OR),
@@ -130,6 +129,11 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "logical_or": _of(Op.OR),
     "logical_xor": _of(Op.XOR),
     "logical_not": _of(Op.NOT),
+}
+# These too, but a number is first rounded to it: a remainder magnifies the difference.
+_REMAINDERS: dict[str, Callable[..., Value]] = {
+    f"{_overloads('remainder')} remainder.Scalar_Tensor": _remainder,
+    _overloads("fmod"): _fmod,
 }
 # These compute in the common dtype of their operands.
 _TESTS: dict[str, Callable[..., Value]] = {
@@ -146,12 +150,16 @@ def _compute(formula: Callable[..., Value], call: Call, *operands: Operand) -> V
     return formula(*(widened(operand, call.dtype) for operand in operands))
 
 
+def _compute_rounded(formula: Callable[..., Value], call: Call, *operands: Operand) -> Value:
+    return _compute(formula, call, *(typed(operand, call.dtype) for operand in operands))
+
+
 def _test(formula: Callable[..., Value], call: Call, *operands: Operand) -> Value:
     dtype = promoted(operands[0], operands[-1])
     return formula(*(typed(operand, dtype) for operand in operands))
 
 
-for _kind, _table in ((_compute, _FORMULAS), (_test, _TESTS)):
+for _kind, _table in ((_compute, _FORMULAS), (_compute_rounded, _REMAINDERS), (_test, _TESTS)):
     for _names, _formula in _table.items():
         converts(_names)(functools.partial(_kind, _formula))
 
@@ -207,7 +215,7 @@ def _round(call: Call, x: Value, decimals: int) -> Value:
 def _clamp(call: Call, x: Value, low: Operand | None, high: Operand | None) -> Value:
     x = typed(x, call.dtype)
     for op, limit in ((Op.MAX, low), (Op.MIN, high)):
-        x = x if limit is None else _apply(op, x, typed(limit, call.dtype))
+        x = x if limit is None else _apply(op, x, fitted(limit, call.dtype))
     return x
 
 
@@ -218,4 +226,4 @@ def _where(call: Call, condition: Value, a: Operand, b: Operand) -> Value:
 
 @converts(_overloads("masked_fill"))
 def _masked_fill(call: Call, x: Value, mask: Value, value: Operand) -> Value:
-    return _where(call, mask, value, x)
+    return _where(call, mask, fitted(value, call.dtype), x)

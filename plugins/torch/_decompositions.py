@@ -37,7 +37,7 @@ _NAMES = """
     reflection_pad3d_backward renorm rot90 select_backward sigmoid_backward silu_backward sinc
     slice_backward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss
     soft_margin_loss_backward softplus softplus_backward softshrink special_entr special_xlog1py
-    split_with_sizes_copy squeeze_copy t_copy take tanh_backward threshold threshold_backward
+    split_with_sizes_copy squeeze_copy t_copy tanh_backward threshold threshold_backward
     trace transpose_copy unbind_copy unfold_backward unfold_copy unsafe_split
     unsafe_split_with_sizes unsqueeze_copy upsample_bicubic2d upsample_bilinear2d
     upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d
@@ -73,6 +73,17 @@ def _indexing(decompose: Callable[..., Any], *, from_end: bool) -> Callable[...,
     return checked
 
 
+def _spacing(decompose: Callable[..., Any]) -> Callable[..., Any]:
+    """For integers, the decomposition of `linspace` rounds other than eager torch does."""
+
+    def of_floats(*bounds: Any, dtype: torch.dtype | None = None, **options: Any) -> Any:
+        if dtype and not (dtype.is_floating_point or dtype.is_complex):
+            return NotImplemented
+        return decompose(*bounds, dtype=dtype, **options)
+
+    return of_floats
+
+
 @functools.cache
 def _all() -> dict[Any, Callable[..., Any]]:
     packets = [getattr(aten, name) for name in _NAMES.split() if hasattr(aten, name)]
@@ -81,6 +92,8 @@ def _all() -> dict[Any, Callable[..., Any]]:
         found[op] = _indexing(found[op], from_end=False)
     for op in (aten.index_fill.int_Scalar, aten.index_fill.int_Tensor):
         found[op] = _indexing(found[op], from_end=True)
+    for op in [op for op in found if op.overloadpacket is aten.linspace]:
+        found[op] = _spacing(found[op])
     return {**found, aten.native_dropout.default: _dropout}
 
 

@@ -49,6 +49,15 @@ def typed(operand: Operand, dtype: DType) -> Value:
         return ops.constant(np.asarray(operand).astype(dtype.numpy))
 
 
+def fitted(operand: Operand, dtype: DType) -> Value:
+    """Like `typed`, for the ops in which torch refuses a number that an integer cannot hold."""
+    if isinstance(operand, int | float) and dtype.kind in "iu":
+        limits = np.iinfo(dtype.numpy)
+        if not (limits.min or -limits.max) <= operand <= limits.max:  # -1 is all ones if unsigned
+            raise UnsupportedError(f"{operand} does not fit {dtype}")
+    return typed(operand, dtype)
+
+
 def widened(operand: Operand, dtype: DType) -> Value:
     """An operand of an op that gives `dtype`, in what torch computes in: never a 16-bit float."""
     if isinstance(operand, Value) and operand.shape:
@@ -94,7 +103,7 @@ def scaled(value: Value, factor: Operand) -> Value:
 
 
 def filled(shape: Sequence[Index], number: Operand, dtype: DType) -> Value:
-    return ops.broadcast_to(typed(number, dtype), shape)
+    return ops.broadcast_to(fitted(number, dtype), shape)
 
 
 def is_nan(x: Value) -> Value:

@@ -12,9 +12,9 @@ from treadle.plugins.torch._formulas import (
     divide,
     equal,
     filled,
+    fitted,
     less,
     ranked,
-    typed,
     where,
 )
 from treadle.plugins.torch._part import Call
@@ -43,6 +43,11 @@ def _index_select(call: Call, x: Value, axis: int, indices: Value) -> Value:
     return picked if x.shape else ops.reshape(picked, [])
 
 
+@converts("take")
+def _take(call: Call, x: Value, indices: Value) -> Value:
+    return Gather(ops.reshape(x, [x.type.size]), indices, 0).output()
+
+
 @converts("gather")
 def _gather(call: Call, x: Value, axis: int, indices: Value, sparse_grad: bool) -> Value:
     if indices.type.size == 0:
@@ -56,7 +61,7 @@ def _scatter(x: Value, axis: int, indices: Value, source: Operand, op: Op | None
     if indices.type.size == 0:
         return x
     base, indices = ranked(x), ranked(indices)
-    updates = typed(source, x.dtype)
+    updates = fitted(source, x.dtype)
     if updates.shape:  # it may be larger than the indices
         updates = ops.view(updates, indices.shape, lambda at: at[: len(updates.shape)])
     places = _from_zero(indices, base.shape[axis])

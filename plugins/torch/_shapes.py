@@ -24,6 +24,7 @@ from treadle.plugins.torch._formulas import (
     add,
     constant,
     filled,
+    fitted,
     multiply,
     swapped,
     typed,
@@ -293,7 +294,7 @@ def _widths(x: Value, padding: Sequence[Index]) -> list[tuple[Index, Index]]:
 
 @converts("constant_pad_nd")
 def _pad(call: Call, x: Value, padding: Sequence[Index], number: Operand) -> Value:
-    return ops.pad(x, _widths(x, padding), fill=typed(number, x.dtype))
+    return ops.pad(x, _widths(x, padding), fill=fitted(number, x.dtype))
 
 
 def _pad_from_inside(mode: str) -> Callable[..., Value]:

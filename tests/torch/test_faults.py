@@ -52,3 +52,39 @@ def test_each_row_has_eagers_value(compiled):
     )
     got = compiled(rows, backend="reference", pipeline="default")(*arguments)
     assert_close(got, rows(*arguments), rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_remainder_of_halves_is_by_the_divisor_as_a_half(compiled):
+    def function(x, n):
+        return x % 0.1, x.fmod(0.1), x.take(n), n.fmod(n - 1)
+
+    x, n = torch.tensor([0.1, 2048, -65504]).half(), torch.tensor(1)
+    *got, by_zero = compiled(function, backend="reference")(x, n)
+    assert_close(got, [x % 0.1, x.fmod(0.1), x[1]], rtol=0, atol=0)
+    assert by_zero == 0
+
+
+@pytest.mark.filterwarnings("ignore:Treadle cannot compile")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.clamp(max=300),
+        lambda x: x.masked_fill(x > 5, 300),
+        lambda x: torch.full_like(x, -300),
+        lambda x: f.pad(x, (1, 1), value=300),
+        lambda x: x.scatter(0, x.long() * 0, 300),
+    ],
+)
+def test_a_number_that_eager_torch_cannot_fit_is_not_wrapped(compiled, function):
+    for run in (function, compiled(function, backend="reference", strict=False)):
+        with pytest.raises(RuntimeError, match="without overflow"):
+            run(torch.tensor([3, 100], dtype=torch.int8))
+
+
+def test_evenly_spaced_integers_are_eagers(compiled):
+    def function(x):
+        return x + torch.linspace(4.3, 50, 50, dtype=torch.int32)
+
+    with pytest.warns(UserWarning, match="linspace"):
+        got = compiled(function, backend="reference", strict=False)(torch.tensor(0))
+    assert_close(got, function(torch.tensor(0)))
