@@ -85,6 +85,12 @@ class OpenCLOnCpu(OpenCLC):
 
     narrow_indices = False
 
+    def frame(self, kernel: Kernel, name: str, parameters: Sequence[str], body: str) -> str:
+        # PoCL 7 puts barriers of its own into loops that every thread is seen to reach, and then
+        # runs parts of a one-thread group twice. This test, which never holds, keeps them out.
+        apart = f"  if ({self.thread_id}) return;\n" * (kernel.thread_count == 1)
+        return super().frame(kernel, name, parameters, apart + body)
+
     def _unaligned(self, dtype: DType, lanes: int, space: Space) -> str:
         vector = self.vector(dtype, lanes)
         self.need(f"typedef {vector} {vector}u __attribute__((aligned(1), may_alias));")
