@@ -17,6 +17,7 @@ from treadle.ir._parser import Parser
 from treadle.ir._sizes import example_shape
 from treadle.pipeline._hooks import hook
 from treadle.pipeline._importing import ImportedModel, Importer, ModelInputs, TensorInfo
+from treadle.pipeline._text_bounds import confined
 
 TREADLE_API = 1
 SUFFIX = ".tir"
@@ -75,7 +76,7 @@ class _TextModel(ImportedModel):
                 raise InputError(f"input {info.name!r} has shape {found}, but must have {needed}")
             alike = value.shape == declared.shape
             operands.append(value if alike else View(value, axes, axes).output())
-        results = graph.rewrite(lambda _: None, operands).outputs
+        results = confined(graph).rewrite(lambda _: None, operands).outputs
         return {info.name: value for info, value in zip(self.outputs, results, strict=True)}, {}
 
 
