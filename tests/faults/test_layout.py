@@ -52,11 +52,16 @@ def test_every_rank_order_and_broadcast_of_an_operand_keeps_its_values(shape, ra
         assert permutation(graph.outputs[0]) == [0, 2, 3, 1]
 
 
-@pytest.mark.parametrize("shape", [(3, 1, 1), (3, 3), ()])
-def test_a_broadcast_operand_meets_the_right_axis(device, shape):
-    device.check(
-        lambda x, w, b: b - conv(x, w), normal(3, 3, 3, 3), normal(3, 3, 1, 1), normal(*shape)
-    )
+@pytest.mark.parametrize("shape", [(2, 3, 5, 7), (3, 3, 3, 3)])
+def test_an_operand_of_each_rank_meets_the_right_axis(device, shape):
+    def function(x, w, *operands):
+        y = conv(x, w)
+        for b in operands:
+            y = (b - y) - b / 2  # in either order
+        return y
+
+    operands = [normal(3, 1, 1), *(normal(*shape[4 - rank :], seed=1) for rank in range(5))]
+    device.check(function, normal(*shape), normal(3, 3, 1, 1), *operands)
 
 
 AXES = strategies.lists(strategies.integers(0, 3), unique=True).map(tuple)

@@ -27,6 +27,12 @@ def i64(values):
     return np.array(values, np.int64)
 
 
+@treadle.op
+def counted(like, first):
+    """Positions that the kernel computes. NumPy itself would do all the work on an `np.arange`."""
+    return treadle.ops.arange(like.shape[0], first)
+
+
 # Each row is a function, its arguments and its results.
 ROWS = {
     # tinygrad #5002
@@ -44,6 +50,7 @@ ROWS = {
         f32([8, 15]),
     ),
     # TVM #17249
+    "NaN is selected": (lambda x: np.where(x > 0, x, NAN), (f32([1, -1]),), f32([1, NAN])),
     "the two zeros are not merged": (lambda x: 1 / (x * 0.0) - 1 / (x * -0.0), (f32(1),), f32(INF)),
     # tinygrad #17087
     "a cast there and back overflows": (
@@ -57,6 +64,12 @@ ROWS = {
     "rank 0 reduces": (lambda x: np.max(np.sum(x)), (f32([1, 2, 3]),), f32(6)),
     # pytorch #118266
     "argmax finds NaN": (np.argmax, (f32([NAN, 5]),), i64(0)),
+    # onnxruntime #10514, in a kernel for one length
+    "max finds NaN": (
+        lambda x: x.max(1),
+        (f32(np.where(np.eye(37), NAN, 1)),),
+        f32([NAN] * 37),
+    ),
     # pytorch #197089
     "a variance does not cancel": (np.var, (f32(1e5 + np.tile([-1, 1], 512)),), f32(1)),
     # tinygrad #4327
@@ -75,9 +88,9 @@ ROWS = {
     ),
     # pytorch #186057
     "positions are scaled in 64 bits": (
-        lambda x: 65536 * np.arange(45777, 45777 + len(x)) - 3_000_000_000 + x,
-        (i64([0] * 23),),
-        i64([65536 * i - 3_000_000_000 for i in range(45777, 45800)]),
+        lambda i: np.stack([65536 * k - 3_000_000_000 for k in (i, counted(i, first=45777))]),
+        (i64(range(45777, 45800)),),
+        i64([[65536 * i - 3_000_000_000 for i in range(45777, 45800)]] * 2),
     ),
     # pytorch #186281
     "a product with zero is computed": (
