@@ -26,6 +26,22 @@ FLOAT_ARGUMENT = (
     "the value of a float argument is not known while tracing. Use np.where, or name the argument"
     " in static=[...] to compile for each value."
 )
+COMPLEX = (
+    "Python's ** made a complex number of a negative float, and complex numbers cannot be compiled."
+    " Use np.power, which gives NaN there."
+)
+NUMPY_ONLY = (
+    "Inside jit every array is a traced NumPy array, which another library's functions and methods"
+    " cannot take. Write this with NumPy, or use torch.compile(..., backend='treadle') for torch."
+)
+CAUGHT_INDEX = (
+    "an index from the data is checked when the program runs, so 'except IndexError' cannot catch"
+    " it. Use np.where on a clipped index, or catch treadle.InputError around the call."
+)
+SAME_ARRAY = (
+    "the function compares variables with 'is', and one array is passed twice, which a trace cannot"
+    " see. Pass a copy, or say with another argument that they are the same."
+)
 ON_DEVICE = "an array on a device cannot be captured. Pass it as an argument."
 KEPT = (
     "a traced value cannot be kept beyond the call. Return it, or write it into an array that"

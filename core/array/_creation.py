@@ -61,8 +61,9 @@ def _filled(function: Callable[..., Any], number: int) -> Callable[..., Any]:
 def _arange(
     trace: Trace, start: Any = 0, stop: Any = None, step: Any = 1, dtype: Any = None
 ) -> Any:
-    start, stop, step = (0, start, step) if stop is None else (start, stop, step or 1)
-    whole = all(type(number) in (int, SymbolicInt) for number in (start, stop, step))
+    start, stop = (0, start) if stop is None else (start, stop)
+    step = 1 if step is None else step
+    whole = all(type(number) in (int, SymbolicInt) for number in (start, stop, step)) and step != 0
     if not whole or (not _has_stand_in(start, stop) and len(range(start, stop, step)) <= SMALL):
         return call_on_host(trace, np.arange, (start, stop, step, dtype), {})
     first, step = as_index(start), int(step)

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from treadle._errors import UnsupportedError
-from treadle.array import _indexing
+from treadle._errors import InputError, UnsupportedError
+from treadle.array import _advice, _indexing
 from treadle.array._memory import READ_ONLY, Doubt, Memory, Order
 from treadle.array._nesting import leaves_of, map_leaves
 from treadle.array._numbers import from_index
@@ -41,12 +41,14 @@ _KEEP_ORDER = _names(
     " sum take tile var vstack where zeros_like"
 )
 # At rank 0 most functions give a scalar. These give what they got, and these give an array.
-_KEEP_KIND = _names("astype reshape squeeze transpose")
+_KEEP_KIND = _names("astype imag moveaxis reshape squeeze transpose")
 _GIVE_ARRAYS = _names(
     "broadcast_arrays broadcast_to copy empty_like expand_dims full_like isin linalg.tensordot"
     " lib.stride_tricks.sliding_window_view ones_like pad roll select tensordot tile where"
     " zeros_like"
 )
+_ACCUMULATING = (np.add, np.multiply, np.logaddexp)
+_NO_VALUE = vars(np)["_NoValue"]  # the default that NumPy's own wrappers pass on
 _signature = functools.lru_cache(maxsize=1024)(inspect.signature)
 Keywords = Mapping[str, Any]
 
@@ -66,13 +68,13 @@ def call_function(trace: Trace, function: Any, args: Sequence[Any], kwargs: Keyw
         return getattr(args[0], name)(*args[1:], **kwargs)
     if name == "where" and len(args) == 1:
         name, function = "nonzero", np.nonzero
-    kwargs = dict(kwargs)
+    kwargs = {key: value for key, value in kwargs.items() if value is not _NO_VALUE}
     if name == "astype" and not kwargs.pop("copy", True) and args[1:] == (args[0].dtype,):
         return args[0]
     if name == "linalg.matrix_power" and type(n := (*args, kwargs.get("n"))[1]) is int and n == 1:
         return args[0]  # NumPy makes no copy
     out = kwargs.pop("out", None)
-    return _deliver(_call(trace, name, function, args, kwargs), out)
+    return _call_into(trace, name, function, args, kwargs, out)
 
 
 def call_ufunc(trace: Trace, ufunc: np.ufunc, method: str, args: Any, kwargs: Any) -> Any:
@@ -84,6 +86,8 @@ def call_ufunc(trace: Trace, ufunc: np.ufunc, method: str, args: Any, kwargs: An
     outs = kwargs.pop("out", None)
     where = kwargs.pop("where", True) if method == "__call__" and outs else True
     function = ufunc if method == "__call__" else getattr(ufunc, method)
+    if outs and method in ("reduce", "accumulate") and ufunc in _ACCUMULATING:
+        return _call_into(trace, name, function, args, kwargs, outs[0])
     result = _call(trace, name, function, args, kwargs)
     if outs is None:
         return result
@@ -92,10 +96,31 @@ def call_ufunc(trace: Trace, ufunc: np.ufunc, method: str, args: Any, kwargs: An
     return _deliver(result, outs[0], where)
 
 
+def _call_into(
+    trace: Trace, name: str, function: Any, args: Sequence[Any], kwargs: Keywords, out: Any
+) -> Any:
+    """A function that takes a dtype, and is given none, computes in that of a wider `out`."""
+    result = _call(trace, name, function, args, kwargs)
+    if not isinstance(out, TracedArray) or name not in trace._converters:
+        return _deliver(result, out)
+    if out.ndim != np.ndim(result):
+        raise InputError(f"'out' has rank {out.ndim}, and the result of {name} {np.ndim(result)}")
+    narrow, signature = trace.dtype(result), _signature(trace._converters[name])
+    is_wider = np.can_cast(narrow, out.dtype) or (out.dtype.kind == "f" != np.dtype(narrow).kind)
+    if is_wider and narrow != out.dtype and "dtype" in signature.parameters:
+        bound = signature.bind_partial(trace, *args)
+        if "dtype" not in bound.arguments and kwargs.get("dtype") is None:
+            wide = np.result_type(narrow, out.dtype)
+            result = _call(trace, name, function, args, {**kwargs, "dtype": wide})
+    return _deliver(result, out)
+
+
 def _deliver(result: Any, out: Any, where: Any = True) -> Any:
     # `scalar += 1` arrives as a write, and only rebinds the name.
     if out is None or (isinstance(out, TracedArray) and out._scalar):
         return result
+    if np.ndim(result) > np.ndim(out):  # an assignment would drop leading axes of extent 1
+        raise InputError(f"a result of rank {np.ndim(result)} does not fit rank {np.ndim(out)}")
     _indexing.copy_to(out, result, where=where)
     return out
 
@@ -157,6 +182,8 @@ def _is_small_constant(leaf: StandIn) -> bool:
 
 def call_on_host(trace: Trace, function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
     """Run a function now, on the contents of the stand-ins, and trace on from its results."""
+    if function is np.shares_memory or function is np.may_share_memory:  # it would get copies
+        raise UnsupportedError(_advice.no_converter(function.__name__))
     lent: list[tuple[TracedArray, Any, bytes]] = []
     made: list[tuple[Memory, Owner]] = []
 
@@ -249,7 +276,8 @@ def _view(name: str, source: Memory, value: Value) -> Memory | None:
     elif name == "reshape" and len(before) > 1 and before != after:
         doubt = "reshape"
     memory = source.view(value, permutes=name in _PERMUTING_VIEWS, doubt=doubt)
-    if memory and name in _READ_ONLY_VIEWS:
+    repeats = name == "broadcast_arrays" and len(after) > len(before)
+    if memory and (name in _READ_ONLY_VIEWS or repeats):
         memory.refusal = READ_ONLY
     return memory
 

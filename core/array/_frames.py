@@ -19,6 +19,8 @@ _OURS = (
     "numpy",
     "attr",
 )
+_INDEX_ERRORS = frozenset(("IndexError", "LookupError"))
+_ENTERS_HANDLER = dis.opmap["PUSH_EXC_INFO"]
 
 
 def _is_users(frame: types.FrameType) -> bool:
@@ -75,3 +77,51 @@ def _called(code: types.CodeType, line_table: bytes) -> frozenset[int]:
 def is_callee(frame: types.FrameType) -> bool:
     """Whether the frame is loading something in order to call it."""
     return frame.f_lasti in _called(frame.f_code, frame.f_code.co_linetable)
+
+
+@functools.lru_cache(maxsize=1024)
+def _awaiting_index_error(code: types.CodeType) -> frozenset[int]:
+    """The offsets inside a `try` that has a handler naming `IndexError`."""
+    if _INDEX_ERRORS.isdisjoint(code.co_names):
+        return frozenset()
+    listed, entries = (
+        list(dis.get_instructions(code)),
+        vars(dis.Bytecode(code))["exception_entries"],
+    )
+    targets = {at: entry.target for entry in entries for at in range(entry.start, entry.end)}
+    # A handler's tests of the exception's class are all guarded by the same clean-up code.
+    tests, names = set(), set[str]()
+    for instruction in listed:
+        if instruction.opname == "CHECK_EXC_MATCH" and not _INDEX_ERRORS.isdisjoint(names):
+            tests.add(targets.get(instruction.offset))
+        if instruction.opname.startswith("LOAD_"):
+            names.add(instruction.argrepr)
+        elif instruction.opname not in ("BUILD_TUPLE", "EXTENDED_ARG"):
+            names.clear()
+
+    def is_caught(offset: int) -> bool:
+        while (handler := targets.get(offset)) is not None:
+            if targets.get(handler) in tests and code.co_code[handler] == _ENTERS_HANDLER:
+                return True
+            offset = handler
+        return False
+
+    return frozenset(filter(is_caught, targets))
+
+
+def catches_index_error() -> bool:
+    """Whether traced code would catch an `IndexError` that is raised now."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if is_shadowed(frame))
+    return any(frame.f_lasti in _awaiting_index_error(frame.f_code) for frame in frames)
+
+
+@functools.lru_cache(maxsize=1024)
+def compares_identities(code: types.CodeType) -> bool:
+    """Whether it says `a is b` of two local variables."""
+    loaded = 0
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "IS_OP" and loaded > 1:
+            return True
+        loads = instruction.opname.count("LOAD_FAST")  # one instruction may load two
+        loaded = loaded + loads if loads else 0
+    return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,12 +11,15 @@ import numpy as np
 
 from treadle import ops
 from treadle._errors import InputError, UnsupportedError
+from treadle.array import _advice
+from treadle.array._frames import catches_index_error
 from treadle.array._memory import Memory
+from treadle.array._nesting import leaves_of
 from treadle.array._numbers import SymbolicInt, as_index
 from treadle.array._selection import Picked, Selection, spread
 from treadle.array._trace import StandIn, Trace
 from treadle.array._traced import TracedArray, lift
-from treadle.ir import DType, Gather, Op, Shape, Value, is_equal
+from treadle.ir import DType, Gather, Index, Op, Shape, Value, is_equal
 from treadle.ops._views import describe
 
 _AT: dict[object, Op] = {
@@ -30,6 +34,10 @@ _AT: dict[object, Op] = {
     np.bitwise_and: Op.AND,
     np.bitwise_xor: Op.XOR,
 }
+
+
+class IndexInputError(InputError, IndexError):
+    """NumPy raises `IndexError` for it, and the traced code may be waiting for that."""
 
 
 @attrs.define
@@ -52,7 +60,7 @@ class _Place:
         try:
             return ops.broadcast_shapes(*(array.shape for array in self.arrays.values()))
         except InputError as error:
-            raise InputError(f"the index arrays do not fit together: {error}") from None
+            raise IndexInputError(f"the index arrays do not fit together: {error}") from None
 
 
 def _view(memory: Memory, value: Value) -> Memory:
@@ -72,7 +80,7 @@ def _parts(trace: Trace, key: Any) -> list[Any]:
             part = np.zeros(0, np.int64)
         kind = np.dtype(trace.dtype(part)).kind
         if kind not in "iub":
-            raise InputError(f"an index must be an integer, not {np.dtype(trace.dtype(part))}")
+            raise IndexInputError(f"an index must be an integer, not {np.dtype(trace.dtype(part))}")
         if kind == "b" and not np.ndim(part) and not isinstance(part, TracedArray):
             raise UnsupportedError("True or False as an index cannot be compiled; use an if")
         is_integer = isinstance(part, int | np.integer) and not isinstance(part, TracedArray)
@@ -93,7 +101,7 @@ def _locate(array: TracedArray, key: Any, *, keep_masks: bool) -> _Place:
     parts, value, axis = _parts(trace, key), trace.value(array), 0
     spare = array.ndim - sum(map(_width, parts))
     if spare < 0 or sum(part is Ellipsis for part in parts) > 1:
-        raise InputError(f"too many indices for an array of rank {array.ndim}")
+        raise IndexInputError(f"too many indices for an array of rank {array.ndim}")
     picks = [k for k, p in enumerate(parts) if not (p is None or p is ... or type(p) is slice)]
     given = [part for part in parts if isinstance(part, tuple)]
     indexed = [part for part in given if part[1].shape or part[1].dtype is DType.BOOL]
@@ -108,10 +116,10 @@ def _locate(array: TracedArray, key: Any, *, keep_masks: bool) -> _Place:
             value, axis = ops.expand_dims(value, [axis]), axis + 1
         elif type(part) is slice:
             start, stop = (None if e is None else as_index(e) for e in (part.start, part.stop))
-            step = 1 if part.step is None else int(part.step)
+            step = 1 if part.step is None else operator.index(part.step)
             value, axis = ops.slice_axis(value, axis, start, stop, step), axis + 1
         elif not isinstance(part, tuple):
-            value = ops.take_one(value, axis, as_index(part))
+            value = _take_one(value, axis, as_index(part))
         elif part[1].dtype is DType.BOOL:
             source, mask = part
             _check_mask(mask, value.shape[axis : axis + len(mask.shape)])
@@ -127,10 +135,13 @@ def _locate(array: TracedArray, key: Any, *, keep_masks: bool) -> _Place:
                     " an integer. Index in two steps, or use np.where."
                 )
             axis += len(mask.shape)
-        elif part[1].shape:
-            arrays[axis], axis = part[1], axis + 1
         else:
-            value = Gather(value, part[1], axis).output()
+            if catches_index_error():
+                _check_now(part[0], value, axis)
+            if part[1].shape:
+                arrays[axis], axis = part[1], axis + 1
+            else:
+                value = Gather(value, part[1], axis).output()
     if picked:
         after = len(value.shape) - picked.before - len(picked.mask.shape)
         picked = attrs.evolve(picked, after=after)
@@ -139,9 +150,25 @@ def _locate(array: TracedArray, key: Any, *, keep_masks: bool) -> _Place:
     return _Place(_view(array._memory, value), arrays, position, is_element, copies, picked)
 
 
+def _take_one(value: Value, axis: int, position: Index) -> Value:
+    try:
+        return ops.take_one(value, axis, position)
+    except InputError as error:
+        raise IndexInputError(*error.args) from None
+
+
+def _check_now(indices: Any, value: Value, axis: int) -> None:
+    """The program would check the indices too late for an `except`."""
+    if not all(leaf._is_known() for leaf in leaves_of(indices) if isinstance(leaf, StandIn)):
+        raise UnsupportedError(_advice.CAUGHT_INDEX)
+    if (known := np.asarray(indices)).size:
+        for end in (known.min(), known.max()):
+            _take_one(value, axis, int(end))
+
+
 def _check_mask(mask: Value, shape: Shape) -> None:
     if not all(map(is_equal, mask.shape, shape)):
-        raise InputError(
+        raise IndexInputError(
             f"a boolean index of shape {describe(mask.shape)} does not fit {describe(shape)}"
         )
 

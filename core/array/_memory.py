@@ -51,7 +51,7 @@ class Memory:
     doubt: Doubt = None
     """Set while it is open whether NumPy would have made a copy here, in place of a view."""
     refusal: str | None = None
-    """Why it cannot be written."""
+    """Why neither it nor its views can be written."""
     constant: Array | None = None
     """The contents, if they are small and the same in every call."""
     is_input: bool = False
@@ -110,7 +110,7 @@ class Memory:
             steps.insert(0, node)  # type: ignore[arg-type]
             source = node.inputs[0]
         order = None if permutes else self.order
-        return Memory(value, order, self, tuple(steps), doubt, self.refusal, basis=basis)
+        return Memory(value, order, self, tuple(steps), doubt, basis=basis)
 
     def is_same_view(self, other: Memory) -> bool:
         return (
@@ -124,7 +124,7 @@ class Memory:
         """Replace the contents with a value of the same type."""
         self._settle_doubts()
         *views, root = self.lineage()
-        if refusal := self.refusal or root.refusal:
+        if refusal := self._inherited_refusal():
             raise (InputError if refusal is READ_ONLY else UnsupportedError)(refusal)
         if 0 in self.shape:
             return
@@ -138,12 +138,17 @@ class Memory:
         if self.parent:
             self._value, self._basis = update, self.parent.value
 
+    def _inherited_refusal(self) -> str | None:
+        return next((memory.refusal for memory in self.lineage() if memory.refusal), None)
+
     def _settle_doubts(self) -> None:
         """Decide between view and copy wherever this write could tell them apart."""
         root = self.root
         users = list(root._users.values()) if root._users else []
         lineages = [list(user._memory.lineage()) for user in users]  # type: ignore[attr-defined]
         own = list(self.lineage())
+        if self._inherited_refusal() and any(memory.doubt for memory in own):
+            self._strides()  # a copy of a read-only view can be written
         for lineage in [[root], *lineages] if root.is_input else lineages:
             for memory in [m for m in own if m not in lineage] + [
                 m for m in lineage if m not in own

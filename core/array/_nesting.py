@@ -55,6 +55,20 @@ def kinds_in(outline: Any) -> list[type]:
     return [outline[0], *(kind for part in outline[2] for kind in kinds_in(part))]
 
 
+def keys_in(outline: Any) -> list[Any]:
+    """The keys of its dicts."""
+    if outline is None:
+        return []
+    return [*(outline[1] or ()), *(key for part in outline[2] for key in keys_in(part))]
+
+
+def map_keys(function: Callable[[Any], Any], outline: Any) -> Any:
+    if outline is None:
+        return None
+    kind, keys, inner = outline
+    return kind, keys and tuple(map(function, keys)), tuple(map_keys(function, p) for p in inner)
+
+
 def leaves_of(tree: Any) -> list[Any]:
     leaves: list[Any] = []
     take_apart(tree, leaves)

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from treadle import ops
-from treadle._errors import InputError
+from treadle._errors import InputError, UnsupportedError
+from treadle.array import _advice
 from treadle.array._deferred import Deferred
 from treadle.array._trace import Known, Now, StandIn, Trace, can_compute
 from treadle.ir import (
@@ -62,7 +63,7 @@ def _float_comparison(function: Callable[[Any, Any], Any]) -> Any:
 class RuntimeFloat(StandIn):
     """A float argument, or Python arithmetic on some. Each call works it out on the host."""
 
-    def __init__(self, trace: Trace, compute: Callable[[Known], float]) -> None:
+    def __init__(self, trace: Trace, compute: Callable[[Known], Any]) -> None:
         self._trace, self._compute = trace, compute
 
     def _promotes_as(self) -> Any:
@@ -72,7 +73,8 @@ class RuntimeFloat(StandIn):
         compute = self._compute
 
         def fetch(known: Known) -> Array:
-            number = compute(known)
+            if type(number := compute(known)) is complex:
+                raise UnsupportedError(_advice.COMPLEX)
             if -6e4 < number < 6e4 and dtype.kind == "f":  # no dtype overflows; errstate is slow
                 return np.asarray(number, dtype.numpy)
             with np.errstate(all="ignore"):
@@ -80,7 +82,7 @@ class RuntimeFloat(StandIn):
 
         return self._trace._hide(TensorType(dtype, ()), fetch)
 
-    def _now(self) -> float:
+    def _now(self) -> Any:
         """The value, if it depends on no float argument. The program is specialised on it."""
         return self._compute(Now(self._trace, settle=True))
 
@@ -165,6 +167,8 @@ def from_index(trace: Trace, index: Index) -> Any:
 
 def _int_operator(function: Callable[[Any, Any], Any], swapped: bool = False) -> Any:
     def method(self: SymbolicInt, other: Any) -> Any:
+        if type(other) is RuntimeBool:  # the result is an int
+            other = other._now()
         if type(other) not in (int, bool, SymbolicInt):
             return _float_operator(function, swapped)(self, other)
         left, right = map(as_index, (other, self) if swapped else (self, other))
@@ -187,7 +191,8 @@ def _fits(index: Index) -> bool:
 def _comparison(symbolic: Callable[[Index, Index], bool], plain: Callable[[Any, Any], Any]) -> Any:
     def method(self: SymbolicInt, other: Any) -> Any:
         if isinstance(other, int | np.integer | SymbolicInt):
-            return symbolic(self._index, as_index(other))
+            answer = symbolic(self._index, as_index(other))
+            return np.bool_(answer) if isinstance(other, np.integer) else answer
         return plain(int(self), other) if isinstance(other, float) else NotImplemented
 
     return method

@@ -18,6 +18,7 @@ from treadle.array._operands import (
     promoted,
     whole,
 )
+from treadle.array._python_number import PythonNumber
 from treadle.array._trace import Trace
 from treadle.ir import DType, Gather, Op, Value
 from treadle.ops import elementwise
@@ -114,14 +115,19 @@ def _isclose(
 def _allclose(
     trace: Trace, a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False
 ) -> Any:
-    return np.all(_isclose(trace, a, b, rtol, atol, equal_nan))
+    return _python_bool(trace, np.all(_isclose(trace, a, b, rtol, atol, equal_nan)))
 
 
 def _array_equal(trace: Trace, a1: Any, a2: Any, equal_nan: bool = False) -> Any:
     x, y = array_of(trace, a1), array_of(trace, a2)
     if x.shape != y.shape:
-        return ops.constant(False)
-    return np.all((x == y) | (np.isnan(x) & np.isnan(y)) if equal_nan else x == y)
+        return False
+    equal = (x == y) | (np.isnan(x) & np.isnan(y)) if equal_nan else x == y
+    return _python_bool(trace, np.all(equal))
+
+
+def _python_bool(trace: Trace, answer: Any) -> PythonNumber:
+    return PythonNumber(trace, trace.value(answer), scalar=True)
 
 
 def _nan_to_num(
@@ -171,6 +177,12 @@ def _astype(
     return promoted(trace, [x], dtype, casting)[0]
 
 
+def _imag(trace: Trace, val: Any) -> Any:
+    if isinstance(kind := trace.dtype(val), type):
+        return kind()
+    return trace.value(np.zeros_like(val))
+
+
 def _result_type(trace: Trace, *operands: Any) -> np.dtype[Any]:
     """Beside arrays and numbers, it takes dtypes and their names."""
     arrays = (np.empty(0, x) if isinstance(x, np.dtype | type | str) else x for x in operands)
@@ -196,7 +208,7 @@ CONVERTERS: Converters = {
     "astype": _astype,
     "copy": lambda trace, a: trace.value(a),
     "real": lambda trace, val: val,  # no traced array is complex
-    "imag": lambda trace, val: np.zeros_like(val)[() if np.isscalar(val) else ...],
+    "imag": _imag,
     "iscomplexobj": lambda trace, x: False,
     "result_type": _result_type,
 }

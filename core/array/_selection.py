@@ -48,6 +48,10 @@ class Selection(StandIn, NDArrayOperatorsMixin):
         self._trace, self._whole, self._picked = whole._trace, whole, picked
         self._place = place or current_place()
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return np.ndarray
+
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise UnsupportedError(
             f"{self._place}a boolean index gives a length that depends on the data, so it compiles"

@@ -20,7 +20,7 @@ import numpy as np
 
 from treadle._errors import UnsupportedError
 from treadle.array import _advice, _substitutes
-from treadle.array._frames import current_place
+from treadle.array._frames import compares_identities, current_place
 from treadle.array._globals import Globals, class_body_names
 from treadle.array._guard import MISSING, Guard, Source
 from treadle.array._memory import Memory
@@ -53,6 +53,7 @@ class Shadow:
     leaves: list[Any]
     """Those of the arguments. The captured values follow them among what is known in a call."""
     guard: Guard = attrs.Factory(Guard)
+    compares_identities: bool = False
     _shadows: dict[int, tuple[Any, Any, Source | None]] = attrs.Factory(dict)
     _originals: dict[int, tuple[Any, Any]] = attrs.Factory(dict)
     _globals: dict[int, Globals] = attrs.Factory(dict)
@@ -231,6 +232,7 @@ class Shadow:
             f"type({source}) is {guard.constant(types.FunctionType)} and {source}.__code__ is"
             f" {guard.constant(code)} and {source}.__globals__ is {guard.constant(real)}"
         )
+        self.compares_identities |= compares_identities(code)
         real = real.real if isinstance(real, Globals) else real
         if id(real) not in self._globals:
             self._globals[id(real)] = Globals(self, real)
@@ -273,6 +275,8 @@ class Shadow:
             return original
         if isinstance(value, StandIn):
             return self._export_stand_in(value)
+        if kind is str and "<traced " in value:
+            raise UnsupportedError(_advice.TEXT)
         if kind in (list, *MAPPINGS):
             original = kind()
             self.pair(original, value)

@@ -1,5 +1,7 @@
 """NumPy's objects that are only indexed: `x.flat`, `np.r_`, `np.c_`, `np.mgrid` and `np.ogrid`."""
 
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -14,9 +16,17 @@ from treadle.array._traced import TracedArray
 BUILDERS = (np.r_, np.c_, np.mgrid, np.ogrid)
 
 
-@attrs.frozen
+def _comparison(compare: Callable[[Any, Any], Any]) -> Any:
+    return lambda self, other: compare(self[:], other[:] if type(other) is Flat else other)
+
+
+@attrs.frozen(eq=False)
 class Flat:
     _array: TracedArray
+
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
+    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
+    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
 
     def __len__(self) -> int:
         return int(self._array.size)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from treadle._errors import UnsupportedError
+from treadle.array import _advice
 from treadle.array._creation import CREATORS, convert_scalar
 from treadle.array._deferred import Deferred
 from treadle.array._dispatch import call_bound, call_function, call_on_host, has_converter
@@ -51,8 +52,9 @@ def for_value(shadow: Shadow, value: Any, origin: Origin) -> Any:
     if origin is Origin.PURE:
         if value is len:
             return lambda x: x.shape[0] if type(x) is TracedArray and x.ndim else len(x)
-        if value is hasattr:
-            return _has_attribute
+        for real, substitute in _INSPECTORS:
+            if value is real:
+                return substitute
         if value in (min, max) or (vars(math).get(name) is value and name not in _NOT_FLOAT):
             return functools.partial(_on_numbers, trace, value)
     if any(value is builder for builder in BUILDERS):
@@ -75,6 +77,21 @@ def _has_attribute(owner: Any, name: str, /) -> bool:
     if not issubclass(type(owner), StandIn):
         return hasattr(owner, name)
     return hasattr(owner.__class__, name) and (not name.startswith("_") or hasattr(owner, name))
+
+
+def _get_attribute(owner: Any, name: str, /, *default: Any) -> Any:
+    is_absent = issubclass(type(owner), StandIn) and not _has_attribute(owner, name)
+    return default[0] if default and is_absent else getattr(owner, name, *default)
+
+
+def _is_instance(value: Any, kinds: Any, /) -> bool:
+    """An abstract class would look at the stand-in's own methods too."""
+    if issubclass(type(value), StandIn):
+        value = np.zeros(0) if (kind := value.__class__) is np.ndarray else kind(0)
+    return isinstance(value, kinds)
+
+
+_INSPECTORS = (hasattr, _has_attribute), (getattr, _get_attribute), (isinstance, _is_instance)
 
 
 def _while_tracing(shadow: Shadow, real: Any, substitute: Callable[..., Any]) -> Any:
@@ -116,7 +133,13 @@ def for_library(shadow: Shadow, real: Any, followed: Callable[..., Any]) -> Any:
         leaves = leaves_of((args, kwargs))
         stand_ins = [leaf for leaf in leaves if isinstance(leaf, StandIn)]
         if not all(leaf._is_known() for leaf in stand_ins):
-            return followed(*args, **kwargs)
+            try:
+                return followed(*args, **kwargs)
+            except (TypeError, RuntimeError) as error:
+                if inspect.isfunction(real):  # Python code may refuse its arguments as it likes
+                    raise
+                problem = f"{name_of(real)!r} failed on a traced array. {_advice.NUMPY_ONLY}"
+                raise UnsupportedError(problem) from error
         shadow.give_up(real)
         args, kwargs = map_leaves(
             lambda leaf: leaf if isinstance(leaf, StandIn) else shadow.export(leaf), (args, kwargs)

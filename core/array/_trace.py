@@ -32,6 +32,10 @@ from treadle.runtime._origin import adapters
 
 Known: TypeAlias = Mapping[Any, Any]  # the leaves and captured values by position, and the sizes
 Owner: TypeAlias = Callable[[], Array | None]
+_ARRAY_RULES = frozenset(vars(np.ndarray)).difference(
+    "__array_finalize__ __array_priority__ __array_wrap__ __copy__ __deepcopy__ __doc__ __format__"
+    " __hash__ __module__ __new__ __reduce__ __reduce_ex__ __repr__ __setstate__ __str__".split()
+)
 
 
 @attrs.define(eq=False)
@@ -140,8 +144,15 @@ class Trace:
 
 
 def has_own_rules(array: Any) -> bool:
-    """Whether it is a matrix, a masked array or a data frame, whose operators are not NumPy's."""
-    return isinstance(array, np.matrix) or hasattr(array, "mask")
+    """Whether its operators or methods are not NumPy's, as a data frame's or a quantity's."""
+    kind = type(array)
+    if kind is np.ndarray or kind is np.memmap:
+        return False
+    subclasses = [base for base in kind.__mro__ if base not in np.memmap.__mro__]
+    overrides = issubclass(kind, np.ndarray) and any(
+        not _ARRAY_RULES.isdisjoint(vars(base)) for base in subclasses
+    )
+    return overrides or hasattr(array, "mask")
 
 
 def _refuse_on_device(operand: Any) -> None:
@@ -152,6 +163,13 @@ def _refuse_on_device(operand: Any) -> None:
         place = getattr(operand, "__dlpack_device__", None)
         if place is None or place()[0] not in _DLPACK_HOST:
             raise UnsupportedError(_advice.ON_DEVICE)
+        try:
+            np.asarray(operand)
+        except (RuntimeError, TypeError) as error:  # it requires grad, or NumPy lacks its dtype
+            raise UnsupportedError(
+                f"NumPy cannot read a captured {type(operand).__name__} ({error}). Pass it as an"
+                " argument, detached if it requires grad."
+            ) from None
 
 
 def owner_of(array: Array) -> Owner:

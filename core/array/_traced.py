@@ -113,7 +113,8 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
 
         if self._is_known() or self.dtype.kind == "b" or self.dtype == np.uint64:
             return self._now().item(*position)
-        one = self.flat[position[0]] if len(position) == 1 else self[position]
+        key = position[0] if len(position) == 1 else position
+        one = self[key] if isinstance(key, tuple) else self.flat[key]
         return to_python(one, int if self.dtype.kind in "iu" else float)
 
     def conj(self) -> TracedArray:
@@ -169,6 +170,8 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
+            if not name.startswith("_") and hasattr(self.__class__, name):
+                return getattr(self._now(), name)  # a scalar's own, such as `is_integer`
             raise AttributeError(f"an array has no attribute {name!r}")
         if name in _IN_PLACE:
             return functools.partial(self._in_place, name)
@@ -198,6 +201,16 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
         if type(other) is int and other == 2 and self.dtype.kind == "b" and not self._scalar:
             return np.square(self)  # NumPy's shortcut gives int8, where `power` gives int64
         return super().__pow__(other)
+
+    def _repeats(self, other: Any) -> bool:
+        """Whether `self * other` repeats a sequence, as `[0] * np.int64(2)` does."""
+        return self._scalar and type(other) in (list, tuple, str)
+
+    def __mul__(self, other: Any) -> Any:
+        return other * operator.index(self) if self._repeats(other) else super().__mul__(other)
+
+    def __rmul__(self, other: Any) -> Any:
+        return other * operator.index(self) if self._repeats(other) else super().__rmul__(other)
 
     def __len__(self) -> int:
         if not self.ndim:

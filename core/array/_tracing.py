@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import logging
 import operator
@@ -17,9 +18,9 @@ from treadle.array import _advice
 from treadle.array._arguments import ARRAY, FLOAT, OPAQUE, Arguments
 from treadle.array._frames import is_shadowed, point_at_user
 from treadle.array._guard import Check, Guard
-from treadle.array._nesting import kinds_in, put_together, take_apart
+from treadle.array._nesting import keys_in, kinds_in, map_keys, map_leaves, put_together, take_apart
 from treadle.array._numbers import RuntimeFloat, SymbolicInt, on_host
-from treadle.array._origins import is_record
+from treadle.array._origins import Origin, is_plain, is_record
 from treadle.array._proxies import is_proxy
 from treadle.array._purity import is_immutable
 from treadle.array._python_number import PythonNumber
@@ -127,6 +128,7 @@ def trace_function(
                 returned: list[Any] = []
                 result = _run(function, signature, arguments, inputs, shadow)
                 outline = take_apart(result, returned, records=True)
+                outline = map_keys(functools.partial(_key, shadow), outline)
                 results = [_result(leaf, shadow) for leaf in returned]
                 arrays = [x for x, r in zip(returned, results, strict=True) if r is None]
                 outputs = [trace.value(array) for array in arrays]
@@ -170,13 +172,22 @@ def _pointing_at_user() -> Iterator[None]:
     except TreadleError as error:
         point_at_user(error)
         raise
-    except (ValueError, TypeError, IndexError) as error:
-        if not isinstance(cause := error.__cause__, TreadleError):
+    except (AttributeError, ValueError, TypeError, IndexError) as error:
+        if (cause := _refusal_behind(error)) is None:
             raise
-        point_at_user(cause.with_traceback(error.__traceback__))  # NumPy had wrapped it
+        point_at_user(cause.with_traceback(error.__traceback__))
         raise cause from None
     finally:
         refusals.reset(token)
+
+
+def _refusal_behind(error: Exception) -> TreadleError | None:
+    if isinstance(error.__cause__, TreadleError):  # NumPy had wrapped it
+        return error.__cause__
+    lacks = isinstance(error, AttributeError) and type(error.obj) is TracedArray
+    if lacks or (isinstance(error, TypeError) and TracedArray.__name__ in str(error)):
+        return UnsupportedError(f"{error}. {_advice.NUMPY_ONLY}")
+    return None
 
 
 def _run(
@@ -200,6 +211,9 @@ def _run(
     for kind in {kind for outline in arguments.outlines.values() for kind in kinds_in(outline)}:
         if hasattr(kind, "_make") and not is_record(kind):
             shadow.give_up(why=f"it takes a {kind.__name__}, a named tuple with methods")
+    for key in (key for outline in arguments.outlines.values() for key in keys_in(outline)):
+        if not (is_plain(key) or shadow.origin(key) in (Origin.PURE, Origin.NUMPY)):
+            shadow.give_up(why=f"it takes a dict with a key of type {type(key).__name__}")
     pairs = enumerate(zip(arguments.leaves, arguments.kinds, strict=True))
     supply = iter([stand_in(position, *pair) for position, pair in pairs])
     stand_ins = {name: put_together(o, supply) for name, o in arguments.outlines.items()}
@@ -212,7 +226,22 @@ def _run(
                 f" would not see. Return the new value, or write into the array: {name}[key][...]"
                 " = value."
             )
+    if shadow.compares_identities:
+        _require_distinct(arguments, shadow.guard)
     return result
+
+
+def _require_distinct(arguments: Arguments, guard: Guard) -> None:
+    """Each array has a stand-in of its own, so `is` has found them all to differ."""
+    places = [
+        k
+        for k, kind in enumerate(arguments.kinds)
+        if isinstance(kind, tuple) and kind[0] == ARRAY and not issubclass(kind[-1], np.generic)
+    ]
+    if len({id(arguments.leaves[k]) for k in places}) < len(places):
+        raise UnsupportedError(_advice.SAME_ARRAY)
+    if len(places) > 1:
+        guard.require(f"len({{{', '.join(f'id(leaves[{k}])' for k in places)}}}) == {len(places)}")
 
 
 def _forms(stand_ins: dict[str, Any]) -> dict[str, tuple[object, list[Any]]]:
@@ -252,13 +281,16 @@ def _assemble(
     return Traced(graph, list(hidden.values()), None, [], written, None, contiguous)
 
 
+def _key(shadow: Shadow, key: Any) -> Any:
+    """A key of a dict that the function returns. Hashing it has already needed its value."""
+    return map_leaves(lambda k: k._now() if isinstance(k, StandIn) else shadow.export(k), key)
+
+
 def _result(leaf: Any, shadow: Shadow) -> Callable[[Known], Any] | None:
     if isinstance(leaf, RuntimeFloat | SymbolicInt):
         return on_host(leaf)
     if isinstance(leaf, StandIn | np.ndarray):
         return None
-    if type(leaf) is str and "<traced " in leaf:
-        raise UnsupportedError(_advice.TEXT)
     if is_proxy(leaf) or not is_immutable(leaf := shadow.export(leaf)):
         raise UnsupportedError(
             f"a compiled function cannot return an object of type {leaf.__class__.__name__}; it"

@@ -31,7 +31,7 @@ def check(function, *arguments, backend="reference", **options):
         expected = function(*arguments)
     results = treadle.jit(function, backend=backend, **options)(*arguments)
     for number, (got, wanted) in enumerate(zip(results, expected, strict=True)):
-        wanted, note = np.asarray(wanted), f"result {number}"
+        got, wanted, note = np.asarray(got), np.asarray(wanted), f"result {number}"
         assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), note
         if tolerance := TOLERANCES.get(wanted.dtype.name):
             np.testing.assert_allclose(got, wanted, tolerance, tolerance, err_msg=note)

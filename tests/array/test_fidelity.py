@@ -1,0 +1,206 @@
+"""Python that looks at its arrays, and not only computes with them, sees what NumPy would show."""
+
+import typing
+from collections import abc
+
+import numpy as np
+import pytest
+
+import treadle
+from treadle import InputError, UnsupportedError
+
+X = np.arange(6.0).reshape(2, 3)
+TABLE = np.array([2, 1, 0])
+
+
+def jit(function, **options):
+    return treadle.jit(function, backend="reference", pipeline="minimal", **options)
+
+
+def assert_same(got, expected):
+    assert type(got) is type(expected)
+    if isinstance(expected, dict):
+        assert_same(list(got.items()), list(expected.items()))
+    elif isinstance(expected, tuple | list):
+        for pair in zip(got, expected, strict=True):
+            assert_same(*pair)
+    else:
+        np.testing.assert_array_equal(got, expected, strict=True)
+
+
+def small(x):
+    return (x * 20).astype(np.int8)
+
+
+SAME = {
+    "isinstance": lambda x: [
+        isinstance(value, kind)
+        for value in (x, x.sum(), x.argmax(), float(x.sum()), x[x > 0], x.shape[0])
+        for kind in (abc.Sized, abc.Iterable, abc.Hashable, typing.SupportsIndex, np.ndarray)
+    ],
+    "attributes": lambda x: (hasattr(x[x > 0], "shape"), getattr(x.sum(), "__len__", None)),
+    "a scalar's methods": lambda x: TABLE.sum().bit_count(),
+    "flat": lambda x: (x.flat == 0, x.flat > 2, x.flat != x.T.flat, x.item((1, 1))),
+    "repeated lists": lambda x: ([1, 2] * TABLE[0], TABLE.sum() * (0,)),
+    "rank 0": lambda x: (
+        *(np.copy(s := x.sum()), np.roll(s, 1), np.tile(s, ()), np.pad(s, 0), s.imag),
+        *(np.tensordot(x, x), np.select([s > 0], [s]), np.expand_dims(s, ())),
+    ),
+    "Python's bools": lambda x: (np.allclose(x, x) + np.array_equal(x, x), np.allclose(x, 1)),
+    "NumPy's bools": lambda x: ~(x.shape[0] < np.int64(3)),
+    "keys": lambda x: {TABLE[0]: x},
+    "no value": lambda x: np.sum(x, keepdims=np._NoValue),
+    "a wider out": lambda x: (
+        np.prod(x.astype(int) * 2**20 + (x == 0), out=np.zeros(())),
+        np.multiply.accumulate(x[1].astype(int) * 2**30, out=np.zeros(3)),
+        np.sum((x * 8192).astype(np.float16), out=np.zeros((), np.float32)),
+        np.einsum("ij,ij->i", small(x), small(x), out=np.zeros(2, int)),
+        np.sum(small(x), 1, np.int8, out=np.zeros(2, np.int8)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_it_matches_numpy(name):
+    assert_same(jit(SAME[name], dynamic=True)(X), SAME[name](X))
+
+
+def test_a_float_argument_stands_for_an_array():
+    def function(a):
+        return np.zeros_like(a), np.imag(a), abs((-a) ** 0.5)
+
+    assert_same(jit(function)(4.0), function(4.0))
+
+
+@pytest.mark.parametrize(
+    ("function", "error", "message"),
+    [
+        (lambda x, a: x * (-a) ** 0.5, UnsupportedError, "complex"),
+        (lambda x, a: x.shape[0] * (a > 0), UnsupportedError, "static="),
+        (lambda x, a: [1, 2] * x.argmax(), UnsupportedError, "cannot be a size"),
+        (lambda x, a: {f"at {x.sum()}": x}, UnsupportedError, "a string cannot hold"),
+        (lambda x, a: np.shares_memory(TABLE, TABLE[1:]), UnsupportedError, "shares_memory"),
+        (lambda x, a: x.unsqueeze(0), UnsupportedError, "no attribute 'unsqueeze'"),
+        (lambda x, a: np.sum(x, out=np.zeros(3)), InputError, "rank 1"),
+        (lambda x, a: np.add(x[:1], 1, out=np.zeros(3)), InputError, "rank 2"),
+        (lambda x, a: np.arange(0, x.shape[0], 0), ZeroDivisionError, "zero"),
+        (lambda x, a: x[::1.5], TypeError, "integer"),
+    ],
+)
+def test_it_is_refused(function, error, message):
+    with pytest.raises(error, match=message):
+        jit(function, dynamic=True)(X, 2.0)
+
+
+def test_the_text_of_a_traced_array_is_not_stored():
+    log = []
+    with pytest.raises(UnsupportedError, match="a string cannot hold"):
+        jit(lambda x: log.append(f"loss {x.sum()}"))(X)
+
+
+@pytest.mark.parametrize(
+    "copied",
+    [
+        lambda x: np.broadcast_to(x * 2, (2, 2, 3)).reshape(-1),
+        lambda x: np.broadcast_to(x, (2, 2, 3)).reshape(-1)[1:],
+        lambda x: np.broadcast_arrays(x[0] * 2, x)[0].ravel(),
+        lambda x: np.ascontiguousarray(np.diagonal(x + 1)),
+    ],
+)
+def test_a_copy_of_a_read_only_view_can_be_written(copied):
+    def function(x):
+        y = copied(x)
+        y[0] = 7
+        return y
+
+    assert_same(jit(function)(X), function(X))
+
+
+def test_a_reshape_that_is_a_view_stays_read_only():
+    with pytest.raises(InputError, match="read-only"):
+        jit(lambda x: np.broadcast_to(x * 2, (1, 2, 3)).reshape(-1).fill(0))(X)
+
+
+def row_or_default(x, i):
+    try:
+        with np.errstate(all="ignore"):
+            return x[i]
+    except KeyError:
+        return None
+    except (TypeError, IndexError):
+        return x[[0]] - 1
+
+
+@pytest.mark.parametrize("index", [2, [0, 2], (0, 0, 0)])
+def test_an_index_error_can_be_caught_if_shapes_decide_it(index):
+    compiled = jit(row_or_default, dynamic=True)
+    for x in (X.T, X, X.T):
+        assert_same(compiled(x, index), row_or_default(x, index))
+
+
+def test_an_index_from_the_data_cannot_be_tried():
+    def after_the_try(x, i):
+        try:
+            first = x[5]
+        except IndexError:
+            first = x[i]
+        try:
+            return first + x[i]
+        except Exception:
+            return None
+
+    with pytest.raises(UnsupportedError, match="'except IndexError' cannot catch"):
+        jit(row_or_default)(X, np.int64(0))
+    assert_same(jit(after_the_try)(X, np.int64(1)), 2 * X[1])
+    with pytest.raises(InputError, match="out of range"):
+        jit(after_the_try)(X, np.int64(2))
+
+
+def test_one_array_passed_twice_is_not_taken_for_two():
+    compiled = jit(lambda a, b: a if a is b else a + b)
+    assert_same(compiled(X, X.copy()), X + X)
+    with pytest.raises(UnsupportedError, match="passed twice"):
+        compiled(X, X)
+    assert_same(jit(lambda a, b: a if b is None else a + b)(X, X), X + X)
+
+
+def test_the_attributes_of_a_key_are_never_stale():
+    class Layer:
+        scale = 2
+
+    compiled = jit(lambda weights: [layer.scale * w for layer, w in weights.items()])
+    weights = {Layer(): X}
+    compiled(weights)
+    Layer.scale = 3
+    assert_same(compiled(weights), [3 * X])
+
+
+def test_a_subclass_is_refused_if_it_has_rules_of_its_own(tmp_path):
+    class Labelled(np.ndarray):
+        def __array_finalize__(self, source):
+            self.label = "x"
+
+    class Kilometres(Labelled):
+        def __mul__(self, other):
+            return np.asarray(self) * other * 1000
+
+    double, distances = jit(lambda x: x * 2), X.view(Kilometres)
+    mapped = np.memmap(tmp_path / "x", X.dtype, "w+", shape=X.shape)
+    assert_same((double(X.view(Labelled)), double(mapped)), (X * 2, X * 0))
+    for compiled, argument in ((double, distances), (jit(lambda x: x * distances), X)):
+        with pytest.raises(UnsupportedError, match="Kilometres"):
+            compiled(argument)
+
+
+@pytest.mark.slow
+def test_torch_code_is_refused():
+    torch = pytest.importorskip("torch")
+    weight, layer = torch.nn.Parameter(torch.ones(3)), torch.nn.Linear(3, 2)
+    for function, message in (
+        (lambda x: x * weight, "captured Parameter"),
+        (lambda x: torch.relu(x), "torch.compile"),
+        (lambda x: torch.as_tensor(x), "torch.compile"),
+        (lambda x: layer(x), "torch.compile"),
+    ):
+        with pytest.raises(UnsupportedError, match=message):
+            jit(function)(torch.ones(2, 3))
