@@ -26,14 +26,14 @@ class Store:
         self._journal = Path(f"{self._file}.trials")
         self.winners()  # a file that cannot be read is never written over
         # A rename would replace it all the same, and so would anything that root does.
-        if path.exists() and not (os.access(path, os.W_OK) and path.stat().st_mode & 0o222):
+        if os.path.exists(path) and not (os.access(path, os.W_OK) and path.stat().st_mode & 0o222):
             raise ScheduleError(
                 f"the tuning file {path} is read-only. Name a copy of it with --tuning FILE."
             )
         self.update(lambda winners: winners)
 
     def winners(self) -> list[Winner]:
-        return list(read_winners(self.path)) if self.path.exists() else []
+        return list(read_winners(self.path)) if os.path.exists(self.path) else []
 
     def update(self, change: Callable[[list[Winner]], list[Winner]]) -> None:
         """`change` sees what other tuners have stored. A reader sees the old file or the new."""
@@ -71,7 +71,9 @@ class Store:
     def _locked(self) -> Iterator[None]:
         try:
             self._file.parent.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(f"{self._file}.lock"):
+            # If its folder is there but can hold no file, `filelock` would try for ever.
+            (lock := Path(f"{self._file}.lock")).open("ab").close()
+            with filelock.FileLock(lock):
                 yield
         except OSError as error:
             cause = error.strerror

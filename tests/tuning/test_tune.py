@@ -266,6 +266,7 @@ def test_a_cluster_shares_the_trials_and_its_workers_take_turns(offer, monkeypat
         ("--tuning none", "name one with --tuning FILE"),
         ("--tuning program.py", "the tuning file program.py is not valid JSON"),
         ("--tuning program.py/t.json", "cannot write the tuning file program.py/t.json"),
+        ("--tuning /proc/t.json", "cannot write the tuning file /proc/t.json"),
         ("--tuning t.json --backend reference", "there is nothing to tune"),
         ("--tuning t.json --budget nan", "must be finite"),
         ("--tuning t.json --cluster anywhere", "pip install '.[cluster]'"),
