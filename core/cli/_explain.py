@@ -8,6 +8,7 @@ import attrs
 import click
 
 from treadle._errors import InputError
+from treadle.cli._output import check_output, writing
 from treadle.cli._programs import open_program, program_flags, read_feeds
 from treadle.explain import _explain, _page, _terminal
 
@@ -41,8 +42,7 @@ def explain(
     **options: Any,
 ) -> None:
     """Show how PROGRAM compiles: its fusion, passes, kernels and times, and what the cache did."""
-    if html and not html.parent.is_dir():
-        raise InputError(f"cannot write {html}: there is no such folder")
+    check_output(html, program, inputs, options["pipeline"])
     if as_json and (groups or kernels or passes):
         raise InputError("--json prints everything; leave out --group, --kernel and --pass")
     opened = open_program(program, **options)
@@ -50,10 +50,8 @@ def explain(
     # The page is for passing on, so it has the file's name and not its folder.
     report = _explain.explain(Path(program).name, opened.compiler, request, repeats)
     if html:
-        try:
-            html.write_text(_page.page(report), "utf-8", newline="\n")
-        except OSError as error:
-            raise InputError(f"cannot write {html}: {error.strerror}") from None
+        with writing(html) as stream:
+            stream.write(_page.page(report).encode())
     if as_json:
         click.echo(json.dumps(attrs.asdict(report), indent=2))
         return

@@ -1,4 +1,4 @@
-"""The command group. A `TreadleError` prints as its message alone."""
+"""The command group. A `TreadleError`, or a refusal by the system, prints as a message alone."""
 
 from typing import Any
 
@@ -15,6 +15,7 @@ from treadle.cli._opt import opt
 from treadle.cli._run import run
 from treadle.cli._tune import tune
 from treadle.cli._verify import verify
+from treadle.runtime._shortage import host_shortage
 
 
 class _Commands(click.Group):
@@ -22,8 +23,15 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except TreadleError as error:
-            click.echo(f"error: {error}", err=True)
-            ctx.exit(1)
+            message = str(error)
+        except MemoryError as error:
+            message = str(host_shortage(error))
+        except BrokenPipeError:  # click ends quietly, as `treadle plugins | head` expects
+            raise
+        except OSError as error:
+            message = ": ".join(map(str, filter(None, [error.filename, error.strerror or error])))
+        click.echo(f"error: {message}", err=True)
+        raise click.exceptions.Exit(1)
 
 
 @click.group(

@@ -1,5 +1,6 @@
 """A program named on the command line, and the inputs that its flags give it."""
 
+import collections
 import contextlib
 import importlib.util
 import inspect
@@ -107,7 +108,11 @@ def open_program(name: str, **options: Any) -> Program:
     def run(feeds: Mapping[str, Any]) -> dict[str, Array]:
         bound = inspect.BoundArguments(signature, dict(feeds))
         with _locating(Path(file)):
-            return dict(_flatten("", compiled(*bound.args, **bound.kwargs)))
+            results = list(_flatten("", compiled(*bound.args, **bound.kwargs)))
+        for name, count in collections.Counter(name for name, _ in results).items():
+            if count > 1:
+                raise InputError(f"{count} results would be named {name!r}; change their keys")
+        return dict(results)
 
     def request(feeds: Mapping[str, Any]) -> Request:
         bound = inspect.BoundArguments(signature, dict(feeds))
@@ -125,11 +130,11 @@ def open_program(name: str, **options: Any) -> Program:
 def _locating(path: Path) -> Iterator[None]:
     try:
         yield
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # an exit with 0 would pass for a verdict
         raise _located(error, path) from error
 
 
-def _located(error: Exception, path: Path) -> TreadleError:
+def _located(error: BaseException, path: Path) -> TreadleError:
     """The error, with the line of the user's file that it came through."""
     frames = [
         f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path.absolute())
@@ -142,7 +147,7 @@ def _located(error: Exception, path: Path) -> TreadleError:
 
 def _import(path: Path, attribute: str) -> Callable[..., Any]:
     spec = importlib.util.spec_from_file_location(path.stem, path.absolute())
-    if not path.is_file() or spec is None or spec.loader is None:
+    if not os.path.isfile(path) or spec is None or spec.loader is None:
         raise ModelError(f"there is no file {path}")
     module = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.absolute().parent))  # as `python file.py` does
@@ -210,7 +215,7 @@ def _read(text: str) -> Any:
         raise InputError(f"cannot read {text}: {error.strerror}") from None
     except InputError:
         raise
-    except (ValueError, EOFError, MemoryError) as error:
+    except Exception as error:  # NumPy lets through whatever a damaged header causes
         raise InputError(f"{text} is damaged or is not a .npy file: {error}") from None
 
 

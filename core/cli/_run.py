@@ -1,7 +1,6 @@
 """`treadle run`."""
 
 import json
-import os
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +10,7 @@ import click
 import numpy as np
 
 from treadle._errors import InputError
+from treadle.cli._output import check_output, writing
 from treadle.cli._programs import open_program, program_flags, read_feeds
 from treadle.ir import Array
 
@@ -29,10 +29,7 @@ def run(
     **options: Any,
 ) -> None:
     """Run PROGRAM, which is MODEL.onnx or FILE.py:FUNCTION, and summarise its outputs."""
-    if output and (output.is_dir() or not output.parent.is_dir()):
-        raise InputError(
-            f"cannot write {output}: {'it is a' if output.is_dir() else 'there is no such'} folder"
-        )
+    check_output(output, program, inputs, options["pipeline"])
     opened = open_program(program, **options)
     results = opened.run(read_feeds(opened, inputs, shapes))
     if output:
@@ -66,15 +63,11 @@ def _summarise(array: Array) -> dict[str, Any]:
 
 
 def _save(path: Path, arrays: Mapping[str, Array]) -> None:
-    """Write an .npz file whole or not at all. `np.savez` cannot take every name as a keyword."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with zipfile.ZipFile(partial, "w") as archive:
-            for name, array in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                    np.lib.format.write_array(file, array, allow_pickle=False)
-        partial.replace(path)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        partial.unlink(missing_ok=True)
+    """`np.savez` cannot take every name as a keyword."""
+    for name, array in arrays.items():
+        if array.dtype.hasobject:
+            raise InputError(f"cannot write {path}: no NumPy dtype holds the output {name!r}")
+    with writing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.lib.format.write_array(file, array, allow_pickle=False)

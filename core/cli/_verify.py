@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import click
 
 from treadle._errors import InputError, IRError
+from treadle.cli._output import check_output, writing
 from treadle.cli._programs import open_program, program_flags, read_feeds
 from treadle.diagnosis._case import Case
 from treadle.diagnosis._reproducer import reproducer
@@ -52,8 +54,9 @@ def verify(
     **options: Any,
 ) -> None:
     """Compare PROGRAM with the reference. On a mismatch, name the culprit and shrink the graph."""
-    if output and not output.parent.is_dir():
-        raise InputError(f"cannot write {output}: there is no such folder")
+    check_output(output, program, inputs, options["pipeline"])
+    if math.isnan(tolerance) or math.isnan(seconds):
+        raise InputError("--tolerance and --seconds must be numbers")
     opened = open_program(program, **options)
     case = Case.of(opened.request(read_feeds(opened, inputs, shapes)))
     try:
@@ -103,8 +106,6 @@ def _write(script: str, path: Path | None) -> Path:
     if path is None:
         names = (Path(f"reproducer{f'_{k}' * (k > 1)}.py") for k in itertools.count(1))
         path = next(name for name in names if not name.exists())
-    try:
-        path.write_text(script, "utf-8")
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    with writing(path) as stream:
+        stream.write(script.encode())
     return path

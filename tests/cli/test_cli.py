@@ -1,13 +1,16 @@
+import io
 import json
 import os
 import pty
 import subprocess
 import sys
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+from children import in_children, limit_file_size
 from click.testing import CliRunner
 from encoder import Builder
 from targets import normal
@@ -25,6 +28,15 @@ def unique(x):
     return np.unique(x)
 
 largest = max
+
+def leave():
+    raise SystemExit(0)
+
+def clash():
+    return {"a.b": 1, "a": {"b": 2}}
+
+def vast():
+    return 10**30
 """
 
 
@@ -36,6 +48,7 @@ def files(tmp_path, monkeypatch):
     onnx.save(b.model(b.Relu(b.input("pixels", ["n", 3]), output="file")), "m.onnx")
     np.save("x.npy", normal(2, 3))
     np.savez("x.npz", pixels=normal(2, 3))
+    (tmp_path / "torn.npy").write_bytes(Path("x.npy").read_bytes().replace(b"'sh", b"'''"))
     (tmp_path / "program.py").write_text(PROGRAM)
 
 
@@ -77,6 +90,15 @@ def test_run_calls_a_function_and_its_flags_beat_the_decorators():
         ("run m.onnx --backend cpus", "Did you mean 'cpu'?"),
         ("run m.onnx --pipeline defualt", "Did you mean 'default'?"),
         ("run m.onnx --output absent/out.npz", "no such folder"),
+        ("run m.onnx --input pixels=torn.npy", "torn.npy is damaged"),
+        ("run m.onnx --input pixels=x.npy --output ./x.npy", "this command reads it"),
+        ("explain m.onnx --html m.onnx", "this command reads it"),
+        ("verify program.py:unique --output program.py", "this command reads it"),
+        ("verify m.onnx --tolerance nan", "must be numbers"),
+        pytest.param(f"run m.onnx --output {'n' * 300}/out", "too long", id="long name"),
+        ("verify program.py:leave", "program.py:13: SystemExit: 0"),
+        ("run program.py:clash --backend reference", "2 results would be named 'a.b'"),
+        ("run program.py:vast --backend reference --output out.npz", "no NumPy dtype holds"),
         ("run program.py:scael", "Did you mean 'scale'?"),
         ("run program.py:unique --shape x=3", "program.py:8: NumPy's 'unique'"),
         ("doctor --backend cdua", "Did you mean 'cuda'?"),
@@ -88,6 +110,41 @@ def test_an_error_is_its_message_alone(line, message):
     assert result.stderr.startswith("error: ")
     assert message in result.stderr
     assert result.stderr.count("\n") == 1
+
+
+SAVE = "run m.onnx --input pixels=x.npy --backend reference --output"
+
+
+@pytest.mark.parametrize(
+    "line", [SAVE, "explain m.onnx --shape pixels=1,3 --backend reference --repeats 0 --html"]
+)
+def test_an_output_that_cannot_be_written_leaves_the_old_one(line):
+    def on_a_full_disk():
+        limit_file_size(100)
+        assert treadle(f"{line} old").stderr == "error: cannot write old: File too large\n"
+
+    (old := Path("old")).write_text("mine")
+    before = set(os.listdir())
+    assert in_children(on_a_full_disk) == [0]
+    old.chmod(0o444)
+    assert "it is read-only" in treadle(f"{line} old").stderr
+    assert (old.read_text(), set(os.listdir())) == ("mine", before)
+
+
+def test_an_output_may_be_a_link_or_a_pipe_and_keeps_its_mode():
+    (real := Path("real")).touch(0o600)
+    Path("link").symlink_to(real)
+    os.mkfifo("pipe")
+    with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
+        assert [treadle(f"{SAVE} {name}").exit_code for name in ("link", "pipe")] == [0, 0]
+        for data in (real.read_bytes(), pipe.read()):
+            assert np.load(io.BytesIO(data))["file"].shape == (2, 3)
+    assert real.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_refusal_by_the_system_is_a_message_too(monkeypatch):
+    monkeypatch.setattr("treadle.cli._run.open_program", lambda name, **_: os.listdir(name))
+    assert treadle("run m.onnx").stderr == "error: m.onnx: Not a directory\n"
 
 
 @pytest.mark.parametrize(("text", "number"), [("0.5", 0.5), ("3", 3), ("-inf", -np.inf)])
