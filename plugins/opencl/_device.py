@@ -119,7 +119,9 @@ class OpenCLDevice(Device):
 
     @functools.cached_property
     def _own_queue(self) -> cl.CommandQueue:
-        return cl.CommandQueue(self._context or cl.Context([self.handle]), self.handle)
+        # Intel's driver disowns a context that only a queue holds.
+        self._context = self._context or cl.Context([self.handle])
+        return cl.CommandQueue(self._context, self.handle)
 
     def require_hardware(self) -> None:
         if os.getpid() != self._pid:
