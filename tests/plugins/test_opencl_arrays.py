@@ -21,7 +21,8 @@ add = treadle.jit(lambda x, y: x + y)
 
 @pytest.fixture(scope="module")
 def queue():
-    return cl.CommandQueue(cl.Context([_working_devices()[0].handle]))
+    context = cl.Context([_working_devices()[0].handle])  # Intel's driver needs it held
+    yield cl.CommandQueue(context)
 
 
 @pytest.fixture
@@ -73,7 +74,8 @@ def test_a_call_waits_for_the_work_on_its_arguments(queue, where):
 
 
 def test_what_cannot_run_together_is_refused(queue):
-    x, other = cla.to_device(queue, X), cl.CommandQueue(cl.Context([queue.device]))
+    context = cl.Context([queue.device])
+    x, other = cla.to_device(queue, X), cl.CommandQueue(context)
     with pytest.raises(treadle.InputError, match=r"'x' is a pyopencl.Array on opencl:0@\d+, but"):
         add(x, cla.to_device(other, X))
     with pytest.raises(treadle.InputError, match="are on opencl:0, but backend chooses cpu"):
