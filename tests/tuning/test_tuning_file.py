@@ -33,7 +33,7 @@ class Splits(Scheduler):
 
 
 def product(a, b):
-    return np.maximum(a @ b, 0)
+    return np.maximum(0, a @ b)
 
 
 def compiled(function=product, dynamic=False, **pipeline):
