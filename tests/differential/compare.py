@@ -14,8 +14,8 @@ TARGETS = (
     *("reference", "reference+default", "reference+debug"),
     *("reference:kernels", "reference:kernels+gpu-schedules"),
     *("cpu", "cpu+gpu-schedules", "cpu+debug", "cpu+minimal"),
-    *("opencl", "opencl+gpu-schedules", "opencl+minimal"),
-    *("cuda-emu", "cuda-emu+minimal"),
+    *("opencl", "opencl+gpu-schedules", "opencl+debug", "opencl+minimal"),
+    *("cuda-emu", "cuda-emu+debug", "cuda-emu+minimal"),
 )
 # Refusals on purpose, which the generator does not foresee.
 _REFUSAL = re.compile(
@@ -44,7 +44,7 @@ def compile_together(programs, target, pipeline=None):
         name: range(len(given.shape))
         for program, own in zip(programs, names, strict=True)
         for name, given in zip(own, program.inputs().values(), strict=True)
-        if program.dynamic
+        if program.dynamic and given.shape
     }
     return treadle.jit(
         scope["function"],

@@ -50,6 +50,8 @@ ARITHMETIC = [
         {number} - {a}
         {a} / {number}
         {number} / {a}
+        {a} * {argument}
+        ({argument} * 0.1 + {argument}) - {a}
         -{a}
         abs({a})
         {a} < {b}
@@ -91,6 +93,7 @@ POINTWISE = [
         np.clip({a}, {b}, {like})
         np.clip({a}, {number}, {number})
         np.clip({a}, max={b})
+        np.minimum({a}, abs({argument}))
     """),
     *rows("formula", "np.sinc({a})  # 16 * h"),
     *rows("exact", """
@@ -99,6 +102,7 @@ POINTWISE = [
         np.choose({mask}, [{a}, {b}])
         np.select([{mask}, {mask}], [{a}, {b}], {number})
         np.where({a}, {b}, {number})
+        np.where({a} < {argument}, {b}, -{argument})
         np.isin({a}, {small}, invert={flag})
         np.nan_to_num({a}, nan=2, posinf=3, neginf=-1)
         np.polyval({short}, {a})

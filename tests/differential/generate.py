@@ -102,7 +102,7 @@ class Draft:
         found = [
             k
             for k, (value, slack) in reversed(self.values.items())
-            if value is not None and fits(value) and (slack is None or not exact)
+            if hasattr(value, "dtype") and fits(value) and (slack is None or not exact)
         ]
         return found and [self.pick(found[:1] * (2 * len(found)) + found)]
 
@@ -194,6 +194,11 @@ class Draft:
     def scalar(self):
         return self.operand((), self.x.dtype.name)
 
+    def argument(self):
+        """A Python float, which is a run-time value and adapts to an array's dtype."""
+        given = Input("float64", (), self.pick(FILLS), "python", self.pick(range(256)))
+        return f"k{self.add(given)}"
+
     def small(self):
         return self.operand([self.pick(SHORT) for _ in range(self.pick((1, 0, 1, 2)))])
 
@@ -223,7 +228,8 @@ class Draft:
         need(self.x.ndim and self.x.shape[axis])
         if shape is None:
             shape = [self.pick(SHORT) for _ in range(self.pick((1, 1, 2)))]
-        dtype = self.pick(("int64", "int32", "uint32"))
+        wide = [name for name in INTEGERS if np.iinfo(name).max >= self.x.shape[axis]]
+        dtype = self.pick(wide[:2] * 2 + wide)
         return f"k{self.new(shape, dtype, self.x.shape[axis])}"
 
     def first(self):

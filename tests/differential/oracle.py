@@ -303,7 +303,7 @@ class Case(NamedTuple):
         value, slack = self.values[k]
         if isinstance(got, np.generic) != isinstance(value, np.generic):
             return f"v{k} is of {type(got)}, not of {type(value)}"
-        got = np.asarray(got)
+        got, value = np.asarray(got), np.asarray(value)
         if (got.dtype, got.shape) != (value.dtype, value.shape):
             return f"v{k} is {got.dtype}{got.shape}, not {value.dtype}{value.shape}"
         if got.tobytes() == value.tobytes():

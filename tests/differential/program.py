@@ -38,6 +38,8 @@ class Input(NamedTuple):
     def array(self):
         """A new array each time, since a program may write to it."""
         data, rank = _contents(self), len(self.shape)
+        if self.layout == "python":
+            return float(data)
         if not rank:
             return data.copy() if self.layout == "C" else data[()]
         match self.layout:
