@@ -8,6 +8,7 @@ import numpy as np
 
 from treadle import ops
 from treadle._errors import InputError, IRError
+from treadle.array._authoring import authoring
 from treadle.array._builder import CheckedBuilder
 from treadle.array._jit import jit
 from treadle.array._numbers import RuntimeFloat, SymbolicInt
@@ -53,7 +54,9 @@ class _ArrayFunction:
         if trace is None:
             return jit(lambda *traced: self(*traced, **parameters))(*map(np.asarray, arrays))
         known = {name: _parameter(value) for name, value in parameters.items()}
-        built = self._build(*map(trace.value, arrays), **known)
+        operands = [trace.value(array) for array in arrays]
+        with authoring():
+            built = self._build(*operands, **known)
         values = built if isinstance(built, tuple | list) else [built]
         if not all(isinstance(value, Value) for value in values):
             raise IRError(f"an op must return a value or a tuple of values, not {built!r}")
@@ -121,7 +124,8 @@ def scan(reducer: Reducer, array: Any, /, *more: Any, axis: int = -1) -> Any:
 def _call(write: Callable[..., Any], /, *values: Value, **parameters: Any) -> Any:
     builder = CheckedBuilder(label := getattr(write, "__name__", "kernel"))
     sources = tuple(Buffer(value.dtype, value.shape, label="x") for value in values)
-    returned = write(builder, *sources, **parameters)
+    with authoring():
+        returned = write(builder, *sources, **parameters)
     results = returned if isinstance(returned, tuple) else (returned,)
     if not results or not all(isinstance(b, Buffer) and b.space is Space.GLOBAL for b in results):
         raise IRError(f"kernel {label!r} must return a buffer from 'output', or a tuple of them")

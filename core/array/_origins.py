@@ -118,7 +118,7 @@ def origin_of(value: Any, package: str) -> Origin:
     """`package` counts as the user's wherever it is installed."""
     module, kind = _module_of(value), value if isinstance(value, type) else type(value)
     top, name = module.partition(".")[0], name_of(value)
-    if any(_is_treadles(base.__module__) for base in kind.__mro__) or _is_treadles(module):
+    if any(is_treadles(base.__module__) for base in kind.__mro__) or is_treadles(module):
         return Origin.TREADLE
     if type(value) is object or any(value is pure for pure in _PURE_OBJECTS):
         return Origin.PURE
@@ -151,7 +151,7 @@ def origin_of(value: Any, package: str) -> Origin:
     return Origin.LIBRARY if is_installed and top != package else Origin.USER
 
 
-def _is_treadles(module: str) -> bool:
+def is_treadles(module: str) -> bool:
     """The programs in `treadle.testing` and `treadle.cli` are written as a user's are."""
     return module.startswith("treadle.") and not module.startswith(
         ("treadle.testing", "treadle.cli")

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from treadle._errors import IRError
+from treadle.ir._asking import referee
 from treadle.ir._index import (
     Binary,
     Index,
@@ -133,6 +134,8 @@ def below(index: Index, limit: Index) -> Mask:
     """The mask for `index < limit`."""
     if not (isinstance(index, _INDICES) and isinstance(limit, _INDICES)):
         raise IRError("'below' compares indices. Compare values with '<'.")
+    if ask := referee.get():
+        ask("below", index, limit)
     return simplify_mask([limit - 1 - index])
 
 

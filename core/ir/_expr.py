@@ -10,6 +10,7 @@ import numpy as np
 
 from treadle._errors import IRError
 from treadle.ir._addressing import Mask, Shape, flatten
+from treadle.ir._asking import refereed
 from treadle.ir._fields import UNHASHED, Binder
 from treadle.ir._index import Index, Symbolic, Var, product
 from treadle.ir._scalar import Op
@@ -148,6 +149,8 @@ class Expr:
             " Op.MAX, or the builder's 'when'."
         )
 
+    __eq__ = refereed("==", NotImplemented)  # otherwise Python compares identities
+    __hash__ = object.__hash__
     __radd__ = __add__
     __rmul__ = __mul__
 

@@ -12,10 +12,11 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import attrs
 
+from treadle.ir._asking import referee, refereed
 from treadle.ir._fields import UNHASHED, Binder
 from treadle.ir._memo import memoised
 
@@ -62,13 +63,18 @@ class Symbolic:
     __radd__ = __add__
     __rmul__ = __mul__
 
+    if not TYPE_CHECKING:  # the compiler itself must use `is_less`
+        __lt__, __le__ = refereed("<", NotImplemented), refereed("<=", NotImplemented)
+        __gt__, __ge__ = refereed(">", NotImplemented), refereed(">=", NotImplemented)
+        __bool__ = refereed("bool", True)
+
 
 Index: TypeAlias = int | Symbolic
 """An integer, or an expression over sizes and variables. It takes `+`, `-`, `*`, `//` and `%`."""
 Monomial: TypeAlias = tuple[Symbolic, ...]
 
 
-@attrs.frozen(cache_hash=True)
+@attrs.frozen(eq=False, unsafe_hash=True, cache_hash=True)
 class Size(Symbolic, Binder):
     """An extent that is known only when the program runs. It is zero or more."""
 
@@ -78,21 +84,42 @@ class Size(Symbolic, Binder):
     )
     _serial: int = attrs.field(alias="_serial", factory=_serials.__next__, metadata=UNHASHED)
 
+    def __eq__(self, other: Any) -> Any:
+        if (ask := referee.get()) and (answer := ask("==", self, other)) is not None:
+            return answer
+        if type(other) is not Size:
+            return NotImplemented
+        return self._serial == other._serial
 
-@attrs.frozen(cache_hash=True)
+
+@attrs.frozen(eq=False, unsafe_hash=True, cache_hash=True)
 class Var(Symbolic, Binder):
     """A variable in `range(extent)`. The extent may hold sizes, but no other variable."""
 
     extent: Index
     _serial: int = attrs.field(alias="_serial", factory=_serials.__next__, metadata=UNHASHED)
 
+    def __eq__(self, other: Any) -> Any:
+        if (ask := referee.get()) and (answer := ask("==", self, other)) is not None:
+            return answer
+        if type(other) is not Var:
+            return NotImplemented
+        return self._serial == other._serial and self.extent == other.extent
 
-@attrs.frozen(cache_hash=True)
+
+@attrs.frozen(eq=False, unsafe_hash=True, cache_hash=True)
 class Binary(Symbolic):
     """An atom with two operands. Build one with `//`, `%`, `minimum` or `maximum`."""
 
     left: Index
     right: Index
+
+    def __eq__(self, other: Any) -> Any:
+        if (ask := referee.get()) and (answer := ask("==", self, other)) is not None:
+            return answer
+        if type(other) is not type(self):
+            return NotImplemented
+        return self.left == other.left and self.right == other.right
 
 
 class Quotient(Binary):
@@ -113,11 +140,18 @@ class Least(Binary):
     __slots__ = ()
 
 
-@attrs.frozen(cache_hash=True)
+@attrs.frozen(eq=False, unsafe_hash=True, cache_hash=True)
 class Sum(Symbolic):
     """Monomials with their coefficients, in a fixed order. The empty monomial is 1."""
 
     terms: tuple[tuple[Monomial, int], ...]
+
+    def __eq__(self, other: Any) -> Any:
+        if (ask := referee.get()) and (answer := ask("==", self, other)) is not None:
+            return answer
+        if type(other) is not Sum:
+            return NotImplemented
+        return self.terms == other.terms
 
 
 def terms(index: Index) -> tuple[tuple[Monomial, int], ...]:
