@@ -220,8 +220,9 @@ class _Emitter:
             case Mma(left, right, addend):
                 return values.mma(self.expr(left), self.expr(right), self.expr(addend))
             case IndexValue(index, lane):
+                spell = indices.opaque if lane and stride(index, lane) is None else indices.text
                 return values.assemble(
-                    [indices.text(at_lane(index, lane, k)) for k in numbers], DType.INT64
+                    [spell(at_lane(index, lane, k)) for k in numbers], DType.INT64
                 )
             case Holds(mask, lane):
                 if lane and mask and all(stride(condition, lane) in (-1, 1) for condition in mask):

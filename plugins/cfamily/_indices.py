@@ -83,6 +83,19 @@ class Indices:
                 return self._sum(parts)
         return self.names[index]
 
+    def opaque(self, index: Index) -> str:
+        """The index as one lane of a vector, where Clang cannot relate it to the other lanes.
+
+        LLVM 19 sees that a lane follows from another, and then vectorises them in the wrong order.
+        """
+        body = (
+            "\n#if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))"
+            '\n__asm__("" : "+r"(a));\n#endif\nreturn a;'
+        )
+        name = f"opaque_{short_name(self._dtype)}"
+        function = self._dialect.function(name, self.type, f"{self.type} a", body)
+        return f"{function}({self.text(index)})"
+
     def _sum(self, parts: Iterable[tuple[tuple[Index, ...], int]]) -> str:
         text = ""
         for atoms, scale in parts:

@@ -20,9 +20,13 @@ add = treadle.jit(lambda x, y: x + y)
 
 
 @pytest.fixture(scope="module")
-def queue():
-    context = cl.Context([_working_devices()[0].handle])  # Intel's driver needs it held
-    yield cl.CommandQueue(context)
+def context():
+    return cl.Context([_working_devices()[0].handle])  # Intel's driver needs it held
+
+
+@pytest.fixture(scope="module")
+def queue(context):
+    return cl.CommandQueue(context)
 
 
 @pytest.fixture
