@@ -58,6 +58,8 @@ class Memory:
     must_be_contiguous: bool = False
     _basis: Value | None = None  # the parent's contents when `_value` was made
     _users: weakref.WeakValueDictionary[int, object] | None = None  # on a root, of its whole tree
+    _splits: int = 0  # on a root: how many of its views have become copies
+    _replayed: tuple[Memory, Value, int] | None = None  # the root as it was when last read through
 
     @classmethod
     def of_input(cls, value: Value) -> Memory:
@@ -73,11 +75,20 @@ class Memory:
 
     @property
     def root(self) -> Memory:
-        return self if self.parent is None else list(self.lineage())[-1]
+        return self._unchanged_root() or list(self.lineage())[-1]
+
+    def _unchanged_root(self) -> Memory | None:
+        """The root, if `_value` is up to date. Otherwise a chain of views takes quadratic time."""
+        if self.parent is None:
+            return self
+        if self._replayed is None:
+            return None
+        root, value, splits = self._replayed
+        return root if root._value is value and root._splits == splits else None
 
     @property
     def value(self) -> Value:
-        if self.parent is None:
+        if self._unchanged_root():
             return self._value
         root, *views = reversed(list(self.lineage()))
         value = root._value
@@ -87,7 +98,7 @@ class Memory:
                 for step in view.steps:
                     value = step.with_inputs([value, *step.inputs[1:]]).output()
                 view._value = value
-            value = view._value
+            value, view._replayed = view._value, (root, root._value, root._splits)
         return value
 
     @property
@@ -110,7 +121,9 @@ class Memory:
             steps.insert(0, node)  # type: ignore[arg-type]
             source = node.inputs[0]
         order = None if permutes else self.order
-        return Memory(value, order, self, tuple(steps), doubt, basis=basis)
+        view = Memory(value, order, self, tuple(steps), doubt, basis=basis)
+        view._replayed = (root := self.root), root._value, root._splits
+        return view
 
     def is_same_view(self, other: Memory) -> bool:
         return (
@@ -136,7 +149,7 @@ class Memory:
             lifted = ops.elementwise(Op.SELECT, mask, lifted, root._value)
         root._value, root.constant = lifted, None
         if self.parent:
-            self._value, self._basis = update, self.parent.value
+            self._value, self._basis, self._replayed = update, self.parent.value, None
 
     def _inherited_refusal(self) -> str | None:
         return next((memory.refusal for memory in self.lineage() if memory.refusal), None)
@@ -185,6 +198,8 @@ class Memory:
             if found is None:
                 view._value, view.parent, view.steps = view.value, None, ()
                 view.order, view.refusal = frozenset(), None
+                root._splits += 1
+                root, view._replayed = view, None
             view.doubt, shape = None, view.shape
             strides = _row_major(shape) if found is None else found
         return strides

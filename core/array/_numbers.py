@@ -26,6 +26,7 @@ from treadle.ir import (
     terms,
 )
 from treadle.ir._index import Symbolic
+from treadle.ir._sizes import shortened
 
 _SAFE_SCALE = 1 << 20  # times any extent that fits in memory, this is far from overflow
 
@@ -176,7 +177,7 @@ def _int_operator(function: Callable[[Any, Any], Any], swapped: bool = False) ->
             left, right = specialise(left), specialise(right)
         if not _fits(result := function(left, right)):
             result = function(specialise(left), specialise(right))
-        return from_index(self._trace, result)
+        return from_index(self._trace, shortened(result))
 
     return method
 

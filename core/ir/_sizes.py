@@ -6,7 +6,19 @@ import attrs
 
 from treadle._errors import IRError
 from treadle.ir._addressing import evaluate_index, format_index
-from treadle.ir._index import Index, Least, Size, minimum, nonnegative, subexpressions
+from treadle.ir._index import (
+    Binary,
+    Index,
+    Least,
+    Size,
+    minimum,
+    nonnegative,
+    subexpressions,
+    variables,
+)
+
+# A slice's length spells out its source's several times, so it could double with every slice.
+_MOST_MINIMA, _MOST_DECIDED, _MOST_OPERATIONS = 8, 16, 32
 
 
 @attrs.frozen
@@ -83,15 +95,31 @@ def is_negative(extent: Index) -> bool:
 
 
 def at_most(index: Index, limit: Index) -> Index:
-    """`minimum`, or a guard on which is less if an earlier trace compared the result."""
+    """`minimum`, or a guard on which is less if they are long or an earlier trace compared it."""
+    if _is_long(index - limit, Least, _MOST_MINIMA):
+        return limit if is_less(limit, index) else index
     least = minimum(index, limit)
     if least in (index, limit) or not isinstance(least, Least):
         return least
     if scope := next((p._scope for p in subexpressions(least) if isinstance(p, Size)), None):
-        if least in scope.decided and not scope.closed:
+        # Each further trace would decide only the next few of a long chain.
+        if (least in scope.decided or len(scope.decided) > _MOST_DECIDED) and not scope.closed:
             return limit if is_less(limit, index) else index
         scope.clamps.add(least)
     return least
+
+
+def shortened(extent: Index) -> Index:
+    """The extent, or under a guard its value, if its formula has grown too long to build on."""
+    return specialise(extent) if _is_long(extent, Binary, _MOST_OPERATIONS) else extent
+
+
+def _is_long(index: Index, kind: type, most: int) -> bool:
+    """Only while tracing, since a pass can add no guard."""
+    if isinstance(index, int) or sum(isinstance(p, kind) for p in subexpressions(index)) <= most:
+        return False
+    scopes = (part._scope for part in subexpressions(index) if isinstance(part, Size))
+    return all(scope and not scope.closed for scope in scopes) and not variables(index)
 
 
 def specialise(index: Index) -> int:

@@ -21,7 +21,7 @@ from treadle.ir import (
     substitute,
 )
 from treadle.ir._addressing import reindex
-from treadle.ir._sizes import at_most, example_shape, is_negative
+from treadle.ir._sizes import at_most, example_shape, is_negative, shortened
 
 
 def describe(shape: Sequence[Index]) -> str:
@@ -133,7 +133,7 @@ def slice_axis(
     if step == 0:
         raise InputError("a slice step cannot be zero")
     axis = normalise_axis(axis, len(source.shape))
-    extent = source.shape[axis]
+    extent = shortened(source.shape[axis])
     low, high = (0, extent) if step > 0 else (-1, extent - 1)
 
     def clamp(bound: Index | None, default: Index) -> Index:

@@ -37,6 +37,7 @@ from treadle.ir import (
 from treadle.pipeline import ModelInputs
 
 _MOST_FOLDED = 1 << 20  # elements of an array that is computed while importing
+_MOST_PARTS = 128  # of an extent's formula, which could double with every node
 
 
 def _truncating_divide(a: Index, b: Index) -> Index:
@@ -156,11 +157,15 @@ def _own_origin(node: Node, operands: Sequence[_Origin]) -> _Origin:
 def _wrapped(element: Index, dtype: DType) -> Index:
     """What is left of a number in a dtype. An extent stays symbolic for as long as it fits."""
     limits = np.iinfo(dtype.numpy)
-    if not isinstance(element, int) and (
+    if 0 < _parts(element) <= _MOST_PARTS and (
         dtype is DType.INT64 or not (is_less(element, limits.min) or is_less(limits.max, element))
     ):
         return element
     return (specialise(element) - limits.min) % (1 << limits.bits) + limits.min
+
+
+def _parts(element: Index) -> int:
+    return 0 if isinstance(element, int) else len([*subexpressions(element)])
 
 
 class _Specialising(dict[Size, int]):

@@ -43,6 +43,37 @@ def pieces(x, count):
     return np.concatenate([x[k % 7 : k % 7 + 1] for k in range(count)])
 
 
+def turns(x, count):
+    for _ in range(count):
+        x = x.T
+    return x
+
+
+def trims(x, count):
+    for _ in range(count):
+        x = x[1:] * 2
+    return x
+
+
+def differences(x, count):
+    for _ in range(count):
+        x = x[1:] - x[:-1]
+    return x
+
+
+def deals(x, count):
+    for _ in range(count):
+        x = np.concatenate([x[::2], x[1::2]])
+    return x
+
+
+def halves(x, count):
+    n = x.shape[0]
+    for _ in range(count):
+        n = n // 2 + (n + 1) // 2
+    return x * n
+
+
 def calls(action):
     """How many Python functions it calls, which unlike its time is the same in every run."""
     count = 0
@@ -66,6 +97,41 @@ def test_four_times_the_ops_take_about_four_times_the_work(function, count):
     compiled, x = treadle.jit(function, backend="cpu"), normal(30, 28)
     small, large = (calls(lambda n=n: compiled.lower(x, n)) for n in (count, 4 * count))
     assert large < 6 * small
+
+
+def test_a_chain_of_views_is_not_replayed_at_every_link():
+    compiled, x = treadle.jit(turns, backend="reference"), normal(3, 2)
+    _, small, large = (calls(lambda n=n: compiled.lower(x, n)) for n in (1, 50, 200))
+    assert large < 4.2 * small
+
+
+@pytest.mark.parametrize(
+    "function",
+    [trims, halves, *(pytest.param(f, marks=pytest.mark.slow) for f in (differences, deals))],
+)
+def test_a_symbolic_extent_does_not_double_with_every_step(function):
+    compiled = treadle.jit(function, backend="reference", dynamic=True)
+    for length in (70, 71, 30, 29, 1, 0):
+        np.testing.assert_array_equal(
+            compiled(x := normal(length), 30), function(x, 30), strict=True
+        )
+
+
+def test_a_long_chain_of_slices_still_serves_all_long_inputs(compiles):
+    compiled = treadle.jit(trims, backend="cpu", dynamic=True)
+    for length in (70, 71, 13, 500):
+        np.testing.assert_array_equal(compiled(x := normal(length), 12), trims(x, 12), strict=True)
+    assert compiles() == 1
+
+
+def test_a_diamond_of_shape_arithmetic_is_folded():
+    b = Builder()
+    shape, two = b.Shape(b.input("x", ["n"])), np.int64(2)
+    for _ in range(60):
+        shape = b.Add(b.Div(shape, two), b.Div(b.Add(shape, np.int64(1)), two))
+    model = treadle.load(b.model(b.Reshape("x", shape, output="y")), backend="reference")
+    for length in (3, 4, 5):
+        np.testing.assert_array_equal(model.run({"x": normal(length)})["y"], normal(length))
 
 
 @pytest.mark.parametrize(
