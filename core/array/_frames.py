@@ -19,7 +19,6 @@ _OURS = (
     "numpy",
     "attr",
 )
-_INDEX_ERRORS = frozenset(("IndexError", "LookupError"))
 _ENTERS_HANDLER = dis.opmap["PUSH_EXC_INFO"]
 
 
@@ -69,7 +68,8 @@ def _called(code: types.CodeType, line_table: bytes) -> frozenset[int]:
     return frozenset(
         offset
         for this, following in itertools.pairwise(listed)
-        if start(this) in calls and following.opname not in ("LOAD_ATTR", "LOAD_METHOD")
+        if start(this) in calls and this.opname.startswith("LOAD_")
+        if following.opname not in ("LOAD_ATTR", "LOAD_METHOD")
         for offset in range(this.offset, following.offset)
     )
 
@@ -80,9 +80,9 @@ def is_callee(frame: types.FrameType) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _awaiting_index_error(code: types.CodeType) -> frozenset[int]:
-    """The offsets inside a `try` that has a handler naming `IndexError`."""
-    if _INDEX_ERRORS.isdisjoint(code.co_names):
+def _awaiting(code: types.CodeType, errors: frozenset[str]) -> frozenset[int]:
+    """The offsets inside a `try` that has a handler naming one of these errors."""
+    if errors.isdisjoint(code.co_names):
         return frozenset()
     listed, entries = (
         list(dis.get_instructions(code)),
@@ -92,7 +92,7 @@ def _awaiting_index_error(code: types.CodeType) -> frozenset[int]:
     # A handler's tests of the exception's class are all guarded by the same clean-up code.
     tests, names = set(), set[str]()
     for instruction in listed:
-        if instruction.opname == "CHECK_EXC_MATCH" and not _INDEX_ERRORS.isdisjoint(names):
+        if instruction.opname == "CHECK_EXC_MATCH" and not errors.isdisjoint(names):
             tests.add(targets.get(instruction.offset))
         if instruction.opname.startswith("LOAD_"):
             names.add(instruction.argrepr)
@@ -109,10 +109,11 @@ def _awaiting_index_error(code: types.CodeType) -> frozenset[int]:
     return frozenset(filter(is_caught, targets))
 
 
-def catches_index_error() -> bool:
-    """Whether traced code would catch an `IndexError` that is raised now."""
+def is_awaited(*errors: type[Exception]) -> bool:
+    """Whether traced code would catch such an error, by another name than `Exception`."""
+    names = frozenset(base.__name__ for error in errors for base in error.__mro__[:-3])
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if is_shadowed(frame))
-    return any(frame.f_lasti in _awaiting_index_error(frame.f_code) for frame in frames)
+    return any(frame.f_lasti in _awaiting(frame.f_code, names) for frame in frames)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -12,7 +12,7 @@ import numpy as np
 from treadle import ops
 from treadle._errors import InputError, UnsupportedError
 from treadle.array import _advice
-from treadle.array._frames import catches_index_error
+from treadle.array._frames import is_awaited
 from treadle.array._memory import Memory
 from treadle.array._nesting import leaves_of
 from treadle.array._numbers import SymbolicInt, as_index
@@ -136,7 +136,7 @@ def _locate(array: TracedArray, key: Any, *, keep_masks: bool) -> _Place:
                 )
             axis += len(mask.shape)
         else:
-            if catches_index_error():
+            if is_awaited(IndexError):
                 _check_now(part[0], value, axis)
             if part[1].shape:
                 arrays[axis], axis = part[1], axis + 1

@@ -12,6 +12,7 @@ from treadle import ops
 from treadle._errors import InputError, UnsupportedError
 from treadle.array import _advice
 from treadle.array._deferred import Deferred
+from treadle.array._frames import is_awaited
 from treadle.array._trace import Known, Now, StandIn, Trace, can_compute
 from treadle.ir import (
     Array,
@@ -29,6 +30,8 @@ from treadle.ir._index import Symbolic
 from treadle.ir._sizes import shortened
 
 _SAFE_SCALE = 1 << 20  # times any extent that fits in memory, this is far from overflow
+_DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
+_ARITHMETIC = (ZeroDivisionError, OverflowError)
 
 
 def on_host(number: Any) -> Callable[[Known], Any] | None:
@@ -45,7 +48,11 @@ def _float_operator(function: Callable[[Any, Any], Any], swapped: bool = False) 
         left, right = map(on_host, (other, self) if swapped else (self, other))
         if left is None or right is None:
             return NotImplemented
-        return RuntimeFloat(self._trace, Deferred(function, (left, right)))
+        result = RuntimeFloat(self._trace, Deferred(function, (left, right)))
+        divides = function in _DIVISIONS and (swapped or isinstance(other, StandIn) or not other)
+        may_fail = divides or function is operator.pow
+        # A call would raise the error too late for an `except`.
+        return result._now() if may_fail and is_awaited(*_ARITHMETIC) else result
 
     return method
 

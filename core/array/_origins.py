@@ -58,10 +58,32 @@ def is_record(kind: type) -> bool:
     """Whether it is a named tuple, an enum or a dataclass with no code of its user's."""
     generated = hasattr(kind, "_make") or isinstance(kind, enum.EnumType)
     return (generated or hasattr(kind, "__dataclass_fields__")) and not any(
-        _is_written(member)
+        _is_written(member) or _is_state(kind, name, member)
         for base in kind.__mro__
         if base.__module__ not in sys.stdlib_module_names
-        for member in vars(base).values()
+        for name, member in vars(base).items()
+    )
+
+
+def _is_state(kind: type, name: str, member: Any) -> bool:
+    """Whether it is a class attribute, which no guard would see change."""
+    is_field = name in getattr(kind, "__dataclass_fields__", ()) or hasattr(member, "__get__")
+    return not (name.startswith("_") or is_field or isinstance(member, kind))
+
+
+def has_fixed_defaults(record: type) -> bool:
+    """Whether making one reads nothing that can change, such as an array."""
+    fields = getattr(record, "__dataclass_fields__", {}).values()
+    defaults = [
+        *getattr(record, "_field_defaults", {}).values(),
+        *(value for field in fields for value in (field.default, field.default_factory)),
+    ]
+    return all(
+        value is dataclasses.MISSING
+        or is_plain(value)
+        or origin_of(value, "") is Origin.PURE
+        or is_immutable(value)
+        for value in defaults
     )
 
 

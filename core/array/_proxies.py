@@ -17,10 +17,11 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import numpy as np
 
+from treadle._errors import UnsupportedError
 from treadle.array import _substitutes
 from treadle.array._frames import is_callee, is_shadowed
 from treadle.array._guard import MISSING, Source
-from treadle.array._origins import Origin, is_record
+from treadle.array._origins import Origin, has_fixed_defaults, is_record
 
 if TYPE_CHECKING:
     from treadle.array._shadow import Shadow
@@ -70,6 +71,8 @@ class _State:
         """An attribute that is stored, and not computed."""
         if self.source is None:
             return getattr(self.real, name)
+        if name in (working := self._working_copy()):
+            return working[name]
         if (value := getattr(self.real, name, MISSING)) is MISSING:
             self.shadow.guard.require(f"not hasattr({self.source}, {name!r})")
             return getattr(self.real, name)
@@ -82,10 +85,19 @@ class _State:
     def set(self, name: str, value: Any) -> None:
         if self.source is None:
             setattr(self.real, name, value)
-        elif self.read.get(name, (None, MISSING))[1] is not value:  # `self.x += 1` stores self.x
+            return
+        working = self._working_copy()
+        seen = working[name] if name in working else self.read.get(name, (None, MISSING))[1]
+        if seen is not value:  # `self.x += 1` stores self.x
             self.shadow.give_up(why=f"it assigns to the attribute {name!r}")
             setattr(self.real, name, stored := self.shadow.export(value))
-            self.read[name] = stored, value
+            self.read[name], working[name] = (stored, value), value
+
+    def _working_copy(self) -> Any:
+        """A module's functions assign to one, and so does code that has read `__dict__`."""
+        namespace = getattr(self.real, "__dict__", None)
+        working = self.shadow.working_copy(namespace)
+        return {} if working is None or working is namespace else working
 
 
 def _state(proxy: Any) -> _State:
@@ -135,12 +147,8 @@ class ClassProxy(_Proxy):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         shadow, kind = _state(self).shadow, _state(self).real
         if kind.__new__ is not object.__new__ or not kind.__dictoffset__:
-            has_factory = any(
-                callable(field.default_factory)
-                for field in getattr(kind, "__dataclass_fields__", {}).values()
-            )
             made = kind(*args, **kwargs)
-            return made if is_record(kind) and not has_factory else shadow.give_up(made)
+            return made if is_record(kind) and has_fixed_defaults(kind) else shadow.give_up(made)
         real = object.__new__(kind)
         proxy = shadow.pair(real, proxy_for(shadow, real, None))
         proxy.__init__(*args, **kwargs)
@@ -192,6 +200,8 @@ class ObjectProxy(_Proxy):
             is_spelled = name in frame.f_code.co_names and is_shadowed(frame)
             return state.shadow.fixed(kind) if is_spelled and _loads_attribute(frame) else kind
         owner, found = _defined(kind.__mro__, name)
+        if name == "__deepcopy__" and not owner:  # `copy` looks for it on the object
+            return object.__getattribute__(self, name)
         is_slot = isinstance(found, types.MemberDescriptorType | types.GetSetDescriptorType)
         if is_slot or (name in (stored or ()) and not inspect.isdatadescriptor(found)):
             with contextlib.suppress(AttributeError):
@@ -211,15 +221,29 @@ class ObjectProxy(_Proxy):
         if isinstance(found, property) and found.fset:
             state.shadow.fixed(found.fset)(self, value)
             return
-        is_computed = "__setattr__" in vars(type(state.real)) or hasattr(found, "__set__")
+        setter = _defined(type(state.real).__mro__, "__setattr__")[0]
+        is_computed = setter not in _INERT or hasattr(found, "__set__")
         if is_computed and not isinstance(found, types.MemberDescriptorType):
             state.shadow.give_up(why=f"it assigns to the attribute {name!r}")
         state.set(name, value)
+
+    def __eq__(self, other: object) -> Any:
+        """A container that is not shadowed holds the real object."""
+        return True if other is self or other is _state(self).real else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(_state(self).real)
 
     def __copy__(self) -> Any:
         return copy.copy(_state(self).shadow.give_up(_state(self).real))
 
     def __deepcopy__(self, memo: Any) -> Any:
+        trace = _state(self).shadow.trace
+        if any(trace._inputs[v][0].value is not v for v in trace._inputs.keys() & trace._hidden):
+            raise UnsupportedError(
+                "a deep copy of an object would miss this call's writes to captured arrays. Copy it"
+                " before them, or copy the arrays."
+            )
         return copy.deepcopy(_state(self).shadow.give_up(_state(self).real), memo)
 
 

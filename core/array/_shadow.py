@@ -91,6 +91,9 @@ class Shadow:
         self._originals[id(shadow)] = shadow, original
         return shadow
 
+    def original(self, value: Any) -> Any:
+        return self._originals.get(id(value), (None, value))[1]
+
     def give_up(self, value: Any = None, why: str | None = None) -> Any:
         """Have the next call trace again. So this trace may as well know the float arguments."""
         if self.guard.gap is None:
@@ -125,6 +128,11 @@ class Shadow:
             self._sets.append((value, before := set(value)))
             guard.require(f"type({source}) is set and {source} == {guard.constant(before)}")
             return value
+        if kind in (set, frozenset) and len(value) <= _LONGEST:
+            return self._set(value, source)
+        if inspect.isbuiltin(value) and type(value.__self__) in (list, np.ndarray, *MAPPINGS):
+            guard.require(f"{source} == {guard.constant(value)}")
+            return getattr(self.attribute(value, source, "__self__"), value.__name__)
         if kind in (types.MethodType, functools.partial):
             guard.require_same(f"type({source})", kind)
             if kind is types.MethodType:
@@ -206,22 +214,48 @@ class Shadow:
     def _container(self, original: Any, source: Source) -> Any:
         guard, kind = self.guard, type(original)
         keys = list(original) if kind in MAPPINGS else range(len(original))
-        if not all(map(is_plain, keys)) and not all(isinstance(key, type) for key in keys):
-            return self.give_up(original)
-        form = f"list({source}) == {guard.constant(keys)}" if kind in MAPPINGS else ""
         guard.require_same(f"type({source})", kind)
-        guard.require(form or f"len({source}) == {len(original)}")
         copy: Any = kind() if kind in MAPPINGS else []
         if not isinstance(original, tuple):
             guard.require_distinct(source)
             self.pair(original, copy, source)  # it may hold itself
-        reads = [guard.read(f"{source}[{guard.constant(key)}]", source.path, key) for key in keys]
+        if all(map(is_plain, keys)):
+            form = f"list({source}) == {guard.constant(keys)}" if kind in MAPPINGS else ""
+            guard.require(form or f"len({source}) == {len(original)}")
+            found = [Source(guard.constant(key), (key,)) for key in keys]
+            shadows = list(keys)
+        else:
+            found, shadows = self._members(original, source)
+        reads = [guard.read(f"{source}[{key}]", source.path, *key.path) for key in found]
         items = [self.wrap(original[key], read) for key, read in zip(keys, reads, strict=True)]
         if isinstance(original, tuple):
             return getattr(kind, "_make", kind)(items)
-        _fill(copy, dict(zip(keys, items, strict=True)) if kind in MAPPINGS else items)
+        _fill(copy, dict(zip(shadows, items, strict=True)) if kind in MAPPINGS else items)
         self._track(original, copy)
         return copy
+
+    def _set(self, original: Any, source: Source) -> Any:
+        self.guard.require_same(f"type({source})", type(original))
+        if type(original) is frozenset:
+            return frozenset(self._members(original, source)[1])
+        self.guard.require_distinct(source)
+        copy = self.pair(original, set(), source)  # a member may lead back to it
+        copy.update(self._members(original, source)[1])
+        self._track(original, copy)
+        return copy
+
+    def _members(self, holder: Any, source: Source) -> tuple[list[Source], list[Any]]:
+        """The shadows of a dict's keys or a set's members, which the function will look up."""
+        listed = self.guard.read(f"list({source})", source.path, "members")
+        self.guard.require(f"len({listed}) == {len(holder)}")
+        found = [self.guard.read(f"{listed}[{k}]", listed.path, k) for k in range(len(holder))]
+        return found, [self.wrap(*pair) for pair in zip(list(holder), found, strict=True)]
+
+    def working_copy(self, namespace: Any) -> Any:
+        """Where the trace keeps what it assigns in a module's or an object's dict, or None."""
+        if id(namespace) in self._globals:
+            return self._globals[id(namespace)]
+        return self._shadows.get(id(namespace), (None, None))[1]
 
     def _track(self, original: Any, copy: Any) -> None:
         self._copies.append((original, copy, _contents(copy)))
@@ -351,4 +385,4 @@ def _contents(holder: Any) -> list[Any]:
 
 def _fill(holder: Any, contents: Any) -> None:
     holder.clear()
-    (holder.update if isinstance(holder, dict) else holder.extend)(contents)
+    (holder.extend if isinstance(holder, list) else holder.update)(contents)

@@ -17,9 +17,10 @@ from treadle.array import _advice
 from treadle.array._creation import CREATORS, convert_scalar
 from treadle.array._deferred import Deferred
 from treadle.array._dispatch import call_bound, call_function, call_on_host, has_converter
+from treadle.array._frames import is_awaited
 from treadle.array._nesting import leaves_of, map_leaves
 from treadle.array._numbers import RuntimeFloat, SymbolicInt, on_host
-from treadle.array._origins import Origin, is_record, name_of
+from treadle.array._origins import Origin, has_fixed_defaults, is_record, name_of
 from treadle.array._python_number import to_python
 from treadle.array._subscripts import BUILDERS, Builder
 from treadle.array._trace import StandIn, Trace, holds_stand_in
@@ -40,7 +41,7 @@ def for_value(shadow: Shadow, value: Any, origin: Origin) -> Any:
     trace, name = shadow.trace, name_of(value)
     if isinstance(value, type):
         is_safe = origin in (Origin.NUMPY, Origin.PURE) or (
-            is_record(value) and issubclass(value, tuple)
+            is_record(value) and issubclass(value, tuple) and has_fixed_defaults(value)
         )
         return value if is_safe else shadow.give_up(value)
     if (
@@ -64,6 +65,8 @@ def for_value(shadow: Shadow, value: Any, origin: Origin) -> Any:
     shadow.give_up(value)
     if value is globals:
         return lambda: getattr(scope := sys._getframe(1).f_globals, "real", scope)
+    if value is id:
+        return lambda x: id(shadow.original(x))
     if _is_generator(value):
         return shadow.pair(value, _Generator(shadow, value))
     module = getattr(value, "__module__", None) or type(getattr(value, "__self__", 0)).__module__
@@ -184,7 +187,9 @@ def _on_numbers(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> An
     is_float = kinds <= {float, RuntimeFloat} or function not in (min, max)
     if kwargs or None in parts or not is_float or not kinds & {RuntimeFloat, SymbolicInt}:
         return function(*args, **kwargs)
-    return RuntimeFloat(trace, Deferred(function, [part for part in parts if part]))
+    result = RuntimeFloat(trace, Deferred(function, [part for part in parts if part]))
+    may_fail = function not in (min, max, float)
+    return result._now() if may_fail and is_awaited(ValueError, OverflowError) else result
 
 
 def for_call(shadow: Shadow, kind: Any) -> Any:

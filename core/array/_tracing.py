@@ -184,6 +184,8 @@ def _pointing_at_user() -> Iterator[None]:
 def _refusal_behind(error: Exception) -> TreadleError | None:
     if isinstance(error.__cause__, TreadleError):  # NumPy had wrapped it
         return error.__cause__
+    if "called match pattern must be" in str(error):
+        return UnsupportedError("a class of yours cannot be a 'case' pattern here; use isinstance")
     lacks = isinstance(error, AttributeError) and type(error.obj) is TracedArray
     if lacks or (isinstance(error, TypeError) and TracedArray.__name__ in str(error)):
         return UnsupportedError(f"{error}. {_advice.NUMPY_ONLY}")

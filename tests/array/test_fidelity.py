@@ -1,5 +1,10 @@
 """Python that looks at its arrays, and not only computes with them, sees what NumPy would show."""
 
+import collections
+import copy
+import math
+import textwrap
+import types
 import typing
 from collections import abc
 
@@ -204,3 +209,143 @@ def test_torch_code_is_refused():
     ):
         with pytest.raises(UnsupportedError, match=message):
             jit(function)(torch.ones(2, 3))
+
+
+def reciprocal_or_zero(x, k):
+    try:
+        scale = 1 / k + math.sqrt(k)
+    except (ArithmeticError, ValueError):
+        scale = 0.0
+    return x * scale
+
+
+def test_python_arithmetic_fails_where_it_can_be_caught():
+    state = [1.0]
+    compiled = jit(lambda x: reciprocal_or_zero(x, state[0]))
+    for state[0] in (1.0, 4.0, 0.0, -1.0, 4.0):
+        assert_same(compiled(X), reciprocal_or_zero(X, state[0]))
+    with pytest.raises(UnsupportedError, match="static="):
+        jit(reciprocal_or_zero)(X, 1.0)
+
+
+STATE = {  # the source of `f`, and a change to make after two calls
+    "objects, functions and classes as keys": (
+        """
+        class A: k = 2
+        a = A()
+        def g(): pass
+        D, S = {a: 2, g: 3, np.sum: 5, A: 7}, {a, g}
+        def f(x): return [D.get(k) for k in (a, g, np.sum, A)], a in S, g in S, list(D)[3].k
+        """,
+        "A.k = D[g] = 11; S.remove(g)",
+    ),
+    "objects in what is not followed": (
+        """
+        class A: pass
+        a = A()
+        Q, I = collections.deque([a]), {id(a): 2}
+        def f(x): return a in Q, I.get(id(a))
+        """,
+        "Q.clear()",
+    ),
+    "a set that grows": (
+        """
+        def g(): return S
+        S = {g}
+        def f(x): S.add(len(g())); return len(S)
+        """,
+        "pass",
+    ),
+    "a module's variable, from both sides": (
+        """
+        m = types.ModuleType("settings")
+        exec("K = 2\\ndef read(): return K\\ndef bump():\\n global K; K += 1", vars(m))
+        def f(x):
+            before = m.read(); m.K *= 2; after = m.read(); m.bump()
+            return before, after, m.K
+        """,
+        "m.K = 1",
+    ),
+    "an object's dict": (
+        """
+        a = types.SimpleNamespace(k=1)
+        def f(x): a.__dict__["k"] += 1; a.k *= 2; return a.k, a.__dict__["k"]
+        """,
+        "a.k = 0",
+    ),
+    "bound methods": (
+        """
+        L, W = [], np.ones(3)
+        push, total = L.append, W.sum
+        def f(x): len(L); push(1); W[0] += 1; return len(L), total()
+        """,
+        "L.clear()",
+    ),
+    "a named tuple's default": (
+        """
+        W = np.ones(3)
+        P = collections.namedtuple("P", "w", defaults=[W])
+        def f(x): return x * P().w
+        """,
+        "W[:] = 2",
+    ),
+    "a named tuple's class attribute": (
+        """
+        class P(collections.namedtuple("P", "w")): k = 2
+        p = P(1)
+        def f(x): return x * p.k
+        """,
+        "P.k = 3",
+    ),
+    "an inherited __setattr__": (
+        """
+        K = 2
+        class Base:
+            def __setattr__(self, name, value): object.__setattr__(self, name, value * K)
+        class A(Base):
+            def __init__(self): self.k = 1
+        def f(x): return x * A().k
+        """,
+        "K = 3",
+    ),
+    "a dtype by its name": (
+        """
+        NAME = "float32"
+        def f(x): return x.astype(getattr(np, NAME))
+        """,
+        "NAME = 'int8'",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", STATE)
+def test_captured_state_behaves_as_in_python(name):
+    source, change = STATE[name]
+    ours, theirs = ({**globals(), "collections": collections, "types": types} for _ in range(2))
+    for scope in (ours, theirs):
+        exec(textwrap.dedent(source), scope)
+    compiled = jit(ours["f"])
+    for step in ("pass", "pass", change):
+        for scope in (ours, theirs):
+            exec(step, scope)
+        assert_same(compiled(X), theirs["f"](X))
+
+
+def test_what_a_stand_in_for_an_object_cannot_do_is_refused():
+    class Layer:
+        weight = None
+
+    def copied(x):
+        layer.weight += 1
+        return copy.deepcopy(layer).weight
+
+    def matched(x):
+        match layer:
+            case Layer():
+                return x
+
+    layer = Layer()
+    layer.weight = np.ones(3)
+    for function, message in ((copied, "deep copy"), (matched, "use isinstance")):
+        with pytest.raises(UnsupportedError, match=message):
+            jit(function)(X)
