@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
 from typing import TYPE_CHECKING, Self
@@ -24,8 +25,10 @@ class Progress:
         self._state: tuple[str, int, int | None] = ("Compiling", 0, None)
 
     def __enter__(self) -> Self:
-        if sys.stderr is not None and sys.stderr.isatty():
-            self._timer.start()
+        # The stream may be None, closed or a logger's stand-in, and no thread may be left to start.
+        with contextlib.suppress(AttributeError, ValueError, RuntimeError):
+            if sys.stderr.isatty():
+                self._timer.start()
         return self
 
     def __exit__(self, *_: object) -> None:

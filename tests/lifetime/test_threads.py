@@ -1,8 +1,10 @@
 """Many threads may call, and be the first to call, one function or model."""
 
 import functools
+import io
 import sys
 import threading
+import types
 
 import pytest
 from lasting import CPU, EMULATOR, KINDS, OPENCL, SLOW_CPU, afresh, check, make, rows, together
@@ -90,3 +92,14 @@ def test_jobs_are_done_even_if_no_thread_can_start(monkeypatch):
     monkeypatch.setattr(threading.Thread, "start", refuse)
     run_jobs((done := []).append, range(5), 3)
     assert done == [0, 1, 2, 3, 4]
+
+
+def test_a_compile_needs_neither_standard_error_nor_a_thread_for_its_progress(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    (closed := io.StringIO()).close()
+    for stream in (None, closed, object(), types.SimpleNamespace(isatty=lambda: True)):
+        monkeypatch.setattr(sys, "stderr", stream)
+        check(make("function", "reference"))
