@@ -8,11 +8,13 @@ import numpy as np
 
 from treadle import ops
 from treadle._errors import InputError, IRError
+from treadle._forks import unlocked_property
 from treadle.array._authoring import authoring
 from treadle.array._builder import CheckedBuilder
 from treadle.array._jit import jit
 from treadle.array._numbers import RuntimeFloat, SymbolicInt
 from treadle.array._operands import chosen_axes, one_axis
+from treadle.array._pickling import courier, holder_of, named_like
 from treadle.array._proxies import escape, is_proxy
 from treadle.array._trace import StandIn
 from treadle.array._traced import TracedArray
@@ -45,6 +47,25 @@ class _ArrayFunction:
         functools.update_wrapper(self, written, updated=())
         self._build, self._traceable = build, written
 
+    def __reduce__(self) -> Any:
+        """As a `jit` function does, it goes by its name wherever the plain function would."""
+        if named_like(self) is self:
+            return _revive, (self._herald,), (self._courier, None)
+        return _revive, (None,), (None, (self._build, self._traceable))
+
+    def __setstate__(self, state: tuple[Any, Any]) -> None:
+        if not vars(self):
+            carrier, functions = state
+            _ArrayFunction.__init__(self, *(carrier.cargo if carrier else functions))
+
+    @unlocked_property
+    def _herald(self) -> Any:
+        return courier(self, "_herald", None)
+
+    @unlocked_property
+    def _courier(self) -> Any:
+        return courier(self, "_courier", (self._build, self._traceable))
+
     def __call__(self, /, *arrays: Any, **parameters: Any) -> Any:
         if any(isinstance(array, Value) for array in arrays):
             if not all(isinstance(array, Value) for array in arrays):
@@ -62,6 +83,10 @@ class _ArrayFunction:
             raise IRError(f"an op must return a value or a tuple of values, not {built!r}")
         results = tuple(TracedArray(trace, value) for value in values)
         return results[0] if isinstance(built, Value) else results
+
+
+def _revive(herald: Any) -> _ArrayFunction:
+    return (herald and holder_of(herald)) or _ArrayFunction.__new__(_ArrayFunction)
 
 
 def _parameter(value: Any) -> Any:

@@ -1,7 +1,9 @@
 """Intrinsics, and how a loop nest is matched to one."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import attrs
 import numpy as np
@@ -25,7 +27,9 @@ from treadle.ir import (
     View,
     accesses,
     evaluate_index,
+    format_graph,
     format_shape,
+    parse_graph,
     statements,
     substitute,
 )
@@ -80,6 +84,11 @@ class Intrinsic:
     def __attrs_post_init__(self) -> None:
         if problem := self._flaw() or self._disagreement():
             raise IRError(f"intrinsic {self.name!r} {problem}")
+
+    def __reduce__(self) -> Any:
+        """Its graphs go as text: nodes hold weak references, and variables are a process's own."""
+        texts = map(format_graph, (self.definition, self.implementation))
+        return _revive, (self.name, *texts, self.layouts)
 
     @property
     def _call(self) -> KernelCall:
@@ -273,3 +282,10 @@ def _what(value: Value) -> str:
     if isinstance(node := value.node, Constant) and value.type.size == 1:
         return f"the constant {node.array.item()}"
     return repr(node.op.text if isinstance(node, Map) else node.name)
+
+
+def _revive(
+    name: str, definition: str, implementation: str, layouts: Sequence[Layout]
+) -> Intrinsic:
+    renewed = [functools.partial(layout) for layout in layouts]  # so they are recorded again
+    return Intrinsic(name, parse_graph(definition), parse_graph(implementation), layouts=renewed)

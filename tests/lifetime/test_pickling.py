@@ -25,6 +25,8 @@ from lasting import (
 )
 
 import treadle
+from treadle.ir import Access, Load, Mma, Var
+from treadle.schedule import Tensorize
 
 SCRIPT = """
 import treadle
@@ -34,6 +36,11 @@ SCALE = 3
 @treadle.jit(backend="reference")
 def power(x, n=2):
     return x * power(x, n - 1) if n else SCALE
+
+@treadle.op
+def negated(value, times=1):
+    once = treadle.ops.elementwise(treadle.ir.Op.NEG, value)
+    return negated(once, times=times - 1) if times > 1 else once
 
 class Layer:
     @treadle.jit(backend="reference")
@@ -60,7 +67,7 @@ def script(monkeypatch):
 
 
 def test_a_decorated_function_comes_back_as_itself(script):
-    for function in (decorated, script.power, script.Layer.apply):
+    for function in (decorated, script.power, script.Layer.apply, script.negated):
         assert sent(function) is function
         assert copy.deepcopy(function) is function
     assert sent(script.Layer().apply)(np.float32(1)) == 4
@@ -75,13 +82,32 @@ def test_a_function_made_from_a_decorated_one_keeps_its_own_options(script):
 
 def test_cloudpickle_sends_the_code_of_a_script_and_closures(script, cloudpickle):
     check(closure := make("function", "reference", shift=5), shift=5)
-    data = cloudpickle.dumps([script.power, script.Layer(), closure, decorated])
+    data = cloudpickle.dumps([script.power, script.Layer(), closure, decorated, script.negated])
     vars(script).clear()  # the receiver has another main module
-    power, layer, closure, named = pickle.loads(data)
+    power, layer, closure, named, negated = pickle.loads(data)
     assert power(np.float32(2)) == 12
     assert layer.apply(np.float32(2)) == 5
     check(closure, shift=5)
     assert named is decorated
+    assert treadle.jit(lambda x: negated(x, times=3), backend="reference")(np.float32(2)) == -2
+
+
+def test_a_schedule_goes_along_with_its_intrinsics():
+    tiles = np.ones((16, 16), np.float16), np.ones((16, 8), np.float16)
+
+    @treadle.intrinsic(lambda a, b: a.astype("f4") @ b.astype("f4"), *tiles, layouts=Mma.LAYOUTS)
+    def mma(k, *operands):
+        total, thread = k.output(operands[2].dtype, operands[2].shape), k.thread(32)
+        lanes = [(buffer, Var(buffer.shape[1])) for buffer in (total, *operands)]
+        result, *rows = (Access(buffer, (thread, lane), (), lane) for buffer, lane in lanes)
+        k.store(result, Mma(*map(Load, rows)))
+        return total
+
+    steps = [Tensorize("reduce0", "i0", mma)]
+    function = treadle.jit(np.matmul, backend="reference:kernels").with_schedule(steps)
+    a, b = (rows(16)[:, :columns].astype(np.float16) % 5 for columns in (16, 8))
+    np.testing.assert_array_equal(sent(function)(a, b), a @ b)
+    assert sent(function).lower(a, b).key == function.lower(a, b).key
 
 
 def test_a_function_takes_its_options_and_its_pipeline_file_along(tmp_path, monkeypatch, compiles):
