@@ -22,7 +22,7 @@ from treadle.ir import DType, Index, Op, Value, ceil_div, is_less, maximum, prod
 
 
 def _new(trace: Trace, value: Value, order: str | None = "C") -> TracedArray:
-    return TracedArray(trace, Memory(value, None if order == "F" else frozenset()))
+    return TracedArray(trace, Memory(value, None if order in ("F", "f") else frozenset()))
 
 
 def _has_stand_in(*trees: Any) -> bool:
@@ -119,6 +119,7 @@ def _array(
     if not _has_stand_in(object) or not is_supported(np.dtype(dtype)):
         options = {"copy": copy, "order": order, "subok": subok, "ndmin": ndmin}
         return call_on_host(trace, np.array, (object, dtype), options)
+    order = order and order.upper()
     if not isinstance(object, TracedArray) or object._scalar:
         result = _new(trace, trace.value(object, dtype), order)
     elif dtype is not None and dtype != object.dtype:
@@ -152,7 +153,10 @@ def convert_scalar(trace: Trace, kind: type[np.generic], /, *args: Any) -> Any:
         return kind(*args)
     if isinstance(args[0], RuntimeFloat) and np.dtype(kind).kind in "iu":
         return kind(args[0]._now())
-    return TracedArray(trace, trace.value(args[0], kind), scalar=True)
+    if isinstance(args[0], TracedArray) and args[0].ndim and args[0].dtype == kind:
+        return args[0]  # NumPy makes no copy
+    order = args[0]._memory.order if isinstance(args[0], TracedArray) else None
+    return TracedArray(trace, Memory(trace.value(args[0], kind), order), scalar=True)
 
 
 CREATORS: dict[Any, Callable[..., Any]] = {

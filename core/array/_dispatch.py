@@ -18,6 +18,7 @@ from treadle.array._selection import Selection, apply_to_selections
 from treadle.array._trace import Owner, StandIn, Trace, owner_of
 from treadle.array._traced import SMALL, TracedArray, lift
 from treadle.ir import Value
+from treadle.runtime._overlap import overlaps_itself
 
 
 def _names(text: str) -> frozenset[str]:
@@ -91,9 +92,10 @@ def call_ufunc(trace: Trace, ufunc: np.ufunc, method: str, args: Any, kwargs: An
     result = _call(trace, name, function, args, kwargs)
     if outs is None:
         return result
+    casting = kwargs.get("casting", "same_kind")
     if len(outs) > 1:
-        return tuple(_deliver(*pair, where) for pair in zip(result, outs, strict=True))
-    return _deliver(result, outs[0], where)
+        return tuple(_deliver(*pair, where, casting) for pair in zip(result, outs, strict=True))
+    return _deliver(result, outs[0], where, casting)
 
 
 def _call_into(
@@ -115,13 +117,13 @@ def _call_into(
     return _deliver(result, out)
 
 
-def _deliver(result: Any, out: Any, where: Any = True) -> Any:
+def _deliver(result: Any, out: Any, where: Any = True, casting: str = "same_kind") -> Any:
     # `scalar += 1` arrives as a write, and only rebinds the name.
     if out is None or (isinstance(out, TracedArray) and out._scalar):
         return result
     if np.ndim(result) > np.ndim(out):  # an assignment would drop leading axes of extent 1
         raise InputError(f"a result of rank {np.ndim(result)} does not fit rank {np.ndim(out)}")
-    _indexing.copy_to(out, result, where=where)
+    _indexing.copy_to(out, result, casting, where)
     return out
 
 
@@ -185,6 +187,7 @@ def call_on_host(trace: Trace, function: Any, args: Sequence[Any], kwargs: Keywo
     if function is np.shares_memory or function is np.may_share_memory:  # it would get copies
         raise UnsupportedError(_advice.no_converter(function.__name__))
     lent: list[tuple[TracedArray, Any, bytes]] = []
+    by_layout = function is np.asfortranarray or function is np.require  # a view, or else a copy
     made: list[tuple[Memory, Owner]] = []
 
     def contents(leaf: Any) -> Any:
@@ -201,8 +204,10 @@ def call_on_host(trace: Trace, function: Any, args: Sequence[Any], kwargs: Keywo
         result = lift(trace, leaf)
         if result is not leaf:
             made.append((result._memory, owner_of(leaf)))
+            if overlaps_itself(leaf) or not leaf.flags.writeable:
+                result._memory.refusal = READ_ONLY
         for operand, array, _ in lent:
-            if result is not leaf and np.may_share_memory(leaf, array):
+            if result is not leaf and (by_layout or np.may_share_memory(leaf, array)):
                 result._memory.refusal = operand._memory.root.refusal = (
                     f"a write could not show through the view that {function.__name__} made."
                     " Call it on a copy, and copy its result."

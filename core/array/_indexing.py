@@ -276,7 +276,14 @@ def apply_at(ufunc: np.ufunc, array: Any, key: Any, *operands: Any) -> None:
             f" x[i] = np.{ufunc.__name__}(x[i], ...)."
         )
     _check_cast(array, operands[0], "same_kind")
-    _scatter(array, place, operands[0], op)
+    given = array._trace.dtype(operands[0])
+    wide = array.dtype if isinstance(given, type) else np.result_type(array.dtype, given)
+    if op in (Op.MIN, Op.MAX) and wide != array.dtype and wide.kind in "iu":
+        # A narrower copy of the operand would wrap around before it is compared.
+        apply_at(ufunc, widened := array.astype(wide), key, *operands)
+        array[...] = widened
+    else:
+        _scatter(array, place, operands[0], op)
 
 
 def _check_cast(array: TracedArray, source: Any, casting: Any) -> None:
@@ -313,7 +320,10 @@ def _fill_diagonal(a: Any, val: Any) -> None:
         a[(positions,) * a.ndim] = val
 
 
-def _put_along_axis(arr: Any, indices: Any, values: Any, axis: int) -> None:
+def _put_along_axis(arr: Any, indices: Any, values: Any, axis: int | None) -> None:
+    if axis is None:
+        _writable(arr).flat[indices] = values
+        return
     trace, along = _writable(arr)._trace, ops.normalise_axis(axis, arr.ndim)
     if np.ndim(indices) != arr.ndim:
         raise InputError("the indices of np.put_along_axis must have the rank of the array")

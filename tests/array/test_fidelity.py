@@ -121,6 +121,32 @@ def test_a_copy_of_a_read_only_view_can_be_written(copied):
     assert_same(jit(function)(X), function(X))
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: np.float64(x).fill(9),
+        lambda x: np.asarray(x.T, order="c").fill(9),
+        lambda x: np.minimum.at(x, [1], np.int64([256, 2, 300])),
+        lambda x: np.add(x, 0.5, out=x, casting="unsafe"),
+        lambda x: np.put_along_axis(x, np.array([4]), 9, None),
+    ],
+)
+def test_a_write_reaches_what_it_does_in_numpy(write):
+    def function(x):
+        write(narrow := small(x))
+        write(x)
+        return narrow, x
+
+    assert_same(jit(function)(X.copy()), function(X.copy()))
+
+
+def test_a_view_that_numpy_made_while_tracing_is_not_written_as_a_copy():
+    with pytest.raises(InputError, match="read-only"):
+        jit(lambda: np.meshgrid([1, 2], [3, 4], copy=False)[0].fill(9))()
+    with pytest.raises(UnsupportedError, match="could not show through"):
+        jit(lambda: np.asfortranarray(np.ones((2, 3)).T).fill(9))()
+
+
 def test_a_reshape_that_is_a_view_stays_read_only():
     with pytest.raises(InputError, match="read-only"):
         jit(lambda x: np.broadcast_to(x * 2, (1, 2, 3)).reshape(-1).fill(0))(X)
