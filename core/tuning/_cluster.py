@@ -10,9 +10,10 @@ from typing import Any
 import attrs
 
 from treadle._errors import BackendError, TreadleError
+from treadle.ir import DeviceClass
 from treadle.pipeline._sources import source_digests
 from treadle.pipeline._winners import Identity, device_title
-from treadle.runtime._selection import select_backend
+from treadle.runtime._selection import available_cores, select_backend
 from treadle.runtime._tuning_file import hardware
 from treadle.tuning._bench import LocalBench
 from treadle.tuning._jobs import Bench, BenchLostError, Obstacle, Setup, Survey, Task, Trial
@@ -32,7 +33,15 @@ def _title(backend: str) -> str:
     return device_title(hardware(device), device.traits)
 
 
-def _open(name: str, setup: Setup, title: str, sources: list[str] | None) -> str | None:
+def _cores(setup: Setup) -> int:
+    """How many of this machine's a trial keeps busy. A driver of OpenCL takes them all."""
+    device = select_backend(setup.backend)[1]
+    if device.emulated or device.traits.device_class is not DeviceClass.CPU:
+        return 1
+    return min(setup.threads, available_cores()) if device.runs_on_arrays else available_cores()
+
+
+def _open(name: str, setup: Setup, title: str, cores: int, sources: list[str] | None) -> str | None:
     """On a worker: set up a bench, or say why its trials would not hold for the tuner."""
     try:
         entry = select_backend(family := setup.backend.partition(":")[0])[0]
@@ -43,7 +52,9 @@ def _open(name: str, setup: Setup, title: str, sources: list[str] | None) -> str
         if _sources(setup) != sources:
             return "it has another version of Treadle or of a plugin"
         backend = next(backend for backend in names if titles[backend] == title)
-        _benches[name] = LocalBench(attrs.evolve(setup, backend=backend))
+        if (own := _cores(setup := attrs.evolve(setup, backend=backend))) != cores:
+            return f"a trial would run on {own} of its cores, and on {cores} here"
+        _benches[name] = LocalBench(setup)
     except TreadleError as error:
         return str(error)
     return None
@@ -66,7 +77,7 @@ class _RemoteBench:
         self._closed = False
 
     def open(self, setup: Setup) -> str | None:
-        facts = self._name, setup, _title(setup.backend), _sources(setup)
+        facts = self._name, setup, _title(setup.backend), _cores(setup), _sources(setup)
         try:
             (refusal,) = self._client.run(_open, *facts, workers=[self._worker]).values()
         except Exception as error:  # it may lack Treadle altogether

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+import types
 from pathlib import Path
 
 import attrs
@@ -20,6 +21,7 @@ from targets import normal
 
 import treadle
 from treadle.cli import main
+from treadle.pipeline._config import load_pipeline
 from treadle.runtime._tuning_file import format_winners
 from treadle.testing import MiscompileError
 
@@ -258,6 +260,21 @@ def test_a_cluster_shares_the_trials_and_its_workers_take_turns(offer, monkeypat
     assert len(turns) == 4
     assert all(a[1] <= b[0] for a, b in itertools.pairwise(sorted(turns)))
     assert "error: no worker at" in refused.stderr
+
+
+@pytest.mark.parametrize(("threads", "is_taken"), [(8, False), (4, True)])
+def test_a_worker_with_too_few_cores_is_left_out(threads, is_taken, monkeypatch):
+    from treadle.tuning import _cluster, _jobs
+
+    def run(function, *arguments, workers):
+        monkeypatch.setattr(_cluster, "available_cores", lambda: 4)
+        return {"worker": function(*arguments)}
+
+    monkeypatch.setattr(_cluster, "available_cores", lambda: 8)
+    monkeypatch.setattr(_cluster, "_benches", {})
+    bench = _cluster._RemoteBench(types.SimpleNamespace(run=run), "worker")
+    refusal = bench.open(_jobs.Setup("cpu", load_pipeline("default"), threads, 1, 0))
+    assert refusal == (None if is_taken else "a trial would run on 4 of its cores, and on 8 here")
 
 
 @pytest.mark.parametrize(
