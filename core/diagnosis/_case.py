@@ -1,6 +1,7 @@
 """A graph with a value for each input, and the parts that can be cut out of it."""
 
 import functools
+import time
 from collections.abc import Callable, Collection, Sequence
 
 import attrs
@@ -45,8 +46,17 @@ class Case:
         return self.graph._walk(self.arrays, step)
 
     @functools.cached_property
+    def _reference(self) -> tuple[list[Array], float]:
+        start = time.monotonic()
+        return self.evaluate(self.graph), time.monotonic() - start
+
+    @property
     def expected(self) -> list[Array]:
-        return self.evaluate(self.graph)
+        return self._reference[0]
+
+    @property
+    def reference_seconds(self) -> float:
+        return self._reference[1]
 
     def part(self, nodes: Collection[Node], outputs: Sequence[Value] | None = None) -> "Case":
         """These nodes alone. What they read from the others comes in with the value that it had."""

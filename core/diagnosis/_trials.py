@@ -17,6 +17,9 @@ from treadle.pipeline import GraphPass, digest
 from treadle.pipeline._runner import blaming, title
 from treadle.runtime._compiler import Compiler
 
+# A run counts as endless after this long, plus so many runs of the reference.
+_PATIENCE_SECONDS, _REFERENCE_RUNS = 30.0, 200
+
 
 @attrs.frozen
 class Fault:
@@ -72,10 +75,14 @@ def _with_equal_names(graph: Graph) -> Graph:
 def device_fault(case: Case, compiler: Compiler, tolerance: float) -> Fault | None:
     """What goes wrong in a whole compile and run, as a user's call would make it."""
     _, request = case.expected, case.request()  # worked out here, the reference outlives a child
+    device, limit = compiler.device, _PATIENCE_SECONDS + _REFERENCE_RUNS * case.reference_seconds
+    is_native = not (device.emulated or device.runs_ir or device.runs_graphs)  # others are slow
 
     def trial() -> Fault | None:
         try:
             runnable = compiler.compile(request)
+            if device.survives_fork and is_native:
+                signal.setitimer(signal.ITIMER_REAL, limit)
             got = runnable([array.copy() for array in request.arguments], request.sizes)  # type: ignore[union-attr]
         except Exception as error:
             if isinstance(error, TreadleError) and error._culprit:
@@ -84,10 +91,12 @@ def device_fault(case: Case, compiler: Compiler, tolerance: float) -> Fault | No
                 raise
             cause = f"{error}, though none is" if isinstance(error, InputError) else error
             return Fault(None, f"{type(error).__name__}: {cause}")
+        if device.survives_fork:
+            signal.setitimer(signal.ITIMER_REAL, 0)
         how = mismatch(case, list(got), tolerance)
         return Fault(None, how) if how else None
 
-    return _in_a_child(trial) if compiler.device.survives_fork else trial()
+    return _in_a_child(trial) if device.survives_fork else trial()
 
 
 def _in_a_child(trial: Callable[[], Fault | None]) -> Fault | None:
@@ -100,6 +109,7 @@ def _in_a_child(trial: Callable[[], Fault | None]) -> Fault | None:
         try:
             os.close(source)
             signal.signal(signal.SIGSEGV, signal.SIG_DFL)  # no dump from `faulthandler`
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)  # no handler runs during a kernel
             outcome: Fault | Exception | None
             try:
                 outcome = trial()
@@ -118,6 +128,9 @@ def _in_a_child(trial: Callable[[], Fault | None]) -> Fault | None:
         raise
     finally:
         status = os.waitpid(child, 0)[1]
+    if os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGALRM:
+        # To look for the culprit would be to interpret that kernel, which would not end either.
+        return Fault("a kernel that does not end", "a kernel does not end, so its run was stopped")
     if os.WIFSIGNALED(status):
         return Fault(None, f"the process dies of {signal.Signals(os.WTERMSIG(status)).name}")
     received: Fault | Exception | None = pickle.loads(answer)

@@ -222,6 +222,11 @@ def without_barriers(device, kernel, names):
     return device.emit(attrs.evolve(kernel, body=body), names)
 
 
+def endless(device, kernel, names):
+    source = device.emit(kernel, names)
+    return attrs.evolve(source, text=source.text.replace("{\n", "{\nfor (;;);\n", 1))
+
+
 @hook
 def treadle_passes():
     graph = [Swap, ChannelsLast, ShareInputs, Tag, Careless, InPlace]
@@ -235,7 +240,11 @@ def treadle_schedulers():
 
 @hook
 def treadle_backends():
-    return [variant("labelled", by_label), variant("unbarred", without_barriers)]
+    return [
+        variant("labelled", by_label),
+        variant("unbarred", without_barriers),
+        variant("endless", endless),
+    ]
 
 
 @hook

@@ -139,6 +139,15 @@ def test_a_faulty_backend_is_named(command, program, name, symptom):
     assert symptom in found["message"]
 
 
+@pytest.mark.slow
+def test_a_kernel_that_does_not_end_is_stopped(command, monkeypatch):
+    monkeypatch.setattr("treadle.diagnosis._trials._PATIENCE_SECONDS", 0.1)
+    result = command("programs.py:sin", "--shape", "x=3", "--backend", "endless", "--seconds", "0")
+    assert result.exit_code == 1
+    assert result.output.startswith("a kernel does not end")
+    assert Path("reproducer.py").exists()
+
+
 def test_an_unhashable_field_is_named_in_an_ordinary_compile(command):
     function = treadle.jit(np.exp, pipeline={"insert": [{"pass": "tag", "before": "simplify"}]})
     with pytest.raises(treadle.PipelineError, match=r"pass 'tag' from stranger.*Tagged\.tags"):
