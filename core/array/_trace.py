@@ -23,6 +23,7 @@ from treadle.ir import (
     Value,
     specialise,
 )
+from treadle.ir._graph import MAX_NODES
 from treadle.ir._index import Symbolic
 from treadle.ir._primitives import _mentions_size
 from treadle.ir._sizes import example_shape
@@ -53,6 +54,16 @@ class Trace:
     _varies: Callable[[Array], bool] = lambda _: False
     """Whether a number that looks constant had better not be compiled in."""
     _is_open: bool = True
+    _arrays: int = 0
+
+    def _count_array(self) -> None:
+        """A graph's own limit is checked only once it is whole, which a vast loop never is."""
+        self._arrays += 1
+        if self._arrays > MAX_NODES:
+            raise UnsupportedError(
+                f"the function makes more arrays than the limit of {MAX_NODES}, since its loops are"
+                " unrolled. Compile the body of a loop, and call it several times."
+            )
 
     def dtype(self, operand: Any) -> Any:
         """The operand's dtype, or `int` or `float` for a Python number, which adapts to others."""

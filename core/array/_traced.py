@@ -28,6 +28,7 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
 
     def __init__(self, trace: Trace, contents: Value | Memory, scalar: bool = False) -> None:
         memory = contents if isinstance(contents, Memory) else Memory(contents, None)
+        trace._count_array()
         vars(self).update(_trace=trace, _scalar=scalar and not memory.shape)
         self._move_to(memory)
 

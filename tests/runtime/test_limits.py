@@ -214,6 +214,12 @@ def test_a_graph_with_too_many_nodes_is_refused(monkeypatch):
         treadle.jit(chain, backend="reference")(normal(3), 60)
 
 
+def test_a_vast_loop_is_refused_before_it_ends(monkeypatch):
+    monkeypatch.setattr("treadle.array._trace.MAX_NODES", 50)
+    with pytest.raises(UnsupportedError, match="more arrays than the limit of 50"):
+        treadle.jit(chain, backend="reference")(normal(3), 60)
+
+
 def nested_functions(depth, width):
     """Each function calls the one before it `width` times."""
     b, opsets = Builder(), [helper.make_opsetid("", 11), helper.make_opsetid("my", 1)]
