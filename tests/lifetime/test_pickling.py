@@ -54,11 +54,6 @@ def sent(value):
 
 
 @pytest.fixture
-def cloudpickle():
-    return pytest.importorskip("cloudpickle")
-
-
-@pytest.fixture
 def script(monkeypatch):
     """The main module, as that of a script or a notebook."""
     monkeypatch.setitem(sys.modules, "__main__", main := types.ModuleType("__main__"))
@@ -80,7 +75,9 @@ def test_a_function_made_from_a_decorated_one_keeps_its_own_options(script):
             other(np.float32(2))
 
 
-def test_cloudpickle_sends_the_code_of_a_script_and_closures(script, cloudpickle):
+def test_cloudpickle_sends_the_code_of_a_script_and_closures(script):
+    import cloudpickle
+
     check(closure := make("function", "reference", shift=5), shift=5)
     data = cloudpickle.dumps([script.power, script.Layer(), closure, decorated, script.negated])
     vars(script).clear()  # the receiver has another main module
