@@ -1,6 +1,7 @@
 """The manual's links lead somewhere, and its examples run and print what it says they do."""
 
 import os
+import pkgutil
 import re
 import subprocess
 import sys
@@ -210,3 +211,10 @@ def test_the_commands_in_the_prose_exist(page):
     for command, rest in re.findall(r"`treadle ([a-z-]+)([^`]*)`", prose(page)):
         flags = [word for option in main.commands[command].params for word in option.opts]
         assert set(re.findall(r"(?<= )-[\w-]+", rest)) <= set(flags), command
+        assert "model.onnx" not in rest or {"--shape", "--input"} & {*rest.split()}, "no input"
+
+
+@pytest.mark.parametrize("page", sorted(PAGES.keys() - {"api.md"}))
+def test_the_names_in_the_prose_exist(page):
+    for name in re.findall(r"`(treadle(?:\.\w+)+)", prose(page)):
+        pkgutil.resolve_name(name)

@@ -110,6 +110,6 @@ def new_plugin(name: str, as_json: bool) -> None:
     click.echo("\n  ".join(["Wrote", *paths]))
     click.echo("\n  ".join(["Install it and run its tests:", *commands]))
     click.echo(
-        f"Then try it on a model of yours:\n  {python} -m treadle verify model.onnx"
-        f" --pipeline {name}/pipeline.yaml"
+        "Then try it on a model of yours, with a --shape for each input:\n"
+        f"  {python} -m treadle verify model.onnx --shape INPUT=1,128 --pipeline {name}/pipeline.yaml"
     )
