@@ -111,5 +111,6 @@ def new_plugin(name: str, as_json: bool) -> None:
     click.echo("\n  ".join(["Install it and run its tests:", *commands]))
     click.echo(
         "Then try it on a model of yours, with a --shape for each input:\n"
-        f"  {python} -m treadle verify model.onnx --shape INPUT=1,128 --pipeline {name}/pipeline.yaml"
+        f"  {python} -m treadle verify model.onnx --shape INPUT=1,128"
+        f" --pipeline {name}/pipeline.yaml"
     )
