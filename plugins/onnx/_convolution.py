@@ -50,10 +50,16 @@ def _windows(node: OnnxNode, sizes: Sequence[int]) -> list[Window]:
     windows, rule = _declared(node, sizes)
     if not rule.startswith("SAME"):
         return windows
-    return [
-        _shared_out(w, maximum((ceil_div(n, w.stride) - 1) * w.stride + w.span - n, 0), rule)
-        for w, n in zip(windows, node[0].shape[2:], strict=True)
-    ]
+    extents = node[0].shape[2:]
+    return [_shared_out(w, _same(w, n), rule) for w, n in zip(windows, extents, strict=True)]
+
+
+def _same(window: Window, extent: Index) -> Index:
+    """All the padding of an axis. A needless maximum would grow in each later layer's extent."""
+    if window.span == 1:
+        return 0
+    total = (ceil_div(extent, window.stride) - 1) * window.stride + window.span - extent
+    return total if window.span >= window.stride else maximum(total, 0)
 
 
 def _kernel_shape(node: OnnxNode) -> list[int]:

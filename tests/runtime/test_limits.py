@@ -4,6 +4,7 @@ import gc
 import sys
 
 import numpy as np
+import onnxruntime
 import pytest
 from encoder import Builder
 from onnx import helper, numpy_helper
@@ -11,7 +12,7 @@ from targets import normal
 
 import treadle
 from treadle import IRError, ModelError, PipelineError, UnsupportedError, ops
-from treadle.ir import Graph, Op, format_graph, parse_graph
+from treadle.ir import Graph, Op, format_graph, parse_graph, subexpressions
 from treadle.testing import run_passes
 
 
@@ -122,6 +123,21 @@ def test_a_long_chain_of_slices_still_serves_all_long_inputs(compiles):
     for length in (70, 71, 13, 500):
         np.testing.assert_array_equal(compiled(x := normal(length), 12), trims(x, 12), strict=True)
     assert compiles() == 1
+
+
+@pytest.mark.parametrize("backend", ["reference", pytest.param("cpu", marks=pytest.mark.slow)])
+def test_automatic_padding_keeps_a_symbolic_extent_short(backend):
+    b = Builder()
+    y, same = b.input("x", [1, 2, "n"]), {"strides": [2], "auto_pad": "SAME_UPPER"}
+    for size in (3, 1, 4):
+        y = b.Conv(y, normal(2, 2, size), **same)
+    proto = b.model(b.MaxPool(y, kernel_shape=[2], output="y", **same))
+    model = treadle.load(proto, backend=backend, dynamic=True)
+    session = onnxruntime.InferenceSession(proto.SerializeToString())
+    for length in (100, 64, 37, 1):
+        feeds = {"x": normal(1, 2, length)}
+        np.testing.assert_allclose(model.run(feeds)["y"], session.run(None, feeds)[0], atol=1e-4)
+    assert len([*subexpressions(model.lower(feeds).graph.outputs[0].shape[2])]) < 10
 
 
 def test_a_diamond_of_shape_arithmetic_is_folded():
