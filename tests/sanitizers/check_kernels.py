@@ -41,7 +41,7 @@ def heads(rows, keys):
 
 
 def by_hand(x):
-    return row_sums(x, threads=32) if isinstance(x, StandIn) else x.sum(1)
+    return row_sums(x, threads=32) if issubclass(type(x), StandIn) else x.sum(1)
 
 
 @attrs.frozen
