@@ -205,6 +205,8 @@ def total(call, *, divides=False):
         return exact(call)
     inner = accumulator(call.dtype)
     operands = [wide(np.asarray(x).astype(call.dtype)) for x in call.operands()]
+    if any(x.size == 1 and not x.any() for x in operands):
+        need(all(np.isfinite(x).all() for x in operands))  # BLAS skips a product with one zero
     sizes = [np.where(np.isinf(x), 0, abs(x)) for x in operands]
     centre, size = call.on(operands), call.on(sizes)
     terms = operands[0].size / max(centre.size, 1) if divides else call.on(map(np.ones_like, sizes))
