@@ -152,10 +152,14 @@ class Function:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         spelling: list[object] = []
         leaves: list[Any] = []
-        describe(args, spelling, leaves)
-        if kwargs:
-            spelling.append(None)
-            describe([kwargs], spelling, leaves)
+        try:
+            describe(args, spelling, leaves)
+            if kwargs:
+                spelling.append(None)
+                describe([kwargs], spelling, leaves)
+        except RecursionError:
+            self._sort(args, kwargs)  # has a better error, if the arguments are to blame
+            raise
         if found := self._quick.get(tuple(spelling)):
             result = found[0](leaves, found[1])
             if result is not MISSING:

@@ -5,7 +5,10 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from treadle._errors import InputError
+
 MAPPINGS = (dict, collections.OrderedDict)
+_DEEPEST = 100
 
 
 def is_sequence(tree: Any) -> bool:
@@ -13,7 +16,7 @@ def is_sequence(tree: Any) -> bool:
     return kind is list or kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_make"))
 
 
-def take_apart(tree: Any, leaves: list[Any], *, records: bool = False) -> object:
+def take_apart(tree: Any, leaves: list[Any], *, records: bool = False, depth: int = 0) -> object:
     """Append the leaves, and return the rest as something that can be a key.
 
     With `records`, dataclasses come apart too.
@@ -30,7 +33,10 @@ def take_apart(tree: Any, leaves: list[Any], *, records: bool = False) -> object
     else:
         leaves.append(tree)
         return None
-    return kind, keys, tuple(take_apart(item, leaves, records=records) for item in items)
+    if depth >= _DEEPEST:
+        raise InputError(f"a {kind.__name__} holds itself, or lies more than {_DEEPEST} deep")
+    parts = [take_apart(item, leaves, records=records, depth=depth + 1) for item in items]
+    return kind, keys, tuple(parts)
 
 
 def put_together(outline: Any, leaves: Iterator[Any]) -> Any:

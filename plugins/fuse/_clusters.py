@@ -19,6 +19,7 @@ from treadle.ir import (
     Graph,
     Index,
     Iota,
+    Least,
     Map,
     Node,
     Opaque,
@@ -35,6 +36,7 @@ from treadle.pipeline import Context
 from treadle.schedule import Group
 
 _MOST_DIVISIONS = 64
+_DIVISIONS = {Quotient: 1, Remainder: 1, Least: 2}  # nested minima are slow to simplify
 
 
 def _free_nodes(graph: Graph) -> set[Node]:
@@ -67,7 +69,7 @@ def _reads_in_place(members: list[Node]) -> bool:
 @functools.lru_cache(maxsize=1 << 12)
 def _divisions(indices: tuple[Index, ...]) -> int:
     parts = (part for index in indices for part in subexpressions(index))
-    return sum(isinstance(part, Quotient | Remainder) for part in parts)
+    return sum(_DIVISIONS.get(type(part), 0) for part in parts)
 
 
 def _is_tangled(group: Group) -> bool:

@@ -8,6 +8,7 @@ from treadle.ir import (
     Fused,
     Graph,
     Iota,
+    Least,
     Node,
     Quotient,
     Remainder,
@@ -19,8 +20,9 @@ from treadle.ir import (
 )
 from treadle.pipeline import GraphPass
 
-# Each reshape of a transpose may double an index. Past this, the inner view is stored.
+# Each reshape of a transpose, or reflection, may double an index. Past this, a view is stored.
 _MOST_DIVISIONS = 64
+_DIVISIONS = {Quotient: 1, Remainder: 1, Least: 2}  # nested minima are slow to simplify
 
 
 @attrs.frozen
@@ -34,7 +36,7 @@ class FoldViews(GraphPass):
             case View(Value(node=View() as inner), axes, indices, mask):
                 located, inside = inner.locate(indices)
                 parts = (part for index in located + inside for part in subexpressions(index))
-                if sum(isinstance(part, Quotient | Remainder) for part in parts) > _MOST_DIVISIONS:
+                if sum(_DIVISIONS.get(type(part), 0) for part in parts) > _MOST_DIVISIONS:
                     copy = Fused.cut(Graph(inner.inputs, inner.outputs), frozenset())
                     return View(copy.output(), axes, indices, mask).output()
                 node = View(inner.source, axes, located, simplify_mask(mask + inside))

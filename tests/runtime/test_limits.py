@@ -40,6 +40,18 @@ def shuffled_maps(x, count):
     return x
 
 
+def mirrors(x, count):
+    for _ in range(count):
+        x = np.pad(x, 1, "reflect")
+    return x
+
+
+def mirrored_maps(x, count):
+    for _ in range(count):
+        x = np.pad(x * 2, 1, "symmetric")
+    return x
+
+
 def pieces(x, count):
     return np.concatenate([x[k % 7 : k % 7 + 1] for k in range(count)])
 
@@ -116,6 +128,31 @@ def test_a_symbolic_extent_does_not_double_with_every_step(function):
         np.testing.assert_array_equal(
             compiled(x := normal(length), 30), function(x, 30), strict=True
         )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("function", [mirrors, mirrored_maps])
+def test_an_index_does_not_double_with_every_pad(function):
+    compiled, x = treadle.jit(function, backend="cpu"), normal(5)
+    np.testing.assert_array_equal(compiled(x, 20), function(x, 20), strict=True)
+
+
+def nest(x, depth):
+    for _ in range(depth):
+        x = [x]
+    return x
+
+
+def test_containers_may_lie_100_deep():
+    compiled = treadle.jit(lambda x: x, backend="reference")
+    assert compiled(nest(np.float32(2), 100)) == nest(np.float32(2), 100)
+    loop = []
+    loop.append(loop)
+    for argument in (nest(normal(2), 101), nest(normal(2), 5000), loop):
+        with pytest.raises(treadle.InputError, match="more than 100 deep"):
+            compiled(argument)
+    with pytest.raises(treadle.InputError, match="more than 100 deep"):
+        treadle.jit(nest, backend="reference")(normal(2), 101)
 
 
 def test_a_long_chain_of_slices_still_serves_all_long_inputs(compiles):
