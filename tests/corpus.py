@@ -5,7 +5,7 @@ must run twice at those shapes, or the barrier on its back edge will look needle
 """
 
 import numpy as np
-from targets import layer_norm, normal, softmax
+from targets import is_traced, layer_norm, normal, softmax
 
 import treadle
 from treadle import ops
@@ -41,7 +41,7 @@ def mean_and_variance(x):
 
 
 def welford(x):
-    if isinstance(x, np.ndarray):
+    if not is_traced(x):
         return x.mean(1), x.var(1)
     return treadle.reduce(ops.Welford(), x, axis=1)[:2]
 

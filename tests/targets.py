@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from treadle.array._trace import StandIn
 from treadle.testing.conformance._target import (
     Target,
     gelu,
@@ -13,6 +14,9 @@ from treadle.testing.conformance._target import (
 )
 
 __all__ = ["Target", "gelu", "layer_norm", "listed", "normal", "relative_error", "softmax", "widen"]
+
+# In traced code, `isinstance` and `type` answer as they would for NumPy's arrays.
+is_traced = StandIn.__instancecheck__
 
 
 def relative_error(got, expected):

@@ -1,10 +1,10 @@
 """Convolutions by their definition in NumPy, and as an op that `jit` can trace."""
 
 import numpy as np
+from targets import is_traced
 
 import treadle
 from treadle import ops
-from treadle.array._trace import StandIn
 from treadle.ir import Op
 
 _convolve = treadle.op(ops.convolve)
@@ -17,7 +17,7 @@ _pool = treadle.op(
 
 def conv(x, w, stride=1, dilation=1, pad=0, groups=1):
     sizes = w.shape[2:]
-    if issubclass(type(x), StandIn):
+    if is_traced(x):
         windows = [ops.Window(int(size), stride, dilation, pad, pad) for size in sizes]
         return _convolve(x, w, windows=windows, groups=groups)
     x = np.pad(x, [(0, 0)] * 2 + [(pad, pad)] * len(sizes))
@@ -30,7 +30,7 @@ def conv(x, w, stride=1, dilation=1, pad=0, groups=1):
 
 
 def max_pool(x, size):
-    if issubclass(type(x), StandIn):
+    if is_traced(x):
         return _pool(x, size=size)
     patches = np.lib.stride_tricks.sliding_window_view(x, (size, size), (2, 3))
     return patches[:, :, ::size, ::size].max((-2, -1))

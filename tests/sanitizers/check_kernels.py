@@ -10,11 +10,10 @@ import pytest
 from by_hand import Written
 from children import in_children
 from strays import check_empty_axis, check_indexing
-from targets import Target, layer_norm, normal, softmax
+from targets import Target, is_traced, layer_norm, normal, softmax
 from windows import conv, max_pool
 
 import treadle
-from treadle.array._trace import StandIn
 from treadle.ir import LoopKind, below
 from treadle.pipeline._config import load_pipeline
 from treadle.pipeline._runner import Runner
@@ -41,7 +40,7 @@ def heads(rows, keys):
 
 
 def by_hand(x):
-    return row_sums(x, threads=32) if issubclass(type(x), StandIn) else x.sum(1)
+    return row_sums(x, threads=32) if is_traced(x) else x.sum(1)
 
 
 @attrs.frozen
