@@ -52,8 +52,19 @@ def _pow(node: OnnxNode) -> Value:
     base, exponent = node[0], node[1]
     if base.dtype.kind != "f" and exponent.dtype.kind != "f":
         return _whole_power(base, exponent)
-    wide = base.dtype.accumulator if base.dtype.kind == "f" else DType.FLOAT64
+    is_narrow = base.dtype.kind == "f" and _fits_float32(exponent)
+    wide = base.dtype.accumulator if is_narrow else DType.FLOAT64
     return ops.cast(elementwise(Op.POW, ops.cast(base, wide), ops.cast(exponent, wide)), base.dtype)
+
+
+def _fits_float32(value: Value) -> bool:
+    """A rounded exponent may change from odd to even, or from a fraction to a whole number."""
+    if value.dtype is DType.FLOAT32 or value.dtype.numpy.itemsize < 4:
+        return True
+    if not isinstance(value.node, Constant):
+        return False
+    with np.errstate(over="ignore"):
+        return np.array_equal(value.node.array.astype(np.float32), value.node.array)
 
 
 def _whole_power(base: Value, exponent: Value) -> Value:

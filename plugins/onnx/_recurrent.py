@@ -145,6 +145,8 @@ def _unroll(
             running = less(ops.cast(now, lengths.dtype), ops.expand_dims(lengths, [1]))
             rows[time] = where(running, new[0], 0)
             state = [where(running, *pair) for pair in zip(new, state, strict=True)]
+    if lengths is not None:  # as in ONNX Runtime, an empty sequence loses its initial state
+        state = [where(less(0, ops.expand_dims(lengths, [1])), last, 0) for last in state]
     return [_stacked([rows[time] for time in range(count)], 0), *state]
 
 

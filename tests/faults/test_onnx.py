@@ -17,6 +17,8 @@ LARGE = np.full((1, 64), 64, f16)  # its square length, 2**18, is past the large
 ROWS = {
     "padding": (lambda b, x: b.Pad(b.Exp(x), i64([1, 1])), [f32([0])], f32([0, 1, 0])),
     "cast": (lambda b, x: b.Cast(b.Cast(x, to=10), to=1), [f32([70000])], f32([INF])),
+    "odd power": (lambda b, x, y: b.Pow(x, y), [f32([-1]), i64([2**24 + 1])], f32([-1])),
+    "nearly whole power": (lambda b, x: b.Pow(x, np.array(3 + 1e-12)), [f32([-1])], f32([NAN])),
     "empty sum": (
         lambda b, x: b.ReduceSum(x, i64([1]), keepdims=0),
         [f32([[], [], []])],

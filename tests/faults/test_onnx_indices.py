@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from encoder import Builder
 from onnx.reference import ReferenceEvaluator
@@ -77,6 +78,17 @@ def run(op, *operands, opset=24, **attributes):
 def test_a_loss_needs_a_label_for_each_row(op):
     with pytest.raises(InputError, match="one label for each"):
         run(op, normal(3, 4), np.array([0, 1]))
+
+
+def test_an_empty_sequence_ends_in_the_state_that_onnx_runtime_gives():
+    b, weights = Builder(14), normal(1, 1, 1)
+    x, start = b.input("x", [2, 2, 1]), np.float32([[[5], [6]]])
+    b.RNN(x, weights, weights, "", np.int32([0, 1]), start, hidden_size=1)
+    b.nodes[-1].output.append("last")
+    proto, feeds = b.model("last"), {"x": normal(2, 2, 1)}
+    (expected,) = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, feeds)
+    got = treadle.load(proto, backend="reference").run(feeds)["last"]
+    np.testing.assert_allclose(got, expected, 1e-5)
 
 
 def test_an_unsigned_class_does_not_count_from_the_end():
