@@ -7,6 +7,7 @@ import gc
 import hashlib
 import json
 import os
+import re
 import tempfile
 import time
 from pathlib import Path
@@ -18,7 +19,7 @@ from differential.generate import cases, numbered, shrunk
 
 ROUND = 48  # programs between two lines of the journal
 BATCH = 12  # programs in one compile
-INTERPRETED = 3000  # elements of an array
+INTERPRETED, INTERPRETED_SORT = 3000, 130  # elements of an array
 WEIGHTS = {"cpu": 6, "cuda-emu": 3, "opencl": 3, "reference:kernels+gpu-schedules": 2}
 
 
@@ -26,8 +27,11 @@ def cpu_time():
     return time.process_time() + sum(os.times()[2:4])  # with that of compilers
 
 
-def largest(case):
-    return max(np.size(value) for value, _ in case.values.values())
+def is_quick_to_interpret(case):
+    """A long loop can take minutes, and a sort compares every pair."""
+    sorts = re.search("sort|median|partition|quantile|percentile", repr(case.program))
+    largest = max(np.size(value) for value, _ in case.values.values())
+    return largest <= (INTERPRETED_SORT if sorts else INTERPRETED)
 
 
 def batches(numbers):
@@ -114,8 +118,8 @@ def play_round(tally, targets, share):
         if spent.total() - spent["reference"] > share * spent.total():
             break
         target = min(targets, key=lambda target: spent[target] / WEIGHTS.get(target, 1))
-        if target.startswith("reference:kernels"):  # a long loop can take it minutes
-            numbers = [n for n in numbers if largest(drawn[n]) <= INTERPRETED]
+        if target.startswith("reference:kernels"):
+            numbers = [n for n in numbers if is_quick_to_interpret(drawn[n])]
         check(numbers, target)
     tally.add(entry)
 
