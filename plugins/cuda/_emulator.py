@@ -85,7 +85,7 @@ class EmulatedDevice(CudaMachine):
     def build(self, source: str) -> bytes:
         for definition in _prelude.REPLACED:
             source = source.replace(definition, "")
-        if re.search(r"\b(asm|__asm__)\b", source):
+        if re.search(r'\b(asm|__asm__)\b(?!\("" :)', source):  # an empty one holds no PTX
             raise BackendError("cuda-emu runs no PTX but that of Treadle's own prelude functions")
         exports = [f"TR_EXPORT({name}, {most or 1024})\n" for most, name in _KERNEL.findall(source)]
         # Messages count lines from the start of the kernel, wherever it lies in its module.

@@ -10,7 +10,8 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.parametrize(
         "backend",
-        [pytest.param(name, marks=pytest.mark.backend(name)) for name in ("cpu", "opencl")],
+        [pytest.param(name, marks=pytest.mark.backend(name)) for name in ("cpu", "opencl")]
+        + [pytest.param("cuda-emu", marks=pytest.mark.backend("cuda"))],
     ),
 ]
 
