@@ -22,7 +22,8 @@ def adapters(kind: type) -> tuple[Adapter, ...]:
         return ()
     found: list[Adapter | None] = []
     torch = sys.modules.get("torch")
-    if torch and issubclass(kind, torch.Tensor):
+    # Any folder named `torch` can be imported as one.
+    if torch and issubclass(kind, getattr(torch, "Tensor", ())):
         found.append(Tensors(torch))
     elif hasattr(kind, "__dlpack_device__"):
         found.append(OnHost())

@@ -223,20 +223,6 @@ def test_a_subclass_is_refused_if_it_has_rules_of_its_own(tmp_path):
             compiled(argument)
 
 
-@pytest.mark.slow
-def test_torch_code_is_refused():
-    torch = pytest.importorskip("torch")
-    weight, layer = torch.nn.Parameter(torch.ones(3)), torch.nn.Linear(3, 2)
-    for function, message in (
-        (lambda x: x * weight, "captured Parameter"),
-        (lambda x: torch.relu(x), "torch.compile"),
-        (lambda x: torch.as_tensor(x), "torch.compile"),
-        (lambda x: layer(x), "torch.compile"),
-    ):
-        with pytest.raises(UnsupportedError, match=message):
-            jit(function)(torch.ones(2, 3))
-
-
 def reciprocal_or_zero(x, k):
     try:
         scale = 1 / k + math.sqrt(k)

@@ -28,7 +28,7 @@ def cpu_time():
 
 
 def is_quick_to_interpret(case):
-    """A long loop can take minutes, and a sort compares every pair."""
+    """A long loop can take minutes, and a sort has many."""
     sorts = re.search("sort|median|partition|quantile|percentile", repr(case.program))
     largest = max(np.size(value) for value, _ in case.values.values())
     return largest <= (INTERPRETED_SORT if sorts else INTERPRETED)

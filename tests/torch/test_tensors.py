@@ -116,3 +116,15 @@ def test_work_follows_the_current_stream_and_stays_on_the_gpu(place):
         compiled(x, x.cpu())
     with pytest.raises(InputError, match="but backend chooses reference"):
         add(x, x)
+
+
+def test_torch_code_is_refused_by_jit():
+    weight, layer = torch.nn.Parameter(torch.ones(3)), torch.nn.Linear(3, 2)
+    for function, message in (
+        (lambda x: x * weight, "captured Parameter"),
+        (lambda x: torch.relu(x), "torch.compile"),
+        (lambda x: torch.as_tensor(x), "torch.compile"),
+        (lambda x: layer(x), "torch.compile"),
+    ):
+        with pytest.raises(UnsupportedError, match=message):
+            treadle.jit(function, backend="reference")(torch.ones(2, 3))
