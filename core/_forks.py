@@ -4,7 +4,6 @@ A lock that another thread held at the fork stays held in the child. So each pro
 its own, and since Python's locks on modules cannot be renewed, a fork waits for Treadle's imports.
 """
 
-import collections
 import contextlib
 import functools
 import importlib
@@ -30,10 +29,11 @@ class ProcessLock:
     """
 
     def __init__(self) -> None:
-        self._locks = collections.defaultdict[int, threading.RLock](threading.RLock)
+        self._locks: dict[int, threading.RLock] = {}
 
     def __call__(self) -> threading.RLock:
-        return self._locks[os.getpid()]
+        # Unlike a `defaultdict`, `setdefault` gives one lock to two threads that come first.
+        return self._locks.get(pid := os.getpid()) or self._locks.setdefault(pid, threading.RLock())
 
 
 if TYPE_CHECKING or sys.version_info >= (3, 12):

@@ -10,6 +10,7 @@ import pytest
 from lasting import CPU, EMULATOR, KINDS, OPENCL, SLOW_CPU, afresh, check, make, rows, together
 
 import treadle
+from treadle import _forks
 from treadle.runtime._parallel import run_jobs
 
 
@@ -43,6 +44,18 @@ def test_first_calls_with_several_shapes_specialise_once_and_generalise_once(
 ):
     hammer(make(kind, backend, dynamic=None), [2, 2, 3, 3, 4, 5, 6, 7], repeats=3)
     assert compiles() == 2
+
+
+def test_two_threads_that_both_make_a_lock_get_the_same_one(monkeypatch):
+    both = threading.Barrier(2)
+
+    def make_lock():
+        both.wait(60)
+        return threading.RLock()
+
+    monkeypatch.setattr(_forks, "threading", types.SimpleNamespace(RLock=make_lock))
+    first, second = together(lock := _forks.ProcessLock(), lock)
+    assert first is second
 
 
 def start_in_threads(backend):
