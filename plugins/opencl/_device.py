@@ -48,6 +48,18 @@ __kernel void spread(__global const uchar* from, __global uchar* to, __global co
 """
 
 
+@contextlib.contextmanager
+def _quiet_compiler() -> Iterator[None]:
+    """Builds overlap, and `catch_warnings` in one thread would undo the filters of another."""
+    filters: Any = warnings.filters
+    filters.insert(0, own := ("ignore", None, cl.CompilerWarning, None, 0))
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # the program has reset them
+            filters.remove(own)
+
+
 def _release_freed_memory() -> None:
     """A driver compiles inside this process, and glibc holds on to what its threads have freed."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
@@ -195,8 +207,7 @@ class OpenCLDevice(Device):
         return "\n".join((self.description, *versions, *self._options, *settings, form))
 
     def _program(self, program: cl.Program) -> cl.Program:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", cl.CompilerWarning)
+        with _quiet_compiler():
             program.build(self._options, [self.handle], cache_dir=False)  # type: ignore[arg-type]
         return program
 
