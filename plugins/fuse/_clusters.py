@@ -36,7 +36,7 @@ from treadle.pipeline import Context
 from treadle.schedule import Group
 
 _MOST_DIVISIONS = 64
-_DIVISIONS = {Quotient: 1, Remainder: 1, Least: 2}  # nested minima are slow to simplify
+_DIVISIONS: dict[type, int] = {Quotient: 1, Remainder: 1, Least: 2}  # minima simplify slowly
 
 
 def _free_nodes(graph: Graph) -> set[Node]:

@@ -22,7 +22,7 @@ from treadle.pipeline import GraphPass
 
 # Each reshape of a transpose, or reflection, may double an index. Past this, a view is stored.
 _MOST_DIVISIONS = 64
-_DIVISIONS = {Quotient: 1, Remainder: 1, Least: 2}  # nested minima are slow to simplify
+_DIVISIONS: dict[type, int] = {Quotient: 1, Remainder: 1, Least: 2}  # minima simplify slowly
 
 
 @attrs.frozen
