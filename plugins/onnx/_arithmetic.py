@@ -59,7 +59,7 @@ def _pow(node: OnnxNode) -> Value:
 
 def _fits_float32(value: Value) -> bool:
     """A rounded exponent may change from odd to even, or from a fraction to a whole number."""
-    if value.dtype is DType.FLOAT32 or value.dtype.numpy.itemsize < 4:
+    if value.dtype is DType.FLOAT32 or value.dtype.itemsize < 4:
         return True
     if not isinstance(value.node, Constant):
         return False

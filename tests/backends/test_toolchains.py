@@ -2,18 +2,12 @@
 
 import numpy as np
 import pytest
+from lasting import CPU, EMULATOR, OPENCL
 from targets import normal
 
 import treadle
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.parametrize(
-        "backend",
-        [pytest.param(name, marks=pytest.mark.backend(name)) for name in ("cpu", "opencl")]
-        + [pytest.param("cuda-emu", marks=pytest.mark.backend("cuda"))],
-    ),
-]
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("backend", [CPU, OPENCL, EMULATOR])]
 
 
 def test_no_turn_of_a_loop_runs_twice(backend):
