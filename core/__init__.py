@@ -17,6 +17,8 @@ from treadle.array._jit import jit
 from treadle.runtime._arrays import DeviceArray, to_numpy
 from treadle.runtime._selection import devices
 
+__version__ = "0.2.0.dev0"
+
 __all__ = [
     "BackendError",
     "DeviceArray",
