@@ -11,7 +11,7 @@ import numpy as np
 from treadle._collector import collector_paused
 from treadle._errors import InputError, ModelError, near_match
 from treadle._forks import delays_forks
-from treadle.ir import DType, Graph, Input, Shape, Size, TensorType
+from treadle.ir import CheckError, DType, Graph, Input, Shape, Size, TensorType
 from treadle.ir._sizes import example_shape
 from treadle.pipeline import ImportedModel, Importer, ModelInputs, TensorInfo
 from treadle.pipeline._config import Pipeline, PipelineSource, load_pipeline
@@ -225,6 +225,8 @@ class Model:
         self, error: InputError, feeds: Feeds, outputs: Sequence[str] | None
     ) -> InputError:
         """A kernel knows only that some index was out of range."""
+        if isinstance(error, CheckError):
+            return error
         return stray_index(self._request(feeds, outputs)) or error
 
     def _residence(self, origin: Origin) -> _Residence:

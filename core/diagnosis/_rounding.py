@@ -8,7 +8,7 @@ import numpy as np
 from treadle import ops
 from treadle._errors import InputError
 from treadle.diagnosis._case import Case
-from treadle.ir import Array, Constant, DType, Gather, Map, Node, Op, Reduce, View
+from treadle.ir import Array, Check, Constant, DType, Gather, Map, Node, Op, Reduce, View
 from treadle.pipeline._compare import difference
 
 _NEVER_ROUND = {Op.MIN, Op.MAX, Op.NEG, Op.ABS, Op.SELECT, Op.FLOOR, Op.CEIL, Op.RINT}
@@ -63,7 +63,7 @@ def _largest(arrays: list[Array]) -> float:
 
 def _rounds(node: Node) -> bool:
     match node:
-        case View() | Gather() | Constant() | ops.Concat():
+        case View() | Gather() | Check() | Constant() | ops.Concat():
             return False
         case Map(op):
             return op not in _NEVER_ROUND

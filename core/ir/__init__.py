@@ -15,6 +15,7 @@ from treadle.ir._addressing import (
     unflatten,
 )
 from treadle.ir._builder import KernelBuilder
+from treadle.ir._check import Check
 from treadle.ir._expr import (
     SUBGROUP,
     Access,
@@ -31,6 +32,7 @@ from treadle.ir._expr import (
     Temp,
     apply,
 )
+from treadle.ir._failure import CheckError, Failure
 from treadle.ir._fields import UNHASHED, Binder, hashed_fields
 from treadle.ir._graph import Graph, Node, Value
 from treadle.ir._index import (
@@ -56,6 +58,7 @@ from treadle.ir._index import (
 )
 from treadle.ir._interpreter import interpret
 from treadle.ir._kernel import (
+    Assert,
     Assign,
     AtomicAdd,
     Barrier,
@@ -106,6 +109,7 @@ from treadle.ir._walk import (
     map_statements,
     map_values,
     statements,
+    takes_error_word,
     written_buffers,
 )
 from treadle.ir._written import KernelCall
@@ -117,18 +121,22 @@ __all__ = [
     "Access",
     "Apply",
     "Array",
+    "Assert",
     "Assign",
     "AtomicAdd",
     "Barrier",
     "Binder",
     "Block",
     "Buffer",
+    "Check",
+    "CheckError",
     "CheckIndex",
     "Composite",
     "Constant",
     "DType",
     "DeviceClass",
     "Expr",
+    "Failure",
     "For",
     "Fused",
     "Gather",
@@ -218,6 +226,7 @@ __all__ = [
     "stride",
     "subexpressions",
     "substitute",
+    "takes_error_word",
     "terms",
     "tile_size",
     "unflatten",

@@ -17,8 +17,19 @@ from treadle.ir._expr import (
     Temp,
     as_expr,
 )
+from treadle.ir._failure import Failure, exception_name
 from treadle.ir._index import Index, Var, nonnegative
-from treadle.ir._kernel import AtomicAdd, CheckIndex, For, Kernel, Let, LoopKind, Statement, Store
+from treadle.ir._kernel import (
+    Assert,
+    AtomicAdd,
+    CheckIndex,
+    For,
+    Kernel,
+    Let,
+    LoopKind,
+    Statement,
+    Store,
+)
 from treadle.ir._types import DType
 from treadle.ir._walk import accesses, branch, statements
 
@@ -92,6 +103,12 @@ class KernelBuilder:
         self.emit(CheckIndex(var, value, mask))
         return var + 0
 
+    def check(
+        self, condition: Expr | Mask, message: str, *, error: type[Exception] = ValueError
+    ) -> None:
+        """Fail the call with a `CheckError` unless the condition holds. The kernel goes on."""
+        self.emit(Assert(_as_condition(condition), Failure(message, exception_name(error))))
+
     @contextlib.contextmanager
     def _nested(self) -> Iterator[list[Statement]]:
         outer, self._block = self._block, []
@@ -122,13 +139,7 @@ class KernelBuilder:
         """Open a block that runs only if the condition holds."""
         with self._nested() as body:
             yield
-        is_mask = isinstance(condition, tuple) and not any(isinstance(c, Expr) for c in condition)
-        if not (is_mask or isinstance(condition, Expr)):
-            raise IRError(
-                f"a condition is a value or a mask such as below(i, n), not {condition!r}"
-            )
-        test = condition if isinstance(condition, Expr) else Holds(simplify_mask(condition))
-        self.emit(*branch(test, tuple(body)))
+        self.emit(*branch(_as_condition(condition), tuple(body)))
 
     def finish(self) -> Kernel:
         """The kernel. Its parameters are the global buffers that it uses, in order of use."""
@@ -141,3 +152,11 @@ class KernelBuilder:
             tuple(self._block),
             self._label,
         )
+
+
+def _as_condition(condition: Expr | Mask) -> Expr:
+    if isinstance(condition, Expr):
+        return condition
+    if not isinstance(condition, tuple) or any(isinstance(part, Expr) for part in condition):
+        raise IRError(f"a condition is a value or a mask such as below(i, n), not {condition!r}")
+    return Holds(simplify_mask(condition))

@@ -25,7 +25,18 @@ from treadle.ir._expr import (
     Space,
 )
 from treadle.ir._index import Var
-from treadle.ir._kernel import Assign, AtomicAdd, Block, CheckIndex, For, If, Kernel, Let, Store
+from treadle.ir._kernel import (
+    Assert,
+    Assign,
+    AtomicAdd,
+    Block,
+    CheckIndex,
+    For,
+    If,
+    Kernel,
+    Let,
+    Store,
+)
 from treadle.ir._mma import Mma, evaluate_mma
 from treadle.ir._types import Array
 from treadle.ir._walk import kernel_sizes
@@ -101,6 +112,11 @@ class _Launch:
         value_of_temp: Array = self.known[expr]
         return value_of_temp
 
+    def fail(self, code: int) -> None:
+        """The first failure stands, since later ones may only follow from it."""
+        word = self.error_word.view(np.int64)
+        word[0] = word[0] or code
+
     def block(self, block: Block, active: Array) -> None:
         for statement in block if active.any() else ():
             match statement:
@@ -119,8 +135,11 @@ class _Launch:
                     raw, extent = self.expr(value, active), evaluate_index(var.extent, self.known)
                     valid = (raw >= -extent) & (raw < extent)
                     if (active & ~valid & evaluate_mask(mask, self.known)).any():
-                        self.error_word.view(np.int64)[0] = extent + 1
+                        self.fail(extent + 1)
                     self.known[var] = np.where(valid, raw.astype(np.int64) % max(extent, 1), 0)
+                case Assert(value, failure):
+                    if (active & ~self.expr(value, active)).any():
+                        self.fail(failure.code)
                 case For(var, body, _, stop):
                     extent = evaluate_index(var.extent, self.known)
                     end = np.asarray(extent if stop is None else evaluate_index(stop, self.known))

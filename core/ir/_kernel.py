@@ -9,6 +9,7 @@ import attrs
 
 from treadle.ir._addressing import Mask
 from treadle.ir._expr import Access, Buffer, Expr, Temp
+from treadle.ir._failure import Failure
 from treadle.ir._fields import UNHASHED
 from treadle.ir._index import Index, Var, interval, product
 
@@ -65,6 +66,17 @@ class CheckIndex:
     mask: Mask = ()
 
 
+@attrs.frozen(eq=False)
+class Assert:
+    """Make the call fail, once its kernels have finished, unless `value` is true in every lane.
+
+    The kernel goes on, so it must stay inside its buffers whatever the answer is.
+    """
+
+    value: Expr
+    failure: Failure
+
+
 class LoopKind(enum.Enum):
     """How a loop should run. The iterations of a `VECTOR` loop must be independent."""
 
@@ -107,7 +119,9 @@ class Barrier:
     reasons: tuple[tuple[Buffer, Hazard], ...] = ()
 
 
-Statement: TypeAlias = Let | Assign | Store | AtomicAdd | Prefetch | CheckIndex | For | If | Barrier
+Statement: TypeAlias = (
+    Let | Assign | Store | AtomicAdd | Prefetch | CheckIndex | Assert | For | If | Barrier
+)
 """Any kind of statement, from `Let` to `Barrier`."""
 Block: TypeAlias = tuple[Statement, ...]
 """A tuple of statements."""

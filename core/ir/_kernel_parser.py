@@ -17,9 +17,11 @@ from treadle.ir._expr import (
     Space,
     Temp,
 )
+from treadle.ir._failure import Failure
 from treadle.ir._index import Var
 from treadle.ir._index_parser import IndexParser, stem
 from treadle.ir._kernel import (
+    Assert,
     Assign,
     AtomicAdd,
     Barrier,
@@ -44,7 +46,7 @@ from treadle.ir._vocabulary import DTYPES, OPS
 
 SPACES = {space.value: space for space in Space}
 _LOOPS = {"for": LoopKind.SERIAL, "unroll": LoopKind.UNROLL, "vector": LoopKind.VECTOR}
-_STATEMENTS = (*_LOOPS, "if", "atomic", "prefetch", "check", "barrier")
+_STATEMENTS = (*_LOOPS, "if", "atomic", "prefetch", "check", "assert", "barrier")
 _FUNCTIONS = (*OPS, *DTYPES, "index", "holds", "shuffle", "permute", "mma")
 _VECTORS = {
     f"{dtype}{f'x{lanes}' * (lanes > 1)}": (dtype, lanes)
@@ -143,12 +145,23 @@ class KernelParser(IndexParser):
             case "check":
                 var, _ = self.binding(), self.expect("=")
                 return CheckIndex(var, self.expr(), self._where())
+            case "assert":
+                value, _ = self.expr(DType.BOOL), self.expect("else")
+                return Assert(value, self._failure())
             case "barrier":
                 return Barrier(tuple(self.listed(self._reason, ")")) if self.accept("(") else ())
             case word if word in _LOOPS:
                 var = self.binding()
                 return For(var, (), _LOOPS[word], self.index() if self.accept("until") else None)
         raise self.unknown(token, "statement", _STATEMENTS)
+
+    def _failure(self) -> Failure:
+        error = self.take("name")
+        self.expect("(")
+        message = self.string()
+        self.expect(")")
+        with self.blaming(error):
+            return Failure(message, error.text)
 
     def _reason(self) -> tuple[Buffer, Hazard]:
         buffer, _, token = self.lookup(Buffer, "buffer"), self.expect(":"), self.peek()

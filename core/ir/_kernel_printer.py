@@ -23,6 +23,7 @@ from treadle.ir._expr import (
 )
 from treadle.ir._index import MAX_RANK, Index, Size, Var, subexpressions
 from treadle.ir._kernel import (
+    Assert,
     Assign,
     AtomicAdd,
     Barrier,
@@ -141,6 +142,9 @@ class KernelPrinter:
                     yield f"prefetch {self.access(access)}"
                 case CheckIndex(var, value, mask):
                     yield f"check {self.bind(var, 'i')} = {self.expr(value)}{self.where(mask)}"
+                case Assert(value, failure):
+                    raised = f"{failure.error}({quote(failure.message)})"
+                    yield f"assert {self.expr(value, DType.BOOL)} else {raised}"
                 case For(var, body, kind, stop):
                     until = "" if stop is None else f" until {self.index(stop)}"
                     word = "for" if kind is LoopKind.SERIAL else kind.value

@@ -4,6 +4,7 @@ import enum
 
 import attrs
 
+from treadle.ir._failure import Failure
 from treadle.ir._index import Index, Size
 from treadle.ir._types import TensorType
 
@@ -49,3 +50,5 @@ class Plan:
     outputs: tuple[tuple[int, TensorType], ...]
     prepare: tuple[Launch, ...]
     run: tuple[Launch, ...]
+    failures: tuple[tuple[Failure, ...], ...] = attrs.field(default=(), kw_only=True)
+    """For each kernel, what its `Assert` statements may raise."""

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import attrs
 import numpy as np
 
-from treadle._errors import InputError, IRError
+from treadle._errors import IRError
 from treadle.ir._addressing import (
     Mask,
     Shape,
@@ -20,6 +20,7 @@ from treadle.ir._addressing import (
     reindex,
     simplify_mask,
 )
+from treadle.ir._failure import index_error
 from treadle.ir._fields import UNHASHED
 from treadle.ir._graph import Graph, Node, Value
 from treadle.ir._index import (
@@ -242,10 +243,6 @@ class Gather(Node):
         if indices.size and not -extent <= int(indices.min()) <= int(indices.max()) < extent:
             raise index_error(extent)
         return [np.asarray(np.take(table, indices.astype(np.int64), self.axis))]
-
-
-def index_error(extent: int) -> InputError:
-    return InputError(f"an index is out of range for an axis of length {extent}")
 
 
 def refuse_empty_axis(extent: Index, count: Index) -> None:

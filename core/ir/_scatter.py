@@ -7,9 +7,10 @@ import attrs
 import numpy as np
 
 from treadle._errors import IRError
+from treadle.ir._failure import index_error
 from treadle.ir._graph import Value
 from treadle.ir._index import Size
-from treadle.ir._primitives import Opaque, index_error, refuse_empty_axis
+from treadle.ir._primitives import Opaque, refuse_empty_axis
 from treadle.ir._scalar import Op
 from treadle.ir._types import Array, TensorType
 

@@ -22,6 +22,7 @@ from treadle.ir._expr import (
 from treadle.ir._graph import Graph
 from treadle.ir._index import Index, Size, Var, subexpressions, variables
 from treadle.ir._kernel import (
+    Assert,
     Assign,
     AtomicAdd,
     Block,
@@ -122,6 +123,8 @@ def verify_statement(statement: Statement, scope: set[object]) -> None:
             _require(value.dtype.kind in "iu" and value.lanes == 1, "an index must be one integer")
             _verify_indices(mask, None, scope)
             _declare(var, scope)
+        case Assert(value):
+            _verify_fit(value, DType.BOOL, value.lanes)
         case For(var, body, kind, stop):
             _require(
                 kind is LoopKind.SERIAL or (isinstance(var.extent, int) and stop is None),

@@ -17,8 +17,10 @@ from treadle.ir._expr import (
     Shuffle,
     Temp,
 )
+from treadle.ir._failure import Failure
 from treadle.ir._index import Index, Size, Var, subexpressions, substitute
 from treadle.ir._kernel import (
+    Assert,
     Assign,
     AtomicAdd,
     Block,
@@ -33,7 +35,7 @@ from treadle.ir._kernel import (
 )
 from treadle.ir._mma import Mma
 
-_VALUED = Let, Assign, Store, AtomicAdd, CheckIndex
+_VALUED = Let, Assign, Store, AtomicAdd, CheckIndex, Assert
 
 
 def statements(block: Sequence[Statement]) -> Iterator[Statement]:
@@ -114,6 +116,16 @@ def kernel_sizes(kernel: Kernel) -> tuple[Size, ...]:
     return tuple(dict.fromkeys(part for part in parts if isinstance(part, Size)))
 
 
+def takes_error_word(kernel: Kernel) -> bool:
+    """Whether the kernel can fail the call, so that a launch must pass it the error word."""
+    return any(isinstance(s, CheckIndex | Assert) for s in statements(kernel.body))
+
+
+def failures_of(kernel: Kernel) -> tuple[Failure, ...]:
+    asserts = (s for s in statements(kernel.body) if isinstance(s, Assert))
+    return tuple(dict.fromkeys(statement.failure for statement in asserts))
+
+
 def map_expr(expr: Expr, function: Callable[[Expr], Expr]) -> Expr:
     """Rebuild an expression from its leaves up, passing each part through `function`."""
     match expr:
@@ -135,7 +147,7 @@ def map_values(statement: Statement, function: Callable[[Expr], Expr]) -> Statem
     match statement:
         case Let() | Assign():
             return type(statement)(statement.temp, map_expr(statement.value, function))
-        case Store() | AtomicAdd() | CheckIndex():
+        case Store() | AtomicAdd() | CheckIndex() | Assert():
             return attrs.evolve(statement, value=map_expr(statement.value, function))
         case If(condition):
             return attrs.evolve(statement, condition=map_expr(condition, function))

@@ -9,14 +9,15 @@ import numpy as np
 from treadle._errors import IRError
 from treadle.ir._addressing import evaluate_index
 from treadle.ir._expr import Buffer
+from treadle.ir._failure import reported_error
 from treadle.ir._graph import Value
 from treadle.ir._index import Size
 from treadle.ir._interpreter import interpret
 from treadle.ir._kernel import Kernel
-from treadle.ir._primitives import Opaque, index_error
+from treadle.ir._primitives import Opaque
 from treadle.ir._types import Array, TensorType
 from treadle.ir._verify import verify_kernel
-from treadle.ir._walk import kernel_sizes, written_buffers
+from treadle.ir._walk import failures_of, kernel_sizes, written_buffers
 
 
 @attrs.frozen
@@ -54,5 +55,5 @@ class KernelCall(Opaque):
         if evaluate_index(self.kernel.group_count, sizes):
             interpret(self.kernel, [*memory, word], [sizes[s] for s in kernel_sizes(self.kernel)])
         if word[0]:
-            raise index_error(int(word[0]) - 1)
+            raise reported_error(int(word[0]), failures_of(self.kernel))
         return [arrays[buffer] for buffer in self.results]

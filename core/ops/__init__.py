@@ -1,6 +1,7 @@
 """The standard ops and reducers, and functions that build graphs from them."""
 
 from treadle.ops._attention import Attention
+from treadle.ops._checks import check
 from treadle.ops._composites import Concat, MatMul, Softmax, Standardise, concatenate, matmul
 from treadle.ops._convolution import Convolution, convolve, convolve_transposed
 from treadle.ops._einsum import einsum
@@ -53,6 +54,7 @@ __all__ = [
     "broadcast_shapes",
     "broadcast_to",
     "cast",
+    "check",
     "concatenate",
     "constant",
     "convolve",

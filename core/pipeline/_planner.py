@@ -24,6 +24,7 @@ from treadle.ir import (
     kernel_sizes,
     written_buffers,
 )
+from treadle.ir._walk import failures_of
 from treadle.pipeline._extensions import Context
 from treadle.pipeline._registry import digest, foreign_op
 from treadle.pipeline._runner import Runner, blaming
@@ -82,7 +83,8 @@ def plan_graph(
     plan = Plan(
         graph.sizes, tuple(planner.slots), inputs, outputs, (*planner.prepare,), (*planner.run,)
     )
-    return runner.run_plan(plan), planner.kernels
+    failures = tuple(map(failures_of, planner.kernels))
+    return attrs.evolve(runner.run_plan(plan), failures=failures), planner.kernels
 
 
 @attrs.define

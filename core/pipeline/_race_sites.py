@@ -12,6 +12,7 @@ import attrs
 from treadle.ir import (
     Access,
     Apply,
+    Assert,
     Assign,
     AtomicAdd,
     Barrier,
@@ -154,7 +155,7 @@ def _leaves(root: Expr) -> Iterator[Expr]:
 def _touches(statement: Statement) -> list[tuple[Access, Action]]:
     if isinstance(statement, If):
         root = statement.condition
-    elif isinstance(statement, (Let, Assign, Store, AtomicAdd, CheckIndex)):
+    elif isinstance(statement, (Let, Assign, Store, AtomicAdd, CheckIndex, Assert)):
         root = statement.value
     else:
         return []

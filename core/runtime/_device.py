@@ -25,7 +25,7 @@ class Source:
 class Call:
     """One launch with its sizes filled in. It has at least one group.
 
-    A kernel that checks indices gets the error word, one int64, as its last buffer.
+    A kernel that `takes_error_word` gets that word, one int64, as its last buffer.
     """
 
     function: Any

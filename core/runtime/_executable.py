@@ -8,7 +8,6 @@ import attrs
 import numpy as np
 
 from treadle.ir import Array, Index, Lifetime, Shape, evaluate_index
-from treadle.ir._primitives import index_error
 from treadle.runtime._arrays import Argument, DeviceArray
 from treadle.runtime._device import Call
 from treadle.runtime._layouts import Layouts
@@ -159,7 +158,7 @@ class Executable:
             wanted_bytes = sum(frame.capacities.values()) + sum(y[3] for y in wanted)
             raise shortage(loaded.device.name, wanted_bytes) from None
         if word is not None and word[0]:  # the frame is not used again, so a word starts at zero
-            raise index_error(int(word[0]) - 1)
+            raise loaded.error(int(word[0]))
         self._frames.append(frame)
         return outputs
 

@@ -1,14 +1,16 @@
 """A program whose kernels are on a device, and the steps of launching them."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
 
+from treadle._errors import InputError
 from treadle.ir import Array, Launch
-from treadle.ir._primitives import index_error
+from treadle.ir._failure import reported_error
 from treadle.runtime._device import Device
 from treadle.runtime._pages import insist
 from treadle.runtime._program import Program
@@ -65,11 +67,15 @@ class Loaded:
             raise
 
     def run(self, launch: Launcher, memory: list[Any]) -> None:
-        """`complete` with an error word of its own. Raises if an index was out of range."""
+        """`complete` with an error word of its own. Raises if a kernel has set it."""
         word, results = np.zeros(1, np.int64), []
         if self.checks_indices:
             memory[-1] = self.device.mirror(word, filled=True)
             results.append((memory[-1], word))
         self.complete(launch, memory, results)
         if word[0]:
-            raise index_error(int(word[0]) - 1)
+            raise self.error(int(word[0]))
+
+    def error(self, word: int) -> InputError:
+        """What a call raises if it ends with this error word."""
+        return reported_error(word, itertools.chain(*self.program.plan.failures))

@@ -10,6 +10,7 @@ import attrs
 
 from treadle.ir import (
     DType,
+    Failure,
     Launch,
     Least,
     Lifetime,
@@ -42,6 +43,14 @@ class Program:
     kernels: tuple[Code, ...]
     modules: tuple[tuple[int, ...], ...]
 
+    def __attrs_post_init__(self) -> None:
+        # A kernel that asserts takes the error word, as one that checks an index does.
+        kernels = tuple(
+            attrs.evolve(code, checks_indices=True) if failures else code
+            for code, failures in zip(self.kernels, self.plan.failures, strict=True)
+        )
+        object.__setattr__(self, "kernels", kernels)
+
 
 def module_source(sources: Sequence[Source]) -> str:
     support = dict.fromkeys(piece for source in sources for piece in source.support)
@@ -61,7 +70,7 @@ def partition(kernels: Sequence[Code], count: int) -> tuple[tuple[int, ...], ...
 
 
 _RECORDS = (Program, Code, Source, Plan, Slot, Launch, TensorType, Sum, Quotient, Remainder, Least)
-_CLASSES: dict[str, Any] = {cls.__name__: cls for cls in (*_RECORDS, DType, Lifetime)}
+_CLASSES: dict[str, Any] = {cls.__name__: cls for cls in (*_RECORDS, Failure, DType, Lifetime)}
 
 
 def encode(program: Program) -> bytes:
@@ -88,7 +97,12 @@ def decode(data: bytes, sizes: Sequence[Size]) -> Program:
         ((kind, content),) = record.items()
         if kind == "size":
             return sizes[content]
-        return base64.b64decode(content) if kind == "bytes" else _CLASSES[kind](*frozen(content))
+        if kind == "bytes":
+            return base64.b64decode(content)
+        if kind == "Plan":
+            *fields, failures = frozen(content)
+            return Plan(*fields, failures=failures)
+        return _CLASSES[kind](*frozen(content))
 
     program: Program = json.loads(data, object_hook=revive)
     return program

@@ -8,7 +8,9 @@ from treadle.ir import (
     NEVER,
     Access,
     Apply,
+    Assert,
     Buffer,
+    Check,
     Constant,
     Expr,
     Gather,
@@ -112,6 +114,13 @@ class Elements:
                 for operand in operands:
                     arguments.append((yield Element(operand, indices, mask)))
                 return Apply(op, tuple(arguments), value.dtype)
+            case Check(source, condition):
+                found = yield Element(source, indices, mask)
+                holds = yield Element(condition, indices, mask)
+                if mask:  # where the element does not matter, its operands are only zeros
+                    holds = holds | ~Holds(self._mask(mask))
+                self._builder.emit(Assert(holds, node.failure))
+                return found
             case View(source):
                 located, inside = node.locate(indices)
                 found = yield Element(source, located, simplify_mask(mask + inside))

@@ -14,6 +14,7 @@ import numpy as np
 from treadle import ops
 from treadle.ir import (
     Array,
+    Check,
     Constant,
     DType,
     Gather,
@@ -91,7 +92,7 @@ class Draft:
 
     def _evaluate(self, node: Node) -> None:
         rounds = not (
-            isinstance(node, View | Gather | Constant | ops.Concat)
+            isinstance(node, View | Gather | Check | Constant | ops.Concat)
             or (isinstance(node, Map) and node.op in _NEVER_ROUND)
             or node.types[0].dtype.kind != "f"
         )

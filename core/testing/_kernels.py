@@ -21,6 +21,7 @@ from treadle.ir import (
     KernelBuilder,
     KernelCall,
     Let,
+    Load,
     LoopKind,
     Op,
     Shuffle,
@@ -97,6 +98,8 @@ class _Writer:
         t, width = self.t, self.width
         self.k.store(self.tile[t], value)
         other = self.rng.choice((width - 1 - t, (t + 5) % width, t // 2, t))
+        if other == t // 2:  # the check is then the first to read, so a barrier must precede it
+            self.k.check(Load(self.tile[other]) < _MODULUS, "a remainder is too large")
         return self.mixed(value, self.k.load(self.tile[other]))
 
     def rounds(self, value: Expr) -> Expr:

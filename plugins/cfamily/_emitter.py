@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from treadle import IRError
 from treadle.ir import (
     Apply,
+    Assert,
     Assign,
     AtomicAdd,
     Barrier,
@@ -41,6 +42,7 @@ from treadle.ir import (
     minimum,
     statements,
     stride,
+    takes_error_word,
     unflatten,
     written_buffers,
 )
@@ -91,7 +93,7 @@ class _Emitter:
             f" {dialect.restrict} {self.buffers[b]}"
             for b in self.kernel.parameters
         ]
-        if any(isinstance(statement, CheckIndex) for statement in statements(self.kernel.body)):
+        if takes_error_word(self.kernel):
             result.append(f"{space}{long}* {self.error_word}")
         return result + [f"{long} {self.name(size, 'size')}" for size in sizes]
 
@@ -164,6 +166,9 @@ class _Emitter:
                     values.line(f"{text};")
             case CheckIndex():
                 self.check_index(statement)
+            case Assert(value, failure):
+                holds = values.all_lanes(self.expr(value))
+                self.fail_if(f"!{holds.text}", values.literal(failure.code, DType.INT64).text)
             case For(var, body, _, stop):
                 end = indices.text(var.extent if stop is None else minimum(var.extent, stop))
                 name = self.name(var, "i")
@@ -189,6 +194,11 @@ class _Emitter:
                 )
                 values.line(f"{dialect.barrier};" + f"  // {why}" * bool(why))
 
+    def fail_if(self, test: str, code: str) -> None:
+        """The first failure stands, since later ones may only follow from it."""
+        word = f"*{self.error_word}"
+        self.values.line(f"if ({test} && !{word}) {word} = {code};")
+
     def check_index(self, check: CheckIndex) -> None:
         values, extent = self.values, f"({self.indices.text(check.var.extent)})"
         raw, unsigned = self.expr(check.value), self.dialect.scalar(DType.UINT64)
@@ -196,7 +206,7 @@ class _Emitter:
         place = values.bind(f"({unsigned}){raw.text}{wrap}", DType.UINT64).text
         valid = values.bind(f"{place} < ({unsigned}){extent}", DType.BOOL).text
         wanted = f" && {self.indices.condition(check.mask)}" * bool(check.mask)
-        values.line(f"if (!{valid}{wanted}) *{self.error_word} = {extent} + 1;")
+        self.fail_if(f"!{valid}{wanted}", f"{extent} + 1")
         self.define(check.var, "i", f"{valid} ? ({self.indices.type}){place} : 0")
 
     def expr(self, expr: Expr) -> Named:

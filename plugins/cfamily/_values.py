@@ -112,6 +112,14 @@ class Values:
         each = ([self.lane(arg, number) for arg in args] for number in range(lanes))
         return self.assemble([scalar_op(self.dialect, op, a, source, dtype) for a in each], dtype)
 
+    def all_lanes(self, value: Named) -> Named:
+        """Whether every lane is true. Compilers turn each halving into one shuffle."""
+        while value.lanes > 1:
+            lanes, half = [self.lane(value, k) for k in range(value.lanes)], value.lanes // 2
+            halves = [self.assemble(part, DType.BOOL) for part in (lanes[:half], lanes[half:])]
+            value = self.apply(Op.AND, halves, DType.BOOL)
+        return value
+
     def shuffle(self, value: Named, distance: int) -> Named:
         """Any scalar goes as one or two 32-bit words."""
         dtype, word = value.dtype, DType.UINT32

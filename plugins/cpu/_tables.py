@@ -88,6 +88,7 @@ def tables(export: Export) -> str:
         role = "STORED" if slot in export.weights else role
         return f"{role}, {values.place(described.nbytes)}, {last.get(slot, -1)}"
 
+    failures = dict.fromkeys(failure for of_kernel in plan.failures for failure in of_kernel)
     arrays = [
         _array("slot slots", map(slot_row, range(len(plan.slots)))),
         _array("launch preparing", map(launch_row, plan.prepare)),
@@ -97,6 +98,7 @@ def tables(export: Export) -> str:
             "requirement requirements",
             (f"{values.place(index)}, {literal(text)}" for index, text in export.requirements),
         ),
+        _array("failure failures", (f"{each.code}, {literal(each.message)}" for each in failures)),
     ]
     longest = max((len(operands(c)) + len(c.sizes) for c in (*plan.prepare, *plan.run)), default=0)
     body = "".join(f"  values[{k}] = {text};\n" for k, text in enumerate(values.texts))

@@ -26,6 +26,11 @@ struct requirement {
   const char* text;
 };
 
+struct failure {
+  long long code; /* what a failed check writes to the error word */
+  const char* text;
+};
+
 static long long plus(int* overflow, long long a, long long b) {
   *overflow |= __builtin_add_overflow(a, b, &a);
   return a;
@@ -130,6 +135,8 @@ static prefix_status start(const struct launch* launch, const long long* values,
   memory[SLOTS] = 0;
   if (error)
     return fail(PREFIX_ERROR_THREADS, "cannot start %d threads: %s", threads, strerror(error));
+  for (const struct failure* each = failures; word && each->text; each++)
+    if (word == each->code) return fail(PREFIX_ERROR_CHECK, "%s", each->text);
   if (word)
     return fail(PREFIX_ERROR_INDEX, "an index is out of range for an axis of length %lld", word - 1);
   return PREFIX_SUCCESS;

@@ -18,7 +18,8 @@ typedef enum prefix_status {
   PREFIX_ERROR_SIZES = 4,    /* the program is not right for these sizes */
   PREFIX_ERROR_INDEX = 5,    /* an index in the data is out of range */
   PREFIX_ERROR_MEMORY = 6,
-  PREFIX_ERROR_THREADS = 7
+  PREFIX_ERROR_THREADS = 7,
+  PREFIX_ERROR_CHECK = 8     /* the data fails one of the program's checks */
 } prefix_status;
 
 /* An input or an output. Its elements are contiguous, in row-major order. */

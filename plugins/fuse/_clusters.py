@@ -14,6 +14,7 @@ from collections.abc import Iterator
 import attrs
 
 from treadle.ir import (
+    Check,
     Constant,
     Fused,
     Graph,
@@ -59,7 +60,7 @@ def _base(value: Value) -> Value:
 def _reads_in_place(members: list[Node]) -> bool:
     """Whether these are maps with no view between them, so that none can be computed twice."""
     inside = set(members)
-    return all(isinstance(node, Map) for node in members) and not any(
+    return all(isinstance(node, Map | Check) for node in members) and not any(
         isinstance(value.node, View) and _base(value).node in inside
         for node in members
         for value in node.inputs
@@ -180,7 +181,7 @@ class Clustering:
             node = self._nodes[heapq.heappop(frontier)]
             if node in members:
                 continue
-            if not isinstance(node, Map) or len(self._clusters[node]) > 1:
+            if not isinstance(node, Map | Check) or len(self._clusters[node]) > 1:
                 break
             if node.types[0].size != anchor.types[0].size:
                 break
@@ -210,7 +211,7 @@ class Clustering:
         if last not in self._stopped:
             return
         reader, moved = self._clusters[self._stopped[last][0]], list[Node]()
-        if reader is cluster or not all(isinstance(node, Map) for node in reader):
+        if reader is cluster or not all(isinstance(node, Map | Check) for node in reader):
             return
         for node in reader[:-1]:
             sources = {_base(value).node for value in node.inputs} - self._free
@@ -253,7 +254,7 @@ class Clustering:
             return False
         (reader,) = readers
         return (
-            isinstance(reader, Map)
+            isinstance(reader, Map | Check)
             and reader in members
             and reader not in self._statistics
             and all(operand is value or _base(operand) is not value for operand in reader.inputs)

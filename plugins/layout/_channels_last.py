@@ -13,6 +13,7 @@ import attrs
 
 from treadle import ops
 from treadle.ir import (
+    Check,
     Gather,
     Graph,
     Map,
@@ -119,6 +120,8 @@ def _moved(node: Node, axis: int) -> tuple[Sequence[Value], int | None] | None:
         case Gather(table, positions, along) if along != axis:
             gathered = Gather(_to_end(table, axis), positions, shifted(along))
             return gathered.outputs, axis + (along < axis) * (len(positions.shape) - 1)
+        case Check():
+            return node.with_inputs([_to_end(value, axis) for value in node.inputs]).outputs, axis
         case Map() | Scan() | Reduce():
             operands = tuple(_to_end(value, axis) for value in node.operands)
         case _:

@@ -10,6 +10,7 @@ import attrs
 
 from treadle.ir import (
     Access,
+    Assert,
     Block,
     CheckIndex,
     Expr,
@@ -111,6 +112,9 @@ class _Widener:
                 return (Store(self.access(access, active), value),)
             case CheckIndex(_, value, mask) if value.lanes == 1 and not self.varies(*mask):
                 return (statement,)
+            case Assert(value, failure):
+                spared = value | ~Holds(active, self.lane) if active else value
+                return (Assert(spared, failure),)
             case Prefetch(access) if not self.varies(*access.indices):
                 return (statement,)
             case For(var, body, kind, stop) if not self.varies(stop or 0):

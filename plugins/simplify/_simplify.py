@@ -11,7 +11,7 @@ from typing import ClassVar
 import attrs
 
 from treadle import ops
-from treadle.ir import Constant, DType, Graph, Map, Node, Op, Value, View, fixed_values
+from treadle.ir import Check, Constant, DType, Graph, Map, Node, Op, Value, View, fixed_values
 from treadle.pipeline import Context, GraphPass, digest
 
 
@@ -34,7 +34,18 @@ class Simplify(GraphPass):
                 attributes = digest((graph.sizes, node.attributes))
             return seen.setdefault((type(node), node.inputs, attributes), node).outputs
 
-        return graph.rewrite(lambda node: self._fold(node) or _identity(node)).rewrite(merge)
+        checked: set[Value] = set()  # the results of checks, and all that is made from them
+
+        def simplify(node: Node) -> Value | Sequence[Value] | None:
+            if not isinstance(node, Check) and checked.isdisjoint(node.inputs):
+                return self._fold(node) or _identity(node)
+            if isinstance(node, Check) and _always_holds(node.condition):
+                return node.value
+            simpler = None if _may_drop_operand(node) else _identity(node)
+            checked.update([simpler] if simpler else node.outputs)
+            return simpler
+
+        return graph.rewrite(simplify).rewrite(merge)
 
     def _fold(self, node: Node) -> Sequence[Value] | None:
         if isinstance(node, Map) and None not in (scalars := [_splat(v) for v in node.inputs]):
@@ -62,6 +73,20 @@ def _splat(value: Value) -> Constant | None:
     if isinstance(node := value.node, Constant) and node.array.size == 1:
         return attrs.evolve(node, type=attrs.evolve(node.type, shape=()))
     return None
+
+
+def _always_holds(condition: Value) -> bool:
+    while isinstance(condition.node, View) and not condition.node.mask:
+        condition = condition.node.source
+    return isinstance(condition.node, Constant) and bool(condition.node.array.all())
+
+
+def _may_drop_operand(node: Node) -> bool:
+    """Whether `_identity` might leave an operand uncomputed, and any check in it with it."""
+    match node:
+        case Map(Op.POW, [_, exponent]):
+            return (splat := _splat(exponent)) is not None and splat.array.item() == 0
+    return isinstance(node, Map) and node.op is Op.SELECT
 
 
 def _has_exact_reciprocal(number: float, dtype: DType) -> bool:

@@ -8,7 +8,7 @@ import pytest
 from treadle import ops
 from treadle._errors import InputError
 from treadle.array._custom import op
-from treadle.ir import Op, Value
+from treadle.ir import CheckError, Op, Value
 from treadle.testing import random_graph
 from treadle.testing.conformance._target import Target, gelu, layer_norm, normal, softmax
 
@@ -47,6 +47,15 @@ CASES: dict[str, tuple[Any, ...]] = {
 def _convolved_and_pooled(x: Value, w: Value) -> Value:
     y = ops.convolve(x, w, [ops.Window(3, before=1, after=1)] * 2)
     return ops.reduce(ops.Fold(Op.MAX), ops.slide(y, [ops.Window(2, 2)] * 2, 2), (4, 5))
+
+
+_MESSAGE = 'x is "0" */ %s\\\n'  # it would break the source, if it were put there
+
+
+@op
+def _checked_and_padded(x: Value) -> Value:
+    checked = ops.check(x, ops.elementwise(Op.NE, x, 0), _MESSAGE, error=ZeroDivisionError)
+    return ops.pad(checked, [(1, 1), (1, 1)], "constant")
 
 
 class ProgramTests:
@@ -102,6 +111,18 @@ class ProgramTests:
         np.testing.assert_array_equal(got, [new[1], x[1], new[2]])
         with pytest.raises(InputError, match="out of range for an axis of length 3"):
             compiled(x, np.array([2, 3, 0]), new)
+
+    def test_a_check_fails_with_its_message_and_never_for_padding(self, target: Target) -> None:
+        compiled = target.jit(_checked_and_padded)
+        x = np.arange(1, 112, dtype=np.float32).reshape(3, 37)
+        for place in ((0, 0), (2, 36)):
+            spoiled = x.copy()
+            spoiled[place] = 0
+            with pytest.raises(CheckError) as caught:
+                compiled(spoiled)
+            assert str(caught.value) == _MESSAGE
+            assert isinstance(caught.value, ZeroDivisionError)
+        np.testing.assert_array_equal(compiled(x), np.pad(x, 1))
 
     def test_random_graphs_agree_with_the_reference(self, target: Target) -> None:
         target.verify(map(random_graph, range(3)))
