@@ -20,7 +20,7 @@ from treadle.ir import (
     ceil_div,
     specialise,
 )
-from treadle.plugins.attention._problem import Head, higher, origin, weight
+from treadle.plugins.attention._problem import Head, fraction, higher, origin, weight
 
 _BLOCK = 256  # keys
 
@@ -80,12 +80,16 @@ def one_at_a_time(head: Head, top: Index, most: int, lanes: int) -> None:
                 builder.store(part[lane], higher(builder.load(part[lane]), score))
             builder.store(peak, fold(higher))
             start = builder.let(origin(builder.load(peak)))
-            scale = builder.let(weight(earlier, start))
+            kept = builder.let(Load(total) * weight(earlier, start))
             fill(part, 0)
             with along(_BLOCK, count) as (j, lane):
                 builder.store(scores[j], share := builder.let(weight(Load(scores[j]), start)))
                 builder.store(part[lane], Load(part[lane]) + share)
-            builder.store(total, apply(Op.FMA, Load(total), scale, fold(operator.add)))
+            builder.store(total, kept + fold(operator.add))
+            reciprocal = builder.let(1 / Load(total))
+            scale = builder.let(fraction(kept, reciprocal))
+            with along(_BLOCK, count) as (j, _):
+                builder.store(scores[j], fraction(Load(scores[j]), reciprocal))
 
             fill(sums, 0)
             with builder.loop(_BLOCK, stop=count) as j, along(width) as (k, _):
@@ -94,4 +98,4 @@ def one_at_a_time(head: Head, top: Index, most: int, lanes: int) -> None:
             with along(width) as (k, _):
                 builder.store(results[k], apply(Op.FMA, Load(results[k]), scale, Load(sums[k])))
         with along(width) as (k, _), builder.when(below(row, problem.rows) + below(k, width)):
-            head.finish(row, k, head.normalise(Load(results[k]), Load(total)))
+            head.finish(row, k, head.result(Load(results[k]), Load(total)))

@@ -28,7 +28,7 @@ from treadle.ir import (
     tile_size,
 )
 from treadle.pipeline import Choice
-from treadle.plugins.attention._problem import Head, Problem, higher, origin, weight
+from treadle.plugins.attention._problem import Head, Problem, fraction, higher, origin, weight
 
 UNROLL = LoopKind.UNROLL
 _MOST_SUMS = 64  # registers of a thread that may hold results
@@ -133,15 +133,22 @@ def _kernels(problem: Problem, tiling: Tiling) -> list[Kernel]:
         with own(tiling.queries, y) as (i, line):
             earlier = builder.load(peak[i])
             builder.store(peak[i], highest := fold(line, earlier, higher))
-            scale = builder.let(weight(earlier, start := builder.let(origin(highest))))
-            builder.store(total[i], Load(total[i]) * scale)
+            start = builder.let(origin(highest))
+            builder.store(total[i], Load(total[i]) * weight(earlier, start))
+            with own(tiling.keys, x) as (j, _):
+                builder.store(scores[i, j], weight(Load(scores[i, j]), start))
+        with own(tiling.queries, y) as (i, line):
+            shares = (Load(scores[i, j]) for j in range(tiling.keys))
+            builder.store(partial[line, x], functools.reduce(operator.add, shares))
+        with own(tiling.queries, y) as (i, line):
+            kept = builder.load(total[i])
+            builder.store(total[i], kept + fold(line, Literal(0, dtype), operator.add))
+            reciprocal = builder.let(1 / Load(total[i]))
+            scale = builder.let(fraction(kept, reciprocal))
             with own(columns, x) as (j, _):
                 builder.store(results[i, j], Load(results[i, j]) * scale)
             with own(tiling.keys, x) as (j, key):
-                builder.store(
-                    weights[line, key], share := builder.let(weight(Load(scores[i, j]), start))
-                )
-                builder.store(total[i], Load(total[i]) + share)
+                builder.store(weights[line, key], fraction(Load(scores[i, j]), reciprocal))
 
         with builder.loop(tiling.keys) as slab:
             with own(columns, x) as (_, column):
@@ -153,13 +160,10 @@ def _kernels(problem: Problem, tiling: Tiling) -> list[Kernel]:
                 with own(columns, x) as (j, column):
                     add_product(results, (i, j), share, Load(values[k, column]))
 
-    with own(tiling.queries, y) as (i, line):
-        builder.store(partial[line, x], Load(total[i]))
-    with own(tiling.queries, y) as (i, line):
-        whole = fold(line, Literal(0, dtype), operator.add)
-        with (
-            own(columns, x) as (j, column),
-            builder.when(below(top + line, rows) + below(column, problem.width)),
-        ):
-            head.finish(top + line, column, head.normalise(Load(results[i, j]), whole))
+    with (
+        own(tiling.queries, y) as (i, line),
+        own(columns, x) as (j, column),
+        builder.when(below(top + line, rows) + below(column, problem.width)),
+    ):
+        head.finish(top + line, column, head.result(Load(results[i, j]), Load(total[i])))
     return [builder.finish()]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 import attrs
 
 from treadle.ir import Index, Load, LoopKind, Op, Value, apply, below, ceil_div, minimum
-from treadle.plugins.attention._problem import Head, higher, origin, weight
+from treadle.plugins.attention._problem import Head, fraction, higher, origin, weight
 from treadle.schedule import Provider
 
 SERIAL, UNROLL, VECTOR = LoopKind.SERIAL, LoopKind.UNROLL, LoopKind.VECTOR
@@ -40,6 +40,7 @@ def side_by_side(head: Head, band: Band, moved: Mapping[Value, Provider]) -> Non
     peaks, totals = (builder.private(dtype, (band.tiles, span)) for _ in range(2))
     tile = builder.private(dtype, (height, span), "tile")
     peak, start, scale, part, right = (builder.private(dtype, (span,)) for _ in range(5))
+    reciprocal = builder.private(dtype, (span,))
 
     @contextlib.contextmanager
     def across(count: int, kind: LoopKind = UNROLL) -> Iterator[Index]:
@@ -100,8 +101,12 @@ def side_by_side(head: Head, band: Band, moved: Mapping[Value, Provider]) -> Non
             builder.store(scores[j, q], share)
             builder.store(part[q], Load(part[q]) + share)
         with across(vectors) as q:
-            at = totals[t, q]
-            builder.store(at, apply(Op.FMA, Load(at), Load(scale[q]), Load(part[q])))
+            earlier = builder.let(Load(totals[t, q]) * Load(scale[q]))
+            builder.store(totals[t, q], earlier + Load(part[q]))
+            builder.store(reciprocal[q], 1 / Load(totals[t, q]))
+            builder.store(scale[q], fraction(earlier, Load(reciprocal[q])))
+        with builder.loop(block, stop=count) as j, across(vectors) as q:
+            builder.store(scores[j, q], fraction(Load(scores[j, q]), Load(reciprocal[q])))
 
         with builder.loop(tall // height) as step:
             multiply(
@@ -147,7 +152,7 @@ def side_by_side(head: Head, band: Band, moved: Mapping[Value, Provider]) -> Non
     with each_tile() as (t, top):
         with builder.loop(width) as column, across(band.vectors, SERIAL) as q:
             at = results[t, column, q]
-            builder.store(at, head.normalise(Load(at), Load(totals[t, q])))
+            builder.store(at, head.result(Load(at), Load(totals[t, q])))
         with (
             builder.loop(span, stop=rows - top) as q,
             across(-(-width // lanes), SERIAL) as column,

@@ -1,7 +1,9 @@
 """Attention in a group: its operands, its score, the online softmax and the epilogue.
 
-Keys come a block at a time. Each query keeps the greatest score so far, its `peak`, and two sums
-that are relative to it: of the weights, and of the weighted values. A new peak scales both.
+Keys come a block at a time. Each query keeps the greatest score so far, its `peak`, the `total` of
+the weights relative to that peak, and the weighted mean of the values so far. Weights are divided
+by the total before they meet a value, as in the written softmax. Dividing once at the end would be
+cheaper, but a sum of large values can overflow where their mean does not.
 """
 
 import math
@@ -109,15 +111,12 @@ class Head:
         inner = Elements(self.builder, dict.fromkeys(node.score.inputs, provide))
         return inner.get(node.score.outputs[0], (*self.batch, row, position)).cast(total.dtype)
 
-    def normalise(self, weighted: Expr, total: Expr) -> Expr:
-        """The result from both sums. A total of zero means that every key was masked."""
-        weighted, total = self.builder.let(weighted), self.builder.let(total)
+    def result(self, mean: Expr, total: Expr) -> Expr:
+        """The mean, or NaN if the softmax of the row is NaN and the op does not replace that."""
         if self.problem.node.zero_nan:
-            empty = apply(Op.SELECT, apply(Op.EQ, total, 0), weighted, 0)
-            return apply(Op.SELECT, total > 0, weighted / total, empty)
-        return apply(
-            Op.SELECT, Holds(simplify_mask([self.problem.length - 1])), weighted / total, 0
-        )
+            return mean
+        has_keys = Holds(simplify_mask([self.problem.length - 1]))
+        return apply(Op.SELECT, total > 0, mean, apply(Op.SELECT, has_keys, math.nan, mean))
 
     def finish(self, row: Index, column: Index, result: Expr) -> None:
         """Run the epilogue on one element, and store its results."""
@@ -126,7 +125,7 @@ class Head:
 
 
 def higher(peak: Expr, score: Expr) -> Expr:
-    """It may drop a NaN, which reaches both sums through its own weight all the same."""
+    """It may drop a NaN, which reaches the total through its own weight all the same."""
     return apply(Op.SELECT, score > peak, score, peak)
 
 
@@ -137,3 +136,11 @@ def origin(peak: Expr) -> Expr:
 
 def weight(score: Expr, start: Expr) -> Expr:
     return apply(Op.EXP, score - start)
+
+
+def fraction(part: Expr, reciprocal: Expr) -> Expr:
+    """A part of the total weight, given one over that total.
+
+    If that is not finite, all keys so far are masked or a score is NaN, and the fraction is zero.
+    """
+    return apply(Op.SELECT, reciprocal < math.inf, part * reciprocal, 0)
