@@ -196,13 +196,13 @@ def test_the_readme_lists_every_page():
     assert set(re.findall(r"\(docs/([\w-]+\.md)", prose("README.md"))) == set(PAGES) - {"README.md"}
 
 
-def test_the_tables_list_the_commands_and_the_default_pipeline():
+def test_the_tables_list_the_commands_and_the_built_in_steps():
     def rows(page, pattern):
         return re.findall(rf"^\| `{pattern}", prose(page), re.M)
 
     assert set(rows("usage.md", r"treadle ([\w-]+)")) == set(main.commands)
-    default = load_pipeline("default")
-    names = [entry.name for entry in default.passes + default.schedulers]
+    fast = load_pipeline("fast")
+    names = [entry.name for entry in fast.passes + fast.schedulers]
     assert rows("pipelines.md", r"([\w-]+)` ")[-len(names) :] == names
 
 

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import os
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -44,6 +44,8 @@ class Pipeline:
     backend_place: str = ""
     """Where `backend` was written, for the error if it cannot be had."""
     tuning: str | None = None
+    removed_schedulers: frozenset[str] = frozenset()
+    """The qualified names of those that `remove` took out, which a tuning file may still name."""
 
     @property
     def is_packaged(self) -> bool:
@@ -51,13 +53,31 @@ class Pipeline:
         return all(entry.owner != UNPACKAGED for entry in self.passes + self.schedulers)
 
 
+@attrs.frozen
+class _Removed(Entry):
+    """An entry that `remove` took out, until the last document has been read.
+
+    It keeps its place, so that a document which extends this one can still name it.
+    """
+
+
 def load_pipeline(source: PipelineSource) -> Pipeline:
     """The pipeline for a built-in name, a path or a mapping."""
     if isinstance(source, Mapping):
-        return _resolve(Part({"version": VERSION, **source}, "pipeline"), ())
-    if not isinstance(source, str | os.PathLike):
+        pipeline = _resolve(Part({"version": VERSION, **source}, "pipeline"), ())
+    elif isinstance(source, str | os.PathLike):
+        pipeline = _load(source, ())
+    else:
         raise PipelineError(f"a pipeline is a name, a path or a mapping, not {source!r}")
-    return _load(source, ())
+    passes, schedulers = _kept(pipeline.passes), _kept(pipeline.schedulers)
+    removed = {e.qualified for e in pipeline.schedulers} - {e.qualified for e in schedulers}
+    return attrs.evolve(
+        pipeline, passes=passes, schedulers=schedulers, removed_schedulers=frozenset(removed)
+    )
+
+
+def _kept(entries: Sequence[Entry]) -> tuple[Entry, ...]:
+    return tuple(entry for entry in entries if not isinstance(entry, _Removed))
 
 
 def _check_path(name: str | os.PathLike[str]) -> None:
@@ -121,7 +141,7 @@ def _resolve(document: Part, chain: tuple[Path, ...]) -> Pipeline:
         for position in _positions(both, attrs.evolve(part, value=name)):
             both[position] = _configure(both[position], part)
         passes, schedulers = both[: len(passes)], both[len(passes) :]
-    check_order(passes)
+    check_order(_kept(passes))
     if "tuning" in fields:
         base = attrs.evolve(base, tuning=_tuning(fields["tuning"], chain))
     return _settings(attrs.evolve(base, passes=tuple(passes), schedulers=tuple(schedulers)), fields)
@@ -214,22 +234,24 @@ def _typed(cls: type, name: str, part: Part) -> Any:
 
 def _positions(entries: list[Entry], part: Part) -> list[int]:
     name = part.text("a pass")
-    found = [k for k, entry in enumerate(entries) if entry.is_called(name)]
+    called = [k for k, entry in enumerate(entries) if entry.is_called(name)]
+    found = [k for k in called if not isinstance(entries[k], _Removed)] or called
     if len(choices := dict.fromkeys(repr(entries[k].qualified) for k in found)) > 1:
         raise part.error(f"more than one pass is named {name!r}. Write {' or '.join(choices)}.")
     if found:
         return found
-    hint = near_match(name, (entry.name for entry in entries))
+    hint = near_match(name, (entry.name for entry in _kept(entries)))
     raise part.error(f"no pass named {name!r} in this pipeline. {hint}")
 
 
 def _remove(passes: list[Entry], schedulers: list[Entry], part: Part) -> None:
     """A name means a scheduler only if no pass has it."""
     name = part.text("a pass")
-    holders = (group for group in (passes, schedulers) if any(e.is_called(name) for e in group))
-    entries = next(holders, passes)
-    for position in reversed(_positions(entries, part)):
-        del entries[position]
+    holders = [group for group in (passes, schedulers) if any(e.is_called(name) for e in group)]
+    keepers = [group for group in holders if any(e.is_called(name) for e in _kept(group))]
+    entries = (keepers or holders or [passes])[0]
+    for position in _positions(entries, part):
+        entries[position] = _Removed(**attrs.asdict(entries[position], recurse=False))
 
 
 def _insert(passes: list[Entry], part: Part) -> None:

@@ -189,11 +189,13 @@ class Runner:
         """The group's stored winner, if it has one and that still applies."""
         if not self.tuning or not (winners := self.tuning.of(group.graph, self.traits)):
             return None
+        # Pipelines share a file, and what one has removed is no fault in another's winners.
+        removed = self.pipeline.removed_schedulers
         winner = max(winners, key=lambda w: (w.replaces == first.qualified, bool(w.candidate)))
-        if winner.candidate is None:
+        if winner.candidate is None or winner.candidate["scheduler"] in removed:
             return None
         try:
-            if winner.replaces != first.qualified:
+            if winner.replaces != first.qualified and winner.replaces not in removed:
                 raise ScheduleError(
                     f"it beat {winner.replaces!r}, and {first.qualified!r} now takes the group"
                 )

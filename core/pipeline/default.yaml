@@ -33,3 +33,5 @@ schedulers:
   - treadle/scatter
   - treadle/hand-written
   - treadle/naive
+# These change more than rounding, so only `fast` runs them. The lists above give their places.
+remove: [treadle/fold-scales, treadle/winograd]

@@ -35,7 +35,10 @@ class _Affine:
 
 @attrs.frozen
 class FoldScales(GraphPass):
-    """Turn `(conv(x, w) + b) * s + t` into `conv(x, w * s) + (b * s + t)`, computed on load."""
+    """Turn `(conv(x, w) + b) * s + t` into `conv(x, w * s) + (b * s + t)`, computed on load.
+
+    That rounds the weights again, so a sum that cancelled exactly may no longer be zero.
+    """
 
     name: ClassVar[str] = "fold-scales"
     before: ClassVar[tuple[str, ...]] = ("treadle/fuse",)
@@ -76,8 +79,8 @@ def _along(vector: Value, axis: int, shape: Shape) -> Value:
     return ops.view(vector, shape, lambda out: [out[axis]])
 
 
-def _is_extreme(scale: Value) -> bool:
-    """Whether it is known to be too far from 1 to move into a sum, as 0, NaN and infinity are.
+def _is_moderate(scale: Value) -> bool:
+    """Whether it is known to be near enough to 1 to move into a sum, as 0 and infinity are not.
 
     A program is compiled without the values of its weights, so of those nothing is known.
     """
@@ -85,7 +88,7 @@ def _is_extreme(scale: Value) -> bool:
     if any(isinstance(node, Input) for node in cone.nodes):
         return False
     sizes = abs(cone.evaluate([], {})[0])
-    return not ((sizes >= 1 / _FARTHEST) & (sizes <= _FARTHEST)).all()
+    return bool(((sizes >= 1 / _FARTHEST) & (sizes <= _FARTHEST)).all())
 
 
 def _then(
@@ -103,7 +106,7 @@ def _then(
     vector = View(
         source, features, tuple(substitute(i, {axes[axis]: features[0]}) for i in indices)
     ).output()
-    if op is Op.MUL and _is_extreme(original):
+    if op is Op.MUL and not _is_moderate(original):
         return None
     shift: Value | None
     if affine.shift is not None:

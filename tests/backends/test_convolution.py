@@ -52,14 +52,17 @@ def test_winograd_agrees_with_numpy(monkeypatch, source, features, pad, dynamic,
     monkeypatch.setattr("treadle.plugins.matmul._winograd._worthwhile", lambda *_: [size])
     weights = normal(features, source[1], 3, 3) / (9 * source[1]) ** 0.5  # for results near 1
     arguments = normal(*source), weights, normal(features, 1, 1)
-    compiled = treadle.jit(layer, dynamic=dynamic)
+    compiled = treadle.jit(layer, dynamic=dynamic, pipeline="fast")
     assert "winograd" in [kernel.ir.label for kernel in compiled.lower(*arguments).kernels]
     Target("cpu").check(layer, *arguments, compiled=compiled)
 
 
-@pytest.mark.parametrize(("side", "chosen"), [(80, True), (5, False)])
-def test_winograd_is_chosen_only_where_it_saves_work(side, chosen):
-    lowered = treadle.jit(conv).lower(normal(1, 64, side, side), normal(64, 64, 3, 3))
+@pytest.mark.parametrize(
+    ("pipeline", "side", "chosen"), [("fast", 80, True), ("fast", 5, False), ("default", 80, False)]
+)
+def test_winograd_is_chosen_only_on_request_and_where_it_saves_work(pipeline, side, chosen):
+    compiled = treadle.jit(conv, pipeline=pipeline)
+    lowered = compiled.lower(normal(1, 64, side, side), normal(64, 64, 3, 3))
     assert ("winograd" in [kernel.ir.label for kernel in lowered.kernels]) == chosen
 
 
@@ -166,9 +169,11 @@ def test_padding_never_wins_a_maximum_and_nan_always_does(device):
     np.testing.assert_array_equal(got, expected)
 
 
-def normalised_convolution(outputs):
-    weights = {name: normal(70, seed=k) for k, name in enumerate(["b", "gain", "bias", "mean"])}
-    weights |= {"w": normal(70, 4, 3, 3), "variance": normal(70) ** 2 + 0.1}
+def normalised_convolution(outputs, features):
+    weights = {
+        name: normal(features, seed=k) for k, name in enumerate(["b", "gain", "bias", "mean"])
+    }
+    weights |= {"w": normal(features, 4, 3, 3), "variance": normal(features) ** 2 + 0.1}
     nodes = [
         helper.make_node("Conv", ["x", "w", "b"], ["raw"]),
         helper.make_node("BatchNormalization", ["raw", "gain", "bias", "mean", "variance"], ["n"]),
@@ -178,18 +183,24 @@ def normalised_convolution(outputs):
     return model_of(nodes, weights, outputs), normal(1, 4, 6, 6)
 
 
-def test_a_batch_norm_is_folded_into_the_weights():
-    model, x = normalised_convolution(["y"])
-    compare(model, x, {})
-    lowered = treadle.load(model).lower({"x": x})
+@pytest.mark.parametrize(
+    ("pipeline", "features", "folded"),
+    [("fast", 24, True), ("fast", 70, False), ("default", 24, False)],
+)
+def test_a_batch_norm_is_folded_into_the_weights_or_runs_in_the_epilogue(
+    pipeline, features, folded
+):
+    model, x = normalised_convolution(["y"], features)
+    compare(model, x, {"pipeline": pipeline})
+    lowered = treadle.load(model, pipeline=pipeline).lower({"x": x})
     launched = [lowered.kernels[launch.kernel].ir for launch in lowered.plan.run]
     (kernel,) = (kernel for kernel in launched if kernel.label == "convolution")
-    assert len(kernel.parameters) == 4  # the source, the weights, one shift and the result
+    assert (len(kernel.parameters) == 4) == folded  # the source, weights, one shift and the result
     assert "elementwise" not in [kernel.label for kernel in launched]
 
 
 def test_a_convolution_with_another_reader_keeps_its_own_values():
-    compare(*normalised_convolution(["y", "raw"]), {})
+    compare(*normalised_convolution(["y", "raw"], 24), {"pipeline": "fast"})
 
 
 def test_a_length_that_may_be_negative_elsewhere_needs_no_guard_in_a_pass():

@@ -307,7 +307,9 @@ def test_padding_stays_zero_in_every_consumer(device):
     x, w = np.abs(normal(*shape)) + 1, normal(shape[1], shape[1], 3, 3) / 16
     device.check(function, x, w)
     if device.backend == "cpu":
-        assert "winograd" in [k.ir.label for k in device.jit(function).lower(x, w).kernels]
+        fast = treadle.jit(function, pipeline="fast")
+        assert "winograd" in [kernel.ir.label for kernel in fast.lower(x, w).kernels]
+        device.check(function, x, w, compiled=fast)
 
 
 @pytest.mark.slow

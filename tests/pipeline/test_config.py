@@ -66,9 +66,37 @@ def test_after_is_the_last_run_and_before_is_the_first():
 
 
 def test_a_scheduler_can_be_removed_so_that_tuning_cannot_choose_it():
-    every, left = (load_pipeline(p) for p in ("default", {"remove": ["winograd"]}))
+    every, left = (load_pipeline(p) for p in ("fast", {"extends": "fast", "remove": ["winograd"]}))
     assert {e.name for e in every.schedulers} - {e.name for e in left.schedulers} == {"winograd"}
     assert names(left) == names(every)
+
+
+def test_fast_is_default_with_the_approximate_steps():
+    fast, default = load_pipeline("fast"), load_pipeline("default")
+    assert set(fast.passes + fast.schedulers) > set(default.passes + default.schedulers)
+    assert load_pipeline({"extends": "fast", "remove": ["winograd", "fold-scales"]}) == default
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        {"remove": ["winograd", "treadle/fold-scales"]},
+        {"schedulers": ["default"], "remove": ["winograd"]},
+        {"options": {"winograd": {}}},
+    ],
+)
+def test_a_step_that_default_removes_can_still_be_named(document):
+    assert load_pipeline(document) == load_pipeline("default")
+
+
+def test_a_removed_pass_keeps_its_place_for_an_insertion():
+    pipeline = load_pipeline({"insert": [{"pass": "simplify", "after": "fold-scales"}]})
+    assert names(pipeline)[:3] == ["decompose", "simplify", "channels-last"]
+
+
+def test_a_removed_scheduler_comes_back_where_a_pipeline_lists_it():
+    pipeline = load_pipeline({"schedulers": ["winograd", "default"]})
+    assert pipeline.schedulers == load_pipeline("fast").schedulers
 
 
 def test_extends_is_relative_to_the_file(write):

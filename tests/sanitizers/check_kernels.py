@@ -132,7 +132,7 @@ def run(name, monkeypatch, choose=None):
     monkeypatch.setattr(Compiler, "key", lambda *_: None)  # or no scheduler might run
     sizes = [int(name[-1])] if chosen.scheduler == "winograd" else []
     monkeypatch.setattr("treadle.plugins.matmul._winograd._worthwhile", lambda *_: sizes)
-    pipeline = {"schedulers": ["naive"]} if name == "naive" else None
+    pipeline = {"schedulers": ["naive"]} if name == "naive" else "fast"
     compiled = treadle.jit(chosen.function, dynamic=chosen.dynamic, pipeline=pipeline)
     for arguments in chosen.calls:
         CPU.check(chosen.function, *arguments, compiled=compiled, tolerance=1e-4)
@@ -140,7 +140,7 @@ def run(name, monkeypatch, choose=None):
 
 
 def test_no_scheduler_is_left_out():
-    schedulers = {entry.name for entry in load_pipeline("default").schedulers}
+    schedulers = {entry.name for entry in load_pipeline("fast").schedulers}
     assert {one.scheduler for one in CASES.values()} == schedulers - {"mma"}  # which needs a GPU
 
 

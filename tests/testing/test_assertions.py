@@ -229,7 +229,7 @@ def test_a_wrong_use_is_refused(arguments, options, error, message):
         assert_preserves_values(*arguments, **options)
 
 
-DEFAULT = load_pipeline("default")
+FAST = load_pipeline("fast")
 # These act only on devices without shuffles, or on arrays far larger than a random graph's.
 SPECIAL = ["emulate-shuffles", "limit-prepared", "raise-variance", "winograd"]
 
@@ -240,7 +240,7 @@ def quickest_seeds():
     found = collections.defaultdict(dict)
     for seed in range(32):
         events = []
-        compiler = Compiler("reference:kernels", ("default", "gpu-schedules")[seed % 2], None)
+        compiler = Compiler("reference:kernels", ("fast", "gpu-schedules")[seed % 2], None)
         for sample in (random_graph(seed), random_kernel(seed)):
             case = Case(sample.graph, sample.inputs, sample.sizes)
             compiler.but(observe=events.append).lower(case.request())
@@ -254,7 +254,7 @@ def quickest_seeds():
 
 @slow
 @pytest.mark.parametrize(
-    "name", [e.name for e in DEFAULT.passes + DEFAULT.schedulers if e.name not in SPECIAL]
+    "name", [e.name for e in FAST.passes + FAST.schedulers if e.name not in SPECIAL]
 )
 def test_the_built_ins_pass(name, quickest_seeds):
     # Nothing is left for naive where it stands, so it takes groups only when it goes first.

@@ -9,6 +9,7 @@ import attrs
 import numpy as np
 import pytest
 from targets import normal
+from windows import conv
 
 import treadle
 from treadle.pipeline import Scheduler
@@ -70,6 +71,26 @@ def test_the_version_1_sample_keeps_its_meaning():
     (kernel,) = negate.lower(X).kernels
     assert kernel.tuned.startswith("<instance>/splits, schedule")
     np.testing.assert_array_equal(negate(X), -X)
+
+
+@pytest.mark.parametrize(
+    ("pipeline", "side", "scheduler"),
+    [
+        ("fast", 66, "winograd"),
+        ("default", 66, None),
+        ("fast", 70, "convolution"),
+        ("default", 70, "convolution"),
+    ],
+)
+def test_winners_that_name_winograd_apply_where_the_pipeline_has_their_scheduler(
+    pipeline, side, scheduler
+):
+    """At 66 pixels the sample's winner is Winograd's method, and at 70 it beat that method."""
+    layer = compiled(conv, extends=pipeline, tuning=SAMPLE.with_name("winograd.json"))
+    with warnings.catch_warnings(action="error"):
+        kernels = layer.lower(normal(1, 32, side, side), normal(32, 32, 3, 3)).kernels
+    assert {kernel.tuned.split()[0] for kernel in kernels if kernel.tuned} == {scheduler} - {None}
+    assert ("winograd" in [kernel.ir.label for kernel in kernels]) == (scheduler == "winograd")
 
 
 def test_a_winner_outlives_a_change_of_the_hash(edited):
