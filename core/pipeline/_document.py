@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,9 @@ from treadle._errors import PipelineError, near_match
 
 _MAX_PARTS = 10_000  # far above any real pipeline; it stops aliases that expand without end
 _MAX_DEPTH = 100
+# Text pasted from a web page has spaces that YAML takes for letters, and no editor shows.
+_NO_BREAK_SPACE = "\N{NO-BREAK SPACE}"
+_CRAMPED_KEY = re.compile(r"[ -]*([\w-]+):[^\s:]")  # YAML reads `max_ops:3` as one word
 
 
 @attrs.frozen
@@ -38,6 +42,8 @@ class Part:
         return Part(self.value[key], self.origin, marks[key][0] + 1 if key in marks else self.line)
 
     def text(self, what: str) -> str:
+        if self.value is None:
+            raise self.error(f"{what} must be a name, but it is empty")
         if not isinstance(self.value, str):
             raise self.error(f"{what} must be a name, not {self.plain()!r}")
         return str(self.value)
@@ -52,6 +58,8 @@ class Part:
             raise self.error(f"{what} must be a mapping")
         fields = {str(key): self._child(key) for key in self.value or ()}
         for key, part in fields.items():
+            if _NO_BREAK_SPACE in key and known is not None:
+                raise part.error(f"{key!r} has a no-break space; replace it with a plain one")
             if known is not None and key not in known:
                 raise part.error(f"{key!r} is not a key of {what}. {near_match(key, known)}")
         return fields
@@ -79,9 +87,7 @@ def read_document(path: Path) -> Part:
         value = YAML(typ="rt", pure=True).load(data)
     except MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else None
-        joined = (error.problem or "").startswith(("but ", "expected "))
-        problem = f"{error.context}, {error.problem}" if error.context and joined else error.problem
-        raise Part(None, str(path), line).error(f"{problem}{_odd_space(data)}") from None
+        raise Part(None, str(path), line).error(_syntax_problem(error, data)) from None
     except ReaderError as error:
         raise PipelineError(
             f"{path}: not readable text at position {error.position} ({error.reason})."
@@ -91,6 +97,8 @@ def read_document(path: Path) -> Part:
         raise too_deep from None
     except Exception as error:  # a tag such as !!bool converts its text unchecked
         raise PipelineError(f"{path}: not valid YAML: {error}") from None
+    if value is None:
+        raise PipelineError(f"{path}: it is empty, but a pipeline must say 'version: 1'")
     pending, count = [(value, 0)], 0
     while pending:
         (part, depth), count = pending.pop(), count + 1
@@ -104,9 +112,22 @@ def read_document(path: Path) -> Part:
     return Part(value, str(path), 1)
 
 
-def _odd_space(data: bytes) -> str:
-    """Text pasted from a web page has spaces that YAML takes for letters, and no editor shows."""
-    for number, line in enumerate(data.decode(errors="replace").splitlines(), 1):
-        if "\N{NO-BREAK SPACE}" in line.partition("#")[0]:
-            return f". Line {number} has a no-break space; replace it with a plain one."
-    return ""
+def _syntax_problem(error: MarkedYAMLError, data: bytes) -> str:
+    """The cause in a user's terms, for the slips that the parser's own words do not explain."""
+    lines = data.decode("utf-8-sig", errors="replace").splitlines()
+    problem, mark = error.problem or "", error.problem_mark
+    line = lines[mark.line] if mark and mark.line < len(lines) else ""
+    if repr("\t") in problem:
+        if line.strip() and not line[: mark.column].strip():
+            return "this line is indented with a tab; indent with spaces"
+        return "this line has a tab; replace it with a space, and indent with spaces"
+    if line.startswith("```"):
+        return "this line is a Markdown code fence; delete it, and the one at the end"
+    if error.context and problem.startswith(("but ", "expected ")):
+        problem = f"{error.context}, {problem}"
+    for number, text in enumerate(lines, 1):
+        if _NO_BREAK_SPACE in text.partition("#")[0]:
+            return f"{problem}. Line {number} has a no-break space; replace it with a plain one."
+        if cramped := _CRAMPED_KEY.match(text):
+            return f"{problem}. Line {number} needs a space after '{cramped[1]}:'."
+    return problem
