@@ -9,7 +9,8 @@ import attrs
 import click
 
 from treadle._errors import InputError
-from treadle.cli._programs import open_program, program_flags, read_feeds
+from treadle.cli._feeds import read_feeds
+from treadle.cli._programs import open_program, program_flags
 from treadle.explain import _profile, _terminal
 
 

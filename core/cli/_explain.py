@@ -8,8 +8,9 @@ import attrs
 import click
 
 from treadle._errors import InputError
+from treadle.cli._feeds import read_feeds
 from treadle.cli._output import check_output, writing
-from treadle.cli._programs import open_program, program_flags, read_feeds
+from treadle.cli._programs import open_program, program_flags
 from treadle.explain import _explain, _page, _terminal
 
 _NUMBER: dict[str, Any] = {"type": click.IntRange(0), "metavar": "N"}

@@ -12,8 +12,9 @@ import attrs
 import click
 
 from treadle._errors import InputError
+from treadle.cli._feeds import read_feeds
 from treadle.cli._frozen import freeze
-from treadle.cli._programs import Program, open_program, program_flags, read_feeds
+from treadle.cli._programs import open_program, program_flags
 from treadle.ir import format_index
 from treadle.runtime import Export
 
@@ -64,7 +65,7 @@ def export(
     if vector_bytes and (width := int(vector_bytes)) != traits.vector_bytes:
         traits = attrs.evolve(traits, vector_bytes=width, vector_registers=max(16, width // 2))
         compiler = compiler.but(traits=traits)
-    feeds = read_feeds(opened, inputs, [*shapes, *_fixed_shapes(opened, [*inputs, *shapes])])
+    feeds = read_feeds(opened, inputs, shapes, fill_fixed=True)
     frozen = freeze(name, opened, feeds, compiler)
     if options["dynamic"] and not frozen.sizes:
         raise InputError(
@@ -84,18 +85,6 @@ def _default_name(program: str) -> str:
     stem = function if file.endswith(".py") else Path(program).stem
     words = "_".join(re.findall("[a-z0-9]+", stem.lower()))
     return (words if words[:1].isalpha() else f"model_{words}")[:64].rstrip("_")
-
-
-def _fixed_shapes(program: Program, flags: Sequence[str]) -> list[str]:
-    """What `--shape` would say of each input that has no flag, if the model fixes its shape."""
-    given = {flag.partition("=")[0] for flag in flags}
-    return [
-        f"{info.name}={','.join(map(str, info.shape))}"
-        for info in program.inputs
-        if info.name not in given
-        and info.shape is not None
-        and all(isinstance(extent, int) for extent in info.shape)
-    ]
 
 
 def _write(folder: Path, files: Mapping[str, Sequence[memoryview]], force: bool) -> None:

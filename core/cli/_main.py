@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from treadle import __version__
 from treadle._errors import TreadleError
 from treadle.cli._bench import bench
 from treadle.cli._doctor import doctor
@@ -38,6 +39,6 @@ class _Commands(click.Group):
     cls=_Commands,
     commands=[run, bench, explain, verify, tune, opt, export, plugins, new_plugin, cache, doctor],
 )
-@click.version_option(package_name="treadle")
+@click.version_option(__version__, prog_name="treadle")
 def main() -> None:
     """Compile NumPy functions and ONNX models into fused kernels."""

@@ -11,7 +11,8 @@ import click
 
 from treadle._errors import InputError, ModelError
 from treadle._model import _importer
-from treadle.cli._programs import open_program, read_feeds
+from treadle.cli._feeds import read_feeds
+from treadle.cli._programs import open_program
 from treadle.diagnosis._passes import as_text, level, resolve, run_each, scheduled_kernel
 from treadle.ir import Graph, Kernel
 from treadle.ir._parser import Parser
@@ -34,7 +35,9 @@ from treadle.runtime._compiler import Compiler
 @click.option(
     "--kernel", type=int, metavar="N", help="Schedule the graph, and go on with kernel N."
 )
-@click.option("--input", "inputs", multiple=True, metavar="NAME=FILE.npy", help="As for run.")
+@click.option(
+    "--input", "inputs", multiple=True, metavar="NAME=FILE.npy|FILE.npz", help="As for run."
+)
 @click.option("--shape", "shapes", multiple=True, metavar="NAME=1,128", help="As for run.")
 def opt(
     source: str,

@@ -21,7 +21,7 @@ def check_output(
             raise InputError(f"cannot write {path}: it is a folder")
         if not path.parent.is_dir():
             raise InputError(f"cannot write {path}: there is no such folder")
-    arrays = [text.partition("=")[2] for text in inputs]
+    arrays = [*inputs, *(text.partition("=")[2] for text in inputs)]
     for source in filter(None, [program, program.rpartition(":")[0], *arrays, pipeline]):
         with contextlib.suppress(OSError):
             if path.samefile(source):

@@ -1,4 +1,4 @@
-"""A program named on the command line, and the inputs that its flags give it."""
+"""A program named on the command line, and the flags of the commands that take one."""
 
 import collections
 import contextlib
@@ -18,7 +18,7 @@ import numpy as np
 from treadle._errors import InputError, ModelError, TreadleError, near_match
 from treadle._model import Model, load
 from treadle.array._jit import Function, jit
-from treadle.ir import Array, DType
+from treadle.ir import Array
 from treadle.pipeline import TensorInfo
 from treadle.runtime._compiler import Compiler, Request
 from treadle.runtime._tuning_file import VARIABLE
@@ -54,8 +54,8 @@ _FLAGS = (
         "--input",
         "inputs",
         multiple=True,
-        metavar="NAME=FILE.npy",
-        help="An input array, or a number.",
+        metavar="NAME=FILE.npy|FILE.npz",
+        help="An input array or a number, or an archive of several inputs.",
     ),
     click.option(
         "--shape", "shapes", multiple=True, metavar="NAME=1,128", help="An input of made-up values."
@@ -171,67 +171,3 @@ def _flatten(name: str, result: Any) -> Iterator[tuple[str, Array]]:
             yield from _flatten(f"{name or 'output'}_{position}", item)
     elif result is not None:
         yield name or "output", np.asarray(result)
-
-
-def read_feeds(program: Program, inputs: Sequence[str], shapes: Sequence[str]) -> dict[str, Any]:
-    """The inputs from `--input name=x.npy` and `--shape name=1,128`."""
-    infos, feeds = {info.name: info for info in program.inputs}, {}
-    random = np.random.default_rng(0)
-    for flag, given in (("--input", inputs), ("--shape", shapes)):
-        for text in given:
-            name, equals, value = text.partition("=")
-            if not equals:
-                raise InputError(f"{flag} takes NAME=VALUE, not {text!r}")
-            if name not in infos:
-                raise InputError(f"the program has no input {name!r}. {near_match(name, infos)}")
-            if name in feeds:
-                raise InputError(f"input {name!r} is given twice")
-            feeds[name] = (
-                _read(value) if flag == "--input" else _generate(infos[name], value, random)
-            )
-    if missing := [name for name in program.required if name not in feeds]:
-        raise InputError(
-            f"missing input{'s' * (len(missing) > 1)}: {', '.join(map(repr, missing))}."
-            f" Give each as --input {missing[0]}=FILE.npy,"
-            f" or as --shape {missing[0]}=N,M for made-up values."
-        )
-    return feeds
-
-
-def _read(text: str) -> Any:
-    if text.lower() in ("true", "false"):
-        return text.lower() == "true"
-    for kind in (int, float):
-        with contextlib.suppress(ValueError):
-            return kind(text)
-    try:
-        with open(text, "rb") as file:
-            if file.peek(2).startswith(b"PK"):
-                raise InputError(f"{text} is an archive; save each input by itself, with np.save")
-            array = np.lib.format.read_array(file, allow_pickle=False)
-            # The format has no name for bfloat16, and np.save writes it as two raw bytes.
-            return array.view(DType.BFLOAT16.numpy) if array.dtype == np.dtype("V2") else array
-    except OSError as error:
-        raise InputError(f"cannot read {text}: {error.strerror}") from None
-    except InputError:
-        raise
-    except Exception as error:  # NumPy lets through whatever a damaged header causes
-        raise InputError(f"{text} is damaged or is not a .npy file: {error}") from None
-
-
-def _generate(info: TensorInfo, text: str, random: np.random.Generator) -> Array:
-    """Normal floats, or ones: they are valid as indices and as masks."""
-    parts = [
-        part.strip() for part in text.strip("()[] ").replace("x", ",").split(",") if part.strip()
-    ]
-    if not all(part.isdecimal() for part in parts):
-        raise InputError(f"--shape {info.name}={text}: a shape is whole numbers, as in 1,128")
-    shape, dtype = (
-        tuple(map(int, parts)),
-        np.dtype(np.float32) if info.dtype is None else info.dtype,
-    )
-    floats = DType.of(dtype).kind == "f"
-    try:
-        return np.asarray(random.standard_normal(shape) if floats else np.ones(shape), dtype)
-    except (MemoryError, ValueError) as error:
-        raise InputError(f"--shape {info.name}={text}: {error}") from None

@@ -10,8 +10,9 @@ import click
 import numpy as np
 
 from treadle._errors import InputError
+from treadle.cli._feeds import read_feeds
 from treadle.cli._output import check_output, writing
-from treadle.cli._programs import open_program, program_flags, read_feeds
+from treadle.cli._programs import open_program, program_flags
 from treadle.ir import Array
 
 

@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from treadle._errors import InputError
-from treadle.cli._programs import open_program, program_flags, read_feeds, tuning_from
+from treadle.cli._feeds import read_feeds
+from treadle.cli._programs import open_program, program_flags, tuning_from
 from treadle.runtime._tuning_file import NONE, VARIABLE, default_file
 
 if TYPE_CHECKING:

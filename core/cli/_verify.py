@@ -10,8 +10,9 @@ from typing import Any
 import click
 
 from treadle._errors import InputError, IRError
+from treadle.cli._feeds import read_feeds
 from treadle.cli._output import check_output, writing
-from treadle.cli._programs import open_program, program_flags, read_feeds
+from treadle.cli._programs import open_program, program_flags
 from treadle.diagnosis._case import Case
 from treadle.diagnosis._reproducer import reproducer
 from treadle.diagnosis._verdict import judge
