@@ -17,7 +17,13 @@ from treadle.plugins.cuda._launch import CudaMachine
 from treadle.runtime import Adapter, Backend, Device
 
 _WITHOUT_GPU = "sm_80"
+_OLDEST_IN_CUDA_12 = 50
 _FORKED = "CUDA cannot be used after a fork; start processes with 'spawn'"
+
+
+def _flat_bytes(array: Array) -> Array:
+    """What CuPy copies as it is. For rank 0 it would compile a kernel, which loses a zero's sign."""
+    return array.reshape(-1).view(np.uint8)
 
 
 class CudaDevice(CudaMachine):
@@ -31,7 +37,7 @@ class CudaDevice(CudaMachine):
         self.description = f"{description} ({architecture})" if description else architecture
 
     def toolchain(self) -> str:
-        return " ".join(("nvrtc", _nvrtc.version(), self.architecture, *_nvrtc.OPTIONS))
+        return " ".join(("NVRTC", _nvrtc.version(), self.architecture, *_nvrtc.OPTIONS))
 
     def build(self, source: str) -> bytes:
         return _nvrtc.compile_cubin(source, self.architecture)
@@ -68,8 +74,10 @@ class CudaDevice(CudaMachine):
             return cupy.empty(max(nbytes, 1), np.uint8)
 
     def mirror(self, array: Array, *, filled: bool) -> Any:
+        if not (filled and array.size):
+            return self.allocate(array.nbytes)
         with self._current("copy an array") as cupy:
-            return cupy.asarray(array) if filled else cupy.empty(array.shape, array.dtype)
+            return cupy.asarray(_flat_bytes(array))
 
     def launching(self) -> contextlib.AbstractContextManager[object]:
         return self._current("launch a kernel")
@@ -79,7 +87,7 @@ class CudaDevice(CudaMachine):
             cupy.cuda.get_current_stream().synchronize()
             for memory, array in results:
                 if array.size:
-                    memory.get(out=array)
+                    memory[: array.nbytes].get(out=_flat_bytes(array))
 
     def download(self, memory: Any, target: Array) -> None:
         with self._current("copy an array"):
@@ -89,25 +97,75 @@ class CudaDevice(CudaMachine):
         return typed(memory, shape, dtype)
 
 
+def _release(number: int) -> str:
+    """CUDA numbers its release 12.4 as 12040."""
+    return f"{number // 1000}.{number % 1000 // 10}"
+
+
+def _absence(problem: str) -> BackendError:
+    """Why no GPU is listed, given the name of CUDA's error."""
+    if problem == "cudaErrorInitializationError":  # another library may have started CUDA
+        return BackendError(f"CUDA does not start ({problem}). The usual cause: {_FORKED}")
+    cuda = _nvrtc.cupy().cuda
+    # A missing driver gives the same error as an old one, but its version is zero.
+    if problem == "cudaErrorInsufficientDriver" and (driver := cuda.runtime.driverGetVersion()):
+        needed = cuda.driver.get_build_version() // 1000
+        alternative = f", or {_nvrtc.INSTALL_12}" if driver // 1000 == 12 else ""
+        return BackendError(
+            f"the NVIDIA driver is too old: it runs CUDA {_release(driver)}, and this CuPy needs"
+            f" CUDA {needed}. Update the driver{alternative}"
+        )
+    return BackendError(
+        f"no CUDA GPU is available ({problem}). Running needs an NVIDIA GPU and its driver;"
+        " lower() gives source and cubins without one."
+    )
+
+
 @functools.cache
-def _gpus() -> list[CudaDevice]:
+def _cards() -> list[CudaDevice]:
+    """Every GPU, in CUDA's order."""
     runtime = _nvrtc.cupy().cuda.runtime
     try:
         found = [runtime.getDeviceProperties(k) for k in range(runtime.getDeviceCount())]
-        problem = "the driver lists none"
     except RuntimeError as error:
-        found, problem = [], str(error).split(":")[0]
-    if problem == "cudaErrorInitializationError":  # another library may have started CUDA
-        raise BackendError(f"CUDA does not start ({problem}). The usual cause: {_FORKED}")
+        raise _absence(str(error).split(":")[0]) from None
     if not found:
-        raise BackendError(
-            f"no CUDA GPU is available ({problem}). Running needs an NVIDIA GPU and its driver;"
-            " lower() gives source and cubins without one."
-        )
+        raise _absence("the driver lists none")
     return [
         CudaDevice(f"sm_{p['major']}{p['minor']}", k, p["name"].decode())
         for k, p in enumerate(found)
     ]
+
+
+def _obstacle(card: CudaDevice) -> str | None:
+    """Why NVRTC cannot build for a GPU."""
+    known = _nvrtc.capabilities()
+    if card.capability in known:
+        return None
+    problem = f"NVRTC {_nvrtc.version()} cannot build for {card.name}, {card.description}."
+    if card.capability > min(known):
+        return f"{problem} Upgrade NVRTC."
+    if card.capability >= _OLDEST_IN_CUDA_12:
+        return f"{problem} For a GPU older than sm_{min(known)}, {_nvrtc.INSTALL_12}"
+    return f"{problem} The GPU is too old."
+
+
+def _gpus() -> list[CudaDevice]:
+    """The GPUs that kernels can be built for."""
+    if usable := [card for card in _cards() if not _obstacle(card)]:
+        return usable
+    raise BackendError("\n".join(filter(None, map(_obstacle, _cards()))))
+
+
+def _gpu(ordinal: int) -> CudaDevice:
+    """The GPU that CUDA, CuPy and torch know by this number."""
+    cards = _cards()
+    if ordinal >= len(cards):
+        listed = "".join(f"\n  {card.name}  {card.description}" for card in cards)
+        raise BackendError(f"backend 'cuda' has no device '{ordinal}'. It has:{listed}")
+    if obstacle := _obstacle(cards[ordinal]):
+        raise BackendError(obstacle)
+    return cards[ordinal]
 
 
 class Cuda(Backend):
@@ -119,9 +177,11 @@ class Cuda(Backend):
         return _gpus()
 
     def adapter(self, kind: type) -> Adapter | None:
-        return adapter_for(kind, self.devices)
+        return adapter_for(kind, _gpu)
 
     def device(self, selector: str | None) -> Device:
+        if selector and selector.isdecimal():
+            return _gpu(int(selector))
         try:
             return super().device(selector)
         except BackendError:

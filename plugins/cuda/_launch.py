@@ -22,14 +22,18 @@ class CudaMachine(Device):
     architecture = "sm_80"
 
     @property
+    def capability(self) -> int:
+        """90 for sm_90 and for sm_90a."""
+        return int(self.architecture.strip(string.ascii_lowercase + "_"))
+
+    @property
     def traits(self) -> Traits:
-        capability = int(self.architecture.strip(string.ascii_lowercase + "_"))
         return Traits(
             device_class=DeviceClass.GPU,
             max_threads=1024,
             local_bytes=48 * 1024,
             shuffles=True,
-            mma=(DType.FLOAT16, DType.BFLOAT16) if capability >= 80 else (),
+            mma=(DType.FLOAT16, DType.BFLOAT16) if self.capability >= 80 else (),
         )
 
     def emit(self, kernel: Kernel, names: NameSupply) -> Source:
