@@ -55,6 +55,11 @@ def pytest_addoption(parser):
     )
     parser.addoption("--gpu", action="store_true", help="run CUDA on a GPU, not on the emulator")
     parser.addoption("--long", action="store_true", help="also run the tests marked long")
+    parser.addoption(
+        "--skip-missing-modules",
+        action="store_true",
+        help="skip the tests that import a package of an extra, if that is not installed",
+    )
 
 
 def pytest_configure(config):
@@ -65,6 +70,8 @@ def pytest_configure(config):
     os.environ["TREADLE_TUNING"] = "none"
     for name in ("TREADLE_BACKEND", "TREADLE_THREADS"):
         os.environ.pop(name, None)
+    if config.getoption("--skip-missing-modules"):
+        config.pluginmanager.import_plugin("missing_modules")
 
 
 def pytest_ignore_collect(collection_path):
