@@ -1,4 +1,4 @@
-"""A pytest plugin that skips the tests whose optional packages cannot be had, as with no network."""
+"""A pytest plugin that skips the tests whose optional packages are not installed."""
 
 import contextlib
 

@@ -22,7 +22,7 @@ _FORKED = "CUDA cannot be used after a fork; start processes with 'spawn'"
 
 
 def _flat_bytes(array: Array) -> Array:
-    """What CuPy copies as it is. For rank 0 it would compile a kernel, which loses a zero's sign."""
+    """CuPy copies these as they are. For rank 0 it compiles a kernel, and loses a zero's sign."""
     return array.reshape(-1).view(np.uint8)
 
 

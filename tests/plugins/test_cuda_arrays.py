@@ -1,7 +1,6 @@
 """CuPy's arrays stay on the GPU. With none, a stand-in for the driver runs them on the emulator."""
 
 import cuda_driver
-
 import ml_dtypes
 import numpy as np
 import pytest
