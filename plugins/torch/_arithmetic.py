@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 
 from treadle import UnsupportedError, ops
-from treadle.ir import DType, Op, Value
+from treadle.ir import Constant, DType, Op, Value
 from treadle.ops import elementwise
 from treadle.plugins.torch._formulas import (
     Operand,
@@ -15,8 +15,10 @@ from treadle.plugins.torch._formulas import (
     fitted,
     is_nan,
     less,
+    limits_of,
     multiply,
     promoted,
+    require,
     scaled,
     subtract,
     typed,
@@ -73,16 +75,24 @@ def _is_infinite(x: Value) -> Value:
     return equal(elementwise(Op.ABS, x), math.inf) if x.dtype.kind == "f" else is_nan(x)
 
 
+def _divided(op: Op, a: Value, b: Value) -> Value:
+    """A quotient or a remainder. An integer divisor must not be zero."""
+    result = _apply(op, a, b)
+    if a.dtype.kind == "f" or (isinstance(b.node, Constant) and b.node.array.all()):
+        return result
+    return require(result, elementwise(Op.NE, b, 0), "ZeroDivisionError: an integer divisor is 0")
+
+
 def _fmod(a: Value, b: Value) -> Value:
     if a.dtype.kind == "f":
         return elementwise(Op.FMOD, a, b)
-    return where(equal(b, 0), 0, subtract(a, multiply(_apply(Op.TRUNC_DIV, a, b), b)))
+    return subtract(a, multiply(_divided(Op.TRUNC_DIV, a, b), b))
 
 
 def _remainder(a: Value, b: Value) -> Value:
     """Unlike NumPy's, a zero has the sign of the dividend."""
     if a.dtype.kind != "f":
-        return _apply(Op.FLOOR_MOD, a, b)
+        return _divided(Op.FLOOR_MOD, a, b)
     rest = elementwise(Op.FMOD, a, b)
     opposed = where(less(b, 0), less(0, rest), less(rest, 0))
     return where(opposed, elementwise(Op.ADD, rest, b), rest)
@@ -116,9 +126,6 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "minimum min.other clamp_max clamp_max.Tensor": _of(Op.MIN),
     "fmax": _ignoring_nan(Op.MAX),
     "fmin": _ignoring_nan(Op.MIN),
-    "floor_divide floor_divide.Scalar": _of(Op.FLOOR_DIV),
-    _overloads("mul"): _of(Op.MUL),
-    _overloads("div", "true_divide"): _of(Op.DIV),
     _overloads("copysign"): _copysign,
     _bitwise("and", "__and__"): _of(Op.AND),
     _bitwise("or", "__or__"): _of(Op.OR),
@@ -130,7 +137,13 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "logical_xor": _of(Op.XOR),
     "logical_not": _of(Op.NOT),
 }
-# These too, but a number is first rounded to it: a remainder magnifies the difference.
+# These too, but a number on the right is never rounded to 16 bits.
+_SCALINGS: dict[str, Callable[..., Value]] = {
+    _overloads("mul"): _of(Op.MUL),
+    _overloads("div", "true_divide"): _of(Op.DIV),
+    "floor_divide floor_divide.Scalar": functools.partial(_divided, Op.FLOOR_DIV),
+}
+# These too, but a number is rounded to it on any device.
 _REMAINDERS: dict[str, Callable[..., Value]] = {
     f"{_overloads('remainder')} remainder.Scalar_Tensor": _remainder,
     _overloads("fmod"): _fmod,
@@ -146,8 +159,17 @@ _TESTS: dict[str, Callable[..., Value]] = {
 }
 
 
+def _operand(call: Call, operand: Operand) -> Value:
+    """A CPU kernel rounds a number to the result's dtype: in 16 bits, `x - 0.3` is 0 at 0.3."""
+    return widened(typed(operand, call.dtype) if call.on_cpu else operand, call.dtype)
+
+
 def _compute(formula: Callable[..., Value], call: Call, *operands: Operand) -> Value:
-    return formula(*(widened(operand, call.dtype) for operand in operands))
+    return formula(*(_operand(call, operand) for operand in operands))
+
+
+def _scale(formula: Callable[..., Value], call: Call, x: Operand, factor: Operand) -> Value:
+    return formula(_operand(call, x), widened(factor, call.dtype))
 
 
 def _compute_rounded(formula: Callable[..., Value], call: Call, *operands: Operand) -> Value:
@@ -159,19 +181,28 @@ def _test(formula: Callable[..., Value], call: Call, *operands: Operand) -> Valu
     return formula(*(typed(operand, dtype) for operand in operands))
 
 
-for _kind, _table in ((_compute, _FORMULAS), (_compute_rounded, _REMAINDERS), (_test, _TESTS)):
+for _kind, _table in (
+    (_compute, _FORMULAS),
+    (_scale, _SCALINGS),
+    (_compute_rounded, _REMAINDERS),
+    (_test, _TESTS),
+):
     for _names, _formula in _table.items():
         converts(_names)(functools.partial(_kind, _formula))
 
 
+def _term(call: Call, x: Operand, alpha: Operand) -> Value:
+    return scaled(_operand(call, x), alpha if alpha == 1 else _operand(call, alpha))
+
+
 @converts(_overloads("add"))
 def _add(call: Call, a: Operand, b: Operand, alpha: Operand) -> Value:
-    return _apply(Op.ADD, widened(a, call.dtype), scaled(widened(b, call.dtype), alpha))
+    return _apply(Op.ADD, _operand(call, a), _term(call, b, alpha))
 
 
 @converts(_overloads("sub"))
 def _subtract(call: Call, a: Operand, b: Operand, alpha: Operand) -> Value:
-    return _apply(Op.SUB, widened(a, call.dtype), scaled(widened(b, call.dtype), alpha))
+    return _apply(Op.SUB, _operand(call, a), _term(call, b, alpha))
 
 
 @converts(_overloads("rsub"))
@@ -181,24 +212,27 @@ def _subtract_from(call: Call, a: Operand, b: Operand, alpha: Operand) -> Value:
 
 @converts("div.Tensor_mode div.Scalar_mode")
 def _divide(call: Call, a: Operand, b: Operand, rounding_mode: str | None) -> Value:
-    a, b = widened(a, call.dtype), widened(b, call.dtype)
+    dividend, divisor = _operand(call, a), widened(b, call.dtype)
     if rounding_mode != "trunc":
-        return _apply(Op.FLOOR_DIV if rounding_mode else Op.DIV, a, b)
-    if a.dtype.kind != "f":
-        return _apply(Op.TRUNC_DIV, a, b)
-    return _truncate(ops.cast(divide(a, b), call.dtype))
+        return _divided(Op.FLOOR_DIV if rounding_mode else Op.DIV, dividend, divisor)
+    if call.dtype.kind != "f":
+        return _divided(Op.TRUNC_DIV, dividend, divisor)
+    quotient = divide(dividend, divisor)
+    # The CPU kernel for a single divisor does not round the quotient before it truncates.
+    is_single = not isinstance(b, Value) or b.type.size == 1
+    return _truncate(quotient if call.on_cpu and is_single else ops.cast(quotient, call.dtype))
 
 
 @converts("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
 def _power(call: Call, base: Operand, exponent: Operand) -> Value:
-    x = widened(base, call.dtype)
+    x = _operand(call, base)
     if call.dtype.kind == "f":
         if exponent in (0.5, -0.5):
             root = elementwise(Op.SQRT, x)
             return root if exponent == 0.5 else divide(1, root)
         if exponent in (-1, -2):
             return divide(1, x if exponent == -1 else multiply(x, x))
-        return elementwise(Op.POW, x, widened(exponent, call.dtype))
+        return elementwise(Op.POW, x, _operand(call, exponent))
     if call.dtype is DType.BOOL or not isinstance(exponent, int) or exponent < 0:
         raise UnsupportedError("an integer needs a constant exponent of zero or more")
     return ops.integer_power(x, int(exponent))
@@ -224,6 +258,20 @@ def _where(call: Call, condition: Value, a: Operand, b: Operand) -> Value:
     return where(ops.cast(condition, DType.BOOL), typed(a, call.dtype), typed(b, call.dtype))
 
 
+def _overflows(number: Value, dtype: DType) -> Value | None:
+    """Whether a number is finite and out of the dtype's range, or None if it cannot be."""
+    if DType.BOOL in (number.dtype, dtype) or limits_of(number.dtype)[1] <= limits_of(dtype)[1]:
+        return None
+    wide = number.dtype.accumulator if number.dtype.kind == "f" else DType.INT64
+    x, (low, high) = ops.cast(number, wide), (typed(n, wide) for n in limits_of(dtype))
+    outside = elementwise(Op.OR, less(x, low), less(high, x))
+    return where(_is_infinite(x), dtype.kind != "f", outside)
+
+
 @converts(_overloads("masked_fill"))
 def _masked_fill(call: Call, x: Value, mask: Value, value: Operand) -> Value:
-    return _where(call, mask, fitted(value, call.dtype), x)
+    result = _where(call, mask, fitted(value, call.dtype), x)
+    if isinstance(value, Value) and (overflows := _overflows(value, call.dtype)):
+        message = f"value cannot be converted to type {call.dtype} without overflow"
+        return require(result, elementwise(Op.NOT, overflows), message)
+    return result

@@ -7,18 +7,24 @@ from typing import Any
 
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import active_fake_mode
+from torch._subclasses import FakeTensor
 from torch.fx import GraphModule
 
 import treadle
 from treadle.pipeline import converters
+from treadle.plugins.torch._composites import eager_composites
 from treadle.plugins.torch._decompositions import decompositions
 from treadle.plugins.torch._describe import trace_missing
+from treadle.plugins.torch._layouts import correct_fake_tensors, keep_eager_layouts
 from treadle.plugins.torch._part import Part
 from treadle.plugins.torch._partition import partition
 from treadle.plugins.torch._roles import Roles
 from treadle.plugins.torch._running import load
 
 _OPTIONS = ("backend", "pipeline", "strict", "threads")
+
+correct_fake_tensors()  # torch imports this module before it traces, and offers no later hook
 
 
 def _settings(mode: str | None, options: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
@@ -68,14 +74,19 @@ def compile_graph(
         forward = partition(module, roles, functools.partial(load, settings)).forward
 
         def run(arguments: list[Any]) -> Any:
+            # Fake tensors have no data to compute with, and torch's ops describe their results.
+            if FakeTensor in map(type, arguments) or active_fake_mode():
+                return module.forward(*arguments)
             return forward(*arguments)
 
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
 
-    compiled: Callable[..., Any] = aot_autograd(
-        fw_compiler=compile_aten,
-        decompositions=decompositions(table),
-        partition_fn=min_cut_rematerialization_partition,
-    )(graph, example_inputs)
+    keep_eager_layouts(graph)
+    with eager_composites():
+        compiled: Callable[..., Any] = aot_autograd(
+            fw_compiler=compile_aten,
+            decompositions=decompositions(table),
+            partition_fn=min_cut_rematerialization_partition,
+        )(graph, example_inputs)
     return compiled

@@ -6,8 +6,12 @@ from typing import Any
 
 import torch
 from torch._decomp import get_decompositions
+from torch.utils._pytree import tree_map_only
 
 from treadle.plugins.torch._describe import memory_order
+from treadle.plugins.torch._encoder import encoder_decompositions
+from treadle.plugins.torch._probe import shares_memory, tensors_in
+from treadle.plugins.torch._resize import resize_decompositions
 
 aten = torch.ops.aten
 
@@ -19,13 +23,12 @@ _NAMES = """
     _fused_rms_norm_backward _log_softmax_backward_data _native_batch_norm_legit
     _native_batch_norm_legit_functional _prelu_kernel _prelu_kernel_backward _reshape_alias
     _softmax_backward_data _unsafe_masked_index _unsafe_masked_index_put_accumulate
-    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
     _weight_norm_interface addcdiv addcmul addmv addr affine_grid_generator alias_copy aminmax
-    batch_norm_backward binary_cross_entropy binary_cross_entropy_backward
+    batch_norm_backward binary_cross_entropy_backward
     binary_cross_entropy_with_logits block_diag celu channel_shuffle col2im count_nonzero
     cudnn_batch_norm cudnn_batch_norm_backward deg2rad diag_embed diagonal_backward diagonal_copy
-    dist elu elu_backward embedding_dense_backward empty_like expand_copy eye frac gelu_backward
-    glu glu_backward grid_sampler_2d hardshrink hardsigmoid_backward hardswish_backward
+    dist elu elu_backward embedding_dense_backward empty_like expand_copy eye frac gelu_backward glu
+    glu_backward grid_sampler_2d hardshrink hardsigmoid_backward hardswish_backward
     hardtanh_backward heaviside huber_loss huber_loss_backward im2col index_add index_copy
     index_fill isin isneginf isposinf leaky_relu_backward lerp linalg_cross linalg_vector_norm
     linspace log_sigmoid_backward log_sigmoid_forward logaddexp logaddexp2 logit logit_backward
@@ -35,13 +38,10 @@ _NAMES = """
     nll_loss2d_backward nll_loss2d_forward nll_loss_backward nll_loss_forward norm permute_copy
     pixel_shuffle pixel_unshuffle rad2deg reflection_pad1d_backward reflection_pad2d_backward
     reflection_pad3d_backward renorm rot90 select_backward sigmoid_backward silu_backward sinc
-    slice_backward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss
-    soft_margin_loss_backward softplus softplus_backward softshrink special_entr special_xlog1py
-    split_with_sizes_copy squeeze_copy t_copy tanh_backward threshold threshold_backward
-    trace transpose_copy unbind_copy unfold_backward unfold_copy unsafe_split
-    unsafe_split_with_sizes unsqueeze_copy upsample_bicubic2d upsample_bilinear2d
-    upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d
-    upsample_trilinear3d view_copy xlogy
+    slice_backward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward
+    softplus softplus_backward softshrink special_entr special_xlog1py split_with_sizes_copy
+    squeeze_copy t_copy tanh_backward threshold threshold_backward trace transpose_copy unbind_copy
+    unfold_backward unfold_copy unsafe_split unsafe_split_with_sizes unsqueeze_copy view_copy xlogy
 """
 
 
@@ -84,6 +84,54 @@ def _spacing(decompose: Callable[..., Any]) -> Callable[..., Any]:
     return of_floats
 
 
+def _comparing_in_float32(decompose: Callable[..., Any]) -> Callable[..., Any]:
+    """These CPU kernels widen a 16-bit tensor, where `x <= 0.3` would round the number instead."""
+
+    def widened(x: torch.Tensor, *rest: Any) -> Any:
+        if x.device.type != "cpu" or x.dtype not in (torch.float16, torch.bfloat16):
+            return decompose(x, *rest)
+        wide = (y.float() if isinstance(y, torch.Tensor) else y for y in (x, *rest))
+        return decompose(*wide).to(x.dtype)
+
+    return widened
+
+
+def _logit(decompose: Callable[..., Any], *, is_gradient: bool) -> Callable[..., Any]:
+    """The CPU kernels work out their bounds, `eps` and `1 - eps`, in the dtype of the tensor."""
+
+    def bounded(*arguments: Any) -> Any:
+        tensors, (eps,) = arguments[: 1 + is_gradient], arguments[1 + is_gradient :] or [None]
+        x = tensors[-1]
+        if eps is None or eps < 0 or x.device.type != "cpu" or not x.is_floating_point():
+            return decompose(*arguments)
+        low = x.new_full((), eps)
+        high = 1 - low
+        if is_gradient:
+            return torch.where((x < low) | (x > high), 0, decompose(*tensors))
+        return decompose(torch.where(x < low, low, torch.where(x > high, high, x)))
+
+    return bounded
+
+
+def _shrink_gradient(gradient: torch.Tensor, x: torch.Tensor, limit: float) -> torch.Tensor:
+    return torch.where(x.abs() <= limit, 0, gradient)
+
+
+def _copying(op: Any, decompose: Callable[..., Any]) -> Callable[..., Any]:
+    """A decomposition that has nothing to do may give back its argument. Only a view may."""
+
+    def fresh(*arguments: Any, **options: Any) -> Any:
+        given = [x for x in tensors_in((arguments, options)) if x.layout == torch.strided]
+
+        def own(result: torch.Tensor) -> torch.Tensor:
+            return result.clone() if any(shares_memory(result, x) for x in given) else result
+
+        return tree_map_only(torch.Tensor, own, decompose(*arguments, **options))
+
+    may_alias = any(result.alias_info for result in op._schema.returns)
+    return decompose if may_alias or "unsafe_split" in str(op) else fresh
+
+
 @functools.cache
 def _all() -> dict[Any, Callable[..., Any]]:
     packets = [getattr(aten, name) for name in _NAMES.split() if hasattr(aten, name)]
@@ -94,7 +142,20 @@ def _all() -> dict[Any, Callable[..., Any]]:
         found[op] = _indexing(found[op], from_end=True)
     for op in [op for op in found if op.overloadpacket is aten.linspace]:
         found[op] = _spacing(found[op])
-    return {**found, aten.native_dropout.default: _dropout}
+    for packet in (
+        aten.threshold,
+        aten.threshold_backward,
+        aten.hardtanh_backward,
+        aten.softshrink,
+    ):
+        found[packet.default] = _comparing_in_float32(found[packet.default])
+    for op, is_gradient in ((aten.logit.default, False), (aten.logit_backward.default, True)):
+        found[op] = _logit(found[op], is_gradient=is_gradient)
+    found[aten.hardshrink_backward.default] = _shrink_gradient
+    found[aten.softshrink_backward.default] = _shrink_gradient
+    found[aten.native_dropout.default] = _dropout
+    found |= resize_decompositions() | encoder_decompositions()
+    return {op: _copying(op, decompose) for op, decompose in found.items()}
 
 
 def decompositions(converted: Container[str]) -> dict[Any, Callable[..., Any]]:

@@ -149,4 +149,5 @@ def step(node: Node, extent: Extent = named, name: Callable[[Node], str] = str) 
     is_list = isinstance(value := traced(node), list | tuple)
     results = value if is_list else [] if is_integer(value) else [value]
     described = tuple(None if result is None else describe(result, extent) for result in results)
-    return Step(str(op), plain(arguments), tuple(keywords), described, is_list)
+    on_cpu = all(tensor.device.type == "cpu" for tensor in tensors_of(node))
+    return Step(str(op), plain(arguments), tuple(keywords), described, is_list, on_cpu=on_cpu)

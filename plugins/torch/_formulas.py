@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
+import ml_dtypes
 import numpy as np
 
 from treadle import UnsupportedError, ops
@@ -49,11 +50,20 @@ def typed(operand: Operand, dtype: DType) -> Value:
         return ops.constant(np.asarray(operand).astype(dtype.numpy))
 
 
+def limits_of(dtype: DType) -> tuple[float, float]:
+    """The range of the numbers that torch converts to this dtype. -1 is all ones if unsigned."""
+    if dtype.kind == "f":
+        largest = float(ml_dtypes.finfo(dtype.numpy).max)
+        return -largest, largest
+    limits = np.iinfo(dtype.numpy)
+    return limits.min or -limits.max, limits.max
+
+
 def fitted(operand: Operand, dtype: DType) -> Value:
     """Like `typed`, for the ops in which torch refuses a number that an integer cannot hold."""
     if isinstance(operand, int | float) and dtype.kind in "iu":
-        limits = np.iinfo(dtype.numpy)
-        if not (limits.min or -limits.max) <= operand <= limits.max:  # -1 is all ones if unsigned
+        low, high = limits_of(dtype)
+        if not low <= operand <= high:
             raise UnsupportedError(f"{operand} does not fit {dtype}")
     return typed(operand, dtype)
 
@@ -63,6 +73,16 @@ def widened(operand: Operand, dtype: DType) -> Value:
     if isinstance(operand, Value) and operand.shape:
         operand = ops.cast(operand, dtype)
     return typed(operand, dtype.accumulator)
+
+
+def require(value: Value, condition: Value, message: str) -> Value:
+    """`value`, or eager torch's error if `condition` is false anywhere.
+
+    One verdict serves all elements, so that the error stays if only a slice of `value` is used.
+    """
+    if condition.shape:
+        condition = ops.reduce(ops.Fold(Op.AND), condition, range(len(condition.shape)))
+    return ops.check(value, condition, message, error=RuntimeError)
 
 
 def _category(dtype: DType) -> int:

@@ -1,4 +1,4 @@
-"""ATen's matrix products, softmaxes and norms."""
+"""ATen's matrix products, softmaxes, norms, and the loss that checks its data."""
 
 import math
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ from treadle.plugins.torch._formulas import (
     filled,
     multiply,
     ranked,
+    require,
     scaled,
     subtract,
     total,
@@ -26,6 +27,8 @@ from treadle.plugins.torch._formulas import (
 from treadle.plugins.torch._part import Call
 
 converts = Table()
+_NO_REDUCTION, _MEAN = 0, 1  # ATen's codes for what a loss does with its terms
+_LEAST_LOG = -100  # torch clamps the logarithms of a cross entropy to this
 
 
 @converts("mm bmm mv dot vdot")
@@ -68,6 +71,24 @@ def _log_softmax(call: Call, x: Value, axis: int, half_to_float: bool) -> Value:
     shifted = subtract(rows, _peak(rows, axis))
     spread = elementwise(Op.LOG, total(elementwise(Op.EXP, shifted), [axis], keepdims=True))
     return ops.reshape(subtract(shifted, spread), x.shape)
+
+
+@converts("binary_cross_entropy")
+def _binary_cross_entropy(
+    call: Call, x: Value, target: Value, weight: Value | None, reduction: int
+) -> Value:
+    x, target = widened(x, call.dtype), widened(target, call.dtype)
+    logs = elementwise(Op.LOG1P, elementwise(Op.NEG, x)), elementwise(Op.LOG, x)
+    of_miss, of_hit = (elementwise(Op.MAX, log, _LEAST_LOG) for log in logs)
+    loss = subtract(multiply(subtract(target, 1), of_miss), multiply(target, of_hit))
+    loss = multiply(loss, widened(weight, call.dtype)) if weight else loss
+    if reduction != _NO_REDUCTION and loss.shape:
+        axes = range(len(loss.shape))
+        loss = ops.mean(loss, axes) if reduction == _MEAN else total(loss, axes)
+    for name, p in (("input", x), ("target", target)):
+        inside = elementwise(Op.AND, elementwise(Op.LE, 0, p), elementwise(Op.LE, p, 1))
+        loss = require(loss, inside, f"all elements of {name} should be between 0 and 1")
+    return loss
 
 
 def _inverse_root(variance: Value, epsilon: Operand) -> Value:

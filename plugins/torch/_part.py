@@ -54,6 +54,8 @@ class Call:
     dtypes: tuple[DType | None, ...]
     shapes: tuple[tuple[Index | None, ...], ...]
     """An extent is None if it is symbolic, and no earlier tensor has it."""
+    on_cpu: bool = attrs.field(default=True, kw_only=True)
+    """Whether eager torch would run its CPU kernel, which may round otherwise than CUDA's."""
 
     @property
     def dtype(self) -> DType:
@@ -70,6 +72,7 @@ class Step:
     keywords: tuple[tuple[str, Any], ...]
     results: tuple[Tensor | None, ...]
     is_list: bool
+    on_cpu: bool = attrs.field(default=True, kw_only=True)
 
     def build(
         self, converters: Converters, values: Mapping[str, Any], extents: dict[str, Index]
@@ -88,6 +91,7 @@ class Step:
         call = Call(
             tuple(result.dtype if result else None for result in self.results),
             tuple(tuple(extents.get(n) if isinstance(n, str) else n for n in s) for s in shapes),
+            on_cpu=self.on_cpu,
         )
         made = converters[self.op](call, *arguments, **{k: resolve(v) for k, v in self.keywords})
         if not self.results:

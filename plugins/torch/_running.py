@@ -20,8 +20,8 @@ Change: TypeAlias = Callable[[Any], torch.Tensor]
 _ANCHOR = Port("device", Tensor(DType.UINT8, (0,)), (0,))
 
 
-class _StrayIndexError(treadle.InputError, IndexError):
-    """Also what eager torch raises."""
+class _StrayIndexError(treadle.InputError, IndexError, RuntimeError):
+    """Also what eager torch raises, which is one or the other according to the op."""
 
 
 def _permutation(order: tuple[int, ...]) -> Change | None:

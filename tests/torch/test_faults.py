@@ -56,12 +56,11 @@ def test_each_row_has_eagers_value(compiled):
 
 def test_a_remainder_of_halves_is_by_the_divisor_as_a_half(compiled):
     def function(x, n):
-        return x % 0.1, x.fmod(0.1), x.take(n), n.fmod(n - 1)
+        return x % 0.1, x.fmod(0.1), x.take(n)
 
     x, n = torch.tensor([0.1, 2048, -65504]).half(), torch.tensor(1)
-    *got, by_zero = compiled(function, backend="reference")(x, n)
-    assert_close(got, [x % 0.1, x.fmod(0.1), x[1]], rtol=0, atol=0)
-    assert by_zero == 0
+    got = compiled(function, backend="reference")(x, n)
+    assert_close(got, (x % 0.1, x.fmod(0.1), x[1]), rtol=0, atol=0)
 
 
 @pytest.mark.filterwarnings("ignore:Treadle cannot compile")

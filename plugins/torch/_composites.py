@@ -1,0 +1,65 @@
+"""Trace the ops that torch would replace before autograd as eager mode runs them.
+
+When it traces, torch swaps some kernels for Python versions, which no backend's decompositions can
+override. These ones differ from eager mode: dropout copies its input, resizes round their scales
+otherwise, and the shrinks have other gradients at their thresholds.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch._decomp.decompositions import upsample_compute_output_size
+
+from treadle.plugins.torch._resize import RESIZES
+
+aten = torch.ops.aten
+
+_KEYS = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
+
+
+def _dropout(x: torch.Tensor, p: float, train: bool) -> Any:
+    return aten.native_dropout(x, p, train)[0] if train and p != 0 else x
+
+
+def _resize(op: Any, x: torch.Tensor, size: Sequence[int] | None, *rest: Any) -> Any:
+    """From a size or from scales. Eager torch's version cannot take symbolic sizes."""
+    *align_corners, scales = rest
+    size = upsample_compute_output_size(x.shape, size, scales)
+    return op(x, size, *align_corners, *(scales or ()))
+
+
+def _replacements() -> dict[Any, Callable[..., Any] | None]:
+    """None stands for no Python version, so that the op stays whole and has eager's gradient."""
+    table: dict[Any, Callable[..., Any] | None] = {
+        aten.dropout.default: _dropout,
+        aten.hardshrink.default: None,
+        aten.softshrink.default: None,
+    }
+    for name in RESIZES:
+        packet = getattr(aten, name)
+        table[packet.default] = None
+        table[packet.vec] = functools.partial(_resize, packet.default)
+    return table
+
+
+def _install(op: Any, kernels: dict[Any, Any]) -> None:
+    op.py_kernels.clear()
+    op.py_kernels.update(kernels)
+    op._dispatch_cache.clear()
+
+
+@contextlib.contextmanager
+def eager_composites() -> Iterator[None]:
+    """Only tracing reads these tables, and Dynamo lets one thread trace at a time."""
+    with contextlib.ExitStack() as restore:
+        for op, replacement in _replacements().items():
+            restore.callback(_install, op, dict(op.py_kernels))
+            kernels = {key: kernel for key, kernel in op.py_kernels.items() if key not in _KEYS}
+            if replacement:
+                kernels.update(dict.fromkeys(_KEYS, replacement))
+            _install(op, kernels)
+        yield

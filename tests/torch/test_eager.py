@@ -1,0 +1,165 @@
+"""Where torch's own tracing departs from eager mode, the backend does not."""
+
+import pytest
+import torch
+from torch import nn
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.nn import functional as f
+from torch.testing import assert_close
+
+QUICK = {"backend": "reference"}
+
+
+def gradients(results, leaves):
+    seeds = [torch.linspace(1, 2, y.numel(), dtype=y.dtype).view(y.shape) for y in results]
+    return torch.autograd.grad(results, leaves, seeds)
+
+
+def channels_last(*shape):
+    return torch.randn(shape).contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_number_meets_a_16_bit_tensor_at_eagers_precision(compiled, dtype):
+    ops = [
+        lambda x: f.threshold(x, 0.3, 0.0),
+        lambda x: f.hardtanh(x, -0.1, 0.3),
+        lambda x: f.hardtanh(x, -0.3, 0.1),
+        lambda x: x.clamp(-0.1, 0.3),
+        lambda x: f.hardshrink(x, 0.3),
+        lambda x: f.softshrink(x, 0.3),
+        lambda x: f.leaky_relu(x, 0.3),
+        lambda x: x - 0.3,
+        lambda x: 0.3 - x,
+    ]
+
+    def function(tensors):
+        return [op(x) for op, x in zip(ops, tensors, strict=True)]
+
+    edges = torch.tensor([0.3, -0.3, 0.1, -0.1, 0, 1], dtype=dtype)
+    tensors = [edges.clone().requires_grad_() for _ in ops]
+    got, expected = compiled(function, **QUICK)(tensors), function(tensors)
+    assert_close(got, expected, rtol=0, atol=0)
+    assert_close(gradients(got, tensors), gradients(expected, tensors), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_results_have_the_strides_of_eagers_kernels(compiled, dynamic):
+    def function(x, mean):
+        by_channel = f.batch_norm(x.flatten(2).mT.contiguous().mT, mean, mean.exp())
+        results = f.logsigmoid(x), f.channel_shuffle(x, 2), by_channel, f.logsigmoid(x.mT) + 1
+        return *results, f.logsigmoid(x).view(-1), by_channel.view(-1)
+
+    arguments = channels_last(2, 4, 3, 5), torch.randn(4)
+    got = compiled(function, dynamic, **QUICK)(*arguments)
+    assert_close(got, function(*arguments), check_stride=True)
+
+
+def test_an_op_too_large_to_try_has_eagers_strides_too(compiled):
+    x = channels_last(1, 2, 1500, 1500)
+    got = compiled(lambda x: f.channel_shuffle(x, 2), **QUICK)(x)
+    assert got.stride() == f.channel_shuffle(x, 2).stride()
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_dropout_that_drops_nothing_gives_its_input_itself(compiled, mode):
+    ops = [
+        lambda x: f.dropout(x, 0.1, training=False),
+        lambda x: f.dropout(x, 0.0),
+        lambda x: torch.dropout(x, 0.5, False),
+        lambda x: f.dropout1d(x, 0.5, training=False),
+        lambda x: f.alpha_dropout(x, 0.5),
+        lambda x: f.feature_alpha_dropout(x, 0.0, training=True),
+    ]
+
+    def function(tensors):
+        results = [op(x).relu_() for op, x in zip(ops, tensors, strict=True)]
+        return results, [x.sum() for x in tensors]
+
+    with mode():
+        tensors = [torch.tensor([[[-1.0, 2]]]) for _ in ops]
+        results, sums = compiled(function, **QUICK)(tensors)
+    assert sums == [2] * len(ops)
+    assert [y.data_ptr() for y in results] == [x.data_ptr() for x in tensors]
+
+
+def test_an_op_that_has_nothing_to_do_still_copies(compiled):
+    def function(x, n):
+        same = f.interpolate(x, scale_factor=1.0), f.pixel_shuffle(x, 1), f.channel_shuffle(x, 1)
+        return *same, x.rot90(0), n.nan_to_num(), f.mse_loss(x, x, reduction="none")
+
+    arguments = torch.randn(1, 2, 3, 3), torch.arange(3)
+    tensors = [*arguments, *compiled(function, **QUICK)(*arguments)]
+    assert len({x.untyped_storage().data_ptr() for x in tensors}) == len(tensors)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((1, 1, 4, 2), {"mode": "nearest", "scale_factor": (1.2, 2.0)}),
+        ((1, 1, 4, 70), {"mode": "nearest", "scale_factor": (1.2, 2.0)}),  # another kernel
+        ((1, 4, 2, 4, 3), {"mode": "nearest", "scale_factor": (2.1, 1.2, 0.7)}),
+        ((1, 2, 4), {"mode": "nearest-exact", "scale_factor": 1.2}),
+        ((1, 2, 4, 5), {"mode": "bilinear", "scale_factor": (1.2, 1.7)}),
+        ((1, 2, 4, 5), {"mode": "bicubic", "scale_factor": 1.1}),
+        ((1, 1, 2, 3, 4), {"mode": "trilinear", "size": (1, 5, 4), "align_corners": True}),
+    ],
+)
+def test_a_resize_reads_eagers_pixels(compiled, shape, options):
+    def function(x):
+        return [f.interpolate(x, **options)]
+
+    x = torch.randn(shape, requires_grad=True)
+    got, expected = compiled(function, **QUICK)(x), function(x)
+    assert_close(got, expected, check_stride=True)
+    assert_close(gradients(got, x), gradients(expected, x))
+
+
+def test_one_program_resizes_images_of_any_size(compiled, runs):
+    def function(x):
+        return f.interpolate(x, size=(7, 9), mode="bilinear"), f.interpolate(x, scale_factor=2.0)
+
+    resize = compiled(function, dynamic=True, **QUICK)
+    for x in (torch.randn(2, 3, 4, 5), torch.randn(2, 3, 11, 6)):
+        assert_close(resize(x), function(x))
+    assert len({id(model) for model, _ in runs}) == 1
+
+
+def test_torch_blends_the_pixels_of_a_uint8_image(compiled):
+    def function(x):
+        return f.interpolate(x, size=(7, 9), mode="bilinear")
+
+    x = torch.randint(256, (1, 3, 5, 5), dtype=torch.uint8)
+    with pytest.warns(UserWarning, match="upsample_bilinear2d"):
+        assert torch.equal(compiled(function, strict=False, **QUICK)(x), function(x))
+
+
+PADDING = torch.arange(5) >= torch.tensor([[5], [3]])
+CAUSAL = torch.ones(5, 5, dtype=torch.bool).triu(1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "masks"),
+    [
+        ({}, {}),
+        ({"norm_first": True}, {"src_key_padding_mask": PADDING}),
+        ({"activation": "gelu"}, {"src_mask": CAUSAL, "src_key_padding_mask": PADDING}),
+    ],
+)
+@torch.no_grad()
+def test_an_encoder_layer_is_one_part_in_inference(compiled, runs, settings, masks):
+    layer = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True, **settings).eval()
+    for weight in layer.parameters():
+        weight.normal_(0, 0.5)
+    x = torch.randn(5, 2, 8).transpose(0, 1)
+    assert_close(compiled(layer, **QUICK)(x, **masks), layer(x, **masks), check_stride=True)
+    assert len(runs) == 1
+
+
+def test_a_compiled_function_describes_its_results_for_fake_tensors(compiled):
+    with FakeTensorMode():
+        x = torch.empty(3, 4, requires_grad=True)
+        y = compiled(lambda x: (x @ x.T).relu().T, **QUICK)(x)
+        y.sum().backward()
+    assert (type(y), y.shape, y.stride()) == (FakeTensor, (3, 3), (1, 3))
+    assert (type(x.grad), x.grad.shape) == (FakeTensor, (3, 4))
