@@ -14,6 +14,7 @@ import attrs
 
 from treadle import BackendError
 from treadle.pipeline import digest
+from treadle.plugins.cfamily._watchdog import temporary_folder, watchdog
 
 _X86 = platform.machine().lower() in ("x86_64", "amd64")
 _FLAGS = (
@@ -105,13 +106,10 @@ class HostCompiler:
     def build(self, source: str) -> bytes:
         """A shared library, which may call the C library and its mathematics."""
         try:
-            # A `TemporaryDirectory` would be removed by a forked child as that exits.
-            library = Path(tempfile.mkdtemp(prefix="treadle-"), "module.so")
-            try:
+            with temporary_folder() as folder:
+                library = folder / "module.so"
                 self.run("-shared", "-pthread", "-o", str(library), "-lm", source=source)
                 return library.read_bytes()
-            finally:
-                shutil.rmtree(library.parent, ignore_errors=True)
         except OSError as error:
             raise BackendError(
                 f"cannot build a library: {error}. TMPDIR must name a folder that has room."
@@ -134,13 +132,14 @@ class HostCompiler:
 def _run(command: list[str], given: bytes) -> tuple[int, bytes, bytes]:
     """The exit status, the output and the messages.
 
-    It uses no pipe, which a child that another thread forks would hold open. With `close_fds`,
+    It waits on no pipe, which a child that another thread forks would hold open. With `close_fds`,
     `subprocess` would make one of its own.
     """
     with (
         tempfile.TemporaryFile() as source,
         tempfile.TemporaryFile() as output,
         tempfile.TemporaryFile() as messages,
+        watchdog() as watch,
     ):
         source.write(given)
         source.seek(0)
@@ -148,6 +147,7 @@ def _run(command: list[str], given: bytes) -> tuple[int, bytes, bytes]:
             command, stdin=source, stdout=output, stderr=messages, close_fds=False
         )
         try:
+            watch(process.pid)
             process.wait()
         finally:
             process.wait()  # after an interrupt: to kill it would orphan its own children

@@ -3,13 +3,13 @@
 import _ctypes
 import ctypes
 import hashlib
-import tempfile
 import weakref
 from collections.abc import Sequence
 
 import attrs
 
 from treadle import BackendError
+from treadle.plugins.cfamily._watchdog import temporary_folder
 
 
 @attrs.frozen
@@ -23,12 +23,11 @@ class Pointer:
 def open_library(binary: bytes) -> ctypes.CDLL:
     """A library that stays for the life of the process."""
     # The loader knows libraries by path, so the name must say which one this is.
-    prefix = f"treadle-{hashlib.sha256(binary).hexdigest()[:16]}-"
+    name = f"treadle-{hashlib.sha256(binary).hexdigest()[:16]}.so"
     try:
-        with tempfile.NamedTemporaryFile(prefix=prefix, suffix=".so") as file:
-            file.write(binary)
-            file.flush()
-            return ctypes.CDLL(file.name)
+        with temporary_folder() as folder:
+            (folder / name).write_bytes(binary)
+            return ctypes.CDLL(str(folder / name))
     except OSError as error:
         raise BackendError(
             f"cannot load compiled code: {error}."
