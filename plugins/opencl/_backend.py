@@ -12,13 +12,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from treadle import BackendError
-from treadle.pipeline import digest
-from treadle.runtime import Adapter, Backend, Device, cached
+from treadle.runtime import Adapter, Backend, Device
 
 if TYPE_CHECKING:
     from treadle.plugins.opencl._device import OpenCLDevice
 
-_PROBE = "__kernel void probe(__global int* x) { x[0] = 1; }"
 _FIX = (
     "Install your GPU's OpenCL driver or, for the CPU, PoCL (apt-get install pocl-opencl-icd;"
     " conda install -c conda-forge pocl)."
@@ -92,10 +90,7 @@ def _search() -> list[OpenCLDevice]:
         for handle in handles:
             try:
                 device = OpenCLDevice(handle)
-                # Some drivers list a device on which every build fails.
-                cached(
-                    digest((_PROBE, device.toolchain())), functools.partial(device.build, _PROBE)
-                )
+                device.probe()
                 if may_be_inherited:
                     device.check_for_threads()
                 working.append(device)

@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 import pyopencl as cl
 
@@ -20,12 +21,15 @@ from treadle import BackendError
 from treadle.ir import Array, DeviceClass, DType, Kernel, NameSupply, Traits
 from treadle.pipeline import digest
 from treadle.plugins.cfamily import emit_kernel, processor
+from treadle.plugins.opencl._arithmetic import Arithmetic
 from treadle.plugins.opencl._dialect import OpenCLC, OpenCLOnCpu
 from treadle.plugins.opencl._launch import Function, Preset
+from treadle.plugins.opencl._linker import require_linker
 from treadle.runtime import Call, Device, Source, cached
 
 _POCL = "Portable Computing Language"
 _FORKED = "OpenCL cannot be used after a fork; start processes with 'spawn'"
+_PROBE = "__kernel void probe(__global int* x) { x[0] = 1; }"
 _ANSWER_SECONDS = 3.0
 _ENVIRONMENT = ("PYOPENCL_BUILD_OPTIONS", "POCL_EXTRA_BUILD_FLAGS", "POCL_LLVM_CPU_NAME")
 # On PoCL a kernel object takes 300 us to make and saves 1.3 us a launch. A program without sizes
@@ -81,9 +85,12 @@ class OpenCLDevice(Device):
         self.on_cpu = not handle.type & cl.device_type.GPU and bool(
             handle.type & cl.device_type.CPU
         )
-        self.emit_options = "cpu" if self.on_cpu else "portable"
-        exact = handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        self._options = ["-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
+        self._arithmetic = Arithmetic.of(handle)
+        self.emit_options = "cpu" if self.on_cpu else "portable", attrs.astuple(self._arithmetic)
+        self._options = ["-w"]
+        if self._arithmetic.divides_exactly:
+            self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        self._max_threads = min(handle.max_work_group_size, handle.max_work_item_sizes[0])
         if self.on_cpu:
             # PoCL's own cache goes by LLVM's name for the processor, and one name may cover
             # processors with other features. Options are part of its key, and of ours.
@@ -107,6 +114,7 @@ class OpenCLDevice(Device):
                 guest = self._guests[context.int_ptr] = OpenCLDevice(self.handle)
                 guest.name = f"{self.name}@{next(self._numbers)}"
                 guest._context, guest._builder, guest._pid = context, self, self._pid
+                guest._max_threads = self._max_threads
             return guest
 
     def guest(self, name: str) -> "OpenCLDevice | None":
@@ -124,7 +132,7 @@ class OpenCLDevice(Device):
             vector_registers=32
             if width == 64 or platform.machine() in ("aarch64", "arm64")
             else 16,
-            max_threads=min(handle.max_work_group_size, handle.max_work_item_sizes[0]),
+            max_threads=self._max_threads,
             local_bytes=handle.local_mem_size,
             lacks=() if handle.double_fp_config else (DType.FLOAT64,),
         )
@@ -138,6 +146,21 @@ class OpenCLDevice(Device):
     def require_hardware(self) -> None:
         if os.getpid() != self._pid:
             raise BackendError(_FORKED)
+
+    def probe(self) -> None:
+        """Raise `BackendError` if the device does not work, and learn how large a group may be."""
+        self._require_linker()
+        # Some drivers list a device on which every build fails.
+        binary = cached(digest((_PROBE, self.toolchain())), lambda: self.build(_PROBE))
+        if not self.on_cpu:
+            # A GPU's driver may allow each kernel fewer threads than it allows the device.
+            with self._driver("describe a kernel"):
+                (function,) = self.load(binary, ["probe"])
+                self._max_threads = min(self._max_threads, function.thread_limit(self.handle))
+
+    def _require_linker(self) -> None:
+        if self.on_cpu and self.handle.platform.name == _POCL:
+            require_linker(self.handle.platform.version, self.handle.name)
 
     def check_for_threads(self) -> None:
         """A driver that a parent process started takes commands, and has no thread to do them."""
@@ -197,6 +220,7 @@ class OpenCLDevice(Device):
             self._current.queue = before
 
     def emit(self, kernel: Kernel, names: NameSupply) -> Source:
+        kernel = self._arithmetic.exact(kernel, f"{self.name}, {self.description},")
         return emit_kernel(kernel, names, OpenCLOnCpu() if self.on_cpu else OpenCLC())
 
     def toolchain(self) -> str:
@@ -222,9 +246,13 @@ class OpenCLDevice(Device):
 
     def load(self, binary: bytes, names: Sequence[str]) -> Sequence[Function]:
         with self._driver("load a module") as queue:
+            self._require_linker()  # PATH may have changed since the probe
             parts = (binary.decode(),) if self._keeps_binaries else ([self.handle], [binary])
             program = self._program(cl.Program(queue.context, *parts))
-            return [Function(program, name) for name in names]
+            functions = [Function(program, name) for name in names]
+            for function in functions:
+                function.check_threads(self.handle)
+            return functions
 
     def _buffer(self, flags: int, nbytes: int, array: Array | None) -> cl.Buffer:
         try:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from treadle.ir import DType, Kernel, Space
-from treadle.plugins.cfamily import Dialect, partial_access
+from treadle.plugins.cfamily import Dialect, partial_access, short_name
 
 
 class OpenCLC(Dialect):
@@ -12,6 +12,11 @@ class OpenCLC(Dialect):
     barrier = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)"
     group_id = "get_group_id(0)"
     thread_id = "get_local_id(0)"
+
+    def __init__(self) -> None:
+        super().__init__()
+        # It is on by default, and NVIDIA's compiler then fuses even across statements.
+        self.need("#pragma OPENCL FP_CONTRACT OFF")
 
     def frame(self, kernel: Kernel, name: str, parameters: Sequence[str], body: str) -> str:
         size = f"__attribute__((reqd_work_group_size({kernel.thread_count}, 1, 1)))"
@@ -27,6 +32,13 @@ class OpenCLC(Dialect):
 
     def math(self, name: str, dtype: DType) -> str:
         return name
+
+    def multiply_add(self, a: str, b: str, c: str, dtype: DType, lanes: int) -> str:
+        # Not `fma`, which a device without the instruction must emulate, nor the inexact `mad`.
+        type_, body = self.type(dtype, lanes), "\n#pragma OPENCL FP_CONTRACT ON\nreturn a * b + c;"
+        parameters = f"{type_} a, {type_} b, {type_} c"
+        name = self.function(f"fma_{short_name(dtype, lanes)}", type_, parameters, body)
+        return f"{name}({a}, {b}, {c})"
 
     def atomic_add(self, dtype: DType, space: Space, pointer: str, value: str) -> str:
         if space is Space.PRIVATE:

@@ -8,6 +8,7 @@ import attrs
 import numpy as np
 import pyopencl as cl
 
+from treadle import BackendError
 from treadle.runtime import Call
 
 
@@ -24,6 +25,22 @@ class Function:
     @_kernel.default
     def fresh(self) -> cl.Kernel:
         return cl.Kernel(self.program, self.name)
+
+    def thread_limit(self, device: cl.Device) -> int:
+        """How large a group of this kernel may be, which depends on the registers that it uses."""
+        return self._kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device)
+
+    def check_threads(self, device: cl.Device) -> None:
+        """Refuse a kernel that was written for larger groups than the driver can start."""
+        required = cl.kernel_work_group_info.COMPILE_WORK_GROUP_SIZE
+        shape: Any = self._kernel.get_work_group_info(required, device)
+        threads = shape[0]
+        if threads > (limit := self.thread_limit(device)):
+            raise BackendError(
+                f"{self.name} has {threads} threads in a group, but on {device.name.strip()} the"
+                f" driver allows this kernel only {limit}. Give it a schedule with smaller groups"
+                " ('treadle tune' tries some), or choose another device."
+            )
 
     def enqueue(self, queue: cl.CommandQueue, call: Call, memory: Sequence[Any]) -> None:
         kernel, sizes, width = self._kernel, call.sizes, call.threads
