@@ -135,7 +135,7 @@ def torch(stage):
 
 
 def racecheck(stage):
-    """barriers, random kernels and models under compute-sanitizer"""
+    """barriers, random kernels and networks under compute-sanitizer"""
     sanitizer = ["compute-sanitizer", "--tool", "racecheck", "--error-exitcode", "1"]
     if stage.options.emulate:
         sanitizer = []  # the emulator shows races by running its warps in both orders
@@ -144,8 +144,9 @@ def racecheck(stage):
     # This runs none of Treadle's code, so if it fails, the machine is the cause.
     elif not stage.run(*sanitizer, PYTHON, "-c", "import cupy; cupy.cuda.runtime.malloc(1)"):
         return f"{UNSUPPORTED}: compute-sanitizer cannot watch a program here; see log.txt"
-    chosen = "test_barriers_ or random_kernels or test_models"
-    return stage.pytest(CONFORMANCE, "tests/backends/test_models.py", "-k", chosen, under=sanitizer)
+    files = CONFORMANCE, "tests/backends/test_networks.py"
+    chosen = "test_barriers_ or random_kernels or test_networks"
+    return stage.pytest(*files, "-k", chosen, under=sanitizer)
 
 
 def kernels(stage):
