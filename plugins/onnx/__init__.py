@@ -14,6 +14,7 @@ from treadle.plugins.onnx import (
     _recurrent,
     _reductions,
     _resize,
+    _roi_align,
     _sampling,
     _shapes,
 )
@@ -40,6 +41,7 @@ def treadle_converters() -> list[Converter]:
         **_recurrent.CONVERTERS,
         **_reductions.CONVERTERS,
         **_resize.CONVERTERS,
+        **_roi_align.CONVERTERS,
         **_sampling.CONVERTERS,
         **_shapes.CONVERTERS,
     }

@@ -136,6 +136,8 @@ def _clip(node: OnnxNode) -> Value:
     for op, position, name, sign in ((Op.MAX, 1, "min", -1), (Op.MIN, 2, "max", 1)):
         default = None if largest is None else sign * largest
         if (limit := node.optional(position) or node.attribute(name, default)) is not None:
+            if isinstance(limit, Value) and limit.type.size == 1:  # often a vector of one element
+                limit = ops.reshape(limit, ())
             result = elementwise(op, result, limit)
     return result
 

@@ -48,9 +48,16 @@ def _shared(source: Value, queries: Value) -> Value:
 
 
 def _scores(node: OnnxNode, queries: Value, keys: Value) -> Value:
-    products = ops.matmul(widened(queries), ops.transpose(_shared(keys, queries), [0, 1, 3, 2]))
-    default = 1 / math.sqrt(specialise(queries.shape[3]) or 1)
-    return multiply(products, node.attribute("scale", default))
+    """The standard scales queries and keys before their product, which might otherwise overflow.
+
+    Scaling the queries alone has the same effect, and spares a pass over a long cache of keys.
+    """
+    scale = node.attribute("scale", 1 / math.sqrt(specialise(queries.shape[3]) or 1))
+    columns = ops.transpose(_shared(keys, queries), [0, 1, 3, 2])
+    # Products of float16 are far from the limit of float32, in which they are formed.
+    if abs(scale) < 1 and queries.dtype is not DType.FLOAT16:
+        return ops.matmul(multiply(widened(queries), scale), columns)
+    return multiply(ops.matmul(widened(queries), columns), scale)
 
 
 def _in_softmax_precision(node: OnnxNode, scores: Value) -> Value:
@@ -62,7 +69,8 @@ def _in_softmax_precision(node: OnnxNode, scores: Value) -> Value:
 def _bounds(node: OnnxNode, scores: Value) -> tuple[list[Value], bool]:
     """The conditions on positions, and whether they can leave a query with no key."""
     count, length = scores.shape[2:]
-    past, lengths = node.optional(4), node.optional(6) and checked_lengths(node[6], length)
+    past, lengths = node.optional(4), node.optional(6)
+    lengths = lengths and checked_lengths(lengths, length, "nonpad_kv_seqlen of Attention")
     if past and lengths:
         raise ModelError("it cannot have both past keys and nonpad_kv_seqlen")
     left, right = (node.attribute(f"{side}_window_size", -1) for side in ("left", "right"))

@@ -1,14 +1,15 @@
 """If, Loop and Scan. A program has no control flow, so they are decided or unrolled."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 
 from treadle import InputError, ModelError, UnsupportedError, ops
-from treadle.ir import DType, Gather, Graph, Node, Op, Scatter, Value, is_equal, specialise
+from treadle.ir import Check, DType, Gather, Graph, Node, Op, Scatter, Value, is_equal, specialise
 from treadle.plugins.onnx._node import OnnxNode, operands
 
+_Branch: TypeAlias = Callable[[], Sequence[Value]]
 _MOST_TRIPS = 1024  # each one is compiled
 
 
@@ -21,9 +22,26 @@ def _if(node: OnnxNode) -> Sequence[Value]:
     try:
         taken = then if _holds(node, node[0]) else otherwise
     except UnsupportedError:
-        condition = ops.reshape(node[0], [])
-        return _select(condition, then(), otherwise())
+        return _both_branches(ops.reshape(node[0], []), then, otherwise)
     return list(taken())
+
+
+def _both_branches(condition: Value, then: _Branch, otherwise: _Branch) -> list[Value]:
+    """A branch that does not fit the call's shapes is an error only if the call takes it."""
+    try:
+        then_results = then()
+    except InputError as error:
+        return _only(otherwise(), ops.elementwise(Op.NOT, condition), error)
+    try:
+        other_results = otherwise()
+    except InputError as error:
+        return _only(then_results, condition, error)
+    return _select(condition, then_results, other_results)
+
+
+def _only(results: Sequence[Value], taken: Value, error: InputError) -> list[Value]:
+    message = f"the branch that an If takes cannot run: {error}"
+    return [ops.check(result, taken, message) for result in _harmless(results, taken, [taken])]
 
 
 def _select(condition: Value, then: Sequence[Value], otherwise: Sequence[Value]) -> list[Value]:
@@ -43,10 +61,13 @@ def _select(condition: Value, then: Sequence[Value], otherwise: Sequence[Value])
 
 
 def _harmless(branch: Sequence[Value], taken: Value, others: Sequence[Value]) -> Sequence[Value]:
-    """Both branches run, so the one that is not taken must not fail on an index."""
+    """Both branches run, so the one that is not taken must not fail on an index or a check."""
     shared = tuple(value for node in Graph((), tuple(others)).nodes for value in node.outputs)
 
     def disarm(node: Node) -> Value | None:
+        if isinstance(node, Check):
+            holds = ops.elementwise(Op.SELECT, taken, node.condition, True)
+            return attrs.evolve(node, condition=holds).output()
         if not isinstance(node, Gather | Scatter):
             return None
         indices = ops.elementwise(Op.SELECT, taken, node.indices, 0)

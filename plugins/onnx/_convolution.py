@@ -22,7 +22,7 @@ from treadle.ir import (
     specialise,
 )
 from treadle.ops import Window, elementwise
-from treadle.plugins.onnx._node import OnnxNode, operands
+from treadle.plugins.onnx._node import OnnxNode, listed, operands
 
 _PADDINGS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 _LONG_WINDOW = 16  # taps along an axis. A shorter window gains more from its constant size
@@ -31,8 +31,8 @@ _LONG_WINDOW = 16  # taps along an axis. A shorter window gains more from its co
 def _declared(node: OnnxNode, sizes: Sequence[int]) -> tuple[list[Window], str]:
     """The windows with their explicit padding, and the rule for automatic padding."""
     rank = len(sizes)
-    strides, dilations = (node.attribute(name, [1] * rank) for name in ("strides", "dilations"))
-    pads, rule = node.attribute("pads", [0] * 2 * rank), node.attribute("auto_pad", "") or "NOTSET"
+    strides, dilations = (listed(node, name, [1] * rank) for name in ("strides", "dilations"))
+    pads, rule = listed(node, "pads", [0] * 2 * rank), node.attribute("auto_pad", "") or "NOTSET"
     if {len(strides), len(dilations), len(pads) / 2, len(node[0].shape) - 2} != {rank}:
         raise ModelError("its window, strides, dilations, pads and input differ in rank")
     if rule not in _PADDINGS:
@@ -63,7 +63,7 @@ def _same(window: Window, extent: Index) -> Index:
 
 
 def _kernel_shape(node: OnnxNode) -> list[int]:
-    return list(node.attribute("kernel_shape", [*map(specialise, node[1].shape[2:])]))
+    return list(listed(node, "kernel_shape", [*map(specialise, node[1].shape[2:])]))
 
 
 def _per_channel(vector: Value, rank: int) -> Value:
@@ -96,8 +96,8 @@ def _conv_integer(node: OnnxNode) -> Value:
 
 def _conv_transpose(node: OnnxNode) -> Value:
     (declared, rule), space = _declared(node, _kernel_shape(node)), node[0].shape[2:]
-    extras = node.attribute("output_padding", [0] * len(space))
-    wanted = node.attribute("output_shape", None)
+    extras = listed(node, "output_padding", [0] * len(space))
+    wanted = listed(node, "output_shape", None)
     if wanted is None and rule.startswith("SAME"):
         wanted = [extent * w.stride for extent, w in zip(space, declared, strict=True)]
     windows = []

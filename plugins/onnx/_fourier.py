@@ -56,6 +56,10 @@ def _dft(node: OnnxNode) -> Value:
 
 def _stft(node: OnnxNode) -> Value:
     signal, step, window = node[0], specialise(node.extents(1)[0]), node.optional(2)
+    if len(signal.shape) == 2:  # speech front ends export real signals without the axis of parts
+        signal = ops.expand_dims(signal, [2])
+    if len(signal.shape) != 3:
+        raise InputError(f"the signal must have rank 2 or 3, not {len(signal.shape)}")
     default = window.shape[0] if window else signal.shape[1]
     length = specialise(node.extents(3)[0] if node.optional(3) else default)
     if is_less(signal.shape[1], length):

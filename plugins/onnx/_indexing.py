@@ -18,7 +18,7 @@ from treadle.plugins.onnx._formulas import (
     where,
 )
 from treadle.plugins.onnx._node import OnnxNode
-from treadle.plugins.onnx._positions import from_zero
+from treadle.plugins.onnx._positions import checked_lengths, checked_positions
 
 _COMBINE = {"none": None, "add": Op.ADD, "mul": Op.MUL, "min": Op.MIN, "max": Op.MAX}
 _COMBINE_BOOLEANS = {"none": None, "add": Op.OR, "mul": Op.AND, "min": Op.AND, "max": Op.OR}
@@ -90,7 +90,7 @@ def _tensor_scatter(node: OnnxNode) -> Value:
     if choice(node, "mode", "linear", "circular") == "circular":
         places = elementwise(Op.FLOOR_MOD, places, ops.size_value(cache.shape[axis]))
     elif starts is not None:
-        places = from_zero(places, cache.shape[axis])
+        places = checked_positions(places, cache.shape[axis], "a write index of TensorScatter")
     shape = (*cache.shape[:axis], updates.shape[axis], *cache.shape[axis + 1 :])
     indices = ops.broadcast_to(places, shape[: axis + 1])
     return Scatter(cache, indices, ops.broadcast_to(updates, shape), axis).output()
@@ -121,7 +121,8 @@ def _reverse_sequence(node: OnnxNode) -> Value:
     if {time, batch} != {0, 1}:
         raise InputError("the time axis and the batch axis must be the first two")
     points = [along(ops.arange(source.shape[axis]), axis, 2) for axis in range(2)]
-    ends, step = along(from_zero(node[1], source.shape[time] + 1), 1 - time, 2), points[time]
+    lengths = checked_lengths(node[1], source.shape[time], "a sequence length of ReverseSequence")
+    ends, step = along(lengths, 1 - time, 2), points[time]
     points[time] = where(less(step, ends), subtract(subtract(ends, 1), step), step)
     return ops.take_points(source, points)
 

@@ -10,7 +10,7 @@ from treadle import UnsupportedError
 from treadle.ir import Value
 from treadle.pipeline import converters
 from treadle.plugins.onnx._body import Body, Step
-from treadle.plugins.onnx._positions import from_zero
+from treadle.plugins.onnx._positions import checked_positions
 from treadle.plugins.onnx._schemas import definition, fixed_definition, needs_types
 
 # The standard defines these by a Gather, though their positions do not count from the end.
@@ -44,7 +44,7 @@ class Library:
         if step.op in _FROM_ZERO and (step.op, step.overload) not in self.functions:
             at, rows = _FROM_ZERO[step.op]
             if at < len(given) and (positions := given[at]) and (table := given[rows]):
-                given[at] = from_zero(positions, table.shape[0])
+                given[at] = checked_positions(positions, table.shape[0], f"an index of {step.op}")
         return given
 
     def require(self, body: Body, subject: str) -> None:

@@ -20,7 +20,7 @@ from treadle.plugins.onnx._formulas import (
     widened,
 )
 from treadle.plugins.onnx._node import OnnxNode, operands
-from treadle.plugins.onnx._positions import from_zero
+from treadle.plugins.onnx._positions import checked_positions
 
 
 def _swapped(matrix: Value) -> Value:
@@ -71,7 +71,7 @@ def _likelihood_loss(node: OnnxNode, logarithms: Value) -> Value:
         raise InputError("there must be one label for each row of scores")
     ignored = node.attribute("ignore_index", None)
     skipped = ops.constant(False) if ignored is None else equal(labels, ignored)
-    classes = where(skipped, 0, from_zero(labels, choices))
+    classes = checked_positions(where(skipped, 0, labels), choices, "a label of a loss")
     picked = ops.squeeze(ops.take_along_axis(logarithms, ops.expand_dims(classes, [1]), 1), [1])
     weights = ops.broadcast_to(ops.constant(1, picked.dtype), picked.shape)
     if given := node.optional(2):

@@ -51,6 +51,11 @@ def operands(node: OnnxNode) -> list[Value]:
     return [node[position] for position in range(len(node.inputs))]
 
 
+def listed(node: OnnxNode, name: str, default: Any) -> Any:
+    """An attribute that is a list. Some exporters write an empty one to mean the default."""
+    return node.attribute(name, None) or default
+
+
 def integers(node: OnnxNode, position: int, attribute: str) -> list[int] | None:
     """A list that older opsets give as an attribute and newer ones as an optional input."""
     if node.optional(position) is None:

@@ -1,18 +1,19 @@
 """Positions and lengths from the data that, unlike a gather's, do not count from the end."""
 
 from treadle import ops
-from treadle.ir import DType, Gather, Index, Op, Value
-from treadle.ops import elementwise
+from treadle.ir import DType, Index, Value
+from treadle.plugins.onnx._formulas import at_most, both, less
 
 
-def from_zero(positions: Value, extent: Index) -> Value:
-    """For an axis of this extent. A negative one is put past its end, so its use is an error."""
+def checked_positions(positions: Value, extent: Index, subject: str) -> Value:
+    """The positions as int64. One that is not from 0 to `extent - 1` fails the call."""
     positions = ops.cast(positions, DType.INT64)
-    return elementwise(
-        Op.SELECT, elementwise(Op.LT, positions, 0), ops.size_value(extent), positions
-    )
+    inside = both(at_most(0, positions), less(positions, ops.size_value(extent)))
+    # One program serves every value of a symbolic extent, so its message cannot give the number.
+    rule = f"be from 0 to {extent - 1}" if isinstance(extent, int) else "lie within its axis"
+    return ops.check(positions, inside, f"{subject} is out of range: it must {rule}")
 
 
-def checked_lengths(lengths: Value, most: Index) -> Value:
+def checked_lengths(lengths: Value, most: Index, subject: str) -> Value:
     """The lengths as int64. One that is not from 0 to `most` fails the call."""
-    return Gather(ops.arange(most + 1), from_zero(lengths, most + 1), 0).output()
+    return checked_positions(lengths, most + 1, subject)

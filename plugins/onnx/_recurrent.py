@@ -186,7 +186,8 @@ def _recurrent(kind: _Kind, node: OnnxNode) -> list[Value]:
             for given in map(node.optional, range(5, 5 + kind.states))
         ]
         step = functools.partial(kind.step, layer)
-        lengths = node.optional(4) and checked_lengths(node[4], source.shape[0])
+        subject = "a sequence length of a recurrent layer"
+        lengths = node.optional(4) and checked_lengths(node[4], source.shape[0], subject)
         return _unroll(step, inputs, state, lengths, backward)
 
     every, *last = zip(*(run(*side) for side in enumerate(sides)), strict=True)

@@ -52,7 +52,8 @@ _REDUCTIONS: dict[str, Callable[[Value, Sequence[int]], Value]] = {
 def _reduce(reduction: Callable[[Value, Sequence[int]], Value], node: OnnxNode) -> Value:
     source, rank = node[0], len(node[0].shape)
     axes, skip = integers(node, 1, "axes"), node.attribute("noop_with_empty_axes", 0)
-    chosen = ops.normalise_axes(axes or range(0 if skip else rank), rank)
+    # An axis may be named twice.
+    chosen = sorted({ops.normalise_axis(k, rank) for k in axes or range(0 if skip else rank)})
     result = ops.cast(reduction(widened(source), chosen), source.dtype)
     return ops.expand_dims(result, chosen) if node.attribute("keepdims", 1) else result
 

@@ -1,7 +1,8 @@
 """ONNX's Resize and Upsample, one axis at a time.
 
-Source coordinates are exact fractions of indices. So sizes may stay symbolic, the nearest
-neighbour is a view, and no rounding error can pick the wrong one.
+Source coordinates are exact fractions of indices, so sizes may stay symbolic and the nearest
+neighbour is a view. A scale that float32 has rounded, such as 0.7, is the exception: there the
+result's length and the nearest neighbour follow ONNX Runtime's float32 arithmetic.
 """
 
 import functools
@@ -39,20 +40,30 @@ from treadle.plugins.onnx._formulas import (
     clamp,
     divide,
     equal,
+    less,
     multiply,
     saturated,
     subtract,
     where,
 )
-from treadle.plugins.onnx._node import OnnxNode
+from treadle.plugins.onnx._node import OnnxNode, listed
 
 _CROP = "tf_crop_and_resize"
 _TRANSFORMS = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn"),
     *("align_corners", "asymmetric", _CROP),
 )
+# For these transforms, output `y` lies at `(y + before) / scale - after` in the source.
+_SHIFTS = {
+    "asymmetric": (0.0, 0.0),
+    "half_pixel": (0.5, 0.5),
+    "pytorch_half_pixel": (0.5, 0.5),
+    "tf_half_pixel_for_nn": (0.5, 0.0),
+}
+_TIE = 1e-6  # ONNX Runtime takes a coordinate this close to the middle of two pixels for a tie
 _ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
 _UNROLLED_TAPS = 4
+_MOST_DENOMINATOR = 1000  # of a fraction that counts as simple
 _WHOLE = (Fraction(0), Fraction(1))
 
 
@@ -60,7 +71,7 @@ def _fraction(number: float) -> Fraction:
     """The simple fraction that a float32 stands for: 0.7 is 7/10, and not a little less."""
     if not math.isfinite(number):
         raise InputError(f"a scale or a region cannot hold {number}")
-    simple = Fraction(number).limit_denominator(1000)
+    simple = Fraction(number).limit_denominator(_MOST_DENOMINATOR)
     return simple if np.float32(simple) == number else Fraction(round(number * 2**30), 2**30)
 
 
@@ -74,6 +85,8 @@ class _Axis:
     up: Index
     down: Index
     region: tuple[Fraction, Fraction] = _WHOLE
+    rounded_scale: float | None = None
+    """The float32 that the model gives, if that is only close to `up / down`."""
 
     def line(self, transform: str) -> tuple[Index, Index, Index]:
         """(a, b, d), where output `y` lies at `(a * y + b) / d` in the source."""
@@ -94,11 +107,39 @@ class _Axis:
         return 2 * down, shifts.get(transform, down - up), 2 * up
 
 
-def _scaled_axis(source: Value, number: int, scale: Fraction, rounds: bool = False) -> _Axis:
-    old, up, down = source.shape[number], scale.numerator, scale.denominator
+def _scaled_axis(source: Value, number: int, scale: float) -> _Axis:
+    old, (up, down) = source.shape[number], _fraction(scale).as_integer_ratio()
     if up <= 0:
         raise InputError("a scale must be positive")
-    return _Axis(number, old, (2 * old * up + down * rounds) // (2 * down), up, down)
+    if Fraction(scale).limit_denominator(_MOST_DENOMINATOR) == scale:
+        return _Axis(number, old, old * up // down, up, down)
+    new = _float32_length(old, scale, old * up // down)
+    return _Axis(number, old, new, up, down, rounded_scale=scale)
+
+
+def _float32_length(old: Index, scale: float, expected: Index) -> Index:
+    """`floor(old * scale)`, where the product is rounded to float32 first.
+
+    A product rounds up to a whole number that lies within half an ulp, which is between 2**-25 and
+    2**-24 of the product. Where both ends give the expected length, that can stay symbolic.
+    """
+    if not isinstance(old, int):
+        ends = (Fraction(scale) * (1 + Fraction(1, 2**bits)) for bits in (24, 25))
+        if all(is_equal(old * end.numerator // end.denominator, expected) for end in ends):
+            return expected
+    with np.errstate(over="ignore"):
+        length = np.float32(specialise(old)) * np.float32(scale)
+    if np.isinf(length):
+        raise InputError(f"a scale of {scale} is too large")
+    return int(length)
+
+
+def _fitted_axis(source: Value, number: int, scale: Fraction) -> _Axis:
+    """An axis that keeps the aspect ratio, whose length is rounded to the nearest."""
+    old, (up, down) = source.shape[number], scale.as_integer_ratio()
+    if up <= 0:
+        raise InputError("a size must be positive to keep the aspect ratio")
+    return _Axis(number, old, (2 * old * up + down) // (2 * down), up, down)
 
 
 def _sized_axis(source: Value, number: int, new: Index) -> _Axis:
@@ -109,10 +150,34 @@ def _sized_axis(source: Value, number: int, new: Index) -> _Axis:
     return _Axis(number, old, new, *((factor, 1) if rest == 0 else (new, old)))
 
 
+def _float32_nearest(axis: _Axis, scale: float, transform: str, rounding: str) -> Value:
+    """The source position of each output. The rounding of the scale decides those on a border."""
+    before, after = _SHIFTS[transform]
+    outputs = ops.cast(ops.arange(axis.new), DType.FLOAT32)
+    x = subtract(divide(add(outputs, before), scale), after)
+    below = elementwise(Op.FLOOR, x)
+    rest = subtract(x, below)
+    past_middle = subtract(rest, 0.5)
+    goes_up = {
+        "round_prefer_floor": less(_TIE, past_middle),
+        "round_prefer_ceil": at_most(-_TIE, past_middle),
+        "floor": ops.constant(False),
+        "ceil": less(0, rest),
+    }[rounding]
+    places = ops.cast(where(goes_up, add(below, 1), below), DType.INT64)
+    return clamp(places, 0, ops.size_value(axis.old - 1))
+
+
 def _nearest(
     source: Value, axes: Sequence[_Axis], transform: str, rounding: Callable[[_Axis], str]
 ) -> Value:
-    resized = {axis.number: axis for axis in axes}
+    resized = {}
+    for axis in axes:
+        if axis.rounded_scale and transform in _SHIFTS and is_less(1, axis.new):
+            places = _float32_nearest(axis, axis.rounded_scale, transform, rounding(axis))
+            source = Gather(source, places, axis.number).output()
+        else:
+            resized[axis.number] = axis
 
     def nearest(number: int, y: Index) -> Index:
         if (axis := resized.get(number)) is None:
@@ -175,7 +240,7 @@ def _changed(axes: Sequence[_Axis]) -> list[_Axis]:
     for axis in axes:
         if is_equal(axis.old, 0) and not is_equal(axis.new, 0):
             raise InputError(f"axis {axis.number} is empty, and cannot grow")
-    return [a for a in axes if not (a.region == _WHOLE and is_equal(a.up, a.down))]
+    return [a for a in axes if a.region != _WHOLE or a.rounded_scale or not is_equal(a.up, a.down)]
 
 
 def _interpolated(source: Value, axes: Sequence[_Axis], transform: str, filter_: _Filter) -> Value:
@@ -190,7 +255,7 @@ def _upsample(node: OnnxNode) -> Value:
     source, scales = node[0], node.constant(1).tolist()
     if len(scales) != len(source.shape):
         raise InputError(f"{len(scales)} scales cannot resize an array of rank {len(source.shape)}")
-    axes = _changed([_scaled_axis(source, k, _fraction(s)) for k, s in enumerate(scales)])
+    axes = _changed([_scaled_axis(source, k, s) for k, s in enumerate(scales)])
     if choice(node, "mode", "nearest", "linear") == "linear":
         return _interpolated(source, axes, "asymmetric", _Filter(linear_weight, 1, False, False))
     return _nearest(
@@ -200,20 +265,20 @@ def _upsample(node: OnnxNode) -> Value:
 
 def _resized_axes(node: OnnxNode) -> list[_Axis]:
     source, rank = node[0], len(node[0].shape)
-    numbers = ops.normalise_axes(node.attribute("axes", range(rank)), rank)
+    numbers = ops.normalise_axes(listed(node, "axes", range(rank)), rank)
     policy = choice(node, "keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
     given = [k for k in (2, 3) if node.optional(k) and specialise(node[k].type.size)]
     if len(given) != 1 or [*map(specialise, node[given[0]].shape)] != [len(numbers)]:
         raise ModelError(f"it needs either {len(numbers)} scales or {len(numbers)} sizes")
     if given == [2]:
-        scales = map(_fraction, node.constant(2).tolist())
+        scales = node.constant(2).tolist()
         return list(map(functools.partial(_scaled_axis, source), numbers, scales))
     axes = list(map(functools.partial(_sized_axis, source), numbers, node.extents(3)))
     if policy == "stretch":
         return axes
     ratios = (Fraction(specialise(axis.up), specialise(axis.down)) for axis in axes)
     scale = min(ratios) if policy == "not_larger" else max(ratios)
-    return [_scaled_axis(source, number, scale, rounds=True) for number in numbers]
+    return [_fitted_axis(source, number, scale) for number in numbers]
 
 
 def _resize(node: OnnxNode) -> Value:

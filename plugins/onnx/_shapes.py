@@ -62,6 +62,18 @@ def _unsqueeze(node: OnnxNode) -> Value:
     return ops.expand_dims(node[0], axes)
 
 
+def _concat(node: OnnxNode) -> Value:
+    parts, axis = operands(node), node.attribute("axis")
+    try:
+        return ops.concatenate(parts, axis)
+    except InputError:
+        # As in ONNX Runtime, an empty operand need not fit the others: it may be a first cache.
+        filled = [part for part in parts if not is_equal(part.type.size, 0)]
+        if len(filled) in (0, len(parts)):
+            raise
+    return ops.concatenate(filled, axis)
+
+
 def _slice(node: OnnxNode) -> Value:
     result = node[0]
     starts, ends = (
@@ -204,7 +216,7 @@ CONVERTERS: Converters = {
     "Transpose": lambda node: ops.transpose(
         node[0], node.attribute("perm", range(len(node[0].shape))[::-1])
     ),
-    "Concat": lambda node: ops.concatenate(operands(node), node.attribute("axis")),
+    "Concat": _concat,
     "Expand": lambda node: ops.broadcast_to(
         node[0], ops.broadcast_shapes(node[0].shape, _sizes(node, 1))
     ),
