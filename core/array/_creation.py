@@ -16,6 +16,7 @@ from treadle.array._dispatch import call, call_on_host
 from treadle.array._memory import Memory
 from treadle.array._nesting import leaves_of
 from treadle.array._numbers import RuntimeFloat, SymbolicInt, as_index
+from treadle.array._operands import fill_value_of, fitted
 from treadle.array._trace import StandIn, Trace
 from treadle.array._traced import SMALL, TracedArray, is_supported
 from treadle.ir import DType, Index, Op, Value, ceil_div, is_less, maximum, product
@@ -43,7 +44,7 @@ def _full(trace: Trace, shape: Any, fill_value: Any, dtype: Any = None, order: s
     is_small = isinstance(size := product(extents), int) and size <= SMALL
     if not is_supported(dtype):
         return call_on_host(trace, np.full, (shape, fill_value, dtype, order), {})
-    result = _new(trace, ops.broadcast_to(trace.value(fill_value, dtype), extents), order)
+    result = _new(trace, fitted(fill_value_of(trace, fill_value, dtype), extents), order)
     if is_small and not _has_stand_in(fill_value):
         result._memory.constant = trace._evaluate(result._value)
     return result

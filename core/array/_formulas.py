@@ -7,7 +7,7 @@ from typing import Any
 
 from treadle import ops
 from treadle._errors import UnsupportedError
-from treadle.ir import DType, Gather, Op, Value
+from treadle.ir import DType, Op, Value
 from treadle.ops import elementwise
 
 BOOLEAN = {Op.ADD: Op.OR, Op.MAX: Op.OR, Op.MUL: Op.AND, Op.MIN: Op.AND}
@@ -40,11 +40,6 @@ def widened(formula: Callable[..., Value]) -> Callable[..., Value]:
 
 def is_nan(x: Value) -> Value:
     return elementwise(Op.NE, x, x)
-
-
-def zero_unless(failed: Value, dtype: DType) -> Value:
-    """Zeros, whose use fails the call if any test is true. Only a bad index can fail a call."""
-    return Gather(ops.constant([0], dtype), ops.cast(failed, DType.INT32), 0).output()
 
 
 def _logical(op: Op) -> Callable[..., Value]:

@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
-import attrs
 import numpy as np
 
 from treadle import ops
 from treadle._errors import InputError, UnsupportedError
-from treadle.array import _advice
-from treadle.array._frames import is_awaited
-from treadle.array._memory import Memory
-from treadle.array._nesting import leaves_of
-from treadle.array._numbers import SymbolicInt, as_index
-from treadle.array._selection import Picked, Selection, spread
-from treadle.array._trace import StandIn, Trace
+from treadle.array._formulas import select
+from treadle.array._locating import Place, locate
+from treadle.array._numbers import as_index
+from treadle.array._operands import array_of, cast_to, fitted, repeated
+from treadle.array._selection import Selection, spread
+from treadle.array._trace import StandIn
 from treadle.array._traced import TracedArray, lift
-from treadle.ir import DType, Gather, Index, Op, Shape, Value, is_equal
-from treadle.ops._views import describe
+from treadle.ir import DType, Gather, Op, Shape, Value, is_equal
 
 _AT: dict[object, Op] = {
     np.add: Op.ADD,
@@ -36,143 +32,6 @@ _AT: dict[object, Op] = {
 }
 
 
-class IndexInputError(InputError, IndexError):
-    """NumPy raises `IndexError` for it, and the traced code may be waiting for that."""
-
-
-@attrs.define
-class _Place:
-    """An index: the view that its slices and integers give, and the arrays that apply to that."""
-
-    memory: Memory
-    arrays: dict[int, Value]  # by axis of the view
-    position: int  # where the axes of the arrays go in the result
-    is_element: bool
-    copies: bool
-    picked: Picked | None = None
-
-    def leading(self) -> Memory:
-        """The view with the indexed axes first."""
-        rest = [axis for axis in range(len(self.memory.shape)) if axis not in self.arrays]
-        return _view(self.memory, ops.transpose(self.memory.value, [*self.arrays, *rest]))
-
-    def points(self) -> Shape:
-        try:
-            return ops.broadcast_shapes(*(array.shape for array in self.arrays.values()))
-        except InputError as error:
-            raise IndexInputError(f"the index arrays do not fit together: {error}") from None
-
-
-def _view(memory: Memory, value: Value) -> Memory:
-    view = memory.view(value)
-    assert view is not None
-    return view
-
-
-def _parts(trace: Trace, key: Any) -> list[Any]:
-    """The parts of a key. An array becomes a value, and a known mask its true positions."""
-    parts: list[Any] = []
-    for part in key if isinstance(key, tuple) else [key]:
-        if part is None or part is Ellipsis or type(part) in (int, slice, SymbolicInt):
-            parts.append(part)
-            continue
-        if isinstance(part, list | tuple | range) and not len(part):
-            part = np.zeros(0, np.int64)
-        kind = np.dtype(trace.dtype(part)).kind
-        if kind not in "iub":
-            raise IndexInputError(f"an index must be an integer, not {np.dtype(trace.dtype(part))}")
-        if kind == "b" and not np.ndim(part) and not isinstance(part, TracedArray):
-            raise UnsupportedError("True or False as an index cannot be compiled; use an if")
-        is_integer = isinstance(part, int | np.integer) and not isinstance(part, TracedArray)
-        parts.append(int(part) if is_integer else (part, trace.value(part)))
-    return parts
-
-
-def _width(part: Any) -> int:
-    """How many axes a part uses up."""
-    if isinstance(part, tuple) and part[1].dtype is DType.BOOL:
-        return len(part[1].shape)
-    return part is not None and part is not Ellipsis
-
-
-def _locate(array: TracedArray, key: Any, *, keep_masks: bool) -> _Place:
-    """A mask that is the only array is kept if it depends on the data or `keep_masks` is set."""
-    trace = array._trace
-    parts, value, axis = _parts(trace, key), trace.value(array), 0
-    spare = array.ndim - sum(map(_width, parts))
-    if spare < 0 or sum(part is Ellipsis for part in parts) > 1:
-        raise IndexInputError(f"too many indices for an array of rank {array.ndim}")
-    picks = [k for k, p in enumerate(parts) if not (p is None or p is ... or type(p) is slice)]
-    given = [part for part in parts if isinstance(part, tuple)]
-    indexed = [part for part in given if part[1].shape or part[1].dtype is DType.BOOL]
-    together = not picks or picks[-1] - picks[0] < len(picks)
-    arrays, position, picked = dict[int, Value](), 0, None
-    for k, part in enumerate(parts):
-        if picks and k == picks[0] and together:
-            position = axis
-        if part is Ellipsis:
-            axis += spare
-        elif part is None:
-            value, axis = ops.expand_dims(value, [axis]), axis + 1
-        elif type(part) is slice:
-            start, stop = (None if e is None else as_index(e) for e in (part.start, part.stop))
-            step = 1 if part.step is None else operator.index(part.step)
-            value, axis = ops.slice_axis(value, axis, start, stop, step), axis + 1
-        elif not isinstance(part, tuple):
-            value = _take_one(value, axis, as_index(part))
-        elif part[1].dtype is DType.BOOL:
-            source, mask = part
-            _check_mask(mask, value.shape[axis : axis + len(mask.shape)])
-            known = mask.shape and (not isinstance(source, TracedArray) or source._is_known())
-            if len(indexed) == 1 and together and (keep_masks or not known):
-                picked = Picked(mask, axis, 0)
-            elif known:
-                places = np.nonzero(np.asarray(source))
-                arrays.update({axis + j: trace.value(p) for j, p in enumerate(places)})
-            else:
-                raise UnsupportedError(
-                    "a boolean index cannot be compiled beside another index array, or apart from"
-                    " an integer. Index in two steps, or use np.where."
-                )
-            axis += len(mask.shape)
-        else:
-            if is_awaited(IndexError):
-                _check_now(part[0], value, axis)
-            if part[1].shape:
-                arrays[axis], axis = part[1], axis + 1
-            else:
-                value = Gather(value, part[1], axis).output()
-    if picked:
-        after = len(value.shape) - picked.before - len(picked.mask.shape)
-        picked = attrs.evolve(picked, after=after)
-    is_element = not value.shape and not any(part is Ellipsis for part in parts)
-    copies = any(not getattr(source, "_scalar", False) for source, _ in given)
-    return _Place(_view(array._memory, value), arrays, position, is_element, copies, picked)
-
-
-def _take_one(value: Value, axis: int, position: Index) -> Value:
-    try:
-        return ops.take_one(value, axis, position)
-    except InputError as error:
-        raise IndexInputError(*error.args) from None
-
-
-def _check_now(indices: Any, value: Value, axis: int) -> None:
-    """The program would check the indices too late for an `except`."""
-    if not all(leaf._is_known() for leaf in leaves_of(indices) if isinstance(leaf, StandIn)):
-        raise UnsupportedError(_advice.CAUGHT_INDEX)
-    if (known := np.asarray(indices)).size:
-        for end in (known.min(), known.max()):
-            _take_one(value, axis, int(end))
-
-
-def _check_mask(mask: Value, shape: Shape) -> None:
-    if not all(map(is_equal, mask.shape, shape)):
-        raise IndexInputError(
-            f"a boolean index of shape {describe(mask.shape)} does not fit {describe(shape)}"
-        )
-
-
 def _move(value: Value, start: int, count: int, target: int) -> Value:
     """Move `count` axes, so that they begin at `target` and no longer at `start`."""
     rest = [axis for axis in range(len(value.shape)) if not start <= axis < start + count]
@@ -180,7 +39,7 @@ def _move(value: Value, start: int, count: int, target: int) -> Value:
 
 
 def get_item(array: TracedArray, key: Any) -> Any:
-    trace, place = array._trace, _locate(array, key, keep_masks=False)
+    trace, place = array._trace, locate(array, key, keep_masks=False)
     value, is_constant = place.memory.value, array._memory.root.constant is not None
     if place.picked:
         return Selection(TracedArray(trace, value), place.picked)
@@ -196,6 +55,9 @@ def get_item(array: TracedArray, key: Any) -> Any:
         if any(isinstance(s, Gather) for s in place.memory.steps):
             array._memory.root.constant = None  # or its views would pass for constants
         return TracedArray(trace, place.memory)
+    if place.picked_points:
+        picked = place.picked_points.within(place.position, len(value.shape))
+        return Selection(TracedArray(trace, value), picked)
     if is_constant and place.is_element and not _is_traced(key):
         return trace._evaluate(value)[()]
     return TracedArray(trace, value, place.is_element)
@@ -218,23 +80,16 @@ def _writable(array: Any) -> TracedArray:
 
 
 def _fitted(array: TracedArray, update: Any, shape: Shape) -> Value:
-    value = array._trace.value(update, array.dtype)
-    if (extra := len(value.shape) - len(shape)) > 0 and all(
-        is_equal(extent, 1) for extent in value.shape[:extra]
-    ):
-        value = ops.squeeze(value, range(extra))
-    return ops.broadcast_to(value, shape)
+    return fitted(array._trace.value(update, array.dtype), shape)
 
 
 def set_item(array: TracedArray, key: Any, update: Any) -> None:
     is_uniform = isinstance(update, Selection) or np.ndim(_assembled(array, update)) == 0
-    place = _locate(_writable(array), key, keep_masks=is_uniform)
+    place = locate(_writable(array), key, keep_masks=is_uniform)
     memory, root = place.memory, array._memory.root
     was_constant = root.constant is not None
     if place.picked:
-        mask = place.picked.mask
-        rank = len(mask.shape)
-        mask = ops.expand_dims(mask, range(rank, rank + place.picked.after))
+        mask = place.picked.aligned_mask()
         new = _fitted(array, spread(update, place.picked), memory.shape)
         memory.write(ops.elementwise(Op.SELECT, mask, new, memory.value))
     elif place.arrays:
@@ -252,16 +107,32 @@ def _assembled(array: TracedArray, update: Any) -> Any:
     return update
 
 
-def _scatter(array: TracedArray, place: _Place, update: Any, op: Op | None) -> None:
+def _scatter(array: TracedArray, place: Place, update: Any, op: Op | None) -> None:
     target, points = place.leading(), place.points()
     rest, at = target.shape[len(place.arrays) :], place.position
-    new = _move(_fitted(array, update, (*rest[:at], *points, *rest[at:])), at, len(points), 0)
-    target.write(ops.put_points(target.value, list(place.arrays.values()), new, op))
+    shape, indices = (*rest[:at], *points, *rest[at:]), list(place.arrays.values())
+    if picked := place.picked_points:
+        update = spread(update, picked.within(at, len(shape)))
+    new = _move(_fitted(array, update, shape), at, len(points), 0)
+    if picked:
+        target.write(_put_picked(target.value, indices, new, op, picked.aligned_mask()))
+    else:
+        target.write(ops.put_points(target.value, indices, new, op))
+
+
+def _put_picked(base: Value, indices: list[Value], new: Value, op: Op | None, mask: Value) -> Value:
+    """The points outside the mask go to a spare row, which is then dropped."""
+    rows = base.shape[0]
+    from_zero = Gather(ops.arange(rows), indices[0], 0).output()  # and checked against `rows`
+    first = ops.elementwise(Op.SELECT, mask, from_zero, ops.size_value(rows))
+    padded = ops.pad(base, [(0, 1)] + [(0, 0)] * (len(base.shape) - 1))
+    result = ops.put_points(padded, [first, *indices[1:]], new, op)
+    return ops.view(result, base.shape, lambda at: at)
 
 
 def apply_at(ufunc: np.ufunc, array: Any, key: Any, *operands: Any) -> None:
     """`ufunc.at`, for which an element that is picked twice changes twice."""
-    place = _locate(_writable(array), key, keep_masks=False)
+    place = locate(_writable(array), key, keep_masks=False)
     if not place.arrays:
         array[key] = ufunc(array[key], *operands)
         return
@@ -275,15 +146,23 @@ def apply_at(ufunc: np.ufunc, array: Any, key: Any, *operands: Any) -> None:
             f"np.{ufunc.__name__}.at on {dtype} cannot be compiled. If no index repeats, write"
             f" x[i] = np.{ufunc.__name__}(x[i], ...)."
         )
-    _check_cast(array, operands[0], "same_kind")
-    given = array._trace.dtype(operands[0])
-    wide = array.dtype if isinstance(given, type) else np.result_type(array.dtype, given)
+    trace, operand = array._trace, operands[0]
+    given = operand.dtype if isinstance(operand, Selection) else trace.dtype(operand)
+    wide = np.result_type(array.dtype, given() if isinstance(given, type) else given)
+    wraps = dtype.kind in "iu" and wide.kind in "iu"
+    if not (wraps or np.can_cast(wide, array.dtype, "same_kind")):
+        raise UnsupportedError(
+            f"np.{ufunc.__name__}.at would convert from {wide} to {dtype} after each step, which"
+            " cannot be compiled. Convert one of the arrays with astype first."
+        )
     if op in (Op.MIN, Op.MAX) and wide != array.dtype and wide.kind in "iu":
         # A narrower copy of the operand would wrap around before it is compared.
         apply_at(ufunc, widened := array.astype(wide), key, *operands)
         array[...] = widened
+    elif wraps and given is int and op not in (Op.MIN, Op.MAX):
+        _scatter(array, place, array_of(trace, cast_to(trace, operand, array.dtype)), op)
     else:
-        _scatter(array, place, operands[0], op)
+        _scatter(array, place, operand, op)
 
 
 def _check_cast(array: TracedArray, source: Any, casting: Any) -> None:
@@ -306,18 +185,33 @@ def _as_array(like: TracedArray, source: Any) -> TracedArray:
 
 
 def _put_mask(a: Any, mask: Any, values: Any) -> None:
-    if np.ndim(values) and np.shape(values) != np.shape(a):
-        raise UnsupportedError("np.putmask compiles with a scalar or an array of the same shape")
-    copy_to(a, values, "unsafe", mask)
+    trace, shape = _writable(a)._trace, a._memory.shape
+    where, new = trace.value(mask, np.bool_), trace.value(values, a.dtype)
+    if not is_equal(where.type.size, a._value.type.size):
+        raise InputError("the mask of np.putmask must have as many elements as the array")
+    if not is_equal(new.type.size, 0):
+        new = repeated(new, shape) if new.shape else new
+        a[...] = array_of(trace, select(ops.reshape(where, shape), new, a._value))
 
 
-def _fill_diagonal(a: Any, val: Any) -> None:
-    positions = TracedArray(_writable(a)._trace, ops.arange(as_index(min(a.shape))))
-    if a.ndim == 2 and not np.ndim(val):
-        rows, columns = (TracedArray(a._trace, ops.arange(as_index(n))) for n in a.shape)
+def _fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
+    trace, shape = _writable(a)._trace, a._memory.shape
+    if a.ndim < 2 or (a.ndim > 2 and not all(is_equal(n, shape[0]) for n in shape)):
+        raise InputError("np.fill_diagonal takes a matrix, or more axes that have one length")
+    values = trace.value(val, a.dtype)
+    is_own = isinstance(val, TracedArray) and val._memory.root is a._memory.root
+    if wrap and a.ndim == 2:
+        a.flat[:: a.shape[1] + 1] = val
+    elif is_own:  # the order of the writes may matter, which `flat` checks
+        step = sum(a.shape[-1] ** k for k in range(a.ndim))
+        a.flat[array_of(trace, ops.arange(as_index(min(a.shape)))) * step] = val
+    elif a.ndim == 2 and not values.shape:
+        rows, columns = (array_of(trace, ops.arange(n)) for n in shape)
         a[rows[:, None] == columns] = val
-    else:
-        a[(positions,) * a.ndim] = val
+    elif not is_equal(values.type.size, 0):
+        length = as_index(min(a.shape))
+        positions = array_of(trace, ops.arange(length))
+        a[(positions,) * a.ndim] = array_of(trace, repeated(values, [length]))
 
 
 def _put_along_axis(arr: Any, indices: Any, values: Any, axis: int | None) -> None:

@@ -13,6 +13,8 @@ from treadle.array._operands import (
     Converters,
     along,
     array_of,
+    cast_to,
+    common_dtype,
     counts,
     extent,
     extents,
@@ -26,6 +28,7 @@ from treadle.array._operands import (
     whole,
     whole_numbers,
     with_rank,
+    without_point,
 )
 from treadle.array._trace import Trace
 from treadle.ir import Gather, Index, Op, Value, is_equal, is_less, minimum, specialise
@@ -35,8 +38,18 @@ from treadle.ops._views import describe
 def _concatenate(
     trace: Trace, arrays: Any, /, axis: Any = 0, *, dtype: Any = None, casting: str = "same_kind"
 ) -> Value:
-    parts = promoted(trace, list(arrays), dtype, casting)
+    operands = list(arrays)
+    if axis is None and operands:  # only then can one be a Python number, which adapts to the rest
+        common = common_dtype(trace, *operands) if dtype is None else dtype
+        for k, operand in enumerate(operands):
+            if isinstance(trace.dtype(operand), type):
+                operands[k] = array_of(trace, cast_to(trace, operand, common))
+    parts = promoted(trace, operands, dtype, casting)
     return ops.concatenate(list(map(flat, parts)) if axis is None else parts, whole(axis or 0))
+
+
+def _append(trace: Trace, arr: Any, values: Any, axis: Any = None) -> Value:
+    return _concatenate(trace, (array_of(trace, arr), array_of(trace, values)), axis)
 
 
 def _stack(
@@ -78,7 +91,7 @@ def _split(
     if is_sequence(indices_or_sections):
         cuts: list[Index | None] = [0, *extents(indices_or_sections), None]
     else:
-        if (sections := whole(indices_or_sections, "the number of sections")) < 1:
+        if (sections := whole(without_point(indices_or_sections), "the number of sections")) < 1:
             raise InputError("the number of sections must be positive")
         if evenly and not is_equal(length % sections, 0):
             raise InputError(f"{specialise(length)} elements do not split evenly in {sections}")
@@ -110,7 +123,7 @@ def _tile(trace: Trace, A: Any, reps: Any) -> Value:  # noqa: N803
 def _repeat(trace: Trace, a: Any, repeats: Any, axis: Any = None) -> Value:
     value, k = along(with_rank(trace.value(a), 1), axis)
     shape = value.shape
-    times = counts(repeats, "a number of repeats")
+    times = counts(without_point(repeats), "a number of repeats")
     if len(times) == 1:
         wide = [*shape[: k + 1], times[0], *shape[k + 1 :]]
         copies = ops.broadcast_to(ops.expand_dims(value, [k + 1]), wide)
@@ -124,7 +137,7 @@ def _repeat(trace: Trace, a: Any, repeats: Any, axis: Any = None) -> Value:
 def _roll(trace: Trace, a: Any, shift: Any, axis: Any = None) -> Value:
     given = trace.value(a)
     value, axes = (flat(given), [0]) if axis is None else (given, whole_numbers(axis))
-    shifts = extents(shift)
+    shifts = extents(without_point(shift))
     if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
         raise InputError(f"{len(shifts)} shifts do not fit {len(axes)} axes")
     for turn in range(max(len(shifts), len(axes)) if shifts and axes else 0):
@@ -175,14 +188,14 @@ def _pad(
     fills = _pairs(constant_values, rank, "constant_values")
     if all(fill is fills[0][0] for pair in fills for fill in pair):
         return (
-            ops.pad(value, widths, fill=trace.value(fills[0][0], value.dtype.numpy))
+            ops.pad(value, widths, fill=cast_to(trace, fills[0][0], value.dtype.numpy))
             if rank
             else value
         )
     for axis, side in itertools.product(range(rank), range(2)):  # later axes own the corners
         one: list[tuple[Index, Index]] = [(0, 0)] * rank
         one[axis] = (0, widths[axis][1]) if side else (widths[axis][0], 0)
-        value = ops.pad(value, one, fill=trace.value(fills[axis][side], value.dtype.numpy))
+        value = ops.pad(value, one, fill=cast_to(trace, fills[axis][side], value.dtype.numpy))
     return value
 
 
@@ -209,7 +222,7 @@ def _meshgrid(
 def _triangle(upper: bool, trace: Trace, m: Any, k: Any = 0) -> Value:
     value = need_rank(trace.value(m), "a triangle", 1)
     numbers = ops.diagonal_numbers(value.shape * (2 if len(value.shape) == 1 else 1))
-    edge = ops.size_value(extent(k, "k"))
+    edge = ops.size_value(extent(without_point(k), "k"))
     kept = ops.elementwise(Op.LE, *((edge, numbers) if upper else (numbers, edge)))
     return ops.elementwise(Op.SELECT, kept, value, 0)
 
@@ -231,7 +244,7 @@ CONVERTERS: Converters = {
     "vstack": _stacked(_AS_2D, 0),
     "dstack": _stacked(_as_3d, 2),
     "column_stack": lambda trace, tup: _stacked(_as_column, 1)(trace, tup),
-    "append": lambda trace, arr, values, axis=None: _concatenate(trace, (arr, values), axis),
+    "append": _append,
     "atleast_1d": _at_least(_AS_1D),
     "atleast_2d": _at_least(_AS_2D),
     "atleast_3d": _at_least(_as_3d),

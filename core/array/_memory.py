@@ -133,6 +133,21 @@ class Memory:
             == [(s.attributes, s.inputs[1:]) for s in other.steps]
         )
 
+    def shares_root(self, other: Memory) -> bool:
+        """Whether a write to this could show in the other."""
+        if self.root is not other.root:
+            return False
+        self._settle_doubts()
+        return self.root is other.root
+
+    def offsets(self) -> Value:
+        """For each element, its place in the root, in row-major order."""
+        root, *views = reversed(list(self.lineage()))
+        value = ops.reshape(ops.arange(root._value.type.size), root.shape)
+        for step in (step for view in views for step in view.steps):
+            value = step.with_inputs([value, *step.inputs[1:]]).output()
+        return value
+
     def write(self, update: Value) -> None:
         """Replace the contents with a value of the same type."""
         self._settle_doubts()
@@ -161,7 +176,7 @@ class Memory:
         lineages = [list(user._memory.lineage()) for user in users]  # type: ignore[attr-defined]
         own = list(self.lineage())
         if self._inherited_refusal() and any(memory.doubt for memory in own):
-            self._strides()  # a copy of a read-only view can be written
+            self._settle_read_only(own)
         for lineage in [[root], *lineages] if root.is_input else lineages:
             for memory in [m for m in own if m not in lineage] + [
                 m for m in lineage if m not in own
@@ -174,7 +189,23 @@ class Memory:
                 del root._users[id(user)]
                 user._memory.add_user(user)  # type: ignore[attr-defined]
 
-    def _strides(self) -> list[Index]:
+    def _settle_read_only(self, own: list[Memory]) -> None:
+        """A reshape of a read-only view can be written if, and only if, NumPy made it a copy."""
+        first, *others = (memory for memory in own if memory.doubt)
+        below = own[: own.index(first) + 1]
+        if others or any(memory.refusal for memory in below):
+            self._strides()
+        elif own[-1].order is None and len(own[-1].shape) > 1:
+            first._become_copy(own[-1])  # in any layout in which NumPy can run this write
+        else:
+            self._strides(needs_layout=False)
+
+    def _become_copy(self, root: Memory) -> None:
+        self._value, self.parent, self.steps = self.value, None, ()
+        self.order, self.refusal, self.doubt, self._replayed = frozenset(), None, None, None
+        root._splits += 1
+
+    def _strides(self, *, needs_layout: bool = True) -> list[Index]:
         """The strides in elements. On the way, each reshape that NumPy would copy becomes one."""
         root, *views = reversed(list(self.lineage()))
         if root.order is None and len(root.shape) > 1:
@@ -183,7 +214,7 @@ class Memory:
                 " out an array. Call .copy() on that array before you reshape it."
             )
         for source in root.order or ():
-            source.must_be_contiguous = True
+            source.must_be_contiguous |= needs_layout
         strides, shape = _row_major(root.shape), root.shape
         for view in views:
             found: list[Index] | None
@@ -196,10 +227,8 @@ class Memory:
                 for step in view.steps:
                     found = _stepped(step, found)
             if found is None:
-                view._value, view.parent, view.steps = view.value, None, ()
-                view.order, view.refusal = frozenset(), None
-                root._splits += 1
-                root, view._replayed = view, None
+                view._become_copy(root)
+                root = view
             view.doubt, shape = None, view.shape
             strides = _row_major(shape) if found is None else found
         return strides

@@ -1,7 +1,7 @@
 """Read the arguments of NumPy's functions: axes, extents, options and arrays."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,9 +9,9 @@ import numpy as np
 from treadle import ops
 from treadle._errors import InputError, UnsupportedError
 from treadle.array._numbers import SymbolicInt, as_index
-from treadle.array._trace import StandIn, Trace
+from treadle.array._trace import StandIn, Trace, holds_stand_in
 from treadle.array._traced import TracedArray
-from treadle.ir import Index, Value, is_less
+from treadle.ir import DType, Index, Value, is_equal, is_less, product
 
 Converters: TypeAlias = dict[str, Callable[..., Any]]
 
@@ -20,6 +20,33 @@ def array_of(trace: Trace, operand: Any, dtype: Any = None) -> Any:
     """A traced copy of an operand or a value. Formulas on it promote as NumPy's own source does."""
     value = operand if isinstance(operand, Value) else trace.value(operand, dtype)
     return TracedArray(trace, value)
+
+
+def cast_to(trace: Trace, operand: Any, dtype: Any) -> Value:
+    """The operand as `astype` converts it, so that a number that does not fit wraps around.
+
+    A ufunc refuses -1 beside uint8. Functions that first make it an array, as `where` does, do not.
+    """
+    if np.dtype(dtype).kind not in "iu":
+        return trace.value(operand, dtype)
+    if isinstance(operand, StandIn) or holds_stand_in(operand):
+        return ops.cast(trace.value(operand), DType.of(dtype))
+    if type(operand) in (int, float, list, tuple) and np.asarray(operand).dtype != object:
+        operand = np.asarray(operand)
+    return trace.value(operand, dtype)
+
+
+def repeated(values: Value, shape: Sequence[Index]) -> Value:
+    """The elements in row-major order, repeated or cut short to fill a shape. There must be one."""
+    count, size = values.type.size, product(shape)
+    if count != size:
+        values = ops.view(flat(values), [size], lambda at: [at[0] % count])
+    return ops.reshape(values, shape)
+
+
+def fill_value_of(trace: Trace, fill: Any, dtype: Any) -> Value:
+    """What `full` fills with. A Python int must fit the dtype, and anything else is cast."""
+    return trace.value(fill, dtype) if trace.dtype(fill) is int else cast_to(trace, fill, dtype)
 
 
 def is_known(operand: Any) -> bool:
@@ -49,6 +76,15 @@ def whole(number: Any, name: str = "an axis") -> int:
         return operator.index(known(number, name) if isinstance(number, TracedArray) else number)
     except TypeError:
         raise InputError(f"{name} must be an integer, not {number!r}") from None
+
+
+def without_point(given: Any) -> Any:
+    """Floats such as 2.0 as ints, for the few functions that take them as counts."""
+    if is_sequence(given):
+        return [without_point(number) for number in given]
+    if isinstance(given, float | np.floating) and float(given).is_integer():
+        return int(given)
+    return given
 
 
 def whole_numbers(given: Any, name: str = "an axis") -> list[int]:
@@ -93,6 +129,14 @@ def with_rank(value: Value, rank: int) -> Value:
     return ops.expand_dims(value, range(rank - len(value.shape)))
 
 
+def fitted(value: Value, shape: Sequence[Index]) -> Value:
+    """Broadcast as an assignment does, which first drops spare leading axes of extent 1."""
+    extra = len(value.shape) - len(shape)
+    if extra > 0 and all(is_equal(length, 1) for length in value.shape[:extra]):
+        value = ops.squeeze(value, range(extra))
+    return ops.broadcast_to(value, shape)
+
+
 def need_rank(value: Value, name: str, least: int, most: int | None = None) -> Value:
     rank = len(value.shape)
     if rank < least or (most is not None and rank > most):
@@ -123,7 +167,7 @@ def promoted(
     for source in given:
         if not np.can_cast(source, target, casting):
             raise InputError(f"cannot cast {source} to {target} by the rule {casting!r}")
-    return [trace.value(operand, target) for operand in operands]
+    return [cast_to(trace, operand, target) for operand in operands]
 
 
 def inexact(trace: Trace, operand: Any) -> Any:

@@ -80,6 +80,8 @@ def _quantile(
     rows, shares = _sorted_rows(trace, a, axis, keepdims), known(q, "q") / scale
     if not np.all((shares >= 0) & (shares <= 1)):
         raise InputError(f"q must lie between 0 and {scale}")
+    if skips_nan and rows.size == 0:  # NumPy then gives no axis for `q`
+        return np.mean(rows, -1)
     if rows.shape[-1] == 0 or rows.dtype == np.bool_:
         raise InputError("a quantile needs numbers, and at least one")
     weak = isinstance(trace.dtype(q), type) and is_float(rows)

@@ -11,6 +11,7 @@ from treadle.array._formulas import apply_op, select
 from treadle.array._operands import (
     Converters,
     array_of,
+    cast_to,
     common_dtype,
     inexact,
     is_float,
@@ -19,37 +20,40 @@ from treadle.array._operands import (
     whole,
 )
 from treadle.array._python_number import PythonNumber
+from treadle.array._selection import on_selections
 from treadle.array._trace import Trace
-from treadle.ir import DType, Gather, Op, Value
+from treadle.ir import DType, Op, Value
 from treadle.ops import elementwise
 
 
 def _where(trace: Trace, condition: Any, x: Any, y: Any, /) -> Value:
     dtype = common_dtype(trace, x, y)
-    return select(trace.value(condition, np.bool_), trace.value(x, dtype), trace.value(y, dtype))
+    choices = cast_to(trace, x, dtype), cast_to(trace, y, dtype)
+    return select(trace.value(condition, np.bool_), *choices)
 
 
 def _select(trace: Trace, condlist: Any, choicelist: Any, default: Any = 0) -> Value:
     if len(condlist) != len(choicelist) or not len(condlist):
         raise InputError("select needs one choice for each condition, and at least one")
     dtype = common_dtype(trace, *choicelist, default)
-    result = trace.value(default, dtype)
+    result = cast_to(trace, default, dtype)
     for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
         if (test := trace.value(condition)).dtype is not DType.BOOL:
             raise InputError(f"the conditions of select must be boolean, not {test.dtype}")
-        result = select(test, trace.value(choice, dtype), result)
+        result = select(test, cast_to(trace, choice, dtype), result)
     return result
 
 
 def _choose(trace: Trace, a: Any, choices: Any, *, mode: str = "raise") -> Value:
     options, dtype = list(choices), common_dtype(trace, *choices)
     which = bounded(trace, a, len(options), mode)
-    if mode == "raise":  # a gather checks its index, but would count a negative one from the end
-        index = select(elementwise(Op.LT, which, 0), len(options), which)
-        which = Gather(ops.arange(len(options)), index, 0).output()
-    result = trace.value(options[0], dtype)
+    if mode == "raise":
+        bounds = elementwise(Op.LE, 0, which), elementwise(Op.LT, which, len(options))
+        message = f"an index of choose is out of range: it must be from 0 to {len(options) - 1}"
+        which = ops.check(which, elementwise(Op.AND, *bounds), message)
+    result = cast_to(trace, options[0], dtype)
     for number, option in enumerate(options):
-        result = select(elementwise(Op.EQ, which, number), trace.value(option, dtype), result)
+        result = select(elementwise(Op.EQ, which, number), cast_to(trace, option, dtype), result)
     return result
 
 
@@ -190,11 +194,11 @@ def _result_type(trace: Trace, *operands: Any) -> np.dtype[Any]:
 
 
 CONVERTERS: Converters = {
-    "where": _where,
+    "where": on_selections(_where),
     "select": _select,
-    "choose": _choose,
-    "clip": _clip,
-    **dict.fromkeys(("round", "around"), _round),
+    "choose": on_selections(_choose),
+    "clip": on_selections(_clip),
+    **dict.fromkeys(("round", "around"), on_selections(_round)),
     "fix": lambda trace, x: np.trunc(array_of(trace, x)),
     "isclose": _isclose,
     "allclose": _allclose,

@@ -17,6 +17,7 @@ from treadle.array._operands import (
     chosen_axes,
     flat,
     inexact,
+    is_sequence,
     need_option,
     need_rank,
     promoted,
@@ -71,7 +72,7 @@ def _dot(right_axis: int, trace: Trace, a: Any, b: Any) -> Value:
 
 def _tensordot(trace: Trace, a: Any, b: Any, axes: Any = 2) -> Value:
     left, right = promoted(trace, (a, b))
-    if not isinstance(axes, tuple | list):
+    if not is_sequence(axes):
         axes = range(-whole(axes), 0), range(whole(axes))
     if len(axes) != 2:
         raise InputError("the axes of tensordot are a number or a pair")
@@ -150,8 +151,13 @@ def _cross(
     u, v = (np.moveaxis(array_of(trace, value), number, -1) for value, number in pairs)
     if u.shape[-1] == v.shape[-1] == 2:
         return u[..., 0] * v[..., 1] - u[..., 1] * v[..., 0]
-    if u.shape[-1] != 3 or v.shape[-1] != 3:
-        raise InputError("a cross product takes two vectors of 3 elements, or two of 2")
+    if u.shape[-1] not in (2, 3) or v.shape[-1] not in (2, 3):
+        raise InputError("a cross product takes vectors of 2 or 3 elements")
+    if u.shape[-1] == 2 or v.shape[-1] == 2:  # the third element that one lacks is in no product
+        plane, space = (u, v) if u.shape[-1] == 2 else (v, u)
+        x, y = plane[..., 1] * space[..., 2], plane[..., 0] * space[..., 2]
+        z = u[..., 0] * v[..., 1] - u[..., 1] * v[..., 0]
+        return np.stack([x, -y, z] if plane is u else [-x, y, z], last)
     parts = [u[..., j] * v[..., k] - u[..., k] * v[..., j] for j, k in ((1, 2), (2, 0), (0, 1))]
     return np.stack(parts, last)
 

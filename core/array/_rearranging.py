@@ -11,6 +11,7 @@ from treadle.array._numbers import from_index
 from treadle.array._operands import (
     Converters,
     along,
+    array_of,
     chosen_axes,
     counts,
     known,
@@ -20,8 +21,10 @@ from treadle.array._operands import (
     whole,
     whole_numbers,
     with_rank,
+    without_point,
 )
 from treadle.array._pointwise import bounded
+from treadle.array._selection import Selection
 from treadle.array._trace import Trace
 from treadle.ir import Gather, Value, is_less, product, specialise
 from treadle.ops._views import describe
@@ -38,7 +41,7 @@ def _rot90(trace: Trace, m: Any, k: int = 1, axes: Any = (0, 1)) -> Value:
         raise InputError("a rotation takes two axes")
     order = list(range(len(value.shape)))
     order[plane[0]], order[plane[1]] = plane[::-1]
-    for _ in range(whole(k, "k") % 4):
+    for _ in range(whole(without_point(k), "k") % 4):
         value = ops.transpose(ops.flip(value, plane[1:]), order)
     return value
 
@@ -85,8 +88,11 @@ def _windows(
     )
 
 
-def _take(trace: Trace, a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Value:
+def _take(trace: Trace, a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Any:
     table, k = along(with_rank(trace.value(a), 1), axis)
+    if isinstance(indices, Selection):
+        taken = array_of(trace, _take(trace, a, indices._or_else(0), axis, mode=mode))
+        return Selection(taken, indices._picked.within(k, taken.ndim), indices._place)
     if mode == "raise" and (given := trace.value(indices)).dtype.kind == "u":
         return Gather(table, given, k).output()  # as int64, the greatest would count from the end
     places = bounded(trace, indices, from_index(trace, table.shape[k]), mode)

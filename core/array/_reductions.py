@@ -9,7 +9,7 @@ import numpy as np
 
 from treadle import ops
 from treadle._errors import InputError
-from treadle.array._formulas import BOOLEAN, FORMULAS, is_nan, select, widened, zero_unless
+from treadle.array._formulas import BOOLEAN, FORMULAS, is_nan, select, widened
 from treadle.array._operands import (
     Converters,
     along,
@@ -23,7 +23,6 @@ from treadle.array._operands import (
 )
 from treadle.array._trace import Trace
 from treadle.ir import DType, Op, Reducer, Value, is_equal
-from treadle.ops import elementwise
 
 _FOLDS: dict[np.ufunc, Op | None] = {
     **{np.add: Op.ADD, np.multiply: Op.MUL, np.logaddexp: None},
@@ -36,7 +35,8 @@ _WORST = {Op.MIN: math.inf, Op.MAX: -math.inf}
 
 def mask_for(trace: Trace, where: Any, value: Value) -> Value:
     """A `where` argument in the shape of the array."""
-    if (mask := trace.value(where)).dtype is not DType.BOOL:
+    is_literal = type(where) in (int, list, tuple)  # NumPy converts these, but not an array
+    if (mask := trace.value(where, np.bool_ if is_literal else None)).dtype is not DType.BOOL:
         raise InputError(f"'where' must be boolean, not {mask.dtype}")
     return ops.broadcast_to(mask, value.shape)
 
@@ -164,8 +164,8 @@ def _nan_position(
     op: Op, trace: Trace, a: Any, axis: Any = None, *, keepdims: bool = False
 ) -> Value:
     position = _position(op, trace, _without_nan(trace, a, _WORST[op]), axis, keepdims=keepdims)
-    lost = _truth(np.logical_and, trace, np.isnan(array_of(trace, a)), axis, keepdims=keepdims)
-    return elementwise(Op.ADD, position, zero_unless(lost, position.dtype))
+    found = _truth(np.logical_or, trace, ~np.isnan(array_of(trace, a)), axis, keepdims=keepdims)
+    return ops.check(position, found, f"nanarg{op.text} has no answer for a slice that is all NaN")
 
 
 def _without_nan(trace: Trace, a: Any, fill: float) -> Any:

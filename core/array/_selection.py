@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import attrs
@@ -11,7 +13,8 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from treadle import ops
 from treadle._errors import UnsupportedError
 from treadle.array._frames import current_place
-from treadle.array._trace import StandIn
+from treadle.array._nesting import leaves_of, map_leaves
+from treadle.array._trace import StandIn, Trace
 from treadle.array._traced import TracedArray
 from treadle.ir import Constant, Map, Value, View
 
@@ -40,6 +43,16 @@ class Picked:
                 pending += zip(a.node.inputs, b.node.inputs, strict=True)
         return (self.before, self.after) == (other.before, other.after)
 
+    def within(self, position: int, rank: int) -> Picked:
+        """The same elements of a result of this rank, where an index's axes begin at `position`."""
+        before = position + self.before
+        return Picked(self.mask, before, rank - before - len(self.mask.shape))
+
+    def aligned_mask(self) -> Value:
+        """The mask in a shape that broadcasts with all elements."""
+        rank = len(self.mask.shape)
+        return ops.expand_dims(self.mask, range(rank, rank + self.after))
+
 
 class Selection(StandIn, NDArrayOperatorsMixin):
     """It keeps all elements, picked or not, so elementwise ops need no length."""
@@ -64,15 +77,25 @@ class Selection(StandIn, NDArrayOperatorsMixin):
             raise AttributeError(name)
         return self._whole.dtype if name == "dtype" else self._refuse()
 
+    def _mask(self) -> Any:
+        return TracedArray(self._trace, self._picked.aligned_mask())
+
+    def _or_else(self, filler: Any) -> Any:
+        """All elements, with `filler` in place of the unpicked. An index that is 0 cannot fail."""
+        return np.where(self._mask(), self._whole, self.dtype.type(filler))
+
     def _filled(self, filler: Any, axis: Any, more: object) -> tuple[Any, Any, Any]:
         """All elements with `filler` for the unpicked, the mask, and the axes to reduce."""
         picked, rank = self._picked, len(self._picked.mask.shape)
         if more or axis not in (None, picked.before, -1 - picked.after):
             self._refuse()
-        mask = ops.expand_dims(picked.mask, range(rank, rank + picked.after))
-        where = np.broadcast_to(TracedArray(self._trace, mask), self._whole.shape)
+        where = np.broadcast_to(self._mask(), self._whole.shape)
         axes = None if axis is None else tuple(range(picked.before, picked.before + rank))
-        return np.where(where, self._whole, self.dtype.type(filler)), where, axes
+        return self._or_else(filler), where, axes
+
+    def astype(self, *args: Any, **kwargs: Any) -> Selection:
+        whole = self._whole.astype(*args, **kwargs)
+        return self if whole is self._whole else Selection(whole, self._picked, self._place)
 
     def sum(self, axis: Any = None, *args: Any, **kwargs: Any) -> Any:
         filled, _, axes = self._filled(0, axis, args or kwargs)
@@ -100,12 +123,53 @@ def spread(operand: Any, picked: Picked) -> Any:
     """An operand that goes with picked elements, in a form that goes with all elements."""
     if isinstance(operand, Selection):
         return operand._whole if picked.is_same(operand._picked) else operand._refuse()
-    if np.ndim(operand) > picked.after:
+    if (rank := np.ndim(operand)) <= picked.after:
+        return operand
+    shape, axis = np.shape(operand), rank - 1 - picked.after
+    if axis > picked.before or shape[axis] != 1:
         raise UnsupportedError(
             "with a boolean index, the other side must be a scalar or have the same index, as in"
             " x[mask] = y[mask]. Use np.where."
         )
+    for _ in picked.mask.shape[1:]:  # its axis of length 1 stands for all those of the mask
+        operand = np.expand_dims(operand, axis)
     return operand
+
+
+def spread_safely(operand: Any, picked: Picked) -> Any:
+    """As `spread`, with zeros for the unpicked elements, so that they fail no check of an index."""
+    whole = spread(operand, picked)
+    return operand._or_else(0) if isinstance(operand, Selection) else whole
+
+
+def masked_operands(trace: Trace, ufunc: np.ufunc, operands: Sequence[Any], mask: Any) -> list[Any]:
+    """Operands on which the ufunc cannot fail outside the mask. Only a power of integers could."""
+    if ufunc is not np.power or mask is True:
+        return list(operands)
+    base, exponent = operands
+    if isinstance(kind := trace.dtype(exponent), type) or kind.kind != "i":
+        return [base, exponent]
+    if np.dtype(trace.dtype(base)).kind not in "biu":
+        return [base, exponent]
+    return [base, np.where(mask, exponent, kind.type(0))]
+
+
+def on_selections(converter: Callable[..., Any]) -> Callable[..., Any]:
+    """The converter of an elementwise function, made to take picked elements too."""
+
+    @functools.wraps(converter)
+    def convert(trace: Trace, *args: Any, **kwargs: Any) -> Any:
+        selections = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, Selection)]
+        if not selections:
+            return converter(trace, *args, **kwargs)
+        picked, place = selections[0]._picked, selections[0]._place
+        args, kwargs = map_leaves(lambda leaf: spread_safely(leaf, picked), (args, kwargs))
+        whole = converter(trace, *args, **kwargs)
+        if isinstance(whole, Value):
+            whole = TracedArray(trace, whole)
+        return Selection(whole, picked, place)
+
+    return convert
 
 
 def apply_to_selections(ufunc: np.ufunc, method: str, args: Any, kwargs: Any) -> Any:
@@ -117,5 +181,6 @@ def apply_to_selections(ufunc: np.ufunc, method: str, args: Any, kwargs: Any) ->
         kwargs["out"] = (
             spread(out, first._picked) if isinstance(out, Selection) else first._refuse()
         )
-    result = ufunc(*(spread(arg, first._picked) for arg in args), **kwargs)
+    operands = [spread(arg, first._picked) for arg in args]
+    result = ufunc(*masked_operands(first._trace, ufunc, operands, first._mask()), **kwargs)
     return Selection(result, first._picked, first._place) if out is None else out

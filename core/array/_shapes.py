@@ -4,14 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 from treadle import ops
-from treadle.array._operands import extents, need_option, whole_numbers
+from treadle.array._operands import extents, fill_value_of, fitted, need_option, whole_numbers
 from treadle.array._trace import Trace
 from treadle.ir import Value
 
 
 def _reshape(trace: Trace, a: Any, /, shape: Any, order: str = "C") -> Value:
     need_option("order", order, "C", "F")
-    value, target = trace.value(a), extents(shape)
+    # NumPy works out any negative extent, and not only -1.
+    value, target = trace.value(a), [-1 if type(n) is int and n < 0 else n for n in extents(shape)]
     if order == "C":
         return ops.reshape(value, target)
     reversed_ = ops.reshape(ops.transpose(value, range(len(value.shape))[::-1]), target[::-1])
@@ -31,18 +32,23 @@ def _swapaxes(trace: Trace, a: Any, axis1: int, axis2: int) -> Value:
     )
 
 
+def _squeeze(trace: Trace, a: Any, axis: Any = None) -> Value:
+    value = trace.value(a)
+    if axis is None or (not value.shape and axis in (0, -1)):  # NumPy lets these pass for rank 0
+        return ops.squeeze(value, None)
+    return ops.squeeze(value, whole_numbers(axis))
+
+
 def _full_like(trace: Trace, a: Any, fill_value: Any, dtype: Any = None) -> Value:
     like = trace.value(a)
-    return ops.broadcast_to(trace.value(fill_value, dtype or like.dtype.numpy), like.shape)
+    return fitted(fill_value_of(trace, fill_value, dtype or like.dtype.numpy), like.shape)
 
 
 CONVERTERS: dict[str, Callable[..., Any]] = {
     "reshape": _reshape,
     "ravel": lambda trace, a, order="C": _reshape(trace, a, -1, order),
     "expand_dims": lambda trace, a, axis: ops.expand_dims(trace.value(a), whole_numbers(axis)),
-    "squeeze": lambda trace, a, axis=None: ops.squeeze(
-        trace.value(a), None if axis is None else whole_numbers(axis)
-    ),
+    "squeeze": _squeeze,
     "broadcast_to": lambda trace, array, shape: ops.broadcast_to(
         trace.value(array), extents(shape)
     ),

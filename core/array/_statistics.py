@@ -7,7 +7,6 @@ import numpy as np
 
 from treadle import ops
 from treadle._errors import InputError, UnsupportedError
-from treadle.array._formulas import zero_unless
 from treadle.array._operands import (
     Converters,
     array_of,
@@ -119,7 +118,9 @@ def _average(
             shape = [n if number in axes else 1 for number, n in enumerate(x.shape)]
             w = np.reshape(np.transpose(w, np.argsort(axes).tolist()), shape)
         total = np.sum(w, axes, keepdims=keepdims)
-        total = total - array_of(trace, zero_unless(trace.value(total == 0), DType.of(w.dtype)))
+        message, usable = "the weights of an average sum to zero", trace.value(total != 0)
+        checked = ops.check(trace.value(total), usable, message, error=ZeroDivisionError)
+        total = array_of(trace, checked)
         result = np.sum(x.astype(w.dtype) * w, axes, keepdims=keepdims) / total
     if not returned:
         return result

@@ -7,13 +7,20 @@ from typing import Any
 import attrs
 import numpy as np
 
+from treadle import ops
 from treadle._errors import UnsupportedError
 from treadle.array._dispatch import call_on_host
 from treadle.array._nesting import leaves_of
+from treadle.array._operands import array_of, repeated
+from treadle.array._selection import Selection
 from treadle.array._trace import StandIn, Trace
 from treadle.array._traced import TracedArray
 
 BUILDERS = (np.r_, np.c_, np.mgrid, np.ogrid)
+_OVERLAP = (
+    "the values for x.flat[...] or np.fill_diagonal are a view of elements that the same write"
+    " changes before it reads them. Pass a copy of the values."
+)
 
 
 def _comparison(compare: Callable[[Any, Any], Any]) -> Any:
@@ -39,8 +46,43 @@ class Flat:
 
     def __setitem__(self, key: Any, value: Any) -> None:
         flat = self._array.flatten()
+        if type(value) is Flat:
+            value = value._array.ravel()
+        if not isinstance(value, Selection) and np.ndim(value) and _is_many(target := flat[key]):
+            values = array_of(flat._trace, value, flat.dtype)
+            if values.size == 0:
+                return
+            if isinstance(value, TracedArray) and self._array._memory.shares_root(value._memory):
+                values = self._checked_for_overlap(key, value)
+            value = _repeated_over(target, values)
         flat[key] = value
         self._array[...] = flat.reshape(self._array.shape)
+
+    def _checked_for_overlap(self, key: Any, values: TracedArray) -> Any:
+        """NumPy makes no copy of these values, so it would read some that it has just written."""
+        trace, memory = values._trace, self._array._memory
+        written = np.ravel(np.ravel(array_of(trace, memory.offsets()))[key])
+        read = _repeated_over(written, array_of(trace, values._memory.offsets()))
+        steps = array_of(trace, ops.arange(trace.value(written).type.size))
+        never = ops.broadcast_to(trace.value(steps.size), [memory.root.value.type.size])
+        first_change = array_of(trace, never)
+        np.minimum.at(first_change, written, np.where(read == written, steps.size, steps))
+        is_intact = trace.value(np.all(first_change[read] >= steps))
+        return array_of(trace, ops.check(trace.value(values), is_intact, _OVERLAP))
+
+
+def _is_many(target: Any) -> bool:
+    return isinstance(target, Selection) or np.ndim(target) > 0
+
+
+def _repeated_over(target: Any, values: Any) -> Any:
+    """Values for `flat` are not broadcast. They are taken in order, as often as it takes."""
+    trace = values._trace
+    if not isinstance(target, Selection):
+        return array_of(trace, repeated(trace.value(values), trace.value(target).shape))
+    mask = np.broadcast_to(target._mask(), target._whole.shape)
+    numbers = np.cumsum(mask).reshape(mask.shape) - 1
+    return Selection(np.take(values, numbers, mode="wrap"), target._picked)
 
 
 @attrs.frozen

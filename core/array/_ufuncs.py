@@ -1,5 +1,6 @@
 """Calls of NumPy's ufuncs, with NumPy 2's promotion."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,10 +8,10 @@ import numpy as np
 
 from treadle import ops
 from treadle._errors import InputError
-from treadle.array._formulas import FORMULAS, select, zero_unless
+from treadle.array._formulas import FORMULAS, select
 from treadle.array._operands import Converters, array_of, is_known
 from treadle.array._trace import Trace
-from treadle.ir import DType, Op, Value
+from treadle.ir import DType, Op, Value, is_equal, product
 from treadle.ops import elementwise
 
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
@@ -48,6 +49,17 @@ def _fits(number: int, dtype: np.dtype[Any]) -> bool:
     return bool(np.iinfo(dtype).min <= number <= np.iinfo(dtype).max)
 
 
+def _comparable(trace: Trace, operands: Sequence[Any]) -> tuple[Any, ...]:
+    """Beside an array of integers, a Python int past 64 bits compares as an infinity does."""
+
+    def is_vast(operand: Any) -> bool:
+        return type(operand) is int and not -(2**63) <= operand < 2**64
+
+    if not any(np.dtype(trace.dtype(x)).kind in "iu" for x in operands if not is_vast(x)):
+        return tuple(operands)
+    return tuple((math.inf if x > 0 else -math.inf) if is_vast(x) else x for x in operands)
+
+
 def _compare_integers(formula: Callable[..., Value], *pair: Value) -> Value:
     """No dtype holds both uint64 and negative numbers, so the signs decide first."""
     if DType.UINT64 not in (value.dtype for value in pair):
@@ -62,18 +74,22 @@ def _power(exponent: Any, a: Value, b: Value) -> Value:
         # NumPy takes this short cut only for its own dtypes. It shows at -inf and -0.0.
         is_root = type(exponent) is float and exponent == 0.5 and a.dtype is not DType.BFLOAT16
         return elementwise(Op.SQRT, a) if is_root else elementwise(Op.POW, a, b)
-    if is_known(exponent):
-        if np.any(np.asarray(exponent) < 0):
-            raise InputError("an integer cannot be raised to a negative power")
-        if not b.shape:
-            return ops.integer_power(a, int(exponent))
-    elif b.dtype.kind == "i":
-        b = elementwise(Op.ADD, b, zero_unless(elementwise(Op.LT, b, 0), b.dtype))
+    if is_known(exponent) and np.all(np.asarray(exponent) >= 0):
+        return ops.integer_power(a, b if b.shape else int(exponent))
+    shape = ops.broadcast_shapes(a.shape, b.shape)
+    message = "an integer cannot be raised to a negative power; convert it to a float first"
+    if is_known(exponent) and not is_equal(product(shape), 0):
+        raise InputError(message)
+    if b.dtype.kind == "i":
+        b = ops.broadcast_to(b, shape)  # with no element to raise, no exponent is wrong
+        b = ops.check(b, elementwise(Op.LE, 0, b), message)
     return ops.integer_power(a, b)
 
 
 def _call(ufunc: np.ufunc) -> Callable[..., Any]:
     def convert(trace: Trace, *operands: Any, dtype: Any = None, casting: str = "same_kind") -> Any:
+        if ufunc.__name__ in _COMPARISONS:
+            operands = _comparable(trace, operands)
         values = loop_operands(trace, ufunc, operands, dtype, casting)
         if ufunc is np.power:
             return _power(operands[1], *values)

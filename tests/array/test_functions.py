@@ -162,9 +162,9 @@ def test_special_functions_arrive_by_name(name, oracle):
         ("np.pad(x, -1)", InputError, "negative"),
         ("np.tensordot(x, v, ([0], [0]))", InputError, "cannot sum axes"),
         ("k ** -1", InputError, "negative power"),
-        ("2 ** i", InputError, "out of range"),
-        ("np.nanargmax(n, 1)", InputError, "out of range"),
-        ("np.average(v, weights=v * 0)", InputError, "out of range"),
+        ("2 ** i", InputError, "negative power"),
+        ("np.nanargmax(n, 1)", InputError, "all NaN"),
+        ("np.average(v, weights=v * 0)", InputError, "sum to zero"),
         ("np.choose(-k, [1, 2, 3, 4])", InputError, "out of range"),
     ],
 )
