@@ -108,9 +108,21 @@ def multiply(problem: Problem, tiling: Tiling, packed: Buffer | None) -> Kernel:
         with builder.loop(lines, UNROLL) as line, across() as place:
             builder.store(totals[part, step * height + line, place], Load(tile[line, place]))
 
+    def finish(first: Index, count: int) -> None:
+        """Run the epilogue on `count` rows of the band."""
+        stop = minimum(steps * height, rows - top) - first
+        with builder.loop(count, stop=stop) as offset, across(LoopKind.SERIAL) as place:
+            line = first + offset
+            row, column = top + line, panel * width + place
+            with builder.when(below(row, rows) + below(column, problem.columns)):
+                problem.finish_parts(
+                    builder, batch, row, column, lambda part: Load(totals[part, line, place])
+                )
+
     # Rows that are symbolic may be few, as in a decoder, so their last tile may be a lower one.
     heights = [height] if isinstance(rows, int) else sorted({1, -(-height // 2), height})
     with builder.loop(problem.parts) as part, builder.loop(slabs) as number:
+        is_last_slab = (number + 1 - slabs,)
         if not packed:
             span = number * tiling.slab, tiling.slab
             pack(builder, problem, tiling, batch, panel, span, lambda *at: source[at])
@@ -120,19 +132,17 @@ def multiply(problem: Problem, tiling: Tiling, packed: Buffer | None) -> Kernel:
                 ahead = number * tiling.slab, (panel + 1) * width
                 prefetch_panel(builder, problem, tiling, batch, *ahead, (step, steps))
             if problem.parts == 1:
-                with builder.when((number + 1 - slabs,)):
+                with builder.when(is_last_slab):
                     prefetch_results(builder, problem, tiling, batch, rows - left, panel * width)
             for lower, lines in zip([0, *heights], heights, strict=False):
                 fits = (left - lower - 1,) * (lower > 0) + (lines - left,) * (lines < height)
                 with builder.when(fits):
                     run_tile(part, number, step, lines)
-    with (
-        builder.loop(tiling.band, stop=minimum(steps * height, rows - top)) as line,
-        across(LoopKind.SERIAL) as place,
-    ):
-        row, column = top + line, panel * width + place
-        with builder.when(below(row, rows) + below(column, problem.columns)):
-            problem.finish_parts(
-                builder, batch, row, column, lambda part: Load(totals[part, line, place])
-            )
+            if problem.parts == 1:
+                # At once, while the prefetched lines are still there: rows that lie a power of two
+                # apart share a few sets of the cache, so a whole band of them would not fit.
+                with builder.when(is_last_slab):
+                    finish(step * height, height)
+    if problem.parts > 1:
+        finish(0, tiling.band)
     return builder.finish()
