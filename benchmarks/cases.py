@@ -17,6 +17,7 @@ NUMPY, LIMIT = "numpy", "limit"
 PEERS = ORT, TORCH, INDUCTOR
 ON_TORCH = TORCH, INDUCTOR, TORCH_TREADLE
 GENERAL = "/dynamic"  # after a backend's name: its one program for all shapes
+FAST = "/fast"  # after a backend's name: with the `fast` pipeline
 
 Arrays = dict[str, np.ndarray]
 

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable
 
 import numpy as np
-from cases import GENERAL, INDUCTOR, LIMIT, NUMPY, ON_TORCH, ORT, TORCH, Case
+from cases import FAST, GENERAL, INDUCTOR, LIMIT, NUMPY, ON_TORCH, ORT, TORCH, Case
 
 Call = Callable[[], object]
 
@@ -91,7 +91,7 @@ def _torch(engine: str, case: Case, threads: int, device: str) -> Call:
 def _treadle(engine: str, case: Case, threads: int) -> Call:
     import treadle
 
-    backend, feeds = engine.removesuffix(GENERAL), case.feeds
+    backend, feeds = engine.removesuffix(GENERAL).removesuffix(FAST), case.feeds
     if case.tokens:
         model = treadle.load(case.onnx, backend=backend, threads=threads, dynamic=True)
         kept = [info.name for info in model.outputs[1:]]
@@ -107,8 +107,9 @@ def _treadle(engine: str, case: Case, threads: int) -> Call:
     if case.function:
         function = treadle.jit(case.function, backend=backend, threads=threads)
         return functools.partial(function, *feeds.values())
-    if engine == backend:
-        model = treadle.load(case.onnx, backend=backend, threads=threads)
+    if not engine.endswith(GENERAL):
+        pipeline = "fast" if engine.endswith(FAST) else "default"
+        model = treadle.load(case.onnx, backend=backend, pipeline=pipeline, threads=threads)
         return functools.partial(model.run, feeds)
     if case.onnx not in _general:
         _general[case.onnx] = treadle.load(

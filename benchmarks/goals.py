@@ -105,8 +105,8 @@ def verdicts(suites: Suites, backends: Iterable[str]) -> list[Verdict]:
             return judge(target, backend, values, most, **how)
 
         models = each("models", MODELS, over, backend, ORT)
-        yield from row("Models over ONNX Runtime, geometric mean", models, 0.95, 1.1, mean=True)
-        yield from row("Each model over ONNX Runtime", models, 1.1)
+        yield from row("Models over ONNX Runtime, geometric mean", models, 0.92, 1.1, mean=True)
+        yield from row("Each model over ONNX Runtime", models, 1.0)
         values = each("kernels", MEMORY_BOUND, over_fastest, backend)
         yield from row("Each memory-bound kernel over the fastest peer", values, 1.0, 1.2)
         values = each("kernels", PRODUCTS, over_fastest, backend)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import figures
 import goals
-from cases import GENERAL, INDUCTOR, LIMIT, NUMPY, ORT, TORCH_TREADLE, is_backend
+from cases import FAST, GENERAL, INDUCTOR, LIMIT, NUMPY, ORT, TORCH_TREADLE, is_backend
 from figures import Records, Spread
 from models import PAST, TOKENS
 from suites import CHAINS
@@ -115,6 +115,13 @@ def _models(rows: Rows, backends: Sequence[str]) -> Iterator[str]:
     yield from _table("Peak MB up to the first result: cold, warm.", rows, pair(peak, 1e-6))
 
 
+def _fast(rows: Rows, backends: Sequence[str]) -> Iterator[str]:
+    columns = _ratios(rows, [backend + FAST for backend in backends], ORT)
+    for backend in backends:
+        columns += _ratios(rows, [backend + FAST], backend)
+    return _table("Times with the fast pipeline, as ratios: median (quartiles).", rows, columns)
+
+
 def _kernels(rows: Rows, backends: Sequence[str]) -> Iterator[str]:
     def cell(records: Records, engine: str) -> str | None:
         return _spread(figures.ratio(records, engine, figures.fastest_peer(records)))
@@ -156,7 +163,7 @@ def _dynamic(rows: Rows, backends: Sequence[str]) -> Iterator[str]:
 
 
 _HEADLINES = {"models": _models, "kernels": _kernels, "decoder": _decoder, "scaling": _scaling}
-_HEADLINES |= {"everyday": _everyday, "dynamic": _dynamic, "odd": _kernels}
+_HEADLINES |= {"everyday": _everyday, "dynamic": _dynamic, "odd": _kernels, "fast": _fast}
 
 
 def suite_tables(name: str, rows: Rows, backends: Sequence[str]) -> str:

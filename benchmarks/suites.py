@@ -8,7 +8,7 @@ from pathlib import Path
 
 import graphs
 import models
-from cases import GENERAL, NUMPY, ORT, PEERS, TORCH_TREADLE, Case, is_backend, scale_and_shift
+from cases import FAST, GENERAL, NUMPY, ORT, PEERS, TORCH_TREADLE, Case, is_backend, scale_and_shift
 from measure import Method
 
 MEMORY_BOUND = {
@@ -74,6 +74,12 @@ def all_suites(folder: Path, files: Sequence[str], sizes: tuple[int, int]) -> di
             {name: make(models.model_case, name, sizes) for name in (*models.MODELS, *files)},
             (*PEERS, TORCH_TREADLE),
             Method(9, 0.1, cold=True, warm_starts=3),
+        ),
+        "fast": Suite(
+            {"resnet-50-fast": make(models.model_case, "resnet-50", sizes)},
+            [ORT],
+            Method(15, 0.1),
+            variants=("", FAST),
         ),
         "kernels": Suite(kernel_cases(MEMORY_BOUND | PRODUCTS) | calls, PEERS, Method(15, 0.03)),
         "decoder": Suite({models.DECODER: models.decoder_case}, [ORT], Method(9, 0.1)),

@@ -229,9 +229,9 @@ def test_a_wrong_use_is_refused(arguments, options, error, message):
         assert_preserves_values(*arguments, **options)
 
 
-FAST = load_pipeline("fast")
+DEFAULT = load_pipeline("default")
 # These act only on devices without shuffles, or on arrays far larger than a random graph's.
-SPECIAL = ["emulate-shuffles", "limit-prepared", "raise-variance", "winograd"]
+SPECIAL = ["emulate-shuffles", "limit-prepared", "prefetch-rows", "raise-variance"]
 
 
 @pytest.fixture(scope="module")
@@ -240,7 +240,7 @@ def quickest_seeds():
     found = collections.defaultdict(dict)
     for seed in range(32):
         events = []
-        compiler = Compiler("reference:kernels", ("fast", "gpu-schedules")[seed % 2], None)
+        compiler = Compiler("reference:kernels", ("default", "gpu-schedules")[seed % 2], None)
         for sample in (random_graph(seed), random_kernel(seed)):
             case = Case(sample.graph, sample.inputs, sample.sizes)
             compiler.but(observe=events.append).lower(case.request())
@@ -254,7 +254,7 @@ def quickest_seeds():
 
 @slow
 @pytest.mark.parametrize(
-    "name", [e.name for e in FAST.passes + FAST.schedulers if e.name not in SPECIAL]
+    "name", [e.name for e in DEFAULT.passes + DEFAULT.schedulers if e.name not in SPECIAL]
 )
 def test_the_built_ins_pass(name, quickest_seeds):
     # Nothing is left for naive where it stands, so it takes groups only when it goes first.
@@ -273,7 +273,20 @@ def test_the_special_built_ins_pass(check):
     graph = Graph((x.output(), w.output()), (product,))
     check(LimitPrepared(megabytes=0), Sample(graph, [normal(2, 9), np.int8(normal(9, 9) * 9)]))
     check("raise-variance", lambda x: ((x - x.mean(0)) ** 2).mean(0), normal(300, 300))
+    check("prefetch-rows", lambda x: x / x.max(1, keepdims=True), normal(600, 512), backend="cpu")
+
+
+@slow
+@both
+def test_the_steps_of_fast_pass(check):
     convolve = treadle.op(lambda x, w: ops.convolve(x, w, [ops.Window(3, 1, 1, 1, 1)] * 2))
+    x, w = (
+        Input(TensorType(DType.FLOAT32, (1, 2, 9))),
+        Input(TensorType(DType.FLOAT32, (3, 2, 3)), True),
+    )
+    sums = ops.convolve(x.output(), w.output(), [ops.Window(3)])
+    graph = Graph((x.output(), w.output()), (ops.elementwise(Op.MUL, sums, 0.3),))
+    check("fold-scales", Sample(graph, [normal(1, 2, 9), normal(3, 2, 3)]), pipeline="fast")
     images, weights = normal(1, 64, 28, 28), normal(64, 64, 3, 3) / 24
     check(
         "winograd", lambda x, w: convolve(x, w), images, weights, backend="cpu", pipeline="default"
