@@ -76,6 +76,7 @@ from treadle.ir._kernel import (
 )
 from treadle.ir._mma import Mma
 from treadle.ir._names import NameSupply
+from treadle.ir._overflow import kernel_bound
 from treadle.ir._parser import parse_graph, parse_kernel
 from treadle.ir._plan import Launch, Lifetime, Plan, Slot
 from treadle.ir._primitives import (
@@ -210,6 +211,7 @@ __all__ = [
     "interval",
     "is_equal",
     "is_less",
+    "kernel_bound",
     "kernel_sizes",
     "map_statements",
     "map_values",

@@ -52,3 +52,5 @@ class Plan:
     run: tuple[Launch, ...]
     failures: tuple[tuple[Failure, ...], ...] = attrs.field(default=(), kw_only=True)
     """For each kernel, what its `Assert` statements may raise."""
+    bound: Index = attrs.field(default=0, kw_only=True)
+    """Above every number in the kernels' index arithmetic. A call needs it to fit in 64 bits."""

@@ -33,6 +33,7 @@ from treadle.ir._index import (
     substitute,
     variables,
 )
+from treadle.ir._overflow import index_bound, require_64_bits
 from treadle.ir._reducer import Reducer, State
 from treadle.ir._scalar import Op
 from treadle.ir._types import Array, DType, TensorType
@@ -85,7 +86,11 @@ def _check_axes(node: Node, axes: tuple[Var, ...], indices: Sequence[Index]) -> 
     return shape
 
 
-def _grid(axes: Sequence[Var], sizes: Sizes) -> tuple[tuple[int, ...], dict[Any, Any]]:
+def _grid(
+    axes: Sequence[Var], indices: Sequence[Index], sizes: Sizes
+) -> tuple[tuple[int, ...], dict[Any, Any]]:
+    """The shape, and the values with which NumPy can evaluate the indices in int64."""
+    require_64_bits(index_bound(indices), sizes)
     shape = tuple(evaluate_index(axis.extent, sizes) for axis in axes)
     return shape, {**sizes, **dict(zip(axes, np.indices(shape, sparse=True), strict=True))}
 
@@ -103,7 +108,7 @@ class Iota(Node):
         return (TensorType(DType.INT64, _check_axes(self, self.axes, [self.index])),)
 
     def evaluate(self, operands: Sequence[Array], sizes: Sizes) -> Sequence[Array]:
-        shape, grid = _grid(self.axes, sizes)
+        shape, grid = _grid(self.axes, [self.index], sizes)
         return [np.broadcast_to(np.asarray(evaluate_index(self.index, grid), np.int64), shape)]
 
 
@@ -146,7 +151,7 @@ class View(Node):
         )
 
     def evaluate(self, operands: Sequence[Array], sizes: Sizes) -> Sequence[Array]:
-        shape, grid = _grid(self.axes, sizes)
+        shape, grid = _grid(self.axes, self.indices + self.mask, sizes)
         (source,) = operands
         if not source.size or 0 in shape:
             return [np.zeros(shape, source.dtype)]

@@ -94,6 +94,16 @@ def is_negative(extent: Index) -> bool:
     return is_less(extent, 0)
 
 
+def passes_the_end(distance: Index, extent: Index, vast: int) -> bool:
+    """Whether a step or an offset is beyond `vast` and beyond the extent, and so may be clamped.
+
+    A smaller one is harmless, and is not worth a guard.
+    """
+    if not isinstance(distance, int) or distance <= vast:
+        return False
+    return distance >= 2**63 - 1 or is_less(extent, distance)  # no extent needs more bits
+
+
 def at_most(index: Index, limit: Index) -> Index:
     """`minimum`, or a guard on which is less if they are long or an earlier trace compared it."""
     if _is_long(index - limit, Least, _MOST_MINIMA):
@@ -118,6 +128,11 @@ def _is_long(index: Index, kind: type, most: int) -> bool:
     """Only while tracing, since a pass can add no guard."""
     if isinstance(index, int) or sum(isinstance(p, kind) for p in subexpressions(index)) <= most:
         return False
+    return is_tracing(index)
+
+
+def is_tracing(index: Index) -> bool:
+    """Whether a question about the index can still become a guard."""
     scopes = (part._scope for part in subexpressions(index) if isinstance(part, Size))
     return all(scope and not scope.closed for scope in scopes) and not variables(index)
 

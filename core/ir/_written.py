@@ -14,6 +14,7 @@ from treadle.ir._graph import Value
 from treadle.ir._index import Size
 from treadle.ir._interpreter import interpret
 from treadle.ir._kernel import Kernel
+from treadle.ir._overflow import kernel_bound, require_64_bits
 from treadle.ir._primitives import Opaque
 from treadle.ir._types import Array, TensorType
 from treadle.ir._verify import verify_kernel
@@ -46,6 +47,7 @@ class KernelCall(Opaque):
         return tuple(TensorType(buffer.dtype, buffer.shape) for buffer in self.results)
 
     def evaluate(self, operands: Sequence[Array], sizes: Mapping[Size, int]) -> Sequence[Array]:
+        require_64_bits(kernel_bound(self.kernel), sizes)
         arrays = dict(zip(self.sources, map(np.ascontiguousarray, operands), strict=True))
         for buffer in self.results:
             shape = [evaluate_index(extent, sizes) for extent in buffer.shape]

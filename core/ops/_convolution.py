@@ -27,7 +27,7 @@ from treadle.ops._elementwise import cast
 from treadle.ops._reducers import Fold
 from treadle.ops._reductions import reduce
 from treadle.ops._views import broadcast_to, describe, reshape, transpose, view
-from treadle.ops._windows import Window, require_fit, slide
+from treadle.ops._windows import Window, fitted, slide
 
 
 @attrs.frozen
@@ -129,8 +129,7 @@ def convolve(source: Value, weights: Value, windows: Sequence[Window], groups: i
     fits = groups > 0 and source.shape[1] == depth * groups and features % groups == 0
     if not fits or sizes != [window.size for window in windows]:
         raise _misfit(source, weights, groups)
-    require_fit(source, windows, 2)
-    return Convolution(source, weights, tuple(windows), groups).output()
+    return Convolution(source, weights, fitted(source, windows, 2), groups).output()
 
 
 def convolve_transposed(

@@ -5,9 +5,26 @@ from typing import Any
 
 import numpy as np
 
-from treadle._errors import InputError
-from treadle.ir import Constant, DType, Index, Iota, Map, Op, TensorType, Value, axes_of
-from treadle.ops._views import broadcast_shapes, broadcast_to
+from treadle._errors import InputError, UnsupportedError
+from treadle.ir import (
+    Constant,
+    DType,
+    Index,
+    Iota,
+    Map,
+    Op,
+    TensorType,
+    Value,
+    axes_of,
+    is_less,
+    specialise,
+    terms,
+)
+from treadle.ir._overflow import index_bound
+from treadle.ir._sizes import is_tracing
+from treadle.ops._views import VAST_OFFSET, broadcast_shapes, broadcast_to
+
+_MOST_FACTORS = 4
 
 
 def constant(array: Any, dtype: DType | None = None) -> Value:
@@ -20,13 +37,40 @@ def constant(array: Any, dtype: DType | None = None) -> Value:
 
 def size_value(index: Index) -> Value:
     """An extent as an int64 of rank 0."""
-    return constant(index, DType.INT64) if isinstance(index, int) else Iota((), index).output()
+    if _may_overflow(index):
+        index = specialise(index)
+    if not isinstance(index, int):
+        return Iota((), index).output()
+    if not -(2**63) <= index < 2**63:
+        raise UnsupportedError(f"the integer {index} needs more than 64 bits. Make it a float.")
+    return constant(index, DType.INT64)
+
+
+def _may_overflow(index: Index) -> bool:
+    """Whether a formula in sizes is one that only Python's integers are sure to compute.
+
+    Only a vast literal or a high power is worth a guard. The call itself checks the rest.
+    """
+    if isinstance(index, int):
+        return False
+    bound = index_bound([index])
+    is_modest = all(c <= VAST_OFFSET and len(atoms) <= _MOST_FACTORS for atoms, c in terms(bound))
+    return not is_modest and is_tracing(index) and not is_less(bound, 2**63)
 
 
 def arange(count: Index, start: Index = 0, step: Index = 1) -> Value:
     """`count` int64 values from `start`."""
     axes = axes_of([count])
+    if any(isinstance(n, int) and abs(n) > VAST_OFFSET for n in (start, step)):
+        # Integers wrap and indices may not, so this is right for every value that fits.
+        start, step = (_wrapped(n) if isinstance(n, int) else n for n in (start, step))
+        steps = elementwise(Op.MUL, arange(count), size_value(step))
+        return elementwise(Op.ADD, steps, size_value(start))
     return Iota(axes, start + axes[0] * step).output()
+
+
+def _wrapped(number: int) -> int:
+    return (number + 2**63) % 2**64 - 2**63
 
 
 def diagonal_numbers(shape: Sequence[Index]) -> Value:

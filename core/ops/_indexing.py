@@ -19,8 +19,17 @@ from treadle.ir import (
     minimum,
     product,
 )
+from treadle.ir._sizes import passes_the_end
 from treadle.ops._elementwise import arange, cast, constant, elementwise, size_value
-from treadle.ops._views import broadcast_to, describe, expand_dims, normalise_axis, reshape, view
+from treadle.ops._views import (
+    VAST_OFFSET,
+    broadcast_to,
+    describe,
+    expand_dims,
+    normalise_axis,
+    reshape,
+    view,
+)
 
 _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
 
@@ -51,6 +60,13 @@ def pad(
                 for place, extent, pair in zip(out, source.shape, widths, strict=True)
             ],
         )
+
+    # A vast crop of one side and a vast padding of the other move the source out of the result.
+    if any(
+        passes_the_end(-before, n, VAST_OFFSET) or passes_the_end(-after, n, VAST_OFFSET)
+        for n, (before, after) in zip(source.shape, widths, strict=True)
+    ):
+        return broadcast_to(fill or constant(0, source.dtype), shape)
 
     def locate(out: tuple[Var, ...]) -> list[Index]:
         return [place - before for place, (before, _) in zip(out, widths, strict=True)]

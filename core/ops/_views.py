@@ -16,12 +16,17 @@ from treadle.ir import (
     format_shape,
     is_equal,
     is_less,
+    minimum,
     product,
     simplify_mask,
     substitute,
 )
 from treadle.ir._addressing import reindex
-from treadle.ir._sizes import at_most, example_shape, is_negative, shortened
+from treadle.ir._sizes import at_most, example_shape, is_negative, passes_the_end, shortened
+
+# Numbers beyond these are clamped to their axis. A step is multiplied by a variable, by the stride
+# of its axis and by the steps of further slices, so it has less room than an offset.
+VAST_STEP, VAST_OFFSET = 2**15, 2**32
 
 
 def describe(shape: Sequence[Index]) -> str:
@@ -139,10 +144,18 @@ def slice_axis(
     def clamp(bound: Index | None, default: Index) -> Index:
         if bound is None:
             return default
+        if passes_the_end(bound, extent, VAST_OFFSET):
+            return high
+        if passes_the_end(-bound, extent, VAST_OFFSET):
+            return low
         return -at_most(-bound - extent, -low) if is_less(bound, 0) else at_most(bound, high)
 
     first, last = clamp(start, low if step > 0 else high), clamp(stop, high if step > 0 else low)
-    count = ceil_div(-at_most((first - last) * (1 if step > 0 else -1), 0), abs(step))
+    length = -at_most((first - last) * (1 if step > 0 else -1), 0)
+    if passes_the_end(abs(step), extent, VAST_STEP):
+        count, step = minimum(length, 1), 1
+    else:
+        count = ceil_div(length, abs(step))
     shape = (*source.shape[:axis], count, *source.shape[axis + 1 :])
     return view(
         source, shape, lambda out: (*out[:axis], first + out[axis] * step, *out[axis + 1 :])

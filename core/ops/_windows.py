@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import attrs
 
 from treadle._errors import InputError
-from treadle.ir import Index, Mask, Value, Var
+from treadle.ir import Index, Mask, Value, Var, is_less
 from treadle.ir._sizes import is_negative
-from treadle.ops._views import describe, view
+from treadle.ops._views import VAST_STEP, describe, view
 
 
 @attrs.frozen
@@ -34,13 +34,28 @@ class Window:
         return (extent + self.before + self.after - self.span) // self.stride + 1
 
 
-def require_fit(source: Value, windows: Sequence[Window], first: int) -> None:
+def _clamped(window: Window, extent: Index) -> Window:
+    """The same window, with a small stride or dilation in place of one that is never taken."""
+    if window.size == 1 and window.dilation > VAST_STEP:
+        window = attrs.evolve(window, dilation=1)
+    room = extent + window.before + window.after - window.span
+    for stride in (VAST_STEP, VAST_STEP**2):
+        if window.stride > stride and is_less(room, stride):
+            return attrs.evolve(window, stride=stride)
+    return window
+
+
+def fitted(source: Value, windows: Sequence[Window], first: int) -> tuple[Window, ...]:
+    """The windows for the axes from `first` on, clamped. Raises if they do not fit."""
     extents = source.shape[first : first + len(windows)]
+    if len(extents) == len(windows):
+        windows = list(map(_clamped, windows, extents))
     if len(extents) != len(windows) or any(
         is_negative(window.count(extent)) for window, extent in zip(windows, extents, strict=True)
     ):
         spans = tuple(window.span for window in windows)
         raise InputError(f"a window of {spans} does not fit an array of {describe(source.shape)}")
+    return tuple(windows)
 
 
 def slide(source: Value, windows: Sequence[Window], first: int) -> Value:
@@ -48,7 +63,7 @@ def slide(source: Value, windows: Sequence[Window], first: int) -> Value:
 
     Later axes stay last. Padding is zero. `(n, h, w, c)` becomes `(n, oh, ow, kh, kw, c)`.
     """
-    require_fit(source, windows, first)
+    windows = fitted(source, windows, first)
     rank, end = len(windows), first + len(windows)
     extents = source.shape[first:end]
     counts = [window.count(extent) for window, extent in zip(windows, extents, strict=True)]

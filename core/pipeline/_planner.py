@@ -24,6 +24,7 @@ from treadle.ir import (
     kernel_sizes,
     written_buffers,
 )
+from treadle.ir._overflow import joint_bound, kernel_bound, require_64_bits
 from treadle.ir._walk import failures_of
 from treadle.pipeline._extensions import Context
 from treadle.pipeline._registry import digest, foreign_op
@@ -84,7 +85,11 @@ def plan_graph(
         graph.sizes, tuple(planner.slots), inputs, outputs, (*planner.prepare,), (*planner.run,)
     )
     failures = tuple(map(failures_of, planner.kernels))
-    return attrs.evolve(runner.run_plan(plan), failures=failures), planner.kernels
+    bounds = [kernel_bound(kernel) for kernel in planner.kernels]
+    for bound in bounds:
+        require_64_bits(bound)
+    plan = attrs.evolve(runner.run_plan(plan), failures=failures, bound=joint_bound(bounds))
+    return plan, planner.kernels
 
 
 @attrs.define

@@ -7,7 +7,8 @@ from typing import Any
 import attrs
 import numpy as np
 
-from treadle.ir import Array, Index, Lifetime, Shape, evaluate_index
+from treadle.ir import Array, Index, Lifetime, Shape, Size, evaluate_index
+from treadle.ir._overflow import fits_up_to, require_64_bits
 from treadle.runtime._arrays import Argument, DeviceArray
 from treadle.runtime._device import Call
 from treadle.runtime._layouts import Layouts
@@ -67,10 +68,23 @@ class _Shaper:
             for position, (k, type_) in enumerate(plan.outputs)
         ]
         self._loaded, self._indices, self._rows = loaded, list(indices), list(rows)
+        self._safe: set[tuple[int, ...]] = set()
+
+    def _refuse_overflow(self, sizes: dict[Size, int]) -> None:
+        """Sizes that round up to the same powers of two mostly share one answer."""
+        bound = self._loaded.program.plan.bound
+        rounded = tuple([1 << int(value).bit_length() for value in sizes.values()])
+        if rounded in self._safe:
+            return
+        if fits_up_to(bound, dict(zip(sizes, rounded, strict=True))):
+            self._safe.add(rounded)
+        else:
+            require_64_bits(bound, sizes)
 
     def __call__(self, values: tuple[int, ...]) -> _Shaped:
         loaded = self._loaded
         sizes = dict(zip(loaded.program.plan.sizes, values, strict=True))
+        self._refuse_overflow(sizes)
         numbers = [evaluate_index(index, sizes) for index in self._indices]
         rows = [tuple([numbers[k] for k in row]) for row in self._rows]
         calls = [

@@ -100,8 +100,8 @@ def decode(data: bytes, sizes: Sequence[Size]) -> Program:
         if kind == "bytes":
             return base64.b64decode(content)
         if kind == "Plan":
-            *fields, failures = frozen(content)
-            return Plan(*fields, failures=failures)
+            *fields, failures, bound = frozen(content)
+            return Plan(*fields, failures=failures, bound=bound)
         return _CLASSES[kind](*frozen(content))
 
     program: Program = json.loads(data, object_hook=revive)

@@ -13,7 +13,7 @@ from treadle.ir import (
     Remainder,
     Sum,
     indices_of,
-    interval,
+    kernel_bound,
     nonnegative,
     product,
     statements,
@@ -26,13 +26,8 @@ from treadle.plugins.cfamily._dialect import UNSIGNED, Dialect, short_name
 
 def index_dtype(kernel: Kernel) -> DType:
     """int32 if no index, nor any partial sum on the way to one, can leave its range."""
-    indices = {kernel.group_count, *(i for s in statements(kernel.body) for i in indices_of(s))}
-    parts = {part for index in indices for part in subexpressions(index)}
-    return DType.INT32 if all(_magnitude(part) < 2**31 - 32 for part in parts) else DType.INT64
-
-
-def _magnitude(index: Index) -> float:
-    return sum(max(map(abs, interval(product([scale, *atoms])))) for atoms, scale in terms(index))
+    bound = kernel_bound(kernel)
+    return DType.INT32 if isinstance(bound, int) and bound < 2**31 else DType.INT64
 
 
 class Indices:

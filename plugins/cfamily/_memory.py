@@ -70,20 +70,25 @@ class Memory:
         assert access.lane is not None
         low: Index = 0
         high: Index = access.lanes
+        for_all_lanes: list[Index] = []
         for condition in access.mask:
             first, step = at_lane(condition, access.lane, 0), stride(condition, access.lane)
             if step == 1:
                 low = maximum(low, -first)
-            elif step in (0, -1):
-                high = minimum(high, (first + 1) * (1 if step else access.lanes))
+            elif step == -1:
+                high = minimum(high, first + 1)
+            elif step == 0:
+                for_all_lanes.append(condition)
             else:
                 return None
         buffer = access.buffer
         name = self.values.dialect.partial(
             stored_dtype(buffer), access.lanes, buffer.space, writes=writes
         )
-        ends = (self.indices.text(end) for end in (minimum(low, access.lanes), maximum(high, 0)))
-        return name and f"{name}({self.pointer(access)}, {', '.join(ends)}"
+        start, end = map(self.indices.text, (minimum(low, access.lanes), maximum(high, 0)))
+        if for_all_lanes:
+            end = f"{self.indices.condition(tuple(for_all_lanes))} ? {end} : 0"
+        return name and f"{name}({self.pointer(access)}, {start}, {end}"
 
     def load(self, access: Access) -> Named:
         values, buffer, dtype, lanes = (

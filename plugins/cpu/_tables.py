@@ -100,6 +100,7 @@ def tables(export: Export) -> str:
         ),
         _array("failure failures", (f"{each.code}, {literal(each.message)}" for each in failures)),
     ]
+    values.place(plan.bound)  # `evaluate` reports an overflow, which refuses such sizes
     longest = max((len(operands(c)) + len(c.sizes) for c in (*plan.prepare, *plan.run)), default=0)
     body = "".join(f"  values[{k}] = {text};\n" for k, text in enumerate(values.texts))
     return "\n".join(
