@@ -17,7 +17,7 @@ def read_array(path: str) -> Array:
     """The array that `np.save` wrote."""
     with _reporting(path, ".npy"), open(path, "rb") as file:
         if file.peek(2).startswith(_ARCHIVE_MAGIC):
-            raise InputError(f"{path} is an archive; give it with no name, as --input {path}")
+            raise InputError(f"{path} is an archive; give it with no name, as in --input {path}")
         return _read(file, path)
 
 

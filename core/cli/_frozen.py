@@ -11,7 +11,8 @@ from treadle._errors import UnsupportedError
 from treadle._model import Model
 from treadle.array import Function
 from treadle.array._nesting import put_together
-from treadle.cli._programs import Program, _flatten
+from treadle.cli._programs import Program
+from treadle.diagnosis._expected import flatten
 from treadle.ir import Index, Lifetime, format_index, maximum, terms
 from treadle.ir._index import from_terms
 from treadle.ir._sizes import Guard
@@ -66,7 +67,7 @@ def _trace_function(function: Function, feeds: Mapping[str, Any]) -> _Trace:
     leaves = [0 if result is None else result(known) for result in traced.results]
     if sum(leaf is not None for leaf in leaves) != len(traced.graph.outputs):
         raise UnsupportedError("an exported function can return only arrays")
-    outputs = [name for name, _ in _flatten("", put_together(traced.outline, iter(leaves)))]
+    outputs = [name for name, _ in flatten("", put_together(traced.outline, iter(leaves)))]
     if len(outputs) != len(traced.graph.outputs):  # some are inside an object
         outputs = [f"output_{k}" for k in range(len(traced.graph.outputs))]
     places = {

@@ -1,6 +1,5 @@
 """A program named on the command line, and the flags of the commands that take one."""
 
-import collections
 import contextlib
 import importlib.util
 import inspect
@@ -13,11 +12,11 @@ from typing import Any
 
 import attrs
 import click
-import numpy as np
 
 from treadle._errors import InputError, ModelError, TreadleError, near_match
 from treadle._model import Model, load
 from treadle.array._jit import Function, jit
+from treadle.diagnosis._expected import named_results
 from treadle.ir import Array
 from treadle.pipeline import TensorInfo
 from treadle.runtime._compiler import Compiler, Request
@@ -108,11 +107,7 @@ def open_program(name: str, **options: Any) -> Program:
     def run(feeds: Mapping[str, Any]) -> dict[str, Array]:
         bound = inspect.BoundArguments(signature, dict(feeds))
         with _locating(Path(file)):
-            results = list(_flatten("", compiled(*bound.args, **bound.kwargs)))
-        for name, count in collections.Counter(name for name, _ in results).items():
-            if count > 1:
-                raise InputError(f"{count} results would be named {name!r}; change their keys")
-        return dict(results)
+            return named_results(compiled(*bound.args, **bound.kwargs))
 
     def request(feeds: Mapping[str, Any]) -> Request:
         bound = inspect.BoundArguments(signature, dict(feeds))
@@ -160,14 +155,3 @@ def _import(path: Path, attribute: str) -> Callable[..., Any]:
             f"{path} has no function {attribute!r}. {near_match(attribute, functions)}"
         )
     return functions[attribute]  # type: ignore[no-any-return]
-
-
-def _flatten(name: str, result: Any) -> Iterator[tuple[str, Array]]:
-    if isinstance(result, dict):
-        for key, item in result.items():
-            yield from _flatten(f"{name}.{key}" if name else str(key), item)
-    elif isinstance(result, tuple | list):
-        for position, item in enumerate(result):
-            yield from _flatten(f"{name or 'output'}_{position}", item)
-    elif result is not None:
-        yield name or "output", np.asarray(result)

@@ -46,17 +46,22 @@ class Case:
         return self.graph._walk(self.arrays, step)
 
     @functools.cached_property
-    def _reference(self) -> tuple[list[Array], float]:
+    def reference(self) -> tuple[list[Array], float]:
+        """The outputs according to NumPy, and the seconds that they took."""
         start = time.monotonic()
         return self.evaluate(self.graph), time.monotonic() - start
 
+    def adopt_reference(self, reference: tuple[list[Array], float]) -> None:
+        """Keep what another process has worked out, so that later ones need not do so again."""
+        object.__setattr__(self, "reference", reference)
+
     @property
     def expected(self) -> list[Array]:
-        return self._reference[0]
+        return self.reference[0]
 
     @property
     def reference_seconds(self) -> float:
-        return self._reference[1]
+        return self.reference[1]
 
     def part(self, nodes: Collection[Node], outputs: Sequence[Value] | None = None) -> "Case":
         """These nodes alone. What they read from the others comes in with the value that it had."""

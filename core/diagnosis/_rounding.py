@@ -1,7 +1,7 @@
 """Tell a wrong result from rounding that the program magnifies, as a sum that cancels does."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -20,16 +20,24 @@ _PLENTY = 64  # elements that moved, with which one run tells how far they can
 _HOPELESS = 100  # times the largest change so far, at which more runs will not explain an error
 
 
-def mismatch(case: Case, actual: list[Array], tolerance: float) -> str | None:
-    """How `actual` differs from the reference, leaving out the floats that rounding explains."""
-    expected = case.expected
+def mismatch(
+    case: Case,
+    actual: list[Array],
+    tolerance: float,
+    results: Callable[[list[Array]], list[Array]] = list,
+) -> str | None:
+    """How `actual` differs from the reference, leaving out the floats that rounding explains.
+
+    `results` turns the graph's outputs into the arrays that `actual` stands for.
+    """
+    expected = results(case.expected)
     how = difference(expected, actual, tolerance)
     if not how or [(a.dtype, a.shape) for a in actual] != [(a.dtype, a.shape) for a in expected]:
         return how
     with np.errstate(all="ignore"):
         errors = list(map(_distance, expected, actual))
         spreads, rest = [np.zeros(array.shape) for array in expected], actual
-        for run, shaken in enumerate(_shaken_runs(case, tolerance), 1):
+        for run, shaken in enumerate(map(results, _shaken_runs(case, tolerance)), 1):
             changes = (np.nan_to_num(d, posinf=0) for d in map(_distance, expected, shaken))
             spreads = list(map(np.maximum, spreads, changes))
             rest = [

@@ -1,19 +1,19 @@
 """Run a case through part of a compiler, and say what goes wrong."""
 
-import os
-import pickle
 import signal
-import warnings
 from collections.abc import Callable
 
 import attrs
 
 from treadle._errors import InputError, PipelineError, TreadleError, UnsupportedError
+from treadle.diagnosis._budget import Budget
 from treadle.diagnosis._case import Case
 from treadle.diagnosis._foreign_ops import check_foreign_ops
+from treadle.diagnosis._isolation import CrashError, Report, in_a_child, in_a_thread, within
 from treadle.diagnosis._rounding import mismatch
 from treadle.ir import Graph, Input
 from treadle.pipeline import GraphPass, digest
+from treadle.pipeline._compare import difference
 from treadle.pipeline._runner import blaming, title
 from treadle.runtime._compiler import Compiler
 
@@ -23,30 +23,66 @@ _PATIENCE_SECONDS, _REFERENCE_RUNS = 30.0, 200
 
 @attrs.frozen
 class Fault:
-    """What went wrong. A wrong result on the device has no culprit until one is looked for."""
+    """What went wrong. A wrong result has no culprit until one is looked for."""
 
     culprit: str | None
     message: str
     in_graph_passes: bool = False
 
 
-def graph_fault(case: Case, compiler: Compiler, tolerance: float) -> Fault | None:
+def op_fault(case: Case, tolerance: float, budget: Budget) -> Fault | None:
+    """The first op of a plugin that fails, or that disagrees with its own decomposition."""
+    return _on_graphs(budget, lambda _: check_foreign_ops(case, tolerance))
+
+
+def final_graph_fault(
+    case: Case, compiler: Compiler, tolerance: float, budget: Budget
+) -> Fault | None:
+    """Whether the graph passes together change a value. It evaluates only the last graph."""
+
+    def trial(report: Report) -> Fault | None:
+        graph, runner = case.graph, compiler.runner
+        for entry in runner.passes(GraphPass):
+            report(title("pass", entry))
+            graph = runner.run_pass(entry, graph)
+            if entry.owner != "treadle":
+                try:
+                    check_foreign_ops(attrs.evolve(case, graph=graph), tolerance)
+                except Exception as error:  # the op may be right, and the pass wrong
+                    return Fault(None, str(error), True)
+        report("evaluating their result")
+        try:
+            how = mismatch(case, case.evaluate(graph), tolerance)
+        except Exception as error:
+            how = f"{type(error).__name__}: {error}"
+        return Fault(None, f"after the graph passes, {how}", True) if how else None
+
+    return _on_graphs(budget, trial)
+
+
+def graph_fault(case: Case, compiler: Compiler, tolerance: float, budget: Budget) -> Fault | None:
     """The first op or graph pass that fails, changes a value, or goes by the names of inputs."""
+    return _on_graphs(budget, lambda report: _first_graph_fault(case, compiler, tolerance, report))
+
+
+def _on_graphs(budget: Budget, trial: Callable[[Report], Fault | None]) -> Fault | None:
     try:
-        return _first_graph_fault(case, compiler, tolerance)
+        return within(budget, trial)
     except TreadleError as error:
         if not error._culprit:
             raise
         return Fault(error._culprit, str(error), True)
 
 
-def _first_graph_fault(case: Case, compiler: Compiler, tolerance: float) -> Fault | None:
+def _first_graph_fault(
+    case: Case, compiler: Compiler, tolerance: float, report: Report
+) -> Fault | None:
     check_foreign_ops(case, tolerance)
     graph, renamed, runner = case.graph, _with_equal_names(case.graph), compiler.runner
     _ = case.expected  # data that the reference refuses is no fault of a pass
     key = digest(graph)
     for entry in runner.passes(GraphPass):
-        who = title("pass", entry)
+        report(who := title("pass", entry))
         graph, renamed = runner.run_pass(entry, graph), runner.run_pass(entry, renamed)
         earlier, key = key, digest(graph)
         with blaming("pass", entry):
@@ -72,17 +108,21 @@ def _with_equal_names(graph: Graph) -> Graph:
     return graph.rewrite(lambda _: None, inputs)
 
 
-def device_fault(case: Case, compiler: Compiler, tolerance: float) -> Fault | None:
+def device_fault(case: Case, compiler: Compiler, tolerance: float, budget: Budget) -> Fault | None:
     """What goes wrong in a whole compile and run, as a user's call would make it."""
-    _, request = case.expected, case.request()  # worked out here, the reference outlives a child
-    device, limit = compiler.device, _PATIENCE_SECONDS + _REFERENCE_RUNS * case.reference_seconds
-    is_native = not (device.emulated or device.runs_ir or device.runs_graphs)  # others are slow
+    device = compiler.device
+    is_interpreter = device.runs_ir or device.runs_graphs
+    has_alarm = device.survives_fork and not (is_interpreter or device.emulated)  # those are slow
 
-    def trial() -> Fault | None:
+    def trial(report: Report) -> Fault | None:
+        patience = _PATIENCE_SECONDS + _REFERENCE_RUNS * case.reference_seconds
+        request = case.request()
         try:
+            report(f"compiling for {device.name}")
             runnable = compiler.compile(request)
-            if device.survives_fork and is_native:
-                signal.setitimer(signal.ITIMER_REAL, limit)
+            report(f"running on {device.name}")
+            if has_alarm:
+                signal.setitimer(signal.ITIMER_REAL, patience)
             got = runnable([array.copy() for array in request.arguments], request.sizes)  # type: ignore[union-attr]
         except Exception as error:
             if isinstance(error, TreadleError) and error._culprit:
@@ -91,49 +131,20 @@ def device_fault(case: Case, compiler: Compiler, tolerance: float) -> Fault | No
                 raise
             cause = f"{error}, though none is" if isinstance(error, InputError) else error
             return Fault(None, f"{type(error).__name__}: {cause}")
-        if device.survives_fork:
-            signal.setitimer(signal.ITIMER_REAL, 0)
+        finally:
+            if has_alarm:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+        if difference(case.expected, got, tolerance):
+            report("the outputs differ; testing whether rounding explains it")
         how = mismatch(case, list(got), tolerance)
         return Fault(None, how) if how else None
 
-    return _in_a_child(trial) if device.survives_fork else trial()
-
-
-def _in_a_child(trial: Callable[[], Fault | None]) -> Fault | None:
-    """A kernel that goes outside its buffers may take its process down."""
-    source, sink = os.pipe()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # about the threads of idle pools
-        child = os.fork()
-    if not child:
-        try:
-            os.close(source)
-            signal.signal(signal.SIGSEGV, signal.SIG_DFL)  # no dump from `faulthandler`
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)  # no handler runs during a kernel
-            outcome: Fault | Exception | None
-            try:
-                outcome = trial()
-            except Exception as error:
-                outcome = error
-            with open(sink, "wb") as pipe:
-                pickle.dump(outcome, pipe)
-        finally:
-            os._exit(0)
-    os.close(sink)
+    if not device.survives_fork:
+        return within(budget, trial) if is_interpreter else in_a_thread(budget, trial)
     try:
-        with open(source, "rb") as pipe:
-            answer = pipe.read()
-    except BaseException:
-        os.kill(child, signal.SIGKILL)
-        raise
-    finally:
-        status = os.waitpid(child, 0)[1]
-    if os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGALRM:
+        return in_a_child(budget, trial)  # a kernel that leaves its buffers may end its process
+    except CrashError as crash:
+        if crash.signal is not signal.SIGALRM:
+            return Fault(None, str(crash))
         # To look for the culprit would be to interpret that kernel, which would not end either.
         return Fault("a kernel that does not end", "a kernel does not end, so its run was stopped")
-    if os.WIFSIGNALED(status):
-        return Fault(None, f"the process dies of {signal.Signals(os.WTERMSIG(status)).name}")
-    received: Fault | Exception | None = pickle.loads(answer)
-    if isinstance(received, Exception):
-        raise received
-    return received

@@ -1,21 +1,28 @@
-"""Compare a compiled case with the reference; on a mismatch, shrink it and name the culprit."""
+"""Compare a compiled case with the reference; on a mismatch, name the culprit and shrink it."""
 
-from collections.abc import Callable
+import contextlib
 
 import attrs
 import numpy as np
 
 from treadle._errors import TreadleError
-from treadle.diagnosis._blame import culprit
+from treadle.diagnosis._blame import Search, backend_is_at_fault
+from treadle.diagnosis._budget import Budget, OutOfTimeError
 from treadle.diagnosis._case import Case
+from treadle.diagnosis._front_end import FrontEnd
+from treadle.diagnosis._isolation import within
 from treadle.diagnosis._shrink import recurrence, shrink
-from treadle.diagnosis._trials import Fault, device_fault, graph_fault
+from treadle.diagnosis._trials import Fault, device_fault, final_graph_fault, graph_fault, op_fault
 from treadle.ir import Array, Constant, DType
 from treadle.pipeline import decompose_unaccepted
 from treadle.pipeline._planner import body_of
-from treadle.pipeline._runner import Runner
+from treadle.pipeline._registry import foreign_op
+from treadle.pipeline._runner import Runner, title
 from treadle.pipeline._winners import Tuning, Winner, describe
 from treadle.runtime._compiler import Compiler
+
+SEARCH_SECONDS = 90
+_SHRINKING_SHARE = 0.7  # of the time that is left. The rest is for the last two trials.
 
 
 @attrs.frozen
@@ -28,8 +35,12 @@ class Verdict:
     culprit: str
     message: str
     case: Case
-    seeded: frozenset[int]
-    winners: tuple[Winner, ...]
+    seeded: frozenset[int] = frozenset()
+    winners: tuple[Winner, ...] = ()
+    in_front_end: bool = False
+    """Whether the graph itself is wrong, so that no part of it shows the fault."""
+    timed_out: bool = False
+    """Whether the time ran out before the culprit was certain."""
 
 
 def seeded_array(position: int, like: Array) -> Array:
@@ -41,39 +52,141 @@ def judge(
     compiler: Compiler,
     tolerance: float,
     seconds: float,
-    report: Callable[[str], None] = lambda text: None,
+    *,
+    budget: Budget | None = None,
+    front_end: FrontEnd | None = None,
 ) -> Verdict | None:
-    """None if all is well. Shrinking stops after `seconds`."""
+    """None if all is well. After a mismatch, `seconds` bounds the search; 0 skips the shrinking.
+
+    `budget` bounds everything. If it ends before a mismatch shows, `OutOfTimeError` is raised.
+    """
+    budget = budget or Budget()
     compiler.device.require_hardware()
-    report("Checking each graph pass")
-    if not (fault := graph_fault(case, compiler, tolerance)):
-        report("Comparing the device with the reference")
-        if not (fault := device_fault(case, compiler, tolerance)):
-            return None
-    find = graph_fault if fault.in_graph_passes else device_fault
+    listener, fault = budget.listener, None
+    if any(map(foreign_op, case.graph.nodes)):
+        listener.stage("Checking the ops of plugins")
+        fault = op_fault(case, tolerance, budget)
+    if not fault:
+        listener.stage("Evaluating the reference")
+        case.adopt_reference(within(budget, lambda _: case.reference))
+        if front_end and (how := front_end.mismatch(case, tolerance, budget)):
+            listener.mismatch(how)
+            return Verdict(front_end.title, front_end.blame(how), case, in_front_end=True)
+        fault = _first_fault(case, compiler, tolerance, budget)
+    if not fault:
+        return None
+    listener.mismatch(fault.message)
+    inquiry = _Inquiry(case, fault, compiler, tolerance)
+    return inquiry.run(budget.at_most(seconds or SEARCH_SECONDS), shrinks=seconds > 0)
 
-    def trial(smaller: Case) -> Fault | None:
-        report(f"Shrinking: trying {len(smaller.graph.nodes)} ops")
-        return find(smaller, compiler, tolerance)
 
+def _first_fault(case: Case, compiler: Compiler, tolerance: float, budget: Budget) -> Fault | None:
+    """The check of each pass evaluates the graph many times, and so it comes last."""
+    for stage, trial in (
+        ("Running the graph passes", final_graph_fault),
+        ("Comparing the device with the reference", device_fault),
+        ("Checking each graph pass", graph_fault),
+    ):
+        budget.listener.stage(stage)
+        if fault := trial(case, compiler, tolerance, budget):
+            return fault
+    return None
+
+
+@attrs.define
+class _Inquiry:
+    """What is known of a fault so far. Every stage improves on it, and any may be cut off."""
+
+    case: Case
+    fault: Fault
+    compiler: Compiler
+    tolerance: float
+    suspect: str | None = None
+    """The step that is blamed for a fault that does not name its own culprit."""
+    group: Case | None = None
     seeded: frozenset[int] = frozenset()
-    if seconds > 0:
-        case, fault = shrink(case, fault, trial, seconds)
-        floats = frozenset(k for k, a in enumerate(case.arrays) if DType.of(a.dtype).kind == "f")
-        arrays = (seeded_array(k, a) if k in floats else a for k, a in enumerate(case.arrays))
-        impersonal = attrs.evolve(case, arrays=tuple(arrays))
-        if found := recurrence(fault, trial, impersonal):
-            case, fault, seeded = impersonal, found, floats
-    who, message = fault.culprit, fault.message
-    if not who:
-        report("Looking for the culprit")
-        who = culprit(case, compiler, tolerance)
-        message = f"{who} is at fault: {message}"
-    tuning = None if fault.in_graph_passes else compiler.runner.tuning
-    winners = _winners(case, compiler.runner, tuning) if tuning else ()
-    if tuning and (names := [describe(w.candidate) for w in winners if w.candidate]):
-        message += f"\nThe tuning file {tuning.origin} has winners for it: {'; '.join(names)}"
-    return Verdict(who, message, case, seeded, winners)
+    doubt: str | None = None
+    """What there was no time to find out."""
+
+    def run(self, budget: Budget, *, shrinks: bool) -> Verdict:
+        if not self.fault.culprit:
+            self._blame(budget)
+        if shrinks:
+            with contextlib.suppress(OutOfTimeError):
+                self._shrink(budget.share(_SHRINKING_SHARE))
+            with contextlib.suppress(OutOfTimeError):
+                self._seed(budget.share(0.5))
+        if not (self.fault.culprit or self.fault.in_graph_passes or self.doubt):
+            self._try_backend(budget)
+        return self._verdict()
+
+    def _blame(self, budget: Budget) -> None:
+        budget.listener.stage("Looking for the culprit")
+        try:
+            if self.fault.in_graph_passes:
+                found = graph_fault(self.case, self.compiler, self.tolerance, budget)
+                self.fault = found or self.fault
+            else:
+                for suspect in Search(self.compiler, self.tolerance, budget).suspects(self.case):
+                    self.suspect, self.group = suspect.who, suspect.group
+        except OutOfTimeError:
+            self.doubt = "the culprit was found"
+            if self.suspect:
+                self.doubt = "the later passes and the backend were ruled out"
+
+    def _recurs(self, case: Case, budget: Budget) -> Fault | None:
+        find = graph_fault if self.fault.in_graph_passes else device_fault
+        return recurrence(
+            self.fault, lambda c: find(c, self.compiler, self.tolerance, budget), case
+        )
+
+    def _shrink(self, budget: Budget) -> None:
+        def trial(smaller: Case) -> Fault | None:
+            sizes = len(self.case.graph.nodes), len(smaller.graph.nodes)
+            budget.listener.stage("Shrinking from {} ops to {}".format(*sizes))
+            if found := self._recurs(smaller, budget):
+                self.case, self.fault = smaller, found
+            return found
+
+        if self.group and len(self.group.graph.nodes) < len(self.case.graph.nodes):
+            trial(self.group)
+        shrink(self.case, self.fault, trial, budget.remaining)
+
+    def _seed(self, budget: Budget) -> None:
+        """Random floats make a reproducer short, and keep the user's data out of it."""
+        budget.listener.stage("Trying random inputs")
+        budget.check()
+        given = self.case.arrays
+        floats = frozenset(k for k, array in enumerate(given) if DType.of(array.dtype).kind == "f")
+        arrays = (seeded_array(k, a) if k in floats else a for k, a in enumerate(given))
+        impersonal = attrs.evolve(self.case, arrays=tuple(arrays))
+        if found := self._recurs(impersonal, budget):
+            self.case, self.fault, self.seeded = impersonal, found, floats
+
+    def _try_backend(self, budget: Budget) -> None:
+        budget.listener.stage(f"Suspecting {self.suspect}; ruling out the backend")
+        backend = title("backend", self.compiler.backend)
+        try:
+            if backend_is_at_fault(self.case, self.compiler, self.tolerance, budget):
+                self.suspect = backend
+        except OutOfTimeError:
+            self.doubt = f"{backend} was ruled out"
+
+    def _verdict(self) -> Verdict:
+        who, message = self.fault.culprit, self.fault.message
+        if not who:
+            unnamed = (
+                "a graph pass" if self.fault.in_graph_passes else "a step after the graph passes"
+            )
+            who = self.suspect or unnamed
+            message = f"{who} is {'probably ' if self.doubt else ''}at fault: {message}"
+        if self.doubt:
+            message += f"\nThe time ran out before {self.doubt}."
+        tuning = None if self.fault.in_graph_passes else self.compiler.runner.tuning
+        winners = _winners(self.case, self.compiler.runner, tuning) if tuning else ()
+        if tuning and (names := [describe(w.candidate) for w in winners if w.candidate]):
+            message += f"\nThe tuning file {tuning.origin} has winners for it: {'; '.join(names)}"
+        return Verdict(who, message, self.case, self.seeded, winners, timed_out=bool(self.doubt))
 
 
 def _winners(case: Case, runner: Runner, tuning: Tuning) -> tuple[Winner, ...]:

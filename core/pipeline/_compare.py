@@ -11,17 +11,21 @@ _OUTLIER = 100  # tolerances of the typical size, by which no single element may
 
 
 def difference(
-    expected: Sequence[Array], actual: Sequence[Array], tolerance: float = TOLERANCE
+    expected: Sequence[Array],
+    actual: Sequence[Array],
+    tolerance: float = TOLERANCE,
+    titles: Sequence[str] = (),
 ) -> str | None:
     """How the first output that differs does so, or None if all agree."""
     for position, (want, got) in enumerate(zip(expected, actual, strict=True)):
+        title = titles[position] if titles else f"output {position}"
         if (want.dtype, want.shape) != (got.dtype, got.shape):
-            return f"output {position} is {got.dtype}{got.shape}, not {want.dtype}{want.shape}"
+            return f"{title} is {got.dtype}{got.shape}, not {want.dtype}{want.shape}"
         wrong, worst = _wrong(want, got, tolerance)
         if wrong:
             at = tuple(map(int, np.unravel_index(worst, want.shape)))
             return (
-                f"output {position} differs in {wrong} of {want.size} elements:"
+                f"{title} differs in {wrong} of {want.size} elements:"
                 f" at {list(at)} it is {got[at]!s}, not {want[at]!s}"
             )
     return None

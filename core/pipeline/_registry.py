@@ -1,11 +1,13 @@
 """Find the installed plugins, in a fixed order, and look up what they offer by name."""
 
+import contextlib
+import contextvars
 import functools
 import importlib.metadata
 import inspect
 import re
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import attrs
@@ -49,6 +51,17 @@ _FIRST_NAMES = {
     """.split(),
     "backend": "cpu cuda cuda-emu opencl reference".split(),
 }
+_used_converters = contextvars.ContextVar[list[str]]("used_converters")
+
+
+@contextlib.contextmanager
+def noting_converters() -> Iterator[list[str]]:
+    """Collects the converters of plugins that the block calls, for `treadle verify` to name."""
+    token = _used_converters.set(used := [])
+    try:
+        yield used
+    finally:
+        _used_converters.reset(token)
 
 
 def _normal(distribution: str) -> str:
@@ -171,16 +184,18 @@ class Registry:
         function: Callable[..., Any] = entry.item.function
         if entry.owner == "treadle":
             return function
+        who = f"{entry.name!r} from {entry.owner}"
 
         @functools.wraps(function)
         def convert(*args: Any, **kwargs: Any) -> Any:
+            if who not in (used := _used_converters.get([])):
+                used.append(who)
             try:
                 return function(*args, **kwargs)
             except TreadleError:
                 raise
             except Exception as error:
-                who = f"converter {entry.name!r} from {entry.owner}"
-                raise entry.failure(who, error) from error
+                raise entry.failure(f"converter {who}", error) from error
 
         return self._wrapped.setdefault(entry.qualified, convert)
 

@@ -1,12 +1,16 @@
-"""`treadle verify`, for a graph in memory."""
+"""`treadle verify`, for a graph, a model or a function in memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from treadle._errors import InputError, TreadleError
+from treadle._model import Model
+from treadle.array._jit import Function, jit
 from treadle.diagnosis._case import Case
+from treadle.diagnosis._expected import Expected, named_results
+from treadle.diagnosis._front_end import FrontEnd, imported, traced
 from treadle.diagnosis._verdict import judge
 from treadle.ir import Graph, evaluate_index, format_graph
 from treadle.ir._verify import verify_graph
@@ -43,22 +47,48 @@ def make_case(graph: Graph, inputs: Sequence[Any], sizes: Sequence[int]) -> Case
 
 
 def verify(
-    graph: Graph,
-    inputs: Sequence[Any],
+    graph: Graph | Model | Callable[..., Any],
+    inputs: Sequence[Any] | Mapping[str, Any],
     *,
     sizes: Sequence[int] = (),
     backend: str | None = None,
     pipeline: PipelineSource | None = None,
     tolerance: float = TOLERANCE,
     seconds: float = 60,
+    expect: Any = None,
 ) -> None:
     """Raise `MiscompileError` unless the compiled graph agrees with the reference on these inputs.
 
-    The error names the first pass, scheduler or backend at fault. Shrinking may take `seconds`.
+    In place of a graph it takes a model with its feeds, or a function with its arguments. The error
+    names the first step at fault. `seconds` bounds the search for it, and starts at the mismatch.
+
+    `expect` has another engine's outputs, as a list, a mapping or a `.npz` file. They check the
+    import or the tracing. Without them, a function is compared with itself in plain Python, and
+    the import of a model is not checked.
     """
     __tracebackhide__ = True
-    case, compiler = make_case(graph, inputs, sizes), Compiler(backend, pipeline, None)
-    if verdict := judge(case, compiler, tolerance, seconds):
-        error = MiscompileError(f"{verdict.message}\n\n{format_graph(verdict.case.graph)}")
+    expected = None if expect is None else Expected.of(expect)
+    if isinstance(graph, Model):
+        if not isinstance(inputs, Mapping):
+            raise InputError("give a model's inputs as a dict, as for Model.run")
+        case, front_end = imported(graph, inputs, expected)
+        own_backend, own_pipeline, threads = graph._options
+        chosen = own_pipeline if pipeline is None else pipeline
+        compiler = Compiler(backend or own_backend, chosen, threads)
+    elif callable(graph):
+        options = {"backend": backend, "pipeline": pipeline}
+        function = graph if isinstance(graph, Function) else jit(graph)
+        function = function._with_options({k: v for k, v in options.items() if v is not None})
+        args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (inputs, {})
+        case, front_end = traced(function, args, kwargs, expected)
+        compiler = function._compiler()
+    else:
+        if isinstance(inputs, Mapping):
+            raise InputError("give a graph's inputs as a list, in the graph's order")
+        case, compiler = make_case(graph, inputs, sizes), Compiler(backend, pipeline, None)
+        front_end = FrontEnd("the graph", named_results, expected)
+    if verdict := judge(case, compiler, tolerance, seconds, front_end=front_end):
+        shown = "" if verdict.in_front_end else f"\n\n{format_graph(verdict.case.graph)}"
+        error = MiscompileError(verdict.message + shown)
         error.culprit, error.graph = verdict.culprit, verdict.case.graph
         raise error

@@ -90,7 +90,7 @@ def insert(name, after):
 @pytest.mark.parametrize("program", SHAPES)
 def test_the_default_pipeline_passes(command, program):
     result = command(program)
-    assert (result.exit_code, result.output[:18]) == (0, "ok: cpu agrees wit")
+    assert (result.exit_code, result.stdout[:18]) == (0, "ok: cpu agrees wit")
     assert not Path("reproducer.py").exists()
 
 
@@ -144,7 +144,7 @@ def test_a_kernel_that_does_not_end_is_stopped(command, monkeypatch):
     monkeypatch.setattr("treadle.diagnosis._trials._PATIENCE_SECONDS", 0.1)
     result = command("programs.py:sin", "--shape", "x=3", "--backend", "endless", "--seconds", "0")
     assert result.exit_code == 1
-    assert result.output.startswith("a kernel does not end")
+    assert result.stdout.startswith("a kernel does not end")
     assert Path("reproducer.py").exists()
 
 
