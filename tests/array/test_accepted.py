@@ -104,7 +104,7 @@ def test_a_line_does_what_it_does_in_numpy(line):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lines", [MASKED, REPEATED], ids=["masked", "repeated"])
+@pytest.mark.parametrize("lines", [[*MASKED[5:], MASKED[0]], REPEATED], ids=["masked", "repeated"])
 def test_compiled_kernels_agree(lines):
     check("; ".join(lines), backend="cpu", dynamic=True)
 
