@@ -299,13 +299,16 @@ class Model:
             return graph, Weights(named, {} if resident is None else resident), observer
 
         shapes = tuple(array.shape for array in arguments)
-        infos, symbols = [self._signature.inputs[name] for name in arrays], {}
-        for k, axis in dynamic_places(self._dynamic, list(arrays), shapes, variants):
-            info = infos[k]
-            declared = info.shape[axis] if info.shape else None
-            if not isinstance(declared, int):
-                symbols[k, axis] = declared or f"{info.name}.shape[{axis}]"
-        (graph, weights, observer), pattern = trace_shapes(shapes, symbols, trace)
+        fed, symbols = list(arrays), {}
+        for k, axis in dynamic_places(self._dynamic, fed, shapes, variants):
+            if label := self._signature.size_label(arrays, fed[k], axis):
+                symbols[k, axis] = label
+        try:
+            (graph, weights, observer), pattern = trace_shapes(shapes, symbols, trace)
+        except InputError as error:
+            if cause := self._signature.disagreement(arrays):
+                raise InputError(f"{error}\n{cause}") from None
+            raise
         pattern = attrs.evolve(pattern, contents=tuple(observer.guards.values()))
         return pattern, Request(graph, weights, arguments, pattern.match(shapes) or ())
 

@@ -1,6 +1,6 @@
 """Check what a caller gives a model against what the model declares."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -11,8 +11,6 @@ from treadle.ir import Array
 from treadle.pipeline import TensorInfo
 from treadle.runtime._arrays import Argument, DeviceArray
 from treadle.runtime._origin import Origin
-
-Lengths = dict[str, tuple[int, str]]  # of each named axis, with the input that showed it
 
 
 @attrs.frozen
@@ -39,12 +37,46 @@ class Signature:
             raise InputError(
                 f"missing input{'s' * (len(missing) > 1)}: {', '.join(map(repr, missing))}"
             )
-        arrays, lengths = {}, Lengths()
+        arrays = {}
         for name, info in self.inputs.items():
             if name in feeds:
                 arrays[name] = array = self._array(info, feeds[name])
-                _check_shape(info, array.shape, lengths)
+                _check_shape(info, array.shape)
         return arrays
+
+    def size_label(self, arrays: Mapping[str, Argument], name: str, axis: int) -> str | None:
+        """What to call an axis that is symbolic, or None if the model fixes its length.
+
+        Axes with one label share a size. Exporters often give one name to axes whose lengths
+        differ, such as those of new and of past tokens, so a name is shared only by equal lengths.
+        """
+        shape, own = self.inputs[name].shape, f"{name}.shape[{axis}]"
+        declared = shape[axis] if shape else None
+        if isinstance(declared, int):
+            return None
+        if not declared:
+            return own
+        first = next(length for _, called, length in self._named_axes(arrays) if called == declared)
+        return declared if arrays[name].shape[axis] == first else own
+
+    def disagreement(self, arrays: Mapping[str, Argument]) -> str | None:
+        """A likely cause of an error: two axes of one name that differ in length."""
+        seen: dict[str, tuple[int, str]] = {}
+        for name, called, length in self._named_axes(arrays):
+            first, source = seen.setdefault(called, (length, name))
+            if length != first:
+                return (
+                    f"Input {name!r} has shape {arrays[name].shape}, so its axis {called!r} is"
+                    f" {length}, but that axis is {first} in input {source!r}."
+                )
+        return None
+
+    def _named_axes(self, arrays: Mapping[str, Argument]) -> Iterator[tuple[str, str, int]]:
+        """The input, the name and the length of each axis that the model names."""
+        for name, array in arrays.items():
+            for declared, length in zip(self.inputs[name].shape or (), array.shape, strict=False):
+                if isinstance(declared, str):
+                    yield name, declared, length
 
     def chosen(self, option: str, names: Iterable[str]) -> tuple[str, ...]:
         """The outputs that an argument of `run` names."""
@@ -87,19 +119,13 @@ def _on_host(info: TensorInfo, feed: Any) -> Array:
         raise InputError(f"input {info.name!r} cannot become an array: {error}") from None
 
 
-def _check_shape(info: TensorInfo, shape: Sequence[int], lengths: Lengths) -> None:
+def _check_shape(info: TensorInfo, shape: Sequence[int]) -> None:
     if info.shape is None:
         return
     if len(info.shape) != len(shape):
         raise _wrong_shape(info, shape)
     for extent, length in zip(info.shape, shape, strict=True):
-        if isinstance(extent, str):
-            if (seen := lengths.setdefault(extent, (length, info.name)))[0] != length:
-                raise InputError(
-                    f"input {info.name!r} has shape {shape}, so its axis {extent!r} is {length},"
-                    f" but that axis is {seen[0]} in input {seen[1]!r}"
-                )
-        elif extent != length and extent is not None:
+        if isinstance(extent, int) and extent != length:
             raise _wrong_shape(info, shape)
 
 

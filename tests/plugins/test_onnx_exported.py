@@ -53,6 +53,19 @@ def test_an_empty_operand_of_concat_need_not_fit():
     check(proto, [{"past": normal(*shape)} for shape in [(0, 0), (2, 4), (0, 1)]], dynamic=True)
 
 
+@pytest.mark.parametrize("dynamic", [None, False, True, {"new": 1, "past": 1}], ids=str)
+def test_axes_of_one_name_may_differ_in_length(dynamic):
+    b = Builder(18)
+    new, past = (b.input(name, [1, "sequence"]) for name in ("new", "past"))
+    proto = b.model(b.Concat(past, new, axis=1), b.Neg(b.input("square", ["n", "n"])))
+    calls = [
+        {"new": normal(1, n), "past": normal(1, p, seed=1), "square": normal(n, p)}
+        for n, p in [(3, 3), (1, 4), (1, 5), (2, 2), (6, 0)]
+    ]
+    check(proto, calls, dynamic=dynamic)
+    check(proto, calls[1:], dynamic=dynamic)
+
+
 SCALES = [224 / 706, 0.7, 0.29, 1 / 3, 1.15, 1.2, 1.4142135, 1.0000001]
 ROWS = [{"x": np.arange(n, dtype=np.float32)[None]} for n in (706, 10, 100, 353, 31)]
 
