@@ -14,7 +14,7 @@ from treadle.array import _advice, _indexing
 from treadle.array._memory import READ_ONLY, Doubt, Memory, Order
 from treadle.array._nesting import leaves_of, map_leaves
 from treadle.array._numbers import from_index
-from treadle.array._selection import Selection, apply_to_selections
+from treadle.array._selection import Selection, apply_to_selections, masked_operands
 from treadle.array._trace import Owner, StandIn, Trace, owner_of
 from treadle.array._traced import SMALL, TracedArray, lift
 from treadle.ir import Value
@@ -89,7 +89,7 @@ def call_ufunc(trace: Trace, ufunc: np.ufunc, method: str, args: Any, kwargs: An
     function = ufunc if method == "__call__" else getattr(ufunc, method)
     if outs and method in ("reduce", "accumulate") and ufunc in _ACCUMULATING:
         return _call_into(trace, name, function, args, kwargs, outs[0])
-    result = _call(trace, name, function, args, kwargs)
+    result = _call(trace, name, function, masked_operands(trace, ufunc, args, where), kwargs)
     if outs is None:
         return result
     casting = kwargs.get("casting", "same_kind")

@@ -46,6 +46,8 @@ MASKED = [
     "r = m.ravel()[(m * 2).astype(int)[m < 8]].sum()",
     "x[k] = np.choose(n[k], [x[k], 7, -x[k]])",
     "x[k] = np.where(n[k] > 1, np.clip(x[k], 0, 0.5), np.round(x[k] / 3, 1))",
+    "r = np.power(n, n, out=np.zeros(3, int), where=k)",
+    "np.power(u, [2, -1, 0], out=u, where=[True, False, True], casting='unsafe')",
     "m[n[k]] = 0",
     "m[-n[k], i[k]] = x[k]",
     "m[:, n[k]] = m[:, i[k]] * 2",
