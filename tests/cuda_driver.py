@@ -71,9 +71,14 @@ def emulated(monkeypatch):
 
         def get_function(self, name):
             (function,) = emulator.load(self.binary, [name])
-            return lambda grid, block, given: function(
-                grid, block, [on_host(a) if isinstance(a, Array) else a for a in given]
-            )
+
+            def launch(grid, block, given):
+                with emulator.launching():
+                    function(
+                        grid, block, [on_host(a) if isinstance(a, Array) else a for a in given]
+                    )
+
+            return launch
 
     stream = types.SimpleNamespace(synchronize=lambda: None)
     replacements = {
