@@ -47,6 +47,9 @@ def emulated(monkeypatch):
         def __dlpack_device__(self):
             return 2, 0
 
+        def __dlpack__(self, *, stream=None, max_version=None):
+            return on_host(self).__dlpack__(max_version=max_version)
+
         def get(self, out=None):
             if out is None:
                 return on_host(self).copy()

@@ -74,10 +74,10 @@ class CudaDevice(CudaMachine):
             return cupy.empty(max(nbytes, 1), np.uint8)
 
     def mirror(self, array: Array, *, filled: bool) -> Any:
-        if not (filled and array.size):
-            return self.allocate(array.nbytes)
         with self._current("copy an array") as cupy:
-            return cupy.asarray(_flat_bytes(array))
+            if filled and array.size:
+                return cupy.asarray(_flat_bytes(array))
+            return cupy.empty(max(array.nbytes, 1), np.uint8)
 
     def launching(self) -> contextlib.AbstractContextManager[object]:
         return self._current("launch a kernel")
