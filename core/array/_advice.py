@@ -21,7 +21,6 @@ NO_ARRAY = (
     " tracing. Call np.array on a list of traced values or on an array that another library holds,"
     " and keep calls into compiled libraries outside the function."
 )
-TEXT = f"{_UNKNOWN} a string cannot hold them. Return the value, and format it outside."
 FLOAT_ARGUMENT = (
     "the value of a float argument is not known while tracing. Use np.where, or name the argument"
     " in static=[...] to compile for each value."
@@ -37,10 +36,6 @@ NUMPY_ONLY = (
 CAUGHT_INDEX = (
     "an index from the data is checked when the program runs, so 'except IndexError' cannot catch"
     " it. Use np.where on a clipped index, or catch treadle.InputError around the call."
-)
-SAME_ARRAY = (
-    "the function compares variables with 'is', and one array is passed twice, which a trace cannot"
-    " see. Pass a copy, or say with another argument that they are the same."
 )
 ON_DEVICE = "an array on a device cannot be captured. Pass it as an argument."
 KEPT = (
@@ -75,3 +70,17 @@ _INSTEAD = {
 def no_converter(name: str) -> str:
     instead = "Compute that part outside the function; 'treadle plugins' lists what can be."
     return f"NumPy's {name!r} cannot be compiled. {_INSTEAD.get(name, instead)}"
+
+
+def own_rules(kind: type) -> str:
+    return (
+        f"a {kind.__name__} has operators of its own, which cannot be compiled; use a plain array,"
+        " such as np.asarray of it"
+    )
+
+
+def subclass(question: str, kind: type) -> str:
+    return (
+        f"the function asks an array for {question}, which a {kind.__name__} may have passed on,"
+        " but every traced array is a plain one. Ask outside the function, and pass in the answer."
+    )

@@ -10,9 +10,10 @@ import attrs
 import numpy as np
 
 from treadle._errors import InputError, UnsupportedError, near_match
+from treadle.array._foreign import has_own_rules, is_series
 from treadle.array._nesting import take_apart
 from treadle.array._purity import is_immutable
-from treadle.array._trace import StandIn, has_own_rules
+from treadle.array._trace import StandIn
 from treadle.runtime._arrays import Argument, DeviceArray
 from treadle.runtime._origin import Origin, adapters
 from treadle.runtime._variants import Shapes
@@ -69,6 +70,10 @@ def sort_arguments(
                 found.arrays.append(np.asarray(leaf))
                 found.owners.append(name)
                 found.kinds.append((ARRAY, leaf.dtype, leaf.ndim, type(leaf)))
+            elif is_series(leaf):
+                found.arrays.append(leaf.to_numpy())
+                found.owners.append(name)
+                found.kinds.append((ARRAY, leaf.dtype, 1, type(leaf)))
             elif type(leaf) is float and name not in static:
                 found.kinds.append(FLOAT)
             elif is_immutable(leaf):

@@ -11,10 +11,14 @@ import numpy as np
 
 from treadle._errors import InputError, UnsupportedError
 from treadle.array import _advice, _indexing
+from treadle.array._aliases import lendable
+from treadle.array._float_errors import watched
+from treadle.array._foreign import unwrapped
 from treadle.array._memory import READ_ONLY, Doubt, Memory, Order
 from treadle.array._nesting import leaves_of, map_leaves
 from treadle.array._numbers import from_index
 from treadle.array._selection import Selection, apply_to_selections, masked_operands
+from treadle.array._series import apply_function, apply_ufunc, has_series
 from treadle.array._trace import Owner, StandIn, Trace, owner_of
 from treadle.array._traced import SMALL, TracedArray, lift
 from treadle.ir import Value
@@ -63,6 +67,14 @@ def has_converter(trace: Trace, function: Any) -> bool:
 
 
 def call_function(trace: Trace, function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
+    args, kwargs = map_leaves(unwrapped, (tuple(args), dict(kwargs)))
+    if has_series(args, kwargs):
+        return apply_function(function, args, kwargs)
+    build = functools.partial(_call_function, trace, function, args, kwargs)
+    return watched(trace, _name(function), function, args, kwargs, build)
+
+
+def _call_function(trace: Trace, function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
     if (name := _name(function)) in _indexing.WRITERS:
         return call_bound(name, _indexing.WRITERS[name], args, kwargs)
     if args and type(args[0]) is Selection and name in ("sum", "mean", "any", "all"):
@@ -79,6 +91,18 @@ def call_function(trace: Trace, function: Any, args: Sequence[Any], kwargs: Keyw
 
 
 def call_ufunc(trace: Trace, ufunc: np.ufunc, method: str, args: Any, kwargs: Any) -> Any:
+    args = tuple(map(unwrapped, args))
+    if has_series(args, kwargs):
+        return apply_ufunc(ufunc, method, args, kwargs)
+    name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+    # `scalar += 1` arrives as a write, which NumPy could not make.
+    rebinds = any(getattr(out, "_scalar", False) for out in kwargs.get("out", ()))
+    build = functools.partial(_call_ufunc, trace, ufunc, method, args, dict(kwargs))
+    function = ufunc if method == "__call__" else getattr(ufunc, method)
+    return watched(trace, name, function, args, {} if rebinds else kwargs, build)
+
+
+def _call_ufunc(trace: Trace, ufunc: np.ufunc, method: str, args: Any, kwargs: Any) -> Any:
     if method == "at":
         return _indexing.apply_at(ufunc, *args)
     if any(isinstance(arg, Selection) for arg in (*args, *kwargs.get("out", ()))):
@@ -188,13 +212,13 @@ def call_on_host(trace: Trace, function: Any, args: Sequence[Any], kwargs: Keywo
         raise UnsupportedError(_advice.no_converter(function.__name__))
     lent: list[tuple[TracedArray, Any, bytes]] = []
     by_layout = function is np.asfortranarray or function is np.require  # a view, or else a copy
-    made: list[tuple[Memory, Owner]] = []
+    made: list[tuple[Memory, Owner, object]] = []
 
     def contents(leaf: Any) -> Any:
         if not isinstance(leaf, StandIn):
             return leaf
         if isinstance(now := leaf._now(), np.ndarray):
-            lent.append((leaf, now := now.copy(), now.tobytes()))  # type: ignore[arg-type]
+            lent.append((leaf, now := lendable(now), now.tobytes()))  # type: ignore[arg-type]
         return now
 
     def traced(leaf: Any) -> Any:
@@ -203,7 +227,7 @@ def call_on_host(trace: Trace, function: Any, args: Sequence[Any], kwargs: Keywo
                 return operand
         result = lift(trace, leaf)
         if result is not leaf:
-            made.append((result._memory, owner_of(leaf)))
+            made.append((result._memory, owner_of(leaf), leaf.__array_interface__))
             if overlaps_itself(leaf) or not leaf.flags.writeable:
                 result._memory.refusal = READ_ONLY
         for operand, array, _ in lent:
@@ -219,9 +243,11 @@ def call_on_host(trace: Trace, function: Any, args: Sequence[Any], kwargs: Keywo
     for operand, array, before in lent:
         if array.tobytes() != before:
             operand[...] = array
+        trace._aliases.lent(array, operand._memory)
     result = map_leaves(traced, result)
-    for memory, owner in made:
+    for memory, owner, layout in made:
         if owner() is not None:  # something else holds the array, and would miss a write
+            trace._aliases.borrowed(memory, layout, owner())
             memory.refusal = memory.refusal or (
                 f"a write could not reach the array that {function.__name__} returned, which is"
                 " also held elsewhere. Write to a copy of it."

@@ -22,20 +22,48 @@ _OURS = (
 _ENTERS_HANDLER = dis.opmap["PUSH_EXC_INFO"]
 
 
+def module_of(frame: types.FrameType) -> str:
+    return str(dict.get(frame.f_globals, "__name__"))
+
+
+def is_treadles(module: str) -> bool:
+    """The programs in `treadle.testing` and `treadle.cli` are written as a user's are."""
+    return module.startswith("treadle.") and not module.startswith(
+        ("treadle.testing", "treadle.cli")
+    )
+
+
+def is_ours(frame: types.FrameType) -> bool:
+    return is_treadles(module_of(frame))
+
+
+def is_installed(path: str) -> bool:
+    return "site-packages" in path or "dist-packages" in path
+
+
 def _is_users(frame: types.FrameType) -> bool:
-    module = str(dict.get(frame.f_globals, "__name__"))
+    module = module_of(frame)
     return not f"{module}.".startswith(tuple(f"{name}." for name in _OURS)) and (
         module.partition(".")[0] not in sys.stdlib_module_names
     )
 
 
 def _first_place(frames: Iterable[tuple[types.FrameType, int]]) -> tuple[str, int] | None:
-    return next(((f.f_code.co_filename, line) for f, line in frames if _is_users(f)), None)
+    """A line in an installed package serves only if no other line does."""
+    places = [(frame.f_code.co_filename, line) for frame, line in frames if _is_users(frame)]
+    return min(places, key=lambda place: is_installed(place[0]), default=None)
 
 
 def is_shadowed(frame: types.FrameType) -> bool:
     """Whether it runs a trace's copy of a function, whose globals are no plain dict."""
     return type(frame.f_globals) is not dict
+
+
+def is_spelled(frame: types.FrameType, name: str) -> bool:
+    """Whether traced code is reading this attribute itself, and not through `isinstance`, say."""
+    code = frame.f_code
+    loads = dis.opname[code.co_code[frame.f_lasti]] in ("LOAD_ATTR", "LOAD_METHOD")
+    return loads and name in code.co_names and is_shadowed(frame)
 
 
 def current_place() -> str:
@@ -117,12 +145,29 @@ def is_awaited(*errors: type[Exception]) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def compares_identities(code: types.CodeType) -> bool:
-    """Whether it says `a is b` of two local variables."""
-    loaded = 0
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "IS_OP" and loaded > 1:
+def _handled(code: types.CodeType) -> frozenset[int]:
+    """The offsets inside a `try` or a `with`. Python's own clean-up code only raises again."""
+    entries = vars(dis.Bytecode(code))["exception_entries"]
+    targets = {at: entry.target for entry in entries for at in range(entry.start, entry.end)}
+    raw = code.co_code
+
+    def is_caught(offset: int) -> bool:
+        seen = set()
+        while (handler := targets.get(offset)) is not None and handler not in seen:
+            if raw[handler] == _ENTERS_HANDLER:
+                return True
+            seen.add(offset := handler)
+        return False
+
+    return frozenset(filter(is_caught, targets))
+
+
+def is_handled() -> bool:
+    """Whether the traced function, or a helper on the way here, might catch an error from here."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if module_of(frame) == "treadle.array._tracing":
+            break
+        has_handlers = frame.f_code.co_exceptiontable and not is_ours(frame)
+        if has_handlers and frame.f_lasti in _handled(frame.f_code):
             return True
-        loads = instruction.opname.count("LOAD_FAST")  # one instruction may load two
-        loaded = loaded + loads if loads else 0
     return False

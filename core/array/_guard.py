@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import operator
+import sys
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -10,6 +12,8 @@ import attrs
 Check: TypeAlias = Callable[[Sequence[Any]], list[Any] | None]
 """From the leaves of the arguments to the captured values, or None if the trace is out of date."""
 MISSING = object()
+_IMMUTABLE_TYPE = 1 << 8  # a flag of the classes that are written in C
+_STANDARD = sys.stdlib_module_names
 
 
 @attrs.frozen
@@ -34,6 +38,7 @@ class Guard:
     _constants: dict[str, Any] = attrs.Factory(lambda: {"MISSING": MISSING})
     _results: list[str] = attrs.Factory(list)
     _distinct: list[str] = attrs.Factory(list)
+    _classes: set[type] = attrs.Factory(set)
 
     def constant(self, value: object) -> str:
         self._constants[name := f"c{len(self._constants)}"] = value
@@ -55,6 +60,24 @@ class Guard:
         self.require(
             f"{source} is {old} or type({source}) is type({old}) and repr({source}) == {text}"
         )
+
+    def require_keys(self, source: Source, keys: Collection[object], spell: Any) -> None:
+        """A dict or a set must have these keys in this order, as `spell` describes them."""
+        old, same = self.constant(list(keys)), self.constant(operator.is_)
+        self.require(
+            f"len({source}) == {len(keys)} and (all(map({same}, {source}, {old}))"
+            f" or {self.constant(spell)}({source}) == {self.constant(spell(keys))})"
+        )
+
+    def require_members(self, kind: type) -> None:
+        """Python finds a special method without a read that the trace sees, so none may appear."""
+        if kind not in self._classes:
+            self._classes.add(kind)
+            self.require_same(f"{self.constant(kind)}.__mro__", kind.__mro__)
+            for base in kind.__mro__:
+                if not base.__flags__ & _IMMUTABLE_TYPE and base.__module__ not in _STANDARD:
+                    members = vars(base)
+                    self.require(f"[*{self.constant(members)}] == {self.constant([*members])}")
 
     def require_distinct(self, source: Source) -> None:
         """The value must stay another object than all the others that are named here."""

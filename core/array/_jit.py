@@ -18,6 +18,9 @@ from treadle._forks import unlocked_property
 from treadle.array._arguments import Arguments, sort_arguments
 from treadle.array._call import run_traced
 from treadle.array._guard import MISSING
+from treadle.array._late import cause_of, is_late
+from treadle.array._nesting import keys_in
+from treadle.array._origins import key_spellings
 from treadle.array._pickling import courier, holder_of, named_like
 from treadle.array._quick import Quick, describe, generate_quick, is_described, leaf_order
 from treadle.array._shadow import History
@@ -115,6 +118,7 @@ class Function:
         self._quick: dict[object, tuple[Quick, tuple[int, ...]]] = {}
         self._history: History = {}
         self._gaps = 0
+        self._has_been_exact = False
         self._graphs: dict[str, Runnable] = {}
 
     def _with_options(self, options: Mapping[str, Any]) -> Function:
@@ -161,12 +165,15 @@ class Function:
             self._sort(args, kwargs)  # has a better error, if the arguments are to blame
             raise
         if found := self._quick.get(tuple(spelling)):
-            result = found[0](leaves, found[1])
-            if result is not MISSING:
-                return result
+            try:
+                if (result := found[0](leaves, found[1])) is not MISSING:
+                    return result
+            except InputError as error:
+                return self._call_exactly(args, kwargs, error)
         if (arguments := self._sort(args, kwargs)) is None:
             return self._traceable(*args, **kwargs)  # inside another trace, it is inlined
-        key = (arguments.home, *arguments.outlines.items(), *arguments.kinds)
+        keys = key_spellings(k for outline in arguments.outlines.values() for k in keys_in(outline))
+        key = (arguments.home, *arguments.outlines.items(), *arguments.kinds, *keys)
         if (family := self._families.get(key)) is None:
             if len(self._families) >= _CALLS_KEPT:  # an int may take a new value in every call
                 self._families.clear()
@@ -179,7 +186,38 @@ class Function:
                     program.traced, program.runnable, filled, order
                 )
             _remember(self._quick, tuple(spelling), (program.quick[order], sizes))
-        return run_traced(program.traced, program.runnable, filled, sizes)
+        try:
+            return run_traced(program.traced, program.runnable, filled, sizes)
+        except InputError as error:
+            if program.traced.check is None:  # the trace may have had effects
+                raise
+            return self._call_exactly(args, kwargs, error)
+
+    def _call_exactly(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], error: InputError
+    ) -> Any:
+        """Give Python's answer for a call that has failed a late check, and so changed nothing."""
+        if not is_late(error) or (arguments := self._sort(args, kwargs)) is None:
+            raise error
+        try:
+            traced, _, filled = trace_function(
+                self._traceable,
+                self._signature,
+                arguments,
+                {},
+                self._steps,
+                self._history,
+                may_specialise=False,
+                exact_because=cause_of(error),
+            )
+        except Exception as own:  # Python's own error says more than the check's
+            raise own from own.__cause__
+        if not self._has_been_exact:
+            self._has_been_exact = True
+            message = "%s is traced again, which is slow, in each call where this happens: %s."
+            _log.warning(message, self._title, cause_of(error))
+        runnable = self._compile(traced.request(filled, ()), arguments.home)
+        return run_traced(traced, runnable, filled, ())
 
     @reports_shortage
     def _make(

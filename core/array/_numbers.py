@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -12,8 +13,8 @@ from treadle import ops
 from treadle._errors import InputError, UnsupportedError
 from treadle.array import _advice
 from treadle.array._deferred import Deferred
-from treadle.array._frames import is_awaited
-from treadle.array._trace import Known, Now, StandIn, Trace, can_compute
+from treadle.array._frames import is_handled
+from treadle.array._trace import Known, Now, Specialising, StandIn, Trace, can_compute
 from treadle.ir import (
     Array,
     DType,
@@ -31,7 +32,6 @@ from treadle.ir._sizes import shortened
 
 _SAFE_SCALE = 1 << 20  # times any extent that fits in memory, this is far from overflow
 _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
-_ARITHMETIC = (ZeroDivisionError, OverflowError)
 
 
 def on_host(number: Any) -> Callable[[Known], Any] | None:
@@ -43,6 +43,20 @@ def on_host(number: Any) -> Callable[[Known], Any] | None:
     return (lambda _: number) if type(number) in (bool, int, float) else None
 
 
+def fallible(result: RuntimeFloat) -> Any:
+    """Arithmetic that may raise an error, which a call would do too late for a handler."""
+    if not is_handled():
+        return result
+    if result._trace._guard.gap:  # a trace that may have had effects cannot run again
+        return result._now()
+    try:
+        result._is_known()
+    except (ArithmeticError, ValueError):
+        return result._now()  # this raises it again, under a guard on the operands
+    result._trace._late.require_on_host(result._compute)
+    return result
+
+
 def _float_operator(function: Callable[[Any, Any], Any], swapped: bool = False) -> Any:
     def method(self: StandIn, other: Any) -> Any:
         left, right = map(on_host, (other, self) if swapped else (self, other))
@@ -50,18 +64,21 @@ def _float_operator(function: Callable[[Any, Any], Any], swapped: bool = False) 
             return NotImplemented
         result = RuntimeFloat(self._trace, Deferred(function, (left, right)))
         divides = function in _DIVISIONS and (swapped or isinstance(other, StandIn) or not other)
-        may_fail = divides or function is operator.pow
-        # A call would raise the error too late for an `except`.
-        return result._now() if may_fail and is_awaited(*_ARITHMETIC) else result
+        return fallible(result) if divides or function is operator.pow else result
 
     return method
+
+
+def _is_other_number(operand: Any) -> bool:
+    """Whether it is a complex number, a `Decimal` or the like, which would not know a stand-in."""
+    return isinstance(operand, numbers.Number) and not isinstance(operand, StandIn | np.generic)
 
 
 def _float_comparison(function: Callable[[Any, Any], Any]) -> Any:
     def method(self: RuntimeFloat, other: Any) -> Any:
         left, right = self._compute, on_host(other)
         if right is None:
-            return NotImplemented
+            return function(self._now(), other) if _is_other_number(other) else NotImplemented
         result = RuntimeBool(self._trace, Deferred(function, (left, right)))
         return result._now() if result._is_known() else result
 
@@ -97,8 +114,8 @@ class RuntimeFloat(StandIn):
     def _is_known(self) -> bool:
         return can_compute(self._trace, self._compute)
 
-    def __repr__(self) -> str:
-        return repr(self._now()) if self._is_known() else "<traced float>"
+    def _for_text(self) -> Any:
+        return self._compute(Specialising(self._trace, settle=True))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(float, name):
@@ -201,7 +218,8 @@ def _comparison(symbolic: Callable[[Index, Index], bool], plain: Callable[[Any, 
         if isinstance(other, int | np.integer | SymbolicInt):
             answer = symbolic(self._index, as_index(other))
             return np.bool_(answer) if isinstance(other, np.integer) else answer
-        return plain(int(self), other) if isinstance(other, float) else NotImplemented
+        is_number = isinstance(other, float) or _is_other_number(other)
+        return plain(int(self), other) if is_number else NotImplemented
 
     return method
 
@@ -245,7 +263,9 @@ class SymbolicInt(StandIn):
     def __hash__(self) -> int:
         return hash(int(self))
 
-    def __repr__(self) -> str:
+    _for_text = _now
+
+    def _describe(self) -> str:
         return str(int(self))
 
     def __neg__(self) -> Any:
@@ -279,7 +299,7 @@ class SymbolicInt(StandIn):
     __ge__ = _comparison(lambda a, b: not is_less(a, b), operator.ge)
 
 
-_NEED_VALUE = "float round trunc floor ceil format divmod rdivmod"
+_NEED_VALUE = "float round trunc floor ceil divmod rdivmod"
 _settle_on(RuntimeFloat, f"{_NEED_VALUE} bool int hash")
 _settle_on(RuntimeBool, "index neg pos abs invert and rand or ror xor rxor add radd sub rsub")
 _settle_on(RuntimeBool, "mul rmul mod rmod pow rpow floordiv rfloordiv")

@@ -2,6 +2,7 @@
 
 import builtins
 import collections
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -9,10 +10,14 @@ import inspect
 import pathlib
 import sys
 import types
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from treadle.array._frames import is_installed
+from treadle.array._frames import is_treadles as is_treadles
+from treadle.array._pure_numpy import is_pure_numpy
 from treadle.array._purity import is_immutable
 
 _PLAIN = (bool, int, float, complex, str, bytes, range, types.NoneType, types.EllipsisType)
@@ -26,11 +31,11 @@ _PURE_BUILTINS = frozenset(
 )
 _PURE_OBJECTS = (
     collections.OrderedDict,
+    contextlib.nullcontext,
+    contextlib.suppress,
     dataclasses.MISSING,
     vars(dataclasses).get("_HAS_DEFAULT_FACTORY"),  # a generated `__init__` reads it
 )
-_HAVE_EFFECTS = ("load", "save", "genfromtxt", "fromfile", "fromregex", "memmap", "datetime64")
-_HAVE_STATE = ("seterr", "geterr", "set_", "get_", "setbufsize", "getbufsize")
 
 
 class Origin(enum.Enum):
@@ -52,6 +57,11 @@ def is_plain(value: object) -> bool:
         issubclass(type(value), np.number | np.bool_ | np.dtype | pathlib.PurePath)
         and not isinstance(value, pathlib.Path)
     )
+
+
+def key_spellings(keys: Iterable[Any]) -> list[object]:
+    """What tells keys apart that are equal, as `1`, `1.0` and `True` are."""
+    return [(type(key), repr(key)) if is_plain(key) else type(key) for key in keys]
 
 
 def is_record(kind: type) -> bool:
@@ -149,14 +159,7 @@ def origin_of(value: Any, package: str) -> Origin:
     if (top == "numpy" or top in _PURE_MODULES) and _is_closure(value):
         return Origin.UNKNOWN  # as a decorator's wrapper, it may call any function
     if top == "numpy":
-        is_code = (
-            isinstance(value, type)
-            or hasattr(value, "_implementation")
-            or (isinstance(value, types.FunctionType | types.BuiltinFunctionType))
-        )
-        is_constant = isinstance(value, np.finfo | np.iinfo) or "index_tricks" in module
-        changes = ".random" in module or name.startswith(_HAVE_EFFECTS + _HAVE_STATE)
-        return Origin.NUMPY if (is_code or is_constant) and not changes else Origin.UNKNOWN
+        return Origin.NUMPY if is_pure_numpy(value, module, name) else Origin.UNKNOWN
     if (issubclass(kind, BaseException) and kind is value) or (
         isinstance(kind, enum.EnumType) and is_record(kind) and _has_plain_members(kind)
     ):
@@ -168,13 +171,9 @@ def origin_of(value: Any, package: str) -> Origin:
         return Origin.PURE if is_pure or is_builtin or is_immutable(value) else Origin.UNKNOWN
     if not isinstance(value, type | types.FunctionType) and callable(value) and _is_built_in(value):
         return Origin.UNKNOWN
-    path = getattr(sys.modules.get(module), "__file__", None) or ""
-    is_installed = "site-packages" in path or "dist-packages" in path
-    return Origin.LIBRARY if is_installed and top != package else Origin.USER
+    return Origin.USER if is_users_module(module, package) else Origin.LIBRARY
 
 
-def is_treadles(module: str) -> bool:
-    """The programs in `treadle.testing` and `treadle.cli` are written as a user's are."""
-    return module.startswith("treadle.") and not module.startswith(
-        ("treadle.testing", "treadle.cli")
-    )
+def is_users_module(module: str, package: str) -> bool:
+    top, path = module.partition(".")[0], getattr(sys.modules.get(module), "__file__", None) or ""
+    return top == package or not (is_installed(path) or top in sys.stdlib_module_names)

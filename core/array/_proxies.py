@@ -6,12 +6,12 @@ import abc
 import argparse
 import contextlib
 import copy
-import dis
 import functools
 import inspect
 import sys
 import types
 import typing
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -19,7 +19,8 @@ import numpy as np
 
 from treadle._errors import UnsupportedError
 from treadle.array import _substitutes
-from treadle.array._frames import is_callee, is_shadowed
+from treadle.array._foreign import Proxy
+from treadle.array._frames import is_callee, is_spelled
 from treadle.array._guard import MISSING, Source
 from treadle.array._origins import Origin, has_fixed_defaults, is_record
 
@@ -38,6 +39,7 @@ _NOT_FORWARDED = frozenset(
     " __init_subclass__ __new__ __setattr__ __subclasshook__".split()
 )
 _MARKS = ("__dataclass_fields__", "__attrs_attrs__", "__match_args__")
+_FOR_NUMPY = ("__array_ufunc__", "__array_priority__")  # if they are no methods
 
 
 def can_proxy(kind: type, shadow: Shadow) -> bool:
@@ -46,6 +48,7 @@ def can_proxy(kind: type, shadow: Shadow) -> bool:
         return False
     return (
         kind is not object
+        and not issubclass(kind, Sequence | Mapping)  # a `match` would look at the proxy's class
         and type(kind) in (type, abc.ABCMeta, type(typing.Protocol))
         and all(
             base in _INERT
@@ -55,7 +58,7 @@ def can_proxy(kind: type, shadow: Shadow) -> bool:
     )
 
 
-def _defined(classes: typing.Sequence[type], name: str) -> tuple[Any, Any]:
+def _defined(classes: Sequence[type], name: str) -> tuple[Any, Any]:
     """The first class that defines a name, and its definition."""
     return next(((c, vars(c)[name]) for c in classes if name in vars(c)), (None, MISSING))
 
@@ -105,7 +108,7 @@ def _state(proxy: Any) -> _State:
     return state
 
 
-class _Proxy:
+class _Proxy(Proxy):
     __slots__ = ("__weakref__", "_state")
 
     def __init__(self, shadow: Shadow, real: Any, source: Source | None) -> None:
@@ -147,6 +150,7 @@ class ClassProxy(_Proxy):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         shadow, kind = _state(self).shadow, _state(self).real
         if kind.__new__ is not object.__new__ or not kind.__dictoffset__:
+            shadow.guard.require_members(kind)
             made = kind(*args, **kwargs)
             return made if is_record(kind) and has_fixed_defaults(kind) else shadow.give_up(made)
         real = object.__new__(kind)
@@ -196,10 +200,10 @@ class ObjectProxy(_Proxy):
         state = _state(self)
         kind, stored = type(state.real), getattr(state.real, "__dict__", None)
         if name == "__class__":  # `isinstance` asks too, and needs the real one
-            frame = sys._getframe(1)
-            is_spelled = name in frame.f_code.co_names and is_shadowed(frame)
-            return state.shadow.fixed(kind) if is_spelled and _loads_attribute(frame) else kind
+            return state.shadow.fixed(kind) if is_spelled(sys._getframe(1), name) else kind
         owner, found = _defined(kind.__mro__, name)
+        if name == "__array__" and owner and not is_spelled(sys._getframe(1), name):
+            return functools.partial(_real_array, self)
         if name == "__deepcopy__" and not owner:  # `copy` looks for it on the object
             return object.__getattribute__(self, name)
         is_slot = isinstance(found, types.MemberDescriptorType | types.GetSetDescriptorType)
@@ -247,8 +251,9 @@ class ObjectProxy(_Proxy):
         return copy.deepcopy(_state(self).shadow.give_up(_state(self).real), memo)
 
 
-def _loads_attribute(frame: types.FrameType) -> bool:
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("LOAD_ATTR", "LOAD_METHOD")
+def _real_array(proxy: Any, dtype: Any = None, copy: bool | None = None) -> Any:
+    """NumPy's compiled code takes no stand-in from `__array__`."""
+    return np.asarray(type(proxy).__array__(proxy), dtype, copy=copy)
 
 
 def _bind(proxy: Any, owner: type, name: str) -> Any:
@@ -307,7 +312,7 @@ def _proxy_class(name: str, special: tuple[str, ...], has_dict: bool) -> type:
 
 
 def proxy_for(shadow: Shadow, real: Any, source: Source | None) -> Any:
-    kind = type(real)
+    shadow.guard.require_members(kind := type(real))
     special = {
         name: None
         for base in kind.__mro__[:-1]
@@ -317,7 +322,8 @@ def proxy_for(shadow: Shadow, real: Any, source: Source | None) -> Any:
         or hasattr(member, "_is_inlined")
     }
     proxy_class = _proxy_class(kind.__name__, tuple(special), source is None)
-    if marks := {mark: getattr(kind, mark) for mark in _MARKS if hasattr(kind, mark)}:
+    names = [name for name in (*_MARKS, *_FOR_NUMPY) if hasattr(kind, name) and name not in special]
+    if marks := {name: getattr(kind, name) for name in names}:
         proxy_class = type(kind.__name__, (proxy_class,), {**marks, "__slots__": ()})
     proxy = proxy_class(shadow, real, source)
     if source is None:  # a frozen dataclass sets its fields by way of `object`

@@ -13,6 +13,7 @@ from treadle.array._arguments import ARRAY, FLOAT, OPAQUE, Arguments
 from treadle.array._call import run_traced
 from treadle.array._guard import MISSING
 from treadle.array._nesting import MAPPINGS, is_sequence, leaves_of, map_leaves
+from treadle.array._origins import key_spellings
 from treadle.array._tracing import Traced
 from treadle.runtime._compiler import Runnable
 
@@ -32,6 +33,11 @@ def describe(items: Iterable[Any], key: list[object], leaves: list[Any]) -> None
             key.append(kind)
         else:
             key += kind, tuple(item) if kind in MAPPINGS else len(item)
+            if kind in MAPPINGS:
+                for name in item:
+                    if type(name) is not str:
+                        key += key_spellings(item)
+                        break
             describe(item.values() if kind in MAPPINGS else item, key, leaves)
             continue
         leaves.append(item)

@@ -11,8 +11,9 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
+import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
@@ -20,26 +21,51 @@ import numpy as np
 
 from treadle._errors import UnsupportedError
 from treadle.array import _advice, _substitutes
-from treadle.array._frames import compares_identities, current_place
 from treadle.array._globals import Globals, class_body_names
 from treadle.array._guard import MISSING, Guard, Source
+from treadle.array._hooks import hooked
+from treadle.array._identity import Identities
 from treadle.array._memory import Memory
 from treadle.array._nesting import MAPPINGS, is_sequence
 from treadle.array._numbers import RuntimeFloat
-from treadle.array._origins import Origin, is_plain, is_record, name_of, origin_of
+from treadle.array._origins import (
+    Origin,
+    is_plain,
+    is_record,
+    is_users_module,
+    key_spellings,
+    name_of,
+    origin_of,
+)
 from treadle.array._proxies import ClassProxy, ModuleProxy, can_proxy, proxy_for
 from treadle.array._purity import Watch, cell_contents
 from treadle.array._trace import StandIn, Trace
 from treadle.array._traced import TracedArray, is_supported
-from treadle.ir import DType, TensorType
+from treadle.array._unfollowed import Key, Unfollowed
+from treadle.ir import DType, TensorType, Value
 
 _LONGEST = 1024  # items of a list or a dict. The guard has a line for each.
 _COMPARED = 1 << 20  # bytes of an array whose contents the trace used. The guard keeps a copy.
 _DRIFTS = object()
-_IGNORING = np.errstate()(lambda: None)  # what the decorator makes of a function
+_UNDER_ERRSTATE = np.errstate()(lambda: None)  # what the decorator makes of a function
 _HAD_GAP = ("had a gap",)
 History = dict[tuple[object, ...], object]
 """The float that each path held when it was last traced, or that it has held several."""
+
+
+@attrs.frozen
+class _Copy:
+    """A captured list, dict, set or cell, and what the function works on in its place."""
+
+    original: Any
+    copy: Any
+    first: list[Any] | None
+    """The contents of the copy at first. None if the function made it, and stored it."""
+    first_original: list[Any]
+
+    @property
+    def is_changed(self) -> bool:
+        return self.first is None or not _holds(self.copy, self.first)
 
 
 @attrs.define(eq=False)
@@ -50,33 +76,40 @@ class Shadow:
     history: History
     package: str
     """The top-level package of the traced function. It is the user's, even if it is installed."""
-    leaves: list[Any]
-    """Those of the arguments. The captured values follow them among what is known in a call."""
-    guard: Guard = attrs.Factory(Guard)
-    compares_identities: bool = False
+    code: types.CodeType | None
+    """That of the traced function, if it has any."""
+    identities: Identities = attrs.Factory(Identities, takes_self=True)
+    _unfollowed: Unfollowed = attrs.Factory(Unfollowed, takes_self=True)
     _shadows: dict[int, tuple[Any, Any, Source | None]] = attrs.Factory(dict)
     _originals: dict[int, tuple[Any, Any]] = attrs.Factory(dict)
     _globals: dict[int, Globals] = attrs.Factory(dict)
-    _copies: list[tuple[Any, Any, Any]] = attrs.Factory(list)  # original, copy, first contents
+    _copies: list[_Copy] = attrs.Factory(list)
     _watch: Watch = attrs.Factory(Watch)
     _sets: list[tuple[set[Any], set[Any]]] = attrs.Factory(list)
     _numbers: int = 0
+
+    @property
+    def guard(self) -> Guard:
+        return self.trace._guard
 
     def wrap(self, value: Any, source: Source) -> Any:
         """What the function gets in place of a value, which the guard finds at `source`."""
         guard, kind = self.guard, type(value)
         if (kind is float or kind in (np.float32, np.float64)) and self._drifts(value, source.path):
-            return self._number(value, source)
+            return self.identities.note(self._number(value, source), value, source)
         if value is MISSING or value is None:
             guard.require_same(source, value)
         elif is_plain(value):
             guard.require_equal(source, value)
+            self.identities.note(value, value, source)
         elif id(value) in self._shadows:
             _, shadow, first = self._shadows[id(value)]
             guard.require(f"{source} is {first or guard.constant(value)}")
             return shadow
         else:
             shadow = self._shadow(value, source)
+            if shadow is value and guard.gap:
+                self._unfollowed.note_lasting(value)
             return self.pair(value, shadow, source)
         return value
 
@@ -95,13 +128,11 @@ class Shadow:
         return self._originals.get(id(value), (None, value))[1]
 
     def give_up(self, value: Any = None, why: str | None = None) -> Any:
-        """Have the next call trace again. So this trace may as well know the float arguments."""
-        if self.guard.gap is None:
-            what = name_of(value) or f"an object of type {type(value).__name__}"
-            self.guard.gap = current_place() + (why or f"it uses {what}")
-            for key, leaf in enumerate(self.leaves):
-                if type(leaf) is float:
-                    self.trace._captured[key] = leaf, lambda: None
+        """Have the next call trace again. The function gets `value` as it is."""
+        what = name_of(value) or f"an object of type {type(value).__name__}"
+        self.trace._give_up(why or f"it uses {what}")
+        if value is not None:
+            self._unfollowed.hand_over(value)
         return value
 
     def varies(self, number: Any) -> bool:
@@ -114,9 +145,17 @@ class Shadow:
     def origin(self, value: Any) -> Origin:
         return origin_of(value, self.package)
 
-    def import_module(self, *args: Any, **kwargs: Any) -> Any:
-        module = __import__(*args, **kwargs)
-        return self.fixed(module) if self._globals else module
+    def is_users(self, module: types.ModuleType) -> bool:
+        return is_users_module(module.__name__, self.package)
+
+    def import_module(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        module = __import__(name, *args, **kwargs)
+        if not self._globals:
+            return module
+        modules = f"{self.guard.constant(sys)}.modules"
+        for key in {name, getattr(module, "__name__", name)} & sys.modules.keys():
+            self.guard.require_same(f"{modules}[{self.guard.constant(key)}]", sys.modules[key])
+        return self.fixed(module)
 
     def _shadow(self, value: Any, source: Source) -> Any:
         guard, kind = self.guard, type(value)
@@ -125,8 +164,9 @@ class Shadow:
         if kind in (list, tuple, *MAPPINGS) or (isinstance(value, tuple) and is_record(kind)):
             return self._container(value, source) if len(value) <= _LONGEST else self.give_up(value)
         if kind is set and all(map(is_plain, value)):
-            self._sets.append((value, before := set(value)))
-            guard.require(f"type({source}) is set and {source} == {guard.constant(before)}")
+            self._sets.append((value, set(value)))
+            guard.require_same(f"type({source})", set)
+            guard.require_keys(source, value, key_spellings)
             return value
         if kind in (set, frozenset) and len(value) <= _LONGEST:
             return self._set(value, source)
@@ -139,9 +179,10 @@ class Shadow:
                 return kind(*(self.attribute(value, source, n) for n in ("__func__", "__self__")))
             parts = [self.attribute(value, source, name) for name in ("func", "args", "keywords")]
             return kind(parts[0], *parts[1], **parts[2])
-        if kind is types.FunctionType and value.__code__ is _IGNORING.__code__:
-            guard.require_same(source, value)  # compiled code reports no floating-point errors
-            return self.attribute(value, source, "__wrapped__")
+        if kind is types.FunctionType and value.__code__ is _UNDER_ERRSTATE.__code__:
+            guard.require_same(source, value)
+            settings = inspect.getclosurevars(value).nonlocals["self"]
+            return settings(self.attribute(value, source, "__wrapped__"))
         origin = self.origin(value)
         if kind is types.FunctionType and origin in (Origin.USER, Origin.LIBRARY):
             guard.require_distinct(source)
@@ -155,6 +196,8 @@ class Shadow:
         guard.require(
             f"{source} {'==' if inspect.isbuiltin(value) else 'is'} {guard.constant(value)}"
         )
+        if is_record(record := value if isinstance(value, type) else kind):
+            guard.require_members(record)
         if isinstance(value, types.ModuleType):
             return ModuleProxy(self, value, source)
         if isinstance(value, type) and origin is Origin.USER and can_proxy(value, self):
@@ -178,7 +221,7 @@ class Shadow:
         return self.history[path] is _DRIFTS
 
     def _capture(self, value: Any, source: Source, pin: Callable[[], None]) -> int:
-        key = len(self.leaves) + self.guard.capture(source, value)
+        key = len(self.trace._arguments) + self.guard.capture(source, value)
         self.trace._captured[key] = value, functools.cache(pin)
         return key
 
@@ -198,7 +241,9 @@ class Shadow:
             f" and {source}.dtype == {guard.constant(array.dtype)}"
         )
         guard.require_distinct(source)
-        return TracedArray(self.trace, self._input(array, source))
+        stand_in = TracedArray(self.trace, self._input(array, source))
+        self.identities.note(stand_in, array, source)
+        return stand_in
 
     def _input(self, array: Any, source: Source) -> Memory:
         def pin() -> None:
@@ -209,19 +254,28 @@ class Shadow:
 
         fetch = operator.itemgetter(self._capture(array, source, pin))
         value = self.trace._hide(TensorType(DType.of(array.dtype), array.shape), fetch)
-        return self.trace._input(value, array)
+        memory = self.trace._input(value, array)
+        self.note_input(value)
+        return memory
+
+    def note_input(self, value: Value) -> None:
+        self._unfollowed.note_input(value)
 
     def _container(self, original: Any, source: Source) -> Any:
         guard, kind = self.guard, type(original)
         keys = list(original) if kind in MAPPINGS else range(len(original))
         guard.require_same(f"type({source})", kind)
+        if is_record(kind):
+            guard.require_members(kind)
         copy: Any = kind() if kind in MAPPINGS else []
         if not isinstance(original, tuple):
             guard.require_distinct(source)
             self.pair(original, copy, source)  # it may hold itself
         if all(map(is_plain, keys)):
-            form = f"list({source}) == {guard.constant(keys)}" if kind in MAPPINGS else ""
-            guard.require(form or f"len({source}) == {len(original)}")
+            if kind in MAPPINGS:
+                guard.require_keys(source, keys, key_spellings)
+            else:
+                guard.require(f"len({source}) == {len(original)}")
             found = [Source(guard.constant(key), (key,)) for key in keys]
             shadows = list(keys)
         else:
@@ -258,7 +312,7 @@ class Shadow:
         return self._shadows.get(id(namespace), (None, None))[1]
 
     def _track(self, original: Any, copy: Any) -> None:
-        self._copies.append((original, copy, _contents(copy)))
+        self._copies.append(_Copy(original, copy, _contents(copy), _contents(original)))
 
     def _function(self, function: types.FunctionType, source: Source) -> types.FunctionType:
         guard, code, real = self.guard, function.__code__, function.__globals__
@@ -266,7 +320,6 @@ class Shadow:
             f"type({source}) is {guard.constant(types.FunctionType)} and {source}.__code__ is"
             f" {guard.constant(code)} and {source}.__globals__ is {guard.constant(real)}"
         )
-        self.compares_identities |= compares_identities(code)
         real = real.real if isinstance(real, Globals) else real
         if id(real) not in self._globals:
             self._globals[id(real)] = Globals(self, real)
@@ -280,7 +333,9 @@ class Shadow:
                 cells.append(fresh[-1][1])
             else:
                 cells.append(cell if name == "__class__" else self.wrap(cell, read))
-        copy = types.FunctionType(code, scope, function.__name__, None, tuple(cells))
+        copy = types.FunctionType(hooked(code), scope, function.__name__, None, tuple(cells))
+        for name in functools.WRAPPER_ASSIGNMENTS:
+            setattr(copy, name, getattr(function, name))
         self.pair(function, copy, source)  # it may call itself
         for cell, new, read in fresh:
             if cell_contents(cell) is MISSING:
@@ -309,16 +364,15 @@ class Shadow:
             return original
         if isinstance(value, StandIn):
             return self._export_stand_in(value)
-        if kind is str and "<traced " in value:
-            raise UnsupportedError(_advice.TEXT)
         if kind in (list, *MAPPINGS):
             original = kind()
             self.pair(original, value)
-            self._copies.append((original, value, None))
             self._store(original, value)
+            self._copies.append(_Copy(original, value, None, _contents(original)))
             return original
         if is_sequence(value):
             return getattr(kind, "_make", kind)(map(self.export, value))
+        self._unfollowed.note_lasting(value)
         return value
 
     def _export_stand_in(self, value: StandIn) -> Any:
@@ -347,18 +401,27 @@ class Shadow:
         else:
             _fill(original, [self.export(item) for item in copy])
 
+    def _changes(self) -> Iterator[tuple[Key, str]]:
+        """What the function has changed in a copy, or other code in the original."""
+        for scope in self._globals.values():
+            for name in (*scope.assigned(), *scope.outdated()):
+                yield (id(scope.real), name), f"the global {name!r}"
+        for each in self._copies:
+            if each.is_changed or not _holds(each.original, each.first_original):
+                yield id(each.original), "a captured list, dict or variable"
+
     def finish(self) -> None:
         """Pass on what the function did to globals, cells, lists and dicts."""
+        self._unfollowed.require_unchanged(self._changes)
         for scope in self._globals.values():
-            for name, value in scope.items():
-                if not name.startswith("__") and value is not scope.read.get(name, MISSING):
-                    self.give_up(why=f"it assigns to the global {name!r}")
-                    scope.real[name] = self.export(value)
-        for original, copy, before in self._copies:
-            now = _contents(copy)
-            if before is None or len(now) != len(before) or any(map(operator.is_not, now, before)):
+            for name, value in scope.assigned().items():
+                self.give_up(why=f"it assigns to the global {name!r}")
+                scope.real[name] = self.export(value)
+        for each in self._copies:
+            if each.is_changed:
                 self.give_up(why="it changes a captured list, dict or variable")
-                self._store(original, copy)
+                self._store(each.original, each.copy)
+        self._unfollowed.take_back_stand_ins()
         if any(now != before for now, before in self._sets):
             self.give_up(why="it changes a captured set")
         if not self._watch.complete:
@@ -374,13 +437,19 @@ class Shadow:
             for name in [name for name in scope if not name.startswith("__")]:
                 del scope[name]
         self._globals.clear()
-        self.leaves = []
+        self._unfollowed.close()
+        self.identities, self._unfollowed = Identities(self), Unfollowed(self)
 
 
 def _contents(holder: Any) -> list[Any]:
     if isinstance(holder, types.CellType):
         return [cell_contents(holder)]
     return [*holder, *holder.values()] if isinstance(holder, dict) else list(holder)
+
+
+def _holds(holder: Any, contents: list[Any]) -> bool:
+    now = _contents(holder)
+    return len(now) == len(contents) and all(map(operator.is_, now, contents))
 
 
 def _fill(holder: Any, contents: Any) -> None:

@@ -3,25 +3,33 @@
 from __future__ import annotations
 
 import builtins
+import copy
 import functools
 import inspect
 import math
+import operator
 import sys
+import types
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from treadle._errors import UnsupportedError
-from treadle.array import _advice
+from treadle._errors import TreadleError, UnsupportedError
+from treadle.array._blame import library_failure
 from treadle.array._creation import CREATORS, convert_scalar
 from treadle.array._deferred import Deferred
 from treadle.array._dispatch import call_bound, call_function, call_on_host, has_converter
-from treadle.array._frames import is_awaited
+from treadle.array._foreign import unwrapped
+from treadle.array._hooks import hooked
+from treadle.array._identity import TypeFunction, get_attribute, has_attribute, is_instance
 from treadle.array._nesting import leaves_of, map_leaves
-from treadle.array._numbers import RuntimeFloat, SymbolicInt, on_host
+from treadle.array._numbers import RuntimeFloat, SymbolicInt, fallible, on_host
 from treadle.array._origins import Origin, has_fixed_defaults, is_record, name_of
 from treadle.array._python_number import to_python
+from treadle.array._scipy import formula_for
+from treadle.array._series import values_of
 from treadle.array._subscripts import BUILDERS, Builder
 from treadle.array._trace import StandIn, Trace, holds_stand_in
 from treadle.array._traced import TracedArray, lift
@@ -39,6 +47,10 @@ _NOT_FLOAT = frozenset(
 def for_value(shadow: Shadow, value: Any, origin: Origin) -> Any:
     """What a trace gets for something that is not the user's own."""
     trace, name = shadow.trace, name_of(value)
+    if value is type:
+        return TypeFunction(shadow)
+    if value is warnings.catch_warnings:
+        trace._records_warnings = True
     if isinstance(value, type):
         is_safe = origin in (Origin.NUMPY, Origin.PURE) or (
             is_record(value) and issubclass(value, tuple) and has_fixed_defaults(value)
@@ -56,17 +68,23 @@ def for_value(shadow: Shadow, value: Any, origin: Origin) -> Any:
         for real, substitute in _INSPECTORS:
             if value is real:
                 return substitute
+        if value is operator.is_:
+            return shadow.identities.same
+        if value is operator.is_not:
+            return lambda a, b: not shadow.identities.same(a, b)
         if value in (min, max) or (vars(math).get(name) is value and name not in _NOT_FLOAT):
-            return functools.partial(_on_numbers, trace, value)
+            return _while_tracing(shadow, value, functools.partial(_on_numbers, trace, value))
     if any(value is builder for builder in BUILDERS):
         return Builder(trace, value)
     if origin in (Origin.NUMPY, Origin.PURE):
         return value
     shadow.give_up(value)
     if value is globals:
-        return lambda: getattr(scope := sys._getframe(1).f_globals, "real", scope)
+        return functools.partial(_globals, shadow)
     if value is id:
-        return lambda x: id(shadow.original(x))
+        return shadow.identities.id_of
+    if value is eval or value is exec:
+        return functools.partial(_run_text, value)
     if _is_generator(value):
         return shadow.pair(value, _Generator(shadow, value))
     module = getattr(value, "__module__", None) or type(getattr(value, "__self__", 0)).__module__
@@ -75,26 +93,26 @@ def for_value(shadow: Shadow, value: Any, origin: Origin) -> Any:
     return value
 
 
-def _has_attribute(owner: Any, name: str, /) -> bool:
-    """One class stands for arrays and scalars alike, but only an array has `__len__`."""
-    if not issubclass(type(owner), StandIn):
-        return hasattr(owner, name)
-    return hasattr(owner.__class__, name) and (not name.startswith("_") or hasattr(owner, name))
+_INSPECTORS = (hasattr, has_attribute), (getattr, get_attribute), (isinstance, is_instance)
 
 
-def _get_attribute(owner: Any, name: str, /, *default: Any) -> Any:
-    is_absent = issubclass(type(owner), StandIn) and not _has_attribute(owner, name)
-    return default[0] if default and is_absent else getattr(owner, name, *default)
+def _globals(shadow: Shadow) -> Any:
+    scope = sys._getframe(1).f_globals
+    return shadow.give_up(getattr(scope, "real", scope))
 
 
-def _is_instance(value: Any, kinds: Any, /) -> bool:
-    """An abstract class would look at the stand-in's own methods too."""
-    if issubclass(type(value), StandIn):
-        value = np.zeros(0) if (kind := value.__class__) is np.ndarray else kind(0)
-    return isinstance(value, kinds)
-
-
-_INSPECTORS = (hasattr, _has_attribute), (getattr, _get_attribute), (isinstance, _is_instance)
+def _run_text(run: Any, source: Any, /, *scopes: Any, **options: Any) -> Any:
+    """`eval` or `exec`. Their code looks past `__missing__`, so it gets its globals in advance."""
+    frame = sys._getframe(1)
+    given_globals, given_locals = (*scopes, None, None)[:2]
+    if given_globals is not None or options:
+        return run(source, *scopes, **options)
+    if not isinstance(source, types.CodeType):
+        source = compile(source.lstrip() if run is eval else source, "<string>", run.__name__)
+    scope: Any = frame.f_globals
+    local_names = dict(frame.f_locals) if given_locals is None else given_locals
+    with scope.lending(source.co_names):
+        return run(hooked(source), scope, local_names)
 
 
 def _while_tracing(shadow: Shadow, real: Any, substitute: Callable[..., Any]) -> Any:
@@ -106,7 +124,14 @@ def _while_tracing(shadow: Shadow, real: Any, substitute: Callable[..., Any]) ->
 
 
 def _call_numpy(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = map_leaves(unwrapped, (args, kwargs))
+    if function in CREATORS and function is not np.full:
+        args = map_leaves(values_of, args)
+        if type(kwargs.get("copy")).__name__ == "_CopyMode":  # older spellings, as SciPy passes
+            kwargs["copy"] = {"ALWAYS": True, "NEVER": False}.get(kwargs["copy"].name)
     stand_ins = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, StandIn)]
+    if any(type(leaf) is str and leaf in ("now", "today") for leaf in leaves_of(args)):
+        trace._give_up("it may read the clock")  # as `np.array("now", "M8[s]")` does
     if function in _ASK_FOR_DTYPES:
         return function(*(_example(trace, arg) for arg in args), **kwargs)
     if creator := CREATORS.get(function):
@@ -115,7 +140,7 @@ def _call_numpy(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> An
     elif stand_ins and has_converter(trace, function):
         return call_function(trace, function, args, kwargs)
     elif stand_ins and not all(
-        leaf._is_known() for leaf in stand_ins if isinstance(leaf, TracedArray)
+        leaf._is_known() for leaf in stand_ins if isinstance(values_of(leaf), TracedArray)
     ):
         return function(*args, **kwargs)
     elif any(isinstance(leaf, RuntimeFloat) and not leaf._is_known() for leaf in stand_ins):
@@ -136,21 +161,31 @@ def for_library(shadow: Shadow, real: Any, followed: Callable[..., Any]) -> Any:
         leaves = leaves_of((args, kwargs))
         stand_ins = [leaf for leaf in leaves if isinstance(leaf, StandIn)]
         if not all(leaf._is_known() for leaf in stand_ins):
+            if (formula := formula_for(real)) and _suits(formula, args, kwargs):
+                return formula(*args, **kwargs)
             try:
                 return followed(*args, **kwargs)
-            except (TypeError, RuntimeError) as error:
-                if inspect.isfunction(real):  # Python code may refuse its arguments as it likes
-                    raise
-                problem = f"{name_of(real)!r} failed on a traced array. {_advice.NUMPY_ONLY}"
-                raise UnsupportedError(problem) from error
+            except (TypeError, RuntimeError, ValueError) as error:
+                if inspect.isfunction(real) or isinstance(error, TreadleError):
+                    raise  # its traceback tells whether a stand-in is to blame
+                raise library_failure(name_of(real), error) from error
         shadow.give_up(real)
         args, kwargs = map_leaves(
-            lambda leaf: leaf if isinstance(leaf, StandIn) else shadow.export(leaf), (args, kwargs)
+            lambda leaf: leaf if isinstance(leaf, StandIn) else shadow.give_up(shadow.export(leaf)),
+            (args, kwargs),
         )
         result = call_on_host(shadow.trace, real, args, kwargs)
         return shadow.fixed(result) if _is_generator(result) else result
 
     return _while_tracing(shadow, real, call)
+
+
+def _suits(formula: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    try:
+        inspect.signature(formula).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return bool(args) and type(args[0]) is TracedArray
 
 
 def _no_draw(*_: Any, **__: Any) -> NoReturn:
@@ -175,6 +210,22 @@ class _Generator:
     def __class__(self) -> type:
         return type(self._real)
 
+    def __copy__(self) -> _Generator:
+        return self._of(copy.copy(self._real))
+
+    def __deepcopy__(self, memo: Any) -> _Generator:
+        return self._of(copy.deepcopy(self._real, memo))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._real.__reduce_ex__(protocol)
+
+    def _of(self, real: Any) -> _Generator:
+        made: _Generator = self._shadow.pair(real, _Generator(self._shadow, real))
+        return made
+
+    def __repr__(self) -> str:
+        return repr(self._real)
+
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._real, name)
         return for_library(self._shadow, found, _no_draw) if callable(found) else found
@@ -188,8 +239,7 @@ def _on_numbers(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> An
     if kwargs or None in parts or not is_float or not kinds & {RuntimeFloat, SymbolicInt}:
         return function(*args, **kwargs)
     result = RuntimeFloat(trace, Deferred(function, [part for part in parts if part]))
-    may_fail = function not in (min, max, float)
-    return result._now() if may_fail and is_awaited(ValueError, OverflowError) else result
+    return result if function in (min, max, float) else fallible(result)
 
 
 def for_call(shadow: Shadow, kind: Any) -> Any:
@@ -200,8 +250,6 @@ def for_call(shadow: Shadow, kind: Any) -> Any:
         return functools.partial(convert_scalar, shadow.trace, kind)
     if kind in (int, float):
         return functools.partial(_convert, shadow.trace, kind)
-    if kind is type:
-        return functools.partial(_type, shadow)
     return functools.partial(_super, shadow) if kind is builtins.super else kind
 
 
@@ -215,17 +263,11 @@ def _convert(trace: Trace, kind: type[int | float], /, *args: Any, **kwargs: Any
     number = args[0] if len(args) == 1 and not kwargs else None
     if isinstance(number, TracedArray):
         return to_python(number, kind)
+    if kind is float and type(number) is RuntimeFloat:
+        return number
     if kind is float:
         return _on_numbers(trace, float, *args, **kwargs)
     return number if type(number) is SymbolicInt else int(*args, **kwargs)
-
-
-def _type(shadow: Shadow, /, *args: Any) -> Any:
-    from treadle.array._proxies import ObjectProxy
-
-    if len(args) == 1 and issubclass(type(args[0]), ObjectProxy):
-        return shadow.fixed(args[0].__class__)
-    return args[0].__class__ if len(args) == 1 and isinstance(args[0], StandIn) else type(*args)
 
 
 def _super(shadow: Shadow, /, *args: Any) -> Any:

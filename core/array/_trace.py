@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NoReturn, TypeAlias
 
 import attrs
 import numpy as np
@@ -12,6 +14,17 @@ import numpy as np
 from treadle import ops
 from treadle._errors import InputError, UnsupportedError
 from treadle.array import _advice
+from treadle.array._aliases import Aliases
+from treadle.array._foreign import (
+    has_own_rules,
+    is_followed,
+    is_followed_class,
+    is_subclass_array,
+    unwrapped,
+)
+from treadle.array._frames import current_place
+from treadle.array._guard import Guard, Source
+from treadle.array._late import LateChecks
 from treadle.array._memory import Memory
 from treadle.ir import (
     Array,
@@ -33,10 +46,10 @@ from treadle.runtime._origin import adapters
 
 Known: TypeAlias = Mapping[Any, Any]  # the leaves and captured values by position, and the sizes
 Owner: TypeAlias = Callable[[], Array | None]
-_ARRAY_RULES = frozenset(vars(np.ndarray)).difference(
-    "__array_finalize__ __array_priority__ __array_wrap__ __copy__ __deepcopy__ __doc__ __format__"
-    " __hash__ __module__ __new__ __reduce__ __reduce_ex__ __repr__ __setstate__ __str__".split()
-)
+
+
+class _DoesNotFitError(InputError, OverflowError):
+    """NumPy raises an `OverflowError`, which the function may catch."""
 
 
 @attrs.define(eq=False)
@@ -55,6 +68,33 @@ class Trace:
     """Whether a number that looks constant had better not be compiled in."""
     _is_open: bool = True
     _arrays: int = 0
+    _guard: Guard = attrs.Factory(Guard)
+    _arguments: list[Any] = attrs.Factory(list)  # the leaves of the call that is being traced
+    _late: LateChecks = attrs.Factory(LateChecks)
+    _is_exact: bool = False
+    """Whether Python gets real numbers from arrays, since a late check has failed."""
+    _aliases: Aliases = attrs.Factory(Aliases)
+    _peeked: dict[Value, Array] = attrs.Factory(dict)
+    _subclassed: list[Array] = attrs.Factory(list)  # the operands of a subclass of `ndarray`
+    _records_warnings: bool = False
+    _is_in_operation: bool = False
+
+    def _give_up(self, why: str) -> None:
+        """Have the next call trace again. So this trace may as well know the float arguments."""
+        if self._guard.gap is None:
+            self._guard.gap = current_place() + why
+            for key, leaf in enumerate(self._arguments):
+                if type(leaf) is float:
+                    self._captured[key] = leaf, lambda: None
+
+    @contextlib.contextmanager
+    def _operation(self) -> Iterator[None]:
+        """While it is held, operations are Treadle's own steps toward one of the user's."""
+        before, self._is_in_operation = self._is_in_operation, True
+        try:
+            yield
+        finally:
+            self._is_in_operation = before
 
     def _count_array(self) -> None:
         """A graph's own limit is checked only once it is whole, which a vast loop never is."""
@@ -67,15 +107,16 @@ class Trace:
 
     def dtype(self, operand: Any) -> Any:
         """The operand's dtype, or `int` or `float` for a Python number, which adapts to others."""
-        if isinstance(operand, StandIn):
+        if isinstance(operand := unwrapped(operand), StandIn):
             return operand._promotes_as()
         if holds_stand_in(operand):
             return np.result_type(*(np.dtype(self.dtype(item)) for item in operand))
-        _refuse_on_device(operand)
+        _require_plain(operand)
         return type(operand) if type(operand) in (int, float) else np.asarray(operand).dtype
 
     def value(self, operand: Any, dtype: Any = None) -> Value:
         """The operand in graph IR, converted to a NumPy dtype if one is given."""
+        operand = unwrapped(operand)
         target = DType.of(self.dtype(operand) if dtype is None else dtype)
         if isinstance(operand, StandIn):
             if operand._trace is not self:
@@ -84,16 +125,14 @@ class Trace:
         if holds_stand_in(operand):
             items = [ops.expand_dims(self.value(item, target.numpy), [0]) for item in operand]
             return ops.concatenate(items, 0)
-        _refuse_on_device(operand)
-        if has_own_rules(operand):
-            raise UnsupportedError(
-                f"a {type(operand).__name__} cannot be compiled; use a plain array"
-            )
+        _require_plain(operand)
+        if is_subclass_array(operand):
+            self._subclassed.append(operand)
         try:
             with np.errstate(all="ignore"):
                 array = np.array(operand, target.numpy, order="C")  # the original may change later
         except OverflowError:
-            raise InputError(f"{operand} does not fit in {target}") from None
+            raise _DoesNotFitError(f"{operand} does not fit in {target}") from None
         if isinstance(operand, np.ndarray):
             self._copied.append(owner_of(operand))
         if array.size <= 1 and not self._varies(array):
@@ -154,23 +193,13 @@ class Trace:
         return self._converters[name]
 
 
-def has_own_rules(array: Any) -> bool:
-    """Whether its operators or methods are not NumPy's, as a data frame's or a quantity's."""
-    kind = type(array)
-    if kind is np.ndarray or kind is np.memmap:
-        return False
-    subclasses = [base for base in kind.__mro__ if base not in np.memmap.__mro__]
-    overrides = issubclass(kind, np.ndarray) and any(
-        not _ARRAY_RULES.isdisjoint(vars(base)) for base in subclasses
-    )
-    return overrides or hasattr(array, "mask")
-
-
-def _refuse_on_device(operand: Any) -> None:
-    """NumPy would fetch it to the host in every call, or take it apart element by element."""
+def _require_plain(operand: Any) -> None:
+    """Refuse what is not merely numbers on the host. NumPy would fetch them in every call."""
+    if has_own_rules(operand):
+        raise UnsupportedError(_advice.own_rules(operand.__class__))
     if isinstance(operand, DeviceArray):
         raise UnsupportedError(_advice.ON_DEVICE)
-    if adapters(type(operand)):  # type: ignore[arg-type]
+    if not is_followed(operand) and adapters(type(operand)):  # type: ignore[arg-type]
         place = getattr(operand, "__dlpack_device__", None)
         if place is None or place()[0] not in _DLPACK_HOST:
             raise UnsupportedError(_advice.ON_DEVICE)
@@ -216,6 +245,17 @@ class Now(dict[Any, Any]):
         return value
 
 
+class Specialising(Now):
+    """It gives float arguments too. The trace then holds only while they keep their values."""
+
+    def __missing__(self, key: Any) -> Any:
+        trace = self._trace
+        if not isinstance(key, Symbolic) and key not in trace._captured:
+            trace._guard.require_equal(Source(f"leaves[{key}]", ()), trace._arguments[key])
+            trace._captured[key] = trace._arguments[key], lambda: None
+        return super().__missing__(key)
+
+
 def can_compute(trace: Trace, compute: Callable[[Known], Any]) -> bool:
     try:
         compute(Now(trace, settle=False))
@@ -236,11 +276,64 @@ class StandIn:
     def _now(self) -> Any:
         raise NotImplementedError
 
+    def _peek(self, why: str) -> Any:
+        """Its value in this call, known or not. `why` says why the next call traces again."""
+        self._trace._give_up(why)
+        return self._now()
+
+    def _for_text(self) -> Any:
+        from treadle.array._peeking import contents
+
+        return contents(self, "it makes text of an array's contents")
+
+    def _example(self) -> Any:
+        """A real object of the class that it stands for."""
+        kind: Any = self.__class__
+        return np.zeros(0) if kind is np.ndarray else kind(0)
+
+    def _describe(self) -> str:
+        return f"<traced {self.__class__.__name__}>"
+
+    def _ask_subclasses(self, question: str, differs: Callable[[Array], bool]) -> None:
+        """NumPy passes a subclass on from array to array, and the trace does not follow that."""
+        for array in self._trace._subclassed:
+            if issubclass(self.__class__, np.ndarray) and differs(array):
+                raise UnsupportedError(_advice.subclass(question, type(array)))
+
+    def _ask_for_attribute(self, name: str) -> None:
+        """It is one that a plain array lacks."""
+        self._ask_subclasses(f"its attribute {name!r}", lambda array: hasattr(array, name))
+        if self._trace._subclassed:  # the next such array may have it
+            self._trace._give_up(f"it looks for {name!r} on an array of a subclass")
+
+    def _text(self, convert: Callable[[Any], str]) -> str:
+        from treadle.array._peeking import text_of
+
+        return text_of(self, convert, sys._getframe(2))
+
+    def __repr__(self) -> str:
+        return self._text(repr)
+
+    def __str__(self) -> str:
+        return self._text(str)
+
+    def __format__(self, spec: str) -> str:
+        return self._text(lambda value: format(value, spec))
+
     def _promotes_as(self) -> Any:
         raise NotImplementedError
 
     def _as_value(self, dtype: DType) -> Value:
         raise NotImplementedError
+
+    def __dir__(self) -> list[str]:
+        return dir(self._example())
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise UnsupportedError("a traced value cannot be pickled; do that outside the function")
+
+    def __sizeof__(self) -> NoReturn:
+        raise UnsupportedError("a traced value has no size in Python's memory; use .nbytes")
 
     def __copy__(self) -> Any:
         return self  # a number is immutable
@@ -251,9 +344,13 @@ class StandIn:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         from treadle.array._dispatch import call_ufunc
 
+        if any(is_followed(arg) and hasattr(type(arg), "__array_ufunc__") for arg in args):
+            return NotImplemented  # NumPy asks that object next
         return call_ufunc(self._trace, ufunc, method, args, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         from treadle.array._dispatch import call_function
 
+        if any(is_followed_class(kind) for kind in types):
+            return NotImplemented
         return call_function(self._trace, function, args, kwargs)

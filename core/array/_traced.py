@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from treadle import ops
 from treadle._errors import InputError, UnsupportedError
 from treadle.array import _advice
+from treadle.array._aliases import lendable
+from treadle.array._frames import is_handled, is_spelled
 from treadle.array._memory import Memory
 from treadle.array._numbers import from_index
+from treadle.array._operators import Operators
+from treadle.array._peeking import peek
 from treadle.array._trace import StandIn, Trace
 from treadle.ir import Array, DType, Value, specialise
 
@@ -23,7 +27,7 @@ _IN_PLACE = ("sort", "partition")
 _NO_FUNCTION = ("resize", "put")  # NumPy's functions of these names mean something else
 
 
-class TracedArray(StandIn, NDArrayOperatorsMixin):
+class TracedArray(StandIn, Operators):
     """`_scalar` says that NumPy would have an immutable scalar here, and not an array of rank 0."""
 
     def __init__(self, trace: Trace, contents: Value | Memory, scalar: bool = False) -> None:
@@ -45,6 +49,8 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
+        if self._trace._subclassed and is_spelled(sys._getframe(1), "__class__"):
+            self._ask_subclasses("its class", lambda _: True)
         return self.dtype.type if self._scalar else np.ndarray
 
     def _promotes_as(self) -> Any:
@@ -61,6 +67,17 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
         array = self._memory.constant
         array = self._trace._evaluate(self._value) if array is None else array
         return array[()] if self._scalar else array
+
+    def _peek(self, why: str) -> Any:
+        array = peek(self._trace, self._value, why)
+        return array[()] if self._scalar else array
+
+    def _for_text(self) -> Any:
+        """The text of an array, unlike a scalar's, depends on NumPy's print options too."""
+        return self._now() if self._scalar and self._is_known() else super()._for_text()
+
+    def _describe(self) -> str:
+        return f"<traced {self._value.type}>"
 
     def _needed(self, advice: str) -> Any:
         if not self._is_known():
@@ -112,11 +129,11 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
     def item(self, *position: Any) -> Any:
         from treadle.array._python_number import to_python
 
-        if self._is_known() or self.dtype.kind == "b" or self.dtype == np.uint64:
+        if self._is_known():
             return self._now().item(*position)
         key = position[0] if len(position) == 1 else position
         one = self[key] if isinstance(key, tuple) else self.flat[key]
-        return to_python(one, int if self.dtype.kind in "iu" else float)
+        return to_python(one, {"b": bool, "i": int, "u": int}.get(self.dtype.kind, float))
 
     def conj(self) -> TracedArray:
         return self
@@ -173,6 +190,8 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
         if name.startswith("_") or not hasattr(np.ndarray, name):
             if not name.startswith("_") and hasattr(self.__class__, name):
                 return getattr(self._now(), name)  # a scalar's own, such as `is_integer`
+            if not name.startswith("__"):
+                self._ask_for_attribute(name)
             raise AttributeError(f"an array has no attribute {name!r}")
         if name in _IN_PLACE:
             return functools.partial(self._in_place, name)
@@ -191,12 +210,6 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
         raise UnsupportedError(
             f"setting an array's {name!r} cannot be compiled; use reshape, astype or x[...] = value"
         )
-
-    def __repr__(self) -> str:
-        return f"<traced {self._value.type}>"
-
-    def __str__(self) -> str:
-        return str(self._now()) if self._is_known() else repr(self)
 
     def __pow__(self, other: Any) -> Any:
         if type(other) is int and other == 2 and self.dtype.kind == "b" and not self._scalar:
@@ -227,15 +240,25 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
     def __getitem__(self, key: Any) -> Any:
         from treadle.array._indexing import get_item
 
-        return get_item(self, key)
+        return self._kept(get_item(self, key))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         from treadle.array._indexing import set_item
 
         set_item(self, key, value)
+        self._kept(self)
+
+    def _kept(self, result: Any) -> Any:
+        """A bad index must fail the call even if the result is only tried, and never used."""
+        if type(result) is TracedArray and is_handled():
+            self._trace._late.keep(result._value)
+        return result
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
-        return np.asarray(self._needed(_advice.NO_ARRAY), dtype, copy=copy)
+        contents = self._needed(_advice.NO_ARRAY)
+        if not (copy or self._scalar) and self._trace._is_open:  # NumPy would share the memory
+            self._trace._aliases.lent(contents := lendable(contents), self._memory)
+        return np.asarray(contents, dtype, copy=copy)
 
     def __bool__(self) -> bool:
         return bool(self._needed(_advice.BRANCH))
@@ -250,13 +273,12 @@ class TracedArray(StandIn, NDArrayOperatorsMixin):
         return operator.index(self._needed(_advice.INDEX))
 
     def __hash__(self) -> int:
+        if not self._scalar:
+            raise TypeError("unhashable type: 'numpy.ndarray'")
         return hash(self._now())
 
     def __round__(self, digits: int | None = None) -> Any:
         return round(self._now()) if digits is None else self.round(digits)
-
-    def __format__(self, spec: str) -> str:
-        return format(self._now(), spec) if spec or self._is_known() else repr(self)
 
 
 def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:

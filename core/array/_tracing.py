@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import logging
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import attrs
 import numpy as np
 
-from treadle._errors import TreadleError, UnsupportedError, refusals
-from treadle.array import _advice
+from treadle._errors import UnsupportedError
 from treadle.array._arguments import ARRAY, FLOAT, OPAQUE, Arguments
-from treadle.array._frames import is_shadowed, point_at_user
+from treadle.array._blame import explaining_errors
+from treadle.array._float_errors import guard_error_settings
+from treadle.array._foreign import is_series, is_subclass_array
 from treadle.array._guard import Check, Guard
 from treadle.array._nesting import keys_in, kinds_in, map_keys, map_leaves, put_together, take_apart
 from treadle.array._numbers import RuntimeFloat, SymbolicInt, on_host
@@ -24,6 +24,7 @@ from treadle.array._origins import Origin, is_plain, is_record
 from treadle.array._proxies import is_proxy
 from treadle.array._purity import is_immutable
 from treadle.array._python_number import PythonNumber
+from treadle.array._series import TracedSeries
 from treadle.array._shadow import History, Shadow
 from treadle.array._trace import Known, StandIn, Trace
 from treadle.array._traced import TracedArray
@@ -62,6 +63,10 @@ class Traced:
     """Those of them that are Python's."""
     gap: str | None = None
     """Why there is no `check`."""
+    series: Mapping[int, Callable[[Array, Known], Any]] = attrs.Factory(dict)
+    """For each output that is a pandas Series, what gives it its labels."""
+    checks: int = 0
+    """How many outputs follow the results only so that their checks run."""
 
     def known(self, arguments: Arguments, sizes: tuple[int, ...]) -> Known:
         return {
@@ -91,6 +96,8 @@ class Traced:
         for k in self.scalars:
             if type(output := outputs[k]) is np.ndarray:
                 outputs[k] = output.item() if k in self.numbers else output[()]
+        for k, label in self.series.items():
+            outputs[k] = label(outputs[k], known)
         supply = iter(outputs)
         leaves = [next(supply) if result is None else result(known) for result in self.results]
         return put_together(self.outline, iter(leaves))
@@ -109,22 +116,30 @@ def trace_function(
     history: History,
     *,
     may_specialise: bool,
+    exact_because: str | None = None,
 ) -> tuple[Traced, Pattern, Arguments]:
-    """The arguments come back with what the function captured in this call."""
+    """The arguments come back with what the function captured in this call.
+
+    `exact_because` asks for an exact trace, and names the late check that has failed.
+    """
     package = (getattr(function, "__module__", None) or "").partition(".")[0]
     guard = Guard()
 
     def attempt(shapes: tuple[Shape, ...], sizes: tuple[Size, ...]) -> Traced:
         nonlocal guard
-        trace = Trace(registry().converters("numpy"))
-        shadow = Shadow(trace, history, package, arguments.leaves, guard := Guard())
-        trace._varies = shadow.varies
+        trace = Trace(registry().converters("numpy"), arguments=arguments.leaves)
+        shadow = Shadow(trace, history, package, getattr(function, "__code__", None))
+        guard, trace._varies = trace._guard, shadow.varies
+        guard_error_settings(guard)
+        if exact_because:
+            trace._is_exact = True
+            trace._give_up(exact_because)
         inputs = [
             Input(TensorType(DType.of(array.dtype), shape), label=owner).output()
             for array, shape, owner in zip(arguments.arrays, shapes, arguments.owners, strict=True)
         ]
         try:
-            with _pointing_at_user():
+            with explaining_errors(package):
                 returned: list[Any] = []
                 result = _run(function, signature, arguments, inputs, shadow)
                 outline = take_apart(result, returned, records=True)
@@ -132,9 +147,12 @@ def trace_function(
                 results = [_result(leaf, shadow) for leaf in returned]
                 arrays = [x for x, r in zip(returned, results, strict=True) if r is None]
                 outputs = [trace.value(array) for array in arrays]
+                trace._aliases.finish()
                 shadow.finish()
         finally:
             trace._is_open = False
+            trace._aliases.close()
+            trace._arguments, trace._subclassed, trace._peeked = [], [], {}
             shadow.close()
         return attrs.evolve(
             _assemble(trace, inputs, outputs, sizes, steps),
@@ -144,6 +162,7 @@ def trace_function(
             scalars=tuple(k for k, x in enumerate(arrays) if getattr(x, "_scalar", False)),
             numbers=tuple(k for k, x in enumerate(arrays) if type(x) is PythonNumber),
             gap=guard.gap,
+            series={k: x._labelled() for k, x in enumerate(arrays) if type(x) is TracedSeries},
         )
 
     def is_free_of_effects() -> bool:
@@ -161,37 +180,6 @@ def trace_function(
     return traced, pattern, with_captured(arguments, guard.captured)
 
 
-@contextlib.contextmanager
-def _pointing_at_user() -> Iterator[None]:
-    token = refusals.set(made := list[UnsupportedError]())
-    try:
-        yield
-        for refusal in made:  # NumPy would not have raised it, so the handler was the wrong path
-            if (frames := refusal.__traceback__) and is_shadowed(frames.tb_frame):
-                raise refusal
-    except TreadleError as error:
-        point_at_user(error)
-        raise
-    except (AttributeError, ValueError, TypeError, IndexError) as error:
-        if (cause := _refusal_behind(error)) is None:
-            raise
-        point_at_user(cause.with_traceback(error.__traceback__))
-        raise cause from None
-    finally:
-        refusals.reset(token)
-
-
-def _refusal_behind(error: Exception) -> TreadleError | None:
-    if isinstance(error.__cause__, TreadleError):  # NumPy had wrapped it
-        return error.__cause__
-    if "called match pattern must be" in str(error):
-        return UnsupportedError("a class of yours cannot be a 'case' pattern here; use isinstance")
-    lacks = isinstance(error, AttributeError) and type(error.obj) is TracedArray
-    if lacks or (isinstance(error, TypeError) and TracedArray.__name__ in str(error)):
-        return UnsupportedError(f"{error}. {_advice.NUMPY_ONLY}")
-    return None
-
-
 def _run(
     function: Callable[..., Any],
     signature: inspect.Signature,
@@ -202,23 +190,36 @@ def _run(
     trace, arrays = shadow.trace, zip(inputs, arguments.arrays, strict=True)
 
     def stand_in(position: int, leaf: Any, kind: object) -> Any:
-        if kind == FLOAT:
-            return RuntimeFloat(trace, operator.itemgetter(position))
-        if isinstance(kind, tuple) and kind[0] == ARRAY:
-            return TracedArray(trace, trace._input(*next(arrays)), isinstance(leaf, np.generic))
+        source, given = f"leaves[{position}]", leaf
         if kind == OPAQUE:
-            return shadow.wrap(leaf, shadow.guard.read(f"leaves[{position}]", position))
-        return shadow.fixed(leaf) if callable(leaf) else leaf
+            return shadow.wrap(leaf, shadow.guard.read(source, position))
+        if kind == FLOAT and not trace._is_exact:
+            given = RuntimeFloat(trace, operator.itemgetter(position))
+        elif isinstance(kind, tuple) and kind[0] == ARRAY:
+            given = TracedArray(trace, trace._input(*next(arrays)), isinstance(leaf, np.generic))
+            if is_series(leaf):
+                given = TracedSeries.of_argument(given, position)
+            elif is_subclass_array(leaf):
+                trace._subclassed.append(leaf)
+        elif callable(leaf):
+            return shadow.fixed(leaf)
+        return shadow.identities.note(given, leaf, source)
 
-    for kind in {kind for outline in arguments.outlines.values() for kind in kinds_in(outline)}:
-        if hasattr(kind, "_make") and not is_record(kind):
-            shadow.give_up(why=f"it takes a {kind.__name__}, a named tuple with methods")
-    for key in (key for outline in arguments.outlines.values() for key in keys_in(outline)):
-        if not (is_plain(key) or shadow.origin(key) in (Origin.PURE, Origin.NUMPY)):
-            shadow.give_up(why=f"it takes a dict with a key of type {type(key).__name__}")
     pairs = enumerate(zip(arguments.leaves, arguments.kinds, strict=True))
     supply = iter([stand_in(position, *pair) for position, pair in pairs])
+    for value in inputs:
+        shadow.note_input(value)
+    for kind in {kind for outline in arguments.outlines.values() for kind in kinds_in(outline)}:
+        if hasattr(kind, "_make"):
+            shadow.guard.require_members(kind)
+            if not is_record(kind):
+                shadow.give_up(kind, f"it takes a {kind.__name__}, a named tuple with methods")
+    for key in (key for outline in arguments.outlines.values() for key in keys_in(outline)):
+        if not (is_plain(key) or shadow.origin(key) in (Origin.PURE, Origin.NUMPY)):
+            shadow.give_up(key, f"it takes a dict with a key of type {type(key).__name__}")
     stand_ins = {name: put_together(o, supply) for name, o in arguments.outlines.items()}
+    for tree in stand_ins.values():
+        shadow.identities.note_containers(tree)
     bound, before = inspect.BoundArguments(signature, stand_ins), _forms(stand_ins)
     result = shadow.fixed(function)(*bound.args, **bound.kwargs)
     for name, (outline, leaves) in _forms(stand_ins).items():
@@ -228,22 +229,7 @@ def _run(
                 f" would not see. Return the new value, or write into the array: {name}[key][...]"
                 " = value."
             )
-    if shadow.compares_identities:
-        _require_distinct(arguments, shadow.guard)
     return result
-
-
-def _require_distinct(arguments: Arguments, guard: Guard) -> None:
-    """Each array has a stand-in of its own, so `is` has found them all to differ."""
-    places = [
-        k
-        for k, kind in enumerate(arguments.kinds)
-        if isinstance(kind, tuple) and kind[0] == ARRAY and not issubclass(kind[-1], np.generic)
-    ]
-    if len({id(arguments.leaves[k]) for k in places}) < len(places):
-        raise UnsupportedError(_advice.SAME_ARRAY)
-    if len(places) > 1:
-        guard.require(f"len({{{', '.join(f'id(leaves[{k}])' for k in places)}}}) == {len(places)}")
 
 
 def _forms(stand_ins: dict[str, Any]) -> dict[str, tuple[object, list[Any]]]:
@@ -268,11 +254,15 @@ def _assemble(
                 " object. Pass the array as an argument, and use only that."
             )
     laid_out = {v for v, (memory, _) in trace._inputs.items() if memory.must_be_contiguous}
+    checks = trace._late.outputs([*outputs, *changed.values()])
+    outputs = outputs + checks
     # An array whose contents the trace used must still be apart from those that are written.
     used = {node.output() for node in Graph((), (*outputs, *changed.values())).nodes}
     if changed:
         used |= changed.keys() | (trace._observed & trace._inputs.keys())
     hidden = {value: fetch for value, fetch in trace._hidden.items() if value in used}
+    if host_check := trace._late.host_check():  # it goes first, since the others may fail too
+        hidden = {Input(TensorType(DType.BOOL, ())).output(): host_check, **hidden}
     inputs = (*arguments, *hidden)
     written = tuple(k for k, value in enumerate(inputs) if value in changed)
     graph = Graph(inputs, (*outputs, *(changed[inputs[k]] for k in written)), sizes)
@@ -280,7 +270,9 @@ def _assemble(
         graph, _ = as_one_group(graph, steps)
     contiguous = tuple(k for k, value in enumerate(inputs) if value in laid_out)
     trace._inputs.clear()  # cycles keep the trace alive, but must not keep the caller's arrays
-    return Traced(graph, list(hidden.values()), None, [], written, None, contiguous)
+    return Traced(
+        graph, list(hidden.values()), None, [], written, None, contiguous, checks=len(checks)
+    )
 
 
 def _key(shadow: Shadow, key: Any) -> Any:

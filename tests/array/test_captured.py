@@ -528,5 +528,3 @@ def test_python_sees_stand_ins_as_what_they_stand_for():
         return found, copy.deepcopy({"k": k}), str(table)
 
     assert treadle.jit(function, backend="reference")(X, 0.5) == function(X, 0.5)
-    with pytest.raises(UnsupportedError, match="a string cannot hold them"):
-        treadle.jit(lambda x: f"sum: {x.sum()}", backend="reference")(X)

@@ -83,7 +83,6 @@ def test_a_float_argument_stands_for_an_array():
         (lambda x, a: x * (-a) ** 0.5, UnsupportedError, "complex"),
         (lambda x, a: x.shape[0] * (a > 0), UnsupportedError, "static="),
         (lambda x, a: [1, 2] * x.argmax(), UnsupportedError, "cannot be a size"),
-        (lambda x, a: {f"at {x.sum()}": x}, UnsupportedError, "a string cannot hold"),
         (lambda x, a: np.shares_memory(TABLE, TABLE[1:]), UnsupportedError, "shares_memory"),
         (lambda x, a: x.unsqueeze(0), UnsupportedError, "no attribute 'unsqueeze'"),
         (lambda x, a: np.sum(x, out=np.zeros(3)), InputError, "rank 1"),
@@ -95,12 +94,6 @@ def test_a_float_argument_stands_for_an_array():
 def test_it_is_refused(function, error, message):
     with pytest.raises(error, match=message):
         jit(function, dynamic=True)(X, 2.0)
-
-
-def test_the_text_of_a_traced_array_is_not_stored():
-    log = []
-    with pytest.raises(UnsupportedError, match="a string cannot hold"):
-        jit(lambda x: log.append(f"loss {x.sum()}"))(X)
 
 
 @pytest.mark.parametrize(
@@ -187,14 +180,6 @@ def test_an_index_from_the_data_cannot_be_tried():
         jit(after_the_try)(X, np.int64(2))
 
 
-def test_one_array_passed_twice_is_not_taken_for_two():
-    compiled = jit(lambda a, b: a if a is b else a + b)
-    assert_same(compiled(X, X.copy()), X + X)
-    with pytest.raises(UnsupportedError, match="passed twice"):
-        compiled(X, X)
-    assert_same(jit(lambda a, b: a if b is None else a + b)(X, X), X + X)
-
-
 def test_the_attributes_of_a_key_are_never_stale():
     class Layer:
         scale = 2
@@ -236,8 +221,9 @@ def test_python_arithmetic_fails_where_it_can_be_caught():
     compiled = jit(lambda x: reciprocal_or_zero(x, state[0]))
     for state[0] in (1.0, 4.0, 0.0, -1.0, 4.0):
         assert_same(compiled(X), reciprocal_or_zero(X, state[0]))
-    with pytest.raises(UnsupportedError, match="static="):
-        jit(reciprocal_or_zero)(X, 1.0)
+    compiled = jit(reciprocal_or_zero)
+    for k in (1.0, 0.0, -1.0, 4.0):
+        assert_same(compiled(X, k), reciprocal_or_zero(X, k))
 
 
 STATE = {  # the source of `f`, and a change to make after two calls
@@ -343,7 +329,7 @@ def test_captured_state_behaves_as_in_python(name):
         assert_same(compiled(X), theirs["f"](X))
 
 
-def test_what_a_stand_in_for_an_object_cannot_do_is_refused():
+def test_a_deep_copy_that_would_miss_a_write_is_refused():
     class Layer:
         weight = None
 
@@ -351,13 +337,7 @@ def test_what_a_stand_in_for_an_object_cannot_do_is_refused():
         layer.weight += 1
         return copy.deepcopy(layer).weight
 
-    def matched(x):
-        match layer:
-            case Layer():
-                return x
-
     layer = Layer()
     layer.weight = np.ones(3)
-    for function, message in ((copied, "deep copy"), (matched, "use isinstance")):
-        with pytest.raises(UnsupportedError, match=message):
-            jit(function)(X)
+    with pytest.raises(UnsupportedError, match="deep copy"):
+        jit(copied)(X)

@@ -1,0 +1,221 @@
+"""A handler runs just when Python would run it, and NumPy's error settings hold."""
+
+import contextlib
+import decimal
+import json
+import math
+import warnings
+
+import numpy as np
+import pytest
+from beside_python import Compared, jit
+
+from treadle import InputError, UnsupportedError
+
+X = np.array([1.0, 2, 3])
+
+
+def named(risky, *args):
+    try:
+        return risky(*args)
+    except (ArithmeticError, ValueError, RuntimeWarning):
+        return -1.0
+
+
+def bare(risky, *args):
+    try:
+        risky(*args)
+    except:  # noqa: E722
+        return -1.0
+    return 1.0
+
+
+def suppressed(risky, *args):
+    with contextlib.suppress(Exception):
+        return risky(*args)
+    return -1.0
+
+
+def with_an_effect(risky, *args):
+    print(end="")
+    return named(risky, *args)
+
+
+HANDLERS = [named, bare, suppressed, with_an_effect]
+
+
+@pytest.mark.parametrize("handler", HANDLERS)
+@pytest.mark.parametrize(
+    ("risky", "good", "bad"),
+    [
+        (lambda x: 6 / int(x.sum()), X, X * 0),
+        (lambda x: float(int(x[0])), X, X * np.nan),
+        (lambda k: 1 / k, 2.0, 0.0),
+        (lambda k: math.log(k), 2.0, -1.0),
+    ],
+)
+def test_an_error_of_pythons_numbers_reaches_its_handler(handler, risky, good, bad):
+    compared = Compared(lambda value: handler(risky, value))
+    for value in (good, bad, good):
+        compared(value)
+    assert compared.traces == (3 if handler is with_an_effect else 1)
+
+
+@pytest.mark.parametrize("handler", [bare, suppressed])
+@pytest.mark.parametrize("risky", [lambda x, i: x[i], lambda x, i: np.take(x, i)])
+def test_an_index_that_is_only_tried_still_fails_the_call(handler, risky):
+    compiled = jit(lambda x, i: [handler(risky, x, i), x][1], pipeline="default")
+    np.testing.assert_array_equal(compiled(X, np.int64(1)), X)
+    with pytest.raises(InputError, match="out of range"):
+        compiled(X, np.int64(3))
+
+
+def masked_log(x):
+    y = x.copy()
+    y[x > 0] = np.log(y[x > 0])
+    return y
+
+
+def in_place(x):
+    y = x.copy()
+    y *= y
+    return y
+
+
+RISKS = {
+    "overflow": (np.exp, X, X * 1000),
+    "hidden overflow": (lambda x: 1 / (1 + np.exp(x)), X, X * 1000),
+    "in place": (in_place, X, X * 1e200),
+    "a reduction": (lambda x: x.prod(), X, X * 1e200),
+    "division": (lambda x: 1 / x, X, X * 0),
+    "integer division": (lambda x: 7 // x, X.astype(int), np.zeros(3, int)),
+    "integer scalars": (lambda x: x[0] * x[1], X.astype(int), np.full(3, 2**40)),
+    "a cast": (lambda x: x.astype(np.int32), X, X * np.nan),
+    "a NaN that came in": (lambda x: x + 1, X, X * np.nan),
+    "elements that a mask leaves out": (masked_log, X, X - 2),
+}
+
+
+@pytest.mark.parametrize("name", RISKS)
+def test_errstate_raises_as_in_numpy(name):
+    risky, good, bad = RISKS[name]
+
+    def function(x):
+        with np.errstate(over="raise", divide="raise", invalid="raise"):
+            return named(risky, x)
+
+    compared = Compared(function)
+    for x in (good, bad, good):
+        compared(x)
+    assert compared.traces == 1
+
+
+def test_errstate_on_a_device(device):
+    @np.errstate(over="raise")
+    def risky(x):
+        return np.exp(x)
+
+    compiled = device.jit(lambda x: named(risky, x))
+    assert compiled(np.float32([1, 1000])) == -1.0
+    np.testing.assert_allclose(compiled(np.float32([0, 1])), [1, math.e], rtol=1e-6)
+
+
+@pytest.mark.parametrize("function", [lambda x: x * x, lambda x: x @ x])
+def test_an_underflow_raises_if_it_is_set_to(function):
+    compared = Compared(np.errstate(all="raise")(function))
+    for x in (X, X * 1e-200, X * 0):
+        compared(x)
+
+
+@contextlib.contextmanager
+def warnings_as_errors():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        yield
+
+
+@pytest.mark.parametrize("settings", [lambda: np.errstate(divide="raise"), warnings_as_errors])
+def test_the_callers_settings_hold_inside(settings):
+    compared = Compared(lambda x: 1 / x)
+    compared(X)
+    for x in (X, X * 0, X):
+        with settings():
+            compared(x)
+    with np.errstate(divide="ignore"):
+        compared(X * 0)
+    assert compared.traces == 3
+
+
+def test_settings_that_the_function_changes_hold():
+    def by_seterr(x):
+        before = np.seterr(divide="raise")
+        try:
+            return named(np.log, x)
+        finally:
+            np.seterr(**before)
+
+    def by_filter(x):
+        with warnings_as_errors():
+            return named(np.log, x)
+
+    def by_counting(x):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            return np.log(x), len(caught)
+
+    for function in (by_seterr, by_filter, by_counting):
+        compared = Compared(function)
+        compared(X), compared(X * 0)
+
+
+def test_harmless_blocks_add_nothing_to_the_graph():
+    def function(x):
+        try:
+            with np.errstate(divide="ignore"):
+                return 1 / x[np.argsort(x)]
+        finally:
+            x = None
+
+    compared = Compared(function)
+    compared(X), compared(X * 0)
+    assert (compared.traces, len(compared.compiled.lower(X).graph.outputs)) == (1, 1)
+
+
+@pytest.mark.parametrize("handler", [bare, suppressed])
+@pytest.mark.parametrize(
+    "risky",
+    [lambda x, k: memoryview(x), lambda x, k: decimal.Decimal(k), lambda x, k: json.dumps(k)],
+)
+def test_an_error_that_a_stand_in_caused_is_never_handled(handler, risky):
+    with pytest.raises(UnsupportedError, match=r"test_handlers\.py:\d+"):
+        jit(lambda x, k: handler(risky, x, k))(X, 0.5)
+
+
+@pytest.mark.parametrize(
+    "risky", [lambda x: x & x, lambda x: x.sum(3), lambda x: x + X[:2], lambda x: np.int8(x) + 300]
+)
+def test_a_bad_call_reaches_the_handler_for_numpys_error(risky):
+    def function(x):
+        try:
+            return risky(x)
+        except IndexError:
+            return "index"
+        except ValueError:
+            return "value"
+        except (OverflowError, TypeError):
+            return "other"
+
+    Compared(function)(X)
+    with pytest.raises(InputError):
+        jit(np.errstate(all="ignore")(risky))(X)
+
+
+def test_a_protocol_can_be_tried():
+    def function(x):
+        try:
+            return len(x)
+        except TypeError:
+            return 0
+
+    compared = Compared(function)
+    compared(X), compared(0.5), compared(np.float32(1))
