@@ -13,7 +13,8 @@ import numpy as np
 
 from treadle._errors import IRError
 from treadle.array._origins import is_treadles
-from treadle.ir import Expr, Index, is_equal, is_less, variables
+from treadle.ir import Access, Expr, Index, is_equal, is_less, nonnegative, specialise, variables
+from treadle.ir._addressing import UsersMask
 from treadle.ir._asking import referee
 from treadle.ir._index import Symbolic
 
@@ -29,37 +30,44 @@ _MASKS = (
     "Use the builder's 'when' with a mask: below(i, n) for i < n, below(i, 1) for i == 0, and + to"
     " join two. treadle.ir.minimum and maximum take indices."
 )
+_INSERTIONS = ("BUILD_MAP", "MAP_ADD", "STORE_SUBSCR")
+_NUMBERS = int | float | np.number | np.bool_
 
 
 @contextlib.contextmanager
 def authoring() -> Iterator[None]:
     """Comparing sizes adds a guard, and comparing what differs between threads is refused."""
-    token = referee.set(_decide)
+    token = referee.set(functools.partial(_decide, set()))
     try:
         yield
     finally:
         referee.reset(token)
 
 
-def _decide(operator: str, left: Any, right: Any) -> bool | None:
+def _decide(keys: set[Any], operator: str, left: Any, right: Any) -> int | None:
+    """`keys` are the indices and values that the user's code has made keys of its dicts."""
     frame = sys._getframe(2)
     module = str(frame.f_globals.get("__name__"))
     if is_treadles(module) or module.partition(".")[0] in sys.stdlib_module_names:
         return None
-    running, following = _instructions(frame.f_code)[frame.f_lasti]
     if operator == "below":
-        if "JUMP" in following and following.endswith(("TRUE", "FALSE", "OR_POP")):
-            raise IRError(f"Python cannot branch on a mask. {_MASKS}")
+        return True
+    if isinstance(left, UsersMask):
+        raise IRError(f"Python cannot branch on a mask. {_MASKS}")
+    running = _instructions(frame.f_code)[frame.f_lasti]
+    if operator == "hash":
+        return _hash(keys, left, running)
+    if not isinstance(right, _NUMBERS | Symbolic | Expr):
         return None
-    # A cache that the user's line calls compares its keys with no frame between.
-    if operator == "==" and running not in ("COMPARE_OP", "CONTAINS_OP"):
-        return None
-    if not isinstance(right, int | float | np.number | np.bool_ | Symbolic | Expr):
-        return None
+    if isinstance(left, Access):
+        raise IRError("Python cannot compare or branch on an element. Load it, and use 'when'.")
     if isinstance(left, Expr) or isinstance(right, Expr):
-        if operator == "==" and running == "COMPARE_OP":
+        seeks_object = (
+            running != "COMPARE_OP" and isinstance(left, Expr) and isinstance(right, Expr)
+        )
+        if operator == "==" and not seeks_object:
             raise IRError(
-                "== and != would compare Python objects. For values, apply Op.EQ or Op.NE."
+                "==, != and 'in' would compare Python objects. For values, apply Op.EQ or Op.NE."
             )
         return None
     if not isinstance(right, Symbolic) and right != int(right):
@@ -73,13 +81,38 @@ def _decide(operator: str, left: Any, right: Any) -> bool | None:
     return _ON_SIZES[operator](left, right)
 
 
+def _hash(keys: set[Any], key: Index | Expr, running: str) -> int | None:
+    """A dict may keep things under an index or a value, but nothing may be searched for one."""
+    if running in _INSERTIONS:
+        keys.add(key)
+        return None
+    if running == "BINARY_SUBSCR" and key in keys and not any(_may_meet(key, k) for k in keys):
+        return None
+    if isinstance(key, Expr) or variables(key):
+        raise IRError(
+            "a set or a dict cannot be searched for a value, or for an index that depends on a"
+            f" thread, a group, a loop or the data. Keep a table in a buffer. {_MASKS}"
+        )
+    size = specialise(key)
+    if any(not isinstance(k, Expr) and not variables(k) and is_equal(k, size) for k in keys):
+        raise IRError("a dict with a symbolic size for a key cannot be searched. Use a list.")
+    return hash(size)
+
+
+def _may_meet(key: Index | Expr, other: Index | Expr) -> bool:
+    """Whether two indices are different keys to Python, but may be equal in some thread."""
+    if isinstance(key, Expr) or isinstance(other, Expr) or key == other:
+        return False
+    if not variables(key - other):
+        return is_equal(key, other)
+    return not (nonnegative(key - other - 1) or nonnegative(other - key - 1))
+
+
 @functools.lru_cache(maxsize=256)
-def _instructions(code: types.CodeType) -> dict[int, tuple[str, str]]:
-    """For each offset, the instruction there and the next one that does more than test a truth."""
-    skipped = ("EXTENDED_ARG", "TO_BOOL", "COPY", "UNARY_NOT")
-    listed = list(dis.get_instructions(code))
-    names, following = {}, ""
-    for this, after in reversed(list(itertools.pairwise(listed))):
-        following = following if after.opname in skipped else after.opname
-        names.update(dict.fromkeys(range(this.offset, after.offset), (this.opname, following)))
-    return names
+def _instructions(code: types.CodeType) -> dict[int, str]:
+    """The name of the instruction at each offset."""
+    return {
+        offset: this.opname
+        for this, after in itertools.pairwise(dis.get_instructions(code))
+        for offset in range(this.offset, after.offset)
+    }

@@ -1,12 +1,13 @@
 """The builder that a hand-written kernel gets. It checks what schedulers are trusted with."""
 
 import contextlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from treadle._errors import IRError
+from treadle.array._blocks import Run
 from treadle.ir import (
     Access,
     Buffer,
@@ -22,9 +23,15 @@ from treadle.ir import (
 from treadle.ir._expr import Operand
 from treadle.ir._index import Symbolic
 
+T = TypeVar("T")
+
 
 class CheckedBuilder(KernelBuilder):
     """Takes NumPy's dtypes and integers too. Like `range`, a negative extent runs nothing."""
+
+    def __init__(self, label: str, run: Run) -> None:
+        super().__init__(label)
+        self._run = run
 
     def group(self, extent: Index) -> Index:
         extent = _extent(extent)
@@ -65,7 +72,18 @@ class CheckedBuilder(KernelBuilder):
         self, extent: Index, kind: LoopKind = LoopKind.SERIAL, stop: Index | None = None
     ) -> contextlib.AbstractContextManager[Index]:
         extent = _extent(extent, "; a loop's 'stop' may")
-        return super().loop(extent, kind, None if stop is None else _index(stop))
+        opened = super().loop(extent, kind, None if stop is None else _index(stop))
+        return self._watched("loop", opened)
+
+    def when(  # type: ignore[override]
+        self, condition: Expr | Mask
+    ) -> contextlib.AbstractContextManager[None]:
+        return self._watched("when", super().when(condition))
+
+    @contextlib.contextmanager
+    def _watched(self, kind: str, block: contextlib.AbstractContextManager[T]) -> Iterator[T]:
+        with block as given, self._run.block(kind):
+            yield given
 
 
 def _index(index: Any) -> Index:

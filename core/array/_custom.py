@@ -4,12 +4,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
 from treadle import ops
 from treadle._errors import InputError, IRError
 from treadle._forks import unlocked_property
 from treadle.array._authoring import authoring
+from treadle.array._blocks import Run, faithfully
 from treadle.array._builder import CheckedBuilder
 from treadle.array._jit import jit
 from treadle.array._numbers import RuntimeFloat, SymbolicInt
@@ -22,12 +24,14 @@ from treadle.ir import (
     Buffer,
     Graph,
     Input,
+    Kernel,
     KernelCall,
     Reduce,
     Reducer,
     Scan,
     Space,
     Value,
+    format_kernel,
 )
 from treadle.ir._bounds import check_bounds
 from treadle.ir._mma import Layout
@@ -108,10 +112,12 @@ def _one_or_all(values: Sequence[Value]) -> Value | Sequence[Value]:
     return values[0] if len(values) == 1 else values
 
 
-def _prepared(reducer: Reducer, values: Sequence[Value]) -> tuple[Reducer, tuple[Value, ...]]:
+def _prepared(
+    reducer: Reducer, values: Sequence[Value], *, reorders: bool
+) -> tuple[Reducer, tuple[Value, ...]]:
     shape = ops.broadcast_shapes(*(value.shape for value in values))
     operands = tuple(ops.broadcast_to(value, shape) for value in values)
-    return record(reducer, [value.dtype for value in values]), operands
+    return record(reducer, [value.dtype for value in values], reorders=reorders), operands
 
 
 def reduce(
@@ -125,7 +131,7 @@ def reduce(
     """Reduce arrays that broadcast together. Gives the reducer's output, or a tuple of several."""
 
     def build(*values: Value) -> Value | Sequence[Value]:
-        recorded, operands = _prepared(reducer, values)
+        recorded, operands = _prepared(reducer, values, reorders=True)
         axes = tuple(sorted(chosen_axes(operands[0], axis)))
         results = accumulated(functools.partial(Reduce, axes=axes), recorded, operands)
         return _one_or_all(
@@ -139,22 +145,41 @@ def scan(reducer: Reducer, array: Any, /, *more: Any, axis: int = -1) -> Any:
     """Reduce every prefix along an axis, in order. Results have the shape of the arrays."""
 
     def build(*values: Value) -> Value | Sequence[Value]:
-        recorded, operands = _prepared(reducer, values)
+        recorded, operands = _prepared(reducer, values, reorders=False)
         along = one_axis(operands[0], axis)
         return _one_or_all(accumulated(functools.partial(Scan, axis=along), recorded, operands))
 
     return op(build)(array, *more)
 
 
+def _listed(returned: Any) -> tuple[Any, ...]:
+    return returned if isinstance(returned, tuple) else (returned,)
+
+
 def _call(write: Callable[..., Any], /, *values: Value, **parameters: Any) -> Any:
-    builder = CheckedBuilder(label := getattr(write, "__name__", "kernel"))
+    label = getattr(write, "__name__", "kernel")
     sources = tuple(Buffer(value.dtype, value.shape, label="x") for value in values)
-    with authoring():
-        returned = write(builder, *sources, **parameters)
-    results = returned if isinstance(returned, tuple) else (returned,)
-    if not results or not all(isinstance(b, Buffer) and b.space is Space.GLOBAL for b in results):
-        raise IRError(f"kernel {label!r} must return a buffer from 'output', or a tuple of them")
-    built = check_bounds(builder.finish())
+
+    def build(run: Run) -> tuple[Kernel, Any]:
+        builder = CheckedBuilder(label, run)
+        with authoring():
+            returned = write(builder, *sources, **parameters)
+        results = _listed(returned)
+        if not results or not all(
+            isinstance(b, Buffer) and b.space is Space.GLOBAL for b in results
+        ):
+            raise IRError(
+                f"kernel {label!r} must return a buffer from 'output', or a tuple of them"
+            )
+        return builder.finish(), returned
+
+    def outline(built: tuple[Kernel, Any]) -> object:
+        kernel, returned = built
+        buffers = (*sources, *_listed(returned), *kernel.parameters)
+        return format_kernel(attrs.evolve(kernel, parameters=buffers))
+
+    written, returned = faithfully(build, outline)
+    built, results = check_bounds(written), _listed(returned)
     scratch = [buffer for buffer in built.parameters if buffer not in sources]
     made = tuple(dict.fromkeys((*results, *scratch)))
     node = KernelCall(built, sources, made, values)

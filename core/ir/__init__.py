@@ -14,6 +14,7 @@ from treadle.ir._addressing import (
     stride,
     unflatten,
 )
+from treadle.ir._asking import framed
 from treadle.ir._builder import KernelBuilder
 from treadle.ir._check import Check
 from treadle.ir._expr import (
@@ -114,6 +115,10 @@ from treadle.ir._walk import (
     written_buffers,
 )
 from treadle.ir._written import KernelCall
+
+# The memoised functions that a hand-written kernel may call.
+flatten, interval = framed(flatten), framed(interval)
+nonnegative, variables = framed(nonnegative), framed(variables)
 
 __all__ = [
     "NEVER",

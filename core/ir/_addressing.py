@@ -134,9 +134,31 @@ def below(index: Index, limit: Index) -> Mask:
     """The mask for `index < limit`."""
     if not (isinstance(index, _INDICES) and isinstance(limit, _INDICES)):
         raise IRError("'below' compares indices. Compare values with '<'.")
-    if ask := referee.get():
-        ask("below", index, limit)
-    return simplify_mask([limit - 1 - index])
+    mask = simplify_mask([limit - 1 - index])
+    ask = referee.get()
+    return UsersMask(mask) if ask and ask("below", index, limit) else mask
+
+
+class UsersMask(tuple[Index, ...]):
+    """A mask in a user's hands. Python's `if` would ask only whether the tuple is empty."""
+
+    __slots__ = ()
+
+    def __bool__(self) -> bool:
+        if ask := referee.get():
+            ask("bool", self, 0)
+        return len(self) > 0
+
+    def __add__(self, other: Any) -> Any:
+        return UsersMask((*self, *other)) if isinstance(other, tuple) else NotImplemented
+
+    def __radd__(self, other: Any) -> Any:
+        return UsersMask((*other, *self)) if isinstance(other, tuple) else NotImplemented
+
+
+def plain_mask(mask: Mask) -> Mask:
+    """The mask as IR holds it."""
+    return tuple(mask) if type(mask) is UsersMask else mask
 
 
 def simplify_mask(conditions: Iterable[Index], values: Mapping[Var, Index] | None = None) -> Mask:

@@ -1,12 +1,16 @@
-"""Let a front end answer for `==`, `<` and `if` on indices and values, while a user's code runs.
+"""Let a front end answer for `==`, `<`, `if` and `hash` on indices and values, in a user's code.
 
 To the compiler `a == b` asks whether two expressions are spelled alike. Someone who writes
 `if thread == 0:` in a kernel means something else, and must not get that answer.
 """
 
 import contextvars
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 referee = contextvars.ContextVar[Callable[[str, Any, Any], Any] | None]("referee", default=None)
 """The operator's method calls it directly, with the operator and its operands.
@@ -24,3 +28,26 @@ def refereed(operator: str, otherwise: Any) -> Callable[..., Any]:
         return otherwise
 
     return method
+
+
+def with_refereed_hash(cls: type[T]) -> type[T]:
+    """A set or a dict that misses the hash of a key never asks `==`, so the referee must see it."""
+    plain, current = cls.__hash__, referee.get
+
+    def method(self: T) -> int:
+        if (ask := current()) and (answer := ask("hash", self, None)) is not None:
+            return int(answer)
+        return plain(self)
+
+    cls.__hash__ = method  # type: ignore[method-assign, assignment]
+    return cls
+
+
+def framed(function: F) -> F:
+    """A cache compares its keys with no frame of its own, so its caller would seem to be asking."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        return function(*arguments, **keywords)
+
+    return call  # type: ignore[return-value]

@@ -9,8 +9,8 @@ import attrs
 import numpy as np
 
 from treadle._errors import IRError
-from treadle.ir._addressing import Mask, Shape, flatten
-from treadle.ir._asking import refereed
+from treadle.ir._addressing import Mask, Shape, flatten, plain_mask
+from treadle.ir._asking import referee, refereed, with_refereed_hash
 from treadle.ir._fields import UNHASHED, Binder
 from treadle.ir._index import Index, Symbolic, Var, product
 from treadle.ir._scalar import Op
@@ -52,7 +52,7 @@ class Buffer(Binder):
         return Access(self, listed)
 
 
-@attrs.frozen
+@attrs.frozen(eq=False, unsafe_hash=True)
 class Access:
     """An element of a buffer, touched only where `mask` holds.
 
@@ -62,8 +62,18 @@ class Access:
 
     buffer: Buffer
     indices: tuple[Index, ...]
-    mask: Mask = ()
+    mask: Mask = attrs.field(default=(), converter=plain_mask)
     lane: Var | None = None
+
+    __bool__ = refereed("bool", True)
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not Access:
+            if ask := referee.get():
+                ask("==", self, other)
+            return NotImplemented
+        mine = self.buffer, self.indices, self.mask, self.lane
+        return mine == (other.buffer, other.indices, other.mask, other.lane)
 
     @property
     def offset(self) -> Index:
@@ -82,6 +92,7 @@ def _lane_count(lane: Var | None) -> int:
     return lane.extent
 
 
+@with_refereed_hash
 class Expr:
     """A scalar or a vector. Beside a vector, a scalar stands for itself in every lane.
 
@@ -241,7 +252,7 @@ class IndexValue(Expr):
 class Holds(Expr):
     """Whether a mask holds, for each value of `lane` if there is one."""
 
-    mask: Mask
+    mask: Mask = attrs.field(converter=plain_mask)
     lane: Var | None = None
 
     @property

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import attrs
 
-from treadle.ir._asking import referee, refereed
+from treadle.ir._asking import referee, refereed, with_refereed_hash
 from treadle.ir._fields import UNHASHED, Binder
 from treadle.ir._memo import memoised
 
@@ -74,6 +74,7 @@ Index: TypeAlias = int | Symbolic
 Monomial: TypeAlias = tuple[Symbolic, ...]
 
 
+@with_refereed_hash
 @attrs.frozen(eq=False, unsafe_hash=True, cache_hash=True)
 class Size(Symbolic, Binder):
     """An extent that is known only when the program runs. It is zero or more."""
@@ -92,6 +93,7 @@ class Size(Symbolic, Binder):
         return self._serial == other._serial
 
 
+@with_refereed_hash
 @attrs.frozen(eq=False, unsafe_hash=True, cache_hash=True)
 class Var(Symbolic, Binder):
     """A variable in `range(extent)`. The extent may hold sizes, but no other variable."""
@@ -107,6 +109,7 @@ class Var(Symbolic, Binder):
         return self._serial == other._serial and self.extent == other.extent
 
 
+@with_refereed_hash
 @attrs.frozen(eq=False, unsafe_hash=True, cache_hash=True)
 class Binary(Symbolic):
     """An atom with two operands. Build one with `//`, `%`, `minimum` or `maximum`."""
@@ -140,6 +143,7 @@ class Least(Binary):
     __slots__ = ()
 
 
+@with_refereed_hash
 @attrs.frozen(eq=False, unsafe_hash=True, cache_hash=True)
 class Sum(Symbolic):
     """Monomials with their coefficients, in a fixed order. The empty monomial is 1."""

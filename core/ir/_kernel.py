@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import attrs
 
-from treadle.ir._addressing import Mask
+from treadle.ir._addressing import Mask, plain_mask
 from treadle.ir._expr import Access, Buffer, Expr, Temp
 from treadle.ir._failure import Failure
 from treadle.ir._fields import UNHASHED
@@ -63,7 +63,7 @@ class CheckIndex:
 
     var: Var
     value: Expr
-    mask: Mask = ()
+    mask: Mask = attrs.field(default=(), converter=plain_mask)
 
 
 @attrs.frozen(eq=False)

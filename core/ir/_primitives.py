@@ -17,6 +17,7 @@ from treadle.ir._addressing import (
     evaluate_mask,
     flatten,
     format_shape,
+    plain_mask,
     reindex,
     simplify_mask,
 )
@@ -124,7 +125,7 @@ class View(Node):
     source: Value
     axes: tuple[Var, ...]
     indices: tuple[Index, ...]
-    mask: Mask = ()
+    mask: Mask = attrs.field(default=(), converter=plain_mask)
 
     def infer(self) -> Types:
         if len(self.indices) != len(self.source.shape):

@@ -11,6 +11,7 @@ import attrs
 from treadle._errors import IRError
 from treadle.ir import UNHASHED, Apply, DType, Expr, Literal, Reducer, State, Temp
 from treadle.ir._walk import expressions, map_expr
+from treadle.ops._laws import require_laws
 from treadle.ops._reducers import Together
 
 
@@ -50,12 +51,16 @@ class _Recorded(Reducer):
         return self.finished(*state)
 
 
-def record(reducer: Reducer, dtypes: Sequence[DType]) -> Reducer:
-    """An equal reducer, for operands of these dtypes, that is checked and is plain data."""
+def record(reducer: Reducer, dtypes: Sequence[DType], *, reorders: bool) -> Reducer:
+    """An equal reducer, for operands of these dtypes, that is checked and is plain data.
+
+    A reduction `reorders` its elements, and a scan does not.
+    """
     if not isinstance(reducer, Reducer):
         raise IRError(f"{reducer!r} is not an instance of treadle.ir.Reducer")
     if type(reducer) is Together:
-        return Together(tuple(map(record, reducer.reducers, reducer.dtypes)), reducer.dtypes)
+        parts = zip(reducer.reducers, reducer.dtypes, strict=True)
+        return Together(tuple(record(*part, reorders=reorders) for part in parts), reducer.dtypes)
     if type(reducer).__module__.startswith("treadle.ops."):
         return reducer
     label = type(reducer).__name__
@@ -87,4 +92,6 @@ def record(reducer: Reducer, dtypes: Sequence[DType]) -> Reducer:
                 f"{label}.{name} gives ({', '.join(map(str, found))}), but the identity is"
                 f" ({', '.join(map(str, kept))})"
             )
-    return _Recorded(empty, lifted, combined, formula("finish", left, left), label)
+    recorded = _Recorded(empty, lifted, combined, formula("finish", left, left), label)
+    require_laws(recorded, dtypes, reorders=reorders)
+    return recorded

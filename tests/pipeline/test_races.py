@@ -4,12 +4,14 @@ import pytest
 
 from treadle.ir import (
     Access,
+    Assert,
     Assign,
     AtomicAdd,
     Barrier,
     Buffer,
     CheckIndex,
     DType,
+    Failure,
     For,
     Holds,
     If,
@@ -285,3 +287,9 @@ def test_a_tiled_matmul_needs_both_of_its_barriers(width, lanes, transposed):
     assert race_with(*fill, BARRIER, use, BARRIER) is None
     assert race_with(*fill, use, BARRIER).fixable
     assert race_with(*fill, BARRIER, use).fixable
+
+
+def test_what_an_assert_reads_must_be_ordered():
+    check = Assert(Load(tile[63 - t]) < 9, Failure("too large"))
+    assert race_in(write(tile[t]), check) is not None
+    assert race_in(write(tile[t]), BARRIER, check) is None

@@ -1,0 +1,63 @@
+"""Tell from bytecode whether `return`, `break` or `continue` is taking Python out of a `with`.
+
+`__exit__` cannot tell that from an ordinary end. But the handler of a `with` statement shows where
+an ordinary end leads, since it goes there too when `__exit__` swallows an exception.
+"""
+
+import dis
+import functools
+import types
+
+_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
+_TIDYING = ("POP_TOP", "POP_EXCEPT", "NOP", "SWAP", "EXTENDED_ARG")
+
+
+def leaves_early(code: types.CodeType, entered: int, leaving: int) -> bool:
+    """`entered` and `leaving` are a frame's `f_lasti` during `__enter__` and during `__exit__`."""
+    flow = _flow(code)
+    if flow.listed[flow.place(entered)].opname != "BEFORE_WITH":
+        return False
+    ordinary = flow.next_work(flow.after_handler(entered))
+    if flow.returns_none(ordinary):
+        return False  # the function ends here in any case, so nothing is skipped
+    actual = flow.next_work(flow.place(leaving) + 1)
+    # Python copies short stretches of code, so compare their places in the source.
+    return flow.listed[actual].positions != flow.listed[ordinary].positions
+
+
+class _Flow:
+    """Instructions go by their place in `listed`."""
+
+    def __init__(self, code: types.CodeType) -> None:
+        bytecode = dis.Bytecode(code)
+        self.listed = list(bytecode)
+        self._handlers = bytecode.exception_entries  # type: ignore[attr-defined]
+
+    def place(self, offset: int) -> int:
+        return sum(instruction.offset <= offset for instruction in self.listed) - 1
+
+    def after_handler(self, entered: int) -> int:
+        """Where the `with` that is entered at an offset goes on after swallowing an exception."""
+        body = self.listed[self.place(entered) + 1].offset
+        handler = next(entry.target for entry in self._handlers if entry.start <= body < entry.end)
+        jump = next(i for i in self.listed[self.place(handler) :] if i.opname.endswith("IF_TRUE"))
+        return self.place(jump.argval)
+
+    def next_work(self, place: int) -> int:
+        """The first instruction from here on that does more than jump or tidy the stack."""
+        for _ in self.listed:  # no longer, in case jumps form a cycle
+            instruction = self.listed[place]
+            if instruction.opname in _JUMPS:
+                place = self.place(instruction.argval)
+            elif instruction.opname in _TIDYING:
+                place += 1
+        return place
+
+    def returns_none(self, place: int) -> bool:
+        first, *rest = self.listed[place : place + 2]
+        names = [first.opname, *(instruction.opname for instruction in rest)]
+        returns = names[0] == "RETURN_CONST" or names == ["LOAD_CONST", "RETURN_VALUE"]
+        return returns and first.argval is None
+
+
+_flow = functools.lru_cache(maxsize=256)(_Flow)
