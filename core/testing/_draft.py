@@ -14,7 +14,6 @@ import numpy as np
 from treadle import ops
 from treadle.ir import (
     Array,
-    Check,
     Constant,
     DType,
     Gather,
@@ -36,18 +35,24 @@ from treadle.testing._sample import Sample
 _NOISE = 4e-7  # about four roundings of a float32
 _MARGIN = 8  # times by which the noise must stay within the tolerance
 _MOST_ELEMENTS, _LARGEST = 12_000, 200
+_MOST_CHECKS = 3
+_CLEAR_OF_ZERO = 1e-3  # so that no rounding makes a check fail
 _EXTENTS = (1, 2, 3, 4, 5, 7, 8, 16, 17, 33, 70)
 _NEVER_ROUND = (Op.NEG, Op.ABS, Op.MIN, Op.MAX, Op.SELECT, Op.CAST, Op.FLOOR, Op.RINT)
 
 
 class Draft:
-    """In every third draft all extents are equal, so that a wrong axis changes no type."""
+    """In every third draft all extents are equal, so that a wrong axis changes no type.
+
+    Every fourth has checks.
+    """
 
     def __init__(self, seed: int) -> None:
         self.random = random.Random(f"graph {seed}")
         self._data = np.random.default_rng(self.random.getrandbits(64))
         self.is_square = seed % 3 == 0
         self._extents = (self.random.choice((3, 4, 5)),) if self.is_square else _EXTENTS
+        self._has_checks = seed % 4 == 3
         self.sizes = {Size(): self.random.choice(self._extents)} if self.chance(0.3) else {}
         self.exact: set[Value] = set()
         self._plain: dict[Value, Array] = {}
@@ -92,7 +97,7 @@ class Draft:
 
     def _evaluate(self, node: Node) -> None:
         rounds = not (
-            isinstance(node, View | Gather | Check | Constant | ops.Concat)
+            isinstance(node, View | Gather | Constant | ops.Concat)
             or (isinstance(node, Map) and node.op in _NEVER_ROUND)
             or node.types[0].dtype.kind != "f"
         )
@@ -116,4 +121,25 @@ class Draft:
         read = {value for node in Graph(given, tuple(outputs)).nodes for value in node.inputs}
         inputs = tuple(value for value in given if value in read or value in outputs)
         graph = Graph(inputs, tuple(outputs), tuple(self.sizes))
+        if self._has_checks:
+            graph = self._checked(graph)
         return Sample(graph, [self._plain[value] for value in inputs], (*self.sizes.values(),))
+
+    def _checked(self, graph: Graph) -> Graph:
+        """With checks that the data passes, and the zeros of padding or a masked lane would not."""
+        candidates = [
+            node
+            for node in graph.nodes
+            if len(node.types) == 1
+            and np.abs(self._plain[node.output()].astype(np.float64)).min() > _CLEAR_OF_ZERO
+        ]
+        chosen = self.random.sample(candidates, min(len(candidates), _MOST_CHECKS))
+        originals = iter(graph.nodes)
+
+        def check(node: Node) -> Value | None:
+            if next(originals) not in chosen:
+                return None
+            nonzero = ops.elementwise(Op.NE, node.output(), 0)
+            return ops.check(node.output(), nonzero, "a value of a random graph is zero")
+
+        return graph.rewrite(check)

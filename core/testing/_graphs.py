@@ -162,12 +162,6 @@ def _index(d: Draft, x: Value) -> Value:
     return ops.put_points(x, [rows], updates, d.random.choice((None, Op.ADD)))
 
 
-def _check(d: Draft, x: Value) -> Value:
-    """A check that the data passes, and that the zeros of padding or of a masked lane would not."""
-    noise = d.input([1 if d.chance(0.3) else extent for extent in x.shape], DType.FLOAT32)
-    return ops.check(x, elementwise(Op.NE, noise, 0), "a random number is exactly zero")
-
-
 def _reduce(d: Draft, x: Value) -> Value | list[Value]:
     axes, keep = _axes(d, x), d.chance(0.5)
     folds = [ops.reduce(Fold(op), x, axes, keepdims=keep) for op in (Op.ADD, Op.MAX, Op.MIN)]
@@ -243,7 +237,7 @@ def _pool(d: Draft, x: Value) -> Value:
 
 _STEPS: tuple[Callable[[Draft, Value], Value | list[Value]], ...] = (
     *(_unary, _unary, _binary, _binary, _binary, _binary, _select, _integers, _convert, _halves),
-    *(_transpose, _reshape, _slice, _pad, _concatenate, _index, _check),
+    *(_transpose, _reshape, _slice, _pad, _concatenate, _index),
     *(_reduce, _reduce, _normalise, _normalise, _scan),
     *(_product, _siblings, _attention, _convolve, _convolve, _convolve, _pool),
 )

@@ -18,7 +18,7 @@ from treadle.ir import Op
 
 @treadle.op
 def shuffled(x):
-    moved = ops.view(x, x.shape, lambda at: [at[0] * (2**60 + 1) % x.shape[0]])
+    moved = ops.view(x, x.shape, lambda at: [at[0] * (2**48 + 1) % x.shape[0]])
     return ops.check(moved, ops.elementwise(Op.NE, moved, 0), {MESSAGE!r})
 
 def function(x):
@@ -30,10 +30,10 @@ DRIVER = """\
 
 int main(void) {
   checked_model* model;
-  float x[11] = {1, 2, 3}, y[11];
+  float x[5] = {1, 2, 3}, y[5];
   const void* inputs[] = {x};
   void* outputs[] = {y};
-  const int64_t with_zero[] = {5}, without[] = {3}, too_long[] = {11};
+  const int64_t with_zero[] = {5}, without[] = {3}, too_long[] = {1 << 20};
   if (checked_create("checked.weights", 1, &model)) return 1;
   if (checked_run(model, too_long, inputs, outputs) != CHECKED_ERROR_SIZES) return 2;
   if (checked_run(model, with_zero, inputs, outputs) != CHECKED_ERROR_CHECK) return 3;
