@@ -18,7 +18,7 @@ from treadle.diagnosis._case import Case
 from treadle.diagnosis._expected import Expected, Named, is_numeric, matched, named_results
 from treadle.diagnosis._isolation import within
 from treadle.diagnosis._rounding import mismatch
-from treadle.ir import Array
+from treadle.ir import Array, Composite, DType, Graph, Reduce, Scan
 from treadle.pipeline._compare import difference
 from treadle.pipeline._registry import noting_converters
 from treadle.runtime._variants import Variants
@@ -85,6 +85,10 @@ class FrontEnd:
             how = self._difference(case, wanted, tolerance)
         if how and not _are_equal(wanted, self.call_python()):
             raise _NoOracleError("the function gives other results in each call")
+        if how and _may_sum_halves(case.graph):
+            raise _NoOracleError(
+                "the results differ, but NumPy adds up 16-bit floats less accurately than Treadle"
+            )
         return how
 
     def _difference(self, case: Case, wanted: Named, tolerance: float) -> str | None:
@@ -96,6 +100,12 @@ class FrontEnd:
             return None
         titles = [name if name.startswith("argument ") else f"output {name!r}" for name in wanted]
         return difference(arrays, results(case.expected), tolerance, titles) or how
+
+
+def _may_sum_halves(graph: Graph) -> bool:
+    dtypes = {value.dtype for node in graph.nodes for value in node.inputs}
+    has_halves = not dtypes.isdisjoint({DType.FLOAT16, DType.BFLOAT16})
+    return has_halves and any(isinstance(node, Reduce | Scan | Composite) for node in graph.nodes)
 
 
 def _are_equal(first: Named, second: Named) -> bool:

@@ -14,7 +14,7 @@ _MOST_LISTED = 4
 
 @attrs.frozen
 class Difference:
-    """A part of the key: graph, shapes, pipeline, source, device, tuning or numpy."""
+    """A part of the key: graph, shapes, pipeline, and so on. docs/explain.md lists them."""
 
     part: str
     detail: str
@@ -51,9 +51,11 @@ def _compare(old: _Record, new: _Record) -> Iterator[Difference]:
     if old["pipeline"] != new["pipeline"]:
         yield Difference("pipeline", _listed(_steps(old["steps"], new["steps"])))
     for package, digests in new["sources"].items():
-        if old["sources"].get(package, digests) != digests:
+        if old["sources"].get(package, digests) != digests or _differs(package, old, new):
             owner = "Treadle" if package == "treadle" else f"package {package!r}"
             yield Difference("source", f"the source of {owner} has changed")
+    if old["sources"].keys() == new["sources"].keys():  # other plugins have other dependencies
+        yield from _surroundings(old, new)
     if old["device"] != new["device"]:
         before, after = ({"device": r["device_name"], **r["traits"]} for r in (old, new))
         changes = [*_changes(before, after)][: 1 if before["device"] != after["device"] else None]
@@ -62,6 +64,40 @@ def _compare(old: _Record, new: _Record) -> Iterator[Difference]:
         yield Difference("tuning", "the stored winners for this device have changed")
     if old["numpy"] != new["numpy"]:
         yield Difference("numpy", f"NumPy was {old['numpy']}, now {new['numpy']}")
+
+
+def _differs(package: str, old: _Record, new: _Record) -> bool:
+    before, after = (record.get("packages", {}).get(package) for record in (old, new))
+    return bool(before and after and before != after)
+
+
+def _surroundings(old: _Record, new: _Record) -> Iterator[Difference]:
+    before, after = old.get("packages", {}), new.get("packages", {})
+    changes = [
+        _dependency(name, before.get(name), after.get(name))
+        for name in sorted({*before, *after}.difference(new["sources"]))
+        if before.get(name) != after.get(name)
+    ]
+    if not changes and old.get("installed") != new.get("installed"):
+        changes = ["a plugin imports by a computed name, and the installed releases have changed"]
+    if changes:
+        yield Difference("dependency", _listed(changes))
+    before, after = old.get("variables", {}), new.get("variables", {})
+    if names := [name for name in sorted({*before, *after}) if before.get(name) != after.get(name)]:
+        changes = [f"{name}, which a plugin may read, has changed" for name in names]
+        yield Difference("environment", _listed(changes))
+
+
+def _dependency(name: str, before: list[str] | None, after: list[str] | None) -> str:
+    """Each side has the release, which is None for a plain module, and a digest of the files."""
+    subject = f"{name!r}, which a plugin imports,"
+    if not before:
+        return f"{subject} is new"
+    if not after:
+        return f"{name!r} is gone, or no plugin imports it now"
+    if before[0] and after[0] and before[0] != after[0]:
+        return f"{subject} was {before[0]}, now {after[0]}"
+    return f"{subject} has changed"
 
 
 def _listed(changes: list[str]) -> str:

@@ -116,7 +116,10 @@ class Registry:
         owner_of = functools.cache(lambda dist: dist.name if dist else "unknown")
         owned = {(owner_of(point.dist), point.name): point for point in points}
         self.distributions = {p.module.partition(".")[0]: p.dist for p in owned.values()}
+        self.modules: dict[str, set[str]] = {}
+        """The modules that each distribution's entry points name."""
         for (owner, name), point in sorted(owned.items()):
+            self.modules.setdefault(owner, set()).add(point.module)
             try:
                 offers = _offers(point.load(), owner)
                 self._refuse_repeats(offers)

@@ -1,18 +1,33 @@
 """The digest of the source code that shaped a program."""
 
-import ast
 import functools
 import hashlib
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
-
-from treadle.pipeline._registry import registry
 
 _SUFFIXES = (".py", ".c", ".h", ".cl", ".cu", ".yaml", ".json", ".so")
 _IMPORTED = time.time()
+_IMPORTED_EARLIER = frozenset(sys.modules)
+
+
+def is_newer_than_process(package: str, changed: float) -> bool:
+    """Whether a file of the package changed after this process may have read it."""
+    read = min(_process_start(), _IMPORTED) if package in _IMPORTED_EARLIER else _IMPORTED
+    return read < changed <= time.time()
+
+
+@functools.cache
+def _process_start() -> float:
+    """Where the system does not say, the time of Treadle's import stands in."""
+    try:
+        ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
+        boot = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    except (OSError, AttributeError, IndexError, ValueError):
+        return _IMPORTED
+    return boot + (ticks + 1) / os.sysconf("SC_CLK_TCK") if ticks else _IMPORTED
 
 
 def source_digests(modules: Iterable[str]) -> list[str] | None:
@@ -27,8 +42,7 @@ def source_digests(modules: Iterable[str]) -> list[str] | None:
             module = sys.modules.get(".".join(parts[:depth]))
             if file := getattr(module, "__file__", None):
                 root = Path(file).parent if hasattr(module, "__path__") else Path(file)
-                others = _companions(root, parts[0]) if parts[0] != "treadle" and depth == 1 else []
-                roots.update(dict.fromkeys([root, *others]))
+                roots[root] = None
             elif depth == len(parts):
                 return None
     outermost = [root for root in roots if roots.keys().isdisjoint(root.parents)]
@@ -61,33 +75,3 @@ def _digest_tree(root: Path) -> str:
         digest.update(os.fsencode(path.removeprefix(str(root))) + b"\0")
         digest.update(hashlib.sha256(content).digest())
     return digest.hexdigest()
-
-
-@functools.cache
-def _companions(root: Path, name: str) -> list[Path]:
-    """The modules and packages beside a plugin's that it imports, and that ship with it."""
-    distribution = registry().distributions.get(name)
-    shipped = {file.parts[0] for file in (distribution and distribution.files) or ()}
-    if root.name not in shipped and root.parent.name in ("site-packages", "dist-packages"):
-        return []
-    found = [root]
-    for known in found:
-        for imported in sorted({each for path in _files(known) for each in _imports(Path(path))}):
-            for path in (root.with_name(imported), root.with_name(f"{imported}.py")):
-                # An editable install lists none of its source.
-                ours = path.name in shipped or root.name not in shipped
-                if ours and imported != "treadle" and path.exists() and path not in found:
-                    found.append(path)
-    return found[1:]
-
-
-def _imports(path: Path) -> Iterator[str]:
-    try:
-        nodes = list(ast.walk(ast.parse(path.read_bytes()))) if path.suffix == ".py" else []
-    except (OSError, SyntaxError, ValueError):  # a template, say, which nothing imports
-        return
-    for node in nodes:
-        if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module.partition(".")[0]

@@ -124,8 +124,9 @@ def _backend(
 
 
 def store(key: Key, program: Program) -> None:
-    write_entry(key.text, encode(program))
-    remember(key)
+    if key.dependencies.is_current():
+        write_entry(key.text, encode(program))
+        remember(key)
 
 
 class Compiler:

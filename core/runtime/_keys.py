@@ -8,7 +8,8 @@ import numpy as np
 
 from treadle.ir import Constant, Graph, Input, Iota, Map, Reduce, Scan, View
 from treadle.pipeline._config import UNPACKAGED
-from treadle.pipeline._registry import digest
+from treadle.pipeline._dependencies import Dependencies, EditedError
+from treadle.pipeline._registry import digest, registry
 from treadle.pipeline._runner import Runner
 from treadle.pipeline._sources import source_digests
 from treadle.runtime._cache import read_entry, write_entry
@@ -26,17 +27,22 @@ class Uncacheable:
 
 @attrs.frozen
 class Key:
-    """What a program depends on. `sources` has the digests of each top-level package."""
+    """What a program depends on. `sources` has the digests of each top-level package.
+
+    `surroundings` says what the plugins import and read. It is empty if all are built in.
+    """
 
     graph: Graph
     runner: Runner
     device: Device
     sources: dict[str, list[str]]
     parts: dict[str, str]
+    dependencies: Dependencies
+    surroundings: dict[str, Any]
 
     @property
     def text(self) -> str:
-        return digest(("program", self.parts, self.sources))
+        return digest(("program", self.parts, self.sources, self.surroundings))
 
     def record(self) -> dict[str, Any]:
         """The parts, and enough beside them to say how two keys differ."""
@@ -51,6 +57,7 @@ class Key:
         return self.parts | {
             "key": self.text,
             "sources": self.sources,
+            **self.surroundings,
             "ops": digest(ops),
             "arguments": [str(value.type) for value in arguments],
             "steps": [[e.name, _options(e.item)] for e in pipeline.passes + pipeline.schedulers],
@@ -73,6 +80,8 @@ def program_key(graph: Graph, runner: Runner, device: Device) -> Key | Uncacheab
     used = [entry.item for entry in entries]
     reducers = [node.reducer for node in graph.nodes if isinstance(node, Reduce | Scan)]
     modules = {type(thing).__module__ for thing in (*used, device, *graph.nodes, *reducers)}
+    for owner in {entry.owner for entry in entries} - {"treadle"}:
+        modules |= registry().modules.get(owner, set())  # they may set up another's class
     sources = {}
     for package in sorted({module.partition(".")[0] for module in modules}):
         found = source_digests(m for m in modules if m.partition(".")[0] == package)
@@ -81,6 +90,12 @@ def program_key(graph: Graph, runner: Runner, device: Device) -> Key | Uncacheab
         if found is None:
             return Uncacheable(f"{package!r} has no source file, or was edited while this ran")
         sources[package] = found
+    try:
+        dependencies = Dependencies.of(sources.keys() - {"treadle"})
+    except EditedError as error:
+        return Uncacheable(f"{error.args[0]!r}, which a plugin uses, was changed while this ran")
+    except OSError as error:
+        return Uncacheable(f"a file that a plugin may use cannot be read: {error.filename}")
     parts = {
         "graph": digest(graph),
         "pipeline": digest(used),
@@ -90,7 +105,17 @@ def program_key(graph: Graph, runner: Runner, device: Device) -> Key | Uncacheab
     # Which winners a program meets is known only after its passes, so all of the device's count.
     if runner.tuning and (choices := runner.tuning.choices(runner.traits)):
         parts["tuning"] = digest(choices)
-    return Key(graph, runner, device, sources, parts)
+    return Key(graph, runner, device, sources, parts, dependencies, _surroundings(dependencies))
+
+
+def _surroundings(dependencies: Dependencies) -> dict[str, Any]:
+    if not dependencies.packages:
+        return {}
+    return {
+        "packages": {name: [p.release, p.digest] for name, p in dependencies.packages.items()},
+        "installed": dependencies.installed(),
+        "variables": dependencies.variables(),
+    }
 
 
 def _ledger() -> tuple[str, list[bytes]]:

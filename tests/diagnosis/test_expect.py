@@ -41,6 +41,7 @@ calls = itertools.count(1)
 def pair(x): return x * 2, {"total": float(x.sum()), "count": len(x)}
 def bessel(x): return np.i0(x)
 def in_place(x): x[1:] = np.i0(x[1:])
+def halves(x): return np.cumsum(np.tile(x * x, 4000).astype(np.float16))
 def counting(x): return x * next(calls)
 """
 Q = np.uint8([[120, 128, 140], [0, 255, 7]])
@@ -123,6 +124,7 @@ def test_a_function_is_compared_with_what_run_saved():
         ("pair", 0, "and the reference with the function in plain Python"),
         ("bessel", 1, "the tracing is at fault: before any pass, output 'output' differs"),
         ("in_place", 1, "argument 'x' differs in 3 of 4 elements"),
+        ("halves", 0, "NumPy adds up 16-bit floats less accurately"),
         ("counting", 0, "Not checked: the tracing, since the function gives other results"),
     ],
 )
