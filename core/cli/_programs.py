@@ -19,6 +19,7 @@ from treadle.array._jit import Function, jit
 from treadle.diagnosis._expected import named_results
 from treadle.ir import Array
 from treadle.pipeline import TensorInfo
+from treadle.pipeline._config import BUILT_IN
 from treadle.runtime._compiler import Compiler, Request
 from treadle.runtime._tuning_file import VARIABLE
 
@@ -39,7 +40,7 @@ def tuning_from(name: str) -> Iterator[None]:
 _FLAGS = (
     click.argument("program"),
     click.option("--backend", help="cpu (the default), opencl, cuda, gpu or reference."),
-    click.option("--pipeline", help="A YAML file, or default, gpu-schedules, debug or minimal."),
+    click.option("--pipeline", help=f"A YAML file, or one of {', '.join(sorted(BUILT_IN))}."),
     click.option(
         "--tuning",
         metavar="FILE",

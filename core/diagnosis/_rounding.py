@@ -34,6 +34,8 @@ def mismatch(
     how = difference(expected, actual, tolerance)
     if not how or [(a.dtype, a.shape) for a in actual] != [(a.dtype, a.shape) for a in expected]:
         return how
+    if any(map(_differ_in_finiteness, expected, actual)):
+        return how  # no spread below is infinite, so the runs could not excuse it
     with np.errstate(all="ignore"):
         errors = list(map(_distance, expected, actual))
         spreads, rest = [np.zeros(array.shape) for array in expected], actual
@@ -59,6 +61,10 @@ def mismatch(
 
 def _is_float(array: Array) -> bool:
     return DType.of(array.dtype).kind == "f"
+
+
+def _differ_in_finiteness(a: Array, b: Array) -> bool:
+    return _is_float(a) and not np.array_equal(np.isfinite(a), np.isfinite(b))
 
 
 def _distance(a: Array, b: Array) -> Array:

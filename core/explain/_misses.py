@@ -14,7 +14,7 @@ _MOST_LISTED = 4
 
 @attrs.frozen
 class Difference:
-    """A part of the key: graph, shapes, pipeline, and so on. docs/explain.md lists them."""
+    """A part of the key: one of those that docs/explain.md lists."""
 
     part: str
     detail: str
