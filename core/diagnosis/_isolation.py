@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import os
+import shutil
 import signal
 import tempfile
 import threading
@@ -40,6 +41,7 @@ def within(budget: Budget, work: Callable[[Report], T]) -> T:
 def in_a_child(budget: Budget, work: Callable[[Report], T]) -> T:
     """The result from a forked process, which is killed with its compilers when time is up."""
     budget.check()
+    parent = os.getpid()
     receiver, sender = Pipe(duplex=False)
     # A process that is killed cannot remove its temporary files, so its parent does.
     with receiver, sender, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -47,7 +49,7 @@ def in_a_child(budget: Budget, work: Callable[[Report], T]) -> T:
             warnings.simplefilter("ignore", DeprecationWarning)  # about the threads of idle pools
             child = os.fork()
         if not child:
-            _serve(work, sender, folder)
+            _serve(work, sender, folder, parent)
         try:
             sender.close()
             kind, content = _await_answer(receiver, budget)
@@ -79,11 +81,12 @@ def _await_answer(receiver: Connection, budget: Budget) -> tuple[str, object]:
             raise OutOfTimeError
 
 
-def _serve(work: Callable[[Report], object], sender: Connection, folder: str) -> NoReturn:
+def _serve(
+    work: Callable[[Report], object], sender: Connection, folder: str, parent: int
+) -> NoReturn:
     try:
-        parent = os.getppid()
         os.setpgid(0, 0)
-        threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+        threading.Thread(target=_die_with, args=(parent, folder), daemon=True).start()
         tempfile.tempdir = os.environ["TMPDIR"] = folder
         signal.signal(signal.SIGSEGV, signal.SIG_DFL)  # no dump from `faulthandler`
         signal.signal(signal.SIGALRM, signal.SIG_DFL)  # no handler runs during a kernel
@@ -96,11 +99,12 @@ def _serve(work: Callable[[Report], object], sender: Connection, folder: str) ->
         os._exit(1)
 
 
-def _die_with(parent: int) -> None:
+def _die_with(parent: int, folder: str) -> None:
     """A signal to the parent's group does not reach a child that has a group of its own."""
     never = threading.Event()
     while os.getppid() == parent:
         never.wait(_POLL_SECONDS)
+    shutil.rmtree(folder, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)
 
 

@@ -146,7 +146,7 @@ def _read_once(name: str, roots: tuple[Path, ...], is_plugin: bool) -> Package:
 
 def _release(distribution: importlib.metadata.Distribution) -> str:
     metadata = distribution.metadata
-    return f"{metadata.get('Name')} {metadata.get('Version')}"
+    return " ".join(metadata[field] for field in ("Name", "Version") if field in metadata)
 
 
 def _owners(name: str, roots: Iterable[Path]) -> list[importlib.metadata.Distribution]:

@@ -57,7 +57,7 @@ _used_converters = contextvars.ContextVar[list[str]]("used_converters")
 @contextlib.contextmanager
 def noting_converters() -> Iterator[list[str]]:
     """Collects the converters of plugins that the block calls, for `treadle verify` to name."""
-    token = _used_converters.set(used := [])
+    token = _used_converters.set(used := list[str]())
     try:
         yield used
     finally:
