@@ -50,8 +50,9 @@ def _check_written(
 
     for position in written:
         target, problem = inputs[position], f"the function writes to {title(position)}, which"
-        if not isinstance(target, BorrowedArray) and not (
-            isinstance(target, np.ndarray) and target.flags.writeable
+        if not (
+            (isinstance(target, BorrowedArray) and target.writeable)
+            or (isinstance(target, np.ndarray) and target.flags.writeable)
         ):
             raise InputError(f"{problem} is read-only; pass a copy")
         if overlaps_itself(target):

@@ -90,7 +90,11 @@ def _examine(choice: str) -> Iterator[tuple[str, bool, str]]:
             devices[choice].require_hardware()
         else:
             found = registry().find("backend", choice).item.devices()
-            devices = {f"{choice}:{number}": device for number, device in enumerate(found)}
+            devices = {}
+            for position, device in enumerate(found):
+                # A backend that passes a GPU over keeps the driver's numbers for the others.
+                number = device.name.partition(":")[2]
+                devices[f"{choice}:{number if number.isdecimal() else position}"] = device
     except TreadleError as error:
         try:
             built = bool(jit(_probe, backend=choice).lower(x).kernels[0].binary)

@@ -77,6 +77,8 @@ class BorrowedArray(DeviceArray):
     """The bytes from the start of its memory to its first element."""
     address: int = attrs.field(kw_only=True)
     """Where its memory starts, in any numbering that shows which arrays overlap."""
+    writeable: bool = attrs.field(default=True, kw_only=True)
+    """Whether its library allows a function to write to it."""
 
     @property
     def _is_plain(self) -> bool:

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
-from treadle import InputError
 from treadle.ir import DType
 from treadle.plugins.cuda import _nvrtc
 from treadle.plugins.cuda._dlpack import is_writeable
@@ -77,8 +77,10 @@ class DLPackArrays(CuPyArrays):
             return cupy.from_dlpack(array)
 
     def adopt(self, array: Any) -> BorrowedArray | None:
-        on_gpu = array.__dlpack_device__()[0] in _DLPACK_CUDA
-        return super().adopt(self._shared(array)) if on_gpu else None
+        if array.__dlpack_device__()[0] not in _DLPACK_CUDA:
+            return None
+        borrowed, _ = self._borrow_array(self._shared(array))
+        return attrs.evolve(borrowed, writeable=is_writeable(array))
 
     def wrap(self, memory: Any, shape: tuple[int, ...], dtype: np.dtype[Any], like: Any) -> Any:
         result = typed(memory, shape, dtype)
@@ -88,11 +90,6 @@ class DLPackArrays(CuPyArrays):
             return like.__array_namespace__().from_dlpack(result)
 
     def assign(self, array: Any, memory: Any) -> None:
-        if not is_writeable(array):
-            raise InputError(
-                f"the function writes to an argument of type {type(array).__name__}, which is"
-                " read-only; write to a copy of it, and return that"
-            )
         super().assign(self._shared(array), memory)
 
 

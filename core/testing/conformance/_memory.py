@@ -39,7 +39,8 @@ class MemoryTests:
         def watching(make: Callable[..., Any]) -> Callable[..., Any]:
             def made(*arguments: Any, **keywords: Any) -> Any:
                 memory = make(*arguments, **keywords)
-                if memory is not arguments[-1]:  # a host array may be its own mirror
+                # A host array may be its own mirror, and a mirror may come from `allocate`.
+                if memory is not arguments[-1] and memory is not watched[-1]:
                     watched.append(memory)
                 return memory
 
