@@ -22,6 +22,7 @@ from treadle.array._guard import Guard
 from treadle.array._nesting import leaves_of, map_leaves
 from treadle.array._peeking import contents
 from treadle.array._trace import StandIn, Trace
+from treadle.ir import DType, Value
 
 _WHY = "floating-point errors are set to raise, or to be reported"
 _CANNOT_FAIL = frozenset(
@@ -93,7 +94,7 @@ def watched(
         armed = armed_errors(trace._records_warnings) if can_fail else frozenset()
         # An underflow inside a sum of products, say, does not show in the result.
         is_hidden = "under" in armed and not _is_elementwise(name)
-        if armed and (trace._guard.gap or is_hidden):
+        if armed and (trace._guard.gap or is_hidden or trace._is_scheduled):
             _run_in_numpy(function, args, kwargs)
             with np.errstate(all="ignore"):
                 return build()
@@ -115,9 +116,24 @@ def watched(
         return result
 
 
+def watched_cast(operand: StandIn, dtype: DType) -> Value:
+    """A conversion that is no part of another operation, as in an assignment to an array."""
+    from treadle.array._traced import TracedArray
+
+    trace = operand._trace
+    if not isinstance(operand, TracedArray) or np.can_cast(operand.dtype, dtype.numpy):
+        return operand._as_value(dtype)
+
+    def build() -> TracedArray:
+        return TracedArray(trace, operand._as_value(dtype))
+
+    converted: TracedArray = watched(trace, "astype", np.asarray, (operand, dtype.numpy), {}, build)
+    return converted._value
+
+
 def _is_elementwise(name: str) -> bool:
     ufunc = vars(np).get(name)
-    return isinstance(ufunc, np.ufunc) and ufunc.signature is None
+    return name == "astype" or (isinstance(ufunc, np.ufunc) and ufunc.signature is None)
 
 
 def _arrays_in(result: Any) -> list[Any]:
@@ -132,7 +148,7 @@ def _arrays_in(result: Any) -> list[Any]:
 def _as_it_is_now(operand: Any) -> Any:
     """The operation may write to its operand."""
     arrays = _arrays_in(operand) if isinstance(operand, StandIn) else []
-    return arrays[0].copy() if arrays else operand
+    return arrays[0].copy() if arrays and not arrays[0]._scalar else operand
 
 
 def _run_in_numpy(function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> None:
@@ -143,16 +159,39 @@ def _run_in_numpy(function: Callable[..., Any], args: Sequence[Any], kwargs: Any
     function(*args, **kwargs)
 
 
+def _is_ordinary_float(name: str, operands: list[Any], result: Any, armed: frozenset[str]) -> Any:
+    ordinary = np.isfinite(result)
+    if "under" in armed and name not in ("add", "subtract"):  # those are exact near zero
+        limits = ml_dtypes.finfo(result.dtype)  # type: ignore[no-untyped-call]
+        ordinary &= abs(result) >= limits.smallest_normal
+    if not _is_elementwise(name):
+        return ordinary
+    # A NaN, an infinity or a zero that only passes through an operation is no error.
+    for operand in operands[:1] if name == "astype" else operands:
+        ordinary |= np.isnan(result) & np.isnan(operand)
+        ordinary |= np.isinf(result) & np.isinf(operand)
+        if "under" in armed:
+            ordinary |= (result == 0) & np.equal(operand, 0)
+    return ordinary
+
+
+def _fits_comparison(operands: list[Any]) -> Any:
+    """A Python float is converted to the dtype of the array that it is compared with."""
+    numbers = [operand for operand in operands if operand.__class__ is float]
+    arrays = [array for array in _arrays_in(operands) if array.dtype in (np.float16, np.float32)]
+    if not (numbers and arrays):
+        return None
+    size = abs(numbers[0])
+    fits = (size <= float(np.finfo(arrays[0].dtype).max)) | np.equal(size, np.inf)
+    return fits if isinstance(fits, StandIn) or not fits else None
+
+
 def _is_ordinary(name: str, operands: list[Any], result: Any, armed: frozenset[str]) -> Any:
     """Where the result shows that NumPy would have reported nothing, or None if it never would."""
     if result.dtype.kind not in "biu":
-        finite = np.isfinite(result)
-        if "under" not in armed:
-            return finite
-        limits = ml_dtypes.finfo(result.dtype)  # type: ignore[no-untyped-call]
-        return finite & (abs(result) >= limits.smallest_normal)
+        return _is_ordinary_float(name, operands, result, armed)
     if result.dtype.kind == "b":
-        return None
+        return _fits_comparison(operands)
     if name in _DIVISIONS:
         return None if type(operands[-1]) is int and operands[-1] else np.not_equal(operands[-1], 0)
     if name == "astype" and operands[0].dtype.kind not in "biu":

@@ -38,7 +38,9 @@ def _delete_global(frame: types.FrameType) -> None:
         raise UnsupportedError("deleting a global cannot be compiled; assign None to it instead")
 
 
-_HOOKS = Hooks(*map(Hook, (_same, _different, _class_pattern, _handler, _delete_global)))
+_HOOKS = Hooks(
+    Hook(_same), Hook(_different), Hook(_class_pattern), Hook(_handler), Hook(_delete_global)
+)
 
 
 @functools.lru_cache(maxsize=1024)

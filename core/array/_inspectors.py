@@ -2,7 +2,7 @@
 
 A method of a named tuple or of a `dict` subclass, for example, runs as it is, with no hooks. It
 can compute with stand-ins, but its `p is np.inf` or `type(p)` would see them for what they are.
-Few functions ask such things of their parameters, so calls are watched only while the trace has
+Few functions ask such things, so calls are watched only while the trace has
 handed over an object that leads to one.
 """
 
@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import inspect
 import sys
 import types
 from collections.abc import Callable
@@ -21,41 +22,59 @@ from treadle._errors import UnsupportedError
 from treadle.array._frames import is_shadowed
 from treadle.array._trace import StandIn
 
-_LOADS_VARIABLE = ("LOAD_FAST", "LOAD_DEREF")
+# Either one reports calls. A profiler may hold the first, and a debugger the second.
+_HOOKS = ((sys.getprofile, sys.setprofile), (sys.gettrace, sys.settrace))
+_Path = tuple[str, ...]  # a variable, and the attributes that are read from it
 
 
 @attrs.frozen
 class _Questions:
-    """The variables that a function compares with `is`, and those whose type or id it takes."""
+    """What a function compares with `is`, and what it takes the type or the id of."""
 
-    compared: frozenset[str]
-    typed: frozenset[str]
+    compared: frozenset[_Path]
+    typed: frozenset[_Path]
 
 
-def _variables(instruction: dis.Instruction) -> list[str]:
-    """One instruction may load two."""
-    if not instruction.opname.startswith(_LOADS_VARIABLE):
-        return []
-    return list(instruction.argval) if type(instruction.argval) is tuple else [instruction.argval]
+def _operand(listed: list[dis.Instruction], end: int) -> tuple[list[_Path], int]:
+    """The path that the instructions before `end` load, if any, and where they start."""
+    start = end - 1
+    while listed[start].opname == "LOAD_ATTR":
+        start -= 1
+    first, attributes = listed[start], [i.argval for i in listed[start + 1 : end]]
+    if not first.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
+        return [], start
+    *others, last = first.argval if type(first.argval) is tuple else [first.argval]  # two at once
+    return [*((name,) for name in others), (last, *attributes)], start
 
 
 @functools.lru_cache(maxsize=1024)
 def _questions(code: types.CodeType) -> _Questions:
-    listed = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
-    compared, typed = set[str](), set[str]()
+    listed = [i for i in dis.get_instructions(code) if i.opname not in ("EXTENDED_ARG", "PRECALL")]
+    compared, typed = set[_Path](), set[_Path]()
     for at, instruction in enumerate(listed):
-        if instruction.opname == "LOAD_GLOBAL" and instruction.argval in ("type", "id"):
-            if listed[at + 2].opname in ("PRECALL", "CALL"):
-                typed.update(_variables(listed[at + 1]))
+        if instruction.opname == "CALL" and instruction.arg == 1:
+            paths, start = _operand(listed, at)
+            if listed[start - 1].argval in ("type", "id"):
+                typed.update(paths)
         elif instruction.opname == "IS_OP" and listed[at - 1].argrepr != "None":
-            compared.update(_variables(listed[at - 1]))
-            start = at - 1  # of the right operand, if that is a name with attributes
-            while listed[start].opname == "LOAD_ATTR":
-                start -= 1
-            left = listed[start - 1]
-            is_case = left.opname == "COPY" or left.opname.startswith("POP_")  # of any subject
-            compared.update(code.co_varnames if is_case else _variables(left))
+            right, start = _operand(listed, at)
+            compared.update(right, _operand(listed, start)[0])
+            if listed[start - 1].opname.startswith(("COPY", "POP_")):  # a `case`, of any subject
+                compared.update((name,) for name in code.co_varnames)
     return _Questions(frozenset(compared), frozenset(typed))
+
+
+def _stand_ins_at(paths: frozenset[_Path], frame: types.FrameType) -> list[StandIn]:
+    """It follows only attributes that are stored, since to compute one might have effects."""
+    found: list[Any] = []
+    for name, *attributes in paths:
+        value = frame.f_locals.get(name)
+        for attribute in attributes:
+            stored = inspect.getattr_static(value, attribute, None)
+            is_field = type(stored).__name__ in ("member_descriptor", "_tuplegetter")
+            value = getattr(value, attribute, None) if is_field else stored
+        found.append(value)
+    return [value for value in found if issubclass(type(value), StandIn)]
 
 
 @attrs.define(eq=False)
@@ -64,28 +83,29 @@ class Inspectors:
 
     _is_misleading: Callable[[StandIn], bool]
     _watched: dict[int, _Questions] = attrs.Factory(dict)  # by the id of their code
+    _set_hook: Callable[[Any], None] | None = None
     _caught: types.CodeType | None = None
 
     def watch(self, code: types.CodeType) -> None:
         questions = _questions(code)
-        if (questions.compared | questions.typed).isdisjoint(_parameters(code)):
-            return
-        if not self._watched and sys.getprofile() is not None:
-            self._caught = code  # a profiler holds the one hook that would tell
+        if not (questions.compared or questions.typed):
             return
         self._watched[id(code)] = questions
-        sys.setprofile(self._on_event)
+        if self._set_hook is None:
+            free = (set_hook for get_hook, set_hook in _HOOKS if get_hook() is None)
+            self._set_hook = next(free, None)
+            if self._set_hook:
+                self._set_hook(self._on_event)
+            else:  # nothing would tell whether it is called
+                self._caught = code
 
     def _on_event(self, frame: types.FrameType, event: str, _: Any) -> None:
         if event != "call" or id(frame.f_code) not in self._watched or is_shadowed(frame):
             return
         questions = self._watched[id(frame.f_code)]
-        for name, value in frame.f_locals.items():
-            if issubclass(type(value), StandIn) and (
-                name in questions.typed
-                or (name in questions.compared and self._is_misleading(value))
-            ):
-                self._caught = frame.f_code
+        compared = _stand_ins_at(questions.compared, frame)
+        if _stand_ins_at(questions.typed, frame) or any(map(self._is_misleading, compared)):
+            self._caught = frame.f_code
 
     def finish(self) -> None:
         if code := self._caught:
@@ -96,11 +116,5 @@ class Inspectors:
             )._by("the user's code")
 
     def close(self) -> None:
-        if self._watched:
-            self._watched.clear()
-            sys.setprofile(None)
-
-
-def _parameters(code: types.CodeType) -> list[str]:
-    count = code.co_argcount + code.co_kwonlyargcount
-    return [name for name in code.co_varnames[:count] if name not in ("self", "cls")]
+        if self._set_hook:
+            self._set_hook(None)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, overload
 
 import attrs
+import numpy as np
 
 from treadle._errors import InputError, ScheduleError, UnsupportedError, near_match
 from treadle._forks import unlocked_property
@@ -277,7 +278,8 @@ class Function:
     def _request(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Request:
         if (arguments := self._sort(args, kwargs)) is None:
             raise UnsupportedError("lower and schedule cannot be called on traced values")
-        traced, pattern, filled = self._trace(arguments, self._symbols(arguments, Variants()))
+        with np.errstate(all="ignore"):  # the caller's settings would add checks to the graph
+            traced, pattern, filled = self._trace(arguments, self._symbols(arguments, Variants()))
         return traced.request(filled, pattern.match(arguments.shapes) or ())
 
     def _compile(self, request: Request, home: str | None) -> Runnable:

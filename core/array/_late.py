@@ -29,6 +29,10 @@ class _HostCheckError(InputError):
     """Python's arithmetic on a float argument has failed where a handler was waiting."""
 
 
+class Restart(BaseException):
+    """A trace that has had no effect yet gives way to an exact one."""
+
+
 def is_late(error: InputError) -> bool:
     """Whether an exact trace would give Python's answer for the call that failed so."""
     return isinstance(error, _HostCheckError) or (
@@ -74,6 +78,17 @@ class LateChecks:
     def require_on_host(self, compute: Callable[[Any], Any]) -> None:
         """Check before each run that some Python arithmetic raises nothing."""
         self._on_host.append(compute)
+
+    def verify(self, evaluate: Callable[[Value], object], known: Any) -> None:
+        """Make the checks that handlers wait for, while the trace can still start again."""
+        try:
+            if fetch := self.host_check():
+                fetch(known)
+            if self._chain is not None:
+                evaluate(self._chain)
+        except InputError as error:
+            if is_late(error):
+                raise Restart(cause_of(error)) from None
 
     def outputs(self, results: Sequence[Value]) -> list[Value]:
         """What the graph must compute beside the function's results."""

@@ -24,6 +24,13 @@ _REMEMBERED = 16  # values. A loop that prints in each trip then starts from the
 def peek(trace: Trace, value: Value, why: str) -> Array:
     """The contents of a value, by the interpreter. `why` tells the user what the cause was."""
     trace._give_up(why)
+    try:
+        return np.array(interpret(trace, value))
+    except CheckError as error:  # it belongs to an earlier line, so no handler here may take it
+        raise UnsupportedError(str(error))._by("the user's code") from None
+
+
+def interpret(trace: Trace, value: Value) -> Array:
     now, remembered = Now(trace, settle=False), trace._peeked
     arrays = dict(remembered)
     for node in Graph(tuple(remembered), (value,)).nodes:
@@ -31,15 +38,12 @@ def peek(trace: Trace, value: Value, why: str) -> Array:
             leaf = node.output()
             given = trace._inputs[leaf][1] if leaf in trace._inputs else trace._hidden[leaf](now)
             arrays[leaf] = np.asarray(to_numpy(given), leaf.dtype.numpy)
-    try:
-        with np.errstate(all="ignore"):
-            (result,) = Graph(tuple(arrays), (value,)).evaluate(list(arrays.values()), now)
-    except CheckError as error:  # it belongs to an earlier line, so no handler here may take it
-        raise UnsupportedError(str(error))._by("the user's code") from None
+    with np.errstate(all="ignore"):
+        (result,) = Graph(tuple(arrays), (value,)).evaluate(list(arrays.values()), now)
     remembered[value] = result
     if len(remembered) > _REMEMBERED:
         del remembered[next(iter(remembered))]
-    return np.array(result)
+    return result
 
 
 def contents(operand: Any, why: str) -> Any:

@@ -118,10 +118,10 @@ class _Proxy(Proxy):
         _state(self).set(name, value)
 
     def __delattr__(self, name: str) -> None:
-        delattr(_state(self).shadow.give_up(_state(self).real), name)
+        delattr(_state(self).shadow.use_now(_state(self).real), name)
 
     def __repr__(self) -> str:
-        return repr(_state(self).shadow.give_up(_state(self).real))
+        return repr(_state(self).shadow.use_now(_state(self).real))
 
 
 class ModuleProxy(_Proxy):
@@ -248,7 +248,7 @@ class ObjectProxy(_Proxy):
                 "a deep copy of an object would miss this call's writes to captured arrays. Copy it"
                 " before them, or copy the arrays."
             )
-        return copy.deepcopy(_state(self).shadow.give_up(_state(self).real), memo)
+        return copy.deepcopy(_state(self).shadow.use_now(_state(self).real), memo)
 
 
 def _real_array(proxy: Any, dtype: Any = None, copy: bool | None = None) -> Any:
@@ -262,7 +262,7 @@ def _bind(proxy: Any, owner: type, name: str) -> Any:
     shadow, kind = state.shadow, type(state.real)
     if owner in _INERT:
         method = found.__get__(state.real, kind) if hasattr(found, "__get__") else found
-        return method if name == "__init__" else shadow.give_up(method)
+        return method if name == "__init__" else shadow.use_now(method)
     if _defined(kind.__mro__, name)[0] is owner and not isinstance(found, classmethod):
         owner = kind  # so that the guard sees an override that is added later
     member = _state(shadow.fixed(owner))
@@ -274,7 +274,7 @@ def _bind(proxy: Any, owner: type, name: str) -> Any:
     if isinstance(found, types.FunctionType) or hasattr(found, "_is_inlined"):
         return types.MethodType(member.get(name), proxy)
     if hasattr(found, "__get__") and not isinstance(found, staticmethod):
-        return shadow.give_up(found.__get__(state.real, kind))
+        return shadow.give_up(shadow.use_now(found).__get__(shadow.use_now(state.real), kind))
     return member.get(name)
 
 

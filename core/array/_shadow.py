@@ -13,20 +13,20 @@ import inspect
 import operator
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import attrs
 import numpy as np
 
-from treadle._errors import UnsupportedError
-from treadle.array import _advice, _substitutes
+from treadle.array import _substitutes
+from treadle.array._effects import Effects, fill
 from treadle.array._globals import Globals, class_body_names
 from treadle.array._guard import MISSING, Guard, Source
 from treadle.array._hooks import hooked
 from treadle.array._identity import Identities
 from treadle.array._memory import Memory
-from treadle.array._nesting import MAPPINGS, is_sequence
+from treadle.array._nesting import MAPPINGS
 from treadle.array._numbers import RuntimeFloat
 from treadle.array._origins import (
     Origin,
@@ -39,10 +39,10 @@ from treadle.array._origins import (
 )
 from treadle.array._proxies import ClassProxy, ModuleProxy, can_proxy, proxy_for
 from treadle.array._purity import Watch, cell_contents
-from treadle.array._trace import StandIn, Trace
+from treadle.array._trace import Trace
 from treadle.array._traced import TracedArray, is_supported
-from treadle.array._unfollowed import Key, Unfollowed
-from treadle.ir import DType, TensorType, Value
+from treadle.array._unfollowed import Unfollowed
+from treadle.ir import DType, TensorType
 
 _LONGEST = 1024  # items of a list or a dict. The guard has a line for each.
 _COMPARED = 1 << 20  # bytes of an array whose contents the trace used. The guard keeps a copy.
@@ -51,21 +51,6 @@ _UNDER_ERRSTATE = np.errstate()(lambda: None)  # what the decorator makes of a f
 _HAD_GAP = ("had a gap",)
 History = dict[tuple[object, ...], object]
 """The float that each path held when it was last traced, or that it has held several."""
-
-
-@attrs.frozen
-class _Copy:
-    """A captured list, dict, set or cell, and what the function works on in its place."""
-
-    original: Any
-    copy: Any
-    first: list[Any] | None
-    """The contents of the copy at first. None if the function made it, and stored it."""
-    first_original: list[Any]
-
-    @property
-    def is_changed(self) -> bool:
-        return self.first is None or not _holds(self.copy, self.first)
 
 
 @attrs.define(eq=False)
@@ -79,13 +64,13 @@ class Shadow:
     code: types.CodeType | None
     """That of the traced function, if it has any."""
     identities: Identities = attrs.Factory(Identities, takes_self=True)
-    _unfollowed: Unfollowed = attrs.Factory(Unfollowed, takes_self=True)
+    unfollowed: Unfollowed = attrs.Factory(Unfollowed, takes_self=True)
+    _effects: Effects = attrs.Factory(Effects, takes_self=True)
     _shadows: dict[int, tuple[Any, Any, Source | None]] = attrs.Factory(dict)
     _originals: dict[int, tuple[Any, Any]] = attrs.Factory(dict)
-    _globals: dict[int, Globals] = attrs.Factory(dict)
-    _copies: list[_Copy] = attrs.Factory(list)
+    scopes: dict[int, Globals] = attrs.Factory(dict)
+    """By the id of each module's globals, what stands for them."""
     _watch: Watch = attrs.Factory(Watch)
-    _sets: list[tuple[set[Any], set[Any]]] = attrs.Factory(list)
     _numbers: int = 0
 
     @property
@@ -109,7 +94,7 @@ class Shadow:
         else:
             shadow = self._shadow(value, source)
             if shadow is value and guard.gap:
-                self._unfollowed.note_lasting(value)
+                self.unfollowed.note_lasting(value)
             return self.pair(value, shadow, source)
         return value
 
@@ -127,12 +112,27 @@ class Shadow:
     def original(self, value: Any) -> Any:
         return self._originals.get(id(value), (None, value))[1]
 
+    def is_paired(self, shadow: Any) -> bool:
+        return id(shadow) in self._originals
+
+    def is_new(self, original: Any) -> bool:
+        """Whether the trace made it, so that the guard finds it nowhere."""
+        return self._shadows[id(original)][2] is None
+
+    def use_now(self, value: Any) -> Any:
+        """As `give_up`, for code that is done with the value before the function goes on."""
+        has_written = any(memory.value is not v for v, (memory, _) in self.trace._inputs.items())
+        if has_written or any(self._effects.changes()):
+            return self.give_up(value)
+        self.give_up(why=f"it uses an object of type {type(value).__name__}")
+        return value
+
     def give_up(self, value: Any = None, why: str | None = None) -> Any:
         """Have the next call trace again. The function gets `value` as it is."""
         what = name_of(value) or f"an object of type {type(value).__name__}"
         self.trace._give_up(why or f"it uses {what}")
         if value is not None:
-            self._unfollowed.hand_over(value)
+            self.unfollowed.hand_over(value)
         return value
 
     def varies(self, number: Any) -> bool:
@@ -150,7 +150,7 @@ class Shadow:
 
     def import_module(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         module = __import__(name, *args, **kwargs)
-        if not self._globals:
+        if not self.scopes:
             return module
         modules = f"{self.guard.constant(sys)}.modules"
         for key in {name, getattr(module, "__name__", name)} & sys.modules.keys():
@@ -164,7 +164,7 @@ class Shadow:
         if kind in (list, tuple, *MAPPINGS) or (isinstance(value, tuple) and is_record(kind)):
             return self._container(value, source) if len(value) <= _LONGEST else self.give_up(value)
         if kind is set and all(map(is_plain, value)):
-            self._sets.append((value, set(value)))
+            self._effects.track_set(value)
             guard.require_same(f"type({source})", set)
             guard.require_keys(source, value, key_spellings)
             return value
@@ -241,11 +241,11 @@ class Shadow:
             f" and {source}.dtype == {guard.constant(array.dtype)}"
         )
         guard.require_distinct(source)
-        stand_in = TracedArray(self.trace, self._input(array, source))
+        stand_in = TracedArray(self.trace, self.hidden_input(array, source))
         self.identities.note(stand_in, array, source)
         return stand_in
 
-    def _input(self, array: Any, source: Source) -> Memory:
+    def hidden_input(self, array: Any, source: Source) -> Memory:
         def pin() -> None:
             if array.nbytes > _COMPARED:
                 self.give_up(why="Python needs the contents of a captured array of over 1 MiB")
@@ -255,11 +255,8 @@ class Shadow:
         fetch = operator.itemgetter(self._capture(array, source, pin))
         value = self.trace._hide(TensorType(DType.of(array.dtype), array.shape), fetch)
         memory = self.trace._input(value, array)
-        self.note_input(value)
+        self.unfollowed.note_input(value)
         return memory
-
-    def note_input(self, value: Value) -> None:
-        self._unfollowed.note_input(value)
 
     def _container(self, original: Any, source: Source) -> Any:
         guard, kind = self.guard, type(original)
@@ -284,8 +281,8 @@ class Shadow:
         items = [self.wrap(original[key], read) for key, read in zip(keys, reads, strict=True)]
         if isinstance(original, tuple):
             return getattr(kind, "_make", kind)(items)
-        _fill(copy, dict(zip(shadows, items, strict=True)) if kind in MAPPINGS else items)
-        self._track(original, copy)
+        fill(copy, dict(zip(shadows, items, strict=True)) if kind in MAPPINGS else items)
+        self._effects.track(original, copy)
         return copy
 
     def _set(self, original: Any, source: Source) -> Any:
@@ -295,7 +292,7 @@ class Shadow:
         self.guard.require_distinct(source)
         copy = self.pair(original, set(), source)  # a member may lead back to it
         copy.update(self._members(original, source)[1])
-        self._track(original, copy)
+        self._effects.track(original, copy)
         return copy
 
     def _members(self, holder: Any, source: Source) -> tuple[list[Source], list[Any]]:
@@ -307,12 +304,9 @@ class Shadow:
 
     def working_copy(self, namespace: Any) -> Any:
         """Where the trace keeps what it assigns in a module's or an object's dict, or None."""
-        if id(namespace) in self._globals:
-            return self._globals[id(namespace)]
+        if id(namespace) in self.scopes:
+            return self.scopes[id(namespace)]
         return self._shadows.get(id(namespace), (None, None))[1]
-
-    def _track(self, original: Any, copy: Any) -> None:
-        self._copies.append(_Copy(original, copy, _contents(copy), _contents(original)))
 
     def _function(self, function: types.FunctionType, source: Source) -> types.FunctionType:
         guard, code, real = self.guard, function.__code__, function.__globals__
@@ -321,9 +315,9 @@ class Shadow:
             f" {guard.constant(code)} and {source}.__globals__ is {guard.constant(real)}"
         )
         real = real.real if isinstance(real, Globals) else real
-        if id(real) not in self._globals:
-            self._globals[id(real)] = Globals(self, real)
-        scope, cells, fresh = self._globals[id(real)], [], []
+        if id(real) not in self.scopes:
+            self.scopes[id(real)] = Globals(self, real)
+        scope, cells, fresh = self.scopes[id(real)], [], []
         for k, (name, cell) in enumerate(
             zip(code.co_freevars, function.__closure__ or (), strict=True)
         ):
@@ -342,88 +336,24 @@ class Shadow:
                 self.give_up(why="a variable of an enclosing function has no value yet")
             else:
                 new.cell_contents = self.attribute(cell, read, "cell_contents")
-            self._track(cell, new)
+            self._effects.track(cell, new)
         for name in ("__defaults__", "__kwdefaults__", "__dict__"):
             if getattr(function, name):
                 setattr(copy, name, self.attribute(function, source, name))
             elif name == "__dict__":
                 guard.require(f"not {source}.__dict__")
-                self._track(vars(function), vars(copy))
+                self._effects.track(vars(function), vars(copy))
         for name in class_body_names(code):  # a class body looks past `__missing__`
             if name in real and name not in scope:
                 scope[name] = scope[name]
         return copy
 
     def export(self, value: Any) -> Any:
-        """The real thing for a value that leaves the trace, as when it is stored in an object."""
-        kind = type(value)
-        if id(value) in self._originals:
-            original = self._originals[id(value)][1]
-            if self._shadows[id(original)][2] is None and hasattr(original, "__dict__"):
-                _fill(vars(original), {k: self.export(v) for k, v in vars(original).items()})
-            return original
-        if isinstance(value, StandIn):
-            return self._export_stand_in(value)
-        if kind in (list, *MAPPINGS):
-            original = kind()
-            self.pair(original, value)
-            self._store(original, value)
-            self._copies.append(_Copy(original, value, None, _contents(original)))
-            return original
-        if is_sequence(value):
-            return getattr(kind, "_make", kind)(map(self.export, value))
-        self._unfollowed.note_lasting(value)
-        return value
-
-    def _export_stand_in(self, value: StandIn) -> Any:
-        self.give_up(why="it keeps a value beyond the call")
-        # The interpreter could work out an array from captured ones, but that compiles nothing.
-        is_array = isinstance(value, TracedArray) and not value._scalar
-        if not value._is_known() or (
-            is_array and self.trace._reads_arrays(self.trace.value(value))
-        ):
-            raise UnsupportedError(_advice.KEPT)
-        if not isinstance(now := value._now(), np.ndarray):
-            return now
-        assert isinstance(value, TracedArray)
-        memory, array = value._memory, now.copy()
-        if memory.parent is None and not memory.is_input:  # later writes must reach the array
-            source = Source(self.guard.constant(array), ())
-            self.trace._adopt(memory, self._input(array, source))
-            self.pair(array, value, source)
-        return array
-
-    def _store(self, original: Any, copy: Any) -> None:
-        if isinstance(copy, types.CellType):
-            original.cell_contents = self.export(copy.cell_contents)
-        elif isinstance(copy, dict):
-            _fill(original, {self.export(key): self.export(item) for key, item in copy.items()})
-        else:
-            _fill(original, [self.export(item) for item in copy])
-
-    def _changes(self) -> Iterator[tuple[Key, str]]:
-        """What the function has changed in a copy, or other code in the original."""
-        for scope in self._globals.values():
-            for name in (*scope.assigned(), *scope.outdated()):
-                yield (id(scope.real), name), f"the global {name!r}"
-        for each in self._copies:
-            if each.is_changed or not _holds(each.original, each.first_original):
-                yield id(each.original), "a captured list, dict or variable"
+        """The real thing for a value that leaves the trace."""
+        return self._effects.export(value)
 
     def finish(self) -> None:
-        """Pass on what the function did to globals, cells, lists and dicts."""
-        self._unfollowed.require_unchanged(self._changes)
-        for scope in self._globals.values():
-            for name, value in scope.assigned().items():
-                self.give_up(why=f"it assigns to the global {name!r}")
-                scope.real[name] = self.export(value)
-        for each in self._copies:
-            if each.is_changed:
-                self.give_up(why="it changes a captured list, dict or variable")
-                self._store(each.original, each.copy)
-        self._unfollowed.take_back_stand_ins()
-        if any(now != before for now, before in self._sets):
-            self.give_up(why="it changes a captured set")
+        self._effects.finish()
         if not self._watch.complete:
             self.give_up(why="an op or a kernel of yours reads something that can change in place")
         elif self._watch.reads_anything:
@@ -432,26 +362,10 @@ class Shadow:
 
     def close(self) -> None:
         """A function that was made in the trace and outlives it sees the real globals."""
-        for scope in self._globals.values():
+        for scope in self.scopes.values():
             scope.shadow = None
             for name in [name for name in scope if not name.startswith("__")]:
                 del scope[name]
-        self._globals.clear()
-        self._unfollowed.close()
-        self.identities, self._unfollowed = Identities(self), Unfollowed(self)
-
-
-def _contents(holder: Any) -> list[Any]:
-    if isinstance(holder, types.CellType):
-        return [cell_contents(holder)]
-    return [*holder, *holder.values()] if isinstance(holder, dict) else list(holder)
-
-
-def _holds(holder: Any, contents: list[Any]) -> bool:
-    now = _contents(holder)
-    return len(now) == len(contents) and all(map(operator.is_, now, contents))
-
-
-def _fill(holder: Any, contents: Any) -> None:
-    holder.clear()
-    (holder.extend if isinstance(holder, list) else holder.update)(contents)
+        self.scopes.clear()
+        self.unfollowed.close()
+        self.identities, self.unfollowed = Identities(self), Unfollowed(self)

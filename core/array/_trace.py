@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -22,7 +23,7 @@ from treadle.array._foreign import (
     is_subclass_array,
     unwrapped,
 )
-from treadle.array._frames import current_place
+from treadle.array._frames import current_place, is_handled
 from treadle.array._guard import Guard, Source
 from treadle.array._late import LateChecks
 from treadle.array._memory import Memory
@@ -73,19 +74,27 @@ class Trace:
     _late: LateChecks = attrs.Factory(LateChecks)
     _is_exact: bool = False
     """Whether Python gets real numbers from arrays, since a late check has failed."""
+    _can_restart: bool = True
+    """Whether all its effects so far wait for the call to end."""
     _aliases: Aliases = attrs.Factory(Aliases)
     _peeked: dict[Value, Array] = attrs.Factory(dict)
     _subclassed: list[Array] = attrs.Factory(list)  # the operands of a subclass of `ndarray`
+    _is_scheduled: bool = False
+    """Whether the user's steps will apply to the graph, which checks must then leave as it is."""
     _records_warnings: bool = False
     _is_in_operation: bool = False
 
     def _give_up(self, why: str) -> None:
         """Have the next call trace again. So this trace may as well know the float arguments."""
+        from treadle.array._peeking import interpret
+
         if self._guard.gap is None:
             self._guard.gap = current_place() + why
             for key, leaf in enumerate(self._arguments):
                 if type(leaf) is float:
                     self._captured[key] = leaf, lambda: None
+            if self._can_restart and not is_handled():  # the last moment before an effect
+                self._late.verify(functools.partial(interpret, self), Now(self, settle=False))
 
     @contextlib.contextmanager
     def _operation(self) -> Iterator[None]:
@@ -116,12 +125,16 @@ class Trace:
 
     def value(self, operand: Any, dtype: Any = None) -> Value:
         """The operand in graph IR, converted to a NumPy dtype if one is given."""
+        from treadle.array._float_errors import watched_cast
+
         operand = unwrapped(operand)
         target = DType.of(self.dtype(operand) if dtype is None else dtype)
         if isinstance(operand, StandIn):
             if operand._trace is not self:
                 raise UnsupportedError(_advice.KEPT)
-            return operand._as_value(target)
+            if dtype is None or self._is_in_operation:
+                return operand._as_value(target)
+            return watched_cast(operand, target)
         if holds_stand_in(operand):
             items = [ops.expand_dims(self.value(item, target.numpy), [0]) for item in operand]
             return ops.concatenate(items, 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import logging
@@ -12,12 +13,13 @@ from typing import Any
 import attrs
 import numpy as np
 
-from treadle._errors import UnsupportedError
+from treadle._errors import TreadleError, UnsupportedError
 from treadle.array._arguments import ARRAY, FLOAT, OPAQUE, Arguments
 from treadle.array._blame import explaining_errors
 from treadle.array._float_errors import guard_error_settings
 from treadle.array._foreign import is_series, is_subclass_array
 from treadle.array._guard import Check, Guard
+from treadle.array._late import Restart
 from treadle.array._nesting import keys_in, kinds_in, map_keys, map_leaves, put_together, take_apart
 from treadle.array._numbers import RuntimeFloat, SymbolicInt, on_host
 from treadle.array._origins import Origin, is_plain, is_record
@@ -65,8 +67,6 @@ class Traced:
     """Why there is no `check`."""
     series: Mapping[int, Callable[[Array, Known], Any]] = attrs.Factory(dict)
     """For each output that is a pandas Series, what gives it its labels."""
-    checks: int = 0
-    """How many outputs follow the results only so that their checks run."""
 
     def known(self, arguments: Arguments, sizes: tuple[int, ...]) -> Known:
         return {
@@ -126,10 +126,20 @@ def trace_function(
     guard = Guard()
 
     def attempt(shapes: tuple[Shape, ...], sizes: tuple[Size, ...]) -> Traced:
+        try:
+            return run(shapes, sizes, exact_because)
+        except Restart as restart:
+            cause = str(restart)
+        return run(shapes, sizes, cause)
+
+    def run(
+        shapes: tuple[Shape, ...], sizes: tuple[Size, ...], exact_because: str | None
+    ) -> Traced:
         nonlocal guard
         trace = Trace(registry().converters("numpy"), arguments=arguments.leaves)
         shadow = Shadow(trace, history, package, getattr(function, "__code__", None))
         guard, trace._varies = trace._guard, shadow.varies
+        trace._is_scheduled = steps is not None
         guard_error_settings(guard)
         if exact_because:
             trace._is_exact = True
@@ -141,7 +151,14 @@ def trace_function(
         try:
             with explaining_errors(package):
                 returned: list[Any] = []
-                result = _run(function, signature, arguments, inputs, shadow)
+                try:
+                    result = _run(function, signature, arguments, inputs, shadow)
+                except Exception as error:
+                    is_last_try = guard.gap or not (may_specialise and sizes)
+                    if is_last_try and not isinstance(error, TreadleError):
+                        with contextlib.suppress(TreadleError):
+                            shadow.finish()  # Python has made its changes up to the error
+                    raise
                 outline = take_apart(result, returned, records=True)
                 outline = map_keys(functools.partial(_key, shadow), outline)
                 results = [_result(leaf, shadow) for leaf in returned]
@@ -208,7 +225,7 @@ def _run(
     pairs = enumerate(zip(arguments.leaves, arguments.kinds, strict=True))
     supply = iter([stand_in(position, *pair) for position, pair in pairs])
     for value in inputs:
-        shadow.note_input(value)
+        shadow.unfollowed.note_input(value)
     for kind in {kind for outline in arguments.outlines.values() for kind in kinds_in(outline)}:
         if hasattr(kind, "_make"):
             shadow.guard.require_members(kind)
@@ -255,7 +272,7 @@ def _assemble(
             )
     laid_out = {v for v, (memory, _) in trace._inputs.items() if memory.must_be_contiguous}
     checks = trace._late.outputs([*outputs, *changed.values()])
-    outputs = outputs + checks
+    outputs = outputs + checks  # `Traced.result` takes only as many as the function returned
     # An array whose contents the trace used must still be apart from those that are written.
     used = {node.output() for node in Graph((), (*outputs, *changed.values())).nodes}
     if changed:
@@ -270,9 +287,7 @@ def _assemble(
         graph, _ = as_one_group(graph, steps)
     contiguous = tuple(k for k, value in enumerate(inputs) if value in laid_out)
     trace._inputs.clear()  # cycles keep the trace alive, but must not keep the caller's arrays
-    return Traced(
-        graph, list(hidden.values()), None, [], written, None, contiguous, checks=len(checks)
-    )
+    return Traced(graph, list(hidden.values()), None, [], written, None, contiguous)
 
 
 def _key(shadow: Shadow, key: Any) -> Any:

@@ -13,7 +13,7 @@ import gc
 import logging
 import operator
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -82,6 +82,8 @@ class _Reach:
             return [*vars(value).values(), *value.__bases__] if is_users else []
         if kind.__module__.startswith("treadle."):
             return [getattr(value, "_traceable", None)]
+        if kind is np.ndarray and value.dtype.kind == "O":  # the collector cannot see into it
+            return list(value.flat)
         return gc.get_referents(value)
 
     def _globals_of(self, function: types.FunctionType, culprit: str) -> Iterator[Any]:
@@ -112,6 +114,8 @@ def _memory_of(value: Any) -> Array | None:
     kind = type(value)
     if issubclass(kind, np.ndarray):
         return np.asarray(value)
+    if kind is np.flatiter:
+        return np.asarray(value.base)
     if kind in (memoryview, bytearray) or hasattr(kind, "__dlpack__"):
         with contextlib.suppress(BufferError, RuntimeError, TypeError, ValueError):  # on a device
             return np.asarray(value) if kind in (memoryview, bytearray) else np.from_dlpack(value)
@@ -165,13 +169,13 @@ class Unfollowed:
         if is_new and self._reach.culprit_for(array):
             self._snapshots[value] = array, array.tobytes()
 
-    def require_unchanged(self, changed: Callable[[], Iterable[tuple[Key, str]]]) -> None:
-        """`changed` gives what differs from its copy or its original, and a name for each."""
+    def require_unchanged(self, changed: Iterable[tuple[Key, str]]) -> None:
+        """`changed` has what differs from its copy or its original, and a name for each."""
         self._inspectors.finish()
         if not self._reach.objects:
             return
         inputs, culprits = self._shadow.trace._inputs, self._reach.culprits
-        for key, what in changed():
+        for key, what in changed:
             whole = key[0] if isinstance(key, tuple) else key  # as `globals()` gives it
             if culprit := culprits.get(key) or culprits.get(whole):
                 raise _refusal(culprit, what)

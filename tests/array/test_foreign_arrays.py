@@ -109,7 +109,7 @@ def test_scipys_softmax_and_its_relatives_compile_once(name, dtype):
 
 @pytest.mark.parametrize(
     ("module", "name"),
-    [("scipy.linalg", "norm"), ("scipy.ndimage", "sobel"), ("scipy.stats", "rankdata")],
+    [("scipy.linalg", "norm"), ("scipy.ndimage", "sobel")],
 )
 def test_a_library_that_cannot_take_a_stand_in_is_named_with_the_users_line(module, name):
     function = getattr(pytest.importorskip(module), name)

@@ -82,6 +82,12 @@ def in_place(x):
     return y
 
 
+def assigned(x):
+    y = np.zeros(3, np.float32)
+    y[:] = x
+    return y
+
+
 RISKS = {
     "overflow": (np.exp, X, X * 1000),
     "hidden overflow": (lambda x: 1 / (1 + np.exp(x)), X, X * 1000),
@@ -91,6 +97,9 @@ RISKS = {
     "integer division": (lambda x: 7 // x, X.astype(int), np.zeros(3, int)),
     "integer scalars": (lambda x: x[0] * x[1], X.astype(int), np.full(3, 2**40)),
     "a cast": (lambda x: x.astype(np.int32), X, X * np.nan),
+    "an assignment": (assigned, X, X * 1e200),
+    "a scalar's conversion": (lambda x: np.float32(x[0]), X, X * 1e200),
+    "a comparison": (lambda x: x.astype(np.float32) < float(x[0]) * 1e36, X, X * 1000),
     "a NaN that came in": (lambda x: x + 1, X, X * np.nan),
     "elements that a mask leaves out": (masked_log, X, X - 2),
 }
@@ -108,6 +117,25 @@ def test_errstate_raises_as_in_numpy(name):
     for x in (good, bad, good):
         compared(x)
     assert compared.traces == 1
+
+
+def test_what_only_passes_through_needs_no_second_trace(caplog):
+    compared = Compared(np.errstate(all="raise")(lambda x: np.exp(x * 2 + 1).astype(np.float32)))
+    compared(np.array([0, np.nan, np.inf]))
+    assert (compared.traces, caplog.text) == (1, "")
+
+
+def test_an_effect_after_a_handler_happens_once():
+    log = []
+
+    def function(x, k):
+        results = named(lambda: 6 / int(x.sum())), named(lambda: 1 / k)
+        log.append(len(log))
+        return results
+
+    compiled = jit(function)
+    assert [compiled(X, 0.5), compiled(X * 0, 0.5), compiled(X, 0.0)] == [(1, 2), (-1, 2), (1, -1)]
+    assert log == [0, 1, 2]
 
 
 def test_errstate_on_a_device(device):
@@ -144,6 +172,16 @@ def test_the_callers_settings_hold_inside(settings):
     with np.errstate(divide="ignore"):
         compared(X * 0)
     assert compared.traces == 3
+
+
+def test_the_callers_settings_leave_schedules_alone():
+    compiled = jit(lambda x: 1 / x)
+    with warnings_as_errors():
+        assert len(compiled.lower(X).graph.outputs) == 1
+        scheduled = compiled.with_schedule(compiled.schedule(X))
+        np.testing.assert_array_equal(scheduled(X), 1 / X)
+        with pytest.raises(RuntimeWarning, match="divide by zero"):
+            scheduled(X * 0)
 
 
 def test_settings_that_the_function_changes_hold():

@@ -1,9 +1,11 @@
 """`is`, `id`, `type`, `match` and text see the real objects, and not their stand-ins."""
 
+import cProfile
 import dataclasses
 import operator
 import sys
 import traceback
+import typing
 from collections import abc
 
 import numpy as np
@@ -117,13 +119,30 @@ class Norms(dict):
         return x * p if mask is DEFAULTS else x * mask
 
 
+class Order(typing.NamedTuple):
+    p: float
+
+    def is_largest(self):
+        return self.p is np.inf
+
+
 def test_code_that_is_not_followed_cannot_inspect_a_stand_in():
     norms, profiler = Norms(), sys.getprofile()
     for function in (lambda x, p: norms.by_identity(x, p), lambda x, p: norms.by_type(x, p)):
         with pytest.raises(UnsupportedError, match=r"Norms\.by_\w+ uses 'is', 'type' or 'id'"):
             jit(function)(X, np.inf)
+    with pytest.raises(UnsupportedError, match="is_largest uses 'is'"):
+        jit(lambda order: order.is_largest())(Order(np.inf))
     Compared(lambda x, p: norms.by_identity(x, np.inf) + norms.by_value(x, p, x > 1))(X, 2.0)
     assert sys.getprofile() is profiler
+
+
+def test_a_profiler_changes_nothing():
+    norms = Norms()
+    with cProfile.Profile():
+        Compared(lambda x, p: norms.by_value(x, p))(X, 2.0)
+        with pytest.raises(UnsupportedError, match="by_type uses"):
+            jit(lambda x, p: norms.by_type(x, p))(X, 2.0)
 
 
 def test_a_number_has_no_attribute_of_an_array():

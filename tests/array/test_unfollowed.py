@@ -74,6 +74,17 @@ CHANGES = {  # the source of `f`, and a change to make after two calls
         """,
         "assert type(Q[0]) is np.ndarray and Q[1] is a",
     ),
+    "an object is read just before it is written to": (
+        """
+        class A:
+            @functools.cached_property
+            def first(self): return self.u * 2
+        a = A()
+        a.u = np.ones(3)
+        def f(x): old = copy.deepcopy(a).u + a.first; a.u += x; return old
+        """,
+        "del a.first",
+    ),
     "a cache beside other state": (
         """
         W, LOG, K = np.zeros(3), [], 2
@@ -95,6 +106,15 @@ def test_a_change_is_seen(name):
         for module in (ours, theirs):
             exec(step, vars(module))
         assert_same(compiled(X), theirs.f(X))
+
+
+def test_changes_before_an_error_are_kept():
+    module = script("LOG, N = [], 0\ndef f(x):\n global N; N += 1; LOG.append(N); raise KeyError")
+    compiled = jit(module.f)
+    for length in (3, 2):
+        with pytest.raises(KeyError):
+            compiled(X[:length])
+    assert (module.N, module.LOG) == (2, [1, 2])
 
 
 def test_print_options_are_not_frozen():
@@ -148,6 +168,21 @@ def test_random_numbers_outside_numpy_random_are_not_frozen(name):
 def test_code_that_would_see_old_contents_is_refused(state, helper, body):
     module = script(f"{state}\n@functools.cache\ndef helper(): {helper}\ndef f(x): {body}")
     with pytest.raises(UnsupportedError, match="helper is not followed"):
+        jit(module.f)(X)
+
+
+def test_a_cached_property_that_would_miss_a_write_is_refused():
+    module = script(
+        """
+        class A:
+            @functools.cached_property
+            def doubled(self): return self.u * 2
+        a = A()
+        a.u = np.ones(3)
+        def f(x): a.u += x; return a.doubled
+        """
+    )
+    with pytest.raises(UnsupportedError, match="would see old contents"):
         jit(module.f)(X)
 
 
