@@ -83,7 +83,7 @@ def compile_graph(
         return run
 
     keep_eager_layouts(graph)
-    with eager_composites():
+    with eager_composites(table):
         compiled: Callable[..., Any] = aot_autograd(
             fw_compiler=compile_aten,
             decompositions=decompositions(table),

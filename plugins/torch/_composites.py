@@ -2,18 +2,20 @@
 
 When it traces, torch swaps some kernels for Python versions, which no backend's decompositions can
 override. These ones differ from eager mode: dropout copies its input, resizes round their scales
-otherwise, and the shrinks have other gradients at their thresholds.
+otherwise, and the shrinks have other gradients at their thresholds. The fused ops of an encoder
+layer are spelled out at the same stage, where autocast still applies to their steps.
 """
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._C import DispatchKey
 from torch._decomp.decompositions import upsample_compute_output_size
 
+from treadle.plugins.torch._encoder import encoder_ops
 from treadle.plugins.torch._resize import RESIZES
 
 aten = torch.ops.aten
@@ -22,7 +24,11 @@ _KEYS = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
 
 
 def _dropout(x: torch.Tensor, p: float, train: bool) -> Any:
-    return aten.native_dropout(x, p, train)[0] if train and p != 0 else x
+    if not train or p == 0:
+        return x
+    if x.device.type == "cpu" and x.dtype in (torch.float16, torch.bfloat16):
+        return x * aten.native_dropout(torch.ones_like(x), p, train)[0]  # eager rounds the scale
+    return aten.native_dropout(x, p, train)[0]
 
 
 def _resize(op: Any, x: torch.Tensor, size: Sequence[int] | None, *rest: Any) -> Any:
@@ -32,7 +38,7 @@ def _resize(op: Any, x: torch.Tensor, size: Sequence[int] | None, *rest: Any) ->
     return op(x, size, *align_corners, *(scales or ()))
 
 
-def _replacements() -> dict[Any, Callable[..., Any] | None]:
+def _replacements(converted: Container[str]) -> dict[Any, Callable[..., Any] | None]:
     """None stands for no Python version, so that the op stays whole and has eager's gradient."""
     table: dict[Any, Callable[..., Any] | None] = {
         aten.dropout.default: _dropout,
@@ -43,7 +49,8 @@ def _replacements() -> dict[Any, Callable[..., Any] | None]:
         packet = getattr(aten, name)
         table[packet.default] = None
         table[packet.vec] = functools.partial(_resize, packet.default)
-    return table
+    # An op that a plugin converts stays whole.
+    return table | {op: steps for op, steps in encoder_ops().items() if str(op) not in converted}
 
 
 def _install(op: Any, kernels: dict[Any, Any]) -> None:
@@ -53,10 +60,10 @@ def _install(op: Any, kernels: dict[Any, Any]) -> None:
 
 
 @contextlib.contextmanager
-def eager_composites() -> Iterator[None]:
+def eager_composites(converted: Container[str]) -> Iterator[None]:
     """Only tracing reads these tables, and Dynamo lets one thread trace at a time."""
     with contextlib.ExitStack() as restore:
-        for op, replacement in _replacements().items():
+        for op, replacement in _replacements(converted).items():
             restore.callback(_install, op, dict(op.py_kernels))
             kernels = {key: kernel for key, kernel in op.py_kernels.items() if key not in _KEYS}
             if replacement:

@@ -9,7 +9,6 @@ from torch._decomp import get_decompositions
 from torch.utils._pytree import tree_map_only
 
 from treadle.plugins.torch._describe import memory_order
-from treadle.plugins.torch._encoder import encoder_decompositions
 from treadle.plugins.torch._probe import shares_memory, tensors_in
 from treadle.plugins.torch._resize import resize_decompositions
 
@@ -41,7 +40,7 @@ _NAMES = """
     slice_backward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward
     softplus softplus_backward softshrink special_entr special_xlog1py split_with_sizes_copy
     squeeze_copy t_copy tanh_backward threshold threshold_backward trace transpose_copy unbind_copy
-    unfold_backward unfold_copy unsafe_split unsafe_split_with_sizes unsqueeze_copy view_copy xlogy
+    unfold_backward unfold_copy unsafe_split unsafe_split_with_sizes unsqueeze_copy xlogy
 """
 
 
@@ -154,7 +153,7 @@ def _all() -> dict[Any, Callable[..., Any]]:
     found[aten.hardshrink_backward.default] = _shrink_gradient
     found[aten.softshrink_backward.default] = _shrink_gradient
     found[aten.native_dropout.default] = _dropout
-    found |= resize_decompositions() | encoder_decompositions()
+    found |= resize_decompositions()
     return {op: _copying(op, decompose) for op, decompose in found.items()}
 
 

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
-import ml_dtypes
 import numpy as np
 
 from treadle import UnsupportedError, ops
@@ -53,7 +52,7 @@ def typed(operand: Operand, dtype: DType) -> Value:
 def limits_of(dtype: DType) -> tuple[float, float]:
     """The range of the numbers that torch converts to this dtype. -1 is all ones if unsigned."""
     if dtype.kind == "f":
-        largest = float(ml_dtypes.finfo(dtype.numpy).max)
+        largest = float(np.nextafter(np.asarray(np.inf, dtype.numpy), np.zeros((), dtype.numpy)))
         return -largest, largest
     limits = np.iinfo(dtype.numpy)
     return limits.min or -limits.max, limits.max

@@ -58,7 +58,7 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
 
 
 def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.untyped_storage()._cdata == b.untyped_storage()._cdata
+    return bool(a.untyped_storage()._cdata == b.untyped_storage()._cdata)
 
 
 def _example_shape(tensor: torch.Tensor, longest: int | None) -> tuple[int, ...]:

@@ -83,10 +83,18 @@ def test_a_dropout_that_drops_nothing_gives_its_input_itself(compiled, mode):
     assert [y.data_ptr() for y in results] == [x.data_ptr() for x in tensors]
 
 
+def test_a_dropout_of_16_bit_floats_scales_as_eager_does(compiled):
+    x, results = torch.randn(200).bfloat16(), []
+    for dropout in (f.dropout, compiled(f.dropout, **QUICK)):
+        torch.manual_seed(1)
+        results.append(dropout(x, 0.3))
+    assert torch.equal(*results)
+
+
 def test_an_op_that_has_nothing_to_do_still_copies(compiled):
     def function(x, n):
         same = f.interpolate(x, scale_factor=1.0), f.pixel_shuffle(x, 1), f.channel_shuffle(x, 1)
-        return *same, x.rot90(0), n.nan_to_num(), f.mse_loss(x, x, reduction="none")
+        return *same, x.rot90(0), n.nan_to_num(), torch.view_copy(x.mT, [-1])
 
     arguments = torch.randn(1, 2, 3, 3), torch.arange(3)
     tensors = [*arguments, *compiled(function, **QUICK)(*arguments)]
@@ -154,6 +162,23 @@ def test_an_encoder_layer_is_one_part_in_inference(compiled, runs, settings, mas
     x = torch.randn(5, 2, 8).transpose(0, 1)
     assert_close(compiled(layer, **QUICK)(x, **masks), layer(x, **masks), check_stride=True)
     assert len(runs) == 1
+
+
+@torch.inference_mode()
+def test_the_fused_attention_of_a_layer_gives_its_weights(compiled):
+    def function(x, weights):
+        return torch._native_multi_head_attention(x, x, x, 8, 2, *weights, PADDING, mask_type=1)
+
+    arguments = torch.randn(2, 5, 8), [*nn.MultiheadAttention(8, 2).parameters()]
+    assert_close(compiled(function, **QUICK)(*arguments), function(*arguments))
+
+
+@torch.no_grad()
+def test_an_encoder_layer_has_eagers_dtype_under_autocast(compiled):
+    layer = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True).eval()
+    x = torch.randn(2, 5, 8)
+    with torch.autocast("cpu"):
+        assert compiled(layer, **QUICK)(x).dtype == layer(x).dtype
 
 
 def test_a_compiled_function_describes_its_results_for_fake_tensors(compiled):
