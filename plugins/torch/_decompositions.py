@@ -116,6 +116,16 @@ def _shrink_gradient(gradient: torch.Tensor, x: torch.Tensor, limit: float) -> t
     return torch.where(x.abs() <= limit, 0, gradient)
 
 
+def _keeping_nan(decompose: Callable[..., Any]) -> Callable[..., Any]:
+    """The gradient of `smooth_l1_loss` decomposes to `sign`, which would turn a NaN into zero."""
+
+    def of_loss(gradient: torch.Tensor, x: torch.Tensor, target: torch.Tensor, *rest: Any) -> Any:
+        result = decompose(gradient, x, target, *rest)
+        return result.masked_fill((x - target).isnan(), torch.nan)
+
+    return of_loss
+
+
 def _copying(op: Any, decompose: Callable[..., Any]) -> Callable[..., Any]:
     """A decomposition that has nothing to do may give back its argument. Only a view may."""
 
@@ -150,6 +160,8 @@ def _all() -> dict[Any, Callable[..., Any]]:
         found[packet.default] = _comparing_in_float32(found[packet.default])
     for op, is_gradient in ((aten.logit.default, False), (aten.logit_backward.default, True)):
         found[op] = _logit(found[op], is_gradient=is_gradient)
+    op = aten.smooth_l1_loss_backward.default
+    found[op] = _keeping_nan(found[op])
     found[aten.hardshrink_backward.default] = _shrink_gradient
     found[aten.softshrink_backward.default] = _shrink_gradient
     found[aten.native_dropout.default] = _dropout

@@ -1,5 +1,6 @@
 """ATen's ops that read or write at positions that come from the data."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from treadle.plugins.torch._formulas import (
     fitted,
     less,
     ranked,
+    require,
+    typed,
     where,
 )
 from treadle.plugins.torch._part import Call
@@ -24,28 +27,35 @@ _COMBINE = {"add": Op.ADD, "sum": Op.ADD, "mean": Op.ADD, "multiply": Op.MUL, "p
 _COMBINE |= {"amax": Op.MAX, "amin": Op.MIN}
 
 
-def _from_zero(indices: Value, extent: Index) -> Value:
-    """Only `x[indices]` counts from the end. Elsewhere a negative index is out of range."""
+def _checked(indices: Value, extent: Index, *, from_end: bool = False) -> Value:
+    """Only `x[indices]` and `take` count from the end. Elsewhere a negative index is an error.
+
+    A gather alone would accept that, and would check only the elements that a result needs.
+    """
     indices = ops.cast(indices, DType.INT64)
-    return where(less(indices, 0), ops.size_value(extent), indices)
+    low, high = (typed(bound, DType.INT64) for bound in (-extent if from_end else 0, extent))
+    inside = ops.elementwise(Op.AND, ops.elementwise(Op.LE, low, indices), less(indices, high))
+    length = f" of length {extent}" if isinstance(extent, int) else ""
+    return require(indices, inside, f"an index is out of range for an axis{length}")
 
 
 @converts("embedding")
 def _embedding(call: Call, table: Value, indices: Value, *for_the_gradient: Any) -> Value:
-    return Gather(table, _from_zero(indices, table.shape[0]), 0).output()
+    return Gather(table, _checked(indices, table.shape[0]), 0).output()
 
 
 @converts("index_select")
 def _index_select(call: Call, x: Value, axis: int, indices: Value) -> Value:
     table = ranked(x)
     axis = ops.normalise_axis(axis, len(table.shape))
-    picked = Gather(table, _from_zero(ranked(indices), table.shape[axis]), axis).output()
+    picked = Gather(table, _checked(ranked(indices), table.shape[axis]), axis).output()
     return picked if x.shape else ops.reshape(picked, [])
 
 
 @converts("take")
 def _take(call: Call, x: Value, indices: Value) -> Value:
-    return Gather(ops.reshape(x, [x.type.size]), indices, 0).output()
+    places = _checked(indices, x.type.size, from_end=True)
+    return Gather(ops.reshape(x, [x.type.size]), places, 0).output()
 
 
 @converts("gather")
@@ -53,7 +63,7 @@ def _gather(call: Call, x: Value, axis: int, indices: Value, sparse_grad: bool) 
     if indices.type.size == 0:
         return filled(indices.shape, 0, x.dtype)
     x = ranked(x)
-    picked = ops.take_along_axis(x, _from_zero(ranked(indices), x.shape[axis]), axis)
+    picked = ops.take_along_axis(x, _checked(ranked(indices), x.shape[axis]), axis)
     return ops.reshape(picked, indices.shape)
 
 
@@ -64,7 +74,7 @@ def _scatter(x: Value, axis: int, indices: Value, source: Operand, op: Op | None
     updates = fitted(source, x.dtype)
     if updates.shape:  # it may be larger than the indices
         updates = ops.view(updates, indices.shape, lambda at: at[: len(updates.shape)])
-    places = _from_zero(indices, base.shape[axis])
+    places = _checked(indices, base.shape[axis])
     return ops.reshape(ops.put_along_axis(base, places, updates, axis, _on(op, x)), x.shape)
 
 
@@ -114,14 +124,19 @@ def _indexed(x: Value, indices: Sequence[Value | None]) -> tuple[list[int], list
     return [*axes, *(k for k in range(len(x.shape)) if k not in axes)], given, axes[0] * adjacent
 
 
-@converts("index.Tensor _unsafe_index.Tensor")
-def _index(call: Call, x: Value, indices: Sequence[Value | None]) -> Value:
+def _index(call: Call, x: Value, indices: Sequence[Value | None], *, is_trusted: bool) -> Value:
     order, given, lead = _indexed(x, indices)
+    if not is_trusted and 0 not in call.shapes[0]:  # eager torch checks nothing for an empty result
+        given = [_checked(i, x.shape[k], from_end=True) for i, k in zip(given, order, strict=False)]
     if len(given) == 1:
         return Gather(x, given[0], order[0]).output()
     picked = ops.take_points(ops.transpose(x, order), given)
     rank, axes = max(len(index.shape) for index in given), range(len(picked.shape))
     return ops.transpose(picked, [*axes[rank : rank + lead], *axes[:rank], *axes[rank + lead :]])
+
+
+converts("index.Tensor")(functools.partial(_index, is_trusted=False))
+converts("_unsafe_index.Tensor")(functools.partial(_index, is_trusted=True))
 
 
 @converts("index_put _unsafe_index_put")

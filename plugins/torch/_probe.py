@@ -18,7 +18,8 @@ from treadle import UnsupportedError
 from treadle.plugins.torch._describe import example, memory_order
 
 # A larger op is run with its long axes cut short, so that compiling costs little time and memory.
-_MOST_ELEMENTS = 2**22
+_MOST_ELEMENTS = 2**20
+_LONGEST_AXIS = 4096  # the cost of attention grows with its square
 _SHORT_EXTENTS = (256, 16, 4)
 _PLAIN = (bool, int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
@@ -66,10 +67,14 @@ def _example_shape(tensor: torch.Tensor, longest: int | None) -> tuple[int, ...]
     return tuple(extent if longest is None else min(extent, longest) for extent in extents)
 
 
+def _is_small(shape: Sequence[int]) -> bool:
+    return math.prod(shape) <= _MOST_ELEMENTS and all(n <= _LONGEST_AXIS for n in shape)
+
+
 def _longest_axis(tensors: Sequence[torch.Tensor]) -> int | None:
     """The length to cut axes to, or None if the tensors are small as they are."""
     for longest in (None, *_SHORT_EXTENTS):
-        if all(math.prod(_example_shape(x, longest)) <= _MOST_ELEMENTS for x in tensors):
+        if all(_is_small(_example_shape(x, longest)) for x in tensors):
             return longest
     raise UnsupportedError("a tensor has too many axes")
 
@@ -77,10 +82,15 @@ def _longest_axis(tensors: Sequence[torch.Tensor]) -> int | None:
 def _dummy(tensor: torch.Tensor, longest: int | None) -> _Dummy:
     shape, strides = _example_shape(tensor, longest), [*map(example, tensor.stride())]
     if longest is not None:
-        span = 1
+        span, full_span = 1, 1
         for axis in reversed(memory_order(tensor)):
-            if strides[axis]:
-                strides[axis], span = span, span * shape[axis]
+            if not strides[axis]:
+                continue
+            if shape[axis] > 1:
+                if strides[axis] != full_span:
+                    span += 1  # a slice keeps a gap, so that it does not become contiguous
+                full_span = strides[axis] * example(tensor.shape[axis])
+            strides[axis], span = span, span * shape[axis]
     return _Dummy(shape, tuple(strides), tensor.dtype, tensor.requires_grad)
 
 
@@ -136,10 +146,14 @@ class Probe:
         if (key := (op, repr(described), with_grad)) not in self._known:
             self._known[key] = self._observe(op, described, with_grad)
         found = self._known[key]
-        shapes = [_example_shape(result, longest) for result in results]
-        if found is None or [len(layout.shape) for layout in found] != [*map(len, shapes)]:
+        if found is None:
             return None
-        return found if longest or [layout.shape for layout in found] == shapes else None
+        # Where axes were cut, the results need only agree on which of them have several elements.
+        limit = 2 if longest else math.inf
+        shapes = [[min(example(n), limit) for n in result.shape] for result in results]
+        if [[min(n, limit) for n in layout.shape] for layout in found] != shapes:
+            return None
+        return [attrs.evolve(layout, same_as=None) for layout in found] if longest else found
 
     def _observe(
         self, op: Callable[..., Any], described: Any, with_grad: bool

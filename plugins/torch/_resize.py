@@ -154,7 +154,7 @@ def _resize(mode: str, x: Tensor, size: Sequence[int], *rest: Any) -> Any:
     result = x
     for axis, taps in reversed(list(enumerate(all_taps, start=2))):
         terms = [
-            _weighted(aten.index(result, [None] * axis + [positions]), weights, axis)
+            _weighted(aten._unsafe_index(result, [None] * axis + [positions]), weights, axis)
             for positions, weights in taps
         ]
         result = functools.reduce(torch.add, terms)

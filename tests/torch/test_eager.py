@@ -43,6 +43,12 @@ def test_a_number_meets_a_16_bit_tensor_at_eagers_precision(compiled, dtype):
     assert_close(gradients(got, tensors), gradients(expected, tensors), rtol=0, atol=0)
 
 
+def test_a_nan_reaches_the_gradient_of_a_smooth_loss(compiled):
+    x, target = torch.tensor([0.5, torch.nan, -3], requires_grad=True), torch.zeros(3)
+    losses = compiled(f.smooth_l1_loss, **QUICK)(x, target), f.smooth_l1_loss(x, target)
+    assert_close(*(torch.autograd.grad(loss, x) for loss in losses), equal_nan=True)
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_results_have_the_strides_of_eagers_kernels(compiled, dynamic):
     def function(x, mean):
@@ -56,9 +62,11 @@ def test_results_have_the_strides_of_eagers_kernels(compiled, dynamic):
 
 
 def test_an_op_too_large_to_try_has_eagers_strides_too(compiled):
-    x = channels_last(1, 2, 1500, 1500)
-    got = compiled(lambda x: f.channel_shuffle(x, 2), **QUICK)(x)
-    assert got.stride() == f.channel_shuffle(x, 2).stride()
+    def function(x):
+        return f.channel_shuffle(x, 2), x[..., ::2].contiguous(memory_format=torch.channels_last)
+
+    x = channels_last(1, 2, 3, 10_000)
+    assert_close(compiled(function, **QUICK)(x), function(x), check_stride=True)
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
@@ -94,7 +102,7 @@ def test_a_dropout_of_16_bit_floats_scales_as_eager_does(compiled):
 def test_an_op_that_has_nothing_to_do_still_copies(compiled):
     def function(x, n):
         same = f.interpolate(x, scale_factor=1.0), f.pixel_shuffle(x, 1), f.channel_shuffle(x, 1)
-        return *same, x.rot90(0), n.nan_to_num(), torch.view_copy(x.mT, [-1])
+        return *same, x.rot90(0), n.nan_to_num(), torch.view_copy(x, [-1])
 
     arguments = torch.randn(1, 2, 3, 3), torch.arange(3)
     tensors = [*arguments, *compiled(function, **QUICK)(*arguments)]

@@ -47,6 +47,20 @@ def test_a_divisor_may_be_a_number_that_is_or_wraps_to_zero(compiled):
     assert_close(divide(a[:0], 0), a[:0] // 0)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_stray_index_is_an_error_though_its_row_is_not_used(compiled, dynamic):
+    def last_rows(table, tokens, places):
+        return f.embedding(tokens, table)[-1] + table[places][-1]
+
+    lookup, table = compiled(last_rows, dynamic), torch.randn(4, 3)
+    good, bad = torch.tensor([0, 3]), torch.tensor([4, 3])
+    assert_close(lookup(table, good, -good), last_rows(table, good, -good))
+    for indices in ((bad, good), (good, bad)):
+        for run in (last_rows, lookup):
+            with pytest.raises(IndexError):
+                run(table, *indices)
+
+
 def test_a_cross_entropy_needs_probabilities(compiled):
     loss = compiled(f.binary_cross_entropy, backend="reference")
     good, weight = torch.tensor([0, 0.25, 1]), torch.rand(3)
