@@ -23,6 +23,7 @@ from treadle.pipeline._sources import is_newer_than_process
 _MOST_SOURCE_BYTES = 2 << 20
 _MOST_HASHED_BYTES = 1 << 20  # a longer file is known by its size and time
 _CODE_SUFFIXES = (".py", ".so", ".pyd")
+_NO_DEPENDENCIES = {"treadle", "__main__", "__pycache__", *sys.stdlib_module_names}
 _FIRST_ENVIRONMENT = dict(os.environ)
 
 
@@ -49,7 +50,7 @@ class Dependencies:
     def of(cls, names: Iterable[str]) -> "Dependencies":
         own = set(names)
         packages: dict[str, Package] = {}
-        pending, seen = list(own), {"treadle", "__main__", *sys.stdlib_module_names} | own
+        pending, seen = list(own), own | _NO_DEPENDENCIES
         while pending:
             name = pending.pop()
             if roots := _locate(name):
@@ -74,7 +75,7 @@ class Dependencies:
         readers = [p.mentions for p in self.packages.values() if p.mentions.reads_environment]
         return {
             name: _digest(ascii((_FIRST_ENVIRONMENT.get(name), os.environ.get(name))).encode())
-            for name in sorted({*_FIRST_ENVIRONMENT, *os.environ})
+            for name in sorted({*_FIRST_ENVIRONMENT, *os.environ} - {"_"})  # the shell sets it
             if any(reader.may_read(name) for reader in readers)
         }
 

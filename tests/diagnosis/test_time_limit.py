@@ -7,9 +7,11 @@ import sys
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 from diagnosis import faulty
+from encoder import feeds
 
 from treadle.cli import main
 from treadle.diagnosis._budget import Budget, Listener, OutOfTimeError
@@ -109,6 +111,18 @@ def test_a_slow_interpreter_does_not_keep_the_scheduler_from_being_named(verify,
     result, found = verify(FAULTY, "--seconds", "30", backend="cpu")
     assert (found["culprit"], found["shrunk_ops"], found["timed_out"]) == (SCHEDULER, 1, True)
     assert result.stderr.index("Found a mismatch: output 0") < result.stderr.index("[60 s] Suspect")
+
+
+@pytest.mark.slow
+@pytest.mark.download
+def test_a_scheduler_is_named_in_minilm_without_the_interpreter(verify, minilm, monkeypatch):
+    monkeypatch.setattr("treadle.plugins.reference._backend.interpret", hang)
+    np.savez("tokens.npz", **feeds(1, 16, 30522))
+    Path("mine.yaml").write_text(f"version: 1\n{FAULTY}\n")
+    flags = "--input tokens.npz --pipeline mine.yaml --seconds 30 --json".split()
+    result = CliRunner().invoke(main, ["verify", str(minilm / "onnx/model.onnx"), *flags])
+    found = json.loads(result.stdout)
+    assert (found["culprit"], found["shrunk_ops"]) == (SCHEDULER, 1)
 
 
 def test_a_mismatch_is_announced_before_its_cause_is_looked_for(verify, monkeypatch):
