@@ -32,8 +32,8 @@ MODULES = (
 # `treadle.ir` is long enough to need headings. Each takes the names of these files.
 TOPICS = {
     "Types and devices": "_types _scalar _traits",
-    "Indices": "_index _addressing _sizes",
-    "Graphs": "_graph _primitives _scatter _written _reducer",
+    "Indices": "_index _addressing _sizes _overflow",
+    "Graphs": "_graph _primitives _scatter _check _failure _written _reducer",
     "Kernels": "_kernel _expr _mma _builder _walk _interpreter _names",
     "Plans": "_plan",
     "Text and the hash": "_parser _printer _fields",
