@@ -36,18 +36,18 @@ USES = {
 @pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("use", USES.values(), ids=USES)
-def test_a_check_sees_the_last_element_and_no_remainder_of_a_tile(target, use, dynamic):
-    compiled, x = target.jit(lambda x: use(nonzero, x), dynamic=dynamic), abs(normal(7, 37)) + 1
+def test_a_check_sees_the_last_element_and_no_remainder_of_a_tile(device, use, dynamic):
+    compiled, x = device.jit(lambda x: use(nonzero, x), dynamic=dynamic), abs(normal(7, 37)) + 1
     np.testing.assert_allclose(compiled(x), use(np.asarray, x), rtol=1e-5)
     x[-1, -1] = 0
     assert str(raised(compiled, x)) == "x is zero"
 
 
-def test_the_first_of_two_failures_is_reported(target):
+def test_the_first_of_two_failures_is_reported(device):
     def function(x, table):
         return table[nonzero(nonzero(x, message="first"), message="second") + 5]
 
-    compiled, table = target.jit(function), np.arange(4)
+    compiled, table = device.jit(function), np.arange(4)
     assert raised(compiled, np.array([0]), table).failure == ir.Failure("first")
     with pytest.raises(treadle.InputError, match="out of range"):
         compiled(np.array([1]), table)
@@ -98,8 +98,8 @@ def roots(k, x):
     return y
 
 
-def test_a_written_kernel_fails_only_in_threads_that_reach_its_check(target):
-    compiled = target.jit(roots)
+def test_a_written_kernel_fails_only_in_threads_that_reach_its_check(device):
+    compiled = device.jit(roots)
     np.testing.assert_array_equal(compiled(np.float32([1, 4, 9])), [1, 2, 3])
     assert isinstance(raised(compiled, np.float32([1, 4, -9])), FloatingPointError)
 
