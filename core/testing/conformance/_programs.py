@@ -112,8 +112,8 @@ class ProgramTests:
         with pytest.raises(InputError, match="out of range for an axis of length 3"):
             compiled(x, np.array([2, 3, 0]), new)
 
-    def test_a_check_fails_with_its_message_and_never_for_padding(self, target: Target) -> None:
-        compiled = target.jit(_checked_and_padded)
+    def test_a_check_fails_with_its_message_and_never_for_padding(self, device: Target) -> None:
+        compiled = device.jit(_checked_and_padded)
         x = np.arange(1, 112, dtype=np.float32).reshape(3, 37)
         for place in ((0, 0), (2, 36)):
             spoiled = x.copy()
