@@ -193,7 +193,8 @@ def test_links_and_paths_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert set(re.findall(r"\(docs/([\w-]+\.md)", prose("README.md"))) == set(PAGES) - {"README.md"}
+    linked = re.findall(r"\((?:docs/)?([\w-]+\.md)", prose("README.md"))
+    assert set(linked) == set(PAGES) - {"README.md"}
 
 
 def test_the_tables_list_the_commands_and_the_built_in_steps():
@@ -208,7 +209,7 @@ def test_the_tables_list_the_commands_and_the_built_in_steps():
 
 @pytest.mark.parametrize("page", PAGES)
 def test_the_commands_in_the_prose_exist(page):
-    for command, rest in re.findall(r"`treadle ([a-z-]+)([^`]*)`", prose(page)):
+    for command, rest in re.findall(r"`treadle ([a-z][a-z-]*)([^`]*)`", prose(page)):
         flags = [word for option in main.commands[command].params for word in option.opts]
         assert set(re.findall(r"(?<= )-[\w-]+", rest)) <= set(flags), command
         assert "model.onnx" not in rest or {"--shape", "--input"} & {*rest.split()}, "no input"

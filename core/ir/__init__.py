@@ -14,7 +14,7 @@ from treadle.ir._addressing import (
     stride,
     unflatten,
 )
-from treadle.ir._asking import framed
+from treadle.ir._asking import framed as _framed
 from treadle.ir._builder import KernelBuilder
 from treadle.ir._check import Check
 from treadle.ir._expr import (
@@ -117,8 +117,8 @@ from treadle.ir._walk import (
 from treadle.ir._written import KernelCall
 
 # The memoised functions that a hand-written kernel may call.
-flatten, interval = framed(flatten), framed(interval)
-nonnegative, variables = framed(nonnegative), framed(variables)
+flatten, interval = _framed(flatten), _framed(interval)
+nonnegative, variables = _framed(nonnegative), _framed(variables)
 
 __all__ = [
     "NEVER",

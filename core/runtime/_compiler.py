@@ -16,14 +16,13 @@ from treadle._errors import BackendError, InputError, IRError
 from treadle._forks import ProcessLock, delays_forks
 from treadle.ir import (
     Array,
-    CheckIndex,
     Graph,
     Kernel,
     KernelCall,
     NameSupply,
     Node,
     evaluate_index,
-    statements,
+    takes_error_word,
 )
 from treadle.ir._memo import note_compile
 from treadle.pipeline._config import Pipeline, PipelineSource, load_pipeline
@@ -256,7 +255,7 @@ class Compiler:
                 source,
                 digest(kernel),
                 kernel.thread_count,
-                any(isinstance(statement, CheckIndex) for statement in statements(kernel.body)),
+                takes_error_word(kernel),
             )
             for kernel, source in zip(kernels, self._emit(kernels), strict=True)
         )

@@ -43,14 +43,6 @@ class Program:
     kernels: tuple[Code, ...]
     modules: tuple[tuple[int, ...], ...]
 
-    def __attrs_post_init__(self) -> None:
-        # A kernel that asserts takes the error word, as one that checks an index does.
-        kernels = tuple(
-            attrs.evolve(code, checks_indices=True) if failures else code
-            for code, failures in zip(self.kernels, self.plan.failures, strict=True)
-        )
-        object.__setattr__(self, "kernels", kernels)
-
 
 def module_source(sources: Sequence[Source]) -> str:
     support = dict.fromkeys(piece for source in sources for piece in source.support)
