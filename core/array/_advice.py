@@ -33,10 +33,6 @@ NUMPY_ONLY = (
     "Inside jit every array is a traced NumPy array, which another library's functions and methods"
     " cannot take. Write this with NumPy, or use torch.compile(..., backend='treadle') for torch."
 )
-CAUGHT_INDEX = (
-    "an index from the data is checked when the program runs, so 'except IndexError' cannot catch"
-    " it. Use np.where on a clipped index, or catch treadle.InputError around the call."
-)
 ON_DEVICE = "an array on a device cannot be captured. Pass it as an argument."
 KEPT = (
     "a traced value cannot be kept beyond the call. Return it, or write it into an array that"

@@ -18,7 +18,14 @@ import numpy as np
 
 from treadle._errors import InputError, TreadleError, UnsupportedError, refusals
 from treadle.array import _advice
-from treadle.array._frames import is_installed, is_ours, is_shadowed, module_of, point_at_user
+from treadle.array._frames import (
+    is_handled,
+    is_installed,
+    is_ours,
+    is_shadowed,
+    module_of,
+    point_at_user,
+)
 from treadle.array._nesting import map_leaves
 from treadle.array._trace import StandIn
 from treadle.ir._sizes import example_shape
@@ -78,17 +85,28 @@ def note_handled(error: BaseException, frame: types.FrameType, package: str) -> 
         refusal.with_traceback(error.__traceback__)
 
 
-def raise_as_numpy(error: InputError, function: Any, args: Any, kwargs: Any) -> None:
-    """Give a handler NumPy's own error for a bad call, which may be of another class than ours.
+@contextlib.contextmanager
+def failing_as_numpy(function: Any, args: Any, kwargs: Any) -> Iterator[None]:
+    """Give a handler NumPy's own error for a bad call, whose class and text are not those of ours.
 
     If no handler takes it, the trace raises its cause instead.
     """
+    try:
+        yield
+    except InputError as error:
+        if is_handled():
+            _raise_as_numpy(error, function, args, kwargs)
+        raise
 
+
+def _raise_as_numpy(error: InputError, function: Any, args: Any, kwargs: Any) -> None:
     def example(leaf: Any) -> Any:
         if not isinstance(leaf, StandIn):
             return leaf.copy() if type(leaf) is np.ndarray else leaf
         if type(real := leaf._example()) is not np.ndarray:
-            return type(real)(1)
+            return leaf._now() if type(real) is int and leaf._is_known() else type(real)(1)
+        if not hasattr(leaf, "_memory"):  # the length of `x[mask]` is not known
+            raise error
         value = leaf._trace.value(leaf)
         return np.zeros(example_shape(value.shape), value.dtype.numpy)
 
@@ -96,10 +114,8 @@ def raise_as_numpy(error: InputError, function: Any, args: Any, kwargs: Any) -> 
     try:
         with np.errstate(all="ignore"):
             function(*args, **kwargs)
-    except (ArithmeticError, LookupError, TypeError) as own:
+    except (ArithmeticError, LookupError, TypeError, ValueError) as own:
         raise own from error
-    except ValueError:
-        return
 
 
 def _was_hidden(refusal: UnsupportedError) -> bool:

@@ -12,7 +12,6 @@ import numpy as np
 from treadle._errors import InputError, UnsupportedError
 from treadle.array import _advice, _indexing
 from treadle.array._aliases import lendable
-from treadle.array._float_errors import watched
 from treadle.array._foreign import unwrapped
 from treadle.array._memory import READ_ONLY, Doubt, Memory, Order
 from treadle.array._nesting import leaves_of, map_leaves
@@ -21,6 +20,7 @@ from treadle.array._selection import Selection, apply_to_selections, masked_oper
 from treadle.array._series import apply_function, apply_ufunc, has_series
 from treadle.array._trace import Owner, StandIn, Trace, owner_of
 from treadle.array._traced import SMALL, TracedArray, lift
+from treadle.array._watching import watched
 from treadle.ir import Value
 from treadle.runtime._overlap import overlaps_itself
 

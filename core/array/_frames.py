@@ -20,6 +20,8 @@ _OURS = (
     "attr",
 )
 _ENTERS_HANDLER = dis.opmap["PUSH_EXC_INFO"]
+_LOADS = ("LOAD_", "BUILD_TUPLE", "EXTENDED_ARG")  # as of the classes that an `except` names
+_HOOK = ["COPY", "BINARY_OP", "POP_TOP"]  # without those, what `with_hooks` starts a handler with
 
 
 def module_of(frame: types.FrameType) -> str:
@@ -107,67 +109,48 @@ def is_callee(frame: types.FrameType) -> bool:
     return frame.f_lasti in _called(frame.f_code, frame.f_code.co_linetable)
 
 
-@functools.lru_cache(maxsize=1024)
-def _awaiting(code: types.CodeType, errors: frozenset[str]) -> frozenset[int]:
-    """The offsets inside a `try` that has a handler naming one of these errors."""
-    if errors.isdisjoint(code.co_names):
-        return frozenset()
-    listed, entries = (
-        list(dis.get_instructions(code)),
-        vars(dis.Bytecode(code))["exception_entries"],
-    )
-    targets = {at: entry.target for entry in entries for at in range(entry.start, entry.end)}
-    # A handler's tests of the exception's class are all guarded by the same clean-up code.
-    tests, names = set(), set[str]()
-    for instruction in listed:
-        if instruction.opname == "CHECK_EXC_MATCH" and not errors.isdisjoint(names):
-            tests.add(targets.get(instruction.offset))
-        if instruction.opname.startswith("LOAD_"):
-            names.add(instruction.argrepr)
-        elif instruction.opname not in ("BUILD_TUPLE", "EXTENDED_ARG"):
-            names.clear()
-
-    def is_caught(offset: int) -> bool:
-        while (handler := targets.get(offset)) is not None:
-            if targets.get(handler) in tests and code.co_code[handler] == _ENTERS_HANDLER:
-                return True
-            offset = handler
-        return False
-
-    return frozenset(filter(is_caught, targets))
-
-
-def is_awaited(*errors: type[Exception]) -> bool:
-    """Whether traced code would catch such an error, by another name than `Exception`."""
-    names = frozenset(base.__name__ for error in errors for base in error.__mro__[:-3])
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if is_shadowed(frame))
-    return any(frame.f_lasti in _awaiting(frame.f_code, names) for frame in frames)
+def _is_except(code: types.CodeType, handler: int) -> bool:
+    """Whether the handler at an offset is an `except`, or may be that of `contextlib.suppress`."""
+    listed = (i.opname for i in dis.get_instructions(code) if i.offset > handler)
+    steps = [name for name in listed if not name.startswith(_LOADS)]
+    if steps[: len(_HOOK)] == _HOOK:
+        del steps[: len(_HOOK)]
+    if steps[0] == "WITH_EXCEPT_START":
+        return "suppress" in code.co_names
+    return steps[0] in ("CHECK_EXC_MATCH", "POP_TOP")  # one with a class, or a bare one
 
 
 @functools.lru_cache(maxsize=1024)
-def _handled(code: types.CodeType) -> frozenset[int]:
+def _handled(code: types.CodeType, only_except: bool) -> frozenset[int]:
     """The offsets inside a `try` or a `with`. Python's own clean-up code only raises again."""
     entries = vars(dis.Bytecode(code))["exception_entries"]
     targets = {at: entry.target for entry in entries for at in range(entry.start, entry.end)}
-    raw = code.co_code
+    handlers = {at for at in targets.values() if code.co_code[at] == _ENTERS_HANDLER}
+    if only_except:
+        handlers = {at for at in handlers if _is_except(code, at)}
 
-    def is_caught(offset: int) -> bool:
+    def leads_to_one(offset: int) -> bool:
         seen = set()
         while (handler := targets.get(offset)) is not None and handler not in seen:
-            if raw[handler] == _ENTERS_HANDLER:
+            if handler in handlers:
                 return True
             seen.add(offset := handler)
         return False
 
-    return frozenset(filter(is_caught, targets))
+    return frozenset(filter(leads_to_one, targets))
 
 
-def is_handled() -> bool:
+def is_handled(*, only_except: bool = False) -> bool:
     """Whether the traced function, or a helper on the way here, might catch an error from here."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if module_of(frame) == "treadle.array._tracing":
             break
         has_handlers = frame.f_code.co_exceptiontable and not is_ours(frame)
-        if has_handlers and frame.f_lasti in _handled(frame.f_code):
+        if has_handlers and frame.f_lasti in _handled(frame.f_code, only_except):
             return True
     return False
+
+
+def is_caught() -> bool:
+    """As `is_handled`, without the likes of `finally` and `np.errstate`, which only tidy up."""
+    return is_handled(only_except=True)

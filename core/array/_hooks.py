@@ -1,18 +1,24 @@
 """What the hooks in a traced function's code do."""
 
 import functools
+import traceback
 import types
 from typing import Any
 
 from treadle._errors import UnsupportedError
 from treadle.array._blame import note_handled
 from treadle.array._bytecode import Hook, Hooks, with_hooks
+from treadle.array._frames import is_shadowed
 from treadle.array._identity import class_to_match
 
 
 def _shadow_of(frame: types.FrameType) -> Any:
-    """None in a function that was made in a trace and has outlived it."""
-    return getattr(frame.f_globals, "shadow", None)
+    """None in a function that was made in a trace and has outlived it.
+
+    The code of an `eval` with globals of its own belongs to the trace of its caller.
+    """
+    callers = (caller for caller, _ in traceback.walk_stack(frame) if is_shadowed(caller))
+    return getattr(next(callers, frame).f_globals, "shadow", None)
 
 
 def _same(frame: types.FrameType, a: Any, b: Any) -> bool:
@@ -34,7 +40,7 @@ def _handler(frame: types.FrameType, error: BaseException) -> None:
 
 
 def _delete_global(frame: types.FrameType) -> None:
-    if _shadow_of(frame):
+    if is_shadowed(frame) and _shadow_of(frame):
         raise UnsupportedError("deleting a global cannot be compiled; assign None to it instead")
 
 

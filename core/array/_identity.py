@@ -13,6 +13,7 @@ from treadle.array._memory import READ_ONLY
 from treadle.array._nesting import MAPPINGS, is_sequence, leaves_of
 from treadle.array._numbers import RuntimeFloat
 from treadle.array._origins import is_plain
+from treadle.array._subscripts import Flat
 from treadle.array._trace import StandIn
 from treadle.array._traced import TracedArray
 
@@ -120,6 +121,8 @@ def type_of(shadow: Shadow, value: Any) -> Any:
 
     if issubclass(type(value), ObjectProxy):
         return shadow.fixed(value.__class__)
+    if type(value) is Flat:
+        return value.__class__
     if not isinstance(value, StandIn):
         return type(shadow.original(value))
     value._ask_subclasses("its type", lambda _: True)
@@ -142,12 +145,22 @@ def has_attribute(owner: Any, name: str, /) -> bool:
     if not hasattr(owner._example(), name):
         owner._ask_for_attribute(name)
         return False
-    return not name.startswith("_") or hasattr(owner, name)
+    return True
 
 
 def get_attribute(owner: Any, name: str, /, *default: Any) -> Any:
-    is_absent = issubclass(type(owner), StandIn) and not has_attribute(owner, name)
-    return default[0] if default and is_absent else getattr(owner, name, *default)
+    if not issubclass(type(owner), StandIn):
+        return getattr(owner, name, *default)
+    if not has_attribute(owner, name):
+        return default[0] if default else getattr(owner, name)
+    if name == "__array_priority__":
+        return owner._example().__array_priority__
+    if name.startswith("_") and not hasattr(owner, name):
+        raise UnsupportedError(
+            f"the attribute {name!r} of a traced value cannot be compiled. Use NumPy's functions on"
+            " it, or do this outside the function."
+        )
+    return getattr(owner, name)
 
 
 class _NoMatch:

@@ -18,8 +18,9 @@ from treadle._errors import InputError, ScheduleError, UnsupportedError, near_ma
 from treadle._forks import unlocked_property
 from treadle.array._arguments import Arguments, sort_arguments
 from treadle.array._call import run_traced
+from treadle.array._float_errors import NOT_FINITE
 from treadle.array._guard import MISSING
-from treadle.array._late import cause_of, is_late
+from treadle.array._late import HostCheckError, cause_of, is_late
 from treadle.array._nesting import keys_in
 from treadle.array._origins import key_spellings
 from treadle.array._pickling import courier, holder_of, named_like
@@ -119,7 +120,7 @@ class Function:
         self._quick: dict[object, tuple[Quick, tuple[int, ...]]] = {}
         self._history: History = {}
         self._gaps = 0
-        self._has_been_exact = False
+        self._has_been_exact = self._has_handlers = False
         self._graphs: dict[str, Runnable] = {}
 
     def _with_options(self, options: Mapping[str, Any]) -> Function:
@@ -179,7 +180,10 @@ class Function:
             if len(self._families) >= _CALLS_KEPT:  # an int may take a new value in every call
                 self._families.clear()
             family = self._families.setdefault(key, _Family())
-        program, sizes, filled = family.find(arguments) or self._make(family, arguments)
+        try:
+            program, sizes, filled = family.find(arguments) or self._make(family, arguments)
+        except HostCheckError as error:  # to compile, it has worked out the hidden inputs
+            return self._call_exactly(args, kwargs, error)
         if program.traced.check and is_described(arguments):
             order = leaf_order(self._signature, args, kwargs) if kwargs else ()
             if order not in program.quick:
@@ -198,7 +202,8 @@ class Function:
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], error: InputError
     ) -> Any:
         """Give Python's answer for a call that has failed a late check, and so changed nothing."""
-        if not is_late(error) or (arguments := self._sort(args, kwargs)) is None:
+        may_be_caught = is_late(error) or self._has_handlers
+        if not may_be_caught or (arguments := self._sort(args, kwargs)) is None:
             raise error
         try:
             traced, _, filled = trace_function(
@@ -212,8 +217,10 @@ class Function:
                 exact_because=cause_of(error),
             )
         except Exception as own:  # Python's own error says more than the check's
-            raise own from own.__cause__
-        if not self._has_been_exact:
+            is_only_refused = isinstance(own, UnsupportedError) and not is_late(error)
+            raise (error if is_only_refused else own) from own.__cause__
+        # After a false alarm of a sparse check, later calls get other checks and are not slow.
+        if not self._has_been_exact and NOT_FINITE not in str(error):
             self._has_been_exact = True
             message = "%s is traced again, which is slow, in each call where this happens: %s."
             _log.warning(message, self._title, cause_of(error))
@@ -233,7 +240,11 @@ class Function:
             traced, pattern, filled = self._trace(arguments, symbols)
             sizes = pattern.match(shapes)
             assert sizes is not None, "a trace must serve the shapes that it was made from"
-            runnable = self._compile(traced.request(filled, sizes), arguments.home)
+            self._has_handlers |= traced.has_handlers
+            try:
+                runnable = self._compile(traced.request(filled, sizes), arguments.home)
+            except HostCheckError as error:  # a trace that may have had effects cannot run again
+                raise (error if traced.check else InputError(*error.args)) from None
             family.seen.note(shapes)
             _remember(family.symbols, shapes, symbols)
             program = _Program(pattern, traced, runnable)

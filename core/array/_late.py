@@ -25,7 +25,7 @@ _SEEN_LATE = (
 )
 
 
-class _HostCheckError(InputError):
+class HostCheckError(InputError):
     """Python's arithmetic on a float argument has failed where a handler was waiting."""
 
 
@@ -35,7 +35,7 @@ class Restart(BaseException):
 
 def is_late(error: InputError) -> bool:
     """Whether an exact trace would give Python's answer for the call that failed so."""
-    return isinstance(error, _HostCheckError) or (
+    return isinstance(error, HostCheckError) or (
         isinstance(error, CheckError) and error.failure.message.endswith(_SEEN_LATE)
     )
 
@@ -44,8 +44,8 @@ def cause_of(error: InputError) -> str:
     return str(error).removesuffix(f". {_SEEN_LATE}")
 
 
-def _message(problem: str) -> str:
-    return f"{current_place()}{problem}. {_SEEN_LATE}"
+def _message(problem: str, place: str | None = None) -> str:
+    return f"{place or current_place()}{problem}. {_SEEN_LATE}"
 
 
 @attrs.define
@@ -55,11 +55,21 @@ class LateChecks:
     _chain: Value | None = None  # passes through every check that is an output in its own right
     _results: list[Value] = attrs.Factory(list)
     _on_host: list[Callable[[Any], Any]] = attrs.Factory(list)
+    caught: list[Value] = attrs.Factory(list)
+    """The values that were computed where an `except` was waiting, until their checks are added."""
+    has_handlers: bool = False
+    """Whether there were any, so that any failure of the program calls for an exact trace."""
 
-    def require(self, holds: Value, problem: str, error: type[Exception] = ValueError) -> None:
+    def require(
+        self,
+        holds: Value,
+        problem: str,
+        error: type[Exception] = ValueError,
+        place: str | None = None,
+    ) -> None:
         """Check a condition in every call, whatever the results need."""
         chain = ops.constant(True) if self._chain is None else self._chain
-        self._chain = ops.check(chain, holds, _message(problem), error=error)
+        self._chain = ops.check(chain, holds, _message(problem, place), error=error)
 
     def checked(
         self, value: Value, holds: Value, problem: str, error: type[Exception] = ValueError
@@ -71,9 +81,12 @@ class LateChecks:
         self._results.append(value := ops.check(value, holds, _message(problem), error=error))
         return value
 
-    def keep(self, value: Value) -> None:
+    def keep(self, value: Value, *, is_caught: bool) -> None:
         """Let the indices and checks behind a value fail the call, even if nothing uses it."""
         self._results.append(value)
+        if is_caught:
+            self.caught.append(value)
+            self.has_handlers = True
 
     def require_on_host(self, compute: Callable[[Any], Any]) -> None:
         """Check before each run that some Python arithmetic raises nothing."""
@@ -87,7 +100,7 @@ class LateChecks:
             if self._chain is not None:
                 evaluate(self._chain)
         except InputError as error:
-            if is_late(error):
+            if is_late(error) or self.has_handlers:
                 raise Restart(cause_of(error)) from None
 
     def outputs(self, results: Sequence[Value]) -> list[Value]:
@@ -109,6 +122,6 @@ class LateChecks:
                 return compute_all(known)
             except (ArithmeticError, ValueError) as error:
                 problem = f"Python's arithmetic on a float fails with {error!r}"
-                raise _HostCheckError(f"{problem}. {_SEEN_LATE}") from None
+                raise HostCheckError(f"{problem}. {_SEEN_LATE}") from None
 
         return fetch if steps else None

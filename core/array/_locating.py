@@ -10,15 +10,15 @@ import numpy as np
 
 from treadle import ops
 from treadle._errors import InputError, UnsupportedError
-from treadle.array import _advice
-from treadle.array._frames import is_awaited
+from treadle.array._frames import is_caught
 from treadle.array._memory import Memory
-from treadle.array._nesting import leaves_of
+from treadle.array._nesting import leaves_of, map_leaves
 from treadle.array._numbers import SymbolicInt, as_index
+from treadle.array._peeking import contents
 from treadle.array._selection import Picked, Selection, spread_safely
 from treadle.array._trace import StandIn, Trace
 from treadle.array._traced import TracedArray
-from treadle.ir import DType, Gather, Index, Shape, Value, is_equal
+from treadle.ir import DType, Gather, Index, Shape, Value, is_equal, specialise
 from treadle.ops._views import describe
 
 
@@ -139,8 +139,8 @@ def locate(array: TracedArray, key: Any, *, keep_masks: bool) -> Place:
                 )
             axis += len(mask.shape)
         else:
-            if is_awaited(IndexError):
-                _check_now(part[0], value, axis)
+            if trace._is_exact or is_caught():
+                _check_now(trace, part[0], value, axis)
             if part[1].shape:
                 arrays[axis], axis = part[1], axis + 1
             else:
@@ -161,13 +161,19 @@ def _take_one(value: Value, axis: int, position: Index) -> Value:
         raise IndexInputError(*error.args) from None
 
 
-def _check_now(indices: Any, value: Value, axis: int) -> None:
-    """The program would check the indices too late for an `except`."""
-    if not all(leaf._is_known() for leaf in leaves_of(indices) if isinstance(leaf, StandIn)):
-        raise UnsupportedError(_advice.CAUGHT_INDEX)
-    if (known := np.asarray(indices)).size:
+def _check_now(trace: Trace, indices: Any, value: Value, axis: int) -> None:
+    """Give an `except` its error at once, unless the trace can run again when a check fails."""
+    if not trace._guard.gap and any(isinstance(leaf, StandIn) for leaf in leaves_of(indices)):
+        return
+    known = np.asarray(map_leaves(lambda leaf: contents(leaf, "it tries an index"), indices))
+    if known.size:
         for end in (known.min(), known.max()):
-            _take_one(value, axis, int(end))
+            try:
+                _take_one(value, axis, int(end))
+            except InputError as error:  # a `ValueError` too, so the wrong handler might take it
+                size = specialise(value.shape[axis])
+                message = f"index {end} is out of bounds for axis {axis} with size {size}"
+                raise IndexError(message) from error
 
 
 def _check_mask(mask: Value, shape: Shape) -> None:

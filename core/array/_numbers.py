@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -64,7 +65,8 @@ def _float_operator(function: Callable[[Any, Any], Any], swapped: bool = False) 
             return NotImplemented
         result = RuntimeFloat(self._trace, Deferred(function, (left, right)))
         divides = function in _DIVISIONS and (swapped or isinstance(other, StandIn) or not other)
-        return fallible(result) if divides or function is operator.pow else result
+        is_vast = type(other) is int and abs(other) > sys.float_info.max
+        return fallible(result) if divides or is_vast or function is operator.pow else result
 
     return method
 

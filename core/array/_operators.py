@@ -8,9 +8,9 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from treadle._errors import UnsupportedError
 from treadle.array import _advice
-from treadle.array._float_errors import watched
 from treadle.array._foreign import has_own_rules, is_followed
 from treadle.array._trace import StandIn
+from treadle.array._watching import watched
 
 _ARITHMETIC = "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor".split()
 _COMPARISONS = "lt le eq ne gt ge".split()
@@ -53,6 +53,19 @@ def _operator(name: str, prefix: str) -> Callable[..., Any]:
     return method
 
 
+def _unary_operator(name: str) -> Callable[..., Any]:
+    ufunc_call, python = getattr(NDArrayOperatorsMixin, f"__{name}__"), getattr(operator, name)
+
+    def method(self: Any) -> Any:
+        if self._scalar and self.dtype.kind in "iu":  # only the operator reports an overflow
+            return watched(self._trace, name, python, (self,), {}, lambda: ufunc_call(self))
+        return ufunc_call(self)
+
+    return method
+
+
+for _name in ("neg", "abs"):
+    setattr(Operators, f"__{_name}__", _unary_operator(_name))
 for _name in _ARITHMETIC:
     for _prefix in ("", "r", "i"):
         setattr(Operators, f"__{_prefix}{_name}__", _operator(_name, _prefix))

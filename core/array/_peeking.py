@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from treadle._errors import UnsupportedError
+from treadle._errors import InputError, UnsupportedError
 from treadle.array._frames import is_ours
 from treadle.array._trace import Now, StandIn, Trace
-from treadle.ir import Array, CheckError, Graph, Input, Value
+from treadle.ir import Array, Graph, Input, Value
 from treadle.runtime._arrays import to_numpy
 
 _REMEMBERED = 16  # values. A loop that prints in each trip then starts from the last trip's.
@@ -26,7 +26,7 @@ def peek(trace: Trace, value: Value, why: str) -> Array:
     trace._give_up(why)
     try:
         return np.array(interpret(trace, value))
-    except CheckError as error:  # it belongs to an earlier line, so no handler here may take it
+    except InputError as error:  # it belongs to an earlier line, so no handler here may take it
         raise UnsupportedError(str(error))._by("the user's code") from None
 
 

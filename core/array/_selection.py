@@ -147,9 +147,12 @@ def masked_operands(trace: Trace, ufunc: np.ufunc, operands: Sequence[Any], mask
     if ufunc is not np.power or mask is True:
         return list(operands)
     base, exponent = operands
-    if isinstance(kind := trace.dtype(exponent), type) or kind.kind != "i":
-        return [base, exponent]
     if np.dtype(trace.dtype(base)).kind not in "biu":
+        return [base, exponent]
+    if (kind := trace.dtype(exponent)) is int and not (type(exponent) is int and exponent >= 0):
+        kind = np.result_type(trace.dtype(base), 0)
+        exponent = TracedArray(trace, trace.value(exponent, kind))
+    if isinstance(kind, type) or kind.kind != "i":
         return [base, exponent]
     return [base, np.where(mask, exponent, kind.type(0))]
 

@@ -11,6 +11,8 @@ from treadle.ir import Value
 
 def _reshape(trace: Trace, a: Any, /, shape: Any, order: str = "C") -> Value:
     need_option("order", order, "C", "F")
+    if shape is None:
+        return trace.value(a)
     # NumPy works out any negative extent, and not only -1.
     value, target = trace.value(a), [-1 if type(n) is int and n < 0 else n for n in extents(shape)]
     if order == "C":

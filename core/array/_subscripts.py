@@ -27,9 +27,29 @@ def _comparison(compare: Callable[[Any, Any], Any]) -> Any:
     return lambda self, other: compare(self[:], other[:] if type(other) is Flat else other)
 
 
-@attrs.frozen(eq=False)
+@attrs.define(eq=False, repr=False)
 class Flat:
     _array: TracedArray
+    index: int = 0
+    """The next element of an iteration. As in NumPy, to subscript it starts that again."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return np.flatiter
+
+    @property
+    def base(self) -> TracedArray:
+        return self._array
+
+    @property
+    def coords(self) -> tuple[int, ...]:
+        return tuple(map(int, np.unravel_index(self.index, tuple(map(int, self._array.shape)))))
+
+    def copy(self) -> Any:
+        return self._array.flatten()
+
+    def __repr__(self) -> str:
+        return f"<numpy.flatiter object at {id(self):#x}>"
 
     __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
     __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
@@ -39,13 +59,20 @@ class Flat:
         return int(self._array.size)
 
     def __iter__(self) -> Any:
-        return (self[position] for position in range(len(self)))
+        return self
+
+    def __next__(self) -> Any:
+        if self.index >= len(self):
+            raise StopIteration
+        self.index += 1
+        return self._array.flatten()[self.index - 1]
 
     def __getitem__(self, key: Any) -> Any:
+        self.index = 0
         return self._array.flatten()[key]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        flat = self._array.flatten()
+        self.index, flat = 0, self._array.flatten()
         if type(value) is Flat:
             value = value._array.ravel()
         if not isinstance(value, Selection) and np.ndim(value) and _is_many(target := flat[key]):

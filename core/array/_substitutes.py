@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import copy
 import functools
 import inspect
@@ -11,7 +12,7 @@ import operator
 import sys
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -64,14 +65,14 @@ def for_value(shadow: Shadow, value: Any, origin: Origin) -> Any:
         return _while_tracing(shadow, value, functools.partial(_call_numpy, trace, value))
     if origin is Origin.PURE:
         if value is len:
-            return lambda x: x.shape[0] if type(x) is TracedArray and x.ndim else len(x)
+            return _Disguised(len, _length)
         for real, substitute in _INSPECTORS:
             if value is real:
-                return substitute
+                return _Disguised(real, substitute)
         if value is operator.is_:
-            return shadow.identities.same
+            return _Disguised(value, shadow.identities.same)
         if value is operator.is_not:
-            return lambda a, b: not shadow.identities.same(a, b)
+            return _Disguised(value, lambda a, b: not shadow.identities.same(a, b))
         if value in (min, max) or (vars(math).get(name) is value and name not in _NOT_FLOAT):
             return _while_tracing(shadow, value, functools.partial(_on_numbers, trace, value))
     if any(value is builder for builder in BUILDERS):
@@ -82,9 +83,9 @@ def for_value(shadow: Shadow, value: Any, origin: Origin) -> Any:
     if value is globals:
         return functools.partial(_globals, shadow)
     if value is id:
-        return shadow.identities.id_of
+        return _Disguised(id, shadow.identities.id_of)
     if value is eval or value is exec:
-        return functools.partial(_run_text, value)
+        return functools.partial(_run_text, shadow, value)
     if _is_generator(value):
         return shadow.pair(value, _Generator(shadow, value))
     module = getattr(value, "__module__", None) or type(getattr(value, "__self__", 0)).__module__
@@ -96,31 +97,81 @@ def for_value(shadow: Shadow, value: Any, origin: Origin) -> Any:
 _INSPECTORS = (hasattr, has_attribute), (getattr, get_attribute), (isinstance, is_instance)
 
 
+class _Disguised:
+    """A substitute for a function that is not written in Python. It shows the real one's face."""
+
+    def __init__(self, real: Any, substitute: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, real, updated=())
+        self._real, self._substitute = real, substitute
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._real)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._substitute(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def __deepcopy__(self, memo: object) -> _Disguised:
+        return self
+
+    def __copy__(self) -> _Disguised:
+        return self
+
+    def __repr__(self) -> str:
+        return repr(self._real)
+
+
+def _length(sized: Any, /) -> Any:
+    return sized.shape[0] if type(sized) is TracedArray and sized.ndim else len(sized)
+
+
 def _globals(shadow: Shadow) -> Any:
     scope = sys._getframe(1).f_globals
     return shadow.give_up(getattr(scope, "real", scope))
 
 
-def _run_text(run: Any, source: Any, /, *scopes: Any, **options: Any) -> Any:
+def _run_text(shadow: Shadow, run: Any, source: Any, /, *scopes: Any, **options: Any) -> Any:
     """`eval` or `exec`. Their code looks past `__missing__`, so it gets its globals in advance."""
     frame = sys._getframe(1)
     given_globals, given_locals = (*scopes, None, None)[:2]
-    if given_globals is not None or options:
-        return run(source, *scopes, **options)
+    given_globals = options.pop("globals", given_globals)
+    given_locals = options.pop("locals", given_locals)
     if not isinstance(source, types.CodeType):
         source = compile(source.lstrip() if run is eval else source, "<string>", run.__name__)
     scope: Any = frame.f_globals
-    local_names = dict(frame.f_locals) if given_locals is None else given_locals
+    if given_globals is None:
+        given_locals = dict(frame.f_locals) if given_locals is None else given_locals
+    elif run is not eval or (scope := shadow.scopes.get(id(given_globals))) is None:
+        with _inspecting_builtins(shadow, given_globals):
+            return run(hooked(source), given_globals, given_locals, **options)
     with scope.lending(source.co_names):
-        return run(hooked(source), scope, local_names)
+        return run(hooked(source), scope, given_locals, **options)
+
+
+@contextlib.contextmanager
+def _inspecting_builtins(shadow: Shadow, namespace: Any) -> Iterator[None]:
+    """Code that runs with these globals gets the trace's `type`, `isinstance` and the like."""
+    before = namespace.setdefault("__builtins__", vars(builtins))
+    given = vars(before) if isinstance(before, types.ModuleType) else before
+    inspectors = (type, id, hasattr, getattr, isinstance)
+    found = {real.__name__: real for real in inspectors if given.get(real.__name__) is real}
+    namespace["__builtins__"] = {**given, **{n: shadow.fixed(real) for n, real in found.items()}}
+    try:
+        yield
+    finally:
+        namespace["__builtins__"] = before
 
 
 def _while_tracing(shadow: Shadow, real: Any, substitute: Callable[..., Any]) -> Any:
-    @functools.wraps(real, updated=())
     def function(*args: Any, **kwargs: Any) -> Any:
         return (substitute if shadow.trace._is_open else real)(*args, **kwargs)
 
-    return function
+    if inspect.isfunction(real):  # it must bind as a method
+        return functools.update_wrapper(function, real, updated=())
+    return _Disguised(real, function)
 
 
 def _call_numpy(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:

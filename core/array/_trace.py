@@ -7,7 +7,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import attrs
 import numpy as np
@@ -16,6 +16,7 @@ from treadle import ops
 from treadle._errors import InputError, UnsupportedError
 from treadle.array import _advice
 from treadle.array._aliases import Aliases
+from treadle.array._error_settings import armed_errors
 from treadle.array._foreign import (
     has_own_rules,
     is_followed,
@@ -44,6 +45,9 @@ from treadle.ir._sizes import example_shape
 from treadle.runtime._arrays import DeviceArray
 from treadle.runtime._host_adapters import _DLPACK_HOST
 from treadle.runtime._origin import adapters
+
+if TYPE_CHECKING:
+    from treadle.array._float_errors import Operation
 
 Known: TypeAlias = Mapping[Any, Any]  # the leaves and captured values by position, and the sizes
 Owner: TypeAlias = Callable[[], Array | None]
@@ -82,17 +86,21 @@ class Trace:
     _is_scheduled: bool = False
     """Whether the user's steps will apply to the graph, which checks must then leave as it is."""
     _records_warnings: bool = False
+    _unchecked: list[Operation] = attrs.Factory(list)  # those that may meet a floating-point error
+    _has_met_float_error: bool = False
     _is_in_operation: bool = False
 
     def _give_up(self, why: str) -> None:
         """Have the next call trace again. So this trace may as well know the float arguments."""
         from treadle.array._peeking import interpret
+        from treadle.array._watching import add_checks
 
         if self._guard.gap is None:
             self._guard.gap = current_place() + why
             for key, leaf in enumerate(self._arguments):
                 if type(leaf) is float:
                     self._captured[key] = leaf, lambda: None
+            add_checks(self, sparse=False)  # after an effect, a false alarm would fail the call
             if self._can_restart and not is_handled():  # the last moment before an effect
                 self._late.verify(functools.partial(interpret, self), Now(self, settle=False))
 
@@ -125,7 +133,7 @@ class Trace:
 
     def value(self, operand: Any, dtype: Any = None) -> Value:
         """The operand in graph IR, converted to a NumPy dtype if one is given."""
-        from treadle.array._float_errors import watched_cast
+        from treadle.array._watching import watched_cast
 
         operand = unwrapped(operand)
         target = DType.of(self.dtype(operand) if dtype is None else dtype)
@@ -142,7 +150,8 @@ class Trace:
         if is_subclass_array(operand):
             self._subclassed.append(operand)
         try:
-            with np.errstate(all="ignore"):
+            is_armed = not self._is_in_operation and armed_errors(self._records_warnings)
+            with np.errstate() if is_armed else np.errstate(all="ignore"):
                 array = np.array(operand, target.numpy, order="C")  # the original may change later
         except OverflowError:
             raise _DoesNotFitError(f"{operand} does not fit in {target}") from None

@@ -14,12 +14,14 @@ from treadle import ops
 from treadle._errors import InputError, UnsupportedError
 from treadle.array import _advice
 from treadle.array._aliases import lendable
-from treadle.array._frames import is_handled, is_spelled
+from treadle.array._blame import failing_as_numpy
+from treadle.array._frames import is_spelled
 from treadle.array._memory import Memory
 from treadle.array._numbers import from_index
 from treadle.array._operators import Operators
 from treadle.array._peeking import peek
 from treadle.array._trace import StandIn, Trace
+from treadle.array._watching import keep
 from treadle.ir import Array, DType, Value, specialise
 
 SMALL = 4096  # elements. NumPy itself computes on constants up to this size, while tracing.
@@ -192,7 +194,8 @@ class TracedArray(StandIn, Operators):
                 return getattr(self._now(), name)  # a scalar's own, such as `is_integer`
             if not name.startswith("__"):
                 self._ask_for_attribute(name)
-            raise AttributeError(f"an array has no attribute {name!r}")
+            kind = f"numpy.{self.__class__.__name__}"
+            raise AttributeError(f"{kind!r} object has no attribute {name!r}")
         if name in _IN_PLACE:
             return functools.partial(self._in_place, name)
         if name in ("tolist", "tobytes"):
@@ -228,7 +231,7 @@ class TracedArray(StandIn, Operators):
 
     def __len__(self) -> int:
         if not self.ndim:
-            raise TypeError("an array of rank 0 has no length")
+            return len(self._example() if self._scalar else np.zeros(()))  # NumPy's own error
         return specialise(self._memory.shape[0])
 
     def __iter__(self) -> Iterator[Any]:
@@ -240,19 +243,17 @@ class TracedArray(StandIn, Operators):
     def __getitem__(self, key: Any) -> Any:
         from treadle.array._indexing import get_item
 
-        return self._kept(get_item(self, key))
+        with failing_as_numpy(operator.getitem, (self, key), {}):
+            result = get_item(self, key)
+        keep(self._trace, result)
+        return result
 
     def __setitem__(self, key: Any, value: Any) -> None:
         from treadle.array._indexing import set_item
 
-        set_item(self, key, value)
-        self._kept(self)
-
-    def _kept(self, result: Any) -> Any:
-        """A bad index must fail the call even if the result is only tried, and never used."""
-        if type(result) is TracedArray and is_handled():
-            self._trace._late.keep(result._value)
-        return result
+        with failing_as_numpy(operator.setitem, (self, key, value), {}):
+            set_item(self, key, value)
+        keep(self._trace, self)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
         contents = self._needed(_advice.NO_ARRAY)

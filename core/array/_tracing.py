@@ -16,7 +16,8 @@ import numpy as np
 from treadle._errors import TreadleError, UnsupportedError
 from treadle.array._arguments import ARRAY, FLOAT, OPAQUE, Arguments
 from treadle.array._blame import explaining_errors
-from treadle.array._float_errors import guard_error_settings
+from treadle.array._error_settings import guard_error_settings
+from treadle.array._float_errors import NOT_FINITE
 from treadle.array._foreign import is_series, is_subclass_array
 from treadle.array._guard import Check, Guard
 from treadle.array._late import Restart
@@ -30,6 +31,7 @@ from treadle.array._series import TracedSeries
 from treadle.array._shadow import History, Shadow
 from treadle.array._trace import Known, StandIn, Trace
 from treadle.array._traced import TracedArray
+from treadle.array._watching import add_checks
 from treadle.ir import Array, DType, Graph, Input, Shape, Size, TensorType, Value
 from treadle.pipeline._registry import registry
 from treadle.runtime._arrays import Argument
@@ -40,6 +42,7 @@ from treadle.schedule import Step
 from treadle.schedule._whole import as_one_group
 
 _log = logging.getLogger("treadle")
+_MEETS_NAN = ("meets a NaN or an infinity that is no error",)  # a key in the history
 
 
 @attrs.frozen
@@ -67,6 +70,8 @@ class Traced:
     """Why there is no `check`."""
     series: Mapping[int, Callable[[Array, Known], Any]] = attrs.Factory(dict)
     """For each output that is a pandas Series, what gives it its labels."""
+    has_handlers: bool = False
+    """Whether an `except` in the function may be waiting for an error that the program finds."""
 
     def known(self, arguments: Arguments, sizes: tuple[int, ...]) -> Known:
         return {
@@ -166,6 +171,7 @@ def trace_function(
                 outputs = [trace.value(array) for array in arrays]
                 trace._aliases.finish()
                 shadow.finish()
+                _finish_checks(trace, history, exact_because)
         finally:
             trace._is_open = False
             trace._aliases.close()
@@ -179,6 +185,7 @@ def trace_function(
             scalars=tuple(k for k, x in enumerate(arrays) if getattr(x, "_scalar", False)),
             numbers=tuple(k for k, x in enumerate(arrays) if type(x) is PythonNumber),
             gap=guard.gap,
+            has_handlers=trace._late.has_handlers,
             series={k: x._labelled() for k, x in enumerate(arrays) if type(x) is TracedSeries},
         )
 
@@ -195,6 +202,19 @@ def trace_function(
         _log.info("specialising on the shapes, since with symbolic sizes: %s", error)
     traced, pattern = found or trace_shapes(arguments.shapes, {}, attempt)
     return traced, pattern, with_captured(arguments, guard.captured)
+
+
+def _finish_checks(trace: Trace, history: History, exact_because: str | None) -> None:
+    """Floating-point checks are sparse, unless that raises false alarms."""
+    arrays = (array for _, array in trace._inputs.values() if isinstance(array, np.ndarray))
+    will_fail = trace._unchecked and not all(np.isfinite(array).all() for array in arrays)
+    has_failed = NOT_FINITE in (exact_because or "") and not trace._has_met_float_error
+    if will_fail or has_failed:
+        history[_MEETS_NAN] = True
+    sparse = _MEETS_NAN not in history
+    if sparse and trace._unchecked:
+        trace._guard.require(f"{_MEETS_NAN} not in {trace._guard.constant(history)}")
+    add_checks(trace, sparse=sparse)
 
 
 def _run(

@@ -162,7 +162,7 @@ def test_an_index_error_can_be_caught_if_shapes_decide_it(index):
         assert_same(compiled(x, index), row_or_default(x, index))
 
 
-def test_an_index_from_the_data_cannot_be_tried():
+def test_an_index_from_the_data_fails_the_call_outside_a_try():
     def after_the_try(x, i):
         try:
             first = x[5]
@@ -173,8 +173,8 @@ def test_an_index_from_the_data_cannot_be_tried():
         except Exception:
             return None
 
-    with pytest.raises(UnsupportedError, match="'except IndexError' cannot catch"):
-        jit(row_or_default)(X, np.int64(0))
+    for i in map(np.int64, (0, 7)):
+        assert_same(jit(row_or_default)(X, i), row_or_default(X, i))
     assert_same(jit(after_the_try)(X, np.int64(1)), 2 * X[1])
     with pytest.raises(InputError, match="out of range"):
         jit(after_the_try)(X, np.int64(2))
@@ -341,3 +341,12 @@ def test_a_deep_copy_that_would_miss_a_write_is_refused():
     layer.weight = np.ones(3)
     with pytest.raises(UnsupportedError, match="deep copy"):
         jit(copied)(X)
+
+
+def test_a_reshape_to_none_is_a_view_of_the_same_shape():
+    def function(x):
+        y = x * 2
+        y.reshape(None)[0] = 0
+        return y
+
+    assert_same(jit(function)(X), function(X))

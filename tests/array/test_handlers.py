@@ -11,6 +11,7 @@ import pytest
 from beside_python import Compared, jit
 
 from treadle import InputError, UnsupportedError
+from treadle.ir import Check
 
 X = np.array([1.0, 2, 3])
 
@@ -61,13 +62,79 @@ def test_an_error_of_pythons_numbers_reaches_its_handler(handler, risky, good, b
     assert compared.traces == (3 if handler is with_an_effect else 1)
 
 
-@pytest.mark.parametrize("handler", [bare, suppressed])
-@pytest.mark.parametrize("risky", [lambda x, i: x[i], lambda x, i: np.take(x, i)])
-def test_an_index_that_is_only_tried_still_fails_the_call(handler, risky):
-    compiled = jit(lambda x, i: [handler(risky, x, i), x][1], pipeline="default")
-    np.testing.assert_array_equal(compiled(X, np.int64(1)), X)
-    with pytest.raises(InputError, match="out of range"):
-        compiled(X, np.int64(3))
+def by_class(risky, *args):
+    try:
+        return risky(*args)
+    except (IndexError, ValueError):
+        return -1.0
+
+
+def written(x, i):
+    y = x.copy()
+    return by_class(y.__setitem__, i, 0), y
+
+
+@pytest.mark.parametrize("handler", [bare, suppressed, by_class])
+@pytest.mark.parametrize(
+    "risky",
+    [
+        lambda x, i: x[i][0],
+        lambda x, i: np.take(x, i)[0],
+        lambda x, i: np.take_along_axis(x, i, 0)[0],
+        lambda x, i: (2 ** (2 - i))[0],
+        written,
+    ],
+)
+def test_bad_data_reaches_its_handler_though_no_output_needs_it(handler, risky):
+    compared = Compared(lambda x, i: handler(risky, x, i), pipeline="default")
+    for i in ([1, 2], [1, 3], [0, -3], [0, -4]):
+        compared(X, np.array(i))
+    assert compared.traces == 1
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_tried_index_repeats_no_effect(is_first):
+    log = []
+
+    def function(x, i):
+        if is_first:
+            log.append(print(end=""))
+        result = by_class(lambda: x[i])
+        log.append(print(end=""))
+        return result
+
+    compiled = jit(function)
+    assert [compiled(X, np.int64(i)) for i in (1, 3)] == [2, -1]
+    assert len(log) == 2 + 2 * is_first
+
+
+def test_a_bad_index_that_no_handler_takes_is_an_input_error():
+    with pytest.raises(InputError, match="out of"):
+        jit(lambda x, i: named(lambda: x[i]))(X, np.int64(3))
+
+
+def test_a_float_may_fail_in_the_first_call():
+    compared = Compared(lambda x, k: x * named(lambda: 1 / k) + named(lambda: k * 10**400))
+    compared(X, 0.0), compared(X, 2.0), compared(X[:2], 0.0)
+
+
+@pytest.mark.parametrize(
+    "risky", [lambda x: x[7], lambda x: x.reshape(2, -1), lambda x: x.nope, lambda x: len(x[0])]
+)
+def test_a_handler_sees_the_class_and_text_of_numpys_error(risky):
+    def function(x):
+        try:
+            return risky(x)
+        except Exception as error:
+            return type(error).__name__, str(error)
+
+    Compared(function)(X)
+
+
+def added_at(x):
+    y = x.copy()
+    np.add.at(y, [0], x[0])
+    return y
 
 
 def masked_log(x):
@@ -100,7 +167,15 @@ RISKS = {
     "an assignment": (assigned, X, X * 1e200),
     "a scalar's conversion": (lambda x: np.float32(x[0]), X, X * 1e200),
     "a comparison": (lambda x: x.astype(np.float32) < float(x[0]) * 1e36, X, X * 1000),
-    "a NaN that came in": (lambda x: x + 1, X, X * np.nan),
+    "a NaN that came in": (lambda x: x + 1, X * np.nan, X),
+    "an overflow in a divisor": (lambda x: 1 / (x * x), X, X * 1e200),
+    "an overflow that a mask drops": (lambda x: np.sum((x * x)[x < 9]), X, X * 1e200),
+    "an overflow that a slice drops": (lambda x: (x * x)[:1] + 1, X, X**400),
+    "an overflow beside a NaN": (lambda x: x.sum(), X * np.nan, np.array([1e308, 1e308, np.nan])),
+    "an update in place": (added_at, X, np.full(3, 1e308)),
+    "a negated scalar": (lambda x: -x[0], np.uint8([0]), np.uint8([1])),
+    "the least scalar": (lambda x: abs(x[0]), np.int8([-127]), np.int8([-128])),
+    "a difference in isclose": (lambda x: np.isclose(x, -x), X, np.full(3, 1e308)),
     "elements that a mask leaves out": (masked_log, X, X - 2),
 }
 
@@ -123,6 +198,46 @@ def test_what_only_passes_through_needs_no_second_trace(caplog):
     compared = Compared(np.errstate(all="raise")(lambda x: np.exp(x * 2 + 1).astype(np.float32)))
     compared(np.array([0, np.nan, np.inf]))
     assert (compared.traces, caplog.text) == (1, "")
+
+
+def divided_where(x):
+    return np.divide(1, x, out=np.full(3, np.nan), where=x != 0)
+
+
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (masked_log, X - 2),
+        (divided_where, X - 2),
+        (lambda x: np.mean([x, x]) + np.linalg.norm(x.round(1)), X * [1, np.nan, 1]),
+        (lambda x: np.clip(x, 0, None).mean() + x @ x, X * [1, np.nan, 1]),
+        (lambda x: np.exp(np.where(x > 1, x, -np.inf) - x.max()).sum(), X),
+        (lambda x: (np.log(x) + np.floor(x / 8)).std() + np.outer(x, x - 1) @ x, X),
+    ],
+)
+def test_code_that_meets_no_error_stays_compiled_when_all_would_raise(function, x, caplog):
+    compared = Compared(function)
+    with np.errstate(all="raise"):
+        for _ in range(4):
+            compared(x)
+    assert compared.traces <= 2
+    assert caplog.text == ""
+
+
+def test_a_chain_of_arithmetic_is_checked_once():
+    compiled = jit(np.errstate(over="raise")(lambda x: ((x + 1) * x - x**2 / 3).sum()))
+    assert sum(isinstance(node, Check) for node in compiled.lower(X).graph.nodes) == 1
+
+
+@pytest.mark.parametrize("is_constant", [True, False])
+def test_a_float_that_overflows_in_an_assignment_raises(is_constant):
+    def assign(k):
+        y = np.zeros(3, np.float32)
+        y[0] = 1e300 if is_constant else k
+        return y
+
+    compared = Compared(np.errstate(over="raise")(lambda k: named(assign, k)))
+    compared(1.0), compared(1e300)
 
 
 def test_an_effect_after_a_handler_happens_once():
@@ -148,7 +263,9 @@ def test_errstate_on_a_device(device):
     np.testing.assert_allclose(compiled(np.float32([0, 1])), [1, math.e], rtol=1e-6)
 
 
-@pytest.mark.parametrize("function", [lambda x: x * x, lambda x: x @ x])
+@pytest.mark.parametrize(
+    "function", [lambda x: x * x, lambda x: x @ x, np.linalg.norm, np.var, np.prod]
+)
 def test_an_underflow_raises_if_it_is_set_to(function):
     compared = Compared(np.errstate(all="raise")(function))
     for x in (X, X * 1e-200, X * 0):

@@ -209,3 +209,43 @@ def test_long_jumps_handlers_and_lines_survive_the_hooks():
         last = traceback.extract_tb(caught.tb)[-1]
         places.append((last.lineno, last.colno, last.end_colno))
     assert places[0] == places[1]
+
+
+def resumed(x):
+    flat = x.flat
+    return next(flat), flat.index, list(flat), flat[0], next(flat), flat.base is x
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        resumed,
+        lambda x: (type(x.flat).__name__, isinstance(x.flat, np.flatiter), str(x.flat)[:15]),
+        lambda x: [(repr(f), f.__name__) for f in (len, isinstance, max, np.zeros, operator.is_)],
+        lambda x: [isinstance(f, type(abs)) for f in (len, np.zeros, np.sum, np.ones)],
+        lambda x: [hasattr(x, name) for name in ("__array_interface__", "__dlpack__", "__nope__")],
+        lambda x: getattr(x, "__array_priority__", -1.0),
+    ],
+)
+def test_iterators_functions_and_protocols_look_like_the_real_ones(function):
+    Compared(function)(X)
+
+
+def executed(x, p):
+    names = {"x": x}
+    exec("kinds = [type(v).__name__ for v in (x, x[0])]", names)
+    return names["kinds"], names["__builtins__"]["type"].__name__
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        executed,
+        lambda x, p: eval("p is inf, x is y", {"p": p, "inf": np.inf, "x": x, "y": X}),
+        lambda x, p: eval("type(x).__name__, hasattr(x[0], '__len__')", {}, {"x": x}),
+        lambda x, p: eval("type(x).__name__, x is X", globals(), {"x": x}),
+    ],
+)
+def test_text_that_runs_with_globals_of_its_own_sees_the_real_objects(function):
+    compared = Compared(function)
+    compared(X, np.inf), compared(X + 1, 2.0)

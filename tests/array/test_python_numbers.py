@@ -96,3 +96,14 @@ def test_a_function_with_effects_is_not_run_twice():
     with pytest.raises(ZeroDivisionError):
         jit(function)(np.array(0))
     assert len(calls) == 2
+
+
+@pytest.mark.parametrize("exponent", [-1, 2])
+def test_a_negative_power_fails_only_if_the_mask_picks_something(exponent):
+    def function(n):
+        out = n.copy()
+        out[n > 5] = n[n > 5] ** exponent
+        return out
+
+    compared = Compared(function)
+    compared(np.int8([[1], [2]])), compared(np.int8([[1], [9]]))
