@@ -75,5 +75,5 @@ def test_onnx_refuses_every_stray_index(backend):
 def test_an_onnx_label_does_not_count_from_the_end(label):
     b = Builder(18)
     loss = b.SoftmaxCrossEntropyLoss(normal(1, 5), b.input("label", [1], np.int64))
-    with pytest.raises(InputError, match="out of range for an axis of length 5"):
+    with pytest.raises(InputError, match=r"label of a loss is out of range.* 0 to 4"):
         treadle.load(b.model(loss), backend="reference").run({"label": np.array([label])})

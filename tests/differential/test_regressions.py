@@ -73,3 +73,21 @@ def test_a_write_shows_through_a_column_major_reshape_only_if_numpy_makes_a_view
 def test_a_result_of_rank_0_is_a_scalar_only_where_numpys_is(text):
     for layout in "CF":  # an array, and a scalar
         check("reference", Input("int32", (), layout=layout), Step("exact", text))
+
+
+@pytest.mark.parametrize("where", ["cpu", GPU_SCHEDULES])
+def test_attention_over_values_near_the_largest_float_does_not_overflow(where):
+    check(
+        where,
+        Input("float32", (3, 1, 1)),
+        Input("float32", (3, 1, 4)),
+        Input("float32", (3, 4, 17), fill="special", seed=4),
+        Step("total", "v0 @ v1"),
+        Step("monotone", "v3 * 0.25"),
+        Step("extreme", "v4.max(-1, keepdims=True)"),
+        Step("monotone", "v4 - v5"),
+        Step("elementary", "np.exp(v6)"),
+        Step("total", "v7.sum(-1, keepdims=True)"),
+        Step("monotone", "v7 / v8"),
+        Step("total", "v9 @ v2"),
+    )
