@@ -16,6 +16,7 @@ from treadle.ir import (
     Op,
     Value,
     ceil_div,
+    is_less,
     maximum,
     minimum,
     product,
@@ -111,11 +112,22 @@ def _conv_transpose(node: OnnxNode) -> Value:
     return _with_bias(result, node.optional(2))
 
 
-def _pool_windows(node: OnnxNode) -> tuple[list[Window], list[Window]]:
-    """The windows as declared, and with the room that `ceil_mode` gives one more at the end."""
+def _overhanging(window: Window, extent: Index) -> Window:
+    """A window that is too long by less than its stride still fits once.
+
+    ONNX's shape inference and ONNX Runtime both round the count of strides towards zero.
+    """
+    excess = window.span - (window.before + extent + window.after)
+    if window.stride > 1 and is_less(0, excess) and is_less(excess, window.stride):
+        return attrs.evolve(window, after=window.after + excess) if is_less(0, extent) else window
+    return window
+
+
+def _pool_windows(node: OnnxNode, rounds_up: bool) -> tuple[list[Window], list[Window]]:
+    """The windows as declared, and with any room at the end that one more needs."""
     declared = _windows(node, node.attribute("kernel_shape"))
-    if not node.attribute("ceil_mode", 0):
-        return declared, declared
+    if not rounds_up:
+        return declared, list(map(_overhanging, declared, node[0].shape[2:]))
     # No window may start in the padding at the end.
     return declared, [
         attrs.evolve(w, after=min(specialise(w.after) + w.stride - 1, w.span - 1)) for w in declared
@@ -147,11 +159,8 @@ def _inside(space: Sequence[Index], windows: Sequence[Window], dtype: DType) -> 
 
 
 def _max_pool(node: OnnxNode) -> list[Value]:
-    source, (_, windows), by_columns = (
-        node[0],
-        _pool_windows(node),
-        node.attribute("storage_order", 0),
-    )
+    source, by_columns = node[0], node.attribute("storage_order", 0)
+    _, windows = _pool_windows(node, node.attribute("ceil_mode", 0))
     least = -math.inf if source.dtype.kind == "f" else np.iinfo(source.dtype.numpy).min
     inside, rank = _inside(source.shape[2:], windows, DType.BOOL), len(windows)
     patches = elementwise(Op.SELECT, inside, _patches(source, windows, 2), least)
@@ -175,13 +184,14 @@ def _max_pool(node: OnnxNode) -> list[Value]:
 
 
 def _average_pool(node: OnnxNode) -> Value:
-    source, (declared, windows) = node[0], _pool_windows(node)
+    source, rounds_up = node[0], node.attribute("ceil_mode", 0)
+    declared, windows = _pool_windows(node, rounds_up)
     wide, rank, space = source.dtype.accumulator, len(windows), source.shape[2:]
     totals = _fold(Op.ADD, ops.cast(_patches(source, windows, 2), wide), rank)
     if node.attribute("count_include_pad", 0):
         # What `ceil_mode` adds is no padding, as in PyTorch. ONNX's evaluator and ONNX Runtime
         # disagree on that, and PyTorch has no dilated form that would settle it.
-        if windows != declared and any(window.dilation > 1 for window in windows):
+        if rounds_up and windows != declared and any(window.dilation > 1 for window in windows):
             raise UnsupportedError(
                 "dilations with both ceil_mode and count_include_pad are ambiguous"
             )
@@ -203,7 +213,7 @@ def _norm(node: OnnxNode, add_up: Callable[[Value], Value]) -> Value:
 
 
 def _lp_pool(node: OnnxNode) -> Value:
-    _, windows = _pool_windows(node)
+    _, windows = _pool_windows(node, node.attribute("ceil_mode", 0))
     return _norm(node, lambda terms: _fold(Op.ADD, _patches(terms, windows, 2), len(windows)))
 
 

@@ -9,7 +9,7 @@ import math
 from treadle import InputError, UnsupportedError, ops
 from treadle.ir import DType, Iota, Op, Value, axes_of, is_less, specialise
 from treadle.ops import elementwise
-from treadle.plugins.onnx._formulas import Converters, along, divide, equal, multiply, where
+from treadle.plugins.onnx._formulas import Converters, along, divide, either, equal, multiply, where
 from treadle.plugins.onnx._node import OnnxNode
 
 _LONGEST = 2048  # the table for complex signals then takes 128 MiB
@@ -30,6 +30,8 @@ def _transform(signal: Value, length: int, inverse: bool, onesided: bool) -> Val
     phase = 4 * n * k * (1 if inverse else -1) + (source_part - part) * length
     quarters = ops.cast(Iota(axes, phase % (4 * length)).output(), DType.FLOAT64)
     table = elementwise(Op.COS, multiply(quarters, math.pi / (2 * length)))
+    # The cosine of a rounded right angle is not quite zero, and would decide the sign of a phase.
+    table = where(either(equal(quarters, length), equal(quarters, 3 * length)), 0, table)
     if inverse and onesided:  # each frequency but the first and the middle one has a mirror image
         alone = equal(Iota(axes, 2 * n % length).output(), 0)
         table = where(alone, table, multiply(table, 2))

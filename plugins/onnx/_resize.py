@@ -228,7 +228,9 @@ class _Filter:
         weights = ops.expand_dims(weights, range(2, rank + 1 - axis.number))
 
         def weighted(indices: Value, weights: Value) -> Value:
-            return multiply(Gather(source, indices, axis.number).output(), weights)
+            terms = multiply(Gather(source, indices, axis.number).output(), weights)
+            # Some taps of a stretched filter lie beyond its reach, and must not bring in a NaN.
+            return terms if stretch == 1 else where(equal(weights, 0), 0, terms)
 
         if 2 * reach > _UNROLLED_TAPS:
             return ops.reduce(ops.Fold(Op.ADD), weighted(inside, weights), [axis.number])
@@ -240,6 +242,9 @@ def _changed(axes: Sequence[_Axis]) -> list[_Axis]:
     for axis in axes:
         if is_equal(axis.old, 0) and not is_equal(axis.new, 0):
             raise InputError(f"axis {axis.number} is empty, and cannot grow")
+    # As in ONNX Runtime, scales that change no length leave the image as it is.
+    if all(a.region == _WHOLE and is_equal(a.old, a.new) for a in axes):
+        return []
     return [a for a in axes if a.region != _WHOLE or a.rounded_scale or not is_equal(a.up, a.down)]
 
 

@@ -56,6 +56,12 @@ def _flatten(node: OnnxNode) -> Value:
     return ops.reshape(node[0], [product(shape[:axis]), product(shape[axis:])])
 
 
+def _squeeze(node: OnnxNode) -> Value:
+    axes = integers(node, 1, "axes")
+    # An empty attribute counts as none, while the input that replaced it may name no axis.
+    return ops.squeeze(node[0], axes if axes or node.opset >= 13 else None)
+
+
 def _unsqueeze(node: OnnxNode) -> Value:
     if (axes := integers(node, 1, "axes")) is None:
         raise ModelError("it lacks its axes")
@@ -211,7 +217,7 @@ CONVERTERS: Converters = {
     "Shape": _shape,
     "Reshape": _reshape,
     "Flatten": _flatten,
-    "Squeeze": lambda node: ops.squeeze(node[0], integers(node, 1, "axes")),
+    "Squeeze": _squeeze,
     "Unsqueeze": _unsqueeze,
     "Transpose": lambda node: ops.transpose(
         node[0], node.attribute("perm", range(len(node[0].shape))[::-1])

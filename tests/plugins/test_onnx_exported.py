@@ -192,3 +192,42 @@ def test_only_the_branch_taken_can_fail(message, side, backend):
     np.testing.assert_array_equal(model.run({"x": -x, "label": label})["y"], x)
     with pytest.raises(InputError, match=message):
         model.run({"x": x, "label": label})
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+def test_scales_that_change_no_length_leave_the_image_as_it_is(mode):
+    b = Builder(18)
+    result = b.Resize(b.input("x", IMAGE.shape), "", np.float32([1, 1, 1.15, 1.15]), mode=mode)
+    check(b.model(result), [{"x": IMAGE}])
+
+
+def test_an_antialiased_resize_reads_nothing_beyond_its_filter():
+    b, image = Builder(18), normal(1, 1, 1, 14)
+    scales = np.float32([1, 1, 1, 0.4])
+    result = b.Resize(b.input("x", image.shape), "", scales, mode="linear", antialias=1)
+    check(b.model(result), [{"x": np.where(np.arange(14) == k, np.nan, image)} for k in range(14)])
+
+
+@pytest.mark.parametrize(
+    ("op", "attributes"),
+    [("MaxPool", {}), ("AveragePool", {}), ("AveragePool", {"count_include_pad": 1})],
+)
+def test_a_pool_may_overhang_the_image_by_less_than_its_stride(op, attributes):
+    b = Builder(19)
+    x = b.input("x", [1, 2, "h", "w"])
+    result = getattr(b, op)(x, kernel_shape=[4, 4], strides=[3, 3], **attributes)
+    check(b.model(result), [{"x": normal(1, 2, *size)} for size in [(7, 8), (3, 2), (2, 9)]])
+
+
+def test_an_empty_axes_attribute_squeezes_every_axis():
+    b = Builder(11)
+    result = b.Squeeze(b.input("x", [1, 3, 1]))
+    b.nodes[0].attribute.append(onnx.AttributeProto(name="axes", type=onnx.AttributeProto.INTS))
+    check(b.model(result), [{"x": normal(1, 3, 1)}])
+
+
+def test_the_first_and_middle_frequencies_of_a_real_signal_are_real():
+    b, signal = Builder(18), normal(3, 8, 1) * np.float32(1e20)
+    model = treadle.load(b.model(b.DFT(b.input("x", signal.shape))), backend="reference")
+    (spectrum,) = model.run({"x": signal}).values()
+    np.testing.assert_array_equal(spectrum[:, ::4, 1], np.fft.rfft(signal[..., 0])[:, ::4].imag)
