@@ -16,15 +16,18 @@ from treadle.pipeline import converters
 from treadle.plugins.torch._composites import eager_composites
 from treadle.plugins.torch._decompositions import decompositions
 from treadle.plugins.torch._describe import trace_missing
-from treadle.plugins.torch._layouts import correct_fake_tensors, keep_eager_layouts
+from treadle.plugins.torch._layouts import (
+    correct_fake_tensors,
+    corrected_fake_tensors,
+    keep_eager_layouts,
+)
+from treadle.plugins.torch._padding import drop_encoder_padding
 from treadle.plugins.torch._part import Part
 from treadle.plugins.torch._partition import partition
 from treadle.plugins.torch._roles import Roles
 from treadle.plugins.torch._running import load
 
 _OPTIONS = ("backend", "pipeline", "strict", "threads")
-
-correct_fake_tensors()  # torch imports this module before it traces, and offers no later hook
 
 
 def _settings(mode: str | None, options: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
@@ -66,7 +69,8 @@ def compile_graph(
     table, reported = converters("torch"), set[str]()
 
     def compile_aten(module: GraphModule, _: Sequence[Any]) -> Callable[[list[Any]], Any]:
-        trace_missing(module.graph)
+        with corrected_fake_tensors():
+            trace_missing(module.graph)
         roles = Roles(module.graph, table)
         if lacking := {op: why for op, why in roles.lacking.items() if op not in reported}:
             _report(lacking, strict)
@@ -76,17 +80,23 @@ def compile_graph(
         def run(arguments: list[Any]) -> Any:
             # Fake tensors have no data to compute with, and torch's ops describe their results.
             if FakeTensor in map(type, arguments) or active_fake_mode():
-                return module.forward(*arguments)
+                with corrected_fake_tensors():
+                    return module.forward(*arguments)
             return forward(*arguments)
 
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
 
+    drop_encoder_padding(graph)
     keep_eager_layouts(graph)
-    with eager_composites(table):
+    with eager_composites(table), corrected_fake_tensors():
         compiled: Callable[..., Any] = aot_autograd(
             fw_compiler=compile_aten,
             decompositions=decompositions(table),
             partition_fn=min_cut_rematerialization_partition,
         )(graph, example_inputs)
     return compiled
+
+
+# torch imports this module before it traces, and offers no later hook.
+correct_fake_tensors(compile_graph)

@@ -2,8 +2,9 @@
 
 When it traces, torch swaps some kernels for Python versions, which no backend's decompositions can
 override. These ones differ from eager mode: dropout copies its input, resizes round their scales
-otherwise, and the shrinks have other gradients at their thresholds. The fused ops of an encoder
-layer are spelled out at the same stage, where autocast still applies to their steps.
+otherwise, the shrinks have other gradients at their thresholds, and a margin loss counts a NaN. The
+fused ops of an encoder layer are spelled out at the same stage, where autocast still applies to
+their steps.
 """
 
 import contextlib
@@ -16,6 +17,7 @@ from torch._C import DispatchKey
 from torch._decomp.decompositions import upsample_compute_output_size
 
 from treadle.plugins.torch._encoder import encoder_ops
+from treadle.plugins.torch._losses import multi_margin_loss
 from treadle.plugins.torch._resize import RESIZES
 
 aten = torch.ops.aten
@@ -44,6 +46,7 @@ def _replacements(converted: Container[str]) -> dict[Any, Callable[..., Any] | N
         aten.dropout.default: _dropout,
         aten.hardshrink.default: None,
         aten.softshrink.default: None,
+        aten.multi_margin_loss.default: multi_margin_loss,
     }
     for name in RESIZES:
         packet = getattr(aten, name)

@@ -9,8 +9,10 @@ from torch._decomp import get_decompositions
 from torch.utils._pytree import tree_map_only
 
 from treadle.plugins.torch._describe import memory_order
+from treadle.plugins.torch._losses import at_targets_only, keeping_nan
 from treadle.plugins.torch._probe import shares_memory, tensors_in
 from treadle.plugins.torch._resize import resize_decompositions
+from treadle.plugins.torch._sampling import sample_grid
 
 aten = torch.ops.aten
 
@@ -27,11 +29,11 @@ _NAMES = """
     binary_cross_entropy_with_logits block_diag celu channel_shuffle col2im count_nonzero
     cudnn_batch_norm cudnn_batch_norm_backward deg2rad diag_embed diagonal_backward diagonal_copy
     dist elu elu_backward embedding_dense_backward empty_like expand_copy eye frac gelu_backward glu
-    glu_backward grid_sampler_2d hardshrink hardsigmoid_backward hardswish_backward
+    glu_backward hardshrink hardsigmoid_backward hardswish_backward
     hardtanh_backward heaviside huber_loss huber_loss_backward im2col index_add index_copy
     index_fill isin isneginf isposinf leaky_relu_backward lerp linalg_cross linalg_vector_norm
     linspace log_sigmoid_backward log_sigmoid_forward logaddexp logaddexp2 logit logit_backward
-    logspace mish mish_backward mse_loss mse_loss_backward multi_margin_loss nan_to_num nansum
+    logspace mish mish_backward mse_loss mse_loss_backward nan_to_num nansum
     narrow_copy native_batch_norm native_batch_norm_backward native_dropout_backward
     native_group_norm_backward native_layer_norm_backward new_empty new_empty_strided
     nll_loss2d_backward nll_loss2d_forward nll_loss_backward nll_loss_forward norm permute_copy
@@ -116,16 +118,6 @@ def _shrink_gradient(gradient: torch.Tensor, x: torch.Tensor, limit: float) -> t
     return torch.where(x.abs() <= limit, 0, gradient)
 
 
-def _keeping_nan(decompose: Callable[..., Any]) -> Callable[..., Any]:
-    """The gradient of `smooth_l1_loss` decomposes to `sign`, which would turn a NaN into zero."""
-
-    def of_loss(gradient: torch.Tensor, x: torch.Tensor, target: torch.Tensor, *rest: Any) -> Any:
-        result = decompose(gradient, x, target, *rest)
-        return result.masked_fill((x - target).isnan(), torch.nan)
-
-    return of_loss
-
-
 def _copying(op: Any, decompose: Callable[..., Any]) -> Callable[..., Any]:
     """A decomposition that has nothing to do may give back its argument. Only a view may."""
 
@@ -161,10 +153,13 @@ def _all() -> dict[Any, Callable[..., Any]]:
     for op, is_gradient in ((aten.logit.default, False), (aten.logit_backward.default, True)):
         found[op] = _logit(found[op], is_gradient=is_gradient)
     op = aten.smooth_l1_loss_backward.default
-    found[op] = _keeping_nan(found[op])
+    found[op] = keeping_nan(found[op])
+    for op in (aten.nll_loss_backward.default, aten.nll_loss2d_backward.default):
+        found[op] = at_targets_only(found[op])
     found[aten.hardshrink_backward.default] = _shrink_gradient
     found[aten.softshrink_backward.default] = _shrink_gradient
     found[aten.native_dropout.default] = _dropout
+    found[aten.grid_sampler_2d.default] = sample_grid
     found |= resize_decompositions()
     return {op: _copying(op, decompose) for op, decompose in found.items()}
 

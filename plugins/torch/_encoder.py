@@ -10,7 +10,7 @@ from torch.nn.functional import linear
 
 aten = torch.ops.aten
 
-_KEY_PADDING = 1  # the `mask_type` of a mask with one row for each sequence
+KEY_PADDING = 1  # the `mask_type` of a mask with one row for each sequence
 
 
 def _attention(
@@ -41,7 +41,7 @@ def _attention(
     scores = torch.bmm(queries * (1 / math.sqrt(depth)), keys.transpose(1, 2))
     scores = scores.view(batch, heads, length, length)
     if mask is not None:
-        if mask_type == _KEY_PADDING and mask.ndim == 2:
+        if mask_type == KEY_PADDING and mask.ndim == 2:
             mask = mask[:, None, None, :]
         # The fused op does not add a mask of floats: any number but zero hides its key.
         scores = scores.masked_fill(mask.bool(), -math.inf)

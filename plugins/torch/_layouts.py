@@ -4,11 +4,14 @@ This happens while torch traces the graph, and adds nothing where the trace alre
 covers CPU tensors: on a GPU, an op that rejects its dummy arguments would end the CUDA context.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch._dynamo import symbolic_convert
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import GraphModule, Node
@@ -38,6 +41,7 @@ _MISTRACED = """
     logaddexp logical_and logical_or logical_xor max_unpool2d nll_loss2d_forward
     normal.Tensor_Tensor reflection_pad3d replication_pad3d special_xlog1py xlogy.Tensor
 """
+_in_backend = ContextVar("in_backend", default=False)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -116,10 +120,35 @@ def keep_eager_layouts(module: GraphModule) -> None:
         graph_module.recompile()
 
 
+@contextlib.contextmanager
+def corrected_fake_tensors() -> Iterator[None]:
+    """For the backend's own tracing, some of which happens after Dynamo has finished."""
+    token = _in_backend.set(True)
+    try:
+        yield
+    finally:
+        _in_backend.reset(token)
+
+
+def _is_tracing_for(backend: Callable[..., Any]) -> bool:
+    tracer = getattr(symbolic_convert.tls, "current_tx", None)
+    wrapper = tracer.output.compiler_fn if tracer else None
+    return getattr(wrapper, "compiler_fn", None) is backend
+
+
 def _fake_like_eager(
-    probe: Probe, mode: FakeTensorMode, op: Any, types: Any, arguments: Any, keywords: Any
+    backend: Callable[..., Any],
+    probe: Probe,
+    mode: FakeTensorMode,
+    op: Any,
+    types: Any,
+    arguments: Any,
+    keywords: Any,
 ) -> Any:
     traced = mode.__torch_dispatch__(op, types, arguments, keywords)
+    # Other backends decompose these ops, and count on the strides that torch traces for them.
+    if not (_in_backend.get() or _is_tracing_for(backend)):
+        return traced
     given, results = tensors_in(arguments), tensors_in(traced)
     if not all(map(_is_plain, given + results)) or has_free_unbacked_symbols(given):
         return traced
@@ -133,8 +162,8 @@ def _fake_like_eager(
     return pytree.tree_map_only(torch.Tensor, lambda _: next(changed), traced)
 
 
-def correct_fake_tensors() -> None:
+def correct_fake_tensors(backend: Callable[..., Any]) -> None:
     """Dynamo runs each op on fake tensors first, and would reject a `view` that eager allows."""
-    rule = functools.partial(_fake_like_eager, Probe())
+    rule = functools.partial(_fake_like_eager, backend, Probe())
     for name in _MISTRACED.split():
         torch.library.register_torch_dispatch(f"aten::{name}", FakeTensorMode, rule)

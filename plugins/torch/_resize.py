@@ -89,17 +89,22 @@ def _linear(axis: _Axis, takes_short_cuts: bool) -> list[Tap]:
     return [(left, 1 - share), ((left + 1).clamp(max=axis.before - 1), share)]
 
 
-def _cubic(axis: _Axis) -> list[Tap]:
+def cubic_weights(share: Tensor) -> list[Tensor]:
+    """Those of four pixels, for a point `share` of the way from the second to the third."""
+
     def near(distance: Tensor) -> Tensor:
         return ((_CUBIC + 2) * distance - (_CUBIC + 3)) * distance * distance + 1
 
     def far(distance: Tensor) -> Tensor:
         return ((_CUBIC * distance - 5 * _CUBIC) * distance + 8 * _CUBIC) * distance - 4 * _CUBIC
 
+    return [far(share + 1), near(share), near(1 - share), far(2 - share)]
+
+
+def _cubic(axis: _Axis) -> list[Tap]:
     centres = axis.centres()
     left = axis.floor(centres)
-    share = (centres - left).clamp(0, 1)
-    weights = far(share + 1), near(share), near(1 - share), far(2 - share)
+    weights = cubic_weights((centres - left).clamp(0, 1))
     return [((left + k).clamp(0, axis.before - 1), w) for k, w in enumerate(weights, start=-1)]
 
 

@@ -3,6 +3,9 @@
 import pytest
 import torch
 from torch import nn
+from torch._decomp import get_decompositions
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import boxed_nop
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.nn import functional as f
 from torch.testing import assert_close
@@ -196,3 +199,33 @@ def test_a_compiled_function_describes_its_results_for_fake_tensors(compiled):
         y.sum().backward()
     assert (type(y), y.shape, y.stride()) == (FakeTensor, (3, 3), (1, 3))
     assert (type(x.grad), x.grad.shape) == (FakeTensor, (3, 4))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("nested", [True, pytest.param(False, marks=pytest.mark.slow)])
+@torch.no_grad()
+def test_an_encoder_fills_padded_positions_as_eager_does(compiled, nested):
+    layer = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 1, enable_nested_tensor=nested).eval()
+
+    def function(x, padding):
+        return [m(x, src_key_padding_mask=padding) for m in (encoder, encoder.layers[0])]
+
+    x, run = torch.randn(2, 3, 8), compiled(function, **QUICK)
+    x[0, 2] = torch.nan
+    at_the_end, with_a_gap = [[0, 0, 1], [0, 1, 1]], [[0, 1, 0], [0, 1, 1]]
+    for padding in torch.tensor([at_the_end, with_a_gap]).bool():
+        assert_close(run(x, padding), function(x, padding), equal_nan=True)
+
+
+def test_other_backends_trace_with_torchs_own_strides(compiled):
+    def function(x):
+        y = f.logsigmoid(x)
+        return y.view(-1) if y.is_contiguous() else y.reshape(-1)
+
+    x = channels_last(2, 4, 3, 5)
+    assert_close(compiled(function, **QUICK)(x), function(x))
+    torch.compiler.reset()
+    decomposing = {torch.ops.aten.log_sigmoid_forward}
+    other = aot_autograd(fw_compiler=boxed_nop, decompositions=get_decompositions(decomposing))
+    assert_close(torch.compile(function, backend=other)(x), function(x))
