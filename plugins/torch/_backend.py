@@ -7,7 +7,7 @@ from typing import Any
 
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._guards import active_fake_mode
+from torch._guards import TracingContext, active_fake_mode
 from torch._subclasses import FakeTensor
 from torch.fx import GraphModule
 
@@ -57,6 +57,12 @@ def _report(lacking: Mapping[str, str], strict: bool) -> None:
     )
 
 
+def _decline_donations() -> None:
+    """Treadle overwrites no saved tensor. If torch offers any, it forbids `retain_graph`."""
+    if (context := TracingContext.try_get()) and context.fw_metadata:
+        context.fw_metadata.bw_donated_idxs = []
+
+
 def compile_graph(
     graph: GraphModule,
     example_inputs: Sequence[Any],
@@ -69,6 +75,7 @@ def compile_graph(
     table, reported = converters("torch"), set[str]()
 
     def compile_aten(module: GraphModule, _: Sequence[Any]) -> Callable[[list[Any]], Any]:
+        _decline_donations()
         with corrected_fake_tensors():
             trace_missing(module.graph)
         roles = Roles(module.graph, table)

@@ -229,3 +229,13 @@ def test_other_backends_trace_with_torchs_own_strides(compiled):
     decomposing = {torch.ops.aten.log_sigmoid_forward}
     other = aot_autograd(fw_compiler=boxed_nop, decompositions=get_decompositions(decomposing))
     assert_close(torch.compile(function, backend=other)(x), function(x))
+
+
+def test_a_retained_graph_gives_its_gradient_again(compiled):
+    def function(x):
+        return x.softmax(0)[0] * 2
+
+    x = torch.randn(3, requires_grad=True)
+    losses = compiled(function, dynamic=True, **QUICK)(x), function(x)
+    for _ in range(2):
+        assert_close(*(torch.autograd.grad(loss, x, retain_graph=True) for loss in losses))
