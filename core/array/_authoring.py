@@ -4,6 +4,7 @@ import contextlib
 import dis
 import functools
 import itertools
+import re
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -11,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle._errors import IRError
+from treadle._errors import IRError, TreadleError
 from treadle.array._origins import is_treadles
 from treadle.ir import Access, Expr, Index, is_equal, is_less, nonnegative, specialise, variables
 from treadle.ir._addressing import UsersMask
@@ -32,6 +33,22 @@ _MASKS = (
 )
 _INSERTIONS = ("BUILD_MAP", "MAP_ADD", "STORE_SUBSCR")
 _NUMBERS = int | float | np.number | np.bool_
+# By the names that Python's own `TypeError` gives the classes.
+_WHAT_THEY_TAKE = {
+    "UsersMask": (
+        "A mask takes only +, which joins two. The opposite of below(i, n) is below(n - 1, i), and"
+        " treadle.ir.Holds(mask) is a value, which takes & | ~."
+    ),
+    "Buffer|Access": "Read an element with k.load(x[i]), and write one with k.store(y[i], value).",
+    "Temp|Apply|Literal": (
+        "A value of a kernel takes + - * /, < <= > >=, & | ~ and abs. For the rest, use"
+        " treadle.ir.apply, as in apply(Op.SQRT, value)."
+    ),
+    "Var|Size|Sum|Quotient|Remainder|Least": (
+        "An index takes + - * // %, and indexes only buffers. treadle.ir.IndexValue(index) is its"
+        " value, and the builder's 'loop' counts up to a size."
+    ),
+}
 
 
 @contextlib.contextmanager
@@ -42,6 +59,18 @@ def authoring() -> Iterator[None]:
         yield
     finally:
         referee.reset(token)
+
+
+@contextlib.contextmanager
+def explaining_operators() -> Iterator[None]:
+    """Say what to write where Python cannot apply an operator or a function to a part of the IR."""
+    try:
+        yield
+    except TypeError as error:
+        for classes, advice in _WHAT_THEY_TAKE.items():
+            if re.search(rf"\b({classes})\b", str(error)) and not isinstance(error, TreadleError):
+                raise IRError(f"{error}. {advice}").with_traceback(error.__traceback__) from None
+        raise
 
 
 def _decide(keys: set[Any], operator: str, left: Any, right: Any) -> int | None:

@@ -10,6 +10,9 @@ Python runs the body of a `when` or a `loop` exactly once, however often the ker
 the last `v` is the second value in every thread. A first run of the function notes the variables
 that each block changes. Most are only reused, and assigned again before they are read. To tell, the
 function runs again with a trap in each: after its block, and for a loop at the start of its body.
+
+Traps can show more changes. After `b = a; a = k.load(x[i])` with both at zero, `b` is as it was,
+until `a` holds a trap. So the function runs again for as long as a run finds a new change.
 """
 
 import contextlib
@@ -23,8 +26,9 @@ from typing import Any, NoReturn, TypeVar
 import attrs
 
 from treadle._errors import IRError
-from treadle.array._early_exits import leaves_early
+from treadle.array._early_exits import leaves_early, leaves_enclosing
 from treadle.array._python_state import ABSENT, Holder, Path, fingerprint, is_library, reachable
+from treadle.array._traps import Parts, Trap, missed, untrapped
 from treadle.ir import Buffer, Var
 
 T = TypeVar("T")
@@ -46,6 +50,11 @@ class _Change:
     before: Any
     after: Any
     name: str
+
+    @property
+    def variable(self) -> object:
+        """What names the variable in every run."""
+        return self.path, self.position, self.key if type(self.key) is str else None
 
     @property
     def shows_in_identity(self) -> bool:
@@ -73,32 +82,6 @@ class _Block:
         )
 
 
-class _Trap:
-    """Takes the place of a variable's value, and raises on any use."""
-
-    def __init__(self, spring: Callable[[], NoReturn], displaced: object) -> None:
-        object.__setattr__(self, "parts", (spring, displaced))
-
-    def __getattribute__(self, *_: object) -> NoReturn:
-        spring: Callable[[], NoReturn] = object.__getattribute__(self, "parts")[0]
-        spring()
-
-
-_OPERATORS = "add sub mul truediv floordiv mod divmod pow matmul and or xor lshift rshift".split()
-_OTHER_USES = """
-    lt le gt ge eq ne neg pos abs invert bool int float index round hash str format call len iter
-    next contains getitem setitem delitem setattr enter exit
-""".split()
-for _use in (*_OPERATORS, *(f"r{name}" for name in _OPERATORS), *_OTHER_USES):
-    setattr(_Trap, f"__{_use}__", _Trap.__getattribute__)
-
-
-def _untrapped(value: Any) -> Any:
-    while type(value) is _Trap:
-        value = object.__getattribute__(value, "parts")[1]
-    return value
-
-
 def _callers() -> Iterator[types.FrameType]:
     """The running frames, from here up to the kernel's function."""
     frame = sys._getframe(1)
@@ -115,45 +98,82 @@ def _user_frames() -> list[types.FrameType]:
     return [frame for frame in _callers() if not _is_library_frame(frame)][::-1]
 
 
+def current_line() -> int:
+    """The line that the user's innermost function has reached."""
+    frames = _user_frames()
+    return frames[-1].f_lineno if frames else 0
+
+
 class Run:
-    """One run of a kernel's function. Its builder opens each `when` and `loop` through `block`."""
+    """One run of a kernel's function. Its builder opens each `when` and `loop` through `block`.
+
+    It sets traps for the changes that `blocks` list, and adds to them those that it sees itself.
+    With `by_identity`, a variable that is None or a flag gets its other value in place of a trap.
+    """
+
+    def __init__(self, blocks: list[_Block] | None = None, *, by_identity: bool = False) -> None:
+        self.blocks, self._is_first = blocks or [], blocks is None
+        self._upcoming, self._by_identity = iter(tuple(self.blocks)), by_identity
+        self._replaced: list[tuple[Holder, Any, Any, Any]] = []
+        self.open: list[_Block] = []
+        self.sprung: IRError | None = None
 
     def call(self, write: Callable[["Run"], T]) -> T:
         """`_callers` ends at this frame."""
         return write(self)
 
-    def block(self, kind: str) -> contextlib.AbstractContextManager[None]:
-        raise NotImplementedError
-
-
-class _FirstRun(Run):
-    """Notes what each block changes."""
-
-    def __init__(self) -> None:
-        self.blocks: list[_Block] = []
-        self.open: list[_Block] = []
-
     @contextlib.contextmanager
     def block(self, kind: str) -> Iterator[None]:
         frames = _user_frames()
-        block = _Block(kind, frames[-1].f_lineno if frames else 0)
+        block = next(self._upcoming, _Block(kind, current_line()))
+        if self._is_first:
+            self.blocks.append(block)
         entered = [frame.f_lasti for frame in frames]
-        holders = reachable(frames, _untrapped)
+        holders = reachable(frames, untrapped)
+        variables = [
+            (change, holder, _key(change, holder))
+            for change in block.changes
+            if (holder := holders.get(change.path))
+        ]
+        if kind == "loop":
+            for change, holder, key in variables:
+                self._replace(holder, key, change.after, block.refusal(change, carried=True))
         before = {path: _contents(holder) for path, holder in holders.items()}
-        stacked = _is_on_exit_stack()
-        self.blocks.append(block)
+        # A nest of any depth is opened by `indices.append(stack.enter_context(loop))`.
+        may_gather_indices = kind == "loop" and _is_on_exit_stack()
         self.open.append(block)
         yield
         self.open.remove(block)
         for frame, offset in zip(frames, entered, strict=True):
-            if frame.f_lasti != offset and leaves_early(frame.f_code, offset, frame.f_lasti):
-                raise _early_exit(block)
+            if frame.f_lasti != offset:
+                self._require_ordinary_end(block, frame, offset)
         for path, holder in holders.items():
             for change in _changes(path, holder, before[path]):
-                # A nest of any depth is opened by `indices.append(stack.enter_context(loop))`.
-                gathers_indices = stacked and kind == "loop" and _holds_only_counters(change)
-                if not (gathers_indices or self._is_harmless(change, holder)):
-                    block.changes.append(change)
+                if not (may_gather_indices and _holds_only_counters(change)):
+                    self._note(block, change, holder)
+        for change, holder, key in variables:
+            self._replace(holder, key, change.before, block.refusal(change, carried=False))
+
+    def _require_ordinary_end(self, block: _Block, frame: types.FrameType, entered: int) -> None:
+        if leaves_early(frame.f_code, entered, frame.f_lasti, repeats=block.kind == "loop"):
+            raise _early_exit(block)
+        is_in_loop = self.open and self.open[-1].kind == "loop"
+        if is_in_loop and leaves_enclosing(frame.f_code, entered, frame.f_lasti):
+            raise _early_exit(self.open[-1])
+
+    def _note(self, block: _Block, change: _Change, holder: Holder) -> None:
+        if self._is_first:
+            if not self._is_harmless(change, holder):
+                block.changes.append(change)
+            return
+        if type(change.after) is Trap:  # the block may have copied it into a global
+            self._replaced.append((holder, change.key, change.after, untrapped(change.after)))
+        if self._by_identity or change.before is ABSENT or change.after is ABSENT:
+            return
+        change = attrs.evolve(change, before=missed(change.before), after=missed(change.after))
+        is_new = all(change.variable != known.variable for known in block.changes)
+        if is_new and not self._is_harmless(change, holder):
+            block.changes.append(change)
 
     def _is_harmless(self, change: _Change, holder: Holder) -> bool:
         if change.before is not ABSENT:
@@ -163,6 +183,28 @@ class _FirstRun(Run):
         if holder.holds_names:
             return not in_loop or type(change.after) in _CONSTANTS
         return type(change.after) is Buffer
+
+    def _replace(self, holder: Holder, key: Any, other: Any, refusal: IRError) -> None:
+        """`other` is what the variable holds on the way through the kernel that Python missed."""
+
+        def spring() -> NoReturn:
+            self.sprung = refusal
+            raise refusal
+
+        displaced = holder.read().get(key, ABSENT)
+        can_hold = _is_singleton(other) and not (other is ABSENT and holder.holds_names)
+        stand_in = (
+            other if self._by_identity and can_hold else Trap(Parts(spring, displaced, other))
+        )
+        holder.write(key, stand_in)
+        self._replaced.append((holder, key, stand_in, displaced))
+
+    def restore(self) -> None:
+        """Take the traps out of what outlives the run, such as globals."""
+        for holder, key, stand_in, displaced in reversed(self._replaced):
+            is_gone = displaced is ABSENT and holder.holds_names
+            if holder.read().get(key, ABSENT) is stand_in and not is_gone:
+                holder.write(key, displaced)
 
 
 def _is_on_exit_stack() -> bool:
@@ -202,51 +244,6 @@ def _changes(path: Path, holder: Holder, old: dict[Any, tuple[Any, object]]) -> 
             yield _Change(path, key, place, before, after, holder.name(key))
 
 
-class _Rerun(Run):
-    """Sets traps. With `by_identity`, a variable that is None or a flag gets its other value."""
-
-    def __init__(self, blocks: list[_Block], *, by_identity: bool) -> None:
-        self._blocks, self._by_identity = iter(blocks), by_identity
-        self._replaced: list[tuple[Holder, Any, Any, Any]] = []
-        self.sprung: IRError | None = None
-
-    @contextlib.contextmanager
-    def block(self, kind: str) -> Iterator[None]:
-        block = next(self._blocks, _Block(kind, 0))
-        holders = reachable(_user_frames(), _untrapped) if block.changes else {}
-        variables = [
-            (change, holder, _key(change, holder))
-            for change in block.changes
-            if (holder := holders.get(change.path))
-        ]
-        if kind == "loop":
-            for change, holder, key in variables:
-                self._replace(holder, key, change.after, block.refusal(change, carried=True))
-        yield
-        for change, holder, key in variables:
-            self._replace(holder, key, change.before, block.refusal(change, carried=False))
-
-    def _replace(self, holder: Holder, key: Any, other: Any, refusal: IRError) -> None:
-        """`other` is what the variable holds on the way through the kernel that Python missed."""
-
-        def spring() -> NoReturn:
-            self.sprung = refusal
-            raise refusal
-
-        displaced = holder.read().get(key, ABSENT)
-        can_hold = _is_singleton(other) and not (other is ABSENT and holder.holds_names)
-        stand_in = other if self._by_identity and can_hold else _Trap(spring, displaced)
-        holder.write(key, stand_in)
-        self._replaced.append((holder, key, stand_in, displaced))
-
-    def restore(self) -> None:
-        """Take the traps out of what outlives the run, such as globals."""
-        for holder, key, stand_in, displaced in reversed(self._replaced):
-            is_gone = displaced is ABSENT and holder.holds_names
-            if holder.read().get(key, ABSENT) is stand_in and not is_gone:
-                holder.write(key, displaced)
-
-
 def _key(change: _Change, holder: Holder) -> Any:
     keys = list(holder.read())
     is_there = change.position is not None and change.position < len(keys)
@@ -255,13 +252,13 @@ def _key(change: _Change, holder: Holder) -> Any:
 
 def faithfully(write: Callable[[Run], T], outline: Callable[[T], object]) -> T:
     """What `write` gives, unless its Python says something else. `outline` compares two results."""
-    first = _FirstRun()
+    first = Run()
     result = first.call(write)
     if first.open:
         raise _early_exit(first.open[-1])
 
     def is_same(blocks: list[_Block], *, by_identity: bool) -> bool:
-        rerun = _Rerun(blocks, by_identity=by_identity)
+        rerun = Run(blocks, by_identity=by_identity)
         try:
             same = outline(rerun.call(write)) == outline(result)
         except Exception:  # the first run did not raise
@@ -272,14 +269,15 @@ def faithfully(write: Callable[[Run], T], outline: Callable[[T], object]) -> T:
             raise rerun.sprung
         return same
 
-    changes = [(block, change) for block in first.blocks for change in block.changes]
-    if not changes:
-        return result
-    subtle = [(block, change) for block, change in changes if change.shows_in_identity]
-    same = is_same(first.blocks, by_identity=False)
+    changes: list[_Change] = []
+    same = True
+    while len(found := [c for block in first.blocks for c in block.changes]) > len(changes):
+        changes = found
+        same = is_same(first.blocks, by_identity=False) and same
+    subtle = [change for change in changes if change.shows_in_identity]
     if same and (not subtle or is_same(first.blocks, by_identity=True)):
         return result
     if not subtle and not is_same([], by_identity=False):
         return result  # it differs from run to run anyway, as if it drew random numbers
-    names = " or ".join(dict.fromkeys(repr(change.name) for _, change in subtle or changes))
+    names = " or ".join(dict.fromkeys(repr(change.name) for change in subtle or changes))
     raise IRError(f"the kernel depends on {names}, which a 'when' or a 'loop' changes. {_ADVICE}")

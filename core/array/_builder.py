@@ -2,12 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 import numpy as np
 
 from treadle._errors import IRError
-from treadle.array._blocks import Run
+from treadle.array._blocks import Run, current_line
 from treadle.ir import (
     Access,
     Buffer,
@@ -32,6 +32,7 @@ class CheckedBuilder(KernelBuilder):
     def __init__(self, label: str, run: Run) -> None:
         super().__init__(label)
         self._run = run
+        self._unopened: list[_Opening[Any]] = []
 
     def group(self, extent: Index) -> Index:
         extent = _extent(extent)
@@ -80,10 +81,41 @@ class CheckedBuilder(KernelBuilder):
     ) -> contextlib.AbstractContextManager[None]:
         return self._watched("when", super().when(condition))
 
-    @contextlib.contextmanager
-    def _watched(self, kind: str, block: contextlib.AbstractContextManager[T]) -> Iterator[T]:
-        with block as given, self._run.block(kind):
-            yield given
+    def _watched(self, kind: str, block: contextlib.AbstractContextManager[T]) -> "_Opening[T]":
+        @contextlib.contextmanager
+        def watched() -> Iterator[T]:
+            self._unopened.remove(opening)
+            with block as given, self._run.block(kind):
+                yield given
+
+        opening = _Opening(kind, watched())
+        self._unopened.append(opening)
+        return opening
+
+    def require_blocks_opened(self) -> None:
+        """After `if k.when(c):`, or a `k.when(c)` on its own, the body runs in every thread."""
+        if self._unopened:
+            raise self._unopened[0].misuse()
+
+
+class _Opening(contextlib.ContextDecorator, Generic[T]):
+    """What `when` and `loop` give. Only `with` can use it."""
+
+    def __init__(self, kind: str, block: contextlib.AbstractContextManager[T]) -> None:
+        self._kind, self._block, self._line = kind, block, current_line()
+
+    def __enter__(self) -> T:
+        return self._block.__enter__()
+
+    def __exit__(self, *exception: Any) -> bool | None:
+        return self._block.__exit__(*exception)
+
+    def __iter__(self) -> NoReturn:
+        raise self.misuse()
+
+    def misuse(self) -> IRError:
+        usage = "with k.loop(n) as i:" if self._kind == "loop" else "with k.when(condition):"
+        return IRError(f"the '{self._kind}' of line {self._line} is never opened. Write '{usage}'")
 
 
 def _index(index: Any) -> Index:

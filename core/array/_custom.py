@@ -10,7 +10,7 @@ import numpy as np
 from treadle import ops
 from treadle._errors import InputError, IRError
 from treadle._forks import unlocked_property
-from treadle.array._authoring import authoring
+from treadle.array._authoring import authoring, explaining_operators
 from treadle.array._blocks import Run, faithfully
 from treadle.array._builder import CheckedBuilder
 from treadle.array._jit import jit
@@ -31,12 +31,12 @@ from treadle.ir import (
     Scan,
     Space,
     Value,
-    format_kernel,
 )
 from treadle.ir._bounds import check_bounds
 from treadle.ir._mma import Layout
 from treadle.ops._recorded import record
 from treadle.ops._reductions import accumulated
+from treadle.pipeline._registry import digest
 from treadle.schedule import Intrinsic
 from treadle.schedule._intrinsic import fragment_types
 
@@ -162,8 +162,9 @@ def _call(write: Callable[..., Any], /, *values: Value, **parameters: Any) -> An
 
     def build(run: Run) -> tuple[Kernel, Any]:
         builder = CheckedBuilder(label, run)
-        with authoring():
+        with authoring(), explaining_operators():
             returned = write(builder, *sources, **parameters)
+        builder.require_blocks_opened()
         results = _listed(returned)
         if not results or not all(
             isinstance(b, Buffer) and b.space is Space.GLOBAL for b in results
@@ -176,7 +177,7 @@ def _call(write: Callable[..., Any], /, *values: Value, **parameters: Any) -> An
     def outline(built: tuple[Kernel, Any]) -> object:
         kernel, returned = built
         buffers = (*sources, *_listed(returned), *kernel.parameters)
-        return format_kernel(attrs.evolve(kernel, parameters=buffers))
+        return digest(attrs.evolve(kernel, parameters=buffers))
 
     written, returned = faithfully(build, outline)
     built, results = check_bounds(written), _listed(returned)

@@ -12,17 +12,32 @@ _JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
 _TIDYING = ("POP_TOP", "POP_EXCEPT", "NOP", "SWAP", "EXTENDED_ARG")
 
 
-def leaves_early(code: types.CodeType, entered: int, leaving: int) -> bool:
-    """`entered` and `leaving` are a frame's `f_lasti` during `__enter__` and during `__exit__`."""
+def leaves_early(code: types.CodeType, entered: int, leaving: int, *, repeats: bool) -> bool:
+    """`entered` and `leaving` are a frame's `f_lasti` during `__enter__` and during `__exit__`.
+
+    A block that `repeats` has its other iterations to skip, even if no code follows it.
+    """
     flow = _flow(code)
     if flow.listed[flow.place(entered)].opname != "BEFORE_WITH":
         return False
     ordinary = flow.next_work(flow.after_handler(entered))
-    if flow.returns_none(ordinary):
-        return False  # the function ends here in any case, so nothing is skipped
     actual = flow.next_work(flow.place(leaving) + 1)
+    if flow.returns_none(ordinary):  # the function ends here in any case
+        return repeats and not flow.returns_none(actual)
     # Python copies short stretches of code, so compare their places in the source.
     return flow.listed[actual].positions != flow.listed[ordinary].positions
+
+
+def leaves_enclosing(code: types.CodeType, entered: int, leaving: int) -> bool:
+    """Whether Python is also jumping out of a `with` that ends together with this one.
+
+    Each `return`, `break` and `continue` gets its own copy of the code that calls `__exit__`.
+    """
+    flow = _flow(code)
+    if flow.listed[flow.place(entered)].opname != "BEFORE_WITH":
+        return False
+    actual = flow.next_work(flow.place(leaving) + 1)
+    return flow.calls_exit(actual) and actual != flow.next_work(flow.after_handler(entered))
 
 
 class _Flow:
@@ -52,6 +67,11 @@ class _Flow:
             elif instruction.opname in _TIDYING:
                 place += 1
         return place
+
+    def calls_exit(self, place: int) -> bool:
+        """Whether the three arguments of an `__exit__` with no exception are loaded here."""
+        loads = [(i.opname, i.argval) for i in self.listed[place : place + 3]]
+        return loads == [("LOAD_CONST", None)] * 3
 
     def returns_none(self, place: int) -> bool:
         first, *rest = self.listed[place : place + 2]

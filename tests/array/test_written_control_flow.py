@@ -117,6 +117,25 @@ REFUSED = {
             with k.when(below(j, 1)):
                 first = j + 1
             k.store(y[i], first)""",
+    "passed down a chain of equal values": """
+        a = b = c = 0
+        with k.loop(4):
+            k.store(y[i], c)
+            c, b, a = b, a, v""",
+    "set to the same value in two blocks": """
+        found = False
+        with k.when(v > 3):
+            found = True
+        with k.when(v < 2):
+            found = True
+        k.store(y[i], int(found))""",
+    "put back by an inner block": """
+        a = 0
+        with k.loop(2):
+            k.store(y[i], a)
+            a = 1
+            with k.when(v > 2):
+                a = 0""",
     "caught": """
         with k.when(v > 2):
             v = v * 0
@@ -143,6 +162,45 @@ def test_the_block_may_lie_anywhere(body):
 )
 def test_python_cannot_leave_a_block_early(body):
     with pytest.raises(IRError, match="leaves the 'when' of line"):
+        run(body)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "with k.loop(4) as j:\n k.store(y[j], 1)\n return y\npass",
+        "def f():\n with k.loop(4):\n  return y\nf()",
+        "def f():\n with k.loop(4) as j:\n  with k.when(below(i, j)):\n   return\nf()",
+        "def f():\n with k.loop(4), k.when(v > 1), k.when(v < 3):\n  return\nf()",
+        "for n in range(2):\n with k.loop(4), k.when(v > 2):\n  continue",
+    ],
+)
+def test_python_cannot_skip_the_other_iterations_of_a_loop(body):
+    with pytest.raises(IRError, match="leaves the 'loop' of line"):
+        run(body)
+
+
+def test_a_counter_cannot_reach_the_kernel_as_text():
+    with pytest.raises(IRError, match="depends on 'n'"):
+        run("n = 0\nwith k.loop(4):\n k.store(y[i], float(f'{n}' == '0'))\n n += 1")
+
+
+@pytest.mark.parametrize(
+    ("body", "advice"),
+    [
+        ("if k.when(v > 2):\n k.store(y[i], v)", "'when' of line 4 is never opened"),
+        ("k.when(v > 2)\nk.store(y[i], v)", "'when' of line 4 is never opened"),
+        ("@k.when(v > 2)\ndef _():\n k.store(y[i], v)", "'when' of line 4 is never opened"),
+        ("for j in k.loop(4):\n k.store(y[j], v)", "Write 'with k.loop"),
+        ("y[i] = v", "user.py:4: .*k.store"),
+        ("x[i] * 2", "user.py:4: .*k.load"),
+        ("below(i, 2) & below(0, i)", "user.py:4: .*A mask takes only"),
+        ("np.sqrt(v)", "user.py:4: .*Op.SQRT"),
+        ("[5, 6, 7, 8][i]", "user.py:4: .*indexes only buffers"),
+    ],
+)
+def test_a_habit_from_another_language_is_told_what_to_write(body, advice):
+    with pytest.raises(IRError, match=advice):
         run(body)
 
 
@@ -187,6 +245,8 @@ ACCEPTED = {
         for n in (1, 2):
             with k.loop(2) as j, k.when(below(j, n) + below(i, 9)):
                 w, done = v * n, n > 1
+            with k.when(below(i, n)):
+                w, done = v * n, n > 1
                 if done and n == 2:
                     continue
         with k.loop(1) as j:
@@ -222,6 +282,15 @@ ACCEPTED = {
                 k.store(y[i], v * 2)
                 return
         finish()""",
+    "a log, and counters that number labels": """
+        log, n, serials = [], 0, itertools.count()
+        for _ in range(2):
+            with k.loop(2):
+                n += 1
+                log.append(v)
+                part = k.private(x.dtype, [1], f"part{n}_{next(serials)}")
+                k.store(part[0], v * 2)
+                k.store(y[i], k.load(part[0]))""",
     "indices as keys": """
         near = {i + d: v * d for d in (1, 2)}
         k.store(y[substitute(i, {i: i})], near[i + 2])""",
