@@ -10,7 +10,7 @@ import click
 
 from treadle._errors import InputError
 from treadle.cli._feeds import read_feeds
-from treadle.cli._programs import open_program, program_flags
+from treadle.cli._programs import open_program, program_flags, timing_compiled_code
 from treadle.explain import _profile, _terminal
 
 
@@ -31,9 +31,10 @@ def bench(
     if not 0 < seconds < float("inf"):
         raise InputError(f"--seconds takes a positive number, not {seconds:g}")
     opened = open_program(program, **options)
-    request = opened.request(read_feeds(opened, inputs, shapes))
     name, most = Path(program).name, repeats or sys.maxsize
-    report = _profile.profile(name, opened.compiler, request, most, seconds)
+    with timing_compiled_code():
+        request = opened.request(read_feeds(opened, inputs, shapes))
+        report = _profile.profile(name, opened.compiler, request, most, seconds)
     if as_json:
         click.echo(json.dumps(attrs.asdict(report), indent=2))
     else:

@@ -10,7 +10,7 @@ import click
 from treadle._errors import InputError
 from treadle.cli._feeds import read_feeds
 from treadle.cli._output import check_output, writing
-from treadle.cli._programs import open_program, program_flags
+from treadle.cli._programs import open_program, program_flags, timing_compiled_code
 from treadle.explain import _explain, _page, _terminal
 
 _NUMBER: dict[str, Any] = {"type": click.IntRange(0), "metavar": "N"}
@@ -47,9 +47,10 @@ def explain(
     if as_json and (groups or kernels or passes):
         raise InputError("--json prints everything; leave out --group, --kernel and --pass")
     opened = open_program(program, **options)
-    request = opened.request(read_feeds(opened, inputs, shapes))
-    # The page is for passing on, so it has the file's name and not its folder.
-    report = _explain.explain(Path(program).name, opened.compiler, request, repeats)
+    with timing_compiled_code():
+        request = opened.request(read_feeds(opened, inputs, shapes))
+        # The page is for passing on, so it has the file's name and not its folder.
+        report = _explain.explain(Path(program).name, opened.compiler, request, repeats)
     if html:
         with writing(html) as stream:
             stream.write(_page.page(report).encode())

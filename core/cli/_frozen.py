@@ -7,13 +7,14 @@ from typing import Any
 import attrs
 import numpy as np
 
+from treadle import ops
 from treadle._errors import UnsupportedError
 from treadle._model import Model
 from treadle.array import Function
 from treadle.array._nesting import put_together
 from treadle.cli._programs import Program
 from treadle.diagnosis._expected import flatten
-from treadle.ir import Index, Lifetime, format_index, maximum, terms
+from treadle.ir import DType, Graph, Index, Lifetime, Op, format_index, maximum, terms
 from treadle.ir._index import from_terms
 from treadle.ir._sizes import Guard
 from treadle.runtime import Export
@@ -65,18 +66,34 @@ def _trace_function(function: Function, feeds: Mapping[str, Any]) -> _Trace:
             " size in each call. Divide the array by the size instead, or leave out --dynamic."
         ) from None
     leaves = [0 if result is None else result(known) for result in traced.results]
-    if sum(leaf is not None for leaf in leaves) != len(traced.graph.outputs):
+    returned = traced.results.count(None)
+    if sum(leaf is not None for leaf in leaves) != returned:
         raise UnsupportedError("an exported function can return only arrays")
     outputs = [name for name, _ in flatten("", put_together(traced.outline, iter(leaves)))]
-    if len(outputs) != len(traced.graph.outputs):  # some are inside an object
-        outputs = [f"output_{k}" for k in range(len(traced.graph.outputs))]
+    if len(outputs) != returned:  # some are inside an object
+        outputs = [f"output_{k}" for k in range(returned)]
     places = {
         extent: f"{owner}.shape[{axis}]"
         for owner, shape in reversed(list(zip(arguments.owners, pattern.shapes, strict=True)))
         for axis, extent in reversed(list(enumerate(shape)))
     }
     labels = [places[size] for size in pattern.sizes]
+    traced = attrs.evolve(traced, graph=_with_checks_in_results(traced.graph, returned))
     return _Trace(traced.request(arguments, sizes), pattern, arguments.owners, outputs, labels)
+
+
+def _with_checks_in_results(graph: Graph, returned: int) -> Graph:
+    """Outputs past the function's results are there to be checked, and C has no place for them.
+
+    So each result is made to depend on them, through a condition that always holds.
+    """
+    results = graph.outputs[:returned]
+    for checked in graph.outputs[returned:]:
+        flags = ops.cast(ops.cast(checked, DType.BOOL), DType.INT64)
+        count = ops.reduce(ops.Fold(Op.ADD), flags, range(len(flags.shape)))
+        holds = ops.elementwise(Op.NE, count, -1)
+        results = tuple(ops.check(result, holds, "a count is negative") for result in results)
+    return Graph(graph.inputs, results, graph.sizes)
 
 
 def _requirement(guard: Guard, labels: Mapping[Any, str]) -> tuple[Index, str]:

@@ -17,6 +17,7 @@ from treadle._errors import InputError, ModelError, TreadleError, near_match
 from treadle._model import Model, load
 from treadle.array._jit import Function, jit
 from treadle.diagnosis._expected import named_results
+from treadle.diagnosis._front_end import late_cause
 from treadle.ir import Array
 from treadle.pipeline import TensorInfo
 from treadle.pipeline._config import BUILT_IN
@@ -120,6 +121,20 @@ def open_program(name: str, **options: Any) -> Program:
     return Program(
         infos, required, run, request, compiled._compiler(), compiled, lambda: _locating(Path(file))
     )
+
+
+@contextlib.contextmanager
+def timing_compiled_code() -> Iterator[None]:
+    """A call that is traced again spends its time in Python, which no kernel's time would show."""
+    try:
+        yield
+    except TreadleError as error:
+        if not (cause := late_cause(error)):
+            raise
+        raise InputError(
+            f"{cause}. A call with these inputs leaves the compiled program and is traced again,"
+            " so it cannot be timed. Give inputs for which that does not happen."
+        ) from None
 
 
 @contextlib.contextmanager

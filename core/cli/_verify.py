@@ -23,7 +23,7 @@ from treadle.cli._status import showing_status
 from treadle.diagnosis._budget import Budget, OutOfTimeError
 from treadle.diagnosis._case import Case
 from treadle.diagnosis._expected import Expected
-from treadle.diagnosis._front_end import FrontEnd, imported, traced
+from treadle.diagnosis._front_end import FrontEnd, as_a_call_would, imported, traced
 from treadle.diagnosis._isolation import THREAD_NAME
 from treadle.diagnosis._reproducer import reproducer
 from treadle.diagnosis._verdict import SEARCH_SECONDS, Verdict, judge
@@ -75,20 +75,28 @@ def verify(
     check_output(output, program, [*inputs, expect or ""], options["pipeline"])
     if math.isnan(tolerance) or math.isnan(seconds or 0):
         raise InputError("--tolerance and --seconds must be numbers")
-    verdict, unfinished = None, None
+    verdict: Verdict | None = None
+    unfinished: str | None = None
     with showing_status() as listener:
         budget = Budget(listener).at_most(seconds or math.inf)
         listener.stage("Reading the program")
         expected = None if expect is None else Expected.of(expect)
         opened = open_program(program, **options)
-        case, front_end = _read(opened, read_feeds(opened, inputs, shapes), expected)
+        feeds = read_feeds(opened, inputs, shapes)
         search = SEARCH_SECONDS if seconds is None else seconds
-        try:
-            verdict = judge(
-                case, opened.compiler, tolerance, search, budget=budget, front_end=front_end
-            )
-        except OutOfTimeError:
-            unfinished = listener.activity
+
+        def attempt(exact_because: str | None) -> tuple[Case, FrontEnd, str | None]:
+            nonlocal verdict, unfinished
+            case, front_end = _read(opened, feeds, expected, exact_because)
+            try:
+                verdict = judge(
+                    case, opened.compiler, tolerance, search, budget=budget, front_end=front_end
+                )
+            except OutOfTimeError:
+                unfinished = listener.activity
+            return case, front_end, exact_because
+
+        case, front_end, exact_because = as_a_call_would(attempt)
     found: dict[str, Any] = {
         "ok": not (verdict or unfinished),
         "ops": len(case.graph.nodes),
@@ -106,19 +114,24 @@ def verify(
         )
     else:
         message = _agreement(opened.compiler, found["ops"], front_end)
+        if exact_because:
+            message += (
+                "\nNot checked: the program that other inputs get. These are traced again with"
+                f" their real numbers, because of {exact_because}."
+            )
     click.echo(json.dumps(found | {"message": message}, indent=2) if as_json else message)
     if unfinished:
         _exit(_UNDECIDED)
 
 
 def _read(
-    program: Program, feeds: Mapping[str, Any], expected: Expected | None
+    program: Program, feeds: Mapping[str, Any], expected: Expected | None, exact_because: str | None
 ) -> tuple[Case, FrontEnd]:
     if isinstance(program.subject, Model):
         return imported(program.subject, feeds, expected)
     bound = inspect.BoundArguments(program.subject._signature, dict(feeds))
     with program.locating():
-        return traced(program.subject, bound.args, bound.kwargs, expected)
+        return traced(program.subject, bound.args, bound.kwargs, expected, exact_because)
 
 
 def _agreement(compiler: Compiler, ops: int, front_end: FrontEnd) -> str:

@@ -5,14 +5,16 @@ Every other check trusts the graph that the front end made, so none of them sees
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import attrs
 import numpy as np
 
-from treadle._errors import InputError
+from treadle._errors import InputError, TreadleError
 from treadle._model import Model
 from treadle.array._jit import Function
+from treadle.array._late import cause_of, is_late
+from treadle.array._tracing import trace_function
 from treadle.diagnosis._budget import Budget
 from treadle.diagnosis._case import Case
 from treadle.diagnosis._expected import Expected, Named, is_numeric, matched, named_results
@@ -23,6 +25,7 @@ from treadle.pipeline._compare import difference
 from treadle.pipeline._registry import noting_converters
 from treadle.runtime._variants import Variants
 
+T = TypeVar("T")
 Naming: TypeAlias = Callable[[Sequence[Array]], Named]
 """Gives a program's results by name, from the outputs of its graph."""
 
@@ -124,14 +127,30 @@ def imported(
 
 
 def traced(
-    function: Function, args: Sequence[Any], kwargs: Mapping[str, Any], expected: Expected | None
+    function: Function,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    expected: Expected | None,
+    exact_because: str | None = None,
 ) -> tuple[Case, FrontEnd]:
-    """Against Python, what the function writes to its arguments is compared as well."""
+    """Against Python, what the function writes to its arguments is compared as well.
+
+    `exact_because` asks for the trace that a call makes after it has failed that late check.
+    """
     given = function._sort(tuple(args), kwargs)
     if given is None:
         raise InputError("a function cannot be verified on traced values")
     with noting_converters() as converters:
-        trace, pattern, arguments = function._trace(given, function._symbols(given, Variants()))
+        trace, pattern, arguments = trace_function(
+            function._traceable,
+            function._signature,
+            given,
+            {} if exact_because else function._symbols(given, Variants()),
+            function._steps,
+            function._history,
+            may_specialise=function._dynamic is None,
+            exact_because=exact_because,
+        )
     sizes = pattern.match(given.shapes) or ()
     case = Case.of(trace.request(arguments, sizes))
     # In plain Python the function may write to an array that it has captured.
@@ -160,6 +179,24 @@ def traced(
         return {name: array.copy() for name, array in results.items()}
 
     return case, FrontEnd("the tracing", naming, expected, converters, call_python)
+
+
+def late_cause(error: TreadleError) -> str | None:
+    """Why a call would be traced again, if the error or its cause is that of a late check."""
+    for link in (error, error.__cause__):
+        if isinstance(link, InputError) and is_late(link):
+            return cause_of(link)
+    return None
+
+
+def as_a_call_would(attempt: Callable[[str | None], T]) -> T:
+    """If the inputs fail a late check, try again with its cause, to be passed on to `traced`."""
+    try:
+        return attempt(None)
+    except TreadleError as error:
+        if not (cause := late_cause(error)):
+            raise
+    return attempt(cause)
 
 
 def _named_arguments(owners: Sequence[str], arrays: Sequence[Any]) -> Iterator[tuple[str, Array]]:

@@ -10,8 +10,8 @@ from treadle._model import Model
 from treadle.array._jit import Function, jit
 from treadle.diagnosis._case import Case
 from treadle.diagnosis._expected import Expected, named_results
-from treadle.diagnosis._front_end import FrontEnd, imported, traced
-from treadle.diagnosis._verdict import judge
+from treadle.diagnosis._front_end import FrontEnd, as_a_call_would, imported, traced
+from treadle.diagnosis._verdict import Verdict, judge
 from treadle.ir import Graph, evaluate_index, format_graph
 from treadle.ir._verify import verify_graph
 from treadle.pipeline._compare import TOLERANCE
@@ -75,19 +75,25 @@ def verify(
         own_backend, own_pipeline, threads = graph._options
         chosen = own_pipeline if pipeline is None else pipeline
         compiler = Compiler(backend or own_backend, chosen, threads)
+        verdict = judge(case, compiler, tolerance, seconds, front_end=front_end)
     elif callable(graph):
         options = {"backend": backend, "pipeline": pipeline}
         function = graph if isinstance(graph, Function) else jit(graph)
         function = function._with_options({k: v for k, v in options.items() if v is not None})
         args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (inputs, {})
-        case, front_end = traced(function, args, kwargs, expected)
-        compiler = function._compiler()
+
+        def attempt(exact_because: str | None) -> Verdict | None:
+            case, front_end = traced(function, args, kwargs, expected, exact_because)
+            return judge(case, function._compiler(), tolerance, seconds, front_end=front_end)
+
+        verdict = as_a_call_would(attempt)
     else:
         if isinstance(inputs, Mapping):
             raise InputError("give a graph's inputs as a list, in the graph's order")
         case, compiler = make_case(graph, inputs, sizes), Compiler(backend, pipeline, None)
         front_end = FrontEnd("the graph", named_results, expected)
-    if verdict := judge(case, compiler, tolerance, seconds, front_end=front_end):
+        verdict = judge(case, compiler, tolerance, seconds, front_end=front_end)
+    if verdict:
         shown = "" if verdict.in_front_end else f"\n\n{format_graph(verdict.case.graph)}"
         error = MiscompileError(verdict.message + shown)
         error.culprit, error.graph = verdict.culprit, verdict.case.graph
