@@ -11,6 +11,7 @@ import attrs
 
 from treadle._errors import BackendError, TreadleError
 from treadle.ir import DeviceClass
+from treadle.pipeline._dependencies import Dependencies, EditedError
 from treadle.pipeline._sources import source_digests
 from treadle.pipeline._winners import Identity, device_title
 from treadle.runtime._selection import available_cores, select_backend
@@ -24,8 +25,20 @@ _benches: dict[str, LocalBench] = {}  # on a worker
 
 
 def _sources(setup: Setup) -> list[str] | None:
+    """Digests of Treadle, of the pipeline's plugins, and of the modules that ship with those."""
     entries = setup.pipeline.passes + setup.pipeline.schedulers
-    return source_digests({__name__, *(type(entry.item).__module__ for entry in entries)})
+    modules = {__name__, *(type(entry.item).__module__ for entry in entries)}
+    plugins = {module.partition(".")[0] for module in modules} - {"treadle", "__main__"}
+    try:
+        packages = Dependencies.of(plugins).packages
+    except (EditedError, OSError):
+        return None
+    if (digests := source_digests(modules)) is None:
+        return None
+    # Other libraries' files differ between machines. An editable install claims none of its own.
+    own = {None, *(package.release for name, package in packages.items() if name in plugins)}
+    beside = [p for name, p in packages.items() if name not in plugins and p.release in own]
+    return digests + [package.digest for package in beside]
 
 
 def _title(backend: str) -> str:

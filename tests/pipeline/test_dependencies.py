@@ -4,6 +4,7 @@ import importlib
 import os
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from treadle.explain._misses import cache_state
 from treadle.pipeline import _dependencies, _sources
 from treadle.pipeline._registry import registry
 from treadle.runtime import _compiler
+from treadle.tuning import _cluster
 
 PLUGIN = """
 import attrs
@@ -91,6 +93,23 @@ def machine(site, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     yield (machine := Machine(site, tmp_path))
     machine.restart()
+
+
+def test_a_cluster_compares_the_modules_that_ship_with_a_plugin(machine):
+    def sources():
+        machine.restart()
+        pipeline = treadle.jit(np.negative, pipeline=PIPELINE)._compiler().runner.pipeline
+        return _cluster._sources(types.SimpleNamespace(pipeline=pipeline))
+
+    machine.plugin("import dep, dep_library")
+    machine.write("dep.py", "FACTOR = 2.0")
+    machine.write("dep_library.py", "")
+    machine.release("the_library", "2.0", "dep_library.py")
+    first = sources()
+    machine.write("dep_library.py", "BUILT_FOR = 'another machine'")
+    assert sources() == first
+    machine.write("dep.py", "FACTOR = 3.0")
+    assert sources() not in (first, None)
 
 
 def test_an_upgrade_of_a_dependency_is_seen_and_explained(machine):
