@@ -5,6 +5,7 @@ NumPy offers no way to override them, so a traced function gets these in their p
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +20,19 @@ from treadle.array._numbers import RuntimeFloat, SymbolicInt, as_index
 from treadle.array._operands import fill_value_of, fitted
 from treadle.array._trace import StandIn, Trace
 from treadle.array._traced import SMALL, TracedArray, is_supported
-from treadle.ir import DType, Index, Op, Value, ceil_div, is_less, maximum, product
+from treadle.ir import (
+    DType,
+    Index,
+    Op,
+    Value,
+    ceil_div,
+    is_less,
+    maximum,
+    minimum,
+    product,
+    specialise,
+)
+from treadle.ops._views import VAST_OFFSET
 
 
 def _new(trace: Trace, value: Value, order: str | None = "C") -> TracedArray:
@@ -68,7 +81,13 @@ def _arange(
     if not whole or (not _has_stand_in(start, stop) and len(range(start, stop, step)) <= SMALL):
         return call_on_host(trace, np.arange, (start, stop, step, dtype), {})
     first, step = as_index(start), int(step)
-    count = ceil_div(maximum((as_index(stop) - first) * (1 if step > 0 else -1), 0), abs(step))
+    span = maximum((as_index(stop) - first) * (1 if step > 0 else -1), 0)
+    if abs(step) <= VAST_OFFSET:
+        count = ceil_div(span, abs(step))
+    elif is_less(span, abs(step)):
+        count = minimum(span, 1)
+    else:  # NumPy divides in floating point, which shows in numbers this large
+        count = math.ceil(specialise(span) / abs(step))
     return _new(trace, ops.cast(ops.arange(count, first, step), DType.of(dtype or np.int64)))
 
 

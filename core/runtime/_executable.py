@@ -14,7 +14,7 @@ from treadle.runtime._device import Call
 from treadle.runtime._layouts import Layouts
 from treadle.runtime._loaded import Launcher, Loaded
 from treadle.runtime._pages import SMALLEST, on_used_pages
-from treadle.runtime._shortage import shortage
+from treadle.runtime._shortage import MOST_BYTES, shortage
 from treadle.runtime._weights import Weights, prepare
 
 _SHAPES_KEPT = 64
@@ -79,6 +79,9 @@ class _Shaper:
         if fits_up_to(bound, dict(zip(sizes, rounded, strict=True))):
             self._safe.add(rounded)
         else:
+            slots = self._loaded.program.plan.slots
+            if (nbytes := max(evaluate_index(s.nbytes, sizes) for s in slots)) > MOST_BYTES:
+                raise shortage(self._loaded.device.name, nbytes)  # which is the plainer cause
             require_64_bits(bound, sizes)
 
     def __call__(self, values: tuple[int, ...]) -> _Shaped:

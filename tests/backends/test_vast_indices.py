@@ -32,6 +32,9 @@ CLAMPED = {
     "roll": lambda x: np.roll(x, VAST + 1, 0),
     "triangle": lambda x: np.tril(x, VAST) + np.triu(x, -VAST),
     "arange": lambda x: np.arange(-MOST, MOST, 2**62 + 1) + len(x),
+    "arange to a size": lambda x: np.arange(0, len(x), VAST),
+    "arange from a size": lambda x: np.arange(len(x), 2, -MOST),
+    "arange far past a size": lambda x: np.arange(-2 * VAST, len(x), VAST),
     "size": lambda x: x + len(x) * 6364136223846793005 % 1009,
 }
 
