@@ -155,7 +155,7 @@ class Run:
             self._replace(holder, key, change.before, block.refusal(change, carried=False))
 
     def _require_ordinary_end(self, block: _Block, frame: types.FrameType, entered: int) -> None:
-        if leaves_early(frame.f_code, entered, frame.f_lasti, repeats=block.kind == "loop"):
+        if leaves_early(frame.f_code, entered, frame.f_lasti):
             raise _early_exit(block)
         is_in_loop = self.open and self.open[-1].kind == "loop"
         if is_in_loop and leaves_enclosing(frame.f_code, entered, frame.f_lasti):

@@ -12,18 +12,15 @@ _JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
 _TIDYING = ("POP_TOP", "POP_EXCEPT", "NOP", "SWAP", "EXTENDED_ARG")
 
 
-def leaves_early(code: types.CodeType, entered: int, leaving: int, *, repeats: bool) -> bool:
-    """`entered` and `leaving` are a frame's `f_lasti` during `__enter__` and during `__exit__`.
-
-    A block that `repeats` has its other iterations to skip, even if no code follows it.
-    """
+def leaves_early(code: types.CodeType, entered: int, leaving: int) -> bool:
+    """`entered` and `leaving` are a frame's `f_lasti` during `__enter__` and during `__exit__`."""
     flow = _flow(code)
     if flow.listed[flow.place(entered)].opname != "BEFORE_WITH":
         return False
     ordinary = flow.next_work(flow.after_handler(entered))
+    if flow.returns_none(ordinary):
+        return False  # the function ends here in any case, so nothing is skipped
     actual = flow.next_work(flow.place(leaving) + 1)
-    if flow.returns_none(ordinary):  # the function ends here in any case
-        return repeats and not flow.returns_none(actual)
     # Python copies short stretches of code, so compare their places in the source.
     return flow.listed[actual].positions != flow.listed[ordinary].positions
 

@@ -168,8 +168,6 @@ def test_python_cannot_leave_a_block_early(body):
 @pytest.mark.parametrize(
     "body",
     [
-        "with k.loop(4) as j:\n k.store(y[j], 1)\n return y\npass",
-        "def f():\n with k.loop(4):\n  return y\nf()",
         "def f():\n with k.loop(4) as j:\n  with k.when(below(i, j)):\n   return\nf()",
         "def f():\n with k.loop(4), k.when(v > 1), k.when(v < 3):\n  return\nf()",
         "for n in range(2):\n with k.loop(4), k.when(v > 2):\n  continue",
@@ -291,6 +289,13 @@ ACCEPTED = {
                 part = k.private(x.dtype, [1], f"part{n}_{next(serials)}")
                 k.store(part[0], v * 2)
                 k.store(y[i], k.load(part[0]))""",
+    "a nest that a recursion builds": """
+        def nest(depth, j):
+            if depth == 0:
+                return k.store(y[i], k.load(x[i]) * j / 3 * 2)
+            with k.loop(2) as bit:
+                return nest(depth - 1, j * 2 + bit)
+        nest(2, 0)""",
     "indices as keys": """
         near = {i + d: v * d for d in (1, 2)}
         k.store(y[substitute(i, {i: i})], near[i + 2])""",
