@@ -137,11 +137,16 @@ def _may_meet(key: Index | Expr, other: Index | Expr) -> bool:
     return not (nonnegative(key - other - 1) or nonnegative(other - key - 1))
 
 
+def _is_subscript(instruction: dis.Instruction) -> bool:
+    """From Python 3.14 on, a subscript is one of the binary operators."""
+    return (instruction.opname, instruction.argrepr) == ("BINARY_OP", "[]")
+
+
 @functools.lru_cache(maxsize=256)
 def _instructions(code: types.CodeType) -> dict[int, str]:
     """The name of the instruction at each offset."""
     return {
-        offset: this.opname
+        offset: "BINARY_SUBSCR" if _is_subscript(this) else this.opname
         for this, after in itertools.pairwise(dis.get_instructions(code))
         for offset in range(this.offset, after.offset)
     }

@@ -9,13 +9,13 @@ import functools
 import types
 
 _JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
-_TIDYING = ("POP_TOP", "POP_EXCEPT", "NOP", "SWAP", "EXTENDED_ARG")
+_TIDYING = ("POP_TOP", "POP_ITER", "POP_EXCEPT", "NOP", "SWAP", "EXTENDED_ARG")
 
 
 def leaves_early(code: types.CodeType, entered: int, leaving: int) -> bool:
     """`entered` and `leaving` are a frame's `f_lasti` during `__enter__` and during `__exit__`."""
     flow = _flow(code)
-    if flow.listed[flow.place(entered)].opname != "BEFORE_WITH":
+    if not flow.enters_with(entered):
         return False
     ordinary = flow.next_work(flow.after_handler(entered))
     if flow.returns_none(ordinary):
@@ -31,7 +31,7 @@ def leaves_enclosing(code: types.CodeType, entered: int, leaving: int) -> bool:
     Each `return`, `break` and `continue` gets its own copy of the code that calls `__exit__`.
     """
     flow = _flow(code)
-    if flow.listed[flow.place(entered)].opname != "BEFORE_WITH":
+    if not flow.enters_with(entered):
         return False
     actual = flow.next_work(flow.place(leaving) + 1)
     return flow.calls_exit(actual) and actual != flow.next_work(flow.after_handler(entered))
@@ -47,6 +47,12 @@ class _Flow:
 
     def place(self, offset: int) -> int:
         return sum(instruction.offset <= offset for instruction in self.listed) - 1
+
+    def enters_with(self, offset: int) -> bool:
+        """Whether a `with` statement calls `__enter__` here. Python 3.14 loads it, and calls it."""
+        place = self.place(offset)
+        before, this = self.listed[place - 1], self.listed[place]
+        return this.opname == "BEFORE_WITH" or before.opname == "LOAD_SPECIAL"
 
     def after_handler(self, entered: int) -> int:
         """Where the `with` that is entered at an offset goes on after swallowing an exception."""
