@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from treadle.array._frames import is_installed
 from treadle.array._origins import is_treadles
 from treadle.ir._index import Symbolic
 
@@ -26,6 +27,7 @@ ABSENT: Any = object()
 _PLAIN = (int, float, complex, str, bytes, range)
 _RECORDS = ("types", "collections", "argparse")  # their objects hold a user's attributes
 _IMMUTABLE_TYPE = 1 << 8
+_LONG_TABLE = 1024  # items
 
 Path = tuple[object, ...]
 
@@ -49,7 +51,7 @@ class Holder(NamedTuple):
 
 def is_library(module: object) -> bool:
     """Whether a module is Python's, NumPy's or Treadle's. No variable of a kernel lies in those."""
-    top = str(module).partition(".")[0]
+    top = _package(module)
     return is_treadles(str(module)) or top == "numpy" or top in sys.stdlib_module_names
 
 
@@ -59,10 +61,33 @@ def _is_users(kind: type) -> bool:
     return not is_library(kind.__module__)
 
 
+def _package(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
+def _is_foreign_code(value: object, running: set[str]) -> bool:
+    """Whether it is a class or a function of an installed package that is not writing the kernel.
+
+    Through its globals, a walk would go on into all of that package and those that it imports.
+    """
+    if not issubclass(type(value), type | types.FunctionType):
+        return False
+    package = _package(value.__module__)
+    path = getattr(sys.modules.get(package), "__file__", None)
+    return package not in running and is_installed(str(path))
+
+
+def _is_table(value: Any) -> bool:
+    """Whether it is a long list of numbers or strings, which counts as one variable."""
+    is_long = type(value) in (list, tuple) and len(value) > _LONG_TABLE
+    return is_long and set(map(type, value)).issubset(_PLAIN)
+
+
 def reachable(
     frames: Sequence[types.FrameType], unwrap: Callable[[Any], Any]
 ) -> dict[Path, Holder]:
     """Every holder by its path, which starts with a frame's number. `unwrap` sees each value."""
+    running = {_package(frame.f_globals.get("__name__")) for frame in frames}
     found: dict[Path, Holder] = {}
     seen: dict[int, object] = {}
     pending = collections.deque[tuple[Path, str, Any]](
@@ -70,7 +95,7 @@ def reachable(
     )
     while pending:
         path, label, value = pending.popleft()
-        if id(value) in seen:
+        if id(value) in seen or _is_foreign_code(value, running) or _is_table(value):
             continue
         seen[id(value)] = value
         for number, holder in enumerate(_holders(value, label)):
@@ -214,6 +239,8 @@ def fingerprint(value: Any) -> object:
         return kind, repr(value)
     if issubclass(kind, Symbolic):
         return kind, value
+    if _is_table(value):
+        return kind, tuple(value)
     if issubclass(kind, tuple):
         return kind, *map(fingerprint, value)
     return id(value), _progress(value)
@@ -227,7 +254,8 @@ def _progress(value: Any) -> object:
     if issubclass(kind, set):
         return frozenset(map(id, value))
     if issubclass(kind, np.ndarray):
-        return zlib.crc32(value.tobytes())
+        in_place = value.flags.c_contiguous and value.dtype.kind in "biufc"
+        return zlib.crc32(value.data if in_place else value.tobytes())
     if kind is bytearray:
         return bytes(value)
     if kind is types.GeneratorType:

@@ -46,6 +46,7 @@ def run(body):
 VARIABLES = [
     ("a = v", "a = a * 2", "a"),
     ("a = 0", "a += 1", "a"),
+    ("a = [0.5] * 2000", "a[1500] += 1", "a[1500]"),
     ("a = i", "a = (a + 1) % 4", "k.load(x[a])"),
     ("a, b = v, -v", "a, b = b, a", "a"),
     ("a = False", "a = True", "1 if a else 2"),
