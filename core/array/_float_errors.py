@@ -16,7 +16,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import attrs
-import ml_dtypes
 import numpy as np
 
 from treadle.array._nesting import leaves_of
@@ -135,6 +134,8 @@ def _numbers(operation: Operation) -> list[Any]:
 
 
 def _limits(array: Any) -> Any:
+    import ml_dtypes  # here, since importing it would slow down every start
+
     return ml_dtypes.finfo(array.dtype)  # type: ignore[no-untyped-call]
 
 
