@@ -1,5 +1,8 @@
 """Treadle: a tensor compiler for CUDA, OpenCL and the host CPU."""
 
+import typing
+
+from treadle import _lazy
 from treadle._errors import (
     BackendError,
     InputError,
@@ -12,10 +15,23 @@ from treadle._errors import (
     UnsupportedError,
 )
 from treadle._model import Model, load
-from treadle.array._custom import intrinsic, kernel, op, reduce, scan
-from treadle.array._jit import jit
-from treadle.runtime._arrays import DeviceArray, to_numpy
+from treadle.runtime._memory._arrays import DeviceArray, to_numpy
 from treadle.runtime._selection import devices
+
+if typing.TYPE_CHECKING:
+    from .plugins.numpy._handwritten._custom import intrinsic, kernel, op, reduce, scan
+    from .plugins.numpy._jit import jit
+else:
+    __getattr__ = _lazy.lazy_names(
+        __name__,
+        {
+            "jit": "treadle.plugins.numpy._jit",
+            **dict.fromkeys(
+                ["intrinsic", "kernel", "op", "reduce", "scan"],
+                "treadle.plugins.numpy._handwritten._custom",
+            ),
+        },
+    )
 
 __version__ = "0.2.0.dev0"
 
@@ -41,3 +57,7 @@ __all__ = [
     "scan",
     "to_numpy",
 ]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -12,21 +12,21 @@ from treadle._collector import collector_paused
 from treadle._errors import InputError, ModelError, near_match
 from treadle._forks import delays_forks
 from treadle.ir import CheckError, DType, Graph, Input, Shape, Size, TensorType
-from treadle.ir._sizes import example_shape
+from treadle.ir._indices._sizes import example_shape
 from treadle.pipeline import ImportedModel, Importer, ModelInputs, TensorInfo
 from treadle.pipeline._config import Pipeline, PipelineSource, load_pipeline
 from treadle.pipeline._registry import registry
-from treadle.runtime._arrays import Argument, DeviceArray
-from treadle.runtime._compiler import Compiler, Request, Runnable
+from treadle.runtime._compiling._compiler import Compiler, Request, Runnable
+from treadle.runtime._compiling._lowered import Lowered
 from treadle.runtime._contents import Observer
 from treadle.runtime._dynamic import Dynamic, check_dynamic, dynamic_places
 from treadle.runtime._feeds import Signature
-from treadle.runtime._lowered import Lowered
-from treadle.runtime._origin import Origin
+from treadle.runtime._memory._arrays import Argument, DeviceArray
+from treadle.runtime._memory._origin import Origin
+from treadle.runtime._running._stray import stray_index
+from treadle.runtime._running._weights import Weights
 from treadle.runtime._shortage import reports_shortage
-from treadle.runtime._stray import stray_index
 from treadle.runtime._variants import Pattern, Variants, trace_shapes
-from treadle.runtime._weights import Weights
 
 Feeds: TypeAlias = Mapping[str, Any]
 _Options: TypeAlias = tuple[str | None, Pipeline | None, int | None]  # those of a `Compiler`

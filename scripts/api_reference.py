@@ -29,14 +29,14 @@ MODULES = (
     "treadle.plugins.cfamily",
     "treadle.plugins.onnx.backend",
 )
-# `treadle.ir` is long enough to need headings. Each takes the names of these files.
+# `treadle.ir` is long enough to need headings. Each takes the names of these files and folders.
 TOPICS = {
     "Types and devices": "_types _scalar _traits",
-    "Indices": "_index _addressing _sizes _overflow",
-    "Graphs": "_graph _primitives _scatter _check _failure _written _reducer",
-    "Kernels": "_kernel _expr _mma _builder _walk _interpreter _names",
+    "Indices": "_indices",
+    "Graphs": "_graphs _failure",
+    "Kernels": "_kernels",
     "Plans": "_plan",
-    "Text and the hash": "_parser _printer _fields",
+    "Text and the hash": "_text _fields",
 }
 CONVERTER_ARGUMENTS = {
     "node": ("treadle.plugins.onnx._node", "OnnxNode"),
@@ -92,15 +92,17 @@ def _defined(module: str) -> dict[str, Definition]:
 
 
 def _definition(module: str, name: str) -> Definition:
-    for node in _source(module):
-        if isinstance(node, ast.ImportFrom) and any(alias.name == name for alias in node.names):
-            return _definition(node.module, name)
+    """Follows imports, including the relative ones that stand for lazy names."""
+    for statement in _source(module):
+        for node in statement.body if isinstance(statement, ast.If) else [statement]:
+            if isinstance(node, ast.ImportFrom) and name in (alias.name for alias in node.names):
+                return _definition(f"treadle.{node.module}" if node.level else node.module, name)
     return _defined(module)[name]
 
 
 @functools.cache
 def _public_classes() -> set[type]:
-    things = (vars(m)[name] for m in map(importlib.import_module, MODULES) for name in m.__all__)
+    things = (getattr(m, name) for m in map(importlib.import_module, MODULES) for name in m.__all__)
     return {thing for thing in things if isinstance(thing, type)}
 
 
@@ -219,14 +221,16 @@ def _module(module: str) -> Iterator[Entry]:
     yield Entry(f"\n## `{module}`\n")
     places = {name: _definition(module, name) for name in importlib.import_module(module).__all__}
     names = sorted(places, key=lambda name: (places[name].module, places[name].node.lineno))
-    if module == "treadle.ir":
-        files = [(f"{module}.{file}", t) for t, listed in TOPICS.items() for file in listed.split()]
-        names.sort(key=lambda name: [*dict(files)].index(places[name].module))
-    topic = None
-    for name in names:
-        if module == "treadle.ir" and topic != (topic := dict(files)[places[name].module]):
-            yield Entry(f"\n### {topic}\n")
-        yield from _name(module, name)
+    if module != "treadle.ir":
+        for name in names:
+            yield from _name(module, name)
+        return
+    topic_of = {part: topic for topic, parts in TOPICS.items() for part in parts.split()}
+    for topic in TOPICS:
+        yield Entry(f"\n### {topic}\n")
+        for name in names:
+            if topic_of[places[name].module.split(".")[2]] == topic:
+                yield from _name(module, name)
 
 
 def _functions(kind: str, module: str, names: object) -> Iterator[Entry]:
@@ -250,9 +254,8 @@ def _built_in(kind: str) -> list[str]:
 
 
 def _variables() -> list[str]:
-    sources = (
-        file.read_text() for top in ("core", "plugins") for file in ROOT.glob(top + "/**/*.py")
-    )
+    folders = ("core", "plugins", "tools")
+    sources = (file.read_text() for top in folders for file in ROOT.glob(top + "/**/*.py"))
     found = {name for text in sources for name in re.findall(r'"(TREADLE_\w+)"', text)}
     return sorted(found - {"TREADLE_API"})
 

@@ -4,7 +4,7 @@ import inspect
 import sys
 from pathlib import Path
 
-from treadle.array._plugin import SECTIONS
+from treadle.plugins.numpy import SECTIONS
 
 DOCS = Path(__file__).resolve().parent.parent / "docs" / "numpy-functions.md"
 MARK = "<!-- scripts/numpy_functions.py writes the rest of this page. -->\n"

@@ -56,7 +56,7 @@ def install(wheels, site):
         pip(*into_site, *missing)
     # A build in the checkout would also pack the files that earlier builds have left there.
     with tempfile.TemporaryDirectory() as source:
-        for name in ("core", "plugins"):
+        for name in ("core", "plugins", "tools"):
             shutil.copytree(ROOT / name, Path(source, name))
         for name in ("pyproject.toml", "README.md"):
             shutil.copy(ROOT / name, source)

@@ -15,7 +15,7 @@ from targets import Target
 
 import treadle
 from treadle.pipeline._registry import registry
-from treadle.runtime._compiler import Compiler
+from treadle.runtime._compiling._compiler import Compiler
 
 BACKENDS = ("cpu", "opencl", "cuda", "oclgrind")
 TARGETS = [
@@ -159,7 +159,7 @@ def pytest_runtest_call(item):
     if backend_of(item) != "oclgrind":
         return (yield)
     # Oclgrind crashes if two threads build at once.
-    with mock.patch("treadle.runtime._compiler._MODULES", 1), judged():
+    with mock.patch("treadle.runtime._compiling._compiler._MODULES", 1), judged():
         return (yield)
 
 

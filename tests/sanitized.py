@@ -71,7 +71,7 @@ def finish(device, results):
 def _guarded():
     from treadle.plugins.cpu._backend import CpuDevice
     from treadle.plugins.memory._reuse import PlanMemory
-    from treadle.runtime._executable import Executable
+    from treadle.runtime._running._executable import Executable
 
     real_build, real_call = CpuDevice.build, Executable.__call__
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from treadle.array._trace import StandIn
+from treadle.plugins.numpy._tracer._trace import StandIn
 from treadle.testing.conformance._target import (
     Target,
     gelu,

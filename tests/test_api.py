@@ -46,7 +46,8 @@ def test_a_signature_may_gain_only_an_optional_keyword(reference, later, is_kept
 def test_a_public_package_holds_only_what_it_exports(reference):
     for module in map(importlib.import_module, reference.MODULES):
         if hasattr(module, "__path__"):
-            held = {k for k, v in vars(module).items() if k[0] != "_" and not inspect.ismodule(v)}
+            held = {k for k, v in inspect.getmembers(module) if not inspect.ismodule(v)}
+            held = {name for name in held if not name.startswith("_")}
             assert held == set(module.__all__)
 
 
@@ -55,7 +56,7 @@ def test_nothing_private_can_be_imported_without_an_underscore(reference):
     modules = map(importlib.import_module, reference.MODULES)
     public = {id(getattr(module, name)) for module in modules for name in module.__all__}
     leaked = set()
-    for top, package in (("core", "treadle"), ("plugins", "treadle.plugins")):
+    for top, package in (("core", "treadle"), ("plugins", "treadle.plugins"), ("tools", "treadle")):
         for file in (ROOT / top).glob("**/*.py"):
             parts = file.relative_to(ROOT / top).with_suffix("").parts
             path = ".".join([package, *parts]).removesuffix(".__init__")

@@ -9,7 +9,7 @@ import pytest
 from manual import ROOT, blocks
 
 FILES = [
-    *ROOT.glob("core/cli/_template/*.in"),
+    *ROOT.glob("tools/cli/_template/*.in"),
     *ROOT.glob("examples/*/pipeline.yaml"),
     *ROOT.glob("examples/*/src/**/*.py"),
     *ROOT.glob("examples/*/tests/*.py"),
@@ -73,7 +73,7 @@ def test_the_examples_use_only_the_public_api(file):
     [
         "import treadle.diagnosis",
         "from treadle.plugins import cpu",
-        "from treadle.ir._graph import Graph",
+        "from treadle.ir._graphs._graph import Graph",
         "from treadle import ops as o\no.describe",
         "import treadle\ntreadle.cli.main",
         "node._values",

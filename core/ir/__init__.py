@@ -1,6 +1,27 @@
 """Types, index expressions, graph IR and kernel IR."""
 
-from treadle.ir._addressing import (
+from treadle.ir._failure import CheckError, Failure
+from treadle.ir._fields import UNHASHED, Binder, hashed_fields
+from treadle.ir._graphs._check import Check
+from treadle.ir._graphs._graph import Graph, Node, Value
+from treadle.ir._graphs._primitives import (
+    Composite,
+    Constant,
+    Fused,
+    Gather,
+    Input,
+    Iota,
+    Map,
+    Opaque,
+    Reduce,
+    Scan,
+    View,
+    fixed_values,
+)
+from treadle.ir._graphs._reducer import Reducer, State
+from treadle.ir._graphs._scatter import Scatter
+from treadle.ir._graphs._written import KernelCall
+from treadle.ir._indices._addressing import (
     NEVER,
     Mask,
     Shape,
@@ -14,29 +35,8 @@ from treadle.ir._addressing import (
     stride,
     unflatten,
 )
-from treadle.ir._asking import framed as _framed
-from treadle.ir._builder import KernelBuilder
-from treadle.ir._check import Check
-from treadle.ir._expr import (
-    SUBGROUP,
-    Access,
-    Apply,
-    Buffer,
-    Expr,
-    Holds,
-    IndexValue,
-    Literal,
-    Load,
-    Permute,
-    Shuffle,
-    Space,
-    Temp,
-    apply,
-)
-from treadle.ir._failure import CheckError, Failure
-from treadle.ir._fields import UNHASHED, Binder, hashed_fields
-from treadle.ir._graph import Graph, Node, Value
-from treadle.ir._index import (
+from treadle.ir._indices._asking import framed as _framed
+from treadle.ir._indices._index import (
     Index,
     Least,
     Quotient,
@@ -57,8 +57,27 @@ from treadle.ir._index import (
     tile_size,
     variables,
 )
-from treadle.ir._interpreter import interpret
-from treadle.ir._kernel import (
+from treadle.ir._indices._overflow import kernel_bound
+from treadle.ir._indices._sizes import is_equal, is_less, specialise
+from treadle.ir._kernels._builder import KernelBuilder
+from treadle.ir._kernels._expr import (
+    SUBGROUP,
+    Access,
+    Apply,
+    Buffer,
+    Expr,
+    Holds,
+    IndexValue,
+    Literal,
+    Load,
+    Permute,
+    Shuffle,
+    Space,
+    Temp,
+    apply,
+)
+from treadle.ir._kernels._interpreter import interpret
+from treadle.ir._kernels._kernel import (
     Assert,
     Assign,
     AtomicAdd,
@@ -75,33 +94,9 @@ from treadle.ir._kernel import (
     Statement,
     Store,
 )
-from treadle.ir._mma import Mma
-from treadle.ir._names import NameSupply
-from treadle.ir._overflow import kernel_bound
-from treadle.ir._parser import parse_graph, parse_kernel
-from treadle.ir._plan import Launch, Lifetime, Plan, Slot
-from treadle.ir._primitives import (
-    Composite,
-    Constant,
-    Fused,
-    Gather,
-    Input,
-    Iota,
-    Map,
-    Opaque,
-    Reduce,
-    Scan,
-    View,
-    fixed_values,
-)
-from treadle.ir._printer import format_graph, format_kernel
-from treadle.ir._reducer import Reducer, State
-from treadle.ir._scalar import Op
-from treadle.ir._scatter import Scatter
-from treadle.ir._sizes import is_equal, is_less, specialise
-from treadle.ir._traits import DeviceClass, Traits
-from treadle.ir._types import Array, DType, TensorType
-from treadle.ir._walk import (
+from treadle.ir._kernels._mma import Mma
+from treadle.ir._kernels._names import NameSupply
+from treadle.ir._kernels._walk import (
     accesses,
     branch,
     expressions,
@@ -114,7 +109,12 @@ from treadle.ir._walk import (
     takes_error_word,
     written_buffers,
 )
-from treadle.ir._written import KernelCall
+from treadle.ir._plan import Launch, Lifetime, Plan, Slot
+from treadle.ir._scalar import Op
+from treadle.ir._text._parser import parse_graph, parse_kernel
+from treadle.ir._text._printer import format_graph, format_kernel
+from treadle.ir._traits import DeviceClass, Traits
+from treadle.ir._types import Array, DType, TensorType
 
 # The memoised functions that a hand-written kernel may call.
 flatten, interval = _framed(flatten), _framed(interval)

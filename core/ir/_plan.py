@@ -5,7 +5,7 @@ import enum
 import attrs
 
 from treadle.ir._failure import Failure
-from treadle.ir._index import Index, Size
+from treadle.ir._indices._index import Index, Size
 from treadle.ir._types import TensorType
 
 

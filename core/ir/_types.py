@@ -10,8 +10,8 @@ import numpy.typing as npt
 
 from treadle._errors import IRError, UnsupportedError
 from treadle._forks import unlocked_property
-from treadle.ir._addressing import Shape, format_shape
-from treadle.ir._index import MAX_RANK, Index, Symbolic, product, variables
+from treadle.ir._indices._addressing import Shape, format_shape
+from treadle.ir._indices._index import MAX_RANK, Index, Symbolic, product, variables
 
 Array: TypeAlias = npt.NDArray[Any]
 """A NumPy array of any dtype."""

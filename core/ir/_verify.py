@@ -5,8 +5,11 @@ from collections.abc import Iterable
 import attrs
 
 from treadle._errors import IRError
-from treadle.ir._addressing import format_index
-from treadle.ir._expr import (
+from treadle.ir._graphs._graph import Graph
+from treadle.ir._graphs._primitives import Fused, Input
+from treadle.ir._indices._addressing import format_index
+from treadle.ir._indices._index import Index, Size, Var, subexpressions, variables
+from treadle.ir._kernels._expr import (
     SUBGROUP,
     Access,
     Apply,
@@ -19,9 +22,7 @@ from treadle.ir._expr import (
     Space,
     Temp,
 )
-from treadle.ir._graph import Graph
-from treadle.ir._index import Index, Size, Var, subexpressions, variables
-from treadle.ir._kernel import (
+from treadle.ir._kernels._kernel import (
     Assert,
     Assign,
     AtomicAdd,
@@ -36,10 +37,9 @@ from treadle.ir._kernel import (
     Statement,
     Store,
 )
-from treadle.ir._mma import Mma
-from treadle.ir._primitives import Fused, Input
+from treadle.ir._kernels._mma import Mma
+from treadle.ir._kernels._walk import expressions, statements
 from treadle.ir._types import DType
-from treadle.ir._walk import expressions, statements
 
 VECTOR_LENGTHS = (1, 2, 4, 8, 16)
 

@@ -20,8 +20,8 @@ from treadle.ir import (
     specialise,
     terms,
 )
-from treadle.ir._overflow import index_bound
-from treadle.ir._sizes import is_tracing
+from treadle.ir._indices._overflow import index_bound
+from treadle.ir._indices._sizes import is_tracing
 from treadle.ops._views import VAST_OFFSET, broadcast_shapes, broadcast_to
 
 _MOST_FACTORS = 4

@@ -19,7 +19,7 @@ from treadle.ir import (
     minimum,
     product,
 )
-from treadle.ir._sizes import passes_the_end
+from treadle.ir._indices._sizes import passes_the_end
 from treadle.ops._elementwise import arange, cast, constant, elementwise, size_value
 from treadle.ops._views import (
     VAST_OFFSET,

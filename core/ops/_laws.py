@@ -11,7 +11,7 @@ import numpy as np
 
 from treadle._errors import IRError
 from treadle.ir import Array, DType, Reducer
-from treadle.ir._reducer import _empty, _lifted, _on_arrays
+from treadle.ir._graphs._reducer import _empty, _lifted, _on_arrays
 
 _SAMPLES = 32
 # Far above rounding, which regrouping may change, and far below a mistake.

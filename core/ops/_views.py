@@ -21,8 +21,14 @@ from treadle.ir import (
     simplify_mask,
     substitute,
 )
-from treadle.ir._addressing import reindex
-from treadle.ir._sizes import at_most, example_shape, is_negative, passes_the_end, shortened
+from treadle.ir._indices._addressing import reindex
+from treadle.ir._indices._sizes import (
+    at_most,
+    example_shape,
+    is_negative,
+    passes_the_end,
+    shortened,
+)
 
 # Numbers beyond these are clamped to their axis. A step is multiplied by a variable, by the stride
 # of its axis and by the steps of further slices, so it has less room than an offset.

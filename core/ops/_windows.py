@@ -6,7 +6,7 @@ import attrs
 
 from treadle._errors import InputError
 from treadle.ir import Index, Mask, Value, Var, is_less
-from treadle.ir._sizes import is_negative
+from treadle.ir._indices._sizes import is_negative
 from treadle.ops._views import VAST_STEP, describe, view
 
 

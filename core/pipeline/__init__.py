@@ -1,6 +1,6 @@
 """The plugin interface: hooks, and the base classes of what plugins offer."""
 
-from treadle.ir._vocabulary import LOADERS as _LOADERS
+from treadle.ir._text._vocabulary import LOADERS as _LOADERS
 from treadle.pipeline._extensions import (
     Candidate,
     Choice,

@@ -24,8 +24,8 @@ from treadle.ir import (
     kernel_sizes,
     written_buffers,
 )
-from treadle.ir._overflow import joint_bound, kernel_bound, require_64_bits
-from treadle.ir._walk import failures_of
+from treadle.ir._indices._overflow import joint_bound, kernel_bound, require_64_bits
+from treadle.ir._kernels._walk import failures_of
 from treadle.pipeline._extensions import Context
 from treadle.pipeline._registry import digest, foreign_op
 from treadle.pipeline._runner import Runner, blaming

@@ -32,7 +32,7 @@ from treadle.pipeline._extensions import (
     PlanPass,
     Scheduler,
 )
-from treadle.pipeline._races import find_race
+from treadle.pipeline._races._checker import find_race
 from treadle.pipeline._registry import Entry, digest
 from treadle.pipeline._winners import Identity, Tuning, describe, offers
 from treadle.schedule import Group, Schedule, Step

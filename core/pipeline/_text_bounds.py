@@ -8,9 +8,9 @@ import numpy as np
 
 from treadle._errors import InputError
 from treadle.ir import Graph, Index, KernelCall, Node, Size, Value, View, is_less, specialise
-from treadle.ir._addressing import evaluate_index, evaluate_mask
-from treadle.ir._bounds import check_bounds
-from treadle.ir._index import extreme, nonnegative, subexpressions, variables
+from treadle.ir._indices._addressing import evaluate_index, evaluate_mask
+from treadle.ir._indices._index import extreme, nonnegative, subexpressions, variables
+from treadle.ir._kernels._bounds import check_bounds
 
 _MOST_TRIED = 1 << 24  # places of a view that are tried one by one
 

@@ -13,8 +13,8 @@ from treadle.ir import (
     format_shape,
     is_equal,
 )
-from treadle.ir._parser import Parser
-from treadle.ir._sizes import example_shape
+from treadle.ir._indices._sizes import example_shape
+from treadle.ir._text._parser import Parser
 from treadle.pipeline._hooks import hook
 from treadle.pipeline._importing import ImportedModel, Importer, ModelInputs, TensorInfo
 from treadle.pipeline._text_bounds import confined

@@ -8,8 +8,8 @@ import numpy as np
 
 from treadle._errors import BackendError
 from treadle.ir import Array, Kernel, NameSupply, Traits
-from treadle.runtime._adapter import Adapter
 from treadle.runtime._export import Export, Exported
+from treadle.runtime._memory._adapter import Adapter
 
 
 @attrs.frozen

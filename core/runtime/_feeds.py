@@ -9,8 +9,8 @@ import numpy as np
 from treadle._errors import InputError, UnsupportedError, near_match
 from treadle.ir import Array
 from treadle.pipeline import TensorInfo
-from treadle.runtime._arrays import Argument, DeviceArray
-from treadle.runtime._origin import Origin
+from treadle.runtime._memory._arrays import Argument, DeviceArray
+from treadle.runtime._memory._origin import Origin
 
 
 @attrs.frozen

@@ -16,8 +16,8 @@ from treadle.ir import (
     substitute,
     terms,
 )
-from treadle.ir._index import from_terms
-from treadle.ir._sizes import Guard, SizeScope
+from treadle.ir._indices._index import from_terms
+from treadle.ir._indices._sizes import Guard, SizeScope
 from treadle.runtime._contents import ContentGuard
 
 Place: TypeAlias = tuple[int, int]  # an argument and one of its axes

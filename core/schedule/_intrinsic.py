@@ -33,7 +33,7 @@ from treadle.ir import (
     statements,
     substitute,
 )
-from treadle.ir._mma import Layout, places
+from treadle.ir._kernels._mma import Layout, places
 from treadle.schedule._elements import Element
 from treadle.schedule._stage import Axis, Stage
 

@@ -1,13 +1,13 @@
 """The ONNX importer and its ops."""
 
 from treadle.pipeline import Converter, Importer, hook
-from treadle.plugins.onnx import (
+from treadle.plugins.onnx import _importer
+from treadle.plugins.onnx._ops import (
     _activations,
     _arithmetic,
     _attention,
     _convolution,
     _fourier,
-    _importer,
     _indexing,
     _network,
     _quantised,

@@ -19,6 +19,6 @@ class OnnxImporter(Importer):
         return "onnx" in sys.modules and isinstance(source, sys.modules["onnx"].ModelProto)
 
     def read(self, source: Any, converters: Mapping[str, Callable[..., Any]]) -> ImportedModel:
-        from treadle.plugins.onnx._reader import read_model
+        from treadle.plugins.onnx._reading._reader import read_model
 
         return read_model(source, converters)

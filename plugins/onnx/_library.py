@@ -9,9 +9,9 @@ import attrs
 from treadle import UnsupportedError
 from treadle.ir import Value
 from treadle.pipeline import converters
-from treadle.plugins.onnx._body import Body, Step
-from treadle.plugins.onnx._positions import checked_positions
-from treadle.plugins.onnx._schemas import definition, fixed_definition, needs_types
+from treadle.plugins.onnx._ops._positions import checked_positions
+from treadle.plugins.onnx._reading._body import Body, Step
+from treadle.plugins.onnx._reading._schemas import definition, fixed_definition, needs_types
 
 # The standard defines these by a Gather, though their positions do not count from the end.
 # For each, the input with the positions and the one whose rows they pick.

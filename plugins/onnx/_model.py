@@ -10,11 +10,11 @@ import attrs
 from treadle import InputError, IRError, ModelError, UnsupportedError, ops
 from treadle.ir import Array, DType, Input, TensorType, Value
 from treadle.pipeline import ImportedModel, ModelInputs, TensorInfo
-from treadle.plugins.onnx._body import Body, Reference, Step, constant_array
 from treadle.plugins.onnx._folding import Folder
 from treadle.plugins.onnx._library import Library
-from treadle.plugins.onnx._limits import MOST_NODES, too_deep, too_large
 from treadle.plugins.onnx._node import OnnxNode
+from treadle.plugins.onnx._reading._body import Body, Reference, Step, constant_array
+from treadle.plugins.onnx._reading._limits import MOST_NODES, too_deep, too_large
 
 LARGEST_CONSTANT = 64  # elements: enough for any shape. Larger arrays are weights.
 

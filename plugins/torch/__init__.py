@@ -4,14 +4,14 @@ Only `_backend`, which torch loads through its own entry point, leads to an impo
 """
 
 from treadle.pipeline import Converter, Importer, hook
-from treadle.plugins.torch import (
+from treadle.plugins.torch import _part
+from treadle.plugins.torch._ops import (
     _activations,
     _arithmetic,
     _attention,
     _convolution,
     _indexing,
     _network,
-    _part,
     _pooling,
     _reductions,
     _shapes,

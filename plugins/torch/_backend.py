@@ -13,15 +13,15 @@ from torch.fx import GraphModule
 
 import treadle
 from treadle.pipeline import converters
-from treadle.plugins.torch._composites import eager_composites
-from treadle.plugins.torch._decompositions import decompositions
+from treadle.plugins.torch._decomposing._composites import eager_composites
+from treadle.plugins.torch._decomposing._decompositions import decompositions
+from treadle.plugins.torch._decomposing._padding import drop_encoder_padding
 from treadle.plugins.torch._describe import trace_missing
 from treadle.plugins.torch._layouts import (
     correct_fake_tensors,
     corrected_fake_tensors,
     keep_eager_layouts,
 )
-from treadle.plugins.torch._padding import drop_encoder_padding
 from treadle.plugins.torch._part import Part
 from treadle.plugins.torch._partition import partition
 from treadle.plugins.torch._roles import Roles

@@ -10,7 +10,7 @@ from targets import normal
 
 import treadle
 from treadle import UnsupportedError, ir, ops
-from treadle.ir._overflow import index_bound
+from treadle.ir._indices._overflow import index_bound
 
 VAST, MOST = 2**61, 2**63 - 1
 BACKENDS = ["reference:kernels", pytest.param("cpu", marks=pytest.mark.slow)]

@@ -14,10 +14,10 @@ from differential.generate import cases, numbered, shrunk
 from differential.oracle import Case
 from differential.program import Input, Program, Step
 from treadle import ops
-from treadle.array._plugin import SECTIONS
 from treadle.ir import Map, Op
 from treadle.pipeline import GraphPass
 from treadle.pipeline._config import load_pipeline
+from treadle.plugins.numpy import SECTIONS
 
 
 def drawn(numbers, form=None):

@@ -13,7 +13,7 @@ from windows import conv
 import treadle
 from treadle import InputError
 from treadle.pipeline import digest
-from treadle.runtime import _compiler
+from treadle.runtime._compiling import _compiler
 
 K = 1
 

@@ -29,12 +29,12 @@ from treadle.ir import (
     TensorType,
     Value,
     Var,
-    _vocabulary,
     format_graph,
     format_kernel,
     parse_graph,
     parse_kernel,
 )
+from treadle.ir._text import _vocabulary
 from treadle.pipeline import digest
 
 GRAPH, KERNEL = (

@@ -31,7 +31,7 @@ from lasting import (
 import treadle
 from treadle._forks import unlocked_property
 from treadle.plugins.cfamily import HostCompiler
-from treadle.runtime import _compiler
+from treadle.runtime._compiling import _compiler
 
 
 @contextlib.contextmanager

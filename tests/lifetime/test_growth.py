@@ -13,7 +13,7 @@ import pytest
 from lasting import EMULATOR, KINDS, OPENCL, SLOW_CPU, afresh, call, check, make, rows
 
 import treadle
-from treadle.runtime import _compiler
+from treadle.runtime._compiling import _compiler
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 LONG = [

@@ -14,7 +14,7 @@ import pytest
 from lasting import EMULATOR, KINDS, OPENCL, SLOW_CPU, afresh, check, make, rows, together
 
 from treadle.pipeline._registry import registry
-from treadle.runtime import _compiler
+from treadle.runtime._compiling import _compiler
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 RUNTIME = ("_collector", "_forks", "_model", "array._jit", "runtime", "plugins.cpu._backend")

@@ -11,7 +11,7 @@ from lasting import CPU, EMULATOR, KINDS, OPENCL, SLOW_CPU, afresh, check, make,
 
 import treadle
 from treadle import _forks
-from treadle.runtime._parallel import run_jobs
+from treadle.runtime._compiling._parallel import run_jobs
 
 
 @pytest.fixture(autouse=True)

@@ -16,7 +16,7 @@ from targets import Target, listed
 import treadle
 from treadle.ir import Barrier, Shuffle, map_statements, map_values
 from treadle.pipeline import KernelPass
-from treadle.pipeline._races import find_race
+from treadle.pipeline._races._checker import find_race
 from treadle.runtime._selection import select_device
 
 pytestmark = [pytest.mark.backend("oclgrind"), pytest.mark.slow]

@@ -18,9 +18,10 @@ def wheel(tmp_path_factory):
 
 
 def test_the_wheel_holds_every_source_file_and_only_under_treadle(wheel):
+    packages = {"core": "treadle", "plugins": "treadle/plugins", "tools": "treadle"}
     expected = {
         f"{package}/{file.relative_to(ROOT / folder).as_posix()}"
-        for folder, package in (("core", "treadle"), ("plugins", "treadle/plugins"))
+        for folder, package in packages.items()
         for file in (ROOT / folder).rglob("*")
         if file.is_file() and "__pycache__" not in file.parts
     }

@@ -13,7 +13,7 @@ import treadle
 from treadle.explain._misses import cache_state
 from treadle.pipeline import _dependencies, _sources
 from treadle.pipeline._registry import registry
-from treadle.runtime import _compiler
+from treadle.runtime._compiling import _compiler
 from treadle.tuning import _cluster
 
 PLUGIN = """

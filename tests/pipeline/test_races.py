@@ -30,7 +30,7 @@ from treadle.ir import (
     statements,
 )
 from treadle.ir._verify import verify_kernel
-from treadle.pipeline._races import Race, find_race
+from treadle.pipeline._races._checker import Race, find_race
 
 INT = DType.INT32
 ONE = Literal(1, INT)

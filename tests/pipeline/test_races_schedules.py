@@ -30,7 +30,7 @@ from treadle.ir import (
     unflatten,
 )
 from treadle.ir._verify import verify_kernel
-from treadle.pipeline._races import find_race
+from treadle.pipeline._races._checker import find_race
 
 ONE = Literal(1, DType.INT32)
 n, m, k = Size("n"), Size("m"), Size("k")

@@ -31,10 +31,10 @@ from treadle.ir import (
     map_statements,
     minimum,
 )
-from treadle.ir._addressing import evaluate_mask
+from treadle.ir._indices._addressing import evaluate_mask
 from treadle.ir._verify import verify_kernel
-from treadle.pipeline._race_witness import Enumerator
-from treadle.pipeline._races import find_race
+from treadle.pipeline._races._checker import find_race
+from treadle.pipeline._races._witness import Enumerator
 from treadle.plugins.barrier._insert import InsertBarriers
 
 INT = DType.INT32

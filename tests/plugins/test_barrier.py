@@ -27,7 +27,7 @@ from treadle.ir import (
     substitute,
 )
 from treadle.pipeline import KernelPass
-from treadle.pipeline._races import find_race
+from treadle.pipeline._races._checker import find_race
 
 FLOAT = DType.FLOAT32
 CPU = Target("cpu", "gpu-schedules")

@@ -7,8 +7,8 @@ import pytest
 
 import treadle
 from treadle import ops
-from treadle.array._custom import op
 from treadle.ir import Op
+from treadle.plugins.numpy._handwritten._custom import op
 
 NAMES = "exp exp2 expm1 log log1p log2 log10 sinh cosh tanh sin cos tan asin acos atan".split()
 EXACT = {Op[name.upper()]: getattr(np, name) for name in NAMES}

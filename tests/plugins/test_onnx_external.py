@@ -10,7 +10,7 @@ from encoder import Builder
 
 import treadle
 from treadle import ModelError
-from treadle.plugins.onnx._tensors import TensorReader
+from treadle.plugins.onnx._reading._tensors import TensorReader
 
 WEIGHTS = np.arange(6, dtype=np.float32)
 

@@ -9,8 +9,8 @@ from targets import normal, softmax
 
 import treadle
 from treadle import InputError, UnsupportedError
-from treadle.runtime import _pages
-from treadle.runtime._compiler import Compiler
+from treadle.runtime._compiling._compiler import Compiler
+from treadle.runtime._memory import _pages
 
 SHARING = ["cpu", pytest.param("opencl", marks=[pytest.mark.backend("opencl"), pytest.mark.slow])]
 BIG = normal(400, 600)

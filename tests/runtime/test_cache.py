@@ -16,8 +16,9 @@ import treadle
 from treadle.plugins.cfamily import open_library, processor
 from treadle.plugins.cpu._backend import CpuDevice
 from treadle.plugins.cpu._toolchain import find_compiler
-from treadle.runtime import _cache, _compiler
-from treadle.runtime._lowered import binary_key
+from treadle.runtime import _cache
+from treadle.runtime._compiling import _compiler
+from treadle.runtime._compiling._lowered import binary_key
 from treadle.runtime._selection import select_device
 
 SCRIPT = """

@@ -262,13 +262,13 @@ def test_a_pipeline_may_extend_through_64_files_and_no_more(tmp_path):
 
 
 def test_a_graph_with_too_many_nodes_is_refused(monkeypatch):
-    monkeypatch.setattr("treadle.ir._graph.MAX_NODES", 50)
+    monkeypatch.setattr("treadle.ir._graphs._graph.MAX_NODES", 50)
     with pytest.raises(UnsupportedError, match="above the limit of 50"):
         treadle.jit(chain, backend="reference")(normal(3), 60)
 
 
 def test_a_vast_loop_is_refused_before_it_ends(monkeypatch):
-    monkeypatch.setattr("treadle.array._trace.MAX_NODES", 50)
+    monkeypatch.setattr("treadle.plugins.numpy._tracer._trace.MAX_NODES", 50)
     with pytest.raises(UnsupportedError, match="more arrays than the limit of 50"):
         treadle.jit(chain, backend="reference")(normal(3), 60)
 
@@ -334,7 +334,7 @@ def test_a_huge_constant_is_not_computed_to_find_a_shape():
 
 
 def test_a_file_that_shrinks_while_it_is_read_is_an_error(tmp_path, monkeypatch):
-    from treadle.plugins.onnx import _tensors
+    from treadle.plugins.onnx._reading import _tensors
 
     b, path, fill = Builder(), tmp_path / "m.onnx", _tensors._fill
     path.write_bytes(b.model(b.Add(b.input("x", [1]), normal(1 << 17))).SerializeToString())

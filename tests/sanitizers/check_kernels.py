@@ -18,7 +18,7 @@ from treadle.ir import LoopKind, below
 from treadle.pipeline._config import load_pipeline
 from treadle.pipeline._runner import Runner
 from treadle.plugins.cpu._backend import CpuDevice
-from treadle.runtime._compiler import Compiler
+from treadle.runtime._compiling._compiler import Compiler
 from treadle.testing import random_graph, random_kernel
 from treadle.testing.conformance._kernels import row_sums
 

@@ -27,7 +27,7 @@ from treadle.ir import (
 from treadle.pipeline import GraphPass, KernelPass, Scheduler, digest
 from treadle.pipeline._config import load_pipeline
 from treadle.plugins.memory._prepared import LimitPrepared
-from treadle.runtime._compiler import Compiler
+from treadle.runtime._compiling._compiler import Compiler
 from treadle.schedule import Schedule
 from treadle.testing import (
     MiscompileError,

@@ -22,7 +22,7 @@ from targets import normal
 import treadle
 from treadle.cli import main
 from treadle.pipeline._config import load_pipeline
-from treadle.runtime._tuning_file import format_winners
+from treadle.runtime._compiling._tuning_file import format_winners
 from treadle.testing import MiscompileError
 
 PROGRAM = """\

@@ -13,7 +13,7 @@ from windows import conv
 
 import treadle
 from treadle.pipeline import Scheduler
-from treadle.runtime._tuning_file import read_winners
+from treadle.runtime._compiling._tuning_file import read_winners
 from treadle.schedule import Schedule, Split
 from treadle.tuning._store import Store
 

@@ -1,0 +1,1 @@
+"""Graph IR: nodes that compute whole arrays."""

@@ -1,0 +1,1 @@
+"""Integer expressions for extents, addresses and masks."""

@@ -1,0 +1,151 @@
+"""Questions about symbolic sizes, answered from an example and remembered as guards."""
+
+from collections.abc import Mapping
+
+import attrs
+
+from treadle._errors import IRError
+from treadle.ir._indices._addressing import evaluate_index, format_index
+from treadle.ir._indices._index import (
+    Binary,
+    Index,
+    Least,
+    Size,
+    minimum,
+    nonnegative,
+    subexpressions,
+    variables,
+)
+
+# A slice's length spells out its source's several times, so it could double with every slice.
+_MOST_MINIMA, _MOST_DECIDED, _MOST_OPERATIONS = 8, 16, 32
+
+
+@attrs.frozen
+class Guard:
+    """A fact that a traced graph relies on: whether `index == 0`, or whether `index >= 0`."""
+
+    index: Index
+    equality: bool
+    outcome: bool
+
+    def holds(self, values: Mapping[Size, int]) -> bool:
+        value = evaluate_index(self.index, values)
+        return bool(value == 0 if self.equality else value >= 0) == self.outcome
+
+
+@attrs.define(eq=False)
+class SizeScope:
+    """The sizes of one trace, the values that they had in it, and the guards that it needed."""
+
+    examples: dict[Size, int] = attrs.Factory(dict)
+    guards: dict[Guard, None] = attrs.Factory(dict)
+    closed: bool = False
+    clamps: set[Index] = attrs.Factory(set)
+    """The minima that `at_most` has made."""
+    decided: set[Index] = attrs.Factory(set)
+    """The minima for which `at_most` is to make a guard instead."""
+
+    def size(self, label: str, example: int) -> Size:
+        size = Size(label, self)
+        self.examples[size] = example
+        return size
+
+
+def _scope(index: Index) -> SizeScope:
+    for part in subexpressions(index):
+        if isinstance(part, Size) and part._scope:
+            return part._scope
+    raise IRError(f"the value of {format_index(index)} is not known while compiling")
+
+
+def _decide(index: Index, *, equality: bool) -> bool:
+    scope = _scope(index)
+    guard = Guard(index, equality, Guard(index, equality, True).holds(scope.examples))
+    if scope.closed and guard not in scope.guards:
+        raise IRError(f"a pass may not depend on the value of {format_index(index)}")
+    scope.guards[guard] = None
+    return guard.outcome
+
+
+def is_equal(left: Index, right: Index) -> bool:
+    """Whether two extents are equal. An answer that depends on a size becomes a guard."""
+    difference = left - right
+    if difference == 0 or nonnegative(difference - 1) or nonnegative(-1 - difference):
+        return difference == 0
+    return _decide(difference, equality=True)
+
+
+def is_less(left: Index, right: Index) -> bool:
+    """Whether `left < right`. An answer that depends on a size becomes a guard."""
+    if nonnegative(right - left - 1) or nonnegative(left - right):
+        return nonnegative(right - left - 1)
+    return _decide(right - left - 1, equality=False)
+
+
+def is_negative(extent: Index) -> bool:
+    """Whether a shape must be refused for this extent. The answer becomes a guard.
+
+    A pass can add no guard and needs none: it makes its extents from those of a checked graph.
+    """
+    scope = next((p._scope for p in subexpressions(extent) if isinstance(p, Size)), None)
+    if scope and scope.closed:
+        return bool(evaluate_index(extent, scope.examples) < 0)
+    return is_less(extent, 0)
+
+
+def passes_the_end(distance: Index, extent: Index, vast: int) -> bool:
+    """Whether a step or an offset is beyond `vast` and beyond the extent, and so may be clamped.
+
+    A smaller one is harmless, and is not worth a guard.
+    """
+    if not isinstance(distance, int) or distance <= vast:
+        return False
+    return distance >= 2**63 - 1 or is_less(extent, distance)  # no extent needs more bits
+
+
+def at_most(index: Index, limit: Index) -> Index:
+    """`minimum`, or a guard on which is less if they are long or an earlier trace compared it."""
+    if _is_long(index - limit, Least, _MOST_MINIMA):
+        return limit if is_less(limit, index) else index
+    least = minimum(index, limit)
+    if least in (index, limit) or not isinstance(least, Least):
+        return least
+    if scope := next((p._scope for p in subexpressions(least) if isinstance(p, Size)), None):
+        # Each further trace would decide only the next few of a long chain.
+        if (least in scope.decided or len(scope.decided) > _MOST_DECIDED) and not scope.closed:
+            return limit if is_less(limit, index) else index
+        scope.clamps.add(least)
+    return least
+
+
+def shortened(extent: Index) -> Index:
+    """The extent, or under a guard its value, if its formula has grown too long to build on."""
+    return specialise(extent) if _is_long(extent, Binary, _MOST_OPERATIONS) else extent
+
+
+def _is_long(index: Index, kind: type, most: int) -> bool:
+    """Only while tracing, since a pass can add no guard."""
+    if isinstance(index, int) or sum(isinstance(p, kind) for p in subexpressions(index)) <= most:
+        return False
+    return is_tracing(index)
+
+
+def is_tracing(index: Index) -> bool:
+    """Whether a question about the index can still become a guard."""
+    scopes = (part._scope for part in subexpressions(index) if isinstance(part, Size))
+    return all(scope and not scope.closed for scope in scopes) and not variables(index)
+
+
+def specialise(index: Index) -> int:
+    """The extent as a plain integer. The graph is then guarded to have that value."""
+    if isinstance(index, int):
+        return index
+    value = int(evaluate_index(index, _scope(index).examples))
+    is_equal(index, value)
+    return value
+
+
+def example_shape(shape: tuple[Index, ...]) -> tuple[int, ...]:
+    """The shape with the sizes of the current trace filled in, for messages."""
+    return tuple(e if isinstance(e, int) else evaluate_index(e, _scope(e).examples) for e in shape)

@@ -1,0 +1,1 @@
+"""Kernel IR: the loops, loads and stores that one launch runs."""

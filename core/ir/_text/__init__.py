@@ -1,0 +1,1 @@
+"""The text form of graph IR and kernel IR."""

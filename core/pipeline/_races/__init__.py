@@ -1,0 +1,1 @@
+"""The race checker. It shares no reasoning with the pass that inserts barriers."""

@@ -1,0 +1,1 @@
+"""From a graph to built kernels, through the memory and disk caches."""

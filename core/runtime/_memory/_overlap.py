@@ -1,0 +1,51 @@
+"""Whether strided arrays share memory."""
+
+import functools
+import types
+
+import numpy as np
+
+from treadle.ir import Array
+from treadle.runtime._memory._arrays import Argument, BorrowedArray
+
+_WORK = 1_000_000  # the exact problem is NP-complete; slices of one array take a few steps
+
+
+def _phantom(array: BorrowedArray, origin: int) -> Array:
+    """An array with the same addresses, counted from near `origin`. It must never be read."""
+    interface = {
+        "data": (array.address + array.offset - origin + (1 << 48), True),
+        "shape": array.shape,
+        "strides": array.strides,
+        "typestr": f"V{array.dtype.itemsize}",
+        "version": 3,
+    }
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+
+
+def overlap(a: Argument, b: Argument) -> bool:
+    """True also if they cannot be proved apart."""
+    if isinstance(a, BorrowedArray) and isinstance(b, BorrowedArray):
+        if not (a.size and b.size) or abs(a.address - b.address) >> 47:
+            return False
+        return overlap(_phantom(a, a.address), _phantom(b, a.address))
+    if not (isinstance(a, np.ndarray) and isinstance(b, np.ndarray)):
+        return False
+    try:
+        return np.shares_memory(a, b, max_work=_WORK)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def overlaps_itself(array: Array | BorrowedArray) -> bool:
+    axes = sorted((abs(s), n) for s, n in zip(array.strides, array.shape, strict=True) if n > 1)
+    reach = array.dtype.itemsize
+    for stride, extent in axes if array.size else ():
+        if stride < reach:  # axes that interleave, which only `as_strided` makes, may be apart
+            steps = [np.arange(n) * s for s, n in axes]
+            return not stride or bool(
+                np.diff(np.sort(functools.reduce(np.add.outer, steps), None)).min()
+                < array.dtype.itemsize
+            )
+        reach += stride * (extent - 1)
+    return False

@@ -1,0 +1,39 @@
+"""The NumPy front end: `treadle.jit`, and the NumPy functions that it understands."""
+
+from treadle.pipeline import Converter, hook
+from treadle.plugins.numpy._functions import (
+    _calculus,
+    _joins,
+    _order,
+    _pointwise,
+    _products,
+    _rearranging,
+    _reductions,
+    _shapes,
+    _special,
+    _statistics,
+    _ufuncs,
+)
+
+TREADLE_API = 1
+
+
+# The headings are those of docs/numpy-functions.md.
+SECTIONS = {
+    "Ufuncs": _ufuncs.CONVERTERS,
+    "Other elementwise functions": _pointwise.CONVERTERS,
+    "Reductions and scans": _reductions.CONVERTERS,
+    "Statistics": _statistics.CONVERTERS,
+    "Sorting": _order.CONVERTERS,
+    "Products": _products.CONVERTERS,
+    "Differences and interpolation": _calculus.CONVERTERS,
+    "Shapes": _shapes.CONVERTERS | _rearranging.CONVERTERS,
+    "Joining, splitting and padding": _joins.CONVERTERS,
+    "`scipy.special`": _special.CONVERTERS,
+}
+
+
+@hook
+def treadle_converters() -> list[Converter]:
+    table = {name: function for part in SECTIONS.values() for name, function in part.items()}
+    return [Converter("numpy", name, function) for name, function in table.items()]

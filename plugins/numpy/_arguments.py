@@ -1,0 +1,99 @@
+"""The arguments of one call of a compiled function."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+
+from treadle._errors import InputError, UnsupportedError, near_match
+from treadle.plugins.numpy._handwritten._purity import is_immutable
+from treadle.plugins.numpy._nesting import take_apart
+from treadle.plugins.numpy._tracer._foreign import has_own_rules, is_series
+from treadle.plugins.numpy._tracer._trace import StandIn
+from treadle.runtime._memory._arrays import Argument, DeviceArray
+from treadle.runtime._memory._origin import Origin, adapters
+from treadle.runtime._variants import Shapes
+
+ARRAY, FLOAT, OPAQUE = "array", "float", "opaque"
+
+
+@attrs.frozen
+class Arguments:
+    """The arguments of one call, sorted by what they mean for compiling."""
+
+    outlines: dict[str, object]
+    leaves: list[Any]
+    kinds: list[object]
+    arrays: list[Argument]
+    owners: list[str]  # the parameter that each array came in by
+    home: str | None = None  # the device that the arrays live on, if that is not the host
+    origin: Origin | None = None  # unless all the arrays are NumPy's
+
+    @property
+    def shapes(self) -> Shapes:
+        return tuple(array.shape for array in self.arrays)
+
+
+def sort_arguments(
+    title: str,
+    signature: inspect.Signature,
+    static: Collection[str],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+) -> Arguments | None:
+    try:
+        bound = signature.bind(*args, **kwargs)
+    except TypeError as error:
+        problem, names = str(error), signature.parameters
+        if not any(p.kind is p.VAR_KEYWORD for p in names.values()):
+            for name in kwargs.keys() - names.keys():
+                problem = f"it has no argument {name!r}. {near_match(name, names)}"
+        raise InputError(f"{title}: {problem}") from None
+    found = Arguments({}, [], [], [], [])
+    foreign: dict[int, int] = {}  # for each array that is not NumPy's, its place among the leaves
+    for name, argument in bound.arguments.items():
+        found.outlines[name] = take_apart(argument, found.leaves)
+        for leaf in found.leaves[len(found.kinds) :]:
+            if isinstance(leaf, StandIn):
+                return None
+            if isinstance(leaf, np.ndarray) or (
+                isinstance(leaf, np.generic) and name not in static
+            ):
+                if has_own_rules(leaf):
+                    raise UnsupportedError(
+                        f"argument {name!r} is a {type(leaf).__name__}; pass a plain array"
+                    )
+                found.arrays.append(np.asarray(leaf))
+                found.owners.append(name)
+                found.kinds.append((ARRAY, leaf.dtype, leaf.ndim, type(leaf)))
+            elif is_series(leaf):
+                found.arrays.append(leaf.to_numpy())
+                found.owners.append(name)
+                found.kinds.append((ARRAY, leaf.dtype, 1, type(leaf)))
+            elif type(leaf) is float and name not in static:
+                found.kinds.append(FLOAT)
+            elif is_immutable(leaf):
+                found.kinds.append((type(leaf), repr(leaf)))  # equality would confuse 0.0 and -0.0
+            elif isinstance(leaf, DeviceArray) or adapters(type(leaf)):  # type: ignore[arg-type]
+                foreign[len(found.arrays)] = len(found.kinds)
+                found.arrays.append(leaf)
+                found.owners.append(name)
+                found.kinds.append(None)
+            elif hasattr(type(leaf), "__array__"):
+                raise UnsupportedError(
+                    f"argument {name!r} is a {type(leaf).__name__}; pass a NumPy array"
+                )
+            else:
+                found.kinds.append(OPAQUE)
+    if not foreign:
+        return found
+    owners = found.owners
+    origin = Origin(found.arrays, lambda k: f"argument {owners[k]!r}")
+    for position, place in foreign.items():
+        array = origin.arrays[position]
+        found.kinds[place] = ARRAY, array.dtype, array.ndim, type(found.leaves[place])
+    return attrs.evolve(found, arrays=origin.arrays, home=origin.home, origin=origin)

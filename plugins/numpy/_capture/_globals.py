@@ -1,0 +1,84 @@
+"""The globals that a trace's copy of a function runs with."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import inspect
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from treadle.plugins.numpy._capture import _substitutes
+from treadle.plugins.numpy._capture._frames import is_callee
+from treadle.plugins.numpy._capture._guard import MISSING, Guard, Source
+
+if TYPE_CHECKING:
+    from treadle.plugins.numpy._capture._shadow import Shadow
+
+
+class Globals(dict[str, Any]):
+    """Stands for a module's globals, and shadows each one when it is first read."""
+
+    def __init__(self, shadow: Shadow, real: dict[str, Any]) -> None:
+        names = ("__name__", "__package__", "__spec__")
+        super().__init__({name: real[name] for name in names if name in real})
+        self.shadow: Shadow | None = shadow
+        self.real, self.read = real, dict[str, Any]()
+        self._originals: dict[str, Any] = {}  # what each name held when it was first read
+        self["__builtins__"] = {**vars(builtins), "__import__": shadow.import_module}
+
+    def __missing__(self, name: str) -> Any:
+        value = self.real.get(name, vars(builtins).get(name, MISSING))
+        if shadow := self.shadow:
+            if name not in self.read:
+                self._originals[name] = self.real.get(name, MISSING)
+                self.read[name] = shadow.wrap(value, self._source(shadow.guard, name))
+            value = self.read[name]
+            if issubclass(type(value), type | np.ufunc) and is_callee(sys._getframe(1)):
+                return _substitutes.for_call(shadow, value)
+        if value is MISSING:
+            raise NameError(f"name {name!r} is not defined", name=name)
+        return value
+
+    def assigned(self) -> dict[str, Any]:
+        """The globals to which the function has given another value."""
+        return {
+            name: value
+            for name, value in self.items()
+            if not name.startswith("__") and value is not self.read.get(name, MISSING)
+        }
+
+    def outdated(self) -> list[str]:
+        """The globals that other code has assigned to since the function read them."""
+        originals = self._originals.items()
+        return [name for name, old in originals if self.real.get(name, MISSING) is not old]
+
+    @contextlib.contextmanager
+    def lending(self, names: Iterable[str]) -> Iterator[None]:
+        """Hold these globals as plain entries, for code that does not ask `__missing__`."""
+        known = [name for name in names if name in self.real or name in vars(builtins)]
+        lent = {name: self[name] for name in known if name not in self}
+        self.update(lent)
+        try:
+            yield
+        finally:
+            for name, value in lent.items():
+                if self.get(name) is value:
+                    del self[name]
+
+    def _source(self, guard: Guard, name: str) -> Source:
+        scope = guard.constant(self.real)
+        if name not in self.real:
+            guard.require(f"{name!r} not in {scope}")
+            scope = guard.constant(vars(builtins))
+        return guard.read(f"{scope}.get({name!r}, MISSING)", id(self.real), name)
+
+
+def class_body_names(code: types.CodeType) -> list[str]:
+    names = [] if code.co_flags & inspect.CO_OPTIMIZED else list(code.co_names)
+    nested = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return names + [name for inner in nested for name in class_body_names(inner)]

@@ -1,0 +1,331 @@
+"""Stand-ins for modules, classes and objects, which shadow each attribute that is read."""
+
+from __future__ import annotations
+
+import abc
+import argparse
+import contextlib
+import copy
+import functools
+import inspect
+import sys
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import numpy as np
+
+from treadle._errors import UnsupportedError
+from treadle.plugins.numpy._capture import _substitutes
+from treadle.plugins.numpy._capture._frames import is_callee, is_spelled
+from treadle.plugins.numpy._capture._guard import MISSING, Source
+from treadle.plugins.numpy._capture._origins import Origin, has_fixed_defaults, is_record
+from treadle.plugins.numpy._tracer._foreign import Proxy
+
+if TYPE_CHECKING:
+    from treadle.plugins.numpy._capture._shadow import Shadow
+
+_INERT = (
+    abc.ABC,
+    typing.Generic,
+    typing.Protocol,
+    types.SimpleNamespace,
+    *argparse.Namespace.__mro__,
+)
+_NOT_FORWARDED = frozenset(
+    "__class__ __class_getitem__ __del__ __delattr__ __getattr__ __getattribute__ __init__"
+    " __init_subclass__ __new__ __setattr__ __subclasshook__".split()
+)
+_MARKS = ("__dataclass_fields__", "__attrs_attrs__", "__match_args__")
+_FOR_NUMPY = ("__array_ufunc__", "__array_priority__")  # if they are no methods
+
+
+def can_proxy(kind: type, shadow: Shadow) -> bool:
+    """Whether all that its instances do is Python code of the user's."""
+    if is_record(kind) and issubclass(kind, tuple):
+        return False
+    return (
+        kind is not object
+        and not issubclass(kind, Sequence | Mapping)  # a `match` would look at the proxy's class
+        and type(kind) in (type, abc.ABCMeta, type(typing.Protocol))
+        and all(
+            base in _INERT
+            or (shadow.origin(base) is Origin.USER and "__getattribute__" not in vars(base))
+            for base in kind.__mro__
+        )
+    )
+
+
+def _defined(classes: Sequence[type], name: str) -> tuple[Any, Any]:
+    """The first class that defines a name, and its definition."""
+    return next(((c, vars(c)[name]) for c in classes if name in vars(c)), (None, MISSING))
+
+
+@attrs.define
+class _State:
+    shadow: Shadow
+    real: Any
+    source: Source | None  # None for an object that the trace made, which holds stand-ins itself
+    read: dict[str, tuple[Any, Any]] = attrs.Factory(dict)
+
+    def get(self, name: str) -> Any:
+        """An attribute that is stored, and not computed."""
+        if self.source is None:
+            return getattr(self.real, name)
+        if name in (working := self._working_copy()):
+            return working[name]
+        if (value := getattr(self.real, name, MISSING)) is MISSING:
+            self.shadow.guard.require(f"not hasattr({self.source}, {name!r})")
+            return getattr(self.real, name)
+        if name not in self.read or not (
+            self.read[name][0] is value or isinstance(value, types.MethodType)
+        ):
+            self.read[name] = value, self.shadow.attribute(self.real, self.source, name)
+        return self.read[name][1]
+
+    def set(self, name: str, value: Any) -> None:
+        if self.source is None:
+            setattr(self.real, name, value)
+            return
+        working = self._working_copy()
+        seen = working[name] if name in working else self.read.get(name, (None, MISSING))[1]
+        if seen is not value:  # `self.x += 1` stores self.x
+            self.shadow.give_up(why=f"it assigns to the attribute {name!r}")
+            setattr(self.real, name, stored := self.shadow.export(value))
+            self.read[name], working[name] = (stored, value), value
+
+    def _working_copy(self) -> Any:
+        """A module's functions assign to one, and so does code that has read `__dict__`."""
+        namespace = getattr(self.real, "__dict__", None)
+        working = self.shadow.working_copy(namespace)
+        return {} if working is None or working is namespace else working
+
+
+def _state(proxy: Any) -> _State:
+    state: _State = object.__getattribute__(proxy, "_state")
+    return state
+
+
+class _Proxy(Proxy):
+    __slots__ = ("__weakref__", "_state")
+
+    def __init__(self, shadow: Shadow, real: Any, source: Source | None) -> None:
+        object.__setattr__(self, "_state", _State(shadow, real, source))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        _state(self).set(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(_state(self).shadow.use_now(_state(self).real), name)
+
+    def __repr__(self) -> str:
+        return repr(_state(self).shadow.use_now(_state(self).real))
+
+
+class ModuleProxy(_Proxy):
+    __slots__ = ()
+
+    def __getattribute__(self, name: str) -> Any:
+        state = _state(self)
+        if name.startswith("__"):
+            value = getattr(state.real, name)
+            return value if name in ("__class__", "__name__") else state.shadow.give_up(value)
+        value = state.get(name)
+        if type(value) in (type, np.ufunc) and is_callee(sys._getframe(1)):
+            return _substitutes.for_call(state.shadow, value)
+        return value
+
+
+class ClassProxy(_Proxy):
+    __slots__ = ()
+
+    def __getattribute__(self, name: str) -> Any:
+        state = _state(self)
+        if name in ("__class__", "__name__", "__qualname__", "__bases__", "__mro__", *_MARKS):
+            return getattr(state.real, name)
+        return state.get(name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        shadow, kind = _state(self).shadow, _state(self).real
+        if kind.__new__ is not object.__new__ or not kind.__dictoffset__:
+            shadow.guard.require_members(kind)
+            made = kind(*args, **kwargs)
+            return made if is_record(kind) and has_fixed_defaults(kind) else shadow.give_up(made)
+        real = object.__new__(kind)
+        proxy = shadow.pair(real, proxy_for(shadow, real, None))
+        proxy.__init__(*args, **kwargs)
+        return proxy
+
+    def __instancecheck__(self, instance: object) -> bool:
+        return isinstance(instance, _state(self).real)
+
+    def __subclasscheck__(self, other: Any) -> bool:
+        return issubclass(real_class(other), _state(self).real)
+
+    def __mro_entries__(self, bases: object) -> tuple[type]:
+        return (_state(self).shadow.give_up(_state(self).real),)
+
+    def __eq__(self, other: object) -> bool:
+        return _state(self).real is real_class(other)
+
+    def __hash__(self) -> int:
+        return hash(_state(self).real)
+
+    def __or__(self, other: Any) -> Any:
+        return _state(self).real | real_class(other)
+
+    __ror__ = __or__
+
+
+def is_proxy(value: object) -> bool:
+    return issubclass(type(value), _Proxy)
+
+
+def escape(proxy: Any) -> Any:
+    """The real object, for code whose reads the guard cannot follow."""
+    shadow = _state(proxy).shadow
+    return shadow.give_up(shadow.export(proxy))
+
+
+def real_class(kind: Any) -> Any:
+    return _state(kind).real if type(kind) is ClassProxy else kind
+
+
+class ObjectProxy(_Proxy):
+    __slots__ = ()
+
+    def __getattribute__(self, name: str) -> Any:
+        state = _state(self)
+        kind, stored = type(state.real), getattr(state.real, "__dict__", None)
+        if name == "__class__":  # `isinstance` asks too, and needs the real one
+            return state.shadow.fixed(kind) if is_spelled(sys._getframe(1), name) else kind
+        owner, found = _defined(kind.__mro__, name)
+        if name == "__array__" and owner and not is_spelled(sys._getframe(1), name):
+            return functools.partial(_real_array, self)
+        if name == "__deepcopy__" and not owner:  # `copy` looks for it on the object
+            return object.__getattribute__(self, name)
+        is_slot = isinstance(found, types.MemberDescriptorType | types.GetSetDescriptorType)
+        if is_slot or (name in (stored or ()) and not inspect.isdatadescriptor(found)):
+            with contextlib.suppress(AttributeError):
+                return state.get(name)
+        elif state.source and stored is not None:
+            state.shadow.guard.require(f"{name!r} not in {state.source}.__dict__")
+        if owner and not is_slot:
+            return _bind(self, owner, name)
+        state.shadow.guard.require(f"not hasattr({state.shadow.guard.constant(kind)}, {name!r})")
+        if owner := _defined(kind.__mro__, "__getattr__")[0]:
+            return _bind(self, owner, "__getattr__")(name)
+        return getattr(state.real, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        state = _state(self)
+        found = _defined(type(state.real).__mro__, name)[1]
+        if isinstance(found, property) and found.fset:
+            state.shadow.fixed(found.fset)(self, value)
+            return
+        setter = _defined(type(state.real).__mro__, "__setattr__")[0]
+        is_computed = setter not in _INERT or hasattr(found, "__set__")
+        if is_computed and not isinstance(found, types.MemberDescriptorType):
+            state.shadow.give_up(why=f"it assigns to the attribute {name!r}")
+        state.set(name, value)
+
+    def __eq__(self, other: object) -> Any:
+        """A container that is not shadowed holds the real object."""
+        return True if other is self or other is _state(self).real else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(_state(self).real)
+
+    def __copy__(self) -> Any:
+        return copy.copy(_state(self).shadow.give_up(_state(self).real))
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        trace = _state(self).shadow.trace
+        if any(trace._inputs[v][0].value is not v for v in trace._inputs.keys() & trace._hidden):
+            raise UnsupportedError(
+                "a deep copy of an object would miss this call's writes to captured arrays. Copy it"
+                " before them, or copy the arrays."
+            )
+        return copy.deepcopy(_state(self).shadow.use_now(_state(self).real), memo)
+
+
+def _real_array(proxy: Any, dtype: Any = None, copy: bool | None = None) -> Any:
+    """NumPy's compiled code takes no stand-in from `__array__`."""
+    return np.asarray(type(proxy).__array__(proxy), dtype, copy=copy)
+
+
+def _bind(proxy: Any, owner: type, name: str) -> Any:
+    """What a class's definition of a name gives for the object."""
+    state, found = _state(proxy), vars(owner)[name]
+    shadow, kind = state.shadow, type(state.real)
+    if owner in _INERT:
+        method = found.__get__(state.real, kind) if hasattr(found, "__get__") else found
+        return method if name == "__init__" else shadow.use_now(method)
+    if _defined(kind.__mro__, name)[0] is owner and not isinstance(found, classmethod):
+        owner = kind  # so that the guard sees an override that is added later
+    member = _state(shadow.fixed(owner))
+    if isinstance(found, property):
+        shadow.guard.require_same(f"{member.source}.{name}", found)
+        return shadow.fixed(found.fget)(proxy)
+    if isinstance(found, classmethod):
+        return types.MethodType(member.get(name).__func__, shadow.fixed(kind))
+    if isinstance(found, types.FunctionType) or hasattr(found, "_is_inlined"):
+        return types.MethodType(member.get(name), proxy)
+    if hasattr(found, "__get__") and not isinstance(found, staticmethod):
+        return shadow.give_up(shadow.use_now(found).__get__(shadow.use_now(state.real), kind))
+    return member.get(name)
+
+
+@attrs.frozen
+class Super:
+    """What `super()` gives for a proxy."""
+
+    _start: type
+    _proxy: Any
+
+    def __getattribute__(self, name: str) -> Any:
+        start, proxy = (object.__getattribute__(self, field) for field in ("_start", "_proxy"))
+        order = type(_state(proxy).real).__mro__
+        owner, _ = _defined(order[order.index(start) + 1 :], name)
+        if owner is None:
+            raise AttributeError(f"'super' object has no attribute {name!r}")
+        return _bind(proxy, owner, name)
+
+
+def _forward(name: str) -> Any:
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        owner, _ = _defined(type(_state(self).real).__mro__, name)
+        if owner in _INERT:
+            args = tuple(map(_state(self).shadow.export, args))
+        return _bind(self, owner, name)(*args, **kwargs)
+
+    return method
+
+
+@functools.lru_cache(maxsize=256)
+def _proxy_class(name: str, special: tuple[str, ...], has_dict: bool) -> type:
+    """Python looks for special methods on the class, so each set of them needs one."""
+    members: dict[str, Any] = {method: _forward(method) for method in special}
+    return type(name, (ObjectProxy,), members if has_dict else {**members, "__slots__": ()})
+
+
+def proxy_for(shadow: Shadow, real: Any, source: Source | None) -> Any:
+    shadow.guard.require_members(kind := type(real))
+    special = {
+        name: None
+        for base in kind.__mro__[:-1]
+        for name, member in vars(base).items()
+        if name.startswith("__") and name.endswith("__") and name not in _NOT_FORWARDED
+        if isinstance(member, types.FunctionType | types.WrapperDescriptorType)
+        or hasattr(member, "_is_inlined")
+    }
+    proxy_class = _proxy_class(kind.__name__, tuple(special), source is None)
+    names = [name for name in (*_MARKS, *_FOR_NUMPY) if hasattr(kind, name) and name not in special]
+    if marks := {name: getattr(kind, name) for name in names}:
+        proxy_class = type(kind.__name__, (proxy_class,), {**marks, "__slots__": ()})
+    proxy = proxy_class(shadow, real, source)
+    if source is None:  # a frozen dataclass sets its fields by way of `object`
+        object.__setattr__(proxy, "__dict__", vars(real))
+    return proxy

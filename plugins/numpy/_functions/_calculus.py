@@ -1,0 +1,138 @@
+"""NumPy's differences, integrals and interpolation."""
+
+from typing import Any
+
+import numpy as np
+
+from treadle import ops
+from treadle._errors import InputError
+from treadle.plugins.numpy._functions._operands import (
+    Converters,
+    array_of,
+    chosen_axes,
+    inexact,
+    need_option,
+    need_rank,
+    one_axis,
+    whole,
+)
+from treadle.plugins.numpy._tracer._trace import Trace
+
+
+def _part(x: Any, axis: int, start: int | None, stop: int | None) -> Any:
+    return x[(slice(None),) * axis + (slice(start, stop),)]
+
+
+def _diff(
+    trace: Trace, a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None
+) -> Any:
+    if (order := whole(n, "the order")) < 0:
+        raise InputError(f"the order of a difference cannot be {order}")
+    if order == 0:
+        return a
+    x, k = array_of(trace, a), one_axis(trace.value(a), axis)
+    edge = (*x.shape[:k], 1, *x.shape[k + 1 :])
+    parts = [array_of(trace, part) for part in (prepend, x, append) if part is not None]
+    if len(parts) > 1:
+        x = np.concatenate([p if p.ndim else np.broadcast_to(p, edge) for p in parts], k)
+    difference = np.not_equal if x.dtype == np.bool_ else np.subtract
+    for _ in range(order):
+        x = difference(_part(x, k, 1, None), _part(x, k, None, -1))
+    return x
+
+
+def _slopes(f: Any, axis: int, spacing: Any, edge_order: int) -> Any:
+    """The derivative along one axis. `spacing` is a step, or the steps between the samples."""
+
+    def at(start: int | None, stop: int | None) -> Any:
+        return _part(f, axis, start, stop)
+
+    def step(start: int | None, stop: int | None) -> Any:
+        return _part(spacing, axis, start, stop) if np.ndim(spacing) else spacing
+
+    def one_sided(y0: Any, y1: Any, y2: Any, near: Any, far: Any) -> Any:
+        if edge_order == 1:
+            return (y1 - y0) / near
+        both = near + far
+        return (
+            -(near + both) / (near * both) * y0
+            + both / (near * far) * y1
+            - near / (far * both) * y2
+        )
+
+    if np.ndim(spacing):
+        a, b = step(None, -1), step(1, None)
+        inner = -b / (a * (a + b)) * at(None, -2) + (b - a) / (a * b) * at(1, -1)
+        inner = inner + a / (b * (a + b)) * at(2, None)
+    else:
+        inner = (at(2, None) - at(None, -2)) / (2.0 * spacing)
+    first = one_sided(at(0, 1), at(1, 2), at(2, 3), step(0, 1), step(1, 2))
+    last = one_sided(at(-1, None), at(-2, -1), at(-3, -2), -step(-1, None), -step(-2, -1))
+    return np.concatenate([first, inner, last], axis, dtype=f.dtype)
+
+
+def _gradient(trace: Trace, f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> Any:
+    need_option("edge_order", edge_order, 1, 2)
+    values, axes = inexact(trace, f), chosen_axes(trace.value(f), axis)
+    if values.dtype.name == "bfloat16":  # NumPy does not count it as inexact
+        values = values.astype(np.float64)
+    spacings = varargs or (1.0,)
+    if len(spacings) == 1 and not np.ndim(spacings[0]):
+        spacings *= len(axes)
+    if len(spacings) != len(axes):
+        raise InputError(f"{len(spacings)} spacings do not fit {len(axes)} axes")
+    results = []
+    for k, spacing in zip(axes, spacings, strict=True):
+        if values.shape[k] <= edge_order:
+            raise InputError(f"a gradient needs at least {edge_order + 1} elements along an axis")
+        if np.ndim(spacing):
+            places = inexact(trace, spacing)
+            if places.shape != (values.shape[k],):
+                raise InputError(f"the coordinates do not have the length of axis {k}")
+            spacing = np.expand_dims(np.diff(places), [n for n in range(values.ndim) if n != k])
+        results.append(_slopes(values, k, spacing, edge_order))
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _trapezoid(trace: Trace, y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
+    heights, k = array_of(trace, y), one_axis(trace.value(y), axis)
+    if x is not None:
+        places = array_of(trace, x)
+        if places.ndim == 1:
+            places = np.expand_dims(places, [n for n in range(heights.ndim) if n != k])
+        dx = np.diff(places, axis=axis)
+    return np.sum(dx * (_part(heights, k, 1, None) + _part(heights, k, None, -1)) / 2.0, axis)
+
+
+def _interp(trace: Trace, x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
+    at = array_of(trace, x, np.float64)
+    knots, heights = (
+        array_of(trace, need_rank(trace.value(given, np.float64), "interp", 1, 1))
+        for given in (xp, fp)
+    )
+    if (count := len(knots)) != len(heights) or not count:
+        raise InputError("interp needs as many values as sample points, and at least one")
+    # A binary search for the last knot that is not above each point.
+    low = array_of(trace, ops.broadcast_to(trace.value(0), trace.value(at).shape))
+    span = count
+    while span > 1:
+        middle = low + span // 2
+        low, span = np.where(np.take(knots, middle) <= at, middle, low), span - span // 2
+    high = np.minimum(low + 1, count - 1)
+    x0, x1, y0, y1 = (np.take(table, k) for table in (knots, heights) for k in (low, high))
+    slope = (y1 - y0) / (x1 - x0)
+    result = slope * (at - x0) + y0
+    # An infinite value spoils the line from one end, but perhaps not from the other.
+    result = np.where(np.isnan(result), slope * (at - x1) + y1, result)
+    result = np.where((at == x0) | (np.isnan(result) & (y0 == y1)), y0, result)
+    result = np.where(at < knots[0], heights[0] if left is None else left, result)
+    result = np.where(at > knots[-1], heights[-1] if right is None else right, result)
+    return trace.value(np.where(np.isnan(at), at, result) if count > 1 else result)
+
+
+CONVERTERS: Converters = {
+    "diff": _diff,
+    "gradient": _gradient,
+    "trapezoid": _trapezoid,
+    "interp": _interp,
+}

@@ -1,0 +1,200 @@
+"""NumPy's functions that make an array from sizes, numbers or lists.
+
+NumPy offers no way to override them, so a traced function gets these in their place.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from treadle import ops
+from treadle._errors import InputError, UnsupportedError
+from treadle.ir import (
+    DType,
+    Index,
+    Op,
+    Value,
+    ceil_div,
+    is_less,
+    maximum,
+    minimum,
+    product,
+    specialise,
+)
+from treadle.ops._views import VAST_OFFSET
+from treadle.plugins.numpy._functions._operands import fill_value_of, fitted
+from treadle.plugins.numpy._nesting import leaves_of
+from treadle.plugins.numpy._tracer._dispatch import call, call_on_host
+from treadle.plugins.numpy._tracer._memory import Memory
+from treadle.plugins.numpy._tracer._numbers import RuntimeFloat, SymbolicInt, as_index
+from treadle.plugins.numpy._tracer._trace import StandIn, Trace
+from treadle.plugins.numpy._tracer._traced import SMALL, TracedArray, is_supported
+
+
+def _new(trace: Trace, value: Value, order: str | None = "C") -> TracedArray:
+    return TracedArray(trace, Memory(value, None if order in ("F", "f") else frozenset()))
+
+
+def _has_stand_in(*trees: Any) -> bool:
+    return any(isinstance(leaf, StandIn) for leaf in leaves_of(trees))
+
+
+def _extents(shape: Any) -> list[Index]:
+    listed = shape if isinstance(shape, tuple | list) or np.ndim(shape) else [shape]
+    extents = [as_index(extent) for extent in listed]
+    if any(is_less(extent, 0) for extent in extents):
+        raise InputError("an array cannot have a negative extent")
+    return extents
+
+
+def _full(trace: Trace, shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Any:
+    extents = _extents(shape)
+    dtype = np.dtype(trace.dtype(fill_value) if dtype is None else dtype)
+    is_small = isinstance(size := product(extents), int) and size <= SMALL
+    if not is_supported(dtype):
+        return call_on_host(trace, np.full, (shape, fill_value, dtype, order), {})
+    result = _new(trace, fitted(fill_value_of(trace, fill_value, dtype), extents), order)
+    if is_small and not _has_stand_in(fill_value):
+        result._memory.constant = trace._evaluate(result._value)
+    return result
+
+
+def _filled(function: Callable[..., Any], number: int) -> Callable[..., Any]:
+    def create(trace: Trace, shape: Any, dtype: Any = None, order: str = "C") -> Any:
+        if not is_supported(dtype := np.dtype(dtype)):
+            return call_on_host(trace, function, (shape, dtype, order), {})
+        return _full(trace, shape, number, dtype, order)
+
+    return create
+
+
+def _arange(
+    trace: Trace, start: Any = 0, stop: Any = None, step: Any = 1, dtype: Any = None
+) -> Any:
+    start, stop = (0, start) if stop is None else (start, stop)
+    step = 1 if step is None else step
+    whole = all(type(number) in (int, SymbolicInt) for number in (start, stop, step)) and step != 0
+    if not whole or (not _has_stand_in(start, stop) and len(range(start, stop, step)) <= SMALL):
+        return call_on_host(trace, np.arange, (start, stop, step, dtype), {})
+    first, step = as_index(start), int(step)
+    span = maximum((as_index(stop) - first) * (1 if step > 0 else -1), 0)
+    if abs(step) <= VAST_OFFSET:
+        count = ceil_div(span, abs(step))
+    elif is_less(span, abs(step)):
+        count = minimum(span, 1)
+    else:  # NumPy divides in floating point, which shows in numbers this large
+        count = math.ceil(specialise(span) / abs(step))
+    return _new(trace, ops.cast(ops.arange(count, first, step), DType.of(dtype or np.int64)))
+
+
+def _linspace(
+    trace: Trace,
+    start: Any,
+    stop: Any,
+    num: Any = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: Any = None,
+) -> Any:
+    if not _has_stand_in(start, stop, num):
+        return call_on_host(trace, np.linspace, (start, stop, num, endpoint, retstep, dtype), {})
+    kinds = (trace.dtype(end) for end in (start, stop))
+    wide = np.result_type(*(kind() if isinstance(kind, type) else kind for kind in kinds), 1.0)
+    first, last = (_new(trace, trace.value(end, wide)) for end in (start, stop))
+    steps = _new(trace, ops.arange(*_extents(num)))[(..., *[None] * max(first.ndim, last.ndim))]
+    gaps = num - 1 if endpoint else num
+    step = (last - first) / (gaps if gaps > 0 else np.nan)
+    result = steps.astype(wide) * (step if gaps > 0 else last - first) + first
+    if endpoint and gaps > 0:
+        result = np.where(steps == gaps, last, result)
+    if dtype is not None:
+        result = (np.floor(result) if np.dtype(dtype).kind in "iu" else result).astype(dtype)
+    return (result, step) if retstep else result
+
+
+def _eye(trace: Trace, N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:  # noqa: N803
+    rows, columns = _extents((N, N if M is None else M))
+    if isinstance(size := rows * columns, int) and size <= SMALL:
+        return call_on_host(trace, np.eye, (N, M, k, dtype), {})
+    wanted = ops.expand_dims(ops.arange(rows, as_index(k)), [1])
+    return _new(
+        trace, ops.cast(ops.elementwise(Op.EQ, wanted, ops.arange(columns)), DType.of(dtype))
+    )
+
+
+def _array(
+    trace: Trace,
+    object: Any,
+    dtype: Any = None,
+    *,
+    copy: bool | None = True,
+    order: str | None = "K",
+    subok: bool = False,
+    ndmin: int = 0,
+) -> Any:
+    if not _has_stand_in(object) or not is_supported(np.dtype(dtype)):
+        options = {"copy": copy, "order": order, "subok": subok, "ndmin": ndmin}
+        return call_on_host(trace, np.array, (object, dtype), options)
+    order = order and order.upper()
+    if not isinstance(object, TracedArray) or object._scalar:
+        result = _new(trace, trace.value(object, dtype), order)
+    elif dtype is not None and dtype != object.dtype:
+        result = object.astype(dtype).copy(order or "K")
+    elif copy:
+        result = object.copy(order or "K")
+    elif order == "C":
+        memory = object._memory.view(object._value, doubt="ravel")
+        assert memory is not None
+        result = TracedArray(trace, memory)
+    elif order == "F":
+        raise UnsupportedError("order='F' cannot be compiled; leave it out")
+    else:
+        result = object
+    return result[(None,) * (ndmin - result.ndim)] if ndmin > result.ndim else result
+
+
+def _asarray(
+    trace: Trace, a: Any, dtype: Any = None, order: str | None = None, *, copy: bool | None = None
+) -> Any:
+    return _array(trace, a, dtype, copy=copy, order=order)
+
+
+def _asanyarray(trace: Trace, a: Any, dtype: Any = None, order: str | None = None) -> Any:
+    return _array(trace, a, dtype, copy=None, order=order, subok=True)
+
+
+def convert_scalar(trace: Trace, kind: type[np.generic], /, *args: Any) -> Any:
+    """`np.float32(x)` and the like."""
+    if len(args) != 1 or not _has_stand_in(args) or not is_supported(np.dtype(kind)):
+        return kind(*args)
+    if isinstance(args[0], RuntimeFloat) and np.dtype(kind).kind in "iu":
+        return kind(args[0]._now())
+    if isinstance(args[0], TracedArray) and args[0].ndim and args[0].dtype == kind:
+        return args[0]  # NumPy makes no copy
+    order = args[0]._memory.order if isinstance(args[0], TracedArray) else None
+    return TracedArray(trace, Memory(trace.value(args[0], kind), order), scalar=True)
+
+
+CREATORS: dict[Any, Callable[..., Any]] = {
+    np.zeros: _filled(np.zeros, 0),
+    np.empty: _filled(np.empty, 0),
+    np.empty_like: lambda trace, prototype, dtype=None: call(
+        trace, "zeros_like", _asarray(trace, prototype), dtype
+    ),
+    np.ones: _filled(np.ones, 1),
+    np.full: _full,
+    np.arange: _arange,
+    np.linspace: _linspace,
+    np.eye: _eye,
+    np.identity: lambda trace, n, dtype=float: _eye(trace, n, dtype=dtype),
+    np.array: _array,
+    np.asarray: _asarray,
+    np.asanyarray: _asanyarray,
+    np.ascontiguousarray: lambda trace, a, dtype=None: _array(
+        trace, a, dtype, copy=None, order="C", ndmin=1
+    ),
+}

@@ -1,0 +1,148 @@
+"""NumPy's functions that reverse, reorder and pick from the axes of one array."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from treadle import ops
+from treadle._errors import InputError
+from treadle.ir import Gather, Value, is_less, product, specialise
+from treadle.ops._views import describe
+from treadle.plugins.numpy._functions._operands import (
+    Converters,
+    along,
+    array_of,
+    chosen_axes,
+    counts,
+    known,
+    need_option,
+    need_rank,
+    one_axis,
+    whole,
+    whole_numbers,
+    with_rank,
+    without_point,
+)
+from treadle.plugins.numpy._functions._pointwise import bounded
+from treadle.plugins.numpy._tracer._numbers import from_index
+from treadle.plugins.numpy._tracer._selection import Selection
+from treadle.plugins.numpy._tracer._trace import Trace
+
+
+def _flip(trace: Trace, m: Any, axis: Any = None) -> Value:
+    value = trace.value(m)
+    return ops.flip(value, chosen_axes(value, axis))
+
+
+def _rot90(trace: Trace, m: Any, k: int = 1, axes: Any = (0, 1)) -> Value:
+    value = trace.value(m)
+    if len(plane := chosen_axes(value, axes)) != 2:
+        raise InputError("a rotation takes two axes")
+    order = list(range(len(value.shape)))
+    order[plane[0]], order[plane[1]] = plane[::-1]
+    for _ in range(whole(without_point(k), "k") % 4):
+        value = ops.transpose(ops.flip(value, plane[1:]), order)
+    return value
+
+
+def _moveaxis(trace: Trace, a: Any, source: Any, destination: Any) -> Value:
+    value = trace.value(a)
+    old, new = (chosen_axes(value, whole_numbers(axes)) for axes in (source, destination))
+    if len(old) != len(new):
+        raise InputError(f"{len(old)} axes cannot move to {len(new)} places")
+    rest = (axis for axis in range(len(value.shape)) if axis not in old)
+    order = [old[new.index(k)] if k in new else next(rest) for k in range(len(value.shape))]
+    return ops.transpose(value, order)
+
+
+def _diagonal(trace: Trace, a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
+    value, above = _moveaxis(trace, a, (axis1, axis2), (-2, -1)), whole(offset, "the offset")
+    value = ops.slice_axis(value, -1 if above > 0 else -2, abs(above), None)
+    *rest, rows, columns = value.shape
+    length = rows if is_less(rows, columns) else columns
+    return ops.view(value, [*rest, length], lambda out: (*out, out[-1]))
+
+
+def _windows(
+    trace: Trace, x: Any, window_shape: Any, axis: Any = None, *, writeable: bool = False
+) -> Value:
+    need_option("writeable", writeable, False)
+    value, sizes = trace.value(x), counts(window_shape, "a window")
+    rank = len(value.shape)
+    axes = range(rank) if axis is None else [one_axis(value, k) for k in whole_numbers(axis)]
+    if len(axes) != len(sizes):
+        raise InputError(f"a window of {len(sizes)} axes cannot slide along {len(axes)}")
+    places = list(value.shape)
+    for k, size in zip(axes, sizes, strict=True):
+        if is_less(places[k], size):
+            raise InputError(f"a window of {describe(sizes)} exceeds {describe(value.shape)}")
+        places[k] -= size - 1
+    return ops.view(
+        value,
+        places + sizes,
+        lambda out: [
+            out[k] + sum(out[rank + n] for n, own in enumerate(axes) if own == k)
+            for k in range(rank)
+        ],
+    )
+
+
+def _take(trace: Trace, a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Any:
+    table, k = along(with_rank(trace.value(a), 1), axis)
+    if isinstance(indices, Selection):
+        taken = array_of(trace, _take(trace, a, indices._or_else(0), axis, mode=mode))
+        return Selection(taken, indices._picked.within(k, taken.ndim), indices._place)
+    if mode == "raise" and (given := trace.value(indices)).dtype.kind == "u":
+        return Gather(table, given, k).output()  # as int64, the greatest would count from the end
+    places = bounded(trace, indices, from_index(trace, table.shape[k]), mode)
+    return Gather(table, places, k).output()
+
+
+def _take_along_axis(trace: Trace, arr: Any, indices: Any, axis: Any = -1) -> Value:
+    (table, k), places = along(trace.value(arr), axis), trace.value(indices)
+    if len(table.shape) != len(places.shape):
+        raise InputError(f"indices {describe(places.shape)} do not fit {describe(table.shape)}")
+    rest = ops.broadcast_shapes(*((*v.shape[:k], 1, *v.shape[k + 1 :]) for v in (table, places)))
+    table, places = (
+        ops.broadcast_to(v, (*rest[:k], v.shape[k], *rest[k + 1 :])) for v in (table, places)
+    )
+    return ops.take_along_axis(table, places, k)
+
+
+def _delete(trace: Trace, arr: Any, obj: Any, axis: Any = None) -> Value:
+    table, k = along(trace.value(arr), axis)
+    which = obj if isinstance(obj, slice) or np.size(obj) == 0 else known(obj, "what to delete")
+    try:
+        kept = np.delete(np.arange(specialise(table.shape[k])), which)
+    except (IndexError, ValueError) as error:
+        raise InputError(str(error)) from None
+    return Gather(table, trace.value(kept), k).output()
+
+
+def _size(trace: Trace, a: Any, axis: Any = None) -> Any:
+    value = trace.value(a)
+    return from_index(trace, product(value.shape[k] for k in chosen_axes(value, axis)))
+
+
+def _flip_one(axis: int, trace: Trace, m: Any) -> Value:
+    return ops.flip(need_rank(trace.value(m), "this flip", axis + 1), [axis])
+
+
+CONVERTERS: Converters = {
+    "flip": _flip,
+    "flipud": functools.partial(_flip_one, 0),
+    "fliplr": functools.partial(_flip_one, 1),
+    "rot90": _rot90,
+    "moveaxis": _moveaxis,
+    **dict.fromkeys(
+        ("matrix_transpose", "linalg.matrix_transpose"),
+        lambda trace, x, /: _moveaxis(trace, x, -1, -2),
+    ),
+    "diagonal": _diagonal,
+    "lib.stride_tricks.sliding_window_view": _windows,
+    "take": _take,
+    "take_along_axis": _take_along_axis,
+    "delete": _delete,
+    "size": _size,
+}

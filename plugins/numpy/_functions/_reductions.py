@@ -1,0 +1,218 @@
+"""The `reduce` and `accumulate` methods of ufuncs, and the functions that are made of them."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from treadle import ops
+from treadle._errors import InputError
+from treadle.ir import DType, Op, Reducer, Value, is_equal
+from treadle.plugins.numpy._functions._formulas import BOOLEAN, FORMULAS, is_nan, select, widened
+from treadle.plugins.numpy._functions._operands import (
+    Converters,
+    along,
+    array_of,
+    chosen_axes,
+    is_float,
+    need_rank,
+    one_axis,
+    whole,
+    with_rank,
+)
+from treadle.plugins.numpy._tracer._trace import Trace
+
+_FOLDS: dict[np.ufunc, Op | None] = {
+    **{np.add: Op.ADD, np.multiply: Op.MUL, np.logaddexp: None},
+    **{np.minimum: Op.MIN, np.maximum: Op.MAX, np.fmin: Op.MIN, np.fmax: Op.MAX},
+    **{np.logical_and: Op.AND, np.logical_or: Op.OR, np.logical_xor: Op.XOR},
+    **{np.bitwise_and: Op.AND, np.bitwise_or: Op.OR, np.bitwise_xor: Op.XOR},
+}
+_WORST = {Op.MIN: math.inf, Op.MAX: -math.inf}
+
+
+def mask_for(trace: Trace, where: Any, value: Value) -> Value:
+    """A `where` argument in the shape of the array."""
+    is_literal = type(where) in (int, list, tuple)  # NumPy converts these, but not an array
+    if (mask := trace.value(where, np.bool_ if is_literal else None)).dtype is not DType.BOOL:
+        raise InputError(f"'where' must be boolean, not {mask.dtype}")
+    return ops.broadcast_to(mask, value.shape)
+
+
+def _require_elements(value: Value, axes: tuple[int, ...], name: str) -> None:
+    if any(is_equal(value.shape[axis], 0) for axis in axes):
+        raise InputError(f"{name} of an empty axis has no value")
+
+
+def _reduced_axes(value: Value, axis: Any) -> tuple[int, ...]:
+    lenient = not value.shape and axis in (0, -1)  # NumPy lets these pass for rank 0
+    if isinstance(axis, list):
+        raise InputError(f"axis must be an integer or a tuple of them, not the list {axis}")
+    return () if lenient else chosen_axes(value, axis)
+
+
+def _accumulated(trace: Trace, ufunc: np.ufunc, array: Any, dtype: Any) -> Value:
+    """The operand in the dtype that NumPy would accumulate in."""
+    try:
+        kind = ufunc.reduce(np.zeros(1, trace.dtype(array)), dtype=dtype).dtype
+    except TypeError as error:
+        raise InputError(str(error)) from None
+    return trace.value(array, kind)
+
+
+def _fold(ufunc: np.ufunc, value: Value, run: Callable[[Reducer, Value], Value]) -> Value:
+    if (op := _FOLDS[ufunc]) is None:
+        return run(ops.LogSumExp(), value)
+    if ufunc in (np.fmin, np.fmax) and value.dtype.kind == "f":
+        best = run(ops.Fold(op), select(is_nan(value), _WORST[op], value))
+        return select(run(ops.Fold(Op.AND), is_nan(value)), math.nan, best)
+    return run(ops.Fold(BOOLEAN.get(op, op) if value.dtype is DType.BOOL else op), value)
+
+
+def _reduce(
+    ufunc: np.ufunc,
+    trace: Trace,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Value:
+    value = _accumulated(trace, ufunc, a, dtype)
+    axes = _reduced_axes(value, axis)
+    first = None if initial is None else trace.value(initial, value.dtype.numpy)
+    if first is not None:
+        need_rank(first, "'initial'", 0, 0)
+    # The ufuncs with no identity choose an operand, so `initial` may be repeated.
+    neutral = first
+    if ufunc.identity is not None:
+        neutral = ops.constant(np.array(ufunc.identity).astype(value.dtype.numpy))
+    if where is not True:
+        if neutral is None:
+            raise InputError(f"{ufunc.__name__} has no identity, so 'where' needs 'initial'")
+        value = select(mask_for(trace, where, value), value, neutral)
+    if neutral is None:
+        _require_elements(value, axes, ufunc.__name__)
+    run = functools.partial(ops.reduce, axes=axes, keepdims=keepdims)
+    if first is None:
+        return _fold(ufunc, value, run)
+    return widened(lambda x, y: FORMULAS[ufunc.__name__](_fold(ufunc, x, run), y))(value, first)
+
+
+def _extreme(
+    ufunc: np.ufunc,
+    trace: Trace,
+    a: Any,
+    axis: Any = None,
+    *,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Value:
+    return _reduce(ufunc, trace, a, axis, keepdims=keepdims, initial=initial, where=where)
+
+
+def _truth(
+    ufunc: np.ufunc,
+    trace: Trace,
+    a: Any,
+    axis: Any = None,
+    *,
+    keepdims: bool = False,
+    where: Any = True,
+) -> Value:
+    return _reduce(ufunc, trace, a, axis, keepdims=keepdims, where=where)
+
+
+def _scan(ufunc: np.ufunc, trace: Trace, a: Any, axis: Any = None, dtype: Any = None) -> Value:
+    value, number = along(with_rank(_accumulated(trace, ufunc, a, dtype), 1), axis)
+    return _fold(ufunc, value, functools.partial(ops.scan, axis=number))
+
+
+def _cumulative(
+    ufunc: np.ufunc,
+    trace: Trace,
+    x: Any,
+    /,
+    *,
+    axis: Any = None,
+    dtype: Any = None,
+    include_initial: bool = False,
+) -> Value:
+    if axis is None and np.ndim(x) > 1:
+        raise InputError("an array of more than one axis needs the argument 'axis'")
+    result = _scan(ufunc, trace, x, axis, dtype)
+    if not include_initial:
+        return result
+    widths = [(int(k == one_axis(result, axis or 0)), 0) for k in range(len(result.shape))]
+    return ops.pad(result, widths, fill=ops.constant(ufunc.identity, result.dtype))
+
+
+def _position(op: Op, trace: Trace, a: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
+    value = trace.value(a)
+    axes = _reduced_axes(value, axis if axis is None else whole(axis))
+    _require_elements(value, axes, f"arg{op.text}")
+    ordered = ops.cast(value, DType.UINT8) if value.dtype is DType.BOOL else value
+    return ops.reduce(ops.ArgExtreme(op), ordered, axes, keepdims=keepdims)
+
+
+def _nan_position(
+    op: Op, trace: Trace, a: Any, axis: Any = None, *, keepdims: bool = False
+) -> Value:
+    position = _position(op, trace, _without_nan(trace, a, _WORST[op]), axis, keepdims=keepdims)
+    found = _truth(np.logical_or, trace, ~np.isnan(array_of(trace, a)), axis, keepdims=keepdims)
+    return ops.check(position, found, f"nanarg{op.text} has no answer for a slice that is all NaN")
+
+
+def _without_nan(trace: Trace, a: Any, fill: float) -> Any:
+    x = array_of(trace, a)
+    return np.where(np.isnan(x), fill, x) if is_float(x) else x
+
+
+def _skipping_nan(converter: Callable[..., Value], ufunc: np.ufunc) -> Callable[..., Value]:
+    plain = functools.partial(converter, ufunc)
+
+    @functools.wraps(plain)
+    def convert(trace: Trace, a: Any, *args: Any, **kwargs: Any) -> Value:
+        return plain(trace, _without_nan(trace, a, ufunc.identity), *args, **kwargs)
+
+    return convert
+
+
+def _method(converter: Callable[..., Value], ufunc: np.ufunc) -> Callable[..., Value]:
+    """NumPy passes a method all but its array by keyword, and its default axis is 0."""
+    return functools.partial(converter, ufunc, axis=0)
+
+
+CONVERTERS: Converters = {
+    **{f"{ufunc.__name__}.reduce": _method(_reduce, ufunc) for ufunc in _FOLDS},
+    **{f"{ufunc.__name__}.accumulate": _method(_scan, ufunc) for ufunc in _FOLDS},
+    **{
+        name: functools.partial(converter, first)
+        for names, converter, first in (
+            ("sum", _reduce, np.add),
+            ("prod", _reduce, np.multiply),
+            ("any", _truth, np.logical_or),
+            ("all", _truth, np.logical_and),
+            ("min amin", _extreme, np.minimum),
+            ("max amax", _extreme, np.maximum),
+            ("nanmin", _extreme, np.fmin),
+            ("nanmax", _extreme, np.fmax),
+            ("cumsum", _scan, np.add),
+            ("cumprod", _scan, np.multiply),
+            ("cumulative_sum", _cumulative, np.add),
+            ("cumulative_prod", _cumulative, np.multiply),
+        )
+        for name in names.split()
+    },
+    **{f"arg{op.text}": functools.partial(_position, op) for op in _WORST},
+    **{f"nanarg{op.text}": functools.partial(_nan_position, op) for op in _WORST},
+    "nansum": _skipping_nan(_reduce, np.add),
+    "nanprod": _skipping_nan(_reduce, np.multiply),
+    "nancumsum": _skipping_nan(_scan, np.add),
+    "nancumprod": _skipping_nan(_scan, np.multiply),
+}

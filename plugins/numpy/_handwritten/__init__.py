@@ -1,0 +1,1 @@
+"""Ops, reducers, kernels and intrinsics that users write in IR and call from NumPy code."""

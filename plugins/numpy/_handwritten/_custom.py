@@ -1,0 +1,214 @@
+"""Call IR of your own from NumPy code: ops, reducers, kernels and intrinsics."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from treadle import ops
+from treadle._errors import InputError, IRError
+from treadle._forks import unlocked_property
+from treadle.ir import (
+    Buffer,
+    Graph,
+    Input,
+    Kernel,
+    KernelCall,
+    Reduce,
+    Reducer,
+    Scan,
+    Space,
+    Value,
+)
+from treadle.ir._kernels._bounds import check_bounds
+from treadle.ir._kernels._mma import Layout
+from treadle.ops._recorded import record
+from treadle.ops._reductions import accumulated
+from treadle.pipeline._registry import digest
+from treadle.plugins.numpy._capture._proxies import escape, is_proxy
+from treadle.plugins.numpy._functions._operands import chosen_axes, one_axis
+from treadle.plugins.numpy._handwritten._authoring import authoring, explaining_operators
+from treadle.plugins.numpy._handwritten._blocks import Run, faithfully
+from treadle.plugins.numpy._handwritten._builder import CheckedBuilder
+from treadle.plugins.numpy._jit import jit
+from treadle.plugins.numpy._pickling import courier, holder_of, named_like
+from treadle.plugins.numpy._tracer._numbers import RuntimeFloat, SymbolicInt
+from treadle.plugins.numpy._tracer._trace import StandIn
+from treadle.plugins.numpy._tracer._traced import TracedArray
+from treadle.schedule import Intrinsic
+from treadle.schedule._intrinsic import fragment_types
+
+
+class _ArrayFunction:
+    """Positional arguments are arrays, and keyword arguments are known while compiling.
+
+    Given values of a graph, it gives values, so a converter, a pass or another op can call it.
+    """
+
+    def __init__(self, build: Callable[..., Any], written: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, written, updated=())
+        self._build, self._traceable = build, written
+
+    def __reduce__(self) -> Any:
+        """As a `jit` function does, it goes by its name wherever the plain function would."""
+        if named_like(self) is self:
+            return _revive, (self._herald,), (self._courier, None)
+        return _revive, (None,), (None, (self._build, self._traceable))
+
+    def __setstate__(self, state: tuple[Any, Any]) -> None:
+        if not vars(self):
+            carrier, functions = state
+            _ArrayFunction.__init__(self, *(carrier.cargo if carrier else functions))
+
+    @unlocked_property
+    def _herald(self) -> Any:
+        return courier(self, "_herald", None)
+
+    @unlocked_property
+    def _courier(self) -> Any:
+        return courier(self, "_courier", (self._build, self._traceable))
+
+    def __call__(self, /, *arrays: Any, **parameters: Any) -> Any:
+        if any(isinstance(array, Value) for array in arrays):
+            if not all(isinstance(array, Value) for array in arrays):
+                raise InputError("pass either arrays or values of a graph, not some of each")
+            return self._build(*arrays, **parameters)
+        trace = next((array._trace for array in arrays if isinstance(array, StandIn)), None)
+        if trace is None:
+            return jit(lambda *traced: self(*traced, **parameters))(*map(np.asarray, arrays))
+        known = {name: _parameter(value) for name, value in parameters.items()}
+        operands = [trace.value(array) for array in arrays]
+        with authoring():
+            built = self._build(*operands, **known)
+        values = built if isinstance(built, tuple | list) else [built]
+        if not all(isinstance(value, Value) for value in values):
+            raise IRError(f"an op must return a value or a tuple of values, not {built!r}")
+        results = tuple(TracedArray(trace, value) for value in values)
+        return results[0] if isinstance(built, Value) else results
+
+
+def _revive(herald: Any) -> _ArrayFunction:
+    return (herald and holder_of(herald)) or _ArrayFunction.__new__(_ArrayFunction)
+
+
+def _parameter(value: Any) -> Any:
+    if isinstance(value, TracedArray) and not value._is_known():
+        raise InputError("pass arrays by position; a keyword must be known while compiling")
+    if isinstance(value, RuntimeFloat | TracedArray):
+        return value._now()
+    if is_proxy(value):
+        return escape(value)
+    return value._index if isinstance(value, SymbolicInt) else value
+
+
+def op(build: Callable[..., Value | Sequence[Value]]) -> Callable[..., Any]:
+    """Turn a function that builds graph IR from values into a function of arrays."""
+    return _ArrayFunction(build, build)
+
+
+def _one_or_all(values: Sequence[Value]) -> Value | Sequence[Value]:
+    return values[0] if len(values) == 1 else values
+
+
+def _prepared(
+    reducer: Reducer, values: Sequence[Value], *, reorders: bool
+) -> tuple[Reducer, tuple[Value, ...]]:
+    shape = ops.broadcast_shapes(*(value.shape for value in values))
+    operands = tuple(ops.broadcast_to(value, shape) for value in values)
+    return record(reducer, [value.dtype for value in values], reorders=reorders), operands
+
+
+def reduce(
+    reducer: Reducer,
+    array: Any,
+    /,
+    *more: Any,
+    axis: int | tuple[int, ...] | None = None,
+    keepdims: bool = False,
+) -> Any:
+    """Reduce arrays that broadcast together. Gives the reducer's output, or a tuple of several."""
+
+    def build(*values: Value) -> Value | Sequence[Value]:
+        recorded, operands = _prepared(reducer, values, reorders=True)
+        axes = tuple(sorted(chosen_axes(operands[0], axis)))
+        results = accumulated(functools.partial(Reduce, axes=axes), recorded, operands)
+        return _one_or_all(
+            [ops.expand_dims(result, axes if keepdims else ()) for result in results]
+        )
+
+    return op(build)(array, *more)
+
+
+def scan(reducer: Reducer, array: Any, /, *more: Any, axis: int = -1) -> Any:
+    """Reduce every prefix along an axis, in order. Results have the shape of the arrays."""
+
+    def build(*values: Value) -> Value | Sequence[Value]:
+        recorded, operands = _prepared(reducer, values, reorders=False)
+        along = one_axis(operands[0], axis)
+        return _one_or_all(accumulated(functools.partial(Scan, axis=along), recorded, operands))
+
+    return op(build)(array, *more)
+
+
+def _listed(returned: Any) -> tuple[Any, ...]:
+    return returned if isinstance(returned, tuple) else (returned,)
+
+
+def _call(write: Callable[..., Any], /, *values: Value, **parameters: Any) -> Any:
+    label = getattr(write, "__name__", "kernel")
+    sources = tuple(Buffer(value.dtype, value.shape, label="x") for value in values)
+
+    def build(run: Run) -> tuple[Kernel, Any]:
+        builder = CheckedBuilder(label, run)
+        with authoring(), explaining_operators():
+            returned = write(builder, *sources, **parameters)
+        builder.require_blocks_opened()
+        results = _listed(returned)
+        if not results or not all(
+            isinstance(b, Buffer) and b.space is Space.GLOBAL for b in results
+        ):
+            raise IRError(
+                f"kernel {label!r} must return a buffer from 'output', or a tuple of them"
+            )
+        return builder.finish(), returned
+
+    def outline(built: tuple[Kernel, Any]) -> object:
+        kernel, returned = built
+        buffers = (*sources, *_listed(returned), *kernel.parameters)
+        return digest(attrs.evolve(kernel, parameters=buffers))
+
+    written, returned = faithfully(build, outline)
+    built, results = check_bounds(written), _listed(returned)
+    scratch = [buffer for buffer in built.parameters if buffer not in sources]
+    made = tuple(dict.fromkeys((*results, *scratch)))
+    node = KernelCall(built, sources, made, values)
+    outputs = tuple(node.output(made.index(buffer)) for buffer in results)
+    return outputs if isinstance(returned, tuple) else outputs[0]
+
+
+def kernel(write: Callable[..., Buffer | tuple[Buffer, ...]]) -> Callable[..., Any]:
+    """Turn `write(builder, *buffers, **parameters)`, which returns its outputs, into an op."""
+    return _ArrayFunction(functools.partial(_call, write), write)
+
+
+def intrinsic(
+    definition: Callable[..., Any], *examples: Any, layouts: Sequence[Layout] = ()
+) -> Callable[[Callable[..., Buffer]], Intrinsic]:
+    """Declare that a kernel of one thread computes `definition` on arrays like `examples`.
+
+    With `layouts` the kernel is one of a subgroup, and works on fragments; see `Intrinsic`.
+    """
+
+    def declare(write: Callable[..., Buffer]) -> Intrinsic:
+        meaning = jit(definition).schedule(*map(np.asarray, examples)).group.graph
+        types = [value.type for value in meaning.inputs[: len(examples)]]
+        if layouts:
+            types = fragment_types([*types, meaning.outputs[0].type])
+        inputs = tuple(Input(type_).output() for type_ in types)
+        made = _call(write, *inputs)
+        outputs = made if isinstance(made, tuple) else (made,)
+        return Intrinsic(write.__name__, meaning, Graph(inputs, outputs), layouts=layouts)
+
+    return declare

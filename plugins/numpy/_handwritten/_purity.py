@@ -1,0 +1,150 @@
+"""Tell from its bytecode what a function reads, for code that builds IR and so is not shadowed."""
+
+import builtins
+import dis
+import enum
+import math
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+import numpy as np
+
+from treadle.plugins.numpy._capture._guard import MISSING
+
+_PURE_BUILTINS = frozenset(
+    "abs all any bool dict divmod enumerate float int isinstance len list map max min pow range"
+    " reversed round slice sorted str sum tuple zip".split()
+)
+_READS_FILES = frozenset("load loadtxt genfromtxt fromfile fromregex memmap datetime64".split())
+_BUILDERS = ("treadle.ir.", "treadle.ops.", "treadle.plugins.numpy._handwritten._custom")
+_UNTRACKABLE = frozenset(("IMPORT_NAME", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"))
+
+
+def is_immutable(value: object) -> bool:
+    """Whether a value, and whatever calling it returns, can never change."""
+    if isinstance(value, tuple | frozenset):
+        return all(map(is_immutable, value))
+    if type(value) in (
+        bool,
+        int,
+        float,
+        complex,
+        str,
+        bytes,
+        range,
+        types.NoneType,
+        types.EllipsisType,
+    ):
+        return True
+    if isinstance(value, np.number | np.bool_ | np.dtype):
+        return True
+    if _is_ours(value):
+        return True
+    if isinstance(value, np.ufunc):
+        return value.types != ["O" * value.nin + "->" + "O" * value.nout]  # not np.frompyfunc
+    if not callable(value) or not isinstance(name := getattr(value, "__name__", None), str):
+        return False
+    if vars(builtins).get(name) is value:
+        return name in _PURE_BUILTINS or name.endswith("Error")
+    return vars(math).get(name) is value or (
+        vars(np).get(name) is value and name not in _READS_FILES
+    )
+
+
+def _is_ours(value: object) -> bool:
+    """Whether it is one of Treadle's means to build IR, none of which reads any state."""
+    if isinstance(value, enum.Enum):
+        value = type(value)
+    is_code = isinstance(value, type | types.FunctionType)
+    return is_code and (value.__module__ or "").startswith(_BUILDERS)
+
+
+@attrs.define
+class Watch:
+    """The globals, closure cells and module attributes that a function and its callees read.
+
+    `complete` is false if they read anything that can change in place, such as an array.
+    """
+
+    complete: bool = True
+    _seen: list[tuple[Callable[[], object], object]] = attrs.Factory(list)
+    _visited: set[object] = attrs.Factory(set)
+
+    @property
+    def reads_anything(self) -> bool:
+        return bool(self._seen)
+
+    def is_current(self) -> bool:
+        return all(read() is value for read, value in self._seen)
+
+    def add(self, value: object) -> None:
+        value = (
+            getattr(value, "_traceable", value)
+            if type(value).__module__.startswith("treadle")
+            else value
+        )
+        if is_immutable(value):
+            return
+        if not isinstance(value, types.FunctionType):
+            self.complete = False
+        elif value not in self._visited:
+            self._visited.add(value)
+            self._add_function(value)
+
+    def _read(self, read: Callable[[], object]) -> Any:
+        self._seen.append((read, read()))
+        return self._seen[-1][1]
+
+    def _entry(self, namespace: dict[str, Any], name: str) -> Any:
+        return self._read(lambda: namespace.get(name, MISSING))
+
+    def _cell(self, cell: types.CellType) -> Any:
+        return self._read(lambda: cell_contents(cell))
+
+    def _add_function(self, function: types.FunctionType) -> None:
+        code = self._read(lambda: function.__code__)
+        for default in self._read(lambda: function.__defaults__) or ():
+            self.add(default)
+        for name in self._read(lambda: function.__kwdefaults__) or ():
+            self.add(self._entry(function.__kwdefaults__ or {}, name))
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        for operation, name, attributes in _reads(code):
+            if operation in _UNTRACKABLE or (operation == "STORE_DEREF" and name in cells):
+                self.complete = False
+            if not self.complete:
+                return
+            if operation == "LOAD_GLOBAL":
+                if (value := self._entry(function.__globals__, name)) is MISSING:
+                    value = self._entry(vars(builtins), name)
+            elif operation == "LOAD_DEREF" and name in cells:
+                value = self._cell(cells[name])
+            else:
+                continue
+            while attributes and isinstance(value, types.ModuleType):
+                value = self._entry(vars(value), attributes.pop(0))
+            self.complete &= not attributes or is_immutable(value)
+            self.add(value)
+
+
+def cell_contents(cell: types.CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
+
+
+def _reads(code: types.CodeType) -> Iterator[tuple[str, Any, list[str]]]:
+    """Each instruction, in nested code too, with its operand and the attributes read from it."""
+    instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
+    for position, instruction in enumerate(instructions):
+        attributes = []
+        for later in range(position + 1, len(instructions)):
+            if instructions[later].opname not in ("LOAD_ATTR", "LOAD_METHOD"):
+                break
+            attributes.append(instructions[later].argval)
+        yield instruction.opname, instruction.argval, attributes
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _reads(constant)

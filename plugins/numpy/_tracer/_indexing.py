@@ -1,0 +1,236 @@
+"""Read and write parts of a traced array, with NumPy's rules for indices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from treadle import ops
+from treadle._errors import InputError, UnsupportedError
+from treadle.ir import DType, Gather, Op, Shape, Value, is_equal
+from treadle.plugins.numpy._functions._formulas import select
+from treadle.plugins.numpy._functions._operands import array_of, cast_to, fitted, repeated
+from treadle.plugins.numpy._tracer._locating import Place, locate
+from treadle.plugins.numpy._tracer._numbers import as_index
+from treadle.plugins.numpy._tracer._selection import Selection, spread
+from treadle.plugins.numpy._tracer._trace import StandIn
+from treadle.plugins.numpy._tracer._traced import TracedArray, lift
+
+_AT: dict[object, Op] = {
+    np.add: Op.ADD,
+    np.subtract: Op.SUB,
+    np.multiply: Op.MUL,
+    np.minimum: Op.MIN,
+    np.maximum: Op.MAX,
+    np.logical_or: Op.OR,
+    np.logical_and: Op.AND,
+    np.bitwise_or: Op.OR,
+    np.bitwise_and: Op.AND,
+    np.bitwise_xor: Op.XOR,
+}
+
+
+def _move(value: Value, start: int, count: int, target: int) -> Value:
+    """Move `count` axes, so that they begin at `target` and no longer at `start`."""
+    rest = [axis for axis in range(len(value.shape)) if not start <= axis < start + count]
+    return ops.transpose(value, [*rest[:target], *range(start, start + count), *rest[target:]])
+
+
+def get_item(array: TracedArray, key: Any) -> Any:
+    trace, place = array._trace, locate(array, key, keep_masks=False)
+    value, is_constant = place.memory.value, array._memory.root.constant is not None
+    if place.picked:
+        return Selection(TracedArray(trace, value), place.picked)
+    if len(place.arrays) == 1:
+        ((axis, indices),) = place.arrays.items()
+        taken = Gather(value, indices, axis).output()
+        value = _move(taken, axis, len(indices.shape), place.position)
+    elif place.arrays:
+        count = len(place.points())
+        taken = ops.take_points(place.leading().value, list(place.arrays.values()))
+        value = _move(taken, 0, count, place.position)
+    elif not (place.is_element or place.copies or array._scalar):
+        if any(isinstance(s, Gather) for s in place.memory.steps):
+            array._memory.root.constant = None  # or its views would pass for constants
+        return TracedArray(trace, place.memory)
+    if place.picked_points:
+        picked = place.picked_points.within(place.position, len(value.shape))
+        return Selection(TracedArray(trace, value), picked)
+    if is_constant and place.is_element and not _is_traced(key):
+        return trace._evaluate(value)[()]
+    return TracedArray(trace, value, place.is_element)
+
+
+def _is_traced(key: Any) -> bool:
+    parts = key if isinstance(key, tuple) else [key]
+    return any(isinstance(part, StandIn) for part in parts)
+
+
+def _writable(array: Any) -> TracedArray:
+    if not isinstance(array, TracedArray):
+        raise UnsupportedError(
+            "a traced value cannot be written into an array that another library made. Write"
+            " 'y = y + x' in place of 'y += x', or copy the array with np.array first."
+        )
+    if array._scalar:
+        raise InputError(f"a {array.dtype} scalar cannot be written to")
+    return array
+
+
+def _fitted(array: TracedArray, update: Any, shape: Shape) -> Value:
+    return fitted(array._trace.value(update, array.dtype), shape)
+
+
+def set_item(array: TracedArray, key: Any, update: Any) -> None:
+    is_uniform = isinstance(update, Selection) or np.ndim(_assembled(array, update)) == 0
+    place = locate(_writable(array), key, keep_masks=is_uniform)
+    memory, root = place.memory, array._memory.root
+    was_constant = root.constant is not None
+    if place.picked:
+        mask = place.picked.aligned_mask()
+        new = _fitted(array, spread(update, place.picked), memory.shape)
+        memory.write(ops.elementwise(Op.SELECT, mask, new, memory.value))
+    elif place.arrays:
+        _scatter(array, place, update, None)
+    elif not (isinstance(update, TracedArray) and memory.is_same_view(update._memory)):
+        memory.write(_fitted(array, update, memory.shape))  # `x[1:] += y` has written already
+    if was_constant and root.constant is None and array._trace._is_constant(root.value):
+        folded = lift(array._trace, array._trace._evaluate(root.value))._memory
+        root._value, root.constant = folded.value, folded.constant
+
+
+def _assembled(array: TracedArray, update: Any) -> Any:
+    if isinstance(update, list | tuple):
+        return TracedArray(array._trace, array._trace.value(update, array.dtype))
+    return update
+
+
+def _scatter(array: TracedArray, place: Place, update: Any, op: Op | None) -> None:
+    target, points = place.leading(), place.points()
+    rest, at = target.shape[len(place.arrays) :], place.position
+    shape, indices = (*rest[:at], *points, *rest[at:]), list(place.arrays.values())
+    if picked := place.picked_points:
+        update = spread(update, picked.within(at, len(shape)))
+    new = _move(_fitted(array, update, shape), at, len(points), 0)
+    if picked:
+        target.write(_put_picked(target.value, indices, new, op, picked.aligned_mask()))
+    else:
+        target.write(ops.put_points(target.value, indices, new, op))
+
+
+def _put_picked(base: Value, indices: list[Value], new: Value, op: Op | None, mask: Value) -> Value:
+    """The points outside the mask go to a spare row, which is then dropped."""
+    rows = base.shape[0]
+    from_zero = Gather(ops.arange(rows), indices[0], 0).output()  # and checked against `rows`
+    first = ops.elementwise(Op.SELECT, mask, from_zero, ops.size_value(rows))
+    padded = ops.pad(base, [(0, 1)] + [(0, 0)] * (len(base.shape) - 1))
+    result = ops.put_points(padded, [first, *indices[1:]], new, op)
+    return ops.view(result, base.shape, lambda at: at)
+
+
+def apply_at(ufunc: np.ufunc, array: Any, key: Any, *operands: Any) -> None:
+    """`ufunc.at`, for which an element that is picked twice changes twice."""
+    place = locate(_writable(array), key, keep_masks=False)
+    if not place.arrays:
+        array[key] = ufunc(array[key], *operands)
+        return
+    op, dtype = _AT.get(ufunc), DType.of(array.dtype)
+    if dtype is DType.BOOL:
+        op = {Op.ADD: Op.OR, Op.MAX: Op.OR, Op.MUL: Op.AND, Op.MIN: Op.AND, None: None}.get(op, op)
+    elif ufunc in (np.logical_or, np.logical_and):
+        op = None
+    if op is None or dtype.kind not in op.kinds:
+        raise UnsupportedError(
+            f"np.{ufunc.__name__}.at on {dtype} cannot be compiled. If no index repeats, write"
+            f" x[i] = np.{ufunc.__name__}(x[i], ...)."
+        )
+    trace, operand = array._trace, operands[0]
+    given = operand.dtype if isinstance(operand, Selection) else trace.dtype(operand)
+    wide = np.result_type(array.dtype, given() if isinstance(given, type) else given)
+    wraps = dtype.kind in "iu" and wide.kind in "iu"
+    if not (wraps or np.can_cast(wide, array.dtype, "same_kind")):
+        raise UnsupportedError(
+            f"np.{ufunc.__name__}.at would convert from {wide} to {dtype} after each step, which"
+            " cannot be compiled. Convert one of the arrays with astype first."
+        )
+    if op in (Op.MIN, Op.MAX) and wide != array.dtype and wide.kind in "iu":
+        # A narrower copy of the operand would wrap around before it is compared.
+        apply_at(ufunc, widened := array.astype(wide), key, *operands)
+        array[...] = widened
+    elif wraps and given is int and op not in (Op.MIN, Op.MAX):
+        _scatter(array, place, array_of(trace, cast_to(trace, operand, array.dtype)), op)
+    else:
+        _scatter(array, place, operand, op)
+
+
+def _check_cast(array: TracedArray, source: Any, casting: Any) -> None:
+    dtype = array._trace.dtype(source)
+    if isinstance(dtype, type):
+        dtype = np.result_type(array.dtype, dtype())
+    if not np.can_cast(dtype, array.dtype, casting):
+        raise InputError(
+            f"cannot write a result of dtype {dtype} to {array.dtype}; convert it with astype"
+        )
+
+
+def copy_to(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) -> None:
+    _check_cast(_writable(dst), src, casting)
+    dst[...] = src if where is True else np.where(where, _as_array(dst, src), dst)
+
+
+def _as_array(like: TracedArray, source: Any) -> TracedArray:
+    return TracedArray(like._trace, like._trace.value(source, like.dtype))
+
+
+def _put_mask(a: Any, mask: Any, values: Any) -> None:
+    trace, shape = _writable(a)._trace, a._memory.shape
+    where, new = trace.value(mask, np.bool_), trace.value(values, a.dtype)
+    if not is_equal(where.type.size, a._value.type.size):
+        raise InputError("the mask of np.putmask must have as many elements as the array")
+    if not is_equal(new.type.size, 0):
+        new = repeated(new, shape) if new.shape else new
+        a[...] = array_of(trace, select(ops.reshape(where, shape), new, a._value))
+
+
+def _fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
+    trace, shape = _writable(a)._trace, a._memory.shape
+    if a.ndim < 2 or (a.ndim > 2 and not all(is_equal(n, shape[0]) for n in shape)):
+        raise InputError("np.fill_diagonal takes a matrix, or more axes that have one length")
+    values = trace.value(val, a.dtype)
+    is_own = isinstance(val, TracedArray) and val._memory.root is a._memory.root
+    if wrap and a.ndim == 2:
+        a.flat[:: a.shape[1] + 1] = val
+    elif is_own:  # the order of the writes may matter, which `flat` checks
+        step = sum(a.shape[-1] ** k for k in range(a.ndim))
+        a.flat[array_of(trace, ops.arange(as_index(min(a.shape)))) * step] = val
+    elif a.ndim == 2 and not values.shape:
+        rows, columns = (array_of(trace, ops.arange(n)) for n in shape)
+        a[rows[:, None] == columns] = val
+    elif not is_equal(values.type.size, 0):
+        length = as_index(min(a.shape))
+        positions = array_of(trace, ops.arange(length))
+        a[(positions,) * a.ndim] = array_of(trace, repeated(values, [length]))
+
+
+def _put_along_axis(arr: Any, indices: Any, values: Any, axis: int | None) -> None:
+    if axis is None:
+        _writable(arr).flat[indices] = values
+        return
+    trace, along = _writable(arr)._trace, ops.normalise_axis(axis, arr.ndim)
+    if np.ndim(indices) != arr.ndim:
+        raise InputError("the indices of np.put_along_axis must have the rank of the array")
+    grid = [
+        TracedArray(trace, ops.expand_dims(ops.arange(as_index(n)), range(1, arr.ndim - k)))
+        for k, n in enumerate(arr.shape)
+    ]
+    arr[(*grid[:along], indices, *grid[along + 1 :])] = values
+
+
+WRITERS: dict[str, Callable[..., None]] = {
+    "copyto": copy_to,
+    "putmask": _put_mask,
+    "fill_diagonal": _fill_diagonal,
+    "put_along_axis": _put_along_axis,
+}

@@ -1,0 +1,127 @@
+"""What a compiled program can find out only when it runs, such as a division by zero.
+
+By then Python's moment to raise the error, and to enter a handler, has passed. So the program
+checks that the call takes the path that was traced. If it does not, the call has changed nothing,
+and it is traced again as an *exact* trace, in which Python and NumPy work on the real numbers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+
+from treadle import ops
+from treadle._errors import InputError
+from treadle.ir import Array, Check, CheckError, Gather, Graph, Scatter, Value
+from treadle.plugins.numpy._capture._frames import current_place, is_handled
+from treadle.plugins.numpy._tracer._deferred import Deferred
+
+_SEEN_LATE = (
+    "Compiled code finds that out too late for Python to go on from that line. Test for the case"
+    " with np.where, or do this step outside the function."
+)
+
+
+class HostCheckError(InputError):
+    """Python's arithmetic on a float argument has failed where a handler was waiting."""
+
+
+class Restart(BaseException):
+    """A trace that has had no effect yet gives way to an exact one."""
+
+
+def is_late(error: InputError) -> bool:
+    """Whether an exact trace would give Python's answer for the call that failed so."""
+    return isinstance(error, HostCheckError) or (
+        isinstance(error, CheckError) and error.failure.message.endswith(_SEEN_LATE)
+    )
+
+
+def cause_of(error: InputError) -> str:
+    return str(error).removesuffix(f". {_SEEN_LATE}")
+
+
+def _message(problem: str, place: str | None = None) -> str:
+    return f"{place or current_place()}{problem}. {_SEEN_LATE}"
+
+
+@attrs.define
+class LateChecks:
+    """The checks of one trace. A graph drops what no output needs, but Python would still fail."""
+
+    _chain: Value | None = None  # passes through every check that is an output in its own right
+    _results: list[Value] = attrs.Factory(list)
+    _on_host: list[Callable[[Any], Any]] = attrs.Factory(list)
+    caught: list[Value] = attrs.Factory(list)
+    """The values that were computed where an `except` was waiting, until their checks are added."""
+    has_handlers: bool = False
+    """Whether there were any, so that any failure of the program calls for an exact trace."""
+
+    def require(
+        self,
+        holds: Value,
+        problem: str,
+        error: type[Exception] = ValueError,
+        place: str | None = None,
+    ) -> None:
+        """Check a condition in every call, whatever the results need."""
+        chain = ops.constant(True) if self._chain is None else self._chain
+        self._chain = ops.check(chain, holds, _message(problem, place), error=error)
+
+    def checked(
+        self, value: Value, holds: Value, problem: str, error: type[Exception] = ValueError
+    ) -> Value:
+        """The value, which is right only if a condition holds."""
+        if is_handled():
+            self.require(holds, problem, error)
+            return value
+        self._results.append(value := ops.check(value, holds, _message(problem), error=error))
+        return value
+
+    def keep(self, value: Value, *, is_caught: bool) -> None:
+        """Let the indices and checks behind a value fail the call, even if nothing uses it."""
+        self._results.append(value)
+        if is_caught:
+            self.caught.append(value)
+            self.has_handlers = True
+
+    def require_on_host(self, compute: Callable[[Any], Any]) -> None:
+        """Check before each run that some Python arithmetic raises nothing."""
+        self._on_host.append(compute)
+
+    def verify(self, evaluate: Callable[[Value], object], known: Any) -> None:
+        """Make the checks that handlers wait for, while the trace can still start again."""
+        try:
+            if fetch := self.host_check():
+                fetch(known)
+            if self._chain is not None:
+                evaluate(self._chain)
+        except InputError as error:
+            if is_late(error) or self.has_handlers:
+                raise Restart(cause_of(error)) from None
+
+    def outputs(self, results: Sequence[Value]) -> list[Value]:
+        """What the graph must compute beside the function's results."""
+        chain = [] if self._chain is None else [self._chain]
+        if not self._results:
+            return chain
+        needed = set(Graph((), (*results, *chain)).nodes)
+        unused = [node for node in Graph((), tuple(self._results)).nodes if node not in needed]
+        return chain + [n.output() for n in unused if isinstance(n, Check | Gather | Scatter)]
+
+    def host_check(self) -> Callable[[Any], Array] | None:
+        """It has the form of a hidden input, since each call fetches those before it runs."""
+        steps, passed = self._on_host, np.array(True)
+        compute_all = Deferred(lambda *_: passed, steps)
+
+        def fetch(known: Any) -> Any:
+            try:
+                return compute_all(known)
+            except (ArithmeticError, ValueError) as error:
+                problem = f"Python's arithmetic on a float fails with {error!r}"
+                raise HostCheckError(f"{problem}. {_SEEN_LATE}") from None
+
+        return fetch if steps else None

@@ -1,0 +1,183 @@
+"""Find the part of a traced array that an index means, by NumPy's rules."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import attrs
+import numpy as np
+
+from treadle import ops
+from treadle._errors import InputError, UnsupportedError
+from treadle.ir import DType, Gather, Index, Shape, Value, is_equal, specialise
+from treadle.ops._views import describe
+from treadle.plugins.numpy._capture._frames import is_caught
+from treadle.plugins.numpy._nesting import leaves_of, map_leaves
+from treadle.plugins.numpy._tracer._memory import Memory
+from treadle.plugins.numpy._tracer._numbers import SymbolicInt, as_index
+from treadle.plugins.numpy._tracer._peeking import contents
+from treadle.plugins.numpy._tracer._selection import Picked, Selection, spread_safely
+from treadle.plugins.numpy._tracer._trace import StandIn, Trace
+from treadle.plugins.numpy._tracer._traced import TracedArray
+
+
+class IndexInputError(InputError, IndexError):
+    """NumPy raises `IndexError` for it, and the traced code may be waiting for that."""
+
+
+@attrs.define
+class Place:
+    """An index: the view that its slices and integers give, and the arrays that apply to that."""
+
+    memory: Memory
+    arrays: dict[int, Value]  # by axis of the view
+    position: int  # where the axes of the arrays go in the result
+    is_element: bool
+    copies: bool
+    picked: Picked | None = None
+    """The elements of the view that a mask picks, if that is the only array."""
+    picked_points: Picked | None = None
+    """The points that count, if an array is itself picked by a mask, as in `x[i[mask]]`."""
+
+    def leading(self) -> Memory:
+        """The view with the indexed axes first."""
+        rest = [axis for axis in range(len(self.memory.shape)) if axis not in self.arrays]
+        return _view(self.memory, ops.transpose(self.memory.value, [*self.arrays, *rest]))
+
+    def points(self) -> Shape:
+        try:
+            return ops.broadcast_shapes(*(array.shape for array in self.arrays.values()))
+        except InputError as error:
+            raise IndexInputError(f"the index arrays do not fit together: {error}") from None
+
+
+def _view(memory: Memory, value: Value) -> Memory:
+    view = memory.view(value)
+    assert view is not None
+    return view
+
+
+def _unmasked(key: Any) -> tuple[Any, Picked | None]:
+    """The key with all the indices of each `i[mask]` in it, and which of those count."""
+    parts = key if isinstance(key, tuple) else (key,)
+    selections = [part for part in parts if isinstance(part, Selection)]
+    if not selections:
+        return key, None
+    for selection in selections:
+        if selection.dtype == np.bool_:
+            selection._refuse()
+    picked = selections[0]._picked
+    return tuple(spread_safely(part, picked) for part in parts), picked
+
+
+def _parts(trace: Trace, key: Any) -> list[Any]:
+    """The parts of a key. An array becomes a value, and a known mask its true positions."""
+    parts: list[Any] = []
+    for part in key if isinstance(key, tuple) else [key]:
+        if part is None or part is Ellipsis or type(part) in (int, slice, SymbolicInt):
+            parts.append(part)
+            continue
+        if isinstance(part, list | tuple | range) and not len(part):
+            part = np.zeros(0, np.int64)
+        kind = np.dtype(trace.dtype(part)).kind
+        if kind not in "iub":
+            raise IndexInputError(f"an index must be an integer, not {np.dtype(trace.dtype(part))}")
+        if kind == "b" and not np.ndim(part) and not isinstance(part, TracedArray):
+            raise UnsupportedError("True or False as an index cannot be compiled; use an if")
+        is_integer = isinstance(part, int | np.integer) and not isinstance(part, TracedArray)
+        parts.append(int(part) if is_integer else (part, trace.value(part)))
+    return parts
+
+
+def _width(part: Any) -> int:
+    """How many axes a part uses up."""
+    if isinstance(part, tuple) and part[1].dtype is DType.BOOL:
+        return len(part[1].shape)
+    return part is not None and part is not Ellipsis
+
+
+def locate(array: TracedArray, key: Any, *, keep_masks: bool) -> Place:
+    """A mask that is the only array is kept if it depends on the data or `keep_masks` is set."""
+    trace = array._trace
+    key, picked_points = _unmasked(key)
+    parts, value, axis = _parts(trace, key), trace.value(array), 0
+    spare = array.ndim - sum(map(_width, parts))
+    if spare < 0 or sum(part is Ellipsis for part in parts) > 1:
+        raise IndexInputError(f"too many indices for an array of rank {array.ndim}")
+    picks = [k for k, p in enumerate(parts) if not (p is None or p is ... or type(p) is slice)]
+    given = [part for part in parts if isinstance(part, tuple)]
+    indexed = [part for part in given if part[1].shape or part[1].dtype is DType.BOOL]
+    together = not picks or picks[-1] - picks[0] < len(picks)
+    arrays, position, picked = dict[int, Value](), 0, None
+    for k, part in enumerate(parts):
+        if picks and k == picks[0] and together:
+            position = axis
+        if part is Ellipsis:
+            axis += spare
+        elif part is None:
+            value, axis = ops.expand_dims(value, [axis]), axis + 1
+        elif type(part) is slice:
+            start, stop = (None if e is None else as_index(e) for e in (part.start, part.stop))
+            step = 1 if part.step is None else operator.index(part.step)
+            value, axis = ops.slice_axis(value, axis, start, stop, step), axis + 1
+        elif not isinstance(part, tuple):
+            value = _take_one(value, axis, as_index(part))
+        elif part[1].dtype is DType.BOOL:
+            source, mask = part
+            _check_mask(mask, value.shape[axis : axis + len(mask.shape)])
+            known = mask.shape and (not isinstance(source, TracedArray) or source._is_known())
+            if len(indexed) == 1 and together and (keep_masks or not known):
+                picked = Picked(mask, axis, 0)
+            elif known:
+                places = np.nonzero(np.asarray(source))
+                arrays.update({axis + j: trace.value(p) for j, p in enumerate(places)})
+            else:
+                raise UnsupportedError(
+                    "a boolean index cannot be compiled beside another index array, or apart from"
+                    " an integer. Index in two steps, or use np.where."
+                )
+            axis += len(mask.shape)
+        else:
+            if trace._is_exact or is_caught():
+                _check_now(trace, part[0], value, axis)
+            if part[1].shape:
+                arrays[axis], axis = part[1], axis + 1
+            else:
+                value = Gather(value, part[1], axis).output()
+    if picked:
+        after = len(value.shape) - picked.before - len(picked.mask.shape)
+        picked = attrs.evolve(picked, after=after)
+    is_element = not value.shape and not any(part is Ellipsis for part in parts)
+    copies = any(not getattr(source, "_scalar", False) for source, _ in given)
+    memory = _view(array._memory, value)
+    return Place(memory, arrays, position, is_element, copies, picked, picked_points)
+
+
+def _take_one(value: Value, axis: int, position: Index) -> Value:
+    try:
+        return ops.take_one(value, axis, position)
+    except InputError as error:
+        raise IndexInputError(*error.args) from None
+
+
+def _check_now(trace: Trace, indices: Any, value: Value, axis: int) -> None:
+    """Give an `except` its error at once, unless the trace can run again when a check fails."""
+    if not trace._guard.gap and any(isinstance(leaf, StandIn) for leaf in leaves_of(indices)):
+        return
+    known = np.asarray(map_leaves(lambda leaf: contents(leaf, "it tries an index"), indices))
+    if known.size:
+        for end in (known.min(), known.max()):
+            try:
+                _take_one(value, axis, int(end))
+            except InputError as error:  # a `ValueError` too, so the wrong handler might take it
+                size = specialise(value.shape[axis])
+                message = f"index {end} is out of bounds for axis {axis} with size {size}"
+                raise IndexError(message) from error
+
+
+def _check_mask(mask: Value, shape: Shape) -> None:
+    if not all(map(is_equal, mask.shape, shape)):
+        raise IndexInputError(
+            f"a boolean index of shape {describe(mask.shape)} does not fit {describe(shape)}"
+        )

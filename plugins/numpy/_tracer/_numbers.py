@@ -1,0 +1,317 @@
+"""The stand-ins for Python numbers: float arguments, their comparisons, and dynamic extents."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from treadle import ops
+from treadle._errors import InputError, UnsupportedError
+from treadle.ir import (
+    Array,
+    DType,
+    Index,
+    TensorType,
+    Value,
+    evaluate_index,
+    is_equal,
+    is_less,
+    specialise,
+    terms,
+)
+from treadle.ir._indices._index import Symbolic
+from treadle.ir._indices._sizes import shortened
+from treadle.plugins.numpy import _advice
+from treadle.plugins.numpy._capture._frames import is_handled
+from treadle.plugins.numpy._tracer._deferred import Deferred
+from treadle.plugins.numpy._tracer._trace import (
+    Known,
+    Now,
+    Specialising,
+    StandIn,
+    Trace,
+    can_compute,
+)
+
+_SAFE_SCALE = 1 << 20  # times any extent that fits in memory, this is far from overflow
+_DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
+
+
+def on_host(number: Any) -> Callable[[Known], Any] | None:
+    if isinstance(number, RuntimeFloat):
+        return number._compute
+    if isinstance(number, SymbolicInt):
+        index = number._index
+        return lambda known: evaluate_index(index, known)
+    return (lambda _: number) if type(number) in (bool, int, float) else None
+
+
+def fallible(result: RuntimeFloat) -> Any:
+    """Arithmetic that may raise an error, which a call would do too late for a handler."""
+    if not is_handled():
+        return result
+    if result._trace._guard.gap:  # a trace that may have had effects cannot run again
+        return result._now()
+    try:
+        result._is_known()
+    except (ArithmeticError, ValueError):
+        return result._now()  # this raises it again, under a guard on the operands
+    result._trace._late.require_on_host(result._compute)
+    return result
+
+
+def _float_operator(function: Callable[[Any, Any], Any], swapped: bool = False) -> Any:
+    def method(self: StandIn, other: Any) -> Any:
+        left, right = map(on_host, (other, self) if swapped else (self, other))
+        if left is None or right is None:
+            return NotImplemented
+        result = RuntimeFloat(self._trace, Deferred(function, (left, right)))
+        divides = function in _DIVISIONS and (swapped or isinstance(other, StandIn) or not other)
+        is_vast = type(other) is int and abs(other) > sys.float_info.max
+        return fallible(result) if divides or is_vast or function is operator.pow else result
+
+    return method
+
+
+def _is_other_number(operand: Any) -> bool:
+    """Whether it is a complex number, a `Decimal` or the like, which would not know a stand-in."""
+    return isinstance(operand, numbers.Number) and not isinstance(operand, StandIn | np.generic)
+
+
+def _float_comparison(function: Callable[[Any, Any], Any]) -> Any:
+    def method(self: RuntimeFloat, other: Any) -> Any:
+        left, right = self._compute, on_host(other)
+        if right is None:
+            return function(self._now(), other) if _is_other_number(other) else NotImplemented
+        result = RuntimeBool(self._trace, Deferred(function, (left, right)))
+        return result._now() if result._is_known() else result
+
+    return method
+
+
+class RuntimeFloat(StandIn):
+    """A float argument, or Python arithmetic on some. Each call works it out on the host."""
+
+    def __init__(self, trace: Trace, compute: Callable[[Known], Any]) -> None:
+        self._trace, self._compute = trace, compute
+
+    def _promotes_as(self) -> Any:
+        return float
+
+    def _as_value(self, dtype: DType) -> Value:
+        compute = self._compute
+
+        def fetch(known: Known) -> Array:
+            if type(number := compute(known)) is complex:
+                raise UnsupportedError(_advice.COMPLEX)
+            if -6e4 < number < 6e4 and dtype.kind == "f":  # no dtype overflows; errstate is slow
+                return np.asarray(number, dtype.numpy)
+            with np.errstate(all="ignore"):
+                return np.asarray(number, dtype.numpy)
+
+        return self._trace._hide(TensorType(dtype, ()), fetch)
+
+    def _now(self) -> Any:
+        """The value, if it depends on no float argument. The program is specialised on it."""
+        return self._compute(Now(self._trace, settle=True))
+
+    def _is_known(self) -> bool:
+        return can_compute(self._trace, self._compute)
+
+    def _for_text(self) -> Any:
+        return self._compute(Specialising(self._trace, settle=True))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(float, name):
+            raise AttributeError(f"'float' object has no attribute {name!r}")
+        return self if name == "real" else getattr(self._now(), name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return float
+
+    def __neg__(self) -> RuntimeFloat:
+        return _float_operator(lambda value, _: -value)(self, 0)  # type: ignore[no-any-return]
+
+    def __pos__(self) -> RuntimeFloat:
+        return self
+
+    def __abs__(self) -> RuntimeFloat:
+        return _float_operator(lambda value, _: abs(value))(self, 0)  # type: ignore[no-any-return]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        return np.asarray(self._now(), dtype)
+
+    __add__, __radd__ = _float_operator(operator.add), _float_operator(operator.add, True)
+    __sub__, __rsub__ = _float_operator(operator.sub), _float_operator(operator.sub, True)
+    __mul__, __rmul__ = _float_operator(operator.mul), _float_operator(operator.mul, True)
+    __mod__, __rmod__ = _float_operator(operator.mod), _float_operator(operator.mod, True)
+    __pow__, __rpow__ = _float_operator(operator.pow), _float_operator(operator.pow, True)
+    __truediv__ = _float_operator(operator.truediv)
+    __rtruediv__ = _float_operator(operator.truediv, True)
+    __floordiv__ = _float_operator(operator.floordiv)
+    __rfloordiv__ = _float_operator(operator.floordiv, True)
+    __eq__, __ne__ = _float_comparison(operator.eq), _float_comparison(operator.ne)
+    __lt__, __le__ = _float_comparison(operator.lt), _float_comparison(operator.le)
+    __gt__, __ge__ = _float_comparison(operator.gt), _float_comparison(operator.ge)
+
+
+class RuntimeBool(RuntimeFloat):
+    """A comparison of float arguments. NumPy's functions can take it, but an `if` cannot."""
+
+    def _promotes_as(self) -> Any:
+        return np.dtype(bool)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return bool
+
+
+def _settle_on(cls: type[RuntimeFloat | SymbolicInt], names: str) -> None:
+    """Give a stand-in for a number the special methods that need its value."""
+
+    def settled(name: str) -> Callable[..., Any]:
+        def method(self: Any, *others: Any) -> Any:
+            if any(isinstance(other, np.ndarray | np.generic) for other in others):
+                return NotImplemented
+            if cls is RuntimeBool and RuntimeFloat in map(type, others):
+                return NotImplemented
+            plain = (o._now() if isinstance(o, StandIn) else o for o in others)
+            return getattr(self._now(), name)(*plain)
+
+        return method
+
+    for name in names.split():
+        setattr(cls, f"__{name}__", settled(f"__{name}__"))
+
+
+def as_index(extent: Any) -> Index:
+    """An integer or a symbolic extent of the user's, as an index."""
+    return extent._index if isinstance(extent, SymbolicInt) else operator.index(extent)
+
+
+def from_index(trace: Trace, index: Index) -> Any:
+    return SymbolicInt(trace, index) if isinstance(index, Symbolic) else index
+
+
+def _int_operator(function: Callable[[Any, Any], Any], swapped: bool = False) -> Any:
+    def method(self: SymbolicInt, other: Any) -> Any:
+        if type(other) is RuntimeBool:  # the result is an int
+            other = other._now()
+        if type(other) not in (int, bool, SymbolicInt):
+            return _float_operator(function, swapped)(self, other)
+        left, right = map(as_index, (other, self) if swapped else (self, other))
+        if function in (operator.floordiv, operator.mod) and not is_less(0, right):
+            left, right = specialise(left), specialise(right)
+        if not _fits(result := function(left, right)):
+            result = function(specialise(left), specialise(right))
+        return from_index(self._trace, shortened(result))
+
+    return method
+
+
+def _fits(index: Index) -> bool:
+    """Whether a kernel's 64 bits hold it, as a Python int holds anything. It may add a guard."""
+    if all(len(atoms) < 2 and abs(scale) <= _SAFE_SCALE for atoms, scale in terms(index)):
+        return True
+    return is_less(index, 2**62) and is_less(-(2**62), index)
+
+
+def _comparison(symbolic: Callable[[Index, Index], bool], plain: Callable[[Any, Any], Any]) -> Any:
+    def method(self: SymbolicInt, other: Any) -> Any:
+        if isinstance(other, int | np.integer | SymbolicInt):
+            answer = symbolic(self._index, as_index(other))
+            return np.bool_(answer) if isinstance(other, np.integer) else answer
+        is_number = isinstance(other, float) or _is_other_number(other)
+        return plain(int(self), other) if is_number else NotImplemented
+
+    return method
+
+
+class SymbolicInt(StandIn):
+    """A dynamic extent. Comparing it adds a guard; using it as a plain int specialises on it."""
+
+    def __init__(self, trace: Trace, index: Index) -> None:
+        self._trace, self._index = trace, index
+
+    def _promotes_as(self) -> Any:
+        return int
+
+    def _as_value(self, dtype: DType) -> Value:
+        if dtype.kind in "iu" and dtype is not DType.INT64:
+            limits = np.iinfo(dtype.numpy)
+            if is_less(self._index, limits.min) or is_less(min(limits.max, 2**62), self._index):
+                raise InputError(f"{int(self)} does not fit in {dtype}")
+        return ops.cast(ops.size_value(self._index), dtype)
+
+    def _now(self) -> int:
+        return specialise(self._index)
+
+    __index__ = __int__ = _now
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return int
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(int, name):
+            raise AttributeError(f"'int' object has no attribute {name!r}")
+        return getattr(int(self), name)
+
+    def __pos__(self) -> SymbolicInt:
+        return self
+
+    def __bool__(self) -> bool:
+        return not is_equal(self._index, 0)
+
+    def __hash__(self) -> int:
+        return hash(int(self))
+
+    _for_text = _now
+
+    def _describe(self) -> str:
+        return str(int(self))
+
+    def __neg__(self) -> Any:
+        return from_index(self._trace, -self._index)
+
+    def __abs__(self) -> Any:
+        return -self if is_less(self._index, 0) else self
+
+    def __pow__(self, other: Any) -> Any:
+        return int(self) ** other
+
+    def __rpow__(self, other: Any) -> Any:
+        return other ** int(self)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        return np.asarray(int(self), dtype)
+
+    __add__, __radd__ = _int_operator(operator.add), _int_operator(operator.add, True)
+    __sub__, __rsub__ = _int_operator(operator.sub), _int_operator(operator.sub, True)
+    __mul__, __rmul__ = _int_operator(operator.mul), _int_operator(operator.mul, True)
+    __mod__, __rmod__ = _int_operator(operator.mod), _int_operator(operator.mod, True)
+    __floordiv__ = _int_operator(operator.floordiv)
+    __rfloordiv__ = _int_operator(operator.floordiv, True)
+    __truediv__ = _float_operator(operator.truediv)
+    __rtruediv__ = _float_operator(operator.truediv, True)
+    __eq__ = _comparison(is_equal, operator.eq)
+    __ne__ = _comparison(lambda a, b: not is_equal(a, b), operator.ne)
+    __lt__ = _comparison(is_less, operator.lt)
+    __gt__ = _comparison(lambda a, b: is_less(b, a), operator.gt)
+    __le__ = _comparison(lambda a, b: not is_less(b, a), operator.le)
+    __ge__ = _comparison(lambda a, b: not is_less(a, b), operator.ge)
+
+
+_NEED_VALUE = "float round trunc floor ceil divmod rdivmod"
+_settle_on(RuntimeFloat, f"{_NEED_VALUE} bool int hash")
+_settle_on(RuntimeBool, "index neg pos abs invert and rand or ror xor rxor add radd sub rsub")
+_settle_on(RuntimeBool, "mul rmul mod rmod pow rpow floordiv rfloordiv")
+_settle_on(
+    SymbolicInt, f"{_NEED_VALUE} invert and rand or ror xor rxor lshift rlshift rshift rrshift"
+)

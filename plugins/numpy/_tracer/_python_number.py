@@ -1,0 +1,227 @@
+"""`float(x)`, `int(x)` and `x.item()` of a traced array, which stay in the graph.
+
+They are held in 64 bits. Wherever Python's numbers would then differ from NumPy's, by growing or
+by raising an error, the program has a late check.
+"""
+
+import operator
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle import ops
+from treadle._errors import InputError, UnsupportedError
+from treadle.ir import DType, Value
+from treadle.plugins.numpy._capture._frames import is_handled, is_ours
+from treadle.plugins.numpy._tracer._numbers import RuntimeBool, RuntimeFloat, SymbolicInt
+from treadle.plugins.numpy._tracer._peeking import contents
+from treadle.plugins.numpy._tracer._trace import StandIn, Trace
+from treadle.plugins.numpy._tracer._traced import TracedArray
+
+_WHY = "Python needs the value of a number from an array"
+_LARGEST = 9.2e18  # under 2**63 by more than the error of an estimate in float32
+_EXACT_IN_FLOAT = 2**53
+_TOO_LARGE = "a Python int needs more than 64 bits"
+_BITWISE = (operator.and_, operator.or_, operator.xor)
+_COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
+_Condition = tuple[Any, str, type[Exception]]  # what must hold, the problem if not, and its error
+
+
+class _NotOneNumberError(InputError, TypeError):
+    """NumPy raises a `TypeError` for `float(x)`, and a `ValueError` for `x.item()`."""
+
+
+class PythonNumber(TracedArray):
+    """It adapts to the dtype of an array, as a Python number does."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return {"f": float, "b": bool}.get(self.dtype.kind, int)
+
+    def _promotes_as(self) -> Any:
+        return self.dtype if self.dtype.kind == "b" else self.__class__
+
+    def _as_value(self, dtype: DType) -> Value:
+        value, late = self._value, self._trace._late
+        if dtype.kind in "iu" and self.dtype.kind != "b" and dtype is not value.dtype:
+            limits, number = np.iinfo(dtype.numpy), TracedArray(self._trace, value)
+            with self._trace._operation():
+                fits = (number >= limits.min) & (number < limits.max + 1)
+            problem = f"a Python {self.__class__.__name__} does not fit in {dtype}"
+            value = late.checked(value, fits._value, problem, OverflowError)
+        return ops.cast(value, dtype)
+
+    def _now(self) -> Any:
+        return super()._now().item()
+
+    def _peek(self, why: str) -> Any:
+        return super()._peek(why).item()
+
+    def __getattribute__(self, name: str) -> Any:
+        """Treadle uses it as an array, but to the function it is only a number."""
+        if not name.startswith("_") and not is_ours(sys._getframe(1)):
+            getattr(self._example(), name)
+        return super().__getattribute__(name)
+
+    def __getattr__(self, name: str) -> Any:
+        if not is_ours(sys._getframe(1)):
+            getattr(self._example(), name)
+        return super().__getattr__(name)
+
+    def __getitem__(self, key: Any) -> Any:
+        if not is_ours(sys._getframe(1)):
+            raise TypeError(f"{self.__class__.__name__!r} object is not subscriptable")
+        return super().__getitem__(key)
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
+    def __round__(self, digits: int | None = None) -> Any:
+        if digits is not None:  # Python rounds 0.15 to 0.1, and NumPy to 0.2
+            raise UnsupportedError(
+                "Python's rounding to digits cannot be compiled. Use np.round, or round the result"
+                " outside the function."
+            )
+        with self._trace._operation():
+            whole: Any = np.rint(self) if self.dtype.kind == "f" else self
+        return to_python(whole, int)
+
+
+def to_python(array: TracedArray, kind: type) -> Any:
+    trace = array._trace
+    if array._is_known():
+        return kind(array._now())
+    if array.size != 1:
+        raise _NotOneNumberError("only an array of one element can become a Python number")
+    number = TracedArray(trace, ops.reshape(array._value, ()), scalar=True)
+    with trace._operation():
+        conditions = list(_conversion_conditions(number)) if kind is int else []
+    if trace._is_exact or (conditions and _must_fail_now(trace)):
+        return kind(number._peek(_WHY))
+    return _checked(trace, ops.cast(number._value, DType.of(kind)), conditions)
+
+
+def _conversion_conditions(number: Any) -> Iterator[_Condition]:
+    if number.dtype == np.uint64:
+        yield number < 2**63, _TOO_LARGE, ValueError
+    elif number.dtype.kind not in "biu":
+        yield ~np.isnan(number), "cannot convert float NaN to integer", ValueError
+        yield ~np.isinf(number), "cannot convert float infinity to integer", OverflowError
+        is_too_large = np.isfinite(number) & (abs(number.astype(np.float32)) >= _LARGEST)
+        yield ~is_too_large, _TOO_LARGE, ValueError
+
+
+def _must_fail_now(trace: Trace) -> bool:
+    """A trace that may have had effects cannot run again, so a handler gets its error at once."""
+    return bool(trace._guard.gap) and is_handled()
+
+
+def _checked(trace: Trace, value: Value, conditions: list[_Condition]) -> PythonNumber:
+    for holds, problem, error in conditions:
+        if holds is not True:
+            value = trace._late.checked(value, trace.value(holds), problem, error)
+    return PythonNumber(trace, value, scalar=True)
+
+
+def _is_int(number: Any) -> bool:
+    return type(number) is int or (isinstance(number, TracedArray) and number.dtype.kind == "i")
+
+
+def _estimate(number: Any) -> Any:
+    """In float32, which every device has. It shows the size of a result that would wrap."""
+    return number.astype(np.float32) if isinstance(number, TracedArray) else float(number)
+
+
+def _conditions(function: Any, operands: list[Any], result: Any) -> Iterator[_Condition]:
+    """Those under which NumPy's result is Python's."""
+    left, right = operands[0], operands[-1]
+    if function in (operator.truediv, operator.floordiv, operator.mod):
+        yield right != 0, "division by zero", ZeroDivisionError
+    if function in (operator.lshift, operator.rshift):
+        yield right >= 0, "negative shift count", ValueError
+    if function in _COMPARISONS and _is_int(left) != _is_int(right):
+        whole, real = (left, right) if _is_int(left) else (right, left)
+        if not (type(real) is float and abs(real) < _EXACT_IN_FLOAT):
+            fits = (whole <= _EXACT_IN_FLOAT) & (whole >= -_EXACT_IN_FLOAT)
+            yield fits, "an int is compared with a float, and has more than 53 bits", ValueError
+    if function is operator.pow and _is_int(result):
+        yield right >= 0, "an int to a negative power is a float", ValueError
+    elif function is operator.pow:
+        is_inherited = np.isnan(left) | np.isnan(right) | (left == np.inf)
+        problem = "a power overflows, divides by zero or is complex"
+        yield np.isfinite(result) | is_inherited, problem, ValueError
+    if _is_int(result) and (size := _size_of_result(function, operands)) is not None:
+        yield abs(size) < _LARGEST, _TOO_LARGE, ValueError
+
+
+def _size_of_result(function: Any, operands: list[Any]) -> Any:
+    """An estimate of an operation on ints, or None if that cannot leave 64 bits."""
+    left, right = operands[0], operands[-1]
+    if function in (operator.add, operator.sub, operator.mul, operator.pow):
+        return function(_estimate(left), _estimate(right))
+    if function is operator.lshift:
+        return _estimate(left) * np.exp2(_estimate(right), dtype=np.float32)
+    may_negate = function is operator.floordiv and not (type(right) is int and right > 0)
+    return _estimate(left) if may_negate or function in (operator.neg, operator.abs) else None
+
+
+def _in_64_bits(trace: Trace, number: Any, keeps_bool: bool) -> Any:
+    """An operand whose operators are NumPy's. Constants stay, so that checks on them fold."""
+    kind = int if number.__class__ is bool and not keeps_bool else number.__class__  # True + True
+    if not isinstance(number, StandIn):
+        return kind(number)
+    return TracedArray(trace, trace.value(number, kind), scalar=True)
+
+
+def _apply(trace: Trace, function: Callable[..., Any], given: tuple[Any, ...]) -> Any:
+    def in_python() -> Any:
+        return function(*(contents(number, _WHY) for number in given))
+
+    is_vast = any(type(number) is int and abs(number) >= _LARGEST for number in given)
+    if trace._is_exact or is_vast or len(given) > 2:
+        return in_python()
+    with trace._operation():
+        operands = [_in_64_bits(trace, number, function in _BITWISE) for number in given]
+        if function is operator.pow and type(operands[1]) is int and operands[1] < 0:
+            operands[1] = float(operands[1])
+        if function is operator.pow and all(map(_is_int, operands)):  # NumPy's would fail first
+            result = operands[0] ** _at_least_zero(operands[1])
+        else:
+            result = function(*operands)
+        conditions = [c for c in _conditions(function, operands, result) if c[0] is not True]
+    if conditions and _must_fail_now(trace):
+        return in_python()
+    return _checked(trace, result._value, conditions)
+
+
+def _at_least_zero(exponent: Any) -> Any:
+    return exponent if type(exponent) is int else np.maximum(exponent, 0)
+
+
+def _operator(name: str, *, swapped: bool = False) -> Any:
+    function = getattr(operator, f"__{name}__")
+    inherited = getattr(TracedArray, f"__r{name}__" if swapped else f"__{name}__")
+    python = (bool, int, float, PythonNumber, RuntimeBool, RuntimeFloat, SymbolicInt)
+
+    def method(self: PythonNumber, *others: Any) -> Any:
+        if name in ("eq", "ne") and isinstance(others[0], str | Sequence | None):
+            return NotImplemented
+        if not all(type(other) in python for other in others):
+            return inherited(self, *others)
+        operands = (*others, self) if swapped else (self, *others)
+        return _apply(self._trace, pow if len(others) == 2 else function, operands)
+
+    return method
+
+
+for _name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split():
+    setattr(PythonNumber, f"__{_name}__", _operator(_name))
+    setattr(PythonNumber, f"__i{_name}__", _operator(_name))
+    setattr(PythonNumber, f"__r{_name}__", _operator(_name, swapped=True))
+for _name in "neg pos abs invert eq ne lt le gt ge".split():
+    setattr(PythonNumber, f"__{_name}__", _operator(_name))

@@ -1,0 +1,305 @@
+"""The stand-in for an array: NumPy's operators, methods and functions on it build graph IR."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from treadle import ops
+from treadle._errors import InputError, UnsupportedError
+from treadle.ir import Array, DType, Value, specialise
+from treadle.plugins.numpy import _advice
+from treadle.plugins.numpy._capture._blame import failing_as_numpy
+from treadle.plugins.numpy._capture._frames import is_spelled
+from treadle.plugins.numpy._tracer._aliases import lendable
+from treadle.plugins.numpy._tracer._memory import Memory
+from treadle.plugins.numpy._tracer._numbers import from_index
+from treadle.plugins.numpy._tracer._operators import Operators
+from treadle.plugins.numpy._tracer._peeking import peek
+from treadle.plugins.numpy._tracer._trace import StandIn, Trace
+from treadle.plugins.numpy._tracer._watching import keep
+
+SMALL = 4096  # elements. NumPy itself computes on constants up to this size, while tracing.
+_IN_PLACE = ("sort", "partition")
+_NO_FUNCTION = ("resize", "put")  # NumPy's functions of these names mean something else
+
+
+class TracedArray(StandIn, Operators):
+    """`_scalar` says that NumPy would have an immutable scalar here, and not an array of rank 0."""
+
+    def __init__(self, trace: Trace, contents: Value | Memory, scalar: bool = False) -> None:
+        memory = contents if isinstance(contents, Memory) else Memory(contents, None)
+        trace._count_array()
+        vars(self).update(_trace=trace, _scalar=scalar and not memory.shape)
+        self._move_to(memory)
+
+    _memory: Memory
+    _scalar: bool
+
+    def _move_to(self, memory: Memory) -> None:
+        vars(self)["_memory"] = memory
+        memory.add_user(self)
+
+    @property
+    def _value(self) -> Value:
+        return self._memory.value
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        if self._trace._subclassed and is_spelled(sys._getframe(1), "__class__"):
+            self._ask_subclasses("its class", lambda _: True)
+        return self.dtype.type if self._scalar else np.ndarray
+
+    def _promotes_as(self) -> Any:
+        return self.dtype
+
+    def _as_value(self, dtype: DType) -> Value:
+        return ops.cast(self._value, dtype)
+
+    def _is_known(self) -> bool:
+        return self._memory.root.constant is not None or self._trace._is_known(self._value)
+
+    def _now(self) -> Any:
+        """The contents, if they depend on no argument. The program is specialised on them."""
+        array = self._memory.constant
+        array = self._trace._evaluate(self._value) if array is None else array
+        return array[()] if self._scalar else array
+
+    def _peek(self, why: str) -> Any:
+        array = peek(self._trace, self._value, why)
+        return array[()] if self._scalar else array
+
+    def _for_text(self) -> Any:
+        """The text of an array, unlike a scalar's, depends on NumPy's print options too."""
+        return self._now() if self._scalar and self._is_known() else super()._for_text()
+
+    def _describe(self) -> str:
+        return f"<traced {self._value.type}>"
+
+    def _needed(self, advice: str) -> Any:
+        if not self._is_known():
+            raise UnsupportedError(advice if self._trace._is_open else _advice.KEPT)
+        return self._now()
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._memory._value.dtype.numpy
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(from_index(self._trace, extent) for extent in self._memory.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self._memory.shape)
+
+    @property
+    def size(self) -> Any:
+        return from_index(self._trace, self._memory._value.type.size)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> Any:
+        return self.size * self.itemsize
+
+    @property
+    def T(self) -> Any:  # noqa: N802
+        return self.transpose()
+
+    @property
+    def mT(self) -> Any:  # noqa: N802
+        return self.swapaxes(-1, -2)
+
+    @property
+    def real(self) -> TracedArray:
+        return self
+
+    @property
+    def flat(self) -> Any:
+        from treadle.plugins.numpy._functions._subscripts import Flat
+
+        return Flat(self)
+
+    def item(self, *position: Any) -> Any:
+        from treadle.plugins.numpy._tracer._python_number import to_python
+
+        if self._is_known():
+            return self._now().item(*position)
+        key = position[0] if len(position) == 1 else position
+        one = self[key] if isinstance(key, tuple) else self.flat[key]
+        return to_python(one, {"b": bool, "i": int, "u": int}.get(self.dtype.kind, float))
+
+    def conj(self) -> TracedArray:
+        return self
+
+    conjugate = conj
+
+    def reshape(self, *shape: Any, **kwargs: Any) -> Any:
+        return _apply(np.reshape, self, shape[0] if len(shape) == 1 else shape, **kwargs)
+
+    def transpose(self, *axes: Any) -> Any:
+        return _apply(np.transpose, self, axes[0] if len(axes) == 1 else axes or None)
+
+    def flatten(self, order: str = "C") -> Any:
+        return (self.ravel() if order == "C" else self.ravel(order)).copy()
+
+    def copy(self, order: str = "C") -> TracedArray:
+        kept = self._memory.order if order in "KA" else frozenset() if order == "C" else None
+        memory = Memory(self._value, kept)
+        if self._memory.root.constant is not None:
+            memory.constant = np.asarray(self._now())
+        return TracedArray(self._trace, memory, self._scalar)
+
+    def __copy__(self) -> TracedArray:
+        return self.copy("K")
+
+    def astype(
+        self,
+        dtype: Any,
+        order: str = "K",
+        casting: Any = "unsafe",
+        subok: bool = True,
+        copy: bool = True,
+    ) -> Any:
+        if not np.can_cast(self.dtype, dtype, casting):
+            raise InputError(f"cannot cast {self.dtype} to {np.dtype(dtype)} as {casting!r}")
+        if order != "K" and not copy:
+            raise UnsupportedError("astype with an order compiles only if it may copy")
+        result = _apply(np.astype, self, dtype, copy=copy)
+        return result if order == "K" else result.copy(order)
+
+    def clip(self, min: Any = None, max: Any = None, out: Any = None) -> Any:
+        return _apply(np.clip, self, min, max, out=out)
+
+    def compress(self, condition: Any, *args: Any, **kwargs: Any) -> Any:
+        return _apply(np.compress, condition, self, *args, **kwargs)
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def _in_place(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        self[...] = _apply(getattr(np, name), self, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            if not name.startswith("_") and hasattr(self.__class__, name):
+                return getattr(self._now(), name)  # a scalar's own, such as `is_integer`
+            if not name.startswith("__"):
+                self._ask_for_attribute(name)
+            kind = f"numpy.{self.__class__.__name__}"
+            raise AttributeError(f"{kind!r} object has no attribute {name!r}")
+        if name in _IN_PLACE:
+            return functools.partial(self._in_place, name)
+        if name in ("tolist", "tobytes"):
+            return getattr(self._now(), name)
+        if name in _NO_FUNCTION or not callable(function := vars(np).get(name)):
+            raise UnsupportedError(
+                f"the array attribute {name!r} cannot be compiled. Use indexing and reshape, or"
+                " do this outside the function."
+            )
+        return (
+            _apply(function, self) if name == "imag" else functools.partial(_apply, function, self)
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise UnsupportedError(
+            f"setting an array's {name!r} cannot be compiled; use reshape, astype or x[...] = value"
+        )
+
+    def __pow__(self, other: Any) -> Any:
+        if type(other) is int and other == 2 and self.dtype.kind == "b" and not self._scalar:
+            return np.square(self)  # NumPy's shortcut gives int8, where `power` gives int64
+        return super().__pow__(other)
+
+    def _repeats(self, other: Any) -> bool:
+        """Whether `self * other` repeats a sequence, as `[0] * np.int64(2)` does."""
+        return self._scalar and type(other) in (list, tuple, str)
+
+    def __mul__(self, other: Any) -> Any:
+        return other * operator.index(self) if self._repeats(other) else super().__mul__(other)
+
+    def __rmul__(self, other: Any) -> Any:
+        return other * operator.index(self) if self._repeats(other) else super().__rmul__(other)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            return len(self._example() if self._scalar else np.zeros(()))  # NumPy's own error
+        return specialise(self._memory.shape[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[position] for position in range(len(self)))
+
+    def __contains__(self, value: Any) -> bool:
+        return bool((self == value).any())
+
+    def __getitem__(self, key: Any) -> Any:
+        from treadle.plugins.numpy._tracer._indexing import get_item
+
+        with failing_as_numpy(operator.getitem, (self, key), {}):
+            result = get_item(self, key)
+        keep(self._trace, result)
+        return result
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        from treadle.plugins.numpy._tracer._indexing import set_item
+
+        with failing_as_numpy(operator.setitem, (self, key, value), {}):
+            set_item(self, key, value)
+        keep(self._trace, self)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        contents = self._needed(_advice.NO_ARRAY)
+        if not (copy or self._scalar) and self._trace._is_open:  # NumPy would share the memory
+            self._trace._aliases.lent(contents := lendable(contents), self._memory)
+        return np.asarray(contents, dtype, copy=copy)
+
+    def __bool__(self) -> bool:
+        return bool(self._needed(_advice.BRANCH))
+
+    def __int__(self) -> int:
+        return int(self._now())
+
+    def __float__(self) -> float:
+        return float(self._now())
+
+    def __index__(self) -> int:
+        return operator.index(self._needed(_advice.INDEX))
+
+    def __hash__(self) -> int:
+        if not self._scalar:
+            raise TypeError("unhashable type: 'numpy.ndarray'")
+        return hash(self._now())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self._now()) if digits is None else self.round(digits)
+
+
+def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    from treadle.plugins.numpy._tracer._dispatch import call_function
+
+    trace = next(arg._trace for arg in args if isinstance(arg, TracedArray))
+    return call_function(trace, function, args, kwargs)
+
+
+def lift(trace: Trace, array: Any) -> Any:
+    """A new NumPy array as a traced one, so that traced values can index it or be put in it."""
+    if type(array) is not np.ndarray or not is_supported(array.dtype):
+        return array
+    memory = Memory(trace.value(array), frozenset() if array.flags.c_contiguous else None)
+    if array.size <= SMALL:
+        memory.constant = array.copy()
+        memory.constant.flags.writeable = False
+    return TracedArray(trace, memory)
+
+
+@functools.cache
+def is_supported(dtype: np.dtype[Any]) -> bool:
+    return any(dtype.name == known.value for known in DType)

@@ -1,0 +1,170 @@
+"""Trace one of the user's operations so that it fails when, and as, it would in NumPy."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle._errors import InputError, TreadleError
+from treadle.ir import Check, DType, Gather, Graph, Value
+from treadle.plugins.numpy._capture._blame import failing_as_numpy
+from treadle.plugins.numpy._capture._frames import current_place, is_caught, is_handled
+from treadle.plugins.numpy._nesting import leaves_of, map_leaves
+from treadle.plugins.numpy._tracer._error_settings import armed_errors
+from treadle.plugins.numpy._tracer._float_errors import (
+    CANNOT_FAIL,
+    Operation,
+    add_float_checks,
+    can_check,
+    is_elementwise,
+)
+from treadle.plugins.numpy._tracer._peeking import contents
+from treadle.plugins.numpy._tracer._trace import StandIn, Trace
+
+_WHY = "floating-point errors are set to raise, or to be reported"
+_ALSO_FAIL = ("abs", "add.at", "copyto", "multiply.at", "neg", "subtract.at")  # with no converter
+
+
+def watched(
+    trace: Trace,
+    name: str,
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    build: Callable[[], Any],
+) -> Any:
+    """Trace the operation with `build`. `function` is what Python would call."""
+    if trace._is_in_operation or not trace._is_open:
+        return build()
+    with trace._operation():
+        can_fail = (name in trace._converters and name not in CANNOT_FAIL) or name in _ALSO_FAIL
+        armed = armed_errors(trace._records_warnings) if can_fail else frozenset()
+        may_add_checks = not (trace._guard.gap or trace._is_scheduled)
+        is_checked = may_add_checks and can_check(name, armed, args, kwargs)
+        if (armed and not is_checked) or (trace._is_exact and is_caught()):
+            _run_in_numpy(trace, function, args, kwargs, armed)
+            with np.errstate(all="ignore"):
+                return build()
+        snapshot = functools.partial(_as_it_is_now, trace)
+        operands = map_leaves(snapshot, list(args)) if armed else []
+        with failing_as_numpy(function, args, kwargs):
+            result = build()
+        arrays = _arrays_in(args[0] if result is None else result)  # one that writes gives None
+        if armed:
+            operands = operands[1:2] if name == "copyto" else operands
+            mask, place = _mask_of(trace, name, args, kwargs.get("where")), current_place()
+            for array in arrays:
+                operation = Operation(name, operands, array.copy(), armed, mask, place)
+                trace._unchecked.append(operation)
+        keep(trace, arrays)
+        return result
+
+
+def watched_cast(operand: StandIn, dtype: DType) -> Value:
+    """A conversion that is no part of another operation, as in an assignment to an array."""
+    from treadle.plugins.numpy._tracer._traced import TracedArray
+
+    trace = operand._trace
+    if not isinstance(operand, float | TracedArray):
+        return operand._as_value(dtype)
+    if np.can_cast(getattr(operand, "dtype", float), dtype.numpy):
+        return operand._as_value(dtype)
+
+    def build() -> TracedArray:
+        return TracedArray(trace, operand._as_value(dtype))
+
+    converted: TracedArray = watched(trace, "astype", np.asarray, (operand, dtype.numpy), {}, build)
+    return converted._value
+
+
+def keep(trace: Trace, result: Any) -> None:
+    """A bad index must reach a handler even if the result is only tried, and never used."""
+    if is_handled():
+        for array in _arrays_in(result):
+            trace._late.keep(array._value, is_caught=is_caught())
+
+
+def add_checks(trace: Trace, *, sparse: bool) -> None:
+    """Add the late checks for the operations so far. They wait, since one may cover another."""
+    operations, trace._unchecked = trace._unchecked, []
+    caught, trace._late.caught = trace._late.caught, []
+    with trace._operation(), np.errstate(all="ignore"):
+        add_float_checks(trace, operations, sparse=sparse)
+        if caught and not trace._is_exact and not trace._is_scheduled:
+            _check_every_element(trace, caught)
+
+
+def _check_every_element(trace: Trace, values: Sequence[Value]) -> None:
+    """A kernel checks only the elements that an output needs, but NumPy fails on any."""
+    from treadle.plugins.numpy._tracer._numbers import from_index
+    from treadle.plugins.numpy._tracer._traced import TracedArray
+
+    for node in Graph((), tuple(values)).nodes:
+        if isinstance(node, Check):
+            trace._late.require(node.condition, "a value is one that NumPy refuses")
+        elif isinstance(node, Gather):
+            indices: Any = TracedArray(trace, node.indices)
+            length = from_index(trace, node.table.shape[node.axis])
+            inside = (indices >= -length) & (indices < length)
+            trace._late.require(trace.value(inside), "an index is out of range")
+
+
+def _arrays_in(result: Any) -> list[Any]:
+    """The traced arrays in a result. A masked selection counts with all its elements."""
+    from treadle.plugins.numpy._tracer._selection import Selection
+    from treadle.plugins.numpy._tracer._traced import TracedArray
+
+    leaves = (leaf._whole if type(leaf) is Selection else leaf for leaf in leaves_of(result))
+    return [leaf for leaf in leaves if isinstance(leaf, TracedArray)]
+
+
+def _as_it_is_now(trace: Trace, operand: Any) -> Any:
+    """The operation, or a later one, may write to its operand."""
+    from treadle.plugins.numpy._tracer._traced import lift
+
+    if not isinstance(operand, StandIn):
+        return lift(trace, operand)
+    arrays = _arrays_in(operand)
+    return arrays[0].copy() if arrays and not arrays[0]._scalar else operand
+
+
+def _mask_of(trace: Trace, name: str, given: Sequence[Any], where: Any) -> Any:
+    """The elements of a result that NumPy computes, if `x[mask]` or `where=` leaves some out.
+
+    A reduction computes all of its result, and its mask only says that it skips some operands.
+    """
+    from treadle.plugins.numpy._tracer._selection import Selection
+    from treadle.plugins.numpy._tracer._traced import TracedArray
+
+    selections = [each for each in given if type(each) is Selection]
+    if where is None and not selections:
+        return None
+    if not is_elementwise(name):
+        return np.True_
+    return selections[0]._mask() if selections else TracedArray(trace, trace.value(where, bool))
+
+
+def _run_in_numpy(
+    trace: Trace,
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Any,
+    armed: frozenset[str],
+) -> None:
+    def real(leaf: Any) -> Any:
+        return leaf.copy() if type(leaf) is np.ndarray else contents(leaf, _WHY)
+
+    args, kwargs = map_leaves(real, (tuple(args), dict(kwargs)))
+    try:
+        with np.errstate() if armed else np.errstate(all="ignore"):
+            function(*args, **kwargs)
+    except (FloatingPointError, Warning):
+        trace._has_met_float_error = True
+        raise
+    except TreadleError:
+        raise
+    except (ArithmeticError, LookupError, TypeError, ValueError) as own:
+        raise own from InputError(str(own))  # the trace raises that if no handler takes this

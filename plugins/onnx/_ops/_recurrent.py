@@ -1,0 +1,207 @@
+"""ONNX's RNN, GRU and LSTM, unrolled over time. The input's share of all steps is one product."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import attrs
+import numpy as np
+
+from treadle import InputError, ModelError, UnsupportedError, ops
+from treadle.ir import Gather, Op, Value, specialise
+from treadle.ops import elementwise
+from treadle.plugins.onnx._node import OnnxNode
+from treadle.plugins.onnx._ops._activations import ACTIVATIONS, Activation
+from treadle.plugins.onnx._ops._formulas import (
+    Converters,
+    add,
+    choice,
+    clamp,
+    less,
+    multiply,
+    subtract,
+    where,
+    widened,
+)
+from treadle.plugins.onnx._ops._positions import checked_lengths
+
+_MOST_STEPS = 1024  # each one is compiled
+_FAN_IN = 16  # parts in one concatenation, each element of which visits them all
+_ACTIVATIONS = {
+    **{name.lower(): activation for name, activation in ACTIVATIONS.items()},
+    "tanh": Activation(functools.partial(elementwise, Op.TANH)),
+    "affine": Activation(lambda x, a, b: add(multiply(x, a), b), {"alpha": 1, "beta": 0}),
+    "scaledtanh": Activation(
+        lambda x, a, b: multiply(elementwise(Op.TANH, multiply(x, b)), a), {"alpha": 1, "beta": 1}
+    ),
+}
+
+Function = Callable[[Value], Value]
+
+
+@attrs.frozen
+class _Layer:
+    """One direction. Weights and biases have the gates side by side in their last axis."""
+
+    width: int
+    weights: Value
+    bias: Value | None
+    peepholes: Value | None
+    functions: Sequence[Function]
+    limit: float | None
+    variant: bool
+    """A GRU's `linear_before_reset`, or an LSTM's `input_forget`."""
+
+    def gates(self, joined: Value, first: int, count: int = 1) -> Value:
+        return ops.slice_axis(joined, -1, first * self.width, (first + count) * self.width)
+
+    def recur(self, hidden: Value, first: int, count: int) -> Value:
+        result = ops.matmul(hidden, self.gates(self.weights, first, count))
+        return add(result, self.gates(self.bias, first, count)) if self.bias else result
+
+    def activate(self, which: int, x: Value) -> Value:
+        return self.functions[which](x if self.limit is None else clamp(x, -self.limit, self.limit))
+
+    def rnn(self, x: Value, hidden: Value) -> list[Value]:
+        return [self.activate(0, add(x, self.recur(hidden, 0, 1)))]
+
+    def gru(self, x: Value, hidden: Value) -> list[Value]:
+        pair = self.activate(0, add(self.gates(x, 0, 2), self.recur(hidden, 0, 2)))
+        keep, reset = self.gates(pair, 0), self.gates(pair, 1)
+        if self.variant:
+            past = multiply(reset, self.recur(hidden, 2, 1))
+        else:
+            past = self.recur(multiply(reset, hidden), 2, 1)
+        fresh = self.activate(1, add(self.gates(x, 2), past))
+        return [add(multiply(subtract(1, keep), fresh), multiply(keep, hidden))]
+
+    def lstm(self, x: Value, hidden: Value, cell: Value) -> list[Value]:
+        sums = add(x, self.recur(hidden, 0, 4))
+
+        def gate(number: int, seen: Value) -> Value:
+            total = self.gates(sums, number)
+            if self.peepholes:
+                total = add(total, multiply(self.gates(self.peepholes, number), seen))
+            return self.activate(0, total)
+
+        enter = gate(0, cell)
+        keep = subtract(1, enter) if self.variant else gate(2, cell)
+        cell = add(multiply(keep, cell), multiply(enter, self.activate(1, self.gates(sums, 3))))
+        return [multiply(gate(1, cell), self.functions[2](cell)), cell]
+
+
+@attrs.frozen
+class _Kind:
+    step: Callable[..., list[Value]]
+    gates: int
+    states: int
+    activations: Sequence[str]
+    variant: str = ""
+
+
+def _functions(node: OnnxNode, defaults: Sequence[str]) -> list[Function]:
+    """Each activation that has an alpha or a beta takes the next of those that are given."""
+    names = [name.decode() for name in node.attribute("activations", [])] or defaults
+    if len(names) < len(defaults):
+        raise ModelError(f"it needs {len(defaults)} activations, not {len(names)}")
+    given = {key: iter(node.attribute(f"activation_{key}", [])) for key in ("alpha", "beta")}
+
+    def bound(name: str) -> Function:
+        if name.lower() not in _ACTIVATIONS:
+            raise UnsupportedError(f"the activation {name!r} is not supported")
+        formula, parameters = _ACTIVATIONS[name.lower()]
+        values = [next(given.get(key, iter(())), default) for key, default in parameters.items()]
+        return lambda x: formula(x, *values)
+
+    return list(map(bound, names))
+
+
+def _stacked(rows: Sequence[Value], axis: int) -> Value:
+    parts = [ops.expand_dims(row, [axis]) for row in rows]
+    while len(parts) > 1:
+        parts = [
+            ops.concatenate(parts[k : k + _FAN_IN], axis) for k in range(0, len(parts), _FAN_IN)
+        ]
+    return parts[0]
+
+
+def _unroll(
+    step: Callable[..., list[Value]],
+    inputs: Value,
+    state: list[Value],
+    lengths: Value | None,
+    backward: bool,
+) -> list[Value]:
+    """Every hidden state, then the last states. Past its end a sequence rests, and gives zeros."""
+    if not 0 < (count := specialise(inputs.shape[0])) <= _MOST_STEPS:
+        raise UnsupportedError(f"it is unrolled, so it takes 1 to {_MOST_STEPS} steps, not {count}")
+    rows = {}
+    for time in reversed(range(count)) if backward else range(count):
+        # As an array the time is a parameter, so that all steps share their kernels.
+        now = ops.constant(np.array([time], np.int32))
+        new = step(ops.squeeze(Gather(inputs, now, 0).output(), [0]), *state)
+        if lengths is None:
+            rows[time], state = new[0], new
+        else:
+            running = less(ops.cast(now, lengths.dtype), ops.expand_dims(lengths, [1]))
+            rows[time] = where(running, new[0], 0)
+            state = [where(running, *pair) for pair in zip(new, state, strict=True)]
+    if lengths is not None:  # as in ONNX Runtime, an empty sequence loses its initial state
+        state = [where(less(0, ops.expand_dims(lengths, [1])), last, 0) for last in state]
+    return [_stacked([rows[time] for time in range(count)], 0), *state]
+
+
+def _recurrent(kind: _Kind, node: OnnxNode) -> list[Value]:
+    direction = choice(node, "direction", "forward", "reverse", "bidirectional")
+    sides = [False, True] if direction == "bidirectional" else [direction == "reverse"]
+    functions, each = _functions(node, [*kind.activations] * len(sides)), len(kind.activations)
+    width = node.attribute("hidden_size", specialise(node[2].shape[-1]))
+    batch_first, limit = node.attribute("layout", 0), node.attribute("clip", None)
+    variant, joined = bool(node.attribute(kind.variant, 0)), kind.gates * width
+    if len(node[0].shape) != 3 or [*map(specialise, node[2].shape)] != [len(sides), joined, width]:
+        raise InputError(f"X must have rank 3, and R the shape {(len(sides), joined, width)}")
+
+    def time_first(value: Value) -> Value:
+        return ops.transpose(value, [1, 0, 2]) if batch_first else value
+
+    def run(side: int, backward: bool) -> list[Value]:
+        def own(value: Value) -> Value:
+            return widened(ops.take_one(value, 0, side))
+
+        source, biases, peepholes = widened(time_first(node[0])), node.optional(3), node.optional(7)
+        inputs = ops.matmul(source, ops.transpose(own(node[1]), [1, 0]))
+        if biases:
+            inputs = add(inputs, ops.slice_axis(own(biases), 0, 0, joined))
+        layer = _Layer(
+            width,
+            ops.transpose(own(node[2]), [1, 0]),
+            biases and ops.slice_axis(own(biases), 0, joined, None),
+            peepholes and own(peepholes),
+            functions[side * each :],
+            limit,
+            variant,
+        )
+        zero = ops.constant(0, source.dtype)
+        state = [
+            ops.broadcast_to(own(time_first(given)) if given else zero, [source.shape[1], width])
+            for given in map(node.optional, range(5, 5 + kind.states))
+        ]
+        step = functools.partial(kind.step, layer)
+        subject = "a sequence length of a recurrent layer"
+        lengths = node.optional(4) and checked_lengths(node[4], source.shape[0], subject)
+        return _unroll(step, inputs, state, lengths, backward)
+
+    every, *last = zip(*(run(*side) for side in enumerate(sides)), strict=True)
+    sequence = _stacked(every, 1)
+    results = [ops.transpose(sequence, [2, 0, 1, 3]) if batch_first else sequence]
+    results += [time_first(_stacked(states, 0)) for states in last]
+    return [ops.cast(result, node[0].dtype) for result in results]
+
+
+_KINDS = {
+    "RNN": _Kind(_Layer.rnn, 1, 1, ["Tanh"]),
+    "GRU": _Kind(_Layer.gru, 3, 1, ["Sigmoid", "Tanh"], "linear_before_reset"),
+    "LSTM": _Kind(_Layer.lstm, 4, 2, ["Sigmoid", "Tanh", "Tanh"], "input_forget"),
+}
+CONVERTERS: Converters = {
+    name: functools.partial(_recurrent, kind) for name, kind in _KINDS.items()
+}

@@ -1,0 +1,1 @@
+"""Spell torch's ops in simpler ones, before the converters see them."""

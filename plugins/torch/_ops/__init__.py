@@ -1,0 +1,1 @@
+"""A converter for each ATen op. Nothing here imports torch."""

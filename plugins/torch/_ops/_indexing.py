@@ -1,0 +1,158 @@
+"""ATen's ops that read or write at positions that come from the data."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from treadle import UnsupportedError, ops
+from treadle.ir import DType, Gather, Index, Op, Value
+from treadle.plugins.torch._ops._formulas import (
+    Operand,
+    Table,
+    add,
+    divide,
+    equal,
+    filled,
+    fitted,
+    less,
+    ranked,
+    require,
+    typed,
+    where,
+)
+from treadle.plugins.torch._part import Call
+
+converts = Table()
+_COMBINE = {"add": Op.ADD, "sum": Op.ADD, "mean": Op.ADD, "multiply": Op.MUL, "prod": Op.MUL}
+_COMBINE |= {"amax": Op.MAX, "amin": Op.MIN}
+
+
+def _checked(indices: Value, extent: Index, *, from_end: bool = False) -> Value:
+    """Only `x[indices]` and `take` count from the end. Elsewhere a negative index is an error.
+
+    A gather alone would accept that, and would check only the elements that a result needs.
+    """
+    indices = ops.cast(indices, DType.INT64)
+    low, high = (typed(bound, DType.INT64) for bound in (-extent if from_end else 0, extent))
+    inside = ops.elementwise(Op.AND, ops.elementwise(Op.LE, low, indices), less(indices, high))
+    length = f" of length {extent}" if isinstance(extent, int) else ""
+    return require(indices, inside, f"an index is out of range for an axis{length}")
+
+
+@converts("embedding")
+def _embedding(call: Call, table: Value, indices: Value, *for_the_gradient: Any) -> Value:
+    return Gather(table, _checked(indices, table.shape[0]), 0).output()
+
+
+@converts("index_select")
+def _index_select(call: Call, x: Value, axis: int, indices: Value) -> Value:
+    table = ranked(x)
+    axis = ops.normalise_axis(axis, len(table.shape))
+    picked = Gather(table, _checked(ranked(indices), table.shape[axis]), axis).output()
+    return picked if x.shape else ops.reshape(picked, [])
+
+
+@converts("take")
+def _take(call: Call, x: Value, indices: Value) -> Value:
+    places = _checked(indices, x.type.size, from_end=True)
+    return Gather(ops.reshape(x, [x.type.size]), places, 0).output()
+
+
+@converts("gather")
+def _gather(call: Call, x: Value, axis: int, indices: Value, sparse_grad: bool) -> Value:
+    if indices.type.size == 0:
+        return filled(indices.shape, 0, x.dtype)
+    x = ranked(x)
+    picked = ops.take_along_axis(x, _checked(ranked(indices), x.shape[axis]), axis)
+    return ops.reshape(picked, indices.shape)
+
+
+def _scatter(x: Value, axis: int, indices: Value, source: Operand, op: Op | None) -> Value:
+    if indices.type.size == 0:
+        return x
+    base, indices = ranked(x), ranked(indices)
+    updates = fitted(source, x.dtype)
+    if updates.shape:  # it may be larger than the indices
+        updates = ops.view(updates, indices.shape, lambda at: at[: len(updates.shape)])
+    places = _checked(indices, base.shape[axis])
+    return ops.reshape(ops.put_along_axis(base, places, updates, axis, _on(op, x)), x.shape)
+
+
+def _on(op: Op | None, x: Value) -> Op | None:
+    if op is None or x.dtype is not DType.BOOL:
+        return op
+    return Op.OR if op in (Op.ADD, Op.MAX) else Op.AND
+
+
+@converts("scatter.src scatter.value scatter.reduce scatter.value_reduce")
+def _scatter_over(
+    call: Call, x: Value, axis: int, indices: Value, source: Operand, reduce: str | None = None
+) -> Value:
+    return _scatter(x, axis, indices, source, _COMBINE[reduce] if reduce else None)
+
+
+@converts("scatter_add")
+def _scatter_add(call: Call, x: Value, axis: int, indices: Value, source: Value) -> Value:
+    return _scatter(x, axis, indices, source, Op.ADD)
+
+
+@converts("scatter_reduce.two")
+def _scatter_reduce(
+    call: Call, x: Value, axis: int, indices: Value, source: Value, how: str, include_self: bool
+) -> Value:
+    op = _COMBINE[how]
+    if how == "mean" and x.dtype.kind != "f":
+        raise UnsupportedError(f"a mean of {x.dtype} is not supported")
+    if not include_self:  # an extreme may start from any of its elements
+        start = {Op.ADD: 0, Op.MUL: 1}.get(op)
+        x = _scatter(x, axis, indices, source if start is None else start, None)
+    result = _scatter(x, axis, indices, source, op)
+    if how != "mean":
+        return result
+    counts = _scatter(filled(x.shape, 0, DType.INT64), axis, indices, 1, Op.ADD)
+    counts = add(counts, 1) if include_self else where(equal(counts, 0), 1, counts)
+    return divide(result, ops.cast(counts, x.dtype))
+
+
+def _indexed(x: Value, indices: Sequence[Value | None]) -> tuple[list[int], list[Value], int]:
+    """An order with the indexed axes first, their indices, and where those land in a result."""
+    axes = [axis for axis, index in enumerate(indices) if index is not None]
+    given = [index for index in indices if index is not None]
+    if any(index.dtype in (DType.BOOL, DType.UINT8) for index in given):
+        raise UnsupportedError("a mask selects a number of elements that depends on the data")
+    adjacent = axes == list(range(axes[0], axes[-1] + 1))
+    return [*axes, *(k for k in range(len(x.shape)) if k not in axes)], given, axes[0] * adjacent
+
+
+def _index(call: Call, x: Value, indices: Sequence[Value | None], *, is_trusted: bool) -> Value:
+    order, given, lead = _indexed(x, indices)
+    if not is_trusted and 0 not in call.shapes[0]:  # eager torch checks nothing for an empty result
+        given = [_checked(i, x.shape[k], from_end=True) for i, k in zip(given, order, strict=False)]
+    if len(given) == 1:
+        return Gather(x, given[0], order[0]).output()
+    picked = ops.take_points(ops.transpose(x, order), given)
+    rank, axes = max(len(index.shape) for index in given), range(len(picked.shape))
+    return ops.transpose(picked, [*axes[rank : rank + lead], *axes[:rank], *axes[rank + lead :]])
+
+
+converts("index.Tensor")(functools.partial(_index, is_trusted=False))
+converts("_unsafe_index.Tensor")(functools.partial(_index, is_trusted=True))
+
+
+@converts("index_put _unsafe_index_put")
+def _index_put(
+    call: Call, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool
+) -> Value:
+    values, op = ops.cast(values, x.dtype), _on(Op.ADD, x) if accumulate else None
+    *skipped, mask = indices
+    if mask and mask.dtype is DType.BOOL and not any(skipped) and values.type.size == 1:
+        value, rest = ops.reshape(values, []), len(x.shape) - len(skipped) - len(mask.shape)
+        chosen = ops.reshape(mask, [*mask.shape, *[1] * rest])
+        return where(chosen, ops.elementwise(op, x, value) if op else value, x)
+    order, given, lead = _indexed(x, indices)
+    rank = max(len(index.shape) for index in given)
+    axes = range(rank + len(x.shape) - len(given))
+    values = ops.reshape(values, ([1] * len(axes) + list(values.shape))[len(values.shape) :])
+    values = ops.transpose(values, [*axes[lead : lead + rank], *axes[:lead], *axes[lead + rank :]])
+    result = ops.put_points(ops.transpose(x, order), given, values, op)
+    return ops.transpose(result, [order.index(k) for k in range(len(order))])

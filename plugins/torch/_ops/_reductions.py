@@ -1,0 +1,150 @@
+"""ATen's reductions, scans and sorting."""
+
+import functools
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from treadle import UnsupportedError, ops
+from treadle.ir import DType, Index, Op, Value, product, specialise
+from treadle.ops import elementwise
+from treadle.plugins.torch._ops._formulas import (
+    Operand,
+    Table,
+    constant,
+    divide,
+    multiply,
+    ranked,
+    typed,
+)
+from treadle.plugins.torch._part import Call
+
+Axes: TypeAlias = Sequence[int] | int | None
+
+converts = Table()
+_ON_BOOLS = {Op.ADD: Op.OR, Op.MAX: Op.OR, Op.MUL: Op.AND, Op.MIN: Op.AND}
+_LONGEST_SORT = 1024  # ranking compares all pairs, which torch's own sort beats beyond this
+
+
+def _axes(x: Value, axes: Axes) -> Sequence[int]:
+    """None and an empty list both mean all."""
+    listed = [axes] if isinstance(axes, int) else axes
+    rank = len(x.shape)
+    return ops.normalise_axes(listed, rank) if listed and rank else range(rank)
+
+
+def _folder(op: Op, dtype: DType) -> ops.Fold:
+    return ops.Fold(_ON_BOOLS[op] if dtype is DType.BOOL else op)
+
+
+def _fold(op: Op, call: Call, x: Value, axes: Axes = None, keepdim: bool = False) -> Value:
+    x, reduced = ops.cast(x, call.dtype), _axes(x, axes)
+    return ops.reduce(_folder(op, x.dtype), x, reduced, keepdims=keepdim) if reduced else x
+
+
+def _test(op: Op, call: Call, x: Value, axes: Axes = None, keepdim: bool = False) -> Value:
+    x, reduced = ops.cast(x, DType.BOOL), () if axes == [] else _axes(x, axes)
+    return ops.reduce(ops.Fold(op), x, reduced, keepdims=keepdim) if reduced else x
+
+
+def _ordered(x: Value) -> Value:
+    return ops.cast(x, DType.UINT8) if x.dtype is DType.BOOL else x
+
+
+def _position(op: Op, call: Call, x: Value, axis: int | None, keepdim: bool) -> Value:
+    if not x.shape:
+        return typed(0, DType.INT64)
+    return ops.reduce(ops.ArgExtreme(op), _ordered(x), _axes(x, axis), keepdims=keepdim)
+
+
+def _extreme(op: Op, call: Call, x: Value, axis: int, keepdim: bool) -> list[Value]:
+    return [_fold(op, call, x, axis, keepdim), _position(op, call, x, axis, keepdim)]
+
+
+def _scan(op: Op, call: Call, x: Value, axis: int) -> Value:
+    x = ops.cast(x, call.dtype)
+    if not x.shape:
+        return x
+    prefixes = ops.scan(_folder(op, x.dtype), x, axis)
+    # ATen's sum starts from 0.0, so it is never -0.0.
+    return elementwise(op, prefixes, 0) if op is Op.ADD and x.dtype.kind == "f" else prefixes
+
+
+for _names, _converter, _op in (
+    ("sum sum.dim_IntList", _fold, Op.ADD),
+    ("prod prod.dim_int", _fold, Op.MUL),
+    ("amax max", _fold, Op.MAX),
+    ("amin min", _fold, Op.MIN),
+    ("any any.dim any.dims", _test, Op.OR),
+    ("all all.dim all.dims", _test, Op.AND),
+    ("argmax", _position, Op.MAX),
+    ("argmin", _position, Op.MIN),
+    ("max.dim", _extreme, Op.MAX),
+    ("min.dim", _extreme, Op.MIN),
+    ("cumsum", _scan, Op.ADD),
+    ("cumprod", _scan, Op.MUL),
+):
+    converts(_names)(functools.partial(_converter, _op))
+
+
+@converts("mean mean.dim")
+def _mean(call: Call, x: Value, axes: Axes = None, keepdim: bool = False) -> Value:
+    x = ops.cast(x, call.dtype.accumulator)
+    return ops.mean(x, _axes(x, axes), keepdims=keepdim) if x.shape else x
+
+
+@converts("logsumexp")
+def _log_sum_exp(call: Call, x: Value, axes: Axes, keepdim: bool) -> Value:
+    x = ops.cast(x, call.dtype)
+    return ops.reduce(ops.LogSumExp(), x, _axes(x, axes), keepdims=keepdim) if x.shape else x
+
+
+@converts("var.correction")
+def _variance(call: Call, x: Value, axes: Axes, correction: Operand | None, keepdim: bool) -> Value:
+    lost, keepdim = 1 if correction is None else constant(correction), keepdim and bool(x.shape)
+    x = ranked(ops.cast(x, call.dtype.accumulator))
+    reduced = _axes(x, axes)
+    if float(lost).is_integer():
+        return ops.variance(x, reduced, keepdims=keepdim, ddof=int(lost))
+    count = typed(product(x.shape[axis] for axis in reduced), x.dtype)
+    freedom = elementwise(Op.MAX, elementwise(Op.SUB, count, lost), 0)
+    return divide(multiply(ops.variance(x, reduced, keepdims=keepdim), count), freedom)
+
+
+@converts("std.correction")
+def _deviation(
+    call: Call, x: Value, axes: Axes, correction: Operand | None, keepdim: bool
+) -> Value:
+    return elementwise(Op.SQRT, _variance(call, x, axes, correction, keepdim))
+
+
+for _name, _spread in (("var", _variance), ("std", _deviation)):
+    converts(f"{_name}_mean.correction")(
+        lambda call, x, axes, correction, keepdim, spread=_spread: [
+            spread(call, x, axes, correction, keepdim),
+            _mean(call, x, axes, keepdim),
+        ]
+    )
+
+
+@converts("topk")
+def _top_k(
+    call: Call, x: Value, count: Index, axis: int, largest: bool, ordered: bool = True
+) -> Sequence[Value]:
+    if not x.shape:
+        return x, typed(0, DType.INT64)
+    if specialise(count) > _LONGEST_SORT:
+        raise UnsupportedError(f"it ranks more than {_LONGEST_SORT} elements")
+    return ops.top_k(_ordered(x), specialise(count), axis, largest=largest)
+
+
+@converts("sort sort.stable")
+def _sort(
+    call: Call,
+    x: Value,
+    axis: int = -1,
+    descending: bool = False,
+    stable: bool = True,
+    dim: int | None = None,
+) -> Sequence[Value]:
+    axis = axis if dim is None else dim  # the stable overload takes keywords
+    return _top_k(call, x, ranked(x).shape[axis], axis, descending)

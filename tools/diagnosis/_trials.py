@@ -1,0 +1,150 @@
+"""Run a case through part of a compiler, and say what goes wrong."""
+
+import signal
+from collections.abc import Callable
+
+import attrs
+
+from treadle._errors import InputError, PipelineError, TreadleError, UnsupportedError
+from treadle.diagnosis._budget import Budget
+from treadle.diagnosis._case import Case
+from treadle.diagnosis._foreign_ops import check_foreign_ops
+from treadle.diagnosis._isolation import CrashError, Report, in_a_child, in_a_thread, within
+from treadle.diagnosis._rounding import mismatch
+from treadle.ir import Graph, Input
+from treadle.pipeline import GraphPass, digest
+from treadle.pipeline._compare import difference
+from treadle.pipeline._runner import blaming, title
+from treadle.runtime._compiling._compiler import Compiler
+
+# A run counts as endless after this long, plus so many runs of the reference.
+_PATIENCE_SECONDS, _REFERENCE_RUNS = 30.0, 200
+
+
+@attrs.frozen
+class Fault:
+    """What went wrong. A wrong result has no culprit until one is looked for."""
+
+    culprit: str | None
+    message: str
+    in_graph_passes: bool = False
+
+
+def op_fault(case: Case, tolerance: float, budget: Budget) -> Fault | None:
+    """The first op of a plugin that fails, or that disagrees with its own decomposition."""
+    return _on_graphs(budget, lambda _: check_foreign_ops(case, tolerance))
+
+
+def final_graph_fault(
+    case: Case, compiler: Compiler, tolerance: float, budget: Budget
+) -> Fault | None:
+    """Whether the graph passes together change a value. It evaluates only the last graph."""
+
+    def trial(report: Report) -> Fault | None:
+        graph, runner = case.graph, compiler.runner
+        for entry in runner.passes(GraphPass):
+            report(title("pass", entry))
+            graph = runner.run_pass(entry, graph)
+            if entry.owner != "treadle":
+                try:
+                    check_foreign_ops(attrs.evolve(case, graph=graph), tolerance)
+                except Exception as error:  # the op may be right, and the pass wrong
+                    return Fault(None, str(error), True)
+        report("evaluating their result")
+        try:
+            how = mismatch(case, case.evaluate(graph), tolerance)
+        except Exception as error:
+            how = f"{type(error).__name__}: {error}"
+        return Fault(None, f"after the graph passes, {how}", True) if how else None
+
+    return _on_graphs(budget, trial)
+
+
+def graph_fault(case: Case, compiler: Compiler, tolerance: float, budget: Budget) -> Fault | None:
+    """The first op or graph pass that fails, changes a value, or goes by the names of inputs."""
+    return _on_graphs(budget, lambda report: _first_graph_fault(case, compiler, tolerance, report))
+
+
+def _on_graphs(budget: Budget, trial: Callable[[Report], Fault | None]) -> Fault | None:
+    try:
+        return within(budget, trial)
+    except TreadleError as error:
+        if not error._culprit:
+            raise
+        return Fault(error._culprit, str(error), True)
+
+
+def _first_graph_fault(
+    case: Case, compiler: Compiler, tolerance: float, report: Report
+) -> Fault | None:
+    check_foreign_ops(case, tolerance)
+    graph, renamed, runner = case.graph, _with_equal_names(case.graph), compiler.runner
+    _ = case.expected  # data that the reference refuses is no fault of a pass
+    key = digest(graph)
+    for entry in runner.passes(GraphPass):
+        report(who := title("pass", entry))
+        graph, renamed = runner.run_pass(entry, graph), runner.run_pass(entry, renamed)
+        earlier, key = key, digest(graph)
+        with blaming("pass", entry):
+            how = key != earlier and mismatch(case, case.evaluate(graph), tolerance)
+            if key != earlier and entry.owner != "treadle" and not how:
+                check_foreign_ops(attrs.evolve(case, graph=graph), tolerance)
+        if how:
+            return Fault(who, f"{who} changes a value: {how}", True)
+        if digest(renamed) != key:
+            message = (
+                f"{who} gives another graph when the inputs are renamed. Names are not hashed and"
+                " need not be distinct, so a pass must go by structure alone, and be deterministic"
+            )
+            return Fault(who, message, True)
+    return None
+
+
+def _with_equal_names(graph: Graph) -> Graph:
+    inputs = [
+        attrs.evolve(v.node, label="kernel_0").output() if isinstance(v.node, Input) else v
+        for v in graph.inputs
+    ]
+    return graph.rewrite(lambda _: None, inputs)
+
+
+def device_fault(case: Case, compiler: Compiler, tolerance: float, budget: Budget) -> Fault | None:
+    """What goes wrong in a whole compile and run, as a user's call would make it."""
+    device = compiler.device
+    is_interpreter = device.runs_ir or device.runs_graphs
+    has_alarm = device.survives_fork and not (is_interpreter or device.emulated)  # those are slow
+
+    def trial(report: Report) -> Fault | None:
+        patience = _PATIENCE_SECONDS + _REFERENCE_RUNS * case.reference_seconds
+        request = case.request()
+        try:
+            report(f"compiling for {device.name}")
+            runnable = compiler.compile(request)
+            report(f"running on {device.name}")
+            if has_alarm:
+                signal.setitimer(signal.ITIMER_REAL, patience)
+            got = runnable([array.copy() for array in request.arguments], request.sizes)  # type: ignore[union-attr]
+        except Exception as error:
+            if isinstance(error, TreadleError) and error._culprit:
+                return Fault(error._culprit, str(error))
+            if isinstance(error, UnsupportedError | PipelineError):
+                raise
+            cause = f"{error}, though none is" if isinstance(error, InputError) else error
+            return Fault(None, f"{type(error).__name__}: {cause}")
+        finally:
+            if has_alarm:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+        if difference(case.expected, got, tolerance):
+            report("the outputs differ; testing whether rounding explains it")
+        how = mismatch(case, list(got), tolerance)
+        return Fault(None, how) if how else None
+
+    if not device.survives_fork:
+        return within(budget, trial) if is_interpreter else in_a_thread(budget, trial)
+    try:
+        return in_a_child(budget, trial)  # a kernel that leaves its buffers may end its process
+    except CrashError as crash:
+        if crash.signal is not signal.SIGALRM:
+            return Fault(None, str(crash))
+        # To look for the culprit would be to interpret that kernel, which would not end either.
+        return Fault("a kernel that does not end", "a kernel does not end, so its run was stopped")
