@@ -45,6 +45,8 @@ class Scheduler:
     """Turns the groups that it accepts into kernels. It never writes a barrier."""
 
     name: ClassVar[str]
+    approximate: ClassVar[bool] = False
+    """Whether its kernels may differ from the group by more than rounding."""
 
     def refusal(self, group: Group, traits: Traits) -> str | None:
         """Why it cannot schedule the group, or None if it can."""
@@ -107,6 +109,9 @@ class _Ordered:
 class GraphPass(_Ordered):
     """A pass over the graph. Its attrs fields are its options. Override `rewrite` or `run`."""
 
+    approximate: ClassVar[bool] = False
+    """Whether it may change values by more than rounding."""
+
     def rewrite(self, node: Node) -> Value | Sequence[Value] | None:
         """What should stand for the node's outputs, or None to keep them."""
         raise NotImplementedError
@@ -119,6 +124,9 @@ class GraphPass(_Ordered):
 @attrs.frozen
 class KernelPass(_Ordered):
     """A pass over each kernel. It must keep the kernel's parameters."""
+
+    approximate: ClassVar[bool] = False
+    """Whether it may change values by more than rounding."""
 
     def run(self, kernel: Kernel, context: Context) -> Kernel:
         """The new kernel."""

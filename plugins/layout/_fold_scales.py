@@ -41,6 +41,7 @@ class FoldScales(GraphPass):
     """
 
     name: ClassVar[str] = "fold-scales"
+    approximate: ClassVar[bool] = True
     before: ClassVar[tuple[str, ...]] = ("treadle/fuse",)
 
     def run(self, graph: Graph, context: Context) -> Graph:

@@ -121,6 +121,7 @@ class Winograd(Scheduler):
     """3x3 convolutions of float32 on a CPU, where fewer multiplications repay the transforms."""
 
     name: ClassVar[str] = "winograd"
+    approximate: ClassVar[bool] = True
 
     def refusal(self, group: Group, traits: Traits) -> str | None:
         if reason := ImplicitGemm().refusal(group, traits):
