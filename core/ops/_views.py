@@ -23,7 +23,7 @@ from treadle.ir import (
 )
 from treadle.ir._indices._addressing import reindex
 from treadle.ir._indices._sizes import (
-    at_most,
+    clamp_to,
     example_shape,
     is_negative,
     passes_the_end,
@@ -154,10 +154,10 @@ def slice_axis(
             return high
         if passes_the_end(-bound, extent, VAST_OFFSET):
             return low
-        return -at_most(-bound - extent, -low) if is_less(bound, 0) else at_most(bound, high)
+        return -clamp_to(-bound - extent, -low) if is_less(bound, 0) else clamp_to(bound, high)
 
     first, last = clamp(start, low if step > 0 else high), clamp(stop, high if step > 0 else low)
-    length = -at_most((first - last) * (1 if step > 0 else -1), 0)
+    length = -clamp_to((first - last) * (1 if step > 0 else -1), 0)
     if passes_the_end(abs(step), extent, VAST_STEP):
         count, step = minimum(length, 1), 1
     else:

@@ -6,9 +6,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from treadle import IRError
 from treadle.ir import (
+    NEVER,
     Size,
     Var,
+    at_least,
+    at_most,
+    below,
+    ceil_div,
     evaluate_index,
     flatten,
     format_index,
@@ -98,3 +104,25 @@ def test_indices_print_as_arithmetic():
 def test_a_minimum_is_evaluated_beyond_64_bits():
     a, b = Size("a"), Size("b")
     assert evaluate_index(minimum(a * a * a * a, b), {a: 2**20, b: 2**70}) == 2**70
+
+
+@pytest.mark.parametrize(
+    ("mask", "compare"), [(below, operator.lt), (at_most, operator.le), (at_least, operator.ge)]
+)
+def test_a_mask_holds_where_its_comparison_does(mask, compare):
+    for i, j in itertools.product(range(5), range(4)):
+        conditions = mask(I, J + 1) + at_least(J, 1)
+        holds = all(evaluate_index(condition, {I: i, J: j}) >= 0 for condition in conditions)
+        assert holds == (compare(i, j + 1) and j >= 1)
+    with pytest.raises(IRError, match=f"'{mask.__name__}' compares indices"):
+        mask(I, 0.5)
+
+
+def test_a_mask_that_is_decided_has_no_condition():
+    assert at_least(I, 0) == at_most(I, 4) == ()
+    assert at_least(I, 5) == at_most(I, -1) == NEVER
+
+
+def test_ceil_div_rounds_integers_and_indices_up():
+    assert [ceil_div(n, 4) for n in (0, 1, 4, 5)] == [0, 1, 1, 2]
+    assert [evaluate_index(ceil_div(N, 4), {N: n}) for n in (0, 1, 4, 5)] == [0, 1, 1, 2]

@@ -5,7 +5,7 @@ import pytest
 
 import treadle
 from treadle import IRError, ops
-from treadle.ir import Op, below, nonnegative
+from treadle.ir import Op, at_least, at_most, below, nonnegative
 
 
 def run(function, *arrays):
@@ -25,6 +25,8 @@ def run(function, *arrays):
         (lambda i, j, value: max(i, 1), "maximum"),
         (lambda i, j, value: 1 if below(i, 2) else 0, "branch on a mask"),
         (lambda i, j, value: below(i, 2) and below(j, 1), "branch on a mask"),
+        (lambda i, j, value: at_least(i, 1) or None, "branch on a mask"),
+        (lambda i, j, value: not at_most(i, 2), "branch on a mask"),
         (lambda i, j, value: value == 0, "Op.EQ"),
         (lambda i, j, value: i == value, "Op.EQ"),
     ],

@@ -127,16 +127,30 @@ def stride(index: Index, var: Var) -> Index | None:
     return from_terms(steps)
 
 
-_INDICES = int, np.integer, Symbolic
-
-
 def below(index: Index, limit: Index) -> Mask:
     """The mask for `index < limit`."""
-    if not (isinstance(index, _INDICES) and isinstance(limit, _INDICES)):
-        raise IRError("'below' compares indices. Compare values with '<'.")
-    mask = simplify_mask([limit - 1 - index])
-    ask = referee.get()
+    _check_indices("below", index, limit)
+    mask, ask = simplify_mask([limit - 1 - index]), referee.get()
     return UsersMask(mask) if ask and ask("below", index, limit) else mask
+
+
+def at_most(index: Index, limit: Index) -> Mask:
+    """The mask for `index <= limit`. `+` joins two masks into one that needs both to hold."""
+    _check_indices("at_most", index, limit)
+    mask, ask = simplify_mask([limit - index]), referee.get()
+    return UsersMask(mask) if ask and ask("below", index, limit) else mask
+
+
+def at_least(index: Index, limit: Index) -> Mask:
+    """The mask for `index >= limit`."""
+    _check_indices("at_least", index, limit)
+    mask, ask = simplify_mask([index - limit]), referee.get()
+    return UsersMask(mask) if ask and ask("below", limit, index) else mask
+
+
+def _check_indices(name: str, *operands: object) -> None:
+    if not all(isinstance(operand, int | np.integer | Symbolic) for operand in operands):
+        raise IRError(f"{name!r} compares indices. Compare values with '<'.")
 
 
 class UsersMask(tuple[Index, ...]):

@@ -12,7 +12,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, overload
 
 import attrs
 
@@ -240,8 +240,12 @@ def _multiply(left: Index, right: Index) -> Index:
     )
 
 
+@overload
+def ceil_div(index: int, divisor: int) -> int: ...
+@overload
+def ceil_div(index: Index, divisor: Index) -> Index: ...
 def ceil_div(index: Index, divisor: Index) -> Index:
-    """Division that rounds up."""
+    """Division that rounds up. Two integers give an integer."""
     return (index + divisor - 1) // divisor
 
 

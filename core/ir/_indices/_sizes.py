@@ -42,9 +42,9 @@ class SizeScope:
     guards: dict[Guard, None] = attrs.Factory(dict)
     closed: bool = False
     clamps: set[Index] = attrs.Factory(set)
-    """The minima that `at_most` has made."""
+    """The minima that `clamp_to` has made."""
     decided: set[Index] = attrs.Factory(set)
-    """The minima for which `at_most` is to make a guard instead."""
+    """The minima for which `clamp_to` is to make a guard instead."""
 
     def size(self, label: str, example: int) -> Size:
         size = Size(label, self)
@@ -104,7 +104,7 @@ def passes_the_end(distance: Index, extent: Index, vast: int) -> bool:
     return distance >= 2**63 - 1 or is_less(extent, distance)  # no extent needs more bits
 
 
-def at_most(index: Index, limit: Index) -> Index:
+def clamp_to(index: Index, limit: Index) -> Index:
     """`minimum`, or a guard on which is less if they are long or an earlier trace compared it."""
     if _is_long(index - limit, Least, _MOST_MINIMA):
         return limit if is_less(limit, index) else index
