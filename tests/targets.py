@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from treadle.plugins.numpy._tracer._trace import StandIn
+from treadle.plugins.numpy._tracer._base import Tracer
 from treadle.testing.conformance._target import (
     Target,
     gelu,
@@ -16,7 +16,7 @@ from treadle.testing.conformance._target import (
 __all__ = ["Target", "gelu", "layer_norm", "listed", "normal", "relative_error", "softmax", "widen"]
 
 # In traced code, `isinstance` and `type` answer as they would for NumPy's arrays.
-is_traced = StandIn.__instancecheck__
+is_traced = Tracer.__instancecheck__
 
 
 def relative_error(got, expected):

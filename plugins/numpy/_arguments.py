@@ -10,10 +10,10 @@ import attrs
 import numpy as np
 
 from treadle._errors import InputError, UnsupportedError, near_match
-from treadle.plugins.numpy._handwritten._purity import is_immutable
+from treadle.plugins.numpy._introspection._immutable import is_immutable
 from treadle.plugins.numpy._nesting import take_apart
+from treadle.plugins.numpy._tracer._base import Tracer
 from treadle.plugins.numpy._tracer._foreign import has_own_rules, is_series
-from treadle.plugins.numpy._tracer._trace import StandIn
 from treadle.runtime._memory._arrays import Argument, DeviceArray
 from treadle.runtime._memory._origin import Origin, adapters
 from treadle.runtime._variants import Shapes
@@ -58,7 +58,7 @@ def sort_arguments(
     for name, argument in bound.arguments.items():
         found.outlines[name] = take_apart(argument, found.leaves)
         for leaf in found.leaves[len(found.kinds) :]:
-            if isinstance(leaf, StandIn):
+            if isinstance(leaf, Tracer):
                 return None
             if isinstance(leaf, np.ndarray) or (
                 isinstance(leaf, np.generic) and name not in static

@@ -20,14 +20,14 @@ from treadle.pipeline._config import BUILT_IN, PipelineSource, load_pipeline
 from treadle.pipeline._registry import digest
 from treadle.plugins.numpy._arguments import Arguments, sort_arguments
 from treadle.plugins.numpy._call import run_traced
-from treadle.plugins.numpy._capture._guard import MISSING
-from treadle.plugins.numpy._capture._origins import key_spellings
-from treadle.plugins.numpy._capture._shadow import History
+from treadle.plugins.numpy._capture._wrapping import History
+from treadle.plugins.numpy._dispatch._float_errors import NOT_FINITE
+from treadle.plugins.numpy._introspection._immutable import key_spellings
 from treadle.plugins.numpy._nesting import keys_in
 from treadle.plugins.numpy._pickling import courier, holder_of, named_like
 from treadle.plugins.numpy._quick import Quick, describe, generate_quick, is_described, leaf_order
-from treadle.plugins.numpy._tracer._float_errors import NOT_FINITE
-from treadle.plugins.numpy._tracer._late import HostCheckError, cause_of, is_late
+from treadle.plugins.numpy._tracer._guard import MISSING
+from treadle.plugins.numpy._tracer._runtime_checks import HostCheckError, cause_of, is_late
 from treadle.plugins.numpy._tracing import Traced, trace_function, with_captured
 from treadle.runtime._compiling._compiler import Compiler, Request, Runnable
 from treadle.runtime._compiling._lowered import Lowered

@@ -11,9 +11,9 @@ import numpy as np
 
 from treadle.plugins.numpy._arguments import ARRAY, FLOAT, OPAQUE, Arguments
 from treadle.plugins.numpy._call import run_traced
-from treadle.plugins.numpy._capture._guard import MISSING
-from treadle.plugins.numpy._capture._origins import key_spellings
+from treadle.plugins.numpy._introspection._immutable import key_spellings
 from treadle.plugins.numpy._nesting import MAPPINGS, is_sequence, leaves_of, map_leaves
+from treadle.plugins.numpy._tracer._guard import MISSING
 from treadle.plugins.numpy._tracing import Traced
 from treadle.runtime._compiling._compiler import Runnable
 

@@ -1,4 +1,4 @@
-"""Run a function on stand-ins for its arguments, and keep the graph that it builds."""
+"""Run a function on tracers for its arguments, and keep the graph that it builds."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from treadle.ir import Array, DType, Graph, Input, Shape, Size, TensorType, Valu
 from treadle.pipeline._registry import registry
 from treadle.plugins.numpy._arguments import ARRAY, FLOAT, OPAQUE, Arguments
 from treadle.plugins.numpy._capture._blame import explaining_errors
-from treadle.plugins.numpy._capture._guard import Check, Guard
-from treadle.plugins.numpy._capture._origins import Origin, is_plain, is_record
-from treadle.plugins.numpy._capture._proxies import is_proxy
-from treadle.plugins.numpy._capture._shadow import History, Shadow
-from treadle.plugins.numpy._handwritten._purity import is_immutable
+from treadle.plugins.numpy._capture._wrapping import Capture, History
+from treadle.plugins.numpy._dispatch._float_errors import NOT_FINITE
+from treadle.plugins.numpy._dispatch._operation import add_checks
+from treadle.plugins.numpy._introspection._immutable import is_immutable, is_plain
+from treadle.plugins.numpy._introspection._origins import Origin, is_record
 from treadle.plugins.numpy._nesting import (
     keys_in,
     kinds_in,
@@ -31,16 +31,15 @@ from treadle.plugins.numpy._nesting import (
     put_together,
     take_apart,
 )
+from treadle.plugins.numpy._tracer._array import TracedArray
+from treadle.plugins.numpy._tracer._base import Known, Trace, Tracer
 from treadle.plugins.numpy._tracer._error_settings import guard_error_settings
-from treadle.plugins.numpy._tracer._float_errors import NOT_FINITE
-from treadle.plugins.numpy._tracer._foreign import is_series, is_subclass_array
-from treadle.plugins.numpy._tracer._late import Restart
+from treadle.plugins.numpy._tracer._foreign import is_proxy, is_series, is_subclass_array
+from treadle.plugins.numpy._tracer._guard import Check, Guard
 from treadle.plugins.numpy._tracer._numbers import RuntimeFloat, SymbolicInt, on_host
 from treadle.plugins.numpy._tracer._python_number import PythonNumber
+from treadle.plugins.numpy._tracer._runtime_checks import Restart
 from treadle.plugins.numpy._tracer._series import TracedSeries
-from treadle.plugins.numpy._tracer._trace import Known, StandIn, Trace
-from treadle.plugins.numpy._tracer._traced import TracedArray
-from treadle.plugins.numpy._tracer._watching import add_checks
 from treadle.runtime._compiling._compiler import Request
 from treadle.runtime._memory._arrays import Argument
 from treadle.runtime._running._weights import Weights
@@ -149,13 +148,13 @@ def trace_function(
     ) -> Traced:
         nonlocal guard
         trace = Trace(registry().converters("numpy"), arguments=arguments.leaves)
-        shadow = Shadow(trace, history, package, getattr(function, "__code__", None))
-        guard, trace._varies = trace._guard, shadow.varies
+        capture = Capture(trace, history, package, getattr(function, "__code__", None))
+        guard, trace._varies = trace._guard, capture.varies
         trace._is_scheduled = steps is not None
         guard_error_settings(guard)
         if exact_because:
             trace._is_exact = True
-            trace._give_up(exact_because)
+            trace._forbid_reuse(exact_because)
         inputs = [
             Input(TensorType(DType.of(array.dtype), shape), label=owner).output()
             for array, shape, owner in zip(arguments.arrays, shapes, arguments.owners, strict=True)
@@ -164,40 +163,40 @@ def trace_function(
             with explaining_errors(package):
                 returned: list[Any] = []
                 try:
-                    result = _run(function, signature, arguments, inputs, shadow)
+                    result = _run(function, signature, arguments, inputs, capture)
                 except Exception as error:
-                    is_last_try = guard.gap or not (may_specialise and sizes)
+                    is_last_try = guard.retrace_reason or not (may_specialise and sizes)
                     if is_last_try and not isinstance(error, TreadleError):
                         with contextlib.suppress(TreadleError):
-                            shadow.finish()  # Python has made its changes up to the error
+                            capture.finish()  # Python has made its changes up to the error
                     raise
                 outline = take_apart(result, returned, records=True)
-                outline = map_keys(functools.partial(_key, shadow), outline)
-                results = [_result(leaf, shadow) for leaf in returned]
+                outline = map_keys(functools.partial(_key, capture), outline)
+                results = [_result(leaf, capture) for leaf in returned]
                 arrays = [x for x, r in zip(returned, results, strict=True) if r is None]
                 outputs = [trace.value(array) for array in arrays]
                 trace._aliases.finish()
-                shadow.finish()
+                capture.finish()
                 _finish_checks(trace, history, exact_because)
         finally:
             trace._is_open = False
             trace._aliases.close()
             trace._arguments, trace._subclassed, trace._peeked = [], [], {}
-            shadow.close()
+            capture.close()
         return attrs.evolve(
             _assemble(trace, inputs, outputs, sizes, steps),
             outline=outline,
             results=results,
-            check=None if guard.gap else guard.build(),
+            check=None if guard.retrace_reason else guard.build(),
             scalars=tuple(k for k, x in enumerate(arrays) if getattr(x, "_scalar", False)),
             numbers=tuple(k for k, x in enumerate(arrays) if type(x) is PythonNumber),
-            gap=guard.gap,
-            has_handlers=trace._late.has_handlers,
+            gap=guard.retrace_reason,
+            has_handlers=trace._checks.has_handlers,
             series={k: x._labelled() for k, x in enumerate(arrays) if type(x) is TracedSeries},
         )
 
     def is_free_of_effects() -> bool:
-        return guard.gap is None
+        return guard.retrace_reason is None
 
     found = None
     try:
@@ -229,14 +228,14 @@ def _run(
     signature: inspect.Signature,
     arguments: Arguments,
     inputs: list[Value],
-    shadow: Shadow,
+    capture: Capture,
 ) -> Any:
-    trace, arrays = shadow.trace, zip(inputs, arguments.arrays, strict=True)
+    trace, arrays = capture.trace, zip(inputs, arguments.arrays, strict=True)
 
-    def stand_in(position: int, leaf: Any, kind: object) -> Any:
+    def tracer(position: int, leaf: Any, kind: object) -> Any:
         source, given = f"leaves[{position}]", leaf
         if kind == OPAQUE:
-            return shadow.wrap(leaf, shadow.guard.read(source, position))
+            return capture.wrap(leaf, capture.guard.read(source, position))
         if kind == FLOAT and not trace._is_exact:
             given = RuntimeFloat(trace, operator.itemgetter(position))
         elif isinstance(kind, tuple) and kind[0] == ARRAY:
@@ -246,27 +245,29 @@ def _run(
             elif is_subclass_array(leaf):
                 trace._subclassed.append(leaf)
         elif callable(leaf):
-            return shadow.fixed(leaf)
-        return shadow.identities.note(given, leaf, source)
+            return capture.fixed(leaf)
+        return capture.identities.note(given, leaf, source)
 
     pairs = enumerate(zip(arguments.leaves, arguments.kinds, strict=True))
-    supply = iter([stand_in(position, *pair) for position, pair in pairs])
+    supply = iter([tracer(position, *pair) for position, pair in pairs])
     for value in inputs:
-        shadow.unfollowed.note_input(value)
+        capture.unfollowed.note_input(value)
     for kind in {kind for outline in arguments.outlines.values() for kind in kinds_in(outline)}:
         if hasattr(kind, "_make"):
-            shadow.guard.require_members(kind)
+            capture.guard.require_members(kind)
             if not is_record(kind):
-                shadow.give_up(kind, f"it takes a {kind.__name__}, a named tuple with methods")
+                capture.pass_through(
+                    kind, f"it takes a {kind.__name__}, a named tuple with methods"
+                )
     for key in (key for outline in arguments.outlines.values() for key in keys_in(outline)):
-        if not (is_plain(key) or shadow.origin(key) in (Origin.PURE, Origin.NUMPY)):
-            shadow.give_up(key, f"it takes a dict with a key of type {type(key).__name__}")
-    stand_ins = {name: put_together(o, supply) for name, o in arguments.outlines.items()}
-    for tree in stand_ins.values():
-        shadow.identities.note_containers(tree)
-    bound, before = inspect.BoundArguments(signature, stand_ins), _forms(stand_ins)
-    result = shadow.fixed(function)(*bound.args, **bound.kwargs)
-    for name, (outline, leaves) in _forms(stand_ins).items():
+        if not (is_plain(key) or capture.origin(key) in (Origin.PURE, Origin.NUMPY)):
+            capture.pass_through(key, f"it takes a dict with a key of type {type(key).__name__}")
+    tracers = {name: put_together(o, supply) for name, o in arguments.outlines.items()}
+    for tree in tracers.values():
+        capture.identities.note_containers(tree)
+    bound, before = inspect.BoundArguments(signature, tracers), _forms(tracers)
+    result = capture.fixed(function)(*bound.args, **bound.kwargs)
+    for name, (outline, leaves) in _forms(tracers).items():
         if outline != before[name][0] or any(map(operator.is_not, leaves, before[name][1])):
             raise UnsupportedError(
                 f"the function changes a list or a dict in its argument {name!r}, which the caller"
@@ -276,9 +277,9 @@ def _run(
     return result
 
 
-def _forms(stand_ins: dict[str, Any]) -> dict[str, tuple[object, list[Any]]]:
-    leaves: dict[str, list[Any]] = {name: [] for name in stand_ins}
-    return {name: (take_apart(x, leaves[name]), leaves[name]) for name, x in stand_ins.items()}
+def _forms(tracers: dict[str, Any]) -> dict[str, tuple[object, list[Any]]]:
+    leaves: dict[str, list[Any]] = {name: [] for name in tracers}
+    return {name: (take_apart(x, leaves[name]), leaves[name]) for name, x in tracers.items()}
 
 
 def _assemble(
@@ -298,14 +299,14 @@ def _assemble(
                 " object. Pass the array as an argument, and use only that."
             )
     laid_out = {v for v, (memory, _) in trace._inputs.items() if memory.must_be_contiguous}
-    checks = trace._late.outputs([*outputs, *changed.values()])
+    checks = trace._checks.outputs([*outputs, *changed.values()])
     outputs = outputs + checks  # `Traced.result` takes only as many as the function returned
     # An array whose contents the trace used must still be apart from those that are written.
     used = {node.output() for node in Graph((), (*outputs, *changed.values())).nodes}
     if changed:
         used |= changed.keys() | (trace._observed & trace._inputs.keys())
     hidden = {value: fetch for value, fetch in trace._hidden.items() if value in used}
-    if host_check := trace._late.host_check():  # it goes first, since the others may fail too
+    if host_check := trace._checks.host_check():  # it goes first, since the others may fail too
         hidden = {Input(TensorType(DType.BOOL, ())).output(): host_check, **hidden}
     inputs = (*arguments, *hidden)
     written = tuple(k for k, value in enumerate(inputs) if value in changed)
@@ -317,17 +318,17 @@ def _assemble(
     return Traced(graph, list(hidden.values()), None, [], written, None, contiguous)
 
 
-def _key(shadow: Shadow, key: Any) -> Any:
+def _key(capture: Capture, key: Any) -> Any:
     """A key of a dict that the function returns. Hashing it has already needed its value."""
-    return map_leaves(lambda k: k._now() if isinstance(k, StandIn) else shadow.export(k), key)
+    return map_leaves(lambda k: k._concrete() if isinstance(k, Tracer) else capture.export(k), key)
 
 
-def _result(leaf: Any, shadow: Shadow) -> Callable[[Known], Any] | None:
+def _result(leaf: Any, capture: Capture) -> Callable[[Known], Any] | None:
     if isinstance(leaf, RuntimeFloat | SymbolicInt):
         return on_host(leaf)
-    if isinstance(leaf, StandIn | np.ndarray):
+    if isinstance(leaf, Tracer | np.ndarray):
         return None
-    if is_proxy(leaf) or not is_immutable(leaf := shadow.export(leaf)):
+    if is_proxy(leaf) or not is_immutable(leaf := capture.export(leaf)):
         raise UnsupportedError(
             f"a compiled function cannot return an object of type {leaf.__class__.__name__}; it"
             " can return arrays and numbers, in tuples, lists, dicts and dataclasses"

@@ -21,7 +21,7 @@ from treadle.ir import Array, Composite, DType, Graph, Reduce, Scan
 from treadle.pipeline._compare import difference
 from treadle.pipeline._registry import noting_converters
 from treadle.plugins.numpy._jit import Function
-from treadle.plugins.numpy._tracer._late import cause_of, is_late
+from treadle.plugins.numpy._tracer._runtime_checks import cause_of, is_late
 from treadle.plugins.numpy._tracing import trace_function
 from treadle.runtime._variants import Variants
 

@@ -1,4 +1,4 @@
-"""Tell the errors that a stand-in caused from those that Python would have raised anyway.
+"""Tell the errors that a tracer caused from those that Python would have raised anyway.
 
 The first kind becomes a refusal that names its cause. No handler may hide one, since Python would
 not have entered that handler.
@@ -19,18 +19,18 @@ import numpy as np
 from treadle._errors import InputError, TreadleError, UnsupportedError, refusals
 from treadle.ir._indices._sizes import example_shape
 from treadle.plugins.numpy import _advice
-from treadle.plugins.numpy._capture._frames import (
+from treadle.plugins.numpy._introspection._frames import (
     is_handled,
     is_installed,
     is_ours,
-    is_shadowed,
+    is_traced_frame,
     module_of,
     point_at_user,
 )
 from treadle.plugins.numpy._nesting import map_leaves
-from treadle.plugins.numpy._tracer._trace import StandIn
+from treadle.plugins.numpy._tracer._base import Tracer
 
-_STAND_INS = re.compile(
+_TRACERS = re.compile(
     r"\b(TracedArray|TracedSeries|PythonNumber|RuntimeFloat|RuntimeBool|SymbolicInt|Selection)\b"
 )
 # Python says the same of a real number or array, and code that tries a protocol relies on that.
@@ -101,10 +101,10 @@ def failing_as_numpy(function: Any, args: Any, kwargs: Any) -> Iterator[None]:
 
 def _raise_as_numpy(error: InputError, function: Any, args: Any, kwargs: Any) -> None:
     def example(leaf: Any) -> Any:
-        if not isinstance(leaf, StandIn):
+        if not isinstance(leaf, Tracer):
             return leaf.copy() if type(leaf) is np.ndarray else leaf
         if type(real := leaf._example()) is not np.ndarray:
-            return leaf._now() if type(real) is int and leaf._is_known() else type(real)(1)
+            return leaf._concrete() if type(real) is int and leaf._is_known() else type(real)(1)
         if not hasattr(leaf, "_memory"):  # the length of `x[mask]` is not known
             raise error
         value = leaf._trace.value(leaf)
@@ -128,21 +128,25 @@ def _was_hidden(refusal: UnsupportedError) -> bool:
     if is_ours(frame):
         return False
     callers = (caller for caller, _ in traceback.walk_stack(frame))
-    nearest = next((caller for caller in callers if is_shadowed(caller) or is_ours(caller)), None)
-    return nearest is not None and (is_shadowed(nearest) or module_of(nearest) in _CALL_THE_USER)
+    nearest = next(
+        (caller for caller in callers if is_traced_frame(caller) or is_ours(caller)), None
+    )
+    return nearest is not None and (
+        is_traced_frame(nearest) or module_of(nearest) in _CALL_THE_USER
+    )
 
 
 def _refusal_behind(error: Exception, package: str) -> TreadleError | None:
     if isinstance(error.__cause__, TreadleError):  # NumPy had wrapped it
         return error.__cause__
-    if isinstance(error, AttributeError) and isinstance(error.obj, StandIn):
+    if isinstance(error, AttributeError) and isinstance(error.obj, Tracer):
         is_array = hasattr(error.obj.__class__, "shape")
         return UnsupportedError(f"{error}. {_advice.NUMPY_ONLY}") if is_array else None
     return _rejected_type(error) or _failed_in_library(error, package)
 
 
 def _rejected_type(error: BaseException) -> UnsupportedError | None:
-    if isinstance(error, TypeError | ValueError) and _STAND_INS.search(str(error)):
+    if isinstance(error, TypeError | ValueError) and _TRACERS.search(str(error)):
         return UnsupportedError(f"{error}. {_advice.NUMPY_ONLY}")
     return None
 
@@ -154,7 +158,7 @@ def _is_library(frame: types.FrameType, package: str) -> bool:
 
 
 def _failed_in_library(error: BaseException, package: str) -> UnsupportedError | None:
-    """It did if it left the user's code for a library's, which held a stand-in."""
+    """It did if it left the user's code for a library's, which held a tracer."""
     if not isinstance(error, _FROM_LIBRARIES):
         return None
     holder, has_left_us = None, False
@@ -163,7 +167,7 @@ def _failed_in_library(error: BaseException, package: str) -> UnsupportedError |
             has_left_us = True
         elif not _is_library(frame, package):
             break
-        elif any(issubclass(type(value), StandIn) for value in frame.f_locals.values()):
+        elif any(issubclass(type(value), Tracer) for value in frame.f_locals.values()):
             # NumPy's own wrappers only pass on what Treadle raised on NumPy's behalf.
             holder = holder if has_left_us and module_of(frame).startswith("numpy") else frame
     if holder is None:

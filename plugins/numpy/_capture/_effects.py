@@ -1,4 +1,4 @@
-"""Pass on what a traced function does to the state outside it, with no stand-in left behind."""
+"""Pass on what a traced function does to the state outside it, with no tracer left behind."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ import numpy as np
 
 from treadle._errors import UnsupportedError
 from treadle.plugins.numpy import _advice
-from treadle.plugins.numpy._capture._guard import Source
+from treadle.plugins.numpy._capture._static_reads import cell_contents
 from treadle.plugins.numpy._capture._unfollowed import Key
-from treadle.plugins.numpy._handwritten._purity import cell_contents
 from treadle.plugins.numpy._nesting import MAPPINGS, is_sequence
-from treadle.plugins.numpy._tracer._trace import StandIn
-from treadle.plugins.numpy._tracer._traced import TracedArray
+from treadle.plugins.numpy._tracer._array import TracedArray
+from treadle.plugins.numpy._tracer._base import Tracer
+from treadle.plugins.numpy._tracer._guard import Source
 
 if TYPE_CHECKING:
-    from treadle.plugins.numpy._capture._shadow import Shadow
+    from treadle.plugins.numpy._capture._wrapping import Capture
 
 
 @attrs.frozen
@@ -42,7 +42,7 @@ class _Copy:
 class Effects:
     """The function changes copies of captured containers, and they are stored when it ends."""
 
-    _shadow: Shadow
+    _capture: Capture
     _copies: list[_Copy] = attrs.Factory(list)
     _sets: list[tuple[set[Any], set[Any]]] = attrs.Factory(list)
 
@@ -52,45 +52,45 @@ class Effects:
     def track_set(self, original: set[Any]) -> None:
         """A set of plain values needs no copy, so a change to it takes effect at once."""
         self._sets.append((original, set(original)))
-        self._shadow.trace._can_restart = False
+        self._capture.trace._can_restart = False
 
     def export(self, value: Any) -> Any:
         """The real thing for a value that leaves the trace, as when it is stored in an object."""
         kind = type(value)
-        if self._shadow.is_paired(value):
-            original = self._shadow.original(value)
-            if self._shadow.is_new(original) and hasattr(original, "__dict__"):
+        if self._capture.is_paired(value):
+            original = self._capture.original(value)
+            if self._capture.is_new(original) and hasattr(original, "__dict__"):
                 fill(vars(original), {k: self.export(v) for k, v in vars(original).items()})
             return original
-        if isinstance(value, StandIn):
-            return self._export_stand_in(value)
+        if isinstance(value, Tracer):
+            return self._export_tracer(value)
         if kind in (list, *MAPPINGS):
             original = kind()
-            self._shadow.pair(original, value)
+            self._capture.pair(original, value)
             self._store(original, value)
             self._copies.append(_Copy(original, value, None, _contents(original)))
             return original
         if is_sequence(value):
             return getattr(kind, "_make", kind)(map(self.export, value))
-        self._shadow.unfollowed.note_lasting(value)
+        self._capture.unfollowed.note_lasting(value)
         return value
 
-    def _export_stand_in(self, value: StandIn) -> Any:
-        self._shadow.give_up(why="it keeps a value beyond the call")
+    def _export_tracer(self, value: Tracer) -> Any:
+        self._capture.forbid_reuse("it keeps a value beyond the call")
         # The interpreter could work out an array from captured ones, but that compiles nothing.
         is_array = isinstance(value, TracedArray) and not value._scalar
         if not value._is_known() or (
-            is_array and self._shadow.trace._reads_arrays(self._shadow.trace.value(value))
+            is_array and self._capture.trace._reads_arrays(self._capture.trace.value(value))
         ):
             raise UnsupportedError(_advice.KEPT)
-        if not isinstance(now := value._now(), np.ndarray):
+        if not isinstance(now := value._concrete(), np.ndarray):
             return now
         assert isinstance(value, TracedArray)
         memory, array = value._memory, now.copy()
         if memory.parent is None and not memory.is_input:  # later writes must reach the array
-            source = Source(self._shadow.guard.constant(array), ())
-            self._shadow.trace._adopt(memory, self._shadow.hidden_input(array, source))
-            self._shadow.pair(array, value, source)
+            source = Source(self._capture.guard.constant(array), ())
+            self._capture.trace._adopt(memory, self._capture.hidden_input(array, source))
+            self._capture.pair(array, value, source)
         return array
 
     def _store(self, original: Any, copy: Any) -> None:
@@ -103,7 +103,7 @@ class Effects:
 
     def changes(self) -> Iterator[tuple[Key, str]]:
         """What the function has changed in a copy, or other code in the original."""
-        for scope in self._shadow.scopes.values():
+        for scope in self._capture.scopes.values():
             for name in (*scope.assigned(), *scope.outdated()):
                 yield (id(scope.real), name), f"the global {name!r}"
         for each in self._copies:
@@ -112,18 +112,18 @@ class Effects:
 
     def finish(self) -> None:
         """Pass on what the function did to globals, cells, lists and dicts."""
-        self._shadow.unfollowed.require_unchanged(self.changes())
-        for scope in self._shadow.scopes.values():
+        self._capture.unfollowed.require_unchanged(self.changes())
+        for scope in self._capture.scopes.values():
             for name, value in scope.assigned().items():
-                self._shadow.give_up(why=f"it assigns to the global {name!r}")
+                self._capture.forbid_reuse(f"it assigns to the global {name!r}")
                 scope.real[name] = self.export(value)
         for each in self._copies:
             if each.is_changed:
-                self._shadow.give_up(why="it changes a captured list, dict or variable")
+                self._capture.forbid_reuse("it changes a captured list, dict or variable")
                 self._store(each.original, each.copy)
-        self._shadow.unfollowed.take_back_stand_ins()
+        self._capture.unfollowed.take_back_tracers()
         if any(now != before for now, before in self._sets):
-            self._shadow.give_up(why="it changes a captured set")
+            self._capture.forbid_reuse("it changes a captured set")
 
 
 def _contents(holder: Any) -> list[Any]:

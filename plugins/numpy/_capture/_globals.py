@@ -13,33 +13,33 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from treadle.plugins.numpy._capture import _substitutes
-from treadle.plugins.numpy._capture._frames import is_callee
-from treadle.plugins.numpy._capture._guard import MISSING, Guard, Source
+from treadle.plugins.numpy._introspection._frames import is_callee
+from treadle.plugins.numpy._tracer._guard import MISSING, Guard, Source
 
 if TYPE_CHECKING:
-    from treadle.plugins.numpy._capture._shadow import Shadow
+    from treadle.plugins.numpy._capture._wrapping import Capture
 
 
 class Globals(dict[str, Any]):
     """Stands for a module's globals, and shadows each one when it is first read."""
 
-    def __init__(self, shadow: Shadow, real: dict[str, Any]) -> None:
+    def __init__(self, capture: Capture, real: dict[str, Any]) -> None:
         names = ("__name__", "__package__", "__spec__")
         super().__init__({name: real[name] for name in names if name in real})
-        self.shadow: Shadow | None = shadow
+        self.capture: Capture | None = capture
         self.real, self.read = real, dict[str, Any]()
         self._originals: dict[str, Any] = {}  # what each name held when it was first read
-        self["__builtins__"] = {**vars(builtins), "__import__": shadow.import_module}
+        self["__builtins__"] = {**vars(builtins), "__import__": capture.import_module}
 
     def __missing__(self, name: str) -> Any:
         value = self.real.get(name, vars(builtins).get(name, MISSING))
-        if shadow := self.shadow:
+        if capture := self.capture:
             if name not in self.read:
                 self._originals[name] = self.real.get(name, MISSING)
-                self.read[name] = shadow.wrap(value, self._source(shadow.guard, name))
+                self.read[name] = capture.wrap(value, self._source(capture.guard, name))
             value = self.read[name]
             if issubclass(type(value), type | np.ufunc) and is_callee(sys._getframe(1)):
-                return _substitutes.for_call(shadow, value)
+                return _substitutes.for_call(capture, value)
         if value is MISSING:
             raise NameError(f"name {name!r} is not defined", name=name)
         return value

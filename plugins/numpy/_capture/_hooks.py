@@ -7,23 +7,23 @@ from typing import Any
 
 from treadle._errors import UnsupportedError
 from treadle.plugins.numpy._capture._blame import note_handled
-from treadle.plugins.numpy._capture._bytecode import Hook, Hooks, with_hooks
-from treadle.plugins.numpy._capture._frames import is_shadowed
 from treadle.plugins.numpy._capture._identity import class_to_match
+from treadle.plugins.numpy._introspection._frames import is_traced_frame
+from treadle.plugins.numpy._introspection._rewriting import Hook, Hooks, with_hooks
 
 
-def _shadow_of(frame: types.FrameType) -> Any:
+def _capture_of(frame: types.FrameType) -> Any:
     """None in a function that was made in a trace and has outlived it.
 
     The code of an `eval` with globals of its own belongs to the trace of its caller.
     """
-    callers = (caller for caller, _ in traceback.walk_stack(frame) if is_shadowed(caller))
-    return getattr(next(callers, frame).f_globals, "shadow", None)
+    callers = (caller for caller, _ in traceback.walk_stack(frame) if is_traced_frame(caller))
+    return getattr(next(callers, frame).f_globals, "capture", None)
 
 
 def _same(frame: types.FrameType, a: Any, b: Any) -> bool:
-    shadow = _shadow_of(frame)
-    return a is b if shadow is None else bool(shadow.identities.same(a, b))
+    capture = _capture_of(frame)
+    return a is b if capture is None else bool(capture.identities.same(a, b))
 
 
 def _different(frame: types.FrameType, a: Any, b: Any) -> bool:
@@ -35,12 +35,12 @@ def _class_pattern(frame: types.FrameType, subject: Any, kind: Any, names: Any) 
 
 
 def _handler(frame: types.FrameType, error: BaseException) -> None:
-    if shadow := _shadow_of(frame):
-        note_handled(error, frame, shadow.package)
+    if capture := _capture_of(frame):
+        note_handled(error, frame, capture.package)
 
 
 def _delete_global(frame: types.FrameType) -> None:
-    if is_shadowed(frame) and _shadow_of(frame):
+    if is_traced_frame(frame) and _capture_of(frame):
         raise UnsupportedError("deleting a global cannot be compiled; assign None to it instead")
 
 

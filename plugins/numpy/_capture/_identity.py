@@ -9,16 +9,16 @@ import attrs
 import numpy as np
 
 from treadle._errors import UnsupportedError
-from treadle.plugins.numpy._capture._origins import is_plain
 from treadle.plugins.numpy._functions._subscripts import Flat
+from treadle.plugins.numpy._introspection._immutable import is_plain
 from treadle.plugins.numpy._nesting import MAPPINGS, is_sequence, leaves_of
+from treadle.plugins.numpy._tracer._array import TracedArray
+from treadle.plugins.numpy._tracer._base import Tracer
 from treadle.plugins.numpy._tracer._memory import READ_ONLY
 from treadle.plugins.numpy._tracer._numbers import RuntimeFloat
-from treadle.plugins.numpy._tracer._trace import StandIn
-from treadle.plugins.numpy._tracer._traced import TracedArray
 
 if TYPE_CHECKING:
-    from treadle.plugins.numpy._capture._shadow import Shadow
+    from treadle.plugins.numpy._capture._wrapping import Capture
 
 _UNKNOWN = (
     "whether these are one object is not known while tracing, so 'is' cannot tell. Compare their"
@@ -28,14 +28,14 @@ _UNKNOWN = (
 
 @attrs.define(eq=False)
 class Identities:
-    """Knows the real object behind each stand-in that has one, and where the guard finds it."""
+    """Knows the real object behind each tracer that has one, and where the guard finds it."""
 
-    _shadow: Shadow
+    _capture: Capture
     _found: dict[int, tuple[Any, Any, list[str]]] = attrs.Factory(dict)
     _rebuilt: dict[int, Any] = attrs.Factory(dict)
 
     def note(self, given: Any, real: Any, source: object) -> Any:
-        """The function is given a stand-in for a real object, or a plain value as it is."""
+        """The function is given a tracer for a real object, or a plain value as it is."""
         self._found.setdefault(id(given), (given, real, []))[2].append(str(source))
         return given
 
@@ -56,8 +56,10 @@ class Identities:
         left, right = self.real(a), self.real(b)
         if type(left) is not type(right) or type(left) is bool:
             return left is right
-        if isinstance(a, StandIn) or isinstance(b, StandIn):
-            self._shadow.guard.require(f"({self._place(a)} is {self._place(b)}) is {left is right}")
+        if isinstance(a, Tracer) or isinstance(b, Tracer):
+            self._capture.guard.require(
+                f"({self._place(a)} is {self._place(b)}) is {left is right}"
+            )
         elif is_plain(a) and repr(a) == repr(b):  # the guard would take an equal one for either
             self._place(a), self._place(b)
         return left is right
@@ -68,17 +70,17 @@ class Identities:
         return id(self.real(value))
 
     def _is_computed(self, value: Any) -> bool:
-        return isinstance(value, StandIn) and id(value) not in self._found
+        return isinstance(value, Tracer) and id(value) not in self._found
 
     def real(self, value: Any) -> Any:
         found = self._found.get(id(value))
-        return found[1] if found else self._shadow.original(value)
+        return found[1] if found else self._capture.original(value)
 
     def _place(self, value: Any) -> str:
         """An expression of the guard for the real object. A plain value must stay that object."""
-        guard = self._shadow.guard
+        guard = self._capture.guard
         sources = self._found[id(value)][2] if id(value) in self._found else []
-        if isinstance(value, StandIn):
+        if isinstance(value, Tracer):
             return sources[0]
         while sources:
             guard.require_same(sources.pop(), value)
@@ -116,22 +118,22 @@ def _may_be_one_array(a: Any, b: Any) -> bool:
     return first is second
 
 
-def type_of(shadow: Shadow, value: Any) -> Any:
+def type_of(capture: Capture, value: Any) -> Any:
     from treadle.plugins.numpy._capture._proxies import ObjectProxy
 
     if issubclass(type(value), ObjectProxy):
-        return shadow.fixed(value.__class__)
+        return capture.fixed(value.__class__)
     if type(value) is Flat:
         return value.__class__
-    if not isinstance(value, StandIn):
-        return type(shadow.original(value))
+    if not isinstance(value, Tracer):
+        return type(capture.original(value))
     value._ask_subclasses("its type", lambda _: True)
     return value.__class__
 
 
 def is_instance(value: Any, kinds: Any, /) -> bool:
-    """An abstract class would look at the stand-in's own methods too."""
-    if not issubclass(type(value), StandIn):
+    """An abstract class would look at the tracer's own methods too."""
+    if not issubclass(type(value), Tracer):
         return isinstance(value, kinds)
     answer = isinstance(value._example(), kinds)
     value._ask_subclasses("its type", lambda array: isinstance(array, kinds) != answer)
@@ -140,7 +142,7 @@ def is_instance(value: Any, kinds: Any, /) -> bool:
 
 def has_attribute(owner: Any, name: str, /) -> bool:
     """One class stands for arrays and scalars alike, but only an array has `__len__`."""
-    if not issubclass(type(owner), StandIn):
+    if not issubclass(type(owner), Tracer):
         return hasattr(owner, name)
     if not hasattr(owner._example(), name):
         owner._ask_for_attribute(name)
@@ -149,7 +151,7 @@ def has_attribute(owner: Any, name: str, /) -> bool:
 
 
 def get_attribute(owner: Any, name: str, /, *default: Any) -> Any:
-    if not issubclass(type(owner), StandIn):
+    if not issubclass(type(owner), Tracer):
         return getattr(owner, name, *default)
     if not has_attribute(owner, name):
         return default[0] if default else getattr(owner, name)
@@ -179,10 +181,10 @@ def class_to_match(subject: Any, kind: Any) -> Any:
 class TypeFunction:
     """Stands for `type` itself, which may be called under another name, as in `map(type, xs)`."""
 
-    _shadow: Shadow
+    _capture: Capture
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return type_of(self._shadow, args[0]) if len(args) == 1 else type(*args, **kwargs)
+        return type_of(self._capture, args[0]) if len(args) == 1 else type(*args, **kwargs)
 
     def __instancecheck__(self, instance: object) -> bool:
         return isinstance(instance, type)

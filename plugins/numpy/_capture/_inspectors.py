@@ -1,7 +1,7 @@
-"""Refuse to let code that is not followed inspect a stand-in.
+"""Refuse to let code that is not followed inspect a tracer.
 
 A method of a named tuple or of a `dict` subclass, for example, runs as it is, with no hooks. It
-can compute with stand-ins, but its `p is np.inf` or `type(p)` would see them for what they are.
+can compute with tracers, but its `p is np.inf` or `type(p)` would see them for what they are.
 Few functions ask such things, so calls are watched only while the trace has
 handed over an object that leads to one.
 """
@@ -19,8 +19,8 @@ from typing import Any
 import attrs
 
 from treadle._errors import UnsupportedError
-from treadle.plugins.numpy._capture._frames import is_shadowed
-from treadle.plugins.numpy._tracer._trace import StandIn
+from treadle.plugins.numpy._introspection._frames import is_traced_frame
+from treadle.plugins.numpy._tracer._base import Tracer
 
 # Either one reports calls. A profiler may hold the first, and a debugger the second.
 _HOOKS = ((sys.getprofile, sys.setprofile), (sys.gettrace, sys.settrace))
@@ -64,7 +64,7 @@ def _questions(code: types.CodeType) -> _Questions:
     return _Questions(frozenset(compared), frozenset(typed))
 
 
-def _stand_ins_at(paths: frozenset[_Path], frame: types.FrameType) -> list[StandIn]:
+def _tracers_at(paths: frozenset[_Path], frame: types.FrameType) -> list[Tracer]:
     """It follows only attributes that are stored, since to compute one might have effects."""
     found: list[Any] = []
     for name, *attributes in paths:
@@ -74,14 +74,14 @@ def _stand_ins_at(paths: frozenset[_Path], frame: types.FrameType) -> list[Stand
             is_field = type(stored).__name__ in ("member_descriptor", "_tuplegetter")
             value = getattr(value, attribute, None) if is_field else stored
         found.append(value)
-    return [value for value in found if issubclass(type(value), StandIn)]
+    return [value for value in found if issubclass(type(value), Tracer)]
 
 
 @attrs.define(eq=False)
 class Inspectors:
-    """`is_misleading` tells whether `is` could be wrong about a stand-in."""
+    """`is_misleading` tells whether `is` could be wrong about a tracer."""
 
-    _is_misleading: Callable[[StandIn], bool]
+    _is_misleading: Callable[[Tracer], bool]
     _watched: dict[int, _Questions] = attrs.Factory(dict)  # by the id of their code
     _set_hook: Callable[[Any], None] | None = None
     _caught: types.CodeType | None = None
@@ -100,11 +100,11 @@ class Inspectors:
                 self._caught = code
 
     def _on_event(self, frame: types.FrameType, event: str, _: Any) -> None:
-        if event != "call" or id(frame.f_code) not in self._watched or is_shadowed(frame):
+        if event != "call" or id(frame.f_code) not in self._watched or is_traced_frame(frame):
             return
         questions = self._watched[id(frame.f_code)]
-        compared = _stand_ins_at(questions.compared, frame)
-        if _stand_ins_at(questions.typed, frame) or any(map(self._is_misleading, compared)):
+        compared = _tracers_at(questions.compared, frame)
+        if _tracers_at(questions.typed, frame) or any(map(self._is_misleading, compared)):
             self._caught = frame.f_code
 
     def finish(self) -> None:
@@ -112,7 +112,7 @@ class Inspectors:
             raise UnsupportedError(
                 f"{code.co_filename}:{code.co_firstlineno}: {code.co_qualname} uses 'is', 'type' or"
                 " 'id' on an argument, but it is not followed while tracing, so it would see a"
-                " stand-in. Use == or isinstance, or make it a plain function."
+                " traced value. Use == or isinstance, or make it a plain function."
             )._by("the user's code")
 
     def close(self) -> None:

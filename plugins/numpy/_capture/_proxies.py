@@ -1,4 +1,4 @@
-"""Stand-ins for modules, classes and objects, which shadow each attribute that is read."""
+"""Tracers for modules, classes and objects, which capture each attribute that is read."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ import numpy as np
 
 from treadle._errors import UnsupportedError
 from treadle.plugins.numpy._capture import _substitutes
-from treadle.plugins.numpy._capture._frames import is_callee, is_spelled
-from treadle.plugins.numpy._capture._guard import MISSING, Source
-from treadle.plugins.numpy._capture._origins import Origin, has_fixed_defaults, is_record
+from treadle.plugins.numpy._introspection._frames import is_callee, is_spelled
+from treadle.plugins.numpy._introspection._origins import Origin, has_fixed_defaults, is_record
 from treadle.plugins.numpy._tracer._foreign import Proxy
+from treadle.plugins.numpy._tracer._guard import MISSING, Source
 
 if TYPE_CHECKING:
-    from treadle.plugins.numpy._capture._shadow import Shadow
+    from treadle.plugins.numpy._capture._wrapping import Capture
 
 _INERT = (
     abc.ABC,
@@ -42,7 +42,7 @@ _MARKS = ("__dataclass_fields__", "__attrs_attrs__", "__match_args__")
 _FOR_NUMPY = ("__array_ufunc__", "__array_priority__")  # if they are no methods
 
 
-def can_proxy(kind: type, shadow: Shadow) -> bool:
+def can_proxy(kind: type, capture: Capture) -> bool:
     """Whether all that its instances do is Python code of the user's."""
     if is_record(kind) and issubclass(kind, tuple):
         return False
@@ -52,7 +52,7 @@ def can_proxy(kind: type, shadow: Shadow) -> bool:
         and type(kind) in (type, abc.ABCMeta, type(typing.Protocol))
         and all(
             base in _INERT
-            or (shadow.origin(base) is Origin.USER and "__getattribute__" not in vars(base))
+            or (capture.origin(base) is Origin.USER and "__getattribute__" not in vars(base))
             for base in kind.__mro__
         )
     )
@@ -65,9 +65,9 @@ def _defined(classes: Sequence[type], name: str) -> tuple[Any, Any]:
 
 @attrs.define
 class _State:
-    shadow: Shadow
+    capture: Capture
     real: Any
-    source: Source | None  # None for an object that the trace made, which holds stand-ins itself
+    source: Source | None  # None for an object that the trace made, which holds tracers itself
     read: dict[str, tuple[Any, Any]] = attrs.Factory(dict)
 
     def get(self, name: str) -> Any:
@@ -77,12 +77,12 @@ class _State:
         if name in (working := self._working_copy()):
             return working[name]
         if (value := getattr(self.real, name, MISSING)) is MISSING:
-            self.shadow.guard.require(f"not hasattr({self.source}, {name!r})")
+            self.capture.guard.require(f"not hasattr({self.source}, {name!r})")
             return getattr(self.real, name)
         if name not in self.read or not (
             self.read[name][0] is value or isinstance(value, types.MethodType)
         ):
-            self.read[name] = value, self.shadow.attribute(self.real, self.source, name)
+            self.read[name] = value, self.capture.attribute(self.real, self.source, name)
         return self.read[name][1]
 
     def set(self, name: str, value: Any) -> None:
@@ -92,14 +92,14 @@ class _State:
         working = self._working_copy()
         seen = working[name] if name in working else self.read.get(name, (None, MISSING))[1]
         if seen is not value:  # `self.x += 1` stores self.x
-            self.shadow.give_up(why=f"it assigns to the attribute {name!r}")
-            setattr(self.real, name, stored := self.shadow.export(value))
+            self.capture.forbid_reuse(f"it assigns to the attribute {name!r}")
+            setattr(self.real, name, stored := self.capture.export(value))
             self.read[name], working[name] = (stored, value), value
 
     def _working_copy(self) -> Any:
         """A module's functions assign to one, and so does code that has read `__dict__`."""
         namespace = getattr(self.real, "__dict__", None)
-        working = self.shadow.working_copy(namespace)
+        working = self.capture.working_copy(namespace)
         return {} if working is None or working is namespace else working
 
 
@@ -111,17 +111,17 @@ def _state(proxy: Any) -> _State:
 class _Proxy(Proxy):
     __slots__ = ("__weakref__", "_state")
 
-    def __init__(self, shadow: Shadow, real: Any, source: Source | None) -> None:
-        object.__setattr__(self, "_state", _State(shadow, real, source))
+    def __init__(self, capture: Capture, real: Any, source: Source | None) -> None:
+        object.__setattr__(self, "_state", _State(capture, real, source))
 
     def __setattr__(self, name: str, value: Any) -> None:
         _state(self).set(name, value)
 
     def __delattr__(self, name: str) -> None:
-        delattr(_state(self).shadow.use_now(_state(self).real), name)
+        delattr(_state(self).capture.pass_briefly(_state(self).real), name)
 
     def __repr__(self) -> str:
-        return repr(_state(self).shadow.use_now(_state(self).real))
+        return repr(_state(self).capture.pass_briefly(_state(self).real))
 
 
 class ModuleProxy(_Proxy):
@@ -131,10 +131,10 @@ class ModuleProxy(_Proxy):
         state = _state(self)
         if name.startswith("__"):
             value = getattr(state.real, name)
-            return value if name in ("__class__", "__name__") else state.shadow.give_up(value)
+            return value if name in ("__class__", "__name__") else state.capture.pass_through(value)
         value = state.get(name)
         if type(value) in (type, np.ufunc) and is_callee(sys._getframe(1)):
-            return _substitutes.for_call(state.shadow, value)
+            return _substitutes.for_call(state.capture, value)
         return value
 
 
@@ -148,13 +148,15 @@ class ClassProxy(_Proxy):
         return state.get(name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        shadow, kind = _state(self).shadow, _state(self).real
+        capture, kind = _state(self).capture, _state(self).real
         if kind.__new__ is not object.__new__ or not kind.__dictoffset__:
-            shadow.guard.require_members(kind)
+            capture.guard.require_members(kind)
             made = kind(*args, **kwargs)
-            return made if is_record(kind) and has_fixed_defaults(kind) else shadow.give_up(made)
+            return (
+                made if is_record(kind) and has_fixed_defaults(kind) else capture.pass_through(made)
+            )
         real = object.__new__(kind)
-        proxy = shadow.pair(real, proxy_for(shadow, real, None))
+        proxy = capture.pair(real, proxy_for(capture, real, None))
         proxy.__init__(*args, **kwargs)
         return proxy
 
@@ -165,7 +167,7 @@ class ClassProxy(_Proxy):
         return issubclass(real_class(other), _state(self).real)
 
     def __mro_entries__(self, bases: object) -> tuple[type]:
-        return (_state(self).shadow.give_up(_state(self).real),)
+        return (_state(self).capture.pass_through(_state(self).real),)
 
     def __eq__(self, other: object) -> bool:
         return _state(self).real is real_class(other)
@@ -179,14 +181,10 @@ class ClassProxy(_Proxy):
     __ror__ = __or__
 
 
-def is_proxy(value: object) -> bool:
-    return issubclass(type(value), _Proxy)
-
-
 def escape(proxy: Any) -> Any:
     """The real object, for code whose reads the guard cannot follow."""
-    shadow = _state(proxy).shadow
-    return shadow.give_up(shadow.export(proxy))
+    capture = _state(proxy).capture
+    return capture.pass_through(capture.export(proxy))
 
 
 def real_class(kind: Any) -> Any:
@@ -200,7 +198,7 @@ class ObjectProxy(_Proxy):
         state = _state(self)
         kind, stored = type(state.real), getattr(state.real, "__dict__", None)
         if name == "__class__":  # `isinstance` asks too, and needs the real one
-            return state.shadow.fixed(kind) if is_spelled(sys._getframe(1), name) else kind
+            return state.capture.fixed(kind) if is_spelled(sys._getframe(1), name) else kind
         owner, found = _defined(kind.__mro__, name)
         if name == "__array__" and owner and not is_spelled(sys._getframe(1), name):
             return functools.partial(_real_array, self)
@@ -211,10 +209,10 @@ class ObjectProxy(_Proxy):
             with contextlib.suppress(AttributeError):
                 return state.get(name)
         elif state.source and stored is not None:
-            state.shadow.guard.require(f"{name!r} not in {state.source}.__dict__")
+            state.capture.guard.require(f"{name!r} not in {state.source}.__dict__")
         if owner and not is_slot:
             return _bind(self, owner, name)
-        state.shadow.guard.require(f"not hasattr({state.shadow.guard.constant(kind)}, {name!r})")
+        state.capture.guard.require(f"not hasattr({state.capture.guard.constant(kind)}, {name!r})")
         if owner := _defined(kind.__mro__, "__getattr__")[0]:
             return _bind(self, owner, "__getattr__")(name)
         return getattr(state.real, name)
@@ -223,12 +221,12 @@ class ObjectProxy(_Proxy):
         state = _state(self)
         found = _defined(type(state.real).__mro__, name)[1]
         if isinstance(found, property) and found.fset:
-            state.shadow.fixed(found.fset)(self, value)
+            state.capture.fixed(found.fset)(self, value)
             return
         setter = _defined(type(state.real).__mro__, "__setattr__")[0]
         is_computed = setter not in _INERT or hasattr(found, "__set__")
         if is_computed and not isinstance(found, types.MemberDescriptorType):
-            state.shadow.give_up(why=f"it assigns to the attribute {name!r}")
+            state.capture.forbid_reuse(f"it assigns to the attribute {name!r}")
         state.set(name, value)
 
     def __eq__(self, other: object) -> Any:
@@ -239,42 +237,44 @@ class ObjectProxy(_Proxy):
         return hash(_state(self).real)
 
     def __copy__(self) -> Any:
-        return copy.copy(_state(self).shadow.give_up(_state(self).real))
+        return copy.copy(_state(self).capture.pass_through(_state(self).real))
 
     def __deepcopy__(self, memo: Any) -> Any:
-        trace = _state(self).shadow.trace
+        trace = _state(self).capture.trace
         if any(trace._inputs[v][0].value is not v for v in trace._inputs.keys() & trace._hidden):
             raise UnsupportedError(
                 "a deep copy of an object would miss this call's writes to captured arrays. Copy it"
                 " before them, or copy the arrays."
             )
-        return copy.deepcopy(_state(self).shadow.use_now(_state(self).real), memo)
+        return copy.deepcopy(_state(self).capture.pass_briefly(_state(self).real), memo)
 
 
 def _real_array(proxy: Any, dtype: Any = None, copy: bool | None = None) -> Any:
-    """NumPy's compiled code takes no stand-in from `__array__`."""
+    """NumPy's compiled code takes no tracer from `__array__`."""
     return np.asarray(type(proxy).__array__(proxy), dtype, copy=copy)
 
 
 def _bind(proxy: Any, owner: type, name: str) -> Any:
     """What a class's definition of a name gives for the object."""
     state, found = _state(proxy), vars(owner)[name]
-    shadow, kind = state.shadow, type(state.real)
+    capture, kind = state.capture, type(state.real)
     if owner in _INERT:
         method = found.__get__(state.real, kind) if hasattr(found, "__get__") else found
-        return method if name == "__init__" else shadow.use_now(method)
+        return method if name == "__init__" else capture.pass_briefly(method)
     if _defined(kind.__mro__, name)[0] is owner and not isinstance(found, classmethod):
         owner = kind  # so that the guard sees an override that is added later
-    member = _state(shadow.fixed(owner))
+    member = _state(capture.fixed(owner))
     if isinstance(found, property):
-        shadow.guard.require_same(f"{member.source}.{name}", found)
-        return shadow.fixed(found.fget)(proxy)
+        capture.guard.require_same(f"{member.source}.{name}", found)
+        return capture.fixed(found.fget)(proxy)
     if isinstance(found, classmethod):
-        return types.MethodType(member.get(name).__func__, shadow.fixed(kind))
+        return types.MethodType(member.get(name).__func__, capture.fixed(kind))
     if isinstance(found, types.FunctionType) or hasattr(found, "_is_inlined"):
         return types.MethodType(member.get(name), proxy)
     if hasattr(found, "__get__") and not isinstance(found, staticmethod):
-        return shadow.give_up(shadow.use_now(found).__get__(shadow.use_now(state.real), kind))
+        return capture.pass_through(
+            capture.pass_briefly(found).__get__(capture.pass_briefly(state.real), kind)
+        )
     return member.get(name)
 
 
@@ -298,7 +298,7 @@ def _forward(name: str) -> Any:
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         owner, _ = _defined(type(_state(self).real).__mro__, name)
         if owner in _INERT:
-            args = tuple(map(_state(self).shadow.export, args))
+            args = tuple(map(_state(self).capture.export, args))
         return _bind(self, owner, name)(*args, **kwargs)
 
     return method
@@ -311,8 +311,8 @@ def _proxy_class(name: str, special: tuple[str, ...], has_dict: bool) -> type:
     return type(name, (ObjectProxy,), members if has_dict else {**members, "__slots__": ()})
 
 
-def proxy_for(shadow: Shadow, real: Any, source: Source | None) -> Any:
-    shadow.guard.require_members(kind := type(real))
+def proxy_for(capture: Capture, real: Any, source: Source | None) -> Any:
+    capture.guard.require_members(kind := type(real))
     special = {
         name: None
         for base in kind.__mro__[:-1]
@@ -325,7 +325,7 @@ def proxy_for(shadow: Shadow, real: Any, source: Source | None) -> Any:
     names = [name for name in (*_MARKS, *_FOR_NUMPY) if hasattr(kind, name) and name not in special]
     if marks := {name: getattr(kind, name) for name in names}:
         proxy_class = type(kind.__name__, (proxy_class,), {**marks, "__slots__": ()})
-    proxy = proxy_class(shadow, real, source)
+    proxy = proxy_class(capture, real, source)
     if source is None:  # a frozen dataclass sets its fields by way of `object`
         object.__setattr__(proxy, "__dict__", vars(real))
     return proxy

@@ -1,4 +1,4 @@
-"""Versions of NumPy's and Python's functions that take stand-ins, for a trace's eyes alone."""
+"""Versions of NumPy's and Python's functions that take tracers, for a trace's eyes alone."""
 
 from __future__ import annotations
 
@@ -26,27 +26,32 @@ from treadle.plugins.numpy._capture._identity import (
     has_attribute,
     is_instance,
 )
-from treadle.plugins.numpy._capture._origins import Origin, has_fixed_defaults, is_record, name_of
+from treadle.plugins.numpy._dispatch._calls import (
+    call_function,
+    has_converter,
+)
 from treadle.plugins.numpy._functions._creation import CREATORS, convert_scalar
 from treadle.plugins.numpy._functions._scipy import formula_for
 from treadle.plugins.numpy._functions._subscripts import BUILDERS, Builder
-from treadle.plugins.numpy._nesting import leaves_of, map_leaves
-from treadle.plugins.numpy._tracer._deferred import Deferred
-from treadle.plugins.numpy._tracer._dispatch import (
-    call_bound,
-    call_function,
-    call_on_host,
-    has_converter,
+from treadle.plugins.numpy._introspection._origins import (
+    Origin,
+    has_fixed_defaults,
+    is_record,
+    name_of,
 )
+from treadle.plugins.numpy._nesting import leaves_of, map_leaves
+from treadle.plugins.numpy._tracer._array import TracedArray, lift
+from treadle.plugins.numpy._tracer._base import Trace, Tracer, holds_tracer
+from treadle.plugins.numpy._tracer._converting import call_bound
+from treadle.plugins.numpy._tracer._deferred import Deferred
 from treadle.plugins.numpy._tracer._foreign import unwrapped
+from treadle.plugins.numpy._tracer._host_calls import call_on_host
 from treadle.plugins.numpy._tracer._numbers import RuntimeFloat, SymbolicInt, fallible, on_host
 from treadle.plugins.numpy._tracer._python_number import to_python
 from treadle.plugins.numpy._tracer._series import values_of
-from treadle.plugins.numpy._tracer._trace import StandIn, Trace, holds_stand_in
-from treadle.plugins.numpy._tracer._traced import TracedArray, lift
 
 if TYPE_CHECKING:
-    from treadle.plugins.numpy._capture._shadow import Shadow
+    from treadle.plugins.numpy._capture._wrapping import Capture
 
 _ASK_FOR_DTYPES = (np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj, np.common_type)
 _NOT_FLOAT = frozenset(
@@ -55,24 +60,24 @@ _NOT_FLOAT = frozenset(
 )
 
 
-def for_value(shadow: Shadow, value: Any, origin: Origin) -> Any:
+def for_value(capture: Capture, value: Any, origin: Origin) -> Any:
     """What a trace gets for something that is not the user's own."""
-    trace, name = shadow.trace, name_of(value)
+    trace, name = capture.trace, name_of(value)
     if value is type:
-        return TypeFunction(shadow)
+        return TypeFunction(capture)
     if value is warnings.catch_warnings:
         trace._records_warnings = True
     if isinstance(value, type):
         is_safe = origin in (Origin.NUMPY, Origin.PURE) or (
             is_record(value) and issubclass(value, tuple) and has_fixed_defaults(value)
         )
-        return value if is_safe else shadow.give_up(value)
+        return value if is_safe else capture.pass_through(value)
     if (
         origin is Origin.NUMPY
         and callable(value)
         and not hasattr(getattr(value, "__self__", None), "nin")
     ):
-        return _while_tracing(shadow, value, functools.partial(_call_numpy, trace, value))
+        return _while_tracing(capture, value, functools.partial(_call_numpy, trace, value))
     if origin is Origin.PURE:
         if value is len:
             return _Disguised(len, _length)
@@ -80,27 +85,27 @@ def for_value(shadow: Shadow, value: Any, origin: Origin) -> Any:
             if value is real:
                 return _Disguised(real, substitute)
         if value is operator.is_:
-            return _Disguised(value, shadow.identities.same)
+            return _Disguised(value, capture.identities.same)
         if value is operator.is_not:
-            return _Disguised(value, lambda a, b: not shadow.identities.same(a, b))
+            return _Disguised(value, lambda a, b: not capture.identities.same(a, b))
         if value in (min, max) or (vars(math).get(name) is value and name not in _NOT_FLOAT):
-            return _while_tracing(shadow, value, functools.partial(_on_numbers, trace, value))
+            return _while_tracing(capture, value, functools.partial(_on_numbers, trace, value))
     if any(value is builder for builder in BUILDERS):
         return Builder(trace, value)
     if origin in (Origin.NUMPY, Origin.PURE):
         return value
-    shadow.give_up(value)
+    capture.pass_through(value)
     if value is globals:
-        return functools.partial(_globals, shadow)
+        return functools.partial(_globals, capture)
     if value is id:
-        return _Disguised(id, shadow.identities.id_of)
+        return _Disguised(id, capture.identities.id_of)
     if value is eval or value is exec:
-        return functools.partial(_run_text, shadow, value)
+        return functools.partial(_run_text, capture, value)
     if _is_generator(value):
-        return shadow.pair(value, _Generator(shadow, value))
+        return capture.pair(value, _Generator(capture, value))
     module = getattr(value, "__module__", None) or type(getattr(value, "__self__", 0)).__module__
     if inspect.isroutine(value) and module.partition(".")[0] not in sys.stdlib_module_names:
-        return for_library(shadow, value, _no_draw if "numpy.random" in module else value)
+        return for_library(capture, value, _no_draw if "numpy.random" in module else value)
     return value
 
 
@@ -138,12 +143,12 @@ def _length(sized: Any, /) -> Any:
     return sized.shape[0] if type(sized) is TracedArray and sized.ndim else len(sized)
 
 
-def _globals(shadow: Shadow) -> Any:
+def _globals(capture: Capture) -> Any:
     scope = sys._getframe(1).f_globals
-    return shadow.give_up(getattr(scope, "real", scope))
+    return capture.pass_through(getattr(scope, "real", scope))
 
 
-def _run_text(shadow: Shadow, run: Any, source: Any, /, *scopes: Any, **options: Any) -> Any:
+def _run_text(capture: Capture, run: Any, source: Any, /, *scopes: Any, **options: Any) -> Any:
     """`eval` or `exec`. Their code looks past `__missing__`, so it gets its globals in advance."""
     frame = sys._getframe(1)
     given_globals, given_locals = (*scopes, None, None)[:2]
@@ -154,30 +159,30 @@ def _run_text(shadow: Shadow, run: Any, source: Any, /, *scopes: Any, **options:
     scope: Any = frame.f_globals
     if given_globals is None:
         given_locals = dict(frame.f_locals) if given_locals is None else given_locals
-    elif run is not eval or (scope := shadow.scopes.get(id(given_globals))) is None:
-        with _inspecting_builtins(shadow, given_globals):
+    elif run is not eval or (scope := capture.scopes.get(id(given_globals))) is None:
+        with _inspecting_builtins(capture, given_globals):
             return run(hooked(source), given_globals, given_locals, **options)
     with scope.lending(source.co_names):
         return run(hooked(source), scope, given_locals, **options)
 
 
 @contextlib.contextmanager
-def _inspecting_builtins(shadow: Shadow, namespace: Any) -> Iterator[None]:
+def _inspecting_builtins(capture: Capture, namespace: Any) -> Iterator[None]:
     """Code that runs with these globals gets the trace's `type`, `isinstance` and the like."""
     before = namespace.setdefault("__builtins__", vars(builtins))
     given = vars(before) if isinstance(before, types.ModuleType) else before
     inspectors = (type, id, hasattr, getattr, isinstance)
     found = {real.__name__: real for real in inspectors if given.get(real.__name__) is real}
-    namespace["__builtins__"] = {**given, **{n: shadow.fixed(real) for n, real in found.items()}}
+    namespace["__builtins__"] = {**given, **{n: capture.fixed(real) for n, real in found.items()}}
     try:
         yield
     finally:
         namespace["__builtins__"] = before
 
 
-def _while_tracing(shadow: Shadow, real: Any, substitute: Callable[..., Any]) -> Any:
+def _while_tracing(capture: Capture, real: Any, substitute: Callable[..., Any]) -> Any:
     def function(*args: Any, **kwargs: Any) -> Any:
-        return (substitute if shadow.trace._is_open else real)(*args, **kwargs)
+        return (substitute if capture.trace._is_open else real)(*args, **kwargs)
 
     if inspect.isfunction(real):  # it must bind as a method
         return functools.update_wrapper(function, real, updated=())
@@ -190,55 +195,57 @@ def _call_numpy(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> An
         args = map_leaves(values_of, args)
         if type(kwargs.get("copy")).__name__ == "_CopyMode":  # older spellings, as SciPy passes
             kwargs["copy"] = {"ALWAYS": True, "NEVER": False}.get(kwargs["copy"].name)
-    stand_ins = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, StandIn)]
+    tracers = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, Tracer)]
     if any(type(leaf) is str and leaf in ("now", "today") for leaf in leaves_of(args)):
-        trace._give_up("it may read the clock")  # as `np.array("now", "M8[s]")` does
+        trace._forbid_reuse("it may read the clock")  # as `np.array("now", "M8[s]")` does
     if function in _ASK_FOR_DTYPES:
         return function(*(_example(trace, arg) for arg in args), **kwargs)
     if creator := CREATORS.get(function):
-        if stand_ins or len(args) + len(kwargs) <= 2:
+        if tracers or len(args) + len(kwargs) <= 2:
             return call_bound(function.__name__, creator, (trace, *args), kwargs)
-    elif stand_ins and has_converter(trace, function):
+    elif tracers and has_converter(trace, function):
         return call_function(trace, function, args, kwargs)
-    elif stand_ins and not all(
-        leaf._is_known() for leaf in stand_ins if isinstance(values_of(leaf), TracedArray)
+    elif tracers and not all(
+        leaf._is_known() for leaf in tracers if isinstance(values_of(leaf), TracedArray)
     ):
         return function(*args, **kwargs)
-    elif any(isinstance(leaf, RuntimeFloat) and not leaf._is_known() for leaf in stand_ins):
+    elif any(isinstance(leaf, RuntimeFloat) and not leaf._is_known() for leaf in tracers):
         return map_leaves(functools.partial(lift, trace), function(*args, **kwargs))
     return call_on_host(trace, function, args, kwargs)
 
 
 def _example(trace: Trace, operand: Any) -> Any:
-    if not isinstance(operand, StandIn):
+    if not isinstance(operand, Tracer):
         return operand
     return kind() if isinstance(kind := trace.dtype(operand), type) else np.zeros((), kind)
 
 
-def for_library(shadow: Shadow, real: Any, followed: Callable[..., Any]) -> Any:
+def for_library(capture: Capture, real: Any, followed: Callable[..., Any]) -> Any:
     """Another library's function. It may call compiled code, so it gets real arrays if it can."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         leaves = leaves_of((args, kwargs))
-        stand_ins = [leaf for leaf in leaves if isinstance(leaf, StandIn)]
-        if not all(leaf._is_known() for leaf in stand_ins):
+        tracers = [leaf for leaf in leaves if isinstance(leaf, Tracer)]
+        if not all(leaf._is_known() for leaf in tracers):
             if (formula := formula_for(real)) and _suits(formula, args, kwargs):
                 return formula(*args, **kwargs)
             try:
                 return followed(*args, **kwargs)
             except (TypeError, RuntimeError, ValueError) as error:
                 if inspect.isfunction(real) or isinstance(error, TreadleError):
-                    raise  # its traceback tells whether a stand-in is to blame
+                    raise  # its traceback tells whether a tracer is to blame
                 raise library_failure(name_of(real), error) from error
-        shadow.give_up(real)
+        capture.pass_through(real)
         args, kwargs = map_leaves(
-            lambda leaf: leaf if isinstance(leaf, StandIn) else shadow.give_up(shadow.export(leaf)),
+            lambda leaf: (
+                leaf if isinstance(leaf, Tracer) else capture.pass_through(capture.export(leaf))
+            ),
             (args, kwargs),
         )
-        result = call_on_host(shadow.trace, real, args, kwargs)
-        return shadow.fixed(result) if _is_generator(result) else result
+        result = call_on_host(capture.trace, real, args, kwargs)
+        return capture.fixed(result) if _is_generator(result) else result
 
-    return _while_tracing(shadow, real, call)
+    return _while_tracing(capture, real, call)
 
 
 def _suits(formula: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -264,8 +271,8 @@ def _is_generator(value: object) -> bool:
 class _Generator:
     """A generator of random numbers whose arrays can take traced indices and values."""
 
-    def __init__(self, shadow: Shadow, real: Any) -> None:
-        self._shadow, self._real = shadow, real
+    def __init__(self, capture: Capture, real: Any) -> None:
+        self._capture, self._real = capture, real
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -281,7 +288,7 @@ class _Generator:
         return self._real.__reduce_ex__(protocol)
 
     def _of(self, real: Any) -> _Generator:
-        made: _Generator = self._shadow.pair(real, _Generator(self._shadow, real))
+        made: _Generator = self._capture.pair(real, _Generator(self._capture, real))
         return made
 
     def __repr__(self) -> str:
@@ -289,7 +296,7 @@ class _Generator:
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._real, name)
-        return for_library(self._shadow, found, _no_draw) if callable(found) else found
+        return for_library(self._capture, found, _no_draw) if callable(found) else found
 
 
 def _on_numbers(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -303,20 +310,20 @@ def _on_numbers(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> An
     return result if function in (min, max, float) else fallible(result)
 
 
-def for_call(shadow: Shadow, kind: Any) -> Any:
+def for_call(capture: Capture, kind: Any) -> Any:
     """What to call in place of a class or a ufunc, which must stay itself anywhere else."""
     if isinstance(kind, np.ufunc):
-        return functools.partial(_call_ufunc, shadow.trace, kind)
+        return functools.partial(_call_ufunc, capture.trace, kind)
     if issubclass(kind, np.number | np.bool_):
-        return functools.partial(convert_scalar, shadow.trace, kind)
+        return functools.partial(convert_scalar, capture.trace, kind)
     if kind in (int, float):
-        return functools.partial(_convert, shadow.trace, kind)
-    return functools.partial(_super, shadow) if kind is builtins.super else kind
+        return functools.partial(_convert, capture.trace, kind)
+    return functools.partial(_super, capture) if kind is builtins.super else kind
 
 
 def _call_ufunc(trace: Trace, ufunc: np.ufunc, /, *args: Any, **kwargs: Any) -> Any:
     """NumPy looks for no override inside a list."""
-    arrays = (TracedArray(trace, trace.value(a)) if holds_stand_in(a) else a for a in args)
+    arrays = (TracedArray(trace, trace.value(a)) if holds_tracer(a) else a for a in args)
     return ufunc(*arrays, **kwargs)
 
 
@@ -331,7 +338,7 @@ def _convert(trace: Trace, kind: type[int | float], /, *args: Any, **kwargs: Any
     return number if type(number) is SymbolicInt else int(*args, **kwargs)
 
 
-def _super(shadow: Shadow, /, *args: Any) -> Any:
+def _super(capture: Capture, /, *args: Any) -> Any:
     from treadle.plugins.numpy._capture._proxies import ObjectProxy, Super, real_class
 
     if not args:
@@ -340,4 +347,4 @@ def _super(shadow: Shadow, /, *args: Any) -> Any:
     start, instance = map(real_class, args)
     if issubclass(type(instance), ObjectProxy):
         return Super(start, instance)
-    return shadow.give_up(super(start, instance))
+    return capture.pass_through(super(start, instance))

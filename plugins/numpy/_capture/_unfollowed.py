@@ -22,15 +22,15 @@ import numpy as np
 from treadle._errors import UnsupportedError
 from treadle.ir import Array, Value
 from treadle.plugins.numpy import _advice
-from treadle.plugins.numpy._capture._frames import current_place
 from treadle.plugins.numpy._capture._inspectors import Inspectors
-from treadle.plugins.numpy._capture._origins import Origin, name_of
-from treadle.plugins.numpy._capture._proxies import is_proxy
-from treadle.plugins.numpy._tracer._trace import StandIn
+from treadle.plugins.numpy._introspection._frames import current_place
+from treadle.plugins.numpy._introspection._origins import Origin, name_of
+from treadle.plugins.numpy._tracer._base import Tracer
+from treadle.plugins.numpy._tracer._foreign import is_proxy
 from treadle.runtime._memory._overlap import overlap
 
 if TYPE_CHECKING:
-    from treadle.plugins.numpy._capture._shadow import Shadow
+    from treadle.plugins.numpy._capture._wrapping import Capture
 
 _ATOMS = frozenset([bool, bytes, complex, float, int, str, types.NoneType])
 # These lead to the whole process, and run no code of the user's on the way.
@@ -50,7 +50,7 @@ Key = int | tuple[int, str]
 class _Reach:
     """What some objects lead to. With each thing is a description of the object it came from."""
 
-    _shadow: Shadow
+    _capture: Capture
     objects: dict[int, Any] = attrs.Factory(dict)
     culprits: dict[Key, str] = attrs.Factory(dict)
     arrays: list[tuple[Array, str]] = attrs.Factory(list)
@@ -70,15 +70,15 @@ class _Reach:
 
     def _parts(self, value: Any, culprit: str) -> list[Any]:
         kind = type(value)
-        if issubclass(kind, (StandIn, types.ModuleType, *_NOT_ENTERED)) or is_proxy(value):
+        if issubclass(kind, (Tracer, types.ModuleType, *_NOT_ENTERED)) or is_proxy(value):
             return []
         if kind is types.FunctionType:
-            if value.__code__ is self._shadow.code or type(value.__globals__) is not dict:
+            if value.__code__ is self._capture.code or type(value.__globals__) is not dict:
                 return []  # the trace follows this one
             own = [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value)]
             return own + list(self._globals_of(value, culprit))
         if issubclass(kind, type):
-            is_users = self._shadow.origin(value) is Origin.USER
+            is_users = self._capture.origin(value) is Origin.USER
             return [*vars(value).values(), *value.__bases__] if is_users else []
         if kind.__module__.startswith("treadle."):
             return [getattr(value, "_traceable", None)]
@@ -88,7 +88,7 @@ class _Reach:
 
     def _globals_of(self, function: types.FunctionType, culprit: str) -> Iterator[Any]:
         """Those that a function of the user's names, in its own module and in others."""
-        if self._shadow.origin(function) is not Origin.USER:
+        if self._capture.origin(function) is not Origin.USER:
             return
         self.functions.append(function)
         names, namespaces = _names_in(function.__code__), [function.__globals__]
@@ -98,7 +98,9 @@ class _Reach:
                 found = dict.get(namespace, name)
                 if type(found) is not types.ModuleType:
                     yield found
-                elif self._shadow.is_users(found) and all(n is not vars(found) for n in namespaces):
+                elif self._capture.is_users(found) and all(
+                    n is not vars(found) for n in namespaces
+                ):
                     namespaces.append(vars(found))
 
     def culprit_for(self, array: Any) -> str | None:
@@ -126,8 +128,8 @@ def _memory_of(value: Any) -> Array | None:
 class Unfollowed:
     """The objects that one trace has handed over, and the originals that it keeps copies of."""
 
-    _shadow: Shadow
-    _reach: _Reach = attrs.Factory(lambda self: _Reach(self._shadow), takes_self=True)
+    _capture: Capture
+    _reach: _Reach = attrs.Factory(lambda self: _Reach(self._capture), takes_self=True)
     _lasting: list[Any] = attrs.Factory(list)
     _snapshots: dict[Value, tuple[Array, bytes]] = attrs.Factory(dict)
     _inspectors: Inspectors = attrs.Factory(
@@ -144,27 +146,27 @@ class Unfollowed:
         for function in reach.functions[functions:]:
             self._inspectors.watch(function.__code__)
         if len(reach.arrays) > arrays:
-            for known in self._shadow.trace._inputs:
+            for known in self._capture.trace._inputs:
                 self.note_input(known)
 
-    def _misleads_is(self, stand_in: Any) -> bool:
-        """An array's stand-in serves for `is` unless the real array can turn up another way."""
-        if not issubclass(stand_in.__class__, np.ndarray):
+    def _misleads_is(self, tracer: Any) -> bool:
+        """An array's tracer serves for `is` unless the real array can turn up another way."""
+        if not issubclass(tracer.__class__, np.ndarray):
             return True
-        real = self._shadow.identities.real(stand_in)
-        passed = sum(real is leaf for leaf in self._shadow.trace._arguments)
+        real = self._capture.identities.real(tracer)
+        passed = sum(real is leaf for leaf in self._capture.trace._arguments)
         return passed > 1 or id(real) in self._reach.objects
 
     def close(self) -> None:
         self._inspectors.close()
 
     def note_lasting(self, value: Any) -> None:
-        """It outlives the call, and the function may put stand-ins in it."""
+        """It outlives the call, and the function may put tracers in it."""
         self._lasting.append(value)
 
     def note_input(self, value: Value) -> None:
         """The program reads its inputs after the trace, so nothing else may change them."""
-        array = self._shadow.trace._inputs[value][1]
+        array = self._capture.trace._inputs[value][1]
         is_new = value not in self._snapshots and isinstance(array, np.ndarray)
         if is_new and self._reach.culprit_for(array):
             self._snapshots[value] = array, array.tobytes()
@@ -174,7 +176,7 @@ class Unfollowed:
         self._inspectors.finish()
         if not self._reach.objects:
             return
-        inputs, culprits = self._shadow.trace._inputs, self._reach.culprits
+        inputs, culprits = self._capture.trace._inputs, self._reach.culprits
         for key, what in changed:
             whole = key[0] if isinstance(key, tuple) else key  # as `globals()` gives it
             if culprit := culprits.get(key) or culprits.get(whole):
@@ -183,9 +185,9 @@ class Unfollowed:
             if inputs[value][0].value is not value or array.tobytes() != before:
                 raise _refusal(self._reach.culprit_for(array) or "", "an array")
 
-    def take_back_stand_ins(self) -> None:
-        """Put the real things in place of the stand-ins that the function has left in them."""
-        reach = _Reach(self._shadow)
+    def take_back_tracers(self) -> None:
+        """Put the real things in place of the tracers that the function has left in them."""
+        reach = _Reach(self._capture)
         for root in self._lasting:
             reach.add(root, "")
         holders = list(reach.objects.values())
@@ -193,8 +195,8 @@ class Unfollowed:
             with contextlib.suppress(AttributeError):  # an instance may have no dict until asked
                 self._take_back(object.__getattribute__(holder, "__dict__"))
             self._take_back(holder)
-        trace = self._shadow.trace
-        if any(isinstance(v, StandIn) and v._trace is trace and not v._is_known() for v in holders):
+        trace = self._capture.trace
+        if any(isinstance(v, Tracer) and v._trace is trace and not v._is_known() for v in holders):
             raise UnsupportedError(_advice.KEPT)
 
     def _take_back(self, holder: Any) -> None:
@@ -210,14 +212,14 @@ class Unfollowed:
         ):
             return
         for key, item in [(key, item) for key, item in places if self._is_from_trace(item)]:
-            operator.setitem(holder, key, self._shadow.export(item))
+            operator.setitem(holder, key, self._capture.export(item))
 
     def _is_from_trace(self, item: Any) -> bool:
         if type(item) is tuple:
             return any(map(self._is_from_trace, item))
-        if issubclass(type(item), StandIn):
-            return bool(item._trace is self._shadow.trace)
-        return self._shadow.original(item) is not item
+        if issubclass(type(item), Tracer):
+            return bool(item._trace is self._capture.trace)
+        return self._capture.original(item) is not item
 
 
 def _refusal(culprit: str, what: str) -> UnsupportedError:

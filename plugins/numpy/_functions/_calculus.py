@@ -16,7 +16,7 @@ from treadle.plugins.numpy._functions._operands import (
     one_axis,
     whole,
 )
-from treadle.plugins.numpy._tracer._trace import Trace
+from treadle.plugins.numpy._tracer._base import Trace
 
 
 def _part(x: Any, axis: int, start: int | None, stop: int | None) -> Any:

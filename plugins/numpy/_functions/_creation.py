@@ -28,19 +28,20 @@ from treadle.ir import (
 from treadle.ops._views import VAST_OFFSET
 from treadle.plugins.numpy._functions._operands import fill_value_of, fitted
 from treadle.plugins.numpy._nesting import leaves_of
-from treadle.plugins.numpy._tracer._dispatch import call, call_on_host
+from treadle.plugins.numpy._tracer._array import SMALL, TracedArray, is_supported
+from treadle.plugins.numpy._tracer._base import Trace, Tracer
+from treadle.plugins.numpy._tracer._converting import call
+from treadle.plugins.numpy._tracer._host_calls import call_on_host
 from treadle.plugins.numpy._tracer._memory import Memory
 from treadle.plugins.numpy._tracer._numbers import RuntimeFloat, SymbolicInt, as_index
-from treadle.plugins.numpy._tracer._trace import StandIn, Trace
-from treadle.plugins.numpy._tracer._traced import SMALL, TracedArray, is_supported
 
 
 def _new(trace: Trace, value: Value, order: str | None = "C") -> TracedArray:
     return TracedArray(trace, Memory(value, None if order in ("F", "f") else frozenset()))
 
 
-def _has_stand_in(*trees: Any) -> bool:
-    return any(isinstance(leaf, StandIn) for leaf in leaves_of(trees))
+def _has_tracer(*trees: Any) -> bool:
+    return any(isinstance(leaf, Tracer) for leaf in leaves_of(trees))
 
 
 def _extents(shape: Any) -> list[Index]:
@@ -58,7 +59,7 @@ def _full(trace: Trace, shape: Any, fill_value: Any, dtype: Any = None, order: s
     if not is_supported(dtype):
         return call_on_host(trace, np.full, (shape, fill_value, dtype, order), {})
     result = _new(trace, fitted(fill_value_of(trace, fill_value, dtype), extents), order)
-    if is_small and not _has_stand_in(fill_value):
+    if is_small and not _has_tracer(fill_value):
         result._memory.constant = trace._evaluate(result._value)
     return result
 
@@ -78,7 +79,7 @@ def _arange(
     start, stop = (0, start) if stop is None else (start, stop)
     step = 1 if step is None else step
     whole = all(type(number) in (int, SymbolicInt) for number in (start, stop, step)) and step != 0
-    if not whole or (not _has_stand_in(start, stop) and len(range(start, stop, step)) <= SMALL):
+    if not whole or (not _has_tracer(start, stop) and len(range(start, stop, step)) <= SMALL):
         return call_on_host(trace, np.arange, (start, stop, step, dtype), {})
     first, step = as_index(start), int(step)
     span = maximum((as_index(stop) - first) * (1 if step > 0 else -1), 0)
@@ -100,7 +101,7 @@ def _linspace(
     retstep: bool = False,
     dtype: Any = None,
 ) -> Any:
-    if not _has_stand_in(start, stop, num):
+    if not _has_tracer(start, stop, num):
         return call_on_host(trace, np.linspace, (start, stop, num, endpoint, retstep, dtype), {})
     kinds = (trace.dtype(end) for end in (start, stop))
     wide = np.result_type(*(kind() if isinstance(kind, type) else kind for kind in kinds), 1.0)
@@ -136,7 +137,7 @@ def _array(
     subok: bool = False,
     ndmin: int = 0,
 ) -> Any:
-    if not _has_stand_in(object) or not is_supported(np.dtype(dtype)):
+    if not _has_tracer(object) or not is_supported(np.dtype(dtype)):
         options = {"copy": copy, "order": order, "subok": subok, "ndmin": ndmin}
         return call_on_host(trace, np.array, (object, dtype), options)
     order = order and order.upper()
@@ -169,10 +170,10 @@ def _asanyarray(trace: Trace, a: Any, dtype: Any = None, order: str | None = Non
 
 def convert_scalar(trace: Trace, kind: type[np.generic], /, *args: Any) -> Any:
     """`np.float32(x)` and the like."""
-    if len(args) != 1 or not _has_stand_in(args) or not is_supported(np.dtype(kind)):
+    if len(args) != 1 or not _has_tracer(args) or not is_supported(np.dtype(kind)):
         return kind(*args)
     if isinstance(args[0], RuntimeFloat) and np.dtype(kind).kind in "iu":
-        return kind(args[0]._now())
+        return kind(args[0]._concrete())
     if isinstance(args[0], TracedArray) and args[0].ndim and args[0].dtype == kind:
         return args[0]  # NumPy makes no copy
     order = args[0]._memory.order if isinstance(args[0], TracedArray) else None

@@ -32,7 +32,7 @@ from treadle.plugins.numpy._functions._operands import (
     with_rank,
     without_point,
 )
-from treadle.plugins.numpy._tracer._trace import Trace
+from treadle.plugins.numpy._tracer._base import Trace
 
 
 def _concatenate(

@@ -9,9 +9,9 @@ import numpy as np
 from treadle import ops
 from treadle._errors import InputError, UnsupportedError
 from treadle.ir import DType, Index, Value, is_equal, is_less, product
+from treadle.plugins.numpy._tracer._array import TracedArray
+from treadle.plugins.numpy._tracer._base import Trace, Tracer, holds_tracer
 from treadle.plugins.numpy._tracer._numbers import SymbolicInt, as_index
-from treadle.plugins.numpy._tracer._trace import StandIn, Trace, holds_stand_in
-from treadle.plugins.numpy._tracer._traced import TracedArray
 
 Converters: TypeAlias = dict[str, Callable[..., Any]]
 
@@ -29,7 +29,7 @@ def cast_to(trace: Trace, operand: Any, dtype: Any) -> Value:
     """
     if np.dtype(dtype).kind not in "iu":
         return trace.value(operand, dtype)
-    if isinstance(operand, StandIn) or holds_stand_in(operand):
+    if isinstance(operand, Tracer) or holds_tracer(operand):
         return ops.cast(trace.value(operand), DType.of(dtype))
     if type(operand) in (int, float, list, tuple) and np.asarray(operand).dtype != object:
         operand = np.asarray(operand)
@@ -53,7 +53,7 @@ def is_known(operand: Any) -> bool:
     """Whether the contents are there while tracing. A size is, at the cost of a guard."""
     if isinstance(operand, tuple | list):
         return all(map(is_known, operand))
-    return isinstance(operand, SymbolicInt) or not isinstance(operand, StandIn)
+    return isinstance(operand, SymbolicInt) or not isinstance(operand, Tracer)
 
 
 def known(operand: Any, name: str) -> Any:

@@ -20,7 +20,7 @@ from treadle.plugins.numpy._functions._operands import (
     need_option,
     with_rank,
 )
-from treadle.plugins.numpy._tracer._trace import Trace
+from treadle.plugins.numpy._tracer._base import Trace
 
 
 def _sort(

@@ -21,9 +21,9 @@ from treadle.plugins.numpy._functions._operands import (
     promoted,
     whole,
 )
+from treadle.plugins.numpy._tracer._base import Trace
 from treadle.plugins.numpy._tracer._python_number import PythonNumber
 from treadle.plugins.numpy._tracer._selection import on_selections
-from treadle.plugins.numpy._tracer._trace import Trace
 
 
 def _where(trace: Trace, condition: Any, x: Any, y: Any, /) -> Value:

@@ -28,7 +28,7 @@ from treadle.plugins.numpy._functions._operands import (
     with_rank,
 )
 from treadle.plugins.numpy._functions._ufuncs import loop_operands
-from treadle.plugins.numpy._tracer._trace import Trace
+from treadle.plugins.numpy._tracer._base import Trace
 
 
 def _summed(build: Callable[..., Value], *operands: Value) -> Value:

@@ -25,9 +25,9 @@ from treadle.plugins.numpy._functions._operands import (
     without_point,
 )
 from treadle.plugins.numpy._functions._pointwise import bounded
+from treadle.plugins.numpy._tracer._base import Trace
 from treadle.plugins.numpy._tracer._numbers import from_index
 from treadle.plugins.numpy._tracer._selection import Selection
-from treadle.plugins.numpy._tracer._trace import Trace
 
 
 def _flip(trace: Trace, m: Any, axis: Any = None) -> Value:

@@ -22,7 +22,7 @@ from treadle.plugins.numpy._functions._operands import (
     whole,
     with_rank,
 )
-from treadle.plugins.numpy._tracer._trace import Trace
+from treadle.plugins.numpy._tracer._base import Trace
 
 _FOLDS: dict[np.ufunc, Op | None] = {
     **{np.add: Op.ADD, np.multiply: Op.MUL, np.logaddexp: None},

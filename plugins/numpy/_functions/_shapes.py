@@ -12,7 +12,7 @@ from treadle.plugins.numpy._functions._operands import (
     need_option,
     whole_numbers,
 )
-from treadle.plugins.numpy._tracer._trace import Trace
+from treadle.plugins.numpy._tracer._base import Trace
 
 
 def _reshape(trace: Trace, a: Any, /, shape: Any, order: str = "C") -> Value:

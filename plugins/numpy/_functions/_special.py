@@ -9,7 +9,7 @@ import numpy as np
 from treadle.ir import Op
 from treadle.ops import elementwise
 from treadle.plugins.numpy._functions._operands import Converters, array_of
-from treadle.plugins.numpy._tracer._trace import Trace
+from treadle.plugins.numpy._tracer._base import Trace
 
 
 def _applied(trace: Trace, op: Op, x: Any) -> Any:

@@ -19,7 +19,7 @@ from treadle.plugins.numpy._functions._operands import (
     with_rank,
 )
 from treadle.plugins.numpy._functions._reductions import mask_for
-from treadle.plugins.numpy._tracer._trace import Trace
+from treadle.plugins.numpy._tracer._base import Trace
 
 
 def _floats(trace: Trace, a: Any, dtype: Any) -> Value:

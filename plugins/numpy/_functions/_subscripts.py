@@ -11,10 +11,10 @@ from treadle import ops
 from treadle._errors import UnsupportedError
 from treadle.plugins.numpy._functions._operands import array_of, repeated
 from treadle.plugins.numpy._nesting import leaves_of
-from treadle.plugins.numpy._tracer._dispatch import call_on_host
+from treadle.plugins.numpy._tracer._array import TracedArray
+from treadle.plugins.numpy._tracer._base import Trace, Tracer
+from treadle.plugins.numpy._tracer._host_calls import call_on_host
 from treadle.plugins.numpy._tracer._selection import Selection
-from treadle.plugins.numpy._tracer._trace import StandIn, Trace
-from treadle.plugins.numpy._tracer._traced import TracedArray
 
 BUILDERS = (np.r_, np.c_, np.mgrid, np.ogrid)
 _OVERLAP = (
@@ -122,7 +122,7 @@ class Builder:
     def __getitem__(self, key: Any) -> Any:
         trace, real = self._trace, self._real
         parts = tuple(map(_settled, key if isinstance(key, tuple) else [key]))
-        if not any(isinstance(leaf, StandIn) for leaf in leaves_of(parts)):
+        if not any(isinstance(leaf, Tracer) for leaf in leaves_of(parts)):
             whole = parts if isinstance(key, tuple) else parts[0]
             return call_on_host(trace, real.__getitem__, (whole,), {})
         if any(isinstance(part, str) for part in parts):
@@ -140,4 +140,4 @@ def _settled(part: Any) -> Any:
     if not isinstance(part, slice):
         return part
     ends = part.start, part.stop, part.step
-    return slice(*(end._now() if isinstance(end, StandIn) else end for end in ends))
+    return slice(*(end._concrete() if isinstance(end, Tracer) else end for end in ends))

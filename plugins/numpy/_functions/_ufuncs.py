@@ -12,7 +12,7 @@ from treadle.ir import DType, Op, Value, is_equal, product
 from treadle.ops import elementwise
 from treadle.plugins.numpy._functions._formulas import FORMULAS, select
 from treadle.plugins.numpy._functions._operands import Converters, array_of, is_known
-from treadle.plugins.numpy._tracer._trace import Trace
+from treadle.plugins.numpy._tracer._base import Trace
 
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 

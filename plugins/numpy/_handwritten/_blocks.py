@@ -28,7 +28,8 @@ import attrs
 from treadle._errors import IRError
 from treadle.ir import Buffer, Var
 from treadle.plugins.numpy._handwritten._early_exits import leaves_early, leaves_enclosing
-from treadle.plugins.numpy._handwritten._python_state import (
+from treadle.plugins.numpy._handwritten._traps import Parts, Trap, missed, untrapped
+from treadle.plugins.numpy._handwritten._variables import (
     ABSENT,
     Holder,
     Path,
@@ -36,7 +37,6 @@ from treadle.plugins.numpy._handwritten._python_state import (
     is_library,
     reachable,
 )
-from treadle.plugins.numpy._handwritten._traps import Parts, Trap, missed, untrapped
 
 T = TypeVar("T")
 

@@ -27,16 +27,17 @@ from treadle.ir._kernels._mma import Layout
 from treadle.ops._recorded import record
 from treadle.ops._reductions import accumulated
 from treadle.pipeline._registry import digest
-from treadle.plugins.numpy._capture._proxies import escape, is_proxy
+from treadle.plugins.numpy._capture._proxies import escape
 from treadle.plugins.numpy._functions._operands import chosen_axes, one_axis
-from treadle.plugins.numpy._handwritten._authoring import authoring, explaining_operators
 from treadle.plugins.numpy._handwritten._blocks import Run, faithfully
 from treadle.plugins.numpy._handwritten._builder import CheckedBuilder
+from treadle.plugins.numpy._handwritten._comparisons import authoring, explaining_operators
 from treadle.plugins.numpy._jit import jit
 from treadle.plugins.numpy._pickling import courier, holder_of, named_like
+from treadle.plugins.numpy._tracer._array import TracedArray
+from treadle.plugins.numpy._tracer._base import Tracer
+from treadle.plugins.numpy._tracer._foreign import is_proxy
 from treadle.plugins.numpy._tracer._numbers import RuntimeFloat, SymbolicInt
-from treadle.plugins.numpy._tracer._trace import StandIn
-from treadle.plugins.numpy._tracer._traced import TracedArray
 from treadle.schedule import Intrinsic
 from treadle.schedule._intrinsic import fragment_types
 
@@ -75,7 +76,7 @@ class _ArrayFunction:
             if not all(isinstance(array, Value) for array in arrays):
                 raise InputError("pass either arrays or values of a graph, not some of each")
             return self._build(*arrays, **parameters)
-        trace = next((array._trace for array in arrays if isinstance(array, StandIn)), None)
+        trace = next((array._trace for array in arrays if isinstance(array, Tracer)), None)
         if trace is None:
             return jit(lambda *traced: self(*traced, **parameters))(*map(np.asarray, arrays))
         known = {name: _parameter(value) for name, value in parameters.items()}
@@ -97,7 +98,7 @@ def _parameter(value: Any) -> Any:
     if isinstance(value, TracedArray) and not value._is_known():
         raise InputError("pass arrays by position; a keyword must be known while compiling")
     if isinstance(value, RuntimeFloat | TracedArray):
-        return value._now()
+        return value._concrete()
     if is_proxy(value):
         return escape(value)
     return value._index if isinstance(value, SymbolicInt) else value

@@ -17,7 +17,7 @@ import numpy as np
 
 from treadle._errors import UnsupportedError
 from treadle.ir import Array
-from treadle.plugins.numpy._capture._frames import current_place
+from treadle.plugins.numpy._introspection._frames import current_place
 from treadle.plugins.numpy._tracer._memory import Memory
 
 

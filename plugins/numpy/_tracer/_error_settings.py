@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.plugins.numpy._capture._guard import Guard
+from treadle.plugins.numpy._tracer._guard import Guard
 
 
 def _error_settings() -> contextvars.ContextVar[Any]:

@@ -16,7 +16,7 @@ _PLAIN = frozenset([np.ndarray, np.memmap, bool, int, float, list, tuple])
 
 
 class Proxy:
-    """The base of the stand-ins for modules, classes and objects."""
+    """The base of the tracers for modules, classes and objects."""
 
     __slots__ = ()
 
@@ -46,17 +46,17 @@ def is_series(operand: Any) -> bool:
     )
 
 
-def is_followed(operand: Any) -> bool:
-    """Whether it is the trace's proxy for an object of the user's, whose methods take stand-ins."""
-    return is_followed_class(type(operand))
+def is_proxy(operand: Any) -> bool:
+    """Whether it is the trace's proxy for an object of the user's, whose methods take tracers."""
+    return is_proxy_class(type(operand))
 
 
-def is_followed_class(kind: type) -> bool:
+def is_proxy_class(kind: type) -> bool:
     return issubclass(kind, Proxy)
 
 
 def unwrapped(operand: Any) -> Any:
     """The array that an object of the user's stands for by its `__array__`, or else the operand."""
-    if is_followed(operand) and hasattr(type(operand), "__array__") and not has_own_rules(operand):
+    if is_proxy(operand) and hasattr(type(operand), "__array__") and not has_own_rules(operand):
         return type(operand).__array__(operand)
     return operand

@@ -1,4 +1,4 @@
-"""The stand-ins for Python numbers: float arguments, their comparisons, and dynamic extents."""
+"""The tracers for Python numbers: float arguments, their comparisons, and dynamic extents."""
 
 from __future__ import annotations
 
@@ -27,16 +27,16 @@ from treadle.ir import (
 from treadle.ir._indices._index import Symbolic
 from treadle.ir._indices._sizes import shortened
 from treadle.plugins.numpy import _advice
-from treadle.plugins.numpy._capture._frames import is_handled
-from treadle.plugins.numpy._tracer._deferred import Deferred
-from treadle.plugins.numpy._tracer._trace import (
+from treadle.plugins.numpy._introspection._frames import is_handled
+from treadle.plugins.numpy._tracer._base import (
+    ConcreteValues,
     Known,
-    Now,
     Specialising,
-    StandIn,
     Trace,
+    Tracer,
     can_compute,
 )
+from treadle.plugins.numpy._tracer._deferred import Deferred
 
 _SAFE_SCALE = 1 << 20  # times any extent that fits in memory, this is far from overflow
 _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
@@ -55,23 +55,23 @@ def fallible(result: RuntimeFloat) -> Any:
     """Arithmetic that may raise an error, which a call would do too late for a handler."""
     if not is_handled():
         return result
-    if result._trace._guard.gap:  # a trace that may have had effects cannot run again
-        return result._now()
+    if result._trace._guard.retrace_reason:  # a trace that may have had effects cannot run again
+        return result._concrete()
     try:
         result._is_known()
     except (ArithmeticError, ValueError):
-        return result._now()  # this raises it again, under a guard on the operands
-    result._trace._late.require_on_host(result._compute)
+        return result._concrete()  # this raises it again, under a guard on the operands
+    result._trace._checks.require_on_host(result._compute)
     return result
 
 
 def _float_operator(function: Callable[[Any, Any], Any], swapped: bool = False) -> Any:
-    def method(self: StandIn, other: Any) -> Any:
+    def method(self: Tracer, other: Any) -> Any:
         left, right = map(on_host, (other, self) if swapped else (self, other))
         if left is None or right is None:
             return NotImplemented
         result = RuntimeFloat(self._trace, Deferred(function, (left, right)))
-        divides = function in _DIVISIONS and (swapped or isinstance(other, StandIn) or not other)
+        divides = function in _DIVISIONS and (swapped or isinstance(other, Tracer) or not other)
         is_vast = type(other) is int and abs(other) > sys.float_info.max
         return fallible(result) if divides or is_vast or function is operator.pow else result
 
@@ -79,22 +79,22 @@ def _float_operator(function: Callable[[Any, Any], Any], swapped: bool = False) 
 
 
 def _is_other_number(operand: Any) -> bool:
-    """Whether it is a complex number, a `Decimal` or the like, which would not know a stand-in."""
-    return isinstance(operand, numbers.Number) and not isinstance(operand, StandIn | np.generic)
+    """Whether it is a complex number, a `Decimal` or the like, which would not know a tracer."""
+    return isinstance(operand, numbers.Number) and not isinstance(operand, Tracer | np.generic)
 
 
 def _float_comparison(function: Callable[[Any, Any], Any]) -> Any:
     def method(self: RuntimeFloat, other: Any) -> Any:
         left, right = self._compute, on_host(other)
         if right is None:
-            return function(self._now(), other) if _is_other_number(other) else NotImplemented
+            return function(self._concrete(), other) if _is_other_number(other) else NotImplemented
         result = RuntimeBool(self._trace, Deferred(function, (left, right)))
-        return result._now() if result._is_known() else result
+        return result._concrete() if result._is_known() else result
 
     return method
 
 
-class RuntimeFloat(StandIn):
+class RuntimeFloat(Tracer):
     """A float argument, or Python arithmetic on some. Each call works it out on the host."""
 
     def __init__(self, trace: Trace, compute: Callable[[Known], Any]) -> None:
@@ -116,20 +116,20 @@ class RuntimeFloat(StandIn):
 
         return self._trace._hide(TensorType(dtype, ()), fetch)
 
-    def _now(self) -> Any:
+    def _concrete(self) -> Any:
         """The value, if it depends on no float argument. The program is specialised on it."""
-        return self._compute(Now(self._trace, settle=True))
+        return self._compute(ConcreteValues(self._trace, guarded=True))
 
     def _is_known(self) -> bool:
         return can_compute(self._trace, self._compute)
 
     def _for_text(self) -> Any:
-        return self._compute(Specialising(self._trace, settle=True))
+        return self._compute(Specialising(self._trace, guarded=True))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(float, name):
             raise AttributeError(f"'float' object has no attribute {name!r}")
-        return self if name == "real" else getattr(self._now(), name)
+        return self if name == "real" else getattr(self._concrete(), name)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -145,7 +145,7 @@ class RuntimeFloat(StandIn):
         return _float_operator(lambda value, _: abs(value))(self, 0)  # type: ignore[no-any-return]
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
-        return np.asarray(self._now(), dtype)
+        return np.asarray(self._concrete(), dtype)
 
     __add__, __radd__ = _float_operator(operator.add), _float_operator(operator.add, True)
     __sub__, __rsub__ = _float_operator(operator.sub), _float_operator(operator.sub, True)
@@ -173,7 +173,7 @@ class RuntimeBool(RuntimeFloat):
 
 
 def _settle_on(cls: type[RuntimeFloat | SymbolicInt], names: str) -> None:
-    """Give a stand-in for a number the special methods that need its value."""
+    """Give a tracer for a number the special methods that need its value."""
 
     def settled(name: str) -> Callable[..., Any]:
         def method(self: Any, *others: Any) -> Any:
@@ -181,8 +181,8 @@ def _settle_on(cls: type[RuntimeFloat | SymbolicInt], names: str) -> None:
                 return NotImplemented
             if cls is RuntimeBool and RuntimeFloat in map(type, others):
                 return NotImplemented
-            plain = (o._now() if isinstance(o, StandIn) else o for o in others)
-            return getattr(self._now(), name)(*plain)
+            plain = (o._concrete() if isinstance(o, Tracer) else o for o in others)
+            return getattr(self._concrete(), name)(*plain)
 
         return method
 
@@ -202,7 +202,7 @@ def from_index(trace: Trace, index: Index) -> Any:
 def _int_operator(function: Callable[[Any, Any], Any], swapped: bool = False) -> Any:
     def method(self: SymbolicInt, other: Any) -> Any:
         if type(other) is RuntimeBool:  # the result is an int
-            other = other._now()
+            other = other._concrete()
         if type(other) not in (int, bool, SymbolicInt):
             return _float_operator(function, swapped)(self, other)
         left, right = map(as_index, (other, self) if swapped else (self, other))
@@ -233,7 +233,7 @@ def _comparison(symbolic: Callable[[Index, Index], bool], plain: Callable[[Any, 
     return method
 
 
-class SymbolicInt(StandIn):
+class SymbolicInt(Tracer):
     """A dynamic extent. Comparing it adds a guard; using it as a plain int specialises on it."""
 
     def __init__(self, trace: Trace, index: Index) -> None:
@@ -249,10 +249,10 @@ class SymbolicInt(StandIn):
                 raise InputError(f"{int(self)} does not fit in {dtype}")
         return ops.cast(ops.size_value(self._index), dtype)
 
-    def _now(self) -> int:
+    def _concrete(self) -> int:
         return specialise(self._index)
 
-    __index__ = __int__ = _now
+    __index__ = __int__ = _concrete
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -272,7 +272,7 @@ class SymbolicInt(StandIn):
     def __hash__(self) -> int:
         return hash(int(self))
 
-    _for_text = _now
+    _for_text = _concrete
 
     def _describe(self) -> str:
         return str(int(self))

@@ -8,9 +8,9 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from treadle._errors import UnsupportedError
 from treadle.plugins.numpy import _advice
-from treadle.plugins.numpy._tracer._foreign import has_own_rules, is_followed
-from treadle.plugins.numpy._tracer._trace import StandIn
-from treadle.plugins.numpy._tracer._watching import watched
+from treadle.plugins.numpy._dispatch._operation import watched
+from treadle.plugins.numpy._tracer._base import Tracer
+from treadle.plugins.numpy._tracer._foreign import has_own_rules, is_proxy
 
 _ARITHMETIC = "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor".split()
 _COMPARISONS = "lt le eq ne gt ge".split()
@@ -23,9 +23,9 @@ class Operators(NDArrayOperatorsMixin):
 
 def _with_own_rules(array: Any, other: Any, function: Callable[..., Any], ufunc_call: Any) -> Any:
     """`array * matrix` is the matrix's product, for example, and not `np.multiply`."""
-    from treadle.plugins.numpy._tracer._dispatch import call_on_host
+    from treadle.plugins.numpy._tracer._host_calls import call_on_host
 
-    if is_followed(other):
+    if is_proxy(other):
         kind = other.__class__
         defers = not hasattr(kind, "__array_ufunc__") and getattr(kind, "__array_priority__", 0) > 0
         return NotImplemented if defers else ufunc_call(array, other)
@@ -42,7 +42,7 @@ def _operator(name: str, prefix: str) -> Callable[..., Any]:
         return python(other, array) if prefix == "r" else python(array, other)
 
     def method(self: Any, other: Any) -> Any:
-        if not isinstance(other, StandIn) and has_own_rules(other):
+        if not isinstance(other, Tracer) and has_own_rules(other):
             return _with_own_rules(self, other, function, ufunc_call)
         if name in _DIFFER_ON_SCALARS and self._scalar:  # only the operator reports an overflow
             given = (other, self) if prefix == "r" else (self, other)

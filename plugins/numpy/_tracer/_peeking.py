@@ -1,4 +1,4 @@
-"""Work out what a stand-in holds in the call that is being traced.
+"""Work out what a tracer holds in the call that is being traced.
 
 This is how Python gets its own answer where no graph can give it, as for `print(x)`. The answer
 holds for this call alone, so the trace is left with no guard and the next call traces again.
@@ -14,8 +14,8 @@ import numpy as np
 
 from treadle._errors import InputError, UnsupportedError
 from treadle.ir import Array, Graph, Input, Value
-from treadle.plugins.numpy._capture._frames import is_ours
-from treadle.plugins.numpy._tracer._trace import Now, StandIn, Trace
+from treadle.plugins.numpy._introspection._frames import is_ours
+from treadle.plugins.numpy._tracer._base import ConcreteValues, Trace, Tracer
 from treadle.runtime._memory._arrays import to_numpy
 
 _REMEMBERED = 16  # values. A loop that prints in each trip then starts from the last trip's.
@@ -23,7 +23,7 @@ _REMEMBERED = 16  # values. A loop that prints in each trip then starts from the
 
 def peek(trace: Trace, value: Value, why: str) -> Array:
     """The contents of a value, by the interpreter. `why` tells the user what the cause was."""
-    trace._give_up(why)
+    trace._forbid_reuse(why)
     try:
         return np.array(interpret(trace, value))
     except InputError as error:  # it belongs to an earlier line, so no handler here may take it
@@ -31,7 +31,7 @@ def peek(trace: Trace, value: Value, why: str) -> Array:
 
 
 def interpret(trace: Trace, value: Value) -> Array:
-    now, remembered = Now(trace, settle=False), trace._peeked
+    now, remembered = ConcreteValues(trace, guarded=False), trace._peeked
     arrays = dict(remembered)
     for node in Graph(tuple(remembered), (value,)).nodes:
         if isinstance(node, Input):
@@ -54,11 +54,11 @@ def contents(operand: Any, why: str) -> Any:
         picked = operand._picked
         key = (*[slice(None)] * picked.before, peek(operand._trace, picked.mask, why))
         return contents(operand._whole, why)[key]
-    return operand._peek(why) if isinstance(operand, StandIn) else operand
+    return operand._peek(why) if isinstance(operand, Tracer) else operand
 
 
-def text_of(stand_in: StandIn, convert: Callable[[Any], str], asker: types.FrameType) -> str:
-    """Treadle's own messages only describe a stand-in, so they need no contents."""
-    if stand_in._trace._is_open and not is_ours(asker):
-        return convert(stand_in._for_text())
-    return stand_in._describe()
+def text_of(tracer: Tracer, convert: Callable[[Any], str], asker: types.FrameType) -> str:
+    """Treadle's own messages only describe a tracer, so they need no contents."""
+    if tracer._trace._is_open and not is_ours(asker):
+        return convert(tracer._for_text())
+    return tracer._describe()

@@ -14,11 +14,11 @@ import numpy as np
 from treadle import ops
 from treadle._errors import InputError, UnsupportedError
 from treadle.ir import DType, Value
-from treadle.plugins.numpy._capture._frames import is_handled, is_ours
+from treadle.plugins.numpy._introspection._frames import is_handled, is_ours
+from treadle.plugins.numpy._tracer._array import TracedArray
+from treadle.plugins.numpy._tracer._base import Trace, Tracer
 from treadle.plugins.numpy._tracer._numbers import RuntimeBool, RuntimeFloat, SymbolicInt
 from treadle.plugins.numpy._tracer._peeking import contents
-from treadle.plugins.numpy._tracer._trace import StandIn, Trace
-from treadle.plugins.numpy._tracer._traced import TracedArray
 
 _WHY = "Python needs the value of a number from an array"
 _LARGEST = 9.2e18  # under 2**63 by more than the error of an estimate in float32
@@ -44,7 +44,7 @@ class PythonNumber(TracedArray):
         return self.dtype if self.dtype.kind == "b" else self.__class__
 
     def _as_value(self, dtype: DType) -> Value:
-        value, late = self._value, self._trace._late
+        value, late = self._value, self._trace._checks
         if dtype.kind in "iu" and self.dtype.kind != "b" and dtype is not value.dtype:
             limits, number = np.iinfo(dtype.numpy), TracedArray(self._trace, value)
             with self._trace._operation():
@@ -53,8 +53,8 @@ class PythonNumber(TracedArray):
             value = late.checked(value, fits._value, problem, OverflowError)
         return ops.cast(value, dtype)
 
-    def _now(self) -> Any:
-        return super()._now().item()
+    def _concrete(self) -> Any:
+        return super()._concrete().item()
 
     def _peek(self, why: str) -> Any:
         return super()._peek(why).item()
@@ -95,7 +95,7 @@ class PythonNumber(TracedArray):
 def to_python(array: TracedArray, kind: type) -> Any:
     trace = array._trace
     if array._is_known():
-        return kind(array._now())
+        return kind(array._concrete())
     if array.size != 1:
         raise _NotOneNumberError("only an array of one element can become a Python number")
     number = TracedArray(trace, ops.reshape(array._value, ()), scalar=True)
@@ -118,13 +118,13 @@ def _conversion_conditions(number: Any) -> Iterator[_Condition]:
 
 def _must_fail_now(trace: Trace) -> bool:
     """A trace that may have had effects cannot run again, so a handler gets its error at once."""
-    return bool(trace._guard.gap) and is_handled()
+    return bool(trace._guard.retrace_reason) and is_handled()
 
 
 def _checked(trace: Trace, value: Value, conditions: list[_Condition]) -> PythonNumber:
     for holds, problem, error in conditions:
         if holds is not True:
-            value = trace._late.checked(value, trace.value(holds), problem, error)
+            value = trace._checks.checked(value, trace.value(holds), problem, error)
     return PythonNumber(trace, value, scalar=True)
 
 
@@ -173,7 +173,7 @@ def _size_of_result(function: Any, operands: list[Any]) -> Any:
 def _in_64_bits(trace: Trace, number: Any, keeps_bool: bool) -> Any:
     """An operand whose operators are NumPy's. Constants stay, so that checks on them fold."""
     kind = int if number.__class__ is bool and not keeps_bool else number.__class__  # True + True
-    if not isinstance(number, StandIn):
+    if not isinstance(number, Tracer):
         return kind(number)
     return TracedArray(trace, trace.value(number, kind), scalar=True)
 

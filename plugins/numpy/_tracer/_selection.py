@@ -13,10 +13,10 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from treadle import ops
 from treadle._errors import UnsupportedError
 from treadle.ir import Constant, Map, Value, View
-from treadle.plugins.numpy._capture._frames import current_place
+from treadle.plugins.numpy._introspection._frames import current_place
 from treadle.plugins.numpy._nesting import leaves_of, map_leaves
-from treadle.plugins.numpy._tracer._trace import StandIn, Trace
-from treadle.plugins.numpy._tracer._traced import TracedArray
+from treadle.plugins.numpy._tracer._array import TracedArray
+from treadle.plugins.numpy._tracer._base import Trace, Tracer
 
 
 @attrs.frozen(eq=False)
@@ -54,7 +54,7 @@ class Picked:
         return ops.expand_dims(self.mask, range(rank, rank + self.after))
 
 
-class Selection(StandIn, NDArrayOperatorsMixin):
+class Selection(Tracer, NDArrayOperatorsMixin):
     """It keeps all elements, picked or not, so elementwise ops need no length."""
 
     def __init__(self, whole: TracedArray, picked: Picked, place: str | None = None) -> None:
@@ -115,7 +115,7 @@ class Selection(StandIn, NDArrayOperatorsMixin):
         filled, _, axes = self._filled(1, axis, args or kwargs)
         return filled.all(axes)
 
-    _promotes_as = _as_value = _now = _is_known = __array__ = __array_function__ = _refuse
+    _promotes_as = _as_value = _concrete = _is_known = __array__ = __array_function__ = _refuse
     __len__ = __iter__ = __getitem__ = __setitem__ = __bool__ = __int__ = __float__ = _refuse
 
 

@@ -1,4 +1,4 @@
-"""The stand-in for a pandas Series that is an argument.
+"""The tracer for a pandas Series that is an argument.
 
 Only its values are traced. It offers what has pandas' meaning without a look at the labels, and
 refuses the rest. pandas itself, run on a tiny example, says which dtype each result has.
@@ -18,9 +18,9 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from treadle._errors import UnsupportedError
 from treadle.ir import Array, DType, Value
 from treadle.plugins.numpy._nesting import leaves_of, map_leaves
+from treadle.plugins.numpy._tracer._array import TracedArray
+from treadle.plugins.numpy._tracer._base import Known, Tracer
 from treadle.plugins.numpy._tracer._deferred import Deferred
-from treadle.plugins.numpy._tracer._trace import Known, StandIn
-from treadle.plugins.numpy._tracer._traced import TracedArray
 
 _INSTEAD = "Call .to_numpy() on it and use NumPy, or do this outside the function."
 _SKIPPING_NAN: dict[str, Callable[..., Any]] = {
@@ -48,7 +48,7 @@ def _refuse(what: str) -> NoReturn:
     raise UnsupportedError(f"{what} cannot be compiled for a pandas Series. {_INSTEAD}")
 
 
-class TracedSeries(StandIn, NDArrayOperatorsMixin):
+class TracedSeries(Tracer, NDArrayOperatorsMixin):
     """`_argument` is the place, among the call's leaves, of a Series that has the same index."""
 
     def __init__(self, values: TracedArray, argument: int, name: Callable[[Known], Any]) -> None:
@@ -89,8 +89,8 @@ class TracedSeries(StandIn, NDArrayOperatorsMixin):
     def _peek(self, why: str) -> Any:
         return self._labelled()(self._values._peek(why), dict(enumerate(self._trace._arguments)))
 
-    def _now(self) -> Any:
-        return self._values._now()
+    def _concrete(self) -> Any:
+        return self._values._concrete()
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
         return self._values.__array__(dtype, copy)
@@ -253,7 +253,7 @@ def _example_of(operand: Any) -> Any:
     if isinstance(operand, np.ndarray | list | tuple):
         return np.ones([2] * np.ndim(operand), np.result_type(np.copy(operand)))
     kind: Any = operand.__class__
-    return kind(1) if isinstance(operand, StandIn) else operand
+    return kind(1) if isinstance(operand, Tracer) else operand
 
 
 def _shared_name(first: Any, second: Any) -> Any:

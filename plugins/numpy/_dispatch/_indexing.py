@@ -10,13 +10,13 @@ import numpy as np
 from treadle import ops
 from treadle._errors import InputError, UnsupportedError
 from treadle.ir import DType, Gather, Op, Shape, Value, is_equal
+from treadle.plugins.numpy._dispatch._locating import Place, locate
 from treadle.plugins.numpy._functions._formulas import select
 from treadle.plugins.numpy._functions._operands import array_of, cast_to, fitted, repeated
-from treadle.plugins.numpy._tracer._locating import Place, locate
+from treadle.plugins.numpy._tracer._array import TracedArray, lift
+from treadle.plugins.numpy._tracer._base import Tracer
 from treadle.plugins.numpy._tracer._numbers import as_index
 from treadle.plugins.numpy._tracer._selection import Selection, spread
-from treadle.plugins.numpy._tracer._trace import StandIn
-from treadle.plugins.numpy._tracer._traced import TracedArray, lift
 
 _AT: dict[object, Op] = {
     np.add: Op.ADD,
@@ -65,7 +65,7 @@ def get_item(array: TracedArray, key: Any) -> Any:
 
 def _is_traced(key: Any) -> bool:
     parts = key if isinstance(key, tuple) else [key]
-    return any(isinstance(part, StandIn) for part in parts)
+    return any(isinstance(part, Tracer) for part in parts)
 
 
 def _writable(array: Any) -> TracedArray:

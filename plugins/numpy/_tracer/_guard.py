@@ -31,7 +31,7 @@ class Source:
 class Guard:
     """Repeats each read of the trace."""
 
-    gap: str | None = None
+    retrace_reason: str | None = None
     """The first thing that the trace did which a guard cannot follow, if there is one."""
     captured: list[Any] = attrs.Factory(list)
     _lines: list[str] = attrs.Factory(list)

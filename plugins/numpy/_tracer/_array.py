@@ -1,4 +1,4 @@
-"""The stand-in for an array: NumPy's operators, methods and functions on it build graph IR."""
+"""The tracer for an array: NumPy's operators, methods and functions on it build graph IR."""
 
 from __future__ import annotations
 
@@ -15,21 +15,21 @@ from treadle._errors import InputError, UnsupportedError
 from treadle.ir import Array, DType, Value, specialise
 from treadle.plugins.numpy import _advice
 from treadle.plugins.numpy._capture._blame import failing_as_numpy
-from treadle.plugins.numpy._capture._frames import is_spelled
+from treadle.plugins.numpy._dispatch._operation import keep
+from treadle.plugins.numpy._introspection._frames import is_spelled
 from treadle.plugins.numpy._tracer._aliases import lendable
+from treadle.plugins.numpy._tracer._base import Trace, Tracer
 from treadle.plugins.numpy._tracer._memory import Memory
 from treadle.plugins.numpy._tracer._numbers import from_index
 from treadle.plugins.numpy._tracer._operators import Operators
 from treadle.plugins.numpy._tracer._peeking import peek
-from treadle.plugins.numpy._tracer._trace import StandIn, Trace
-from treadle.plugins.numpy._tracer._watching import keep
 
 SMALL = 4096  # elements. NumPy itself computes on constants up to this size, while tracing.
 _IN_PLACE = ("sort", "partition")
 _NO_FUNCTION = ("resize", "put")  # NumPy's functions of these names mean something else
 
 
-class TracedArray(StandIn, Operators):
+class TracedArray(Tracer, Operators):
     """`_scalar` says that NumPy would have an immutable scalar here, and not an array of rank 0."""
 
     def __init__(self, trace: Trace, contents: Value | Memory, scalar: bool = False) -> None:
@@ -64,7 +64,7 @@ class TracedArray(StandIn, Operators):
     def _is_known(self) -> bool:
         return self._memory.root.constant is not None or self._trace._is_known(self._value)
 
-    def _now(self) -> Any:
+    def _concrete(self) -> Any:
         """The contents, if they depend on no argument. The program is specialised on them."""
         array = self._memory.constant
         array = self._trace._evaluate(self._value) if array is None else array
@@ -76,7 +76,7 @@ class TracedArray(StandIn, Operators):
 
     def _for_text(self) -> Any:
         """The text of an array, unlike a scalar's, depends on NumPy's print options too."""
-        return self._now() if self._scalar and self._is_known() else super()._for_text()
+        return self._concrete() if self._scalar and self._is_known() else super()._for_text()
 
     def _describe(self) -> str:
         return f"<traced {self._value.type}>"
@@ -84,7 +84,7 @@ class TracedArray(StandIn, Operators):
     def _needed(self, advice: str) -> Any:
         if not self._is_known():
             raise UnsupportedError(advice if self._trace._is_open else _advice.KEPT)
-        return self._now()
+        return self._concrete()
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -132,7 +132,7 @@ class TracedArray(StandIn, Operators):
         from treadle.plugins.numpy._tracer._python_number import to_python
 
         if self._is_known():
-            return self._now().item(*position)
+            return self._concrete().item(*position)
         key = position[0] if len(position) == 1 else position
         one = self[key] if isinstance(key, tuple) else self.flat[key]
         return to_python(one, {"b": bool, "i": int, "u": int}.get(self.dtype.kind, float))
@@ -155,7 +155,7 @@ class TracedArray(StandIn, Operators):
         kept = self._memory.order if order in "KA" else frozenset() if order == "C" else None
         memory = Memory(self._value, kept)
         if self._memory.root.constant is not None:
-            memory.constant = np.asarray(self._now())
+            memory.constant = np.asarray(self._concrete())
         return TracedArray(self._trace, memory, self._scalar)
 
     def __copy__(self) -> TracedArray:
@@ -191,7 +191,7 @@ class TracedArray(StandIn, Operators):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
             if not name.startswith("_") and hasattr(self.__class__, name):
-                return getattr(self._now(), name)  # a scalar's own, such as `is_integer`
+                return getattr(self._concrete(), name)  # a scalar's own, such as `is_integer`
             if not name.startswith("__"):
                 self._ask_for_attribute(name)
             kind = f"numpy.{self.__class__.__name__}"
@@ -199,7 +199,7 @@ class TracedArray(StandIn, Operators):
         if name in _IN_PLACE:
             return functools.partial(self._in_place, name)
         if name in ("tolist", "tobytes"):
-            return getattr(self._now(), name)
+            return getattr(self._concrete(), name)
         if name in _NO_FUNCTION or not callable(function := vars(np).get(name)):
             raise UnsupportedError(
                 f"the array attribute {name!r} cannot be compiled. Use indexing and reshape, or"
@@ -241,7 +241,7 @@ class TracedArray(StandIn, Operators):
         return bool((self == value).any())
 
     def __getitem__(self, key: Any) -> Any:
-        from treadle.plugins.numpy._tracer._indexing import get_item
+        from treadle.plugins.numpy._dispatch._indexing import get_item
 
         with failing_as_numpy(operator.getitem, (self, key), {}):
             result = get_item(self, key)
@@ -249,7 +249,7 @@ class TracedArray(StandIn, Operators):
         return result
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        from treadle.plugins.numpy._tracer._indexing import set_item
+        from treadle.plugins.numpy._dispatch._indexing import set_item
 
         with failing_as_numpy(operator.setitem, (self, key, value), {}):
             set_item(self, key, value)
@@ -265,10 +265,10 @@ class TracedArray(StandIn, Operators):
         return bool(self._needed(_advice.BRANCH))
 
     def __int__(self) -> int:
-        return int(self._now())
+        return int(self._concrete())
 
     def __float__(self) -> float:
-        return float(self._now())
+        return float(self._concrete())
 
     def __index__(self) -> int:
         return operator.index(self._needed(_advice.INDEX))
@@ -276,14 +276,14 @@ class TracedArray(StandIn, Operators):
     def __hash__(self) -> int:
         if not self._scalar:
             raise TypeError("unhashable type: 'numpy.ndarray'")
-        return hash(self._now())
+        return hash(self._concrete())
 
     def __round__(self, digits: int | None = None) -> Any:
-        return round(self._now()) if digits is None else self.round(digits)
+        return round(self._concrete()) if digits is None else self.round(digits)
 
 
 def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    from treadle.plugins.numpy._tracer._dispatch import call_function
+    from treadle.plugins.numpy._dispatch._calls import call_function
 
     trace = next(arg._trace for arg in args if isinstance(arg, TracedArray))
     return call_function(trace, function, args, kwargs)

@@ -11,18 +11,18 @@ import numpy as np
 from treadle._errors import InputError, TreadleError
 from treadle.ir import Check, DType, Gather, Graph, Value
 from treadle.plugins.numpy._capture._blame import failing_as_numpy
-from treadle.plugins.numpy._capture._frames import current_place, is_caught, is_handled
-from treadle.plugins.numpy._nesting import leaves_of, map_leaves
-from treadle.plugins.numpy._tracer._error_settings import armed_errors
-from treadle.plugins.numpy._tracer._float_errors import (
+from treadle.plugins.numpy._dispatch._float_errors import (
     CANNOT_FAIL,
     Operation,
     add_float_checks,
     can_check,
     is_elementwise,
 )
+from treadle.plugins.numpy._introspection._frames import current_place, is_caught, is_handled
+from treadle.plugins.numpy._nesting import leaves_of, map_leaves
+from treadle.plugins.numpy._tracer._base import Trace, Tracer
+from treadle.plugins.numpy._tracer._error_settings import armed_errors
 from treadle.plugins.numpy._tracer._peeking import contents
-from treadle.plugins.numpy._tracer._trace import StandIn, Trace
 
 _WHY = "floating-point errors are set to raise, or to be reported"
 _ALSO_FAIL = ("abs", "add.at", "copyto", "multiply.at", "neg", "subtract.at")  # with no converter
@@ -42,7 +42,7 @@ def watched(
     with trace._operation():
         can_fail = (name in trace._converters and name not in CANNOT_FAIL) or name in _ALSO_FAIL
         armed = armed_errors(trace._records_warnings) if can_fail else frozenset()
-        may_add_checks = not (trace._guard.gap or trace._is_scheduled)
+        may_add_checks = not (trace._guard.retrace_reason or trace._is_scheduled)
         is_checked = may_add_checks and can_check(name, armed, args, kwargs)
         if (armed and not is_checked) or (trace._is_exact and is_caught()):
             _run_in_numpy(trace, function, args, kwargs, armed)
@@ -63,9 +63,9 @@ def watched(
         return result
 
 
-def watched_cast(operand: StandIn, dtype: DType) -> Value:
+def watched_cast(operand: Tracer, dtype: DType) -> Value:
     """A conversion that is no part of another operation, as in an assignment to an array."""
-    from treadle.plugins.numpy._tracer._traced import TracedArray
+    from treadle.plugins.numpy._tracer._array import TracedArray
 
     trace = operand._trace
     if not isinstance(operand, float | TracedArray):
@@ -84,13 +84,13 @@ def keep(trace: Trace, result: Any) -> None:
     """A bad index must reach a handler even if the result is only tried, and never used."""
     if is_handled():
         for array in _arrays_in(result):
-            trace._late.keep(array._value, is_caught=is_caught())
+            trace._checks.keep(array._value, is_caught=is_caught())
 
 
 def add_checks(trace: Trace, *, sparse: bool) -> None:
     """Add the late checks for the operations so far. They wait, since one may cover another."""
     operations, trace._unchecked = trace._unchecked, []
-    caught, trace._late.caught = trace._late.caught, []
+    caught, trace._checks.caught = trace._checks.caught, []
     with trace._operation(), np.errstate(all="ignore"):
         add_float_checks(trace, operations, sparse=sparse)
         if caught and not trace._is_exact and not trace._is_scheduled:
@@ -99,23 +99,23 @@ def add_checks(trace: Trace, *, sparse: bool) -> None:
 
 def _check_every_element(trace: Trace, values: Sequence[Value]) -> None:
     """A kernel checks only the elements that an output needs, but NumPy fails on any."""
+    from treadle.plugins.numpy._tracer._array import TracedArray
     from treadle.plugins.numpy._tracer._numbers import from_index
-    from treadle.plugins.numpy._tracer._traced import TracedArray
 
     for node in Graph((), tuple(values)).nodes:
         if isinstance(node, Check):
-            trace._late.require(node.condition, "a value is one that NumPy refuses")
+            trace._checks.require(node.condition, "a value is one that NumPy refuses")
         elif isinstance(node, Gather):
             indices: Any = TracedArray(trace, node.indices)
             length = from_index(trace, node.table.shape[node.axis])
             inside = (indices >= -length) & (indices < length)
-            trace._late.require(trace.value(inside), "an index is out of range")
+            trace._checks.require(trace.value(inside), "an index is out of range")
 
 
 def _arrays_in(result: Any) -> list[Any]:
     """The traced arrays in a result. A masked selection counts with all its elements."""
+    from treadle.plugins.numpy._tracer._array import TracedArray
     from treadle.plugins.numpy._tracer._selection import Selection
-    from treadle.plugins.numpy._tracer._traced import TracedArray
 
     leaves = (leaf._whole if type(leaf) is Selection else leaf for leaf in leaves_of(result))
     return [leaf for leaf in leaves if isinstance(leaf, TracedArray)]
@@ -123,9 +123,9 @@ def _arrays_in(result: Any) -> list[Any]:
 
 def _as_it_is_now(trace: Trace, operand: Any) -> Any:
     """The operation, or a later one, may write to its operand."""
-    from treadle.plugins.numpy._tracer._traced import lift
+    from treadle.plugins.numpy._tracer._array import lift
 
-    if not isinstance(operand, StandIn):
+    if not isinstance(operand, Tracer):
         return lift(trace, operand)
     arrays = _arrays_in(operand)
     return arrays[0].copy() if arrays and not arrays[0]._scalar else operand
@@ -136,8 +136,8 @@ def _mask_of(trace: Trace, name: str, given: Sequence[Any], where: Any) -> Any:
 
     A reduction computes all of its result, and its mask only says that it skips some operands.
     """
+    from treadle.plugins.numpy._tracer._array import TracedArray
     from treadle.plugins.numpy._tracer._selection import Selection
-    from treadle.plugins.numpy._tracer._traced import TracedArray
 
     selections = [each for each in given if type(each) is Selection]
     if where is None and not selections:

@@ -1,4 +1,4 @@
-"""One run of a user's function on stand-ins."""
+"""One run of a user's function on tracers."""
 
 from __future__ import annotations
 
@@ -29,25 +29,25 @@ from treadle.ir._graphs._primitives import _mentions_size
 from treadle.ir._indices._index import Symbolic
 from treadle.ir._indices._sizes import example_shape
 from treadle.plugins.numpy import _advice
-from treadle.plugins.numpy._capture._frames import current_place, is_handled
-from treadle.plugins.numpy._capture._guard import Guard, Source
+from treadle.plugins.numpy._introspection._frames import current_place, is_handled
 from treadle.plugins.numpy._tracer._aliases import Aliases
 from treadle.plugins.numpy._tracer._error_settings import armed_errors
 from treadle.plugins.numpy._tracer._foreign import (
     has_own_rules,
-    is_followed,
-    is_followed_class,
+    is_proxy,
+    is_proxy_class,
     is_subclass_array,
     unwrapped,
 )
-from treadle.plugins.numpy._tracer._late import LateChecks
+from treadle.plugins.numpy._tracer._guard import Guard, Source
 from treadle.plugins.numpy._tracer._memory import Memory
+from treadle.plugins.numpy._tracer._runtime_checks import RunTimeChecks
 from treadle.runtime._memory._arrays import DeviceArray
 from treadle.runtime._memory._host_adapters import _DLPACK_HOST
 from treadle.runtime._memory._origin import adapters
 
 if TYPE_CHECKING:
-    from treadle.plugins.numpy._tracer._float_errors import Operation
+    from treadle.plugins.numpy._dispatch._float_errors import Operation
 
 Known: TypeAlias = Mapping[Any, Any]  # the leaves and captured values by position, and the sizes
 Owner: TypeAlias = Callable[[], Array | None]
@@ -75,7 +75,7 @@ class Trace:
     _arrays: int = 0
     _guard: Guard = attrs.Factory(Guard)
     _arguments: list[Any] = attrs.Factory(list)  # the leaves of the call that is being traced
-    _late: LateChecks = attrs.Factory(LateChecks)
+    _checks: RunTimeChecks = attrs.Factory(RunTimeChecks)
     _is_exact: bool = False
     """Whether Python gets real numbers from arrays, since a late check has failed."""
     _can_restart: bool = True
@@ -90,19 +90,21 @@ class Trace:
     _has_met_float_error: bool = False
     _is_in_operation: bool = False
 
-    def _give_up(self, why: str) -> None:
+    def _forbid_reuse(self, why: str) -> None:
         """Have the next call trace again. So this trace may as well know the float arguments."""
+        from treadle.plugins.numpy._dispatch._operation import add_checks
         from treadle.plugins.numpy._tracer._peeking import interpret
-        from treadle.plugins.numpy._tracer._watching import add_checks
 
-        if self._guard.gap is None:
-            self._guard.gap = current_place() + why
+        if self._guard.retrace_reason is None:
+            self._guard.retrace_reason = current_place() + why
             for key, leaf in enumerate(self._arguments):
                 if type(leaf) is float:
                     self._captured[key] = leaf, lambda: None
             add_checks(self, sparse=False)  # after an effect, a false alarm would fail the call
             if self._can_restart and not is_handled():  # the last moment before an effect
-                self._late.verify(functools.partial(interpret, self), Now(self, settle=False))
+                self._checks.verify(
+                    functools.partial(interpret, self), ConcreteValues(self, guarded=False)
+                )
 
     @contextlib.contextmanager
     def _operation(self) -> Iterator[None]:
@@ -124,26 +126,26 @@ class Trace:
 
     def dtype(self, operand: Any) -> Any:
         """The operand's dtype, or `int` or `float` for a Python number, which adapts to others."""
-        if isinstance(operand := unwrapped(operand), StandIn):
+        if isinstance(operand := unwrapped(operand), Tracer):
             return operand._promotes_as()
-        if holds_stand_in(operand):
+        if holds_tracer(operand):
             return np.result_type(*(np.dtype(self.dtype(item)) for item in operand))
         _require_plain(operand)
         return type(operand) if type(operand) in (int, float) else np.asarray(operand).dtype
 
     def value(self, operand: Any, dtype: Any = None) -> Value:
         """The operand in graph IR, converted to a NumPy dtype if one is given."""
-        from treadle.plugins.numpy._tracer._watching import watched_cast
+        from treadle.plugins.numpy._dispatch._operation import watched_cast
 
         operand = unwrapped(operand)
         target = DType.of(self.dtype(operand) if dtype is None else dtype)
-        if isinstance(operand, StandIn):
+        if isinstance(operand, Tracer):
             if operand._trace is not self:
                 raise UnsupportedError(_advice.KEPT)
             if dtype is None or self._is_in_operation:
                 return operand._as_value(target)
             return watched_cast(operand, target)
-        if holds_stand_in(operand):
+        if holds_tracer(operand):
             items = [ops.expand_dims(self.value(item, target.numpy), [0]) for item in operand]
             return ops.concatenate(items, 0)
         _require_plain(operand)
@@ -197,7 +199,7 @@ class Trace:
             raise UnsupportedError(_advice.CONVERSION if self._is_open else _advice.KEPT)
         leaves, sizes = _leaves(value), dict[Size, int]()
         self._observed.update(leaves)
-        arrays = [self._hidden[leaf](Now(self, settle=True)) for leaf in leaves]
+        arrays = [self._hidden[leaf](ConcreteValues(self, guarded=True)) for leaf in leaves]
         while True:
             try:
                 result = np.asarray(Graph(leaves, (value,)).evaluate(arrays, sizes)[0]).view()
@@ -221,7 +223,7 @@ def _require_plain(operand: Any) -> None:
         raise UnsupportedError(_advice.own_rules(operand.__class__))
     if isinstance(operand, DeviceArray):
         raise UnsupportedError(_advice.ON_DEVICE)
-    if not is_followed(operand) and adapters(type(operand)):  # type: ignore[arg-type]
+    if not is_proxy(operand) and adapters(type(operand)):  # type: ignore[arg-type]
         place = getattr(operand, "__dlpack_device__", None)
         if place is None or place()[0] not in _DLPACK_HOST:
             raise UnsupportedError(_advice.ON_DEVICE)
@@ -240,9 +242,9 @@ def owner_of(array: Array) -> Owner:
     return weakref.ref(owner) if isinstance(owner, np.ndarray) else lambda: array
 
 
-def holds_stand_in(operand: Any) -> bool:
+def holds_tracer(operand: Any) -> bool:
     return isinstance(operand, list | tuple) and any(
-        isinstance(item, StandIn) or holds_stand_in(item) for item in operand
+        isinstance(item, Tracer) or holds_tracer(item) for item in operand
     )
 
 
@@ -250,24 +252,24 @@ def _leaves(value: Value) -> tuple[Value, ...]:
     return tuple(node.output() for node in Graph((), (value,)).nodes if isinstance(node, Input))
 
 
-class Now(dict[Any, Any]):
-    """What is known while tracing. With `settle`, the trace is guarded on each value it gives."""
+class ConcreteValues(dict[Any, Any]):
+    """What is known while tracing. With `guarded`, the trace is guarded on each value it gives."""
 
-    def __init__(self, trace: Trace, *, settle: bool) -> None:
-        self._trace, self._settle = trace, settle
+    def __init__(self, trace: Trace, *, guarded: bool) -> None:
+        self._trace, self._guarded = trace, guarded
 
     def __missing__(self, key: Any) -> Any:
         if isinstance(key, Symbolic):
-            return specialise(key) if self._settle else example_shape((key,))[0]
+            return specialise(key) if self._guarded else example_shape((key,))[0]
         if key not in self._trace._captured:
             raise UnsupportedError(_advice.FLOAT_ARGUMENT)
         value, guard = self._trace._captured[key]
-        if self._settle:
+        if self._guarded:
             guard()
         return value
 
 
-class Specialising(Now):
+class Specialising(ConcreteValues):
     """It gives float arguments too. The trace then holds only while they keep their values."""
 
     def __missing__(self, key: Any) -> Any:
@@ -280,13 +282,13 @@ class Specialising(Now):
 
 def can_compute(trace: Trace, compute: Callable[[Known], Any]) -> bool:
     try:
-        compute(Now(trace, settle=False))
+        compute(ConcreteValues(trace, guarded=False))
     except UnsupportedError:
         return False
     return True
 
 
-class StandIn:
+class Tracer:
     """Something whose value is not known while the function is traced."""
 
     _trace: Trace
@@ -295,13 +297,13 @@ class StandIn:
         """Whether `_now` can give its value."""
         return True
 
-    def _now(self) -> Any:
+    def _concrete(self) -> Any:
         raise NotImplementedError
 
     def _peek(self, why: str) -> Any:
         """Its value in this call, known or not. `why` says why the next call traces again."""
-        self._trace._give_up(why)
-        return self._now()
+        self._trace._forbid_reuse(why)
+        return self._concrete()
 
     def _for_text(self) -> Any:
         from treadle.plugins.numpy._tracer._peeking import contents
@@ -326,7 +328,7 @@ class StandIn:
         """It is one that a plain array lacks."""
         self._ask_subclasses(f"its attribute {name!r}", lambda array: hasattr(array, name))
         if self._trace._subclassed:  # the next such array may have it
-            self._trace._give_up(f"it looks for {name!r} on an array of a subclass")
+            self._trace._forbid_reuse(f"it looks for {name!r} on an array of a subclass")
 
     def _text(self, convert: Callable[[Any], str]) -> str:
         from treadle.plugins.numpy._tracer._peeking import text_of
@@ -364,15 +366,15 @@ class StandIn:
         return self.__copy__()
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
-        from treadle.plugins.numpy._tracer._dispatch import call_ufunc
+        from treadle.plugins.numpy._dispatch._calls import call_ufunc
 
-        if any(is_followed(arg) and hasattr(type(arg), "__array_ufunc__") for arg in args):
+        if any(is_proxy(arg) and hasattr(type(arg), "__array_ufunc__") for arg in args):
             return NotImplemented  # NumPy asks that object next
         return call_ufunc(self._trace, ufunc, method, args, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        from treadle.plugins.numpy._tracer._dispatch import call_function
+        from treadle.plugins.numpy._dispatch._calls import call_function
 
-        if any(is_followed_class(kind) for kind in types):
+        if any(is_proxy_class(kind) for kind in types):
             return NotImplemented
         return call_function(self._trace, function, args, kwargs)

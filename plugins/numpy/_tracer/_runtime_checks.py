@@ -16,7 +16,7 @@ import numpy as np
 from treadle import ops
 from treadle._errors import InputError
 from treadle.ir import Array, Check, CheckError, Gather, Graph, Scatter, Value
-from treadle.plugins.numpy._capture._frames import current_place, is_handled
+from treadle.plugins.numpy._introspection._frames import current_place, is_handled
 from treadle.plugins.numpy._tracer._deferred import Deferred
 
 _SEEN_LATE = (
@@ -49,7 +49,7 @@ def _message(problem: str, place: str | None = None) -> str:
 
 
 @attrs.define
-class LateChecks:
+class RunTimeChecks:
     """The checks of one trace. A graph drops what no output needs, but Python would still fail."""
 
     _chain: Value | None = None  # passes through every check that is an output in its own right

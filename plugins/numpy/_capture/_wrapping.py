@@ -23,26 +23,25 @@ from treadle.ir import DType, TensorType
 from treadle.plugins.numpy._capture import _substitutes
 from treadle.plugins.numpy._capture._effects import Effects, fill
 from treadle.plugins.numpy._capture._globals import Globals, class_body_names
-from treadle.plugins.numpy._capture._guard import MISSING, Guard, Source
 from treadle.plugins.numpy._capture._hooks import hooked
 from treadle.plugins.numpy._capture._identity import Identities
-from treadle.plugins.numpy._capture._origins import (
+from treadle.plugins.numpy._capture._proxies import ClassProxy, ModuleProxy, can_proxy, proxy_for
+from treadle.plugins.numpy._capture._static_reads import Watch, cell_contents
+from treadle.plugins.numpy._capture._unfollowed import Unfollowed
+from treadle.plugins.numpy._introspection._immutable import is_plain, key_spellings
+from treadle.plugins.numpy._introspection._origins import (
     Origin,
-    is_plain,
     is_record,
     is_users_module,
-    key_spellings,
     name_of,
     origin_of,
 )
-from treadle.plugins.numpy._capture._proxies import ClassProxy, ModuleProxy, can_proxy, proxy_for
-from treadle.plugins.numpy._capture._unfollowed import Unfollowed
-from treadle.plugins.numpy._handwritten._purity import Watch, cell_contents
 from treadle.plugins.numpy._nesting import MAPPINGS
+from treadle.plugins.numpy._tracer._array import TracedArray, is_supported
+from treadle.plugins.numpy._tracer._base import Trace
+from treadle.plugins.numpy._tracer._guard import MISSING, Guard, Source
 from treadle.plugins.numpy._tracer._memory import Memory
 from treadle.plugins.numpy._tracer._numbers import RuntimeFloat
-from treadle.plugins.numpy._tracer._trace import Trace
-from treadle.plugins.numpy._tracer._traced import TracedArray, is_supported
 
 _LONGEST = 1024  # items of a list or a dict. The guard has a line for each.
 _COMPARED = 1 << 20  # bytes of an array whose contents the trace used. The guard keeps a copy.
@@ -54,7 +53,7 @@ History = dict[tuple[object, ...], object]
 
 
 @attrs.define(eq=False)
-class Shadow:
+class Capture:
     """Shadows the state that one trace reads."""
 
     trace: Trace
@@ -93,7 +92,7 @@ class Shadow:
             return shadow
         else:
             shadow = self._shadow(value, source)
-            if shadow is value and guard.gap:
+            if shadow is value and guard.retrace_reason:
                 self.unfollowed.note_lasting(value)
             return self.pair(value, shadow, source)
         return value
@@ -119,25 +118,28 @@ class Shadow:
         """Whether the trace made it, so that the guard finds it nowhere."""
         return self._shadows[id(original)][2] is None
 
-    def use_now(self, value: Any) -> Any:
-        """As `give_up`, for code that is done with the value before the function goes on."""
+    def pass_briefly(self, value: Any) -> Any:
+        """As `pass_through`, for code that is done with the value before the function goes on."""
         has_written = any(memory.value is not v for v, (memory, _) in self.trace._inputs.items())
         if has_written or any(self._effects.changes()):
-            return self.give_up(value)
-        self.give_up(why=f"it uses an object of type {type(value).__name__}")
+            return self.pass_through(value)
+        self.forbid_reuse(f"it uses an object of type {type(value).__name__}")
         return value
 
-    def give_up(self, value: Any = None, why: str | None = None) -> Any:
+    def forbid_reuse(self, why: str) -> None:
+        self.trace._forbid_reuse(why)
+
+    def pass_through(self, value: Any = None, why: str | None = None) -> Any:
         """Have the next call trace again. The function gets `value` as it is."""
         what = name_of(value) or f"an object of type {type(value).__name__}"
-        self.trace._give_up(why or f"it uses {what}")
+        self.trace._forbid_reuse(why or f"it uses {what}")
         if value is not None:
             self.unfollowed.hand_over(value)
         return value
 
     def varies(self, number: Any) -> bool:
         """A function that is traced in every call may well use another number each time."""
-        if self.guard.gap is None and not self.history.get(_HAD_GAP):
+        if self.guard.retrace_reason is None and not self.history.get(_HAD_GAP):
             return False
         self._numbers += 1
         return self._drifts(number.tobytes(), ("number", self._numbers))
@@ -162,7 +164,11 @@ class Shadow:
         if kind is np.ndarray and is_supported(value.dtype):
             return self._array(value, source)
         if kind in (list, tuple, *MAPPINGS) or (isinstance(value, tuple) and is_record(kind)):
-            return self._container(value, source) if len(value) <= _LONGEST else self.give_up(value)
+            return (
+                self._container(value, source)
+                if len(value) <= _LONGEST
+                else self.pass_through(value)
+            )
         if kind is set and all(map(is_plain, value)):
             self._effects.track_set(value)
             guard.require_same(f"type({source})", set)
@@ -241,14 +247,14 @@ class Shadow:
             f" and {source}.dtype == {guard.constant(array.dtype)}"
         )
         guard.require_distinct(source)
-        stand_in = TracedArray(self.trace, self.hidden_input(array, source))
-        self.identities.note(stand_in, array, source)
-        return stand_in
+        tracer = TracedArray(self.trace, self.hidden_input(array, source))
+        self.identities.note(tracer, array, source)
+        return tracer
 
     def hidden_input(self, array: Any, source: Source) -> Memory:
         def pin() -> None:
             if array.nbytes > _COMPARED:
-                self.give_up(why="Python needs the contents of a captured array of over 1 MiB")
+                self.forbid_reuse("Python needs the contents of a captured array of over 1 MiB")
             else:
                 self.guard.require(f"{source}.tobytes() == {self.guard.constant(array.tobytes())}")
 
@@ -333,7 +339,7 @@ class Shadow:
         self.pair(function, copy, source)  # it may call itself
         for cell, new, read in fresh:
             if cell_contents(cell) is MISSING:
-                self.give_up(why="a variable of an enclosing function has no value yet")
+                self.forbid_reuse("a variable of an enclosing function has no value yet")
             else:
                 new.cell_contents = self.attribute(cell, read, "cell_contents")
             self._effects.track(cell, new)
@@ -355,10 +361,10 @@ class Shadow:
     def finish(self) -> None:
         self._effects.finish()
         if not self._watch.complete:
-            self.give_up(why="an op or a kernel of yours reads something that can change in place")
+            self.forbid_reuse("an op or a kernel of yours reads something that can change in place")
         elif self._watch.reads_anything:
             self.guard.require(f"{self.guard.constant(self._watch)}.is_current()")
-        self.history[_HAD_GAP] = self.guard.gap is not None
+        self.history[_HAD_GAP] = self.guard.retrace_reason is not None
 
     def close(self) -> None:
         """A function that was made in the trace and outlives it sees the real globals."""

@@ -2,63 +2,16 @@
 
 import builtins
 import dis
-import enum
-import math
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
-import numpy as np
 
-from treadle.plugins.numpy._capture._guard import MISSING
+from treadle.plugins.numpy._introspection._immutable import is_immutable
+from treadle.plugins.numpy._tracer._guard import MISSING
 
-_PURE_BUILTINS = frozenset(
-    "abs all any bool dict divmod enumerate float int isinstance len list map max min pow range"
-    " reversed round slice sorted str sum tuple zip".split()
-)
-_READS_FILES = frozenset("load loadtxt genfromtxt fromfile fromregex memmap datetime64".split())
-_BUILDERS = ("treadle.ir.", "treadle.ops.", "treadle.plugins.numpy._handwritten._custom")
 _UNTRACKABLE = frozenset(("IMPORT_NAME", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"))
-
-
-def is_immutable(value: object) -> bool:
-    """Whether a value, and whatever calling it returns, can never change."""
-    if isinstance(value, tuple | frozenset):
-        return all(map(is_immutable, value))
-    if type(value) in (
-        bool,
-        int,
-        float,
-        complex,
-        str,
-        bytes,
-        range,
-        types.NoneType,
-        types.EllipsisType,
-    ):
-        return True
-    if isinstance(value, np.number | np.bool_ | np.dtype):
-        return True
-    if _is_ours(value):
-        return True
-    if isinstance(value, np.ufunc):
-        return value.types != ["O" * value.nin + "->" + "O" * value.nout]  # not np.frompyfunc
-    if not callable(value) or not isinstance(name := getattr(value, "__name__", None), str):
-        return False
-    if vars(builtins).get(name) is value:
-        return name in _PURE_BUILTINS or name.endswith("Error")
-    return vars(math).get(name) is value or (
-        vars(np).get(name) is value and name not in _READS_FILES
-    )
-
-
-def _is_ours(value: object) -> bool:
-    """Whether it is one of Treadle's means to build IR, none of which reads any state."""
-    if isinstance(value, enum.Enum):
-        value = type(value)
-    is_code = isinstance(value, type | types.FunctionType)
-    return is_code and (value.__module__ or "").startswith(_BUILDERS)
 
 
 @attrs.define

@@ -56,7 +56,7 @@ def _first_place(frames: Iterable[tuple[types.FrameType, int]]) -> tuple[str, in
     return min(places, key=lambda place: is_installed(place[0]), default=None)
 
 
-def is_shadowed(frame: types.FrameType) -> bool:
+def is_traced_frame(frame: types.FrameType) -> bool:
     """Whether it runs a trace's copy of a function, whose globals are no plain dict."""
     return type(frame.f_globals) is not dict
 
@@ -65,13 +65,13 @@ def is_spelled(frame: types.FrameType, name: str) -> bool:
     """Whether traced code is reading this attribute itself, and not through `isinstance`, say."""
     code = frame.f_code
     loads = dis.opname[code.co_code[frame.f_lasti]] in ("LOAD_ATTR", "LOAD_METHOD")
-    return loads and name in code.co_names and is_shadowed(frame)
+    return loads and name in code.co_names and is_traced_frame(frame)
 
 
 def current_place() -> str:
     """The start of a message about the traced line that is running."""
     frames = traceback.walk_stack(sys._getframe())
-    place = _first_place(pair for pair in frames if is_shadowed(pair[0]))
+    place = _first_place(pair for pair in frames if is_traced_frame(pair[0]))
     return f"{place[0]}:{place[1]}: " if place else ""
 
 

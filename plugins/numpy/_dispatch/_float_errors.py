@@ -20,7 +20,7 @@ import numpy as np
 
 from treadle.ir import Value
 from treadle.plugins.numpy._nesting import leaves_of
-from treadle.plugins.numpy._tracer._trace import StandIn, Trace
+from treadle.plugins.numpy._tracer._base import Trace, Tracer
 
 NOT_FINITE = "is not finite, and floating-point errors are set to raise"
 
@@ -97,7 +97,7 @@ def add_float_checks(trace: Trace, operations: Sequence[Operation], *, sparse: b
         for holds, problem in conditions:
             if holds is not None:
                 counted = holds if operation.mask is None else holds | ~operation.mask
-                trace._late.require(trace.value(counted), problem, place=operation.place)
+                trace._checks.require(trace.value(counted), problem, place=operation.place)
 
 
 def _spread_by(operation: Operation) -> list[Value]:
@@ -182,7 +182,7 @@ def _fits_comparison(operands: list[Any]) -> Any:
         return None
     size = abs(numbers[0])
     fits = (size <= float(np.finfo(arrays[0].dtype).max)) | np.equal(size, np.inf)
-    return fits if isinstance(fits, StandIn) or not fits else None
+    return fits if isinstance(fits, Tracer) or not fits else None
 
 
 def _is_ordinary_integer(operation: Operation) -> Any:

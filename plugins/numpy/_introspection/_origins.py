@@ -7,20 +7,17 @@ import dataclasses
 import enum
 import functools
 import inspect
-import pathlib
 import sys
 import types
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from treadle.plugins.numpy._capture._frames import is_installed
-from treadle.plugins.numpy._capture._frames import is_treadles as is_treadles
-from treadle.plugins.numpy._capture._pure_numpy import is_pure_numpy
-from treadle.plugins.numpy._handwritten._purity import is_immutable
+from treadle.plugins.numpy._introspection._frames import is_installed
+from treadle.plugins.numpy._introspection._frames import is_treadles as is_treadles
+from treadle.plugins.numpy._introspection._immutable import is_immutable, is_plain
+from treadle.plugins.numpy._introspection._pure_numpy import is_pure_numpy
 
-_PLAIN = (bool, int, float, complex, str, bytes, range, types.NoneType, types.EllipsisType)
 _PURE_MODULES = frozenset(
     "_functools _operator abc cmath copy functools itertools math ml_dtypes numbers operator"
     " typing".split()
@@ -45,23 +42,6 @@ class Origin(enum.Enum):
     PURE = enum.auto()  # likewise, from Python's library
     TREADLE = enum.auto()
     UNKNOWN = enum.auto()  # it may read a clock or draw a random number
-
-
-def is_plain(value: object) -> bool:
-    """Whether it is an immutable value that its type and `repr` describe."""
-    if type(value) in (tuple, frozenset):
-        return all(map(is_plain, value))  # type: ignore[call-overload]
-    if type(value) is slice:
-        return is_plain((value.start, value.stop, value.step))
-    return type(value) in _PLAIN or (
-        issubclass(type(value), np.number | np.bool_ | np.dtype | pathlib.PurePath)
-        and not isinstance(value, pathlib.Path)
-    )
-
-
-def key_spellings(keys: Iterable[Any]) -> list[object]:
-    """What tells keys apart that are equal, as `1`, `1.0` and `True` are."""
-    return [(type(key), repr(key)) if is_plain(key) else type(key) for key in keys]
 
 
 def is_record(kind: type) -> bool:

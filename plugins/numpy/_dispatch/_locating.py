@@ -12,14 +12,14 @@ from treadle import ops
 from treadle._errors import InputError, UnsupportedError
 from treadle.ir import DType, Gather, Index, Shape, Value, is_equal, specialise
 from treadle.ops._views import describe
-from treadle.plugins.numpy._capture._frames import is_caught
+from treadle.plugins.numpy._introspection._frames import is_caught
 from treadle.plugins.numpy._nesting import leaves_of, map_leaves
+from treadle.plugins.numpy._tracer._array import TracedArray
+from treadle.plugins.numpy._tracer._base import Trace, Tracer
 from treadle.plugins.numpy._tracer._memory import Memory
 from treadle.plugins.numpy._tracer._numbers import SymbolicInt, as_index
 from treadle.plugins.numpy._tracer._peeking import contents
 from treadle.plugins.numpy._tracer._selection import Picked, Selection, spread_safely
-from treadle.plugins.numpy._tracer._trace import StandIn, Trace
-from treadle.plugins.numpy._tracer._traced import TracedArray
 
 
 class IndexInputError(InputError, IndexError):
@@ -163,7 +163,9 @@ def _take_one(value: Value, axis: int, position: Index) -> Value:
 
 def _check_now(trace: Trace, indices: Any, value: Value, axis: int) -> None:
     """Give an `except` its error at once, unless the trace can run again when a check fails."""
-    if not trace._guard.gap and any(isinstance(leaf, StandIn) for leaf in leaves_of(indices)):
+    if not trace._guard.retrace_reason and any(
+        isinstance(leaf, Tracer) for leaf in leaves_of(indices)
+    ):
         return
     known = np.asarray(map_leaves(lambda leaf: contents(leaf, "it tries an index"), indices))
     if known.size:

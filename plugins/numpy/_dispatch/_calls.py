@@ -1,0 +1,165 @@
+"""Apply a NumPy function to tracers: by its converter, or by NumPy if the operands are known."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from treadle._errors import InputError, UnsupportedError
+from treadle.plugins.numpy._dispatch import _indexing
+from treadle.plugins.numpy._dispatch._operation import watched
+from treadle.plugins.numpy._nesting import leaves_of, map_leaves
+from treadle.plugins.numpy._tracer._array import SMALL, TracedArray
+from treadle.plugins.numpy._tracer._base import Trace, Tracer
+from treadle.plugins.numpy._tracer._converting import (
+    VIEWS,
+    Keywords,
+    call,
+    call_bound,
+    signature_of,
+)
+from treadle.plugins.numpy._tracer._foreign import unwrapped
+from treadle.plugins.numpy._tracer._host_calls import call_on_host
+from treadle.plugins.numpy._tracer._selection import Selection, apply_to_selections, masked_operands
+from treadle.plugins.numpy._tracer._series import apply_function, apply_ufunc, has_series
+
+_ACCUMULATING = (np.add, np.multiply, np.logaddexp)
+_NO_VALUE = vars(np)["_NoValue"]  # the default that NumPy's own wrappers pass on
+
+
+def _name(function: Any) -> str:
+    return f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
+
+
+def has_converter(trace: Trace, function: Any) -> bool:
+    return _name(function) in trace._converters or _name(function) in _indexing.WRITERS
+
+
+def call_function(trace: Trace, function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
+    args, kwargs = map_leaves(unwrapped, (tuple(args), dict(kwargs)))
+    if has_series(args, kwargs):
+        return apply_function(function, args, kwargs)
+    build = functools.partial(_call_function, trace, function, args, kwargs)
+    return watched(trace, _name(function), function, args, kwargs, build)
+
+
+def _call_function(trace: Trace, function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
+    if (name := _name(function)) in _indexing.WRITERS:
+        return call_bound(name, _indexing.WRITERS[name], args, kwargs)
+    if args and type(args[0]) is Selection and name in ("sum", "mean", "any", "all"):
+        return getattr(args[0], name)(*args[1:], **kwargs)
+    if name == "where" and len(args) == 1:
+        name, function = "nonzero", np.nonzero
+    kwargs = {key: value for key, value in kwargs.items() if value is not _NO_VALUE}
+    if name == "astype" and not kwargs.pop("copy", True) and args[1:] == (args[0].dtype,):
+        return args[0]
+    if name == "linalg.matrix_power" and type(n := (*args, kwargs.get("n"))[1]) is int and n == 1:
+        return args[0]  # NumPy makes no copy
+    out = kwargs.pop("out", None)
+    return _call_into(trace, name, function, args, kwargs, out)
+
+
+def call_ufunc(trace: Trace, ufunc: np.ufunc, method: str, args: Any, kwargs: Any) -> Any:
+    args = tuple(map(unwrapped, args))
+    if has_series(args, kwargs):
+        return apply_ufunc(ufunc, method, args, kwargs)
+    name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+    # `scalar += 1` arrives as a write, which NumPy could not make.
+    rebinds = any(getattr(out, "_scalar", False) for out in kwargs.get("out", ()))
+    build = functools.partial(_call_ufunc, trace, ufunc, method, args, dict(kwargs))
+    function = ufunc if method == "__call__" else getattr(ufunc, method)
+    return watched(trace, name, function, args, {} if rebinds else kwargs, build)
+
+
+def _call_ufunc(trace: Trace, ufunc: np.ufunc, method: str, args: Any, kwargs: Any) -> Any:
+    if method == "at":
+        return _indexing.apply_at(ufunc, *args)
+    if any(isinstance(arg, Selection) for arg in (*args, *kwargs.get("out", ()))):
+        return apply_to_selections(ufunc, method, args, kwargs)
+    name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+    outs = kwargs.pop("out", None)
+    where = kwargs.pop("where", True) if method == "__call__" and outs else True
+    function = ufunc if method == "__call__" else getattr(ufunc, method)
+    if outs and method in ("reduce", "accumulate") and ufunc in _ACCUMULATING:
+        return _call_into(trace, name, function, args, kwargs, outs[0])
+    result = _call(trace, name, function, masked_operands(trace, ufunc, args, where), kwargs)
+    if outs is None:
+        return result
+    casting = kwargs.get("casting", "same_kind")
+    if len(outs) > 1:
+        return tuple(_deliver(*pair, where, casting) for pair in zip(result, outs, strict=True))
+    return _deliver(result, outs[0], where, casting)
+
+
+def _call_into(
+    trace: Trace, name: str, function: Any, args: Sequence[Any], kwargs: Keywords, out: Any
+) -> Any:
+    """A function that takes a dtype, and is given none, computes in that of a wider `out`."""
+    result = _call(trace, name, function, args, kwargs)
+    if not isinstance(out, TracedArray) or name not in trace._converters:
+        return _deliver(result, out)
+    if out.ndim != np.ndim(result):
+        raise InputError(f"'out' has rank {out.ndim}, and the result of {name} {np.ndim(result)}")
+    narrow, signature = trace.dtype(result), signature_of(trace._converters[name])
+    is_wider = np.can_cast(narrow, out.dtype) or (out.dtype.kind == "f" != np.dtype(narrow).kind)
+    if is_wider and narrow != out.dtype and "dtype" in signature.parameters:
+        bound = signature.bind_partial(trace, *args)
+        if "dtype" not in bound.arguments and kwargs.get("dtype") is None:
+            wide = np.result_type(narrow, out.dtype)
+            result = _call(trace, name, function, args, {**kwargs, "dtype": wide})
+    return _deliver(result, out)
+
+
+def _deliver(result: Any, out: Any, where: Any = True, casting: str = "same_kind") -> Any:
+    # `scalar += 1` arrives as a write, and only rebinds the name.
+    if out is None or (isinstance(out, TracedArray) and out._scalar):
+        return result
+    if np.ndim(result) > np.ndim(out):  # an assignment would drop leading axes of extent 1
+        raise InputError(f"a result of rank {np.ndim(result)} does not fit rank {np.ndim(out)}")
+    _indexing.copy_to(out, result, casting, where)
+    return out
+
+
+def _call(trace: Trace, name: str, function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
+    given = (tuple(args), dict(kwargs))
+    tracers = [leaf for leaf in leaves_of(given) if isinstance(leaf, Tracer)]
+    if name not in VIEWS and tracers and all(map(_is_small_constant, tracers)):
+        return call_on_host(trace, function, *given)
+    try:
+        return call(trace, name, *args, **kwargs)
+    except UnsupportedError:
+        known = [leaf._is_known() for leaf in tracers]
+        follows_layout = name in ("ravel", "reshape") and any(
+            isinstance(leaf, str) and leaf in "KA" for leaf in leaves_of(given)
+        )
+        if not any(known) or follows_layout:
+            raise
+        if name not in trace._converters and not all(known):
+            raise
+    # The converter may need the contents of an operand, such as the widths of a padding.
+    first = 1 if name in VIEWS or all(known) else 0
+    rest, kwargs = map_leaves(
+        lambda a: a._concrete() if _is_known(a) else a, (given[0][first:], given[1])
+    )
+    try:
+        return call(trace, name, *args[:first], *rest, **kwargs)
+    except UnsupportedError:
+        if not all(known):
+            raise
+    return call_on_host(trace, function, *given)
+
+
+def _is_known(leaf: object) -> bool:
+    return isinstance(leaf, Tracer) and leaf._is_known()
+
+
+def _is_small_constant(leaf: Tracer) -> bool:
+    return (
+        isinstance(leaf, TracedArray)
+        and leaf._memory.root.constant is not None
+        and isinstance(size := leaf._memory._value.type.size, int)
+        and size <= SMALL
+    )
