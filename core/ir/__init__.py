@@ -4,6 +4,8 @@ from treadle.ir._failure import CheckError, Failure
 from treadle.ir._fields import UNHASHED, Binder, hashed_fields
 from treadle.ir._graphs._check import Check
 from treadle.ir._graphs._graph import Graph, Node, Value
+from treadle.ir._graphs._host_call import HostCall
+from treadle.ir._graphs._host_function import HostFunction
 from treadle.ir._graphs._primitives import (
     Composite,
     Constant,
@@ -151,6 +153,8 @@ __all__ = [
     "Graph",
     "Hazard",
     "Holds",
+    "HostCall",
+    "HostFunction",
     "If",
     "Index",
     "IndexValue",

@@ -8,7 +8,7 @@ from typing import ClassVar, Self, TypeAlias
 import attrs
 
 from treadle._errors import PipelineError
-from treadle.ir import Graph, Kernel, Node, Plan, Traits, Value
+from treadle.ir import Array, Graph, Kernel, Node, Plan, Traits, Value
 from treadle.schedule import Group, Schedule
 
 
@@ -77,6 +77,19 @@ class Context:
     traits: Traits
     schedulers: tuple[Scheduler, ...]
     _notes: list[Note] | None = attrs.field(default=None, kw_only=True, eq=False)
+    _read: Callable[[Value], Array | None] | None = attrs.field(
+        default=None, kw_only=True, eq=False
+    )
+
+    def values(self, value: Value) -> Array | None:
+        """The contents of a weight, or of a value computed from weights and constants alone.
+
+        It gives None for any other value. The array is read-only. The weights behind it join the
+        program's key, so a graph pass may decide anything by it.
+        """
+        if self._read is None:
+            raise PipelineError("only a graph pass can read the values of weights")
+        return self._read(value)
 
     @property
     def takes_notes(self) -> bool:

@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 
 import attrs
 
+from treadle._errors import PipelineError
 from treadle.ir import (
     Buffer,
     Composite,
     Constant,
     Fused,
     Graph,
+    HostCall,
     Input,
     Kernel,
     Launch,
@@ -24,6 +26,7 @@ from treadle.ir import (
     kernel_sizes,
     written_buffers,
 )
+from treadle.ir._graphs._host_call import holds_host_call
 from treadle.ir._indices._overflow import joint_bound, kernel_bound, require_64_bits
 from treadle.ir._kernels._walk import failures_of
 from treadle.pipeline._extensions import Context
@@ -45,9 +48,14 @@ def _alone(node: Node) -> Graph:
 
 
 def decompose_unaccepted(graph: Graph, context: Context) -> Graph:
-    """Replace each composite op that no scheduler accepts by its definition."""
+    """Replace each composite op that no scheduler accepts by its definition.
+
+    A group that holds a host call is opened too, since no kernel can contain one.
+    """
 
     def decompose(node: Node) -> Sequence[Value] | None:
+        if isinstance(node, Fused) and holds_host_call(node):
+            return node.body.rewrite(decompose, node.operands).outputs
         if not isinstance(node, Composite) or isinstance(node, Fused):
             return None
         alone = _alone(node)
@@ -62,12 +70,15 @@ def decompose_unaccepted(graph: Graph, context: Context) -> Graph:
 
 
 def plan_graph(
-    graph: Graph, runner: Runner, report: Callable[[int, int], None]
+    graph: Graph, runner: Runner, report: Callable[[int, int], None], *, on_arrays: bool = True
 ) -> tuple[Plan, list[Kernel]]:
-    """The plan and its distinct kernels. `report` hears how many nodes are done, out of all."""
+    """The plan and its distinct kernels. `report` hears how many nodes are done, out of all.
+
+    `on_arrays` says that the device's memory is NumPy arrays, which host calls can use in place.
+    """
     graph = decompose_unaccepted(graph, runner.context)
     fixed = fixed_values(graph)
-    planner = _Planner(runner, graph)
+    planner = _Planner(runner, graph, on_arrays)
     for value in graph.inputs:
         planner.place(value, Lifetime.WEIGHT if value in fixed else Lifetime.INPUT)
     inputs = tuple(planner.homes[value] for value in graph.inputs)
@@ -77,25 +88,49 @@ def plan_graph(
             planner.place(node.output(), Lifetime.CONSTANT, node.data)
         elif isinstance(node, View) and node.is_reshape:
             planner.homes[node.output()] = planner.homes[node.source]
+        elif isinstance(node, HostCall):
+            planner.call_host(node, may_run_once=node.output() in fixed)
         else:
             fused = node if isinstance(node, Fused) else Fused.cut(_alone(node), fixed)
             planner.homes.update(zip(node.outputs, planner.launch(fused, node), strict=True))
     outputs = tuple((planner.deliver(value), value.type) for value in graph.outputs)
+    prepare, run = planner.numbered(planner.prepare), planner.numbered(planner.run)
+    host_calls = dict(enumerate(planner.host_calls, len(planner.kernels)))
     plan = Plan(
-        graph.sizes, tuple(planner.slots), inputs, outputs, (*planner.prepare,), (*planner.run,)
+        graph.sizes, tuple(planner.slots), inputs, outputs, prepare, run, host_calls=host_calls
     )
     failures = tuple(map(failures_of, planner.kernels))
     bounds = [kernel_bound(kernel) for kernel in planner.kernels]
     for bound in bounds:
         require_64_bits(bound)
-    plan = attrs.evolve(runner.run_plan(plan), failures=failures, bound=joint_bound(bounds))
+    # A plan pass may build its result without these fields.
+    plan = attrs.evolve(
+        runner.run_plan(plan), failures=failures, bound=joint_bound(bounds), host_calls=host_calls
+    )
+    if not on_arrays:
+        _require_host_slots(plan)
     return plan, planner.kernels
+
+
+def _require_host_slots(plan: Plan) -> None:
+    """A host call cannot reach a device's own memory, where a plan pass may have moved a slot."""
+    for launches, in_prepare in ((plan.prepare, True), (plan.run, False)):
+        for launch in launches:
+            if node := plan.host_call(launch):
+                copied = launch.slots[: len(node.inputs)] if in_prepare else launch.slots
+                if any(plan.slots[slot].lifetime is not Lifetime.HOST for slot in copied):
+                    raise PipelineError(
+                        f"a plan pass has moved the memory of the host call {node.title}. Remove"
+                        " that pass, or make it skip the launches that Plan.host_call knows."
+                    )
 
 
 @attrs.define
 class _Planner:
     runner: Runner
     graph: Graph
+    on_arrays: bool
+    host_calls: list[Graph] = attrs.Factory(list)
     slots: list[Slot] = attrs.Factory(list)
     homes: dict[Value, int] = attrs.Factory(dict)
     prepare: list[Launch] = attrs.Factory(list)
@@ -123,12 +158,24 @@ class _Planner:
 
     def template(self, kernel: Kernel) -> Launch:
         number = self.numbers.setdefault(digest(kernel), len(self.kernels))
-        self.kernels += [kernel] * (number == len(self.kernels))
+        if number == len(self.kernels):
+            self.kernels.append(kernel)
         changed = written_buffers(kernel.body)
         written = tuple(k for k, buffer in enumerate(kernel.parameters) if buffer in changed)
         return Launch(number, (), written, kernel.group_count, kernel_sizes(kernel))
 
-    def launch(self, fused: Fused, node: Node | None = None, every_call: bool = False) -> list[int]:
+    def launch(
+        self,
+        fused: Fused,
+        node: Node | None = None,
+        *,
+        every_call: bool = False,
+        share: bool = True,
+    ) -> list[int]:
+        """Add a group's launches, and give the slots of its results.
+
+        Launches on weights alone go to `prepare`. With `share`, equal ones there run only once.
+        """
         group, kernels = self.schedule(
             fused.body, fused.steps if isinstance(fused, Scheduled) else None
         )
@@ -153,12 +200,12 @@ class _Planner:
                 )
             )
             recipe = launch.kernel, tuple(map(homes.get, kernel.parameters))
-            if once and recipe in self.prepared:  # layers that share a weight share its packing
+            if once and share and recipe in self.prepared:  # as when layers share a weight
                 homes.update(zip(kernel.parameters, self.prepared[recipe], strict=True))
                 continue
             lifetime = Lifetime.PREPARED if once else Lifetime.SCRATCH
             slots = tuple(home(buffer, lifetime) for buffer in kernel.parameters)
-            if once:
+            if once and share:
                 self.prepared[recipe] = slots
             written = tuple(slots[k] for k in launch.written)
             (self.prepare if once else self.run).append(
@@ -166,11 +213,45 @@ class _Planner:
             )
         return [home(group.results[value], Lifetime.SCRATCH) for value in group.graph.outputs]
 
+    def copy(self, value: Value, *, every_call: bool) -> int:
+        """A new slot with the same contents."""
+        source = Input(value.type).output()
+        identity = Fused(Graph((source,), (source,)), (value,))
+        (slot,) = self.launch(identity, every_call=every_call, share=False)
+        return slot
+
+    def call_host(self, node: HostCall, *, may_run_once: bool) -> None:
+        """Add a host call's launch. Until `numbered`, host calls count down from -1."""
+        operands = [self.homes[value] for value in node.inputs]
+        once = may_run_once and all(self.slots[slot].lifetime in _FIXED for slot in operands)
+        if not self.on_arrays:
+            operands = [self.copy(value, every_call=not once) for value in node.inputs]
+            filled = [self.slots[slot] for slot in operands if self.slots[slot].nbytes != 0]
+            once = once and all(slot.lifetime in _FIXED for slot in filled)
+            for slot in operands:
+                self.slots[slot] = attrs.evolve(self.slots[slot], lifetime=Lifetime.HOST)
+        temporary = Lifetime.SCRATCH if self.on_arrays else Lifetime.HOST
+        for value in node.outputs:
+            self.place(value, Lifetime.PREPARED if once else temporary)
+        results = tuple(self.homes[value] for value in node.outputs)
+        inputs = tuple(Input(value.type).output() for value in node.inputs)
+        self.host_calls.append(Graph(inputs, node.with_inputs(inputs).outputs))
+        sizes = () if once else self.graph.sizes
+        launch = Launch(-len(self.host_calls), (*operands, *results), results, 1, sizes)
+        (self.prepare if once else self.run).append(launch)
+
+    def numbered(self, launches: Sequence[Launch]) -> tuple[Launch, ...]:
+        """The launches with the final numbers of host calls, once all the kernels are known."""
+        last = len(self.kernels) - 1
+        return tuple(
+            launch if launch.kernel >= 0 else attrs.evolve(launch, kernel=last - launch.kernel)
+            for launch in launches
+        )
+
     def deliver(self, value: Value) -> int:
         """The slot in which the caller gets a value. No other output or argument shares it."""
         slot = self.homes[value]
         if self.slots[slot].lifetime is not Lifetime.SCRATCH:
-            source = Input(value.type).output()
-            (slot,) = self.launch(Fused(Graph((source,), (source,)), (value,)), every_call=True)
+            slot = self.copy(value, every_call=True)
         self.slots[slot] = attrs.evolve(self.slots[slot], lifetime=Lifetime.OUTPUT)
         return slot

@@ -1,6 +1,7 @@
 """Run passes and schedulers, check what they return, and name the one at fault."""
 
 import contextlib
+import functools
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -34,6 +35,7 @@ from treadle.pipeline._extensions import (
 )
 from treadle.pipeline._races._checker import find_race
 from treadle.pipeline._registry import Entry, digest
+from treadle.pipeline._weight_reader import WeightReader
 from treadle.pipeline._winners import Identity, Tuning, describe, offers
 from treadle.schedule import Group, Schedule, Step
 
@@ -116,10 +118,13 @@ class Runner:
     def passes(self, level: type) -> list[Entry]:
         return [entry for entry in self.pipeline.passes if isinstance(entry.item, level)]
 
-    def run_pass(self, entry: Entry, before: Any) -> Any:
-        """One pass of any level, on IR of that level."""
+    def run_pass(self, entry: Entry, before: Any, weights: WeightReader | None = None) -> Any:
+        """One pass of any level, on IR of that level. A graph pass may read `weights`."""
         notes: list[Note] = []
         context = attrs.evolve(self.context, notes=None if self.observe is _unheard else notes)
+        if isinstance(before, Graph):
+            read = functools.partial((weights or WeightReader()).read, before)
+            context = attrs.evolve(context, read=read)
         with blaming("pass", entry):
             unchanged = digest(before) if _is_foreign(entry) else None
             start = time.perf_counter()
@@ -133,12 +138,17 @@ class Runner:
         self.observe(Event(entry, before, after, seconds, notes=tuple(notes)))
         return after
 
-    def run_graph(self, graph: Graph, evaluate: Callable[[Graph], Sequence[Array]]) -> Graph:
+    def run_graph(
+        self,
+        graph: Graph,
+        evaluate: Callable[[Graph], Sequence[Array]],
+        weights: WeightReader | None = None,
+    ) -> Graph:
         """`evaluate` runs a graph on the arguments of the call, for pipelines that compare."""
         verify_graph(graph)
         expected = evaluate(graph) if self.pipeline.compare else None
         for entry in self.passes(GraphPass):
-            graph = self.run_pass(entry, graph)
+            graph = self.run_pass(entry, graph, weights)
             with blaming("pass", entry):
                 if expected is not None and (how := difference(expected, evaluate(graph))):
                     raise IRError(f"it changed a value: {how}")

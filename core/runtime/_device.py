@@ -59,6 +59,8 @@ class Device:
     """Whether its memory is NumPy arrays, so that a call needs neither `mirror` nor `finish`."""
     builds_in_parallel = True
     """Whether several calls of `build` work at once, so that it pays to split a program up."""
+    exports_host_calls = False
+    """Whether its `exporter` can call the `symbol` of a host call."""
 
     @property
     def traits(self) -> Traits:

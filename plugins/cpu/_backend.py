@@ -66,6 +66,7 @@ class CpuDevice(Device):
     survives_fork = True
     shares_host_memory = True
     runs_on_arrays = True
+    exports_host_calls = True
 
     def __init__(self, toolchain: HostCompiler) -> None:
         self._toolchain = toolchain

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from treadle import InputError
 from treadle.ir import Index, TensorType, format_index
+from treadle.plugins.cpu._host_calls import host_symbols, wrappers
 from treadle.plugins.cpu._tables import literal, tables
 from treadle.runtime import Export, Exported
 
@@ -48,6 +49,7 @@ def _summary(export: Export, build: str) -> str:
         *listed("inputs", export.inputs),
         *listed("outputs", export.outputs),
         *(f"needs {format_index(index, names)} >= 0" for index, _ in export.requirements),
+        *(f"calls {symbol}, which you must link" for symbol in host_symbols(export.plan)),
     ]
     rows = "".join(f" *   {line}\n" for line in lines)
     return f"/* Written by treadle export. Build with:\n *   {build}\n *\n{rows} */\n\n"
@@ -69,7 +71,7 @@ def export_c(export: Export) -> Exported:
     parts = [
         _template("pool.c", name),
         declarations,
-        export.source,
+        export.source + wrappers(export.plan),
         before + tables(export) + after,
     ]
     body = "\n".join(parts)

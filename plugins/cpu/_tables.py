@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from treadle import UnsupportedError
 from treadle.ir import Index, Launch, Least, Lifetime, Quotient, Remainder, Sum, TensorType
+from treadle.plugins.cpu._host_calls import failure_of, wrapper_name
 from treadle.runtime import Export
 
 _FUNCTIONS = {Least: "lesser", Quotient: "floored", Remainder: "modulo"}
@@ -63,14 +64,21 @@ class _Values:
 def tables(export: Export) -> str:
     plan, values = export.plan, _Values(export.plan.sizes)
 
-    def operands(launch: Launch) -> tuple[int, ...]:
-        return launch.slots + (len(plan.slots),) * export.kernels[launch.kernel][1]
+    def called(launch: Launch) -> tuple[str, Sequence[int], Sequence[Index]]:
+        """The C function, with the slots and the sizes that it takes."""
+        with_error_word = (*launch.slots, len(plan.slots))
+        if node := plan.host_call(launch):
+            shapes = [value.shape for value in (*node.inputs, *node.outputs)]
+            extents = [extent for shape in shapes for extent in shape]
+            return wrapper_name(launch.kernel), with_error_word, extents
+        name, takes_error_word = export.kernels[launch.kernel]
+        return name, with_error_word if takes_error_word else launch.slots, launch.sizes
 
     def launch_row(launch: Launch) -> str:
-        slots = operands(launch)
-        listed = ", ".join([*map(str, slots), *values.places(launch.sizes)])
-        counts = f"{values.place(launch.groups)}, {len(slots)}, {len(launch.sizes)}"
-        return f"{export.kernels[launch.kernel][0]}, {counts}, (const int[]){{{listed or 0}}}"
+        function, slots, sizes = called(launch)
+        listed = ", ".join([*map(str, slots), *values.places(sizes)])
+        counts = f"{values.place(launch.groups)}, {len(slots)}, {len(sizes)}"
+        return f"{function}, {counts}, (const int[]){{{listed or 0}}}"
 
     def port_row(name: str, slot: int, type_: TensorType) -> str:
         dtype, shape = type_.dtype, ", ".join(values.places(type_.shape))
@@ -89,6 +97,8 @@ def tables(export: Export) -> str:
         return f"{role}, {values.place(described.nbytes)}, {last.get(slot, -1)}"
 
     failures = dict.fromkeys(failure for of_kernel in plan.failures for failure in of_kernel)
+    launches = (*plan.prepare, *plan.run)
+    failures.update({failure_of(node): None for node in map(plan.host_call, launches) if node})
     arrays = [
         _array("slot slots", map(slot_row, range(len(plan.slots)))),
         _array("launch preparing", map(launch_row, plan.prepare)),
@@ -101,7 +111,7 @@ def tables(export: Export) -> str:
         _array("failure failures", (f"{each.code}, {literal(each.message)}" for each in failures)),
     ]
     values.place(plan.bound)  # `evaluate` reports an overflow, which refuses such sizes
-    longest = max((len(operands(c)) + len(c.sizes) for c in (*plan.prepare, *plan.run)), default=0)
+    longest = max((len(slots) + len(sizes) for _, slots, sizes in map(called, launches)), default=0)
     body = "".join(f"  values[{k}] = {text};\n" for k, text in enumerate(values.texts))
     return "\n".join(
         [

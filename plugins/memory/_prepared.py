@@ -42,10 +42,13 @@ class LimitPrepared(PlanPass):
             sources = {source for launch in recipe([slot]) for source in launch.slots}
             return sizes[slot] / max(nbytes(sources, Lifetime.WEIGHT), 1)
 
+        def calls_host(slot: int) -> bool:
+            return any(map(plan.host_call, recipe([slot])))  # which is promised to run only once
+
         # The largest go first, since each costs launches as well as bytes.
         deferred = set()
         for slot in sorted(sizes, key=lambda slot: -sizes[slot]):
-            if excess > 0 and growth(slot) > self.ratio:
+            if excess > 0 and growth(slot) > self.ratio and not calls_host(slot):
                 deferred.add(slot)
                 excess -= sizes[slot]
         if not deferred:

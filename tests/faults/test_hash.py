@@ -143,7 +143,7 @@ UNCOUNTED = {"label", "_serial", "_scope", "types", "inputs", "_values"}
 
 def test_there_is_a_sample_of_every_ir_class():
     classes = {c for module in (ir, ops) for _, c in inspect.getmembers(module, inspect.isclass)}
-    abstract = {ir.Node, ir.Opaque, ir.Composite, ir.Reducer, ir.Value}
+    abstract = {ir.Node, ir.Opaque, ir.Composite, ir.HostCall, ir.Reducer, ir.Value}
     assert {c for c in classes if attrs.has(c)} - abstract == set(map(type, SAMPLES))
 
 

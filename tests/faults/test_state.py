@@ -13,7 +13,7 @@ from windows import conv
 import treadle
 from treadle import InputError
 from treadle.pipeline import digest
-from treadle.runtime._compiling import _compiler
+from treadle.runtime._compiling import _compiler, _store
 
 K = 1
 
@@ -39,7 +39,7 @@ def test_a_changed_global_or_helper_is_seen_and_an_unchanged_program_is_reused(
     # This is the first program again, so it comes from the disk, as it would in a new process.
     write_helper("x + (k - 1)")
     importlib.reload(edited)
-    _compiler._loaded.clear()
+    _store._loaded.clear()
     with caplog.at_level(logging.INFO, "treadle"):
         assert compiled(x).tolist() == [11, 21]
     assert device.device.runs_ir or not caplog.records

@@ -31,7 +31,7 @@ from lasting import (
 import treadle
 from treadle._forks import unlocked_property
 from treadle.plugins.cfamily import HostCompiler
-from treadle.runtime._compiling import _compiler
+from treadle.runtime._compiling import _store
 
 
 @contextlib.contextmanager
@@ -90,7 +90,7 @@ def test_a_child_compiles_anew_whatever_step_was_under_way(name, cache):
 
 def test_a_child_can_use_the_programs_in_memory_while_their_table_is_locked():
     def hold():
-        with _compiler._loaded_lock():
+        with _store._loaded_lock():
             formula(0)
 
     with stopped_in("formula", hold):

@@ -13,7 +13,7 @@ import pytest
 from lasting import EMULATOR, KINDS, OPENCL, SLOW_CPU, afresh, call, check, make, rows
 
 import treadle
-from treadle.runtime._compiling import _compiler
+from treadle.runtime._compiling import _store
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 LONG = [
@@ -61,7 +61,7 @@ def over_cycles(backend, first, last):
 
 
 def measure_briefly(backend, count):
-    _compiler._PROGRAMS_KEPT = 2
+    _store._PROGRAMS_KEPT = 2
     found = [over_calls(backend, count)]
     if backend != "opencl":  # whose libraries are the driver's
         found.append(over_cycles(backend, 2, 4))

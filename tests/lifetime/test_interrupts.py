@@ -14,7 +14,7 @@ import pytest
 from lasting import EMULATOR, KINDS, OPENCL, SLOW_CPU, afresh, check, make, rows, together
 
 from treadle.pipeline._registry import registry
-from treadle.runtime._compiling import _compiler
+from treadle.runtime._compiling import _store
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 RUNTIME = ("_collector", "_forks", "_model", "array._jit", "runtime", "plugins.cpu._backend")
@@ -108,7 +108,7 @@ def test_interrupts_at_each_place_in_the_runtime(backend, kind):
     """On `cpu` each program also comes from the disk, which on the others takes long to load."""
     check(make(kind, backend))
     if backend == "cpu":
-        count = interrupt_places(kind, backend, RUNTIME, forget=_compiler._loaded.clear)
+        count = interrupt_places(kind, backend, RUNTIME, forget=_store._loaded.clear)
     else:
         count = interrupt_places(kind, backend, ["runtime._loaded", *RUNTIME[5:]])
     print(count)
@@ -122,7 +122,7 @@ def test_interrupts_at_each_place_in_the_runtime(backend, kind):
 )
 def test_interrupts_spread_over_a_compile_with_empty_caches(kind, points, tmp_path, monkeypatch):
     def interrupted(point):
-        _compiler._loaded.clear()
+        _store._loaded.clear()
         monkeypatch.setenv("TREADLE_CACHE_DIR", tempfile.mkdtemp(dir=tmp_path))
         program, clock = make(kind, "cpu"), itertools.count()
         kept = interrupting(lambda: check(program), lambda frame: next(clock) == point)

@@ -13,7 +13,7 @@ import treadle
 from treadle.explain._misses import cache_state
 from treadle.pipeline import _dependencies, _sources
 from treadle.pipeline._registry import registry
-from treadle.runtime._compiling import _compiler
+from treadle.runtime._compiling import _store
 from treadle.tuning import _cluster
 
 PLUGIN = """
@@ -70,7 +70,7 @@ class Machine:
                 del sys.modules[name]
         importlib.invalidate_caches()
         importlib.metadata.MetadataPathFinder().invalidate_caches()
-        _compiler._loaded.clear()
+        _store._loaded.clear()
         for memo in (registry, _sources._digest_tree, _dependencies._read_once):
             memo.cache_clear()
         _dependencies._records.cache_clear()

@@ -17,7 +17,7 @@ from treadle.plugins.cfamily import open_library, processor
 from treadle.plugins.cpu._backend import CpuDevice
 from treadle.plugins.cpu._toolchain import find_compiler
 from treadle.runtime import _cache
-from treadle.runtime._compiling import _compiler
+from treadle.runtime._compiling import _store
 from treadle.runtime._compiling._lowered import binary_key
 from treadle.runtime._selection import select_device
 
@@ -41,7 +41,7 @@ def call(cache, caplog):
     """Compile and run as a new process would, and count the modules that were built."""
 
     def call():
-        _compiler._loaded.clear()
+        _store._loaded.clear()
         caplog.clear()
         with caplog.at_level(logging.INFO, "treadle"):
             assert treadle.jit(lambda x: x + K)(np.float32(19.25)) == 19.25 + K

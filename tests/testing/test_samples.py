@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from treadle.ir import Input, View, statements
+from treadle.ir import HostCall, Input, View, statements
 from treadle.testing import random_graph, random_kernel
 
 FINGERPRINT = """
@@ -37,6 +37,7 @@ def test_the_default_seeds_give_varied_graphs():
     assert {len(type_.shape) for type_ in types} >= set(range(5))
     assert any(len(t.shape) == 4 and len(set(t.shape)) == 1 and t.size != 1 for t in types)
     assert any(isinstance(node, View) and node.mask for node in nodes)
+    assert any(isinstance(node, HostCall) for node in nodes)
     assert any(graph.sizes for graph in graphs)
     assert any(isinstance(v.node, Input) and v.node.fixed for g in graphs for v in g.inputs)
 

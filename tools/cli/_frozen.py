@@ -11,6 +11,7 @@ from treadle import ops
 from treadle._errors import UnsupportedError
 from treadle._model import Model
 from treadle.array import Function
+from treadle.cli._host_calls import store_host_results
 from treadle.cli._programs import Program
 from treadle.diagnosis._expected import flatten
 from treadle.ir import DType, Graph, Index, Lifetime, Op, format_index, maximum, terms
@@ -119,11 +120,13 @@ def freeze(name: str, program: Program, feeds: Mapping[str, Any], compiler: Comp
     if not graph.outputs:
         raise UnsupportedError("the program returns no array, so there is nothing to export")
     with Progress() as progress:
-        generated, _ = compiler._generate(compiler._optimise(request, progress), progress)
+        optimised = compiler._optimise(request, progress)
+        optimised, arrays = store_host_results(optimised, request.inputs(), compiler)
+        generated, _ = compiler._generate(optimised, progress)
     plan, given = generated.plan, len(trace.inputs)
     contents = {
         slot: np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-        for slot, array in zip(plan.inputs[given:], request.inputs()[given:], strict=True)
+        for slot, array in zip(plan.inputs[given:], arrays[given:], strict=True)
     }
     for slot, described in enumerate(plan.slots):
         if described.lifetime is Lifetime.CONSTANT:

@@ -7,14 +7,16 @@ import attrs
 
 from treadle.explain._passes import format_note, report_passes
 from treadle.explain._record import Recording, record
-from treadle.explain._report import Boundary, GroupReport, KernelReport, Op, Report
+from treadle.explain._report import Boundary, GroupReport, HostCallReport, KernelReport, Op, Report
 from treadle.ir import (
     Barrier,
     Constant,
     Fused,
+    HostCall,
     Input,
     Iota,
     Kernel,
+    Lifetime,
     Map,
     Node,
     Reduce,
@@ -39,18 +41,21 @@ _FREE = View | Iota | Constant
 def explain(name: str, compiler: Compiler, request: Request, repeats: int) -> Report:
     """Compile the request and time it over `repeats` calls. With none, nothing is built."""
     found = record(compiler, request, repeats)
-    nodes = [
-        node
-        for node in found.graph.nodes
-        if (node in found.placed if found.program else not isinstance(node, _FREE))
-    ]
-    kernels = _kernels(found, nodes)
+    if found.program:
+        nodes = found.launched_nodes()
+    else:
+        nodes = [node for node in found.graph.nodes if not isinstance(node, _FREE)]
+    kernels, host_calls = _kernels(found, nodes), _host_calls(found, nodes)
     groups = _groups(found, nodes, kernels)
+    for call in host_calls:
+        own = groups[call.group]
+        groups[call.group] = attrs.evolve(own, on_load=call.on_load, seconds=call.seconds)
     boundaries, drawn = _attach_notes(found, nodes, groups)
     timing, device = found.timing, compiler.device
     if isinstance(timing, Timing):
         how = f"Times are medians of {timing.repeats} calls, with a wait after each launch."
-        how += " They are the emulator's, and say nothing of hardware." * device.emulated
+        if device.emulated:
+            how += " They are the emulator's, and say nothing of hardware."
     else:
         how = f"Not timed: {timing}"
     return Report(
@@ -65,6 +70,7 @@ def explain(name: str, compiler: Compiler, request: Request, repeats: int) -> Re
         boundaries=boundaries,
         passes=report_passes(found, compiler.runner.pipeline, drawn),
         kernels=kernels,
+        host_calls=host_calls,
     )
 
 
@@ -72,6 +78,8 @@ def _op(node: Node) -> Op:
     name = node.op.text if isinstance(node, Map) else node.name
     if isinstance(node, Reduce | Scan):
         name += f" {node.reducer}"
+    if isinstance(node, HostCall):
+        name = f"host call {node.title}"
     return Op(name, ", ".join(map(str, node.types)))
 
 
@@ -166,6 +174,37 @@ def _schedule(found: Recording, node: Node, group: Group) -> tuple[str, Schedule
     return event.entry.name, event.candidate if isinstance(event.candidate, Schedule) else None
 
 
+def _host_calls(found: Recording, nodes: Sequence[Node]) -> list[HostCallReport]:
+    if not found.program:
+        return []
+    plan, seconds = found.program.plan, _seconds(found)
+    calls = [(k, node) for k, node in enumerate(nodes) if isinstance(node, HostCall)]
+    in_a_call = {launch.kernel for launch in plan.run}
+    copies = any(slot.lifetime is Lifetime.HOST for slot in plan.slots)
+    return [
+        HostCallReport(
+            group=group,
+            name=node.title,
+            operands=[str(value.type) for value in node.inputs],
+            results=[str(type_) for type_ in node.types],
+            on_load=number not in in_a_call,
+            copies=copies,
+            seconds=seconds.get(number),
+        )
+        # The planner numbers host calls in the graph's order.
+        for number, (group, node) in zip(plan.host_calls, calls, strict=True)
+    ]
+
+
+def _seconds(found: Recording) -> dict[int, float]:
+    """The time of each kernel and host call, by its number, for all its launches in a call."""
+    seconds: dict[int, float] = {}
+    if found.program and isinstance(found.timing, Timing):
+        for launch, lap in zip(found.program.plan.run, found.timing.launches, strict=True):
+            seconds[launch.kernel] = seconds.get(launch.kernel, 0) + lap
+    return seconds
+
+
 def _kernels(found: Recording, nodes: Sequence[Node]) -> list[KernelReport]:
     if not found.program:
         return []
@@ -174,10 +213,7 @@ def _kernels(found: Recording, nodes: Sequence[Node]) -> list[KernelReport]:
     for node, (group, own) in found.placed.items():
         for number in own:
             users[number][node] = group
-    seconds: dict[int, float] = {}
-    if isinstance(found.timing, Timing):
-        for launch, lap in zip(plan.run, found.timing.launches, strict=True):
-            seconds[launch.kernel] = seconds.get(launch.kernel, 0) + lap
+    seconds = _seconds(found)
     tuned = {event.before: event.tuned for event in found.events if event.tuned}
     runs, loads = (collections.Counter(c.kernel for c in part) for part in (plan.run, plan.prepare))
     reports = []

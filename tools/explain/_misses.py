@@ -60,6 +60,8 @@ def _compare(old: _Record, new: _Record) -> Iterator[Difference]:
         before, after = ({"device": r["device_name"], **r["traits"]} for r in (old, new))
         changes = [*_changes(before, after)][: 1 if before["device"] != after["device"] else None]
         yield Difference("device", "; ".join(changes) or "its dialect has changed")
+    if old["weights"] and new["weights"] and old["weights"] != new["weights"]:
+        yield Difference("weights", "a pass reads weights, and their values have changed")
     if old.get("tuning") != new.get("tuning"):
         yield Difference("tuning", "the stored winners for this device have changed")
     if old["numpy"] != new["numpy"]:
@@ -102,7 +104,8 @@ def _dependency(name: str, before: list[str] | None, after: list[str] | None) ->
 
 def _listed(changes: list[str]) -> str:
     rest = len(changes) - _MOST_LISTED
-    return "; ".join(changes[:_MOST_LISTED]) + f"; and {rest} more" * (rest > 0)
+    shown = "; ".join(changes[:_MOST_LISTED])
+    return f"{shown}; and {rest} more" if rest > 0 else shown
 
 
 def _graph(old: _Record, new: _Record) -> Difference:

@@ -25,7 +25,9 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
     for part, launches in (("prepare", plan.prepare), ("run", plan.run)):
         for launch in launches:
             slots = ", ".join(f"%{slot}" for slot in launch.slots)
-            yield f"{part} kernel {launch.kernel}({slots})"
+            node = plan.host_call(launch)
+            what = f"host call {node.title}" if node else f"kernel {launch.kernel}"
+            yield f"{part} {what}({slots})"
 
 
 def format_note(note: Note) -> str:

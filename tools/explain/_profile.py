@@ -6,15 +6,14 @@ import attrs
 import numpy as np
 
 from treadle._errors import BackendError
-from treadle.explain._explain import _groups, _kernels
+from treadle.explain._explain import _groups, _host_calls, _kernels
 from treadle.explain._record import record
-from treadle.explain._terminal import Line, _count, _duration, _table
+from treadle.explain._report import HostCallReport
+from treadle.explain._terminal import Line, _count, _duration, _host_call_table, _op_names, _table
 from treadle.explain._work import count_work
 from treadle.pipeline._planner import body_of
 from treadle.runtime._compiling._compiler import Compiler, Request
 from treadle.runtime._running._timing import Timing
-
-_OPS_SHOWN = 5
 
 
 @attrs.frozen
@@ -46,6 +45,7 @@ class Profile:
     kernel_seconds: float
     kernels: list[KernelProfile]
     """Those that run in a call, slowest first."""
+    host_calls: list[HostCallReport]
 
 
 def profile(
@@ -57,7 +57,7 @@ def profile(
     found = record(compiler, request, repeats, seconds)
     if not isinstance(found.timing, Timing):
         raise BackendError(f"there is nothing to time: {found.timing}. Use --backend cpu.")
-    nodes = [node for node in found.graph.nodes if node in found.placed]
+    nodes = found.launched_nodes()
     kernels = _kernels(found, nodes)
     groups = _groups(found, nodes, kernels)
     sizes = dict(zip(request.graph.sizes, request.sizes, strict=True))
@@ -89,8 +89,9 @@ def profile(
         emulated=device.emulated,
         calls=found.timing.repeats,
         call_seconds=dict(zip(places, quantiles, strict=True)),
-        kernel_seconds=total,
+        kernel_seconds=sum(row.seconds for row in rows),
         kernels=sorted(rows, key=lambda row: -row.seconds),
+        host_calls=[call for call in _host_calls(found, nodes) if not call.on_load],
     )
 
 
@@ -100,11 +101,9 @@ def _rate(amounts: Sequence[int], seconds: float) -> float | None:
 
 def profile_lines(report: Profile) -> Iterator[Line]:
     def rate(value: float | None, kernel: KernelProfile) -> str:
-        return "-" if value is None else f"{value:.1f}" + "*" * bool(kernel.works_with)
-
-    def ops(names: Sequence[str]) -> str:
-        rest = len(names) - _OPS_SHOWN
-        return ", ".join(names[:_OPS_SHOWN]) + f" and {rest} more" * (rest > 0) or "a copy"
+        if value is None:
+            return "-"
+        return f"{value:.1f}*" if kernel.works_with else f"{value:.1f}"
 
     least, lower, median, upper, most = map(_duration, report.call_seconds.values())
     launches = _count(sum(kernel.launches for kernel in report.kernels), "launch")
@@ -120,7 +119,7 @@ def profile_lines(report: Profile) -> Iterator[Line]:
         (
             *(k.number, k.launches, _duration(k.seconds), f"{k.share:.1%}"),
             *(rate(k.gflops_per_second, k), rate(k.gigabytes_per_second, k)),
-            *(k.scheduler, ops(k.ops)),
+            *(k.scheduler, _op_names(k.ops)),
         )
         for k in report.kernels
     ]
@@ -128,3 +127,4 @@ def profile_lines(report: Profile) -> Iterator[Line]:
     yield from _table("Kernels, slowest first", columns, rows, len(rows))
     if any(kernel.works_with for kernel in report.kernels):
         yield from ("", "* Several kernels share these ops, and the rate is for them together.")
+    yield from _host_call_table(report.host_calls)

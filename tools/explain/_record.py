@@ -8,15 +8,16 @@ import attrs
 
 from treadle._errors import BackendError
 from treadle.explain._misses import CacheState, cache_state
-from treadle.ir import Graph, Kernel, Node
+from treadle.ir import Graph, HostCall, Kernel, Node
 from treadle.pipeline import decompose_unaccepted
 from treadle.pipeline._runner import Event
 from treadle.runtime._cache import read_entry
-from treadle.runtime._compiling._compiler import Compiler, Request, store
+from treadle.runtime._compiling._compiler import Compiler, Request
 from treadle.runtime._compiling._keys import Key, Uncacheable
 from treadle.runtime._compiling._lowered import binary_key
 from treadle.runtime._compiling._program import Program, module_source
 from treadle.runtime._compiling._progress import Progress
+from treadle.runtime._compiling._store import key_after_passes, likeliest_key, store
 from treadle.runtime._running._loaded import Loaded
 from treadle.runtime._running._timing import Timing, time_launches
 from treadle.schedule import Group
@@ -47,6 +48,10 @@ class Recording:
     def place(self, node: Node, group: Group, kernels: list[int]) -> None:
         self.placed[node] = group, kernels
 
+    def launched_nodes(self) -> list[Node]:
+        """The nodes of the graph that have kernels, and its host calls."""
+        return [n for n in self.graph.nodes if n in self.placed or isinstance(n, HostCall)]
+
 
 def record(
     compiler: Compiler, request: Request, repeats: int, seconds: float = _TIMING_SECONDS
@@ -55,11 +60,14 @@ def record(
     device, key = compiler.device, compiler.key(request.graph)
     if device.runs_graphs or device.runs_ir:
         key = Uncacheable(f"{device.name} is an interpreter, and builds nothing")
+    reader = request.weights.reader()
+    if isinstance(key, Key):
+        key = likeliest_key(key, reader.arrays)
     found = Recording(cache_state(key), request.graph)
     compiler = compiler.but(observe=found.events.append, placed=found.place)
     with Progress() as progress:
         with found.phase("graph passes"):
-            found.graph = compiler._optimise(request, progress)
+            found.graph = compiler._optimise(request, progress, reader)
         if device.runs_graphs:
             found.timing = f"{device.name} launches no kernels"
             return found
@@ -67,8 +75,11 @@ def record(
             found.graph = decompose_unaccepted(found.graph, compiler.runner.context)
             program, found.kernels = compiler._generate(found.graph, progress)
         found.program = program
-        if isinstance(key, Key) and found.cache.status == "miss":
-            store(key, program)
+        if isinstance(key := key_after_passes(key, reader), Uncacheable):
+            found.cache = cache_state(key)
+        elif found.cache.status == "miss" and not store(key, program):
+            reason = "a pass has added a host call that is not a global of its module"
+            found.cache = cache_state(Uncacheable(reason))
         if not repeats:
             return found
         try:

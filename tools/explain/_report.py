@@ -88,6 +88,20 @@ class KernelReport:
 
 
 @attrs.frozen
+class HostCallReport:
+    """A call of a function on the host. `seconds` leaves out the copies."""
+
+    group: int
+    name: str
+    operands: list[str]
+    results: list[str]
+    on_load: bool
+    copies: bool
+    """Whether its operands are copied from the device, and its results back."""
+    seconds: float | None
+
+
+@attrs.frozen
 class Report:
     program: str
     device: str
@@ -102,3 +116,4 @@ class Report:
     boundaries: list[Boundary]
     passes: list[PassReport]
     kernels: list[KernelReport]
+    host_calls: list[HostCallReport]

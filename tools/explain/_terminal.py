@@ -8,12 +8,13 @@ from typing import TypeAlias, TypeVar
 import click
 
 from treadle._errors import InputError, near_match
-from treadle.explain._report import Boundary, GroupReport, KernelReport, Report
+from treadle.explain._report import Boundary, GroupReport, HostCallReport, KernelReport, Report
 
 Line: TypeAlias = str | tuple[str, str]  # text, or text and its style
 T = TypeVar("T")
 
 _ROWS = 10
+_OPS_SHOWN = 5
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
 
@@ -66,14 +67,32 @@ def _table(title: str, columns: str, rows: Sequence[Sequence[object]], most: int
         yield f"  ... and {len(rows) - most} more"
 
 
+def _op_names(names: Sequence[str]) -> str:
+    shown = ", ".join(names[:_OPS_SHOWN]) or "a copy"
+    return f"{shown} and {len(names) - _OPS_SHOWN} more" if len(names) > _OPS_SHOWN else shown
+
+
 def _ops(group: GroupReport) -> str:
-    names = [op.name for op in group.ops]
-    return ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5) or "a copy"
+    return _op_names([op.name for op in group.ops])
+
+
+def _host_call_table(calls: Sequence[HostCallReport]) -> Iterator[Line]:
+    rows = [
+        (
+            call.group,
+            call.name,
+            "on load" if call.on_load else _duration(call.seconds),
+            "copied" if call.copies else "in place",
+            f"{', '.join(call.operands)} -> {', '.join(call.results)}",
+        )
+        for call in calls
+    ]
+    return _table("Host calls", ">group function >time arrays types", rows, len(rows))
 
 
 def _edges(boundaries: Sequence[Boundary], most: int) -> str:
     shown = [f"{b.producer}>{b.consumer}" for b in boundaries[:most]]
-    return " ".join(shown + ["..."] * (len(boundaries) > most))
+    return " ".join([*shown, "..."] if len(boundaries) > most else shown)
 
 
 def summary(report: Report, everything: bool) -> Iterator[Line]:
@@ -97,13 +116,13 @@ def summary(report: Report, everything: bool) -> Iterator[Line]:
         (
             g.number,
             "on load" if g.on_load else _duration(g.seconds),
-            ",".join(map(str, g.reads[:4])) + ",..." * (len(g.reads) > 4) or "-",
+            ",".join(map(str, [*g.reads[:4], "..."] if len(g.reads) > 4 else g.reads)) or "-",
             ",".join(map(str, g.kernels)) or "-",
             _ops(g),
         )
         for g in groups
     ]
-    title = "Groups" + ", slowest first" * ranked
+    title = "Groups, slowest first" if ranked else "Groups"
     yield from _table(title, ">group >time reads kernels ops", rows, most)
     reasons = collections.defaultdict(list)
     for boundary in report.boundaries:
@@ -116,14 +135,17 @@ def summary(report: Report, everything: bool) -> Iterator[Line]:
         for p in report.passes
         for notes in [sum(len(run.notes) for run in p.runs)]
     ]
-    columns = "pass level >time lines" + " notes" * any(row[-1] for row in rows)
+    columns = "pass level >time lines"
+    if any(row[-1] for row in rows):
+        columns += " notes"
     yield from _table("Passes", columns, [row[: len(columns.split())] for row in rows], len(rows))
-    rows = [
-        (k.number, k.label, scheduler, k.launches or "on load", len(k.barriers), time)
-        for k in sorted(report.kernels, key=lambda kernel: -(kernel.seconds or 0))
-        for scheduler, time in [(k.scheduler + " (tuned)" * bool(k.tuned), _duration(k.seconds))]
-    ]
+    rows = []
+    for k in sorted(report.kernels, key=lambda kernel: -(kernel.seconds or 0)):
+        scheduler = f"{k.scheduler} (tuned)" if k.tuned else k.scheduler
+        runs = k.launches or "on load"
+        rows.append((k.number, k.label, scheduler, runs, len(k.barriers), _duration(k.seconds)))
     yield from _table("Kernels", ">kernel label scheduler >launches >barriers >time", rows, most)
+    yield from _host_call_table(report.host_calls)
     yield from ("", "For more: --group N, --kernel N, --pass NAME, --all, or --html FILE")
 
 
@@ -163,7 +185,7 @@ def _facts(kernel: KernelReport) -> str:
 def kernel_detail(report: Report, number: int) -> Iterator[Line]:
     kernel = _pick(report.kernels, number, "kernel")
     yield from _heading(f"Kernel {number}: {_facts(kernel)}")
-    yield f"  for groups: {', '.join(map(str, kernel.groups)) or 'none; it copies an output'}"
+    yield f"  for groups: {', '.join(map(str, kernel.groups)) or 'none; it copies an array'}"
     yield from _heading(f"Schedule, by {kernel.scheduler}")
     if kernel.tuned:
         yield f"  Tuned: {kernel.tuned}"

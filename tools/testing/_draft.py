@@ -30,6 +30,7 @@ from treadle.ir import (
     evaluate_index,
 )
 from treadle.pipeline._compare import TOLERANCE, difference
+from treadle.testing._host_call import Negate
 from treadle.testing._sample import Sample
 
 _NOISE = 4e-7  # about four roundings of a float32
@@ -44,7 +45,7 @@ _NEVER_ROUND = (Op.NEG, Op.ABS, Op.MIN, Op.MAX, Op.SELECT, Op.CAST, Op.FLOOR, Op
 class Draft:
     """In every third draft all extents are equal, so that a wrong axis changes no type.
 
-    Every fourth has checks.
+    Every fourth has checks, and every fifth a host call.
     """
 
     def __init__(self, seed: int) -> None:
@@ -53,6 +54,7 @@ class Draft:
         self.is_square = seed % 3 == 0
         self._extents = (self.random.choice((3, 4, 5)),) if self.is_square else _EXTENTS
         self._has_checks = seed % 4 == 3
+        self._has_host_call = seed % 5 == 2
         self.sizes = {Size(): self.random.choice(self._extents)} if self.chance(0.3) else {}
         self.exact: set[Value] = set()
         self._plain: dict[Value, Array] = {}
@@ -123,6 +125,8 @@ class Draft:
         graph = Graph(inputs, tuple(outputs), tuple(self.sizes))
         if self._has_checks:
             graph = self._checked(graph)
+        if self._has_host_call:
+            graph = self._with_host_call(graph)
         return Sample(graph, [self._plain[value] for value in inputs], (*self.sizes.values(),))
 
     def _checked(self, graph: Graph) -> Graph:
@@ -143,3 +147,20 @@ class Draft:
             return ops.check(node.output(), nonzero, "a value of a random graph is zero")
 
         return graph.rewrite(check)
+
+    def _with_host_call(self, graph: Graph) -> Graph:
+        """One value is negated on the host and then again by a kernel, which changes no bit."""
+        candidates = [
+            node
+            for node in graph.nodes
+            if [type_.dtype for type_ in node.types] in ([DType.FLOAT32], [DType.FLOAT64])
+        ]
+        chosen = self.random.choice(candidates) if candidates else None
+        originals = iter(graph.nodes)
+
+        def negate_twice(node: Node) -> Value | None:
+            if next(originals) is not chosen:
+                return None
+            return ops.elementwise(Op.NEG, Negate(node.output()).output())
+
+        return graph.rewrite(negate_twice)

@@ -145,6 +145,7 @@ class Subject:
 
         def timer() -> float:
             run, request = next(turns)
+            watch.laps.clear()
             run(request.arguments, request.sizes)
             return sum(watch.laps)
 

@@ -49,6 +49,8 @@ class Node:
     """
 
     name: ClassVar[str]
+    # Whether its results on constants alone may become part of a compiled program.
+    _is_foldable: ClassVar[bool] = True
 
     types: tuple[TensorType, ...] = attrs.field(init=False, repr=False, metadata=UNHASHED)
     inputs: tuple[Value, ...] = attrs.field(init=False, repr=False, metadata=UNHASHED)

@@ -327,10 +327,15 @@ class Fused(Composite):
 
 
 def fixed_values(graph: Graph) -> frozenset[Value]:
-    """The values that depend on no argument and on no size."""
+    """The values that depend on no argument and on no size.
+
+    A host call counts only if it depends on a weight, so that no pass takes it for a constant.
+    """
     fixed = {v for v in graph.inputs if isinstance(v.node, Input) and v.node.fixed}
     for node in graph.nodes:
-        if fixed.issuperset(node.inputs) and not _mentions_size(node):
+        if not fixed.issuperset(node.inputs) or _mentions_size(node):
+            continue
+        if node._is_foldable or any(isinstance(n, Input) for n in Graph((), node.inputs).nodes):
             fixed.update(node.outputs)
     return frozenset(fixed)
 

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import functools
 import logging
 import math
 import os
@@ -13,7 +14,7 @@ import numpy as np
 
 from treadle._collector import collector_paused
 from treadle._errors import BackendError, InputError, IRError
-from treadle._forks import ProcessLock, delays_forks
+from treadle._forks import delays_forks
 from treadle.ir import (
     Array,
     Graph,
@@ -29,19 +30,13 @@ from treadle.pipeline._config import Pipeline, PipelineSource, load_pipeline
 from treadle.pipeline._planner import plan_graph
 from treadle.pipeline._registry import Entry, digest
 from treadle.pipeline._runner import Event, Runner, blaming
-from treadle.runtime._cache import read_entry, write_entry
-from treadle.runtime._compiling._keys import Key, Uncacheable, program_key, remember
+from treadle.pipeline._weight_reader import WeightReader
+from treadle.runtime._compiling._keys import Key, Uncacheable, program_key
 from treadle.runtime._compiling._lowered import Lowered, LoweredKernel, build_module
 from treadle.runtime._compiling._parallel import run_jobs
-from treadle.runtime._compiling._program import (
-    Code,
-    Program,
-    decode,
-    encode,
-    module_source,
-    partition,
-)
+from treadle.runtime._compiling._program import Code, Program, module_source, partition
 from treadle.runtime._compiling._progress import Progress
+from treadle.runtime._compiling._store import key_after_passes, load_program
 from treadle.runtime._compiling._tuning_file import find_tuning
 from treadle.runtime._device import Device, Source
 from treadle.runtime._memory._arrays import Argument, DeviceArray
@@ -62,13 +57,8 @@ class Runnable(Protocol):
 
 
 _log = logging.getLogger("treadle")
-_PROGRAMS_KEPT = 128
 _MODULES = 8  # more would spend their time starting compilers and parsing the same prelude
 _MODULE_LENGTH = 1 << 20  # characters, about. It bounds a compiler's memory.
-_loaded: collections.OrderedDict[tuple[str, Device], tuple[Program, list[Any]]] = (
-    collections.OrderedDict()
-)
-_loaded_lock = ProcessLock()
 
 
 @attrs.frozen
@@ -129,12 +119,6 @@ def _backend(
     return select_backend(home)
 
 
-def store(key: Key, program: Program) -> None:
-    if key.dependencies.is_current():
-        write_entry(key.text, encode(program))
-        remember(key)
-
-
 class Compiler:
     """A device, a pipeline and a thread count."""
 
@@ -179,9 +163,10 @@ class Compiler:
     @collector_paused
     def lower(self, request: Request) -> Lowered:
         note_compile()
-        key = found.text if isinstance(found := self.key(request.graph), Key) else None
+        found, reader = self.key(request.graph), request.weights.reader()
         with Progress() as progress:
-            graph = self._optimise(request, progress)
+            graph = self._optimise(request, progress, reader)
+            key = found.text if isinstance(found := key_after_passes(found, reader), Key) else None
             if self.device.runs_graphs:
                 return Lowered(graph, (), None, key)
             listening, tuned = self._noting_winners()
@@ -244,19 +229,21 @@ class Compiler:
             loaded = Loaded(program, functions, self.device, self.threads)
             return Executable(loaded, request.weights, layouts)
 
-    def _optimise(self, request: Request, progress: Progress) -> Graph:
+    def _optimise(
+        self, request: Request, progress: Progress, reader: WeightReader | None = None
+    ) -> Graph:
         _log.info("optimising a graph of %d nodes", len(request.graph.nodes))
         progress.update("Optimising the graph")
-        graph = self.runner.run_graph(request.graph, request.evaluate)
+        reader = reader or request.weights.reader()
+        graph = self.runner.run_graph(request.graph, request.evaluate, reader)
         if self.device.runs_graphs:  # a race has no right answer for an interpreter either
             for number, call in enumerate(n for n in graph.nodes if isinstance(n, KernelCall)):
                 self.runner.finish(call.kernel, "its author", number)
         return graph
 
     def _generate(self, graph: Graph, progress: Progress) -> tuple[Program, list[Kernel]]:
-        plan, kernels = plan_graph(
-            graph, self.runner, lambda done, total: progress.update("Scheduling", done, total)
-        )
+        report = functools.partial(progress.update, "Scheduling")
+        plan, kernels = plan_graph(graph, self.runner, report, on_arrays=self.device.runs_on_arrays)
         codes = tuple(
             Code(
                 source,
@@ -283,24 +270,13 @@ class Compiler:
         return sources
 
     def _load(self, request: Request, progress: Progress) -> tuple[Program, list[Any]]:
-        key = found.text if isinstance(found := self.key(request.graph), Key) else None
-        with _loaded_lock():
-            if key and (key, self.device) in _loaded:
-                _loaded.move_to_end((key, self.device))
-                return _loaded[key, self.device]
-        if key and (stored := read_entry(key)):
-            program = decode(stored, request.graph.sizes)
-        else:
-            program, _ = self._generate(self._optimise(request, progress), progress)
-            if isinstance(found, Key):
-                store(found, program)
-        loaded = program, self._build(program, progress)
-        if key:
-            with _loaded_lock():
-                _loaded[key, self.device] = loaded
-                if len(_loaded) > _PROGRAMS_KEPT:
-                    _loaded.popitem(last=False)
-        return loaded
+        reader = request.weights.reader()
+
+        def generate() -> Program:
+            return self._generate(self._optimise(request, progress, reader), progress)[0]
+
+        key = self.key(request.graph)
+        return load_program(key, reader, generate, lambda program: self._build(program, progress))
 
     def _build(self, program: Program, progress: Progress) -> list[Any]:
         functions: dict[int, Any] = {}

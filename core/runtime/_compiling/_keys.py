@@ -1,12 +1,13 @@
 """The parts of a program's cache key, and the record of recent ones that explains a miss."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
 import numpy as np
 
-from treadle.ir import Constant, Graph, Input, Iota, Map, Reduce, Scan, View
+from treadle.ir import Constant, Graph, HostCall, Input, Iota, Map, Reduce, Scan, View
 from treadle.pipeline._config import UNPACKAGED
 from treadle.pipeline._dependencies import Dependencies, EditedError
 from treadle.pipeline._registry import digest, registry
@@ -39,10 +40,15 @@ class Key:
     parts: dict[str, str]
     dependencies: Dependencies
     surroundings: dict[str, Any]
+    weights: dict[int, str] = attrs.Factory(dict)
+    """The digests of the weights that passes have read, by position."""
 
     @property
     def text(self) -> str:
-        return digest(("program", self.parts, self.sources, self.surroundings))
+        return digest(("program", self.parts, self.sources, self.surroundings, self.weights))
+
+    def with_weights(self, digests: Mapping[int, str]) -> "Key":
+        return attrs.evolve(self, weights=dict(sorted(digests.items())))
 
     def record(self) -> dict[str, Any]:
         """The parts, and enough beside them to say how two keys differ."""
@@ -58,6 +64,7 @@ class Key:
             "key": self.text,
             "sources": self.sources,
             **self.surroundings,
+            "weights": digest(self.weights) if self.weights else None,
             "ops": digest(ops),
             "arguments": [str(value.type) for value in arguments],
             "steps": [[e.name, _options(e.item)] for e in pipeline.passes + pipeline.schedulers],
@@ -102,6 +109,9 @@ def program_key(graph: Graph, runner: Runner, device: Device) -> Key | Uncacheab
         "device": digest((type(device).__qualname__, device.emit_options, runner.traits)),
         "numpy": np.__version__,
     }
+    # The plan has room for a host call's results, whose types come from code that no key covers.
+    if types := [node.types for node in graph.nodes if isinstance(node, HostCall)]:
+        parts["graph"] = digest((parts["graph"], graph.sizes, types))
     # Which winners a program meets is known only after its passes, so all of the device's count.
     if runner.tuning and (choices := runner.tuning.choices(runner.traits)):
         parts["tuning"] = digest(choices)
@@ -119,7 +129,7 @@ def _surroundings(dependencies: Dependencies) -> dict[str, Any]:
 
 
 def _ledger() -> tuple[str, list[bytes]]:
-    name = digest(("recent compiles", 1))  # the number changes whenever the record's form does
+    name = digest(("recent compiles", 2))  # the number changes whenever the record's form does
     return name, (read_entry(name) or b"").splitlines()
 
 

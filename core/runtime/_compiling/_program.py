@@ -1,27 +1,10 @@
-"""A compiled program short of its binaries, and its form in the disk cache."""
+"""A compiled program short of its binaries, and the modules that it is built in."""
 
-import base64
-import enum
-import json
 from collections.abc import Sequence
-from typing import Any
 
 import attrs
 
-from treadle.ir import (
-    DType,
-    Failure,
-    Launch,
-    Least,
-    Lifetime,
-    Plan,
-    Quotient,
-    Remainder,
-    Size,
-    Slot,
-    Sum,
-    TensorType,
-)
+from treadle.ir import Plan
 from treadle.runtime._device import Source
 
 
@@ -59,42 +42,3 @@ def partition(kernels: Sequence[Code], count: int) -> tuple[tuple[int, ...], ...
         modules[shortest].append(number)
         totals[shortest] += lengths[number]
     return tuple(tuple(sorted(module)) for module in modules)
-
-
-_RECORDS = (Program, Code, Source, Plan, Slot, Launch, TensorType, Sum, Quotient, Remainder, Least)
-_CLASSES: dict[str, Any] = {cls.__name__: cls for cls in (*_RECORDS, Failure, DType, Lifetime)}
-
-
-def encode(program: Program) -> bytes:
-    def record(value: Any) -> dict[str, Any]:
-        if isinstance(value, Size):
-            return {"size": program.plan.sizes.index(value)}
-        if isinstance(value, bytes):
-            return {"bytes": base64.b64encode(value).decode()}
-        fields = (
-            [value.value] if isinstance(value, enum.Enum) else attrs.astuple(value, recurse=False)
-        )
-        return {type(value).__name__: fields}
-
-    return json.dumps(program, default=record).encode()
-
-
-def decode(data: bytes, sizes: Sequence[Size]) -> Program:
-    """The program, in terms of the sizes of the graph that found it in the cache."""
-
-    def frozen(value: Any) -> Any:
-        return tuple(map(frozen, value)) if isinstance(value, list) else value
-
-    def revive(record: dict[str, Any]) -> Any:
-        ((kind, content),) = record.items()
-        if kind == "size":
-            return sizes[content]
-        if kind == "bytes":
-            return base64.b64decode(content)
-        if kind == "Plan":
-            *fields, failures, bound = frozen(content)
-            return Plan(*fields, failures=failures, bound=bound)
-        return _CLASSES[kind](*frozen(content))
-
-    program: Program = json.loads(data, object_hook=revive)
-    return program

@@ -1,6 +1,7 @@
 """Run a plan on a device: prepare the weights once, then launch on every call."""
 
 import functools
+import weakref
 from collections.abc import Container, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from treadle.runtime._device import Call
 from treadle.runtime._memory._arrays import Argument, DeviceArray
 from treadle.runtime._memory._layouts import Layouts
 from treadle.runtime._memory._pages import SMALLEST, on_used_pages
+from treadle.runtime._running._host_calls import bind_with_host_calls
 from treadle.runtime._running._loaded import Launcher, Loaded
 from treadle.runtime._running._weights import Weights, prepare
 from treadle.runtime._shortage import MOST_BYTES, shortage
@@ -117,6 +119,7 @@ class Executable:
         self._positions = [k for k, slot in enumerate(arguments) if slot in used]
         self._slots = [*(arguments[k] for k in self._positions), *(k for k, _ in plan.outputs)]
         self._layouts, self._direct = layouts, loaded.device.runs_on_arrays
+        self._calls_host = any(launch.kernel in plan.host_calls for launch in plan.run)
         self._frames: list[_Frame] = []
         self._memory = prepare(loaded, weights)
 
@@ -200,6 +203,13 @@ class Executable:
                 frame.memory[slot] = loaded.allocate(capacity)
         if len(frame.bound) >= _SHAPES_KEPT:
             del frame.bound[next(iter(frame.bound))]
-        launch = loaded.device.bind(shaped.calls, loaded.threads, frame.memory, slots=self._slots)
+        calls, memory, slots = shaped.calls, frame.memory, self._slots
+        if self._calls_host:
+            owner = weakref.proxy(frame)  # or the frame and its launcher would form a cycle
+            launch = bind_with_host_calls(
+                loaded, calls, memory, slots, frame.word, on_move=lambda: owner.bound.clear()
+            )
+        else:
+            launch = loaded.device.bind(calls, loaded.threads, memory, slots=slots)
         frame.bound[sizes] = launch, shaped.outputs
         return launch, shaped.outputs

@@ -9,13 +9,21 @@ import attrs
 import numpy as np
 
 from treadle._errors import InputError
-from treadle.ir import Array, Launch
+from treadle.ir import Array, HostCall, Launch
 from treadle.ir._failure import reported_error
 from treadle.runtime._compiling._program import Program
 from treadle.runtime._device import Device
 from treadle.runtime._memory._pages import insist
 
 Launcher: TypeAlias = Callable[[Sequence[Any]], None]
+
+
+@attrs.frozen
+class HostStep:
+    """What stands as the `function` of a `Call` that runs on the host."""
+
+    node: HostCall
+    compute_into: Callable[[Sequence[Array], Sequence[Array]], None]
 
 
 @attrs.frozen
@@ -26,6 +34,8 @@ class Loaded:
     functions: Sequence[Any]
     device: Device
     threads: int
+    wrap_host_call: Callable[[Any], Any] | None = None
+    """Takes a host call's `compute_into`, and gives what to run in its place, as a timer does."""
     checks_indices: bool = attrs.field(init=False)
 
     @checks_indices.default
@@ -34,8 +44,12 @@ class Loaded:
 
     def parts(self, launch: Launch) -> tuple[Any, tuple[int, ...], int]:
         """The function, slots and threads of a call, which no size changes."""
+        plan, wrap = self.program.plan, self.wrap_host_call
+        if node := plan.host_call(launch):
+            compute_into = wrap(node.compute_into) if wrap else node.compute_into
+            return HostStep(node, compute_into), launch.slots, 1
         code = self.program.kernels[launch.kernel]
-        slots = launch.slots + (len(self.program.plan.slots),) * code.checks_indices
+        slots = (*launch.slots, len(plan.slots)) if code.checks_indices else launch.slots
         return self.functions[launch.kernel], slots, code.threads
 
     def allocate(self, nbytes: int) -> Any:
@@ -66,9 +80,9 @@ class Loaded:
             self.device.finish([])  # kernels must not outlive their memory
             raise
 
-    def run(self, launch: Launcher, memory: list[Any]) -> None:
+    def run(self, launch: Launcher, memory: list[Any], results: list[tuple[Any, Array]]) -> None:
         """`complete` with an error word of its own. Raises if a kernel has set it."""
-        word, results = np.zeros(1, np.int64), []
+        word = np.zeros(1, np.int64)
         if self.checks_indices:
             memory[-1] = self.device.mirror(word, filled=True)
             results.append((memory[-1], word))

@@ -32,7 +32,7 @@ class Timing:
 
 
 class _Stopwatch(Device):
-    """A device that waits after each launch. `laps` has the times of the latest call."""
+    """A device that waits after each launch. It appends each launch's time to `laps`."""
 
     def __init__(self, device: Device) -> None:
         self._device, self.name, self.description = device, device.name, device.description
@@ -53,7 +53,6 @@ class _Stopwatch(Device):
         launchers = [self._device.launcher([call], threads) for call in alone]
 
         def launch(memory: Sequence[Any]) -> None:
-            self.laps = []
             self.finish([])  # the arguments may still be on their way
             for call, start_it in zip(calls, launchers, strict=True):
                 own = [memory[slot] for slot in call.slots]
@@ -64,6 +63,16 @@ class _Stopwatch(Device):
 
         return launch
 
+    def timing(self, function: Callable[..., None]) -> Callable[..., None]:
+        """A host call's function that adds a lap too."""
+
+        def timed(*arguments: Any) -> None:
+            start = time.perf_counter()
+            function(*arguments)
+            self.laps.append(time.perf_counter() - start)
+
+        return timed
+
 
 def time_launches(loaded: Loaded, request: Request, repeats: int, seconds: float) -> Timing:
     """After a warm-up, time `repeats` calls each way, or as many as start within `seconds`.
@@ -72,7 +81,8 @@ def time_launches(loaded: Loaded, request: Request, repeats: int, seconds: float
     """
     watch = _Stopwatch(loaded.device)
     whole = Executable(loaded, request.weights)
-    stepped = Executable(attrs.evolve(loaded, device=watch), request.weights)
+    watched = attrs.evolve(loaded, device=watch, wrap_host_call=watch.timing)
+    stepped = Executable(watched, request.weights)
 
     def timed(run: Callable[..., object]) -> float:
         start = time.perf_counter()
@@ -84,6 +94,7 @@ def time_launches(loaded: Loaded, request: Request, repeats: int, seconds: float
     laps, deadline = [], time.perf_counter() + seconds
     while not calls or (len(calls) < repeats and time.perf_counter() < deadline):
         calls.append(timed(whole))
+        watch.laps = []
         timed(stepped)
         laps.append(watch.laps)
     plan, medians = loaded.program.plan, map(statistics.median, zip(*laps, strict=True))

@@ -9,8 +9,10 @@ import numpy as np
 
 from treadle.ir import Array, Launch, Lifetime, evaluate_index
 from treadle.pipeline._registry import digest
+from treadle.pipeline._weight_reader import WeightReader
 from treadle.runtime._device import Call
-from treadle.runtime._running._loaded import Loaded
+from treadle.runtime._running._host_calls import ports
+from treadle.runtime._running._loaded import HostStep, Loaded
 
 
 @attrs.frozen
@@ -23,6 +25,10 @@ class Weights:
     arrays: Mapping[int, tuple[str, Array]] = attrs.Factory(dict)
     resident: dict[Hashable, Any] = attrs.Factory(dict)
 
+    def reader(self) -> WeightReader:
+        """For the passes of one compile."""
+        return WeightReader({position: array for position, (_, array) in self.arrays.items()})
+
 
 def prepare(loaded: Loaded, weights: Weights) -> list[Any]:
     """The memory of each slot that `run` reads and no call changes, and None for the others.
@@ -31,29 +37,34 @@ def prepare(loaded: Loaded, weights: Weights) -> list[Any]:
     """
     plan, resident = loaded.program.plan, weights.resident
     named = {plan.inputs[position]: weight for position, weight in weights.arrays.items()}
-    keys: dict[int, Hashable] = {slot: name for slot, (name, _) in named.items()}
-    keys.update({k: s.data for k, s in enumerate(plan.slots) if s.lifetime is Lifetime.CONSTANT})
-    for launch in plan.prepare:
-        # A digest, since keys that held their sources' keys would grow with a graph's depth.
-        recipe = digest(
-            (loaded.program.kernels[launch.kernel].digest, *map(keys.get, launch.slots))
-        )
-        keys.update({slot: (recipe, launch.slots.index(slot)) for slot in launch.written})
+    keys = _keys(loaded, {slot: name for slot, (name, _) in named.items()}, resident)
     kept = {slot: None for launch in plan.run for slot in launch.slots if slot in keys}
     memory = [resident.get(keys[k]) if k in keys else None for k in range(len(plan.slots))]
+    copies: dict[int, Array] = {}  # the host's side of each slot of lifetime HOST
 
     def provide(slot: int) -> None:
         described = plan.slots[slot]
         if described.lifetime is Lifetime.PREPARED:
             memory[slot] = loaded.allocate(evaluate_index(described.nbytes, {}))
+        elif described.lifetime is Lifetime.HOST:
+            copies[slot] = np.empty(evaluate_index(described.nbytes, {}), np.uint8)
+            memory[slot] = loaded.mirror(copies[slot], False)
         else:
             array = named[slot][1] if slot in named else np.frombuffer(described.data, np.uint8)
             memory[slot] = loaded.upload(array)
 
-    memory.append(None)  # the error word
-    launches = _on_demand(plan.prepare, list(kept), memory)
-    uses = collections.Counter(slot for launch in launches for slot in set(launch.slots))
-    for launch in launches:
+    def call_host(step: HostStep, slots: tuple[int, ...]) -> None:
+        operands, results = ports(plan, Call(step, slots, (), 1, 1))
+        for port in operands:
+            if memory[port.slot] is None:
+                provide(port.slot)
+        views = [port.view(copies.pop(port.slot, memory[port.slot])) for port in operands]
+        arrays = [port.new_array() for port in results]
+        step.compute_into([array.view() for array in arrays], views)
+        for port, array in zip(results, arrays, strict=True):
+            memory[port.slot] = loaded.upload(array)
+
+    def launch_kernel(launch: Launch) -> None:
         for slot in launch.slots:
             # A launch may run again for one of its results, while others read the rest.
             if memory[slot] is None or slot in launch.written:
@@ -63,7 +74,20 @@ def prepare(loaded: Loaded, weights: Weights) -> list[Any]:
             # With slots of its own, a launch costs the same however many the plan has.
             call = Call(function, tuple(range(len(slots))), (), groups, threads)
             launcher = loaded.device.launcher([call], loaded.threads)
-            loaded.run(launcher, [*(memory[slot] for slot in launch.slots), None])
+            downloads = [(memory[slot], copies[slot]) for slot in launch.written if slot in copies]
+            loaded.run(launcher, [*(memory[slot] for slot in launch.slots), None], downloads)
+
+    for slot, described in enumerate(plan.slots):
+        if described.lifetime is Lifetime.HOST:
+            memory[slot] = None  # an equal array of another program has no copy on the host
+    memory.append(None)  # the error word
+    launches = _on_demand(plan.prepare, list(kept), memory)
+    uses = collections.Counter(slot for launch in launches for slot in set(launch.slots))
+    for launch in launches:
+        if launch.kernel in plan.host_calls:
+            call_host(*loaded.parts(launch)[:2])
+        else:
+            launch_kernel(launch)
         for slot in set(launch.slots):
             uses[slot] -= 1
             if not uses[slot] and slot not in kept:
@@ -74,6 +98,26 @@ def prepare(loaded: Loaded, weights: Weights) -> list[Any]:
             provide(slot)
         shared[slot] = resident.setdefault(keys[slot], memory[slot])
     return shared
+
+
+def _keys(
+    loaded: Loaded, names: Mapping[int, str], resident: dict[Hashable, Any]
+) -> dict[int, Hashable]:
+    """For each slot that no call changes, a key that only slots of equal contents share."""
+    plan = loaded.program.plan
+    keys: dict[int, Hashable] = {**names}
+    keys.update({k: s.data for k, s in enumerate(plan.slots) if s.lifetime is Lifetime.CONSTANT})
+    for launch in plan.prepare:
+        if node := plan.host_call(launch):
+            code = node._code()
+            resident["code", id(code)] = code  # while it is alive, nothing else has its id
+            step = digest((plan.host_calls[launch.kernel], id(code)))
+        else:
+            step = loaded.program.kernels[launch.kernel].digest
+        # A digest, since keys that held their sources' keys would grow with a graph's depth.
+        recipe = digest((step, *map(keys.get, launch.slots)))
+        keys.update({slot: (recipe, launch.slots.index(slot)) for slot in launch.written})
+    return keys
 
 
 def _on_demand(

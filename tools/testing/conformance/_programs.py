@@ -7,7 +7,7 @@ import pytest
 
 from treadle import ops
 from treadle._errors import InputError
-from treadle.ir import CheckError, Op, Value
+from treadle.ir import CheckError, HostFunction, Op, Value
 from treadle.plugins.numpy._handwritten._custom import op
 from treadle.testing import random_graph
 from treadle.testing.conformance._target import Target, gelu, layer_norm, normal, softmax
@@ -123,6 +123,15 @@ class ProgramTests:
             assert str(caught.value) == _MESSAGE
             assert isinstance(caught.value, ZeroDivisionError)
         np.testing.assert_array_equal(compiled(x), np.pad(x, 1))
+
+    def test_host_calls_run_between_kernels(self, device: Target) -> None:
+        sort = op(HostFunction(np.sort, lambda x: x.type))
+        compiled = device.jit(lambda x: (sort(x), sort(sort(-x).T) * 2), dynamic=True)
+        for rows in (3, 70, 0):
+            x = normal(rows, 37)
+            direct, computed = compiled(x)
+            np.testing.assert_array_equal(direct, np.sort(x), strict=True)
+            np.testing.assert_array_equal(computed, np.sort(np.sort(-x).T) * 2, strict=True)
 
     def test_random_graphs_agree_with_the_reference(self, target: Target) -> None:
         target.verify(map(random_graph, range(3)))

@@ -1,0 +1,96 @@
+"""A program's form in the cache: a pickle that holds no size and no code of a host call.
+
+The cache reads only private, checksummed files, and what it holds is native code anyway. Sizes and
+the code of host calls are taken from the graph that finds the entry, by their place in it.
+"""
+
+import io
+import pickle
+import sys
+from typing import Any
+
+import attrs
+
+from treadle.ir import Graph, HostCall, HostFunction, Node, Size, Value
+from treadle.ir._graphs._host_function import FunctionCall
+from treadle.runtime._compiling._program import Program
+
+
+def encode(program: Program, graph: Graph) -> bytes | None:
+    """None if a pass has added a host call whose code another compile could not find."""
+    stream = io.BytesIO()
+    try:
+        _Pickler(stream, graph).dump(program)
+    except (pickle.PicklingError, AttributeError):  # the second is for a local class
+        return None
+    return stream.getvalue()
+
+
+def decode(data: bytes, graph: Graph) -> Program:
+    """The program, in terms of the graph that found it in the cache."""
+    program: Program = _Unpickler(io.BytesIO(data), graph).load()
+    return program
+
+
+def _referents(graph: Graph) -> list[object]:
+    return [*graph.sizes, *(node._code() for node in graph.nodes if isinstance(node, HostCall))]
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, stream: io.BytesIO, graph: Graph) -> None:
+        super().__init__(stream)
+        self._sizes = graph.sizes
+        self._places = {id(referent): k for k, referent in enumerate(_referents(graph))}
+
+    def persistent_id(self, thing: Any) -> int | None:
+        return self._sizes.index(thing) if type(thing) is Size else self._places.get(id(thing))
+
+    def reducer_override(self, thing: Any) -> Any:
+        match thing:
+            case Value():
+                return Node.output, (thing.node, thing.index)
+            case FunctionCall():
+                return _function_call, (thing._code(), thing.operands, thing.options)
+            case Node():
+                fields = (field for field in attrs.fields(type(thing)) if field.init)
+                return _node, (type(thing), {f.alias: getattr(thing, f.name) for f in fields})
+            case HostFunction():
+                return _global_function, _global_name(thing)
+        return NotImplemented
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, stream: io.BytesIO, graph: Graph) -> None:
+        super().__init__(stream)
+        self._referents = _referents(graph)
+
+    def persistent_load(self, place: int) -> object:
+        return self._referents[place]
+
+
+def _node(cls: type[Node], fields: dict[str, Any]) -> Node:
+    return cls(**fields)
+
+
+def _function_call(function: HostFunction, operands: Any, options: Any) -> Node:
+    return FunctionCall(operands, function._name, options)
+
+
+def _global_name(function: HostFunction) -> tuple[str, str]:
+    """The global that holds it, in the module of its `infer`, perhaps inside `treadle.op`."""
+    module = sys.modules.get(getattr(function._infer, "__module__", ""))
+    if module is not None and module.__name__ != "__main__":
+        for name, value in list(vars(module).items()):
+            if _unwrapped(value) is function:
+                return module.__name__, name
+    raise pickle.PicklingError(f"{function!r} is not a global of a module")
+
+
+def _global_function(module: str, name: str) -> object:
+    __import__(module)
+    return _unwrapped(getattr(sys.modules[module], name))
+
+
+def _unwrapped(value: object) -> object:
+    is_ours = type(value).__module__.startswith("treadle.")  # others may compute their attributes
+    return getattr(value, "__wrapped__", value) if is_ours else value
