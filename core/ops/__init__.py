@@ -1,9 +1,31 @@
 """The standard ops and reducers, and functions that build graphs from them."""
 
+from treadle.ops._arithmetic import (
+    add,
+    bitwise_and,
+    bitwise_or,
+    clip,
+    copysign,
+    divide,
+    equal,
+    fmod,
+    ignoring_nan,
+    isinf,
+    isnan,
+    less,
+    less_equal,
+    multiply,
+    op_for,
+    sign,
+    signbit,
+    subtract,
+    trunc,
+    ufunc,
+    where,
+)
 from treadle.ops._attention import Attention
 from treadle.ops._checks import check
-from treadle.ops._composites import Concat, MatMul, Softmax, Standardise, concatenate, matmul
-from treadle.ops._convolution import Convolution, convolve, convolve_transposed
+from treadle.ops._composites import Concat, MatMul, Softmax, Standardise, concatenate, matmul, stack
 from treadle.ops._einsum import einsum
 from treadle.ops._elementwise import (
     arange,
@@ -12,16 +34,35 @@ from treadle.ops._elementwise import (
     constant,
     diagonal_numbers,
     elementwise,
+    finite_range,
     integer_power,
     size_value,
+    triangle,
+    widen,
 )
+from treadle.ops._fourier import dft
+from treadle.ops._images._convolution import Convolution, convolve, convolve_transposed
+from treadle.ops._images._pooling import max_pool, sum_pool, window_sizes
+from treadle.ops._images._resize import Samples, cubic_weight, resize, resize_nearest
+from treadle.ops._images._windows import Window, overlap_add, slide
 from treadle.ops._indexing import pad, put_along_axis, put_points, take_along_axis, take_points
-from treadle.ops._ranking import top_k
-from treadle.ops._reducers import ArgExtreme, Fold, LogSumExp, Together, Welford
-from treadle.ops._reductions import mean, reduce, scan, variance
+from treadle.ops._layers import batch_norm, gelu, log_softmax, sigmoid, softplus
+from treadle.ops._ranking import sort, top_k
+from treadle.ops._reducing._reducers import ArgExtreme, Fold, LogSumExp, Together, Welford
+from treadle.ops._reducing._reductions import (
+    mean,
+    moments,
+    reduce,
+    reduce_many,
+    scan,
+    scan_many,
+    variance,
+)
 from treadle.ops._views import (
+    along_axis,
     broadcast_shapes,
     broadcast_to,
+    describe_shape,
     expand_dims,
     flip,
     normalise_axes,
@@ -29,12 +70,12 @@ from treadle.ops._views import (
     reshape,
     slice_axis,
     squeeze,
+    swap_axes,
     take_one,
     tile,
     transpose,
     view,
 )
-from treadle.ops._windows import Window, slide
 
 __all__ = [
     "ArgExtreme",
@@ -44,47 +85,93 @@ __all__ = [
     "Fold",
     "LogSumExp",
     "MatMul",
+    "Samples",
     "Softmax",
     "Standardise",
     "Together",
     "Welford",
     "Window",
+    "add",
+    "along_axis",
     "arange",
+    "batch_norm",
     "bitcast",
+    "bitwise_and",
+    "bitwise_or",
     "broadcast_shapes",
     "broadcast_to",
     "cast",
     "check",
+    "clip",
     "concatenate",
     "constant",
     "convolve",
     "convolve_transposed",
+    "copysign",
+    "cubic_weight",
+    "describe_shape",
+    "dft",
     "diagonal_numbers",
+    "divide",
     "einsum",
     "elementwise",
+    "equal",
     "expand_dims",
+    "finite_range",
     "flip",
+    "fmod",
+    "gelu",
+    "ignoring_nan",
     "integer_power",
+    "isinf",
+    "isnan",
+    "less",
+    "less_equal",
+    "log_softmax",
     "matmul",
+    "max_pool",
     "mean",
+    "moments",
+    "multiply",
     "normalise_axes",
     "normalise_axis",
+    "op_for",
+    "overlap_add",
     "pad",
     "put_along_axis",
     "put_points",
     "reduce",
+    "reduce_many",
     "reshape",
+    "resize",
+    "resize_nearest",
     "scan",
+    "scan_many",
+    "sigmoid",
+    "sign",
+    "signbit",
     "size_value",
     "slice_axis",
     "slide",
+    "softplus",
+    "sort",
     "squeeze",
+    "stack",
+    "subtract",
+    "sum_pool",
+    "swap_axes",
     "take_along_axis",
     "take_one",
     "take_points",
     "tile",
     "top_k",
     "transpose",
+    "triangle",
+    "trunc",
+    "ufunc",
     "variance",
     "view",
+    "where",
+    "widen",
+    "window_sizes",
 ]

@@ -3,8 +3,8 @@
 from treadle._errors import InputError
 from treadle.ir import Check, DType, Op, Value, is_equal
 from treadle.ir._failure import exception_name
-from treadle.ops._reducers import Fold
-from treadle.ops._reductions import reduce
+from treadle.ops._reducing._reducers import Fold
+from treadle.ops._reducing._reductions import reduce
 from treadle.ops._views import broadcast_to
 
 

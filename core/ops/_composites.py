@@ -7,23 +7,14 @@ import attrs
 import numpy as np
 
 from treadle._errors import InputError, IRError
-from treadle.ir import (
-    Array,
-    Composite,
-    Index,
-    Op,
-    Size,
-    TensorType,
-    Value,
-    is_equal,
-)
-from treadle.ops._elementwise import cast, constant, elementwise
-from treadle.ops._reducers import Fold
-from treadle.ops._reductions import mean, reduce
+from treadle.ir import Array, Composite, Index, Op, Size, TensorType, Value, is_equal
+from treadle.ops._elementwise import cast, constant, elementwise, widen
+from treadle.ops._reducing._reducers import Fold
+from treadle.ops._reducing._reductions import moments, reduce
 from treadle.ops._views import (
     broadcast_shapes,
     broadcast_to,
-    describe,
+    describe_shape,
     expand_dims,
     normalise_axis,
     squeeze,
@@ -68,7 +59,8 @@ def matmul(left: Value, right: Value) -> Value:
     b = expand_dims(right, [1]) if len(right.shape) == 1 else right
     if not (a.shape and b.shape and is_equal(a.shape[-1], b.shape[-2])):
         raise InputError(
-            f"cannot multiply matrices {describe(left.shape)} and {describe(right.shape)}"
+            f"cannot multiply matrices {describe_shape(left.shape)} and"
+            f" {describe_shape(right.shape)}"
         )
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     if all(extent == 1 for extent in b.shape[:-2]):
@@ -89,7 +81,7 @@ class Softmax(Composite):
     axes: tuple[int, ...]
 
     def decompose(self) -> Sequence[Value]:
-        source = cast(self.source, self.source.dtype.accumulator)
+        source = widen(self.source)
         peak = reduce(Fold(Op.MAX), source, self.axes, keepdims=True)
         weights = elementwise(Op.EXP, elementwise(Op.SUB, source, peak))
         total = reduce(Fold(Op.ADD), weights, self.axes, keepdims=True)
@@ -107,9 +99,9 @@ class Standardise(Composite):
     axes: tuple[int, ...]
 
     def decompose(self) -> Sequence[Value]:
-        source, epsilon = (cast(value, self.source.dtype.accumulator) for value in self.inputs)
-        centred = elementwise(Op.SUB, source, mean(source, self.axes, keepdims=True))
-        variance = mean(elementwise(Op.MUL, centred, centred), self.axes, keepdims=True)
+        source = widen(self.source)
+        _, centred, variance = moments(source, self.axes)
+        epsilon = cast(self.epsilon, source.dtype)
         deviation = elementwise(Op.SQRT, elementwise(Op.ADD, variance, epsilon))
         return [cast(elementwise(Op.DIV, centred, deviation), self.source.dtype)]
 
@@ -172,7 +164,14 @@ def concatenate(parts: Sequence[Value], axis: int) -> Value:
             k == axis or is_equal(extent, first[k]) for k, extent in enumerate(part.shape)
         ):
             raise InputError(
-                f"cannot join {describe(first)} and {describe(part.shape)} along axis {axis}"
+                f"cannot join {describe_shape(first)} and {describe_shape(part.shape)}"
+                f" along axis {axis}"
             )
     aligned = (broadcast_to(p, (*first[:axis], p.shape[axis], *first[axis + 1 :])) for p in parts)
     return Concat(tuple(aligned), axis).output()
+
+
+def stack(parts: Sequence[Value], axis: int) -> Value:
+    """`numpy.stack`, for parts of one dtype."""
+    rows = [expand_dims(part, [axis]) for part in parts]
+    return rows[0] if len(rows) == 1 else concatenate(rows, axis)

@@ -8,9 +8,9 @@ from treadle._errors import InputError
 from treadle.ir import Index, Op, Value, is_equal, product
 from treadle.ops._composites import matmul
 from treadle.ops._elementwise import cast, elementwise
-from treadle.ops._reducers import Fold
-from treadle.ops._reductions import reduce
-from treadle.ops._views import broadcast_shapes, describe, reshape, view
+from treadle.ops._reducing._reducers import Fold
+from treadle.ops._reducing._reductions import reduce
+from treadle.ops._views import broadcast_shapes, describe_shape, reshape, view
 
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
 
@@ -31,12 +31,12 @@ def einsum(equation: str, operands: Sequence[Value]) -> Value:
     for value, labels in terms:
         for label, extent in zip(labels, value.shape, strict=True):
             if not is_equal(extent, value.shape[labels.index(label)]):
-                raise InputError(f"{describe(value.shape)} has no diagonal for {label!r}")
+                raise InputError(f"{describe_shape(value.shape)} has no diagonal for {label!r}")
             (extents[label],) = broadcast_shapes((extents.get(label, 1),), (extent,))
     if not arrow:
         right = "..." + "".join(sorted(c for c in extents if c.isalpha() and left.count(c) == 1))
     spare = sum(label.isdigit() for label in extents)
-    wanted = _labels(right, len(right.replace("...", "")) + spare * ("..." in right))
+    wanted = _labels(right, len(right.replace("...", "")) + (spare if "..." in right else 0))
     if len(set(wanted)) != len(wanted) or not extents.keys() >= set(wanted):
         raise InputError(f"the output of {equation!r} repeats a label or has one of its own")
     dtype = operands[0].dtype
@@ -66,7 +66,7 @@ def _arranged(term: _Term, order: Sequence[str], extents: Mapping[str, Index]) -
     return view(
         term.value,
         [extents[label] for label in order],
-        lambda out: [out[order.index(c)] * is_equal(extent, extents[c]) for c, extent in pairs],
+        lambda out: [out[order.index(c)] if is_equal(n, extents[c]) else 0 for c, n in pairs],
     )
 
 

@@ -15,6 +15,8 @@ from treadle.ir import (
     Op,
     TensorType,
     Value,
+    at_least,
+    at_most,
     axes_of,
     is_less,
     specialise,
@@ -22,7 +24,7 @@ from treadle.ir import (
 )
 from treadle.ir._indices._overflow import index_bound
 from treadle.ir._indices._sizes import is_tracing
-from treadle.ops._views import VAST_OFFSET, broadcast_shapes, broadcast_to
+from treadle.ops._views import VAST_OFFSET, broadcast_shapes, broadcast_to, view
 
 _MOST_FACTORS = 4
 
@@ -81,6 +83,16 @@ def diagonal_numbers(shape: Sequence[Index]) -> Value:
     return Iota(axes, column - row).output()
 
 
+def triangle(source: Value, offset: Index | Value = 0, *, upper: bool) -> Value:
+    """`numpy.triu` or `numpy.tril`, over the last two axes. The offset may come from the data."""
+    numbers = diagonal_numbers(source.shape)
+    if isinstance(offset, Value):
+        kept = elementwise(Op.LE, offset, numbers) if upper else elementwise(Op.LE, numbers, offset)
+        return elementwise(Op.SELECT, kept, source, 0)
+    side = at_least if upper else at_most
+    return view(source, source.shape, lambda out: out, lambda out: side(out[-1] - out[-2], offset))
+
+
 def elementwise(op: Op, *operands: Value | int | float) -> Value:
     """Apply an operation with broadcasting. Python numbers take the other operands' dtype."""
     data: Sequence[object] = operands[1:] if op is Op.SELECT else operands
@@ -93,6 +105,19 @@ def elementwise(op: Op, *operands: Value | int | float) -> Value:
 def cast(source: Value, dtype: DType) -> Value:
     """Convert by `Op.CAST`; to bool, anything but zero is true."""
     return source if source.dtype is dtype else Map(Op.CAST, (source,), dtype).output()
+
+
+def widen(source: Value) -> Value:
+    """A 16-bit float as float32, so that a formula rounds only at its end. Other dtypes stay."""
+    return cast(source, source.dtype.accumulator)
+
+
+def finite_range(dtype: DType) -> tuple[float, float]:
+    """The least and the greatest finite number of a dtype of integers or floats."""
+    if dtype.kind != "f":
+        return np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max
+    greatest = float(np.nextafter(np.asarray(np.inf, dtype.numpy), np.zeros((), dtype.numpy)))
+    return -greatest, greatest
 
 
 def bitcast(source: Value, dtype: DType) -> Value:

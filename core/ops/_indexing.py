@@ -23,9 +23,9 @@ from treadle.ir._indices._sizes import passes_the_end
 from treadle.ops._elementwise import arange, cast, constant, elementwise, size_value
 from treadle.ops._views import (
     VAST_OFFSET,
+    along_axis,
     broadcast_to,
-    describe,
-    expand_dims,
+    describe_shape,
     normalise_axis,
     reshape,
     view,
@@ -47,10 +47,10 @@ def pad(
     if mode not in _PAD_MODES:
         raise InputError(f"there is no padding mode {mode!r}. {near_match(mode, _PAD_MODES)}")
     if len(widths) != len(source.shape):
-        raise InputError(f"{len(widths)} pairs of widths cannot pad {describe(source.shape)}")
+        raise InputError(f"{len(widths)} pairs of widths cannot pad {describe_shape(source.shape)}")
     shape = [n + before + after for n, (before, after) in zip(source.shape, widths, strict=True)]
     if any(is_less(extent, 0) for extent in shape):
-        raise InputError(f"the padding crops more than there is of {describe(source.shape)}")
+        raise InputError(f"the padding crops more than there is of {describe_shape(source.shape)}")
     if mode != "constant":
         return view(
             source,
@@ -105,7 +105,7 @@ def _folded(place: Index, extent: Index, before: Index, after: Index, mode: str)
 def _offsets(indices: Sequence[Value], shape: Sequence[Index]) -> Value:
     """The row-major offsets of points in the leading axes."""
     if len(indices) > len(shape):
-        raise InputError(f"{len(indices)} indices are too many for {describe(shape)}")
+        raise InputError(f"{len(indices)} indices are too many for {describe_shape(shape)}")
     for index in indices:
         if index.dtype.kind not in "iu":
             raise InputError(f"an index must be an integer, not {index.dtype}")
@@ -136,11 +136,11 @@ def _points(table: Value, indices: Value, axis: int) -> list[Value]:
         k != axis and is_less(table.shape[k], indices.shape[k]) for k in range(rank)
     ):
         raise InputError(
-            f"indices of shape {describe(indices.shape)} do not fit {describe(table.shape)}"
-            f" along axis {axis}"
+            f"indices of shape {describe_shape(indices.shape)} do not fit"
+            f" {describe_shape(table.shape)} along axis {axis}"
         )
     return [
-        indices if k == axis else expand_dims(arange(extent), range(1, rank - k))
+        indices if k == axis else along_axis(arange(extent), k, rank)
         for k, extent in enumerate(indices.shape)
     ]
 

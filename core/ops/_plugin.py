@@ -3,7 +3,7 @@
 from treadle.ir import Node
 from treadle.ops._attention import Attention
 from treadle.ops._composites import Concat, MatMul, Softmax, Standardise
-from treadle.ops._convolution import Convolution
+from treadle.ops._images._convolution import Convolution
 from treadle.pipeline import hook
 
 TREADLE_API = 1

@@ -8,8 +8,8 @@ from treadle._errors import InputError
 from treadle.ir import DType, Op, Value, ceil_div, specialise
 from treadle.ops._elementwise import arange, cast, constant, elementwise
 from treadle.ops._indexing import pad, put_along_axis, take_along_axis
-from treadle.ops._reducers import Fold
-from treadle.ops._reductions import reduce
+from treadle.ops._reducing._reducers import Fold
+from treadle.ops._reducing._reductions import reduce
 from treadle.ops._views import (
     broadcast_to,
     expand_dims,
@@ -64,7 +64,7 @@ def _worst(dtype: DType, largest: bool) -> Value:
     return constant(limits.min if largest else limits.max, dtype)
 
 
-def sort(source: Value, axis: int) -> tuple[Value, Value]:
+def sort(source: Value, axis: int = -1) -> tuple[Value, Value]:
     """A stable sort along an axis, with NaN last: the elements, and where they were.
 
     A long axis goes through a bitonic network, which takes `O(length * log(length)**2)`.

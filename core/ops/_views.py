@@ -35,8 +35,8 @@ from treadle.ir._indices._sizes import (
 VAST_STEP, VAST_OFFSET = 2**15, 2**32
 
 
-def describe(shape: Sequence[Index]) -> str:
-    """A shape as the user passed it, for messages."""
+def describe_shape(shape: Sequence[Index]) -> str:
+    """A shape for a message, with the values that its sizes have in the call being traced."""
     return format_shape(example_shape(tuple(shape)))
 
 
@@ -76,7 +76,9 @@ def reshape(source: Value, shape: Sequence[Index]) -> Value:
         if known != 0:
             target[target.index(-1)] = source.type.size // known
     if any(is_negative(e) for e in target) or not is_equal(product(target), source.type.size):
-        raise InputError(f"cannot reshape {describe(source.shape)} to {describe(shape)}")
+        raise InputError(
+            f"cannot reshape {describe_shape(source.shape)} to {describe_shape(shape)}"
+        )
     return view(source, target, lambda axes: reindex(axes, tuple(target), source.shape))
 
 
@@ -88,6 +90,19 @@ def transpose(source: Value, order: Sequence[int]) -> Value:
     moved = normalise_axes(order, rank)
     shape = [source.shape[axis] for axis in moved]
     return view(source, shape, lambda axes: [axes[moved.index(k)] for k in range(rank)])
+
+
+def swap_axes(source: Value, first: int = -2, second: int = -1) -> Value:
+    """Exchange two axes. The default transposes matrices."""
+    order = list(range(len(source.shape)))
+    first, second = normalise_axis(first, len(order)), normalise_axis(second, len(order))
+    order[first], order[second] = second, first
+    return transpose(source, order)
+
+
+def along_axis(vector: Value, axis: int, rank: int) -> Value:
+    """A vector, shaped to broadcast along one axis of an array of this rank."""
+    return expand_dims(vector, range(1, rank - normalise_axis(axis, rank)))
 
 
 def expand_dims(source: Value, axes: Sequence[int]) -> Value:
@@ -104,7 +119,7 @@ def squeeze(source: Value, axes: Sequence[int] | None = None) -> Value:
         axes = [axis for axis, extent in enumerate(source.shape) if is_equal(extent, 1)]
     dropped = normalise_axes(axes, len(source.shape))
     if not all(is_equal(source.shape[axis], 1) for axis in dropped):
-        raise InputError(f"cannot squeeze axes {tuple(axes)} of {describe(source.shape)}")
+        raise InputError(f"cannot squeeze axes {tuple(axes)} of {describe_shape(source.shape)}")
     return reshape(source, [e for axis, e in enumerate(source.shape) if axis not in dropped])
 
 
@@ -121,7 +136,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
             elif is_equal(result[axis], 1):
                 result[axis] = extent
             else:
-                raise InputError(f"cannot broadcast {' with '.join(map(describe, shapes))}")
+                raise InputError(f"cannot broadcast {' with '.join(map(describe_shape, shapes))}")
     return tuple(result)
 
 
@@ -133,8 +148,12 @@ def broadcast_to(source: Value, shape: Sequence[Index]) -> Value:
     pairs = list(zip(source.shape, shape[max(lead, 0) :], strict=False))
     follows = [have != 1 and is_equal(have, want) for have, want in pairs]
     if lead < 0 or not all(f or is_equal(p[0], 1) for f, p in zip(follows, pairs, strict=True)):
-        raise InputError(f"cannot broadcast {describe(source.shape)} to {describe(shape)}")
-    return view(source, shape, lambda axes: [axes[lead + k] * f for k, f in enumerate(follows)])
+        raise InputError(
+            f"cannot broadcast {describe_shape(source.shape)} to {describe_shape(shape)}"
+        )
+    return view(
+        source, shape, lambda out: [out[lead + k] if f else 0 for k, f in enumerate(follows)]
+    )
 
 
 def slice_axis(
@@ -176,7 +195,7 @@ def take_one(source: Value, axis: int, position: Index) -> Value:
     if is_less(place, 0) or not is_less(place, extent):
         raise InputError(
             f"index {format_index(position)} is out of range for axis {axis} of"
-            f" {describe(source.shape)}"
+            f" {describe_shape(source.shape)}"
         )
     shape = source.shape[:axis] + source.shape[axis + 1 :]
     return view(source, shape, lambda out: (*out[:axis], place, *out[axis:]))

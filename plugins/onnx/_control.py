@@ -76,9 +76,9 @@ def _harmless(branch: Sequence[Value], taken: Value, others: Sequence[Value]) ->
     return Graph(shared, tuple(branch)).rewrite(disarm).outputs
 
 
-def _stacked(rows: Sequence[Value], count: int, axis: int) -> Value:
+def _scan_output(rows: Sequence[Value], count: int, axis: int) -> Value:
     """A loop that never runs still has one row, which gives the type."""
-    joined = ops.concatenate([ops.expand_dims(row, [axis]) for row in rows], axis)
+    joined = ops.stack(rows, axis)
     return joined if count else ops.slice_axis(joined, axis, 0, 0)
 
 
@@ -104,7 +104,7 @@ def _loop(node: OnnxNode) -> list[Value]:
     count = len(trips)
     if not count and node.output_count > len(carried):
         trips.append(body(ops.constant(0, DType.INT64), going, *carried)[1 + len(carried) :])
-    return [*carried, *(_stacked(rows, count, 0) for rows in zip(*trips, strict=True))]
+    return [*carried, *(_scan_output(rows, count, 0) for rows in zip(*trips, strict=True))]
 
 
 def _scan(node: OnnxNode) -> list[Value]:
@@ -135,7 +135,7 @@ def _scan(node: OnnxNode) -> list[Value]:
         blanks = (ops.reduce(ops.Fold(Op.MAX), s, (axis % len(s.shape),)) for s, axis, _ in feeds)
         trips.append(body(*carried, *blanks)[len(carried) :])
     columns = zip(zip(*trips, strict=True), out_axes, out_reversed, strict=True)
-    return [*carried, *(_stacked(r[:: -1 if back else 1], count, a) for r, a, back in columns)]
+    return [*carried, *(_scan_output(r[:: -1 if back else 1], count, a) for r, a, back in columns)]
 
 
 CONVERTERS: dict[str, Callable[[OnnxNode], Any]] = {"If": _if, "Loop": _loop, "Scan": _scan}

@@ -54,7 +54,8 @@ class Library:
         for (op, caller), count in sorted(missing.items()):
             place = f" in {caller}" if caller else ""
             hint = f"; did you mean {by_case[op.lower()]!r}?" if op.lower() in by_case else ""
-            listed.append(f"{op} ({count} node{'s' * (count > 1)}{place}{hint})")
+            nodes = "1 node" if count == 1 else f"{count} nodes"
+            listed.append(f"{op} ({nodes}{place}{hint})")
         if listed:
             raise UnsupportedError(
                 f"{subject} uses ops that Treadle does not support: {', '.join(listed)}"

@@ -11,7 +11,6 @@ from treadle import ops
 from treadle._errors import InputError, UnsupportedError
 from treadle.ir import DType, Gather, Op, Shape, Value, is_equal
 from treadle.plugins.numpy._dispatch._locating import Place, locate
-from treadle.plugins.numpy._functions._formulas import select
 from treadle.plugins.numpy._functions._operands import array_of, cast_to, fitted, repeated
 from treadle.plugins.numpy._tracer._array import TracedArray, lift
 from treadle.plugins.numpy._tracer._base import Tracer
@@ -191,7 +190,7 @@ def _put_mask(a: Any, mask: Any, values: Any) -> None:
         raise InputError("the mask of np.putmask must have as many elements as the array")
     if not is_equal(new.type.size, 0):
         new = repeated(new, shape) if new.shape else new
-        a[...] = array_of(trace, select(ops.reshape(where, shape), new, a._value))
+        a[...] = array_of(trace, ops.where(ops.reshape(where, shape), new, a._value))
 
 
 def _fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:

@@ -11,7 +11,6 @@ import numpy as np
 from treadle import ops
 from treadle._errors import InputError, UnsupportedError
 from treadle.ir import DType, Gather, Index, Shape, Value, is_equal, specialise
-from treadle.ops._views import describe
 from treadle.plugins.numpy._introspection._frames import is_caught
 from treadle.plugins.numpy._nesting import leaves_of, map_leaves
 from treadle.plugins.numpy._tracer._array import TracedArray
@@ -181,5 +180,6 @@ def _check_now(trace: Trace, indices: Any, value: Value, axis: int) -> None:
 def _check_mask(mask: Value, shape: Shape) -> None:
     if not all(map(is_equal, mask.shape, shape)):
         raise IndexInputError(
-            f"a boolean index of shape {describe(mask.shape)} does not fit {describe(shape)}"
+            f"a boolean index of shape {ops.describe_shape(mask.shape)} does not fit"
+            f" {ops.describe_shape(shape)}"
         )

@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle import ops
-from treadle._errors import InputError
+from treadle import InputError, ops
 from treadle.plugins.numpy._functions._operands import (
     Converters,
     array_of,

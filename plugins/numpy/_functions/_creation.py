@@ -11,21 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from treadle import ops
-from treadle._errors import InputError, UnsupportedError
-from treadle.ir import (
-    DType,
-    Index,
-    Op,
-    Value,
-    ceil_div,
-    is_less,
-    maximum,
-    minimum,
-    product,
-    specialise,
-)
-from treadle.ops._views import VAST_OFFSET
+from treadle import InputError, UnsupportedError, ops
+from treadle.ir import DType, Index, Value, ceil_div, is_less, maximum, minimum, product, specialise
 from treadle.plugins.numpy._functions._operands import fill_value_of, fitted
 from treadle.plugins.numpy._nesting import leaves_of
 from treadle.plugins.numpy._tracer._array import SMALL, TracedArray, is_supported
@@ -34,6 +21,8 @@ from treadle.plugins.numpy._tracer._converting import call
 from treadle.plugins.numpy._tracer._host_calls import call_on_host
 from treadle.plugins.numpy._tracer._memory import Memory
 from treadle.plugins.numpy._tracer._numbers import RuntimeFloat, SymbolicInt, as_index
+
+_LARGEST_SYMBOLIC_STEP = 2**32  # with a larger step, the length of a range could overflow an index
 
 
 def _new(trace: Trace, value: Value, order: str | None = "C") -> TracedArray:
@@ -83,7 +72,7 @@ def _arange(
         return call_on_host(trace, np.arange, (start, stop, step, dtype), {})
     first, step = as_index(start), int(step)
     span = maximum((as_index(stop) - first) * (1 if step > 0 else -1), 0)
-    if abs(step) <= VAST_OFFSET:
+    if abs(step) <= _LARGEST_SYMBOLIC_STEP:
         count = ceil_div(span, abs(step))
     elif is_less(span, abs(step)):
         count = minimum(span, 1)
@@ -122,9 +111,7 @@ def _eye(trace: Trace, N: Any, M: Any = None, k: Any = 0, dtype: Any = float) ->
     if isinstance(size := rows * columns, int) and size <= SMALL:
         return call_on_host(trace, np.eye, (N, M, k, dtype), {})
     wanted = ops.expand_dims(ops.arange(rows, as_index(k)), [1])
-    return _new(
-        trace, ops.cast(ops.elementwise(Op.EQ, wanted, ops.arange(columns)), DType.of(dtype))
-    )
+    return _new(trace, ops.cast(ops.equal(wanted, ops.arange(columns)), DType.of(dtype)))
 
 
 def _array(

@@ -7,10 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from treadle import ops
-from treadle._errors import InputError
-from treadle.ir import Gather, Index, Op, Value, is_equal, is_less, minimum, specialise
-from treadle.ops._views import describe
+from treadle import InputError, ops
+from treadle.ir import Gather, Index, Value, is_equal, is_less, minimum, specialise
 from treadle.plugins.numpy._functions._operands import (
     Converters,
     along,
@@ -55,8 +53,7 @@ def _append(trace: Trace, arr: Any, values: Any, axis: Any = None) -> Value:
 def _stack(
     trace: Trace, arrays: Any, axis: int = 0, *, dtype: Any = None, casting: str = "same_kind"
 ) -> Value:
-    parts = promoted(trace, list(arrays), dtype, casting)
-    return ops.concatenate([ops.expand_dims(part, [whole(axis)]) for part in parts], whole(axis))
+    return ops.stack(promoted(trace, list(arrays), dtype, casting), whole(axis))
 
 
 def _as_3d(value: Value) -> Value:
@@ -67,7 +64,7 @@ def _as_column(value: Value) -> Value:
     return ops.reshape(value, [value.type.size, 1]) if len(value.shape) < 2 else value
 
 
-def _stacked(lift: Callable[[Value], Value], axis: int) -> Callable[..., Value]:
+def _joining(lift: Callable[[Value], Value], axis: int) -> Callable[..., Value]:
     def convert(trace: Trace, tup: Any, *, dtype: Any = None, casting: str = "same_kind") -> Value:
         parts = [lift(part) for part in promoted(trace, list(tup), dtype, casting)]
         return ops.concatenate(parts, min(axis, len(parts[0].shape) - 1))
@@ -129,7 +126,7 @@ def _repeat(trace: Trace, a: Any, repeats: Any, axis: Any = None) -> Value:
         copies = ops.broadcast_to(ops.expand_dims(value, [k + 1]), wide)
         return ops.reshape(copies, [*shape[:k], shape[k] * times[0], *shape[k + 1 :]])
     if not is_equal(len(times), shape[k]):
-        raise InputError(f"{len(times)} repeats do not fit axis {k} of {describe(shape)}")
+        raise InputError(f"{len(times)} repeats do not fit axis {k} of {ops.describe_shape(shape)}")
     places = np.repeat(np.arange(len(times)), np.array(times, np.intp))
     return Gather(value, trace.value(places), k).output()
 
@@ -221,10 +218,9 @@ def _meshgrid(
 
 def _triangle(upper: bool, trace: Trace, m: Any, k: Any = 0) -> Value:
     value = need_rank(trace.value(m), "a triangle", 1)
-    numbers = ops.diagonal_numbers(value.shape * (2 if len(value.shape) == 1 else 1))
-    edge = ops.size_value(extent(without_point(k), "k"))
-    kept = ops.elementwise(Op.LE, *((edge, numbers) if upper else (numbers, edge)))
-    return ops.elementwise(Op.SELECT, kept, value, 0)
+    if len(value.shape) == 1:  # NumPy takes a vector for each row of a square
+        value = ops.broadcast_to(value, value.shape * 2)
+    return ops.triangle(value, ops.size_value(extent(without_point(k), "k")), upper=upper)
 
 
 def _diag(trace: Trace, v: Any, k: int = 0) -> Any:
@@ -232,18 +228,17 @@ def _diag(trace: Trace, v: Any, k: int = 0) -> Any:
     if len(value.shape) == 2:
         return np.diagonal(v, offset)
     row = ops.pad(value, [(max(offset, 0), max(-offset, 0))])
-    on_it = ops.elementwise(Op.EQ, ops.diagonal_numbers(row.shape * 2), offset)
-    return ops.elementwise(Op.SELECT, on_it, row, 0)
+    return ops.where(ops.equal(ops.diagonal_numbers(row.shape * 2), offset), row, 0)
 
 
 _AS_1D, _AS_2D = (functools.partial(with_rank, rank=rank) for rank in (1, 2))
 CONVERTERS: Converters = {
     "concatenate": _concatenate,
     "stack": _stack,
-    "hstack": _stacked(_AS_1D, 1),
-    "vstack": _stacked(_AS_2D, 0),
-    "dstack": _stacked(_as_3d, 2),
-    "column_stack": lambda trace, tup: _stacked(_as_column, 1)(trace, tup),
+    "hstack": _joining(_AS_1D, 1),
+    "vstack": _joining(_AS_2D, 0),
+    "dstack": _joining(_as_3d, 2),
+    "column_stack": lambda trace, tup: _joining(_as_column, 1)(trace, tup),
     "append": _append,
     "atleast_1d": _at_least(_AS_1D),
     "atleast_2d": _at_least(_AS_2D),

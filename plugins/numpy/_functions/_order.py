@@ -5,10 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from treadle import ops
-from treadle._errors import InputError
+from treadle import InputError, ops
 from treadle.ir import product
-from treadle.ops._ranking import sort
 from treadle.plugins.numpy._functions._operands import (
     Converters,
     along,
@@ -28,7 +26,7 @@ def _sort(
 ) -> Any:
     """The sort is stable, which is an order that every `kind` allows."""
     need_option("kind", kind, None, "quicksort", "mergesort", "heapsort", "stable")
-    return sort(*along(with_rank(trace.value(a), output), axis))[output]
+    return ops.sort(*along(with_rank(trace.value(a), output), axis))[output]
 
 
 def _sorted_rows(trace: Trace, a: Any, axis: Any, keepdims: bool) -> Any:
@@ -39,7 +37,7 @@ def _sorted_rows(trace: Trace, a: Any, axis: Any, keepdims: bool) -> Any:
     rows = [1 if k in axes else n for k, n in enumerate(shape) if keepdims or k not in axes]
     length = product(shape[k] for k in axes)
     merged = ops.reshape(ops.transpose(value, [*kept, *axes]), [*rows, length])
-    return array_of(trace, sort(merged, -1)[0])
+    return array_of(trace, ops.sort(merged, -1)[0])
 
 
 def _valid(trace: Trace, rows: Any, skips_nan: bool) -> Any:

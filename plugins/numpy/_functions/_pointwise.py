@@ -5,11 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from treadle import ops
-from treadle._errors import InputError
+from treadle import InputError, ops
 from treadle.ir import DType, Op, Value
-from treadle.ops import elementwise
-from treadle.plugins.numpy._functions._formulas import apply_op, select
 from treadle.plugins.numpy._functions._operands import (
     Converters,
     array_of,
@@ -29,7 +26,7 @@ from treadle.plugins.numpy._tracer._selection import on_selections
 def _where(trace: Trace, condition: Any, x: Any, y: Any, /) -> Value:
     dtype = common_dtype(trace, x, y)
     choices = cast_to(trace, x, dtype), cast_to(trace, y, dtype)
-    return select(trace.value(condition, np.bool_), *choices)
+    return ops.where(trace.value(condition, np.bool_), *choices)
 
 
 def _select(trace: Trace, condlist: Any, choicelist: Any, default: Any = 0) -> Value:
@@ -40,7 +37,7 @@ def _select(trace: Trace, condlist: Any, choicelist: Any, default: Any = 0) -> V
     for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
         if (test := trace.value(condition)).dtype is not DType.BOOL:
             raise InputError(f"the conditions of select must be boolean, not {test.dtype}")
-        result = select(test, cast_to(trace, choice, dtype), result)
+        result = ops.where(test, cast_to(trace, choice, dtype), result)
     return result
 
 
@@ -48,12 +45,12 @@ def _choose(trace: Trace, a: Any, choices: Any, *, mode: str = "raise") -> Value
     options, dtype = list(choices), common_dtype(trace, *choices)
     which = bounded(trace, a, len(options), mode)
     if mode == "raise":
-        bounds = elementwise(Op.LE, 0, which), elementwise(Op.LT, which, len(options))
+        inside = ops.bitwise_and(ops.less_equal(0, which), ops.less(which, len(options)))
         message = f"an index of choose is out of range: it must be from 0 to {len(options) - 1}"
-        which = ops.check(which, elementwise(Op.AND, *bounds), message)
+        which = ops.check(which, inside, message)
     result = cast_to(trace, options[0], dtype)
     for number, option in enumerate(options):
-        result = select(elementwise(Op.EQ, which, number), cast_to(trace, option, dtype), result)
+        result = ops.where(ops.equal(which, number), cast_to(trace, option, dtype), result)
     return result
 
 
@@ -90,7 +87,7 @@ def _clip(
         dtype = np.clip(*np.zeros((3, 1), dtype)).dtype
     result = trace.value(a, dtype)
     for op, limit in limits.items():
-        result = apply_op(op, result, trace.value(limit, dtype))
+        result = ops.ufunc(op, result, trace.value(limit, dtype))
     return result
 
 
@@ -140,13 +137,13 @@ def _nan_to_num(
     need_option("copy", copy, True)
     result = trace.value(x)
     if is_float(x := array_of(trace, x)):
-        largest = float(np.nextafter(np.array(np.inf, x.dtype), np.zeros((), x.dtype)))
+        largest = ops.finite_range(result.dtype)[1]
         for test, fill in (
             (np.isnan(x), nan),
             (x == np.inf, largest if posinf is None else posinf),
             (x == -np.inf, -largest if neginf is None else neginf),
         ):
-            result = select(trace.value(test), trace.value(fill, x.dtype), result)
+            result = ops.where(trace.value(test), trace.value(fill, x.dtype), result)
     return result
 
 

@@ -8,11 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from treadle import ops
-from treadle._errors import InputError, UnsupportedError
+from treadle import InputError, UnsupportedError, ops
 from treadle.ir import DType, Op, Value, is_equal, is_less, product, specialise
-from treadle.ops._views import describe
-from treadle.plugins.numpy._functions._formulas import apply_op
 from treadle.plugins.numpy._functions._operands import (
     Converters,
     array_of,
@@ -49,13 +46,14 @@ def _contract(a: Value, b: Value, left: Sequence[int], right: Sequence[int]) -> 
     shared = [a.shape[k] for k in left]
     if len(left) != len(right) or not all(map(is_equal, shared, (b.shape[k] for k in right))):
         raise InputError(
-            f"cannot sum axes {left} of {describe(a.shape)} with {right} of {describe(b.shape)}"
+            f"cannot sum axes {left} of {ops.describe_shape(a.shape)} with {right} of"
+            f" {ops.describe_shape(b.shape)}"
         )
     rows = [k for k in range(len(a.shape)) if k not in left]
     columns = [k for k in range(len(b.shape)) if k not in right]
     height, width = [a.shape[k] for k in rows], [b.shape[k] for k in columns]
     if not left:
-        return apply_op(Op.MUL, ops.reshape(a, height + [1] * len(width)), b)
+        return ops.ufunc(Op.MUL, ops.reshape(a, height + [1] * len(width)), b)
     a = ops.reshape(ops.transpose(a, [*rows, *left]), [product(height), product(shared)])
     b = ops.reshape(ops.transpose(b, [*right, *columns]), [product(shared), product(width)])
     return ops.reshape(_summed(ops.matmul, a, b), height + width)
@@ -133,7 +131,7 @@ def _kron(trace: Trace, a: Any, b: Any) -> Value:
     rank = max(len(value.shape) for value in pair)
     left, right = (with_rank(value, rank) for value in pair)
     blocks = ops.expand_dims(left, range(1, 2 * rank, 2))
-    result = apply_op(Op.MUL, blocks, ops.expand_dims(right, range(0, 2 * rank, 2)))
+    result = ops.ufunc(Op.MUL, blocks, ops.expand_dims(right, range(0, 2 * rank, 2)))
     return ops.reshape(result, [m * n for m, n in zip(left.shape, right.shape, strict=True)])
 
 
@@ -165,11 +163,11 @@ def _cross(
 def _matrix_power(trace: Trace, a: Any, n: int) -> Any:
     value, exponent = need_rank(trace.value(a), "matrix_power", 2), whole(n, "the exponent")
     if not is_equal(*value.shape[-2:]):
-        raise InputError(f"{describe(value.shape)} is not square")
+        raise InputError(f"{ops.describe_shape(value.shape)} is not square")
     if exponent < 0:
         raise UnsupportedError("the inverse of a matrix cannot be compiled")
     if exponent == 0:
-        ones = ops.elementwise(Op.EQ, ops.diagonal_numbers(value.shape), 0)
+        ones = ops.equal(ops.diagonal_numbers(value.shape), 0)
         return ops.broadcast_to(ops.cast(ones, value.dtype), value.shape)
     result = x = array_of(trace, value)
     for bit in f"{exponent:b}"[1:]:
@@ -205,7 +203,7 @@ def _norm(trace: Trace, x: Any, ord: Any = None, axis: Any = None, keepdims: boo
     need_option("for a matrix, ord", ord, None, "fro", 1, -1, math.inf, -math.inf)
     if ord in (None, "fro"):
         return _vector_norm(trace, x, axis=axes, keepdims=keepdims)
-    sums = np.sum(abs(inexact(trace, x)), axes[abs(ord) != 1], keepdims=True)
+    sums = np.sum(abs(inexact(trace, x)), axes[0] if abs(ord) == 1 else axes[1], keepdims=True)
     if ord < 0:
         return np.min(sums, axes, keepdims=keepdims)
     return np.max(sums, axes, keepdims=keepdims, initial=0)
@@ -228,10 +226,10 @@ def _slide(reverses: bool, trace: Trace, a: Any, v: Any, mode: str) -> Value:
     window = ops.Window(size, before=before, after=after)
     # The padding must not meet the taps: zero times an infinite one would be NaN.
     inside = ops.slide(ops.broadcast_to(ops.constant(True), [length]), [window], 0)
-    taps = ops.elementwise(Op.SELECT, inside, ops.broadcast_to(taps, [count, size]), 0)
+    taps = ops.where(inside, ops.broadcast_to(taps, [count, size]), 0)
 
     def total(x: Value, y: Value) -> Value:
-        terms = ops.elementwise(Op.MUL, *(ops.cast(z, z.dtype.accumulator) for z in (x, y)))
+        terms = ops.multiply(ops.widen(x), ops.widen(y))
         return ops.cast(ops.reduce(ops.Fold(Op.ADD), terms, [1]), x.dtype)
 
     result = _summed(total, ops.slide(signal, [window], 0), taps)

@@ -5,10 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from treadle import ops
-from treadle._errors import InputError
+from treadle import InputError, ops
 from treadle.ir import Gather, Value, is_less, product, specialise
-from treadle.ops._views import describe
 from treadle.plugins.numpy._functions._operands import (
     Converters,
     along,
@@ -39,10 +37,8 @@ def _rot90(trace: Trace, m: Any, k: int = 1, axes: Any = (0, 1)) -> Value:
     value = trace.value(m)
     if len(plane := chosen_axes(value, axes)) != 2:
         raise InputError("a rotation takes two axes")
-    order = list(range(len(value.shape)))
-    order[plane[0]], order[plane[1]] = plane[::-1]
     for _ in range(whole(without_point(k), "k") % 4):
-        value = ops.transpose(ops.flip(value, plane[1:]), order)
+        value = ops.swap_axes(ops.flip(value, plane[1:]), *plane)
     return value
 
 
@@ -76,7 +72,9 @@ def _windows(
     places = list(value.shape)
     for k, size in zip(axes, sizes, strict=True):
         if is_less(places[k], size):
-            raise InputError(f"a window of {describe(sizes)} exceeds {describe(value.shape)}")
+            raise InputError(
+                f"a window of {ops.describe_shape(sizes)} exceeds {ops.describe_shape(value.shape)}"
+            )
         places[k] -= size - 1
     return ops.view(
         value,
@@ -102,7 +100,10 @@ def _take(trace: Trace, a: Any, indices: Any, axis: Any = None, *, mode: str = "
 def _take_along_axis(trace: Trace, arr: Any, indices: Any, axis: Any = -1) -> Value:
     (table, k), places = along(trace.value(arr), axis), trace.value(indices)
     if len(table.shape) != len(places.shape):
-        raise InputError(f"indices {describe(places.shape)} do not fit {describe(table.shape)}")
+        raise InputError(
+            f"indices {ops.describe_shape(places.shape)} do not fit"
+            f" {ops.describe_shape(table.shape)}"
+        )
     rest = ops.broadcast_shapes(*((*v.shape[:k], 1, *v.shape[k + 1 :]) for v in (table, places)))
     table, places = (
         ops.broadcast_to(v, (*rest[:k], v.shape[k], *rest[k + 1 :])) for v in (table, places)

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from treadle import ops
-from treadle._errors import InputError
+from treadle import InputError, ops
 from treadle.ir import DType, Op, Reducer, Value, is_equal
-from treadle.plugins.numpy._functions._formulas import BOOLEAN, FORMULAS, is_nan, select, widened
+from treadle.plugins.numpy._functions._formulas import FORMULAS, widened
 from treadle.plugins.numpy._functions._operands import (
     Converters,
     along,
@@ -66,9 +65,9 @@ def _fold(ufunc: np.ufunc, value: Value, run: Callable[[Reducer, Value], Value])
     if (op := _FOLDS[ufunc]) is None:
         return run(ops.LogSumExp(), value)
     if ufunc in (np.fmin, np.fmax) and value.dtype.kind == "f":
-        best = run(ops.Fold(op), select(is_nan(value), _WORST[op], value))
-        return select(run(ops.Fold(Op.AND), is_nan(value)), math.nan, best)
-    return run(ops.Fold(BOOLEAN.get(op, op) if value.dtype is DType.BOOL else op), value)
+        best = run(ops.Fold(op), ops.where(ops.isnan(value), _WORST[op], value))
+        return ops.where(run(ops.Fold(Op.AND), ops.isnan(value)), math.nan, best)
+    return run(ops.Fold(ops.op_for(op, value.dtype)), value)
 
 
 def _reduce(
@@ -94,7 +93,7 @@ def _reduce(
     if where is not True:
         if neutral is None:
             raise InputError(f"{ufunc.__name__} has no identity, so 'where' needs 'initial'")
-        value = select(mask_for(trace, where, value), value, neutral)
+        value = ops.where(mask_for(trace, where, value), value, neutral)
     if neutral is None:
         _require_elements(value, axes, ufunc.__name__)
     run = functools.partial(ops.reduce, axes=axes, keepdims=keepdims)

@@ -33,13 +33,6 @@ def _transpose(trace: Trace, a: Any, axes: Any = None) -> Value:
     )
 
 
-def _swapaxes(trace: Trace, a: Any, axis1: int, axis2: int) -> Value:
-    first, second = (ops.normalise_axis(axis, a.ndim) for axis in (axis1, axis2))
-    return ops.transpose(
-        trace.value(a), [{first: second, second: first}.get(k, k) for k in range(a.ndim)]
-    )
-
-
 def _squeeze(trace: Trace, a: Any, axis: Any = None) -> Value:
     value = trace.value(a)
     if axis is None or (not value.shape and axis in (0, -1)):  # NumPy lets these pass for rank 0
@@ -61,7 +54,7 @@ CONVERTERS: dict[str, Callable[..., Any]] = {
         trace.value(array), extents(shape)
     ),
     "transpose": _transpose,
-    "swapaxes": _swapaxes,
+    "swapaxes": lambda trace, a, axis1, axis2: ops.swap_axes(trace.value(a), axis1, axis2),
     "full_like": _full_like,
     "zeros_like": lambda trace, a, dtype=None: _full_like(trace, a, 0, dtype),
     "ones_like": lambda trace, a, dtype=None: _full_like(trace, a, 1, dtype),

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from treadle import ops
 from treadle.ir import Op
 from treadle.ops import elementwise
 from treadle.plugins.numpy._functions._operands import Converters, array_of
@@ -30,8 +31,8 @@ _FORMULAS: Converters = {
     "erf": lambda trace, x: _applied(trace, Op.ERF, x),
     "erfc": lambda trace, x: _applied(trace, Op.ERFC, x),
     "ndtr": lambda trace, x: 0.5 * _applied(trace, Op.ERFC, x * -math.sqrt(0.5)),
-    "expit": lambda _, x: 1 / (1 + np.exp(-x)),
-    "log_expit": lambda _, x: np.minimum(x, 0) - np.log1p(np.exp(-abs(x))),
+    "expit": lambda trace, x: array_of(trace, ops.sigmoid(trace.value(x))),
+    "log_expit": lambda trace, x: -array_of(trace, ops.softplus(trace.value(-x))),
     "logit": _logit,
     "xlogy": _times(np.log),
     "xlog1py": _times(np.log1p),

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle import ops
-from treadle._errors import InputError, UnsupportedError
+from treadle import InputError, UnsupportedError, ops
 from treadle.ir import DType, Op, Value
 from treadle.ops import elementwise
 from treadle.plugins.numpy._functions._operands import (
@@ -56,7 +55,7 @@ def _mean(
     axes, mask = chosen_axes(value, axis), _counted(trace, value, where, skips_nan)
     if mask is None:
         return ops.mean(value, axes, keepdims=keepdims)
-    wide = array_of(trace, ops.cast(value, value.dtype.accumulator))
+    wide = array_of(trace, ops.widen(value))
     return trace.value(_masked_mean(wide, mask, axes, keepdims), value.dtype.numpy)
 
 
@@ -78,7 +77,7 @@ def _variance(
         raise InputError("give 'ddof' or 'correction', but not both")
     ddof = ddof if correction is None else correction
     value = _floats(trace, a, dtype)
-    wide = ops.cast(value, value.dtype.accumulator)  # a deviation may fit where its square cannot
+    wide = ops.widen(value)  # a deviation may fit where its square cannot
     skips_nan = skips_nan and is_float(array_of(trace, a))
     axes, mask = chosen_axes(value, axis), _counted(trace, value, where, skips_nan)
     if mask is None and mean is None and type(ddof) is int:

@@ -7,8 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from treadle import ops
-from treadle._errors import UnsupportedError
+from treadle import UnsupportedError, ops
 from treadle.plugins.numpy._functions._operands import array_of, repeated
 from treadle.plugins.numpy._nesting import leaves_of
 from treadle.plugins.numpy._tracer._array import TracedArray

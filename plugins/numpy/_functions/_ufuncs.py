@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from treadle import ops
-from treadle._errors import InputError
+from treadle import InputError, ops
 from treadle.ir import DType, Op, Value, is_equal, product
 from treadle.ops import elementwise
-from treadle.plugins.numpy._functions._formulas import FORMULAS, select
+from treadle.plugins.numpy._functions._formulas import FORMULAS
 from treadle.plugins.numpy._functions._operands import Converters, array_of, is_known
 from treadle.plugins.numpy._tracer._base import Trace
 
@@ -64,9 +63,9 @@ def _compare_integers(formula: Callable[..., Value], *pair: Value) -> Value:
     """No dtype holds both uint64 and negative numbers, so the signs decide first."""
     if DType.UINT64 not in (value.dtype for value in pair):
         return formula(*(ops.cast(value, DType.INT64) for value in pair))
-    signs = [elementwise(Op.LE, 0, value) for value in pair]
+    signs = [ops.less_equal(0, value) for value in pair]
     unsigned = formula(*(ops.cast(value, DType.UINT64) for value in pair))
-    return select(elementwise(Op.AND, *signs), unsigned, formula(*signs))
+    return ops.where(ops.bitwise_and(*signs), unsigned, formula(*signs))
 
 
 def _power(exponent: Any, a: Value, b: Value) -> Value:
@@ -82,7 +81,7 @@ def _power(exponent: Any, a: Value, b: Value) -> Value:
         raise InputError(message)
     if b.dtype.kind == "i":
         b = ops.broadcast_to(b, shape)  # with no element to raise, no exponent is wrong
-        b = ops.check(b, elementwise(Op.LE, 0, b), message)
+        b = ops.check(b, ops.less_equal(0, b), message)
     return ops.integer_power(a, b)
 
 

@@ -10,25 +10,12 @@ import numpy as np
 from treadle import ops
 from treadle._errors import InputError, IRError
 from treadle._forks import unlocked_property
-from treadle.ir import (
-    Buffer,
-    Graph,
-    Input,
-    Kernel,
-    KernelCall,
-    Reduce,
-    Reducer,
-    Scan,
-    Space,
-    Value,
-)
+from treadle.ir import Buffer, Graph, Input, Kernel, KernelCall, Reducer, Space, Value
 from treadle.ir._kernels._bounds import check_bounds
 from treadle.ir._kernels._mma import Layout
-from treadle.ops._recorded import record
-from treadle.ops._reductions import accumulated
 from treadle.pipeline._registry import digest
 from treadle.plugins.numpy._capture._proxies import escape
-from treadle.plugins.numpy._functions._operands import chosen_axes, one_axis
+from treadle.plugins.numpy._functions._operands import chosen_axes, whole
 from treadle.plugins.numpy._handwritten._blocks import Run, faithfully
 from treadle.plugins.numpy._handwritten._builder import CheckedBuilder
 from treadle.plugins.numpy._handwritten._comparisons import authoring, explaining_operators
@@ -113,14 +100,6 @@ def _one_or_all(values: Sequence[Value]) -> Value | Sequence[Value]:
     return values[0] if len(values) == 1 else values
 
 
-def _prepared(
-    reducer: Reducer, values: Sequence[Value], *, reorders: bool
-) -> tuple[Reducer, tuple[Value, ...]]:
-    shape = ops.broadcast_shapes(*(value.shape for value in values))
-    operands = tuple(ops.broadcast_to(value, shape) for value in values)
-    return record(reducer, [value.dtype for value in values], reorders=reorders), operands
-
-
 def reduce(
     reducer: Reducer,
     array: Any,
@@ -132,12 +111,8 @@ def reduce(
     """Reduce arrays that broadcast together. Gives the reducer's output, or a tuple of several."""
 
     def build(*values: Value) -> Value | Sequence[Value]:
-        recorded, operands = _prepared(reducer, values, reorders=True)
-        axes = tuple(sorted(chosen_axes(operands[0], axis)))
-        results = accumulated(functools.partial(Reduce, axes=axes), recorded, operands)
-        return _one_or_all(
-            [ops.expand_dims(result, axes if keepdims else ()) for result in results]
-        )
+        axes = chosen_axes(max(values, key=lambda value: len(value.shape)), axis)
+        return _one_or_all(ops.reduce_many(reducer, values, axes, keepdims=keepdims))
 
     return op(build)(array, *more)
 
@@ -146,9 +121,7 @@ def scan(reducer: Reducer, array: Any, /, *more: Any, axis: int = -1) -> Any:
     """Reduce every prefix along an axis, in order. Results have the shape of the arrays."""
 
     def build(*values: Value) -> Value | Sequence[Value]:
-        recorded, operands = _prepared(reducer, values, reorders=False)
-        along = one_axis(operands[0], axis)
-        return _one_or_all(accumulated(functools.partial(Scan, axis=along), recorded, operands))
+        return _one_or_all(ops.scan_many(reducer, values, whole(axis)))
 
     return op(build)(array, *more)
 

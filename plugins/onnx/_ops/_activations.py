@@ -1,27 +1,14 @@
 """ONNX's activation functions. Recurrent layers name the same ones."""
 
 import functools
-import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from treadle import ops
 from treadle.ir import DType, Op, Value
-from treadle.ops import elementwise
+from treadle.ops import add, divide, elementwise, less, multiply, subtract, where
 from treadle.plugins.onnx._node import OnnxNode
-from treadle.plugins.onnx._ops._formulas import (
-    Converters,
-    add,
-    choice,
-    clamp,
-    divide,
-    less,
-    multiply,
-    scaled,
-    subtract,
-    where,
-    widened,
-)
+from treadle.plugins.onnx._ops._formulas import Converters, choice, scaled
 
 
 class Activation(NamedTuple):
@@ -30,17 +17,8 @@ class Activation(NamedTuple):
     """The attributes that the formula takes after its argument."""
 
 
-def _sigmoid(x: Value) -> Value:
-    return divide(1, add(elementwise(Op.EXP, elementwise(Op.NEG, x)), 1))
-
-
 def _hard_sigmoid(x: Value, alpha: float, beta: float) -> Value:
-    return clamp(add(multiply(x, alpha), beta), 0, 1)
-
-
-def _softplus(x: Value) -> Value:
-    decay = elementwise(Op.EXP, elementwise(Op.NEG, elementwise(Op.ABS, x)))
-    return add(elementwise(Op.MAX, x, 0), elementwise(Op.LOG1P, decay))
+    return ops.clip(add(multiply(x, alpha), beta), 0, 1)
 
 
 def _leaky(x: Value, slope: Value | float) -> Value:
@@ -62,34 +40,28 @@ ACTIVATIONS = {
         lambda x, alpha, gamma: multiply(_elu(x, alpha), gamma),
         {"alpha": 1.6732631921768188, "gamma": 1.0507010221481323},
     ),
-    "Sigmoid": Activation(_sigmoid),
+    "Sigmoid": Activation(ops.sigmoid),
     "HardSigmoid": Activation(_hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
-    "Swish": Activation(lambda x, alpha: multiply(x, _sigmoid(scaled(x, alpha))), {"alpha": 1}),
+    "Swish": Activation(lambda x, alpha: multiply(x, ops.sigmoid(scaled(x, alpha))), {"alpha": 1}),
     "HardSwish": Activation(lambda x: multiply(x, _hard_sigmoid(x, 1 / 6, 0.5))),
-    "Softplus": Activation(_softplus),
+    "Softplus": Activation(ops.softplus),
     "Softsign": Activation(lambda x: divide(x, add(elementwise(Op.ABS, x), 1))),
-    "Mish": Activation(lambda x: multiply(x, elementwise(Op.TANH, _softplus(x)))),
+    "Mish": Activation(lambda x: multiply(x, elementwise(Op.TANH, ops.softplus(x)))),
 }
 
 
 def _activate(activation: Activation, node: OnnxNode) -> Value:
     parameters = [node.attribute(name, default) for name, default in activation.defaults.items()]
-    return ops.cast(activation.formula(widened(node[0]), *parameters), node[0].dtype)
+    return ops.cast(activation.formula(ops.widen(node[0]), *parameters), node[0].dtype)
 
 
 def _gelu(node: OnnxNode) -> Value:
-    x = widened(node[0])
-    if choice(node, "approximate", "none", "tanh") == "none":
-        curve = elementwise(Op.ERF, multiply(x, math.sqrt(0.5)))
-    else:
-        inner = add(x, multiply(ops.integer_power(x, 3), 0.044715))
-        curve = elementwise(Op.TANH, multiply(inner, math.sqrt(2 / math.pi)))
-    return ops.cast(multiply(multiply(x, 0.5), add(curve, 1)), node[0].dtype)
+    return ops.gelu(node[0], approximate=choice(node, "approximate", "none", "tanh") == "tanh")
 
 
 def _shrink(node: OnnxNode) -> Value:
     dtype, bias, limit = node[0].dtype, node.attribute("bias", 0), node.attribute("lambd", 0.5)
-    x = widened(node[0]) if dtype.kind == "f" else ops.cast(node[0], DType.FLOAT64)
+    x = ops.widen(node[0]) if dtype.kind == "f" else ops.cast(node[0], DType.FLOAT64)
     above = where(less(limit, x), subtract(x, bias), 0)
     return ops.cast(where(less(x, -limit), add(x, bias), above), dtype)
 

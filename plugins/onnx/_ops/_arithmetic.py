@@ -7,22 +7,9 @@ import numpy as np
 
 from treadle import ModelError, UnsupportedError, ops
 from treadle.ir import Constant, DType, Op, Value
-from treadle.ops import elementwise
+from treadle.ops import add, divide, elementwise, equal, less, where
 from treadle.plugins.onnx._node import OnnxNode, operands
-from treadle.plugins.onnx._ops._formulas import (
-    Converters,
-    add,
-    at_most,
-    divide,
-    dtype_of,
-    either,
-    equal,
-    less,
-    multiply,
-    subtract,
-    where,
-    widened,
-)
+from treadle.plugins.onnx._ops._formulas import Converters, dtype_of
 
 _SAME_NAME = (
     *("Add", "Sub", "Mul", "Neg", "Abs", "Sqrt", "Exp", "Expm1", "Log", "Log1p", "Erf"),
@@ -45,7 +32,7 @@ def _variadic(op: Op, node: OnnxNode) -> Value:
 
 
 def _total(node: OnnxNode) -> Value:
-    return functools.reduce(add, map(widened, operands(node)))
+    return functools.reduce(add, map(ops.widen, operands(node)))
 
 
 def _pow(node: OnnxNode) -> Value:
@@ -73,19 +60,16 @@ def _whole_power(base: Value, exponent: Value) -> Value:
         return ops.integer_power(base, known.array.item())
     # Past 63 only 0, 1 and -1 have a power that fits, and below 0 only they have one that is not
     # a fraction. For these the parity of the exponent is all that matters.
-    parity, negative = elementwise(Op.AND, exponent, 1), less(exponent, 0)
-    small = where(either(negative, less(63, exponent)), add(parity, 62), exponent)
+    parity, negative = ops.bitwise_and(exponent, 1), less(exponent, 0)
+    small = where(ops.bitwise_or(negative, less(63, exponent)), add(parity, 62), exponent)
     result = ops.integer_power(base, ops.cast(small, DType.INT8))
     return where(negative, where(equal(elementwise(Op.ABS, base), 1), result, 0), result)
 
 
 def _mod(node: OnnxNode) -> Value:
-    a, b = node[0], node[1]
-    if not node.attribute("fmod", 0):
-        return elementwise(Op.FLOOR_MOD, a, b)
-    if a.dtype.kind == "f":
-        return elementwise(Op.FMOD, a, b)
-    return where(equal(b, 0), 0, subtract(a, multiply(elementwise(Op.TRUNC_DIV, a, b), b)))
+    if node.attribute("fmod", 0):
+        return ops.fmod(node[0], node[1])
+    return elementwise(Op.FLOOR_MOD, node[0], node[1])
 
 
 def _bit_shift(node: OnnxNode) -> Value:
@@ -94,16 +78,10 @@ def _bit_shift(node: OnnxNode) -> Value:
     return _direct(Op.SHL if direction == "LEFT" else Op.SHR, node)
 
 
-def _sign(node: OnnxNode) -> Value:
-    x = node[0]
-    result = where(less(0, x), 1, x)
-    return result if x.dtype.kind == "u" else where(less(x, 0), -1, result)
-
-
 def _is_inf(node: OnnxNode) -> Value:
     sides = {"detect_positive": math.inf, "detect_negative": -math.inf}
     tests = [equal(node[0], side) for name, side in sides.items() if node.attribute(name, 1)]
-    return functools.reduce(either, tests) if tests else less(node[0], node[0])
+    return functools.reduce(ops.bitwise_or, tests) if tests else less(node[0], node[0])
 
 
 def _cast(node: OnnxNode, dtype: DType) -> Value:
@@ -122,17 +100,11 @@ def _bit_cast(node: OnnxNode) -> Value:
     )
 
 
-def _largest(dtype: DType) -> float:
-    """The last finite float, whose bits are one less than those of infinity."""
-    bits = np.array([math.inf], dtype.numpy).view(f"u{dtype.itemsize}") - 1
-    return float(bits.view(dtype.numpy)[0])
-
-
 def _clip(node: OnnxNode) -> Value:
     result = node[0]
     # An absent limit is the last finite number, so infinities are clipped all the same.
     dtype = result.dtype if node.opset >= 11 else DType.FLOAT32
-    largest = _largest(dtype) if dtype.kind == "f" else None
+    largest = ops.finite_range(dtype)[1] if dtype.kind == "f" else None
     for op, position, name, sign in ((Op.MAX, 1, "min", -1), (Op.MIN, 2, "max", 1)):
         default = None if largest is None else sign * largest
         if (limit := node.optional(position) or node.attribute(name, default)) is not None:
@@ -161,10 +133,10 @@ CONVERTERS: Converters = {
     "Pow": _pow,
     "BitShift": _bit_shift,
     "Greater": lambda node: less(node[1], node[0]),
-    "GreaterOrEqual": lambda node: at_most(node[1], node[0]),
+    "GreaterOrEqual": lambda node: ops.less_equal(node[1], node[0]),
     "Reciprocal": lambda node: divide(1, node[0]),
-    "Sign": _sign,
-    "IsNaN": lambda node: elementwise(Op.NE, node[0], node[0]),
+    "Sign": lambda node: where(equal(node[0], 0), node[0], ops.sign(node[0])),  # -0.0 stays
+    "IsNaN": lambda node: ops.isnan(node[0]),
     "IsInf": _is_inf,
     "Identity": lambda node: node[0],
     "Dropout": _dropout,

@@ -8,22 +8,9 @@ import math
 
 from treadle import InputError, ModelError, ops
 from treadle.ir import DType, Op, Value, is_equal, is_less, specialise
-from treadle.ops import elementwise
+from treadle.ops import add, divide, elementwise, equal, less, multiply, subtract, where
 from treadle.plugins.onnx._node import OnnxNode
-from treadle.plugins.onnx._ops._formulas import (
-    Converters,
-    add,
-    along,
-    at_most,
-    divide,
-    dtype_of,
-    equal,
-    less,
-    multiply,
-    subtract,
-    where,
-    widened,
-)
+from treadle.plugins.onnx._ops._formulas import Converters, dtype_of
 from treadle.plugins.onnx._ops._positions import checked_lengths
 
 
@@ -36,14 +23,14 @@ def _by_head(source: Value, heads: int | None) -> Value:
     return ops.transpose(ops.reshape(source, [batch, length, heads, width // heads]), [0, 2, 1, 3])
 
 
-def _shared(source: Value, queries: Value) -> Value:
+def _repeat_heads(source: Value, queries: Value) -> Value:
     """Keys or values, with each head repeated for the query heads that use it."""
     (batch, own, *rest), heads = source.shape, queries.shape[1]
     if not is_equal(heads % own, 0):
         raise InputError("the number of query heads must be a multiple of that of key heads")
     repeats = specialise(heads // own)
     return ops.view(
-        widened(source), [batch, heads, *rest], lambda at: (at[0], at[1] // repeats, *at[2:])
+        ops.widen(source), [batch, heads, *rest], lambda at: (at[0], at[1] // repeats, *at[2:])
     )
 
 
@@ -53,11 +40,11 @@ def _scores(node: OnnxNode, queries: Value, keys: Value) -> Value:
     Scaling the queries alone has the same effect, and spares a pass over a long cache of keys.
     """
     scale = node.attribute("scale", 1 / math.sqrt(specialise(queries.shape[3]) or 1))
-    columns = ops.transpose(_shared(keys, queries), [0, 1, 3, 2])
+    columns = ops.swap_axes(_repeat_heads(keys, queries))
     # Products of float16 are far from the limit of float32, in which they are formed.
     if abs(scale) < 1 and queries.dtype is not DType.FLOAT16:
-        return ops.matmul(multiply(widened(queries), scale), columns)
-    return multiply(ops.matmul(widened(queries), columns), scale)
+        return ops.matmul(multiply(ops.widen(queries), scale), columns)
+    return multiply(ops.matmul(ops.widen(queries), columns), scale)
 
 
 def _in_softmax_precision(node: OnnxNode, scores: Value) -> Value:
@@ -79,19 +66,19 @@ def _bounds(node: OnnxNode, scores: Value) -> tuple[list[Value], bool]:
     key, tests = ops.arange(length), []
 
     def query(shift: int) -> Value:
-        places = along(ops.arange(count, shift + (past.shape[2] if past else 0)), 2, 4)
+        places = ops.along_axis(ops.arange(count, shift + (past.shape[2] if past else 0)), 2, 4)
         return (
-            add(places, subtract(along(lengths, 0, 4), ops.size_value(count)))
+            add(places, subtract(ops.along_axis(lengths, 0, 4), ops.size_value(count)))
             if lengths
             else places
         )
 
     if left >= 0:
-        tests.append(at_most(query(-left), key))
+        tests.append(ops.less_equal(query(-left), key))
     if right >= 0:
-        tests.append(at_most(key, query(right)))
+        tests.append(ops.less_equal(key, query(right)))
     if lengths:
-        tests.append(less(key, along(lengths, 0, 4)))
+        tests.append(less(key, ops.along_axis(lengths, 0, 4)))
     return tests, left >= 0 or lengths is not None
 
 
@@ -131,7 +118,7 @@ def _attention(node: OnnxNode) -> list[Value]:
         capped = multiply(elementwise(Op.TANH, divide(scores, cap)), cap)
     masked, empty = _masked(node, capped)
     weights = ops.Softmax(_in_softmax_precision(node, masked), (3,)).output()
-    wide = _shared(values, queries)
+    wide = _repeat_heads(values, queries)
     result = ops.matmul(ops.cast(weights, wide.dtype), wide)
     if empty:
         result, weights = where(empty, 0, result), where(empty, 0, weights)
@@ -154,10 +141,8 @@ def _flex_attention(node: OnnxNode) -> Value:
         return body(source)[0] if body else source
 
     scores = modified("score_mod", ops.cast(_scores(node, queries, keys), dtype))
-    weights, wide = (
-        modified("prob_mod", ops.Softmax(scores, (3,)).output()),
-        _shared(values, queries),
-    )
+    weights = modified("prob_mod", ops.Softmax(scores, (3,)).output())
+    wide = _repeat_heads(values, queries)
     return ops.cast(ops.matmul(ops.cast(weights, wide.dtype), wide), queries.dtype)
 
 

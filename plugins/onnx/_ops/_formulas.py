@@ -1,6 +1,5 @@
-"""Short spellings for the arithmetic that converters build."""
+"""What ONNX's converters share: reading types and choices, scaling, and saturating casts."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -8,21 +7,10 @@ import numpy as np
 
 from treadle import ModelError, UnsupportedError, ops
 from treadle.ir import DType, Op, Value
-from treadle.ops import elementwise
+from treadle.ops import elementwise, multiply
 from treadle.plugins.onnx._node import OnnxNode
 
 Converters: TypeAlias = dict[str, Callable[[OnnxNode], Any]]
-
-add = functools.partial(elementwise, Op.ADD)
-subtract = functools.partial(elementwise, Op.SUB)
-multiply = functools.partial(elementwise, Op.MUL)
-divide = functools.partial(elementwise, Op.DIV)
-equal = functools.partial(elementwise, Op.EQ)
-less = functools.partial(elementwise, Op.LT)
-at_most = functools.partial(elementwise, Op.LE)
-both = functools.partial(elementwise, Op.AND)
-either = functools.partial(elementwise, Op.OR)
-where = functools.partial(elementwise, Op.SELECT)
 
 # The numbers of TensorProto.DataType.
 _DTYPES = {
@@ -50,22 +38,8 @@ def choice(node: OnnxNode, name: str, default: str, *others: str) -> str:
     return value
 
 
-def widened(value: Value) -> Value:
-    """A 16-bit float as float32, so that a formula rounds only once, at its end."""
-    return ops.cast(value, value.dtype.accumulator)
-
-
 def scaled(value: Value, factor: float) -> Value:
     return value if factor == 1 else multiply(value, factor)
-
-
-def clamp(value: Value, low: Value | float, high: Value | float) -> Value:
-    return elementwise(Op.MIN, elementwise(Op.MAX, value, low), high)
-
-
-def along(vector: Value, axis: int, rank: int) -> Value:
-    """A vector that broadcasts along one axis of an array of this rank."""
-    return ops.expand_dims(vector, range(1, rank - ops.normalise_axis(axis, rank)))
 
 
 def saturated(value: Value, dtype: DType) -> Value:
@@ -76,4 +50,4 @@ def saturated(value: Value, dtype: DType) -> Value:
     high = real(limits.max)
     if int(high) > limits.max:
         high = np.nextafter(high, real(0))
-    return ops.cast(clamp(elementwise(Op.RINT, value), limits.min, float(high)), dtype)
+    return ops.cast(ops.clip(elementwise(Op.RINT, value), limits.min, float(high)), dtype)

@@ -1,52 +1,10 @@
-"""ONNX's Fourier transforms, as products with a table of sines and cosines.
+"""ONNX's Fourier transforms."""
 
-The work is quadratic in the length, which suits the short frames of audio models. It is done in
-float64: a plain sum of `n` terms would lose more in float32 than a fast transform does.
-"""
-
-import math
-
-from treadle import InputError, UnsupportedError, ops
-from treadle.ir import DType, Iota, Op, Value, axes_of, is_less, specialise
-from treadle.ops import elementwise
+from treadle import InputError, ops
+from treadle.ir import Value, is_less, specialise
+from treadle.ops import multiply
 from treadle.plugins.onnx._node import OnnxNode
-from treadle.plugins.onnx._ops._formulas import (
-    Converters,
-    along,
-    divide,
-    either,
-    equal,
-    multiply,
-    where,
-)
-
-_LONGEST = 2048  # the table for complex signals then takes 128 MiB
-
-
-def _transform(signal: Value, length: int, inverse: bool, onesided: bool) -> Value:
-    """Along the axis before the last, which holds a real part and maybe an imaginary one."""
-    if not 0 < length <= _LONGEST:
-        raise UnsupportedError(f"the length must be from 1 to {_LONGEST}, not {length}")
-    if (parts := specialise(signal.shape[-1])) not in (1, 2):
-        raise InputError(f"the last axis of the signal must have length 1 or 2, not {parts}")
-    half, rank = length // 2 + 1, len(signal.shape)
-    taken = half if onesided and inverse else length
-    made = (length, 1) if onesided and inverse else (half if onesided else length, 2)
-    signal = ops.pad(signal, [(0, 0)] * (rank - 2) + [(0, taken - signal.shape[-2]), (0, 0)])
-    n, source_part, k, part = axes = axes_of([taken, parts, *made])
-    # In quarter turns over `length`. An imaginary part is the real one a quarter turn away.
-    phase = 4 * n * k * (1 if inverse else -1) + (source_part - part) * length
-    quarters = ops.cast(Iota(axes, phase % (4 * length)).output(), DType.FLOAT64)
-    table = elementwise(Op.COS, multiply(quarters, math.pi / (2 * length)))
-    # The cosine of a rounded right angle is not quite zero, and would decide the sign of a phase.
-    table = where(either(equal(quarters, length), equal(quarters, 3 * length)), 0, table)
-    if inverse and onesided:  # each frequency but the first and the middle one has a mirror image
-        alone = equal(Iota(axes, 2 * n % length).output(), 0)
-        table = where(alone, table, multiply(table, 2))
-    if inverse:
-        table = divide(table, length)
-    wide = ops.cast(signal, DType.FLOAT64)
-    return ops.cast(ops.einsum("...np,npkq->...kq", [wide, table]), signal.dtype)
+from treadle.plugins.onnx._ops._formulas import Converters
 
 
 def _dft(node: OnnxNode) -> Value:
@@ -54,14 +12,10 @@ def _dft(node: OnnxNode) -> Value:
     inverse, onesided = node.attribute("inverse", 0), node.attribute("onesided", 0)
     default = node.attribute("axis", 1 if node.opset < 20 else -2)
     axis = ops.normalise_axis(node.constant(2).item() if node.optional(2) else default, rank)
-    if axis == rank - 1:
-        raise InputError("the last axis holds the real and imaginary parts")
     extent = signal.shape[axis]
     natural = 2 * (extent - 1) if inverse and onesided else extent
     length = specialise(node.extents(1)[0] if node.optional(1) else natural)
-    order = list(range(rank))
-    order[axis], order[-2] = order[-2], order[axis]
-    return ops.transpose(_transform(ops.transpose(signal, order), length, inverse, onesided), order)
+    return ops.dft(signal, axis, length, inverse=bool(inverse), onesided=bool(onesided))
 
 
 def _stft(node: OnnxNode) -> Value:
@@ -76,8 +30,8 @@ def _stft(node: OnnxNode) -> Value:
         raise InputError(f"the signal is shorter than a frame of {length}")
     frames = ops.slide(signal, [ops.Window(length, step)], 1)
     if window:
-        frames = multiply(frames, along(window, 2, 4))
-    return _transform(frames, length, False, node.attribute("onesided", 1))
+        frames = multiply(frames, ops.along_axis(window, 2, 4))
+    return ops.dft(frames, 2, length, onesided=bool(node.attribute("onesided", 1)))
 
 
 CONVERTERS: Converters = {"DFT": _dft, "STFT": _stft}

@@ -6,22 +6,12 @@ import numpy as np
 
 from treadle import InputError, ModelError, ops
 from treadle.ir import Constant, DType, Gather, Op, Scatter, Value, is_equal, is_less, specialise
-from treadle.ops import elementwise
+from treadle.ops import add, elementwise, equal, less, subtract, where
 from treadle.plugins.onnx._node import OnnxNode
-from treadle.plugins.onnx._ops._formulas import (
-    Converters,
-    add,
-    along,
-    choice,
-    equal,
-    less,
-    subtract,
-    where,
-)
+from treadle.plugins.onnx._ops._formulas import Converters, choice
 from treadle.plugins.onnx._ops._positions import checked_lengths, checked_positions
 
 _COMBINE = {"none": None, "add": Op.ADD, "mul": Op.MUL, "min": Op.MIN, "max": Op.MAX}
-_COMBINE_BOOLEANS = {"none": None, "add": Op.OR, "mul": Op.AND, "min": Op.AND, "max": Op.OR}
 
 
 def _gather(node: OnnxNode) -> Value:
@@ -45,7 +35,7 @@ def _gather_nd(node: OnnxNode) -> Value:
         raise InputError(f"the data and the indices do not share {shared} batch axes")
     if not coordinates:
         raise InputError("the last axis of the indices is empty")
-    batch = [along(ops.arange(points.shape[axis]), axis, rank) for axis in range(shared)]
+    batch = [ops.along_axis(ops.arange(points.shape[axis]), axis, rank) for axis in range(shared)]
     return ops.take_points(table, batch + coordinates)
 
 
@@ -53,8 +43,8 @@ def _scatter(node: OnnxNode, put: Callable[[Value, Value, Op | None], Value]) ->
     base, updates = node[0], node[2]
     reduction = choice(node, "reduction", *_COMBINE, "mean")
     if reduction != "mean":
-        combine = _COMBINE_BOOLEANS if base.dtype is DType.BOOL else _COMBINE
-        return put(base, updates, combine[reduction])
+        op = _COMBINE[reduction]
+        return put(base, updates, op and ops.op_for(op, base.dtype))
     ones = (ops.broadcast_to(ops.constant(1, DType.INT32), v.shape) for v in (base, updates))
     count = put(next(ones), next(ones), Op.ADD)
     wide = {"i": DType.INT64, "u": DType.UINT64}.get(base.dtype.kind, base.dtype.accumulator)
@@ -86,7 +76,7 @@ def _tensor_scatter(node: OnnxNode) -> Value:
         raise ModelError("its axis cannot be that of the batch")
     places = ops.arange(updates.shape[axis])
     if (starts := node.optional(2)) is not None:
-        places = add(along(starts, 0, axis + 1), places)
+        places = add(ops.along_axis(starts, 0, axis + 1), places)
     if choice(node, "mode", "linear", "circular") == "circular":
         places = elementwise(Op.FLOOR_MOD, places, ops.size_value(cache.shape[axis]))
     elif starts is not None:
@@ -104,7 +94,7 @@ def _one_hot(node: OnnxNode) -> Value:
         raise InputError("the depth must be positive")
     if node.opset >= 11 and node[0].dtype.kind != "u":
         indices = where(less(indices, 0), add(indices, ops.size_value(depth)), indices)
-    hot = equal(ops.expand_dims(indices, [axis]), along(ops.arange(depth), axis, rank))
+    hot = equal(ops.expand_dims(indices, [axis]), ops.along_axis(ops.arange(depth), axis, rank))
     return where(hot, ops.take_one(node[2], 0, 1), ops.take_one(node[2], 0, 0))
 
 
@@ -120,9 +110,9 @@ def _reverse_sequence(node: OnnxNode) -> Value:
     source, time, batch = node[0], node.attribute("time_axis", 0), node.attribute("batch_axis", 1)
     if {time, batch} != {0, 1}:
         raise InputError("the time axis and the batch axis must be the first two")
-    points = [along(ops.arange(source.shape[axis]), axis, 2) for axis in range(2)]
+    points = [ops.along_axis(ops.arange(source.shape[axis]), axis, 2) for axis in range(2)]
     lengths = checked_lengths(node[1], source.shape[time], "a sequence length of ReverseSequence")
-    ends, step = along(lengths, 1 - time, 2), points[time]
+    ends, step = ops.along_axis(lengths, 1 - time, 2), points[time]
     points[time] = where(less(step, ends), subtract(subtract(ends, 1), step), step)
     return ops.take_points(source, points)
 

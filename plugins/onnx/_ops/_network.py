@@ -4,38 +4,20 @@ from collections.abc import Sequence
 
 from treadle import InputError, ModelError, UnsupportedError, ops
 from treadle.ir import DType, Op, Value, is_equal, product
-from treadle.ops import elementwise
+from treadle.ops import add, divide, elementwise, equal, multiply, where
 from treadle.plugins.onnx._node import OnnxNode, operands
-from treadle.plugins.onnx._ops._formulas import (
-    Converters,
-    add,
-    along,
-    choice,
-    divide,
-    dtype_of,
-    equal,
-    multiply,
-    scaled,
-    subtract,
-    where,
-    widened,
-)
+from treadle.plugins.onnx._ops._formulas import Converters, choice, dtype_of, scaled
 from treadle.plugins.onnx._ops._positions import checked_positions
 
 
-def _swapped(matrix: Value) -> Value:
-    order = list(range(len(matrix.shape)))
-    return ops.transpose(matrix, order[:-2] + order[-2:][::-1])
-
-
 def _gemm(node: OnnxNode) -> Value:
-    a = _swapped(node[0]) if node.attribute("transA", 0) else node[0]
-    b = _swapped(node[1]) if node.attribute("transB", 0) else node[1]
+    a = ops.swap_axes(node[0]) if node.attribute("transA", 0) else node[0]
+    b = ops.swap_axes(node[1]) if node.attribute("transB", 0) else node[1]
     alpha, beta = node.attribute("alpha", 1), node.attribute("beta", 1)
     if a.dtype.kind != "f" and (alpha % 1 or beta % 1):
         raise UnsupportedError(f"scaling {a.dtype} by a fraction is not supported")
     if alpha != 1:  # a product of 16-bit floats may overflow until it is scaled
-        a, b = widened(a), widened(b)
+        a, b = ops.widen(a), ops.widen(b)
     result = ops.cast(scaled(ops.matmul(a, b), alpha), node[0].dtype)
     if (bias := node.optional(2)) is None or beta == 0:
         return result
@@ -55,16 +37,6 @@ def _softmax_axes(node: OnnxNode) -> tuple[int, ...]:
     return axes[:1] if node.opset >= 13 else axes
 
 
-def _log_softmax(logits: Value, axes: Sequence[int]) -> Value:
-    source = widened(logits)
-    shifted = subtract(source, ops.reduce(ops.Fold(Op.MAX), source, axes, keepdims=True))
-    # The peak's own term, 1, stays out of the sum: it would round the small ones away.
-    is_peak = equal(shifted, 0)
-    ties = subtract(_sum(ops.cast(is_peak, source.dtype), axes), 1)
-    others = add(_sum(where(is_peak, 0, elementwise(Op.EXP, shifted)), axes), ties)
-    return ops.cast(subtract(shifted, elementwise(Op.LOG1P, others)), logits.dtype)
-
-
 def _likelihood_loss(node: OnnxNode, logarithms: Value) -> Value:
     labels, (batch, choices, *rest) = ops.cast(node[1], DType.INT64), logarithms.shape
     if len(labels.shape) != 1 + len(rest) or not all(map(is_equal, labels.shape, (batch, *rest))):
@@ -75,7 +47,7 @@ def _likelihood_loss(node: OnnxNode, logarithms: Value) -> Value:
     picked = ops.squeeze(ops.take_along_axis(logarithms, ops.expand_dims(classes, [1]), 1), [1])
     weights = ops.broadcast_to(ops.constant(1, picked.dtype), picked.shape)
     if given := node.optional(2):
-        weights = ops.take_points(widened(given), [classes])
+        weights = ops.take_points(ops.widen(given), [classes])
     loss = where(skipped, 0, multiply(elementwise(Op.NEG, picked), weights))
     if (reduction := choice(node, "reduction", "mean", "sum", "none")) != "none":
         loss, count = (
@@ -87,7 +59,7 @@ def _likelihood_loss(node: OnnxNode, logarithms: Value) -> Value:
 
 
 def _cross_entropy(node: OnnxNode) -> tuple[Value, Value]:
-    logarithms = _log_softmax(widened(node[0]), [1])
+    logarithms = ops.log_softmax(ops.widen(node[0]), [1])
     return _likelihood_loss(node, logarithms), ops.cast(logarithms, node[0].dtype)
 
 
@@ -104,13 +76,8 @@ def _hardmax(node: OnnxNode) -> Value:
 def _stashed(node: OnnxNode) -> tuple[Value, Value, DType]:
     """A norm's input and epsilon, at least as precise as its `stash_type`; and that type."""
     stash = dtype_of(node.attribute("stash_type", 1))
-    source = ops.cast(node[0], stash) if stash is DType.FLOAT64 else widened(node[0])
+    source = ops.cast(node[0], stash) if stash is DType.FLOAT64 else ops.widen(node[0])
     return source, ops.constant(node.attribute("epsilon", 1e-5), source.dtype), stash
-
-
-def _root_mean_square(source: Value, epsilon: Value, axes: Sequence[int]) -> Value:
-    mean_square = ops.mean(multiply(source, source), axes, keepdims=True)
-    return elementwise(Op.SQRT, add(mean_square, epsilon))
 
 
 def _layer_norm(node: OnnxNode) -> list[Value]:
@@ -120,8 +87,8 @@ def _layer_norm(node: OnnxNode) -> list[Value]:
     result = multiply(standard, node[1])
     results = [add(result, bias) if (bias := node.optional(2)) else result]
     if node.output_count > 1:
-        mean = ops.mean(source, axes, keepdims=True)
-        inverse = divide(1, _root_mean_square(subtract(source, mean), epsilon, axes))
+        mean, _, variance = ops.moments(source, axes)
+        inverse = divide(1, elementwise(Op.SQRT, add(variance, epsilon)))
         results += [ops.cast(mean, stash), ops.cast(inverse, stash)]
     return results
 
@@ -129,12 +96,13 @@ def _layer_norm(node: OnnxNode) -> list[Value]:
 def _rms_norm(node: OnnxNode) -> Value:
     source, epsilon, _ = _stashed(node)
     axes = _trailing_axes(source, node.attribute("axis", -1))
-    unit = divide(source, _root_mean_square(source, epsilon, axes))
+    mean_square = ops.mean(multiply(source, source), axes, keepdims=True)
+    unit = divide(source, elementwise(Op.SQRT, add(mean_square, epsilon)))
     return multiply(ops.cast(unit, node[1].dtype), node[1])
 
 
 def _affine(node: OnnxNode, standard: Value) -> Value:
-    scale, bias = (along(node[k], 1, len(standard.shape)) for k in (1, 2))
+    scale, bias = (ops.along_axis(node[k], 1, len(standard.shape)) for k in (1, 2))
     return add(multiply(ops.cast(standard, node[0].dtype), scale), bias)
 
 
@@ -156,17 +124,34 @@ def _group_norm(node: OnnxNode) -> Value:
     return _affine(node, ops.reshape(standard, source.shape))
 
 
+def _batch_norm(node: OnnxNode) -> list[Value]:
+    momentum, training = node.attribute("momentum", 0.9), node.attribute("training_mode", 0)
+    if not node.attribute("spatial", 1):
+        raise UnsupportedError("statistics for each pixel are not supported")
+    dtype = max((v.dtype.accumulator for v in operands(node)), key=lambda d: d.itemsize)
+    x, scale, bias, mean, variance = (ops.cast(node[k], dtype) for k in range(5))
+    running = []
+    if training:
+        axes = [axis for axis in range(len(x.shape)) if axis != 1]
+        given, (mean, variance) = (mean, variance), (ops.mean(x, axes), ops.variance(x, axes))
+        for old, new in zip(given, (mean, variance), strict=True):
+            blend = add(multiply(old, momentum), multiply(new, 1 - momentum))
+            running.append(ops.cast(blend, node[3].dtype))
+    result = ops.batch_norm(x, mean, variance, node.attribute("epsilon", 1e-5), scale, bias)
+    return [ops.cast(result, node[0].dtype), *running]
+
+
 def _mean_variance_norm(node: OnnxNode) -> Value:
     """The standard's definition takes the square of the mean from that of `x`, which cancels."""
-    source, rank = widened(node[0]), len(node[0].shape)
+    rank = len(node[0].shape)
     axes = ops.normalise_axes(node.attribute("axes", [0, 2, 3]) or range(rank), rank)
-    centred = subtract(source, ops.mean(source, axes, keepdims=True))
-    deviation = elementwise(Op.SQRT, ops.mean(multiply(centred, centred), axes, keepdims=True))
+    _, centred, variance = ops.moments(node[0], axes)
+    deviation = elementwise(Op.SQRT, variance)
     return ops.cast(divide(centred, add(deviation, node.attribute("epsilon", 1e-9))), node[0].dtype)
 
 
 def _lp_norm(node: OnnxNode) -> Value:
-    source, axes, power = widened(node[0]), [node.attribute("axis", -1)], node.attribute("p", 2)
+    source, axes, power = ops.widen(node[0]), [node.attribute("axis", -1)], node.attribute("p", 2)
     if power == 1:
         norm = _sum(elementwise(Op.ABS, source), axes)
     elif power == 2:
@@ -177,7 +162,7 @@ def _lp_norm(node: OnnxNode) -> Value:
 
 
 def _local_response_norm(node: OnnxNode) -> Value:
-    source, size = widened(node[0]), node.attribute("size")
+    source, size = ops.widen(node[0]), node.attribute("size")
     if size < 1:
         raise ModelError(f"size cannot be {size}")
     widths = [(0, 0), ((size - 1) // 2, size // 2)] + [(0, 0)] * (len(source.shape) - 2)
@@ -197,10 +182,11 @@ CONVERTERS: Converters = {
     "Gemm": _gemm,
     "Einsum": lambda node: ops.einsum(node.attribute("equation"), operands(node)),
     "Softmax": lambda node: ops.Softmax(node[0], _softmax_axes(node)).output(),
-    "LogSoftmax": lambda node: _log_softmax(node[0], _softmax_axes(node)),
-    "NegativeLogLikelihoodLoss": lambda node: _likelihood_loss(node, widened(node[0])),
+    "LogSoftmax": lambda node: ops.log_softmax(node[0], _softmax_axes(node)),
+    "NegativeLogLikelihoodLoss": lambda node: _likelihood_loss(node, ops.widen(node[0])),
     "SoftmaxCrossEntropyLoss": _cross_entropy,
     "Hardmax": _hardmax,
+    "BatchNormalization": _batch_norm,
     "LayerNormalization": _layer_norm,
     "RMSNormalization": _rms_norm,
     "InstanceNormalization": _instance_norm,

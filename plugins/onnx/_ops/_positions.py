@@ -2,13 +2,13 @@
 
 from treadle import ops
 from treadle.ir import DType, Index, Value
-from treadle.plugins.onnx._ops._formulas import at_most, both, less
+from treadle.ops import less
 
 
 def checked_positions(positions: Value, extent: Index, subject: str) -> Value:
     """The positions as int64. One that is not from 0 to `extent - 1` fails the call."""
     positions = ops.cast(positions, DType.INT64)
-    inside = both(at_most(0, positions), less(positions, ops.size_value(extent)))
+    inside = ops.bitwise_and(ops.less_equal(0, positions), less(positions, ops.size_value(extent)))
     # One program serves every value of a symbolic extent, so its message cannot give the number.
     rule = f"be from 0 to {extent - 1}" if isinstance(extent, int) else "lie within its axis"
     return ops.check(positions, inside, f"{subject} is out of range: it must {rule}")

@@ -4,20 +4,10 @@ import attrs
 
 from treadle import InputError, ModelError, ops
 from treadle.ir import DType, Op, Value, ceil_div, is_equal
-from treadle.ops import elementwise
+from treadle.ops import add, divide, elementwise, multiply, subtract
 from treadle.plugins.onnx._node import OnnxNode
 from treadle.plugins.onnx._ops import _convolution
-from treadle.plugins.onnx._ops._formulas import (
-    Converters,
-    add,
-    along,
-    divide,
-    dtype_of,
-    multiply,
-    saturated,
-    subtract,
-    widened,
-)
+from treadle.plugins.onnx._ops._formulas import Converters, dtype_of, saturated
 
 
 def _parameters(node: OnnxNode) -> tuple[Value, Value | None]:
@@ -29,7 +19,7 @@ def _parameters(node: OnnxNode) -> tuple[Value, Value | None]:
             return ops.reshape(parameter, ())
         axis = ops.normalise_axis(given, len(shape))
         if not block:
-            return ops.broadcast_to(along(parameter, axis, len(shape)), shape)
+            return ops.broadcast_to(ops.along_axis(parameter, axis, len(shape)), shape)
         blocks = (*shape[:axis], ceil_div(shape[axis], block), *shape[axis + 1 :])
         if len(parameter.shape) != len(shape) or not all(map(is_equal, parameter.shape, blocks)):
             raise InputError(f"there must be one scale and zero point for each block of {block}")
@@ -47,7 +37,7 @@ def _centred(source: Value, zero: Value | None) -> Value:
 
 
 def _rounded(quotient: Value, zero: Value | None, dtype: DType) -> Value:
-    whole = elementwise(Op.RINT, widened(quotient))
+    whole = elementwise(Op.RINT, ops.widen(quotient))
     return saturated(whole if zero is None else add(whole, ops.cast(zero, whole.dtype)), dtype)
 
 
@@ -81,7 +71,7 @@ def _matmul_integer(a: Value, b: Value, a_zero: Value | None, b_zero: Value | No
 
 
 def _requantised(node: OnnxNode, sums: Value, left_scale: Value, right_scale: Value) -> Value:
-    factor = divide(multiply(widened(left_scale), widened(right_scale)), widened(node[6]))
+    factor = divide(multiply(ops.widen(left_scale), ops.widen(right_scale)), ops.widen(node[6]))
     return _rounded(multiply(ops.cast(sums, factor.dtype), factor), node[7], node[7].dtype)
 
 
@@ -95,7 +85,7 @@ def _linear_conv(node: OnnxNode) -> Value:
     sums = _convolution.CONVERTERS["ConvInteger"](integers)
 
     def per_channel(vector: Value) -> Value:
-        return along(ops.reshape(vector, [-1]), 1, len(sums.shape))
+        return ops.along_axis(ops.reshape(vector, [-1]), 1, len(sums.shape))
 
     if bias := node.optional(8):
         sums = add(sums, per_channel(bias))

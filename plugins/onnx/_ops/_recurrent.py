@@ -8,24 +8,13 @@ import numpy as np
 
 from treadle import InputError, ModelError, UnsupportedError, ops
 from treadle.ir import Gather, Op, Value, specialise
-from treadle.ops import elementwise
+from treadle.ops import add, elementwise, less, multiply, subtract, where
 from treadle.plugins.onnx._node import OnnxNode
 from treadle.plugins.onnx._ops._activations import ACTIVATIONS, Activation
-from treadle.plugins.onnx._ops._formulas import (
-    Converters,
-    add,
-    choice,
-    clamp,
-    less,
-    multiply,
-    subtract,
-    where,
-    widened,
-)
+from treadle.plugins.onnx._ops._formulas import Converters, choice
 from treadle.plugins.onnx._ops._positions import checked_lengths
 
 _MOST_STEPS = 1024  # each one is compiled
-_FAN_IN = 16  # parts in one concatenation, each element of which visits them all
 _ACTIVATIONS = {
     **{name.lower(): activation for name, activation in ACTIVATIONS.items()},
     "tanh": Activation(functools.partial(elementwise, Op.TANH)),
@@ -59,7 +48,9 @@ class _Layer:
         return add(result, self.gates(self.bias, first, count)) if self.bias else result
 
     def activate(self, which: int, x: Value) -> Value:
-        return self.functions[which](x if self.limit is None else clamp(x, -self.limit, self.limit))
+        return self.functions[which](
+            x if self.limit is None else ops.clip(x, -self.limit, self.limit)
+        )
 
     def rnn(self, x: Value, hidden: Value) -> list[Value]:
         return [self.activate(0, add(x, self.recur(hidden, 0, 1)))]
@@ -115,15 +106,6 @@ def _functions(node: OnnxNode, defaults: Sequence[str]) -> list[Function]:
     return list(map(bound, names))
 
 
-def _stacked(rows: Sequence[Value], axis: int) -> Value:
-    parts = [ops.expand_dims(row, [axis]) for row in rows]
-    while len(parts) > 1:
-        parts = [
-            ops.concatenate(parts[k : k + _FAN_IN], axis) for k in range(0, len(parts), _FAN_IN)
-        ]
-    return parts[0]
-
-
 def _unroll(
     step: Callable[..., list[Value]],
     inputs: Value,
@@ -147,7 +129,7 @@ def _unroll(
             state = [where(running, *pair) for pair in zip(new, state, strict=True)]
     if lengths is not None:  # as in ONNX Runtime, an empty sequence loses its initial state
         state = [where(less(0, ops.expand_dims(lengths, [1])), last, 0) for last in state]
-    return [_stacked([rows[time] for time in range(count)], 0), *state]
+    return [ops.stack([rows[time] for time in range(count)], 0), *state]
 
 
 def _recurrent(kind: _Kind, node: OnnxNode) -> list[Value]:
@@ -165,15 +147,19 @@ def _recurrent(kind: _Kind, node: OnnxNode) -> list[Value]:
 
     def run(side: int, backward: bool) -> list[Value]:
         def own(value: Value) -> Value:
-            return widened(ops.take_one(value, 0, side))
+            return ops.widen(ops.take_one(value, 0, side))
 
-        source, biases, peepholes = widened(time_first(node[0])), node.optional(3), node.optional(7)
-        inputs = ops.matmul(source, ops.transpose(own(node[1]), [1, 0]))
+        source, biases, peepholes = (
+            ops.widen(time_first(node[0])),
+            node.optional(3),
+            node.optional(7),
+        )
+        inputs = ops.matmul(source, ops.swap_axes(own(node[1])))
         if biases:
             inputs = add(inputs, ops.slice_axis(own(biases), 0, 0, joined))
         layer = _Layer(
             width,
-            ops.transpose(own(node[2]), [1, 0]),
+            ops.swap_axes(own(node[2])),
             biases and ops.slice_axis(own(biases), 0, joined, None),
             peepholes and own(peepholes),
             functions[side * each :],
@@ -191,9 +177,9 @@ def _recurrent(kind: _Kind, node: OnnxNode) -> list[Value]:
         return _unroll(step, inputs, state, lengths, backward)
 
     every, *last = zip(*(run(*side) for side in enumerate(sides)), strict=True)
-    sequence = _stacked(every, 1)
+    sequence = ops.stack(every, 1)
     results = [ops.transpose(sequence, [2, 0, 1, 3]) if batch_first else sequence]
-    results += [time_first(_stacked(states, 0)) for states in last]
+    results += [time_first(ops.stack(states, 0)) for states in last]
     return [ops.cast(result, node[0].dtype) for result in results]
 
 

@@ -5,15 +5,13 @@ from collections.abc import Callable, Sequence
 
 from treadle import InputError, ops
 from treadle.ir import DType, Op, Value, is_equal, product, specialise
-from treadle.ops import elementwise
+from treadle.ops import elementwise, multiply, subtract
 from treadle.plugins.onnx._node import OnnxNode, integers
-from treadle.plugins.onnx._ops._formulas import Converters, multiply, subtract, widened
+from treadle.plugins.onnx._ops._formulas import Converters
 
 
 def _fold(op: Op, source: Value, axes: Sequence[int]) -> Value:
-    if source.dtype is DType.BOOL:
-        op = Op.OR if op is Op.MAX else Op.AND
-    return ops.reduce(ops.Fold(op), source, axes)
+    return ops.reduce(ops.Fold(ops.op_for(op, source.dtype)), source, axes)
 
 
 _sum = functools.partial(_fold, Op.ADD)
@@ -54,7 +52,7 @@ def _reduce(reduction: Callable[[Value, Sequence[int]], Value], node: OnnxNode) 
     axes, skip = integers(node, 1, "axes"), node.attribute("noop_with_empty_axes", 0)
     # An axis may be named twice.
     chosen = sorted({ops.normalise_axis(k, rank) for k in axes or range(0 if skip else rank)})
-    result = ops.cast(reduction(widened(source), chosen), source.dtype)
+    result = ops.cast(reduction(ops.widen(source), chosen), source.dtype)
     return ops.expand_dims(result, chosen) if node.attribute("keepdims", 1) else result
 
 
@@ -72,7 +70,7 @@ def _arg_extreme(op: Op, node: OnnxNode) -> Value:
 
 
 def _cumulative(op: Op, node: OnnxNode) -> Value:
-    source, rank, reverse = widened(node[0]), len(node[0].shape), node.attribute("reverse", 0)
+    source, rank, reverse = ops.widen(node[0]), len(node[0].shape), node.attribute("reverse", 0)
     (given,) = node.extents(1)
     axis = ops.normalise_axis(specialise(given), rank)
     if reverse:
@@ -84,16 +82,11 @@ def _cumulative(op: Op, node: OnnxNode) -> Value:
     return ops.flip(result, [axis]) if reverse else result
 
 
-def _log_cum_sum_exp(node: OnnxNode) -> Value:
-    result = ops.scan(ops.LogSumExp(), widened(node[0]), node.attribute("axis", 0))
-    return ops.cast(result, node[0].dtype)
-
-
 CONVERTERS: Converters = {
     **{name: functools.partial(_reduce, reduction) for name, reduction in _REDUCTIONS.items()},
     "ArgMax": functools.partial(_arg_extreme, Op.MAX),
     "ArgMin": functools.partial(_arg_extreme, Op.MIN),
     "CumSum": functools.partial(_cumulative, Op.ADD),
     "CumProd": functools.partial(_cumulative, Op.MUL),
-    "LogCumSumExp": _log_cum_sum_exp,
+    "LogCumSumExp": lambda node: ops.scan(ops.LogSumExp(), node[0], node.attribute("axis", 0)),
 }

@@ -1,14 +1,14 @@
-"""ONNX's Resize and Upsample, one axis at a time.
+"""ONNX's Resize and Upsample: where their attributes put the samples along each axis.
 
-Source coordinates are exact fractions of indices, so sizes may stay symbolic and the nearest
-neighbour is a view. A scale that float32 has rounded, such as 0.7, is the exception: there the
-result's length and the nearest neighbour follow ONNX Runtime's float32 arithmetic.
+Positions are exact fractions. A scale that float32 has rounded, such as 0.7, is the exception:
+there the result's length and the nearest neighbour follow ONNX Runtime's float32 arithmetic.
 """
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
+from typing import Any
 
 import attrs
 import numpy as np
@@ -18,35 +18,16 @@ from treadle.ir import (
     DType,
     Gather,
     Index,
-    Iota,
     Op,
     Value,
-    axes_of,
     is_equal,
     is_less,
-    maximum,
-    minimum,
     specialise,
     split_multiple,
 )
-from treadle.ops import elementwise
+from treadle.ops import add, divide, elementwise, less, subtract, where
 from treadle.plugins.onnx._node import OnnxNode, listed
-from treadle.plugins.onnx._ops._formulas import (
-    Converters,
-    add,
-    along,
-    at_most,
-    both,
-    choice,
-    clamp,
-    divide,
-    equal,
-    less,
-    multiply,
-    saturated,
-    subtract,
-    where,
-)
+from treadle.plugins.onnx._ops._formulas import Converters, choice, saturated
 
 _CROP = "tf_crop_and_resize"
 _TRANSFORMS = (
@@ -61,8 +42,10 @@ _SHIFTS = {
     "tf_half_pixel_for_nn": (0.5, 0.0),
 }
 _TIE = 1e-6  # ONNX Runtime takes a coordinate this close to the middle of two pixels for a tie
-_ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
-_UNROLLED_TAPS = 4
+_ROUNDINGS = {
+    **{"round_prefer_floor": "half_down", "round_prefer_ceil": "half_up"},
+    **{"floor": "floor", "ceil": "ceil"},
+}
 _MOST_DENOMINATOR = 1000  # of a fraction that counts as simple
 _WHOLE = (Fraction(0), Fraction(1))
 
@@ -88,23 +71,23 @@ class _Axis:
     rounded_scale: float | None = None
     """The float32 that the model gives, if that is only close to `up / down`."""
 
-    def line(self, transform: str) -> tuple[Index, Index, Index]:
-        """(a, b, d), where output `y` lies at `(a * y + b) / d` in the source."""
+    def samples(self, transform: str) -> ops.Samples:
+        """Where the outputs lie in the source."""
         old, new, up, down = self.old, self.new, self.up, self.down
         if transform in (_CROP, "align_corners"):
             unit = math.lcm(*(end.denominator for end in self.region))
             start, stop = (int(end * unit) * (old - 1) for end in self.region)
             if is_less(1, new):
-                return stop - start, start * (new - 1), unit * (new - 1)
-            return (0, start + stop, 2 * unit) if transform == _CROP else (0, 0, 1)
+                return ops.Samples(new, start * (new - 1), stop - start, unit * (new - 1))
+            return ops.Samples(new, start + stop if transform == _CROP else 0, 0, 2 * unit)
         if transform == "pytorch_half_pixel" and not is_less(1, new):
-            return 0, 0, 1
+            return ops.Samples(new, 0, 0)
         shifts = {
             "asymmetric": 0,
             "tf_half_pixel_for_nn": down,
             "half_pixel_symmetric": down - up + old * up - new * down,
         }
-        return 2 * down, shifts.get(transform, down - up), 2 * up
+        return ops.Samples(new, shifts.get(transform, down - up), 2 * down, 2 * up)
 
 
 def _scaled_axis(source: Value, number: int, scale: float) -> _Axis:
@@ -159,83 +142,24 @@ def _float32_nearest(axis: _Axis, scale: float, transform: str, rounding: str) -
     rest = subtract(x, below)
     past_middle = subtract(rest, 0.5)
     goes_up = {
-        "round_prefer_floor": less(_TIE, past_middle),
-        "round_prefer_ceil": at_most(-_TIE, past_middle),
+        "half_down": less(_TIE, past_middle),
+        "half_up": ops.less_equal(-_TIE, past_middle),
         "floor": ops.constant(False),
         "ceil": less(0, rest),
     }[rounding]
     places = ops.cast(where(goes_up, add(below, 1), below), DType.INT64)
-    return clamp(places, 0, ops.size_value(axis.old - 1))
+    return ops.clip(places, 0, ops.size_value(axis.old - 1))
 
 
-def _nearest(
-    source: Value, axes: Sequence[_Axis], transform: str, rounding: Callable[[_Axis], str]
-) -> Value:
-    resized = {}
+def _nearest(source: Value, axes: Sequence[_Axis], transform: str, rounding: str) -> Value:
+    exact = {}
     for axis in axes:
         if axis.rounded_scale and transform in _SHIFTS and is_less(1, axis.new):
-            places = _float32_nearest(axis, axis.rounded_scale, transform, rounding(axis))
+            places = _float32_nearest(axis, axis.rounded_scale, transform, rounding)
             source = Gather(source, places, axis.number).output()
         else:
-            resized[axis.number] = axis
-
-    def nearest(number: int, y: Index) -> Index:
-        if (axis := resized.get(number)) is None:
-            return y
-        a, b, d = axis.line(transform)
-        nudge = dict(zip(_ROUNDINGS, (d - 1, d, 0, 2 * d - 1), strict=True))[rounding(axis)]
-        return minimum(maximum((2 * (a * y + b) + nudge) // (2 * d), 0), axis.old - 1)
-
-    shape = [resized[k].new if k in resized else old for k, old in enumerate(source.shape)]
-    return ops.view(source, shape, lambda out: [nearest(*pair) for pair in enumerate(out)])
-
-
-def cubic_weight(distance: Value, a: float) -> Value:
-    """Keys' convolution kernel, for distances that are not negative."""
-    x = elementwise(Op.MIN, distance, 2)
-    near = add(multiply(subtract(multiply(x, a + 2), a + 3), multiply(x, x)), 1)
-    far = multiply(multiply(subtract(x, 1), a), ops.integer_power(subtract(x, 2), 2))
-    return where(at_most(x, 1), near, far)
-
-
-def linear_weight(distance: Value) -> Value:
-    return elementwise(Op.MAX, subtract(1, distance), 0)
-
-
-@attrs.frozen
-class _Filter:
-    weight: Callable[[Value], Value]
-    radius: int
-    antialias: bool
-    exclude_outside: bool
-
-    def apply(self, source: Value, axis: _Axis, transform: str) -> Value:
-        (a, b, d), rank, dtype = axis.line(transform), len(source.shape), source.dtype
-        stretch = Fraction(1)
-        if self.antialias and is_less(0, axis.up) and is_less(axis.up, axis.down):
-            stretch = Fraction(specialise(axis.down), specialise(axis.up))
-        reach = math.ceil(self.radius * stretch)
-        tap, y = grid = axes_of([2 * reach, axis.new])
-        places = Iota(grid, (a * y + b) // d + tap + 1 - reach).output()
-        gaps = Iota(grid, (tap + 1 - reach) * d - (a * y + b) % d).output()
-        unit = multiply(ops.cast(ops.size_value(d), dtype), float(stretch))
-        weights = self.weight(divide(ops.cast(elementwise(Op.ABS, gaps), dtype), unit))
-        inside = clamp(places, 0, ops.size_value(axis.old - 1))
-        if self.exclude_outside:
-            weights = where(equal(places, inside), weights, 0)
-        if self.exclude_outside or stretch != 1:
-            weights = divide(weights, ops.reduce(ops.Fold(Op.ADD), weights, [0]))
-        weights = ops.expand_dims(weights, range(2, rank + 1 - axis.number))
-
-        def weighted(indices: Value, weights: Value) -> Value:
-            terms = multiply(Gather(source, indices, axis.number).output(), weights)
-            # Some taps of a stretched filter lie beyond its reach, and must not bring in a NaN.
-            return terms if stretch == 1 else where(equal(weights, 0), 0, terms)
-
-        if 2 * reach > _UNROLLED_TAPS:
-            return ops.reduce(ops.Fold(Op.ADD), weighted(inside, weights), [axis.number])
-        taps = ((ops.take_one(v, 0, k) for v in (inside, weights)) for k in range(2 * reach))
-        return functools.reduce(add, (weighted(*pair) for pair in taps))
+            exact[axis.number] = axis.samples(transform)
+    return ops.resize_nearest(source, exact, rounding=rounding)
 
 
 def _changed(axes: Sequence[_Axis]) -> list[_Axis]:
@@ -248,11 +172,17 @@ def _changed(axes: Sequence[_Axis]) -> list[_Axis]:
     return [a for a in axes if a.region != _WHOLE or a.rounded_scale or not is_equal(a.up, a.down)]
 
 
-def _interpolated(source: Value, axes: Sequence[_Axis], transform: str, filter_: _Filter) -> Value:
-    result = ops.cast(source, source.dtype if source.dtype is DType.FLOAT64 else DType.FLOAT32)
-    for axis in reversed(axes):
-        result = filter_.apply(result, axis, transform)
-    return saturated(result, source.dtype)
+def _interpolated(
+    source: Value, axes: Sequence[_Axis], transform: str, antialias: bool = False, **options: Any
+) -> Value:
+    """The options are those of `ops.resize`."""
+    samples = {axis.number: axis.samples(transform) for axis in axes}
+    for axis in axes:
+        if antialias and is_less(0, axis.up) and is_less(axis.up, axis.down):
+            stretch = Fraction(specialise(axis.down), specialise(axis.up))
+            samples[axis.number] = attrs.evolve(samples[axis.number], stretch=stretch)
+    real = ops.cast(source, source.dtype if source.dtype is DType.FLOAT64 else DType.FLOAT32)
+    return saturated(ops.resize(real, samples, **options), source.dtype)
 
 
 def _upsample(node: OnnxNode) -> Value:
@@ -262,10 +192,11 @@ def _upsample(node: OnnxNode) -> Value:
         raise InputError(f"{len(scales)} scales cannot resize an array of rank {len(source.shape)}")
     axes = _changed([_scaled_axis(source, k, s) for k, s in enumerate(scales)])
     if choice(node, "mode", "nearest", "linear") == "linear":
-        return _interpolated(source, axes, "asymmetric", _Filter(linear_weight, 1, False, False))
-    return _nearest(
-        source, axes, "asymmetric", lambda a: "ceil" if is_less(a.up, a.down) else "floor"
-    )
+        return _interpolated(source, axes, "asymmetric")
+    shrinking = [axis for axis in axes if is_less(axis.up, axis.down)]
+    growing = [axis for axis in axes if axis not in shrinking]
+    shrunk = _nearest(source, shrinking, "asymmetric", "ceil")
+    return _nearest(shrunk, growing, "asymmetric", "floor")
 
 
 def _resized_axes(node: OnnxNode) -> list[_Axis]:
@@ -292,10 +223,10 @@ def _resize(node: OnnxNode) -> Value:
     result, axes = node[0], _resized_axes(node)
     transform = choice(node, "coordinate_transformation_mode", *_TRANSFORMS)
     mode = choice(node, "mode", "nearest", "linear", "cubic")
-    rounding = choice(node, "nearest_mode", *_ROUNDINGS)
+    rounding = _ROUNDINGS[choice(node, "nearest_mode", *_ROUNDINGS)]
     outside = node.attribute("extrapolation_value", 0)
-    cubic = functools.partial(cubic_weight, a=node.attribute("cubic_coeff_a", -0.75))
-    flags = node.attribute("antialias", 0), node.attribute("exclude_outside", 0)
+    cubic = node.attribute("cubic_coeff_a", -0.75)
+    antialias, exclude = node.attribute("antialias", 0), node.attribute("exclude_outside", 0)
     if transform == _CROP:
         ends = [_fraction(end) for end in node.constant(1).tolist()]
         if len(ends) != 2 * len(axes):
@@ -303,17 +234,16 @@ def _resize(node: OnnxNode) -> Value:
         axes = [attrs.evolve(a, region=(ends[k], ends[len(axes) + k])) for k, a in enumerate(axes)]
     axes = _changed(axes)
     if mode == "nearest":
-        result = _nearest(result, axes, transform, lambda _: rounding)
+        result = _nearest(result, axes, transform, rounding)
     elif axes:
-        filter_ = (
-            _Filter(cubic, 2, *flags) if mode == "cubic" else _Filter(linear_weight, 1, *flags)
-        )
-        result = _interpolated(result, axes, transform, filter_)
+        options = {"cubic": cubic if mode == "cubic" else None, "exclude_outside": exclude}
+        result = _interpolated(result, axes, transform, antialias, **options)
     for axis in axes if transform == _CROP else ():
-        a, b, d = axis.line(transform)
-        places = along(ops.arange(axis.new, b, a), axis.number, len(result.shape))
-        inside = both(at_most(0, places), at_most(places, ops.size_value((axis.old - 1) * d)))
-        result = where(inside, result, outside)
+        samples = axis.samples(transform)
+        places = ops.arange(axis.new, samples.start, samples.step)
+        last = ops.size_value((axis.old - 1) * samples.denominator)
+        inside = ops.bitwise_and(ops.less_equal(0, places), ops.less_equal(places, last))
+        result = where(ops.along_axis(inside, axis.number, len(result.shape)), result, outside)
     return result
 
 

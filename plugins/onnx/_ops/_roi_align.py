@@ -13,25 +13,9 @@ import attrs
 
 from treadle import InputError, UnsupportedError, ops
 from treadle.ir import DType, Gather, Index, Op, Value, ceil_div, is_equal, maximum, minimum
-from treadle.ops import elementwise
+from treadle.ops import add, divide, elementwise, equal, less, multiply, subtract, where
 from treadle.plugins.onnx._node import OnnxNode
-from treadle.plugins.onnx._ops._formulas import (
-    Converters,
-    add,
-    along,
-    at_most,
-    both,
-    choice,
-    clamp,
-    divide,
-    either,
-    equal,
-    less,
-    multiply,
-    subtract,
-    where,
-    widened,
-)
+from treadle.plugins.onnx._ops._formulas import Converters, choice
 from treadle.plugins.onnx._ops._positions import checked_positions
 from treadle.plugins.onnx._ops._taps import (
     Tap,
@@ -57,26 +41,30 @@ class _Side:
     def taps(self, count: Value, room: Index) -> tuple[list[Tap], Value]:
         """The pixels around `room` samples, of which a bin has `count`; and which are inside."""
         real = self.start.dtype
-        bins = along(ops.cast(ops.arange(self.bins), real), 1, 3)
+        bins = ops.along_axis(ops.cast(ops.arange(self.bins), real), 1, 3)
         middles = add(ops.cast(ops.arange(room), real), 0.5)
         within_bin = divide(multiply(middles, self.bin_size), count)
         x = add(add(self.start, multiply(bins, self.bin_size)), within_bin)
-        inside = both(at_most(-1, x), at_most(x, length_like(self.extent, x)))
-        near = neighbours(clamp(x, 0, length_like(self.extent - 1, x)), "linear")
+        inside = ops.bitwise_and(
+            ops.less_equal(-1, x), ops.less_equal(x, length_like(self.extent, x))
+        )
+        near = neighbours(ops.clip(x, 0, length_like(self.extent - 1, x)), "linear")
         return [Tap(pixel(place, self.extent), weight) for place, weight, _ in near], inside
 
 
 def _sides(node: OnnxNode) -> list[_Side]:
-    transforms = ("half_pixel", "output_half_pixel")[:: 1 if node.opset >= 16 else -1]
+    transforms = ["half_pixel", "output_half_pixel"]  # the first is the default
+    if node.opset < 16:
+        transforms.reverse()
     centred = choice(node, "coordinate_transformation_mode", *transforms) == "half_pixel"
-    boxes = multiply(widened(node[1]), node.attribute("spatial_scale", 1))
+    boxes = multiply(ops.widen(node[1]), node.attribute("spatial_scale", 1))
     if centred:
         boxes = subtract(boxes, 0.5)
     sides = []
     for axis, name in enumerate(("output_height", "output_width")):
         if (bins := node.attribute(name, 1)) < 1:
             raise InputError(f"{name} must be positive, not {bins}")
-        start, stop = (along(ops.take_one(boxes, 1, k - axis), 0, 3) for k in (1, 3))
+        start, stop = (ops.along_axis(ops.take_one(boxes, 1, k - axis), 0, 3) for k in (1, 3))
         size = subtract(stop, start) if centred else elementwise(Op.MAX, subtract(stop, start), 1)
         sides.append(_Side(node[0].shape[2 + axis], bins, start, divide(size, bins)))
     return sides
@@ -99,7 +87,7 @@ def _pool_fixed(image: Value, batch: Value, sides: Sequence[_Side], op: Op, coun
                 for place, weight, _ in taps
             ]
         )
-    terms = corners(image, along(batch, 0, 5), grid)
+    terms = corners(image, ops.along_axis(batch, 0, 5), grid)
     samples = functools.reduce(functools.partial(elementwise, op), terms)
     if op is Op.ADD:
         return ops.mean(samples, [3, 4])
@@ -129,7 +117,7 @@ class _Window:
 
     def is_touched(self) -> Value:
         before, after = (hit for hit, _ in self.touches)
-        return self._spread(ops.reduce(ops.Fold(Op.OR), either(before, after), [3]))
+        return self._spread(ops.reduce(ops.Fold(Op.OR), ops.bitwise_or(before, after), [3]))
 
     def _spread(self, table: Value) -> Value:
         """From (pixel, box, bin) to (box, row, column, down, across, channel)."""
@@ -142,7 +130,7 @@ def _checked_count(node: OnnxNode, side: _Side) -> tuple[Value, Index]:
     # Most detectors clip their boxes to the image, and the others overshoot it a little.
     room = maximum(ceil_div(5 * side.extent, 4 * side.bins), 4)
     most = ops.reduce(ops.Fold(Op.MAX), where(less(0, count), count, 0), range(3))
-    factor = clamp(elementwise(Op.CEIL, divide(most, length_like(room, most))), 1, _MOST_IMAGES)
+    factor = ops.clip(elementwise(Op.CEIL, divide(most, length_like(room, most))), 1, _MOST_IMAGES)
     try:
         room *= int(attrs.evolve(node, inputs=[factor]).constant(0))
         limit = f"over {_MOST_IMAGES} times as long as the image"
@@ -152,7 +140,7 @@ def _checked_count(node: OnnxNode, side: _Side) -> tuple[Value, Index]:
         f"a box of RoiAlign is NaN or {limit}, which a sampling_ratio of 0 does not allow. Clip the"
         " boxes to the image, or give a positive sampling_ratio."
     )
-    return ops.check(count, at_most(count, length_like(room, count)), message), room
+    return ops.check(count, ops.less_equal(count, length_like(room, count)), message), room
 
 
 def _window(node: OnnxNode, side: _Side, axis: int) -> _Window:
@@ -161,10 +149,16 @@ def _window(node: OnnxNode, side: _Side, axis: int) -> _Window:
     is_sample = less(ops.cast(ops.arange(room), count.dtype), count)
     # The samples lie at most one pixel apart, and each reaches the next pixel too.
     length, first = minimum(room + 2, side.extent), ops.slice_axis(taps[0].place, 2, 0, 1)
-    places = add(first, along(ops.cast(ops.arange(length), first.dtype), 0, 4))
-    counts = both(inside, is_sample)
-    touches = [(both(equal(place, places), counts), weight) for place, weight, _ in taps if weight]
-    is_zero = either(both(elementwise(Op.NOT, inside), is_sample), at_most(count, 0))
+    places = add(first, ops.along_axis(ops.cast(ops.arange(length), first.dtype), 0, 4))
+    counts = ops.bitwise_and(inside, is_sample)
+    touches = [
+        (ops.bitwise_and(equal(place, places), counts), weight)
+        for place, weight, _ in taps
+        if weight
+    ]
+    is_zero = ops.bitwise_or(
+        ops.bitwise_and(elementwise(Op.NOT, inside), is_sample), ops.less_equal(count, 0)
+    )
     has_zero = ops.reduce(ops.Fold(Op.OR), is_zero, [2])
     return _Window(axis, count, first, length, touches, has_zero)
 
@@ -184,7 +178,7 @@ def _pixels(image: Value, batch: Value, down: _Window, across: _Window) -> Value
         lambda at: (at[0] + at[1] * width + at[2], at[3]),
     )
     top, left = (ops.cast(window.first, DType.INT64) for window in (down, across))
-    rows = add(multiply(along(batch, 0, 3), ops.size_value(height)), top)
+    rows = add(multiply(ops.along_axis(batch, 0, 3), ops.size_value(height)), top)
     starts = add(multiply(rows, ops.size_value(width)), ops.transpose(left, [0, 2, 1]))
     return Gather(windows, starts, 0).output()
 
@@ -209,14 +203,14 @@ def _pool_adaptive(
         return divide(pooled(weighted(Op.ADD, 0), 0), ops.expand_dims(count, [3]))
     # The standard takes the greatest weighted pixel. For a negative one, that has the least weight.
     greatest = pooled(elementwise(Op.MAX, weighted(Op.MAX, 0), weighted(Op.MIN, 1)), -math.inf)
-    has_zero = either(
+    has_zero = ops.bitwise_or(
         ops.expand_dims(down.has_zero, [2, 3]), ops.expand_dims(across.has_zero, [1, 3])
     )
     return where(has_zero, elementwise(Op.MAX, greatest, 0), greatest)
 
 
 def _roi_align(node: OnnxNode) -> Value:
-    image, boxes = widened(node[0]), node[1]
+    image, boxes = ops.widen(node[0]), node[1]
     if len(image.shape) != 4 or len(boxes.shape) != 2 or not is_equal(boxes.shape[1], 4):
         raise InputError("it takes an image of rank 4, and four coordinates for each box")
     op = Op.ADD if choice(node, "mode", "avg", "max") == "avg" else Op.MAX

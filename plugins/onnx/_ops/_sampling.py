@@ -1,25 +1,13 @@
 """ONNX's ops that read an image between its pixels, or put values back on them."""
 
 import functools
-from collections.abc import Sequence
 
 from treadle import InputError, ops
-from treadle.ir import DType, Index, Iota, Op, Value, axes_of, is_equal, product, specialise
-from treadle.ops import elementwise
-from treadle.plugins.onnx._node import OnnxNode, listed
-from treadle.plugins.onnx._ops._formulas import (
-    Converters,
-    add,
-    along,
-    at_most,
-    both,
-    choice,
-    clamp,
-    less,
-    multiply,
-    subtract,
-    widened,
-)
+from treadle.ir import DType, Index, Op, Value, is_equal, product, specialise
+from treadle.ops import add, elementwise, less, multiply, subtract
+from treadle.plugins.onnx._node import OnnxNode
+from treadle.plugins.onnx._ops._convolution import explicit_windows
+from treadle.plugins.onnx._ops._formulas import Converters, choice
 from treadle.plugins.onnx._ops._positions import checked_positions
 from treadle.plugins.onnx._ops._taps import (
     Tap,
@@ -32,12 +20,10 @@ from treadle.plugins.onnx._ops._taps import (
 
 
 def _grid_sample(node: OnnxNode) -> Value:
-    image, grid, space = node[0], widened(node[1]), node[0].shape[2:]
+    image, grid, space = node[0], ops.widen(node[1]), node[0].shape[2:]
     modes = ("linear", "nearest", "cubic", "bilinear", "bicubic")
-    mode, aligned = (
-        choice(node, "mode", *modes).removeprefix("bi"),
-        node.attribute("align_corners", 0),
-    )
+    mode = choice(node, "mode", *modes).removeprefix("bi")
+    aligned = node.attribute("align_corners", 0)
     padding = choice(node, "padding_mode", "zeros", "border", "reflection")
     ends = zip((grid.shape[0], grid.shape[-1]), (image.shape[0], len(space)), strict=True)
     if len(grid.shape) != len(image.shape) or not all(is_equal(*pair) for pair in ends):
@@ -55,39 +41,27 @@ def _grid_sample(node: OnnxNode) -> Value:
         x = multiply(unit, length_like(extent - aligned, unit))
         x = multiply(x if aligned else subtract(x, 1), 0.5)
         if padding == "border" and mode == "linear":
-            x = clamp(x, 0, length_like(extent - 1, x))
+            x = ops.clip(x, 0, length_like(extent - 1, x))
         found = []
         for place, weight, _ in neighbours(x, mode):
-            inside = both(at_most(0, place), less(place, length_like(extent, place)))
+            inside = ops.bitwise_and(
+                ops.less_equal(0, place), less(place, length_like(extent, place))
+            )
             at = pixel(reflected(place, extent) if padding == "reflection" else place, extent)
             found.append(Tap(at, weight, inside if padding == "zeros" else None))
         return found
 
-    batch = along(ops.arange(image.shape[0]), 0, len(space) + 1)
+    batch = ops.along_axis(ops.arange(image.shape[0]), 0, len(space) + 1)
     source = image if mode == "nearest" else ops.cast(image, real)
     terms = corners(source, batch, [taps(*axis) for axis in enumerate(space)])
     return channels_first(functools.reduce(add, terms), image.dtype)
 
 
-def _windows(node: OnnxNode, sizes: Sequence[int]) -> list[ops.Window]:
-    rank = len(sizes)
-    strides, dilations = (listed(node, name, [1] * rank) for name in ("strides", "dilations"))
-    pads = listed(node, "pads", [0] * 2 * rank)
-    return [
-        ops.Window(*w)
-        for w in zip(sizes, strides, dilations, pads[:rank], pads[rank:], strict=True)
-    ]
-
-
 def _max_unpool(node: OnnxNode) -> Value:
-    source, windows = node[0], _windows(node, node.attribute("kernel_shape"))
+    source, windows = node[0], explicit_windows(node, node.attribute("kernel_shape"))
     pairs = zip(windows, source.shape[2:], strict=True)
-    shape = [
-        *source.shape[:2],
-        *((n - 1) * w.stride + w.span - w.before - w.after for w, n in pairs),
-    ]
-    if node.optional(2):
-        shape = node.extents(2)
+    space = [(n - 1) * w.stride + w.span - w.before - w.after for w, n in pairs]
+    shape = node.extents(2) if node.optional(2) else [*source.shape[:2], *space]
     zeros = ops.broadcast_to(ops.constant(0, source.dtype), [product(shape)])
     places = checked_positions(node[1], product(shape), "an index of MaxUnpool")
     return ops.reshape(ops.put_points(zeros, [places], source), shape)
@@ -95,21 +69,13 @@ def _max_unpool(node: OnnxNode) -> Value:
 
 def _col2im(node: OnnxNode) -> Value:
     columns, space = node[0], node.extents(1)
-    windows = _windows(node, [*map(specialise, node.extents(2))])
+    windows = explicit_windows(node, [*map(specialise, node.extents(2))])
     sizes, rank = [window.size for window in windows], len(windows)
     counts = [window.count(extent) for window, extent in zip(windows, space, strict=True)]
     planes = [columns.shape[0], columns.shape[1] // product(sizes)]
     blocks = ops.reshape(columns, [*planes, *sizes, *counts])
-    axes = axes_of([*sizes, *counts])
-    places = [
-        Iota(axes, axes[k] * w.dilation + axes[rank + k] * w.stride).output()
-        for k, w in enumerate(windows)
-    ]
-    padded = [w.before + extent + w.after for w, extent in zip(windows, space, strict=True)]
-    zeros = ops.broadcast_to(ops.constant(0, columns.dtype), [*padded, *planes])
-    updates = ops.transpose(blocks, [*range(2, 2 + 2 * rank), 0, 1])
-    image = ops.transpose(ops.put_points(zeros, places, updates, Op.ADD), [-2, -1, *range(rank)])
-    return ops.pad(image, [(0, 0), (0, 0), *((-w.before, -w.after) for w in windows)])
+    order = [0, 1, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank)]
+    return ops.overlap_add(ops.transpose(blocks, order), windows, space)
 
 
 CONVERTERS: Converters = {

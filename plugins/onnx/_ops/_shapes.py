@@ -18,17 +18,9 @@ from treadle.ir import (
     product,
     specialise,
 )
+from treadle.ops import add, equal, multiply
 from treadle.plugins.onnx._node import OnnxNode, integers, operands
-from treadle.plugins.onnx._ops._formulas import (
-    Converters,
-    add,
-    at_most,
-    choice,
-    dtype_of,
-    equal,
-    multiply,
-    where,
-)
+from treadle.plugins.onnx._ops._formulas import Converters, choice, dtype_of
 
 _UNBOUNDED = 2**62  # exporters write INT64_MAX, or about that, for "to the end"
 
@@ -37,7 +29,7 @@ def _shape(node: OnnxNode) -> Value:
     extents = node[0].shape[node.attribute("start", 0) : node.attribute("end", None)]
     if all(isinstance(extent, int) for extent in extents):
         return ops.constant(extents, DType.INT64)
-    return ops.concatenate([ops.expand_dims(ops.size_value(e), [0]) for e in extents], 0)
+    return ops.stack([ops.size_value(extent) for extent in extents], 0)
 
 
 def _reshape(node: OnnxNode) -> Value:
@@ -176,9 +168,8 @@ def _pad(node: OnnxNode) -> Value:
 
 
 def _trilu(node: OnnxNode) -> Value:
-    diagonal, k = ops.diagonal_numbers(node[0].shape), node.optional(1) or 0
-    kept = at_most(k, diagonal) if node.attribute("upper", 1) else at_most(diagonal, k)
-    return where(kept, node[0], 0)
+    offset = node.optional(1) or ops.size_value(0)
+    return ops.triangle(node[0], offset, upper=bool(node.attribute("upper", 1)))
 
 
 def _eye_like(node: OnnxNode) -> Value:

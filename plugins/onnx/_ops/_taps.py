@@ -7,9 +7,7 @@ from typing import NamedTuple
 
 from treadle import ops
 from treadle.ir import DType, Index, Op, Value
-from treadle.ops import elementwise
-from treadle.plugins.onnx._ops._formulas import add, both, less, multiply, subtract, where
-from treadle.plugins.onnx._ops._resize import cubic_weight
+from treadle.ops import add, elementwise, less, multiply, subtract, where
 
 
 class Tap(NamedTuple):
@@ -38,7 +36,7 @@ def neighbours(x: Value, mode: str) -> list[Tap]:
     if mode == "linear":
         return [Tap(left, subtract(1, rest)), Tap(add(left, 1), rest)]
     gaps = {k: elementwise(Op.ABS, subtract(rest, k)) for k in range(-1, 3)}
-    return [Tap(add(left, k), cubic_weight(gap, -0.75)) for k, gap in gaps.items()]
+    return [Tap(add(left, k), ops.cubic_weight(gap)) for k, gap in gaps.items()]
 
 
 def corners(image: Value, batch: Value, taps: Sequence[Sequence[Tap]]) -> list[Value]:
@@ -49,7 +47,7 @@ def corners(image: Value, batch: Value, taps: Sequence[Sequence[Tap]]) -> list[V
         if weights := [tap.weight for tap in corner if tap.weight]:
             term = multiply(term, ops.expand_dims(functools.reduce(multiply, weights), [-1]))
         if tests := [tap.inside for tap in corner if tap.inside]:
-            term = where(ops.expand_dims(functools.reduce(both, tests), [-1]), term, 0)
+            term = where(ops.expand_dims(functools.reduce(ops.bitwise_and, tests), [-1]), term, 0)
         terms.append(term)
     return terms
 

@@ -101,7 +101,8 @@ def _logit(decompose: Callable[..., Any], *, is_gradient: bool) -> Callable[...,
     """The CPU kernels work out their bounds, `eps` and `1 - eps`, in the dtype of the tensor."""
 
     def bounded(*arguments: Any) -> Any:
-        tensors, (eps,) = arguments[: 1 + is_gradient], arguments[1 + is_gradient :] or [None]
+        count = 2 if is_gradient else 1
+        tensors, (eps,) = arguments[:count], arguments[count:] or [None]
         x = tensors[-1]
         if eps is None or eps < 0 or x.device.type != "cpu" or not x.is_floating_point():
             return decompose(*arguments)

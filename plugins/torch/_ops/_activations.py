@@ -1,32 +1,16 @@
 """ATen's activation functions."""
 
-import math
-
 from treadle import ops
 from treadle.ir import Op, Value
-from treadle.ops import elementwise
-from treadle.plugins.torch._ops._formulas import (
-    Operand,
-    Table,
-    add,
-    divide,
-    less,
-    multiply,
-    scaled,
-    where,
-    widened,
-)
+from treadle.ops import add, divide, elementwise, less, multiply, where
+from treadle.plugins.torch._ops._formulas import Operand, Table, scaled, widened
 from treadle.plugins.torch._part import Call
 
 converts = Table()
 
 
-def _over_one_plus_decay(numerator: Value | int, x: Value) -> Value:
-    return divide(numerator, add(elementwise(Op.EXP, elementwise(Op.NEG, x)), 1))
-
-
 def _ramp(x: Value) -> Value:
-    return elementwise(Op.MIN, elementwise(Op.MAX, add(x, 3), 0), 6)
+    return ops.clip(add(x, 3), 0, 6)
 
 
 @converts("relu")
@@ -42,13 +26,14 @@ def _leaky_relu(call: Call, x: Value, slope: Operand) -> Value:
 
 @converts("sigmoid")
 def _sigmoid(call: Call, x: Value) -> Value:
-    return _over_one_plus_decay(1, widened(x, call.dtype))
+    return ops.sigmoid(widened(x, call.dtype))
 
 
 @converts("silu")
 def _silu(call: Call, x: Value) -> Value:
+    """As in ATen, one division, where a product with `sigmoid` would round twice."""
     x = widened(x, call.dtype)
-    return _over_one_plus_decay(x, x)
+    return divide(x, add(elementwise(Op.EXP, elementwise(Op.NEG, x)), 1))
 
 
 @converts("hardsigmoid")
@@ -64,10 +49,4 @@ def _hard_swish(call: Call, x: Value) -> Value:
 
 @converts("gelu")
 def _gelu(call: Call, x: Value, approximate: str) -> Value:
-    x = widened(x, call.dtype)
-    if approximate == "tanh":
-        cubic = add(x, multiply(ops.integer_power(x, 3), 0.044715))
-        odd = elementwise(Op.TANH, multiply(cubic, math.sqrt(2 / math.pi)))
-    else:
-        odd = elementwise(Op.ERF, multiply(x, math.sqrt(0.5)))
-    return multiply(multiply(x, 0.5), add(odd, 1))
+    return ops.gelu(widened(x, call.dtype), approximate=approximate == "tanh")

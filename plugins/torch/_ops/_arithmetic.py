@@ -1,92 +1,47 @@
 """ATen's arithmetic, comparisons and elementary functions."""
 
 import functools
-import math
 from collections.abc import Callable
 
 from treadle import UnsupportedError, ops
 from treadle.ir import Constant, DType, Op, Value
-from treadle.ops import elementwise
+from treadle.ops import add, divide, elementwise, less, multiply, where
 from treadle.plugins.torch._ops._formulas import (
     Operand,
     Table,
-    divide,
-    equal,
     fitted,
-    is_nan,
-    less,
     limits_of,
-    multiply,
     promoted,
     require,
     scaled,
-    subtract,
     typed,
-    where,
     widened,
 )
 from treadle.plugins.torch._part import Call
 
 converts = Table()
-_ON_BOOLS = {Op.ADD: Op.OR, Op.MAX: Op.OR, Op.MUL: Op.AND, Op.MIN: Op.AND}
-
-
-def _apply(op: Op, *operands: Value) -> Value:
-    """An operation, with what torch does for the dtypes that it leaves out."""
-    dtype = operands[0].dtype
-    if dtype.kind in op.kinds:
-        return elementwise(op, *operands)
-    if op in _ON_BOOLS:
-        return elementwise(_ON_BOOLS[op], *operands)
-    if op in (Op.LT, Op.LE):
-        return elementwise(op, *(ops.cast(operand, DType.UINT8) for operand in operands))
-    if op in (Op.FLOOR, Op.CEIL, Op.RINT):
-        return operands[0]
-    raise UnsupportedError(f"{dtype} is not supported")
 
 
 def _of(op: Op) -> Callable[..., Value]:
-    return functools.partial(_apply, op)
-
-
-def _truncate(x: Value) -> Value:
-    return where(less(x, 0), _apply(Op.CEIL, x), _apply(Op.FLOOR, x))
+    return functools.partial(ops.ufunc, op)
 
 
 def _sign(x: Value) -> Value:
     """NaN gives zero."""
-    if x.dtype is DType.BOOL:
-        return x
-    return subtract(ops.cast(less(0, x), x.dtype), ops.cast(less(x, 0), x.dtype))
+    return x if x.dtype is DType.BOOL else where(ops.isnan(x), 0, ops.sign(x))
 
 
-def _signbit(x: Value) -> Value:
-    if x.dtype.kind == "f":
-        x = ops.bitcast(x, DType(f"int{x.dtype.itemsize * 8}"))
-    return _apply(Op.LT, x, typed(0, x.dtype))
-
-
-def _copysign(x: Value, sign: Value) -> Value:
-    size = elementwise(Op.ABS, x)
-    return where(_signbit(sign), elementwise(Op.NEG, size), size)
-
-
-def _is_infinite(x: Value) -> Value:
-    return equal(elementwise(Op.ABS, x), math.inf) if x.dtype.kind == "f" else is_nan(x)
+def _checking_divisor(result: Value, divisor: Value) -> Value:
+    """An integer divisor must not be zero."""
+    known = divisor.node
+    if divisor.dtype.kind == "f" or (isinstance(known, Constant) and known.array.all()):
+        return result
+    message = "ZeroDivisionError: an integer divisor is 0"
+    return require(result, elementwise(Op.NE, divisor, 0), message)
 
 
 def _divided(op: Op, a: Value, b: Value) -> Value:
-    """A quotient or a remainder. An integer divisor must not be zero."""
-    result = _apply(op, a, b)
-    if a.dtype.kind == "f" or (isinstance(b.node, Constant) and b.node.array.all()):
-        return result
-    return require(result, elementwise(Op.NE, b, 0), "ZeroDivisionError: an integer divisor is 0")
-
-
-def _fmod(a: Value, b: Value) -> Value:
-    if a.dtype.kind == "f":
-        return elementwise(Op.FMOD, a, b)
-    return subtract(a, multiply(_divided(Op.TRUNC_DIV, a, b), b))
+    return _checking_divisor(ops.ufunc(op, a, b), b)
 
 
 def _remainder(a: Value, b: Value) -> Value:
@@ -95,11 +50,7 @@ def _remainder(a: Value, b: Value) -> Value:
         return _divided(Op.FLOOR_MOD, a, b)
     rest = elementwise(Op.FMOD, a, b)
     opposed = where(less(b, 0), less(0, rest), less(rest, 0))
-    return where(opposed, elementwise(Op.ADD, rest, b), rest)
-
-
-def _ignoring_nan(op: Op) -> Callable[..., Value]:
-    return lambda a, b: where(is_nan(a), b, where(is_nan(b), a, _apply(op, a, b)))
+    return where(opposed, add(rest, b), rest)
 
 
 def _overloads(*names: str) -> str:
@@ -116,7 +67,7 @@ _SAME_NAME = "sqrt exp expm1 log log1p tanh erf sin cos tan asin acos atan sinh 
 _FORMULAS: dict[str, Callable[..., Value]] = {
     **{name: _of(Op[name.upper()]) for name in f"{_SAME_NAME} atanh floor ceil neg abs".split()},
     "round": _of(Op.RINT),
-    "trunc": _truncate,
+    "trunc": ops.trunc,
     "sign sgn": _sign,
     "reciprocal": lambda x: divide(1, x),
     "rsqrt": lambda x: divide(1, elementwise(Op.SQRT, x)),
@@ -124,9 +75,9 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "bitwise_not": _of(Op.NOT),
     "maximum max.other clamp_min clamp_min.Tensor": _of(Op.MAX),
     "minimum min.other clamp_max clamp_max.Tensor": _of(Op.MIN),
-    "fmax": _ignoring_nan(Op.MAX),
-    "fmin": _ignoring_nan(Op.MIN),
-    _overloads("copysign"): _copysign,
+    "fmax": functools.partial(ops.ignoring_nan, Op.MAX),
+    "fmin": functools.partial(ops.ignoring_nan, Op.MIN),
+    _overloads("copysign"): ops.copysign,
     _bitwise("and", "__and__"): _of(Op.AND),
     _bitwise("or", "__or__"): _of(Op.OR),
     _bitwise("xor", "__xor__"): _of(Op.XOR),
@@ -146,16 +97,16 @@ _SCALINGS: dict[str, Callable[..., Value]] = {
 # These too, but a number is rounded to it on any device.
 _REMAINDERS: dict[str, Callable[..., Value]] = {
     f"{_overloads('remainder')} remainder.Scalar_Tensor": _remainder,
-    _overloads("fmod"): _fmod,
+    _overloads("fmod"): lambda a, b: _checking_divisor(ops.fmod(a, b), b),
 }
 # These compute in the common dtype of their operands.
 _TESTS: dict[str, Callable[..., Value]] = {
     **{_overloads(op.text): _of(op) for op in (Op.EQ, Op.NE, Op.LT, Op.LE)},
-    _overloads("gt"): lambda a, b: _apply(Op.LT, b, a),
-    _overloads("ge"): lambda a, b: _apply(Op.LE, b, a),
-    "isnan": is_nan,
-    "isinf": _is_infinite,
-    "signbit": _signbit,
+    _overloads("gt"): lambda a, b: ops.ufunc(Op.LT, b, a),
+    _overloads("ge"): lambda a, b: ops.ufunc(Op.LE, b, a),
+    "isnan": ops.isnan,
+    "isinf": ops.isinf,
+    "signbit": ops.signbit,
 }
 
 
@@ -197,12 +148,12 @@ def _term(call: Call, x: Operand, alpha: Operand) -> Value:
 
 @converts(_overloads("add"))
 def _add(call: Call, a: Operand, b: Operand, alpha: Operand) -> Value:
-    return _apply(Op.ADD, _operand(call, a), _term(call, b, alpha))
+    return ops.ufunc(Op.ADD, _operand(call, a), _term(call, b, alpha))
 
 
 @converts(_overloads("sub"))
 def _subtract(call: Call, a: Operand, b: Operand, alpha: Operand) -> Value:
-    return _apply(Op.SUB, _operand(call, a), _term(call, b, alpha))
+    return ops.ufunc(Op.SUB, _operand(call, a), _term(call, b, alpha))
 
 
 @converts(_overloads("rsub"))
@@ -220,7 +171,7 @@ def _divide(call: Call, a: Operand, b: Operand, rounding_mode: str | None) -> Va
     quotient = divide(dividend, divisor)
     # The CPU kernel for a single divisor does not round the quotient before it truncates.
     is_single = not isinstance(b, Value) or b.type.size == 1
-    return _truncate(quotient if call.on_cpu and is_single else ops.cast(quotient, call.dtype))
+    return ops.trunc(quotient if call.on_cpu and is_single else ops.cast(quotient, call.dtype))
 
 
 @converts("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
@@ -249,7 +200,7 @@ def _round(call: Call, x: Value, decimals: int) -> Value:
 def _clamp(call: Call, x: Value, low: Operand | None, high: Operand | None) -> Value:
     x = typed(x, call.dtype)
     for op, limit in ((Op.MAX, low), (Op.MIN, high)):
-        x = x if limit is None else _apply(op, x, fitted(limit, call.dtype))
+        x = x if limit is None else ops.ufunc(op, x, fitted(limit, call.dtype))
     return x
 
 
@@ -264,8 +215,8 @@ def _overflows(number: Value, dtype: DType) -> Value | None:
         return None
     wide = number.dtype.accumulator if number.dtype.kind == "f" else DType.INT64
     x, (low, high) = ops.cast(number, wide), (typed(n, wide) for n in limits_of(dtype))
-    outside = elementwise(Op.OR, less(x, low), less(high, x))
-    return where(_is_infinite(x), dtype.kind != "f", outside)
+    outside = ops.bitwise_or(less(x, low), less(high, x))
+    return where(ops.isinf(x), dtype.kind != "f", outside)
 
 
 @converts(_overloads("masked_fill"))

@@ -6,8 +6,8 @@ import attrs
 
 from treadle import ops
 from treadle.ir import Index, Value, Var, flatten, product, specialise
-from treadle.ops import Window
-from treadle.plugins.torch._ops._formulas import Table, add, along, per_axis, swapped, total
+from treadle.ops import Window, add
+from treadle.plugins.torch._ops._formulas import Table, per_axis, total
 from treadle.plugins.torch._part import Call
 
 Numbers = Sequence[Index]
@@ -44,7 +44,7 @@ def _convolution(
         windows = _extended(windows, per_axis(output_padding, len(windows)))
     convolve = ops.convolve_transposed if transposed else ops.convolve
     result = convolve(x, weights, windows, specialise(groups))
-    return add(result, along(bias, 1, len(x.shape))) if bias else result
+    return add(result, ops.along_axis(bias, 1, len(x.shape))) if bias else result
 
 
 def _of_weights(
@@ -62,7 +62,7 @@ def _of_weights(
         gradient, (groups, *places, width), lambda at: (at[1], at[0] * width + at[-1], *at[2:-1])
     )
     rows = (ops.reshape(x, (groups, product(places), x.shape[-1])) for x in (by_group, patches))
-    sums = ops.matmul(swapped(next(rows)), next(rows))
+    sums = ops.matmul(ops.swap_axes(next(rows)), next(rows))
 
     def locate(at: Sequence[Var]) -> Sequence[Index]:
         return at[0] // width, at[0] % width, flatten((*at[2:], at[1]), (*sizes, depth))

@@ -1,6 +1,5 @@
-"""What converters share: their table, ATen's promotion, and short spellings of arithmetic."""
+"""What converters share: their table, and ATen's rules for promotion, numbers and axes."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -8,20 +7,11 @@ import numpy as np
 
 from treadle import UnsupportedError, ops
 from treadle.ir import DType, Index, Op, Value, specialise
-from treadle.ops import elementwise
 
 Operand: TypeAlias = Value | Index | float
 F = TypeVar("F", bound=Callable[..., Any])
 
 _NUMBERS: dict[type, DType] = {bool: DType.BOOL, float: DType.FLOAT32}
-
-add = functools.partial(elementwise, Op.ADD)
-subtract = functools.partial(elementwise, Op.SUB)
-multiply = functools.partial(elementwise, Op.MUL)
-divide = functools.partial(elementwise, Op.DIV)
-equal = functools.partial(elementwise, Op.EQ)
-less = functools.partial(elementwise, Op.LT)
-where = functools.partial(elementwise, Op.SELECT)
 
 
 class Table:
@@ -51,11 +41,8 @@ def typed(operand: Operand, dtype: DType) -> Value:
 
 def limits_of(dtype: DType) -> tuple[float, float]:
     """The range of the numbers that torch converts to this dtype. -1 is all ones if unsigned."""
-    if dtype.kind == "f":
-        largest = float(np.nextafter(np.asarray(np.inf, dtype.numpy), np.zeros((), dtype.numpy)))
-        return -largest, largest
-    limits = np.iinfo(dtype.numpy)
-    return limits.min or -limits.max, limits.max
+    low, high = ops.finite_range(dtype)
+    return low or -high, high
 
 
 def fitted(operand: Operand, dtype: DType) -> Value:
@@ -117,16 +104,11 @@ def promoted(a: Operand, b: Operand) -> DType:
 def scaled(value: Value, factor: Operand) -> Value:
     if factor == 1:
         return value
-    op = Op.AND if value.dtype is DType.BOOL else Op.MUL
-    return elementwise(op, value, typed(factor, value.dtype))
+    return ops.ufunc(Op.MUL, value, typed(factor, value.dtype))
 
 
 def filled(shape: Sequence[Index], number: Operand, dtype: DType) -> Value:
     return ops.broadcast_to(fitted(number, dtype), shape)
-
-
-def is_nan(x: Value) -> Value:
-    return elementwise(Op.NE, x, x)
 
 
 def total(x: Value, axes: Sequence[int], keepdims: bool = False) -> Value:
@@ -136,18 +118,6 @@ def total(x: Value, axes: Sequence[int], keepdims: bool = False) -> Value:
 def ranked(x: Value) -> Value:
     """An op that takes an axis treats a tensor of rank 0 as a vector."""
     return x if x.shape else ops.reshape(x, [1])
-
-
-def swapped(x: Value, first: int = -2, second: int = -1) -> Value:
-    order = list(range(len(x.shape)))
-    if order:
-        order[first], order[second] = order[second], order[first]
-    return ops.transpose(x, order)
-
-
-def along(vector: Value, axis: int, rank: int) -> Value:
-    """A vector that broadcasts along one axis of an array of this rank."""
-    return ops.expand_dims(vector, range(1, rank - axis % rank))
 
 
 def per_axis(numbers: Sequence[Index] | int, rank: int) -> list[int]:

@@ -6,19 +6,15 @@ from typing import Any
 
 from treadle import UnsupportedError, ops
 from treadle.ir import DType, Gather, Index, Op, Value
+from treadle.ops import add, divide, equal, less, where
 from treadle.plugins.torch._ops._formulas import (
     Operand,
     Table,
-    add,
-    divide,
-    equal,
     filled,
     fitted,
-    less,
     ranked,
     require,
     typed,
-    where,
 )
 from treadle.plugins.torch._part import Call
 
@@ -34,7 +30,7 @@ def _checked(indices: Value, extent: Index, *, from_end: bool = False) -> Value:
     """
     indices = ops.cast(indices, DType.INT64)
     low, high = (typed(bound, DType.INT64) for bound in (-extent if from_end else 0, extent))
-    inside = ops.elementwise(Op.AND, ops.elementwise(Op.LE, low, indices), less(indices, high))
+    inside = ops.bitwise_and(ops.less_equal(low, indices), less(indices, high))
     length = f" of length {extent}" if isinstance(extent, int) else ""
     return require(indices, inside, f"an index is out of range for an axis{length}")
 
@@ -74,14 +70,8 @@ def _scatter(x: Value, axis: int, indices: Value, source: Operand, op: Op | None
     updates = fitted(source, x.dtype)
     if updates.shape:  # it may be larger than the indices
         updates = ops.view(updates, indices.shape, lambda at: at[: len(updates.shape)])
-    places = _checked(indices, base.shape[axis])
-    return ops.reshape(ops.put_along_axis(base, places, updates, axis, _on(op, x)), x.shape)
-
-
-def _on(op: Op | None, x: Value) -> Op | None:
-    if op is None or x.dtype is not DType.BOOL:
-        return op
-    return Op.OR if op in (Op.ADD, Op.MAX) else Op.AND
+    places, op = _checked(indices, base.shape[axis]), op and ops.op_for(op, x.dtype)
+    return ops.reshape(ops.put_along_axis(base, places, updates, axis, op), x.shape)
 
 
 @converts("scatter.src scatter.value scatter.reduce scatter.value_reduce")
@@ -120,8 +110,9 @@ def _indexed(x: Value, indices: Sequence[Value | None]) -> tuple[list[int], list
     given = [index for index in indices if index is not None]
     if any(index.dtype in (DType.BOOL, DType.UINT8) for index in given):
         raise UnsupportedError("a mask selects a number of elements that depends on the data")
-    adjacent = axes == list(range(axes[0], axes[-1] + 1))
-    return [*axes, *(k for k in range(len(x.shape)) if k not in axes)], given, axes[0] * adjacent
+    are_adjacent = axes == list(range(axes[0], axes[-1] + 1))
+    others = [axis for axis in range(len(x.shape)) if axis not in axes]
+    return axes + others, given, axes[0] if are_adjacent else 0
 
 
 def _index(call: Call, x: Value, indices: Sequence[Value | None], *, is_trusted: bool) -> Value:
@@ -143,7 +134,7 @@ converts("_unsafe_index.Tensor")(functools.partial(_index, is_trusted=True))
 def _index_put(
     call: Call, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool
 ) -> Value:
-    values, op = ops.cast(values, x.dtype), _on(Op.ADD, x) if accumulate else None
+    values, op = ops.cast(values, x.dtype), ops.op_for(Op.ADD, x.dtype) if accumulate else None
     *skipped, mask = indices
     if mask and mask.dtype is DType.BOOL and not any(skipped) and values.type.size == 1:
         value, rest = ops.reshape(values, []), len(x.shape) - len(skipped) - len(mask.shape)

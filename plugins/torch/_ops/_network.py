@@ -5,23 +5,16 @@ from collections.abc import Sequence
 
 from treadle import UnsupportedError, ops
 from treadle.ir import DType, Index, Op, Value
-from treadle.ops import elementwise
+from treadle.ops import add, divide, elementwise, equal, multiply, subtract, where
 from treadle.plugins.torch._ops._formulas import (
     Operand,
     Table,
-    add,
-    along,
-    divide,
-    equal,
     filled,
-    multiply,
     ranked,
     require,
     scaled,
-    subtract,
     total,
     typed,
-    where,
     widened,
 )
 from treadle.plugins.torch._part import Call
@@ -43,13 +36,9 @@ def _add_product(
     call: Call, bias: Value, left: Value, right: Value, beta: Operand, alpha: Operand
 ) -> Value:
     if alpha != 1 and left.dtype is right.dtype:  # the product may overflow until it is scaled
-        left, right = (ops.cast(x, x.dtype.accumulator) for x in (left, right))
+        left, right = (ops.widen(x) for x in (left, right))
     result = scaled(ops.cast(_product(call, left, right), call.dtype.accumulator), alpha)
     return result if beta == 0 else add(result, scaled(widened(bias, call.dtype), beta))
-
-
-def _peak(x: Value, axis: int) -> Value:
-    return ops.reduce(ops.Fold(Op.MAX), x, [axis], keepdims=True)
 
 
 @converts("_softmax")
@@ -61,16 +50,14 @@ def _softmax(call: Call, x: Value, axis: int, half_to_float: bool = False) -> Va
 
 @converts("_safe_softmax")
 def _safe_softmax(call: Call, x: Value, axis: int, dtype: DType | None) -> Value:
-    masked = equal(_peak(ranked(ops.cast(x, call.dtype)), axis), -math.inf)
+    rows = ranked(ops.cast(x, call.dtype))
+    masked = equal(ops.reduce(ops.Fold(Op.MAX), rows, [axis], keepdims=True), -math.inf)
     return ops.reshape(where(masked, 0, _softmax(call, x, axis)), x.shape)
 
 
 @converts("_log_softmax")
 def _log_softmax(call: Call, x: Value, axis: int, half_to_float: bool) -> Value:
-    rows = ranked(widened(x, call.dtype))
-    shifted = subtract(rows, _peak(rows, axis))
-    spread = elementwise(Op.LOG, total(elementwise(Op.EXP, shifted), [axis], keepdims=True))
-    return ops.reshape(subtract(shifted, spread), x.shape)
+    return ops.reshape(ops.log_softmax(ranked(widened(x, call.dtype)), [axis]), x.shape)
 
 
 @converts("binary_cross_entropy")
@@ -86,7 +73,7 @@ def _binary_cross_entropy(
         axes = range(len(loss.shape))
         loss = ops.mean(loss, axes) if reduction == _MEAN else total(loss, axes)
     for name, p in (("input", x), ("target", target)):
-        inside = elementwise(Op.AND, elementwise(Op.LE, 0, p), elementwise(Op.LE, p, 1))
+        inside = ops.bitwise_and(ops.less_equal(0, p), ops.less_equal(p, 1))
         loss = require(loss, inside, f"all elements of {name} should be between 0 and 1")
     return loss
 
@@ -97,10 +84,8 @@ def _inverse_root(variance: Value, epsilon: Operand) -> Value:
 
 def _standardise(x: Value, first: int, epsilon: Operand) -> tuple[Value, Value, Value]:
     """Over the axes from `first` on; then the mean and inverse deviation that a gradient needs."""
-    x, axes = ops.cast(x, x.dtype.accumulator), tuple(range(first, len(x.shape)))
-    mean = ops.mean(x, axes, keepdims=True)
-    centred = subtract(x, mean)
-    variance = ops.mean(multiply(centred, centred), axes, keepdims=True)
+    x, axes = ops.widen(x), tuple(range(first, len(x.shape)))
+    mean, _, variance = ops.moments(x, axes)
     standard = ops.Standardise(x, typed(epsilon, x.dtype), axes).output()
     return standard, mean, _inverse_root(variance, epsilon)
 
@@ -108,11 +93,6 @@ def _standardise(x: Value, first: int, epsilon: Operand) -> tuple[Value, Value, 
 def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
     x = multiply(x, ops.cast(weight, x.dtype)) if weight else x
     return add(x, ops.cast(bias, x.dtype)) if bias else x
-
-
-def _by_channel(x: Value, weight: Value | None, bias: Value | None) -> Value:
-    rank = len(x.shape)
-    return _affine(x, weight and along(weight, 1, rank), bias and along(bias, 1, rank))
 
 
 @converts("native_layer_norm")
@@ -142,7 +122,8 @@ def _group_norm(
 ) -> list[Value]:
     grouped = ops.reshape(x, [x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]])
     standard, *statistics = _standardise(grouped, 2, epsilon)
-    result = _by_channel(ops.reshape(standard, x.shape), weight, bias)
+    weight, bias = (v and ops.along_axis(v, 1, len(x.shape)) for v in (weight, bias))
+    result = _affine(ops.reshape(standard, x.shape), weight, bias)
     return [result, *(ops.reshape(value, grouped.shape[:2]) for value in statistics)]
 
 
@@ -157,10 +138,9 @@ def _batch_norm(
     momentum: Operand,
     epsilon: Operand,
 ) -> list[Value]:
-    """One scale and one shift for each channel, so that a pixel costs a multiply and an add."""
     x, mean, variance = (ops.cast(v, x.dtype.accumulator) for v in (x, mean, variance))
-    inverse = _inverse_root(variance, epsilon)
-    scale = _affine(inverse, weight, None)
-    shift = _affine(elementwise(Op.NEG, multiply(mean, scale)), None, bias)
-    saved = [mean, inverse] if call.shapes[1] != (0,) else [filled([0], 0, x.dtype)] * 2
-    return [_by_channel(x, scale, shift), *saved]
+    epsilon = typed(epsilon, x.dtype)
+    result = ops.batch_norm(x, mean, variance, epsilon, weight, bias, fold_mean=True)  # as in ATen
+    if call.shapes[1] == (0,):
+        return [result, filled([0], 0, x.dtype), filled([0], 0, x.dtype)]
+    return [result, mean, _inverse_root(variance, epsilon)]

@@ -1,42 +1,12 @@
 """ATen's pooling, and its gradients."""
 
 import functools
-import math
 from collections.abc import Sequence
 
-import attrs
-import numpy as np
-
 from treadle import ops
-from treadle.ir import (
-    DType,
-    Index,
-    Iota,
-    Mask,
-    Op,
-    Value,
-    Var,
-    axes_of,
-    ceil_div,
-    maximum,
-    minimum,
-    product,
-    specialise,
-)
-from treadle.ops import Window, elementwise
-from treadle.plugins.torch._ops._formulas import (
-    Table,
-    along,
-    divide,
-    equal,
-    filled,
-    is_nan,
-    multiply,
-    per_axis,
-    total,
-    typed,
-    where,
-)
+from treadle.ir import DType, Index, Iota, Op, Value, Var, axes_of, ceil_div, product, specialise
+from treadle.ops import Window, add, divide, elementwise
+from treadle.plugins.torch._ops._formulas import Table, filled, per_axis, total, typed
 from treadle.plugins.torch._part import Call
 
 Numbers = Sequence[Index]
@@ -51,14 +21,7 @@ def _windows(
         per_axis(n, rank) for n in (size, stride or size, padding, dilation)
     )
     windows = list(map(Window, sizes, steps, gaps, pads, pads))
-    if not ceil:
-        return windows
-    # There is room for one more window, unless it would start in the padding.
-    return [attrs.evolve(w, after=minimum(w.after + w.stride, w.span) - 1) for w in windows]
-
-
-def _patches(x: Value, windows: Sequence[Window]) -> Value:
-    return ops.slide(x, windows, len(x.shape) - len(windows))
+    return [window.rounded_up() for window in windows] if ceil else windows
 
 
 def _max_pool(
@@ -70,18 +33,8 @@ def _max_pool(
     padding: Numbers,
     dilation: Numbers,
     ceil: bool,
-) -> list[Value]:
-    windows, space = _windows(rank, size, stride, padding, dilation, ceil), x.shape[-rank:]
-    inside, taps = _patches(filled(space, True, DType.BOOL), windows), range(-rank, 0)
-    least = -math.inf if x.dtype.kind == "f" else np.iinfo(x.dtype.numpy).min
-    patches = where(inside, _patches(x, windows), least)
-    peaks = ops.reduce(ops.Fold(Op.MAX), patches, taps)
-    # The first peak wins, but the last NaN.
-    places = _patches(ops.reshape(ops.arange(product(space)), space), windows)
-    wins = elementwise(Op.AND, inside, equal(patches, ops.expand_dims(peaks, taps)))
-    bids = where(wins, places, ops.size_value(product(space)))
-    bids = where(is_nan(patches), elementwise(Op.NEG, places), bids)
-    return [peaks, elementwise(Op.ABS, ops.reduce(ops.Fold(Op.MIN), bids, taps))]
+) -> Sequence[Value]:
+    return ops.max_pool(x, _windows(rank, size, stride, padding, dilation, ceil), last_nan=True)
 
 
 def _max_pool_gradient(rank: int, call: Call, gradient: Value, x: Value, *rest: Value) -> Value:
@@ -100,15 +53,8 @@ def _divisors(
     """What each window's sum is divided by. The room that `ceil_mode` adds never counts."""
     if given is not None:
         return typed(given, dtype)
-    factors = []
-    for axis, (extent, w) in enumerate(zip(space, windows, strict=True)):
-        (place,) = axes = axes_of([w.count(extent)])
-        start, margin = place * w.stride - w.before, w.before if with_padding else 0
-        length = minimum(start + w.size, extent + margin) - maximum(start, -margin)
-        is_even = isinstance(length, int)
-        lengths = Iota(axes, length).output()
-        factors.append(typed(length if is_even else along(lengths, axis, len(space)), dtype))
-    return functools.reduce(multiply, factors)
+    padding = [(w.before, w.before) for w in windows] if with_padding else None
+    return ops.window_sizes(space, windows, dtype, counted_padding=padding)
 
 
 def _average_pool(
@@ -122,8 +68,8 @@ def _average_pool(
     with_padding: bool,
     divisor: int | None,
 ) -> Value:
-    windows, x = _windows(rank, size, stride, padding, [1], ceil), ops.cast(x, x.dtype.accumulator)
-    sums = total(_patches(x, windows), range(-rank, 0))
+    windows, x = _windows(rank, size, stride, padding, [1], ceil), ops.widen(x)
+    sums = ops.sum_pool(x, windows)
     divisors = _divisors(x.shape[-rank:], windows, with_padding, divisor, x.dtype)
     return elementwise(Op.DIV if x.dtype.kind == "f" else Op.TRUNC_DIV, sums, divisors)
 
@@ -142,23 +88,9 @@ def _average_pool_gradient(
 ) -> Value:
     windows, wide = _windows(rank, size, stride, padding, [1], ceil), x.dtype.accumulator
     divisors = _divisors(x.shape[-rank:], windows, with_padding, divisor, wide)
-    shares, lead = divide(ops.cast(gradient, wide), divisors), len(x.shape) - rank
-
-    def covering(at: Sequence[Var]) -> list[Index]:
-        """The windows that may hold a pixel, from the last one back."""
-        return [(at[lead + k] + w.before) // w.stride - at[k - rank] for k, w in enumerate(windows)]
-
-    def holds(at: Sequence[Var]) -> Mask:
-        conditions: list[Index] = []
-        for k, (w, place) in enumerate(zip(windows, covering(at), strict=True)):
-            tap = (at[lead + k] + w.before) % w.stride + at[k - rank] * w.stride
-            conditions += place, shares.shape[lead + k] - 1 - place, w.size - 1 - tap
-        return tuple(conditions)
-
-    shape = (*x.shape, *(ceil_div(w.size, w.stride) for w in windows))
-    return total(
-        ops.view(shares, shape, lambda at: (*at[:lead], *covering(at)), holds), range(-rank, 0)
-    )
+    shares = ops.expand_dims(divide(ops.cast(gradient, wide), divisors), range(-rank, 0))
+    patches = ops.broadcast_to(shares, (*gradient.shape, *(w.size for w in windows)))
+    return add(ops.overlap_add(patches, windows, x.shape[-rank:]), 0)  # ATen's sum is never -0.0
 
 
 def _span(place: Index, count: int, extent: int) -> tuple[Index, Index]:
@@ -196,7 +128,7 @@ def _adaptive_areas(counts: Numbers, space: Numbers, dtype: DType) -> Value:
 
 @converts("_adaptive_avg_pool2d _adaptive_avg_pool3d")
 def _adaptive_pool(call: Call, x: Value, counts: Numbers) -> Value:
-    x = ops.cast(x, x.dtype.accumulator)
+    x = ops.widen(x)
     areas = _adaptive_areas(counts, x.shape[-len(counts) :], x.dtype)
     return divide(_adaptive_sums(x, counts), areas)
 

@@ -6,22 +6,13 @@ from typing import TypeAlias
 
 from treadle import UnsupportedError, ops
 from treadle.ir import DType, Index, Op, Value, product, specialise
-from treadle.ops import elementwise
-from treadle.plugins.torch._ops._formulas import (
-    Operand,
-    Table,
-    constant,
-    divide,
-    multiply,
-    ranked,
-    typed,
-)
+from treadle.ops import divide, elementwise, multiply, subtract
+from treadle.plugins.torch._ops._formulas import Operand, Table, constant, ranked, typed
 from treadle.plugins.torch._part import Call
 
 Axes: TypeAlias = Sequence[int] | int | None
 
 converts = Table()
-_ON_BOOLS = {Op.ADD: Op.OR, Op.MAX: Op.OR, Op.MUL: Op.AND, Op.MIN: Op.AND}
 _LONGEST_SORT = 1024  # ranking compares all pairs, which torch's own sort beats beyond this
 
 
@@ -33,7 +24,7 @@ def _axes(x: Value, axes: Axes) -> Sequence[int]:
 
 
 def _folder(op: Op, dtype: DType) -> ops.Fold:
-    return ops.Fold(_ON_BOOLS[op] if dtype is DType.BOOL else op)
+    return ops.Fold(ops.op_for(op, dtype))
 
 
 def _fold(op: Op, call: Call, x: Value, axes: Axes = None, keepdim: bool = False) -> Value:
@@ -106,7 +97,7 @@ def _variance(call: Call, x: Value, axes: Axes, correction: Operand | None, keep
     if float(lost).is_integer():
         return ops.variance(x, reduced, keepdims=keepdim, ddof=int(lost))
     count = typed(product(x.shape[axis] for axis in reduced), x.dtype)
-    freedom = elementwise(Op.MAX, elementwise(Op.SUB, count, lost), 0)
+    freedom = elementwise(Op.MAX, subtract(count, lost), 0)
     return divide(multiply(ops.variance(x, reduced, keepdims=keepdim), count), freedom)
 
 

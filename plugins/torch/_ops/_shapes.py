@@ -18,18 +18,8 @@ from treadle.ir import (
     minimum,
     specialise,
 )
-from treadle.plugins.torch._ops._formulas import (
-    Operand,
-    Table,
-    add,
-    constant,
-    filled,
-    fitted,
-    multiply,
-    swapped,
-    typed,
-    where,
-)
+from treadle.ops import add, multiply, where
+from treadle.plugins.torch._ops._formulas import Operand, Table, constant, filled, fitted, typed
 from treadle.plugins.torch._part import Call
 
 converts = Table()
@@ -41,10 +31,16 @@ converts("alias detach clone lift_fresh lift_fresh_copy _to_copy")(lambda call, 
 converts("convert_element_type", "prims")(lambda call, x, dtype: x)
 converts("view view_copy _unsafe_view")(lambda call, x, shape: ops.reshape(x, shape))
 converts("permute")(lambda call, x, order: ops.transpose(x, order))
-converts("transpose.int")(lambda call, x, first, second: swapped(x, first, second))
-converts("t")(lambda call, x: swapped(x, 0, -1))
+converts("transpose.int")(
+    lambda call, x, first, second: ops.swap_axes(x, first, second) if x.shape else x
+)
+converts("t")(lambda call, x: ops.swap_axes(x, 0, -1) if x.shape else x)
 converts("unsqueeze")(lambda call, x, axis: ops.expand_dims(x, [axis]))
 converts("select.int")(lambda call, x, axis, position: ops.take_one(x, axis, position))
+converts("flip")(lambda call, x, axes: ops.flip(x, axes) if x.shape else x)
+converts("stack")(lambda call, parts, axis: ops.stack([typed(x, call.dtype) for x in parts], axis))
+converts("tril")(lambda call, x, offset: ops.triangle(x, offset, upper=False))
+converts("triu")(lambda call, x, offset: ops.triangle(x, offset, upper=True))
 converts("copy")(lambda call, x, source, non_blocking: ops.broadcast_to(source, x.shape))
 
 converts("full")(lambda call, shape, number: filled(shape, number, call.dtype))
@@ -160,23 +156,9 @@ def _concatenate(call: Call, parts: Sequence[Value], axis: int) -> Value:
     return ops.concatenate(kept, axis) if len(kept) > 1 else kept[0]
 
 
-@converts("stack")
-def _stack(call: Call, parts: Sequence[Value], axis: int) -> Value:
-    return _concatenate(call, [ops.expand_dims(part, [axis]) for part in parts], axis)
-
-
-@converts("flip")
-def _flip(call: Call, x: Value, axes: Sequence[int]) -> Value:
-    for axis in axes if x.shape else ():
-        x = ops.slice_axis(x, axis, None, None, -1)
-    return x
-
-
 @converts("repeat")
 def _repeat(call: Call, x: Value, counts: Sequence[Index]) -> Value:
-    x = ops.expand_dims(x, range(len(counts) - len(x.shape)))
-    shape = [extent * count for extent, count in zip(x.shape, counts, strict=True)]
-    return ops.view(x, shape, lambda at: [i % n for i, n in zip(at, x.shape, strict=True)])
+    return ops.tile(ops.expand_dims(x, range(len(counts) - len(x.shape))), counts)
 
 
 @converts("roll")
@@ -274,16 +256,6 @@ def _as_strided_scatter(call: Call, x: Value, new: Value, *layout: Any) -> Value
         ops.reshape(x, [x.type.size]),
     )
     return ops.reshape(ops.put_points(flat, [places], ops.cast(new, x.dtype), None), x.shape)
-
-
-@converts("tril")
-def _lower(call: Call, x: Value, offset: Index) -> Value:
-    return ops.view(x, x.shape, lambda at: at, lambda at: (at[-2] + offset - at[-1],))
-
-
-@converts("triu")
-def _upper(call: Call, x: Value, offset: Index) -> Value:
-    return ops.view(x, x.shape, lambda at: at, lambda at: (at[-1] - at[-2] - offset,))
 
 
 def _widths(x: Value, padding: Sequence[Index]) -> list[tuple[Index, Index]]:

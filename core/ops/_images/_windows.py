@@ -1,13 +1,16 @@
-"""Sliding windows, as views."""
+"""Sliding windows: the patches of an array as a view, and their sum back into an array."""
 
+import math
 from collections.abc import Sequence
 
 import attrs
 
 from treadle._errors import InputError
-from treadle.ir import Index, Mask, Value, Var, is_less
+from treadle.ir import Index, Mask, Op, Value, Var, ceil_div, is_less, specialise
 from treadle.ir._indices._sizes import is_negative
-from treadle.ops._views import VAST_STEP, describe, view
+from treadle.ops._reducing._reducers import Fold
+from treadle.ops._reducing._reductions import reduce
+from treadle.ops._views import VAST_STEP, describe_shape, reshape, view
 
 
 @attrs.frozen
@@ -33,6 +36,10 @@ class Window:
         """How many places it takes along an axis."""
         return (extent + self.before + self.after - self.span) // self.stride + 1
 
+    def rounded_up(self) -> "Window":
+        """With room at the end for one last, partial window, unless that starts in the padding."""
+        return attrs.evolve(self, after=min(specialise(self.after) + self.stride, self.span) - 1)
+
 
 def _clamped(window: Window, extent: Index) -> Window:
     """The same window, with a small stride or dilation in place of one that is never taken."""
@@ -45,16 +52,16 @@ def _clamped(window: Window, extent: Index) -> Window:
     return window
 
 
-def fitted(source: Value, windows: Sequence[Window], first: int) -> tuple[Window, ...]:
+def fitted(shape: Sequence[Index], windows: Sequence[Window], first: int) -> tuple[Window, ...]:
     """The windows for the axes from `first` on, clamped. Raises if they do not fit."""
-    extents = source.shape[first : first + len(windows)]
+    extents = shape[first : first + len(windows)]
     if len(extents) == len(windows):
         windows = list(map(_clamped, windows, extents))
     if len(extents) != len(windows) or any(
         is_negative(window.count(extent)) for window, extent in zip(windows, extents, strict=True)
     ):
         spans = tuple(window.span for window in windows)
-        raise InputError(f"a window of {spans} does not fit an array of {describe(source.shape)}")
+        raise InputError(f"a window of {spans} does not fit an array of {describe_shape(shape)}")
     return tuple(windows)
 
 
@@ -63,7 +70,7 @@ def slide(source: Value, windows: Sequence[Window], first: int) -> Value:
 
     Later axes stay last. Padding is zero. `(n, h, w, c)` becomes `(n, oh, ow, kh, kw, c)`.
     """
-    windows = fitted(source, windows, first)
+    windows = fitted(source.shape, windows, first)
     rank, end = len(windows), first + len(windows)
     extents = source.shape[first:end]
     counts = [window.count(extent) for window, extent in zip(windows, extents, strict=True)]
@@ -87,3 +94,42 @@ def slide(source: Value, windows: Sequence[Window], first: int) -> Value:
     return view(
         source, shape, lambda out: (*out[:first], *positions(out), *out[end + rank :]), inside
     )
+
+
+def overlap_add(patches: Value, windows: Sequence[Window], extents: Sequence[Index]) -> Value:
+    """The transpose of `slide` over the last axes: each element sums the taps that lie on it.
+
+    `(n, oh, ow, kh, kw)` becomes `(n, *extents)`. Taps in the padding are dropped.
+    """
+    rank, first = len(windows), len(patches.shape) - 2 * len(windows)
+    sizes = [window.size for window in windows]
+    if first < 0 or len(extents) != rank or list(patches.shape[first + rank :]) != sizes:
+        raise InputError(f"{describe_shape(patches.shape)} holds no patches of {tuple(sizes)}")
+    # How many taps can lie on one element. Without dilation, only every stride-th one can.
+    counts = [ceil_div(w.size, w.stride) if w.dilation == 1 else w.size for w in windows]
+
+    def origins(out: Sequence[Var]) -> list[tuple[Index, Index, Index]]:
+        """Along each axis: the window, its tap, and an index that is negative if there is none."""
+        found: list[tuple[Index, Index, Index]] = []
+        for w, place, step in zip(windows, out[first:], out[first + rank :], strict=False):
+            if w.dilation == 1:
+                tap = (place + w.before) % w.stride + step * w.stride
+                found.append(((place + w.before) // w.stride - step, tap, w.size - 1 - tap))
+            else:
+                start = place + w.before - step * w.dilation
+                found.append((start // w.stride, step, -(start % w.stride)))
+        return found
+
+    def locate(out: Sequence[Var]) -> Sequence[Index]:
+        places, taps, _ = zip(*origins(out), strict=True)
+        return (*out[:first], *places, *taps)
+
+    def exists(out: Sequence[Var]) -> Mask:
+        axes = zip(origins(out), patches.shape[first:], strict=False)
+        return tuple(c for (at, _, has_tap), n in axes for c in (at, n - 1 - at, has_tap))
+
+    shape = (*patches.shape[:first], *extents)
+    terms = view(patches, (*shape, *counts), locate, exists)
+    if math.prod(counts) == 1:
+        return reshape(terms, shape)
+    return reduce(Fold(Op.ADD), terms, range(-rank, 0))

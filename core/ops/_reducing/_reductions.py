@@ -4,15 +4,23 @@ import functools
 from collections.abc import Callable, Sequence
 
 from treadle.ir import DType, Op, Reduce, Reducer, Scan, Value, maximum, product
-from treadle.ops._elementwise import cast, elementwise, size_value
-from treadle.ops._reducers import ArgExtreme, Fold, LogSumExp, Welford
-from treadle.ops._views import expand_dims, normalise_axes, normalise_axis, view
+from treadle.ops._elementwise import cast, elementwise, size_value, widen
+from treadle.ops._reducing._recorded import record
+from treadle.ops._reducing._reducers import ArgExtreme, Fold, LogSumExp, Welford
+from treadle.ops._views import (
+    broadcast_shapes,
+    broadcast_to,
+    expand_dims,
+    normalise_axes,
+    normalise_axis,
+    view,
+)
 
 _CACHED_ROW = 1 << 16  # elements; a row this long is still in cache for a second pass
 _NEIGHBOURS = 1024  # how many rows that lie side by side in memory are read together
 
 
-def accumulated(
+def _accumulated(
     build: Callable[..., Reduce | Scan], reducer: Reducer, operands: Sequence[Value]
 ) -> tuple[Value, ...]:
     """The outputs of `build(reducer, operands)`, with a standard reducer working in float32 on
@@ -20,7 +28,7 @@ def accumulated(
     dtype = operands[0].dtype
     if not isinstance(reducer, Fold | ArgExtreme | Welford | LogSumExp):
         return build(reducer, tuple(operands)).outputs
-    node = build(reducer, tuple(cast(value, value.dtype.accumulator) for value in operands))
+    node = build(reducer, tuple(map(widen, operands)))
     return tuple(cast(v, dtype) if v.dtype is dtype.accumulator else v for v in node.outputs)
 
 
@@ -29,27 +37,66 @@ def reduce(
 ) -> Value:
     """The first output of a reduction over any set of axes."""
     reduced = tuple(sorted(normalise_axes(axes, len(source.shape))))
-    result = accumulated(functools.partial(Reduce, axes=reduced), reducer, [source])[0]
+    result = _accumulated(functools.partial(Reduce, axes=reduced), reducer, [source])[0]
     return expand_dims(result, reduced) if keepdims else result
 
 
 def scan(reducer: Reducer, source: Value, axis: int) -> Value:
     """The first output of a scan."""
     along = normalise_axis(axis, len(source.shape))
-    return accumulated(functools.partial(Scan, axis=along), reducer, [source])[0]
+    return _accumulated(functools.partial(Scan, axis=along), reducer, [source])[0]
+
+
+def _broadcast(operands: Sequence[Value]) -> list[Value]:
+    shape = broadcast_shapes(*(value.shape for value in operands))
+    return [broadcast_to(value, shape) for value in operands]
+
+
+def reduce_many(
+    reducer: Reducer, operands: Sequence[Value], axes: Sequence[int], *, keepdims: bool = False
+) -> tuple[Value, ...]:
+    """Every output of a reduction of operands that broadcast together.
+
+    A reducer of your own is checked against its laws, and is recorded as the expressions that it
+    builds, so that the program's key covers whatever its methods read.
+    """
+    operands = _broadcast(operands)
+    recorded = record(reducer, [value.dtype for value in operands], reorders=True)
+    reduced = tuple(sorted(normalise_axes(axes, len(operands[0].shape))))
+    results = _accumulated(functools.partial(Reduce, axes=reduced), recorded, operands)
+    return tuple(expand_dims(result, reduced) if keepdims else result for result in results)
+
+
+def scan_many(reducer: Reducer, operands: Sequence[Value], axis: int) -> tuple[Value, ...]:
+    """Every output of a scan, with operands and a reducer as for `reduce_many`."""
+    operands = _broadcast(operands)
+    recorded = record(reducer, [value.dtype for value in operands], reorders=False)
+    along = normalise_axis(axis, len(operands[0].shape))
+    return _accumulated(functools.partial(Scan, axis=along), recorded, operands)
 
 
 def mean(source: Value, axes: Sequence[int], *, keepdims: bool = False) -> Value:
     """The sum of floats over their count."""
-    total = reduce(Fold(Op.ADD), cast(source, source.dtype.accumulator), axes)
+    total = reduce(Fold(Op.ADD), widen(source), axes)
     count = size_value(product(source.shape[axis] for axis in axes))
     result = cast(elementwise(Op.DIV, total, cast(count, total.dtype)), source.dtype)
     return expand_dims(result, axes) if keepdims else result
 
 
+def moments(source: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
+    """What a norm needs: the mean, the source less that mean, and the variance. All keep `axes`.
+
+    For 16-bit floats they are float32.
+    """
+    source = widen(source)
+    centre = mean(source, axes, keepdims=True)
+    centred = elementwise(Op.SUB, source, centre)
+    return centre, centred, mean(elementwise(Op.MUL, centred, centred), axes, keepdims=True)
+
+
 def variance(source: Value, axes: Sequence[int], *, keepdims: bool = False, ddof: int = 0) -> Value:
     """The variance of floats: in two cheap passes, or in one if a row would leave the cache."""
-    dtype, source = source.dtype, cast(source, source.dtype.accumulator)
+    dtype, source = source.dtype, widen(source)
     axes = normalise_axes(axes, len(source.shape))
     length = product(source.shape[axis] for axis in axes)
     beside = product(source.shape[max(axes, default=0) + 1 :])
@@ -60,7 +107,7 @@ def variance(source: Value, axes: Sequence[int], *, keepdims: bool = False, ddof
         # first element. Halves cannot overflow in the difference.
         half = elementwise(Op.MUL, source, 0.5)
         first = view(
-            source, source.shape, lambda at: [i * (k not in axes) for k, i in enumerate(at)]
+            source, source.shape, lambda at: [0 if k in axes else i for k, i in enumerate(at)]
         )
         shifted = elementwise(Op.FMA, first, -0.5, half)
         result = elementwise(Op.MUL, reduce(reducer, shifted, axes).node.output(1), 4)

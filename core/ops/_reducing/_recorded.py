@@ -11,8 +11,8 @@ import attrs
 from treadle._errors import IRError
 from treadle.ir import UNHASHED, Apply, DType, Expr, Literal, Reducer, State, Temp
 from treadle.ir._kernels._walk import expressions, map_expr
-from treadle.ops._laws import require_laws
-from treadle.ops._reducers import Together
+from treadle.ops._reducing._laws import require_laws
+from treadle.ops._reducing._reducers import Together
 
 
 @attrs.frozen

@@ -1,6 +1,5 @@
 """Convolutions, forward and transposed."""
 
-import math
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -10,9 +9,7 @@ from treadle._errors import InputError, IRError
 from treadle.ir import (
     Composite,
     Index,
-    Mask,
     Op,
-    Shape,
     TensorType,
     Value,
     Var,
@@ -24,10 +21,8 @@ from treadle.ir import (
 )
 from treadle.ops._composites import MatMul
 from treadle.ops._elementwise import cast
-from treadle.ops._reducers import Fold
-from treadle.ops._reductions import reduce
-from treadle.ops._views import broadcast_to, describe, reshape, transpose, view
-from treadle.ops._windows import Window, fitted, slide
+from treadle.ops._images._windows import Window, fitted, overlap_add, slide
+from treadle.ops._views import broadcast_to, describe_shape, reshape, transpose, view
 
 
 @attrs.frozen
@@ -108,17 +103,18 @@ def _fixed_extents(source: Value, weights: Value, rank: int) -> tuple[Value, Val
     """The operands with constant channel counts and windows."""
     if not len(source.shape) == len(weights.shape) == rank + 2:
         raise InputError(
-            f"a convolution over {rank} axes cannot take {describe(source.shape)} and"
-            f" {describe(weights.shape)}"
+            f"a convolution over {rank} axes cannot take {describe_shape(source.shape)} and"
+            f" {describe_shape(weights.shape)}"
         )
     shape = (source.shape[0], specialise(source.shape[1]), *source.shape[2:])
     return broadcast_to(source, shape), broadcast_to(weights, [*map(specialise, weights.shape)])
 
 
 def _misfit(source: Value, weights: Value, groups: int) -> InputError:
+    grouping = "1 group" if groups == 1 else f"{groups} groups"
     return InputError(
-        f"weights of {describe(weights.shape)} in {groups} group{'s' * (groups != 1)} do not fit"
-        f" an input of {describe(source.shape)} and the window"
+        f"weights of {describe_shape(weights.shape)} in {grouping} do not fit"
+        f" an input of {describe_shape(source.shape)} and the window"
     )
 
 
@@ -129,7 +125,7 @@ def convolve(source: Value, weights: Value, windows: Sequence[Window], groups: i
     fits = groups > 0 and source.shape[1] == depth * groups and features % groups == 0
     if not fits or sizes != [window.size for window in windows]:
         raise _misfit(source, weights, groups)
-    return Convolution(source, weights, fitted(source, windows, 2), groups).output()
+    return Convolution(source, weights, fitted(source.shape, windows, 2), groups).output()
 
 
 def convolve_transposed(
@@ -161,38 +157,13 @@ def convolve_transposed(
         for extent, w in zip(source.shape[2:], windows, strict=True)
     ]
     if any(is_less(extent, 0) for extent in space):
-        raise InputError(f"the padding leaves nothing of an input of {describe(source.shape)}")
-    shape = (source.shape[0], groups * width, *space)
-    return cast(_overlap(products, windows, layout, shape), dtype)
+        raise InputError(
+            f"the padding leaves nothing of an input of {describe_shape(source.shape)}"
+        )
 
+    def in_products(out: Sequence[Var]) -> Sequence[Index]:
+        group, feature = unflatten(out[1], (groups, width))
+        return (out[0], flatten((group, *out[2 + rank :], feature), layout), *out[2 : 2 + rank])
 
-def _overlap(products: Value, windows: Sequence[Window], layout: Shape, shape: Shape) -> Value:
-    """Add up the products that land on each element of the result."""
-    rank = len(windows)
-    counts = [-(-w.size // w.stride) if w.dilation == 1 else w.size for w in windows]
-
-    def origins(out: Sequence[Var]) -> list[tuple[Index, Index, Index]]:
-        """Along each axis: the input pixel, the tap, and an index that is negative if none."""
-        found: list[tuple[Index, Index, Index]] = []
-        for w, place, step in zip(windows, out[2:], out[2 + rank :], strict=False):
-            if w.dilation == 1:  # only every stride-th tap can land here
-                tap = (place + w.before) % w.stride + step * w.stride
-                found.append(((place + w.before) // w.stride - step, tap, w.size - 1 - tap))
-            else:
-                start = place + w.before - step * w.dilation
-                found.append((start // w.stride, step, -(start % w.stride)))
-        return found
-
-    def locate(out: Sequence[Var]) -> Sequence[Index]:
-        pixels, taps, _ = zip(*origins(out), strict=True)
-        group, feature = unflatten(out[1], (layout[0], layout[-1]))
-        return (out[0], flatten((group, *taps, feature), layout), *pixels)
-
-    def lands(out: Sequence[Var]) -> Mask:
-        axes = zip(origins(out), products.shape[2:], strict=True)
-        return tuple(c for (at, _, exists), n in axes for c in (at, n - 1 - at, exists))
-
-    terms = view(products, (*shape, *counts), locate, lands)
-    if math.prod(counts) == 1:
-        return reshape(terms, shape)
-    return reduce(Fold(Op.ADD), terms, range(len(shape), len(shape) + rank))
+    shape = (source.shape[0], groups * width, *products.shape[2:], *sizes)
+    return cast(overlap_add(view(products, shape, in_products), windows, space), dtype)

@@ -9,16 +9,7 @@ import attrs
 import numpy as np
 
 from treadle._errors import IRError
-from treadle.ir import (
-    Array,
-    DType,
-    Expr,
-    Literal,
-    Op,
-    Reducer,
-    State,
-    apply,
-)
+from treadle.ir import Array, DType, Expr, Literal, Op, Reducer, State, apply
 
 T = TypeVar("T")
 

@@ -1,0 +1,1 @@
+"""Ops over the neighbourhoods of pixels: windows, convolutions, pooling and resizing."""

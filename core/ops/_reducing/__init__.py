@@ -1,0 +1,1 @@
+"""Reducers, and the reductions and scans that are built from them."""
