@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +22,7 @@ from treadle._errors import (
 from treadle.ir import Array, Graph, Kernel, Node, Plan, Traits
 from treadle.ir._verify import verify_graph, verify_kernel
 from treadle.pipeline._checks import check_coverage, check_limits, check_plan, check_types
-from treadle.pipeline._compare import difference
+from treadle.pipeline._compare import difference, excess, relative_error
 from treadle.pipeline._config import Pipeline
 from treadle.pipeline._extensions import (
     Candidate,
@@ -39,10 +40,22 @@ from treadle.pipeline._weight_reader import WeightReader
 from treadle.pipeline._winners import Identity, Tuning, describe, offers
 from treadle.schedule import Group, Schedule, Step
 
+_log = logging.getLogger("treadle")
+
 
 def title(kind: str, entry: Entry) -> str:
     """How an error names a pass, a scheduler or a backend."""
     return f"{kind} {entry.name!r} from {entry.owner}"
+
+
+def culprit_of(error: BaseException) -> str | None:
+    """The title of the step that an error blames, if it blames one."""
+    return error._culprit if isinstance(error, TreadleError) else None
+
+
+def is_approximate(entry: Entry) -> bool:
+    """Only True counts, since a pass may have an option of that name, as ONNX's GELU has."""
+    return getattr(entry.item, "approximate", False) is True
 
 
 def _is_foreign(entry: Entry) -> bool:
@@ -58,7 +71,7 @@ def blaming(kind: str, entry: Entry, *spared: type[Exception]) -> Iterator[None]
         raise
     except (Exception, SystemExit) as error:
         refuses = isinstance(error, InputError | UnsupportedError)
-        if getattr(error, "_culprit", None) or (refuses and not _is_foreign(entry)):
+        if culprit_of(error) or (refuses and not _is_foreign(entry)):
             raise
         who = title(kind, entry)
         if isinstance(error, UnsupportedError):
@@ -79,6 +92,13 @@ class Event:
     notes: tuple[Note, ...] = ()
     tuned: str | None = None
     """Which stored winner that is, if it is not the first guess."""
+
+    @property
+    def is_change(self) -> bool:
+        """Whether the step did anything. A scheduler always does."""
+        if isinstance(self.before, Group):
+            return True
+        return self.after is not self.before and digest(self.after) != digest(self.before)
 
 
 def _unheard(*_: object) -> None:
@@ -149,9 +169,9 @@ class Runner:
         expected = evaluate(graph) if self.pipeline.compare else None
         for entry in self.passes(GraphPass):
             graph = self.run_pass(entry, graph, weights)
-            with blaming("pass", entry):
-                if expected is not None and (how := difference(expected, evaluate(graph))):
-                    raise IRError(f"it changed a value: {how}")
+            if expected is not None:
+                with blaming("pass", entry):
+                    expected = _compare(entry, expected, evaluate(graph))
         return graph
 
     def run_group(
@@ -173,6 +193,12 @@ class Runner:
             refusals.append(f"\n  {entry.name}: {refusal}")
         names = ", ".join(dict.fromkeys(node.name for node in group.graph.nodes)) or "a copy"
         raise PipelineError(f"no scheduler of the pipeline accepts {names}:{''.join(refusals)}")
+
+    def chosen_scheduler(self, group: Group) -> Entry:
+        """The scheduler of the group's stored winner, or else the first that accepts it."""
+        first = self.first_scheduler(group)
+        tuned = self._tuned(group, first)
+        return tuned.entry if tuned else first
 
     def _schedule(self, group: Group) -> tuple[str, Sequence[Kernel]]:
         entry = self.first_scheduler(group)
@@ -273,6 +299,20 @@ class Runner:
         for entry in self.passes(PlanPass):
             plan = self.run_pass(entry, plan)
         return plan
+
+
+def _compare(entry: Entry, expected: Sequence[Array], actual: Sequence[Array]) -> Sequence[Array]:
+    """Check the outputs after a graph pass, and return those that the next pass must keep."""
+    if not is_approximate(entry):
+        if how := difference(expected, actual):
+            raise IRError(f"it changed a value: {how}")
+        return expected
+    for position, (want, got) in enumerate(zip(expected, actual, strict=True)):
+        if how := excess(position, want, got):
+            raise IRError(f"it is too far off for an approximation: {how}")
+    error = max(map(relative_error, expected, actual), default=0)
+    _log.info("%s adds a relative error of %.2g", title("pass", entry), error)
+    return actual
 
 
 def _check_result(before: object, after: object) -> None:

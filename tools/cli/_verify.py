@@ -8,10 +8,11 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+import attrs
 import click
 
 from treadle._errors import InputError, IRError
@@ -22,11 +23,12 @@ from treadle.cli._programs import Program, open_program, program_flags
 from treadle.cli._status import showing_status
 from treadle.diagnosis._budget import Budget, OutOfTimeError
 from treadle.diagnosis._case import Case
+from treadle.diagnosis._diagnose import SEARCH_SECONDS, Diagnosis, Finding, diagnose
 from treadle.diagnosis._expected import Expected
 from treadle.diagnosis._front_end import FrontEnd, as_a_call_would, imported, traced
 from treadle.diagnosis._isolation import THREAD_NAME
 from treadle.diagnosis._reproducer import reproducer
-from treadle.diagnosis._verdict import SEARCH_SECONDS, Verdict, judge
+from treadle.diagnosis._results import Approximation
 from treadle.ir import format_graph, parse_graph
 from treadle.pipeline._compare import TOLERANCE
 from treadle.runtime._compiling._compiler import Compiler
@@ -75,7 +77,7 @@ def verify(
     check_output(output, program, [*inputs, expect or ""], options["pipeline"])
     if math.isnan(tolerance) or math.isnan(seconds or 0):
         raise InputError("--tolerance and --seconds must be numbers")
-    verdict: Verdict | None = None
+    diagnosis = Diagnosis(None, ())
     unfinished: str | None = None
     with showing_status() as listener:
         budget = Budget(listener).at_most(seconds or math.inf)
@@ -86,10 +88,10 @@ def verify(
         search = SEARCH_SECONDS if seconds is None else seconds
 
         def attempt(exact_because: str | None) -> tuple[Case, FrontEnd, str | None]:
-            nonlocal verdict, unfinished
+            nonlocal diagnosis, unfinished
             case, front_end = _read(opened, feeds, expected, exact_because)
             try:
-                verdict = judge(
+                diagnosis = diagnose(
                     case, opened.compiler, tolerance, search, budget=budget, front_end=front_end
                 )
             except OutOfTimeError:
@@ -97,15 +99,19 @@ def verify(
             return case, front_end, exact_because
 
         case, front_end, exact_because = as_a_call_would(attempt)
+    finding, approximations = diagnosis.finding, diagnosis.approximations
     found: dict[str, Any] = {
-        "ok": not (verdict or unfinished),
+        "ok": not (finding or unfinished),
         "ops": len(case.graph.nodes),
-        "timed_out": verdict.timed_out if verdict else bool(unfinished),
+        "timed_out": finding.timed_out if finding else bool(unfinished),
         "unchecked": front_end.title if front_end.unchecked else None,
+        "approximations": list(map(attrs.asdict, approximations)),
     }
-    if verdict:
-        found |= _finding(verdict)
-        _report_mismatch(found, verdict, opened.compiler, tolerance, output, as_json=as_json)
+    if not as_json:
+        _report_approximations(approximations)
+    if finding:
+        found |= _as_json(finding)
+        _report_mismatch(found, finding, opened.compiler, tolerance, output, as_json=as_json)
         _exit(_MISMATCH)
     if unfinished:
         message = (
@@ -113,7 +119,7 @@ def verify(
             f" Give more --seconds, or none.\nIt was stopped at: {unfinished}"
         )
     else:
-        message = _agreement(opened.compiler, found["ops"], front_end)
+        message = _agreement(opened.compiler, found["ops"], front_end, exact=not approximations)
         if exact_because:
             message += (
                 "\nNot checked: the program that other inputs get. These are traced again with"
@@ -134,8 +140,10 @@ def _read(
         return traced(program.subject, bound.args, bound.kwargs, expected, exact_because)
 
 
-def _agreement(compiler: Compiler, ops: int, front_end: FrontEnd) -> str:
+def _agreement(compiler: Compiler, ops: int, front_end: FrontEnd, *, exact: bool) -> str:
     agreed = f"ok: {compiler.device.name} agrees with the reference on {ops} ops"
+    if not exact:
+        agreed += " but for the approximate steps"
     if not front_end.unchecked:
         return f"{agreed}, and the reference with {front_end.oracle}"
     return (
@@ -145,11 +153,18 @@ def _agreement(compiler: Compiler, ops: int, front_end: FrontEnd) -> str:
     )
 
 
-def _finding(verdict: Verdict) -> dict[str, Any]:
-    graph = verdict.case.graph
+def _report_approximations(approximations: Sequence[Approximation]) -> None:
+    for measured in approximations:
+        click.echo(f"approximate: {measured.step} adds a relative error of {measured.error:.2g}")
+        if measured.includes_backend:
+            click.echo("  That includes any error of the backend: it was too much to interpret.")
+
+
+def _as_json(finding: Finding) -> dict[str, Any]:
+    graph = finding.case.graph
     return {
-        "culprit": verdict.culprit,
-        "message": verdict.message,
+        "culprit": finding.culprit,
+        "message": finding.message,
         "shrunk_ops": len(graph.nodes),
         "graph": format_graph(graph),
     }
@@ -157,24 +172,24 @@ def _finding(verdict: Verdict) -> dict[str, Any]:
 
 def _report_mismatch(
     found: Mapping[str, Any],
-    verdict: Verdict,
+    finding: Finding,
     compiler: Compiler,
     tolerance: float,
     output: Path | None,
     *,
     as_json: bool,
 ) -> None:
-    """The verdict is printed first, since the reproducer may be long or fail to be written."""
+    """The finding is printed first, since the reproducer may be long or fail to be written."""
     if not as_json:
-        click.echo(f"{verdict.message}\n")
-        if not verdict.in_front_end:
+        click.echo(f"{finding.message}\n")
+        if not finding.in_front_end:
             click.echo(f"It shows on {found['shrunk_ops']} of the {found['ops']} ops.")
             click.echo(
                 f"\n{found['graph'].strip()}\n" if found["shrunk_ops"] <= _MOST_SHOWN else ""
             )
-    path, obstacle = None, _obstacle(verdict, found["graph"], compiler)
+    path, obstacle = None, _obstacle(finding, found["graph"], compiler)
     if not obstacle:
-        path = str(_write(reproducer(verdict, compiler, tolerance), output))
+        path = str(_write(reproducer(finding, compiler, tolerance), output))
     if as_json:
         click.echo(json.dumps({**found, "reproducer": path}, indent=2))
     elif path:
@@ -183,9 +198,9 @@ def _report_mismatch(
         click.echo(f"There is no reproducer, since {obstacle}.")
 
 
-def _obstacle(verdict: Verdict, graph_text: str, compiler: Compiler) -> str | None:
+def _obstacle(finding: Finding, graph_text: str, compiler: Compiler) -> str | None:
     """Why a reproducer could not run."""
-    if verdict.in_front_end:
+    if finding.in_front_end:
         return "it would start from the graph, which is already wrong"
     try:
         parse_graph(graph_text)

@@ -1,16 +1,16 @@
-"""Find who is at fault for a wrong result that the graph passes did not cause."""
+"""Find the step that is at fault for a wrong result which the graph passes did not cause."""
 
 from collections.abc import Iterator, Sequence
 
 import attrs
 
-from treadle._errors import TreadleError
+from treadle import TreadleError
 from treadle.diagnosis._budget import Budget
 from treadle.diagnosis._case import Case
+from treadle.diagnosis._passes import after_graph_passes, required_passes, with_passes
 from treadle.diagnosis._trials import device_fault
-from treadle.ir import Constant, Fused, Graph, Node, View, fixed_values
-from treadle.pipeline import GraphPass, KernelPass, PlanPass, decompose_unaccepted, digest
-from treadle.pipeline._config import load_pipeline
+from treadle.ir import Constant, Graph, Node, View, fixed_values
+from treadle.pipeline import KernelPass, PlanPass, digest
 from treadle.pipeline._planner import body_of
 from treadle.pipeline._registry import Entry
 from treadle.pipeline._runner import title
@@ -19,7 +19,6 @@ from treadle.runtime._selection import select_device
 from treadle.schedule import Group
 from treadle.schedule._whole import Scheduled
 
-_ESSENTIAL = {"passes": ["treadle/emulate-shuffles", "treadle/barriers"]}
 _NO_STEP = "no single step (each group is right alone, so the program may magnify rounding errors)"
 
 
@@ -47,11 +46,12 @@ class Search:
         self._compiler, self._tolerance, self._budget = compiler, tolerance, budget
         self._kernel_passes = compiler.runner.passes(KernelPass)
         self._plan_passes = compiler.runner.passes(PlanPass)
-        self._essential = load_pipeline(_ESSENTIAL).passes
 
     def suspects(self, case: Case) -> Iterator[Suspect]:
         """Each is better founded than the one before, so the caller may stop at any time."""
-        fused = attrs.evolve(case, graph=self._after_graph_passes(case.graph))
+        self._budget.check()
+        timed = self._compiler.but(observe=lambda _: self._budget.check())
+        fused = after_graph_passes(case, timed.runner)
         distinct, repeated = _groups(fused.graph)
         found = self._wrong_group(fused, distinct)
         if not found:
@@ -64,22 +64,14 @@ class Search:
             yield Suspect(_NO_STEP)
             return
         node, alone = found
-        group = None if isinstance(node, Scheduled) else _unfused(alone)
+        group = None if isinstance(node, Scheduled) else alone.unfused()
         yield Suspect(self._scheduler(node), group)
         self._budget.listener.stage("Trying the wrong group with fewer passes")
         if who := self._wrong_pass(alone):
             yield Suspect(who, group)
 
-    def _after_graph_passes(self, graph: Graph) -> Graph:
-        runner = self._compiler.runner
-        for entry in runner.passes(GraphPass):
-            self._budget.check()
-            graph = runner.run_pass(entry, graph)
-        return decompose_unaccepted(graph, runner.context)
-
     def _fails(self, case: Case, passes: Sequence[Entry]) -> bool:
-        pipeline = attrs.evolve(self._compiler.runner.pipeline, passes=(*passes,), compare=False)
-        compiler = self._compiler.but(pipeline=pipeline)
+        compiler = with_passes(self._compiler, passes)
         try:
             return bool(device_fault(case, compiler, self._tolerance, self._budget))
         except TreadleError:  # the kernels need a pass that was left out
@@ -96,27 +88,27 @@ class Search:
 
     def _wrong_pass(self, case: Case) -> str | None:
         """The plan or kernel pass whose addition makes the case wrong, if it is right without."""
-        kernels, plans = self._kernel_passes, self._plan_passes
-        if plans and not self._fails(case, kernels):
-            for count, entry in enumerate(plans[:-1], 1):
-                if self._fails(case, kernels + plans[:count]):
-                    return title("pass", entry)
-            return title("pass", plans[-1])
-        if kernels and not self._fails(case, self._essential):
-            for count, entry in enumerate(kernels[:-1], 1):
-                if self._fails(case, [*kernels[:count], *self._essential]):
-                    return title("pass", entry)
-            return title("pass", kernels[-1])
-        return None
+        return self._first_wrong(case, self._kernel_passes, self._plan_passes, []) or (
+            self._first_wrong(case, [], self._kernel_passes, required_passes())
+        )
+
+    def _first_wrong(
+        self, case: Case, earlier: list[Entry], suspects: list[Entry], later: list[Entry]
+    ) -> str | None:
+        """The case is known to be wrong with all of the suspects."""
+        if not suspects or self._fails(case, earlier + later):
+            return None
+        for count, entry in enumerate(suspects[:-1], 1):
+            if self._fails(case, earlier + suspects[:count] + later):
+                return title("pass", entry)
+        return title("pass", suspects[-1])
 
     def _scheduler(self, node: Node) -> str:
         if isinstance(node, Scheduled):
             return "the function's own schedule"
-        runner, body = self._compiler.runner, body_of(node)
+        body = body_of(node)
         group = Group(body, fixed_values(body))
-        first = runner.first_scheduler(group)
-        tuned = runner._tuned(group, first)
-        return title("scheduler", tuned.entry if tuned else first)
+        return title("scheduler", self._compiler.runner.chosen_scheduler(group))
 
 
 def _groups(graph: Graph) -> tuple[list[Node], list[Node]]:
@@ -129,8 +121,3 @@ def _groups(graph: Graph) -> tuple[list[Node], list[Node]]:
         if distinct.setdefault(digest((graph.sizes, body_of(node))), node) is not node:
             repeated.append(node)
     return list(distinct.values()), repeated
-
-
-def _unfused(case: Case) -> Case:
-    graph = case.graph.rewrite(lambda node: node.decompose() if isinstance(node, Fused) else None)
-    return attrs.evolve(case, graph=graph)

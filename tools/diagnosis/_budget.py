@@ -7,9 +7,11 @@ from time import monotonic
 
 import attrs
 
+from treadle.diagnosis._results import Approximation
+
 
 class OutOfTimeError(Exception):
-    """The budget is spent. It never leaves the diagnosis, which gives the verdict that it has."""
+    """The budget is spent. It never leaves the diagnosis, which reports what it has found."""
 
 
 class Listener:
@@ -17,6 +19,7 @@ class Listener:
 
     def __init__(self) -> None:
         self._stage = self._step = ""
+        self.approximations: list[Approximation] = []
 
     @property
     def activity(self) -> str:
@@ -29,6 +32,13 @@ class Listener:
     def step(self, text: str) -> None:
         self._step = text
         self.tick()
+
+    def hear(self, news: str | Approximation) -> None:
+        """Takes what a trial reports: the step that it begins, or an error that it has measured."""
+        if isinstance(news, Approximation):
+            self.approximations.append(news)
+        else:
+            self.step(news)
 
     def tick(self) -> None:
         """Called at each step, and several times a second during the wait for a trial."""

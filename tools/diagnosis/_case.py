@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 import attrs
 import numpy as np
 
-from treadle.ir import Array, Graph, Input, Node, Value, fixed_values
+from treadle.ir import Array, Fused, Graph, Input, Node, Value, fixed_values
 from treadle.runtime._compiling._compiler import Request
 from treadle.runtime._running._weights import Weights
 
@@ -62,6 +62,11 @@ class Case:
     @property
     def reference_seconds(self) -> float:
         return self.reference[1]
+
+    def unfused(self) -> "Case":
+        """The same program, with the ops of each group in the group's place."""
+        graph = self.graph.rewrite(lambda n: n.decompose() if isinstance(n, Fused) else None)
+        return attrs.evolve(self, graph=graph)
 
     def part(self, nodes: Collection[Node], outputs: Sequence[Value] | None = None) -> "Case":
         """These nodes alone. What they read from the others comes in with the value that it had."""

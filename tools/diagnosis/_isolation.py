@@ -1,5 +1,6 @@
 """Run a trial so that it can be cut off, and so that a crash in it is only a result."""
 
+import collections
 import concurrent.futures
 import contextlib
 import os
@@ -14,10 +15,11 @@ from typing import NoReturn, TypeAlias, TypeVar
 
 from treadle._errors import TreadleError
 from treadle.diagnosis._budget import Budget, OutOfTimeError
+from treadle.diagnosis._results import Approximation
 
 T = TypeVar("T")
-Report: TypeAlias = Callable[[str], None]
-"""Takes the name of the step that a trial begins."""
+Report: TypeAlias = Callable[[str | Approximation], None]
+"""Passes a trial's news on to `Listener.hear`."""
 
 THREAD_NAME = "treadle-trial"
 _POLL_SECONDS = 0.1
@@ -35,7 +37,7 @@ class CrashError(TreadleError):
 
 def within(budget: Budget, work: Callable[[Report], T]) -> T:
     """For work that needs no driver. It gets a process only if it may have to be cut off."""
-    return in_a_child(budget, work) if budget.is_limited else work(budget.listener.step)
+    return in_a_child(budget, work) if budget.is_limited else work(budget.listener.hear)
 
 
 def in_a_child(budget: Budget, work: Callable[[Report], T]) -> T:
@@ -73,9 +75,9 @@ def _await_answer(receiver: Connection, budget: Budget) -> tuple[str, object]:
                 kind, content = receiver.recv()
             except (EOFError, OSError):
                 return "crash", None
-            if kind != "step":
+            if kind != "news":
                 return kind, content
-            budget.listener.step(content)
+            budget.listener.hear(content)
         budget.listener.tick()
         if is_late:
             raise OutOfTimeError
@@ -91,7 +93,7 @@ def _serve(
         signal.signal(signal.SIGSEGV, signal.SIG_DFL)  # no dump from `faulthandler`
         signal.signal(signal.SIGALRM, signal.SIG_DFL)  # no handler runs during a kernel
         try:
-            answer = work(lambda step: sender.send(("step", step)))
+            answer = work(lambda news: sender.send(("news", news)))
         except Exception as error:
             answer = error
         sender.send(("answer", answer))
@@ -111,21 +113,26 @@ def _die_with(parent: int, folder: str) -> None:
 def in_a_thread(budget: Budget, work: Callable[[Report], T]) -> T:
     """For a driver that a fork would break. When time is up the thread is left to run on."""
     if not budget.is_limited:
-        return work(budget.listener.step)
+        return work(budget.listener.hear)
     budget.check()
     answer = concurrent.futures.Future[T]()
-    steps: list[str] = []
+    news = collections.deque[str | Approximation]()
 
     def serve() -> None:
         try:
-            answer.set_result(work(steps.append))
+            answer.set_result(work(news.append))
         except BaseException as error:
             answer.set_exception(error)
 
     thread = threading.Thread(target=serve, name=THREAD_NAME, daemon=True)
     thread.start()
-    while not concurrent.futures.wait([answer], _POLL_SECONDS).done:
-        budget.listener.step(steps[-1] if steps else "")
+    while True:
+        is_done = concurrent.futures.wait([answer], _POLL_SECONDS).done
+        while news:
+            budget.listener.hear(news.popleft())
+        if is_done:
+            break
+        budget.listener.tick()
         budget.check()
     thread.join()
     return answer.result()

@@ -1,23 +1,45 @@
-"""Run chosen passes on one graph or one kernel, outside a compile."""
+"""Run a chosen part of a pipeline."""
 
 from collections.abc import Sequence
 
 import attrs
 
 from treadle._errors import InputError, PipelineError
+from treadle.diagnosis._case import Case
 from treadle.ir import Graph, Kernel, format_graph, format_kernel
 from treadle.ir._verify import verify_graph, verify_kernel
+from treadle.pipeline import GraphPass, decompose_unaccepted
 from treadle.pipeline._config import _entry
 from treadle.pipeline._document import Part
 from treadle.pipeline._extensions import level_of
 from treadle.pipeline._planner import plan_graph
 from treadle.pipeline._registry import Entry
 from treadle.pipeline._runner import Runner, blaming
+from treadle.runtime._compiling._compiler import Compiler
 
 
 def resolve(passes: Sequence[object], origin: str) -> list[Entry]:
     """Each is written as in a pipeline. Their order is the caller's business."""
     return [_entry("pass", Part(written, origin)) for written in passes]
+
+
+def required_passes() -> list[Entry]:
+    """The kernel passes without which a device cannot run every kernel."""
+    return resolve(["treadle/emulate-shuffles", "treadle/barriers"], "pipeline")
+
+
+def with_passes(compiler: Compiler, passes: Sequence[Entry]) -> Compiler:
+    """A compiler that runs only these passes."""
+    pipeline = attrs.evolve(compiler.runner.pipeline, passes=tuple(passes), compare=False)
+    return compiler.but(pipeline=pipeline)
+
+
+def after_graph_passes(case: Case, runner: Runner) -> Case:
+    """The case with the graph that would be scheduled."""
+    graph = case.graph
+    for entry in runner.passes(GraphPass):
+        graph = runner.run_pass(entry, graph)
+    return attrs.evolve(case, graph=decompose_unaccepted(graph, runner.context))
 
 
 def level(entry: Entry) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from treadle.diagnosis._verdict import Verdict
+from treadle.diagnosis._diagnose import Finding
 from treadle.ir import Array, format_graph
 from treadle.pipeline._config import VERSION, Pipeline
 from treadle.pipeline._registry import Entry
@@ -67,15 +67,15 @@ print("ok")
 '''
 
 
-def reproducer(verdict: Verdict, compiler: Compiler, tolerance: float) -> str:
+def reproducer(finding: Finding, compiler: Compiler, tolerance: float) -> str:
     """The script. The pipeline must be packaged: an instance cannot be named."""
-    case = verdict.case
-    inputs = (_array(k, array, k in verdict.seeded) for k, array in enumerate(case.arrays))
+    case = finding.case
+    inputs = (_array(k, array, k in finding.seeded) for k, array in enumerate(case.arrays))
     return _SCRIPT.format(
-        summary="\n# ".join(verdict.message.splitlines()),
+        summary="\n# ".join(finding.message.splitlines()),
         graph=format_graph(case.graph).strip().replace('"""', '""" \'"""\' r"""'),
         pipeline=pprint.pformat(_document(compiler.runner.pipeline), width=88, sort_dicts=False),
-        tuning=format_winners(verdict.winners),
+        tuning=format_winners(finding.winners),
         inputs="".join(f"    {text},\n" for text in inputs),
         sizes=case.sizes,
         backend=compiler.device.name,

@@ -25,25 +25,32 @@ def mismatch(
     actual: list[Array],
     tolerance: float,
     results: Callable[[list[Array]], list[Array]] = list,
+    *,
+    baseline: list[Array] | None = None,
+    integers: bool = False,
 ) -> str | None:
     """How `actual` differs from the reference, leaving out the floats that rounding explains.
 
-    `results` turns the graph's outputs into the arrays that `actual` stands for.
+    `results` turns the graph's outputs into the arrays that `actual` stands for. A `baseline` is
+    compared in place of the reference, which then only shows how far rounding can move a result.
+    With `integers`, rounding may explain a changed integer or bool too.
     """
-    expected = results(case.expected)
+    expected = results(case.expected) if baseline is None else baseline
     how = difference(expected, actual, tolerance)
     if not how or [(a.dtype, a.shape) for a in actual] != [(a.dtype, a.shape) for a in expected]:
         return how
     if any(map(_differ_in_finiteness, expected, actual)):
         return how  # no spread below is infinite, so the runs could not excuse it
     with np.errstate(all="ignore"):
-        errors = list(map(_distance, expected, actual))
+        errors, reference = list(map(_distance, expected, actual)), results(case.expected)
         spreads, rest = [np.zeros(array.shape) for array in expected], actual
         for run, shaken in enumerate(map(results, _shaken_runs(case, tolerance)), 1):
-            changes = (np.nan_to_num(d, posinf=0) for d in map(_distance, expected, shaken))
+            changes = (np.nan_to_num(d, posinf=0) for d in map(_distance, reference, shaken))
             spreads = list(map(np.maximum, spreads, changes))
             rest = [
-                np.where(error <= _MARGIN * spread, want, got) if _is_float(want) else got
+                np.where(error <= _MARGIN * spread, want, got)
+                if integers or _is_float(want)
+                else got
                 for want, got, error, spread in zip(expected, actual, errors, spreads, strict=True)
             ]
             if not difference(expected, rest, tolerance):

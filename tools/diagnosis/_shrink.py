@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from treadle._errors import TreadleError
 from treadle.diagnosis._case import Case
-from treadle.diagnosis._trials import Fault
+from treadle.diagnosis._results import Fault
 
 Trial: TypeAlias = Callable[[Case], Fault | None]
 

@@ -6,28 +6,21 @@ from collections.abc import Callable
 import attrs
 
 from treadle._errors import InputError, PipelineError, TreadleError, UnsupportedError
+from treadle.diagnosis._approximations import GroupwiseCheck, added_error, too_inexact
 from treadle.diagnosis._budget import Budget
 from treadle.diagnosis._case import Case
 from treadle.diagnosis._foreign_ops import check_foreign_ops
 from treadle.diagnosis._isolation import CrashError, Report, in_a_child, in_a_thread, within
+from treadle.diagnosis._results import Approximation, Fault
 from treadle.diagnosis._rounding import mismatch
-from treadle.ir import Graph, Input
+from treadle.ir import Array, Graph, Input
 from treadle.pipeline import GraphPass, digest
 from treadle.pipeline._compare import difference
-from treadle.pipeline._runner import blaming, title
+from treadle.pipeline._runner import blaming, culprit_of, is_approximate, title
 from treadle.runtime._compiling._compiler import Compiler
 
 # A run counts as endless after this long, plus so many runs of the reference.
 _PATIENCE_SECONDS, _REFERENCE_RUNS = 30.0, 200
-
-
-@attrs.frozen
-class Fault:
-    """What went wrong. A wrong result has no culprit until one is looked for."""
-
-    culprit: str | None
-    message: str
-    in_graph_passes: bool = False
 
 
 def op_fault(case: Case, tolerance: float, budget: Budget) -> Fault | None:
@@ -69,28 +62,36 @@ def _on_graphs(budget: Budget, trial: Callable[[Report], Fault | None]) -> Fault
     try:
         return within(budget, trial)
     except TreadleError as error:
-        if not error._culprit:
+        if not (culprit := culprit_of(error)):
             raise
-        return Fault(error._culprit, str(error), True)
+        return Fault(culprit, str(error), True)
 
 
 def _first_graph_fault(
     case: Case, compiler: Compiler, tolerance: float, report: Report
 ) -> Fault | None:
     check_foreign_ops(case, tolerance)
-    graph, renamed, runner = case.graph, _with_equal_names(case.graph), compiler.runner
-    _ = case.expected  # data that the reference refuses is no fault of a pass
-    key = digest(graph)
+    graph, renamed, runner = case.graph, with_equal_names(case.graph), compiler.runner
+    outputs = case.expected  # data that the reference refuses is no fault of a pass
+    reference, key = case, digest(graph)
     for entry in runner.passes(GraphPass):
         report(who := title("pass", entry))
         graph, renamed = runner.run_pass(entry, graph), runner.run_pass(entry, renamed)
         earlier, key = key, digest(graph)
-        with blaming("pass", entry):
-            how = key != earlier and mismatch(case, case.evaluate(graph), tolerance)
-            if key != earlier and entry.owner != "treadle" and not how:
-                check_foreign_ops(attrs.evolve(case, graph=graph), tolerance)
-        if how:
-            return Fault(who, f"{who} changes a value: {how}", True)
+        if key != earlier:
+            changed = attrs.evolve(case, graph=graph)
+            with blaming("pass", entry):
+                if is_approximate(entry):
+                    error, how = added_error(reference, outputs, changed.expected, tolerance)
+                    if how:
+                        return too_inexact(who, how, in_graph_passes=True)
+                    report(Approximation(entry.name, who, error))
+                    reference = changed  # the later passes must keep these values
+                elif how := mismatch(reference, changed.expected, tolerance):
+                    return Fault(who, f"{who} changes a value: {how}", True)
+                if entry.owner != "treadle":
+                    check_foreign_ops(changed, tolerance)
+            outputs = changed.expected
         if digest(renamed) != key:
             message = (
                 f"{who} gives another graph when the inputs are renamed. Names are not hashed and"
@@ -100,7 +101,7 @@ def _first_graph_fault(
     return None
 
 
-def _with_equal_names(graph: Graph) -> Graph:
+def with_equal_names(graph: Graph) -> Graph:
     inputs = [
         attrs.evolve(v.node, label="kernel_0").output() if isinstance(v.node, Input) else v
         for v in graph.inputs
@@ -125,19 +126,11 @@ def device_fault(case: Case, compiler: Compiler, tolerance: float, budget: Budge
                 signal.setitimer(signal.ITIMER_REAL, patience)
             got = runnable([array.copy() for array in request.arguments], request.sizes)  # type: ignore[union-attr]
         except Exception as error:
-            if isinstance(error, TreadleError) and error._culprit:
-                return Fault(error._culprit, str(error))
-            if isinstance(error, UnsupportedError | PipelineError):
-                raise
-            cause = f"{error}, though none is" if isinstance(error, InputError) else error
-            return Fault(None, f"{type(error).__name__}: {cause}")
+            return _failure(error)
         finally:
             if has_alarm:
                 signal.setitimer(signal.ITIMER_REAL, 0)
-        if difference(case.expected, got, tolerance):
-            report("the outputs differ; testing whether rounding explains it")
-        how = mismatch(case, list(got), tolerance)
-        return Fault(None, how) if how else None
+        return _wrong_outputs(case, list(got), compiler, tolerance, report)
 
     if not device.survives_fork:
         return within(budget, trial) if is_interpreter else in_a_thread(budget, trial)
@@ -148,3 +141,34 @@ def device_fault(case: Case, compiler: Compiler, tolerance: float, budget: Budge
             return Fault(None, str(crash))
         # To look for the culprit would be to interpret that kernel, which would not end either.
         return Fault("a kernel that does not end", "a kernel does not end, so its run was stopped")
+
+
+def _failure(error: Exception) -> Fault:
+    """The fault behind an error of a compile or a run. A refusal of the program is raised again."""
+    if culprit := culprit_of(error):
+        return Fault(culprit, str(error))
+    if isinstance(error, UnsupportedError | PipelineError):
+        raise error
+    cause = f"{error}, though none is" if isinstance(error, InputError) else error
+    return Fault(None, f"{type(error).__name__}: {cause}")
+
+
+def _wrong_outputs(
+    case: Case, outputs: list[Array], compiler: Compiler, tolerance: float, report: Report
+) -> Fault | None:
+    pipeline = compiler.runner.pipeline
+    if any(map(is_approximate, pipeline.passes + pipeline.schedulers)):
+        check = GroupwiseCheck(case, compiler, tolerance)
+        if check.is_needed:
+            report("checking each group by itself, since some steps are approximate")
+            try:
+                return check.fault(outputs)
+            except TreadleError as error:
+                return _failure(error)
+            finally:
+                for measured in check.approximations:
+                    report(measured)
+    if difference(case.expected, outputs, tolerance):
+        report("the outputs differ; testing whether rounding explains it")
+    how = mismatch(case, outputs, tolerance)
+    return Fault(None, how) if how else None

@@ -8,7 +8,8 @@ import attrs
 
 from treadle._errors import IRError, TreadleError
 from treadle.diagnosis._case import Case
-from treadle.diagnosis._trials import Fault, _with_equal_names
+from treadle.diagnosis._results import Fault
+from treadle.diagnosis._trials import with_equal_names
 from treadle.ir import (
     Barrier,
     Composite,
@@ -22,9 +23,9 @@ from treadle.ir import (
     statements,
 )
 from treadle.pipeline import digest
-from treadle.pipeline._runner import Event, blaming
+from treadle.pipeline._runner import Event, blaming, culprit_of
 from treadle.runtime._compiling._compiler import Compiler
-from treadle.testing._subject import Subject, with_equal_names
+from treadle.testing._subject import Subject
 
 
 def breach(subject: Subject, case: Case, compiler: Compiler) -> Fault | None:
@@ -32,14 +33,16 @@ def breach(subject: Subject, case: Case, compiler: Compiler) -> Fault | None:
     left alone. The rest is checked here."""
     try:
         events = subject.events(case, compiler, lower=True)
-        again = subject.events(with_equal_names(case), compiler, lower=False)
+        again = subject.events(
+            attrs.evolve(case, graph=with_equal_names(case.graph)), compiler, lower=False
+        )
         with blaming(subject.kind, subject.entry):
             digest(subject.entry.item)  # its options are part of the program key
             problem = next(_problems(subject, events, again, compiler), None)
     except TreadleError as error:
-        if not error._culprit:
+        if not (culprit := culprit_of(error)):
             raise
-        return Fault(error._culprit, str(error))
+        return Fault(culprit, str(error))
     return Fault(subject.title, f"{subject.title} {problem}") if problem else None
 
 
@@ -69,7 +72,7 @@ def _outcome(events: list[Event]) -> str:
 
 def _renamed(ir: Any) -> Any:
     if isinstance(ir, Graph):
-        return _with_equal_names(ir)
+        return with_equal_names(ir)
     if not isinstance(ir, Kernel):
         return ir  # a plan holds no names
     new = {buffer: attrs.evolve(buffer, label="x") for buffer in ir.parameters + ir.allocations}

@@ -8,9 +8,9 @@ import attrs
 
 from treadle._errors import InputError, PipelineError, TreadleError, near_match
 from treadle.diagnosis._case import Case
-from treadle.diagnosis._trials import _with_equal_names
+from treadle.diagnosis._trials import with_equal_names
 from treadle.ir import Traits, format_graph
-from treadle.pipeline import Candidate, GraphPass, KernelPass, PlanPass, Scheduler, digest
+from treadle.pipeline import Candidate, GraphPass, KernelPass, PlanPass, Scheduler
 from treadle.pipeline._config import UNPACKAGED, Pipeline, PipelineSource, load_pipeline
 from treadle.pipeline._extensions import Pass, neighbours
 from treadle.pipeline._registry import Entry, registry
@@ -61,6 +61,10 @@ class _Skipping(Scheduler):
     @property
     def name(self) -> str:  # type: ignore[override]
         return self.inner.name
+
+    @property
+    def approximate(self) -> bool:  # type: ignore[override]
+        return self.inner.approximate
 
     def refusal(self, group: Group, traits: Traits) -> str | None:
         return self.inner.refusal(group, traits)
@@ -114,8 +118,9 @@ class Subject:
                 events = self.events(trial.case, trial.compiler, lower=False)
                 others = list(self._other_candidates(trial, events))
                 if isinstance(self.entry.item, GraphPass):  # it may act on equal names alone
-                    events += self.events(with_equal_names(trial.case), trial.compiler, lower=False)
-                acts = any(self.kind == "scheduler" or _changes(event) for event in events)
+                    renamed = attrs.evolve(trial.case, graph=with_equal_names(trial.case.graph))
+                    events += self.events(renamed, trial.compiler, lower=False)
+                acts = any(event.is_change for event in events)
             except TreadleError:  # the test meets it again, and shrinks it
                 acts, others = True, []
             acted += acts
@@ -160,14 +165,6 @@ class Subject:
                 pipeline=attrs.evolve(runner.pipeline, schedulers=entries)
             )
             yield Trial(trial.case, compiler, f"{trial.origin}, candidate {skipped}", trial.seed)
-
-
-def with_equal_names(case: Case) -> Case:
-    return attrs.evolve(case, graph=_with_equal_names(case.graph))
-
-
-def _changes(event: Event) -> bool:
-    return event.after is not event.before and digest(event.after) != digest(event.before)
 
 
 def _case(program: Program, arguments: Sequence[Any] = ()) -> Case:

@@ -8,9 +8,9 @@ import numpy as np
 from treadle._errors import InputError, TreadleError
 from treadle._model import Model
 from treadle.diagnosis._case import Case
+from treadle.diagnosis._diagnose import Diagnosis, diagnose
 from treadle.diagnosis._expected import Expected, named_results
 from treadle.diagnosis._front_end import FrontEnd, as_a_call_would, imported, traced
-from treadle.diagnosis._verdict import Verdict, judge
 from treadle.ir import Graph, evaluate_index, format_graph
 from treadle.ir._verify import verify_graph
 from treadle.pipeline._compare import TOLERANCE
@@ -56,7 +56,7 @@ def verify(
     tolerance: float = TOLERANCE,
     seconds: float = 60,
     expect: Any = None,
-) -> None:
+) -> dict[str, float]:
     """Raise `MiscompileError` unless the compiled graph agrees with the reference on these inputs.
 
     In place of a graph it takes a model with its feeds, or a function with its arguments. The error
@@ -65,6 +65,8 @@ def verify(
     `expect` has another engine's outputs, as a list, a mapping or a `.npz` file. They check the
     import or the tracing. Without them, a function is compared with itself in plain Python, and
     the import of a model is not checked.
+
+    It returns the relative L2 error that each approximate step added, by the step's name.
     """
     __tracebackhide__ = True
     expected = None if expect is None else Expected.of(expect)
@@ -75,26 +77,30 @@ def verify(
         own_backend, own_pipeline, threads = graph._options
         chosen = own_pipeline if pipeline is None else pipeline
         compiler = Compiler(backend or own_backend, chosen, threads)
-        verdict = judge(case, compiler, tolerance, seconds, front_end=front_end)
+        diagnosis = diagnose(case, compiler, tolerance, seconds, front_end=front_end)
     elif callable(graph):
         options = {"backend": backend, "pipeline": pipeline}
         function = graph if isinstance(graph, Function) else jit(graph)
         function = function._with_options({k: v for k, v in options.items() if v is not None})
         args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (inputs, {})
 
-        def attempt(exact_because: str | None) -> Verdict | None:
+        def attempt(exact_because: str | None) -> Diagnosis:
             case, front_end = traced(function, args, kwargs, expected, exact_because)
-            return judge(case, function._compiler(), tolerance, seconds, front_end=front_end)
+            return diagnose(case, function._compiler(), tolerance, seconds, front_end=front_end)
 
-        verdict = as_a_call_would(attempt)
+        diagnosis = as_a_call_would(attempt)
     else:
         if isinstance(inputs, Mapping):
             raise InputError("give a graph's inputs as a list, in the graph's order")
         case, compiler = make_case(graph, inputs, sizes), Compiler(backend, pipeline, None)
         front_end = FrontEnd("the graph", named_results, expected)
-        verdict = judge(case, compiler, tolerance, seconds, front_end=front_end)
-    if verdict:
-        shown = "" if verdict.in_front_end else f"\n\n{format_graph(verdict.case.graph)}"
-        error = MiscompileError(verdict.message + shown)
-        error.culprit, error.graph = verdict.culprit, verdict.case.graph
+        diagnosis = diagnose(case, compiler, tolerance, seconds, front_end=front_end)
+    if finding := diagnosis.finding:
+        shown = "" if finding.in_front_end else f"\n\n{format_graph(finding.case.graph)}"
+        error = MiscompileError(finding.message + shown)
+        error.culprit, error.graph = finding.culprit, finding.case.graph
         raise error
+    errors: dict[str, float] = {}
+    for measured in diagnosis.approximations:  # a pipeline may run a pass more than once
+        errors[measured.name] = errors.get(measured.name, 0) + measured.error
+    return errors

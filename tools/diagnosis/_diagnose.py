@@ -11,13 +11,15 @@ from treadle.diagnosis._budget import Budget, OutOfTimeError
 from treadle.diagnosis._case import Case
 from treadle.diagnosis._front_end import FrontEnd
 from treadle.diagnosis._isolation import within
+from treadle.diagnosis._passes import after_graph_passes
+from treadle.diagnosis._results import Approximation, Fault
 from treadle.diagnosis._shrink import recurrence, shrink
-from treadle.diagnosis._trials import Fault, device_fault, final_graph_fault, graph_fault, op_fault
+from treadle.diagnosis._trials import device_fault, final_graph_fault, graph_fault, op_fault
 from treadle.ir import Array, Constant, DType
-from treadle.pipeline import decompose_unaccepted
+from treadle.pipeline import GraphPass
 from treadle.pipeline._planner import body_of
 from treadle.pipeline._registry import foreign_op
-from treadle.pipeline._runner import Runner, title
+from treadle.pipeline._runner import Runner, is_approximate, title
 from treadle.pipeline._winners import Tuning, Winner, describe
 from treadle.runtime._compiling._compiler import Compiler
 
@@ -26,7 +28,7 @@ _SHRINKING_SHARE = 0.7  # of the time that is left. The rest is for the last two
 
 
 @attrs.frozen
-class Verdict:
+class Finding:
     """Who is at fault and how, on `case`. Its `seeded` inputs come from `seeded_array`.
 
     `winners` are the tuning file's records for the case's groups.
@@ -43,11 +45,19 @@ class Verdict:
     """Whether the time ran out before the culprit was certain."""
 
 
+@attrs.frozen
+class Diagnosis:
+    """The fault, if there is one, and the approximate steps that were measured before it showed."""
+
+    finding: Finding | None
+    approximations: tuple[Approximation, ...]
+
+
 def seeded_array(position: int, like: Array) -> Array:
     return np.asarray(np.random.default_rng(position).standard_normal(like.shape), like.dtype)
 
 
-def judge(
+def diagnose(
     case: Case,
     compiler: Compiler,
     tolerance: float,
@@ -55,14 +65,15 @@ def judge(
     *,
     budget: Budget | None = None,
     front_end: FrontEnd | None = None,
-) -> Verdict | None:
-    """None if all is well. After a mismatch, `seconds` bounds the search; 0 skips the shrinking.
+) -> Diagnosis:
+    """Check a case. After a mismatch, `seconds` bounds the search, and 0 skips the shrinking.
 
     `budget` bounds everything. If it ends before a mismatch shows, `OutOfTimeError` is raised.
     """
     budget = budget or Budget()
     compiler.device.require_hardware()
     listener, fault = budget.listener, None
+    listener.approximations.clear()
     if any(map(foreign_op, case.graph.nodes)):
         listener.stage("Checking the ops of plugins")
         fault = op_fault(case, tolerance, budget)
@@ -71,30 +82,39 @@ def judge(
         case.adopt_reference(within(budget, lambda _: case.reference))
         if front_end and (how := front_end.mismatch(case, tolerance, budget)):
             listener.mismatch(how)
-            return Verdict(front_end.title, front_end.blame(how), case, in_front_end=True)
+            finding = Finding(front_end.title, front_end.blame(how), case, in_front_end=True)
+            return Diagnosis(finding, ())
         fault = _first_fault(case, compiler, tolerance, budget)
+    approximations = tuple(listener.approximations)  # the search measures them again, on parts
     if not fault:
-        return None
+        return Diagnosis(None, approximations)
     listener.mismatch(fault.message)
-    inquiry = _Inquiry(case, fault, compiler, tolerance)
-    return inquiry.run(budget.at_most(seconds or SEARCH_SECONDS), shrinks=seconds > 0)
+    search = _Investigation(case, fault, compiler, tolerance)
+    finding = search.run(budget.at_most(seconds or SEARCH_SECONDS), shrinks=seconds > 0)
+    return Diagnosis(finding, approximations)
 
 
 def _first_fault(case: Case, compiler: Compiler, tolerance: float, budget: Budget) -> Fault | None:
-    """The check of each pass evaluates the graph many times, and so it comes last."""
-    for stage, trial in (
-        ("Running the graph passes", final_graph_fault),
-        ("Comparing the device with the reference", device_fault),
-        ("Checking each graph pass", graph_fault),
-    ):
+    """The check of each pass evaluates the graph many times, so it comes last where it can."""
+    all_passes = "Running the graph passes", final_graph_fault
+    device = "Comparing the device with the reference", device_fault
+    each_pass = "Checking each graph pass", graph_fault
+    stages = (
+        [each_pass, device] if _approximates_graphs(compiler) else [all_passes, device, each_pass]
+    )
+    for stage, trial in stages:
         budget.listener.stage(stage)
         if fault := trial(case, compiler, tolerance, budget):
             return fault
     return None
 
 
+def _approximates_graphs(compiler: Compiler) -> bool:
+    return any(map(is_approximate, compiler.runner.passes(GraphPass)))
+
+
 @attrs.define
-class _Inquiry:
+class _Investigation:
     """What is known of a fault so far. Every stage improves on it, and any may be cut off."""
 
     case: Case
@@ -108,7 +128,7 @@ class _Inquiry:
     doubt: str | None = None
     """What there was no time to find out."""
 
-    def run(self, budget: Budget, *, shrinks: bool) -> Verdict:
+    def run(self, budget: Budget, *, shrinks: bool) -> Finding:
         if not self.fault.culprit:
             self._blame(budget)
         if shrinks:
@@ -118,7 +138,7 @@ class _Inquiry:
                 self._seed(budget.share(0.5))
         if not (self.fault.culprit or self.fault.in_graph_passes or self.doubt):
             self._try_backend(budget)
-        return self._verdict()
+        return self._finding()
 
     def _blame(self, budget: Budget) -> None:
         budget.listener.stage("Looking for the culprit")
@@ -135,10 +155,15 @@ class _Inquiry:
                 self.doubt = "the later passes and the backend were ruled out"
 
     def _recurs(self, case: Case, budget: Budget) -> Fault | None:
-        find = graph_fault if self.fault.in_graph_passes else device_fault
-        return recurrence(
-            self.fault, lambda c: find(c, self.compiler, self.tolerance, budget), case
-        )
+        def trial(case: Case) -> Fault | None:
+            arguments = case, self.compiler, self.tolerance, budget
+            if self.fault.in_graph_passes:
+                return graph_fault(*arguments)
+            # On other data an approximation may be refused, and a reproducer would stop at that.
+            earlier = graph_fault(*arguments) if _approximates_graphs(self.compiler) else None
+            return earlier or device_fault(*arguments)
+
+        return recurrence(self.fault, trial, case)
 
     def _shrink(self, budget: Budget) -> None:
         def trial(smaller: Case) -> Fault | None:
@@ -172,7 +197,7 @@ class _Inquiry:
         except OutOfTimeError:
             self.doubt = f"{backend} was ruled out"
 
-    def _verdict(self) -> Verdict:
+    def _finding(self) -> Finding:
         who, message = self.fault.culprit, self.fault.message
         if not who:
             unnamed = (
@@ -186,12 +211,12 @@ class _Inquiry:
         winners = _winners(self.case, self.compiler.runner, tuning) if tuning else ()
         if tuning and (names := [describe(w.candidate) for w in winners if w.candidate]):
             message += f"\nThe tuning file {tuning.origin} has winners for it: {'; '.join(names)}"
-        return Verdict(who, message, self.case, self.seeded, winners, timed_out=bool(self.doubt))
+        return Finding(who, message, self.case, self.seeded, winners, timed_out=bool(self.doubt))
 
 
 def _winners(case: Case, runner: Runner, tuning: Tuning) -> tuple[Winner, ...]:
     try:
-        graph = decompose_unaccepted(runner.run_graph(case.graph, case.evaluate), runner.context)
+        graph = after_graph_passes(case, runner).graph
     except TreadleError:  # the fault comes before any group is scheduled
         return ()
     bodies = (body_of(node) for node in graph.nodes if not isinstance(node, Constant))
