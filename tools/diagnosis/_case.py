@@ -8,6 +8,7 @@ import attrs
 import numpy as np
 
 from treadle.ir import Array, Fused, Graph, Input, Node, Value, fixed_values
+from treadle.pipeline._weight_reader import WeightReader
 from treadle.runtime._compiling._compiler import Request
 from treadle.runtime._running._weights import Weights
 
@@ -31,6 +32,11 @@ class Case:
         }
         arguments = [array for k, array in enumerate(self.arrays) if k not in weights]
         return Request(self.graph, Weights(weights), arguments, self.sizes)
+
+    @functools.cached_property
+    def weights(self) -> WeightReader:
+        """For the graph passes that read their values."""
+        return WeightReader(dict(enumerate(self.arrays)))
 
     def evaluate(self, graph: Graph) -> list[Array]:
         """The outputs of a graph with the same inputs, according to NumPy."""

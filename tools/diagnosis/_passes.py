@@ -38,7 +38,7 @@ def after_graph_passes(case: Case, runner: Runner) -> Case:
     """The case with the graph that would be scheduled."""
     graph = case.graph
     for entry in runner.passes(GraphPass):
-        graph = runner.run_pass(entry, graph)
+        graph = runner.run_pass(entry, graph, case.weights)
     return attrs.evolve(case, graph=decompose_unaccepted(graph, runner.context))
 
 

@@ -37,7 +37,7 @@ def final_graph_fault(
         graph, runner = case.graph, compiler.runner
         for entry in runner.passes(GraphPass):
             report(title("pass", entry))
-            graph = runner.run_pass(entry, graph)
+            graph = runner.run_pass(entry, graph, case.weights)
             if entry.owner != "treadle":
                 try:
                     check_foreign_ops(attrs.evolve(case, graph=graph), tolerance)
@@ -76,7 +76,7 @@ def _first_graph_fault(
     reference, key = case, digest(graph)
     for entry in runner.passes(GraphPass):
         report(who := title("pass", entry))
-        graph, renamed = runner.run_pass(entry, graph), runner.run_pass(entry, renamed)
+        graph, renamed = (runner.run_pass(entry, g, case.weights) for g in (graph, renamed))
         earlier, key = key, digest(graph)
         if key != earlier:
             changed = attrs.evolve(case, graph=graph)

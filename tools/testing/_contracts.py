@@ -38,7 +38,7 @@ def breach(subject: Subject, case: Case, compiler: Compiler) -> Fault | None:
         )
         with blaming(subject.kind, subject.entry):
             digest(subject.entry.item)  # its options are part of the program key
-            problem = next(_problems(subject, events, again, compiler), None)
+            problem = next(_problems(subject, events, again, compiler, case), None)
     except TreadleError as error:
         if not (culprit := culprit_of(error)):
             raise
@@ -47,7 +47,7 @@ def breach(subject: Subject, case: Case, compiler: Compiler) -> Fault | None:
 
 
 def _problems(
-    subject: Subject, events: list[Event], again: list[Event], compiler: Compiler
+    subject: Subject, events: list[Event], again: list[Event], compiler: Compiler, case: Case
 ) -> Iterator[str]:
     runner = compiler.runner
     for record in _new_records([subject.entry.item, *(event.after for event in events)]):
@@ -58,9 +58,9 @@ def _problems(
                 yield "writes a barrier. Leave them out: the 'barriers' pass inserts them"
             continue
         key = digest(event.after)
-        if digest(runner.run_pass(event.entry, event.before)) != key:
+        if digest(runner.run_pass(event.entry, event.before, case.weights)) != key:
             yield "is not deterministic: it gives two results for one input"
-        if digest(runner.run_pass(event.entry, _renamed(event.before))) != key:
+        if digest(runner.run_pass(event.entry, _renamed(event.before), case.weights)) != key:
             yield "gives another result when its input is renamed. Names are not hashed"
     if subject.kind == "scheduler" and _outcome(again) != _outcome(events):
         yield "is not deterministic, or gives another result when the inputs are renamed"

@@ -104,7 +104,7 @@ class Subject:
         if lower or not isinstance(self.entry.item, GraphPass):
             watched.lower(case.request())
         else:
-            watched.runner.run_graph(case.graph, case.evaluate)
+            watched.runner.run_graph(case.graph, case.evaluate, case.weights)
         return [e for e in heard if getattr(e.entry.item, "inner", e.entry.item) is self.entry.item]
 
     def trials(
