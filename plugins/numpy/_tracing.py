@@ -20,6 +20,7 @@ from treadle.plugins.numpy._arguments import ARRAY, FLOAT, OPAQUE, Arguments
 from treadle.plugins.numpy._capture._blame import explaining_errors
 from treadle.plugins.numpy._capture._wrapping import Capture, History
 from treadle.plugins.numpy._dispatch._float_errors import NOT_FINITE
+from treadle.plugins.numpy._dispatch._numpy_trace import NumPyTrace
 from treadle.plugins.numpy._dispatch._operation import add_checks
 from treadle.plugins.numpy._introspection._immutable import is_immutable, is_plain
 from treadle.plugins.numpy._introspection._origins import Origin, is_record
@@ -147,7 +148,7 @@ def trace_function(
         shapes: tuple[Shape, ...], sizes: tuple[Size, ...], exact_because: str | None
     ) -> Traced:
         nonlocal guard
-        trace = Trace(registry().converters("numpy"), arguments=arguments.leaves)
+        trace = NumPyTrace(registry().converters("numpy"), arguments=arguments.leaves)
         capture = Capture(trace, history, package, getattr(function, "__code__", None))
         guard, trace._varies = trace._guard, capture.varies
         trace._is_scheduled = steps is not None

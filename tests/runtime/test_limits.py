@@ -268,7 +268,7 @@ def test_a_graph_with_too_many_nodes_is_refused(monkeypatch):
 
 
 def test_a_vast_loop_is_refused_before_it_ends(monkeypatch):
-    monkeypatch.setattr("treadle.plugins.numpy._tracer._base.MAX_NODES", 50)
+    monkeypatch.setattr("treadle.plugins.numpy._tracer._base._MOST_ARRAYS", 50)
     with pytest.raises(UnsupportedError, match="more arrays than the limit of 50"):
         treadle.jit(chain, backend="reference")(normal(3), 60)
 

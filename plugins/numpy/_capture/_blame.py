@@ -12,22 +12,16 @@ import sys
 import traceback
 import types
 from collections.abc import Iterator
-from typing import Any
 
-import numpy as np
-
-from treadle._errors import InputError, TreadleError, UnsupportedError, refusals
-from treadle.ir._indices._sizes import example_shape
+from treadle._errors import TreadleError, UnsupportedError, refusals
 from treadle.plugins.numpy import _advice
 from treadle.plugins.numpy._introspection._frames import (
-    is_handled,
     is_installed,
     is_ours,
     is_traced_frame,
     module_of,
     point_at_user,
 )
-from treadle.plugins.numpy._nesting import map_leaves
 from treadle.plugins.numpy._tracer._base import Tracer
 
 _TRACERS = re.compile(
@@ -83,39 +77,6 @@ def note_handled(error: BaseException, frame: types.FrameType, package: str) -> 
         refusal = _failed_in_library(error, package)
     if refusal:
         refusal.with_traceback(error.__traceback__)
-
-
-@contextlib.contextmanager
-def failing_as_numpy(function: Any, args: Any, kwargs: Any) -> Iterator[None]:
-    """Give a handler NumPy's own error for a bad call, whose class and text are not those of ours.
-
-    If no handler takes it, the trace raises its cause instead.
-    """
-    try:
-        yield
-    except InputError as error:
-        if is_handled():
-            _raise_as_numpy(error, function, args, kwargs)
-        raise
-
-
-def _raise_as_numpy(error: InputError, function: Any, args: Any, kwargs: Any) -> None:
-    def example(leaf: Any) -> Any:
-        if not isinstance(leaf, Tracer):
-            return leaf.copy() if type(leaf) is np.ndarray else leaf
-        if type(real := leaf._example()) is not np.ndarray:
-            return leaf._concrete() if type(real) is int and leaf._is_known() else type(real)(1)
-        if not hasattr(leaf, "_memory"):  # the length of `x[mask]` is not known
-            raise error
-        value = leaf._trace.value(leaf)
-        return np.zeros(example_shape(value.shape), value.dtype.numpy)
-
-    args, kwargs = map_leaves(example, (tuple(args), dict(kwargs)))
-    try:
-        with np.errstate(all="ignore"):
-            function(*args, **kwargs)
-    except (ArithmeticError, LookupError, TypeError, ValueError) as own:
-        raise own from error
 
 
 def _was_hidden(refusal: UnsupportedError) -> bool:

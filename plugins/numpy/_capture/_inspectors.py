@@ -18,8 +18,7 @@ from typing import Any
 
 import attrs
 
-from treadle._errors import UnsupportedError
-from treadle.plugins.numpy._introspection._frames import is_traced_frame
+from treadle.plugins.numpy._introspection._frames import is_traced_frame, located_refusal
 from treadle.plugins.numpy._tracer._base import Tracer
 
 # Either one reports calls. A profiler may hold the first, and a debugger the second.
@@ -109,11 +108,11 @@ class Inspectors:
 
     def finish(self) -> None:
         if code := self._caught:
-            raise UnsupportedError(
+            raise located_refusal(
                 f"{code.co_filename}:{code.co_firstlineno}: {code.co_qualname} uses 'is', 'type' or"
                 " 'id' on an argument, but it is not followed while tracing, so it would see a"
                 " traced value. Use == or isinstance, or make it a plain function."
-            )._by("the user's code")
+            )
 
     def close(self) -> None:
         if self._set_hook:

@@ -26,10 +26,7 @@ from treadle.plugins.numpy._capture._identity import (
     has_attribute,
     is_instance,
 )
-from treadle.plugins.numpy._dispatch._calls import (
-    call_function,
-    has_converter,
-)
+from treadle.plugins.numpy._dispatch._calls import call_function, has_converter
 from treadle.plugins.numpy._functions._creation import CREATORS, convert_scalar
 from treadle.plugins.numpy._functions._scipy import formula_for
 from treadle.plugins.numpy._functions._subscripts import BUILDERS, Builder

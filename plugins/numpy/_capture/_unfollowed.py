@@ -23,7 +23,7 @@ from treadle._errors import UnsupportedError
 from treadle.ir import Array, Value
 from treadle.plugins.numpy import _advice
 from treadle.plugins.numpy._capture._inspectors import Inspectors
-from treadle.plugins.numpy._introspection._frames import current_place
+from treadle.plugins.numpy._introspection._frames import current_place, located_refusal
 from treadle.plugins.numpy._introspection._origins import Origin, name_of
 from treadle.plugins.numpy._tracer._base import Tracer
 from treadle.plugins.numpy._tracer._foreign import is_proxy
@@ -223,8 +223,8 @@ class Unfollowed:
 
 
 def _refusal(culprit: str, what: str) -> UnsupportedError:
-    return UnsupportedError(
+    return located_refusal(
         f"{culprit} is not followed while tracing, and it can reach {what} that changes during the"
         " call, so either it or the function would see old contents. Pass that to it as an"
         " argument, or make the change outside the function."
-    )._by("the user's code")
+    )

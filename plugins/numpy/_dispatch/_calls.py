@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from treadle._errors import InputError, UnsupportedError
+from treadle.plugins.numpy import _advice
 from treadle.plugins.numpy._dispatch import _indexing
-from treadle.plugins.numpy._dispatch._operation import watched
+from treadle.plugins.numpy._dispatch._operation import trace_operation
 from treadle.plugins.numpy._nesting import leaves_of, map_leaves
 from treadle.plugins.numpy._tracer._array import SMALL, TracedArray
-from treadle.plugins.numpy._tracer._base import Trace, Tracer
+from treadle.plugins.numpy._tracer._base import Trace, Tracer, tracers_in
 from treadle.plugins.numpy._tracer._converting import (
     VIEWS,
     Keywords,
@@ -21,12 +24,14 @@ from treadle.plugins.numpy._tracer._converting import (
     call_bound,
     signature_of,
 )
-from treadle.plugins.numpy._tracer._foreign import unwrapped
+from treadle.plugins.numpy._tracer._foreign import has_own_rules, is_proxy, unwrapped
 from treadle.plugins.numpy._tracer._host_calls import call_on_host
 from treadle.plugins.numpy._tracer._selection import Selection, apply_to_selections, masked_operands
 from treadle.plugins.numpy._tracer._series import apply_function, apply_ufunc, has_series
 
 _ACCUMULATING = (np.add, np.multiply, np.logaddexp)
+# On a scalar, these operators report an overflow of integers, though their ufuncs do not.
+_REPORT_OVERFLOW = {"add": "add", "sub": "subtract", "mul": "multiply", "neg": "neg", "abs": "abs"}
 _NO_VALUE = vars(np)["_NoValue"]  # the default that NumPy's own wrappers pass on
 
 
@@ -43,7 +48,7 @@ def call_function(trace: Trace, function: Any, args: Sequence[Any], kwargs: Keyw
     if has_series(args, kwargs):
         return apply_function(function, args, kwargs)
     build = functools.partial(_call_function, trace, function, args, kwargs)
-    return watched(trace, _name(function), function, args, kwargs, build)
+    return trace_operation(trace, _name(function), function, args, kwargs, build)
 
 
 def _call_function(trace: Trace, function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
@@ -62,6 +67,26 @@ def _call_function(trace: Trace, function: Any, args: Sequence[Any], kwargs: Key
     return _call_into(trace, name, function, args, kwargs, out)
 
 
+def call_operator(trace: Trace, name: str, form: str, array: Any, others: Any) -> Any:
+    """An operator of a traced array. `form` is "r" if it is reflected, and "i" if in place."""
+    call_its_ufunc = getattr(NDArrayOperatorsMixin, f"__{form}{name}__")
+    function = getattr(operator, f"__i{name}__" if form == "i" else f"__{name}__")
+    operands = (*others, array) if form == "r" else (array, *others)
+    if others and not isinstance(other := others[0], Tracer) and has_own_rules(other):
+        # `array * matrix` is the matrix's product, for example, and not `np.multiply`.
+        if not is_proxy(other):
+            if not array._is_known():
+                raise UnsupportedError(_advice.own_rules(type(other)))
+            return call_on_host(trace, function, operands, {})
+        kind = other.__class__
+        defers = not hasattr(kind, "__array_ufunc__") and getattr(kind, "__array_priority__", 0) > 0
+        return NotImplemented if defers else call_its_ufunc(array, other)
+    if array._scalar and name in _REPORT_OVERFLOW and (others or array.dtype.kind in "iu"):
+        build = functools.partial(call_its_ufunc, array, *others)
+        return trace_operation(trace, _REPORT_OVERFLOW[name], function, operands, {}, build)
+    return call_its_ufunc(array, *others)
+
+
 def call_ufunc(trace: Trace, ufunc: np.ufunc, method: str, args: Any, kwargs: Any) -> Any:
     args = tuple(map(unwrapped, args))
     if has_series(args, kwargs):
@@ -69,20 +94,20 @@ def call_ufunc(trace: Trace, ufunc: np.ufunc, method: str, args: Any, kwargs: An
     name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
     # `scalar += 1` arrives as a write, which NumPy could not make.
     rebinds = any(getattr(out, "_scalar", False) for out in kwargs.get("out", ()))
-    build = functools.partial(_call_ufunc, trace, ufunc, method, args, dict(kwargs))
     function = ufunc if method == "__call__" else getattr(ufunc, method)
-    return watched(trace, name, function, args, {} if rebinds else kwargs, build)
+    build = functools.partial(_call_ufunc, trace, ufunc, method, name, function, args, dict(kwargs))
+    return trace_operation(trace, name, function, args, {} if rebinds else kwargs, build)
 
 
-def _call_ufunc(trace: Trace, ufunc: np.ufunc, method: str, args: Any, kwargs: Any) -> Any:
+def _call_ufunc(
+    trace: Trace, ufunc: np.ufunc, method: str, name: str, function: Any, args: Any, kwargs: Any
+) -> Any:
     if method == "at":
         return _indexing.apply_at(ufunc, *args)
     if any(isinstance(arg, Selection) for arg in (*args, *kwargs.get("out", ()))):
         return apply_to_selections(ufunc, method, args, kwargs)
-    name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
     outs = kwargs.pop("out", None)
     where = kwargs.pop("where", True) if method == "__call__" and outs else True
-    function = ufunc if method == "__call__" else getattr(ufunc, method)
     if outs and method in ("reduce", "accumulate") and ufunc in _ACCUMULATING:
         return _call_into(trace, name, function, args, kwargs, outs[0])
     result = _call(trace, name, function, masked_operands(trace, ufunc, args, where), kwargs)
@@ -125,7 +150,7 @@ def _deliver(result: Any, out: Any, where: Any = True, casting: str = "same_kind
 
 def _call(trace: Trace, name: str, function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
     given = (tuple(args), dict(kwargs))
-    tracers = [leaf for leaf in leaves_of(given) if isinstance(leaf, Tracer)]
+    tracers = tracers_in(given)
     if name not in VIEWS and tracers and all(map(_is_small_constant, tracers)):
         return call_on_host(trace, function, *given)
     try:
@@ -141,9 +166,7 @@ def _call(trace: Trace, name: str, function: Any, args: Sequence[Any], kwargs: K
             raise
     # The converter may need the contents of an operand, such as the widths of a padding.
     first = 1 if name in VIEWS or all(known) else 0
-    rest, kwargs = map_leaves(
-        lambda a: a._concrete() if _is_known(a) else a, (given[0][first:], given[1])
-    )
+    rest, kwargs = map_leaves(_concrete_if_known, (given[0][first:], given[1]))
     try:
         return call(trace, name, *args[:first], *rest, **kwargs)
     except UnsupportedError:
@@ -152,8 +175,8 @@ def _call(trace: Trace, name: str, function: Any, args: Sequence[Any], kwargs: K
     return call_on_host(trace, function, *given)
 
 
-def _is_known(leaf: object) -> bool:
-    return isinstance(leaf, Tracer) and leaf._is_known()
+def _concrete_if_known(leaf: Any) -> Any:
+    return leaf._concrete() if isinstance(leaf, Tracer) and leaf._is_known() else leaf
 
 
 def _is_small_constant(leaf: Tracer) -> bool:

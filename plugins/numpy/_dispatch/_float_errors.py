@@ -15,21 +15,18 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import attrs
 import numpy as np
 
 from treadle.ir import Value
 from treadle.plugins.numpy._nesting import leaves_of
+from treadle.plugins.numpy._tracer._array import TracedArray
 from treadle.plugins.numpy._tracer._base import Trace, Tracer
+from treadle.plugins.numpy._tracer._runtime_checks import Operation
 
 NOT_FINITE = "is not finite, and floating-point errors are set to raise"
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-CANNOT_FAIL = _names(
+CANNOT_FAIL = frozenset(
     "absolute all amax amin any append argmax argmin argsort array_equal array_split atleast_1d"
     " atleast_2d atleast_3d broadcast_arrays broadcast_to choose column_stack concatenate copy"
     " count_nonzero delete diag diagonal dsplit dstack expand_dims flip fliplr flipud hsplit hstack"
@@ -37,39 +34,25 @@ CANNOT_FAIL = _names(
     " matrix_transpose max maximum maximum.accumulate maximum.reduce meshgrid min minimum"
     " minimum.accumulate minimum.reduce moveaxis ndim negative ones_like pad positive ravel real"
     " repeat reshape result_type roll rot90 select shape sign size sort split squeeze stack"
-    " swapaxes take take_along_axis tile transpose tril triu unstack vsplit vstack where zeros_like"
+    " swapaxes take take_along_axis tile transpose tril triu unstack vsplit vstack where"
+    " zeros_like".split()
 )
-_SUMS = _names("add.accumulate add.at add.reduce cumsum diff nansum ptp subtract.at sum trace")
+_SUMS = frozenset(
+    "add.accumulate add.at add.reduce cumsum diff nansum ptp subtract.at sum trace".split()
+)
 # They multiply at most two operands, so operands of moderate size rule out an error.
-_PRODUCTS = _names(
+_PRODUCTS = frozenset(
     "allclose around convolve correlate cross dot einsum inner isclose kron linalg.norm matmul mean"
-    " median nanmean nanstd nanvar outer round std tensordot trapezoid var vdot vecdot"
+    " median nanmean nanstd nanvar outer round std tensordot trapezoid var vdot vecdot".split()
 )
-_CANNOT_UNDERFLOW = _SUMS | _names(
+_CANNOT_UNDERFLOW = _SUMS | frozenset(
     "add arccos ceil clip cos fabs floor floor_divide fmax fmin fmod heaviside log log10 log2"
-    " remainder rint sqrt subtract trunc"
+    " remainder rint sqrt subtract trunc".split()
 )
 # A NaN or an infinity in any operand of these leaves one in the result.
-_SPREADING = _names("add cos log mean multiply sin sqrt square subtract sum")
+_SPREADING = frozenset("add cos log mean multiply sin sqrt square subtract sum".split())
 _DIVISIONS = ("floor_divide", "remainder", "divmod", "fmod", "reciprocal")
 _GROWING = {"add": np.add, "subtract": np.subtract, "multiply": np.multiply}
-
-
-@attrs.frozen(eq=False)
-class Operation:
-    """One of the user's operations, with copies of its arrays as they were at the time."""
-
-    name: str
-    operands: list[Any]
-    result: Any
-    armed: frozenset[str]
-    mask: Any
-    """Where NumPy computes the result, or None if it does so everywhere."""
-    place: str
-
-    @property
-    def gives_floats(self) -> bool:
-        return self.result.dtype.kind not in "biu"
 
 
 def can_check(name: str, armed: frozenset[str], args: Sequence[Any], kwargs: Any) -> bool:
@@ -124,7 +107,9 @@ def is_elementwise(name: str) -> bool:
 
 def _floats(operands: list[Any]) -> list[Any]:
     """The traced arrays of floats among them."""
-    return [x for x in leaves_of(operands) if hasattr(x, "_memory") and x.dtype.kind not in "biu"]
+    return [
+        x for x in leaves_of(operands) if isinstance(x, TracedArray) and x.dtype.kind not in "biu"
+    ]
 
 
 def _numbers(operation: Operation) -> list[Any]:

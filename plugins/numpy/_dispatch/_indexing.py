@@ -13,7 +13,7 @@ from treadle.ir import DType, Gather, Op, Shape, Value, is_equal
 from treadle.plugins.numpy._dispatch._locating import Place, locate
 from treadle.plugins.numpy._functions._operands import array_of, cast_to, fitted, repeated
 from treadle.plugins.numpy._tracer._array import TracedArray, lift
-from treadle.plugins.numpy._tracer._base import Tracer
+from treadle.plugins.numpy._tracer._base import tracers_in
 from treadle.plugins.numpy._tracer._numbers import as_index
 from treadle.plugins.numpy._tracer._selection import Selection, spread
 
@@ -57,14 +57,9 @@ def get_item(array: TracedArray, key: Any) -> Any:
     if place.picked_points:
         picked = place.picked_points.within(place.position, len(value.shape))
         return Selection(TracedArray(trace, value), picked)
-    if is_constant and place.is_element and not _is_traced(key):
+    if is_constant and place.is_element and not tracers_in(key):
         return trace._evaluate(value)[()]
     return TracedArray(trace, value, place.is_element)
-
-
-def _is_traced(key: Any) -> bool:
-    parts = key if isinstance(key, tuple) else [key]
-    return any(isinstance(part, Tracer) for part in parts)
 
 
 def _writable(array: Any) -> TracedArray:
@@ -83,7 +78,10 @@ def _fitted(array: TracedArray, update: Any, shape: Shape) -> Value:
 
 
 def set_item(array: TracedArray, key: Any, update: Any) -> None:
-    is_uniform = isinstance(update, Selection) or np.ndim(_assembled(array, update)) == 0
+    assembled = (
+        array_of(array._trace, update, array.dtype) if isinstance(update, list | tuple) else update
+    )
+    is_uniform = isinstance(update, Selection) or np.ndim(assembled) == 0
     place = locate(_writable(array), key, keep_masks=is_uniform)
     memory, root = place.memory, array._memory.root
     was_constant = root.constant is not None
@@ -98,12 +96,6 @@ def set_item(array: TracedArray, key: Any, update: Any) -> None:
     if was_constant and root.constant is None and array._trace._is_constant(root.value):
         folded = lift(array._trace, array._trace._evaluate(root.value))._memory
         root._value, root.constant = folded.value, folded.constant
-
-
-def _assembled(array: TracedArray, update: Any) -> Any:
-    if isinstance(update, list | tuple):
-        return TracedArray(array._trace, array._trace.value(update, array.dtype))
-    return update
 
 
 def _scatter(array: TracedArray, place: Place, update: Any, op: Op | None) -> None:
@@ -166,7 +158,7 @@ def apply_at(ufunc: np.ufunc, array: Any, key: Any, *operands: Any) -> None:
 
 def _check_cast(array: TracedArray, source: Any, casting: Any) -> None:
     dtype = array._trace.dtype(source)
-    if isinstance(dtype, type):
+    if isinstance(dtype, type):  # a Python number adapts to the array
         dtype = np.result_type(array.dtype, dtype())
     if not np.can_cast(dtype, array.dtype, casting):
         raise InputError(
@@ -176,11 +168,7 @@ def _check_cast(array: TracedArray, source: Any, casting: Any) -> None:
 
 def copy_to(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) -> None:
     _check_cast(_writable(dst), src, casting)
-    dst[...] = src if where is True else np.where(where, _as_array(dst, src), dst)
-
-
-def _as_array(like: TracedArray, source: Any) -> TracedArray:
-    return TracedArray(like._trace, like._trace.value(source, like.dtype))
+    dst[...] = src if where is True else np.where(where, array_of(dst._trace, src, dst.dtype), dst)
 
 
 def _put_mask(a: Any, mask: Any, values: Any) -> None:

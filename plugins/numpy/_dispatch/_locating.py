@@ -12,12 +12,11 @@ from treadle import ops
 from treadle._errors import InputError, UnsupportedError
 from treadle.ir import DType, Gather, Index, Shape, Value, is_equal, specialise
 from treadle.plugins.numpy._introspection._frames import is_caught
-from treadle.plugins.numpy._nesting import leaves_of, map_leaves
+from treadle.plugins.numpy._nesting import map_leaves
 from treadle.plugins.numpy._tracer._array import TracedArray
-from treadle.plugins.numpy._tracer._base import Trace, Tracer
+from treadle.plugins.numpy._tracer._base import Trace, peeked, tracers_in
 from treadle.plugins.numpy._tracer._memory import Memory
 from treadle.plugins.numpy._tracer._numbers import SymbolicInt, as_index
-from treadle.plugins.numpy._tracer._peeking import contents
 from treadle.plugins.numpy._tracer._selection import Picked, Selection, spread_safely
 
 
@@ -93,7 +92,7 @@ def _width(part: Any) -> int:
     """How many axes a part uses up."""
     if isinstance(part, tuple) and part[1].dtype is DType.BOOL:
         return len(part[1].shape)
-    return part is not None and part is not Ellipsis
+    return 0 if part is None or part is Ellipsis else 1
 
 
 def locate(array: TracedArray, key: Any, *, keep_masks: bool) -> Place:
@@ -162,11 +161,9 @@ def _take_one(value: Value, axis: int, position: Index) -> Value:
 
 def _check_now(trace: Trace, indices: Any, value: Value, axis: int) -> None:
     """Give an `except` its error at once, unless the trace can run again when a check fails."""
-    if not trace._guard.retrace_reason and any(
-        isinstance(leaf, Tracer) for leaf in leaves_of(indices)
-    ):
+    if not trace._guard.retrace_reason and tracers_in(indices):
         return
-    known = np.asarray(map_leaves(lambda leaf: contents(leaf, "it tries an index"), indices))
+    known = np.asarray(map_leaves(lambda leaf: peeked(leaf, "it tries an index"), indices))
     if known.size:
         for end in (known.min(), known.max()):
             try:

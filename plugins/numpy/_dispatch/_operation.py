@@ -2,33 +2,36 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from treadle._errors import InputError, TreadleError
-from treadle.ir import Check, DType, Gather, Graph, Value
-from treadle.plugins.numpy._capture._blame import failing_as_numpy
+from treadle.ir import Check, Gather, Graph, Value
+from treadle.ir._indices._sizes import example_shape
 from treadle.plugins.numpy._dispatch._float_errors import (
     CANNOT_FAIL,
-    Operation,
     add_float_checks,
     can_check,
     is_elementwise,
 )
 from treadle.plugins.numpy._introspection._frames import current_place, is_caught, is_handled
 from treadle.plugins.numpy._nesting import leaves_of, map_leaves
-from treadle.plugins.numpy._tracer._base import Trace, Tracer
+from treadle.plugins.numpy._tracer._array import TracedArray, lift
+from treadle.plugins.numpy._tracer._base import Trace, Tracer, peeked
 from treadle.plugins.numpy._tracer._error_settings import armed_errors
-from treadle.plugins.numpy._tracer._peeking import contents
+from treadle.plugins.numpy._tracer._numbers import from_index
+from treadle.plugins.numpy._tracer._runtime_checks import Operation
+from treadle.plugins.numpy._tracer._selection import Selection
 
 _WHY = "floating-point errors are set to raise, or to be reported"
 _ALSO_FAIL = ("abs", "add.at", "copyto", "multiply.at", "neg", "subtract.at")  # with no converter
 
 
-def watched(
+def trace_operation(
     trace: Trace,
     name: str,
     function: Callable[..., Any],
@@ -48,7 +51,7 @@ def watched(
             _run_in_numpy(trace, function, args, kwargs, armed)
             with np.errstate(all="ignore"):
                 return build()
-        snapshot = functools.partial(_as_it_is_now, trace)
+        snapshot = functools.partial(_snapshot, trace)
         operands = map_leaves(snapshot, list(args)) if armed else []
         with failing_as_numpy(function, args, kwargs):
             result = build()
@@ -59,28 +62,44 @@ def watched(
             for array in arrays:
                 operation = Operation(name, operands, array.copy(), armed, mask, place)
                 trace._unchecked.append(operation)
-        keep(trace, arrays)
+        keep_checks(trace, arrays)
         return result
 
 
-def watched_cast(operand: Tracer, dtype: DType) -> Value:
-    """A conversion that is no part of another operation, as in an assignment to an array."""
-    from treadle.plugins.numpy._tracer._array import TracedArray
+@contextlib.contextmanager
+def failing_as_numpy(function: Any, args: Any, kwargs: Any) -> Iterator[None]:
+    """Give a handler NumPy's own error for a bad call, whose class and text are not those of ours.
 
-    trace = operand._trace
-    if not isinstance(operand, float | TracedArray):
-        return operand._as_value(dtype)
-    if np.can_cast(getattr(operand, "dtype", float), dtype.numpy):
-        return operand._as_value(dtype)
-
-    def build() -> TracedArray:
-        return TracedArray(trace, operand._as_value(dtype))
-
-    converted: TracedArray = watched(trace, "astype", np.asarray, (operand, dtype.numpy), {}, build)
-    return converted._value
+    If no handler takes it, the trace raises its cause instead.
+    """
+    try:
+        yield
+    except InputError as error:
+        if is_handled():
+            _raise_as_numpy(error, function, args, kwargs)
+        raise
 
 
-def keep(trace: Trace, result: Any) -> None:
+def _raise_as_numpy(error: InputError, function: Any, args: Any, kwargs: Any) -> None:
+    def example(leaf: Any) -> Any:
+        if not isinstance(leaf, Tracer):
+            return leaf.copy() if type(leaf) is np.ndarray else leaf
+        if type(real := leaf._example()) is not np.ndarray:
+            return leaf._concrete() if type(real) is int and leaf._is_known() else type(real)(1)
+        if not isinstance(leaf, TracedArray):  # the length of `x[mask]` is not known
+            raise error
+        value = leaf._trace.value(leaf)
+        return np.zeros(example_shape(value.shape), value.dtype.numpy)
+
+    args, kwargs = map_leaves(example, (tuple(args), dict(kwargs)))
+    try:
+        with np.errstate(all="ignore"):
+            function(*args, **kwargs)
+    except (ArithmeticError, LookupError, TypeError, ValueError) as own:
+        raise own from error
+
+
+def keep_checks(trace: Trace, result: Any) -> None:
     """A bad index must reach a handler even if the result is only tried, and never used."""
     if is_handled():
         for array in _arrays_in(result):
@@ -88,7 +107,7 @@ def keep(trace: Trace, result: Any) -> None:
 
 
 def add_checks(trace: Trace, *, sparse: bool) -> None:
-    """Add the late checks for the operations so far. They wait, since one may cover another."""
+    """Add the run-time checks for the operations so far. They wait, since one may cover another."""
     operations, trace._unchecked = trace._unchecked, []
     caught, trace._checks.caught = trace._checks.caught, []
     with trace._operation(), np.errstate(all="ignore"):
@@ -99,9 +118,6 @@ def add_checks(trace: Trace, *, sparse: bool) -> None:
 
 def _check_every_element(trace: Trace, values: Sequence[Value]) -> None:
     """A kernel checks only the elements that an output needs, but NumPy fails on any."""
-    from treadle.plugins.numpy._tracer._array import TracedArray
-    from treadle.plugins.numpy._tracer._numbers import from_index
-
     for node in Graph((), tuple(values)).nodes:
         if isinstance(node, Check):
             trace._checks.require(node.condition, "a value is one that NumPy refuses")
@@ -114,17 +130,12 @@ def _check_every_element(trace: Trace, values: Sequence[Value]) -> None:
 
 def _arrays_in(result: Any) -> list[Any]:
     """The traced arrays in a result. A masked selection counts with all its elements."""
-    from treadle.plugins.numpy._tracer._array import TracedArray
-    from treadle.plugins.numpy._tracer._selection import Selection
-
     leaves = (leaf._whole if type(leaf) is Selection else leaf for leaf in leaves_of(result))
     return [leaf for leaf in leaves if isinstance(leaf, TracedArray)]
 
 
-def _as_it_is_now(trace: Trace, operand: Any) -> Any:
-    """The operation, or a later one, may write to its operand."""
-    from treadle.plugins.numpy._tracer._array import lift
-
+def _snapshot(trace: Trace, operand: Any) -> Any:
+    """A copy of an operand, since the operation or a later one may write to it."""
     if not isinstance(operand, Tracer):
         return lift(trace, operand)
     arrays = _arrays_in(operand)
@@ -136,9 +147,6 @@ def _mask_of(trace: Trace, name: str, given: Sequence[Any], where: Any) -> Any:
 
     A reduction computes all of its result, and its mask only says that it skips some operands.
     """
-    from treadle.plugins.numpy._tracer._array import TracedArray
-    from treadle.plugins.numpy._tracer._selection import Selection
-
     selections = [each for each in given if type(each) is Selection]
     if where is None and not selections:
         return None
@@ -155,7 +163,7 @@ def _run_in_numpy(
     armed: frozenset[str],
 ) -> None:
     def real(leaf: Any) -> Any:
-        return leaf.copy() if type(leaf) is np.ndarray else contents(leaf, _WHY)
+        return leaf.copy() if type(leaf) is np.ndarray else peeked(leaf, _WHY)
 
     args, kwargs = map_leaves(real, (tuple(args), dict(kwargs)))
     try:

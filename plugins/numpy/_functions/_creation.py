@@ -135,7 +135,7 @@ def _array(
     elif copy:
         result = object.copy(order or "K")
     elif order == "C":
-        memory = object._memory.view(object._value, doubt="ravel")
+        memory = object._memory.view(object._value, may_copy="ravel")
         assert memory is not None
         result = TracedArray(trace, memory)
     elif order == "F":

@@ -17,7 +17,7 @@ from treadle.ir import Access, Expr, Index, is_equal, is_less, nonnegative, spec
 from treadle.ir._indices._addressing import UsersMask
 from treadle.ir._indices._asking import referee
 from treadle.ir._indices._index import Symbolic
-from treadle.plugins.numpy._introspection._origins import is_treadles
+from treadle.plugins.numpy._introspection._frames import is_treadles
 
 _ON_SIZES: dict[str, Callable[[Index, Index], bool]] = {
     "==": is_equal,

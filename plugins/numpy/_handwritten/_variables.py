@@ -19,8 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.ir._indices._index import Symbolic
-from treadle.plugins.numpy._introspection._frames import is_installed
-from treadle.plugins.numpy._introspection._origins import is_treadles
+from treadle.plugins.numpy._introspection._frames import is_installed, is_treadles
 
 ABSENT: Any = object()
 """The value of a name, a key or an attribute that is not there."""

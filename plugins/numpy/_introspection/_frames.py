@@ -8,7 +8,7 @@ import traceback
 import types
 from collections.abc import Iterable
 
-from treadle._errors import TreadleError
+from treadle._errors import TreadleError, UnsupportedError
 
 _OURS = (
     "treadle.ir",
@@ -75,10 +75,17 @@ def current_place() -> str:
     return f"{place[0]}:{place[1]}: " if place else ""
 
 
+def located_refusal(message: str) -> UnsupportedError:
+    """An error whose message starts with its own place, so that `point_at_user` adds none."""
+    error = UnsupportedError(message)
+    vars(error)["_has_place"] = True
+    return error
+
+
 def point_at_user(error: TreadleError) -> None:
     """Add the user's innermost line to the message of an error from a trace."""
     place = _first_place(reversed(list(traceback.walk_tb(error.__traceback__))))
-    if place and error._culprit is None and len(error.args) == 1:
+    if place and not hasattr(error, "_has_place") and len(error.args) == 1:
         error.args = (f"{place[0]}:{place[1]}: {error}",)
 
 

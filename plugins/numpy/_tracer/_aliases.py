@@ -15,9 +15,8 @@ from collections.abc import Callable
 import attrs
 import numpy as np
 
-from treadle._errors import UnsupportedError
 from treadle.ir import Array
-from treadle.plugins.numpy._introspection._frames import current_place
+from treadle.plugins.numpy._introspection._frames import current_place, located_refusal
 from treadle.plugins.numpy._tracer._memory import Memory
 
 
@@ -58,11 +57,11 @@ class Aliases:
         for watch in self._watches:
             watch()
         if self._problems:
-            raise UnsupportedError(
+            raise located_refusal(
                 f"{self._problems[0]}this line makes an array share its memory with an object that"
                 " Treadle cannot follow, and a later write to one would not show in the other."
                 " Use a copy there, and write to the plain array."
-            )._by("the user's code")
+            )
 
     def close(self) -> None:
         for watch in self._watches:

@@ -9,27 +9,42 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from treadle import ops
 from treadle._errors import InputError, UnsupportedError
 from treadle.ir import Array, DType, Value, specialise
 from treadle.plugins.numpy import _advice
-from treadle.plugins.numpy._capture._blame import failing_as_numpy
-from treadle.plugins.numpy._dispatch._operation import keep
 from treadle.plugins.numpy._introspection._frames import is_spelled
 from treadle.plugins.numpy._tracer._aliases import lendable
 from treadle.plugins.numpy._tracer._base import Trace, Tracer
-from treadle.plugins.numpy._tracer._memory import Memory
+from treadle.plugins.numpy._tracer._memory import ROW_MAJOR, Memory, Order
 from treadle.plugins.numpy._tracer._numbers import from_index
-from treadle.plugins.numpy._tracer._operators import Operators
-from treadle.plugins.numpy._tracer._peeking import peek
 
 SMALL = 4096  # elements. NumPy itself computes on constants up to this size, while tracing.
 _IN_PLACE = ("sort", "partition")
 _NO_FUNCTION = ("resize", "put")  # NumPy's functions of these names mean something else
 
 
-class TracedArray(Tracer, Operators):
+class _Operators(Tracer, NDArrayOperatorsMixin):
+    """Python's operators, each of which goes to the trace."""
+
+
+def _define_operator(name: str, form: str = "") -> None:
+    def method(self: Tracer, *others: Any) -> Any:
+        return self._trace._call_operator(name, form, self, others)
+
+    setattr(_Operators, f"__{form}{name}__", method)
+
+
+for _name in "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor".split():
+    for _form in ("", "r", "i"):
+        _define_operator(_name, _form)
+for _name in "lt le eq ne gt ge neg abs".split():
+    _define_operator(_name)
+
+
+class TracedArray(_Operators):
     """`_scalar` says that NumPy would have an immutable scalar here, and not an array of rank 0."""
 
     def __init__(self, trace: Trace, contents: Value | Memory, scalar: bool = False) -> None:
@@ -71,7 +86,7 @@ class TracedArray(Tracer, Operators):
         return array[()] if self._scalar else array
 
     def _peek(self, why: str) -> Any:
-        array = peek(self._trace, self._value, why)
+        array = self._trace._peek(self._value, why)
         return array[()] if self._scalar else array
 
     def _for_text(self) -> Any:
@@ -81,7 +96,7 @@ class TracedArray(Tracer, Operators):
     def _describe(self) -> str:
         return f"<traced {self._value.type}>"
 
-    def _needed(self, advice: str) -> Any:
+    def _concrete_or_refuse(self, advice: str) -> Any:
         if not self._is_known():
             raise UnsupportedError(advice if self._trace._is_open else _advice.KEPT)
         return self._concrete()
@@ -124,18 +139,15 @@ class TracedArray(Tracer, Operators):
 
     @property
     def flat(self) -> Any:
-        from treadle.plugins.numpy._functions._subscripts import Flat
-
-        return Flat(self)
+        return self._trace._flat(self)
 
     def item(self, *position: Any) -> Any:
-        from treadle.plugins.numpy._tracer._python_number import to_python
-
         if self._is_known():
             return self._concrete().item(*position)
         key = position[0] if len(position) == 1 else position
         one = self[key] if isinstance(key, tuple) else self.flat[key]
-        return to_python(one, {"b": bool, "i": int, "u": int}.get(self.dtype.kind, float))
+        kind = {"b": bool, "i": int, "u": int}.get(self.dtype.kind, float)
+        return self._trace._to_python(one, kind)
 
     def conj(self) -> TracedArray:
         return self
@@ -152,8 +164,12 @@ class TracedArray(Tracer, Operators):
         return (self.ravel() if order == "C" else self.ravel(order)).copy()
 
     def copy(self, order: str = "C") -> TracedArray:
-        kept = self._memory.order if order in "KA" else frozenset() if order == "C" else None
-        memory = Memory(self._value, kept)
+        layouts: dict[str, Order] = {
+            "C": ROW_MAJOR,
+            "K": self._memory.order,
+            "A": self._memory.order,
+        }
+        memory = Memory(self._value, layouts.get(order))
         if self._memory.root.constant is not None:
             memory.constant = np.asarray(self._concrete())
         return TracedArray(self._trace, memory, self._scalar)
@@ -241,28 +257,19 @@ class TracedArray(Tracer, Operators):
         return bool((self == value).any())
 
     def __getitem__(self, key: Any) -> Any:
-        from treadle.plugins.numpy._dispatch._indexing import get_item
-
-        with failing_as_numpy(operator.getitem, (self, key), {}):
-            result = get_item(self, key)
-        keep(self._trace, result)
-        return result
+        return self._trace._get_item(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        from treadle.plugins.numpy._dispatch._indexing import set_item
-
-        with failing_as_numpy(operator.setitem, (self, key, value), {}):
-            set_item(self, key, value)
-        keep(self._trace, self)
+        self._trace._set_item(self, key, value)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
-        contents = self._needed(_advice.NO_ARRAY)
+        contents = self._concrete_or_refuse(_advice.NO_ARRAY)
         if not (copy or self._scalar) and self._trace._is_open:  # NumPy would share the memory
             self._trace._aliases.lent(contents := lendable(contents), self._memory)
         return np.asarray(contents, dtype, copy=copy)
 
     def __bool__(self) -> bool:
-        return bool(self._needed(_advice.BRANCH))
+        return bool(self._concrete_or_refuse(_advice.BRANCH))
 
     def __int__(self) -> int:
         return int(self._concrete())
@@ -271,7 +278,7 @@ class TracedArray(Tracer, Operators):
         return float(self._concrete())
 
     def __index__(self) -> int:
-        return operator.index(self._needed(_advice.INDEX))
+        return operator.index(self._concrete_or_refuse(_advice.INDEX))
 
     def __hash__(self) -> int:
         if not self._scalar:
@@ -283,17 +290,15 @@ class TracedArray(Tracer, Operators):
 
 
 def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    from treadle.plugins.numpy._dispatch._calls import call_function
-
     trace = next(arg._trace for arg in args if isinstance(arg, TracedArray))
-    return call_function(trace, function, args, kwargs)
+    return trace._call_function(function, args, kwargs)
 
 
 def lift(trace: Trace, array: Any) -> Any:
     """A new NumPy array as a traced one, so that traced values can index it or be put in it."""
     if type(array) is not np.ndarray or not is_supported(array.dtype):
         return array
-    memory = Memory(trace.value(array), frozenset() if array.flags.c_contiguous else None)
+    memory = Memory(trace.value(array), ROW_MAJOR if array.flags.c_contiguous else None)
     if array.size <= SMALL:
         memory.constant = array.copy()
         memory.constant.flags.writeable = False

@@ -9,39 +9,36 @@ import numpy as np
 
 from treadle._errors import UnsupportedError
 from treadle.ir import Value
+from treadle.plugins.numpy import _advice
 from treadle.plugins.numpy._nesting import leaves_of
 from treadle.plugins.numpy._tracer._array import TracedArray
 from treadle.plugins.numpy._tracer._base import Trace
-from treadle.plugins.numpy._tracer._memory import READ_ONLY, Doubt, Memory, Order
+from treadle.plugins.numpy._tracer._memory import READ_ONLY, ROW_MAJOR, MayCopy, Memory, Order
 from treadle.plugins.numpy._tracer._numbers import from_index
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_READ_ONLY_VIEWS = _names(
-    "broadcast_to diagonal linalg.diagonal diag lib.stride_tricks.sliding_window_view"
+_READ_ONLY_VIEWS = frozenset(
+    "broadcast_to diagonal linalg.diagonal diag lib.stride_tricks.sliding_window_view".split()
 )
-_PERMUTING_VIEWS = (_READ_ONLY_VIEWS - {"broadcast_to"}) | _names(
-    "transpose swapaxes moveaxis rollaxis matrix_transpose linalg.matrix_transpose rot90 einsum"
+_PERMUTING_VIEWS = (_READ_ONLY_VIEWS - {"broadcast_to"}) | frozenset(
+    "transpose swapaxes moveaxis rollaxis matrix_transpose linalg.matrix_transpose rot90"
+    " einsum".split()
 )
-VIEWS = _PERMUTING_VIEWS | _names(
+VIEWS = _PERMUTING_VIEWS | frozenset(
     "reshape ravel squeeze expand_dims flip fliplr flipud atleast_1d atleast_2d atleast_3d real"
-    " broadcast_to broadcast_arrays split array_split hsplit vsplit dsplit unstack"
+    " broadcast_to broadcast_arrays split array_split hsplit vsplit dsplit unstack".split()
 )
 # Their results are in row-major order if their operands are, as a ufunc's are.
-_KEEP_ORDER = _names(
+_KEEP_ORDER = frozenset(
     "all any amax amin argmax argmin around astype clip concatenate copy cumprod cumsum diff dot"
     " empty_like full_like hstack max mean min ones_like outer pad prod repeat roll round stack std"
-    " sum take tile var vstack where zeros_like"
+    " sum take tile var vstack where zeros_like".split()
 )
 # At rank 0 most functions give a scalar. These give what they got, and these give an array.
-_KEEP_KIND = _names("astype imag moveaxis reshape squeeze transpose")
-_GIVE_ARRAYS = _names(
+_KEEP_KIND = frozenset("astype imag moveaxis reshape squeeze transpose".split())
+_GIVE_ARRAYS = frozenset(
     "broadcast_arrays broadcast_to copy empty_like expand_dims full_like isin linalg.tensordot"
     " lib.stride_tricks.sliding_window_view ones_like pad roll select tensordot tile where"
-    " zeros_like"
+    " zeros_like".split()
 )
 signature_of = functools.lru_cache(maxsize=1024)(inspect.signature)
 Keywords = Mapping[str, Any]
@@ -62,11 +59,14 @@ def call_bound(
 
 def call(trace: Trace, name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Apply the converter for a NumPy function."""
-    result = call_bound(name, trace._converter(name), (trace, *args), kwargs)
+    if name not in trace._converters:
+        raise UnsupportedError(_advice.no_converter(name))
+    result = call_bound(name, trace._converters[name], (trace, *args), kwargs)
     if name in ("reshape", "ravel") and _is_column_major(name, args, kwargs):
         # Whether NumPy makes a view or a copy is known only for row-major order.
-        shape = [[from_index(trace, n) for n in result.shape[::-1]]] * (name == "reshape")
-        return call(trace, name, args[0].T, *shape).T
+        if name == "ravel":
+            return call(trace, name, args[0].T).T
+        return call(trace, name, args[0].T, [from_index(trace, n) for n in result.shape[::-1]]).T
     operands = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, TracedArray)]
     if name in _KEEP_KIND:
         scalar = any(getattr(given, "_scalar", False) for given in args[:1] or operands)
@@ -75,43 +75,42 @@ def call(trace: Trace, name: str, /, *args: Any, **kwargs: Any) -> Any:
     else:
         scalar = name not in _GIVE_ARRAYS
 
-    def wrap(value: Any, candidates: Sequence[TracedArray]) -> Any:
+    def wrap(value: Any, source: Any) -> Any:
+        """`source` is the operand of which the result may be a view."""
         if isinstance(value, TracedArray) and value._scalar and not scalar:
             value = value._value
         if not isinstance(value, Value):
             return value
-        if name in VIEWS and (value.shape or not scalar) and kwargs.get("copy") is not True:
-            for operand in candidates:
-                if not operand._scalar and (memory := _view(name, operand._memory, value)):
-                    return TracedArray(trace, memory)
+        may_be_view = (
+            name in VIEWS and (value.shape or not scalar) and kwargs.get("copy") is not True
+        )
+        has_memory = may_be_view and isinstance(source, TracedArray) and not source._scalar
+        if has_memory and (memory := _view(name, source._memory, value)):
+            return TracedArray(trace, memory)
         return TracedArray(trace, Memory(value, _order(name, operands, value)), scalar)
 
+    first = operands[0] if operands else None
     if not isinstance(result, tuple | list):
-        return wrap(result, operands[:1])
-    paired = name.startswith(("atleast", "broadcast")) and len(args) == len(result)
-    parts = [
-        wrap(
-            part,
-            [a for a in args[k : k + 1] if isinstance(a, TracedArray)] if paired else operands[:1],
-        )
-        for k, part in enumerate(result)
-    ]
+        return wrap(result, first)
+    is_one_for_each = name.startswith(("atleast", "broadcast")) and len(args) == len(result)
+    parts = [wrap(part, args[k] if is_one_for_each else first) for k, part in enumerate(result)]
     return getattr(type(result), "_make", type(result))(parts)
 
 
 def _is_column_major(name: str, args: Sequence[Any], kwargs: Keywords) -> bool:
-    given = [*args[1 + (name == "reshape") :], kwargs.get("order")]
+    options = args[2:] if name == "reshape" else args[1:]
+    given = [*options, kwargs.get("order")]
     return bool(args) and isinstance(args[0], TracedArray) and "F" in given
 
 
 def _view(name: str, source: Memory, value: Value) -> Memory | None:
     before, after = ([e for e in shape if e != 1] for shape in (source.shape, value.shape))
-    doubt: Doubt = None
+    may_copy: MayCopy = None
     if name == "ravel":
-        doubt = "ravel"
+        may_copy = "ravel"
     elif name == "reshape" and len(before) > 1 and before != after:
-        doubt = "reshape"
-    memory = source.view(value, permutes=name in _PERMUTING_VIEWS, doubt=doubt)
+        may_copy = "reshape"
+    memory = source.view(value, permutes=name in _PERMUTING_VIEWS, may_copy=may_copy)
     repeats = name == "broadcast_arrays" and len(after) > len(before)
     if memory and (name in _READ_ONLY_VIEWS or repeats):
         memory.refusal = READ_ONLY
@@ -120,7 +119,7 @@ def _view(name: str, source: Memory, value: Value) -> Memory | None:
 
 def _order(name: str, operands: Sequence[TracedArray], result: Value) -> Order:
     if len(result.shape) < 2 or (name in ("matmul", "dot") and len(result.shape) == 2):
-        return frozenset()
+        return ROW_MAJOR
     if name not in _KEEP_ORDER and not isinstance(vars(np).get(name.split(".")[0]), np.ufunc):
         return None
     orders = [operand._memory.order for operand in operands if operand.ndim > 1]

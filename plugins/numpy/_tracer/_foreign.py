@@ -16,7 +16,7 @@ _PLAIN = frozenset([np.ndarray, np.memmap, bool, int, float, list, tuple])
 
 
 class Proxy:
-    """The base of the tracers for modules, classes and objects."""
+    """The base of the proxies for modules, classes and objects."""
 
     __slots__ = ()
 
@@ -48,11 +48,7 @@ def is_series(operand: Any) -> bool:
 
 def is_proxy(operand: Any) -> bool:
     """Whether it is the trace's proxy for an object of the user's, whose methods take tracers."""
-    return is_proxy_class(type(operand))
-
-
-def is_proxy_class(kind: type) -> bool:
-    return issubclass(kind, Proxy)
+    return issubclass(type(operand), Proxy)
 
 
 def unwrapped(operand: Any) -> Any:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import attrs
 
@@ -35,7 +35,8 @@ from treadle.ir._indices._addressing import reindex
 
 Step: TypeAlias = View | Gather  # a gather picks one position that the data gives
 Order: TypeAlias = "frozenset[Memory] | None"
-Doubt: TypeAlias = Literal["reshape", "ravel"] | None
+MayCopy: TypeAlias = Literal["reshape", "ravel"] | None
+ROW_MAJOR: Order = frozenset()
 READ_ONLY = "this array is read-only; write to a copy of it"
 
 
@@ -44,12 +45,12 @@ class Memory:
     """The elements of one array, which are its own or some of a parent's."""
 
     _value: Value
-    order: Order = frozenset()
+    order: Order = ROW_MAJOR
     """NumPy would lay it out in row-major order if these inputs are. None stands for unknown."""
     parent: Memory | None = None
     steps: tuple[Step, ...] = ()
-    doubt: Doubt = None
-    """Set while it is open whether NumPy would have made a copy here, in place of a view."""
+    may_copy: MayCopy = None
+    """The function that made it, until a write forces the choice between a view and a copy."""
     refusal: str | None = None
     """Why neither it nor its views can be written."""
     constant: Array | None = None
@@ -57,7 +58,7 @@ class Memory:
     is_input: bool = False
     must_be_contiguous: bool = False
     _basis: Value | None = None  # the parent's contents when `_value` was made
-    _users: weakref.WeakValueDictionary[int, object] | None = None  # on a root, of its whole tree
+    _users: weakref.WeakValueDictionary[int, Any] | None = None  # on a root, of its whole tree
     _splits: int = 0  # on a root: how many of its views have become copies
     _replayed: tuple[Memory, Value, int] | None = None  # the root as it was when last read through
 
@@ -112,7 +113,9 @@ class Memory:
             root._users = weakref.WeakValueDictionary()
         root._users[id(user)] = user
 
-    def view(self, value: Value, *, permutes: bool = False, doubt: Doubt = None) -> Memory | None:
+    def view(
+        self, value: Value, *, permutes: bool = False, may_copy: MayCopy = None
+    ) -> Memory | None:
         """The memory of `value`, if views alone make it from the current contents."""
         basis, steps, source = self.value, list[Step](), value
         while source is not basis:
@@ -121,14 +124,14 @@ class Memory:
             steps.insert(0, node)  # type: ignore[arg-type]
             source = node.inputs[0]
         order = None if permutes else self.order
-        view = Memory(value, order, self, tuple(steps), doubt, basis=basis)
+        view = Memory(value, order, self, tuple(steps), may_copy, basis=basis)
         view._replayed = (root := self.root), root._value, root._splits
         return view
 
     def is_same_view(self, other: Memory) -> bool:
         return (
             self.parent is other.parent is not None
-            and not (self.doubt or other.doubt)
+            and not (self.may_copy or other.may_copy)
             and [(s.attributes, s.inputs[1:]) for s in self.steps]
             == [(s.attributes, s.inputs[1:]) for s in other.steps]
         )
@@ -137,7 +140,7 @@ class Memory:
         """Whether a write to this could show in the other."""
         if self.root is not other.root:
             return False
-        self._settle_doubts()
+        self._decide_copies()
         return self.root is other.root
 
     def offsets(self) -> Value:
@@ -150,7 +153,7 @@ class Memory:
 
     def write(self, update: Value) -> None:
         """Replace the contents with a value of the same type."""
-        self._settle_doubts()
+        self._decide_copies()
         *views, root = self.lineage()
         if refusal := self._inherited_refusal():
             raise (InputError if refusal is READ_ONLY else UnsupportedError)(refusal)
@@ -169,29 +172,28 @@ class Memory:
     def _inherited_refusal(self) -> str | None:
         return next((memory.refusal for memory in self.lineage() if memory.refusal), None)
 
-    def _settle_doubts(self) -> None:
+    def _decide_copies(self) -> None:
         """Decide between view and copy wherever this write could tell them apart."""
         root = self.root
         users = list(root._users.values()) if root._users else []
-        lineages = [list(user._memory.lineage()) for user in users]  # type: ignore[attr-defined]
+        lineages = [list(user._memory.lineage()) for user in users]
         own = list(self.lineage())
-        if self._inherited_refusal() and any(memory.doubt for memory in own):
-            self._settle_read_only(own)
+        if self._inherited_refusal() and any(memory.may_copy for memory in own):
+            self._decide_read_only(own)
         for lineage in [[root], *lineages] if root.is_input else lineages:
-            for memory in [m for m in own if m not in lineage] + [
-                m for m in lineage if m not in own
-            ]:
-                if memory.doubt and memory.root is self.root:
+            between = [m for m in own if m not in lineage] + [m for m in lineage if m not in own]
+            for memory in between:
+                if memory.may_copy and memory.root is self.root:
                     memory._strides()
         for user in users:
-            if user._memory.root is not root:  # type: ignore[attr-defined]
+            if user._memory.root is not root:
                 assert root._users is not None
                 del root._users[id(user)]
-                user._memory.add_user(user)  # type: ignore[attr-defined]
+                user._memory.add_user(user)
 
-    def _settle_read_only(self, own: list[Memory]) -> None:
+    def _decide_read_only(self, own: list[Memory]) -> None:
         """A reshape of a read-only view can be written if, and only if, NumPy made it a copy."""
-        first, *others = (memory for memory in own if memory.doubt)
+        first, *others = (memory for memory in own if memory.may_copy)
         below = own[: own.index(first) + 1]
         if others or any(memory.refusal for memory in below):
             self._strides()
@@ -202,7 +204,7 @@ class Memory:
 
     def _become_copy(self, root: Memory) -> None:
         self._value, self.parent, self.steps = self.value, None, ()
-        self.order, self.refusal, self.doubt, self._replayed = frozenset(), None, None, None
+        self.order, self.refusal, self.may_copy, self._replayed = ROW_MAJOR, None, None, None
         root._splits += 1
 
     def _strides(self, *, needs_layout: bool = True) -> list[Index]:
@@ -218,9 +220,9 @@ class Memory:
         strides, shape = _row_major(root.shape), root.shape
         for view in views:
             found: list[Index] | None
-            if view.doubt:
+            if view.may_copy:
                 found = _reshaped(shape, strides, view.shape)
-                if found and view.doubt == "ravel" and not _is_contiguous(view.shape, found):
+                if found and view.may_copy == "ravel" and not _is_contiguous(view.shape, found):
                     found = None
             else:
                 found = strides
@@ -229,7 +231,7 @@ class Memory:
             if found is None:
                 view._become_copy(root)
                 root = view
-            view.doubt, shape = None, view.shape
+            view.may_copy, shape = None, view.shape
             strides = _row_major(shape) if found is None else found
         return strides
 
@@ -259,7 +261,7 @@ def _stepped(step: Step, strides: list[Index]) -> list[Index]:
     if all(None not in move for move in moves):
         return [sum((m or 0) * s for m, s in zip(move, strides, strict=True)) for move in moves]
     found = _reshaped(step.source.shape, strides, step.types[0].shape)
-    assert found is not None, "a reshape that may copy has a doubt"
+    assert found is not None, "a reshape that may be a copy is marked so"
     return found
 
 

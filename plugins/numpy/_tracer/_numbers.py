@@ -24,7 +24,6 @@ from treadle.ir import (
     specialise,
     terms,
 )
-from treadle.ir._indices._index import Symbolic
 from treadle.ir._indices._sizes import shortened
 from treadle.plugins.numpy import _advice
 from treadle.plugins.numpy._introspection._frames import is_handled
@@ -39,10 +38,20 @@ from treadle.plugins.numpy._tracer._base import (
 from treadle.plugins.numpy._tracer._deferred import Deferred
 
 _SAFE_SCALE = 1 << 20  # times any extent that fits in memory, this is far from overflow
+SIZE_COMPARISONS: dict[str, Callable[[Index, Index], bool]] = {
+    "eq": is_equal,
+    "ne": lambda a, b: not is_equal(a, b),
+    "lt": is_less,
+    "gt": lambda a, b: is_less(b, a),
+    "le": lambda a, b: not is_less(b, a),
+    "ge": lambda a, b: not is_less(a, b),
+}
+"""Each one adds a guard, if the answer depends on a size."""
 _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 
 
 def on_host(number: Any) -> Callable[[Known], Any] | None:
+    """How a call computes a Python number on the host, or None if it is no such number."""
     if isinstance(number, RuntimeFloat):
         return number._compute
     if isinstance(number, SymbolicInt):
@@ -52,7 +61,7 @@ def on_host(number: Any) -> Callable[[Known], Any] | None:
 
 
 def fallible(result: RuntimeFloat) -> Any:
-    """Arithmetic that may raise an error, which a call would do too late for a handler."""
+    """The result of arithmetic that may raise an error. A waiting handler must still get that."""
     if not is_handled():
         return result
     if result._trace._guard.retrace_reason:  # a trace that may have had effects cannot run again
@@ -94,14 +103,29 @@ def _float_comparison(function: Callable[[Any, Any], Any]) -> Any:
     return method
 
 
-class RuntimeFloat(Tracer):
+class _Number(Tracer):
+    """The tracer for a Python number that the host can compute before a program runs."""
+
+    def _promotes_as(self) -> Any:
+        return self.__class__
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self.__class__, name):
+            raise AttributeError(f"{self.__class__.__name__!r} object has no attribute {name!r}")
+        return getattr(self._concrete(), name)
+
+    def __pos__(self) -> Any:
+        return self
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        return np.asarray(self._concrete(), dtype)
+
+
+class RuntimeFloat(_Number):
     """A float argument, or Python arithmetic on some. Each call works it out on the host."""
 
     def __init__(self, trace: Trace, compute: Callable[[Known], Any]) -> None:
         self._trace, self._compute = trace, compute
-
-    def _promotes_as(self) -> Any:
-        return float
 
     def _as_value(self, dtype: DType) -> Value:
         compute = self._compute
@@ -126,10 +150,9 @@ class RuntimeFloat(Tracer):
     def _for_text(self) -> Any:
         return self._compute(Specialising(self._trace, guarded=True))
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(float, name):
-            raise AttributeError(f"'float' object has no attribute {name!r}")
-        return self if name == "real" else getattr(self._concrete(), name)
+    @property
+    def real(self) -> RuntimeFloat:
+        return self
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -138,14 +161,8 @@ class RuntimeFloat(Tracer):
     def __neg__(self) -> RuntimeFloat:
         return _float_operator(lambda value, _: -value)(self, 0)  # type: ignore[no-any-return]
 
-    def __pos__(self) -> RuntimeFloat:
-        return self
-
     def __abs__(self) -> RuntimeFloat:
         return _float_operator(lambda value, _: abs(value))(self, 0)  # type: ignore[no-any-return]
-
-    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
-        return np.asarray(self._concrete(), dtype)
 
     __add__, __radd__ = _float_operator(operator.add), _float_operator(operator.add, True)
     __sub__, __rsub__ = _float_operator(operator.sub), _float_operator(operator.sub, True)
@@ -172,10 +189,10 @@ class RuntimeBool(RuntimeFloat):
         return bool
 
 
-def _settle_on(cls: type[RuntimeFloat | SymbolicInt], names: str) -> None:
+def _use_concrete_value(cls: type[RuntimeFloat | SymbolicInt], names: str) -> None:
     """Give a tracer for a number the special methods that need its value."""
 
-    def settled(name: str) -> Callable[..., Any]:
+    def concrete(name: str) -> Callable[..., Any]:
         def method(self: Any, *others: Any) -> Any:
             if any(isinstance(other, np.ndarray | np.generic) for other in others):
                 return NotImplemented
@@ -187,7 +204,7 @@ def _settle_on(cls: type[RuntimeFloat | SymbolicInt], names: str) -> None:
         return method
 
     for name in names.split():
-        setattr(cls, f"__{name}__", settled(f"__{name}__"))
+        setattr(cls, f"__{name}__", concrete(f"__{name}__"))
 
 
 def as_index(extent: Any) -> Index:
@@ -196,7 +213,7 @@ def as_index(extent: Any) -> Index:
 
 
 def from_index(trace: Trace, index: Index) -> Any:
-    return SymbolicInt(trace, index) if isinstance(index, Symbolic) else index
+    return index if isinstance(index, int | np.integer) else SymbolicInt(trace, index)
 
 
 def _int_operator(function: Callable[[Any, Any], Any], swapped: bool = False) -> Any:
@@ -222,7 +239,9 @@ def _fits(index: Index) -> bool:
     return is_less(index, 2**62) and is_less(-(2**62), index)
 
 
-def _comparison(symbolic: Callable[[Index, Index], bool], plain: Callable[[Any, Any], Any]) -> Any:
+def _comparison(name: str) -> Any:
+    symbolic, plain = SIZE_COMPARISONS[name], getattr(operator, name)
+
     def method(self: SymbolicInt, other: Any) -> Any:
         if isinstance(other, int | np.integer | SymbolicInt):
             answer = symbolic(self._index, as_index(other))
@@ -233,14 +252,11 @@ def _comparison(symbolic: Callable[[Index, Index], bool], plain: Callable[[Any, 
     return method
 
 
-class SymbolicInt(Tracer):
+class SymbolicInt(_Number):
     """A dynamic extent. Comparing it adds a guard; using it as a plain int specialises on it."""
 
     def __init__(self, trace: Trace, index: Index) -> None:
         self._trace, self._index = trace, index
-
-    def _promotes_as(self) -> Any:
-        return int
 
     def _as_value(self, dtype: DType) -> Value:
         if dtype.kind in "iu" and dtype is not DType.INT64:
@@ -257,14 +273,6 @@ class SymbolicInt(Tracer):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return int
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or not hasattr(int, name):
-            raise AttributeError(f"'int' object has no attribute {name!r}")
-        return getattr(int(self), name)
-
-    def __pos__(self) -> SymbolicInt:
-        return self
 
     def __bool__(self) -> bool:
         return not is_equal(self._index, 0)
@@ -289,9 +297,6 @@ class SymbolicInt(Tracer):
     def __rpow__(self, other: Any) -> Any:
         return other ** int(self)
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
-        return np.asarray(int(self), dtype)
-
     __add__, __radd__ = _int_operator(operator.add), _int_operator(operator.add, True)
     __sub__, __rsub__ = _int_operator(operator.sub), _int_operator(operator.sub, True)
     __mul__, __rmul__ = _int_operator(operator.mul), _int_operator(operator.mul, True)
@@ -300,18 +305,17 @@ class SymbolicInt(Tracer):
     __rfloordiv__ = _int_operator(operator.floordiv, True)
     __truediv__ = _float_operator(operator.truediv)
     __rtruediv__ = _float_operator(operator.truediv, True)
-    __eq__ = _comparison(is_equal, operator.eq)
-    __ne__ = _comparison(lambda a, b: not is_equal(a, b), operator.ne)
-    __lt__ = _comparison(is_less, operator.lt)
-    __gt__ = _comparison(lambda a, b: is_less(b, a), operator.gt)
-    __le__ = _comparison(lambda a, b: not is_less(b, a), operator.le)
-    __ge__ = _comparison(lambda a, b: not is_less(a, b), operator.ge)
+    __eq__, __ne__ = _comparison("eq"), _comparison("ne")
+    __lt__, __le__ = _comparison("lt"), _comparison("le")
+    __gt__, __ge__ = _comparison("gt"), _comparison("ge")
 
 
 _NEED_VALUE = "float round trunc floor ceil divmod rdivmod"
-_settle_on(RuntimeFloat, f"{_NEED_VALUE} bool int hash")
-_settle_on(RuntimeBool, "index neg pos abs invert and rand or ror xor rxor add radd sub rsub")
-_settle_on(RuntimeBool, "mul rmul mod rmod pow rpow floordiv rfloordiv")
-_settle_on(
+_use_concrete_value(RuntimeFloat, f"{_NEED_VALUE} bool int hash")
+_use_concrete_value(
+    RuntimeBool, "index neg pos abs invert and rand or ror xor rxor add radd sub rsub"
+)
+_use_concrete_value(RuntimeBool, "mul rmul mod rmod pow rpow floordiv rfloordiv")
+_use_concrete_value(
     SymbolicInt, f"{_NEED_VALUE} invert and rand or ror xor rxor lshift rlshift rshift rrshift"
 )

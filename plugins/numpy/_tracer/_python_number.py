@@ -1,7 +1,7 @@
 """`float(x)`, `int(x)` and `x.item()` of a traced array, which stay in the graph.
 
 They are held in 64 bits. Wherever Python's numbers would then differ from NumPy's, by growing or
-by raising an error, the program has a late check.
+by raising an error, the program has a run-time check.
 """
 
 import operator
@@ -16,9 +16,8 @@ from treadle._errors import InputError, UnsupportedError
 from treadle.ir import DType, Value
 from treadle.plugins.numpy._introspection._frames import is_handled, is_ours
 from treadle.plugins.numpy._tracer._array import TracedArray
-from treadle.plugins.numpy._tracer._base import Trace, Tracer
+from treadle.plugins.numpy._tracer._base import Trace, Tracer, peeked
 from treadle.plugins.numpy._tracer._numbers import RuntimeBool, RuntimeFloat, SymbolicInt
-from treadle.plugins.numpy._tracer._peeking import contents
 
 _WHY = "Python needs the value of a number from an array"
 _LARGEST = 9.2e18  # under 2**63 by more than the error of an estimate in float32
@@ -34,7 +33,7 @@ class _NotOneNumberError(InputError, TypeError):
 
 
 class PythonNumber(TracedArray):
-    """It adapts to the dtype of an array, as a Python number does."""
+    """The tracer for a Python number from an array. It adapts to the dtype of other arrays."""
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -180,7 +179,7 @@ def _in_64_bits(trace: Trace, number: Any, keeps_bool: bool) -> Any:
 
 def _apply(trace: Trace, function: Callable[..., Any], given: tuple[Any, ...]) -> Any:
     def in_python() -> Any:
-        return function(*(contents(number, _WHY) for number in given))
+        return function(*(peeked(number, _WHY) for number in given))
 
     is_vast = any(type(number) is int and abs(number) >= _LARGEST for number in given)
     if trace._is_exact or is_vast or len(given) > 2:

@@ -30,7 +30,7 @@ class HostCheckError(InputError):
 
 
 class Restart(BaseException):
-    """A trace that has had no effect yet gives way to an exact one."""
+    """Stops a trace that has had no side effect yet, so that an exact trace can take its place."""
 
 
 def is_late(error: InputError) -> bool:
@@ -46,6 +46,23 @@ def cause_of(error: InputError) -> str:
 
 def _message(problem: str, place: str | None = None) -> str:
     return f"{place or current_place()}{problem}. {_SEEN_LATE}"
+
+
+@attrs.frozen(eq=False)
+class Operation:
+    """One of the user's operations, with copies of its arrays as they were at the time."""
+
+    name: str
+    operands: list[Any]
+    result: Any
+    armed: frozenset[str]
+    mask: Any
+    """Where NumPy computes the result, or None if it does so everywhere."""
+    place: str
+
+    @property
+    def gives_floats(self) -> bool:
+        return self.result.dtype.kind not in "biu"
 
 
 @attrs.define
@@ -113,7 +130,7 @@ class RunTimeChecks:
         return chain + [n.output() for n in unused if isinstance(n, Check | Gather | Scatter)]
 
     def host_check(self) -> Callable[[Any], Array] | None:
-        """It has the form of a hidden input, since each call fetches those before it runs."""
+        """The checks on the host, as a hidden input, since a call fetches those before it runs."""
         steps, passed = self._on_host, np.array(True)
         compute_all = Deferred(lambda *_: passed, steps)
 

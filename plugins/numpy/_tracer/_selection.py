@@ -13,7 +13,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from treadle import ops
 from treadle._errors import UnsupportedError
 from treadle.ir import Constant, Map, Value, View
-from treadle.plugins.numpy._introspection._frames import current_place
+from treadle.plugins.numpy._introspection._frames import current_place, located_refusal
 from treadle.plugins.numpy._nesting import leaves_of, map_leaves
 from treadle.plugins.numpy._tracer._array import TracedArray
 from treadle.plugins.numpy._tracer._base import Trace, Tracer
@@ -33,11 +33,10 @@ class Picked:
         while pending:
             a, b = pair = pending.pop()
             if a is not b and pair not in seen:
-                if not isinstance(a.node, Map | View | Constant) or type(a.node) is not type(
+                is_comparable = isinstance(a.node, Map | View | Constant) and type(a.node) is type(
                     b.node
-                ):
-                    return False
-                if a.node.attributes != b.node.attributes:
+                )
+                if not is_comparable or a.node.attributes != b.node.attributes:
                     return False
                 seen.add(pair)
                 pending += zip(a.node.inputs, b.node.inputs, strict=True)
@@ -55,7 +54,7 @@ class Picked:
 
 
 class Selection(Tracer, NDArrayOperatorsMixin):
-    """It keeps all elements, picked or not, so elementwise ops need no length."""
+    """The tracer for `x[mask]`. It keeps all elements of `x`, so elementwise ops need no length."""
 
     def __init__(self, whole: TracedArray, picked: Picked, place: str | None = None) -> None:
         self._trace, self._whole, self._picked = whole._trace, whole, picked
@@ -66,16 +65,20 @@ class Selection(Tracer, NDArrayOperatorsMixin):
         return np.ndarray
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise UnsupportedError(
+        raise located_refusal(
             f"{self._place}a boolean index gives a length that depends on the data, so it compiles"
             " only in an assignment such as x[mask] = y[mask] * 2, or before sum, mean, any or all."
             " Use np.where, as in np.where(mask, x, -np.inf).max()."
-        )._by("the user's code")
+        )
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         return self._whole.dtype if name == "dtype" else self._refuse()
+
+    def _peek(self, why: str) -> Any:
+        mask = self._trace._peek(self._picked.mask, why)
+        return self._whole._peek(why)[(*[slice(None)] * self._picked.before, mask)]
 
     def _mask(self) -> Any:
         return TracedArray(self._trace, self._picked.aligned_mask())
