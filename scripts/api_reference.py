@@ -1,4 +1,4 @@
-"""Write docs/api.md from the docstrings, and add what is new in it to tests/promised.txt."""
+"""Write docs/api.md from the source, and add what is new in it to tests/promised.txt."""
 
 import ast
 import enum
@@ -7,12 +7,13 @@ import importlib
 import inspect
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import attrs
 import click
+from api_source import Definition, alias_of, defined_in, definitions, find, spell
 
 from treadle.cli import main as command_line
 from treadle.pipeline import _config, _hooks
@@ -29,7 +30,8 @@ MODULES = (
     "treadle.plugins.cfamily",
     "treadle.plugins.onnx.backend",
 )
-# `treadle.ir` is long enough to need headings. Each takes the names of these files and folders.
+# `treadle.ir` is long enough to need headings. Each takes the names of these files and folders,
+# and a name from any other goes under OTHER_TOPIC.
 TOPICS = {
     "Types and devices": "_types _scalar _traits",
     "Indices": "_indices",
@@ -38,6 +40,7 @@ TOPICS = {
     "Plans": "_plan",
     "Text and the hash": "_text _fields",
 }
+OTHER_TOPIC = "Other names"
 CONVERTER_ARGUMENTS = {
     "node": ("treadle.plugins.onnx._node", "OnnxNode"),
     "call": ("treadle.plugins.torch._part", "Call"),
@@ -61,43 +64,9 @@ class Entry(NamedTuple):
     facts: tuple[str, ...] = ()
 
 
-class Definition(NamedTuple):
-    module: str
-    node: ast.stmt
-    doc: str
-
-
-def _definitions(module: str, body: list[ast.stmt]) -> dict[str, Definition]:
-    """What a module or a class defines. A string after an assignment is its docstring."""
-    found = {}
-    for node, following in zip(body, [*body[1:], None], strict=True):
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            found[node.name] = Definition(module, node, ast.get_docstring(node) or "")
-        elif isinstance(node, ast.Assign | ast.AnnAssign):
-            is_doc = isinstance(following, ast.Expr) and isinstance(following.value, ast.Constant)
-            targets = ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target)
-            for name in re.findall(r"[\w.]+", targets):
-                found[name] = Definition(module, node, following.value.value if is_doc else "")
-    return found
-
-
 @functools.cache
-def _source(module: str) -> list[ast.stmt]:
-    return ast.parse(Path(importlib.import_module(module).__file__).read_text()).body
-
-
-@functools.cache
-def _defined(module: str) -> dict[str, Definition]:
-    return _definitions(module, _source(module))
-
-
-def _definition(module: str, name: str) -> Definition:
-    """Follows imports, including the relative ones that stand for lazy names."""
-    for statement in _source(module):
-        for node in statement.body if isinstance(statement, ast.If) else [statement]:
-            if isinstance(node, ast.ImportFrom) and name in (alias.name for alias in node.names):
-                return _definition(f"treadle.{node.module}" if node.level else node.module, name)
-    return _defined(module)[name]
+def _public_definitions() -> set[Definition]:
+    return {find(m, name) for m in MODULES for name in importlib.import_module(m).__all__}
 
 
 @functools.cache
@@ -106,19 +75,26 @@ def _public_classes() -> set[type]:
     return {thing for thing in things if isinstance(thing, type)}
 
 
+def _declared(cls: type) -> dict[str, Definition]:
+    """What the body of one class defines, and the attributes that its `__init__` assigns."""
+    found = definitions(cls.__module__, defined_in(cls.__module__)[cls.__name__].node.body)
+    if "__init__" not in found:
+        return found
+    assigned = definitions(cls.__module__, found["__init__"].node.body).items()
+    return {k.removeprefix("self."): v for k, v in assigned if k.startswith("self.")} | found
+
+
+def _own_bases(cls: type) -> list[type]:
+    """The class and those of its bases that Treadle defines, the most general first."""
+    return [base for base in reversed(cls.__mro__) if base.__module__.startswith("treadle.")]
+
+
 def _members(cls: type) -> dict[str, Definition]:
     """Those of the class and of its private bases, but for what a public base has described."""
     own, inherited = {}, set()
     described = {b for base in cls.__mro__[1:] if base in _public_classes() for b in base.__mro__}
-    for base in reversed(cls.__mro__):
-        if base.__module__.startswith("treadle."):
-            found = _definitions(
-                base.__module__, _defined(base.__module__)[base.__name__].node.body
-            )
-            if start := found.get("__init__"):
-                assigned = _definitions(base.__module__, start.node.body).items()
-                found = {k[5:]: v for k, v in assigned if k.startswith("self.")} | found
-            (inherited if base in described else own).update(found)
+    for base in _own_bases(cls):
+        (inherited if base in described else own).update(_declared(base))
     return {
         name: definition
         for name, definition in own.items()
@@ -128,41 +104,107 @@ def _members(cls: type) -> dict[str, Definition]:
     }
 
 
+def _type(definition: Definition) -> str:
+    """The type of a variable, or of the result of a function or a property; "" if none is given."""
+    module, node, _ = definition
+    if not isinstance(node, ast.FunctionDef):
+        return spell(module, getattr(node, "annotation", None), _public_definitions())
+    result = spell(module, node.returns, _public_definitions())
+    if any("contextmanager" in ast.unparse(decorator) for decorator in node.decorator_list):
+        return re.sub(r"^\w+", "AbstractContextManager", result)
+    return result
+
+
+def _parameter_types(function: Definition) -> dict[str, str]:
+    return {
+        node.arg: spell(function.module, node.annotation, _public_definitions())
+        for node in ast.walk(function.node.args)
+        if isinstance(node, ast.arg)
+    }
+
+
+def _attribute_types(cls: type) -> tuple[dict[str, str], dict[str, str]]:
+    """The types of a class's attributes, and those of its constructor's parameters.
+
+    An attribute with no annotation has the type of the parameter of its name, and the reverse.
+    """
+    attributes, parameters = {}, {}
+    for base in _own_bases(cls):
+        for name, definition in _declared(base).items():
+            if name in ("__new__", "__init__"):
+                parameters = _parameter_types(definition)
+            elif text := _type(definition):
+                attributes[name] = text
+    return parameters | attributes, attributes | parameters
+
+
 def _default(value: object) -> str:
     if isinstance(value, enum.Enum):
         return f"{type(value).__name__}.{value.name}"
     return "..." if type(value) is object or callable(value) else repr(value)
 
 
-def _signature(path: str, function: object) -> tuple[str, tuple[str, ...]]:
-    """Each optional keyword is a fact of its own, since that is all that a release may add."""
-    spelled, fixed, optional, starred = [], [], [], False
+def _parameters(function: object) -> list[inspect.Parameter]:
     given = inspect.signature(function).parameters.values()
-    parameters = [p for p in given if p.name != "self" and not p.name.startswith("_")]
+    return [p for p in given if p.name != "self" and not p.name.startswith("_")]
+
+
+def _parameter(p: inspect.Parameter, type_: str = "") -> str:
+    text = {p.VAR_POSITIONAL: "*", p.VAR_KEYWORD: "**"}.get(p.kind, "") + _typed(p.name, type_)
+    if p.default is p.empty:
+        return text
+    return f"{text} = {_default(p.default)}" if type_ else f"{text}={_default(p.default)}"
+
+
+def _typed(name: str, type_: str) -> str:
+    return f"{name}: {type_}" if type_ else name
+
+
+def _signature_facts(path: str, function: object) -> tuple[str, ...]:
+    """Each optional keyword is a fact of its own, since that is all that a release may add."""
+    fixed, optional, parameters = [], [], _parameters(function)
     for p in parameters:
-        stars = {p.VAR_POSITIONAL: "*", p.VAR_KEYWORD: "**"}.get(p.kind, "")
-        text = stars + p.name + ("" if p.default is p.empty else f"={_default(p.default)}")
         if p.kind is p.KEYWORD_ONLY:
-            spelled += ["*"] * (not starred)
-            (fixed if p.default is p.empty else optional).append(f"*, {text}")
+            (fixed if p.default is p.empty else optional).append(f"*, {_parameter(p)}")
         else:
-            fixed.append(text)
-        spelled.append(text)
+            fixed.append(_parameter(p))
+    if unnamed := sum(p.kind is p.POSITIONAL_ONLY for p in parameters):
+        fixed.insert(unnamed, "/")
+    return f"{path}({', '.join(fixed)})", *(f"{path}(..., {text})" for text in optional)
+
+
+def _signature(function: object, types: Mapping[str, str]) -> str:
+    spelled, starred, parameters = [], False, _parameters(function)
+    for p in parameters:
+        if p.kind is p.KEYWORD_ONLY and not starred:
+            spelled.append("*")
+        spelled.append(_parameter(p, types.get(p.name, "")))
         starred |= p.kind in (p.KEYWORD_ONLY, p.VAR_POSITIONAL)
     if unnamed := sum(p.kind is p.POSITIONAL_ONLY for p in parameters):
         spelled.insert(unnamed, "/")
-        fixed.insert(unnamed, "/")
-    facts = (f"{path}({', '.join(fixed)})", *(f"{path}(..., {text})" for text in optional))
-    return f"({', '.join(spelled)})", facts
+    return f"({', '.join(spelled)})"
 
 
-def _item(head: str, doc: str, depth: int = 0) -> str:
-    text = f"- {head}: {' '.join(doc.split())}" if doc else f"- {head}"
-    indents = {"initial_indent": "  " * depth, "subsequent_indent": "  " * (depth + 1)}
+def _wrapped(text: str, first: str = "", rest: str = "") -> str:
     # A line that starts with an operator or a number would be read as a list or a quotation.
-    glued = re.sub(r" (?=[-+*>] |\d+\. )", "\0", text)
-    lines = textwrap.fill(glued, 100, break_on_hyphens=False, break_long_words=False, **indents)
+    glued = re.sub(r" (?=[-+*>=] |\d+\. )", "\0", " ".join(text.split()))
+    options = {"break_on_hyphens": False, "break_long_words": False}
+    lines = textwrap.fill(glued, 100, initial_indent=first, subsequent_indent=rest, **options)
     return lines.replace("\0", " ")
+
+
+def _code(text: str) -> str:
+    """A signature in backticks, which `_wrapped` breaks only between parameters."""
+    return "`" + re.sub(r"(?<!,) | (?![*/]|\w+[:=])", "\0", text) + "`"
+
+
+def _item(head: str, doc: str) -> str:
+    return _wrapped(f"{head}: {doc}" if doc else head, "- ", "  ")
+
+
+def _described(code: str, doc: str) -> str:
+    """The description starts on a line of its own, so that the signatures stand out."""
+    return f"{_wrapped(_code(code), '- ', '  ')}\\\n{_wrapped(doc, '  ', '  ')}"
 
 
 def _listed(names: object) -> str:
@@ -179,63 +221,96 @@ def _value(node: ast.stmt) -> str:
     return f" = {node.value.value!r}" if isinstance(node.value, ast.Constant) else ""
 
 
+def _function(path: str, name: str, function: object, definition: Definition) -> Entry:
+    shown = name + _signature(function, _parameter_types(definition))
+    if result := _type(definition):
+        shown += f" -> {result}"
+    line = _described(shown, _needed(path, definition.doc))
+    return Entry(line, _signature_facts(path, function))
+
+
 def _class(path: str, cls: type, doc: str) -> Iterator[Entry]:
-    name, members = path.rpartition(".")[2], _members(cls)
-    shown, facts = "", (path,)
-    if not (cls.__name__ in NOT_CONSTRUCTED or issubclass(cls, enum.Enum | Exception)):
-        shown, facts = _signature(path, cls)
+    name = path.rpartition(".")[2]
+    attribute_types, parameter_types = _attribute_types(cls)
+    is_constructed = not (cls.__name__ in NOT_CONSTRUCTED or issubclass(cls, enum.Enum | Exception))
     bases = [b.__name__ for b in cls.__bases__ if b in _public_classes() or b in BUILT_IN_BASES]
-    head = f"`{name}{shown}`" + (f" ({_listed(bases)})" if bases else "")
-    yield Entry(_item(head, doc), (*facts, *(f"{path} is a {base}" for base in bases)))
-    parameters, plain, described = re.findall(r"\w+", shown), [], []
+    yield Entry(f"\n#### `{name}`\n", tuple(f"{path} is a {base}" for base in bases))
+    if is_constructed:
+        yield Entry(_wrapped(_code(name + _signature(cls, parameter_types))) + "\n")
+    first, *others = doc.split("\n\n")
+    if bases:
+        first += f" It derives from {' and '.join(f'`{base}`' for base in bases)}."
+    text = "\n\n".join(map(_wrapped, [first, *others]))
+    yield Entry(text + "\n", _signature_facts(path, cls) if is_constructed else (path,))
+    arguments = [p.name for p in _parameters(cls)] if is_constructed else []
+    yield from _class_members(path, cls, attribute_types, arguments)
+
+
+def _class_members(
+    path: str, cls: type, types: Mapping[str, str], arguments: list[str]
+) -> Iterator[Entry]:
+    """Attributes with no docstring share one line, unless the constructor already shows them."""
     fields = attrs.fields_dict(cls) if attrs.has(cls) else getattr(cls, "_fields", ())
-    for member, (_, node, doc) in members.items():
-        where = f"{path}.{member}"
+    plain, described = [], []
+    for member, definition in _members(cls).items():
+        where, (_, node, doc) = f"{path}.{member}", definition
         if inspect.isfunction(found := getattr(cls, member, None)) or inspect.ismethod(found):
-            shown, facts = _signature(where, found)
-            described.append(Entry(_item(f"`.{member}{shown}`", _needed(where, doc), 1), facts))
-        elif doc or not (member in parameters and member in fields):
+            described.append(_function(where, f".{member}", found, definition))
+        elif doc or not (member in arguments and member in fields):
             value = "" if member in fields or isinstance(node, ast.FunctionDef) else _value(node)
+            shown = _typed(f".{member}", types.get(member, "")) + value
             if doc:
-                described.append(Entry(_item(f"`.{member}{value}`", doc, 1), (where + value,)))
+                described.append(Entry(_described(shown, doc), (where + value,)))
             else:
-                plain.append(member + value)
+                plain.append(Entry(_code(shown), (where + value,)))
     if plain:
-        facts = tuple(f"{path}.{member}" for member in plain)
-        yield Entry(_item(_listed(f".{member}" for member in plain), "", 1), facts)
+        facts = tuple(fact for entry in plain for fact in entry.facts)
+        yield Entry(_item(", ".join(entry.line for entry in plain), ""), facts)
     yield from described
 
 
 def _name(module: str, name: str) -> Iterator[Entry]:
     path, thing = f"{module}.{name}", getattr(importlib.import_module(module), name)
-    _, node, doc = _definition(module, name)
+    home, node, doc = definition = find(module, name)
     if isinstance(node, ast.ClassDef):
         yield from _class(path, thing, _needed(path, doc))
+    elif isinstance(node, ast.FunctionDef):
+        yield _function(path, name, thing, definition)
     else:
-        is_function = isinstance(node, ast.FunctionDef)
-        shown, facts = _signature(path, thing) if is_function else (_value(node), ())
-        yield Entry(_item(f"`{name}{shown}`", _needed(path, doc)), facts or (path + shown,))
+        if alias := alias_of(node):
+            shown = f"{name} = {spell(home, alias, _public_definitions())}"
+        else:
+            shown = _typed(name, _type(definition)) + _value(node)
+        yield Entry(_described(shown, _needed(path, doc)), (path + _value(node),))
+
+
+def _topic(definition: Definition) -> str:
+    parts = set(definition.module.split("."))
+    return next((t for t, files in TOPICS.items() if parts & set(files.split())), OTHER_TOPIC)
 
 
 def _module(module: str) -> Iterator[Entry]:
+    """Functions and constants come first, since each class starts a heading."""
     yield Entry(f"\n## `{module}`\n")
-    places = {name: _definition(module, name) for name in importlib.import_module(module).__all__}
-    names = sorted(places, key=lambda name: (places[name].module, places[name].node.lineno))
-    if module != "treadle.ir":
+    places = {name: find(module, name) for name in importlib.import_module(module).__all__}
+
+    def order(name: str) -> tuple[bool, str, int]:
+        home, node, _ = places[name]
+        return isinstance(node, ast.ClassDef), home, node.lineno
+
+    sections = {topic: [] for topic in ("", *TOPICS, OTHER_TOPIC)}
+    for name in sorted(places, key=order):
+        sections[_topic(places[name]) if module == "treadle.ir" else ""].append(name)
+    for topic, names in sections.items():
+        if topic and names:
+            yield Entry(f"\n### {topic}\n")
         for name in names:
             yield from _name(module, name)
-        return
-    topic_of = {part: topic for topic, parts in TOPICS.items() for part in parts.split()}
-    for topic in TOPICS:
-        yield Entry(f"\n### {topic}\n")
-        for name in names:
-            if topic_of[places[name].module.split(".")[2]] == topic:
-                yield from _name(module, name)
 
 
 def _functions(kind: str, module: str, names: object) -> Iterator[Entry]:
     for name in names:
-        doc = _needed(name, _definition(module, name).doc)
+        doc = _needed(name, find(module, name).doc)
         yield Entry(_item(f"`{name}`", doc), (f"{kind} {name}",))
 
 
@@ -274,12 +349,12 @@ def entries() -> Iterator[Entry]:
     yield Entry("\n## What a converter gets\n")
     for argument, (module, name) in CONVERTER_ARGUMENTS.items():
         cls = getattr(importlib.import_module(module), name)
-        yield from _class(f"converter.{argument}", cls, cls.__doc__)
+        yield from _class(f"converter.{argument}", cls, inspect.getdoc(cls))
     yield Entry("\n## Hooks\n")
     yield from _functions("hook", _hooks.__name__, KINDS.values())
     yield Entry("\n## pytest fixtures\n")
     fixtures = "treadle.testing.fixtures"
-    defined = _defined(fixtures).items()
+    defined = defined_in(fixtures).items()
     marked = [name for name, found in defined if getattr(found.node, "decorator_list", None)]
     yield from _functions("fixture", fixtures, marked)
     seed = _item("`treadle_seed`", "Each of the first `--treadle-seeds` seeds in turn.")
@@ -300,7 +375,7 @@ def entries() -> Iterator[Entry]:
 def surface() -> tuple[str, set[str]]:
     """The page as it should be, and the facts that it states."""
     found = list(entries())
-    lines = re.sub(r"\n\n\n", "\n\n", "".join(f"{entry.line}\n" for entry in found))
+    lines = re.sub(r"\n\n\n+", "\n\n", "".join(f"{entry.line}\n" for entry in found))
     return PAGE.read_text().partition(MARK)[0] + MARK + lines, {f for e in found for f in e.facts}
 
 

@@ -3,8 +3,6 @@
 import importlib
 import inspect
 import re
-import runpy
-import types
 from pathlib import Path
 
 import pytest
@@ -15,7 +13,9 @@ PROMISED = set((ROOT / "tests/promised.txt").read_text().splitlines())
 
 @pytest.fixture(scope="module")
 def reference():
-    return types.SimpleNamespace(**runpy.run_path(ROOT / "scripts/api_reference.py"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(ROOT / "scripts")
+        return importlib.import_module("api_reference")
 
 
 def test_nothing_promised_has_gone_and_all_that_is_new_is_documented(reference):
@@ -39,8 +39,22 @@ def test_nothing_promised_has_gone_and_all_that_is_new_is_documented(reference):
     ],
 )
 def test_a_signature_may_gain_only_an_optional_keyword(reference, later, is_kept):
-    _, promised = reference._signature("f", lambda a, b=1, *, c=2: 0)
-    assert ({*promised} <= {*reference._signature("f", later)[1]}) is is_kept
+    promised = reference._signature_facts("f", lambda a, b=1, *, c=2: 0)
+    assert ({*promised} <= {*reference._signature_facts("f", later)}) is is_kept
+
+
+def test_the_page_shows_types_in_public_terms(reference):
+    page = " ".join(reference.PAGE.read_text().split())
+    assert "`ceil_div(index: Index, divisor: " in page
+    assert "`Shape = tuple[Index, ...]`" in page
+    assert "`Gather(table: Value, indices: Value, axis: int)`" in page
+    assert "`.optional_inputs: " in page
+    assert re.search(r"`load\([^`]* pipeline: str \| [^`]*Mapping[^`]* -> Model`", page)
+
+
+def test_a_name_from_a_new_file_of_the_ir_gets_a_heading(reference):
+    new = reference.Definition("treadle.ir._new_folder._new_file", None, "")
+    assert reference._topic(new) == reference.OTHER_TOPIC
 
 
 def test_a_public_package_holds_only_what_it_exports(reference):
