@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import click
 import numpy as np
 
 from treadle._array_files import read_archive, read_array
@@ -19,7 +20,8 @@ def read_feeds(
 ) -> dict[str, Any]:
     """The inputs from `--input all.npz`, `--input name=x.npy` and `--shape name=1,128`.
 
-    With `fill_fixed`, an input that has no flag is made up if the model fixes its shape.
+    A `--shape` asks for made-up values, so then an input with no flag is made up too, if the other
+    inputs tell its shape. With `fill_fixed` no `--shape` is needed for one whose shape is fixed.
     """
     infos = {info.name: info for info in program.inputs}
     random = np.random.default_rng(0)
@@ -36,18 +38,51 @@ def read_feeds(
             give(name, value, f"--input {text}")
     for text in shapes:
         name, shape = _split("--shape", text, infos)
-        give(name, _generate(infos[name], shape, random), f"--shape {text}")
-    for name, info in infos.items():
-        is_fixed = info.shape is not None and all(isinstance(n, int) for n in info.shape)
-        if fill_fixed and is_fixed and name not in feeds:
-            feeds[name] = _generate(info, ",".join(map(str, info.shape or ())), random)
-    if missing := [name for name in program.required if name not in feeds]:
-        raise InputError(
-            f"missing input{'s' * (len(missing) > 1)}: {', '.join(map(repr, missing))}."
-            f" Give each as --input {missing[0]}=FILE.npy,"
-            f" or as --shape {missing[0]}=N,M for made-up values."
-        )
+        give(name, _generate(infos[name], _parse_shape(name, shape), random), f"--shape {text}")
+    lengths = _named_lengths(feeds, infos) if shapes else {}
+    absent = [name for name in program.required if name not in feeds]
+    known = {name: _known_shape(infos[name], lengths) for name in absent if shapes or fill_fixed}
+    if missing := [name for name in absent if known.get(name) is None]:
+        raise InputError(_missing_inputs(missing, infos[missing[0]], lengths))
+    for name, known_shape in known.items():
+        assert known_shape is not None
+        feeds[name] = _generate(infos[name], known_shape, random)
+        if shapes:
+            click.echo(f"Made up the input {name!r} too, with shape {known_shape}.", err=True)
     return feeds
+
+
+def _named_lengths(feeds: Mapping[str, Any], infos: Mapping[str, TensorInfo]) -> dict[str, int]:
+    """The length of each named axis. A name that the inputs give two lengths is left out."""
+    found: dict[str, set[int]] = {}
+    for name, value in feeds.items():
+        for axis, length in zip(infos[name].shape or (), np.shape(value), strict=False):
+            if isinstance(axis, str):
+                found.setdefault(axis, set()).add(length)
+    return {axis: min(lengths) for axis, lengths in found.items() if len(lengths) == 1}
+
+
+def _known_shape(info: TensorInfo, lengths: Mapping[str, int]) -> tuple[int, ...] | None:
+    """The input's shape, or None if the length of some axis is still open."""
+    if info.shape is None:
+        return None
+    shape = [lengths.get(axis) if isinstance(axis, str) else axis for axis in info.shape]
+    known = tuple(length for length in shape if length is not None)
+    return known if len(known) == len(shape) else None
+
+
+def _missing_inputs(names: Sequence[str], first: TensorInfo, lengths: Mapping[str, int]) -> str:
+    axes = [lengths.get(a, a) if isinstance(a, str) else a for a in first.shape or ()]
+    example = ",".join("N" if axis is None else str(axis) for axis in axes)
+    message = (
+        f"missing input{'s' * (len(names) > 1)}: {', '.join(map(repr, names))}."
+        f" Give each as --input {first.name}=FILE.npy,"
+        f" or as --shape {first.name}={'N,M' if first.shape is None else example}"
+        " for made-up values."
+    )
+    if lengths and (open_axes := [axis for axis in axes if isinstance(axis, str)]):
+        message += f" The other inputs do not settle the length of {open_axes[0]!r}."
+    return message
 
 
 def _read_flag(text: str, infos: Mapping[str, TensorInfo]) -> Iterator[tuple[str, Any]]:
@@ -102,19 +137,20 @@ def _number_or_array(text: str) -> Any:
     return read_array(text)
 
 
-def _generate(info: TensorInfo, text: str, random: np.random.Generator) -> Array:
-    """Normal floats, or ones: they are valid as indices and as masks."""
+def _parse_shape(name: str, text: str) -> tuple[int, ...]:
     parts = [
         part.strip() for part in text.strip("()[] ").replace("x", ",").split(",") if part.strip()
     ]
     if not all(part.isdecimal() for part in parts):
-        raise InputError(f"--shape {info.name}={text}: a shape is whole numbers, as in 1,128")
-    shape, dtype = (
-        tuple(map(int, parts)),
-        np.dtype(np.float32) if info.dtype is None else info.dtype,
-    )
+        raise InputError(f"--shape {name}={text}: a shape is whole numbers, as in 1,128")
+    return tuple(map(int, parts))
+
+
+def _generate(info: TensorInfo, shape: tuple[int, ...], random: np.random.Generator) -> Array:
+    """Normal floats, or ones: they are valid as indices and as masks."""
+    dtype = np.dtype(np.float32) if info.dtype is None else info.dtype
     floats = DType.of(dtype).kind == "f"
     try:
         return np.asarray(random.standard_normal(shape) if floats else np.ones(shape), dtype)
     except (MemoryError, ValueError) as error:
-        raise InputError(f"--shape {info.name}={text}: {error}") from None
+        raise InputError(f"--shape {info.name}={','.join(map(str, shape))}: {error}") from None
