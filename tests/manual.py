@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
-_FILES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+_FILES = [ROOT / name for name in ("README.md", "CHANGELOG.md", "CONTRIBUTING.md")]
+_FILES += sorted(ROOT.glob("docs/*.md"))
 PAGES = {page.name: page for page in _FILES}
 _FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.M | re.S)
 

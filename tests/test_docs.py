@@ -1,5 +1,6 @@
 """The manual's links lead somewhere, and its examples run and print what it says they do."""
 
+import functools
 import os
 import pkgutil
 import re
@@ -30,6 +31,7 @@ ELSEWHERE = {
         "bench.measure(case",
     ),
     "apt-get install oclgrind": (INSTALLS, ".ci/run", "apt-get install -y -qq g++ oclgrind"),
+    "tox -e lint,types,imports": (INSTALLS, "tox.ini", "[testenv:imports]"),
     "tox -e oclgrind": (INSTALLS, ".ci/run", "-e oclgrind"),
     "pip install '.[torch]'": (INSTALLS, "tox.ini", "extras = torch"),
     "pip install '.[cluster]'": (INSTALLS, "tox.ini", "cpu: cluster"),
@@ -88,17 +90,17 @@ def python_steps(page):
     return [block for block in others if first_line(block) not in ELSEWHERE]
 
 
-def embedding(*inputs):
-    """In place of the reader's model. `logits` has 4 numbers for each token."""
+def embedding(output, *inputs):
+    """In place of the reader's model. The output has 4 numbers for each token."""
     b = Builder(14)
     tokens = [b.input(name, ["batch", "length"], np.int64) for name in inputs]
     table = np.random.default_rng(0).standard_normal((8000, 4), np.float32)
-    rows = b.Gather(table, tokens[0])
-    return b, rows, b.Softmax(rows, output="logits")
+    rows = b.Gather(table, functools.reduce(b.Add, tokens))
+    return b, rows, b.Softmax(rows, output=output)
 
 
 def decoder():
-    b, rows, logits = embedding("input_ids")
+    b, rows, logits = embedding("logits", "input_ids")
     heads = b.Unsqueeze(b.Transpose(rows, perm=[0, 2, 1]), np.int64([3]))
     past, keys = b.input("past", ["batch", 4, "past", 16]), b.Mul(heads, np.ones(16, np.float32))
     return b.model(logits, b.Concat(past, keys, axis=2, output="present"))
@@ -106,11 +108,10 @@ def decoder():
 
 @pytest.fixture
 def folder(page, tmp_path, monkeypatch):
-    """The reader's folder, with the files that the page expects."""
+    """The reader's folder, with the files that the page expects. The model has MiniLM's inputs."""
     monkeypatch.chdir(tmp_path)
-    others = ["attention_mask", "token_type_ids"] * (page == "export.md")
-    b, _, logits = embedding("input_ids", *others)
-    onnx.save(b.model(logits), "model.onnx")
+    b, _, states = embedding("last_hidden_state", "input_ids", "attention_mask", "token_type_ids")
+    onnx.save(b.model(states), "model.onnx")
     onnx.save(decoder(), "decoder.onnx")
     np.save("ids.npy", np.int64([[101, 7592, 102]]))
     Path("mine.yaml").write_text("version: 1\nremove: [fold-views]\n")
@@ -146,13 +147,13 @@ def test_the_examples_run(page, folder, capsys):
 @pytest.mark.parametrize("page", [page for page in PAGES if shell_steps(page)])
 def test_the_commands_run(page, folder, site, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    if page == "tuning.md":
-        monkeypatch.setenv("TREADLE_TUNING", "tuning.json")
+    monkeypatch.setenv("XDG_DATA_HOME", str(folder))  # where `tune` keeps its default file
+    monkeypatch.delenv("TREADLE_TUNING", raising=False)
     for language, text in shell_steps(page):
         if language == "c":
             (folder / "main.c").write_text(text)
             continue
-        hurried = text.replace("--budget 300", "--budget 1")
+        hurried = f"{text} --budget 1" if text.startswith("treadle tune") else text
         subprocess.run(["bash", "-o", "pipefail", "-c", hurried], check=True)
         for module in folder.glob("my-pass/src/*/__init__.py"):  # in place of pip
             site(module.parent.name, module.read_text())
