@@ -188,7 +188,7 @@ def test_links_and_paths_lead_somewhere(page):
         assert target.exists(), path
         assert not anchor or anchor in anchors(target.name), f"{path}#{anchor}"
     for path in re.findall(
-        r"[` ]((?:\.ci|core|docs|examples|plugins|scripts|tests)/[\w./-]*)", text
+        r"[` ]((?:\.ci|core|docs|examples|plugins|scripts|tests|tools)/[\w./-]*)", text
     ):
         assert (ROOT / path.rstrip(".")).exists(), path
 
