@@ -13,11 +13,11 @@ from treadle.pipeline._winners import Winner, offers
 from treadle.schedule import Group
 from treadle.tuning._groups import Target
 from treadle.tuning._inputs import made_up
-from treadle.tuning._jobs import BenchLostError, Survey, Task, Trial
-from treadle.tuning._race import race
+from treadle.tuning._jobs import Listing, Task, Trial, WorkerLostError
+from treadle.tuning._measurer import Measurer
+from treadle.tuning._paired_timing import compare_times
 from treadle.tuning._search import Search
 from treadle.tuning._store import Store
-from treadle.tuning._subject import Subject
 
 
 def runs(seconds, noise, random):
@@ -28,37 +28,39 @@ def runs(seconds, noise, random):
     ("ratio", "noise", "wins"), [(1, 0.3, 0), (0.99, 0, 0), (1.2, 0.3, 0), (0.8, 0.03, 50)]
 )
 def test_only_a_gain_beyond_noise_wins_a_race(ratio, noise, wins, monkeypatch):
-    monkeypatch.setattr("treadle.tuning._race._SECONDS", 0)
+    monkeypatch.setattr("treadle.tuning._paired_timing._SECONDS", 0)
     random = np.random.default_rng(0)
-    results = [race(runs(1, noise, random), runs(ratio, noise, random)) for _ in range(50)]
+    results = [compare_times(runs(1, noise, random), runs(ratio, noise, random)) for _ in range(50)]
     assert sum(result.is_faster for result in results) == wins
 
 
 def test_a_race_goes_on_while_noise_hides_a_gain(monkeypatch):
-    monkeypatch.setattr("treadle.tuning._race._SECONDS", 0)
+    monkeypatch.setattr("treadle.tuning._paired_timing._SECONDS", 0)
     random = np.random.default_rng(0)
-    assert all(race(runs(1, 0.3, random), runs(0.5, 0.3, random)).is_faster for _ in range(20))
+    assert all(
+        compare_times(runs(1, 0.3, random), runs(0.5, 0.3, random)).is_faster for _ in range(20)
+    )
 
 
 def test_a_machine_that_speeds_up_favours_neither_side():
     clock = iter(0.9 ** np.arange(1000)).__next__
-    assert not race(clock, clock).is_faster
+    assert not compare_times(clock, clock).is_faster
 
 
 @attrs.define
 class Landscape:
-    """A bench on which each parameter is best at 3."""
+    """A runner on which each parameter is best at 3."""
 
     tried: list = attrs.Factory(list)
     lasts: int = 1000
 
-    def survey(self, task, seconds):
+    def list_candidates(self, task, seconds):
         grid = Choice.grid(print, a=range(5), b=range(5), c=range(5))
-        return Survey([{"scheduler": "s", "parameters": c.parameters} for c in grid], [])
+        return Listing([{"scheduler": "s", "parameters": c.parameters} for c in grid], [])
 
     def trial(self, task, candidate, seconds):
         if len(self.tried) == self.lasts:
-            raise BenchLostError("gone")
+            raise WorkerLostError("gone")
         self.tried.append((task.graph, tuple(candidate["parameters"].values())))
         ratio = 0.1 + sum(abs(value - 3) for value in self.tried[-1][1]) / 10
         return Trial(candidate, "faster" if ratio < 0.95 else "no gain", "", ratio, ratio)
@@ -76,16 +78,16 @@ def search(path, **costs):
 
 
 def test_the_costliest_group_goes_first_and_each_is_climbed_before_the_rest(tmp_path):
-    bench = Landscape(lasts=90)
+    runner = Landscape(lasts=90)
     with pytest.raises(treadle.BackendError, match="No worker is left"):
-        list(search(tmp_path / "t.json", cheap=1, costly=2.5).run([bench], 60))
-    assert [name for name, _ in bench.tried[:17]] == ["costly"] * 16 + ["cheap"]
+        list(search(tmp_path / "t.json", cheap=1, costly=2.5).run([runner], 60))
+    assert [name for name, _ in runner.tried[:17]] == ["costly"] * 16 + ["cheap"]
     best = [winner.candidate["parameters"] for winner in Store(tmp_path / "t.json").winners()]
     assert best == [{"a": 3, "b": 3, "c": 3}] * 2
 
     lost, left = Landscape(lasts=3), Landscape()
     list(search(tmp_path / "t.json", cheap=1, costly=2.5).run([lost, left], 60))
-    everything = bench.tried + lost.tried + left.tried
+    everything = runner.tried + lost.tried + left.tried
     assert len(everything) == len(set(everything)) == 2 * 124
 
 
@@ -128,7 +130,7 @@ def test_a_late_candidate_of_each_built_in_scheduler_is_right(function, shapes, 
     names = [name for name, _ in offers(runner.first_scheduler(group), group, runner.traits)]
     assert len(names) > 1
     assert len(set(map(str, names))) == len(names)
-    subject = Subject(compiler, graph, 0)
-    subject.feed((), None)
+    subject = Measurer(compiler, graph, 0)
+    subject.choose_inputs((), None)
     assert subject.consult_reference() is None
     assert subject._fault(subject._load(names[-1])) is None

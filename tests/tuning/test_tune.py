@@ -121,7 +121,7 @@ def test_verify_blames_a_wrong_winner_and_its_reproducer_carries_it(offer, monke
     with monkeypatch.context() as patch:  # as if it had been right when it was tuned
         wrong = {"scheduler": "stranger/stranger", "parameters": {"kind": "wrong"}}
 
-        def run(search, benches, budget):
+        def run(search, runners, budget):
             winner = attrs.evolve(search.studies[0].target.untuned, candidate=wrong)
             other = attrs.evolve(winner, types="of another program")
             Path("t.json").write_text(format_winners([winner, other]))
@@ -155,7 +155,7 @@ def test_failures_are_survived_and_a_stale_winner_is_replaced(offer, monkeypatch
     offer("kernels0")
     with pytest.warns(UserWarning, match="t.json: .* no longer applies: .* does not offer it"):
         assert invoke(f"run {STRANGER}").exit_code == 0
-    monkeypatch.setattr("treadle.tuning._bench.REFERENCE_SECONDS", 0)
+    monkeypatch.setattr("treadle.tuning._local.REFERENCE_SECONDS", 0)
     (group,) = tune(STRANGER)
     assert group["trials"][0]["checked_against"] == "first guess"
     (stored,) = json.loads(Path("t.json").read_text())["winners"]
@@ -229,9 +229,9 @@ def test_a_group_that_no_made_up_index_suits_gets_the_programs_own():
 @slow
 def test_a_cluster_shares_the_trials_and_its_workers_take_turns(offer, monkeypatch):
     distributed = pytest.importorskip("distributed")
-    from treadle.tuning import _bench, _cluster
+    from treadle.tuning import _cluster, _local
 
-    turns, real_turn, real_open = [], _bench.turn, _cluster.LocalBench
+    turns, real_turn, real_open = [], _local.turn, _cluster.LocalRunner
 
     @contextlib.contextmanager
     def timed(*arguments):
@@ -245,8 +245,8 @@ def test_a_cluster_shares_the_trials_and_its_workers_take_turns(offer, monkeypat
             raise treadle.BackendError("no driver")
         return real_open(setup)
 
-    monkeypatch.setattr(_bench, "turn", timed)
-    monkeypatch.setattr(_cluster, "LocalBench", third_has_no_device)
+    monkeypatch.setattr(_local, "turn", timed)
+    monkeypatch.setattr(_cluster, "LocalRunner", third_has_no_device)
     offer("quick, crashes, kernels100, slower")
     options = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
     with distributed.LocalCluster(n_workers=3, processes=False, **options) as cluster:
@@ -271,9 +271,9 @@ def test_a_worker_with_too_few_cores_is_left_out(threads, is_taken, monkeypatch)
         return {"worker": function(*arguments)}
 
     monkeypatch.setattr(_cluster, "available_cores", lambda: 8)
-    monkeypatch.setattr(_cluster, "_benches", {})
-    bench = _cluster._RemoteBench(types.SimpleNamespace(run=run), "worker")
-    refusal = bench.open(_jobs.Setup("cpu", load_pipeline("default"), threads, 1, 0))
+    monkeypatch.setattr(_cluster, "_runners", {})
+    runner = _cluster._RemoteRunner(types.SimpleNamespace(run=run), "worker")
+    refusal = runner.open(_jobs.Setup("cpu", load_pipeline("default"), threads, 1, 0))
     assert refusal == (None if is_taken else "a trial would run on 4 of its cores, and on 8 here")
 
 

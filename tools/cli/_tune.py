@@ -21,7 +21,7 @@ from treadle.cli._programs import open_program, program_flags, tuning_from
 from treadle.runtime._compiling._tuning_file import NONE, VARIABLE, default_file
 
 if TYPE_CHECKING:
-    from treadle.tuning._jobs import Bench
+    from treadle.tuning._jobs import TrialRunner
     from treadle.tuning._search import Search
 
 _SECONDS: dict[str, Any] = {
@@ -51,7 +51,7 @@ def tune(
     **options: Any,
 ) -> None:
     """Search for faster kernels for PROGRAM on this device, and store them for later compiles."""
-    from treadle.tuning import _bench, _cluster, _groups, _jobs, _report, _search, _store
+    from treadle.tuning import _cluster, _groups, _jobs, _local, _report, _search, _store
 
     if not (math.isfinite(budget) and math.isfinite(timeout)):
         raise InputError("--budget and --timeout must be finite")
@@ -72,15 +72,15 @@ def tune(
         sum(array.nbytes for _, array in request.weights.arrays.values()),
     )
     with contextlib.ExitStack() as stack:
-        benches: list[Bench] = (
-            stack.enter_context(_cluster.cluster_benches(cluster, setup, _tell))
+        runners: list[TrialRunner] = (
+            stack.enter_context(_cluster.cluster_runners(cluster, setup, _tell))
             if cluster is not None
-            else [_bench.LocalBench(setup)]
+            else [_local.LocalRunner(setup)]
         )
         search = _search.Search(
             _groups.find_targets(compiler, request), store, _tell, resume=not restart
         )
-        interrupted = _run(search, benches, budget)
+        interrupted = _run(search, runners, budget)
     report = _report.report(search.studies, store, interrupted=interrupted)
     lines = _report.lines(report, restarted=restart)
     click.echo(json.dumps(report, indent=2) if as_json else "\n".join(lines))
@@ -92,7 +92,7 @@ def _tell(text: str) -> None:
     print(f"note: {text}", file=sys.stderr)  # as it is now: the bar replaces it while it shows
 
 
-def _run(search: Search, benches: list[Bench], budget: float) -> bool:
+def _run(search: Search, runners: list[TrialRunner], budget: float) -> bool:
     """Search under a progress bar, and say whether that was interrupted."""
     from rich import console, progress
 
@@ -113,7 +113,7 @@ def _run(search: Search, benches: list[Bench], budget: float) -> bool:
     )
     studies = search.studies
     try:
-        with _sigterm_interrupts(), bar, contextlib.closing(search.run(benches, budget)) as jobs:
+        with _sigterm_interrupts(), bar, contextlib.closing(search.run(runners, budget)) as jobs:
             task = bar.add_task("", total=budget)
             for study in jobs:
                 trials = sum(len(each.finished) for each in studies)

@@ -16,7 +16,7 @@ from treadle.pipeline._winners import Identity, offers
 from treadle.runtime._compiling._compiler import Compiler
 from treadle.schedule import Group
 from treadle.tuning._jobs import Obstacle, Setup, Task, Trial
-from treadle.tuning._subject import Subject
+from treadle.tuning._measurer import Measurer
 
 _IDLE_SECONDS = 600  # a cluster's worker outlives a tuner that is killed
 _GRACE_SECONDS = 5
@@ -46,14 +46,14 @@ class _Server:
                     self._connection.send(("part", identity))
 
     def open(self, task: Task) -> Obstacle | float:
-        self._subject = Subject(self._compiler, _group(task.graph).graph, self._weight_bytes)
-        return self._subject.feed(task.sizes, task.arrays)
+        self._measurer = Measurer(self._compiler, _group(task.graph).graph, self._weight_bytes)
+        return self._measurer.choose_inputs(task.sizes, task.arrays)
 
     def reference(self) -> Obstacle | None:
-        return self._subject.consult_reference()
+        return self._measurer.consult_reference()
 
-    def judge(self, candidate: Identity) -> Trial:
-        return self._subject.judge(candidate)
+    def measure(self, candidate: Identity) -> Trial:
+        return self._measurer.measure(candidate)
 
 
 def _die_with_parent() -> None:

@@ -1,4 +1,4 @@
-"""Benches on those workers of a Dask cluster that have the same device."""
+"""Run trials on those workers of a Dask cluster that have the same device."""
 
 import contextlib
 import importlib
@@ -16,12 +16,12 @@ from treadle.pipeline._sources import source_digests
 from treadle.pipeline._winners import Identity, device_title
 from treadle.runtime._compiling._tuning_file import hardware
 from treadle.runtime._selection import available_cores, select_backend
-from treadle.tuning._bench import LocalBench
-from treadle.tuning._jobs import Bench, BenchLostError, Obstacle, Setup, Survey, Task, Trial
+from treadle.tuning._jobs import Listing, Obstacle, Setup, Task, Trial, TrialRunner, WorkerLostError
+from treadle.tuning._local import LocalRunner
 
 _CONNECT_SECONDS = 10
 _PATIENCE_SECONDS = 10  # past the budget, for an answer that is on its way
-_benches: dict[str, LocalBench] = {}  # on a worker
+_runners: dict[str, LocalRunner] = {}  # on a worker
 
 
 def _sources(setup: Setup) -> list[str] | None:
@@ -55,7 +55,7 @@ def _cores(setup: Setup) -> int:
 
 
 def _open(name: str, setup: Setup, title: str, cores: int, sources: list[str] | None) -> str | None:
-    """On a worker: set up a bench, or say why its trials would not hold for the tuner."""
+    """On a worker: set up a runner, or say why its trials would not hold for the tuner."""
     try:
         entry = select_backend(family := setup.backend.partition(":")[0])[0]
         names = [f"{family}:{number}" for number, _ in enumerate(entry.item.devices())]
@@ -67,24 +67,24 @@ def _open(name: str, setup: Setup, title: str, cores: int, sources: list[str] | 
         backend = next(backend for backend in names if titles[backend] == title)
         if (own := _cores(setup := attrs.evolve(setup, backend=backend))) != cores:
             return f"a trial would run on {own} of its cores, and on {cores} here"
-        _benches[name] = LocalBench(setup)
+        _runners[name] = LocalRunner(setup)
     except TreadleError as error:
         return str(error)
     return None
 
 
 def _work(name: str, method: str, *arguments: Any) -> Any:
-    if name not in _benches:
-        raise BenchLostError("it has been restarted")
-    return getattr(_benches[name], method)(*arguments)
+    if name not in _runners:
+        raise WorkerLostError("it has been restarted")
+    return getattr(_runners[name], method)(*arguments)
 
 
 def _close(name: str) -> None:
-    if bench := _benches.pop(name, None):
-        bench.close()
+    if runner := _runners.pop(name, None):
+        runner.close()
 
 
-class _RemoteBench:
+class _RemoteRunner:
     def __init__(self, client: Any, worker: str) -> None:
         self._client, self._worker, self._name = client, worker, uuid.uuid4().hex
         self._closed = False
@@ -97,9 +97,9 @@ class _RemoteBench:
             return f"{type(error).__name__}: {error}"
         return None if refusal is None else str(refusal)
 
-    def survey(self, task: Task, seconds: float) -> Survey | Obstacle | None:
-        survey: Survey | Obstacle | None = self._call(seconds, "survey", task)
-        return survey
+    def list_candidates(self, task: Task, seconds: float) -> Listing | Obstacle | None:
+        listing: Listing | Obstacle | None = self._call(seconds, "list_candidates", task)
+        return listing
 
     def trial(self, task: Task, candidate: Identity, seconds: float) -> Trial | Obstacle | None:
         found: Trial | Obstacle | None = self._call(seconds, "trial", task, candidate)
@@ -121,17 +121,17 @@ class _RemoteBench:
                 with contextlib.suppress(TimeoutError):
                     return future.result(timeout=0.5)
                 if self._worker not in self._client.nthreads():  # Dask would wait for its return
-                    raise BenchLostError("it has left the cluster")
+                    raise WorkerLostError("it has left the cluster")
         except Exception as error:
             if not self._closed:
-                raise BenchLostError(f"lost the worker {self._worker}: {error}") from None
+                raise WorkerLostError(f"lost the worker {self._worker}: {error}") from None
         return None
 
 
 @contextlib.contextmanager
-def cluster_benches(
+def cluster_runners(
     address: str, setup: Setup, tell: Callable[[str], None]
-) -> Iterator[list[Bench]]:
+) -> Iterator[list[TrialRunner]]:
     try:
         distributed = importlib.import_module("distributed")
     except ImportError:
@@ -143,14 +143,14 @@ def cluster_benches(
     except Exception as error:
         raise BackendError(f"cannot reach a Dask scheduler at {address}: {error}") from None
     with client, contextlib.ExitStack() as opened:
-        benches: list[Bench] = []
+        runners: list[TrialRunner] = []
         for worker in sorted(client.nthreads()):
-            if refusal := (bench := _RemoteBench(client, worker)).open(setup):
+            if refusal := (runner := _RemoteRunner(client, worker)).open(setup):
                 tell(f"leaving out the worker {worker}: {refusal}")
             else:
-                benches.append(opened.enter_context(contextlib.closing(bench)))
-        if not benches:
+                runners.append(opened.enter_context(contextlib.closing(runner)))
+        if not runners:
             raise BackendError(
                 f"no worker at {address} can run trials for {_title(setup.backend)!r}"
             )
-        yield benches
+        yield runners

@@ -1,4 +1,4 @@
-"""What the search asks of a bench, and what it hears back."""
+"""What the search asks of whatever runs its trials, and the answers that it gets."""
 
 from typing import Literal, Protocol, TypeAlias
 
@@ -40,7 +40,7 @@ class Task:
 
 
 @attrs.frozen
-class Survey:
+class Listing:
     """The candidates of every scheduler that accepts a group, and what cut a list short."""
 
     candidates: list[Identity]
@@ -62,20 +62,20 @@ class Trial:
 
 @attrs.frozen
 class Obstacle:
-    """Why no candidate of a group can be judged."""
+    """Why no candidate of a group can be measured."""
 
     reason: str
     needs_arrays: bool = False
 
 
-class BenchLostError(Exception):
-    """The machine behind a bench has gone. That is no fault of a candidate."""
+class WorkerLostError(Exception):
+    """The machine behind a runner has gone. That is no fault of a candidate."""
 
 
-class Bench(Protocol):
+class TrialRunner(Protocol):
     """Where trials run, one at a time. Each method gives None if its `seconds` run out first."""
 
-    def survey(self, task: Task, seconds: float) -> Survey | Obstacle | None: ...
+    def list_candidates(self, task: Task, seconds: float) -> Listing | Obstacle | None: ...
 
     def trial(self, task: Task, candidate: Identity, seconds: float) -> Trial | Obstacle | None: ...
 

@@ -68,8 +68,9 @@ def lines(found: dict[str, Any], *, restarted: bool) -> Iterator[str]:
     count = sum(len(group["trials"]) for group in groups)
     resumed = sum(group["resumed"] for group in groups)
     wins = sum(bool(group["winner"]) for group in groups)
+    earlier = f" ({resumed} from earlier searches)" if resumed else ""
     yield (
-        f"\nTrials: {count}{f' ({resumed} from earlier searches)' * bool(resumed)}."
+        f"\nTrials: {count}{earlier}."
         f" Groups with a winner: {wins} of {len(groups)}, in {found['file']}"
     )
     if wins:
@@ -79,4 +80,5 @@ def lines(found: dict[str, Any], *, restarted: bool) -> Iterator[str]:
         yield f"Gains lost in noise: {noisy}. On a quieter machine, --restart may confirm them."
     if not found["complete"]:
         cause = "Interrupted" if found["interrupted"] else "The budget ran out"
-        yield f"{cause}. The same command{' without --restart' * restarted} goes on from here."
+        command = "The same command without --restart" if restarted else "The same command"
+        yield f"{cause}. {command} goes on from here."

@@ -65,7 +65,8 @@ class Store:
         with self._locked(), open(self._journal, "a+b", buffering=0) as file:
             size = file.seek(0, os.SEEK_END)
             torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
-            file.write(b"\n" * torn + json.dumps(record).encode() + b"\n")
+            line = json.dumps(record).encode() + b"\n"
+            file.write(b"\n" + line if torn else line)
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:

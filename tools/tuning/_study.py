@@ -7,8 +7,8 @@ import attrs
 
 from treadle.pipeline._winners import Identity, Winner
 from treadle.tuning._groups import Target
-from treadle.tuning._jobs import Survey, Task, Trial
-from treadle.tuning._race import MARGIN
+from treadle.tuning._jobs import Listing, Task, Trial
+from treadle.tuning._paired_timing import MARGIN
 
 _HOPELESS = 1.5  # times the best, at which a change of one parameter will not make a winner
 _NEAR, _FAR, _CUT_SHORT = range(3)
@@ -28,12 +28,14 @@ def _changes(a: Identity, b: Identity) -> frozenset[str]:
 
 @attrs.define(eq=False)
 class Study:
+    """The trials of one group. As in Optuna, a study is a series of trials with one aim."""
+
     target: Target
     task: Task
     stored: Winner | None
     """Its record in the file, as this search last saw it."""
     earlier: list[Trial]
-    """Those of earlier searches."""
+    """The trials of earlier searches."""
     offered: dict[str, Identity] | None = None
     first_guess: str | None = None
     trials: dict[str, Trial] = attrs.Factory(dict)
@@ -42,9 +44,9 @@ class Study:
     obstacle: str | None = None
     resumed: int = 0
 
-    def learn(self, survey: Survey) -> None:
-        self.offered = {name_of(candidate): candidate for candidate in survey.candidates}
-        self.problems, first = survey.problems, self.target.untuned.replaces
+    def learn(self, listing: Listing) -> None:
+        self.offered = {name_of(candidate): candidate for candidate in listing.candidates}
+        self.problems, first = listing.problems, self.target.untuned.replaces
         own = (name for name, candidate in self.offered.items() if candidate["scheduler"] == first)
         self.first_guess = next(own, None)
         self.trials = {n: t for t in self.earlier if (n := name_of(t.candidate)) in self.offered}
@@ -92,7 +94,7 @@ class Study:
         name = min((name for name in offered if name not in done), key=order, default=None)
         return None if name is None else (order(name)[0], offered[name])
 
-    def verdict(self) -> Winner | None:
+    def best_record(self) -> Winner | None:
         """What the file should hold for the group."""
         faster = [trial for trial in self.finished if trial.status == "faster"]
         held = name_of(self.stored.candidate) if self.stored and self.stored.candidate else None

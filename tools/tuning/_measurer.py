@@ -1,5 +1,6 @@
-"""One group on a device: build a candidate, check its results, and race it with the first guess."""
+"""One group on a device: build a candidate, check it, and time it beside the first guess."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,10 +9,14 @@ import attrs
 import numpy as np
 
 from treadle._errors import InputError
+from treadle.diagnosis._approximations import GroupwiseCheck, added_error
 from treadle.diagnosis._case import Case
+from treadle.diagnosis._passes import with_passes
 from treadle.diagnosis._rounding import mismatch
 from treadle.ir import Array, Fused, Graph, fixed_values
-from treadle.pipeline._compare import TOLERANCE, difference
+from treadle.pipeline import GraphPass
+from treadle.pipeline._compare import TOLERANCE, difference, relative_error
+from treadle.pipeline._runner import is_approximate
 from treadle.pipeline._winners import Identity, Tuning, Winner, device_title, group_hash, signature
 from treadle.runtime._compiling._compiler import Compiler
 from treadle.runtime._compiling._progress import Progress
@@ -21,10 +26,11 @@ from treadle.runtime._running._timing import _Stopwatch
 from treadle.schedule import Group
 from treadle.tuning._inputs import made_up
 from treadle.tuning._jobs import Obstacle, Status, Trial
-from treadle.tuning._race import race
+from treadle.tuning._paired_timing import compare_times
 
 _COLD_BYTES = 64 << 20  # more than most last-level caches hold
 _MOST_COPIES = 64
+_ERROR_GROWTH = 2  # times the first guess's error, which an approximate candidate may have
 
 
 class _Poisoning(_Stopwatch):
@@ -44,19 +50,25 @@ class _Poisoning(_Stopwatch):
         return super().mirror(array, filled=True)
 
 
-class Subject:
+class Measurer:
     def __init__(self, compiler: Compiler, graph: Graph, weight_bytes: int) -> None:
-        self._compiler, self._graph, self._weight_bytes = compiler, graph, weight_bytes
-        self._default = self._load(None)
+        passes = [e for e in compiler.runner.pipeline.passes if not isinstance(e.item, GraphPass)]
+        self._compiler = with_passes(compiler, passes)
+        self._graph, self._weight_bytes = graph, weight_bytes
+        whole = Fused(attrs.evolve(graph, sizes=()), graph.inputs)
+        self._fused = attrs.evolve(graph, outputs=whole.outputs)
+        self._first_guess = self._load(self._compiler)
         self._by_reference = False
 
-    def feed(self, sizes: tuple[int, ...], arrays: tuple[Array, ...] | None) -> Obstacle | float:
+    def choose_inputs(
+        self, sizes: tuple[int, ...], arrays: tuple[Array, ...] | None
+    ) -> Obstacle | float:
         """Settle on inputs, and give the seconds that the first guess takes on them."""
         known, best = dict(zip(self._graph.sizes, sizes, strict=True)), -1.0
         for inputs in made_up(self._graph, known) if arrays is None else [arrays]:
             case = Case(self._graph, inputs, sizes)
             try:
-                outputs = self._run(self._default, case, 0)
+                outputs = self._run(self._first_guess, case, 0)
             except InputError:
                 continue
             if (finite := min(map(_finite_share, outputs))) > best:
@@ -65,44 +77,48 @@ class Subject:
                 break
         if best < 0 or (best == 0 and arrays is None):
             return Obstacle("no inputs were found that it can take", needs_arrays=arrays is None)
-        return self._timer(self._default, [self._case])()
+        return self._timer(self._first_guess, [self._case])()
 
     def consult_reference(self) -> Obstacle | None:
         """Until this has returned, candidates are checked against the first guess."""
         with np.errstate(all="ignore"):
-            if how := mismatch(self._case, self._outputs, TOLERANCE):
-                return Obstacle(f"its first guess disagrees with the reference: {how}")
+            how = mismatch(self._case, self._outputs, TOLERANCE)
+            if how and self._groupwise(self._compiler).is_needed:
+                _, how = added_error(self._case, self._case.expected, self._outputs, TOLERANCE)
+        if how:
+            return Obstacle(f"its first guess disagrees with the reference: {how}")
         self._by_reference = True
         return None
 
-    def judge(self, candidate: Identity) -> Trial:
-        loaded = self._load(candidate)
-        if _shape_of(loaded) == _shape_of(self._default):
+    def measure(self, candidate: Identity) -> Trial:
+        compiler = self._choosing(candidate)
+        loaded = self._load(compiler)
+        if _kernels_and_launches(loaded) == _kernels_and_launches(self._first_guess):
             return Trial(candidate, "no gain", "it has the kernels of the first guess", 1.0, 1.0)
         oracle = "reference" if self._by_reference else "first guess"
-        if how := self._fault(loaded):
+        if how := self._fault(compiler, loaded):
             return Trial(candidate, "wrong", how, checked_against=oracle)
         # Of many candidates, one is lucky. So it must win again, in other memory, and that counts.
         for _ in range(2):
             cases = self._copies()
-            result = race(self._timer(self._default, cases), self._timer(loaded, cases))
+            result = compare_times(
+                self._timer(self._first_guess, cases), self._timer(loaded, cases)
+            )
             if not result.is_faster:
                 status: Status = "undecided" if result.is_undecided else "no gain"
                 return Trial(candidate, status, "", result.ratio, result.bound, oracle)
         return Trial(candidate, "faster", "", result.ratio, result.bound, oracle)
 
-    def _load(self, candidate: Identity | None) -> Loaded:
+    def _choosing(self, candidate: Identity) -> Compiler:
         """A candidate takes the same way through the compiler as it will when it is stored."""
-        graph, compiler = self._graph, self._compiler
-        if candidate:
-            first = compiler.runner.first_scheduler(Group(graph, fixed_values(graph))).qualified
-            device = device_title("", compiler.runner.traits)
-            winner = Winner(device, group_hash(graph), signature(graph), first, candidate, 1, "")
-            compiler = compiler.but(tuning=Tuning("", "", (winner,), strict=True))
-        whole = Fused(attrs.evolve(graph, sizes=()), graph.inputs)
-        program, kernels = compiler._generate(
-            attrs.evolve(graph, outputs=whole.outputs), Progress()
-        )
+        graph, runner = self._graph, self._compiler.runner
+        first = runner.first_scheduler(Group(graph, fixed_values(graph))).qualified
+        device = device_title("", runner.traits)
+        winner = Winner(device, group_hash(graph), signature(graph), first, candidate, 1, "")
+        return self._compiler.but(tuning=Tuning("", "", (winner,), strict=True))
+
+    def _load(self, compiler: Compiler) -> Loaded:
+        program, kernels = compiler._generate(self._fused, Progress())
         functions = kernels if compiler.device.runs_ir else compiler._build(program, Progress())
         return Loaded(program, functions, compiler.device, compiler.threads)
 
@@ -112,17 +128,42 @@ class Subject:
         run = Executable(attrs.evolve(loaded, device=device), request.weights)
         return run(request.arguments, request.sizes)
 
-    def _fault(self, loaded: Loaded) -> str | None:
+    def _fault(self, compiler: Compiler, loaded: Loaded) -> str | None:
         try:
             outputs, again = (self._run(loaded, self._case, poison) for poison in (0xFF, 0))
         except InputError as error:
             return f"{error}, though none is"
         if any(a.tobytes() != b.tobytes() for a, b in zip(outputs, again, strict=True)):
             return "two runs differ: it races, or leaves some of its memory unwritten"
-        if self._by_reference:
-            with np.errstate(all="ignore"):
-                return mismatch(self._case, outputs, TOLERANCE)
-        return difference(self._outputs, outputs)
+        with np.errstate(all="ignore"):
+            if self._by_reference:
+                how = mismatch(self._case, outputs, TOLERANCE)
+            else:
+                how = difference(self._exact, outputs)
+            if not (how and (check := self._groupwise(compiler)).is_needed):
+                return how
+            exact = self._case.expected if self._by_reference else self._exact
+            error, first = (max(map(relative_error, exact, o)) for o in (outputs, self._outputs))
+            if error > max(TOLERANCE, _ERROR_GROWTH * first):
+                return f"its relative error is {error:.2g}, and the first guess's is {first:.2g}"
+            fault = check.fault(outputs) if self._by_reference else None
+            return fault.message if fault else None
+
+    def _groupwise(self, compiler: Compiler) -> GroupwiseCheck:
+        return GroupwiseCheck(attrs.evolve(self._case, graph=self._fused), compiler, TOLERANCE)
+
+    @functools.cached_property
+    def _exact(self) -> list[Array]:
+        """The outputs of the first guess of the pipeline without its approximate steps."""
+        if not self._groupwise(self._compiler).is_needed:
+            return self._outputs
+        pipeline = self._compiler.runner.pipeline
+        passes, schedulers = (
+            tuple(entry for entry in entries if not is_approximate(entry))
+            for entries in (pipeline.passes, pipeline.schedulers)
+        )
+        exact = attrs.evolve(pipeline, passes=passes, schedulers=schedulers)
+        return self._run(self._load(self._compiler.but(pipeline=exact)), self._case, 0)
 
     def _copies(self) -> list[Case]:
         """Cases to take in turn. In a large model, a group's weights never wait in the cache."""
@@ -154,7 +195,7 @@ class Subject:
         return timer
 
 
-def _shape_of(loaded: Loaded) -> object:
+def _kernels_and_launches(loaded: Loaded) -> object:
     plan = loaded.program.plan
     return [code.digest for code in loaded.program.kernels], plan.prepare, plan.run
 

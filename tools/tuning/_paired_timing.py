@@ -9,13 +9,13 @@ import attrs
 
 MARGIN = 0.97  # a smaller gain comes and goes with where the arrays happen to lie
 _FEWEST, _MOST = 12, 500  # pairs of runs
-_SECONDS, _LONGEST_SECONDS = 0.25, 2.0  # for a race, and for one that noise leaves undecided
+_SECONDS, _LONGEST_SECONDS = 0.25, 2.0  # for a comparison, and for one that noise leaves undecided
 _DEVIATIONS = 3
 
 
 @attrs.frozen
 class Result:
-    """The median of the challenger's time over the holder's, and an upper confidence bound."""
+    """The median of the candidate's time over the first_guess's, and an upper confidence bound."""
 
     ratio: float
     bound: float
@@ -29,7 +29,7 @@ class Result:
         return self.ratio < MARGIN <= self.bound
 
 
-def race(holder: Callable[[], float], challenger: Callable[[], float]) -> Result:
+def compare_times(first_guess: Callable[[], float], candidate: Callable[[], float]) -> Result:
     """Each runs once and gives its seconds. Drift cancels within a pair, and the order flips."""
     ratios: list[float] = []
     start = time.perf_counter()
@@ -44,9 +44,9 @@ def race(holder: Callable[[], float], challenger: Callable[[], float]) -> Result
 
     while goes_on():
         if len(ratios) % 2:
-            theirs, ours = holder(), challenger()
+            theirs, ours = first_guess(), candidate()
         else:
-            ours, theirs = challenger(), holder()
+            ours, theirs = candidate(), first_guess()
         ratios.append(ours / theirs)
         # It is hopeless. One or two pairs cannot tell, since the system may have paused a run.
         if len(ratios) >= 3 and min(ratios) > 1 + 3 / len(ratios):

@@ -17,7 +17,7 @@ from treadle._errors import BackendError, PipelineError
 from treadle.pipeline._winners import Identity
 from treadle.runtime._compiling._tuning_file import NONE, VARIABLE
 from treadle.runtime._selection import select_device
-from treadle.tuning._jobs import FAULTS, Obstacle, Setup, Status, Survey, Task, Trial
+from treadle.tuning._jobs import FAULTS, Listing, Obstacle, Setup, Status, Task, Trial
 from treadle.tuning._turns import turn
 
 REFERENCE_SECONDS = 3.0  # beyond which the first guess stands in for the reference
@@ -57,10 +57,10 @@ class _Child:
                         raise _NoAnswerError("failed", content)
                     hear(content)
         except (EOFError, OSError):
-            raise _NoAnswerError("crashed", self._last_words()) from None
+            raise _NoAnswerError("crashed", self._cause_of_death()) from None
         raise _NoAnswerError("hung", f"it was stopped after {seconds:.3g} s")
 
-    def _last_words(self) -> str:
+    def _cause_of_death(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(1)
         self.kill()
@@ -81,7 +81,7 @@ class _Child:
             pass
 
 
-class LocalBench:
+class LocalRunner:
     def __init__(self, setup: Setup) -> None:
         try:
             pickle.dumps(setup)
@@ -93,11 +93,11 @@ class LocalBench:
         self._child: _Child | None = None
         self._opened: object = None
         self._too_slow: set[object] = set()
-        self._default_seconds = self._deadline = 0.0
+        self._first_guess_seconds = self._deadline = 0.0
         self._closed, self._busy = False, threading.Lock()
 
-    def survey(self, task: Task, seconds: float) -> Survey | Obstacle | None:
-        found = Survey([], [])
+    def list_candidates(self, task: Task, seconds: float) -> Listing | Obstacle | None:
+        found = Listing([], [])
         with self._busy:
             self._deadline = time.monotonic() + seconds
             for position, entry in enumerate(self._setup.pipeline.schedulers):
@@ -122,9 +122,9 @@ class LocalBench:
                 except _NoAnswerError as error:
                     reason = f"its first guess {error.status}: {error.detail}"
                     return None if error.status == "unfinished" else Obstacle(reason)
-                limit = self._setup.timeout + _RUNS * self._default_seconds
+                limit = self._setup.timeout + _RUNS * self._first_guess_seconds
                 try:
-                    trial: Trial = self._ask(("judge", (candidate,)), limit)
+                    trial: Trial = self._ask(("measure", (candidate,)), limit)
                 except _NoAnswerError as error:
                     return None if self._closed else Trial(candidate, error.status, error.detail)
                 if trial.status in FAULTS:
@@ -159,7 +159,7 @@ class LocalBench:
                     raise
                 self._too_slow.add(task.key)
                 return self._open(task)
-        self._opened, self._default_seconds = task.key, fed
+        self._opened, self._first_guess_seconds = task.key, fed
         return None
 
     def _ask(
