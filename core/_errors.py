@@ -1,9 +1,10 @@
 """The errors that Treadle raises, and the near-match hint that many of them carry."""
 
+import contextlib
 import contextvars
 import difflib
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Self
 
 
@@ -31,12 +32,21 @@ class UnsupportedError(TreadleError):
 
     def __init__(self, *args: object) -> None:
         super().__init__(*args)
-        if (made := refusals.get(None)) is not None:
+        if (made := _recorded.get(None)) is not None:
             made.append(self)
 
+    @staticmethod
+    @contextlib.contextmanager
+    def recording() -> Iterator[list["UnsupportedError"]]:
+        """Lists those made in the `with` block, so a tracer can tell that user code caught one."""
+        token = _recorded.set(made := list[UnsupportedError]())
+        try:
+            yield made
+        finally:
+            _recorded.reset(token)
 
-refusals = contextvars.ContextVar[list[UnsupportedError]]("refusals")
-"""A trace collects them here, to see whether the traced code has caught one and gone on."""
+
+_recorded = contextvars.ContextVar[list[UnsupportedError]]("recorded")
 
 
 class PipelineError(TreadleError):

@@ -50,7 +50,7 @@ NOT_CONSTRUCTED = """
     Adapter Backend BackendSuite Binder Call Composite Context Device DeviceArray Dialect Domain
     Element Export Expr Function GraphPass Hasher HostCall HostCompiler ImportedModel Importer
     Intrinsic KernelPass Launch Least Lowered LoweredKernel Model ModelInputs Node OnnxNode Opaque
-    Plan PlanPass Pointer Quotient Reducer Remainder Scheduler Step Sum Trace Value
+    Plan PlanPass Pointer Quotient Reducer Remainder Scheduler Step Sum Symbolic Trace Value
 """.split()
 BUILT_IN_BASES = (AssertionError, ValueError, dict)
 # Members that only Treadle itself may use. They have no underscore because IR text spells them.

@@ -35,11 +35,13 @@ from treadle.ir._indices._addressing import (
     flatten,
     format_index,
     format_shape,
+    reindex,
     simplify_mask,
     stride,
     unflatten,
 )
 from treadle.ir._indices._asking import framed as _framed
+from treadle.ir._indices._asking import intercept_comparisons
 from treadle.ir._indices._index import (
     Index,
     Least,
@@ -47,6 +49,7 @@ from treadle.ir._indices._index import (
     Remainder,
     Size,
     Sum,
+    Symbolic,
     Var,
     ceil_div,
     interval,
@@ -62,7 +65,14 @@ from treadle.ir._indices._index import (
     variables,
 )
 from treadle.ir._indices._overflow import kernel_bound
-from treadle.ir._indices._sizes import is_equal, is_less, specialise
+from treadle.ir._indices._sizes import (
+    example_shape,
+    is_equal,
+    is_less,
+    specialise,
+    specialise_if_long,
+)
+from treadle.ir._kernels._bounds import check_bounds
 from treadle.ir._kernels._builder import KernelBuilder
 from treadle.ir._kernels._expr import (
     SUBGROUP,
@@ -74,6 +84,7 @@ from treadle.ir._kernels._expr import (
     IndexValue,
     Literal,
     Load,
+    Operand,
     Permute,
     Shuffle,
     Space,
@@ -98,7 +109,7 @@ from treadle.ir._kernels._kernel import (
     Statement,
     Store,
 )
-from treadle.ir._kernels._mma import Mma
+from treadle.ir._kernels._mma import Layout, Mma
 from treadle.ir._kernels._names import NameSupply
 from treadle.ir._kernels._walk import (
     accesses,
@@ -164,6 +175,7 @@ __all__ = [
     "KernelBuilder",
     "KernelCall",
     "Launch",
+    "Layout",
     "Least",
     "Let",
     "Lifetime",
@@ -177,6 +189,7 @@ __all__ = [
     "Node",
     "Op",
     "Opaque",
+    "Operand",
     "Permute",
     "Plan",
     "Prefetch",
@@ -195,6 +208,7 @@ __all__ = [
     "Statement",
     "Store",
     "Sum",
+    "Symbolic",
     "Temp",
     "TensorType",
     "Traits",
@@ -209,7 +223,9 @@ __all__ = [
     "below",
     "branch",
     "ceil_div",
+    "check_bounds",
     "evaluate_index",
+    "example_shape",
     "expressions",
     "fixed_values",
     "flatten",
@@ -220,6 +236,7 @@ __all__ = [
     "hashed_fields",
     "indices_of",
     "instantiate",
+    "intercept_comparisons",
     "interpret",
     "interval",
     "is_equal",
@@ -234,8 +251,10 @@ __all__ = [
     "parse_graph",
     "parse_kernel",
     "product",
+    "reindex",
     "simplify_mask",
     "specialise",
+    "specialise_if_long",
     "split_multiple",
     "statements",
     "stride",

@@ -27,7 +27,7 @@ from treadle.ir._indices._sizes import (
     example_shape,
     is_negative,
     passes_the_end,
-    shortened,
+    specialise_if_long,
 )
 
 # Numbers beyond these are clamped to their axis. A step is multiplied by a variable, by the stride
@@ -163,7 +163,7 @@ def slice_axis(
     if step == 0:
         raise InputError("a slice step cannot be zero")
     axis = normalise_axis(axis, len(source.shape))
-    extent = shortened(source.shape[axis])
+    extent = specialise_if_long(source.shape[axis])
     low, high = (0, extent) if step > 0 else (-1, extent - 1)
 
     def clamp(bound: Index | None, default: Index) -> Index:

@@ -2,7 +2,7 @@
 
 from treadle.schedule._elements import Element, Elements, Provider
 from treadle.schedule._group import Domain, Group
-from treadle.schedule._intrinsic import Intrinsic
+from treadle.schedule._intrinsic import Intrinsic, fragment_types
 from treadle.schedule._propagate import Propagate
 from treadle.schedule._schedule import Schedule
 from treadle.schedule._steps import (
@@ -42,5 +42,6 @@ __all__ = [
     "Tensorize",
     "Unroll",
     "Vectorize",
+    "fragment_types",
     "load_steps",
 ]

@@ -528,3 +528,12 @@ def test_python_sees_stand_ins_as_what_they_stand_for():
         return found, copy.deepcopy({"k": k}), str(table)
 
     assert treadle.jit(function, backend="reference")(X, 0.5) == function(X, 0.5)
+
+
+def test_a_function_that_outlives_its_trace_sees_the_real_globals():
+    module = notebook(
+        "scale, kept = 2, []\ndef f(x):\n    kept.append(lambda: scale)\n    return x * scale"
+    )
+    treadle.jit(module.f, backend="reference")(X)
+    module.scale = 3
+    assert module.kept[0]() == 3

@@ -4,9 +4,10 @@ To the compiler `a == b` asks whether two expressions are spelled alike. Someone
 `if thread == 0:` in a kernel means something else, and must not get that answer.
 """
 
+import contextlib
 import contextvars
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -17,6 +18,20 @@ referee = contextvars.ContextVar[Callable[[str, Any, Any], Any] | None]("referee
 
 It gives an answer, raises, or gives None if the compiler itself is asking.
 """
+
+
+@contextlib.contextmanager
+def intercept_comparisons(answer: Callable[[str, Any, Any], Any]) -> Iterator[None]:
+    """In the `with` block, `answer(operator, left, right)` decides Python's tests on IR objects.
+
+    The operator is a comparison such as "<", or "bool" or "hash". An answer of None keeps the usual
+    meaning. For "below", a true answer asks for a mask whose use in an `if` is intercepted too.
+    """
+    token = referee.set(answer)
+    try:
+        yield
+    finally:
+        referee.reset(token)
 
 
 def refereed(operator: str, otherwise: Any) -> Callable[..., Any]:

@@ -119,7 +119,7 @@ def clamp_to(index: Index, limit: Index) -> Index:
     return least
 
 
-def shortened(extent: Index) -> Index:
+def specialise_if_long(extent: Index) -> Index:
     """The extent, or under a guard its value, if its formula has grown too long to build on."""
     return specialise(extent) if _is_long(extent, Binary, _MOST_OPERATIONS) else extent
 

@@ -175,6 +175,7 @@ class Expr:
 
 
 Operand: TypeAlias = Expr | Index | float
+"""A value of a kernel, or an index or a number that is converted to one."""
 _NO_OVERFLOW = 65504  # the largest float16
 
 

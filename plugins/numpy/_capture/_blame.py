@@ -13,7 +13,7 @@ import traceback
 import types
 from collections.abc import Iterator
 
-from treadle._errors import TreadleError, UnsupportedError, refusals
+from treadle import TreadleError, UnsupportedError
 from treadle.plugins.numpy import _advice
 from treadle.plugins.numpy._introspection._frames import (
     is_installed,
@@ -48,22 +48,20 @@ _FROM_LIBRARIES = (
 @contextlib.contextmanager
 def explaining_errors(package: str) -> Iterator[None]:
     """To be held while a function of this package is traced."""
-    token = refusals.set(made := list[UnsupportedError]())
-    try:
-        yield
-        for refusal in filter(_was_hidden, made):
-            raise refusal
-    except TreadleError as error:
-        point_at_user(error)
-        raise
-    except Exception as error:
-        hidden = next(filter(_was_hidden, made), None)
-        if (cause := _refusal_behind(error, package) or hidden) is None:
+    with UnsupportedError.recording() as made:
+        try:
+            yield
+            for refusal in filter(_was_hidden, made):
+                raise refusal
+        except TreadleError as error:
+            point_at_user(error)
             raise
-        point_at_user(cause.with_traceback(error.__traceback__))
-        raise cause from None
-    finally:
-        refusals.reset(token)
+        except Exception as error:
+            hidden = next(filter(_was_hidden, made), None)
+            if (cause := _refusal_behind(error, package) or hidden) is None:
+                raise
+            point_at_user(cause.with_traceback(error.__traceback__))
+            raise cause from None
 
 
 def note_handled(error: BaseException, frame: types.FrameType, package: str) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import numpy as np
 
-from treadle._errors import UnsupportedError
+from treadle import UnsupportedError
 from treadle.plugins.numpy import _advice
 from treadle.plugins.numpy._capture._static_reads import cell_contents
 from treadle.plugins.numpy._capture._unfollowed import Key

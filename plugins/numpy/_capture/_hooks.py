@@ -5,7 +5,7 @@ import traceback
 import types
 from typing import Any
 
-from treadle._errors import UnsupportedError
+from treadle import UnsupportedError
 from treadle.plugins.numpy._capture._blame import note_handled
 from treadle.plugins.numpy._capture._identity import class_to_match
 from treadle.plugins.numpy._introspection._frames import is_traced_frame

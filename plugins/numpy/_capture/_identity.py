@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import numpy as np
 
-from treadle._errors import UnsupportedError
+from treadle import UnsupportedError
+from treadle.plugins.numpy._capture._proxies import ObjectProxy, real_class
 from treadle.plugins.numpy._functions._subscripts import Flat
 from treadle.plugins.numpy._introspection._immutable import is_plain
 from treadle.plugins.numpy._nesting import MAPPINGS, is_sequence, leaves_of
@@ -119,8 +120,6 @@ def _may_be_one_array(a: Any, b: Any) -> bool:
 
 
 def type_of(capture: Capture, value: Any) -> Any:
-    from treadle.plugins.numpy._capture._proxies import ObjectProxy
-
     if issubclass(type(value), ObjectProxy):
         return capture.fixed(value.__class__)
     if type(value) is Flat:
@@ -171,8 +170,6 @@ class _NoMatch:
 
 def class_to_match(subject: Any, kind: Any) -> Any:
     """The class that a `case` should test a subject against."""
-    from treadle.plugins.numpy._capture._proxies import real_class
-
     kind = type if type(kind) is TypeFunction else real_class(kind)
     return kind if is_instance(subject, kind) else _NoMatch
 

@@ -1,4 +1,4 @@
-"""Tracers for modules, classes and objects, which capture each attribute that is read."""
+"""Proxies for classes and objects, which capture each attribute that is read."""
 
 from __future__ import annotations
 
@@ -17,9 +17,8 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import numpy as np
 
-from treadle._errors import UnsupportedError
-from treadle.plugins.numpy._capture import _substitutes
-from treadle.plugins.numpy._introspection._frames import is_callee, is_spelled
+from treadle import UnsupportedError
+from treadle.plugins.numpy._introspection._frames import is_spelled
 from treadle.plugins.numpy._introspection._origins import Origin, has_fixed_defaults, is_record
 from treadle.plugins.numpy._tracer._foreign import Proxy
 from treadle.plugins.numpy._tracer._guard import MISSING, Source
@@ -64,7 +63,7 @@ def _defined(classes: Sequence[type], name: str) -> tuple[Any, Any]:
 
 
 @attrs.define
-class _State:
+class ProxyState:
     capture: Capture
     real: Any
     source: Source | None  # None for an object that the trace made, which holds tracers itself
@@ -103,52 +102,40 @@ class _State:
         return {} if working is None or working is namespace else working
 
 
-def _state(proxy: Any) -> _State:
-    state: _State = object.__getattribute__(proxy, "_state")
+def state_of(proxy: Any) -> ProxyState:
+    state: ProxyState = object.__getattribute__(proxy, "_state")
     return state
 
 
-class _Proxy(Proxy):
+class CapturedProxy(Proxy):
+    """All its attributes are the real object's, so `state_of` gives what it keeps itself."""
+
     __slots__ = ("__weakref__", "_state")
 
     def __init__(self, capture: Capture, real: Any, source: Source | None) -> None:
-        object.__setattr__(self, "_state", _State(capture, real, source))
+        object.__setattr__(self, "_state", ProxyState(capture, real, source))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        _state(self).set(name, value)
+        state_of(self).set(name, value)
 
     def __delattr__(self, name: str) -> None:
-        delattr(_state(self).capture.pass_briefly(_state(self).real), name)
+        delattr(state_of(self).capture.pass_briefly(state_of(self).real), name)
 
     def __repr__(self) -> str:
-        return repr(_state(self).capture.pass_briefly(_state(self).real))
+        return repr(state_of(self).capture.pass_briefly(state_of(self).real))
 
 
-class ModuleProxy(_Proxy):
+class ClassProxy(CapturedProxy):
     __slots__ = ()
 
     def __getattribute__(self, name: str) -> Any:
-        state = _state(self)
-        if name.startswith("__"):
-            value = getattr(state.real, name)
-            return value if name in ("__class__", "__name__") else state.capture.pass_through(value)
-        value = state.get(name)
-        if type(value) in (type, np.ufunc) and is_callee(sys._getframe(1)):
-            return _substitutes.for_call(state.capture, value)
-        return value
-
-
-class ClassProxy(_Proxy):
-    __slots__ = ()
-
-    def __getattribute__(self, name: str) -> Any:
-        state = _state(self)
+        state = state_of(self)
         if name in ("__class__", "__name__", "__qualname__", "__bases__", "__mro__", *_MARKS):
             return getattr(state.real, name)
         return state.get(name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        capture, kind = _state(self).capture, _state(self).real
+        capture, kind = state_of(self).capture, state_of(self).real
         if kind.__new__ is not object.__new__ or not kind.__dictoffset__:
             capture.guard.require_members(kind)
             made = kind(*args, **kwargs)
@@ -161,41 +148,41 @@ class ClassProxy(_Proxy):
         return proxy
 
     def __instancecheck__(self, instance: object) -> bool:
-        return isinstance(instance, _state(self).real)
+        return isinstance(instance, state_of(self).real)
 
     def __subclasscheck__(self, other: Any) -> bool:
-        return issubclass(real_class(other), _state(self).real)
+        return issubclass(real_class(other), state_of(self).real)
 
     def __mro_entries__(self, bases: object) -> tuple[type]:
-        return (_state(self).capture.pass_through(_state(self).real),)
+        return (state_of(self).capture.pass_through(state_of(self).real),)
 
     def __eq__(self, other: object) -> bool:
-        return _state(self).real is real_class(other)
+        return state_of(self).real is real_class(other)
 
     def __hash__(self) -> int:
-        return hash(_state(self).real)
+        return hash(state_of(self).real)
 
     def __or__(self, other: Any) -> Any:
-        return _state(self).real | real_class(other)
+        return state_of(self).real | real_class(other)
 
     __ror__ = __or__
 
 
 def escape(proxy: Any) -> Any:
     """The real object, for code whose reads the guard cannot follow."""
-    capture = _state(proxy).capture
+    capture = state_of(proxy).capture
     return capture.pass_through(capture.export(proxy))
 
 
 def real_class(kind: Any) -> Any:
-    return _state(kind).real if type(kind) is ClassProxy else kind
+    return state_of(kind).real if type(kind) is ClassProxy else kind
 
 
-class ObjectProxy(_Proxy):
+class ObjectProxy(CapturedProxy):
     __slots__ = ()
 
     def __getattribute__(self, name: str) -> Any:
-        state = _state(self)
+        state = state_of(self)
         kind, stored = type(state.real), getattr(state.real, "__dict__", None)
         if name == "__class__":  # `isinstance` asks too, and needs the real one
             return state.capture.fixed(kind) if is_spelled(sys._getframe(1), name) else kind
@@ -218,7 +205,7 @@ class ObjectProxy(_Proxy):
         return getattr(state.real, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        state = _state(self)
+        state = state_of(self)
         found = _defined(type(state.real).__mro__, name)[1]
         if isinstance(found, property) and found.fset:
             state.capture.fixed(found.fset)(self, value)
@@ -231,22 +218,22 @@ class ObjectProxy(_Proxy):
 
     def __eq__(self, other: object) -> Any:
         """A container that is not shadowed holds the real object."""
-        return True if other is self or other is _state(self).real else NotImplemented
+        return True if other is self or other is state_of(self).real else NotImplemented
 
     def __hash__(self) -> int:
-        return hash(_state(self).real)
+        return hash(state_of(self).real)
 
     def __copy__(self) -> Any:
-        return copy.copy(_state(self).capture.pass_through(_state(self).real))
+        return copy.copy(state_of(self).capture.pass_through(state_of(self).real))
 
     def __deepcopy__(self, memo: Any) -> Any:
-        trace = _state(self).capture.trace
+        trace = state_of(self).capture.trace
         if any(trace._inputs[v][0].value is not v for v in trace._inputs.keys() & trace._hidden):
             raise UnsupportedError(
                 "a deep copy of an object would miss this call's writes to captured arrays. Copy it"
                 " before them, or copy the arrays."
             )
-        return copy.deepcopy(_state(self).capture.pass_briefly(_state(self).real), memo)
+        return copy.deepcopy(state_of(self).capture.pass_briefly(state_of(self).real), memo)
 
 
 def _real_array(proxy: Any, dtype: Any = None, copy: bool | None = None) -> Any:
@@ -256,14 +243,14 @@ def _real_array(proxy: Any, dtype: Any = None, copy: bool | None = None) -> Any:
 
 def _bind(proxy: Any, owner: type, name: str) -> Any:
     """What a class's definition of a name gives for the object."""
-    state, found = _state(proxy), vars(owner)[name]
+    state, found = state_of(proxy), vars(owner)[name]
     capture, kind = state.capture, type(state.real)
     if owner in _INERT:
         method = found.__get__(state.real, kind) if hasattr(found, "__get__") else found
         return method if name == "__init__" else capture.pass_briefly(method)
     if _defined(kind.__mro__, name)[0] is owner and not isinstance(found, classmethod):
         owner = kind  # so that the guard sees an override that is added later
-    member = _state(capture.fixed(owner))
+    member = state_of(capture.fixed(owner))
     if isinstance(found, property):
         capture.guard.require_same(f"{member.source}.{name}", found)
         return capture.fixed(found.fget)(proxy)
@@ -279,7 +266,7 @@ def _bind(proxy: Any, owner: type, name: str) -> Any:
 
 
 @attrs.frozen
-class Super:
+class _Super:
     """What `super()` gives for a proxy."""
 
     _start: type
@@ -287,18 +274,28 @@ class Super:
 
     def __getattribute__(self, name: str) -> Any:
         start, proxy = (object.__getattribute__(self, field) for field in ("_start", "_proxy"))
-        order = type(_state(proxy).real).__mro__
+        order = type(state_of(proxy).real).__mro__
         owner, _ = _defined(order[order.index(start) + 1 :], name)
         if owner is None:
             raise AttributeError(f"'super' object has no attribute {name!r}")
         return _bind(proxy, owner, name)
 
 
+def call_super(capture: Capture, /, *args: Any) -> Any:
+    if not args:
+        frame = sys._getframe(1)
+        args = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
+    start, instance = map(real_class, args)
+    if issubclass(type(instance), ObjectProxy):
+        return _Super(start, instance)
+    return capture.pass_through(super(start, instance))
+
+
 def _forward(name: str) -> Any:
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        owner, _ = _defined(type(_state(self).real).__mro__, name)
+        owner, _ = _defined(type(state_of(self).real).__mro__, name)
         if owner in _INERT:
-            args = tuple(map(_state(self).capture.export, args))
+            args = tuple(map(state_of(self).capture.export, args))
         return _bind(self, owner, name)(*args, **kwargs)
 
     return method

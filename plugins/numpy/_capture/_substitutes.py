@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from treadle._errors import TreadleError, UnsupportedError
+from treadle import TreadleError, UnsupportedError
 from treadle.plugins.numpy._capture._blame import library_failure
 from treadle.plugins.numpy._capture._hooks import hooked
 from treadle.plugins.numpy._capture._identity import (
@@ -26,6 +26,7 @@ from treadle.plugins.numpy._capture._identity import (
     has_attribute,
     is_instance,
 )
+from treadle.plugins.numpy._capture._proxies import call_super
 from treadle.plugins.numpy._dispatch._calls import call_function, has_converter
 from treadle.plugins.numpy._functions._creation import CREATORS, convert_scalar
 from treadle.plugins.numpy._functions._scipy import formula_for
@@ -315,7 +316,7 @@ def for_call(capture: Capture, kind: Any) -> Any:
         return functools.partial(convert_scalar, capture.trace, kind)
     if kind in (int, float):
         return functools.partial(_convert, capture.trace, kind)
-    return functools.partial(_super, capture) if kind is builtins.super else kind
+    return functools.partial(call_super, capture) if kind is builtins.super else kind
 
 
 def _call_ufunc(trace: Trace, ufunc: np.ufunc, /, *args: Any, **kwargs: Any) -> Any:
@@ -333,15 +334,3 @@ def _convert(trace: Trace, kind: type[int | float], /, *args: Any, **kwargs: Any
     if kind is float:
         return _on_numbers(trace, float, *args, **kwargs)
     return number if type(number) is SymbolicInt else int(*args, **kwargs)
-
-
-def _super(capture: Capture, /, *args: Any) -> Any:
-    from treadle.plugins.numpy._capture._proxies import ObjectProxy, Super, real_class
-
-    if not args:
-        frame = sys._getframe(1)
-        args = frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]]
-    start, instance = map(real_class, args)
-    if issubclass(type(instance), ObjectProxy):
-        return Super(start, instance)
-    return capture.pass_through(super(start, instance))

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import numpy as np
 
-from treadle._errors import UnsupportedError
+from treadle import UnsupportedError
 from treadle.ir import Array, Value
 from treadle.plugins.numpy import _advice
 from treadle.plugins.numpy._capture._inspectors import Inspectors

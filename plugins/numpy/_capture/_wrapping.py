@@ -22,10 +22,10 @@ import numpy as np
 from treadle.ir import DType, TensorType
 from treadle.plugins.numpy._capture import _substitutes
 from treadle.plugins.numpy._capture._effects import Effects, fill
-from treadle.plugins.numpy._capture._globals import Globals, class_body_names
 from treadle.plugins.numpy._capture._hooks import hooked
 from treadle.plugins.numpy._capture._identity import Identities
-from treadle.plugins.numpy._capture._proxies import ClassProxy, ModuleProxy, can_proxy, proxy_for
+from treadle.plugins.numpy._capture._modules import Globals, ModuleProxy, class_body_names
+from treadle.plugins.numpy._capture._proxies import ClassProxy, can_proxy, proxy_for
 from treadle.plugins.numpy._capture._static_reads import Watch, cell_contents
 from treadle.plugins.numpy._capture._unfollowed import Unfollowed
 from treadle.plugins.numpy._introspection._immutable import is_plain, key_spellings
@@ -369,7 +369,7 @@ class Capture:
     def close(self) -> None:
         """A function that was made in the trace and outlives it sees the real globals."""
         for scope in self.scopes.values():
-            scope.shadow = None
+            scope.capture = None
             for name in [name for name in scope if not name.startswith("__")]:
                 del scope[name]
         self.scopes.clear()

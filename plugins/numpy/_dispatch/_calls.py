@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from treadle._errors import InputError, UnsupportedError
+from treadle import InputError, UnsupportedError
 from treadle.plugins.numpy import _advice
 from treadle.plugins.numpy._dispatch import _indexing
 from treadle.plugins.numpy._dispatch._operation import trace_operation

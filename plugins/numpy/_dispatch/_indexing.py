@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle import ops
-from treadle._errors import InputError, UnsupportedError
+from treadle import InputError, UnsupportedError, ops
 from treadle.ir import DType, Gather, Op, Shape, Value, is_equal
 from treadle.plugins.numpy._dispatch._locating import Place, locate
 from treadle.plugins.numpy._functions._operands import array_of, cast_to, fitted, repeated

@@ -8,8 +8,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from treadle import ops
-from treadle._errors import InputError, UnsupportedError
+from treadle import InputError, UnsupportedError, ops
 from treadle.ir import DType, Gather, Index, Shape, Value, is_equal, specialise
 from treadle.plugins.numpy._introspection._frames import is_caught
 from treadle.plugins.numpy._nesting import map_leaves

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle import DeviceArray, ops, to_numpy
-from treadle._errors import InputError, UnsupportedError
+from treadle import DeviceArray, InputError, UnsupportedError, ops, to_numpy
 from treadle.ir import Array, DType, Graph, Input, TensorType, Value
 from treadle.plugins.numpy import _advice
 from treadle.plugins.numpy._dispatch._calls import call_function, call_operator, call_ufunc

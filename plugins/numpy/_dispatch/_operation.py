@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from treadle._errors import InputError, TreadleError
-from treadle.ir import Check, Gather, Graph, Value
-from treadle.ir._indices._sizes import example_shape
+from treadle import InputError, TreadleError
+from treadle.ir import Check, Gather, Graph, Value, example_shape
 from treadle.plugins.numpy._dispatch._float_errors import (
     CANNOT_FAIL,
     add_float_checks,

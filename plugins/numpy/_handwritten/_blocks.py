@@ -25,7 +25,7 @@ from typing import Any, NoReturn, TypeVar
 
 import attrs
 
-from treadle._errors import IRError
+from treadle import IRError
 from treadle.ir import Buffer, Var
 from treadle.plugins.numpy._handwritten._early_exits import leaves_early, leaves_enclosing
 from treadle.plugins.numpy._handwritten._traps import Parts, Trap, missed, untrapped

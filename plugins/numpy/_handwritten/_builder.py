@@ -6,7 +6,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 import numpy as np
 
-from treadle._errors import IRError
+from treadle import IRError
 from treadle.ir import (
     Access,
     Buffer,
@@ -16,11 +16,11 @@ from treadle.ir import (
     KernelBuilder,
     LoopKind,
     Mask,
+    Operand,
+    Symbolic,
     is_less,
     variables,
 )
-from treadle.ir._indices._index import Symbolic
-from treadle.ir._kernels._expr import Operand
 from treadle.plugins.numpy._handwritten._blocks import Run, current_line
 
 T = TypeVar("T")

@@ -12,11 +12,19 @@ from typing import Any
 
 import numpy as np
 
-from treadle._errors import IRError, TreadleError
-from treadle.ir import Access, Expr, Index, is_equal, is_less, nonnegative, specialise, variables
-from treadle.ir._indices._addressing import UsersMask
-from treadle.ir._indices._asking import referee
-from treadle.ir._indices._index import Symbolic
+from treadle import IRError, TreadleError
+from treadle.ir import (
+    Access,
+    Expr,
+    Index,
+    Symbolic,
+    intercept_comparisons,
+    is_equal,
+    is_less,
+    nonnegative,
+    specialise,
+    variables,
+)
 from treadle.plugins.numpy._introspection._frames import is_treadles
 
 _ON_SIZES: dict[str, Callable[[Index, Index], bool]] = {
@@ -51,14 +59,9 @@ _WHAT_THEY_TAKE = {
 }
 
 
-@contextlib.contextmanager
-def authoring() -> Iterator[None]:
+def authoring() -> contextlib.AbstractContextManager[None]:
     """Comparing sizes adds a guard, and comparing what differs between threads is refused."""
-    token = referee.set(functools.partial(_decide, set()))
-    try:
-        yield
-    finally:
-        referee.reset(token)
+    return intercept_comparisons(functools.partial(_decide, set()))
 
 
 @contextlib.contextmanager
@@ -81,7 +84,7 @@ def _decide(keys: set[Any], operator: str, left: Any, right: Any) -> int | None:
         return None
     if operator == "below":
         return True
-    if isinstance(left, UsersMask):
+    if isinstance(left, tuple):
         raise IRError(f"Python cannot branch on a mask. {_MASKS}")
     running = _instructions(frame.f_code)[frame.f_lasti]
     if operator == "hash":

@@ -7,12 +7,20 @@ from typing import Any
 import attrs
 import numpy as np
 
-from treadle import ops
-from treadle._errors import InputError, IRError
+from treadle import InputError, IRError, ops
 from treadle._forks import unlocked_property
-from treadle.ir import Buffer, Graph, Input, Kernel, KernelCall, Reducer, Space, Value
-from treadle.ir._kernels._bounds import check_bounds
-from treadle.ir._kernels._mma import Layout
+from treadle.ir import (
+    Buffer,
+    Graph,
+    Input,
+    Kernel,
+    KernelCall,
+    Layout,
+    Reducer,
+    Space,
+    Value,
+    check_bounds,
+)
 from treadle.pipeline._registry import digest
 from treadle.plugins.numpy._capture._proxies import escape
 from treadle.plugins.numpy._functions._operands import chosen_axes, whole
@@ -25,8 +33,7 @@ from treadle.plugins.numpy._tracer._array import TracedArray
 from treadle.plugins.numpy._tracer._base import Tracer
 from treadle.plugins.numpy._tracer._foreign import is_proxy
 from treadle.plugins.numpy._tracer._numbers import RuntimeFloat, SymbolicInt
-from treadle.schedule import Intrinsic
-from treadle.schedule._intrinsic import fragment_types
+from treadle.schedule import Intrinsic, fragment_types
 
 
 class _ArrayFunction:

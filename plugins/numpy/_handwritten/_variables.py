@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.ir._indices._index import Symbolic
+from treadle.ir import Symbolic
 from treadle.plugins.numpy._introspection._frames import is_installed, is_treadles
 
 ABSENT: Any = object()

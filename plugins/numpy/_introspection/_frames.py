@@ -8,7 +8,7 @@ import traceback
 import types
 from collections.abc import Iterable
 
-from treadle._errors import TreadleError, UnsupportedError
+from treadle import TreadleError, UnsupportedError
 
 _OURS = (
     "treadle.ir",

@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from treadle import ops
-from treadle._errors import InputError, UnsupportedError
+from treadle import InputError, UnsupportedError, ops
 from treadle.ir import Array, DType, Value, specialise
 from treadle.plugins.numpy import _advice
 from treadle.plugins.numpy._introspection._frames import is_spelled

@@ -17,9 +17,19 @@ from typing import Any, NoReturn, TypeAlias
 import attrs
 import numpy as np
 
-from treadle._errors import UnsupportedError
-from treadle.ir import Array, DType, Graph, Input, Size, TensorType, Value, fixed_values, specialise
-from treadle.ir._indices._sizes import example_shape
+from treadle import UnsupportedError
+from treadle.ir import (
+    Array,
+    DType,
+    Graph,
+    Input,
+    Size,
+    TensorType,
+    Value,
+    example_shape,
+    fixed_values,
+    specialise,
+)
 from treadle.plugins.numpy import _advice
 from treadle.plugins.numpy._introspection._frames import is_ours
 from treadle.plugins.numpy._nesting import leaves_of

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle._errors import UnsupportedError
+from treadle import UnsupportedError
 from treadle.ir import Value
 from treadle.plugins.numpy import _advice
 from treadle.plugins.numpy._nesting import leaves_of

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle._errors import UnsupportedError
+from treadle import UnsupportedError
 from treadle.plugins.numpy import _advice
 from treadle.plugins.numpy._nesting import map_leaves
 from treadle.plugins.numpy._tracer._aliases import lendable

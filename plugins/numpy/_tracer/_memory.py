@@ -13,8 +13,7 @@ from typing import Any, Literal, TypeAlias
 
 import attrs
 
-from treadle import ops
-from treadle._errors import InputError, UnsupportedError
+from treadle import InputError, UnsupportedError, ops
 from treadle.ir import (
     Array,
     Gather,
@@ -27,11 +26,11 @@ from treadle.ir import (
     View,
     is_equal,
     is_less,
+    reindex,
     stride,
     substitute,
     variables,
 )
-from treadle.ir._indices._addressing import reindex
 
 Step: TypeAlias = View | Gather  # a gather picks one position that the data gives
 Order: TypeAlias = "frozenset[Memory] | None"

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle import ops
-from treadle._errors import InputError, UnsupportedError
+from treadle import InputError, UnsupportedError, ops
 from treadle.ir import (
     Array,
     DType,
@@ -22,9 +21,9 @@ from treadle.ir import (
     is_equal,
     is_less,
     specialise,
+    specialise_if_long,
     terms,
 )
-from treadle.ir._indices._sizes import shortened
 from treadle.plugins.numpy import _advice
 from treadle.plugins.numpy._introspection._frames import is_handled
 from treadle.plugins.numpy._tracer._base import (
@@ -227,7 +226,7 @@ def _int_operator(function: Callable[[Any, Any], Any], swapped: bool = False) ->
             left, right = specialise(left), specialise(right)
         if not _fits(result := function(left, right)):
             result = function(specialise(left), specialise(right))
-        return from_index(self._trace, shortened(result))
+        return from_index(self._trace, specialise_if_long(result))
 
     return method
 

@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle import ops
-from treadle._errors import InputError, UnsupportedError
+from treadle import InputError, UnsupportedError, ops
 from treadle.ir import DType, Value
 from treadle.plugins.numpy._introspection._frames import is_handled, is_ours
 from treadle.plugins.numpy._tracer._array import TracedArray

@@ -13,8 +13,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from treadle import ops
-from treadle._errors import InputError
+from treadle import InputError, ops
 from treadle.ir import Array, Check, CheckError, Gather, Graph, Scatter, Value
 from treadle.plugins.numpy._introspection._frames import current_place, is_handled
 from treadle.plugins.numpy._tracer._deferred import Deferred

@@ -10,8 +10,7 @@ import attrs
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from treadle import ops
-from treadle._errors import UnsupportedError
+from treadle import UnsupportedError, ops
 from treadle.ir import Constant, Map, Value, View
 from treadle.plugins.numpy._introspection._frames import current_place, located_refusal
 from treadle.plugins.numpy._nesting import leaves_of, map_leaves

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from treadle._errors import UnsupportedError
+from treadle import UnsupportedError
 from treadle.ir import Array, DType, Value
 from treadle.plugins.numpy._nesting import leaves_of, map_leaves
 from treadle.plugins.numpy._tracer._array import TracedArray

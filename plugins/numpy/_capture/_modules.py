@@ -1,4 +1,4 @@
-"""The globals that a trace's copy of a function runs with."""
+"""A module as a traced function sees it: as its own globals, or as an object with attributes."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from treadle.plugins.numpy._capture import _substitutes
+from treadle.plugins.numpy._capture._proxies import CapturedProxy, state_of
 from treadle.plugins.numpy._introspection._frames import is_callee
 from treadle.plugins.numpy._tracer._guard import MISSING, Guard, Source
 
@@ -82,3 +83,17 @@ def class_body_names(code: types.CodeType) -> list[str]:
     names = [] if code.co_flags & inspect.CO_OPTIMIZED else list(code.co_names)
     nested = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
     return names + [name for inner in nested for name in class_body_names(inner)]
+
+
+class ModuleProxy(CapturedProxy):
+    __slots__ = ()
+
+    def __getattribute__(self, name: str) -> Any:
+        state = state_of(self)
+        if name.startswith("__"):
+            value = getattr(state.real, name)
+            return value if name in ("__class__", "__name__") else state.capture.pass_through(value)
+        value = state.get(name)
+        if type(value) in (type, np.ufunc) and is_callee(sys._getframe(1)):
+            return _substitutes.for_call(state.capture, value)
+        return value
