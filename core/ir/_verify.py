@@ -9,6 +9,7 @@ from treadle.ir._graphs._graph import Graph
 from treadle.ir._graphs._primitives import Fused, Input
 from treadle.ir._indices._addressing import format_index
 from treadle.ir._indices._index import Index, Size, Var, subexpressions, variables
+from treadle.ir._kernels._children import unknown_node
 from treadle.ir._kernels._expr import (
     SUBGROUP,
     Access,
@@ -16,6 +17,7 @@ from treadle.ir._kernels._expr import (
     Expr,
     Holds,
     IndexValue,
+    Literal,
     Load,
     Permute,
     Shuffle,
@@ -26,6 +28,7 @@ from treadle.ir._kernels._kernel import (
     Assert,
     Assign,
     AtomicAdd,
+    Barrier,
     Block,
     CheckIndex,
     For,
@@ -138,6 +141,10 @@ def verify_statement(statement: Statement, scope: set[object]) -> None:
             _verify_fit(condition, DType.BOOL, 1)
             _verify_block(body, scope)
             _verify_block(otherwise, scope)
+        case Barrier():
+            pass
+        case _:
+            raise unknown_node(statement, "the verifier")
 
 
 def _verify_fit(value: Expr, dtype: DType, lanes: int) -> None:
@@ -152,11 +159,12 @@ def _verify_expr(expr: Expr, scope: set[object]) -> None:
         case Temp():
             _require(expr in scope, "a temporary is used outside its scope")
         case Apply(op, operands, dtype):
-            _verify_fit(
-                expr, op._result([operand.dtype for operand in operands], dtype), expr.lanes
-            )
+            result = op._result([operand.dtype for operand in operands], dtype)
+            _verify_fit(expr, result, expr.lanes)
             for operand in operands:
                 _verify_fit(operand, operand.dtype, expr.lanes)
+        case Literal():
+            pass
         case Load(access):
             _verify_access(access, scope)
         case IndexValue(index, lane):
@@ -174,6 +182,8 @@ def _verify_expr(expr: Expr, scope: set[object]) -> None:
             _verify_fit(addend, DType.FLOAT32, 4)
         case Permute(vector, choice):
             _require(all(0 <= k < vector.lanes for k in choice), "a lane is out of range")
+        case _:
+            raise unknown_node(expr, "the verifier")
 
 
 def _verify_access(access: Access, scope: set[object]) -> None:

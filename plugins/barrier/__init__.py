@@ -1,4 +1,4 @@
-"""The passes by which threads meet: barriers, and shuffles where the device has none."""
+"""The passes that insert barriers, and that emulate shuffles on a device that has none."""
 
 from treadle.pipeline import KernelPass, hook
 from treadle.plugins.barrier import _insert, _shuffles

@@ -2,7 +2,7 @@
 
 The walk carries the accesses made since the last barrier. A statement that conflicts with one
 gets a barrier before it, outside any loop or branch that it opens. Then the walk goes inside,
-unless threads may part ways there. What no barrier can fix is left for the checker to refuse.
+unless threads may diverge there. What no barrier can fix is left for the checker to refuse.
 """
 
 from collections.abc import Iterator
@@ -29,6 +29,7 @@ from treadle.ir import (
     Store,
     Temp,
     accesses,
+    below,
     interval,
     nonnegative,
     written_buffers,
@@ -53,14 +54,16 @@ class InsertBarriers(KernelPass):
 
 
 @attrs.frozen(cache_hash=True)
-class _Touch:
+class _SharedAccess:
+    """An access to shared memory, with the range of its offset and the thread that makes it."""
+
     buffer: Buffer
     writes: bool
     atomic: bool
     span: tuple[float, float]
     owner: tuple[Index, ...] | None
 
-    def hazard(self, later: "_Touch") -> Hazard | None:
+    def hazard(self, later: "_SharedAccess") -> Hazard | None:
         if (
             self.buffer is not later.buffer
             or not (self.writes or later.writes)
@@ -75,7 +78,7 @@ class _Touch:
         return Hazard.WRITE_AFTER_READ
 
 
-Pending = dict[_Touch, None]  # a set with a fixed order, so that the output never varies
+Pending = dict[_SharedAccess, None]  # a set with a fixed order, so that the output never varies
 
 
 class _Inserter:
@@ -84,24 +87,19 @@ class _Inserter:
         self.shared = {b for b in written_buffers(kernel.body) if b.space is not Space.PRIVATE}
         self.uniformity = Uniformity(kernel)
 
-    def own_touches(self, statement: Statement, facts: Mask) -> Iterator[_Touch]:
+    def own_accesses(self, statement: Statement, facts: Mask) -> Iterator[_SharedAccess]:
         for access, writes in accesses(statement):
             if access.buffer in self.shared:
-                who = owner(
-                    access.offset,
-                    access.buffer.shape,
-                    facts + access.mask,
-                    self.kernel.threads,
-                    self.kernel.groups,
-                )
+                known, shape = facts + access.mask, access.buffer.shape
+                thread = owner(access.offset, shape, known, self.kernel.threads, self.kernel.groups)
                 atomic = writes and isinstance(statement, AtomicAdd)
-                yield _Touch(access.buffer, writes, atomic, interval(access.offset), who)
+                yield _SharedAccess(access.buffer, writes, atomic, interval(access.offset), thread)
 
-    def touches(self, statement: Statement, facts: Mask) -> Iterator[_Touch]:
-        yield from self.own_touches(statement, facts)
+    def all_accesses(self, statement: Statement, facts: Mask) -> Iterator[_SharedAccess]:
+        yield from self.own_accesses(statement, facts)
         for block, inside in _arms(statement, facts):
             for inner in block:
-                yield from self.touches(inner, inside)
+                yield from self.all_accesses(inner, inside)
 
     def separated(self, block: Block, facts: Mask) -> Iterator[Statement]:
         """The block, with room for a barrier where a write conflicts with its own operands.
@@ -110,7 +108,7 @@ class _Inserter:
         """
         for statement in block:
             if isinstance(statement, Store | AtomicAdd) and statement.access.buffer in self.shared:
-                *reads, write = self.own_touches(statement, facts)
+                *reads, write = self.own_accesses(statement, facts)
                 if any(read.hazard(write) for read in reads):
                     temp = Temp(statement.value.dtype, statement.value.lanes)
                     yield Let(temp, statement.value)
@@ -122,24 +120,24 @@ class _Inserter:
         for statement in self.separated(block, facts):
             if isinstance(statement, Barrier):
                 pending = {}
-            touched = dict.fromkeys(self.touches(statement, facts))
-            hazards = {(a.buffer, h): None for a in pending for b in touched if (h := a.hazard(b))}
+            accessed = dict.fromkeys(self.all_accesses(statement, facts))
+            hazards = {(a.buffer, h): None for a in pending for b in accessed if (h := a.hazard(b))}
             if hazards:
                 result.append(Barrier(tuple(hazards)))
                 pending = {}
-            statement, pending = self.inside(statement, facts, pending, touched)
+            statement, pending = self.inside(statement, facts, pending, accessed)
             result.append(statement)
         return tuple(result), pending
 
     def inside(
-        self, statement: Statement, facts: Mask, pending: Pending, touched: Pending
+        self, statement: Statement, facts: Mask, pending: Pending, accessed: Pending
     ) -> tuple[Statement, Pending]:
         """The statement with its inner barriers, and what is pending after it."""
         match statement:
-            case _ if not touched or self.uniformity.parts(statement):
+            case _ if not accessed or self.uniformity.diverges(statement):
                 pass
             case If(condition):
-                tested = dict.fromkeys(self.own_touches(statement, facts))
+                tested = dict.fromkeys(self.own_accesses(statement, facts))
                 (body, a), (otherwise, b) = (
                     self.block(*arm, tested) for arm in _arms(statement, facts)
                 )
@@ -152,14 +150,14 @@ class _Inserter:
                 runs = nonnegative(var.extent - 1) and (stop is None or nonnegative(stop - 1))
                 cleared = runs and any(isinstance(s, Barrier) for s in body)
                 return For(var, body, kind, stop), carried if cleared else pending | carried
-        return statement, pending | touched
+        return statement, pending | accessed
 
 
 def _arms(statement: Statement, facts: Mask) -> list[tuple[Block, Mask]]:
     """The blocks in a statement, each with what is known to hold there."""
     match statement:
         case For(var, body, _, stop):
-            return [(body, facts if stop is None else (*facts, stop - 1 - var))]
+            return [(body, facts if stop is None else facts + below(var, stop))]
         case If(condition, body, otherwise):
             mask = condition.mask if isinstance(condition, Holds) else ()
             return [(body, facts + mask), (otherwise, facts)]

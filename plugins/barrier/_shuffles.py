@@ -38,11 +38,12 @@ class EmulateShuffles(KernelPass):
         if context.traits.shuffles or not _has_shuffle(kernel.body):
             return kernel
         uniformity = Uniformity(kernel)
-        parted = (s for s in statements(kernel.body) if uniformity.parts(s))
-        if any(_has_shuffle(tuple(statements([s]))[1:]) for s in parted):
-            return kernel  # the checker refuses it, as it does on a device that has shuffles
+        for statement in filter(uniformity.diverges, statements(kernel.body)):
+            _, *inside = statements([statement])
+            if _has_shuffle(tuple(inside)):
+                return kernel  # the checker refuses it, as it does on a device that has shuffles
         thread = flatten(kernel.threads, tuple(var.extent for var in kernel.threads))
-        boards: dict[DType, Buffer] = {}
+        scratch: dict[DType, Buffer] = {}
 
         def emulate(statement: Statement) -> Block:
             before: list[Statement] = []
@@ -51,16 +52,17 @@ class EmulateShuffles(KernelPass):
                 if not isinstance(expr, Shuffle):
                     return expr
                 fresh = Buffer(expr.dtype, (kernel.thread_count,), Space.LOCAL, "shuffle")
-                board, temp = boards.setdefault(expr.dtype, fresh), Temp(expr.dtype)
-                partner = thread + (1 - thread // expr.distance % 2 * 2) * expr.distance
-                before.extend((Store(board[thread], expr.value), Let(temp, Load(board[partner]))))
+                slots, temp = scratch.setdefault(expr.dtype, fresh), Temp(expr.dtype)
+                bit = thread // expr.distance % 2
+                partner = thread + (1 - 2 * bit) * expr.distance  # the bit is flipped
+                before.extend((Store(slots[thread], expr.value), Let(temp, Load(slots[partner]))))
                 return temp
 
             rewritten = map_values(statement, exchange)
             return (*before, rewritten)
 
         body = map_statements(kernel.body, emulate)
-        return attrs.evolve(kernel, body=body, allocations=(*kernel.allocations, *boards.values()))
+        return attrs.evolve(kernel, body=body, allocations=(*kernel.allocations, *scratch.values()))
 
 
 def _has_shuffle(block: Block) -> bool:

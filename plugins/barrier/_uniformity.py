@@ -1,7 +1,12 @@
-"""Find the loops and branches where the threads of a group may part ways."""
+"""Find the loops and branches where the threads of a group may diverge."""
 
+from treadle import IRError
 from treadle.ir import (
+    Apply,
+    Assert,
     Assign,
+    AtomicAdd,
+    Barrier,
     CheckIndex,
     Expr,
     For,
@@ -11,20 +16,34 @@ from treadle.ir import (
     IndexValue,
     Kernel,
     Let,
+    Literal,
     Load,
+    Mma,
+    Permute,
+    Prefetch,
     Shuffle,
     Space,
     Statement,
+    Store,
+    Temp,
     expressions,
     statements,
     variables,
 )
 
+# What this analysis and the insertion of barriers are right for. They refuse anything else.
+_STATEMENTS = Let, Assign, Store, For, If, Barrier, Prefetch, AtomicAdd, CheckIndex, Assert
+_EXPRESSIONS = Temp, Apply, Literal, Load, IndexValue, Holds, Permute, Shuffle, Mma
+
 
 class Uniformity:
-    """What may differ between threads: all that follows from their numbers, by data or control."""
+    """Finds the values that depend on a thread's number, through data or through control flow."""
 
     def __init__(self, kernel: Kernel) -> None:
+        for statement in statements(kernel.body):
+            for node in (statement, *expressions(statement)):
+                if not isinstance(node, (_EXPRESSIONS, _STATEMENTS)):
+                    raise IRError(f"the barrier pass has no rule for {type(node).__name__}")
         self._varying: set[object] = set(kernel.threads)
         count = 0
         while count < len(self._varying):  # an assignment reaches back to its loop's start
@@ -34,11 +53,11 @@ class Uniformity:
                     case Let(name, value) | Assign(name, value) | CheckIndex(name, value):
                         if name not in self._varying and self._varies(value):
                             self._varying.add(name)
-                    case _ if self.parts(statement):
+                    case _ if self.diverges(statement):
                         inner = statements([statement])
                         self._varying.update(s.temp for s in inner if isinstance(s, Assign))
 
-    def parts(self, statement: Statement) -> bool:
+    def diverges(self, statement: Statement) -> bool:
         """Whether it is a loop or a branch that threads may run differently."""
         if isinstance(statement, For):
             return bool(variables(statement.stop or 0) & self._varying)

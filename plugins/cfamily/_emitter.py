@@ -192,7 +192,9 @@ class _Emitter:
                     for b, hazard in reasons
                     if b in self.buffers
                 )
-                values.line(f"{dialect.barrier};" + f"  // {why}" * bool(why))
+                values.line(f"{dialect.barrier};  // {why}" if why else f"{dialect.barrier};")
+            case _:
+                raise IRError(f"the emitter has no rule for {type(statement).__name__}")
 
     def fail_if(self, test: str, code: str) -> None:
         """The first failure stands, since later ones may only follow from it."""
@@ -239,7 +241,7 @@ class _Emitter:
                     return self.lane_range(mask, lane, expr.lanes)
                 tests = [indices.condition(mask_at_lane(mask, lane, k)) for k in numbers]
                 return values.assemble(tests, DType.BOOL)
-        raise IRError(f"cannot emit {type(expr).__name__}")
+        raise IRError(f"the emitter has no rule for {type(expr).__name__}")
 
     def lane_range(self, mask: Mask, lane: Var, lanes: int) -> Named:
         """One vector comparison for each condition, in place of one scalar test for each lane."""

@@ -2,10 +2,10 @@
 
 import attrs
 
+from treadle import IRError
 from treadle.ir import (
     Access,
     Assign,
-    AtomicAdd,
     Barrier,
     Block,
     Buffer,
@@ -22,6 +22,7 @@ from treadle.ir import (
     Temp,
     Var,
     instantiate,
+    map_accesses,
     map_statements,
     map_values,
     statements,
@@ -29,38 +30,34 @@ from treadle.ir import (
 
 
 def serialise_threads(kernel: Kernel) -> Kernel:
-    """The kernel with one thread. The race check has shown that all threads meet each barrier."""
+    """The kernel with one thread. All threads must reach each barrier, as the race check shows."""
     threads = kernel.threads
     extents = tuple(var.extent for var in threads)
-    if not _waits(kernel.body):
+    if not _has_barrier(kernel.body):
         return attrs.evolve(kernel, threads=(), body=_for_each(threads, kernel.body))
     # What a thread holds across a barrier moves to an array with a place for each thread.
-    homes: dict[object, Buffer] = {
+    spilled: dict[object, Buffer] = {
         buffer: Buffer(buffer.dtype, extents + buffer.shape, Space.PRIVATE)
         for buffer in kernel.allocations
         if buffer.space is Space.PRIVATE
     }
 
     def moved(access: Access) -> Access:
-        if access.buffer not in homes:
+        if access.buffer not in spilled:
             return access
-        return attrs.evolve(access, buffer=homes[access.buffer], indices=threads + access.indices)
+        return attrs.evolve(access, buffer=spilled[access.buffer], indices=threads + access.indices)
 
     def place(temp: Temp) -> Access:
         lane = Var(temp.lanes) if temp.lanes > 1 else None
-        return Access(homes[temp], (*threads, lane or 0), (), lane)
+        return Access(spilled[temp], (*threads, lane or 0), (), lane)
 
     def read(expr: Expr) -> Expr:
-        if isinstance(expr, Temp) and expr in homes:
-            return Load(place(expr))
-        return Load(moved(expr.access)) if isinstance(expr, Load) else expr
+        return Load(place(expr)) if isinstance(expr, Temp) and expr in spilled else expr
 
     def relocate(original: Statement) -> Block:
-        match statement := map_values(original, read):
-            case Let(temp, value) | Assign(temp, value) if temp in homes:
-                return (Store(place(temp), value),)
-            case Store(access) | AtomicAdd(access):
-                return (attrs.evolve(statement, access=moved(access)),)
+        statement = map_values(map_accesses(original, moved), read)
+        if isinstance(statement, Let | Assign) and statement.temp in spilled:
+            return (Store(place(statement.temp), statement.value),)
         return (statement,)
 
     def cut(block: Block, bindings: Block) -> Block:
@@ -70,14 +67,14 @@ def serialise_threads(kernel: Kernel) -> Kernel:
         for statement in block:
             if isinstance(statement, CheckIndex):
                 kept = Temp(statement.value.dtype)
-                homes[kept] = Buffer(kept.dtype, (*extents, 1), Space.PRIVATE)
+                spilled[kept] = Buffer(kept.dtype, (*extents, 1), Space.PRIVATE)
                 rebind = relocate(attrs.evolve(statement, value=kept))
                 region += [*relocate(Let(kept, statement.value)), *rebind]
                 bindings += rebind
-            elif not _waits((statement,)):
+            elif not _has_barrier((statement,)):
                 if isinstance(statement, Let):
                     temp = statement.temp
-                    homes[temp] = Buffer(temp.dtype, (*extents, temp.lanes), Space.PRIVATE)
+                    spilled[temp] = Buffer(temp.dtype, (*extents, temp.lanes), Space.PRIVATE)
                 region += map_statements((statement,), relocate)
             else:
                 result += _for_each(threads, (*start, *region)) if region else ()
@@ -87,18 +84,20 @@ def serialise_threads(kernel: Kernel) -> Kernel:
                         inner: Statement = attrs.evolve(statement, body=cut(body, bindings))
                     case If(condition, body, otherwise):
                         arms = cut(body, bindings), cut(otherwise, bindings)
-                        inner = map_values(If(condition, *arms), read)
-                    case _:
+                        (inner,) = relocate(If(condition, *arms))
+                    case Barrier():
                         continue
+                    case _:
+                        raise IRError(f"cannot cut {type(statement).__name__} at its barriers")
                 result += _as_first_thread(threads, (*bindings, inner))
         return (*result, *(_for_each(threads, (*start, *region)) if region else ()))
 
     body = cut(kernel.body, ())
-    allocations = (*(b for b in kernel.allocations if b not in homes), *homes.values())
+    allocations = (*(b for b in kernel.allocations if b not in spilled), *spilled.values())
     return attrs.evolve(kernel, threads=(), allocations=allocations, body=body)
 
 
-def _waits(block: Block) -> bool:
+def _has_barrier(block: Block) -> bool:
     return any(isinstance(statement, Barrier) for statement in statements(block))
 
 

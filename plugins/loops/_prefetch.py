@@ -16,6 +16,7 @@ from treadle.ir import (
     CheckIndex,
     DeviceClass,
     For,
+    If,
     Index,
     Kernel,
     LoopKind,
@@ -24,6 +25,7 @@ from treadle.ir import (
     Statement,
     Var,
     accesses,
+    ceil_div,
     expressions,
     map_statements,
     product,
@@ -57,7 +59,7 @@ class PrefetchRows(KernelPass):
 def _with_hints(rows: Statement) -> Statement:
     if not isinstance(rows, For):
         return rows
-    passes = list(_passes(rows.body))
+    passes = [loop for loop in _passes(rows.body) if isinstance(loop.var.extent, int)]
     if len(passes) < 2:
         return rows
     longest = max(passes, key=_work)
@@ -66,7 +68,7 @@ def _with_hints(rows: Statement) -> Statement:
         for access in (access for s in statements(loop.body) for access, _ in accesses(s)):
             if found := _later_row(access, rows.var, loop):
                 start, length = found
-                hints[start.buffer, start.offset] = _spread(start, length, longest.var)
+                hints[start.buffer, start.offset] = _hints(start, length, longest.var)
     added = tuple(hint for block in hints.values() for hint in block)
 
     def extend(statement: Statement) -> Block:
@@ -78,24 +80,20 @@ def _with_hints(rows: Statement) -> Statement:
 
 
 def _passes(block: Block) -> Iterator[For]:
-    """The innermost serial loops that lie in no other loop, if their extents are constant."""
+    """The serial loops that hold no other serial loop, and lie in no loop of the block."""
     for statement in block:
         if isinstance(statement, For):
             inner = [s.kind for s in statements(statement.body) if isinstance(s, For)]
             if statement.kind is LoopKind.SERIAL and LoopKind.SERIAL not in inner:
-                yield from [statement] * isinstance(statement.var.extent, int)
-        else:
-            yield from _passes(getattr(statement, "body", ()))
+                yield statement
+        elif isinstance(statement, If):
+            yield from _passes(statement.body)
 
 
 def _work(loop: For) -> int:
-    own = sum(
-        1
-        for s in loop.body
-        if not isinstance(s, For)
-        for t in statements([s])
-        for _ in expressions(t)
-    )
+    """How many expressions the whole loop evaluates."""
+    straight = [s for s in loop.body if not isinstance(s, For)]
+    own = sum(len(list(expressions(s))) for s in statements(straight))
     inner = sum(_work(s) for s in loop.body if isinstance(s, For))
     return (own + inner) * (loop.var.extent if isinstance(loop.var.extent, int) else 1)
 
@@ -122,10 +120,10 @@ def _later_row(access: Access, row: Var, loop: For) -> tuple[Access, int] | None
     return start, step * loop.var.extent
 
 
-def _spread(start: Access, length: int, turn: Var) -> Block:
-    """Hints for `length` elements from `start`, in equal shares for each value of `turn`."""
-    assert isinstance(turn.extent, int)
-    share, line = -(-length // turn.extent), _LINE_BYTES // start.buffer.dtype.itemsize
+def _hints(start: Access, length: int, trip: Var) -> Block:
+    """Hints for `length` elements from `start`, in equal shares for each value of `trip`."""
+    assert isinstance(trip.extent, int)
+    share, line = ceil_div(length, trip.extent), _LINE_BYTES // start.buffer.dtype.itemsize
     *outer, last = start.indices
-    places = (last + turn * share + offset for offset in range(0, share, line))
+    places = (last + trip * share + offset for offset in range(0, share, line))
     return tuple(Prefetch(Access(start.buffer, (*outer, place))) for place in places)

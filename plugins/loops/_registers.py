@@ -8,7 +8,6 @@ import attrs
 from treadle.ir import (
     Access,
     Assign,
-    AtomicAdd,
     Block,
     Buffer,
     Expr,
@@ -44,14 +43,14 @@ class PromoteRegisters(KernelPass):
 
     def run(self, kernel: Kernel, context: Context) -> Kernel:
         uses: dict[Buffer, list[tuple[Access, bool]]] = defaultdict(list)
-        atomic = set()
+        pinned = set()  # what anything but a plain store writes must stay in memory
         for statement in statements(kernel.body):
-            if isinstance(statement, AtomicAdd):
-                atomic.add(statement.access.buffer)
             for access, writes in accesses(statement):
                 if access.buffer.space is Space.PRIVATE:
                     uses[access.buffer].append((access, writes))
-        widths = {b: w for b, found in uses.items() if b not in atomic and (w := _width(found))}
+                if writes and not isinstance(statement, Store):
+                    pinned.add(access.buffer)
+        widths = {b: w for b, found in uses.items() if b not in pinned and (w := _width(found))}
         registers: dict[tuple[Buffer, int], Temp] = {}
 
         def register(access: Access) -> tuple[Temp, tuple[int, ...]]:
@@ -107,6 +106,7 @@ def _width(uses: list[tuple[Access, bool]]) -> int | None:
         if not (offsets := _offsets(access)):
             return None
         whole = [offsets[0] // width * width + lane for lane in range(width)]
-        if offsets != whole if writes else not set(offsets) <= set(whole):
+        fits = offsets == whole if writes else set(offsets) <= set(whole)
+        if not fits:
             return None
     return width

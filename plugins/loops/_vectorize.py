@@ -10,6 +10,7 @@ import attrs
 
 from treadle.ir import (
     Access,
+    Apply,
     Assert,
     Block,
     CheckIndex,
@@ -21,11 +22,12 @@ from treadle.ir import (
     IndexValue,
     Kernel,
     Let,
+    Literal,
     Load,
     LoopKind,
     Mask,
+    Permute,
     Prefetch,
-    Shuffle,
     Statement,
     Store,
     Temp,
@@ -57,8 +59,8 @@ class VectorizeLoops(KernelPass):
         return attrs.evolve(kernel, body=map_statements(kernel.body, _vectorize))
 
 
-class _DivergentError(Exception):
-    pass
+class _NoVectorFormError(Exception):
+    """The loop holds a statement or an expression that has no vector form."""
 
 
 def _vectorize(loop: Statement) -> Block:
@@ -70,7 +72,7 @@ def _vectorize(loop: Statement) -> Block:
     try:
         if loop.var.extent in (2, 4, 8, 16) and set(widths) <= {1}:
             return _Widener(loop.var).block(loop.body, ())
-    except _DivergentError:
+    except _NoVectorFormError:
         pass
     return (attrs.evolve(loop, kind=LoopKind.SERIAL),)
 
@@ -96,13 +98,15 @@ class _Widener:
             match expr:
                 case Load(access):
                     return Load(self.access(access, active))
-                case Shuffle():
-                    raise _DivergentError
+                case Temp():
+                    return self.temps.get(expr, expr)
                 case IndexValue(index) if self.varies(index):
                     return IndexValue(index, self.lane)
                 case Holds(mask) if self.varies(*mask):
                     return Holds(mask, self.lane)
-            return self.temps.get(expr, expr)
+                case Apply() | Literal() | IndexValue() | Holds() | Permute():
+                    return expr
+            raise _NoVectorFormError
 
         match statement := map_values(original, widen):
             case Let(temp, value):
@@ -113,8 +117,8 @@ class _Widener:
             case CheckIndex(_, value, mask) if value.lanes == 1 and not self.varies(*mask):
                 return (statement,)
             case Assert(value, failure):
-                spared = value | ~Holds(active, self.lane) if active else value
-                return (Assert(spared, failure),)
+                masked = value | ~Holds(active, self.lane) if active else value
+                return (Assert(masked, failure),)
             case Prefetch(access) if not self.varies(*access.indices):
                 return (statement,)
             case For(var, body, kind, stop) if not self.varies(stop or 0):
@@ -123,13 +127,13 @@ class _Widener:
                 return (If(condition, self.block(body, active), self.block(otherwise, active)),)
             case If(Holds(mask), body, ()):
                 return self.guarded(mask, body, active)
-        raise _DivergentError
+        raise _NoVectorFormError
 
     def guarded(self, mask: Mask, body: Block, active: Mask) -> Block:
         # With guards that only fail more as the lane grows, lane 0 is active whenever any is,
         # so the scalar statements of the body stay safe to run.
         if any((step := stride(c, self.lane)) is None or not nonnegative(-step) for c in mask):
-            raise _DivergentError
+            raise _NoVectorFormError
         some, every = (simplify_mask(mask, {self.lane: k}) for k in (0, self.lane.extent - 1))
         tail = self.block(body, active + tuple(c for c in mask if self.varies(c)))
         return branch(Holds(every), self.block(body, active), branch(Holds(some), tail))

@@ -19,7 +19,6 @@ from treadle.ir import (
     Value,
     hashed_fields,
     instantiate,
-    map_statements,
     statements,
 )
 from treadle.pipeline import digest
@@ -76,14 +75,7 @@ def _renamed(ir: Any) -> Any:
     if not isinstance(ir, Kernel):
         return ir  # a plan holds no names
     new = {buffer: attrs.evolve(buffer, label="x") for buffer in ir.parameters + ir.allocations}
-
-    def relabelled(statement: Any) -> Any:
-        reasons = tuple((new[buffer], hazard) for buffer, hazard in statement.reasons)
-        return attrs.evolve(statement, reasons=reasons)
-
-    body = map_statements(
-        instantiate(ir.body, {}, new), lambda s: [relabelled(s) if isinstance(s, Barrier) else s]
-    )
+    body = instantiate(ir.body, {}, new)
     parameters, allocations = (tuple(map(new.get, b)) for b in (ir.parameters, ir.allocations))
     return Kernel(parameters, allocations, ir.groups, ir.threads, body, "x")  # type: ignore[arg-type]
 

@@ -4,20 +4,12 @@ from collections.abc import Iterator
 
 import attrs
 
-from treadle.ir._indices._addressing import NEVER, Mask, simplify_mask
+from treadle.ir._indices._addressing import NEVER, Mask, below, simplify_mask
 from treadle.ir._indices._index import Index, Var, nonnegative
-from treadle.ir._kernels._expr import Access, Expr, Holds, Literal, Load
-from treadle.ir._kernels._kernel import (
-    AtomicAdd,
-    Block,
-    CheckIndex,
-    For,
-    If,
-    Kernel,
-    Statement,
-    Store,
-)
-from treadle.ir._kernels._walk import branch, map_values
+from treadle.ir._kernels._children import rebuild
+from treadle.ir._kernels._expr import Access, Holds, Literal
+from treadle.ir._kernels._kernel import Block, CheckIndex, For, If, Kernel, Prefetch, Statement
+from treadle.ir._kernels._walk import branch, map_accesses
 from treadle.ir._types import DType
 
 _OUTSIDE = Literal(-(2**63), DType.INT64)
@@ -33,32 +25,29 @@ def _block(block: Block, facts: Mask) -> Block:
 
 
 def _statement(original: Statement, facts: Mask) -> Block:
+    if isinstance(original, Prefetch):  # it may be out of range
+        return (original,)
     checks: list[Statement] = []
 
     def guard(access: Access) -> Access:
-        doubts = dict(_doubts(access, facts))
-        for condition, extent in doubts.items():
+        unproved = dict(_unproved(access, facts))
+        for condition, extent in unproved.items():
             failure = Holds(simplify_mask((*access.mask, -1 - condition)))
             check = branch(failure, (CheckIndex(Var(extent), _OUTSIDE),))
             checks.extend([For(access.lane, check)] if access.lane else check)
-        return attrs.evolve(access, mask=simplify_mask((*access.mask, *doubts)))
+        return attrs.evolve(access, mask=simplify_mask((*access.mask, *unproved)))
 
-    def guard_load(expr: Expr) -> Expr:
-        return Load(guard(expr.access)) if isinstance(expr, Load) else expr
-
-    match statement := map_values(original, guard_load):
-        case Store(access) | AtomicAdd(access):
-            statement = attrs.evolve(statement, access=guard(access))
-        case For(var, body, kind, stop):
-            below_stop = () if stop is None else (stop - 1 - var,)
-            statement = For(var, _block(body, facts + below_stop), kind, stop)
-        case If(condition, body, otherwise):
-            holds = condition.mask if isinstance(condition, Holds) else ()
-            statement = If(condition, _block(body, facts + holds), _block(otherwise, facts))
+    match statement := map_accesses(original, guard):
+        case For(var, body, kind, stop) if stop is not None:
+            statement = For(var, _block(body, facts + below(var, stop)), kind, stop)
+        case If(Holds(mask) as condition, body, otherwise):
+            statement = If(condition, _block(body, facts + mask), _block(otherwise, facts))
+        case _:
+            statement = rebuild(statement, {"blocks": lambda block: _block(block, facts)})
     return (*checks, statement)
 
 
-def _doubts(access: Access, facts: Mask) -> Iterator[tuple[Index, Index]]:
+def _unproved(access: Access, facts: Mask) -> Iterator[tuple[Index, Index]]:
     """Each condition for being in range that the facts do not imply, with its axis's extent."""
     known = (0, *facts, *access.mask)
     for index, extent in zip(access.indices, access.buffer.shape, strict=True):

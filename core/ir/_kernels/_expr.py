@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 
 from treadle._errors import IRError
-from treadle.ir._fields import UNHASHED, Binder
+from treadle.ir._fields import READ, UNHASHED, Binder
 from treadle.ir._indices._addressing import Mask, Shape, flatten, plain_mask
 from treadle.ir._indices._asking import referee, refereed, with_refereed_hash
 from treadle.ir._indices._index import Index, Symbolic, Var, product
@@ -45,7 +45,8 @@ class Buffer(Binder):
         listed = indices if isinstance(indices, tuple) else (indices,)
         for index in listed:
             if not isinstance(index, int | Symbolic):
-                hint = "; the builder's 'index' makes one of a value" * isinstance(index, Expr)
+                is_value = isinstance(index, Expr)
+                hint = "; the builder's 'index' makes one of a value" if is_value else ""
                 raise IRError(f"{type(index).__name__} is not an index{hint}")
         if len(listed) != len(self.shape):
             raise IRError(f"{self.label!r} of rank {len(self.shape)} gets {len(listed)} indices")
@@ -222,7 +223,7 @@ class Apply(Expr):
 class Load(Expr):
     """The contents of an access, and zero where its mask fails."""
 
-    access: Access
+    access: Access = attrs.field(metadata=READ)
 
     @property
     def dtype(self) -> DType:
@@ -308,8 +309,10 @@ def apply(op: Op, *operands: Operand) -> Expr:
     if dtype is None:
         raise IRError(f"{op.text} needs an operand with a dtype")
     # `a == b` compares objects. Its answer must not pass for a value of the kernel.
-    takes_bools = data if dtype is DType.BOOL and op not in (Op.AND, Op.OR) else ()
-    if any(type(operand) is bool for operand in operands[: len(operands) - len(takes_bools)]):
+    suspects = operands
+    if dtype is DType.BOOL and op not in (Op.AND, Op.OR):  # here True and False are plain data
+        suspects = operands[:1] if op is Op.SELECT else ()
+    if any(type(operand) is bool for operand in suspects):
         raise IRError(
             f"{op.text} got a Python bool. For == and != on values, apply Op.EQ or Op.NE."
         )
@@ -325,7 +328,7 @@ def as_expr(operand: Operand, dtype: DType) -> Expr:
         return IndexValue(operand).cast(dtype)
     is_bfloat16 = isinstance(operand, np.generic) and operand.dtype.name == "bfloat16"
     if not isinstance(operand, int | float | np.number | np.bool_) and not is_bfloat16:
-        hint = "; load it first" * isinstance(operand, Access)
+        hint = "; load it first" if isinstance(operand, Access) else ""
         raise IRError(f"{type(operand).__name__} is not a value of a kernel{hint}")
     if dtype.kind != "f" and not float(operand).is_integer():
         raise IRError(f"{operand} is not of type {dtype}; cast the other operand to a float")

@@ -12,6 +12,7 @@ import numpy as np
 from treadle._errors import IRError
 from treadle.ir._indices._addressing import evaluate_index, evaluate_mask
 from treadle.ir._indices._index import Var
+from treadle.ir._kernels._children import unknown_node
 from treadle.ir._kernels._expr import (
     Access,
     Apply,
@@ -24,17 +25,20 @@ from treadle.ir._kernels._expr import (
     Permute,
     Shuffle,
     Space,
+    Temp,
 )
 from treadle.ir._kernels._kernel import (
     Assert,
     Assign,
     AtomicAdd,
+    Barrier,
     Block,
     CheckIndex,
     For,
     If,
     Kernel,
     Let,
+    Prefetch,
     Store,
 )
 from treadle.ir._kernels._mma import Mma, evaluate_mma
@@ -61,14 +65,10 @@ class _Launch:
             whole = data[: data.size - data.size % buffer.dtype.itemsize]
             self.buffers[buffer] = whole.view(buffer.dtype.numpy)[None], np.zeros((1, 1), int)
         for buffer in kernel.allocations:
-            owner, nbytes = (
-                owners[buffer.space],
-                evaluate_index(buffer.size, {}) * buffer.dtype.itemsize,
-            )
-            self.buffers[buffer] = (
-                np.full((owner.max() + 1, nbytes), 0xFF, np.uint8).view(buffer.dtype.numpy),
-                owner,
-            )
+            owner = owners[buffer.space]
+            nbytes = evaluate_index(buffer.size, {}) * buffer.dtype.itemsize
+            poisoned = np.full((owner.max() + 1, nbytes), 0xFF, np.uint8)  # a NaN in any float
+            self.buffers[buffer] = poisoned.view(buffer.dtype.numpy), owner
 
     def at(self, lane: Var | None) -> dict[Any, Any]:
         if lane is not None:
@@ -87,6 +87,8 @@ class _Launch:
 
     def expr(self, expr: Expr, active: Array) -> Array:
         match expr:
+            case Temp():
+                return np.asarray(self.known[expr])
             case Literal(value, dtype):
                 return np.full((1, 1), value, dtype.numpy)
             case Apply(op, operands, dtype):
@@ -109,8 +111,7 @@ class _Launch:
             case Mma(left, right, addend):
                 a, b, c = (self.expr(operand, active) for operand in (left, right, addend))
                 return evaluate_mma(a, b, c, len(self.thread))
-        value_of_temp: Array = self.known[expr]
-        return value_of_temp
+        raise unknown_node(expr, "the interpreter")
 
     def fail(self, code: int) -> None:
         """The first failure stands, since later ones may only follow from it."""
@@ -118,7 +119,9 @@ class _Launch:
         word[0] = word[0] or code
 
     def block(self, block: Block, active: Array) -> None:
-        for statement in block if active.any() else ():
+        if not active.any():
+            return
+        for statement in block:
             match statement:
                 case Let(temp, value):
                     self.known[temp] = self.expr(value, active)
@@ -143,9 +146,14 @@ class _Launch:
                 case For(var, body, _, stop):
                     extent = evaluate_index(var.extent, self.known)
                     end = np.asarray(extent if stop is None else evaluate_index(stop, self.known))
-                    for self.known[var] in range(min(extent, end.max())):
-                        self.block(body, active & (self.known[var] < end))
+                    for trip in range(min(extent, end.max())):
+                        self.known[var] = trip
+                        self.block(body, active & (trip < end))
                 case If(condition, body, otherwise):
                     taken = self.expr(condition, active)
                     self.block(body, active & taken)
                     self.block(otherwise, active & ~taken)
+                case Barrier() | Prefetch():
+                    pass
+                case _:
+                    raise unknown_node(statement, "the interpreter")

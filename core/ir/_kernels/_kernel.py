@@ -8,7 +8,7 @@ from typing import TypeAlias
 import attrs
 
 from treadle.ir._failure import Failure
-from treadle.ir._fields import UNHASHED
+from treadle.ir._fields import DECLARED, HINTED, UNHASHED, WRITTEN
 from treadle.ir._indices._addressing import Mask, plain_mask
 from treadle.ir._indices._index import Index, Var, interval, product
 from treadle.ir._kernels._expr import Access, Buffer, Expr, Temp
@@ -18,7 +18,7 @@ from treadle.ir._kernels._expr import Access, Buffer, Expr, Temp
 class Let:
     """Declare a variable for the rest of the block."""
 
-    temp: Temp
+    temp: Temp = attrs.field(metadata=DECLARED)
     value: Expr
 
 
@@ -34,7 +34,7 @@ class Assign:
 class Store:
     """Write an element or a vector. Loads inside `value` happen first."""
 
-    access: Access
+    access: Access = attrs.field(metadata=WRITTEN)
     value: Expr
 
 
@@ -42,7 +42,7 @@ class Store:
 class AtomicAdd:
     """Add a scalar to an element in one step. Two of these never race with each other."""
 
-    access: Access
+    access: Access = attrs.field(metadata=WRITTEN)
     value: Expr
 
 
@@ -50,7 +50,7 @@ class AtomicAdd:
 class Prefetch:
     """A hint that an element will be read soon. It reads nothing and may be out of range."""
 
-    access: Access
+    access: Access = attrs.field(metadata=HINTED)
 
 
 @attrs.frozen(eq=False)
@@ -61,7 +61,7 @@ class CheckIndex:
     zero and, if `mask` holds, makes the call fail once its kernels have finished.
     """
 
-    var: Var
+    var: Var = attrs.field(metadata=DECLARED)
     value: Expr
     mask: Mask = attrs.field(default=(), converter=plain_mask)
 

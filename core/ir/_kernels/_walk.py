@@ -1,111 +1,80 @@
-"""Traversals and substitution over kernel IR."""
+"""Traversals and substitution over kernel IR. They find each node's children from its fields."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-
-import attrs
+from typing import Any
 
 from treadle.ir._failure import Failure
 from treadle.ir._indices._addressing import NEVER, simplify_mask
 from treadle.ir._indices._index import Index, Size, Var, subexpressions, substitute
-from treadle.ir._kernels._expr import (
-    Access,
-    Apply,
-    Buffer,
-    Expr,
-    Holds,
-    IndexValue,
-    Load,
-    Permute,
-    Shuffle,
-    Temp,
-)
-from treadle.ir._kernels._kernel import (
-    Assert,
-    Assign,
-    AtomicAdd,
-    Block,
-    CheckIndex,
-    For,
-    If,
-    Kernel,
-    Let,
-    Prefetch,
-    Statement,
-    Store,
-)
-from treadle.ir._kernels._mma import Mma
+from treadle.ir._kernels._children import FIELDS, children, rebuild
+from treadle.ir._kernels._expr import Access, Buffer, Expr, Holds, Temp
+from treadle.ir._kernels._kernel import Assert, Block, CheckIndex, If, Kernel, Statement
 
-_VALUED = Let, Assign, Store, AtomicAdd, CheckIndex, Assert
+_ACCESS_ROLES = ("reads", "writes", "hints")
 
 
 def statements(block: Sequence[Statement]) -> Iterator[Statement]:
     """Every statement in order, each loop or branch before those inside it."""
     for statement in block:
         yield statement
-        if isinstance(statement, For):
-            yield from statements(statement.body)
-        elif isinstance(statement, If):
-            yield from statements(statement.body + statement.otherwise)
+        for name in FIELDS[type(statement)].blocks:
+            yield from statements(getattr(statement, name))
 
 
 def expressions(root: Statement | Expr) -> Iterator[Expr]:
-    """The expressions under an expression or one statement, operands first; no nested block's."""
-    found: list[Expr] = []
-    if isinstance(root, Expr):
-        _collect(root, found)
-    elif isinstance(root, _VALUED):
-        _collect(root.value, found)
-    elif isinstance(root, If):
-        _collect(root.condition, found)
-    return iter(found)
+    """The expressions in an expression or in one statement, each after its operands.
+
+    Those in the blocks of a loop or a branch are left out.
+    """
+    found = _operands_under(root, [])
+    return iter([*found, root] if isinstance(root, Expr) else found)
 
 
-def _collect(expr: Expr, found: list[Expr]) -> None:
-    if type(expr) is Apply:
-        for operand in expr.operands:
-            _collect(operand, found)
-    elif type(expr) is Permute:
-        _collect(expr.vector, found)
-    elif type(expr) is Shuffle:
-        _collect(expr.value, found)
-    elif type(expr) is Mma:
-        for operand in (expr.left, expr.right, expr.addend):
-            _collect(operand, found)
-    found.append(expr)
+def _operands_under(node: Statement | Expr, found: list[Expr]) -> list[Expr]:
+    """Add them to `found`. This is the innermost loop of most passes, so it inlines `children`."""
+    for name in FIELDS[type(node)].operands:
+        value = getattr(node, name)
+        for operand in (value,) if isinstance(value, Expr) else value or ():
+            if FIELDS[type(operand)].operands:
+                _operands_under(operand, found)
+            found.append(operand)
+    return found
 
 
 def accesses(statement: Statement) -> Iterator[tuple[Access, bool]]:
     """What one statement reads and writes, in order, as (access, whether it writes)."""
-    for expr in expressions(statement):
-        if isinstance(expr, Load):
-            yield expr.access, False
-    if isinstance(statement, Store | AtomicAdd):
-        yield statement.access, True
+    for node in (*_operands_under(statement, []), statement):
+        if names := FIELDS[type(node)].reads:
+            for access in children(node, names):
+                yield access, False
+    if names := FIELDS[type(statement)].writes:
+        for access in children(statement, names):
+            yield access, True
 
 
 def written_buffers(block: Block) -> set[Buffer]:
     """The buffers that the block writes."""
-    return {
-        a.buffer for statement in statements(block) for a, writes in accesses(statement) if writes
-    }
+    return {a.buffer for s in statements(block) for a in children(s, FIELDS[type(s)].writes)}
 
 
 def indices_of(statement: Statement) -> Iterator[Index]:
     """Every index that one statement computes, leaving out those of nested blocks."""
-    for access, _ in accesses(statement):
-        yield from (access.offset, *access.mask)
-    for expr in expressions(statement):
-        if isinstance(expr, IndexValue):
-            yield expr.index
-        elif isinstance(expr, Holds):
-            yield from expr.mask
-    match statement:
-        case Prefetch(access):
-            yield access.offset
-        case CheckIndex(var, _, mask):
-            yield from (var.extent, *mask)
-        case For(var, _, _, stop):
-            yield from (var.extent, stop or 0)
+    addresses: list[Index] = []
+    others: list[Index] = []
+    for node in (*_operands_under(statement, []), statement):
+        fields = FIELDS[type(node)]
+        if fields.reads or fields.writes:
+            for access in children(node, fields.reads + fields.writes):
+                addresses += (access.offset, *access.mask)
+        if fields.hints:
+            others += [access.offset for access in children(node, fields.hints)]
+        if fields.declared or fields.names:
+            for name in children(node, fields.declared + fields.names):
+                if isinstance(name, Var):
+                    others.append(name.extent)
+        if fields.indices or fields.masks:
+            others += children(node, fields.indices + fields.masks)
+    return iter(addresses + others)
 
 
 def kernel_sizes(kernel: Kernel) -> tuple[Size, ...]:
@@ -128,44 +97,32 @@ def failures_of(kernel: Kernel) -> tuple[Failure, ...]:
 
 def map_expr(expr: Expr, function: Callable[[Expr], Expr]) -> Expr:
     """Rebuild an expression from its leaves up, passing each part through `function`."""
-    match expr:
-        case Temp() | Load():
-            pass
-        case Apply(op, operands, dtype):
-            expr = Apply(op, tuple([map_expr(operand, function) for operand in operands]), dtype)
-        case Permute(vector, choice):
-            expr = Permute(map_expr(vector, function), choice)
-        case Shuffle(value, distance):
-            expr = Shuffle(map_expr(value, function), distance)
-        case Mma(left, right, addend):
-            expr = Mma(*(map_expr(operand, function) for operand in (left, right, addend)))
+    if FIELDS[type(expr)].operands:
+        expr = rebuild(expr, {"operands": lambda operand: map_expr(operand, function)})
     return function(expr)
 
 
 def map_values(statement: Statement, function: Callable[[Expr], Expr]) -> Statement:
     """Pass each part of the expression that a statement holds through `function`, leaves first."""
-    match statement:
-        case Let() | Assign():
-            return type(statement)(statement.temp, map_expr(statement.value, function))
-        case Store() | AtomicAdd() | CheckIndex() | Assert():
-            return attrs.evolve(statement, value=map_expr(statement.value, function))
-        case If(condition):
-            return attrs.evolve(statement, condition=map_expr(condition, function))
-    return statement
+    return rebuild(statement, {"operands": lambda operand: map_expr(operand, function)})
+
+
+def map_accesses(statement: Statement, function: Callable[[Access], Access]) -> Statement:
+    """Pass each access of one statement through `function`, leaving out those of nested blocks.
+
+    The accesses of its loads come first, and then the one that it writes or prefetches.
+    """
+    functions = dict.fromkeys(_ACCESS_ROLES, function)
+    return rebuild(map_values(statement, lambda expr: rebuild(expr, functions)), functions)
 
 
 def map_statements(block: Block, function: Callable[[Statement], Sequence[Statement]]) -> Block:
     """Replace each statement by what `function` returns for it, inner blocks first."""
+    functions = {"blocks": lambda inner: map_statements(inner, function)}
     result: list[Statement] = []
     for statement in block:
-        match statement:
-            case For(_, body):
-                result += function(attrs.evolve(statement, body=map_statements(body, function)))
-            case If(condition, body, otherwise):
-                branches = map_statements(body, function), map_statements(otherwise, function)
-                result += function(If(condition, *branches))
-            case _:
-                result += function(statement)
+        has_blocks = FIELDS[type(statement)].blocks
+        result += function(rebuild(statement, functions) if has_blocks else statement)
     return tuple(result)
 
 
@@ -180,42 +137,37 @@ def instantiate(
     block: Block, values: Mapping[Var, Index], buffers: Mapping[Buffer, Buffer] | None = None
 ) -> Block:
     """A copy of the block with variables and buffers replaced, and temporaries of its own."""
-    fresh = {
-        s.temp: Temp(s.temp.dtype, s.temp.lanes) for s in statements(block) if isinstance(s, Let)
-    }
-
-    checked = {s.var: Var(s.var.extent) for s in statements(block) if isinstance(s, CheckIndex)}
-    values = {**checked, **values}
+    declared = [name for s in statements(block) for name in children(s, FIELDS[type(s)].declared)]
+    fresh = {name: Var(name.extent) for name in declared if isinstance(name, Var)}
+    values = {**fresh, **values}
+    temps = {name: Temp(name.dtype, name.lanes) for name in declared if isinstance(name, Temp)}
+    names: dict[Any, Any] = {**fresh, **temps, **(buffers or {})}
 
     def place(access: Access) -> Access:
         indices = tuple(substitute(index, values) for index in access.indices)
-        buffer = buffers.get(access.buffer, access.buffer) if buffers else access.buffer
+        buffer = names.get(access.buffer, access.buffer)
         return Access(buffer, indices, simplify_mask(access.mask, values), access.lane)
 
-    def leaf(expr: Expr) -> Expr:
-        match expr:
-            case Temp():
-                return fresh.get(expr, expr)
-            case Load(access):
-                return Load(place(access))
-            case IndexValue(index, lane):
-                return IndexValue(substitute(index, values), lane)
-            case Holds(mask, lane):
-                return Holds(simplify_mask(mask, values), lane)
-        return expr
+    functions: dict[str, Callable[[Any], Any]] = {
+        **dict.fromkeys(_ACCESS_ROLES, place),
+        **dict.fromkeys(("declared", "names"), lambda name: _renamed(name, names)),
+        "indices": lambda index: substitute(index, values),
+        "masks": lambda mask: simplify_mask(mask, values),
+    }
+
+    def copy_expr(expr: Expr) -> Expr:
+        return temps.get(expr, expr) if isinstance(expr, Temp) else rebuild(expr, functions)
 
     def copy(original: Statement) -> Block:
-        match statement := map_values(original, leaf):
-            case Let(temp) | Assign(temp):
-                return (attrs.evolve(statement, temp=fresh.get(temp, temp)),)
-            case Store(access) | AtomicAdd(access) | Prefetch(access):
-                return (attrs.evolve(statement, access=place(access)),)
-            case CheckIndex(var, value, mask):
-                return (CheckIndex(checked[var], value, simplify_mask(mask, values)),)
-            case For(var, body, kind, stop) if stop is not None:
-                return (For(var, body, kind, substitute(stop, values)),)
-            case If(condition, body, otherwise):
-                return branch(condition, body, otherwise)
+        statement = rebuild(map_values(original, copy_expr), functions)
+        if isinstance(statement, If):
+            return branch(statement.condition, statement.body, statement.otherwise)
         return (statement,)
 
     return map_statements(block, copy)
+
+
+def _renamed(name: Any, names: Mapping[Any, Any]) -> Any:
+    if isinstance(name, tuple):  # such as a barrier's reason
+        return tuple(_renamed(part, names) for part in name)
+    return names.get(name, name)

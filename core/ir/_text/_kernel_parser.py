@@ -40,7 +40,7 @@ from treadle.ir._kernels._mma import Mma
 from treadle.ir._scalar import Op
 from treadle.ir._text._index_parser import IndexParser, stem
 from treadle.ir._text._tokens import Number, Token
-from treadle.ir._text._vocabulary import DTYPES, OPS
+from treadle.ir._text._vocabulary import DTYPES, OPS, vector_type
 from treadle.ir._types import DType
 from treadle.ir._verify import VECTOR_LENGTHS, verify_kernel, verify_statement
 
@@ -48,11 +48,7 @@ SPACES = {space.value: space for space in Space}
 _LOOPS = {"for": LoopKind.SERIAL, "unroll": LoopKind.UNROLL, "vector": LoopKind.VECTOR}
 _STATEMENTS = (*_LOOPS, "if", "atomic", "prefetch", "check", "assert", "barrier")
 _FUNCTIONS = (*OPS, *DTYPES, "index", "holds", "shuffle", "permute", "mma")
-_VECTORS = {
-    f"{dtype}{f'x{lanes}' * (lanes > 1)}": (dtype, lanes)
-    for dtype in DType
-    for lanes in VECTOR_LENGTHS
-}
+_VECTORS = {vector_type(dtype, n): (dtype, n) for dtype in DType for n in VECTOR_LENGTHS}
 
 
 class KernelParser(IndexParser):
@@ -217,11 +213,14 @@ class KernelParser(IndexParser):
         while len(operands) < op._arity:
             self.expect(",")
             operands.append(self._operand())
-        target = self.expect(",") and self.dtype() if op in (Op.CAST, Op.BITCAST) else None
-        data = operands[op is Op.SELECT :]
-        beside = next((x.dtype for x in data if isinstance(x, Expr)), None)
-        typed = [self._typed(x, DType.BOOL) for x in operands[: op is Op.SELECT]]
-        typed += [self._typed(x, beside) for x in data]
+        target = None
+        if op in (Op.CAST, Op.BITCAST):
+            self.expect(",")
+            target = self.dtype()
+        first = 1 if op is Op.SELECT else 0  # a condition says nothing of the others' type
+        beside = next((x.dtype for x in operands[first:] if isinstance(x, Expr)), None)
+        typed = [self._typed(x, DType.BOOL) for x in operands[:first]]
+        typed += [self._typed(x, beside) for x in operands[first:]]
         with self.blaming(token):
             return Apply(op, tuple(typed), op._result([x.dtype for x in typed], target))
 

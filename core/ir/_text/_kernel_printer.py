@@ -9,6 +9,7 @@ import numpy as np
 
 from treadle.ir._indices._addressing import Mask, Shape, format_index
 from treadle.ir._indices._index import MAX_RANK, Index, Size, Var, subexpressions
+from treadle.ir._kernels._children import unknown_node
 from treadle.ir._kernels._expr import (
     Access,
     Apply,
@@ -40,7 +41,7 @@ from treadle.ir._kernels._kernel import (
 from treadle.ir._kernels._mma import Mma
 from treadle.ir._scalar import Op
 from treadle.ir._text._tokens import format_elements, quote
-from treadle.ir._text._vocabulary import KEYWORDS
+from treadle.ir._text._vocabulary import KEYWORDS, vector_type
 from treadle.ir._types import Array, DType
 
 _STEM = re.compile("[a-zA-Z][a-zA-Z0-9_]{0,31}")
@@ -119,7 +120,7 @@ class KernelPrinter:
         return f"{buffer.space.value} {self.name(buffer, stem)}: {type_} {label}".rstrip()
 
     def temp(self, temp: Temp) -> str:
-        return f"{self.name(temp, 'v')}: {temp.dtype}{f'x{temp.lanes}' * (temp.lanes != 1)}"
+        return f"{self.name(temp, 'v')}: {vector_type(temp.dtype, temp.lanes)}"
 
     def kernel(self, kernel: Kernel) -> str:
         lines = [self.buffer(buffer) for buffer in kernel.parameters + kernel.allocations]
@@ -156,7 +157,7 @@ class KernelPrinter:
                     why = ", ".join(f"{self.name(b, 'buffer')}: {h.value}" for b, h in reasons)
                     yield f"barrier({why})" if why else "barrier"
                 case _:
-                    yield f"<{type(statement).__name__}>"
+                    raise unknown_node(statement, "the printer")
 
     def mask(self, mask: Mask) -> str:
         return " and ".join(f"{self.index(condition)} >= 0" for condition in mask)
@@ -178,13 +179,14 @@ class KernelPrinter:
                 (text,) = format_elements(_element(value, dtype))
                 return text if dtype is implied else f"{dtype}({text})"
             case Apply(op, operands, dtype):
-                data = operands[op is Op.SELECT :]
-                beside = next((x.dtype for x in data if not isinstance(x, Literal)), None)
-                texts = [self.expr(x) for x in operands[: op is Op.SELECT]]
-                texts += [self.expr(x, beside) for x in data]
-                return (
-                    f"{op.text}({', '.join(texts + [str(dtype)] * (op in (Op.CAST, Op.BITCAST)))})"
-                )
+                first = 1 if op is Op.SELECT else 0  # a condition says nothing of the others' type
+                typed = (x.dtype for x in operands[first:] if not isinstance(x, Literal))
+                beside = next(typed, None)
+                texts = [self.expr(x) for x in operands[:first]]
+                texts += [self.expr(x, beside) for x in operands[first:]]
+                if op in (Op.CAST, Op.BITCAST):
+                    texts.append(str(dtype))
+                return f"{op.text}({', '.join(texts)})"
             case Load(access):
                 return self.access(access)
             case IndexValue(index, lane):
@@ -199,4 +201,4 @@ class KernelPrinter:
                 return f"permute({', '.join([self.expr(vector), *map(str, choice)])})"
             case Temp():
                 return self.names.get(expr) or self.temp(expr)
-        return f"<{type(expr).__name__}>"
+        raise unknown_node(expr, "the printer")

@@ -42,6 +42,10 @@ LOADERS: list[Callable[[], object]] = []
 """What loads the installed plugins, so that their classes are defined. A higher layer adds it."""
 
 
+def vector_type(dtype: DType, lanes: int) -> str:
+    return str(dtype) if lanes == 1 else f"{dtype}x{lanes}"
+
+
 def qualified(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 

@@ -10,20 +10,16 @@ from typing import Any
 import attrs
 
 from treadle._forks import unlocked_property
-from treadle.ir import (
-    AtomicAdd,
-    Buffer,
-    For,
-    Kernel,
-    Space,
-    Store,
-    Var,
-    format_index,
-    statements,
-    variables,
-)
+from treadle.ir import Buffer, For, Kernel, Space, Var, format_index, variables
 from treadle.pipeline._races._proof import apart_or_owned, one_owner
-from treadle.pipeline._races._sites import Divergence, Meeting, Nest, Outline, Site, meetings
+from treadle.pipeline._races._sites import (
+    Concurrent,
+    Divergence,
+    Nest,
+    Outline,
+    Site,
+    concurrent_sites,
+)
 from treadle.pipeline._races._witness import Enumerator
 
 
@@ -53,55 +49,55 @@ class _Checker:
         return Divergence(self.kernel.body, frozenset(self.threads))
 
     def races(self) -> Iterator[Race]:
-        if not (self.groups or self.threads):
-            return
-        spaces = (Space.GLOBAL, Space.LOCAL) if self.threads else (Space.GLOBAL,)
-        writes = (s for s in statements(self.kernel.body) if isinstance(s, (Store, AtomicAdd)))
-        written = [write.access.buffer for write in writes if write.access.buffer.space in spaces]
-        outline = Outline(self.kernel, written)
+        spaces = []  # those that several threads share
+        if self.groups or self.threads:
+            spaces.append(Space.GLOBAL)
+        if self.threads:
+            spaces.append(Space.LOCAL)
+        outline = Outline(self.kernel, spaces)
         if self.threads:
             yield from self._divergent_barriers(outline.barrier_nests)
-            if exchange := self.divergence.split_exchange:
-                yield Race(exchange, "whether it is reached depends on the thread", False)
+            if op := self.divergence.divergent_op:
+                yield Race(op, "whether it is reached depends on the thread", False)
         unsettled = []
         for buffer, sites in outline.sites.items():
             if buffer.space is Space.GLOBAL:
                 if _one_owner(sites, self.groups + self.threads, frozenset()):
                     continue
-                for a, b in self._clashes(sites, sites, self.groups, frozenset()):
+                for a, b in self._conflicts(sites, sites, self.groups, frozenset()):
                     accesses = self._describe(a, b, "group", self.groups, frozenset())
                     yield Race(_subject(buffer), f"{accesses}; no barrier orders two groups", False)
             unsettled.append(buffer)
         if self.threads and unsettled:
-            for meeting in meetings(outline.items, frozenset(self.groups)):
+            for concurrent in concurrent_sites(outline.items, frozenset(self.groups)):
                 for buffer in unsettled:
-                    yield from self._thread_races(meeting, buffer)
+                    yield from self._thread_races(concurrent, buffer)
 
     def _divergent_barriers(self, nests: Sequence[Nest]) -> Iterator[Race]:
         for nest in nests:
-            if self.divergence.splits(nest.statement):
+            if self.divergence.diverges(nest.statement):
                 is_loop = isinstance(nest.statement, For)
                 where = "in a loop whose stop" if is_loop else "under a condition that"
                 detail = f"it lies {where} depends on the thread, so some threads may not reach it"
                 yield Race("a barrier", detail, False)
 
-    def _thread_races(self, meeting: Meeting, buffer: Buffer) -> Iterator[Race]:
+    def _thread_races(self, concurrent: Concurrent, buffer: Buffer) -> Iterator[Race]:
         earlier, later = (
             [site for site in sites if site.access.buffer is buffer]
-            for sites in (meeting.earlier, meeting.later)
+            for sites in (concurrent.earlier, concurrent.later)
         )
-        for a, b in self._clashes(earlier, later, self.threads, meeting.shared):
-            if self._exclusive(a, b, meeting.shared):
+        for a, b in self._conflicts(earlier, later, self.threads, concurrent.shared):
+            if self._exclusive(a, b, concurrent.shared):
                 continue
             lockstep = self._inseparable(a, b)
             if lockstep is None or self._safe(a, b, self.threads, lockstep):
-                shared, fixable, verdict = meeting.shared, True, "no barrier lies between them"
+                shared, fixable, verdict = concurrent.shared, True, "no barrier lies between them"
             else:
                 shared, fixable, verdict = lockstep, False, "no barrier can lie between them"
             accesses = self._describe(a, b, "thread", self.threads, shared)
             yield Race(_subject(buffer), f"{accesses}; {verdict}", fixable)
 
-    def _clashes(
+    def _conflicts(
         self, earlier: list[Site], later: list[Site], owners: Sequence[Var], shared: frozenset[Var]
     ) -> Iterator[tuple[Site, Site]]:
         """The pairs in which two different owners may touch one element, one of them writing."""
@@ -130,14 +126,14 @@ class _Checker:
             if isinstance(nest.statement, For) and nest.statement.var not in shared:
                 return False
             if not same_arm:
-                return not self.divergence.splits(nest.statement)
+                return not self.divergence.diverges(nest.statement)
         return False
 
     def _inseparable(self, a: Site, b: Site) -> frozenset[Var] | None:
-        """If no barrier fits between the sites: the variables that barriers could keep in step."""
+        """The variables that barriers could keep in step, or None if one fits between the sites."""
         lockstep = set(self.groups)
         for nest, _ in _common_nests(a, b):
-            if self.divergence.splits(nest.statement):
+            if self.divergence.diverges(nest.statement):
                 return frozenset(lockstep)
             if isinstance(nest.statement, For):
                 lockstep.add(nest.statement.var)

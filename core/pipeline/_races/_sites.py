@@ -1,4 +1,8 @@
-"""Where a kernel touches shared memory, under what conditions, and between which barriers."""
+"""Where a kernel touches shared memory, under what conditions, and between which barriers.
+
+This is the part of the checker that knows what each statement and expression means. It takes only
+their children from the shared traversal, and decides for itself which accesses read and write.
+"""
 
 from __future__ import annotations
 
@@ -27,21 +31,26 @@ from treadle.ir import (
     IndexValue,
     Kernel,
     Let,
+    Literal,
     Load,
     Mask,
     Mma,
     Permute,
+    Prefetch,
     Shuffle,
     Space,
     Statement,
     Store,
     Temp,
     Var,
+    below,
     expressions,
     interval,
     nonnegative,
+    statements,
     variables,
 )
+from treadle.ir._kernels._children import FIELDS, children, unknown_node
 from treadle.pipeline._races._proof import Footprint
 
 
@@ -97,17 +106,18 @@ Item: TypeAlias = Site | Barrier | Nest
 
 
 class Outline:
-    """A kernel reduced to its barriers, the nests around them, and the sites of some buffers."""
+    """A kernel's barriers, the nests around them, and the sites of what it writes in `spaces`."""
 
-    def __init__(self, kernel: Kernel, buffers: Sequence[Buffer]) -> None:
-        self.sites: dict[Buffer, list[Site]] = {buffer: [] for buffer in buffers}
+    def __init__(self, kernel: Kernel, spaces: Sequence[Space]) -> None:
+        written = (access.buffer for s in statements(kernel.body) for access, _ in _writes(s))
+        self.sites: dict[Buffer, list[Site]] = {b: [] for b in written if b.space in spaces}
         self.barrier_nests: list[Nest] = []
         self.items = self._gather(kernel.body, Context())
 
     def _gather(self, block: Block, context: Context) -> list[Item]:
         items: list[Item] = []
         for statement in block:
-            for access, action in _touches(statement):
+            for access, action in _reads(statement) + _writes(statement):
                 if access.buffer in self.sites:
                     items.append(site := Site(access, action, statement, context))
                     self.sites[access.buffer].append(site)
@@ -129,46 +139,36 @@ class Outline:
 
 def _arms(statement: For | If) -> list[tuple[Block, Mask]]:
     if isinstance(statement, For):
-        facts = () if statement.stop is None else (statement.stop - 1 - statement.var,)
+        facts = () if statement.stop is None else below(statement.var, statement.stop)
         return [(statement.body if statement.var.extent != 0 else (), facts)]
     mask = statement.condition.mask if isinstance(statement.condition, Holds) else ()
     negated = (-1 - mask[0],) if len(mask) == 1 and statement.otherwise else ()
     return [(statement.body, mask), (statement.otherwise, negated)]
 
 
-def _leaves(root: Expr) -> Iterator[Expr]:
-    stack = [root]
-    while stack:
-        expr = stack.pop()
-        if isinstance(expr, Apply):
-            stack += reversed(expr.operands)
-        elif isinstance(expr, Permute):
-            stack.append(expr.vector)
-        elif isinstance(expr, Shuffle):
-            stack.append(expr.value)
-        elif isinstance(expr, Mma):
-            stack += (expr.addend, expr.right, expr.left)
-        else:
-            yield expr
-
-
-def _touches(statement: Statement) -> list[tuple[Access, Action]]:
-    if isinstance(statement, If):
-        root = statement.condition
-    elif isinstance(statement, (Let, Assign, Store, AtomicAdd, CheckIndex, Assert)):
-        root = statement.value
-    else:
-        return []
-    found = [(leaf.access, Action.READ) for leaf in _leaves(root) if isinstance(leaf, Load)]
-    if isinstance(statement, Store):
-        found.append((statement.access, Action.WRITE))
-    elif isinstance(statement, AtomicAdd):
-        found.append((statement.access, Action.ADD))
+def _reads(statement: Statement) -> list[tuple[Access, Action]]:
+    found = []
+    for expr in expressions(statement):
+        if isinstance(expr, Load):
+            found.append((expr.access, Action.READ))
+        elif not isinstance(expr, (Temp, Apply, Literal, IndexValue, Holds, Permute, Shuffle, Mma)):
+            raise unknown_node(expr, "the race checker")
     return found
 
 
+def _writes(statement: Statement) -> list[tuple[Access, Action]]:
+    """A statement that is listed here must also be right in `Outline` and in `Divergence`."""
+    if isinstance(statement, (Let, Assign, For, If, Barrier, Prefetch, CheckIndex, Assert)):
+        return []
+    if isinstance(statement, Store):
+        return [(statement.access, Action.WRITE)]
+    if isinstance(statement, AtomicAdd):
+        return [(statement.access, Action.ADD)]
+    raise unknown_node(statement, "the race checker")
+
+
 @attrs.frozen
-class Meeting:
+class Concurrent:
     """Sites that two threads may reach with no barrier between, one from each list.
 
     Both threads are then in the same iteration of each loop whose variable is in `shared`.
@@ -181,34 +181,36 @@ class Meeting:
 
 @attrs.frozen
 class _Ends:
-    """The sites that no barrier parts from a block's start, and from its end."""
+    """The sites with no barrier between them and a block's start, and likewise for its end."""
 
     head: list[Site]
     tail: list[Site]
     passable: bool  # whether some path through the block meets no barrier
 
 
-def meetings(items: Sequence[Item], shared: frozenset[Var]) -> Generator[Meeting, None, _Ends]:
-    """Every meeting in a block whose barriers all threads reach together."""
+def concurrent_sites(
+    items: Sequence[Item], shared: frozenset[Var]
+) -> Generator[Concurrent, None, _Ends]:
+    """All the sites that may be concurrent, in a block whose barriers every thread reaches."""
     ends = _Ends([], [], True)
     for piece in _runs(items):
         if isinstance(piece, list):
-            yield Meeting(piece, piece, shared)
+            yield Concurrent(piece, piece, shared)
             step = _Ends(piece, piece, True)
         elif isinstance(piece, Barrier):
             step = _Ends([], [], False)
         elif isinstance(loop := piece.statement, For):
-            step = yield from meetings(piece.arms[0], shared | {loop.var})
+            step = yield from concurrent_sites(piece.arms[0], shared | {loop.var})
             limits = [loop.var.extent] if loop.stop is None else [loop.var.extent, loop.stop]
             if all(interval(limit)[1] > 1 for limit in limits):
-                yield Meeting(step.tail, step.head, shared)
+                yield Concurrent(step.tail, step.head, shared)
             if not all(nonnegative(limit - 1) for limit in limits):
                 step = _Ends(step.head, step.tail, True)
         else:
-            one = yield from meetings(piece.arms[0], shared)
-            two = yield from meetings(piece.arms[1], shared)
+            one = yield from concurrent_sites(piece.arms[0], shared)
+            two = yield from concurrent_sites(piece.arms[1], shared)
             step = _Ends(one.head + two.head, one.tail + two.tail, one.passable or two.passable)
-        yield Meeting(ends.tail, step.head, shared)
+        yield Concurrent(ends.tail, step.head, shared)
         ends = _Ends(
             ends.head + step.head if ends.passable else ends.head,
             ends.tail + step.tail if step.passable else step.tail,
@@ -237,47 +239,52 @@ class Divergence:
 
     def __init__(self, body: Block, threads: frozenset[Var]) -> None:
         self._varying: set[Var | Temp] = set(threads)
-        self.split_exchange: str | None = None  # one that only some threads may reach
+        self.divergent_op: str | None = None  # a shuffle or mma that not all threads reach
         known = 0
         while known < len(self._varying):
             known = len(self._varying)
-            self._spread(body, False)
+            self._propagate(body, False)
 
-    def splits(self, statement: For | If) -> bool:
-        """Whether threads may take different ways through a loop or a branch."""
+    def diverges(self, statement: For | If) -> bool:
+        """Whether the threads of a group may take different paths through a loop or a branch."""
         if isinstance(statement, If):
             return self._varies(statement.condition)
-        return statement.stop is not None and self._moves([statement.stop])
+        return statement.stop is not None and self._index_varies([statement.stop])
 
-    def _spread(self, block: Block, split: bool) -> None:
+    def _propagate(self, block: Sequence[Statement], divergent: bool) -> None:
         for statement in block:
-            for expr in expressions(statement) if split else ():
-                if isinstance(expr, Shuffle | Mma):
-                    self.split_exchange = "an mma" if isinstance(expr, Mma) else "a shuffle"
+            if divergent:
+                for expr in expressions(statement):
+                    if isinstance(expr, Shuffle | Mma):
+                        self.divergent_op = "an mma" if isinstance(expr, Mma) else "a shuffle"
             if isinstance(statement, (Let, Assign)):
-                if statement.temp not in self._varying and (split or self._varies(statement.value)):
+                if statement.temp in self._varying:
+                    continue
+                if divergent or self._varies(statement.value):
                     self._varying.add(statement.temp)
             elif isinstance(statement, CheckIndex):
                 if self._varies(statement.value):
                     self._varying.add(statement.var)
-            elif isinstance(statement, For):
-                self._spread(statement.body, split or self.splits(statement))
-            elif isinstance(statement, If):
-                self._spread(statement.body + statement.otherwise, split or self.splits(statement))
+            elif isinstance(statement, (For, If)):
+                inside = children(statement, FIELDS[type(statement)].blocks)
+                self._propagate(inside, divergent or self.diverges(statement))
 
-    def _moves(self, indices: Sequence[Index]) -> bool:
+    def _index_varies(self, indices: Sequence[Index]) -> bool:
         return any(not self._varying.isdisjoint(variables(index)) for index in indices)
 
     def _varies(self, expr: Expr) -> bool:
-        return any(map(self._leaf_varies, _leaves(expr)))
+        return any(map(self._varies_itself, expressions(expr)))
 
-    def _leaf_varies(self, leaf: Expr) -> bool:
-        match leaf:
+    def _varies_itself(self, expr: Expr) -> bool:
+        """Whether it may differ between threads even if its operands do not."""
+        match expr:
+            case Temp():
+                return expr in self._varying
             case Load(access):
                 private = access.buffer.space is Space.PRIVATE
-                return private or self._moves(access.indices + access.mask)
+                return private or self._index_varies(access.indices + access.mask)
             case IndexValue(index):
-                return self._moves([index])
+                return self._index_varies([index])
             case Holds(mask):
-                return self._moves(mask)
-        return leaf in self._varying
+                return self._index_varies(mask)
+        return False
