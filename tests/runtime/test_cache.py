@@ -77,6 +77,18 @@ def test_damaged_entries_are_rebuilt(call, cache):
     assert [call(), call()] == [1, 0]
 
 
+@pytest.mark.parametrize("payload", [b"no pickle", b"\x80\x04", b"cno_such_module\nProgram\n."])
+def test_a_program_that_cannot_be_unpickled_is_compiled_again(call, cache, caplog, payload):
+    call()
+    ((key, _),) = _store._loaded
+    _cache.write_entry(key, payload)  # with a right checksum
+    call()
+    assert "cannot be read" in caplog.text
+    call()
+    assert "cannot be read" not in caplog.text
+    assert "optimising" not in caplog.text
+
+
 @pytest.mark.slow
 def test_processes_may_race_to_compile_one_program(call, cache):
     start = FORK.Barrier(3)

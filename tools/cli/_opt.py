@@ -18,6 +18,7 @@ from treadle.ir import Graph, Kernel
 from treadle.ir._text._parser import Parser
 from treadle.pipeline._runner import Runner
 from treadle.pipeline._text_importer import SUFFIX, decode, read_text
+from treadle.pipeline._weight_reader import WeightReader
 from treadle.runtime._compiling._compiler import Compiler
 
 
@@ -52,7 +53,7 @@ def opt(
     SOURCE is a file of IR text, - for standard input, MODEL.onnx or FILE.py:FUNCTION.
     """
     entries = resolve([_pass(text) for text in passes], "--pass")
-    ir, runner = _read(source, inputs, shapes, options)
+    ir, runner, weights = _read(source, inputs, shapes, options)
     if options["pipeline"] and not passes:
         kinds = ["graph"] * isinstance(ir, Graph)
         kinds += ["kernel"] * (isinstance(ir, Kernel) or kernel is not None)
@@ -61,10 +62,10 @@ def opt(
         if isinstance(ir, Kernel):
             raise InputError(f"--kernel takes one kernel of a graph, but {source} is a kernel")
         early = next((k for k, e in enumerate(entries) if level(e) != "graph"), len(entries))
-        graph = run_each(runner, entries[:early], ir)
+        graph = run_each(runner, entries[:early], ir, weights)
         assert isinstance(graph, Graph)
         ir, entries = scheduled_kernel(runner, graph, kernel), entries[early:]
-    click.echo(as_text(run_each(runner, entries, ir)).encode())
+    click.echo(as_text(run_each(runner, entries, ir, weights)).encode())
 
 
 def _pass(text: str) -> dict[str, Any]:
@@ -92,13 +93,14 @@ def _is_program(source: str) -> bool:
 
 def _read(
     source: str, inputs: tuple[str, ...], shapes: tuple[str, ...], options: dict[str, Any]
-) -> tuple[Graph | Kernel, Runner]:
+) -> tuple[Graph | Kernel, Runner, WeightReader | None]:
     if inputs or shapes or _is_program(source):
         program = open_program(source, **options)
-        return program.request(read_feeds(program, inputs, shapes)).graph, program.compiler.runner
+        request = program.request(read_feeds(program, inputs, shapes))
+        return request.graph, program.compiler.runner, request.weights.reader()
     runner = Compiler(options["backend"], options["pipeline"], None).runner
     if source == "-":
         source, text = "<stdin>", decode(sys.stdin.buffer.read(), "the input")
     else:
         text = read_text(Path(source))
-    return Parser(text, source).document("graph", "kernel"), runner
+    return Parser(text, source).document("graph", "kernel"), runner, None

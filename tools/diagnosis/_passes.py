@@ -15,6 +15,7 @@ from treadle.pipeline._extensions import level_of
 from treadle.pipeline._planner import plan_graph
 from treadle.pipeline._registry import Entry
 from treadle.pipeline._runner import Runner, blaming
+from treadle.pipeline._weight_reader import WeightReader
 from treadle.runtime._compiling._compiler import Compiler
 
 
@@ -46,7 +47,12 @@ def level(entry: Entry) -> str:
     return level_of(type(entry.item))
 
 
-def run_each(runner: Runner, entries: Sequence[Entry], ir: Graph | Kernel) -> Graph | Kernel:
+def run_each(
+    runner: Runner,
+    entries: Sequence[Entry],
+    ir: Graph | Kernel,
+    weights: WeightReader | None = None,
+) -> Graph | Kernel:
     kind = "graph" if isinstance(ir, Graph) else "kernel"
     for entry in entries:
         if level(entry) != kind:
@@ -54,7 +60,7 @@ def run_each(runner: Runner, entries: Sequence[Entry], ir: Graph | Kernel) -> Gr
     if isinstance(ir, Graph):
         verify_graph(ir)
     for entry in entries:
-        ir = runner.run_pass(entry, ir)
+        ir = runner.run_pass(entry, ir, weights)
         if isinstance(ir, Kernel):
             with blaming("pass", entry):
                 verify_kernel(ir)

@@ -5,6 +5,7 @@ the code of host calls are taken from the graph that finds the entry, by their p
 """
 
 import io
+import logging
 import pickle
 import sys
 from typing import Any
@@ -14,6 +15,8 @@ import attrs
 from treadle.ir import Graph, HostCall, HostFunction, Node, Size, Value
 from treadle.ir._graphs._host_function import FunctionCall
 from treadle.runtime._compiling._program import Program
+
+_log = logging.getLogger("treadle")
 
 
 def encode(program: Program, graph: Graph) -> bytes | None:
@@ -26,9 +29,16 @@ def encode(program: Program, graph: Graph) -> bytes | None:
     return stream.getvalue()
 
 
-def decode(data: bytes, graph: Graph) -> Program:
-    """The program, in terms of the graph that found it in the cache."""
-    program: Program = _Unpickler(io.BytesIO(data), graph).load()
+def decode(data: bytes, graph: Graph) -> Program | None:
+    """The program, in terms of the graph that found it in the cache, or None if it cannot be read.
+
+    An entry with a right checksum may still name a class or a function that is no longer there.
+    """
+    try:
+        program: Program = _Unpickler(io.BytesIO(data), graph).load()
+    except Exception as error:
+        _log.info("ignoring a cached program that cannot be read: %r", error)
+        return None
     return program
 
 

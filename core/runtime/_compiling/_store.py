@@ -54,9 +54,9 @@ def load_program(
                 _loaded.move_to_end((text, key.device))
         if entry:
             kept = entry.program
-            return (decode(kept, key.graph) if isinstance(kept, bytes) else kept), entry.functions
-        if encoded := read_entry(text):
-            program = decode(encoded, key.graph)
+            if program := decode(kept, key.graph) if isinstance(kept, bytes) else kept:
+                return program, entry.functions
+        if (encoded := read_entry(text)) and (program := decode(encoded, key.graph)):
             break
     else:
         program, encoded = generate(), None
