@@ -14,7 +14,9 @@ from treadle._errors import (
     TreadleError,
     UnsupportedError,
 )
-from treadle._model import Model, load
+from treadle._load import load
+from treadle._model import Model
+from treadle.runtime._compiled import compile
 from treadle.runtime._memory._arrays import DeviceArray, to_numpy
 from treadle.runtime._selection import devices
 
@@ -47,6 +49,7 @@ __all__ = [
     "ScheduleError",
     "TreadleError",
     "UnsupportedError",
+    "compile",
     "devices",
     "intrinsic",
     "jit",

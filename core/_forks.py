@@ -23,15 +23,13 @@ _PATIENCE_SECONDS = 10  # a plugin's code may be waiting for the very thread tha
 
 
 class ProcessLock:
-    """`with lock():` holds a reentrant lock that a forked child finds free.
-
-    It hands out the interpreter's own lock, since Ctrl-C could strike in an `__exit__` of ours.
-    """
+    """`with lock():` holds a reentrant lock that a forked child finds free."""
 
     def __init__(self) -> None:
         self._locks: dict[int, threading.RLock] = {}
 
     def __call__(self) -> threading.RLock:
+        # It is the interpreter's own lock, since Ctrl-C could strike in an `__exit__` of ours.
         # Unlike a `defaultdict`, `setdefault` gives one lock to two threads that come first.
         return self._locks.get(pid := os.getpid()) or self._locks.setdefault(pid, threading.RLock())
 

@@ -51,6 +51,7 @@ NOT_CONSTRUCTED = """
     Element Export Expr Function GraphPass Hasher HostCall HostCompiler ImportedModel Importer
     Intrinsic KernelPass Launch Least Lowered LoweredKernel Model ModelInputs Node OnnxNode Opaque
     Plan PlanPass Pointer Quotient Reducer Remainder Scheduler Step Sum Symbolic Trace Value
+    CompiledGraph ShapePattern
 """.split()
 BUILT_IN_BASES = (AssertionError, ValueError, dict)
 # Members that only Treadle itself may use. They have no underscore because IR text spells them.

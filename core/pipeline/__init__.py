@@ -1,5 +1,6 @@
 """The plugin interface: hooks, and the base classes of what plugins offer."""
 
+from treadle._errors import near_match
 from treadle.ir._text._vocabulary import LOADERS as _LOADERS
 from treadle.pipeline._extensions import (
     Candidate,
@@ -12,7 +13,14 @@ from treadle.pipeline._extensions import (
     Scheduler,
 )
 from treadle.pipeline._hooks import hook
-from treadle.pipeline._importing import Converter, ImportedModel, Importer, ModelInputs, TensorInfo
+from treadle.pipeline._importing import (
+    Converter,
+    ImportedModel,
+    Importer,
+    ModelInputs,
+    TensorInfo,
+    weight_input,
+)
 from treadle.pipeline._planner import decompose_unaccepted
 from treadle.pipeline._registry import converters, digest
 from treadle.pipeline._registry import registry as _registry_of_plugins
@@ -37,4 +45,6 @@ __all__ = [
     "decompose_unaccepted",
     "digest",
     "hook",
+    "near_match",
+    "weight_input",
 ]

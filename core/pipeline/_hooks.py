@@ -1,17 +1,13 @@
 """The hooks of the `treadle` entry-point group. Each returns what the plugin offers."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import Any
 
 import pluggy
 
-if TYPE_CHECKING:
-    from treadle.ir import Node
-    from treadle.pipeline._extensions import Hasher, Pass, Scheduler
-    from treadle.pipeline._importing import Converter, Importer
-    from treadle.runtime import Backend
+from treadle.ir import Node
+from treadle.pipeline._extensions import Hasher, Pass, Scheduler
+from treadle.pipeline._importing import Converter, Importer
 
 API_VERSION = 1
 GROUP = "treadle"
@@ -34,8 +30,8 @@ def treadle_schedulers() -> Iterable[type[Scheduler]]:
 
 
 @_specification
-def treadle_backends() -> Iterable[Backend]:
-    """Backends. Making one must not load a driver."""
+def treadle_backends() -> Iterable[Any]:
+    """Instances of `treadle.runtime.Backend`. Making one must not load a driver."""
     return ()
 
 
@@ -60,4 +56,11 @@ def treadle_converters() -> Iterable[Converter]:
 @_specification
 def treadle_hashers() -> Iterable[Hasher]:
     """Implementations of the hash contract. Programs are keyed by `treadle/structural` alone."""
+    return ()
+
+
+@_specification
+def treadle_commands() -> Iterable[Any]:
+    """Click commands, which become `treadle NAME`. Only the command line calls this hook, so a
+    plugin can import click inside it."""
     return ()

@@ -5,8 +5,15 @@ from typing import Any, ClassVar
 
 import attrs
 import numpy as np
+import numpy.typing as npt
 
-from treadle.ir import Array, Value
+from treadle.ir import Array, DType, Input, TensorType, Value
+
+
+def _as_numpy(dtype: npt.DTypeLike | DType | None) -> np.dtype[Any] | None:
+    if isinstance(dtype, DType):
+        return dtype.numpy
+    return None if dtype is None else np.dtype(dtype)
 
 
 @attrs.frozen
@@ -14,7 +21,7 @@ class TensorInfo:
     """An input or output as a model declares it. An axis is a length, a name, or None if open."""
 
     name: str
-    dtype: np.dtype[Any] | None
+    dtype: np.dtype[Any] | None = attrs.field(converter=_as_numpy)
     shape: tuple[int | str | None, ...] | None
 
 
@@ -24,6 +31,9 @@ class ModelInputs(dict[str, Value]):
     def __init__(self, values: Mapping[str, Value], observe: Callable[[Value], Array]) -> None:
         super().__init__(values)
         self._observe = observe
+
+    def __missing__(self, name: str) -> Value:
+        raise KeyError(f"there is no input {name!r}; this call has {list(self)}")
 
     def specialise(self, value: Value) -> Array:
         """What a value holds in this call. The graph then serves only calls that agree.
@@ -47,7 +57,12 @@ class ImportedModel:
 
     def build(self, inputs: ModelInputs) -> tuple[dict[str, Value], dict[str, Value]]:
         """The outputs by name, and by name the fixed input that stands for each weight used."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define build(self, inputs)")
+
+
+def weight_input(name: str, array: Array) -> Value:
+    """A fixed input of the array's type, labelled `name`. The array stays out of the graph."""
+    return Input(TensorType(DType.of(array.dtype), array.shape), fixed=True, label=name).output()
 
 
 @attrs.frozen
@@ -70,8 +85,9 @@ class Importer:
 
     def accepts(self, source: object) -> bool:
         """Whether the source, a `Path` or an object in memory, is in this format."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define accepts(self, source)")
 
     def read(self, source: Any, converters: Mapping[str, Callable[..., Any]]) -> ImportedModel:
         """Read the model. `converters` are those of the front end that has this importer's name."""
-        raise NotImplementedError
+        name = type(self).__name__
+        raise NotImplementedError(f"{name} must define read(self, source, converters)")

@@ -29,7 +29,9 @@ KINDS = {
     "importer": "treadle_importers",
     "converter": "treadle_converters",
     "hasher": "treadle_hashers",
+    "command": "treadle_commands",
 }
+_LOADED_AT_ONCE = [kind for kind in KINDS if kind != "command"]  # a compile must not import click
 _BASES: dict[str, type] = {
     "scheduler": Scheduler,
     "op": Node,
@@ -37,8 +39,9 @@ _BASES: dict[str, type] = {
     "converter": Converter,
     "hasher": Hasher,
 }
-# The first release's names, which a plugin can clash with. Never add to them: a plugin may have
-# had the name of a later built-in before Treadle did, and so it keeps that name.
+# The first release's names. A plugin that takes one makes the bare name ambiguous, so that it
+# cannot replace `fuse` or `cpu` unnoticed. Never add to them: a plugin may have had the name of a
+# later built-in before Treadle did, and so it keeps that name.
 _FIRST_NAMES = {
     "pass": """
         barriers channels-last decompose emulate-shuffles expand-elementary fold-scales fold-views
@@ -109,7 +112,9 @@ class Registry:
     """The offers of all plugins. A broken plugin offers nothing and is listed in `broken`."""
 
     def __init__(self, points: Iterable[importlib.metadata.EntryPoint]) -> None:
-        self.entries: dict[str, list[Entry]] = {kind: [] for kind in KINDS}
+        self.entries: dict[str, list[Entry]] = {kind: [] for kind in _LOADED_AT_ONCE}
+        self.command_hooks: dict[str, tuple[str, Callable[[], list[Any]]]] = {}
+        """For each plugin, its distribution and a function that gives its commands."""
         self.broken: dict[str, str] = {}
         self._wrapped: dict[str, Callable[..., Any]] = {}
         # A distribution parses its whole metadata, README included, each time it is asked its name.
@@ -121,7 +126,11 @@ class Registry:
         for (owner, name), point in sorted(owned.items()):
             self.modules.setdefault(owner, set()).add(point.module)
             try:
-                offers = _offers(point.load(), owner)
+                hooks = _hooks_of(point.load(), owner)
+                offers = {
+                    kind: [_entry(kind, item, owner) for item in _call(hooks, kind)]
+                    for kind in _LOADED_AT_ONCE
+                }
                 self._refuse_repeats(offers)
             except MemoryError:
                 raise
@@ -133,6 +142,8 @@ class Registry:
             else:
                 for kind, entries in offers.items():
                     self.entries[kind] += entries
+                commands = functools.partial(_call, hooks, "command")
+                self.command_hooks[f"{owner}/{name}"] = owner, commands
         self._yield_later_names()
 
     def _yield_later_names(self) -> None:
@@ -165,8 +176,11 @@ class Registry:
             choices = " or ".join(repr(entry.qualified) for entry in found)
             raise error(f"more than one {kind} is named {name!r}. Write {choices}.")
         known = (entry.qualified if "/" in name else entry.name for entry in entries)
-        failures = "".join(f"\nPlugin {p} failed to load: {why}" for p, why in self.broken.items())
-        raise error(f"no {kind} named {name!r}. {near_match(name, known)}{failures}")
+        raise error(f"no {kind} named {name!r}. {near_match(name, known)}{self.failures()}")
+
+    def failures(self) -> str:
+        """A line for each broken plugin, to follow an error about something that is missing."""
+        return "".join(f"\nPlugin {p} failed to load: {why}" for p, why in self.broken.items())
 
     def converters(self, front_end: str) -> dict[str, Callable[..., Any]]:
         """The converters of a front end by op. A clash is an error only if the op is used.
@@ -208,7 +222,7 @@ class Registry:
         raise PipelineError(f"{owners} both convert {name}; uninstall one of them")
 
 
-def _offers(plugin: object, owner: str) -> dict[str, list[Entry]]:
+def _hooks_of(plugin: object, owner: str) -> pluggy.HookRelay:
     if (version := getattr(plugin, "TREADLE_API", None)) != _hooks.API_VERSION:
         raise PipelineError(f"it must declare TREADLE_API = {_hooks.API_VERSION}, not {version}")
     # Registration is not atomic, so each plugin gets a manager of its own to spoil.
@@ -221,20 +235,22 @@ def _offers(plugin: object, owner: str) -> dict[str, list[Entry]]:
                 f"no hook named {caller.name!r}. {near_match(caller.name, KINDS.values())}"
             )
     for name in dir(plugin):
-        unmarked = name.startswith("treadle_") and not hasattr(manager.hook, name)
-        unmarked |= name in KINDS.values() and not getattr(manager.hook, name).get_hookimpls()
-        if unmarked and inspect.isroutine(getattr(plugin, name)):
-            raise PipelineError(f"{name} lacks the decorator treadle.pipeline.hook")
-    offers: dict[str, list[Entry]] = {}
-    for kind, name in KINDS.items():
-        caller = getattr(manager.hook, name)
-        results = caller()
-        if len(results) < len(caller.get_hookimpls()) or not all(
-            isinstance(result, Iterable) for result in results
-        ):
-            raise PipelineError(f"{name} must return a list")
-        offers[kind] = [_entry(kind, item, owner) for items in results for item in items]
-    return offers
+        if name.startswith("treadle_") and inspect.isroutine(getattr(plugin, name)):
+            known: pluggy.HookCaller | None = getattr(manager.hook, name, None)
+            if known is None or not known.get_hookimpls():
+                raise PipelineError(f"{name} lacks the decorator treadle.pipeline.hook")
+    return manager.hook
+
+
+def _call(hooks: pluggy.HookRelay, kind: str) -> list[Any]:
+    """What a plugin offers of one kind."""
+    caller = getattr(hooks, KINDS[kind])
+    results = caller()  # without those that are None
+    if len(results) < len(caller.get_hookimpls()) or not all(
+        isinstance(result, Iterable) for result in results
+    ):
+        raise PipelineError(f"{KINDS[kind]} must return a list")
+    return [item for items in results for item in items]
 
 
 def _entry(kind: str, item: Any, owner: str) -> Entry:

@@ -39,7 +39,8 @@ class ContentGuard:
     shape: tuple[int, ...]
     data: bytes
 
-    def holds(self, arguments: Sequence[Any], sizes: Mapping[Size, int]) -> bool:
+    def holds(self, arguments: Sequence[Any], values: tuple[int, ...]) -> bool:
+        sizes = dict(zip(self.probe.graph.sizes, values, strict=True))
         if not self.probe.is_small(sizes):
             return False
         found = self.probe(arguments, sizes)
@@ -60,7 +61,7 @@ class Observer:
         nodes = Graph((), (value,)).nodes
         leaves = [node for node in nodes if isinstance(node, Input)]
         probe = _Probe(
-            Graph(tuple(leaf.output() for leaf in leaves), (value,)),
+            Graph(tuple(leaf.output() for leaf in leaves), (value,), tuple(self.sizes)),
             tuple(
                 self.weights[leaf.label] if leaf.fixed else self.inputs.index(leaf.output())
                 for leaf in leaves

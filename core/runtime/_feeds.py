@@ -8,9 +8,9 @@ import numpy as np
 
 from treadle._errors import InputError, UnsupportedError, near_match
 from treadle.ir import Array
-from treadle.pipeline import TensorInfo
+from treadle.pipeline import ImportedModel, TensorInfo
+from treadle.runtime._memory._adapted import AdaptedArrays
 from treadle.runtime._memory._arrays import Argument, DeviceArray
-from treadle.runtime._memory._origin import Origin
 
 
 @attrs.frozen
@@ -21,27 +21,34 @@ class Signature:
     needed: tuple[str, ...]
     outputs: tuple[str, ...]
 
-    def origin(self, feeds: Mapping[str, Any]) -> Origin:
+    @classmethod
+    def of(cls, model: ImportedModel) -> "Signature":
+        return cls(
+            {info.name: info for info in (*model.inputs, *model.optional_inputs)},
+            tuple(info.name for info in model.inputs),
+            tuple(info.name for info in model.outputs),
+        )
+
+    def adapt(self, feeds: Mapping[str, Any]) -> AdaptedArrays:
         if not isinstance(feeds, Mapping):
             raise InputError(f"give the inputs as a dict with the keys {list(self.needed)}")
-        return Origin([*feeds.values()], lambda k: f"input {[*feeds][k]!r}")
+        return AdaptedArrays([*feeds.values()], lambda k: f"input {[*feeds][k]!r}")
 
     def arguments(self, feeds: Mapping[str, Any]) -> dict[str, Argument]:
-        """The feeds, which an `Origin` has adopted, as arrays in the model's order."""
+        """The feeds, which have been adapted, as arrays in the model's order."""
         for name in feeds:
             if name not in self.inputs:
                 raise InputError(
                     f"the model has no input {name!r}. {near_match(name, self.inputs)}"
                 )
         if missing := [name for name in self.needed if name not in feeds]:
-            raise InputError(
-                f"missing input{'s' * (len(missing) > 1)}: {', '.join(map(repr, missing))}"
-            )
+            noun = "inputs" if len(missing) > 1 else "input"
+            raise InputError(f"missing {noun}: {', '.join(map(repr, missing))}")
         arrays = {}
         for name, info in self.inputs.items():
             if name in feeds:
-                arrays[name] = array = self._array(info, feeds[name])
-                _check_shape(info, array.shape)
+                arrays[name] = as_argument(f"input {name!r}", feeds[name], info.dtype, "the model")
+                _check_shape(info, arrays[name].shape)
         return arrays
 
     def size_label(self, arrays: Mapping[str, Argument], name: str, axis: int) -> str | None:
@@ -92,31 +99,33 @@ class Signature:
                 )
         return tuple(dict.fromkeys(wanted))
 
-    def _array(self, info: TensorInfo, feed: Any) -> Argument:
-        array: Argument = feed if isinstance(feed, DeviceArray) else _on_host(info, feed)
-        dtype = array.dtype
-        if info.dtype is not None and dtype != info.dtype and dtype.newbyteorder() != info.dtype:
-            raise InputError(
-                f"input {info.name!r} has dtype {dtype}, but the model takes {info.dtype}."
-                f" Convert it with .astype({_spelled(info.dtype)})."
-            )
-        return array
+
+def as_argument(title: str, feed: Any, dtype: np.dtype[Any] | None, taker: str) -> Argument:
+    """The feed as an array, which must have that dtype in either byte order."""
+    is_array = type(feed) is np.ndarray or isinstance(feed, DeviceArray)
+    array: Argument = feed if is_array else _on_host(title, feed, dtype)
+    if dtype is not None and array.dtype != dtype and array.dtype.newbyteorder() != dtype:
+        raise InputError(
+            f"{title} has dtype {array.dtype}, but {taker} takes {dtype}."
+            f" Convert it with .astype({_spelled(dtype)})."
+        )
+    return array
 
 
 def _spelled(dtype: np.dtype[Any]) -> str:
     return f"{'np' if dtype.type.__module__ == 'numpy' else dtype.type.__module__}.{dtype}"
 
 
-def _on_host(info: TensorInfo, feed: Any) -> Array:
+def _on_host(title: str, feed: Any, dtype: np.dtype[Any] | None) -> Array:
     if isinstance(feed, np.ndarray) and hasattr(feed, "mask"):
-        raise UnsupportedError(f"input {info.name!r} is a masked array; pass a plain array")
+        raise UnsupportedError(f"{title} is a masked array; pass a plain array")
     # A Python number has no dtype of its own, so as in NumPy it takes one that can hold it.
     kinds = {int: "iufV", float: "fV"}.get(type(feed), "")
-    adopted = info.dtype if info.dtype is not None and info.dtype.kind in kinds else None
+    adopted = dtype if dtype is not None and dtype.kind in kinds else None
     try:
         return np.asarray(feed, adopted)
     except (ValueError, TypeError, OverflowError) as error:
-        raise InputError(f"input {info.name!r} cannot become an array: {error}") from None
+        raise InputError(f"{title} cannot become an array: {error}") from None
 
 
 def _check_shape(info: TensorInfo, shape: Sequence[int]) -> None:

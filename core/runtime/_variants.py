@@ -1,187 +1,181 @@
-"""Choose, or trace and compile, the program that serves the shapes of a call."""
+"""Keep the programs of one function or model, and choose the one that serves a call."""
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import attrs
 
+from treadle._errors import InputError, near_match
 from treadle._forks import ProcessLock
-from treadle.ir import (
-    Index,
-    Shape,
-    Size,
-    evaluate_index,
-    nonnegative,
-    subexpressions,
-    substitute,
-    terms,
-)
-from treadle.ir._indices._index import from_terms
-from treadle.ir._indices._sizes import Guard, SizeScope
-from treadle.runtime._contents import ContentGuard
+from treadle.runtime._patterns import ShapePattern, Shapes, Symbols
+from treadle.runtime._shortage import reports_shortage
 
-Place: TypeAlias = tuple[int, int]  # an argument and one of its axes
-Shapes: TypeAlias = tuple[tuple[int, ...], ...]
+Dynamic: TypeAlias = bool | Mapping[str, int | Sequence[int]] | None
+_Axis: TypeAlias = tuple[int, int]  # an argument and one of its axes
 T = TypeVar("T")
 
-PROGRAMS_KEPT = 256  # for one signature. With `dynamic=False`, every call may bring a new shape.
-_BY_CONTENTS_KEPT = 32  # an input may take a new value in every call
+_KEYS_KEPT = 1024  # a static argument may take a new value in every call
+_PROGRAMS_KEPT = 256  # for one key. With `dynamic=False`, every call may bring a new shape.
+_SHAPES_KEPT = 1024
+_clock = itertools.count()
 
 
-@attrs.frozen
-class Pattern:
-    """The shapes that a graph is right for."""
-
-    shapes: tuple[Shape, ...]
-    sizes: tuple[Size, ...]
-    guards: tuple[Guard, ...]
-    contents: tuple[ContentGuard, ...] = ()
-
-    def admits(self, arguments: Sequence[Any], sizes: tuple[int, ...]) -> bool:
-        """Whether arguments of matching shapes hold the values that the graph relies on."""
-        values = dict(zip(self.sizes, sizes, strict=True))
-        return all(guard.holds(arguments, values) for guard in self.contents)
-
-    def match(self, shapes: Shapes) -> tuple[int, ...] | None:
-        """The values of the sizes, or None if the graph cannot serve these shapes."""
-        values: dict[Size, int] = {}
-        derived = set()
-        for pattern, shape in zip(self.shapes, shapes, strict=True):
-            for extent, length in zip(pattern, shape, strict=True):
-                if isinstance(extent, int):
-                    if extent != length:
-                        return None
-                elif not isinstance(extent, Size):
-                    derived.add((extent, length))
-                elif values.setdefault(extent, length) != length:
-                    return None
-        if all(evaluate_index(extent, values) == length for extent, length in derived) and all(
-            guard.holds(values) for guard in self.guards
-        ):
-            return tuple(values[size] for size in self.sizes)
-        return None
+@attrs.define(eq=False)
+class _Variant:
+    pattern: ShapePattern
+    program: Any
+    last_used: int = attrs.Factory(_clock.__next__)
 
 
-def trace_shapes(
-    shapes: Shapes,
-    symbols: Mapping[Place, str],
-    trace: Callable[[tuple[Shape, ...], tuple[Size, ...]], T],
-    may_repeat: Callable[[], bool] = lambda: True,
-) -> tuple[T, Pattern]:
-    """Trace with a size at each place in `symbols`; places with one label share a size.
-
-    If the trace finds that a size must equal a constant, another size or a sum such as
-    `past + length`, it runs again knowing that, since fusion and addressing depend on equal
-    extents being spelled alike. For the same reason, a slice whose length must equal some
-    extent is taken to be in range, under a guard. A trace that had side effects runs only once.
-    """
-    scope, labelled = SizeScope(), dict[str, Size]()
-    for (argument, axis), label in symbols.items():
-        if label not in labelled:
-            labelled[label] = scope.size(label, shapes[argument][axis])
-    symbolic: tuple[Shape, ...] = tuple(
-        tuple(labelled[symbols[k, a]] if (k, a) in symbols else n for a, n in enumerate(shape))
-        for k, shape in enumerate(shapes)
-    )
-    sizes = tuple(labelled.values())
-    while True:
-        result = trace(symbolic, sizes)
-        equalities = [g.index for g in scope.guards if g.equality and g.outcome]
-        compared = {part for zero in equalities for part in subexpressions(zero)}
-        learned, decided = _learn(equalities), (compared & scope.clamps) - scope.decided
-        if not (learned or decided) or not may_repeat():
-            scope.closed = True
-            return result, Pattern(symbolic, sizes, tuple(scope.guards))
-        symbolic = tuple(tuple(substitute(e, learned) for e in shape) for shape in symbolic)
-        sizes = tuple(size for size in sizes if size not in learned)
-        scope.decided = {substitute(least, learned) for least in scope.decided | decided}
-        scope.guards.clear()
+_Match: TypeAlias = tuple[_Variant, tuple[int, ...]]  # with the values of its sizes
 
 
-def _learn(equalities: Iterable[Index]) -> dict[Size, Index]:
-    """The sizes that follow from the others, given indices that are zero."""
-    learned: dict[Size, Index] = {}
-    for zero in equalities:
-        if found := _solve(substitute(zero, learned)):
-            learned = {size: substitute(value, found) for size, value in learned.items()} | found
-    return learned
+def _matches(variants: Sequence[_Variant], shapes: Shapes) -> list[_Match]:
+    """The oldest first, so that a shape keeps the program that it has had."""
+    found = ((variant, variant.pattern.match(shapes)) for variant in variants)
+    return [(variant, sizes) for variant, sizes in found if sizes is not None]
 
 
-def _solve(zero: Index) -> dict[Size, Index]:
-    if any(not isinstance(atom, Size) for atoms, _ in terms(zero) for atom in atoms):
-        return {}
-    for atoms, coefficient in reversed(terms(zero)):
-        if len(atoms) == 1 and isinstance(size := atoms[0], Size):
-            multiple = size * coefficient - zero
-            if all(size not in part and c % coefficient == 0 for part, c in terms(multiple)):
-                value = from_terms((part, c // coefficient) for part, c in terms(multiple))
-                if nonnegative(value):
-                    return {size: value}
-    return {}
+class _Family:
+    """The variants for one key. Only `find` may be called without the lock."""
 
+    def __init__(self) -> None:
+        self.lock = ProcessLock()
+        self.first: Shapes | None = None
+        self.varied: set[_Axis] = set()
+        self._keep(())
 
-@attrs.define
-class Variants(Generic[T]):
-    """The programs for one signature: the same dtypes, ranks and static arguments."""
+    def _keep(self, variants: tuple[_Variant, ...]) -> None:
+        self.variants = variants
+        self._matches = functools.lru_cache(_SHAPES_KEPT)(functools.partial(_matches, variants))
 
-    programs: list[tuple[Pattern, T]] = attrs.Factory(list)
-    first: Shapes | None = None
-    varied: set[Place] = attrs.Factory(set)
-    lock: ProcessLock = attrs.Factory(ProcessLock)
-    _recent: dict[Hashable, tuple[Pattern, T, tuple[int, ...]]] = attrs.Factory(dict)
-
-    def varying(self, shapes: Shapes) -> Collection[Place]:
+    def varying(self, shapes: Shapes) -> set[_Axis]:
         """The axes that have had a second length, counting these shapes."""
         pairs = enumerate(zip(self.first or shapes, shapes, strict=True))
         return self.varied | {
-            (k, a) for k, (old, new) in pairs for a, n in enumerate(new) if n != old[a]
+            (k, axis)
+            for k, (old, new) in pairs
+            for axis, length in enumerate(new)
+            if old[axis : axis + 1] != (length,)
         }
 
-    @property
-    def reads_contents(self) -> bool:
-        """Whether shapes alone may be too little to choose a program."""
-        return any(pattern.contents for pattern, _ in self.programs)
-
-    def note(self, shapes: Shapes) -> None:
-        self.varied, self.first = set(self.varying(shapes)), self.first or shapes
-
-    def get(
-        self, shapes: Shapes, make: Callable[[], tuple[Pattern, T]], arguments: Sequence[Any] = ()
-    ) -> tuple[T, tuple[int, ...]]:
-        """The program for a call, and its sizes. Older programs keep serving their shapes."""
-        found = self._recent.get(shapes)
-        if found and (not found[0].contents or found[0].admits(arguments, found[2])):
-            return found[1:]
-        with self.lock():
-            if not (found := self._search(shapes, arguments)):
-                pattern, program = make()
-                sizes = pattern.match(shapes)
-                assert sizes is not None, "a trace must serve the shapes that it was made from"
-                self.programs.append((pattern, program))
-                self.note(shapes)
-                self._forget()
-                found = pattern, program, sizes
-            if len(self._recent) >= 1024:
-                self._recent.clear()
-            self._recent[shapes] = found
-            return found[1:]
-
-    def _search(
-        self, shapes: Shapes, arguments: Sequence[Any]
-    ) -> tuple[Pattern, T, tuple[int, ...]] | None:
-        for position, (pattern, program) in enumerate(self.programs):
-            sizes = pattern.match(shapes)
-            if sizes is not None and pattern.admits(arguments, sizes):
-                if pattern.contents:  # so that the one unused for longest comes first
-                    self.programs.append(self.programs.pop(position))
-                return pattern, program, sizes
+    def find(self, shapes: Shapes, holds: Callable[..., bool] | None) -> _Match | None:
+        matches = self._matches(shapes)
+        for match in tuple(matches):
+            variant, sizes = match
+            if holds is None or holds(variant.program, sizes):
+                variant.last_used = next(_clock)
+                if match is not matches[0]:  # the next call is likely to want it too
+                    matches[:] = [match, *(other for other in tuple(matches) if other is not match)]
+                return match
         return None
 
-    def _forget(self) -> None:
-        by_contents = [k for k, (pattern, _) in enumerate(self.programs) if pattern.contents]
-        if len(by_contents) > _BY_CONTENTS_KEPT:
-            del self.programs[by_contents[0]]
-            self._recent.clear()
-        elif len(self.programs) > PROGRAMS_KEPT:
-            del self.programs[0]
-            self._recent.clear()
+    def add(self, variant: _Variant, shapes: Shapes, most_per_shape: int) -> None:
+        """If that makes too many, the one that has gone unused for longest is dropped."""
+        rivals = [rival for rival, _ in self._matches(shapes)]
+        if len(rivals) < most_per_shape:
+            rivals = [*self.variants] if len(self.variants) >= _PROGRAMS_KEPT else []
+        dropped = min(rivals, key=lambda rival: rival.last_used, default=None)
+        self._keep((*(old for old in self.variants if old is not dropped), variant))
+
+
+class Variants(Generic[T]):
+    """The programs of one function or model, each for the shapes that its pattern matches.
+
+    `dynamic` chooses the symbolic axes as it does for `jit`, and may name any of `names`. At most
+    `most_per_shape` programs are kept for the same shapes. Threads may use it at once.
+    """
+
+    def __init__(
+        self, names: Sequence[str], dynamic: Dynamic = None, *, most_per_shape: int = 32
+    ) -> None:
+        _check_dynamic(dynamic, names)
+        self._dynamic, self._most_per_shape = dynamic, most_per_shape
+        self._family = functools.lru_cache(_KEYS_KEPT)(lambda key: _Family())
+
+    def get(
+        self,
+        key: Hashable,
+        names: Sequence[str],
+        shapes: Shapes,
+        make: Callable[[Symbols], tuple[T | None, ShapePattern]],
+        *,
+        holds: Callable[[T, tuple[int, ...]], bool] | None = None,
+    ) -> tuple[T, tuple[int, ...]]:
+        """The program for a call, and the values of its sizes.
+
+        `key` is all else that the program depends on, such as dtypes. `names` and `shapes` have an
+        item for each array. A program serves if its pattern matches and `holds(program, sizes)`.
+        If none does, `make(symbols)` returns a new one and its pattern, as `trace_shapes` does,
+        while other threads wait. A program that is None is not kept.
+        """
+        found = self._family(key).find(shapes, holds)
+        variant, sizes = found or self._make(key, names, shapes, make, holds)
+        return variant.program, sizes
+
+    def symbols(self, names: Sequence[str], shapes: Shapes) -> Symbols:
+        """What `make` would be given if these were the shapes of the first call."""
+        return self._symbols(names, shapes, varying=())
+
+    @reports_shortage
+    def _make(
+        self,
+        key: Hashable,
+        names: Sequence[str],
+        shapes: Shapes,
+        make: Callable[[Symbols], tuple[T | None, ShapePattern]],
+        holds: Callable[..., bool] | None,
+    ) -> _Match:
+        # Two threads that came first may each have made a family. By now the cache has chosen one.
+        family = self._family(key)
+        with family.lock():
+            if found := family.find(shapes, holds):
+                return found
+            varying = family.varying(shapes)
+            program, pattern = make(self._symbols(names, shapes, varying))
+            if (sizes := pattern.match(shapes)) is None:
+                raise InputError(f"make returned a pattern that does not match {shapes}")
+            family.varied, family.first = varying, family.first or shapes
+            variant = _Variant(pattern, program)
+            if program is not None:
+                family.add(variant, shapes, self._most_per_shape)
+            return variant, sizes
+
+    def _symbols(self, names: Sequence[str], shapes: Shapes, varying: Collection[_Axis]) -> Symbols:
+        axes = varying if self._dynamic is None else _named_axes(self._dynamic, names, shapes)
+        return {(k, axis): f"n{k}_{axis}" for k, axis in sorted(axes)}
+
+
+def _listed(axes: Any) -> Sequence[Any]:
+    return axes if isinstance(axes, list | tuple | range) else [axes]
+
+
+def _check_dynamic(dynamic: Dynamic, names: Sequence[str]) -> None:
+    if isinstance(dynamic, bool | None):
+        return
+    if not isinstance(dynamic, Mapping):
+        raise InputError(f"dynamic must be True, False or a dict of axes by name, not {dynamic!r}")
+    for name, axes in dynamic.items():
+        if name not in names:
+            raise InputError(
+                f"dynamic names {name!r}, which is no argument. {near_match(name, names)}"
+            )
+        if any(type(axis) is not int for axis in _listed(axes)):
+            raise InputError(f"dynamic[{name!r}] must be an axis or a list of axes, not {axes!r}")
+
+
+def _named_axes(dynamic: Dynamic, names: Sequence[str], shapes: Shapes) -> set[_Axis]:
+    found: set[_Axis] = set()
+    for k, (name, shape) in enumerate(zip(names, shapes, strict=True)):
+        rank = len(shape)
+        if isinstance(dynamic, Mapping):
+            axes = _listed(dynamic.get(name, ()))
+        else:
+            axes = range(rank) if dynamic else ()
+        for axis in axes:
+            if not -rank <= axis < rank:
+                raise InputError(f"dynamic names axis {axis} of {name!r}, which has shape {shape}")
+            found.add((k, axis % rank))
+    return found

@@ -20,6 +20,7 @@ from treadle.schedule._steps import (
     Vectorize,
 )
 from treadle.schedule._storage import load_steps
+from treadle.schedule._whole import as_one_group
 
 __all__ = [
     "Bind",
@@ -42,6 +43,7 @@ __all__ = [
     "Tensorize",
     "Unroll",
     "Vectorize",
+    "as_one_group",
     "fragment_types",
     "load_steps",
 ]

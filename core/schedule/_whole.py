@@ -25,8 +25,11 @@ def _decompose(node: Node) -> Sequence[Value] | None:
     return Graph(inputs, tuple(node.decompose())).rewrite(_decompose).outputs
 
 
-def as_one_group(graph: Graph, steps: Sequence[Step]) -> tuple[Graph, Scheduled]:
-    """The graph in primitives, all inside one node; and that node."""
+def as_one_group(graph: Graph, steps: Sequence[Step]) -> tuple[Graph, Fused]:
+    """The graph in primitives, all inside one node that compiles by these steps; and that node.
+
+    No graph pass changes the node, and no scheduler sees it.
+    """
     graph = graph.rewrite(_decompose)
     tables = [n.output() for n in graph.nodes if isinstance(n, Constant) and n.types[0].size != 1]
     results = tuple(dict.fromkeys(graph.outputs))

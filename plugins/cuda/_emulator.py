@@ -1,13 +1,10 @@
 """`cuda-emu`: the source that NVRTC gets, built by the host's C++ compiler and run as fibers."""
 
 import array
-import collections
 import contextlib
 import ctypes
 import functools
-import os
 import re
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -21,7 +18,7 @@ from treadle.pipeline import digest
 from treadle.plugins.cfamily import HostCompiler, Pointer, load_symbols, open_library
 from treadle.plugins.cuda import _prelude
 from treadle.plugins.cuda._launch import CudaMachine
-from treadle.runtime import Backend, Device, cached
+from treadle.runtime import Backend, Device, ProcessLock, cached
 
 _ALIGNMENT = 256  # what cudaMalloc gives
 _POISON = 0xFF  # a NaN in every float type
@@ -31,8 +28,7 @@ _FLAGS = (
 )
 _KERNEL = re.compile(r'extern "C" __global__ void\s+(?:__launch_bounds__\((\d+)\)\s+)?(\w+)\(')
 # Fibers and `__shared__` arrays exist once in a process, so launches take turns.
-# A forked child gets a lock of its own, since its parent's may have been held.
-_turns = collections.defaultdict[int, threading.Lock](threading.Lock)
+_turns = ProcessLock()
 
 
 @functools.cache
@@ -111,7 +107,7 @@ class EmulatedDevice(CudaMachine):
         return memory
 
     def launching(self) -> contextlib.AbstractContextManager[object]:
-        return _turns[os.getpid()]
+        return _turns()
 
     def finish(self, results: Sequence[tuple[Any, Array]]) -> None:
         for memory, result in results:

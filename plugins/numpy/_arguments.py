@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import attrs
 import numpy as np
 
-from treadle._errors import InputError, UnsupportedError, near_match
+from treadle import DeviceArray, InputError, UnsupportedError
+from treadle.ir import Array
+from treadle.pipeline import near_match
 from treadle.plugins.numpy._introspection._immutable import is_immutable
 from treadle.plugins.numpy._nesting import take_apart
 from treadle.plugins.numpy._tracer._base import Tracer
 from treadle.plugins.numpy._tracer._foreign import has_own_rules, is_series
-from treadle.runtime._memory._arrays import Argument, DeviceArray
-from treadle.runtime._memory._origin import Origin, adapters
-from treadle.runtime._variants import Shapes
+from treadle.runtime import AdaptedArrays
 
+Argument: TypeAlias = Array | DeviceArray
 ARRAY, FLOAT, OPAQUE = "array", "float", "opaque"
 
 
@@ -25,16 +26,16 @@ ARRAY, FLOAT, OPAQUE = "array", "float", "opaque"
 class Arguments:
     """The arguments of one call, sorted by what they mean for compiling."""
 
-    outlines: dict[str, object]
+    outlines: dict[str, object]  # each parameter's containers, without their leaves
     leaves: list[Any]
-    kinds: list[object]
+    kinds: list[object]  # for each leaf, what a program may rely on
     arrays: list[Argument]
     owners: list[str]  # the parameter that each array came in by
-    home: str | None = None  # the device that the arrays live on, if that is not the host
-    origin: Origin | None = None  # unless all the arrays are NumPy's
+    device: str | None = None  # the device that the arrays live on, if that is not the host
+    adapted: AdaptedArrays | None = None  # unless all the arrays are NumPy's
 
     @property
-    def shapes(self) -> Shapes:
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
         return tuple(array.shape for array in self.arrays)
 
 
@@ -45,6 +46,7 @@ def sort_arguments(
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
 ) -> Arguments | None:
+    """None if the call is part of another function's trace."""
     try:
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:
@@ -78,7 +80,7 @@ def sort_arguments(
                 found.kinds.append(FLOAT)
             elif is_immutable(leaf):
                 found.kinds.append((type(leaf), repr(leaf)))  # equality would confuse 0.0 and -0.0
-            elif isinstance(leaf, DeviceArray) or adapters(type(leaf)):  # type: ignore[arg-type]
+            elif isinstance(leaf, DeviceArray) or AdaptedArrays.is_foreign(type(leaf)):
                 foreign[len(found.arrays)] = len(found.kinds)
                 found.arrays.append(leaf)
                 found.owners.append(name)
@@ -92,8 +94,8 @@ def sort_arguments(
     if not foreign:
         return found
     owners = found.owners
-    origin = Origin(found.arrays, lambda k: f"argument {owners[k]!r}")
+    adapted = AdaptedArrays(found.arrays, lambda k: f"argument {owners[k]!r}")
     for position, place in foreign.items():
-        array = origin.arrays[position]
+        array = adapted.arrays[position]
         found.kinds[place] = ARRAY, array.dtype, array.ndim, type(found.leaves[place])
-    return attrs.evolve(found, arrays=origin.arrays, home=origin.home, origin=origin)
+    return attrs.evolve(found, arrays=adapted.arrays, device=adapted.device, adapted=adapted)

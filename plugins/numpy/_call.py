@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from treadle._errors import InputError
-from treadle.plugins.numpy._arguments import Arguments
+from treadle import InputError
+from treadle.plugins.numpy._arguments import Argument, Arguments
+from treadle.plugins.numpy._overlap import overlap, overlaps_itself
 from treadle.plugins.numpy._tracing import Traced
-from treadle.runtime._compiling._compiler import Runnable
-from treadle.runtime._memory._arrays import Argument, BorrowedArray
-from treadle.runtime._memory._origin import Origin
-from treadle.runtime._memory._overlap import overlap, overlaps_itself
+from treadle.runtime import AdaptedArrays, BorrowedArray
+
+Runnable: TypeAlias = Callable[..., list[Any]]  # what `CompiledGraph.unchecked` returns
 
 
 def run_traced(
@@ -21,22 +21,25 @@ def run_traced(
 ) -> Any:
     known = traced.known(arguments, sizes)
     inputs = traced.inputs(arguments, known)
-    origin, written = arguments.origin, traced.written
-    if origin is None and not written:
+    adapted, written = arguments.adapted, traced.written
+    if adapted is None and not written:
         return traced.result(runnable(inputs, sizes), known)
     _check_written(written, inputs, arguments.owners)
-    origin = origin or Origin((), str)
+    adapted = adapted or AdaptedArrays((), str)
     returned = len(traced.graph.outputs) - len(written)
     kept = {k for k, at in enumerate(written, returned) if isinstance(inputs[at], BorrowedArray)}
-    if origin.on_device:
+    if adapted.results_stay:
         kept.update(k for k in range(returned) if k not in traced.numbers)
-    with origin.ordered():
+    with adapted.ordered():
         outputs = runnable(inputs, sizes, kept)
         for position, contents in zip(written, outputs[returned:], strict=True):
-            origin.assign(position, inputs[position], contents)
+            if position < len(adapted.arrays):
+                adapted.assign(position, contents)
+            else:
+                np.copyto(np.asarray(inputs[position]), contents)
         results = enumerate(outputs[:returned])
         return traced.result(
-            [y if k in traced.numbers else origin.wrap(y) for k, y in results], known
+            [y if k in traced.numbers else adapted.wrap(y) for k, y in results], known
         )
 
 

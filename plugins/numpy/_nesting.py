@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from treadle._errors import InputError
+from treadle import InputError
 
 MAPPINGS = (dict, collections.OrderedDict)
 _DEEPEST = 100

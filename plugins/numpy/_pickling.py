@@ -1,39 +1,63 @@
 """Let each pickler treat a decorated function as it would have treated the plain one.
 
 The function's name leads to its compiled form, so `pickle` would refuse the original. To give just
-the name would fail cloudpickle, which sends the code of a script's or a notebook's functions. So
-the original rides on a courier: a function that has a name of its own, by which `pickle` finds it,
-and whose attributes cloudpickle sends.
+the name would fail cloudpickle, which sends the code of a script's or a notebook's functions. So a
+decorated function is pickled through references. A reference is an empty function with a name of
+its own, such as `f._code_reference`. `pickle` finds it by that name, and cloudpickle sends it with
+its attributes.
 """
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 
-def named_like(function: Any) -> Any:
-    """What the function's module holds under the function's name, if anything."""
-    found: object = sys.modules.get(function.__module__)
-    for part in getattr(function, "__qualname__", "").split("."):
+class Decorated:
+    """What a decorator puts in place of a function."""
+
+    __qualname__: str
+
+    def _code(self) -> Any:
+        """The plain functions that it is made from."""
+        raise NotImplementedError
+
+    @property
+    def _name_reference(self) -> Any:
+        """It holds nothing, so it can be unpickled first, and `revive` can tell how it came."""
+        return self._reference("_name_reference", None)
+
+    @property
+    def _code_reference(self) -> Any:
+        """Its attribute `code` holds the plain functions."""
+        return self._reference("_code_reference", self._code())
+
+    def _reference(self, attribute: str, code: Any) -> Any:
+        def reference() -> None:
+            pass
+
+        reference.__module__ = self.__module__
+        reference.__qualname__ = f"{self.__qualname__}.{attribute}"
+        vars(reference)["code"] = code
+        return vars(self).setdefault(attribute, reference)  # each access must give the same one
+
+
+def _look_up(module: str, path: Iterable[str]) -> Any:
+    found: object = sys.modules.get(module)
+    for part in path:
         found = getattr(found, part, None)
     return found
 
 
-def courier(holder: Any, attribute: str, cargo: Any) -> Any:
-    """The one that the holder, which is found by its name, keeps in that attribute."""
-
-    def carrier() -> None:
-        pass
-
-    carrier.__module__ = holder.__module__
-    carrier.__qualname__ = f"{holder.__qualname__}.{attribute}"
-    vars(carrier)["cargo"] = cargo
-    return vars(holder).setdefault(attribute, carrier)  # threads must agree on one
+def named_like(function: Any) -> Any:
+    """What the function's module holds under the function's name, if anything."""
+    return _look_up(function.__module__, getattr(function, "__qualname__", "").split("."))
 
 
-def holder_of(carrier: Any) -> Any:
-    """Who keeps this very courier. No one does if it came with its code."""
-    found: object = sys.modules.get(carrier.__module__)
-    *path, attribute = carrier.__qualname__.split(".")
-    for part in path:
-        found = getattr(found, part, None)
-    return found if getattr(found, attribute, None) is carrier else None
+def revive(kind: type[Decorated], name_reference: Any) -> Any:
+    """The decorated function itself if it came by its name, and else one to be filled in."""
+    if name_reference is not None:
+        *path, attribute = name_reference.__qualname__.split(".")
+        holder = _look_up(name_reference.__module__, path)
+        if getattr(holder, attribute, None) is name_reference:
+            return holder
+    return kind.__new__(kind)

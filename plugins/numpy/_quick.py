@@ -10,12 +10,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from treadle.plugins.numpy._arguments import ARRAY, FLOAT, OPAQUE, Arguments
-from treadle.plugins.numpy._call import run_traced
+from treadle.plugins.numpy._call import Runnable, run_traced
 from treadle.plugins.numpy._introspection._immutable import key_spellings
 from treadle.plugins.numpy._nesting import MAPPINGS, is_sequence, leaves_of, map_leaves
 from treadle.plugins.numpy._tracer._guard import MISSING
 from treadle.plugins.numpy._tracing import Traced
-from treadle.runtime._compiling._compiler import Runnable
 
 Quick: TypeAlias = Callable[[Sequence[Any], tuple[int, ...]], Any]
 """From the leaves and the sizes to the result, or MISSING if the trace is out of date."""
@@ -70,6 +69,14 @@ def leaf_order(
 def generate_quick(
     traced: Traced, runnable: Runnable, arguments: Arguments, order: tuple[int, ...]
 ) -> Quick:
+    """For `f(x, y)`, where `x` is an array and `y` a float, the function is:
+
+    def quick(leaves, sizes):
+        captured = check(leaves)
+        if captured is None: return MISSING
+        known = leaves + captured
+        return runnable([leaves[0], fetch0(known)], sizes)[0]
+    """
     scope: dict[str, Any] = {
         "MISSING": MISSING,
         "Arguments": Arguments,

@@ -13,10 +13,10 @@ from typing import Any
 import attrs
 import numpy as np
 
-from treadle._errors import TreadleError, UnsupportedError
+from treadle import TreadleError, UnsupportedError
 from treadle.ir import Array, DType, Graph, Input, Shape, Size, TensorType, Value
-from treadle.pipeline._registry import registry
-from treadle.plugins.numpy._arguments import ARRAY, FLOAT, OPAQUE, Arguments
+from treadle.pipeline import converters
+from treadle.plugins.numpy._arguments import ARRAY, FLOAT, OPAQUE, Argument, Arguments
 from treadle.plugins.numpy._capture._blame import explaining_errors
 from treadle.plugins.numpy._capture._wrapping import Capture, History
 from treadle.plugins.numpy._dispatch._float_errors import NOT_FINITE
@@ -41,12 +41,8 @@ from treadle.plugins.numpy._tracer._numbers import RuntimeFloat, SymbolicInt, on
 from treadle.plugins.numpy._tracer._python_number import PythonNumber
 from treadle.plugins.numpy._tracer._runtime_checks import Restart
 from treadle.plugins.numpy._tracer._series import TracedSeries
-from treadle.runtime._compiling._compiler import Request
-from treadle.runtime._memory._arrays import Argument
-from treadle.runtime._running._weights import Weights
-from treadle.runtime._variants import Pattern, Place, trace_shapes
-from treadle.schedule import Step
-from treadle.schedule._whole import as_one_group
+from treadle.runtime import ShapePattern, trace_shapes
+from treadle.schedule import Step, as_one_group
 
 _log = logging.getLogger("treadle")
 _MEETS_NAN = ("meets a NaN or an infinity that is no error",)  # a key in the history
@@ -73,7 +69,7 @@ class Traced:
     """The outputs for which NumPy would give a scalar, and not an array of rank 0."""
     numbers: tuple[int, ...] = ()
     """Those of them that are Python's."""
-    gap: str | None = None
+    retrace_reason: str | None = None
     """Why there is no `check`."""
     series: Mapping[int, Callable[[Array, Known], Any]] = attrs.Factory(dict)
     """For each output that is a pandas Series, what gives it its labels."""
@@ -97,11 +93,6 @@ class Traced:
                 )
         return inputs
 
-    def request(self, arguments: Arguments, sizes: tuple[int, ...]) -> Request:
-        return Request(
-            self.graph, Weights(), self.inputs(arguments, self.known(arguments, sizes)), sizes
-        )
-
     def result(self, outputs: Iterable[Any], known: Known) -> Any:
         """What the function returns, given the graph's outputs."""
         outputs = list(outputs)
@@ -123,16 +114,16 @@ def trace_function(
     function: Callable[..., Any],
     signature: inspect.Signature,
     arguments: Arguments,
-    symbols: dict[Place, str],
+    symbols: Mapping[tuple[int, int], str],
     steps: tuple[Step, ...] | None,
     history: History,
     *,
     may_specialise: bool,
     exact_because: str | None = None,
-) -> tuple[Traced, Pattern, Arguments]:
+) -> tuple[Traced, ShapePattern, Arguments]:
     """The arguments come back with what the function captured in this call.
 
-    `exact_because` asks for an exact trace, and names the late check that has failed.
+    `exact_because` asks for an exact trace, and names the run-time check that has failed.
     """
     package = (getattr(function, "__module__", None) or "").partition(".")[0]
     guard = Guard()
@@ -148,7 +139,7 @@ def trace_function(
         shapes: tuple[Shape, ...], sizes: tuple[Size, ...], exact_because: str | None
     ) -> Traced:
         nonlocal guard
-        trace = NumPyTrace(registry().converters("numpy"), arguments=arguments.leaves)
+        trace = NumPyTrace(converters("numpy"), arguments=arguments.leaves)
         capture = Capture(trace, history, package, getattr(function, "__code__", None))
         guard, trace._varies = trace._guard, capture.varies
         trace._is_scheduled = steps is not None
@@ -191,7 +182,7 @@ def trace_function(
             check=None if guard.retrace_reason else guard.build(),
             scalars=tuple(k for k, x in enumerate(arrays) if getattr(x, "_scalar", False)),
             numbers=tuple(k for k, x in enumerate(arrays) if type(x) is PythonNumber),
-            gap=guard.retrace_reason,
+            retrace_reason=guard.retrace_reason,
             has_handlers=trace._checks.has_handlers,
             series={k: x._labelled() for k, x in enumerate(arrays) if type(x) is TracedSeries},
         )
@@ -201,7 +192,7 @@ def trace_function(
 
     found = None
     try:
-        found = trace_shapes(arguments.shapes, symbols, attempt, is_free_of_effects)
+        found = trace_shapes(arguments.shapes, symbols, attempt, may_repeat=is_free_of_effects)
     except Exception as error:
         # No one asked for symbolic sizes, so they must not break code that works without them.
         if not (may_specialise and symbols and is_free_of_effects()):

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import collections
 import functools
-import os
 import sys
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from treadle import BackendError
-from treadle.runtime import Adapter, Backend, Device
+from treadle.runtime import Adapter, Backend, Device, ProcessLock
 
 if TYPE_CHECKING:
     from treadle.plugins.opencl._device import OpenCLDevice
@@ -22,7 +19,7 @@ _FIX = (
     " conda install -c conda-forge pocl)."
 )
 _FORKED_WITHOUT_EXEC = 0x40
-_searching = collections.defaultdict[int, threading.Lock](threading.Lock)  # by process
+_searching = ProcessLock()
 
 
 class OpenCL(Backend):
@@ -52,7 +49,7 @@ class OpenCL(Backend):
 
 def _working_devices() -> list[OpenCLDevice]:
     """All threads must get the same ones, since memory belongs to one device's context."""
-    with _searching[os.getpid()]:
+    with _searching():
         return _search()
 
 

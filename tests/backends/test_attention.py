@@ -115,7 +115,7 @@ def test_one_program_serves_every_length(device):
     compiled = device.jit(biased, dynamic={"q": 2, "k": 2, "v": 2, "bias": [0, 1]})
     for rows, length in [(9, 70), (1, 3), (0, 2), (25, 1), (100, 65)]:
         device.check(biased, *operands(rows, length), normal(rows, length), compiled=compiled)
-    assert len(compiled._graphs) == 1
+    assert compiled._graphs.cache_info().currsize == 1
 
 
 @pytest.mark.parametrize("function", [flattened, grouped])

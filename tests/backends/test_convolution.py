@@ -75,7 +75,7 @@ def test_one_program_serves_every_image_size(device):
     for shape in [(2, 3, 9, 6), (1, 3, 2, 17)]:
         arguments = normal(*shape), normal(4, 3, 3, 3), normal(4, 1, 3, 3)
         device.check(block, *arguments, compiled=compiled)
-    assert len(compiled._graphs) == 1
+    assert compiled._graphs.cache_info().currsize == 1
 
 
 def test_convolutions_decompose_where_no_scheduler_takes_them():
@@ -211,7 +211,7 @@ def test_a_length_that_may_be_negative_elsewhere_needs_no_guard_in_a_pass():
     for length in (40, 103):
         arguments = normal(2, 1, length), normal(4, 1, 10), normal(3, 4, 3)
         Target("cpu").check(layers, *arguments, compiled=compiled)
-    assert len(compiled._graphs) == 1
+    assert compiled._graphs.cache_info().currsize == 1
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

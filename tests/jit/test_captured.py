@@ -439,7 +439,7 @@ def test_effects_happen_once_a_call_and_the_user_is_told_what_they_cost(caplog):
     compiled = treadle.jit(ours.step, backend="reference", dynamic=True)
     for dt in (0.5, 0.25, 2.0, 1.5, 3.0):
         np.testing.assert_array_equal(compiled(X, X, dt), theirs.step(X, X, dt))
-    assert len(compiled._graphs) == 2
+    assert compiled._graphs.cache_info().currsize == 2
     (warning,) = (record.getMessage() for record in caplog.records)
     line = Noisy.step.__code__.co_firstlineno + 1
     assert f"{__file__}:{line}: it assigns to the attribute 'time'" in warning

@@ -143,7 +143,7 @@ def test_one_trace_serves_many_sizes():
     compiled = treadle.jit(shifted, backend="reference", dynamic=True)
     for shape in [(5, 4), (9, 3), (17, 7)]:
         check(shifted, numbers(*shape), compiled=compiled)
-    assert len(compiled._graphs) == 1
+    assert compiled._graphs.cache_info().currsize == 1
     for shape in [(1, 1), (2, 1)]:
         check(shifted, numbers(*shape), compiled=compiled)
 

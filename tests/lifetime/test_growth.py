@@ -120,19 +120,22 @@ def test_a_dropped_program_is_freed(kind):
 
 def test_the_tables_of_a_function_and_of_a_model_are_bounded(monkeypatch):
     for name in (
-        "array._jit._CALLS_KEPT",
-        "array._jit.PROGRAMS_KEPT",
-        "runtime._variants.PROGRAMS_KEPT",
+        "plugins.numpy._jit._CALLS_KEPT",
+        "plugins.numpy._jit._GRAPHS_KEPT",
+        "_model._CALLS_KEPT",
+        "runtime._variants._KEYS_KEPT",
+        "runtime._variants._PROGRAMS_KEPT",
     ):
         monkeypatch.setattr(f"treadle.{name}", 3)
     function = treadle.jit(lambda x, k: x + k, backend="reference", dynamic=False)
     model = make("model", "reference", dynamic=False)
     for k in [*range(6), 0]:
         np.testing.assert_array_equal(function(rows(1), k), rows(1) + k)
-        assert len(function._families) <= 3
     for k in [*range(6), 0]:
         np.testing.assert_array_equal(function(rows(k), 9), rows(k) + 9)
         check(model, rows(k))
-    assert max(len(family.programs) for family in function._families.values()) == 3
-    (variants,) = model._residences["reference"].variants.values()
-    assert len(variants.programs) == 3
+    for table in (function._quick, function._graphs, function._variants._family, model._recent):
+        assert table.cache_info().currsize == 3
+    for owner in (function, model):
+        held = gc.get_referents(owner._variants._family)
+        assert max(len(f.variants) for f in held if hasattr(f, "variants")) == 3

@@ -11,7 +11,6 @@ from targets import normal
 
 import treadle
 from treadle import InputError, ModelError, UnsupportedError
-from treadle.runtime._variants import _BY_CONTENTS_KEPT
 
 
 def subgraph(nodes, inputs, outputs, **arrays):
@@ -87,9 +86,10 @@ def test_a_shape_may_mix_extents_and_values(compare):
 def test_programs_for_values_are_dropped_when_long_unused(compare):
     b = Builder()
     model = b.model(b.ConstantOfShape(b.input("n", [1], np.int64)))
+    kept = 32  # programs for one shape
     # 0 stays in use, so it is 1 that has gone by the end.
-    lengths = [n for other in range(1, _BY_CONTENTS_KEPT + 1) for n in (0, other)] + [0, 1]
-    assert compare(model, *({"n": np.array([n])} for n in lengths)) == _BY_CONTENTS_KEPT + 2
+    lengths = [n for other in range(1, kept + 1) for n in (0, other)] + [0, 1]
+    assert compare(model, *({"n": np.array([n])} for n in lengths)) == kept + 2
 
 
 def test_a_shape_from_bulk_data_is_refused():

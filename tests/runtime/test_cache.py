@@ -189,7 +189,7 @@ def test_weights_are_neither_in_the_key_nor_in_the_cache(cache):
 def test_shape_variants_share_packed_weights():
     model = treadle.load(encoder(1), dynamic=False)
     model.run(feeds(1, 4))
-    resident = model._residences["cpu"].weights
+    resident = model._session._on().prepared
     packed = dict(resident)
     model.run(feeds(2, 4))
     assert resident.keys() == packed.keys() != set()

@@ -14,15 +14,15 @@ from treadle.array import Function
 from treadle.cli._host_calls import store_host_results
 from treadle.cli._programs import Program
 from treadle.diagnosis._expected import flatten
-from treadle.ir import DType, Graph, Index, Lifetime, Op, format_index, maximum, terms
-from treadle.ir._indices._index import from_terms
+from treadle.ir import DType, Graph, Index, Lifetime, Op, maximum
 from treadle.ir._indices._sizes import Guard
 from treadle.plugins.numpy._nesting import put_together
-from treadle.runtime import Export
+from treadle.runtime import Export, ShapePattern
 from treadle.runtime._compiling._compiler import Compiler, Request
 from treadle.runtime._compiling._program import module_source
 from treadle.runtime._compiling._progress import Progress
-from treadle.runtime._variants import Pattern, Variants
+from treadle.runtime._patterns import describe_guard
+from treadle.runtime._running._weights import Weights
 
 
 @attrs.frozen
@@ -30,29 +30,29 @@ class _Trace:
     """`inputs` names the graph's first inputs. The rest keep the values that they have now."""
 
     request: Request
-    pattern: Pattern
+    pattern: ShapePattern
     inputs: Sequence[str]
     outputs: Sequence[str]
     sizes: Sequence[str]
 
 
 def _trace_model(model: Model, feeds: Mapping[str, Any]) -> _Trace:
-    arrays, names = model._signature.arguments(feeds), model._names(None)
-    pattern, request = model._trace(arrays, names, Variants())
-    if pattern.contents:
+    (compiled, pattern, content_guards), arguments = model._first_graph(feeds, None)
+    if content_guards:
         raise UnsupportedError(
             "the model cannot be exported: the values of its inputs decide a shape or a branch."
             " Make those inputs constants of the model."
         )
-    return _Trace(request, pattern, list(arrays), names, [size.label for size in pattern.sizes])
+    inputs = [name for name in model._signature.inputs if name in feeds]
+    labels = [size.label for size in pattern.sizes]
+    return _Trace(compiled._request(*arguments), pattern, inputs, model._signature.outputs, labels)
 
 
 def _trace_function(function: Function, feeds: Mapping[str, Any]) -> _Trace:
     bound = inspect.BoundArguments(function._signature, dict(feeds))
     arguments = function._sort(bound.args, bound.kwargs)
     assert arguments is not None, "the command line gives no traced value"
-    symbols = function._symbols(arguments, Variants())
-    traced, pattern, arguments = function._trace(arguments, symbols)
+    traced, pattern, arguments = function._trace(arguments, function._symbols(arguments))
     sizes = pattern.match(arguments.shapes) or ()
     known = traced.known(arguments, sizes)
     if traced.written:
@@ -79,8 +79,9 @@ def _trace_function(function: Function, feeds: Mapping[str, Any]) -> _Trace:
         for axis, extent in reversed(list(enumerate(shape)))
     }
     labels = [places[size] for size in pattern.sizes]
-    traced = attrs.evolve(traced, graph=_with_checks_in_results(traced.graph, returned))
-    return _Trace(traced.request(arguments, sizes), pattern, arguments.owners, outputs, labels)
+    graph = _with_checks_in_results(traced.graph, returned)
+    request = Request(graph, Weights(), traced.inputs(arguments, known), sizes)
+    return _Trace(request, pattern, arguments.owners, outputs, labels)
 
 
 def _with_checks_in_results(graph: Graph, returned: int) -> Graph:
@@ -97,16 +98,12 @@ def _with_checks_in_results(graph: Graph, returned: int) -> Graph:
     return Graph(graph.inputs, results, graph.sizes)
 
 
-def _requirement(guard: Guard, labels: Mapping[Any, str]) -> tuple[Index, str]:
-    """An index that is zero or more just where the guard holds, and the guard in words."""
-    index = guard.index
-    if guard.equality:
-        distance = maximum(index, -index)
-        required, relation = (-distance, "==") if guard.outcome else (distance - 1, "!=")
-    else:
-        required, relation = (index, ">=") if guard.outcome else (-index - 1, "<")
-    left = from_terms(term for term in terms(index) if term[1] > 0)
-    return required, f"{format_index(left, labels)} {relation} {format_index(left - index, labels)}"
+def _requirement(guard: Guard) -> Index:
+    """An index that is zero or more just where the guard holds."""
+    if not guard.equality:
+        return guard.index if guard.outcome else -guard.index - 1
+    distance = maximum(guard.index, -guard.index)
+    return -distance if guard.outcome else distance - 1
 
 
 def freeze(name: str, program: Program, feeds: Mapping[str, Any], compiler: Compiler) -> Export:
@@ -133,7 +130,7 @@ def freeze(name: str, program: Program, feeds: Mapping[str, Any], compiler: Comp
             contents[slot] = memoryview(described.data)
     used = {slot for launch in (*plan.prepare, *plan.run) for slot in launch.slots}
     labels = dict(zip(plan.sizes, trace.sizes, strict=True))
-    guards = [*(Guard(size, False, True) for size in plan.sizes), *trace.pattern.guards]
+    guards = [*(Guard(size, False, True) for size in plan.sizes), *trace.pattern._guards]
     return Export(
         name,
         plan,
@@ -143,5 +140,5 @@ def freeze(name: str, program: Program, feeds: Mapping[str, Any], compiler: Comp
         [(label, plan.inputs[k], graph.inputs[k].type) for k, label in enumerate(trace.inputs)],
         [(label, *output) for label, output in zip(trace.outputs, plan.outputs, strict=True)],
         {slot: data for slot, data in contents.items() if slot in used},
-        [_requirement(guard, labels) for guard in guards],
+        [(_requirement(guard), describe_guard(guard, labels)) for guard in guards],
     )

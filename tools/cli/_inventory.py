@@ -10,6 +10,7 @@ import attrs
 import click
 
 from treadle._errors import TreadleError
+from treadle.cli._plugin_commands import PluginCommands
 from treadle.pipeline._config import BUILT_IN
 from treadle.pipeline._extensions import level_of, neighbours
 from treadle.pipeline._registry import Entry, registry
@@ -29,6 +30,12 @@ def _describe(kind: str, entry: Entry) -> dict[str, Any]:
         fields = [field for field in attrs.fields(entry.item) if field.init]
         found["options"] = {field.alias: _option(field) for field in fields}
     return found
+
+
+def _describe_command(added: PluginCommands, entry: Entry) -> dict[str, Any]:
+    built_in = getattr(click.get_current_context().find_root().command, "commands", ())
+    name, summary = added.spelling(entry, built_in), entry.item.get_short_help_str(limit=80)
+    return {"name": name, "owner": entry.owner, "summary": summary}
 
 
 def _option(field: "attrs.Attribute[Any]") -> dict[str, Any]:
@@ -55,8 +62,11 @@ def plugins(as_json: bool) -> None:
     offers = {
         kind: [_describe(kind, e) for e in found] for kind, found in registry().entries.items()
     }
+    added = PluginCommands.load()
+    offers["command"] = [_describe_command(added, entry) for entry in added.entries]
+    broken = registry().broken | added.broken
     if as_json:
-        listing = {**offers, "pipeline": list(BUILT_IN), "broken": registry().broken}
+        listing = {**offers, "pipeline": list(BUILT_IN), "broken": broken}
         click.echo(json.dumps(listing, indent=2, default=repr))
         return
     converters = sorted(
@@ -64,7 +74,8 @@ def plugins(as_json: bool) -> None:
     )
     width = max(len(found["owner"]) for listed in offers.values() for found in listed)
     for kind, listed in offers.items():
-        click.secho(f"{kind}{'es' if kind == 'pass' else 's'}", bold=True)
+        if listed:
+            click.secho("passes" if kind == "pass" else f"{kind}s", bold=True)
         for found in listed:
             level = f"({found['level']}) " if "level" in found else ""
             click.echo(f"  {found['name']:<18} {found['owner']:<{width}} {level}{found['summary']}")
@@ -77,7 +88,7 @@ def plugins(as_json: bool) -> None:
         names = " ".join(sorted(found["name"].partition(":")[2] for found in group))
         click.echo(click.wrap_text(names, 100, "  ", "  "))
     click.echo(f"{click.style('pipelines', bold=True)}\n  {' '.join(BUILT_IN)}")
-    for plugin, reason in registry().broken.items():
+    for plugin, reason in broken.items():
         click.secho(f"broken: {plugin}: {reason}", fg="red")
 
 

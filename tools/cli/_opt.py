@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from treadle._errors import InputError, ModelError
-from treadle._model import _importer
+from treadle._load import find_importer
 from treadle.cli._feeds import read_feeds
 from treadle.cli._programs import open_program
 from treadle.diagnosis._passes import as_text, level, resolve, run_each, scheduled_kernel
@@ -87,7 +87,7 @@ def _is_program(source: str) -> bool:
     if path.suffix == ".py" or source.rpartition(":")[0].endswith(".py"):
         return True
     with contextlib.suppress(ModelError):
-        return path.suffix.lower() not in ("", SUFFIX) and bool(_importer(path))
+        return path.suffix.lower() not in ("", SUFFIX) and bool(find_importer(path))
     return False
 
 

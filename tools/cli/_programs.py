@@ -14,7 +14,8 @@ import attrs
 import click
 
 from treadle._errors import InputError, ModelError, TreadleError, near_match
-from treadle._model import Model, load
+from treadle._load import load
+from treadle._model import Model
 from treadle.diagnosis._expected import named_results
 from treadle.diagnosis._front_end import late_cause
 from treadle.ir import Array
@@ -114,7 +115,8 @@ def open_program(name: str, **options: Any) -> Program:
     def request(feeds: Mapping[str, Any]) -> Request:
         bound = inspect.BoundArguments(signature, dict(feeds))
         with _locating(Path(file)):
-            return compiled._request(bound.args, bound.kwargs)
+            traced: Request = compiled._request(bound.args, bound.kwargs)
+        return traced
 
     infos = [TensorInfo(parameter.name, None, None) for parameter in named]
     required = [p.name for p in named if p.default is p.empty]

@@ -23,7 +23,8 @@ from treadle.pipeline._registry import noting_converters
 from treadle.plugins.numpy._jit import Function
 from treadle.plugins.numpy._tracer._runtime_checks import cause_of, is_late
 from treadle.plugins.numpy._tracing import trace_function
-from treadle.runtime._variants import Variants
+from treadle.runtime._compiling._compiler import Request
+from treadle.runtime._running._weights import Weights
 
 T = TypeVar("T")
 Naming: TypeAlias = Callable[[Sequence[Array]], Named]
@@ -145,14 +146,15 @@ def traced(
             function._traceable,
             function._signature,
             given,
-            {} if exact_because else function._symbols(given, Variants()),
+            {} if exact_because else function._symbols(given),
             function._steps,
             function._history,
             may_specialise=function._dynamic is None,
             exact_because=exact_because,
         )
     sizes = pattern.match(given.shapes) or ()
-    case = Case.of(trace.request(arguments, sizes))
+    inputs = trace.inputs(arguments, trace.known(arguments, sizes))
+    case = Case.of(Request(trace.graph, Weights(), inputs, sizes))
     # In plain Python the function may write to an array that it has captured.
     case = attrs.evolve(case, arrays=tuple(array.copy() for array in case.arrays))
     returned = len(case.graph.outputs) - len(trace.written)

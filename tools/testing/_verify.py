@@ -74,9 +74,9 @@ def verify(
         if not isinstance(inputs, Mapping):
             raise InputError("give a model's inputs as a dict, as for Model.run")
         case, front_end = imported(graph, inputs, expected)
-        own_backend, own_pipeline, threads = graph._options
-        chosen = own_pipeline if pipeline is None else pipeline
-        compiler = Compiler(backend or own_backend, chosen, threads)
+        own = graph._session
+        chosen = own.pipeline if pipeline is None else pipeline
+        compiler = Compiler(backend or own.backend, chosen, own.threads)
         diagnosis = diagnose(case, compiler, tolerance, seconds, front_end=front_end)
     elif callable(graph):
         options = {"backend": backend, "pipeline": pipeline}

@@ -143,9 +143,9 @@ class Measurer:
             if not (how and (check := self._groupwise(compiler)).is_needed):
                 return how
             exact = self._case.expected if self._by_reference else self._exact
-            error, first = (max(map(relative_error, exact, o)) for o in (outputs, self._outputs))
-            if error > max(TOLERANCE, _ERROR_GROWTH * first):
-                return f"its relative error is {error:.2g}, and the first guess's is {first:.2g}"
+            own, first = (max(map(relative_error, exact, o)) for o in (outputs, self._outputs))
+            if own > max(TOLERANCE, _ERROR_GROWTH * first):
+                return f"its relative error is {own:.2g}, and the first guess's is {first:.2g}"
             fault = check.fault(outputs) if self._by_reference else None
             return fault.message if fault else None
 

@@ -69,7 +69,7 @@ class HostCall(Opaque):
             np.empty([evaluate_index(extent, sizes) for extent in type_.shape], type_.dtype.numpy)
             for type_ in self.types
         ]
-        views = [np.require(operand, requirements="CA").view() for operand in operands]
+        views = [np.require(operand, requirements=["C", "A"]).view() for operand in operands]
         for view in views:
             view.flags.writeable = False
         self.compute_into([result.view() for result in results], views)

@@ -8,6 +8,7 @@ import ctypes
 import itertools
 import struct
 import weakref
+from _ctypes import CFuncPtr
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -74,9 +75,9 @@ def _without_sizes(option: Any) -> Any:
 
 def _as_c_function(function: Any) -> Any:
     """A ctypes function under the signature of host calls, or None for a Python function."""
-    if not isinstance(function, ctypes._CFuncPtr):
+    if not isinstance(function, CFuncPtr):
         return None
-    declared = function.argtypes  # type: ignore[attr-defined]
+    declared = function.argtypes
     pointers = (ctypes._Pointer, ctypes.c_void_p, ctypes.c_char_p)
     if declared is not None and [issubclass(kind, pointers) for kind in declared] != [True, True]:
         raise InputError(
@@ -92,7 +93,7 @@ def _name_of(function: object) -> str:
     name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None)
     if name is None:
         return type(function).__name__
-    if isinstance(function, ctypes._CFuncPtr) or not getattr(function, "__module__", None):
+    if isinstance(function, CFuncPtr) or not getattr(function, "__module__", None):
         return str(name)
     return f"{function.__module__}.{name}"
 

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import attrs
@@ -333,21 +333,22 @@ def fixed_values(graph: Graph) -> frozenset[Value]:
     """
     fixed = {v for v in graph.inputs if isinstance(v.node, Input) and v.node.fixed}
     for node in graph.nodes:
-        if not fixed.issuperset(node.inputs) or _mentions_size(node):
+        if not fixed.issuperset(node.inputs) or next(sizes_used(node), None) is not None:
             continue
         if node._is_foldable or any(isinstance(n, Input) for n in Graph((), node.inputs).nodes):
             fixed.update(node.outputs)
     return frozenset(fixed)
 
 
-def _mentions_size(node: Node) -> bool:
+def sizes_used(node: Node) -> Iterator[Size]:
+    """The sizes in a node's types and attributes. One may come more than once."""
     pending: list[object] = [node.types, *node.attributes.values()]
     while pending:
         match part := pending.pop():
             case int() | enum.Enum():
                 pass
             case Size():
-                return True
+                yield part
             case Var():
                 pending.append(part.extent)
             case TensorType():
@@ -355,8 +356,7 @@ def _mentions_size(node: Node) -> bool:
             case tuple():
                 pending += part
             case Graph():
-                if any(map(_mentions_size, part.nodes)):
-                    return True
+                for inner in part.nodes:
+                    yield from sizes_used(inner)
             case _ if attrs.has(type(part)):
                 pending += attrs.astuple(part, recurse=False)  # type: ignore[arg-type]
-    return False

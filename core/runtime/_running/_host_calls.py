@@ -93,7 +93,9 @@ def _through_copies(
     word: Array | None,
 ) -> Launcher:
     device, fixed = loaded.device, tuple(memory)
-    launchers = [s.kernels and device.launcher(s.kernels, loaded.threads) for s in segments]
+    launchers = [
+        device.launcher(s.kernels, loaded.threads) if s.kernels else None for s in segments
+    ]
     copied = {port.slot: port for segment in segments for port in segment.operands}
 
     def launch(given: Sequence[Any]) -> None:
@@ -169,7 +171,7 @@ class _InPlace:
             start_kernels = loaded.device.bind(
                 segment.kernels, loaded.threads, self._memory, slots=self._slots
             )
-        return start_kernels, segment.host and self._bind_host(segment.host, segment)
+        return start_kernels, self._bind_host(segment.host, segment) if segment.host else None
 
     def _bind_host(self, host: HostStep, segment: _Segment) -> Callable[[Sequence[Any]], list[int]]:
         """A function that makes the call, and gives the slots of the arena that were kept."""

@@ -58,7 +58,10 @@ def prepare(loaded: Loaded, weights: Weights) -> list[Any]:
         for port in operands:
             if memory[port.slot] is None:
                 provide(port.slot)
-        views = [port.view(copies.pop(port.slot, memory[port.slot])) for port in operands]
+        blocks: list[Any] = [
+            copies.pop(p.slot) if p.slot in copies else memory[p.slot] for p in operands
+        ]
+        views = [port.view(block) for port, block in zip(operands, blocks, strict=True)]
         arrays = [port.new_array() for port in results]
         step.compute_into([array.view() for array in arrays], views)
         for port, array in zip(results, arrays, strict=True):

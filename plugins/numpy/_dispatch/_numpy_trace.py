@@ -34,9 +34,9 @@ from treadle.plugins.numpy._tracer._foreign import (
     unwrapped,
 )
 from treadle.plugins.numpy._tracer._python_number import to_python
-from treadle.runtime._memory._host_adapters import _DLPACK_HOST
-from treadle.runtime._memory._origin import adapters
+from treadle.runtime import AdaptedArrays
 
+_DLPACK_HOST = (1, 3)  # the device types of ordinary and of pinned host memory
 _REMEMBERED = 16  # peeked values. A loop that prints in each trip then starts from the last trip.
 
 
@@ -154,7 +154,7 @@ def _require_plain(operand: Any) -> None:
         raise UnsupportedError(_advice.own_rules(operand.__class__))
     if isinstance(operand, DeviceArray):
         raise UnsupportedError(_advice.ON_DEVICE)
-    if not is_proxy(operand) and adapters(type(operand)):  # type: ignore[arg-type]
+    if not is_proxy(operand) and AdaptedArrays.is_foreign(type(operand)):
         place = getattr(operand, "__dlpack_device__", None)
         if place is None or place()[0] not in _DLPACK_HOST:
             raise UnsupportedError(_advice.ON_DEVICE)

@@ -8,7 +8,6 @@ import attrs
 import numpy as np
 
 from treadle import InputError, IRError, ops
-from treadle._forks import unlocked_property
 from treadle.ir import (
     Buffer,
     Graph,
@@ -21,14 +20,14 @@ from treadle.ir import (
     Value,
     check_bounds,
 )
-from treadle.pipeline._registry import digest
+from treadle.pipeline import digest
 from treadle.plugins.numpy._capture._proxies import escape
 from treadle.plugins.numpy._functions._operands import chosen_axes, whole
 from treadle.plugins.numpy._handwritten._blocks import Run, faithfully
 from treadle.plugins.numpy._handwritten._builder import CheckedBuilder
 from treadle.plugins.numpy._handwritten._comparisons import authoring, explaining_operators
 from treadle.plugins.numpy._jit import jit
-from treadle.plugins.numpy._pickling import courier, holder_of, named_like
+from treadle.plugins.numpy._pickling import Decorated, named_like, revive
 from treadle.plugins.numpy._tracer._array import TracedArray
 from treadle.plugins.numpy._tracer._base import Tracer
 from treadle.plugins.numpy._tracer._foreign import is_proxy
@@ -36,7 +35,7 @@ from treadle.plugins.numpy._tracer._numbers import RuntimeFloat, SymbolicInt
 from treadle.schedule import Intrinsic, fragment_types
 
 
-class _ArrayFunction:
+class _ArrayFunction(Decorated):
     """Positional arguments are arrays, and keyword arguments are known while compiling.
 
     Given values of a graph, it gives values, so a converter, a pass or another op can call it.
@@ -49,21 +48,16 @@ class _ArrayFunction:
     def __reduce__(self) -> Any:
         """As a `jit` function does, it goes by its name wherever the plain function would."""
         if named_like(self) is self:
-            return _revive, (self._herald,), (self._courier, None)
-        return _revive, (None,), (None, (self._build, self._traceable))
+            return revive, (_ArrayFunction, self._name_reference), (self._code_reference, None)
+        return revive, (_ArrayFunction, None), (None, self._code())
 
     def __setstate__(self, state: tuple[Any, Any]) -> None:
         if not vars(self):
-            carrier, functions = state
-            _ArrayFunction.__init__(self, *(carrier.cargo if carrier else functions))
+            reference, functions = state
+            _ArrayFunction.__init__(self, *(reference.code if reference else functions))
 
-    @unlocked_property
-    def _herald(self) -> Any:
-        return courier(self, "_herald", None)
-
-    @unlocked_property
-    def _courier(self) -> Any:
-        return courier(self, "_courier", (self._build, self._traceable))
+    def _code(self) -> Any:
+        return self._build, self._traceable
 
     def __call__(self, /, *arrays: Any, **parameters: Any) -> Any:
         if any(isinstance(array, Value) for array in arrays):
@@ -82,10 +76,6 @@ class _ArrayFunction:
             raise IRError(f"an op must return a value or a tuple of values, not {built!r}")
         results = tuple(TracedArray(trace, value) for value in values)
         return results[0] if isinstance(built, Value) else results
-
-
-def _revive(herald: Any) -> _ArrayFunction:
-    return (herald and holder_of(herald)) or _ArrayFunction.__new__(_ArrayFunction)
 
 
 def _parameter(value: Any) -> Any:

@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from treadle._forks import unlocked_property
-
 
 class Deferred:
     """A loop makes these deep and shared, so each part is worked out once, with no recursion."""
 
     def __init__(self, function: Callable[..., Any], parts: Sequence[Callable[[Any], Any]]) -> None:
         self._function, self._parts = function, parts
+        self._before: list[Deferred] | None = None
 
-    @unlocked_property
-    def _before(self) -> list[Deferred]:
+    def _needed(self) -> list[Deferred]:
         """Those that it needs, each after its own parts."""
         done: dict[Deferred, None] = {}
         pending = [self]
@@ -28,6 +26,8 @@ class Deferred:
         return list(done)[:-1]
 
     def __call__(self, known: Any) -> Any:
+        if self._before is None:
+            self._before = self._needed()
         values: dict[object, Any] = {}
         for step in (*self._before, self):
             operands = [values[part] if part in values else part(known) for part in step._parts]

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.runtime._memory._origin import adapters
+from treadle.runtime import AdaptedArrays
 
 _ARRAY_RULES = frozenset(vars(np.ndarray)).difference(
     "__array_finalize__ __array_priority__ __copy__ __deepcopy__ __doc__ __format__ __hash__"
@@ -29,7 +29,7 @@ def has_own_rules(operand: Any) -> bool:
     if issubclass(kind, np.ndarray):
         added = [base for base in kind.__mro__ if base not in np.memmap.__mro__]
         return any(not _ARRAY_RULES.isdisjoint(vars(base)) for base in added)
-    return any(hasattr(kind, name) for name in _OVERRIDES) and not adapters(kind)
+    return any(hasattr(kind, name) for name in _OVERRIDES) and not AdaptedArrays.is_foreign(kind)
 
 
 def is_subclass_array(operand: Any) -> bool:

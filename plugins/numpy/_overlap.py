@@ -6,7 +6,7 @@ import types
 import numpy as np
 
 from treadle.ir import Array
-from treadle.runtime._memory._arrays import Argument, BorrowedArray
+from treadle.runtime import BorrowedArray
 
 _WORK = 1_000_000  # the exact problem is NP-complete; slices of one array take a few steps
 
@@ -23,7 +23,7 @@ def _phantom(array: BorrowedArray, origin: int) -> Array:
     return np.asarray(types.SimpleNamespace(__array_interface__=interface))
 
 
-def overlap(a: Argument, b: Argument) -> bool:
+def overlap(a: object, b: object) -> bool:
     """True also if they cannot be proved apart."""
     if isinstance(a, BorrowedArray) and isinstance(b, BorrowedArray):
         if not (a.size and b.size) or abs(a.address - b.address) >> 47:
