@@ -24,6 +24,7 @@ from treadle.ir._graphs._reducer import Reducer, State
 from treadle.ir._graphs._scatter import Scatter
 from treadle.ir._graphs._written import KernelCall
 from treadle.ir._indices._addressing import (
+    MAX_DIVISIONS,
     NEVER,
     Mask,
     Shape,
@@ -31,6 +32,7 @@ from treadle.ir._indices._addressing import (
     at_most,
     axes_of,
     below,
+    count_divisions,
     evaluate_index,
     flatten,
     format_index,
@@ -137,6 +139,7 @@ flatten, interval = _framed(flatten), _framed(interval)
 nonnegative, variables = _framed(nonnegative), _framed(variables)
 
 __all__ = [
+    "MAX_DIVISIONS",
     "NEVER",
     "SUBGROUP",
     "UNHASHED",
@@ -225,6 +228,7 @@ __all__ = [
     "branch",
     "ceil_div",
     "check_bounds",
+    "count_divisions",
     "evaluate_index",
     "example_shape",
     "expressions",

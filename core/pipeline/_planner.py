@@ -40,11 +40,7 @@ _FIXED = (Lifetime.WEIGHT, Lifetime.CONSTANT, Lifetime.PREPARED)
 
 def body_of(node: Node) -> Graph:
     """What is scheduled for a node: a group's body, or else the node by itself."""
-    return node.body if isinstance(node, Fused) else _alone(node)
-
-
-def _alone(node: Node) -> Graph:
-    return Graph(tuple(dict.fromkeys(node.inputs)), node.outputs)
+    return node.body if isinstance(node, Fused) else Graph.of(node)
 
 
 def decompose_unaccepted(graph: Graph, context: Context) -> Graph:
@@ -58,7 +54,7 @@ def decompose_unaccepted(graph: Graph, context: Context) -> Graph:
             return node.body.rewrite(decompose, node.operands).outputs
         if not isinstance(node, Composite) or isinstance(node, Fused):
             return None
-        alone = _alone(node)
+        alone = Graph.of(node)
         if context.scheduler_for(Group(alone)):
             return None
         entry = foreign_op(node)
@@ -91,7 +87,7 @@ def plan_graph(
         elif isinstance(node, HostCall):
             planner.call_host(node, may_run_once=node.output() in fixed)
         else:
-            fused = node if isinstance(node, Fused) else Fused.cut(_alone(node), fixed)
+            fused = node if isinstance(node, Fused) else Fused.cut(Graph.of(node), fixed)
             planner.homes.update(zip(node.outputs, planner.launch(fused, node), strict=True))
     outputs = tuple((planner.deliver(value), value.type) for value in graph.outputs)
     prepare, run = planner.numbered(planner.prepare), planner.numbered(planner.run)

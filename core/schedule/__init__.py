@@ -3,6 +3,7 @@
 from treadle.schedule._elements import Element, Elements, Provider
 from treadle.schedule._group import Domain, Group
 from treadle.schedule._intrinsic import Intrinsic, fragment_types
+from treadle.schedule._loops import covering_sizes, vector_loop
 from treadle.schedule._propagate import Propagate
 from treadle.schedule._schedule import Schedule
 from treadle.schedule._steps import (
@@ -44,6 +45,8 @@ __all__ = [
     "Unroll",
     "Vectorize",
     "as_one_group",
+    "covering_sizes",
     "fragment_types",
     "load_steps",
+    "vector_loop",
 ]

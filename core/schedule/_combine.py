@@ -19,6 +19,7 @@ from treadle.ir import (
     Space,
     State,
     Var,
+    at_most,
     below,
 )
 
@@ -43,6 +44,7 @@ def store_state(
 
 
 def _halvings(count: int) -> list[int]:
+    """The powers of two below `count`, the greatest first: the distances of a tree's rounds."""
     return [1 << shift for shift in reversed(range((count - 1).bit_length()))]
 
 
@@ -74,54 +76,50 @@ class Threads:
         self,
         states: Sequence[Buffer],
         at: Sequence[Index],
-        tile: int,
+        rank: int,
         along: list[int],
         shuffles: bool,
     ) -> tuple[tuple[Buffer, ...], tuple[Index, ...]]:
         """Combine `states[at]` along some thread axes, and say where every thread finds that.
 
-        The first `tile` indices are those of the tile.
+        The first `rank` indices are those of the tile.
         """
         extents = [extent for _, extent in self.axes]
         whole_subgroups = math.prod(extents) % SUBGROUP == 0 and extents[-1].bit_count() == 1
         if shuffles and whole_subgroups and along == [len(extents) - 1]:
-            return self._by_shuffles(states, at, tile), tuple(at[:tile])
-        builder, shared = self.builder, _like(states, tile, extents, Space.LOCAL)
-        own = [*at[:tile], *(var for var, _ in self.axes)]
+            return self._by_shuffles(states, at, rank), tuple(at[:rank])
+        builder, shared = self.builder, _like(states, rank, extents, Space.LOCAL)
+        own = [*at[:rank], *(var for var, _ in self.axes)]
         with self.nest():
             store_state(builder, shared, own, load_state(builder, states, at))
         for axis in along:
-            (thread, count), place = self.axes[axis], tile + axis
+            (thread, count), place = self.axes[axis], rank + axis
             for distance in _halvings(count):
                 partner = (*own[:place], thread + distance, *own[place + 1 :])
                 with builder.when(below(thread, min(distance, count - distance))), self.nest():
                     pair = load_state(builder, shared, own), load_state(builder, shared, partner)
                     store_state(builder, shared, own, self.reducer.combine(*pair))
                 count = distance
-        return shared, tuple(0 if k - tile in along else index for k, index in enumerate(own))
+        return shared, tuple(0 if k - rank in along else index for k, index in enumerate(own))
 
     def _by_shuffles(
-        self, states: Sequence[Buffer], at: Sequence[Index], tile: int
+        self, states: Sequence[Buffer], at: Sequence[Index], rank: int
     ) -> tuple[Buffer, ...]:
         """Within each subgroup, then through local memory between the subgroups of a row."""
         builder, (*rows, (thread, count)) = self.builder, self.axes
-        totals, subgroups = _like(states, tile, [], Space.PRIVATE), count // SUBGROUP
+        totals, subgroups = _like(states, rank, [], Space.PRIVATE), count // SUBGROUP
         with self.nest():
             state = self._butterfly(load_state(builder, states, at), min(count, SUBGROUP))
-            store_state(builder, totals, at[:tile], state)
+            store_state(builder, totals, at[:rank], state)
         if subgroups > 1:
-            shared = _like(states, tile, [*(extent for _, extent in rows), subgroups], Space.LOCAL)
-            row = (*at[:tile], *(var for var, _ in rows))
-            with builder.when((-(thread % SUBGROUP),)), self.nest():
-                store_state(
-                    builder,
-                    shared,
-                    (*row, thread // SUBGROUP),
-                    load_state(builder, totals, at[:tile]),
-                )
+            shared = _like(states, rank, [*(extent for _, extent in rows), subgroups], Space.LOCAL)
+            row = (*at[:rank], *(var for var, _ in rows))
+            with builder.when(at_most(thread % SUBGROUP, 0)), self.nest():
+                state = load_state(builder, totals, at[:rank])
+                store_state(builder, shared, (*row, thread // SUBGROUP), state)
             with self.nest():
                 state = load_state(builder, shared, (*row, thread % subgroups))
-                store_state(builder, totals, at[:tile], self._butterfly(state, subgroups))
+                store_state(builder, totals, at[:rank], self._butterfly(state, subgroups))
         return totals
 
     def _butterfly(self, state: State, count: int) -> State:
@@ -132,6 +130,6 @@ class Threads:
 
 
 def _like(
-    states: Sequence[Buffer], tile: int, extents: list[int], space: Space
+    states: Sequence[Buffer], rank: int, extents: list[int], space: Space
 ) -> tuple[Buffer, ...]:
-    return tuple(Buffer(b.dtype, (*b.shape[:tile], *extents), space, "partial") for b in states)
+    return tuple(Buffer(b.dtype, (*b.shape[:rank], *extents), space, "partial") for b in states)

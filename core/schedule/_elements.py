@@ -28,6 +28,7 @@ from treadle.ir import (
     Var,
     View,
     apply,
+    at_least,
     simplify_mask,
     substitute,
 )
@@ -39,6 +40,13 @@ class Element(NamedTuple):
     value: Value
     indices: tuple[Index, ...]
     mask: Mask = ()
+
+    def skip_views(self) -> "Element":
+        """The same element in what a chain of views reads. It ends at a view with a mask."""
+        value, indices, mask = self
+        while isinstance(view := value.node, View) and not view.mask:
+            value, indices = view.source, view.locate(indices)[0]
+        return Element(value, indices, mask)
 
 
 Provider: TypeAlias = Buffer | Callable[[Element], Expr]
@@ -106,9 +114,8 @@ class Elements:
             case Constant() if value.type.size == 1:
                 return Literal(node.array.item(), value.dtype)
             case Iota(axes, index):
-                return IndexValue(
-                    self._index(substitute(index, dict(zip(axes, indices, strict=True))))
-                )
+                number = substitute(index, dict(zip(axes, indices, strict=True)))
+                return IndexValue(self._index(number))
             case Map(op, operands):
                 arguments = []
                 for operand in operands:
@@ -132,6 +139,6 @@ class Elements:
                 position = yield Element(positions, indices[axis:end], mask)
                 place = self._builder.index(position, table.shape[axis], self._mask(mask))
                 # A bad index binds zero, which an empty table does not have either.
-                safe = simplify_mask((*mask, table.shape[axis] - 1))
+                safe = simplify_mask(mask + at_least(table.shape[axis], 1))
                 return (yield Element(table, (*indices[:axis], place, *indices[end:]), safe))
         raise ScheduleError(f"{node.name} cannot be computed element by element")

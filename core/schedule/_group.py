@@ -175,9 +175,9 @@ class Group:
         elements = Elements(builder, {**self.sources, **dict.fromkeys(node.outputs, provide)})
         shape = node.types[0].shape
         for value, buffer in self.results.items():
-            at = (
-                indices if value.shape == shape else unflatten(flatten(indices, shape), value.shape)
-            )
+            at = indices
+            if value.shape != shape:
+                at = unflatten(flatten(indices, shape), value.shape)
             builder.store(buffer[at], elements.get(value, at))
 
     def lanes(self, traits: Traits) -> int:
@@ -186,7 +186,8 @@ class Group:
         return min(traits.lanes(value.dtype) for value in held)
 
 
-def _name_axes(domains: list[Domain]) -> None:
+def _axis_classes(domains: list[Domain]) -> dict[Var, list[Var]]:
+    """For each variable, those that index the same dimension of a reduction: one of each domain."""
     home = {var: domain for domain in domains for var in domain.dimensions}
     classes = {var: [var] for var in home}
     producers = {value: domain for domain in domains if domain.reduction for value in domain.values}
@@ -200,7 +201,11 @@ def _name_axes(domains: list[Domain]) -> None:
                         joined = classes[var] + classes[index]
                         if len({home[member] for member in joined}) == len(joined):
                             classes.update(dict.fromkeys(joined, joined))
-    names: dict[Var, str] = {}
+    return classes
+
+
+def _name_axes(domains: list[Domain]) -> None:
+    classes, names = _axis_classes(domains), dict[Var, str]()
     spare = max(len(domain.dimensions) for domain in domains)
     for domain in reversed(domains):
         reduced = domain.reduction.axes if domain.reduction else ()

@@ -121,12 +121,12 @@ class Intrinsic:
         for node in definition.nodes:
             if not isinstance(node, Map | View | Constant) and node is not self._reduction:
                 return f"has a {node.name} inside its definition"
-        if node_ := self._reduction:
-            state = tuple(Temp(part.dtype) for part in node_.identity)
-            elements = tuple(Temp(value.dtype) for value in node_.operands)
-            plain = node_.reducer.lift(elements, IndexValue(0)) == elements
-            if not plain or node_.reducer.finish(state) != state or len(state) != 1:
-                return f"cannot reduce with {node_.reducer}, whose results do not combine"
+        if reduction := self._reduction:
+            state = tuple(Temp(part.dtype) for part in reduction.identity)
+            elements = tuple(Temp(value.dtype) for value in reduction.operands)
+            plain = reduction.reducer.lift(elements, IndexValue(0)) == elements
+            if not plain or reduction.reducer.finish(state) != state or len(state) != 1:
+                return f"cannot reduce with {reduction.reducer}, whose results do not combine"
         return None
 
     def _subgroup_flaw(self, types: Sequence[TensorType]) -> str | None:
@@ -174,7 +174,7 @@ class Intrinsic:
                 given = self._by_fragments(inputs, earlier)
             else:
                 (given,) = self.implementation.evaluate(inputs, {})
-            tolerance = 1e-5 * (self.definition.outputs[0].dtype.kind == "f")
+            tolerance = 1e-5 if self.definition.outputs[0].dtype.kind == "f" else 0
             if not np.allclose(given, meant, tolerance, 0, equal_nan=True):
                 return f"disagrees with its definition: it gives {given}, not {meant}"
         return None
@@ -211,23 +211,21 @@ def match(
     own, theirs = stage.reduction, intrinsic._reduction
     if stage.partial:
         raise refuse(f"the stage only combines the results of {stage.partial.name!r}")
-    if (own and own.reducer) != (theirs and theirs.reducer) or not (own or len(stage.values) == 1):
+    if (own and own.reducer) != (theirs and theirs.reducer):
         a, b = (f"a reduction by {n.reducer}" if n else "no reduction" for n in (own, theirs))
-        raise refuse(
-            f"the stage has {a}, and the intrinsic {b}"
-            if own or theirs
-            else "it has several results"
-        )
+        raise refuse(f"the stage has {a}, and the intrinsic {b}")
+    if not own and len(stage.values) != 1:
+        raise refuse("it has several results")
     meant = theirs.operands if theirs else intrinsic.definition.outputs
     shape, reduced = meant[0].shape, theirs.axes if theirs else ()
     indices: list[Index] = [0] * len(shape)
     for reduces, word in ((False, "kept"), (True, "reduced")):
         have = [axis for axis in axes if axis.reduces == reduces and axis.extent != 1]
         want = [k for k, extent in enumerate(shape) if (k in reduced) == reduces and extent != 1]
-        if (found := [axis.extent for axis in have]) != (needed := [shape[k] for k in want]):
-            raise refuse(
-                f"its {word} extents are {format_shape(found)}, not {format_shape(needed)}"
-            )
+        found, needed = [axis.extent for axis in have], [shape[k] for k in want]
+        if found != needed:
+            extents = f"{format_shape(found)}, not {format_shape(needed)}"
+            raise refuse(f"its {word} extents are {extents}")
         for k, axis in zip(want, have, strict=True):
             indices[k] = loops[axis.name]
     here = tuple(0 if name is None else at[name] for name in stage.dimensions)
@@ -237,18 +235,16 @@ def match(
     ]
     operands: dict[int, tuple[tuple[Index, ...], Element]] = {}
     while pending:
-        pattern, actual = map(_behind_views, pending.pop())
+        pattern, actual = map(Element.skip_views, pending.pop())
         node, other = pattern.value.node, actual.value.node
         if pattern.value.dtype is not actual.value.dtype:
             raise refuse(f"the stage has {actual.value.dtype} where it takes {pattern.value.dtype}")
         if pattern.value in intrinsic.definition.inputs:
+            number = intrinsic.definition.inputs.index(pattern.value)
             bound = pattern.indices, actual
             if not _is_whole(pattern.value, pattern.indices):
                 raise refuse("its definition may only transpose and broadcast its inputs")
-            if (
-                operands.setdefault(intrinsic.definition.inputs.index(pattern.value), bound)
-                != bound
-            ):
+            if operands.setdefault(number, bound) != bound:
                 raise refuse("it uses one input twice, where the stage has two values")
         elif isinstance(node, Map) and isinstance(other, Map) and node.op is other.op:
             pending += [
@@ -258,12 +254,6 @@ def match(
         elif not (_scalar(pattern.value) and _scalar(pattern.value) == _scalar(actual.value)):
             raise refuse(f"the stage has {_what(actual.value)} where it has {_what(pattern.value)}")
     return Match(operands, tuple(index for k, index in enumerate(indices) if k not in reduced))
-
-
-def _behind_views(element: Element) -> Element:
-    while isinstance(node := element.value.node, View) and not node.mask:
-        element = Element(node.source, node.locate(element.indices)[0])
-    return element
 
 
 def _is_whole(value: Value, indices: Sequence[Index]) -> bool:

@@ -33,6 +33,7 @@ from treadle.ir import (
     State,
     Value,
     Var,
+    at_most,
     flatten,
     minimum,
     nonnegative,
@@ -42,10 +43,10 @@ from treadle.ir import (
     variables,
 )
 from treadle.schedule._combine import Threads, combine_lanes, load_state, store_state
-from treadle.schedule._elements import Element, Elements, Provider
+from treadle.schedule._elements import Element, Elements
 from treadle.schedule._group import Group
 from treadle.schedule._stage import THREAD_ROLES, Axis, Role, Stage
-from treadle.schedule._tensorize import Tile, each_element, holding
+from treadle.schedule._tensorize import Tile, each_element, iteration_at
 
 _LOOP_KINDS = {
     Role.SERIAL: LoopKind.SERIAL,
@@ -86,7 +87,7 @@ def lower_stages(
     return tuple(
         _Lowering(group, stages, producers, visible, KernelBuilder(label), shuffles).kernel(stage)
         for stage in stages
-        if stage.host is None
+        if stage.parent is None
     )
 
 
@@ -103,12 +104,13 @@ class _Lowering:
     def kernel(self, root: Stage) -> Kernel:
         members = [root]
         for stage in reversed(self.stages):
-            members += [stage] * (stage.host in members)
+            if stage.parent in members:
+                members.append(stage)
         for role in THREAD_ROLES:
             bound = [axis for stage in members for axis in stage.loops if axis.role is role]
             if role is Role.THREAD_X:
                 bound += [
-                    Axis(stage.loops[stage.seam].name, SUBGROUP)
+                    Axis(stage.loops[stage.intrinsic_depth].name, SUBGROUP)
                     for stage in members
                     if stage.takes_subgroup
                     and set(bound).isdisjoint(stage.loops)  # or it is refused
@@ -127,7 +129,7 @@ class _Lowering:
     def stage(self, stage: Stage, shared: dict[str, Index]) -> None:
         loops = dict(shared)
         for axis in stage.loops[len(shared) :]:
-            if axis.role is Role.GROUP and stage.host:
+            if axis.role is Role.GROUP and stage.parent:
                 raise ScheduleError(f"axis {axis.name!r} is bound to groups, so it must be shared")
             if axis.role is Role.GROUP:
                 loops[axis.name] = self.builder.group(axis.extent)
@@ -153,18 +155,17 @@ class _Lowering:
         stage = placed.stage
         stored, pinned = [], {}
         for position, axis in enumerate(stage.loops):
-            role = (
-                stage.host.loops[position].role
-                if stage.host and position < stage.depth
-                else axis.role
-            )
             if axis.reduces:
                 continue
-            if stage.space is Space.PRIVATE if role in THREAD_ROLES else position < stage.depth:
+            is_shared = position < stage.attach_depth
+            role = stage.parent.loops[position].role if stage.parent and is_shared else axis.role
+            # Along threads, private memory holds one iteration, and local memory all of them.
+            is_pinned = stage.space is Space.PRIVATE if role in THREAD_ROLES else is_shared
+            if is_pinned:
                 pinned[axis.name] = placed.loops[axis.name]
             else:
                 stored.append(axis)
-                if stage.host and not isinstance(axis.extent, int):
+                if stage.parent and not isinstance(axis.extent, int):
                     raise ScheduleError(
                         f"stage {stage.name!r} cannot keep axis {axis.name!r} in"
                         f" {stage.space.value} memory: its extent is not constant"
@@ -179,33 +180,32 @@ class _Lowering:
     def nest(
         self, placed: _Placed, start: int, end: int, *, guarded: bool = True, resumed: bool = False
     ) -> Iterator[None]:
-        """Open loops `start` to `end` of a stage, with its guests and, if asked, its guards.
+        """Open loops `start` to `end` of a stage, and compute the stages attached to them.
 
-        A nest may be opened in parts. The earlier one takes the guests where they meet.
+        A `resumed` nest goes on inside an earlier one, which has computed those at `start`.
         """
         stage, builder = placed.stage, self.builder
-        guests = [guest for guest in self.stages if guest.host is stage]
-        for guest in guests:
-            _check_guest(guest, stage)
-        floor = max([start, *(guest.depth for guest in guests)]) if guarded else end + 1
+        children = [child for child in self.stages if child.parent is stage]
+        for child in children:
+            _check_attachment(child, stage)
+        guards_from = max([start, *(c.attach_depth for c in children)]) if guarded else end + 1
         pending = list(placed.guards)
         with contextlib.ExitStack() as stack:
             for depth in range(start, end + 1):
-                for guest in guests:
-                    if guest.depth == depth and not (resumed and depth == start):
-                        self.stage(
-                            guest, {a.name: placed.loops[a.name] for a in stage.loops[:depth]}
-                        )
+                shared = {axis.name: placed.loops[axis.name] for axis in stage.loops[:depth]}
+                for child in children:
+                    if child.attach_depth == depth and not (resumed and depth == start):
+                        self.stage(child, shared)
                 unopened = [
                     placed.loops[a.name] for a in stage.loops[depth:] if a.role in _LOOP_KINDS
                 ]
-                if depth >= floor:
+                if depth >= guards_from:
                     ready = tuple(g for g in pending if variables(g).isdisjoint(unopened))
                     pending = [guard for guard in pending if guard not in ready]
                     stack.enter_context(builder.when(ready))
                 if depth < end and (axis := stage.loops[depth]).role in _LOOP_KINDS:
                     var = placed.loops[axis.name]
-                    tighten = depth >= floor and axis.role is Role.SERIAL
+                    tighten = depth >= guards_from and axis.role is Role.SERIAL
                     stop = _stop(var, pending, unopened[1:]) if tighten else None
                     if isinstance(var, Var):
                         stack.enter_context(builder.loop(var, _LOOP_KINDS[axis.role], stop))
@@ -222,10 +222,10 @@ class _Lowering:
             return tuple(elements.get(value, indices) for value in stage.values)
 
         def store(state: State) -> None:
-            with self.writer(placed):
+            with self.one_writer(placed):
                 store_state(self.builder, buffers, place, state)
 
-        with self.nest(placed, stage.depth, stage.seam):
+        with self.nest(placed, stage.attach_depth, stage.intrinsic_depth):
             self.innermost(placed, results, store)
 
     def innermost(
@@ -247,11 +247,11 @@ class _Lowering:
         if tile.whole:
             with (
                 builder.when(~Holds(tile.whole)),
-                self.nest(placed, stage.seam, len(stage.loops), resumed=True),
+                self.nest(placed, stage.intrinsic_depth, len(stage.loops), resumed=True),
             ):
                 consume(produce())
 
-    def writer(self, placed: _Placed) -> contextlib.AbstractContextManager[None]:
+    def one_writer(self, placed: _Placed) -> contextlib.AbstractContextManager[None]:
         """Where several threads hold one result for shared memory, let the first store it."""
         stage = placed.stage
         if stage.space is Space.PRIVATE and not stage.is_output:
@@ -259,13 +259,12 @@ class _Lowering:
         spread = [placed.loops[axis.name] for axis in stage.loops if not axis.reduces]
         if stage.takes_subgroup:
             spread.append(self.threads[Role.THREAD_X][0])
-        return self.builder.when(
-            tuple(-var for var, _ in self.threads.values() if var not in spread)
-        )
+        alike = [thread for thread, _ in self.threads.values() if thread not in spread]
+        return self.builder.when(sum((at_most(thread, 0) for thread in alike), ()))
 
     @contextlib.contextmanager
-    def over(self, placed: _Placed, axes: Sequence[Axis]) -> Iterator[None]:
-        """Open the loops of some axes, with no guests and no guards."""
+    def bare_loops(self, placed: _Placed, axes: Sequence[Axis]) -> Iterator[None]:
+        """Open the loops of some axes, with no attached stages and no guards."""
         with contextlib.ExitStack() as stack:
             for axis in axes:
                 if isinstance(var := placed.loops[axis.name], Var):
@@ -276,39 +275,39 @@ class _Lowering:
         stage, builder, reducer = placed.stage, self.builder, node.reducer
         first, tile = _accumulators(stage)
         lanes = [axis for axis in stage.loops if axis.reduces and axis.role is Role.VECTOR]
-        over = functools.partial(self.over, placed, tile)
+        over_tile = functools.partial(self.bare_loops, placed, tile)
         identity = node.identity
         dtypes = [part.dtype for part in identity]
         states = _buffers(dtypes, tile + lanes, Space.PRIVATE, "state")
         here = placed.indices([axis.name for axis in tile + lanes])
 
-        def absorb(arriving: State) -> None:
-            state = reducer.combine(load_state(builder, states, here), arriving)
+        def absorb(incoming: State) -> None:
+            state = reducer.combine(load_state(builder, states, here), incoming)
             store_state(builder, states, here, state)
 
-        with self.nest(placed, stage.depth, first, guarded=False):
-            with self.over(placed, tile + lanes):
+        with self.nest(placed, stage.attach_depth, first, guarded=False):
+            with self.bare_loops(placed, tile + lanes):
                 store_state(builder, states, here, identity)
-            with self.nest(placed, first, stage.seam, resumed=True):
+            with self.nest(placed, first, stage.intrinsic_depth, resumed=True):
                 if stage.partial or stage.intrinsic:
-                    self.innermost(placed, lambda: self.arriving(placed, node), absorb)
+                    self.innermost(placed, lambda: self.incoming(placed, node), absorb)
                 else:
                     element = self.element(placed, node)
                     state = reducer._absorb(load_state(builder, states, here), *element)
                     store_state(builder, states, here, state)
             here = here[: len(tile)]
             if lanes and isinstance(count := lanes[0].extent, int):
-                with over():
+                with over_tile():
                     combine_lanes(builder, reducer, states, here, count)
             final = (*here, *[0] * len(lanes))
             if roles := [a.role for a in stage.loops if a.reduces and a.role in THREAD_ROLES]:
-                threads = Threads(builder, reducer, list(self.threads.values()), over)
+                threads = Threads(builder, reducer, list(self.threads.values()), over_tile)
                 axes = [list(self.threads).index(role) for role in roles]
                 scalar = all(axis.role is not Role.VECTOR for axis in tile)
                 states, final = threads.combine(
                     states, final, len(tile), axes, self.shuffles and scalar
                 )
-            with self.writer(placed), over():
+            with self.one_writer(placed), over_tile():
                 state = load_state(builder, states, final)
                 results = reducer.finish(state) if stage.finishes else state
                 store_state(builder, storage.buffers, placed.indices(storage.axes), results)
@@ -323,30 +322,34 @@ class _Lowering:
         slot = Var(slots) + 0
         states = Buffer(identity.dtype, (*(a.extent for a in axes), slots), Space.PRIVATE, "state")
         state = states[*placed.indices([axis.name for axis in axes]), slot]
-        held = holding(tile.found.result, tile.intrinsic.layouts[-1](thread, slot))
+        held = iteration_at(tile.found.result, tile.intrinsic.layouts[-1](thread, slot))
         loops = {name: substitute(index, held) for name, index in placed.loops.items()}
         own = _Placed(stage, loops, *stage.coordinates(loops))
-        with self.nest(placed, stage.depth, first, guarded=False):
-            with self.over(placed, axes), each_element(builder, [slot]):
+        with self.nest(placed, stage.attach_depth, first, guarded=False):
+            with self.bare_loops(placed, axes), each_element(builder, [slot]):
                 builder.store(state, identity)
-            with self.nest(placed, first, stage.seam, guarded=False, resumed=True):
+            with self.nest(placed, first, stage.intrinsic_depth, guarded=False, resumed=True):
                 with builder.when(tile.whole):
                     tile.emit_fragments(builder, thread, state)
-                if tile.whole:
+                if tile.whole:  # a partial tile keeps its loops
+                    reduced = [a for a in stage.loops[stage.intrinsic_depth :] if a.reduces]
                     with (
                         builder.when(~Holds(tile.whole)),
-                        self.over(placed, [a for a in stage.loops[stage.seam :] if a.reduces]),
+                        self.bare_loops(placed, reduced),
                         each_element(builder, [slot]),
                         builder.when(own.guards),
                     ):
                         earlier = (builder.load(state),)
-                        builder.store(
-                            state, *node.reducer.combine(earlier, self.arriving(own, node))
-                        )
-            with self.writer(placed), self.over(placed, axes), each_element(builder, [slot]):
+                        (combined,) = node.reducer.combine(earlier, self.incoming(own, node))
+                        builder.store(state, combined)
+            with (
+                self.one_writer(placed),
+                self.bare_loops(placed, axes),
+                each_element(builder, [slot]),
+            ):
                 builder.store(storage.buffers[0][own.indices(storage.axes)], Load(state))
 
-    def arriving(self, placed: _Placed, node: Reduce) -> State:
+    def incoming(self, placed: _Placed, node: Reduce) -> State:
         """The state that one iteration of a reduction adds."""
         stage = placed.stage
         if stage.partial:
@@ -368,15 +371,11 @@ class _Lowering:
             producer = self.producers[element.value]
             pairs = zip(producer.kept_dimensions, element.indices, strict=True)
             reads = self.locate(producer, {name: index for name, index in pairs if name}, placed)
-            return Load(
-                attrs.evolve(reads[producer.values.index(element.value)], mask=element.mask)
-            )
+            access = reads[producer.values.index(element.value)]
+            return Load(attrs.evolve(access, mask=element.mask))
 
-        providers: dict[Value, Provider] = dict(self.group.sources)
-        providers.update(
-            {v: stored for v, stage in self.producers.items() if stage is not placed.stage}
-        )
-        return Elements(builder, providers)
+        staged = {v: stored for v, stage in self.producers.items() if stage is not placed.stage}
+        return Elements(builder, {**self.group.sources, **staged})
 
     def locate(self, producer: Stage, start: dict[str, Index], reader: _Placed) -> list[Access]:
         """Where the producer keeps the result that the reader wants."""
@@ -397,14 +396,14 @@ class _Lowering:
 def _buffers(
     dtypes: Sequence[DType], axes: Sequence[Axis], space: Space, label: str
 ) -> tuple[Buffer, ...]:
-    return tuple(
-        Buffer(dtype, tuple(axis.extent for axis in axes), space, label) for dtype in dtypes
-    )
+    shape = tuple(axis.extent for axis in axes)
+    return tuple(Buffer(dtype, shape, space, label) for dtype in dtypes)
 
 
 def _accumulators(stage: Stage) -> tuple[int, list[Axis]]:
     """Where the reduced loops begin, and the kept loops inside them: each result has a state."""
-    first = next((k for k in range(stage.seam) if stage.loops[k].reduces), stage.seam)
+    end = stage.intrinsic_depth
+    first = next((k for k in range(end) if stage.loops[k].reduces), end)
     tile = [axis for axis in stage.loops[first:] if axis.role in _LOOP_KINDS and not axis.reduces]
     for axis in tile:
         if not isinstance(axis.extent, int):
@@ -415,14 +414,13 @@ def _accumulators(stage: Stage) -> tuple[int, list[Axis]]:
     return first, tile
 
 
-def _check_guest(guest: Stage, host: Stage) -> None:
-    problem = (
-        f"stage {guest.name!r} cannot be computed at axis {guest.host_axis!r} of {host.name!r}"
-    )
-    if guest.depth < host.depth:
-        raise ScheduleError(f"{problem}, which lies outside the place of {host.name!r}")
-    for position, axis in enumerate(host.loops[: guest.depth]):
-        own = guest.loops[position] if position < len(guest.loops) else None
+def _check_attachment(child: Stage, parent: Stage) -> None:
+    place = f"axis {child.parent_axis!r} of {parent.name!r}"
+    problem = f"stage {child.name!r} cannot be computed at {place}"
+    if child.attach_depth < parent.attach_depth:
+        raise ScheduleError(f"{problem}, which lies outside the place of {parent.name!r}")
+    for position, axis in enumerate(parent.loops[: child.attach_depth]):
+        own = child.loops[position] if position < len(child.loops) else None
         if own is None or own.reduces or (own.name, own.extent) != (axis.name, axis.extent):
             raise ScheduleError(f"{problem}: its loop {position} must be a kept axis {axis.name!r}")
         if axis.role in (Role.VECTOR, Role.TENSOR) or own.role not in (Role.SERIAL, axis.role):

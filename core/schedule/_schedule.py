@@ -62,21 +62,23 @@ class Schedule:
 
     def __str__(self) -> str:
         """The graph, then each stage's loop nest."""
-        nests = (line for s in self._stages if not s.host for line in self._nest(s, ""))
+        nests = (line for s in self._stages if not s.parent for line in self._nest(s, ""))
         return "\n".join([format_graph(self.group.graph), *nests])
 
     def _nest(self, stage: Stage, indent: str) -> Iterator[str]:
         names = {value: name for name, value in self.group.values.items()}
         computes = ", ".join(names[value] for value in stage.values)
         yield f"{indent}stage {stage.name} ({stage.space.value}):"
-        guests = [guest for guest in self._stages if guest.host is stage]
-        for depth in range(min(stage.depth, len(stage.loops)), len(stage.loops) + 1):
+        for depth in range(min(stage.attach_depth, len(stage.loops)), len(stage.loops) + 1):
             indent += "  "
-            for guest in (guest for guest in guests if guest.depth == depth):
-                yield from self._nest(guest, indent)
+            for child in self._stages:
+                if child.parent is stage and child.attach_depth == depth:
+                    yield from self._nest(child, indent)
             if depth < len(stage.loops):
                 axis = stage.loops[depth]
-                marks = ["reduced"] * axis.reduces + [axis.role.value] * (axis.role != Role.SERIAL)
+                marks = ["reduced"] if axis.reduces else []
+                if axis.role is not Role.SERIAL:
+                    marks.append(axis.role.value)
                 comment = f"  # {', '.join(marks)}" if marks else ""
                 yield f"{indent}for {axis.name} < {format_index(axis.extent)}:{comment}"
         source = f" from {stage.partial.name}" if stage.partial else ""
@@ -85,13 +87,8 @@ class Schedule:
 
     def lower(self, traits: Traits | None = None) -> tuple[Kernel, ...]:
         """The kernels, in launch order and without barriers."""
-        return lower_stages(
-            self.group,
-            self._stages,
-            self._producers(),
-            self.label,
-            bool(traits and traits.shuffles),
-        )
+        shuffles = traits is not None and traits.shuffles
+        return lower_stages(self.group, self._stages, self._producers(), self.label, shuffles)
 
     def _stage(self, name: str) -> Stage:
         for stage in self._stages:

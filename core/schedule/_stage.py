@@ -16,6 +16,7 @@ from treadle.ir import (
     Shape,
     Space,
     Value,
+    below,
     flatten,
     simplify_mask,
     unflatten,
@@ -49,7 +50,7 @@ class Axis:
 
 
 @attrs.frozen
-class Regrouping:
+class Relation:
     """A split or a merge: `whole` is the row-major offset of `parts` within `shape`."""
 
     whole: str
@@ -69,15 +70,16 @@ class Stage:
     dimensions: tuple[str | None, ...]
     """The axis that each dimension of the domain began as; None where the extent is 1."""
     loops: list[Axis]
-    history: list[Regrouping] = attrs.Factory(list)
+    relations: list[Relation] = attrs.Factory(list)
     is_output: bool = False
     partial: Stage | None = None
     """After `rfactor`: the stage whose states this one combines, in place of lifting elements."""
     factored: tuple[str, ...] = ()
     """Axes that `rfactor` made it keep. They and its kept dimensions identify one result."""
     finishes: bool = True
-    host: Stage | None = None
-    host_axis: str | None = None
+    parent: Stage | None = None
+    """After `compute_at`: the stage that it is attached to, and so is computed inside."""
+    parent_axis: str | None = None
     space: Space = Space.GLOBAL
     intrinsic: Intrinsic | None = None
     received: list[int] = attrs.Factory(list)
@@ -94,13 +96,13 @@ class Stage:
         return self.loops[self.position(name)]
 
     @property
-    def depth(self) -> int:
-        """How many loops it shares with its host."""
-        return self.host.position(self.host_axis) + 1 if self.host and self.host_axis else 0
+    def attach_depth(self) -> int:
+        """How many loops it shares with its parent."""
+        return self.parent.position(self.parent_axis) + 1 if self.parent and self.parent_axis else 0
 
     @property
-    def seam(self) -> int:
-        """How many loops lie outside its intrinsic."""
+    def intrinsic_depth(self) -> int:
+        """How many loops lie outside its intrinsic. Without one, that is all of them."""
         roles = [axis.role for axis in self.loops]
         return roles.index(Role.TENSOR) if Role.TENSOR in roles else len(roles)
 
@@ -116,11 +118,11 @@ class Stage:
 
     def coordinates(self, loops: Mapping[str, Index]) -> tuple[dict[str, Index], Mask]:
         """Every axis that the stage ever had in terms of its loops, and where they are in range."""
-        known, guards = dict(loops), []
-        for step in reversed(self.history):
+        known, guards = dict(loops), list[Index]()
+        for step in reversed(self.relations):
             if step.splits:
                 known[step.whole] = flatten(tuple(known[part] for part in step.parts), step.shape)
-                guards.append(step.extent - 1 - known[step.whole])
+                guards += below(known[step.whole], step.extent)
             else:
                 known.update(zip(step.parts, unflatten(known[step.whole], step.shape), strict=True))
         return known, simplify_mask(guards)
@@ -130,13 +132,12 @@ class Stage:
     ) -> dict[str, Index]:
         """The inverse of `coordinates`: which iteration computes the element at `start`."""
         known = dict(start)
-        for step in self.history:
-            before, after = (
-                ((step.whole,), step.parts) if step.splits else (step.parts, (step.whole,))
-            )
+        for step in self.relations:
+            before = (step.whole,) if step.splits else step.parts
+            after = step.parts if step.splits else (step.whole,)
             if all(name in known for name in after) or not all(name in known for name in before):
                 continue
-            if step in reader.history and all(known[n] == reader_at[n] for n in before):
+            if step in reader.relations and all(known[n] == reader_at[n] for n in before):
                 # The reader took the same step. Its guards, which the simplifier cannot see,
                 # make the two agree even if the split does not divide.
                 known.update({name: reader_at[name] for name in after})

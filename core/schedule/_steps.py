@@ -10,7 +10,7 @@ import numpy as np
 from treadle._errors import ScheduleError, near_match
 from treadle.ir import Space, Var, ceil_div, format_index, product
 from treadle.schedule._intrinsic import Intrinsic, match
-from treadle.schedule._stage import THREAD_ROLES, Axis, Regrouping, Role, Stage
+from treadle.schedule._stage import THREAD_ROLES, Axis, Relation, Role, Stage
 
 if TYPE_CHECKING:
     from treadle.schedule._schedule import Schedule
@@ -54,7 +54,7 @@ class Step:
     def _refuse(self, axis: str, reason: str) -> ScheduleError:
         return ScheduleError(f"cannot {self._kind} axis {axis!r} of stage {self.stage!r}: {reason}")
 
-    def _plain(self, stage: Stage, *names: str) -> list[Axis]:
+    def _unmarked(self, stage: Stage, *names: str) -> list[Axis]:
         axes = [stage.axis(name) for name in names]
         for axis in axes:
             if axis.role is not Role.SERIAL:
@@ -63,16 +63,16 @@ class Step:
                 raise self._refuse(axis.name, "it is named twice")
         return axes
 
-    def _fresh(self, stage: Stage, *names: str) -> None:
+    def _require_unused(self, stage: Stage, *names: str) -> None:
         used = {*stage.dimensions, *stage.factored, *(axis.name for axis in stage.loops)}
-        used.update(name for step in stage.history for name in (step.whole, *step.parts))
+        used.update(name for step in stage.relations for name in (step.whole, *step.parts))
         for name in names:
             if name in used:
                 raise ScheduleError(f"stage {self.stage!r} already has or had an axis {name!r}")
             used.add(name)
 
     def _mark(self, stage: Stage, name: str, role: Role) -> None:
-        (axis,) = self._plain(stage, name)
+        (axis,) = self._unmarked(stage, name)
         if role is not Role.GROUP and not isinstance(axis.extent, int):
             raise self._refuse(name, f"its extent {format_index(axis.extent)} is not constant")
         if role in (Role.VECTOR, *THREAD_ROLES) and any(a.role is role for a in stage.loops):
@@ -92,16 +92,15 @@ class Split(Step):
     inner: str
 
     def _change(self, stage: Stage) -> None:
-        (axis,) = self._plain(stage, self.axis)
+        (axis,) = self._unmarked(stage, self.axis)
         if type(self.factor) is not int or self.factor < 1:
             raise self._refuse(self.axis, f"the factor {self.factor!r} is not a positive integer")
-        self._fresh(stage, self.outer, self.inner)
+        self._require_unused(stage, self.outer, self.inner)
         names, shape = (self.outer, self.inner), (ceil_div(axis.extent, self.factor), self.factor)
         at = stage.position(self.axis)
-        stage.loops[at : at + 1] = [
-            Axis(n, e, axis.reduces) for n, e in zip(names, shape, strict=True)
-        ]
-        stage.history.append(Regrouping(axis.name, axis.extent, names, shape, splits=True))
+        outer, inner = (Axis(n, e, axis.reduces) for n, e in zip(names, shape, strict=True))
+        stage.loops[at : at + 1] = outer, inner
+        stage.relations.append(Relation(axis.name, axis.extent, names, shape, splits=True))
 
 
 @attrs.frozen
@@ -114,16 +113,16 @@ class Merge(Step):
     into: str
 
     def _change(self, stage: Stage) -> None:
-        axes = self._plain(stage, *self.axes)
+        axes = self._unmarked(stage, *self.axes)
         for axis in axes:
             if axis.reduces != axes[0].reduces:
                 raise self._refuse(axis.name, f"only one of it and {axes[0].name!r} is reduced")
-        self._fresh(stage, self.into)
+        self._require_unused(stage, self.into)
         shape = tuple(axis.extent for axis in axes)
         merged = Axis(self.into, product(shape), any(axis.reduces for axis in axes))
         stage.loops.insert(stage.position(self.axes[0]) if axes else 0, merged)
         stage.loops[:] = [axis for axis in stage.loops if axis not in axes]
-        stage.history.append(Regrouping(self.into, merged.extent, self.axes, shape, splits=False))
+        stage.relations.append(Relation(self.into, merged.extent, self.axes, shape, splits=False))
 
 
 @attrs.frozen
@@ -202,25 +201,26 @@ class RFactor(Step):
 
     def _apply(self, schedule: Schedule) -> None:
         stage = schedule._stage(self.stage)
-        for axis in self._plain(stage, *self.axes):
+        for axis in self._unmarked(stage, *self.axes):
             if not axis.reduces:
                 raise self._refuse(axis.name, "it is not reduced")
         if not stage.reduction or stage.intrinsic:
             reason = "tensorize comes after rfactor" if stage.reduction else "it is no reduction"
             raise ScheduleError(f"cannot rfactor stage {stage.name!r}: {reason}")
         loops = [attrs.evolve(a, reduces=False) if a.name in self.axes else a for a in stage.loops]
-        first = attrs.evolve(stage, name=self.partial, loops=loops, history=list(stage.history))
-        first.finishes, first.host, first.host_axis, first.space = False, None, None, Space.GLOBAL
+        first = attrs.evolve(stage, name=self.partial, loops=loops, relations=list(stage.relations))
+        first.finishes, first.space = False, Space.GLOBAL
+        first.parent = first.parent_axis = None
         first.received = [*stage.received, len(schedule.steps)]
         schedule._insert(first, before=stage)
         stage.loops = [axis for axis in stage.loops if not axis.reduces or axis.name in self.axes]
         # What led to the axes that only the first stage loops over is no longer this stage's.
-        kept, history = {*stage.kept_dimensions, *stage.factored}, []
-        for step in stage.history:
+        kept, relations = {*stage.kept_dimensions, *stage.factored}, []
+        for step in stage.relations:
             if kept.issuperset([step.whole] if step.splits else step.parts):
                 kept.update((step.whole, *step.parts))
-                history.append(step)
-        stage.history = history
+                relations.append(step)
+        stage.relations = relations
         stage.partial, first.factored = first, (*stage.factored, *self.axes)
 
 
@@ -245,7 +245,7 @@ class ComputeAt(Step):
             raise ScheduleError(f"memory must be 'private' or 'local', not {self.memory!r}")
         if self.axis is not None:
             host.position(self.axis)
-        stage.host, stage.host_axis, stage.space = host, self.axis, Space(self.memory)
+        stage.parent, stage.parent_axis, stage.space = host, self.axis, Space(self.memory)
 
 
 @attrs.frozen
@@ -273,10 +273,11 @@ class StageValue(Step):
         found = iter(domain.names_of(element))
         dimensions: list[str | None] = []
         for k, extent in enumerate(value.shape):
-            name = None if extent == 1 else next(found)
-            dimensions.append(
-                None if extent == 1 else f"a{k}" if name in (None, *dimensions) else name
-            )
+            if extent == 1:
+                dimensions.append(None)
+            else:
+                name = next(found)
+                dimensions.append(name if name and name not in dimensions else f"a{k}")
         loops = [Axis(n, e) for n, e in zip(dimensions, value.shape, strict=True) if n]
         schedule._insert(Stage(self.stage, (value,), None, tuple(dimensions), loops))
 
@@ -294,10 +295,9 @@ class Inline(Step):
             raise ScheduleError(f"{problem}: it is a reduction; use ComputeAt")
         if stage.is_output:
             raise ScheduleError(f"{problem}: it writes results")
-        for guest in (other for other in schedule._stages if other.host is stage):
-            raise ScheduleError(
-                f"{problem}: {guest.name!r} is computed at its axis {guest.host_axis!r}"
-            )
+        if child := next((other for other in schedule._stages if other.parent is stage), None):
+            axis = child.parent_axis
+            raise ScheduleError(f"{problem}: {child.name!r} is computed at its axis {axis!r}")
         schedule._stages.remove(stage)
 
 
@@ -314,7 +314,7 @@ class Tensorize(Step):
         if not isinstance(self.intrinsic, Intrinsic):
             raise self._refuse(self.axis, f"{self.intrinsic!r} is not made by treadle.intrinsic")
         start = stage.position(self.axis)
-        axes = self._plain(stage, *(axis.name for axis in stage.loops[start:]))
+        axes = self._unmarked(stage, *(axis.name for axis in stage.loops[start:]))
         loops = {axis.name: Var(axis.extent) + 0 for axis in stage.loops}
         match(self.intrinsic, stage, axes, loops, stage.coordinates(loops)[0])
         stage.loops[start:] = [attrs.evolve(axis, role=Role.TENSOR) for axis in axes]

@@ -77,9 +77,10 @@ class Tile:
         elements: Callable[[KernelBuilder], Elements],
     ) -> "Tile":
         assert stage.intrinsic
-        axes, (at, guards) = stage.loops[stage.seam :], stage.coordinates(loops)
+        axes, (at, guards) = stage.loops[stage.intrinsic_depth :], stage.coordinates(loops)
         problem = f"cannot tensorize axis {axes[0].name!r} of stage {stage.name!r}"
-        if stage.depth > stage.seam or any(axis.role is not Role.TENSOR for axis in axes):
+        is_innermost = all(axis.role is Role.TENSOR for axis in axes)
+        if stage.attach_depth > stage.intrinsic_depth or not is_innermost:
             raise ScheduleError(f"{problem}: its loops must be innermost, and not shared")
         if stage.intrinsic.layouts and (reason := _subgroup_refusal(stage)):
             raise ScheduleError(f"{problem}: {reason}")
@@ -95,38 +96,37 @@ class Tile:
     def emit(self, builder: KernelBuilder) -> Access:
         """Gather the operands in private memory, and run the intrinsic. Gives its result."""
         call = self.intrinsic._call
-        homes = {
+        buffers = {
             buffer: Buffer(buffer.dtype, buffer.shape, Space.PRIVATE, "tile")
             for buffer in (*call.sources, *call.results, *call.kernel.allocations)
         }
         for position, (indices, element) in self._operands():
             with each_element(builder, indices):
                 value = self.elements(builder).get(*element)
-                builder.store(homes[call.sources[position]][indices], value)
-        return self._run(builder, homes, instantiate(call.kernel.body, {}, homes))[
-            self.found.result
-        ]
+                builder.store(buffers[call.sources[position]][indices], value)
+        result = self._run(builder, buffers, instantiate(call.kernel.body, {}, buffers))
+        return result[self.found.result]
 
     def emit_fragments(self, builder: KernelBuilder, thread: Index, state: Access) -> None:
         """Gather this thread's fragments, and let the intrinsic reduce them into `state`, whose
         last index is the variable of its slots."""
         call, slot = self.intrinsic._call, state.indices[-1]
-        homes = {
+        buffers = {
             buffer: Buffer(buffer.dtype, buffer.shape[1:], Space.PRIVATE, "fragment")
             for buffer in (*call.sources, *call.results)
         }
         for position, (indices, (value, at, mask)) in self._operands():
-            home = homes[call.sources[position]]
-            with builder.loop(home.size, LoopKind.VECTOR) as own:
-                held = holding(indices, self.intrinsic.layouts[position](thread, own))
+            private = buffers[call.sources[position]]
+            with builder.loop(private.size, LoopKind.VECTOR) as own:
+                held = iteration_at(indices, self.intrinsic.layouts[position](thread, own))
                 located = tuple(substitute(index, held) for index in at)
                 element = self.elements(builder).get(value, located, simplify_mask(mask, held))
-                builder.store(home[own], element)
+                builder.store(private[own], element)
         with each_element(builder, [slot]):
-            builder.store(homes[call.sources[-1]][slot], Load(state))
+            builder.store(buffers[call.sources[-1]][slot], Load(state))
         scratch = {buffer: attrs.evolve(buffer) for buffer in call.kernel.allocations}
         body = instantiate(call.kernel.body, {call.kernel.threads[0]: thread}, scratch)
-        result = self._run(builder, homes, _own_rows(body, homes))
+        result = self._run(builder, buffers, _own_rows(body, buffers))
         with each_element(builder, [slot]):
             builder.store(state, Load(result[slot]))
 
@@ -134,10 +134,8 @@ class Tile:
         for position, (indices, element) in self.found.operands.items():
             trial = KernelBuilder()
             self.elements(trial).get(*element)
-            read = statements(trial.finish().body)
-            used = {
-                var for statement in read for i in indices_of(statement) for var in variables(i)
-            }
+            read = (index for s in statements(trial.finish().body) for index in indices_of(s))
+            used = {var for index in read for var in variables(index)}
             for name, var in self.loops.items():
                 if var in used and var not in indices:
                     raise ScheduleError(
@@ -146,16 +144,17 @@ class Tile:
                     )
             yield position, (indices, element)
 
-    def _run(self, builder: KernelBuilder, homes: Mapping[Buffer, Buffer], body: Block) -> Buffer:
-        results = [homes[buffer] for buffer in self.intrinsic._call.results]
-        for home in results:
-            with each_element(builder, indices := tuple(Var(e) + 0 for e in home.shape)):
-                builder.store(home[indices], 0)
+    def _run(self, builder: KernelBuilder, buffers: Mapping[Buffer, Buffer], body: Block) -> Buffer:
+        results = [buffers[buffer] for buffer in self.intrinsic._call.results]
+        for private in results:
+            indices = tuple(Var(extent) + 0 for extent in private.shape)
+            with each_element(builder, indices):
+                builder.store(private[indices], 0)
         builder.emit(*body)
         return results[self.intrinsic.implementation.outputs[0].index]
 
 
-def holding(indices: Sequence[Index], place: Sequence[Index]) -> dict[Var, Index]:
+def iteration_at(indices: Sequence[Index], place: Sequence[Index]) -> dict[Var, Index]:
     """The iteration of the loops in which these indices are at that place."""
     return {var: at for var, at in zip(indices, place, strict=True) if isinstance(var, Var)}
 
@@ -171,13 +170,13 @@ def _subgroup_refusal(stage: Stage) -> str | None:
     return None
 
 
-def _own_rows(body: Block, homes: Mapping[Buffer, Buffer]) -> Block:
-    """The block with a thread's row of each array moved to its home."""
+def _own_rows(body: Block, buffers: Mapping[Buffer, Buffer]) -> Block:
+    """The block with a thread's row of each array moved to its private buffer."""
 
     def moved(access: Access) -> Access:
-        if access.buffer not in homes:
+        if access.buffer not in buffers:
             return access
-        return attrs.evolve(access, buffer=homes[access.buffer], indices=access.indices[1:])
+        return attrs.evolve(access, buffer=buffers[access.buffer], indices=access.indices[1:])
 
     def move(original: Statement) -> Block:
         statement = map_values(original, lambda e: Load(moved(e.access)) if type(e) is Load else e)

@@ -1,9 +1,7 @@
-"""Attention on a CPU. Each group takes a band of queries, in the form that suits their number."""
+"""Attention on a CPU. Each group takes a block of queries, in the form that suits their number."""
 
 import functools
 from collections.abc import Iterator
-
-import attrs
 
 from treadle.ir import (
     Access,
@@ -14,35 +12,39 @@ from treadle.ir import (
     Load,
     Traits,
     Value,
+    at_least,
+    at_most,
     ceil_div,
     product,
     unflatten,
     variables,
 )
 from treadle.pipeline import Choice
-from treadle.plugins.attention._few import one_at_a_time
-from treadle.plugins.attention._many import Band, side_by_side
+from treadle.plugins.attention._decode import decode
+from treadle.plugins.attention._prefill import Blocking, prefill
 from treadle.plugins.attention._problem import Head, Problem
 from treadle.schedule import Element, Provider
 
-_BAND = 128  # queries that share a copy of the keys and values, unless that leaves
-_ENOUGH_GROUPS = 24  # fewer groups than this
-_BLOCKS = (96, 48, 192)  # keys, the best guess first. Each height of a register tile divides them
+_QUERY_BLOCK = 128  # a larger one copies the keys and values less often, and leaves fewer groups
+_ENOUGH_GROUPS = 24  # fewer would balance badly, so query blocks are then smaller
+_KEY_BLOCKS = (96, 48, 192)  # the best guess first. Each height of a micro-tile divides them
+_STRIP = 16  # columns that a group transposes: a cache line of float32
 
 
 def cpu_choices(problem: Problem, traits: Traits) -> Iterator[Choice]:
-    """A band has `tiles` tiles of `vectors` of queries, and takes `block` keys at a time."""
-    lanes, rows = traits.lanes(problem.dtype), problem.rows
+    """A query block has `tiles` tiles of `vectors` of queries, and a key block has `block` keys."""
+    lanes, seqlen_q = traits.lanes(problem.dtype), problem.seqlen_q
     # A tile of 3 by 4 would fill all of 16 registers, and GCC then reloads an operand each time.
     vectors = 3 if traits.vector_registers >= 32 else 2
-    span, heads = vectors * lanes, product(problem.batch)
-    tiles = max(1, _BAND // span // 2)
-    if isinstance(rows, int) and isinstance(heads, int):
-        needed = -(-rows // span)
-        most = max(1, min(_BAND // span, heads * needed // _ENOUGH_GROUPS))
-        tiles = -(-needed // -(-needed // most))  # even bands, which threads can share evenly
-    values = {"block": [*_BLOCKS], "tiles": [tiles, 1, 2, 4], "vectors": [vectors, 2, 3, 4]}
-    if isinstance(rows, int) and rows <= _few(lanes):
+    width, heads = vectors * lanes, product(problem.batch)
+    tiles = max(1, _QUERY_BLOCK // width // 2)
+    if isinstance(seqlen_q, int) and isinstance(heads, int):
+        needed = ceil_div(seqlen_q, width)
+        most = max(1, min(_QUERY_BLOCK // width, heads * needed // _ENOUGH_GROUPS))
+        query_blocks = ceil_div(needed, most)
+        tiles = ceil_div(needed, query_blocks)  # blocks of one size, which threads can share evenly
+    values = {"block": [*_KEY_BLOCKS], "tiles": [tiles, 1, 2, 4], "vectors": [vectors, 2, 3, 4]}
+    if isinstance(seqlen_q, int) and seqlen_q <= _few(lanes):
         values = {name: options[:1] for name, options in values.items()}
     return Choice.grid(functools.partial(_kernels, problem, traits), **values)
 
@@ -52,29 +54,24 @@ def _few(lanes: int) -> int:
     return max(1, lanes // 4)
 
 
-def _kernels(problem: Problem, traits: Traits, **values: int) -> list[Kernel]:
+def _kernels(
+    problem: Problem, traits: Traits, block: int, tiles: int, vectors: int
+) -> list[Kernel]:
     """The kernel, after those that transpose the tables which its heads share."""
-    head, rows = Head.of(problem), problem.rows
-    band = _band(head, traits, **values)
-    few = _few(band.lanes)
-    tables = {value: _transposed(problem.group.sources[value]) for value in _tables(problem)}
-    moved: dict[Value, Provider] = {v: _Transposed(buffer) for v, (buffer, _) in tables.items()}
-    if isinstance(rows, int) and rows <= few:
-        tables = {}
-    else:
-        with head.builder.when((rows - few - 1,)):
-            side_by_side(head, band, moved)
-    if not isinstance(rows, int) or rows <= few:
-        with head.builder.when((few - rows,)):
-            one_at_a_time(head, band.top, few, band.lanes)
+    head, seqlen_q, lanes = Head.of(problem), problem.seqlen_q, traits.lanes(problem.dtype)
+    query_block, few = tiles * vectors * lanes, _few(lanes)
+    top = head.builder.group(ceil_div(seqlen_q, query_block)) * query_block
+    tables = {}
+    if not isinstance(seqlen_q, int) or seqlen_q > few:
+        tables = {value: _transposed(problem.group.sources[value]) for value in _tables(problem)}
+        readers = {value: read for value, (read, _) in tables.items()}
+        height = traits.vector_registers * 3 // 4 // vectors
+        with head.builder.when(at_least(seqlen_q, few + 1)):
+            prefill(head, Blocking(top, tiles, vectors, lanes, height, block), readers)
+    if not isinstance(seqlen_q, int) or seqlen_q <= few:
+        with head.builder.when(at_most(seqlen_q, few)):
+            decode(head, top, few, lanes)
     return [*(kernel for _, kernel in tables.values()), head.builder.finish()]
-
-
-def _band(head: Head, traits: Traits, vectors: int, tiles: int, block: int) -> Band:
-    lanes = traits.lanes(head.problem.dtype)
-    queries = tiles * vectors * lanes
-    top = head.builder.group(ceil_div(head.problem.rows, queries)) * queries
-    return Band(top, tiles, vectors, lanes, traits.vector_registers * 3 // 4 // vectors, block)
 
 
 def _tables(problem: Problem) -> list[Value]:
@@ -84,36 +81,29 @@ def _tables(problem: Problem) -> list[Value]:
     domain, scores = problem.group.domain_of(extras), extras[0].type.size
     row, position = domain.dimensions[-2:]
     found = (
-        element.value
-        for element in domain.elements
-        if element.value in problem.group.sources
-        and len(indices := element.indices) > 1
+        value
+        for value, indices, _ in domain.elements
+        if value in problem.group.sources
+        and len(indices) > 1
         and row in variables(indices[-2])
         and position in variables(indices[-1])
-        and (element.value.type.size != scores or element.value in problem.group.fixed)
+        and (value.type.size != scores or value in problem.group.fixed)
     )
     return list(dict.fromkeys(found))
 
 
-@attrs.frozen
-class _Transposed:
-    buffer: Buffer
-
-    def __call__(self, element: Element) -> Expr:
-        *outer, row, column = element.indices
-        return Load(Access(self.buffer, (*outer, column, row), element.mask))
-
-
-def _transposed(source: Buffer) -> tuple[Buffer, Kernel]:
+def _transposed(source: Buffer) -> tuple[Provider, Kernel]:
+    """How to read a table from its transposed copy, and the kernel that makes the copy."""
     *outer, rows, columns = source.shape
     builder = KernelBuilder("transpose")
     target = builder.output(source.dtype, (*outer, columns, rows), "transposed")
-    at, first = (
-        unflatten(builder.group(product(outer)), outer),
-        builder.group(ceil_div(columns, 16)),
-    )
-    with builder.loop(rows) as row, builder.loop(16, stop=columns - first * 16) as step:
-        builder.store(
-            target[*at, first * 16 + step, row], Load(source[*at, row, first * 16 + step])
-        )
-    return target, builder.finish()
+    at = unflatten(builder.group(product(outer)), outer)
+    first = builder.group(ceil_div(columns, _STRIP)) * _STRIP
+    with builder.loop(rows) as row, builder.loop(_STRIP, stop=columns - first) as step:
+        builder.store(target[*at, first + step, row], Load(source[*at, row, first + step]))
+
+    def read(element: Element) -> Expr:
+        *outer, row, column = element.indices
+        return Load(Access(target, (*outer, column, row), element.mask))
+
+    return read, builder.finish()

@@ -1,9 +1,9 @@
 """Attention in a group: its operands, its score, the online softmax and the epilogue.
 
-Keys come a block at a time. Each query keeps the greatest score so far, its `peak`, the `total` of
-the weights relative to that peak, and the weighted mean of the values so far. Weights are divided
-by the total before they meet a value, as in the written softmax. Dividing once at the end would be
-cheaper, but a sum of large values can overflow where their mean does not.
+As in FlashAttention, keys come a block at a time, and each query keeps its greatest score so far
+(`row_max`), the sum of its weights relative to that (`row_sum`), and its output so far. Unlike
+there, weights are divided by the sum before they meet a value, as in the written softmax. Dividing
+once at the end would be cheaper, but a sum of large values can overflow where their mean does not.
 """
 
 import math
@@ -22,6 +22,8 @@ from treadle.ir import (
     Shape,
     Value,
     apply,
+    at_least,
+    ceil_div,
     simplify_mask,
     specialise,
 )
@@ -31,7 +33,7 @@ from treadle.schedule import Element, Elements, Group, Provider
 
 @attrs.frozen
 class Problem:
-    """`batch` times, `rows` queries of `depth` attend to `length` keys with values of `width`."""
+    """In each head of `batch`, `seqlen_q` queries attend to `seqlen_k` keys."""
 
     group: Group
     node: Attention
@@ -46,19 +48,19 @@ class Problem:
         return self.node.queries.shape[:-2]
 
     @property
-    def rows(self) -> Index:
+    def seqlen_q(self) -> Index:
         return self.node.queries.shape[-2]
 
     @property
-    def length(self) -> Index:
+    def seqlen_k(self) -> Index:
         return self.node.keys.shape[-1]
 
     @property
-    def depth(self) -> int:
+    def head_dim(self) -> int:
         return specialise(self.node.queries.shape[-1])
 
     @property
-    def width(self) -> int:
+    def value_dim(self) -> int:
         return specialise(self.node.values.shape[-1])
 
 
@@ -95,28 +97,28 @@ class Head:
         self,
         row: Index,
         position: Index,
-        total: Expr,
-        moved: Mapping[Value, Provider] | None = None,
+        product: Expr,
+        overrides: Mapping[Value, Provider] | None = None,
     ) -> Expr:
-        """The score for a query's product with a key. `moved` overrides inputs of the group."""
+        """The score for a query's product with a key. `overrides` stand for inputs of the group."""
         node = self.problem.node
-        outer = Elements(self.builder, {**self.problem.group.sources, **(moved or {})})
+        outer = Elements(self.builder, {**self.problem.group.sources, **(overrides or {})})
         extras = dict(zip(node.score.inputs[1:], node.extras, strict=True))
 
         def provide(element: Element) -> Expr:
             if element.value in extras:
                 return outer.get(extras[element.value], element.indices)
-            return total.cast(element.value.dtype)
+            return product.cast(element.value.dtype)
 
         inner = Elements(self.builder, dict.fromkeys(node.score.inputs, provide))
-        return inner.get(node.score.outputs[0], (*self.batch, row, position)).cast(total.dtype)
+        return inner.get(node.score.outputs[0], (*self.batch, row, position)).cast(product.dtype)
 
-    def result(self, mean: Expr, total: Expr) -> Expr:
+    def result(self, mean: Expr, row_sum: Expr) -> Expr:
         """The mean, or NaN if the softmax of the row is NaN and the op does not replace that."""
         if self.problem.node.zero_nan:
             return mean
-        has_keys = Holds(simplify_mask([self.problem.length - 1]))
-        return apply(Op.SELECT, total > 0, mean, apply(Op.SELECT, has_keys, math.nan, mean))
+        has_keys = Holds(at_least(self.problem.seqlen_k, 1))
+        return apply(Op.SELECT, row_sum > 0, mean, apply(Op.SELECT, has_keys, math.nan, mean))
 
     def finish(self, row: Index, column: Index, result: Expr) -> None:
         """Run the epilogue on one element, and store its results."""
@@ -124,23 +126,27 @@ class Head:
         self.problem.group.store_epilogue(self.builder, node, at, [result.cast(node.values.dtype)])
 
 
-def higher(peak: Expr, score: Expr) -> Expr:
-    """It may drop a NaN, which reaches the total through its own weight all the same."""
-    return apply(Op.SELECT, score > peak, score, peak)
+def round_up(extent: int, multiple: int) -> int:
+    return ceil_div(extent, multiple) * multiple
 
 
-def origin(peak: Expr) -> Expr:
-    """What scores are measured from. While all are masked, any finite number serves."""
-    return apply(Op.SELECT, peak > -math.inf, peak, 0)
+def greater(row_max: Expr, score: Expr) -> Expr:
+    """It may drop a NaN, which reaches the row's sum through its own weight all the same."""
+    return apply(Op.SELECT, score > row_max, score, row_max)
 
 
-def weight(score: Expr, start: Expr) -> Expr:
-    return apply(Op.EXP, score - start)
+def safe_max(row_max: Expr) -> Expr:
+    """What is subtracted from the scores. While all are masked, any finite number serves."""
+    return apply(Op.SELECT, row_max > -math.inf, row_max, 0)
 
 
-def fraction(part: Expr, reciprocal: Expr) -> Expr:
-    """A part of the total weight, given one over that total.
+def weight(score: Expr, shift: Expr) -> Expr:
+    return apply(Op.EXP, score - shift)
 
-    If that is not finite, all keys so far are masked or a score is NaN, and the fraction is zero.
+
+def normalised(weights: Expr, reciprocal: Expr) -> Expr:
+    """A weight, or a sum of them, times one over the row's sum.
+
+    If that is not finite, all keys so far are masked or a score is NaN, and the result is zero.
     """
-    return apply(Op.SELECT, reciprocal < math.inf, part * reciprocal, 0)
+    return apply(Op.SELECT, reciprocal < math.inf, weights * reciprocal, 0)

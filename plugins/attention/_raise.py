@@ -11,6 +11,8 @@ from treadle.pipeline import Context, GraphPass
 from treadle.plugins.attention._score import Score
 from treadle.schedule import Group
 
+_MOST_SEARCHED = 256  # nodes before each product, so that the pass stays linear
+
 
 @attrs.frozen
 class RaiseAttention(GraphPass):
@@ -25,29 +27,30 @@ class RaiseAttention(GraphPass):
 
         def rewrite(node: Node) -> Value | None:
             original = next(originals)
-            if not (found := _match(original)) or not _is_private(original, found[1], reads):
+            # Readers are counted in the original graph, but the op takes the rewritten operands.
+            found = _match(original)
+            if not found or not _has_no_other_reader(original, found[1], reads):
                 return None
-            if not (found := _match(node)):
+            found = _match(node)
+            if not found or not context.scheduler_for(Group(Graph.of(found[0]))):
                 return None
-            attention = found[0]
-            alone = Graph(tuple(dict.fromkeys(attention.inputs)), attention.outputs)
-            return attention.output() if context.scheduler_for(Group(alone)) else None
+            return found[0].output()
 
         return graph.rewrite(rewrite)
 
 
-def _is_private(last: Node, products: Value, reads: collections.Counter[Value]) -> bool:
+def _has_no_other_reader(last: Node, products: Value, reads: collections.Counter[Value]) -> bool:
     """Whether nothing else reads the scores or the weights, which would then be computed twice."""
     own: collections.Counter[Value] = collections.Counter()
-    pending, seen = [last], {last}
+    pending = [last]
     parents: dict[Value, list[Node]] = collections.defaultdict(list)
     for node in pending:  # grows, but never past another matmul
-        for value in node.inputs[: 1 if node is last else None]:
+        for value in node.inputs[:1] if node is last else node.inputs:
             own[value] += 1
             parents[value].append(node)
-            if value.node not in seen and isinstance(value.node, Map | View | Reduce):
-                seen.add(value.node)
-                pending += [value.node] * (len(pending) < 256)
+            is_new = isinstance(value.node, Map | View | Reduce) and value.node not in pending
+            if is_new and len(pending) < _MOST_SEARCHED:
+                pending.append(value.node)
     derived = [products]
     for value in derived:
         if own[value] != reads[value]:
@@ -98,7 +101,7 @@ def _unwrapped(value: Value) -> Value:
 
 
 def _is_zero(value: Value) -> bool:
-    while isinstance(value.node, View):
+    while isinstance(value.node, View):  # a mask only adds zeros
         value = value.node.source
     return isinstance(value.node, Constant) and not any(value.node.data)
 
@@ -107,8 +110,8 @@ def _softmax_source(weights: Value) -> Value | None:
     match weights.node:
         case Map(Op.DIV, [powers, total]) if _is_row_fold(total, Op.ADD, powers):
             match powers.node:
-                case Map(Op.EXP, [Value(node=Map(Op.SUB, [scores, peak]))]):
-                    return scores if _is_row_fold(peak, Op.MAX, scores) else None
+                case Map(Op.EXP, [Value(node=Map(Op.SUB, [scores, row_max]))]):
+                    return scores if _is_row_fold(row_max, Op.MAX, scores) else None
     return None
 
 

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import attrs
 
-from treadle.ir import Constant, DeviceClass, Graph, Iota, Map, Op, Traits, View
+from treadle.ir import Constant, DeviceClass, Graph, Iota, Map, Op, Traits, Value, View
 from treadle.ops import Attention
 from treadle.pipeline import Candidate, Scheduler
 from treadle.plugins.attention._cpu import cpu_choices
@@ -14,6 +14,16 @@ from treadle.plugins.attention._problem import Problem
 from treadle.schedule import Group
 
 _WIDEST = 512  # of a head. Beyond it a tile of queries no longer stays in cache
+_SCALINGS = (Op.MUL, Op.DIV, Op.CAST)
+
+
+def _is_costly(group: Group, values: tuple[Value, ...], cheap: tuple[Op, ...]) -> bool:
+    """Whether reading an element takes more than loads, cheap ops, and ops on scalars."""
+    return not all(
+        isinstance(node, View | Iota | Constant)
+        or (isinstance(node, Map) and (node.op in cheap or not node.types[0].shape))
+        for node in Graph(group.graph.inputs, values).nodes
+    )
 
 
 @attrs.frozen
@@ -32,20 +42,12 @@ class TiledAttention(Scheduler):
                 return f"its heads must have a constant size from 1 to {_WIDEST}"
         if traits.device_class is DeviceClass.GPU and not tilings(Problem(group, node), traits):
             return "its heads do not fit in local memory"
-        for values, cheap in ((node.inputs[:3], (Op.MUL, Op.DIV, Op.CAST)), (node.extras, ())):
-            for producer in Graph(group.graph.inputs, values).nodes:
-                if not isinstance(producer, View | Iota | Constant) and not (
-                    isinstance(producer, Map)
-                    and (producer.op in cheap or not producer.types[0].shape)
-                ):
-                    return "an operand would be computed again for each tile"
+        if _is_costly(group, node.inputs[:3], _SCALINGS) or _is_costly(group, node.extras, ()):
+            return "an operand would be computed again for each tile"
         return group.epilogue_refusal(node)
 
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
         (node,) = group.opaque
         assert isinstance(node, Attention)
-        problem = Problem(group, node)
-        if traits.device_class is DeviceClass.CPU:
-            yield from cpu_choices(problem, traits)
-        else:
-            yield from gpu_choices(problem, traits)
+        choices = cpu_choices if traits.device_class is DeviceClass.CPU else gpu_choices
+        yield from choices(Problem(group, node), traits)

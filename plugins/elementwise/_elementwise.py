@@ -35,8 +35,8 @@ class Elementwise(Scheduler):
     name: ClassVar[str] = "elementwise"
 
     def refusal(self, group: Group, traits: Traits) -> str | None:
-        for node in (*group.opaque, *group.reductions):
-            return f"it holds a {node.name}"
+        if others := [*group.opaque, *group.reductions]:
+            return f"it holds a {others[0].name}"
         shapes = {value.shape for value in group.graph.outputs}
         return "its outputs differ in shape" if len(shapes) > 1 else None
 
@@ -57,15 +57,11 @@ def fill(group: Group, buffer: Buffer, value: Value, traits: Traits) -> list[Ker
     if value.type.size == 0:
         return []
     part = Group(Graph(group.graph.inputs, (value,)))
-    homes = {part.sources[source]: home for source, home in group.sources.items()}
-    (kernel,) = _first_guess(part, traits).lower(traits)
-    return [rebind(kernel, {**homes, part.results[value]: buffer})]
-
-
-def _first_guess(group: Group, traits: Traits) -> Schedule:
-    schedule = next(_choices(group, traits)).build()
+    schedule = next(_choices(part, traits)).build()
     assert isinstance(schedule, Schedule)
-    return schedule
+    (kernel,) = schedule.lower(traits)
+    sources = {part.sources[source]: outer for source, outer in group.sources.items()}
+    return [rebind(kernel, {**sources, part.results[value]: buffer})]
 
 
 def _choices(group: Group, traits: Traits) -> Iterator[Choice]:
@@ -129,12 +125,12 @@ def _tiled_steps(
         Reorder("out", [*planes, across, *inner]),
         Merge("out", inner, "column"),
         Merge("out", planes, "plane"),
-        Split("out", across, tile, "band", "line"),
+        Split("out", across, tile, "block", "in_block"),
         Split("out", "column", tile, "chunk", "rest"),
         Split("out", "rest", strip, "strip", "within"),
         Split("out", "within", lanes, "step", "lane"),
-        Reorder("out", ["plane", "band", "chunk", "strip", "line", "step", "lane"]),
-        *(Bind("out", axis, "group") for axis in ("plane", "band", "chunk")),
+        Reorder("out", ["plane", "block", "chunk", "strip", "in_block", "step", "lane"]),
+        *(Bind("out", axis, "group") for axis in ("plane", "block", "chunk")),
         Vectorize("out", "lane"),
     ]
 
@@ -145,11 +141,11 @@ def _cpu_steps(rows: Index, columns: Index, lanes: int, most: int) -> list[Step]
     else:
         chunk, height = most, 8
     return [
-        Split("out", "row", tile_size(rows, height), "band", "line"),
+        Split("out", "row", tile_size(rows, height), "block", "in_block"),
         Split("out", "column", chunk, "chunk", "rest"),
         Split("out", "rest", lanes, "step", "lane"),
-        Reorder("out", ["band", "chunk", "line"]),
-        Bind("out", "band", "group"),
+        Reorder("out", ["block", "chunk", "in_block"]),
+        Bind("out", "block", "group"),
         Bind("out", "chunk", "group"),
         Vectorize("out", "lane"),
     ]

@@ -14,10 +14,10 @@ from treadle.ir import (
     Index,
     Kernel,
     KernelBuilder,
-    LoopKind,
     Scatter,
     Traits,
     apply,
+    at_least,
     below,
     ceil_div,
     product,
@@ -26,10 +26,10 @@ from treadle.ir import (
 )
 from treadle.pipeline import Candidate, Scheduler
 from treadle.plugins.elementwise._elementwise import fill
-from treadle.schedule import Elements, Group
+from treadle.schedule import Elements, Group, vector_loop
 
-_BAND = 16  # rows in a CPU group: a cache line of float32, if they are neighbours
-_CHUNK = 1024  # elements of a slice in a CPU group
+_ROW_BLOCK = 16  # rows in a CPU group: a cache line of float32, if they are neighbours
+_CHUNK = 1024  # elements of a slice in a CPU group: more repay claiming it, fewer balance better
 _THREADS = 128
 
 
@@ -84,17 +84,14 @@ class _Updates:
             with builder.when(below(row, rows) + below(column, width)), builder.loop(steps) as step:
                 self._apply(row, step, self._place(row, step), column)
             return builder.finish()
-        band, chunk = tile_size(rows, _BAND), tile_size(width, _CHUNK)
+        height, chunk = tile_size(rows, _ROW_BLOCK), tile_size(width, _CHUNK)
         lanes = tile_size(chunk, self.group.lanes(traits))
-        top, left = (builder.group(ceil_div(n, k)) * k for n, k in ((rows, band), (width, chunk)))
-        with builder.loop(steps) as step, builder.loop(band, stop=rows - top) as line:
-            place = self._place(top + line, step)
-            with (
-                builder.loop(chunk // lanes, stop=ceil_div(width - left, lanes)) as pack,
-                builder.loop(lanes, LoopKind.VECTOR) as lane,
-                builder.when(below(column := left + pack * lanes + lane, width)),
-            ):
-                self._apply(top + line, step, place, column)
+        top = builder.group(ceil_div(rows, height)) * height
+        left = builder.group(ceil_div(width, chunk)) * chunk
+        with builder.loop(steps) as step, builder.loop(height, stop=rows - top) as i:
+            place = self._place(top + i, step)
+            with vector_loop(builder, chunk, lanes, stop=width - left) as j:
+                self._apply(top + i, step, place, left + j)
         return builder.finish()
 
     def _at(self, row: Index, middle: Index) -> tuple[Index, ...]:
@@ -109,10 +106,10 @@ class _Updates:
     def _apply(self, row: Index, step: Index, place: Index, column: Index) -> None:
         builder, node, within = self.builder, self.node, unflatten(column, self._slice)
         # A bad index binds zero, which an empty base does not have either.
-        with builder.when(below(0, node.base.shape[node.axis])):
+        with builder.when(at_least(node.base.shape[node.axis], 1)):
             elements = Elements(builder, self.group.sources)
             update = elements.get(node.updates, self._at(row, step) + within)
             target = self.group.results[node.output()][self._at(row, place) + within]
-            builder.store(
-                target, update if node.op is None else apply(node.op, builder.load(target), update)
-            )
+            if node.op is not None:
+                update = apply(node.op, builder.load(target), update)
+            builder.store(target, update)

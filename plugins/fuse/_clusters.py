@@ -7,37 +7,30 @@ stands in the place of its last node, so every edge between clusters still point
 cycle can form.
 """
 
-import functools
 import heapq
 from collections.abc import Iterator
 
 import attrs
 
 from treadle.ir import (
+    MAX_DIVISIONS,
     Check,
     Constant,
     Fused,
     Graph,
-    Index,
     Iota,
-    Least,
     Map,
     Node,
     Opaque,
-    Quotient,
     Reduce,
-    Remainder,
     Value,
     View,
+    count_divisions,
     fixed_values,
-    subexpressions,
     variables,
 )
 from treadle.pipeline import Context
 from treadle.schedule import Group
-
-_MOST_DIVISIONS = 64
-_DIVISIONS: dict[type, int] = {Quotient: 1, Remainder: 1, Least: 2}  # minima simplify slowly
 
 
 def _free_nodes(graph: Graph) -> set[Node]:
@@ -67,19 +60,13 @@ def _reads_in_place(members: list[Node]) -> bool:
     )
 
 
-@functools.lru_cache(maxsize=1 << 12)
-def _divisions(indices: tuple[Index, ...]) -> int:
-    parts = (part for index in indices for part in subexpressions(index))
-    return sum(_DIVISIONS.get(type(part), 0) for part in parts)
-
-
-def _is_tangled(group: Group) -> bool:
+def _has_too_many_divisions(group: Group) -> bool:
     """Each reshape of a transpose may double the index at which the group reads an input."""
     views = (node for node in group.graph.nodes if isinstance(node, View))
-    if sum(_divisions(view.indices) > 0 for view in views) < 2:
+    if len([view for view in views if count_divisions(view.indices)]) < 2:
         return False
     reads = (e for domain in group.domains for e in domain.elements if e.value in group.sources)
-    return any(_divisions(read.indices) > _MOST_DIVISIONS for read in reads)
+    return any(count_divisions(read.indices) > MAX_DIVISIONS for read in reads)
 
 
 @attrs.frozen
@@ -108,7 +95,7 @@ class Clustering:
             and node.source.node not in self._free
         }
         self._results = {v.node.inputs[0] if v.node in self._aliases else v for v in graph.outputs}
-        self._units = [
+        self._computed = [
             node
             for node in graph.nodes
             if not isinstance(node, Constant)
@@ -116,29 +103,29 @@ class Clustering:
         ]
         self._readers: dict[Value, set[Node]] = {}
         self._statistics: set[Node] = set()  # as small as a reduction's result, and made from it
-        for node in self._units:
+        for node in self._computed:
             for source in (v for v in map(_base, node.inputs) if v.node not in self._free):
                 self._readers.setdefault(source, set()).add(node)
                 derived = source.node in self._statistics and source.type.size == node.types[0].size
                 if derived or isinstance(node, Reduce):
                     self._statistics.add(node)
-        self._clusters = {node: [node] for node in self._units}
+        self._clusters = {node: [node] for node in self._computed}
         # By a cluster's last node: a node of the reader that it last tried, and what stopped it.
         self._stopped: dict[Node, tuple[Node, Obstacle]] = {}
 
     def steps(self) -> Iterator[tuple[Node, Graph | None]]:
         """In order: each group's last node with its subgraph, and each node that stays as it is."""
-        for node in self._units:
+        for node in self._computed:
             if isinstance(node, Reduce | Opaque) and not isinstance(node, Fused):
                 self._take_epilogue(node)
-        for node in reversed(self._units):
+        for node in reversed(self._computed):
             if self._clusters[node][-1] is node:
                 while self._join_reader(self._clusters[node]):
                     pass
-        for node in self._units:
+        for node in self._computed:
             if isinstance(node, Reduce):
                 self._take_back_statistics(self._clusters[node])
-        for node in self._units:
+        for node in self._computed:
             if isinstance(node, Fused):
                 yield node, None
             elif self._clusters[node][-1] is node:
@@ -147,7 +134,7 @@ class Clustering:
 
     def boundaries(self) -> Iterator[tuple[Node, Node, Obstacle]]:
         """After `steps`: the last nodes of each two neighbours that stayed apart, and why."""
-        for last in self._units:
+        for last in self._computed:
             if (cluster := self._clusters[last])[-1] is last and last in self._stopped:
                 tried, obstacle = self._stopped[last]
                 readers = {self._clusters[r][-1] for r in self._readers_of(cluster)} - {last}
@@ -158,7 +145,7 @@ class Clustering:
     def _readers_of(self, nodes: list[Node]) -> set[Node]:
         return {r for node in nodes for v in node.outputs for r in self._readers.get(v, ())}
 
-    def _exits(self, members: list[Node]) -> tuple[Value, ...]:
+    def _outputs_of(self, members: list[Node]) -> tuple[Value, ...]:
         inside = set(members)
         return tuple(
             value
@@ -171,10 +158,10 @@ class Clustering:
         inside = set(members)
         bases = (_base(value) for node in members for value in node.inputs)
         outside = (v for v in bases if v.node not in inside and v.node not in self._free)
-        return Graph(tuple(dict.fromkeys(outside)), self._exits(members))
+        return Graph(tuple(dict.fromkeys(outside)), self._outputs_of(members))
 
     def _take_epilogue(self, anchor: Node) -> None:
-        """Grow forward, and keep the longest run whose only exit is its last node."""
+        """Grow forward, and keep the longest run whose only outputs are its last node's."""
         members, best = [anchor], [anchor]
         frontier = sorted(self._position[node] for node in self._readers_of(members))
         while frontier and len(members) < self._max_ops:
@@ -188,7 +175,7 @@ class Clustering:
             members = [*members, node]
             for reader in self._readers_of([node]):
                 heapq.heappush(frontier, self._position[reader])
-            if self._exits(members) == node.outputs:
+            if self._outputs_of(members) == node.outputs:
                 if self._obstacle(members, members[1:]):
                     break
                 best = members
@@ -239,8 +226,8 @@ class Clustering:
             if not self._follows_its_reader(node, members) and self._is_repeated(node, group):
                 name = node.op.text if isinstance(node, Map) else node.name
                 return Obstacle(f"each element of {name} would be computed more than once")
-        if _is_tangled(group):
-            return Obstacle(f"an index would take more than {_MOST_DIVISIONS} divisions")
+        if _has_too_many_divisions(group):
+            return Obstacle(f"an index would take more than {MAX_DIVISIONS} divisions")
         if context.scheduler_for(group):
             return None
         asked = context.schedulers if context.takes_notes else ()

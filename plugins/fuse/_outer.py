@@ -5,20 +5,15 @@ Such an op is far larger than its operands, so computing it again costs less tha
 
 import attrs
 
-from treadle.ir import Graph, Map, Node, Op, Reduce, Value, View, fixed_values, variables
+from treadle.ir import Graph, Map, Node, Op, Reduce, Value, View, fixed_values
 
 _CHEAP = (Op.ADD, Op.SUB, Op.MUL)
 _SHORT = 4  # an operand that is repeated no more often than this is about as large as the result
 
 
-def _is_spread(node: Node) -> bool:
-    if not isinstance(node, View):
-        return False
-    used = {var for index in node.indices for var in variables(index)}
-    return any(
-        axis not in used and not (isinstance(axis.extent, int) and axis.extent <= _SHORT)
-        for axis in node.axes
-    )
+def _is_long_broadcast(node: Node) -> bool:
+    axes = node.broadcast_axes if isinstance(node, View) else ()
+    return any(not isinstance(axis.extent, int) or axis.extent > _SHORT for axis in axes)
 
 
 def copy_outer_ops(graph: Graph) -> Graph:
@@ -33,7 +28,7 @@ def copy_outer_ops(graph: Graph) -> Graph:
         and all(isinstance(reader, Map | Reduce) for reader in nodes)
         and isinstance(value.node, Map)
         and value.node.op in _CHEAP
-        and all(_is_spread(operand.node) for operand in value.node.operands)
+        and all(_is_long_broadcast(operand.node) for operand in value.node.operands)
     }
     if not copied:
         return graph

@@ -12,19 +12,7 @@ from typing import ClassVar
 import attrs
 
 from treadle import ops
-from treadle.ir import (
-    Check,
-    Gather,
-    Graph,
-    Map,
-    Node,
-    Reduce,
-    Scan,
-    Value,
-    View,
-    stride,
-    variables,
-)
+from treadle.ir import Check, Gather, Graph, Map, Node, Reduce, Scan, Value, View, stride, variables
 from treadle.pipeline import Context, GraphPass
 from treadle.plugins.layout._fold_views import FoldViews
 
@@ -37,14 +25,14 @@ class ChannelsLast(GraphPass):
     before: ClassVar[tuple[str, ...]] = ("treadle/fuse",)
 
     def run(self, graph: Graph, context: Context) -> Graph:
-        if not any(map(_is_seed, graph.nodes)):
+        if not any(map(_is_channels_first, graph.nodes)):
             return graph
         graph = FoldViews().run(graph, context)
         feeding, originals, region = _feeding(graph), iter(graph.nodes), _Region()
         return graph.rewrite(lambda node: region.rewrite(node, next(originals) in feeding))
 
 
-def _is_seed(node: Node) -> bool:
+def _is_channels_first(node: Node) -> bool:
     return isinstance(node, ops.Convolution) and not node.channels_last
 
 
@@ -52,18 +40,16 @@ def _feeding(graph: Graph) -> set[Node]:
     """The maps that lead up to a convolution, with no other op between."""
     found: set[Node] = set()
     for node in reversed(graph.nodes):
-        sources = node.inputs if node in found else node.inputs[: _is_seed(node)]
-        found.update(value.node for value in sources if isinstance(value.node, Map))
+        if node in found or _is_channels_first(node):
+            sources = node.inputs if node in found else node.inputs[:1]
+            found.update(value.node for value in sources if isinstance(value.node, Map))
     return found
-
-
-def _folded(value: Value) -> Value:
-    return FoldViews().rewrite(value.node) or value
 
 
 def _to_end(value: Value, axis: int) -> Value:
     order = [k for k in range(len(value.shape)) if k != axis]
-    return _folded(ops.transpose(value, [*order, axis]))
+    moved = ops.transpose(value, [*order, axis])
+    return FoldViews().rewrite(moved.node) or moved
 
 
 def _from_end(value: Value, axis: int) -> Value:
@@ -78,7 +64,7 @@ class _Region:
     def rewrite(self, node: Node, feeds_convolution: bool) -> Sequence[Value] | Value | None:
         if isinstance(node, View):
             return FoldViews().rewrite(node)
-        axis = 1 if _is_seed(node) or feeds_convolution else self._channel_axis(node)
+        axis = 1 if _is_channels_first(node) or feeds_convolution else self._channel_axis(node)
         if axis is None or (moved := _moved(node, axis)) is None:
             return None
         outputs, place = moved
@@ -97,11 +83,10 @@ class _Region:
             view = value.node
             if not isinstance(view, View) or view.source not in self._stored or not view.indices:
                 continue
+            if view.broadcast_axes:
+                continue
             *others, last = view.indices
             elsewhere = {var for index in others for var in variables(index)}
-            used = elsewhere | variables(last)
-            if any(axis.extent != 1 and axis not in used for axis in view.axes):
-                continue
             own = [k for k, axis in enumerate(view.axes) if axis in variables(last) - elsewhere]
             if own:
                 return max(own, key=lambda k: (stride(last, view.axes[k]) == 1, k))
@@ -112,14 +97,16 @@ def _moved(node: Node, axis: int) -> tuple[Sequence[Value], int | None] | None:
     """The node's outputs with this axis of its operands last, and where that axis belongs."""
 
     def shifted(other: int) -> int:
-        return len(node.inputs[0].shape) - 1 if other == axis else other - (other > axis)
+        if other == axis:
+            return len(node.inputs[0].shape) - 1
+        return other - 1 if other > axis else other
 
     match node:
-        case ops.Convolution() if _is_seed(node):
+        case ops.Convolution() if _is_channels_first(node):
             return attrs.evolve(node, source=_to_end(node.source, 1), channels_last=True).outputs, 1
         case Gather(table, positions, along) if along != axis:
             gathered = Gather(_to_end(table, axis), positions, shifted(along))
-            return gathered.outputs, axis + (along < axis) * (len(positions.shape) - 1)
+            return gathered.outputs, axis + len(positions.shape) - 1 if along < axis else axis
         case Check():
             return node.with_inputs([_to_end(value, axis) for value in node.inputs]).outputs, axis
         case Map() | Scan() | Reduce():

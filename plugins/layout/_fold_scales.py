@@ -57,10 +57,10 @@ class FoldScales(GraphPass):
                 if (dtype := node.weights.dtype).kind == "f" and dtype is dtype.accumulator:
                     known[old.output()] = _Affine(node)
             elif isinstance(node, Map) and node.op in (Op.ADD, Op.SUB, Op.MUL):
-                side = int(node.op is not Op.SUB and old.inputs[1] in known)
+                side = 1 if node.op is not Op.SUB and old.inputs[1] in known else 0
                 source, other = old.inputs[side], old.inputs[1 - side]
                 if source in known and reads[source] == 1:
-                    affine = _then(known[source], node.op, other, node.inputs[1 - side], fixed)
+                    affine = _compose(known[source], node.op, other, node.inputs[1 - side], fixed)
             if affine is None:
                 return None
             known[old.output()] = affine
@@ -92,7 +92,7 @@ def _is_moderate(scale: Value) -> bool:
     return bool(((sizes >= 1 / _FARTHEST) & (sizes <= _FARTHEST)).all())
 
 
-def _then(
+def _compose(
     affine: _Affine, op: Op, old: Value, new: Value, fixed: frozenset[Value]
 ) -> _Affine | None:
     """The affine form after one more op, if its other operand is fixed and goes by feature."""
@@ -104,18 +104,15 @@ def _then(
         case _:
             return None
     features = axes_of([axes[axis].extent])
-    vector = View(
-        source, features, tuple(substitute(i, {axes[axis]: features[0]}) for i in indices)
-    ).output()
+    located = tuple(substitute(index, {axes[axis]: features[0]}) for index in indices)
+    vector = View(source, features, located).output()
     if op is Op.MUL and not _is_moderate(original):
         return None
-    shift: Value | None
-    if affine.shift is not None:
-        shift = ops.elementwise(op, affine.shift, vector)
-    else:
-        shift = (
-            None if op is Op.MUL else vector if op is Op.ADD else ops.elementwise(Op.NEG, vector)
-        )
+    shift = affine.shift
+    if shift is not None:
+        shift = ops.elementwise(op, shift, vector)
+    elif op is not Op.MUL:
+        shift = vector if op is Op.ADD else ops.elementwise(Op.NEG, vector)
     if op is Op.MUL:
         weights = ops.elementwise(Op.MUL, node.weights, _along(vector, 0, node.weights.shape))
         node = attrs.evolve(node, weights=weights)

@@ -5,24 +5,18 @@ from typing import ClassVar
 import attrs
 
 from treadle.ir import (
+    MAX_DIVISIONS,
     Fused,
     Graph,
     Iota,
-    Least,
     Node,
-    Quotient,
-    Remainder,
     Value,
     View,
+    count_divisions,
     simplify_mask,
-    subexpressions,
     substitute,
 )
 from treadle.pipeline import GraphPass
-
-# Each reshape of a transpose, or reflection, may double an index. Past this, a view is stored.
-_MOST_DIVISIONS = 64
-_DIVISIONS: dict[type, int] = {Quotient: 1, Remainder: 1, Least: 2}  # minima simplify slowly
 
 
 @attrs.frozen
@@ -35,8 +29,7 @@ class FoldViews(GraphPass):
         match node:
             case View(Value(node=View() as inner), axes, indices, mask):
                 located, inside = inner.locate(indices)
-                parts = (part for index in located + inside for part in subexpressions(index))
-                if sum(_DIVISIONS.get(type(part), 0) for part in parts) > _MOST_DIVISIONS:
+                if count_divisions(located + inside) > MAX_DIVISIONS:
                     copy = Fused.cut(Graph(inner.inputs, inner.outputs), frozenset())
                     return View(copy.output(), axes, indices, mask).output()
                 node = View(inner.source, axes, located, simplify_mask(mask + inside))

@@ -1,21 +1,21 @@
-"""The tilings that are worth a trial on a CPU. Tuning files store these parameters."""
+"""The tilings that are worth a trial on a CPU. Tuning files store these parameters.
 
-import attrs
+There, `slab` is the depth block, `band` the row block, and `tile` the micro-tile.
+"""
 
-from treadle.ir import Index, Traits
+from treadle.ir import Traits
 from treadle.plugins.matmul._problem import Problem
-from treadle.plugins.matmul._tiling import Tiling, choose_tiling, even_slab, even_tiles
+from treadle.plugins.matmul._tiling import (
+    Tiling,
+    choose_tiling,
+    even_block,
+    even_depth_block,
+    even_tiles,
+)
 
-_BANDS = (32, 64, 128, 256)  # rows
-_SLABS = (64, 128, 256, 512)
+_ROW_BLOCKS = (32, 64, 128, 256)
+_DEPTH_BLOCKS = (64, 128, 256, 512)
 _MOST_TOTALS_BYTES = 1 << 20  # they are on the stack
-
-
-def _even(extent: Index, *sizes: int) -> list[int]:
-    """For each size, the least that cuts the extent into as many parts. Many then coincide."""
-    if not isinstance(extent, int) or not extent:
-        return list(sizes)
-    return [-(-extent // -(-extent // size)) for size in sizes]
 
 
 def tiling_values(problem: Problem, traits: Traits) -> dict[str, list[int] | list[str]]:
@@ -30,14 +30,15 @@ def tiling_values(problem: Problem, traits: Traits) -> dict[str, list[int] | lis
         heights = (tallest, tallest - 1, tallest * 2 // 3) if width > first.lanes else (tallest,)
         rows = problem.rows if isinstance(problem.rows, int) else tallest
         tiles += [(max(1, min(height, rows)), width) for height in heights]
-    row_bytes = problem.parts * 4 * first.lanes * problem.dtype.accumulator.itemsize
-    bands = [band for band in _BANDS if band * row_bytes <= _MOST_TOTALS_BYTES]
-    packings = ["first", "inline"] if first.packs_first else ["inline", "first"]
-    is_free = not problem.has_fixed_weights and problem.parts == 1 and problem.depth != 0
+    row_bytes = problem.segments * 4 * first.lanes * problem.dtype.accumulator.itemsize
+    row_blocks = [first.row_block, *(n for n in _ROW_BLOCKS if n * row_bytes <= _MOST_TOTALS_BYTES)]
+    packings = ["first" if first.packs_first else "inline"]
+    if not problem.has_fixed_weights and problem.segments == 1 and problem.depth != 0:
+        packings.append("inline" if first.packs_first else "first")
     return {
-        "packing": packings[: 1 + is_free],
-        "slab": [first.slab, *_even(problem.depth // problem.parts, *_SLABS)],
-        "band": _even(problem.rows, first.band, *bands),
+        "packing": packings,
+        "slab": [first.depth_block, *(even_block(problem.segment_depth, n) for n in _DEPTH_BLOCKS)],
+        "band": [even_block(problem.rows, n) for n in row_blocks],
         "tile": [f"{height}x{width}" for height, width in tiles],
     }
 
@@ -46,14 +47,8 @@ def tiling_for(
     problem: Problem, traits: Traits, *, packing: str, slab: int, band: int, tile: str
 ) -> Tiling:
     """`slab` and `band` are upper limits: the depth and the rows are cut evenly."""
-    first, (height, width) = choose_tiling(problem, traits), map(int, tile.split("x"))
-    slab, seam = even_slab(problem, slab)
-    return attrs.evolve(
-        first,
-        vectors=width // first.lanes,
-        height=height,
-        tiles=even_tiles(problem.rows, height, band),
-        slab=slab,
-        seam=seam,
-        packs_first=packing == "first",
-    )
+    lanes = choose_tiling(problem, traits).lanes
+    height, width = map(int, tile.split("x"))
+    tiles = even_tiles(problem.rows, height, band)
+    depth_block, run = even_depth_block(problem, slab)
+    return Tiling(lanes, width // lanes, height, tiles, depth_block, run, packing == "first")

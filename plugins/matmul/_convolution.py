@@ -14,11 +14,9 @@ from treadle.ir import (
     Input,
     Kernel,
     KernelBuilder,
-    LoopKind,
     Shape,
     Traits,
     Value,
-    below,
     ceil_div,
     flatten,
     specialise,
@@ -32,9 +30,9 @@ from treadle.plugins.matmul._cpu import cpu_choices
 from treadle.plugins.matmul._gpu import gpu_choices
 from treadle.plugins.matmul._problem import Problem
 from treadle.plugins.matmul._scheduler import is_computed
-from treadle.schedule import Elements, Group
+from treadle.schedule import Elements, Group, vector_loop
 
-_CHUNK = 8192  # elements that one group copies
+_CHUNK = 8192  # elements that one group copies: more repay claiming it, fewer balance better
 
 
 @attrs.frozen
@@ -139,9 +137,7 @@ def _copy(group: Group, value: Value, target: Buffer, traits: Traits) -> Kernel:
     first = builder.group(ceil_div(value.shape[-2], chunk)) * chunk
     with (
         builder.loop(chunk, stop=value.shape[-2] - first) as step,
-        builder.loop(ceil_div(channels, lanes)) as vector,
-        builder.loop(lanes, LoopKind.VECTOR) as lane,
-        builder.when(below(channel := vector * lanes + lane, channels)),
+        vector_loop(builder, channels, lanes) as channel,
     ):
         at = (*row, first + step, channel)
         builder.store(target[at], Elements(builder, group.sources).get(value, at))

@@ -1,10 +1,17 @@
-"""A matrix product on a CPU.
+"""A matrix product on a CPU, blocked as in BLIS.
 
-A group computes a band of rows by a panel of columns, a slab of the depth at a time. The
-panel's slab stays in the first-level cache while register tiles walk down the band.
+A group computes a row block (mc rows) by a packed panel (nr columns), a depth block (kc) at a time.
+That block of the panel stays in the first-level cache, while a micro-tile (mr x nr) in registers
+walks down the row block.
+
+         nr             kc           nr
+       +----+      +--------+      +----+
+    mr |tile|  +=  |  left  |  @   |    |
+       +----+      +--------+      |    | kc
+       |    | mc   |        |      +----+
+       +----+      +--------+      panel
 """
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +26,7 @@ from treadle.ir import (
     Prefetch,
     Traits,
     apply,
+    at_least,
     below,
     ceil_div,
     maximum,
@@ -30,8 +38,9 @@ from treadle.plugins.matmul._packing import pack
 from treadle.plugins.matmul._prefetch import LINE_BYTES, prefetch_panel, prefetch_results
 from treadle.plugins.matmul._problem import Problem
 from treadle.plugins.matmul._tiling import Tiling
+from treadle.schedule import covering_sizes, vector_loop
 
-UNROLL, VECTOR = LoopKind.UNROLL, LoopKind.VECTOR
+UNROLL = LoopKind.UNROLL
 
 
 def cpu_choices(problem: Problem, traits: Traits, *before: Kernel) -> Iterator[Choice]:
@@ -58,91 +67,91 @@ def packed_panels(problem: Problem, tiling: Tiling) -> Buffer:
 
 
 def multiply(problem: Problem, tiling: Tiling, packed: Buffer | None) -> Kernel:
+    """Without `packed` panels, each group packs a depth block of its panel just before its use."""
     builder, dtype, rows = KernelBuilder(problem.node.name), problem.dtype.accumulator, problem.rows
-    lanes, height, width = tiling.lanes, tiling.height, tiling.width
+    lanes, height, width, kc = tiling.lanes, tiling.height, tiling.width, tiling.depth_block
+    depth, tiles = problem.segment_depth, tiling.tiles
+    row_blocks, depth_blocks = ceil_div(rows, tiling.row_block), maximum(ceil_div(depth, kc), 1)
+    # Row blocks of one size, which threads can share evenly. `Tiling` sees to it for constant rows.
+    own_tiles = tiles if isinstance(rows, int) else ceil_div(ceil_div(rows, height), row_blocks)
     batch = [builder.group(extent) for extent in problem.batch]
-    bands = ceil_div(rows, tiling.band)
-    steps = tiling.tiles if isinstance(rows, int) else ceil_div(ceil_div(rows, height), bands)
-    top = builder.group(bands) * steps * height  # even bands, which threads can share evenly
+    top = builder.group(row_blocks) * own_tiles * height
     panel = builder.group(ceil_div(problem.columns, width))
-    totals = builder.private(dtype, (problem.parts, tiling.band, width), "totals")
-    tile = builder.private(dtype, (height, width), "tile")
+    totals = builder.private(dtype, (problem.segments, tiling.row_block, width), "totals")
+    registers = builder.private(dtype, (height, width), "tile")
     right = builder.private(dtype, (width,), "right")
-    source = packed or builder.private(dtype, (tiling.slab, width), "panel")
-    depth = problem.depth // problem.parts
-    slabs = maximum(ceil_div(depth, tiling.slab), 1)
-    share = minimum(LINE_BYTES // problem.dtype.itemsize, ceil_div(width, steps))
+    source = packed or builder.private(dtype, (kc, width), "panel")
+    prefetch_step = minimum(LINE_BYTES // problem.dtype.itemsize, ceil_div(width, own_tiles))
 
-    @contextlib.contextmanager
-    def across(kind: LoopKind = UNROLL) -> Iterator[Index]:
-        with builder.loop(tiling.vectors, kind) as vector, builder.loop(lanes, VECTOR) as lane:
-            yield vector * lanes + lane
-
-    def accumulate(first: Index, lines: int, start: Index, k: Index, ahead: Index) -> None:
+    def rank_one_update(tile: Index, used_rows: int, start: Index, k: Index) -> None:
         at = (*batch, panel, start + k) if packed else (k,)
-        with across() as place:
-            builder.store(right[place], Load(source[*at, place]).cast(dtype))
-        if packed:  # the tiles of a band share out the next slab, which follows in memory
-            builder.emit(Prefetch(packed[*batch, panel, start + tiling.slab, ahead]))
-        with builder.loop(lines, UNROLL) as line:
-            # Past the last row, compute that row again: it costs less than a mask.
-            row = first + line if rows % height == 0 else minimum(first + line, rows - 1)
+        with vector_loop(builder, width, lanes, UNROLL) as j:
+            builder.store(right[j], Load(source[*at, j]).cast(dtype))
+        if packed:  # each micro-tile asks for a share of the next depth block
+            ahead = (tile * kc + k) * prefetch_step
+            builder.emit(Prefetch(packed[*batch, panel, start + kc, ahead]))
+        with builder.loop(used_rows, UNROLL) as i:
+            row = top + tile * height + i
+            if rows % height != 0:
+                # Past the last row, compute that row again: it costs less than a mask.
+                row = minimum(row, rows - 1)
             left = builder.let(problem.left(builder, batch, row, start + k).cast(dtype))
-            with across() as place:
-                total = apply(Op.FMA, left, Load(right[place]), Load(tile[line, place]))
-                builder.store(tile[line, place], total)
+            with vector_loop(builder, width, lanes, UNROLL) as j:
+                total = apply(Op.FMA, left, Load(right[j]), Load(registers[i, j]))
+                builder.store(registers[i, j], total)
 
-    def run_tile(part: Index, number: Index, step: Index, lines: int) -> None:
-        start, remaining = part * depth + number * tiling.slab, depth - number * tiling.slab
-        with builder.loop(lines, UNROLL) as line, across() as place:
-            builder.store(tile[line, place], 0)
+    def micro_kernel(segment: Index, depth_block: Index, tile: Index, used_rows: int) -> None:
+        """Add the product over one depth block to the totals of one micro-tile."""
+        start, remaining = segment * depth + depth_block * kc, depth - depth_block * kc
+        with builder.loop(used_rows, UNROLL) as i, vector_loop(builder, width, lanes, UNROLL) as j:
+            builder.store(registers[i, j], 0)
         with (
-            builder.loop(tiling.slab // tiling.seam, stop=ceil_div(remaining, tiling.seam)) as run,
-            builder.loop(tiling.seam, stop=remaining - run * tiling.seam) as inner,
+            builder.loop(kc // tiling.run, stop=ceil_div(remaining, tiling.run)) as run,
+            builder.loop(tiling.run, stop=remaining - run * tiling.run) as step,
         ):
-            k = run * tiling.seam + inner
-            accumulate(top + step * height, lines, start, k, (step * tiling.slab + k) * share)
-        with builder.when((number - 1,)), builder.loop(lines, UNROLL) as line, across() as place:
-            earlier = Load(totals[part, step * height + line, place])
-            builder.store(tile[line, place], Load(tile[line, place]) + earlier)
-        with builder.loop(lines, UNROLL) as line, across() as place:
-            builder.store(totals[part, step * height + line, place], Load(tile[line, place]))
+            rank_one_update(tile, used_rows, start, run * tiling.run + step)
+        with (
+            builder.when(at_least(depth_block, 1)),
+            builder.loop(used_rows, UNROLL) as i,
+            vector_loop(builder, width, lanes, UNROLL) as j,
+        ):
+            earlier = Load(totals[segment, tile * height + i, j])
+            builder.store(registers[i, j], Load(registers[i, j]) + earlier)
+        with builder.loop(used_rows, UNROLL) as i, vector_loop(builder, width, lanes, UNROLL) as j:
+            builder.store(totals[segment, tile * height + i, j], Load(registers[i, j]))
 
-    def finish(first: Index, count: int) -> None:
-        """Run the epilogue on `count` rows of the band."""
-        stop = minimum(steps * height, rows - top) - first
-        with builder.loop(count, stop=stop) as offset, across(LoopKind.SERIAL) as place:
-            line = first + offset
-            row, column = top + line, panel * width + place
+    def epilogue(first: Index, count: int) -> None:
+        """Finish `count` rows of the row block, from its row `first`."""
+        stop = minimum(own_tiles * height, rows - top) - first
+        with builder.loop(count, stop=stop) as i, vector_loop(builder, width, lanes) as j:
+            row, column = top + first + i, panel * width + j
             with builder.when(below(row, rows) + below(column, problem.columns)):
-                problem.finish_parts(
-                    builder, batch, row, column, lambda part: Load(totals[part, line, place])
+                problem.finish_segments(
+                    builder, batch, row, column, lambda segment: Load(totals[segment, first + i, j])
                 )
 
-    # Rows that are symbolic may be few, as in a decoder, so their last tile may be a lower one.
-    heights = [height] if isinstance(rows, int) else sorted({1, -(-height // 2), height})
-    with builder.loop(problem.parts) as part, builder.loop(slabs) as number:
-        is_last_slab = (number + 1 - slabs,)
+    with builder.loop(problem.segments) as segment, builder.loop(depth_blocks) as depth_block:
+        start, is_last = depth_block * kc, at_least(depth_block, depth_blocks - 1)
         if not packed:
-            span = number * tiling.slab, tiling.slab
-            pack(builder, problem, tiling, batch, panel, span, lambda *at: source[at])
-        with builder.loop(tiling.tiles, stop=minimum(steps, ceil_div(rows - top, height))) as step:
-            left = rows - top - step * height
+            pack(builder, problem, tiling, batch, panel, (start, kc), lambda *at: source[at])
+        with builder.loop(tiles, stop=minimum(own_tiles, ceil_div(rows - top, height))) as tile:
+            first_row = top + tile * height
             if not packed:
-                ahead = number * tiling.slab, (panel + 1) * width
-                prefetch_panel(builder, problem, tiling, batch, *ahead, (step, steps))
-            if problem.parts == 1:
-                with builder.when(is_last_slab):
-                    prefetch_results(builder, problem, tiling, batch, rows - left, panel * width)
-            for lower, lines in zip([0, *heights], heights, strict=False):
-                fits = (left - lower - 1,) * (lower > 0) + (lines - left,) * (lines < height)
+                next_panel, share = (panel + 1) * width, (tile, own_tiles)
+                prefetch_panel(builder, problem, tiling, batch, start, next_panel, share)
+            if problem.segments == 1:
+                with builder.when(is_last):
+                    prefetch_results(builder, problem, tiling, batch, first_row, panel * width)
+            # Symbolic rows may be few, as in a decoder, so their last tile may be a lower one.
+            heights = [height] if isinstance(rows, int) else [1, ceil_div(height, 2), height]
+            for used_rows, fits in covering_sizes(heights, rows - first_row):
                 with builder.when(fits):
-                    run_tile(part, number, step, lines)
-            if problem.parts == 1:
+                    micro_kernel(segment, depth_block, tile, used_rows)
+            if problem.segments == 1:
                 # At once, while the prefetched lines are still there: rows that lie a power of two
-                # apart share a few sets of the cache, so a whole band of them would not fit.
-                with builder.when(is_last_slab):
-                    finish(step * height, height)
-    if problem.parts > 1:
-        finish(0, tiling.band)
+                # apart share a few sets of the cache, so a whole row block would not fit.
+                with builder.when(is_last):
+                    epilogue(tile * height, height)
+    if problem.segments > 1:
+        epilogue(0, tiling.row_block)
     return builder.finish()

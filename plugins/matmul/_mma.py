@@ -33,11 +33,10 @@ from treadle.ir import (
     map_statements,
     product,
     simplify_mask,
-    stride,
     tile_size,
 )
 from treadle.pipeline import Candidate, Choice, Scheduler
-from treadle.plugins.matmul._mma_tile import RUN, SLAB, SUBGROUPS, tile_schedule
+from treadle.plugins.matmul._mma_tile import DEPTH_BLOCK, RUN, SUBGROUPS, tile_schedule
 from treadle.plugins.matmul._problem import Problem
 from treadle.plugins.matmul._scheduler import TiledMatMul
 from treadle.schedule import Group
@@ -54,35 +53,31 @@ class MmaMatMul(Scheduler):
     def refusal(self, group: Group, traits: Traits) -> str | None:
         if traits.device_class is not DeviceClass.GPU or not traits.mma:
             return "the device is not a GPU with mma"
-        return TiledMatMul().refusal(group, traits) or mma_refusal(
-            Problem(group, group.opaque[0]), traits
-        )
+        if reason := TiledMatMul().refusal(group, traits):
+            return reason
+        problem = Problem(group, group.opaque[0])
+        if problem.dtype not in traits.mma:
+            return f"the device has no mma on {problem.dtype}"
+        if problem.depth == 0:
+            return "there is nothing to multiply"
+        local = _local_bytes(*_tile(problem))
+        if traits.max_threads < SUBGROUPS * SUBGROUP or traits.local_bytes < local:
+            return "a group of the device is too small for a tile"
+        return None
 
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
         problem = Problem(group, group.opaque[0])
         height, width = _tile(problem)
         heights = [h for h in (32, 64, 128) if _local_bytes(h, 64) <= traits.local_bytes]
         yield from Choice.grid(
-            lambda rows, columns: [mma_kernel(problem, rows, columns)],
+            lambda rows, columns: [_kernel(problem, rows, columns)],
             rows=[height, *heights],
             columns=[width, 32, 64] if height in heights else [width],
         )
 
 
-def mma_refusal(problem: Problem, traits: Traits) -> str | None:
-    """Why `mma_kernel` cannot serve."""
-    if problem.dtype not in traits.mma:
-        return f"the device has no mma on {problem.dtype}"
-    if problem.depth == 0:
-        return "there is nothing to multiply"
-    local = _local_bytes(*_tile(problem))
-    if traits.max_threads < SUBGROUPS * SUBGROUP or traits.local_bytes < local:
-        return "a group of the device is too small for a tile"
-    return None
-
-
 def _local_bytes(height: int, width: int) -> int:
-    return (height + width) * SLAB * 2 + height * width * 4
+    return (height + width) * DEPTH_BLOCK * 2 + height * width * 4
 
 
 def _tile(problem: Problem) -> tuple[int, int]:
@@ -96,38 +91,36 @@ def _inside(index: Index, extent: Index) -> Mask:
     return below(index // RUN, extent // RUN) if extent % RUN == 0 else below(index, extent)
 
 
-def mma_kernel(problem: Problem, height: int, width: int) -> Kernel:
+def _kernel(problem: Problem, height: int, width: int) -> Kernel:
     rows, depth, columns = problem.rows, problem.depth, problem.columns
-    along_depth = (
-        stride(*problem.addressing("left")) in (1, None),
-        stride(*problem.addressing("right")) == 1,
-    )
-    schedule = tile_schedule(problem.dtype, ceil_div(depth, SLAB), height, width, along_depth)
+    along_depth = problem.is_depth_contiguous("left"), problem.is_depth_contiguous("right")
+    depth_blocks = ceil_div(depth, DEPTH_BLOCK)
+    schedule = tile_schedule(problem.dtype, depth_blocks, height, width, along_depth)
     (tile,), (lefts, rights) = schedule.lower(), schedule.group.sources.values()
     (totals,) = schedule.group.results.values()
 
     whole = KernelBuilder(tile.label)
     batch = [whole.group(extent) for extent in problem.batch]
     top = whole.group(ceil_div(rows, height)) * height
-    edge = whole.group(ceil_div(columns, width)) * width
+    first_column = whole.group(ceil_div(columns, width)) * width
 
     def connect(statement: Statement) -> Block:
         builder = KernelBuilder()
         match statement:
             case Let(temp, Load(access)) if access.buffer is lefts:
-                slab, line, k = access.indices
-                row, k = top + line, slab * SLAB + k
+                depth_block, i, k = access.indices
+                row, k = top + i, depth_block * DEPTH_BLOCK + k
                 inside = _inside(row, rows) + _inside(k, depth)
                 element = problem.left(builder, batch, row, k, inside)
                 builder.emit(Let(temp, _zero_outside(problem, 0, element, inside)))
             case Let(temp, Load(access)) if access.buffer is rights:
-                slab, k, line = access.indices
-                column, k = edge + line, slab * SLAB + k
+                depth_block, k, j = access.indices
+                column, k = first_column + j, depth_block * DEPTH_BLOCK + k
                 inside = _inside(column, columns) + _inside(k, depth)
                 element = problem.right(builder, batch, k, column, inside)
                 builder.emit(Let(temp, _zero_outside(problem, 1, element, inside)))
             case Store(access, total) if access.buffer is totals:
-                row, column = top + access.indices[0], edge + access.indices[1]
+                row, column = top + access.indices[0], first_column + access.indices[1]
                 with builder.when(below(row, rows) + below(column, columns)):
                     # A single column, spelled out, would blend into the row in a flat index,
                     # and the race checker could no longer prove that the rows are apart.

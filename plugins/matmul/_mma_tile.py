@@ -1,6 +1,6 @@
 """The schedule of one tile of a product of 16-bit floats, tensorized with `Mma`.
 
-Four subgroups take a quarter of the tile each. For each slab of the depth they copy both
+Four subgroups take a quarter of the tile each. For each depth block they copy both
 operands to local memory, and multiply fragments from there. The totals go through local memory
 too, so that each thread ends with eight neighbours in a row.
 """
@@ -43,7 +43,7 @@ from treadle.schedule import (
     Vectorize,
 )
 
-SLAB = 32
+DEPTH_BLOCK = 32  # a deeper one needs fewer barriers, and more local memory
 RUN = 8  # elements in sixteen bytes
 SUBGROUPS = 4
 
@@ -68,22 +68,23 @@ def _intrinsic(dtype: DType) -> Intrinsic:
     return mma
 
 
-def _product(dtype: DType, slabs: Index, height: int, width: int) -> Group:
-    """`total[row, column]` from `left[slab, row, k]` and `right[slab, k, column]`."""
+def _product(dtype: DType, blocks: Index, height: int, width: int) -> Group:
+    """`total[row, column]` from `left[block, row, k]` and `right[block, k, column]`."""
     left, right = (
-        Input(TensorType(dtype, (slabs, *shape))).output()
-        for shape in ((height, SLAB), (SLAB, width))
+        Input(TensorType(dtype, (blocks, *shape))).output()
+        for shape in ((height, DEPTH_BLOCK), (DEPTH_BLOCK, width))
     )
+    domain = blocks, height, width, DEPTH_BLOCK
 
     def factor(source: Value, *axes: int) -> Value:
-        spread = ops.view(source, (slabs, height, width, SLAB), lambda at: [at[k] for k in axes])
+        spread = ops.view(source, domain, lambda at: [at[k] for k in axes])
         return ops.cast(spread, DType.FLOAT32)
 
     terms = ops.elementwise(Op.MUL, factor(left, 0, 1, 3), factor(right, 0, 3, 2))
     return Group(Graph((left, right), (ops.reduce(ops.Fold(Op.ADD), terms, (0, 3)),)))
 
 
-def _share_out(stage: str, across: str, along: str) -> list[Step]:
+def _cooperative_copy(stage: str, across: str, along: str) -> list[Step]:
     """Give each thread runs of eight `along`, and each subgroup four runs on eight lines.
 
     The loops also order local memory: it holds blocks of 8 x 8. A block covers each bank once,
@@ -92,9 +93,9 @@ def _share_out(stage: str, across: str, along: str) -> list[Step]:
     return [
         Split(stage, along, 4 * RUN, "strip", "within"),
         Split(stage, "within", RUN, "run", "lane"),
-        Split(stage, across, 8, "band", "line"),
+        Split(stage, across, 8, "eights", "line"),
         Merge(stage, ("run", "line"), "thread"),
-        Merge(stage, ("band", "strip"), "patch"),
+        Merge(stage, ("eights", "strip"), "patch"),
         Split(stage, "patch", SUBGROUPS, "turn", "subgroup"),
         Reorder(stage, ("turn", "subgroup", "thread", "lane")),
         Bind(stage, "subgroup", "thread.y"),
@@ -104,22 +105,22 @@ def _share_out(stage: str, across: str, along: str) -> list[Step]:
 
 
 def tile_schedule(
-    dtype: DType, slabs: Index, height: int, width: int, along_depth: tuple[bool, bool]
+    dtype: DType, blocks: Index, height: int, width: int, along_depth: tuple[bool, bool]
 ) -> Schedule:
     """`height` and `width` are multiples of 32. `along_depth` says, for each operand, whether
     its neighbours in memory are neighbours in the depth."""
-    schedule, total = Schedule(_product(dtype, slabs, height, width), "matmul"), "reduce0"
+    schedule, total = Schedule(_product(dtype, blocks, height, width), "matmul"), "reduce0"
     row, column, k = "i0", "i1", "r1"
-    slab = None if slabs == 1 else "r0"  # an extent of 1 has no axis
-    if slab:
-        schedule.apply(Reorder(total, (slab, row, column)))
-    for stage, value, deep in zip(("left", "right"), ("%0", "%1"), along_depth, strict=True):
-        other = row if stage == "left" else column
+    block = None if blocks == 1 else "r0"  # an extent of 1 has no axis
+    if block:
+        schedule.apply(Reorder(total, (block, row, column)))
+    for number, (stage, other) in enumerate([("left", row), ("right", column)]):
+        across, along = (other, k) if along_depth[number] else (k, other)
         schedule.apply(
-            StageValue(stage, value),
-            *(_share_out(stage, other, k) if deep else _share_out(stage, k, other)),
+            StageValue(stage, f"%{number}"),
+            *_cooperative_copy(stage, across, along),
             Unroll(stage, "turn"),
-            ComputeAt(stage, total, slab, "local"),
+            ComputeAt(stage, total, block, "local"),
         )
     return schedule.apply(
         Split(total, row, height // 2, "upper", "rows"),
@@ -133,5 +134,5 @@ def tile_schedule(
         *(Unroll(total, axis) for axis in ("step", "down", "across")),
         Tensorize(total, "m", _intrinsic(dtype)),
         ComputeAt(total, "out", None, "local"),
-        *_share_out("out", row, column),
+        *_cooperative_copy("out", row, column),
     )

@@ -1,10 +1,10 @@
-"""Copy a slab of the right operand into a panel, whose rows a register tile reads as vectors."""
+"""Copy a depth block of the right operand into a panel, whose rows are read as vectors."""
 
-import itertools
 from collections.abc import Callable, Sequence
 
 from treadle.ir import (
     Access,
+    Buffer,
     Expr,
     Holds,
     Index,
@@ -13,11 +13,14 @@ from treadle.ir import (
     LoopKind,
     Op,
     apply,
+    at_least,
+    at_most,
     below,
     minimum,
 )
 from treadle.plugins.matmul._problem import Problem
 from treadle.plugins.matmul._tiling import Tiling
+from treadle.schedule import vector_loop
 
 UNROLL, VECTOR = LoopKind.UNROLL, LoopKind.VECTOR
 
@@ -31,48 +34,54 @@ def pack(
     span: tuple[Index, Index],
     target: Callable[[Index, Index], Access],
 ) -> None:
-    """`span` is the slab's start and its length. `target` takes a row and a column of the slab."""
-    (start, length), lanes, left = span, tiling.lanes, panel * tiling.width
+    """`span` is the block's start and its length. `target` takes a row and a column of it."""
+    (start, length), lanes = span, tiling.lanes
     count, is_whole = minimum(length, problem.depth - start), length == problem.depth
 
     def ordered(step: Index) -> Index:
         return problem.in_memory_order(step) if is_whole else step
 
-    def element(step: Index, place: Index) -> Expr:
-        column = left + place
+    def read(step: Index, j: Index) -> Expr:
+        column = panel * tiling.width + j
         inside = below(column, problem.columns)
         return problem.right(builder, batch, start + ordered(step), column, inside)
 
+    def write(step: Index, j: Index, value: Expr) -> None:
+        access = target(ordered(step), j)
+        builder.store(access, value.cast(access.buffer.dtype))
+
     done: Index = 0
     if lanes > 2 and problem.is_transposed and (is_whole or problem.taps == 1):
+        # Read vectors along the depth, and transpose squares of them in registers.
         done = count // lanes * lanes
-        square = [builder.private(problem.dtype, (lanes, lanes)) for _ in range(lanes.bit_length())]
+        square = builder.private(problem.dtype, (lanes, lanes))
         with (
             builder.loop(tiling.vectors) as vector,
             builder.loop(length // lanes, stop=count // lanes) as block,
         ):
             with builder.loop(lanes, UNROLL) as row, builder.loop(lanes, VECTOR) as lane:
-                builder.store(
-                    square[0][row, lane], element(block * lanes + lane, vector * lanes + row)
-                )
-            for bit, (old, new) in enumerate(itertools.pairwise(square)):
-                with builder.loop(lanes, UNROLL) as row, builder.loop(lanes, VECTOR) as lane:
-                    # Swap one bit of the row with that of the lane.
-                    ours, theirs = row // 2**bit % 2, lane // 2**bit % 2
-                    other = old[row + (1 - 2 * ours) * 2**bit, lane + (1 - 2 * theirs) * 2**bit]
-                    stays = Holds((ours - theirs, theirs - ours))
-                    builder.store(
-                        new[row, lane], apply(Op.SELECT, stays, Load(old[row, lane]), Load(other))
-                    )
+                builder.store(square[row, lane], read(block * lanes + lane, vector * lanes + row))
+            square = _transposed(builder, square, lanes)
             with builder.loop(lanes, UNROLL) as row, builder.loop(lanes, VECTOR) as lane:
-                at = target(ordered(block * lanes + row), vector * lanes + lane)
-                builder.store(at, Load(square[-1][row, lane]).cast(at.buffer.dtype))
+                write(block * lanes + row, vector * lanes + lane, Load(square[row, lane]))
         if isinstance(problem.depth, int) and problem.depth % lanes == length % lanes == 0:
             return
     with (
         builder.loop(length, stop=count - done) as step,
-        builder.loop(tiling.vectors) as vector,
-        builder.loop(lanes, VECTOR) as lane,
+        vector_loop(builder, tiling.width, lanes) as j,
     ):
-        at = target(ordered(done + step), place := vector * lanes + lane)
-        builder.store(at, element(done + step, place).cast(at.buffer.dtype))
+        write(done + step, j, read(done + step, j))
+
+
+def _transposed(builder: KernelBuilder, square: Buffer, lanes: int) -> Buffer:
+    """Each round swaps one bit of the row with that of the lane, in one shuffle for each row."""
+    for bit in range(lanes.bit_length() - 1):
+        swapped, distance = builder.private(square.dtype, square.shape), 2**bit
+        with builder.loop(lanes, UNROLL) as row, builder.loop(lanes, VECTOR) as lane:
+            row_bit, lane_bit = row // distance % 2, lane // distance % 2
+            other = square[row + (1 - 2 * row_bit) * distance, lane + (1 - 2 * lane_bit) * distance]
+            stays = Holds(at_least(row_bit, lane_bit) + at_most(row_bit, lane_bit))
+            chosen = apply(Op.SELECT, stays, Load(square[row, lane]), Load(other))
+            builder.store(swapped[row, lane], chosen)
+        square = swapped
+    return square

@@ -1,4 +1,4 @@
-"""Ask for memory while a register tile computes, so that the work after it does not wait."""
+"""Ask for memory while a micro-tile computes, so that the work after it does not wait."""
 
 from collections.abc import Callable, Sequence
 
@@ -50,9 +50,9 @@ def prefetch_results(
     left: Index,
 ) -> None:
     """What the epilogue will read and write for the tile at row `first` and column `left`."""
-    step, zero = LINE_BYTES // problem.dtype.itemsize, Literal(0, problem.dtype)
-    with builder.loop(tiling.height) as line, builder.loop(-(-tiling.width // step)) as part:
-        row, column = first + line, left + part * step
+    per_line, zero = LINE_BYTES // problem.dtype.itemsize, Literal(0, problem.dtype)
+    with builder.loop(tiling.height) as i, builder.loop(ceil_div(tiling.width, per_line)) as line:
+        row, column = first + i, left + line * per_line
         for access in _touched(lambda b: problem.finish(b, batch, row, column, zero)):
             if variables(row) & variables(access.offset):  # a bias is in the cache already
                 _prefetch(builder, access)
@@ -67,17 +67,18 @@ def prefetch_panel(
     left: Index,
     share: tuple[Index, Index],
 ) -> None:
-    """Of the unpacked slab at depth `start` and column `left`, one `share` out of so many."""
+    """One `share` out of so many of the unpacked depth block at `start` and column `left`."""
     k, column = Var(problem.depth), Var(problem.columns)
-    step, (number, shares) = LINE_BYTES // problem.dtype.itemsize, share
+    per_line, (own_share, shares) = LINE_BYTES // problem.dtype.itemsize, share
     for access in _touched(lambda b: problem.right(b, batch, k + 0, column + 0))[:1]:
         # Unless its rows are contiguous, take each column for one run of memory, in any order.
-        by_rows = stride(access.offset, column) == 1
-        runs, length = (tiling.slab, tiling.width) if by_rows else (tiling.width, tiling.slab)
-        lines = -(-length // step)
-        each = ceil_div(runs * lines, shares)
-        with builder.loop(runs * lines, stop=each) as turn:
-            run, along = unflatten(number * each + turn, (runs, lines))
+        by_rows, kc = stride(access.offset, column) == 1, tiling.depth_block
+        runs, length = (kc, tiling.width) if by_rows else (tiling.width, kc)
+        lines = ceil_div(length, per_line)
+        per_share = ceil_div(runs * lines, shares)
+        with builder.loop(runs * lines, stop=per_share) as step:
+            run, line = unflatten(own_share * per_share + step, (runs, lines))
             at = {k: start + run, column: left} if by_rows else {k: 0, column: left + run}
             indices = tuple(substitute(index, at) for index in access.indices)
-            _prefetch(builder, Access(access.buffer, indices), along * step + start * (not by_rows))
+            beyond = line * per_line if by_rows else start + line * per_line
+            _prefetch(builder, Access(access.buffer, indices), beyond)

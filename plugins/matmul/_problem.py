@@ -68,9 +68,13 @@ class Problem:
         return self.operands[1].shape[-1]
 
     @property
-    def parts(self) -> int:
-        """Into how many equal parts the depth falls, each with a total of its own."""
+    def segments(self) -> int:
+        """Into how many equal segments the depth falls, each with a total of its own."""
         return 1
+
+    @property
+    def segment_depth(self) -> Index:
+        return self.depth // self.segments
 
     @property
     def has_fixed_weights(self) -> bool:
@@ -79,7 +83,7 @@ class Problem:
 
     @property
     def taps(self) -> int:
-        """Into how many runs the depth falls that are interleaved in the right operand's memory."""
+        """The taps of a filter, if they vary fastest in memory but slowest along the depth."""
         return 1
 
     def in_memory_order(self, step: Index) -> Index:
@@ -137,7 +141,7 @@ class Problem:
         indices = self.place(batch, unflatten(row, self._row_shape), column)
         self.group.store_epilogue(builder, self.node, indices, [total.cast(self.dtype)])
 
-    def finish_parts(
+    def finish_segments(
         self,
         builder: KernelBuilder,
         batch: Sequence[Index],
@@ -145,12 +149,17 @@ class Problem:
         column: Index,
         total: Callable[[Index], Expr],
     ) -> None:
-        """`finish`, given the total of each part."""
+        """`finish`, given the total of each segment."""
         self.finish(builder, batch, row, column, total(0))
+
+    def is_depth_contiguous(self, side: Literal["left", "right"]) -> bool:
+        """Whether an operand is best read along the depth. A convolution's patches count as so."""
+        step = stride(*self.addressing(side))
+        return step == 1 or (step is None and side == "left")
 
     def addressing(self, side: Literal["left", "right"]) -> tuple[Index, Var]:
         """Where an operand's elements lie in memory, and the variable for `k` in that offset."""
-        operand, buffers = self.operands[side == "right"], self._buffers
+        operand, buffers = self.operands[0 if side == "left" else 1], self._buffers
         axes = tuple(map(Var, operand.shape))
         elements = Elements(KernelBuilder(), buffers)
         elements.get(operand, tuple(axis + 0 for axis in axes))

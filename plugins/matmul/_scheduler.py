@@ -22,7 +22,7 @@ def is_computed(group: Group, value: Value) -> bool:
 
 @attrs.frozen
 class TiledMatMul(Scheduler):
-    """Register tiles over packed panels on a CPU, and over tiles in local memory on a GPU."""
+    """Micro-tiles over packed panels on a CPU, and over tiles in local memory on a GPU."""
 
     name: ClassVar[str] = "matmul"
 
@@ -36,8 +36,5 @@ class TiledMatMul(Scheduler):
 
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
         (node,) = group.opaque
-        problem = Problem(group, node)
-        if traits.device_class is DeviceClass.CPU:
-            yield from cpu_choices(problem, traits)
-        else:
-            yield from gpu_choices(problem, traits)
+        choices = cpu_choices if traits.device_class is DeviceClass.CPU else gpu_choices
+        yield from choices(Problem(group, node), traits)

@@ -20,7 +20,6 @@ from treadle.ir import (
     Kernel,
     KernelBuilder,
     Load,
-    LoopKind,
     Shape,
     TensorType,
     Traits,
@@ -38,7 +37,7 @@ from treadle.plugins.matmul._cpu import multiply, packed_panels
 from treadle.plugins.matmul._filtering import SIZES, filtering, transform
 from treadle.plugins.matmul._problem import Problem
 from treadle.plugins.matmul._tiling import Tiling
-from treadle.schedule import Elements, Group
+from treadle.schedule import Elements, Group, vector_loop
 
 FLOAT = DType.FLOAT32
 
@@ -51,17 +50,17 @@ _ANY_EXTENT = 28  # what a symbolic height or width is taken for
 
 @attrs.frozen(kw_only=True)
 class _Tiles(Problem):
-    """A row for each tile, and a part of the depth for each of its places."""
+    """A row for each tile, and a segment of the depth for each of its places."""
 
     convolution: Convolution
     size: int
     lanes: int
 
     @property
-    def parts(self) -> int:
+    def segments(self) -> int:
         return (self.size + 2) ** 2
 
-    def finish_parts(
+    def finish_segments(
         self,
         builder: KernelBuilder,
         batch: Sequence[Index],
@@ -107,9 +106,9 @@ def _worthwhile(group: Group, node: Convolution, traits: Traits) -> list[int]:
     fetch = _FETCH_COST * traits.vector_bytes
 
     def cost(size: int) -> float:
-        tiles = images * -(-height // size) * -(-width // size)
+        tiles = images * ceil_div(height, size) * ceil_div(width, size)
         data = tiles * _DATA_COST * (1 / features + 1 / channels)
-        weights = _WEIGHT_COST * (node.weights not in group.fixed)
+        weights = 0 if node.weights in group.fixed else _WEIGHT_COST
         return (size + 2) ** 2 * (max(tiles, fetch) + data + weights)
 
     direct = 9 * max(images * height * width, fetch)
@@ -133,10 +132,8 @@ class Winograd(Scheduler):
             return "it is not a plain 3x3 convolution of float32"
         if traits.device_class is not DeviceClass.CPU:
             return "the device is not a CPU"
-        lanes = traits.lanes(FLOAT)
-        if min(map(specialise, node.weights.shape[:2])) < lanes or not _worthwhile(
-            group, node, traits
-        ):
+        channels = min(map(specialise, node.weights.shape[:2]))
+        if channels < traits.lanes(FLOAT) or not _worthwhile(group, node, traits):
             return "it has too few channels or pixels to repay the transforms"
         return None
 
@@ -173,16 +170,14 @@ def _transform_weights(problem: _Tiles, tiling: Tiling, packed: Buffer) -> Kerne
     between = builder.private(FLOAT, (span, 3, tiling.lanes))
     with (
         builder.loop(channels) as channel,
-        builder.loop(tiling.vectors) as vector,
-        builder.loop(tiling.lanes, LoopKind.VECTOR) as lane,
+        vector_loop(builder, tiling.width, tiling.lanes) as place,
     ):
-        place = vector * tiling.lanes + lane
         feature, elements = panel * tiling.width + place, Elements(builder, problem.group.sources)
         transform(
             builder,
             filtering(problem.size).taps,
             between,
-            lane,
+            place % tiling.lanes,
             lambda i, j: elements.get(weights, (feature, channel, i, j), below(feature, features)),
             lambda i, j, x: builder.store(
                 packed[panel, (i * span + j) * channels + channel, place], x
@@ -201,21 +196,14 @@ def _transform_source(problem: _Tiles, target: Buffer) -> Kernel:
     pixels = ops.slide(node.pixels, windows, 1)
     image, down = builder.group(grid[0]), builder.group(grid[1])
     between = builder.private(FLOAT, (span, span, lanes))
-    with (
-        builder.loop(grid[2]) as along,
-        builder.loop(ceil_div(channels, lanes)) as vector,
-        builder.loop(lanes, LoopKind.VECTOR) as lane,
-        builder.when(below(channel := vector * lanes + lane, channels)),
-    ):
-        tile, elements = (
-            (image * grid[1] + down) * grid[2] + along,
-            Elements(builder, problem.group.sources),
-        )
+    with builder.loop(grid[2]) as along, vector_loop(builder, channels, lanes) as channel:
+        tile = (image * grid[1] + down) * grid[2] + along
+        elements = Elements(builder, problem.group.sources)
         transform(
             builder,
             filtering(size).data,
             between,
-            lane,
+            channel % lanes,
             lambda i, j: elements.get(pixels, (image, down, along, i, j, channel)),
             lambda i, j, x: builder.store(target[tile, (i * span + j) * channels + channel], x),
         )

@@ -8,6 +8,7 @@ import attrs
 
 from treadle.ir import Launch, Lifetime, Plan, Slot, evaluate_index
 from treadle.pipeline import Context, PlanPass
+from treadle.plugins.memory._reuse import renumbered
 
 _log = logging.getLogger("treadle")
 
@@ -76,7 +77,7 @@ class _Recipes:
 
 
 def _defer(plan: Plan, deferred: set[int]) -> Plan:
-    """Run a slot's recipe in the arena before each of its readers, so that it lives briefly."""
+    """Compute a slot in the arena before each of its readers, so that it lives briefly."""
     slots, run, recipe = list(plan.slots), list[Launch](), _Recipes(plan)
     for reader in plan.run:
         steps = recipe(deferred.intersection(reader.slots))
@@ -84,10 +85,6 @@ def _defer(plan: Plan, deferred: set[int]) -> Plan:
         for slot in (slot for step in steps for slot in step.written):
             moved[slot] = len(slots)
             slots.append(Slot(Lifetime.SCRATCH, plan.slots[slot].nbytes))
-        for launch in (*steps, reader):
-            used, written = (
-                tuple(moved.get(s, s) for s in part) for part in (launch.slots, launch.written)
-            )
-            run.append(attrs.evolve(launch, slots=used, written=written))
+        run += [renumbered(launch, moved) for launch in (*steps, reader)]
     prepare = recipe(slot for launch in run for slot in launch.slots)
     return attrs.evolve(plan, slots=tuple(slots), prepare=tuple(prepare), run=tuple(run))

@@ -19,39 +19,34 @@ class PlanMemory(PlanPass):
     name: ClassVar[str] = "plan-memory"
 
     def run(self, plan: Plan, context: Context) -> Plan:
-        slots = [slot for slot in plan.slots if slot.lifetime is not Lifetime.SCRATCH]
-        permanent = (
-            k for k, slot in enumerate(plan.slots) if slot.lifetime is not Lifetime.SCRATCH
-        )
+        scratch = {k for k, slot in enumerate(plan.slots) if slot.lifetime is Lifetime.SCRATCH}
+        permanent = [k for k in range(len(plan.slots)) if k not in scratch]
+        slots = [plan.slots[k] for k in permanent]
         moved = {old: new for new, old in enumerate(permanent)}
         last_use = {slot: time for time, launch in enumerate(plan.run) for slot in launch.slots}
         free: _Free = {}
         for time, launch in enumerate(plan.run):
-            scratch = [
-                s for s in dict.fromkeys(launch.slots) if plan.slots[s].lifetime is Lifetime.SCRATCH
-            ]
-            for old in scratch:
+            used = [slot for slot in dict.fromkeys(launch.slots) if slot in scratch]
+            for old in used:
                 if old not in moved:
                     moved[old] = _take(slots, free, plan.slots[old])
-            for block in (moved[old] for old in scratch if last_use[old] == time):
+            for block in (moved[old] for old in used if last_use[old] == time):
                 size = slots[block].nbytes
-                free[size] = free.pop(size, [])
+                free[size] = free.pop(size, [])  # which moves this size to the end
                 free[size].append(block)
-
-        def renumber(launch: Launch) -> Launch:
-            used, written = (
-                tuple(moved[s] for s in part) for part in (launch.slots, launch.written)
-            )
-            return attrs.evolve(launch, slots=used, written=written)
-
         return attrs.evolve(
             plan,
             slots=tuple(slots),
             inputs=tuple(moved[slot] for slot in plan.inputs),
             outputs=tuple((moved[slot], type_) for slot, type_ in plan.outputs),
-            prepare=tuple(map(renumber, plan.prepare)),
-            run=tuple(map(renumber, plan.run)),
+            prepare=tuple(renumbered(launch, moved) for launch in plan.prepare),
+            run=tuple(renumbered(launch, moved) for launch in plan.run),
         )
+
+
+def renumbered(launch: Launch, moved: dict[int, int]) -> Launch:
+    used, written = (tuple(moved.get(s, s) for s in old) for old in (launch.slots, launch.written))
+    return attrs.evolve(launch, slots=used, written=written)
 
 
 def _take(slots: list[Slot], free: _Free, wanted: Slot) -> int:

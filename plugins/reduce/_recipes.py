@@ -1,9 +1,11 @@
 """The four ways to run rows: along or across them, on a CPU or on a GPU."""
 
+import math
+
 import attrs
 
 from treadle.ir import DeviceClass, Index, Traits, ceil_div, product, tile_size
-from treadle.plugins.reduce._rows import BAND, ENOUGH_GROUPS, SHORT, Rows
+from treadle.plugins.reduce._rows import ENOUGH_GROUPS, ROW_BLOCK, SHORT, Rows
 from treadle.schedule import (
     Bind,
     ComputeAt,
@@ -17,33 +19,30 @@ from treadle.schedule import (
     Vectorize,
 )
 
-_GROUP_ELEMENTS = 8192  # on a CPU: a few microseconds, well above the cost of claiming a group
 _RUN = 256  # how many elements one accumulator adds in a row before it is set aside
-_THREADS = 256
-_LOADS = 4  # on a GPU: about how many each thread takes of its row
-_ACCUMULATORS = 4  # vectors of state in registers: enough to hide the latency of an addition
 
 
 @attrs.frozen
 class Limits:
-    """What tuning may vary. Tuning files store these names."""
+    """What tuning may vary, with the best guesses. Tuning files store these names."""
 
-    elements: int = _GROUP_ELEMENTS
-    accumulators: int = _ACCUMULATORS
-    band: int = BAND
-    threads: int = _THREADS
-    loads: int = _LOADS
+    elements: int = 8192  # of a CPU group: a few microseconds, well above the cost of claiming it
+    accumulators: int = 4  # vectors of state: enough to hide the latency of an addition
+    band: int = ROW_BLOCK  # the most rows that a CPU group takes side by side
+    threads: int = 256  # more take a long row in fewer steps, and need more rounds to combine
+    loads: int = 4  # about how many each thread of a GPU takes of its row
 
     @staticmethod
-    def values(traits: Traits, *, side_by_side: bool) -> dict[str, list[int]]:
+    def values(traits: Traits, *, across_rows: bool) -> dict[str, list[int]]:
         """Those that a recipe reads, and what each may be, with the best guess first."""
+        guess = Limits()
         if traits.device_class is DeviceClass.GPU:
-            threads = [min(count, traits.max_threads) for count in (_THREADS, 64, 128, 512)]
-            return {"loads": [_LOADS, 1, 16], "threads": threads}
-        accumulators = [_ACCUMULATORS, 1, 2, 8]
-        if side_by_side:
-            return {"accumulators": accumulators, "band": [BAND, 16, 256]}
-        return {"elements": [_GROUP_ELEMENTS, 2048, 65536], "accumulators": accumulators}
+            threads = [min(count, traits.max_threads) for count in (guess.threads, 64, 128, 512)]
+            return {"loads": [guess.loads, 1, 16], "threads": threads}
+        accumulators = [guess.accumulators, 1, 2, 8]
+        if across_rows:
+            return {"accumulators": accumulators, "band": [guess.band, 16, 256]}
+        return {"elements": [guess.elements, 2048, 65536], "accumulators": accumulators}
 
 
 @attrs.frozen
@@ -66,7 +65,7 @@ class Member:
 
 @attrs.frozen
 class Nest:
-    """Stages that become one kernel. The last is the host, and all have the axes `rows`."""
+    """Stages that become one kernel, inside the last of them. All have the axes `rows`."""
 
     schedule: Schedule
     members: list[Member]
@@ -78,15 +77,15 @@ class Nest:
     def extent(self, member: Member, names: list[str]) -> Index:
         return product(self.schedule.axes(member.stage)[name] for name in names)
 
-    def build(self, traits: Traits, *, side_by_side: bool) -> None:
+    def build(self, traits: Traits, *, across_rows: bool) -> None:
         if traits.device_class is DeviceClass.GPU:
-            self._gpu(min(self.limits.threads, traits.max_threads), side_by_side=side_by_side)
-        elif side_by_side:
+            self._gpu(min(self.limits.threads, traits.max_threads), across_rows=across_rows)
+        elif across_rows:
             self._cpu_across()
         else:
             self._cpu_along(traits.vector_registers)
 
-    def _host(self, member: Member, axis: str) -> None:
+    def _attach(self, member: Member, axis: str) -> None:
         if member is not self.members[-1]:
             self.schedule.apply(ComputeAt(member.stage, self.members[-1].stage, axis))
 
@@ -109,26 +108,25 @@ class Nest:
             return stage
         self.schedule.apply(
             RFactor(stage, [*runs, *tile], f"{stage}.run"),
-            ComputeAt(f"{stage}.run", stage, "run" if runs else "line"),
+            ComputeAt(f"{stage}.run", stage, "run" if runs else "in_block"),
         )
         return f"{stage}.run"
 
     def _cpu_along(self, registers: int) -> None:
         first = self.members[0]
         length = self.extent(first, first.columns)
-        height = max(
-            1, self.limits.elements // (max(1, length) if isinstance(length, int) else 1024)
-        )
-        height = tile_size(self.extent(first, self.rows), 1 << height.bit_length() - 1)
+        row_length = max(1, length) if isinstance(length, int) else 1024
+        most_rows = 2 ** int(math.log2(max(1, self.limits.elements // row_length)))
+        height = tile_size(self.extent(first, self.rows), most_rows)
         for member in reversed(self.members):
             stage, cut = member.stage, len(member.columns) - member.contiguous
             self.schedule.apply(
                 Merge(stage, self.rows, "row"),
-                Split(stage, "row", height, "band", "line"),
-                Reorder(stage, ["band", "line", *member.columns]),
-                Bind(stage, "band", "group"),
+                Split(stage, "row", height, "block", "in_block"),
+                Reorder(stage, ["block", "in_block", *member.columns]),
+                Bind(stage, "block", "group"),
             )
-            self._host(member, "line")
+            self._attach(member, "in_block")
             if not member.columns:
                 continue
             self.schedule.apply(Merge(stage, member.columns[cut:], "column"))
@@ -153,59 +151,54 @@ class Nest:
             # Memory streams only in long runs, which is worth keeping the states in the cache.
             wide = min(width, self.limits.band, count // ENOUGH_GROUPS)
             if wide > vectors * lanes:
-                bands = -(-width // wide)
-                vectors = -(-width // (bands * lanes))
+                blocks = ceil_div(width, wide)
+                vectors = ceil_div(width, blocks * lanes)
         for member in reversed(self.members):
             stage = member.stage
-            # Unless one band spans the width, each copy of a large body also needs a masked twin.
+            # Unless one block spans the width, each copy of a large body also needs a masked twin.
             is_small = member.states <= 2 or vectors == whole
-            in_registers = vectors <= self.limits.accumulators and is_small
             self.schedule.apply(
                 Merge(stage, self.rows[cut:], "row"),
                 Merge(stage, self.rows[:cut], "plane"),
                 Merge(stage, member.columns, "column"),
-                Split(stage, "row", vectors * lanes, "band", "line"),
-                Split(stage, "line", lanes, "vector", "lane"),
-                Reorder(stage, ["plane", "band", "column", "vector", "lane"]),
+                Split(stage, "row", vectors * lanes, "block", "in_block"),
+                Split(stage, "in_block", lanes, "vector", "lane"),
+                Reorder(stage, ["plane", "block", "column", "vector", "lane"]),
                 Bind(stage, "plane", "group"),
-                Bind(stage, "band", "group"),
-                *[Unroll(stage, "vector")] * in_registers,
-                Vectorize(stage, "lane"),
+                Bind(stage, "block", "group"),
             )
-            self._host(member, "band")
+            if is_small and vectors <= self.limits.accumulators:  # the states stay in registers
+                self.schedule.apply(Unroll(stage, "vector"))
+            self.schedule.apply(Vectorize(stage, "lane"))
+            self._attach(member, "block")
             if self.extent(member, ["column"]) in range(2, SHORT + 1):
                 self.schedule.apply(Unroll(stage, "column"))
             else:
                 self._in_runs(member, [], "column", [])
 
-    def _gpu(self, threads: int, *, side_by_side: bool) -> None:
+    def _gpu(self, threads: int, *, across_rows: bool) -> None:
         first = self.members[0]
         length, count = self.extent(first, first.columns), self.extent(first, self.rows)
-        lanes = self.lanes if not side_by_side and length % (32 * self.lanes) == 0 else 1
+        lanes = self.lanes if not across_rows and length % (32 * self.lanes) == 0 else 1
         # Across rows, a warp stays on 32 of them.
-        along = tile_size(
-            ceil_div(length, self.limits.loads * lanes),
-            max(1, threads // (32 if side_by_side else 1)),
-        )
-        row_role, column_role = (
-            ("thread.x", "thread.y") if side_by_side else ("thread.y", "thread.x")
-        )
+        most_along = max(1, threads // 32) if across_rows else threads
+        along = tile_size(ceil_div(length, self.limits.loads * lanes), most_along)
         for member in reversed(self.members):
             stage = member.stage
             self.schedule.apply(
                 Merge(stage, self.rows, "row"),
-                Split(stage, "row", tile_size(count, threads // along), "block", "line"),
-                Reorder(stage, ["block", "line", *member.columns]),
+                Split(stage, "row", tile_size(count, threads // along), "block", "in_block"),
+                Reorder(stage, ["block", "in_block", *member.columns]),
                 Bind(stage, "block", "group"),
-                Bind(stage, "line", row_role),  # type: ignore[arg-type]
+                Bind(stage, "in_block", "thread.x" if across_rows else "thread.y"),
             )
-            self._host(member, "line")
+            self._attach(member, "in_block")
             if member.columns:
-                self.schedule.apply(Merge(stage, member.columns, "column"))
                 self.schedule.apply(
+                    Merge(stage, member.columns, "column"),
                     Split(stage, "column", lanes, "pack", "lane"),
                     Split(stage, "pack", along, "step", "thread"),
-                    Bind(stage, "thread", column_role),  # type: ignore[arg-type]
+                    Bind(stage, "thread", "thread.y" if across_rows else "thread.x"),
                     Vectorize(stage, "lane"),
                 )
                 steps = self.extent(member, ["step"])

@@ -27,19 +27,19 @@ class Reduction(Scheduler):
 
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
         rows = Rows(group)
-        across, length = rows.side_by_side, rows.length
+        across, length = rows.across_rows, rows.length
         parts = [part // 64 if across else part for part in _PARTS]
         useful = [part for part in parts if not isinstance(length, int) or length >= 4 * part]
         yield from Choice.grid(
             lambda part, **limits: _schedule(rows, traits, part, Limits(**limits)),
-            **Limits.values(traits, side_by_side=across),
+            **Limits.values(traits, across_rows=across),
             part=[parts[0] if rows.are_few(traits) else 0, *useful, 0],
         )
 
 
 def _schedule(rows: Rows, traits: Traits, part: int, limits: Limits) -> Schedule:
     """With a `part` of zero, there is one launch."""
-    group, across = rows.group, rows.side_by_side
+    group, across = rows.group, rows.across_rows
     schedule, lanes = Schedule(group, "reduce"), group.lanes(traits)
     members = [Member.of(rows, domain) for domain in group.domains]
     if part:
@@ -52,8 +52,8 @@ def _schedule(rows: Rows, traits: Traits, part: int, limits: Limits) -> Schedule
         parts = ["part", *rows.names] if across else [*rows.names, "part"]
         first = [Member("partial", ["within"], 1, states)]
         nest = Nest(schedule, first, parts, rows.contiguous, lanes, limits)
-        nest.build(traits, side_by_side=across)
+        nest.build(traits, across_rows=across)
         members[0] = Member(stage, ["part"], 1, states)
     nest = Nest(schedule, members, rows.names, rows.contiguous, lanes, limits)
-    nest.build(traits, side_by_side=across)
+    nest.build(traits, across_rows=across)
     return schedule

@@ -32,10 +32,10 @@ class RowNorm(Scheduler):
 
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
         rows = Rows(group)
-        across = rows.side_by_side
+        across = rows.across_rows
         yield from Choice.grid(
             lambda kept, **limits: _schedule(rows, traits, kept, Limits(**limits)),
-            **Limits.values(traits, side_by_side=across),
+            **Limits.values(traits, across_rows=across),
             kept=[0] if across else [_KEPT_ELEMENTS, 0],
         )
 
@@ -46,7 +46,8 @@ def _schedule(rows: Rows, traits: Traits, room: int, limits: Limits) -> Schedule
     members = {domain.name: Member.of(rows, domain) for domain in group.domains}
     names = {value: name for name, value in group.values.items()}
     on_cpu = traits.device_class is DeviceClass.CPU
-    for value, domain in ({} if rows.side_by_side else rows.reused(costly_only=on_cpu)).items():
+    reused = {} if rows.across_rows else rows.reused(costly_only=on_cpu)
+    for value, domain in reused.items():
         length = domain.extent(rows.columns(domain))
         if isinstance(length, int) and length <= room:
             room -= length
@@ -55,5 +56,5 @@ def _schedule(rows: Rows, traits: Traits, room: int, limits: Limits) -> Schedule
             members[stage] = attrs.evolve(members[domain.name], stage=stage, states=0)
     ordered = [members[stage] for stage in schedule.stages]
     nest = Nest(schedule, ordered, rows.names, rows.contiguous, group.lanes(traits), limits)
-    nest.build(traits, side_by_side=rows.side_by_side)
+    nest.build(traits, across_rows=rows.across_rows)
     return schedule

@@ -5,10 +5,11 @@ import attrs
 from treadle.ir import DeviceClass, Gather, Graph, Index, Map, Op, Traits, Value, stride, variables
 from treadle.schedule import Domain, Group
 
-ENOUGH_GROUPS = 16
-BAND = 1024  # the most rows that a group on a CPU takes side by side: a page of float32
+ENOUGH_GROUPS = 16  # fewer leave the device idle, but asking for more costs second launches
+ROW_BLOCK = 1024  # the most rows that a group on a CPU takes side by side: a page of float32
 _LONG = 1 << 17  # elements that keep one group busy for longer than a second launch takes
 SHORT = 4  # a row this short is not worth spreading over lanes or threads
+_CHEAP = (Op.ADD, Op.SUB, Op.MUL)
 
 
 def misalignment(group: Group) -> str | None:
@@ -20,14 +21,12 @@ def misalignment(group: Group) -> str | None:
     rows = set(group.domains[0].kept)
     producers = {value: d for d in group.domains if d.reduction for value in d.values}
     for domain in group.domains:
-        if rows != set(domain.kept) if domain.reduction else not rows <= set(domain.kept):
+        if not rows <= set(domain.kept) or (domain.reduction and rows != set(domain.kept)):
             return f"{domain.name} and {group.domains[0].name} have different rows"
         for element in domain.elements:
-            if (
-                element.value in producers
-                and domain.names_of(element) != producers[element.value].kept
-            ):
-                return f"{domain.name} reads other rows of {producers[element.value].name}"
+            producer = producers.get(element.value)
+            if producer and domain.names_of(element) != producer.kept:
+                return f"{domain.name} reads other rows of {producer.name}"
     return None
 
 
@@ -67,11 +66,11 @@ class Rows:
         """Whether whole rows would leave most of the device idle. Unknown counts are large."""
         if not isinstance(self.count, int):
             return False
-        across = 32 if self.side_by_side else 1  # rows that one group takes together
-        if self.side_by_side and traits.device_class is DeviceClass.CPU:
+        across = 32 if self.across_rows else 1  # rows that one group takes together
+        if self.across_rows and traits.device_class is DeviceClass.CPU:
             width = self.group.domains[0].extent(self.names[len(self.names) - self.contiguous :])
             if isinstance(width, int) and isinstance(self.length, int):
-                across = max(across, min(width, BAND))
+                across = max(across, min(width, ROW_BLOCK))
         if self.count >= ENOUGH_GROUPS * across:
             return False
         if isinstance(self.length, int):
@@ -79,16 +78,15 @@ class Rows:
         return self.count == 1 or self.is_plain_reduction
 
     @property
-    def side_by_side(self) -> bool:
+    def across_rows(self) -> bool:
         """Whether lanes and threads should run across rows: the outer form of a reduction."""
         domain = self.group.domains[0]
         if not domain.kept or (isinstance(self.length, int) and self.length <= SHORT):
             return bool(domain.kept)
         row, column = domain.axes[domain.kept[-1]], domain.axes[domain.reduced[-1]]
         offsets = [offset for offset in self.group.offsets(domain) if column in variables(offset)]
-        return sum(stride(o, row) == 1 for o in offsets) > sum(
-            stride(o, column) == 1 for o in offsets
-        )
+        by_row, by_column = ([stride(o, var) for o in offsets].count(1) for var in (row, column))
+        return by_row > by_column
 
     def reused(self, *, costly_only: bool) -> dict[Value, Domain]:
         """Whole rows that a later stage needs again, each with the first stage that needs it."""
@@ -102,10 +100,8 @@ class Rows:
             for value in (*needs, *(value for node in fresh for value in node.inputs)):
                 if value in seen and value not in found and self._is_whole_row(value, seen[value]):
                     cone = Graph((*found, *stops), (value,)).nodes
-                    cheap = [
-                        n for n in cone if isinstance(n, Map) and n.op in (Op.ADD, Op.SUB, Op.MUL)
-                    ]
-                    cost = 2 * sum(isinstance(n, Map | Gather) for n in cone) - len(cheap)
+                    ops = [node for node in cone if isinstance(node, Map | Gather)]
+                    cost = sum(1 if isinstance(n, Map) and n.op in _CHEAP else 2 for n in ops)
                     if cost > 1 or not costly_only:
                         found[value] = seen[value]
             seen = {element.value: domain for element in domain.elements} | seen

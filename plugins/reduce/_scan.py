@@ -26,6 +26,7 @@ from treadle.ir import (
     Scan,
     State,
     Traits,
+    at_least,
     below,
     ceil_div,
     maximum,
@@ -37,9 +38,9 @@ from treadle.ops import Fold
 from treadle.pipeline import Candidate, Scheduler
 from treadle.schedule import Elements, Group
 
-_RUN = 128
-_PART = 16384  # elements, at least; and a constant length has at most this many parts:
-_PARTS = 1024
+_RUN = 128  # a longer run rounds more within itself, and a shorter one more in the carry
+_LEAST_PART = 16384  # elements. A smaller part gives more groups, and more totals for each to add
+_MOST_PARTS = 1024  # of a row of constant length
 _THREADS = 256
 _STRETCH = 4  # neighbouring elements that one thread takes when threads share a row
 
@@ -60,18 +61,12 @@ class BlockedScan(Scheduler):
         assert isinstance(node, Scan)
         shape = node.types[0].shape
         length, planes, width = shape[node.axis], shape[: node.axis], shape[node.axis + 1 :]
-        part = (
-            max(_PART, tile_size(ceil_div(length, _PARTS), 1 << 40))
-            if isinstance(length, int)
-            else _PART
-        )
+        part = _LEAST_PART
+        while isinstance(length, int) and part * _MOST_PARTS < length:
+            part *= 2
         parts = ceil_div(length, part)
-        totals = [
-            Buffer(
-                p.dtype, (product(planes), maximum(parts - 1, 0), product(width)), label="totals"
-            )
-            for p in node.identity
-        ]
+        totals_shape = product(planes), maximum(parts - 1, 0), product(width)
+        totals = [Buffer(state.dtype, totals_shape, label="totals") for state in node.identity]
         scan = _Scan(group, node, traits, tile_size(length, part), totals)
         first = [] if parts == 1 else [scan.kernel(maximum(parts - 1, 0), final=False)]
         yield [*first, scan.kernel(parts, final=True)]
@@ -104,10 +99,8 @@ class _Row:
 
     def _indices(self, offset: Index) -> tuple[Index, ...]:
         shape, axis = self.scan.node.types[0].shape, self.scan.node.axis
-        outer, inner = (
-            unflatten(self.plane, shape[:axis]),
-            unflatten(self.column, shape[axis + 1 :]),
-        )
+        outer = unflatten(self.plane, shape[:axis])
+        inner = unflatten(self.column, shape[axis + 1 :])
         return (*outer, self.part * self.scan.part + offset, *inner)
 
     def read(self, offset: Index) -> State:
@@ -149,28 +142,35 @@ class _Scan:
         on_gpu = self.traits.device_class is DeviceClass.GPU
         if on_gpu and width == 1 and self.part > 4 * _STRETCH:
             row = _Row(self, builder, builder.group(planes), part, 0)
-            self._shared(row, min(threads, self.part // _STRETCH), final=final)
-            return builder.finish()
+            self._along_row(row, min(threads, self.part // _STRETCH), final=final)
+        else:
+            self._across_rows(builder, part, parts, final=final)
+        return builder.finish()
+
+    def _across_rows(
+        self, builder: KernelBuilder, part: Index, parts: Index, *, final: bool
+    ) -> None:
+        """Each lane or thread scans a row of its own."""
+        planes, _, width = self.totals[0].shape
         across = width != 1
         count = width if across else planes
         plane = builder.group(planes) if across else 0
-        if on_gpu:
-            lanes, vectors, band = 1, 1, tile_size(count, threads)
+        if self.traits.device_class is DeviceClass.GPU:
+            lanes, vectors, block = 1, 1, tile_size(count, min(_THREADS, self.traits.max_threads))
+            first = builder.group(ceil_div(count, block)) * block + builder.thread(block)
         else:  # rows that lie apart still overlap their chains of dependent operations
             lanes = tile_size(count, self.group.lanes(self.traits)) if across else 1
             vectors = tile_size(ceil_div(count, lanes), 4)
-            band = lanes * vectors
-        first = builder.group(ceil_div(count, band)) * band + (
-            builder.thread(band) if on_gpu else 0
-        )
+            first = builder.group(ceil_div(count, lanes * vectors)) * lanes * vectors
 
         @contextlib.contextmanager
         def rows() -> Iterator[tuple[_Row, tuple[Index, ...]]]:
             with (
                 builder.loop(vectors, LoopKind.UNROLL) as vector,
                 builder.loop(lanes, LoopKind.VECTOR) as lane,
-                builder.when(below(number := first + vector * lanes + lane, count)),
+                builder.when(below(first + vector * lanes + lane, count)),
             ):
+                number = first + vector * lanes + lane
                 place = (plane, part, number) if across else (number, part, 0)
                 yield _Row(self, builder, *place), (vector, lane)
 
@@ -181,64 +181,62 @@ class _Scan:
         if final and parts != 1:
             with builder.loop(parts - 1, stop=part) as earlier, rows() as (row, at):
                 carry[at] = combine(carry[at], totals[row.total(earlier)])
-        length, left = min(_RUN, self.part), self._left(part)
+        length, remaining = min(_RUN, self.part), self._remaining(part)
         in_order = self.node.reducer == Fold(Op.MUL)
 
         def prefix(at: tuple[Index, ...]) -> State:
             return run[at] if in_order else combine(carry[at], run[at])
 
-        with builder.loop(self.part // length, stop=ceil_div(left, length)) as number_:
+        with builder.loop(self.part // length, stop=ceil_div(remaining, length)) as run_number:
             with rows() as (row, at):
                 run[at] = carry[at] if in_order else self.identity
-            with builder.loop(length, stop=left - number_ * length) as step, rows() as (row, at):
-                offset = number_ * length + step
-                run[at] = combine(run[at], row.read(offset))
+            start = run_number * length
+            with builder.loop(length, stop=remaining - start) as step, rows() as (row, at):
+                run[at] = combine(run[at], row.read(start + step))
                 if final:
-                    row.write(offset, prefix(at))
+                    row.write(start + step, prefix(at))
             with rows() as (row, at):
                 carry[at] = prefix(at)
         if not final:
             with rows() as (row, at):
                 totals[row.total(part)] = carry[at]
-        return builder.finish()
 
-    def _left(self, part: Index) -> Index:
+    def _remaining(self, part: Index) -> Index:
         """How many elements of a row lie at or after the start of a part."""
         return self.node.types[0].shape[self.node.axis] - part * self.part
 
-    def _shared(self, row: _Row, threads: int, *, final: bool) -> None:
+    def _along_row(self, row: _Row, threads: int, *, final: bool) -> None:
+        """Each thread scans a stretch, and a Hillis-Steele scan joins the stretches' totals."""
         builder, identity, combine = row.builder, self.identity, self.node.reducer.combine
-        threads = 1 << threads.bit_length() - 1
-        thread, length, left = builder.thread(threads), threads * _STRETCH, self._left(row.part)
+        rounds = threads.bit_length() - 1
+        threads = 2**rounds
+        thread, length = builder.thread(threads), threads * _STRETCH
+        remaining = self._remaining(row.part)
         carry, own = (self._states(builder, builder.private) for _ in range(2))
         prefixes = self._states(builder, builder.private, _STRETCH)
-        shared, totals = (
-            self._states(builder, builder.local, threads),
-            _States(builder, self.totals),
-        )
+        shared = self._states(builder, builder.local, threads)
+        totals = _States(builder, self.totals)
         carry[()] = identity
         if final and (parts := self.totals[0].shape[1]) != 0:
             with builder.loop(parts, stop=row.part) as earlier:
                 carry[()] = combine(carry[()], totals[row.total(earlier)])
-        with builder.loop(self.part // length, stop=ceil_div(left, length)) as number:
+        with builder.loop(self.part // length, stop=ceil_div(remaining, length)) as number:
             start = number * length + thread * _STRETCH
+            count = remaining - start
             own[()] = identity
-            with builder.loop(_STRETCH, LoopKind.UNROLL) as k, builder.when(below(start + k, left)):
+            with builder.loop(_STRETCH, LoopKind.UNROLL) as k, builder.when(below(k, count)):
                 own[()] = combine(own[()], row.read(start + k))
                 prefixes[k,] = own[()]
             shared[thread,] = own[()]
-            for distance in (1 << shift for shift in range(threads.bit_length() - 1)):
-                with builder.when((thread - distance,)):
+            for distance in (2**k for k in range(rounds)):
+                with builder.when(at_least(thread, distance)):
                     own[()] = combine(shared[thread - distance,], own[()])
                 shared[thread,] = own[()]
             if final:
                 own[()] = carry[()]
-                with builder.when((thread - 1,)):
+                with builder.when(at_least(thread, 1)):
                     own[()] = combine(own[()], shared[thread - 1,])
-                with (
-                    builder.loop(_STRETCH, LoopKind.UNROLL) as k,
-                    builder.when(below(start + k, left)),
-                ):
+                with builder.loop(_STRETCH, LoopKind.UNROLL) as k, builder.when(below(k, count)):
                     row.write(start + k, combine(own[()], prefixes[k,]))
             carry[()] = combine(carry[()], shared[threads - 1,])
         if not final:

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import attrs
 
-from treadle.ir import Graph, Map, Node, Opaque, Reduce, Value, View, fixed_values, variables
+from treadle.ir import Graph, Map, Node, Opaque, Reduce, Value, View, fixed_values
 from treadle.ops import Together
 from treadle.pipeline import Context, GraphPass
 
@@ -27,12 +27,12 @@ class MergeReductions(GraphPass):
         depths: dict[Node, int] = {}
         for node in graph.nodes:
             before = max((depths.get(value.node, 0) for value in node.inputs), default=0)
-            depths[node] = before + isinstance(node, Reduce | Opaque)
+            depths[node] = before + 1 if isinstance(node, Reduce | Opaque) else before
         families = self._families(graph, depths)
         new: dict[Value, Value] = {}
-        for node in sorted(
-            graph.nodes, key=lambda n: (depths[n], not isinstance(n, Reduce | Opaque))
-        ):
+        # At each depth the reductions come first, since the other nodes there may read them.
+        order = sorted(graph.nodes, key=lambda n: (depths[n], not isinstance(n, Reduce | Opaque)))
+        for node in order:
             if node.output() in new:
                 continue
             if len(family := families.get(node, [])) > 1:
@@ -65,11 +65,4 @@ def _reads(node: Reduce) -> list[Value]:
     for value in itertools.islice(found, _REACH):
         if isinstance(value.node, Map):
             found += [operand for operand in value.node.operands if operand not in found]
-    return [value for value in found if not _is_broadcast(value.node)]
-
-
-def _is_broadcast(node: Node) -> bool:
-    if not isinstance(node, View):
-        return False
-    used = {var for index in node.indices for var in variables(index)}
-    return any(axis.extent != 1 and axis not in used for axis in node.axes)
+    return [v for v in found if not (isinstance(v.node, View) and v.node.broadcast_axes)]

@@ -55,7 +55,5 @@ def _is_mean(value: Value, x: Value, axes: tuple[int, ...], count: int) -> bool:
 
 
 def _is_all(value: Value, number: float) -> bool:
-    while isinstance(value.node, View) and not value.node.mask:
-        value = value.node.source
-    node = value.node
-    return isinstance(node, Constant) and bool((node.array == node.array.dtype.type(number)).all())
+    node = Constant.behind(value)
+    return node is not None and bool((node.array == node.array.dtype.type(number)).all())

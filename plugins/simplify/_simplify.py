@@ -68,17 +68,14 @@ class Simplify(GraphPass):
 
 def _splat(value: Value) -> Constant | None:
     """The one scalar that fills the value, if there is one."""
-    while isinstance(value.node, View) and not value.node.mask:
-        value = value.node.source
-    if isinstance(node := value.node, Constant) and node.array.size == 1:
+    if (node := Constant.behind(value)) and node.array.size == 1:
         return attrs.evolve(node, type=attrs.evolve(node.type, shape=()))
     return None
 
 
 def _always_holds(condition: Value) -> bool:
-    while isinstance(condition.node, View) and not condition.node.mask:
-        condition = condition.node.source
-    return isinstance(condition.node, Constant) and bool(condition.node.array.all())
+    node = Constant.behind(condition)
+    return node is not None and bool(node.array.all())
 
 
 def _may_drop_operand(node: Node) -> bool:
@@ -119,10 +116,11 @@ def _identity(node: Node) -> Value | None:
             return x
         case Op.MUL, [1, _]:
             return node.operands[1]
-        case ((Op.ADD | Op.SUB), [_, 0 as zero]) if exact or (math.copysign(1, zero) > 0) == (
-            node.op is Op.SUB
-        ):
-            return x  # -0.0 + 0.0 is 0.0, so among floats only x + -0.0 and x - 0.0 are x
+        # -0.0 + 0.0 is 0.0, so among floats only x + -0.0 and x - 0.0 are x.
+        case Op.ADD, [_, 0 as zero] if exact or math.copysign(1, zero) < 0:
+            return x
+        case Op.SUB, [_, 0 as zero] if exact or math.copysign(1, zero) > 0:
+            return x
         case Op.POW, [_, 0]:
             return ops.broadcast_to(ops.constant(1, dtype), x.shape)
         case Op.POW, [_, 2 | 3 as exponent]:

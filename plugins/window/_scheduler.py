@@ -73,12 +73,11 @@ def _slides(group: Group, node: Reduce) -> bool:
     kept = set(domain.dimensions) - reduced
     reads = [e for e in domain.elements if e.value in group.sources]
     # A short run that ends an index is a row of a reshaped array, which suits vectors better.
-    rows = any(
-        stride(flatten(e.indices, e.value.shape), var) == 1 for e in reads for var in reduced
-    )
-    return (not rows or len(node.axes) > 1 or any(e.mask for e in reads)) and any(
-        variables(index) & reduced and variables(index) & kept for e in reads for index in e.indices
-    )
+    is_row = any(stride(offset, var) == 1 for offset in group.offsets(domain) for var in reduced)
+    if is_row and len(node.axes) == 1 and not any(read.mask for read in reads):
+        return False
+    used = (variables(index) for read in reads for index in read.indices)
+    return any(moving & reduced and moving & kept for moving in used)
 
 
 def _overlaps(value: Value, node: Reduce) -> bool:

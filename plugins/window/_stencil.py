@@ -25,7 +25,7 @@ from treadle.ir import (
 from treadle.schedule import Group
 
 _GROUP_RESULTS = 2048  # on a CPU: with a 3x3 window, a few microseconds
-_THREADS = 256
+_THREADS = 256  # they share nothing, so this only has to fill a multiprocessor
 _UNROLLED = 9  # taps; a larger window unrolls only its last axis, and only up to this many
 
 
@@ -61,9 +61,9 @@ class Stencil:
         with (
             loops as (row, vector),
             builder.loop(lanes, LoopKind.VECTOR) as lane,
-            builder.when(below(column := vector * lanes + lane, width)),
+            builder.when(below(vector * lanes + lane, width)),
         ):
-            at = (*unflatten(row, outer), column)[: len(shape)]
+            at = (*unflatten(row, outer), vector * lanes + lane) if shape else ()
             store(lane, self.identity)
             with self._taps(builder) as tap:
                 store(lane, self.absorb(builder, load(lane), at, tap))
@@ -87,12 +87,12 @@ def _chunks(
     across = tile_size(vectors, most)
     down = tile_size(rows, most // across)
     top = builder.group(ceil_div(rows, down)) * down
-    edge = builder.group(ceil_div(vectors, across)) * across
+    left = builder.group(ceil_div(vectors, across)) * across
     with (
-        builder.loop(down, stop=rows - top) as line,
-        builder.loop(across, stop=vectors - edge) as step,
+        builder.loop(down, stop=rows - top) as i,
+        builder.loop(across, stop=vectors - left) as j,
     ):
-        yield top + line, edge + step
+        yield top + i, left + j
 
 
 @contextlib.contextmanager

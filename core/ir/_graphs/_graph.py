@@ -136,6 +136,11 @@ class Graph:
     outputs: tuple[Value, ...]
     sizes: tuple[Size, ...] = ()
 
+    @classmethod
+    def of(cls, node: Node) -> Graph:
+        """The subgraph that holds just this node."""
+        return cls(tuple(dict.fromkeys(node.inputs)), node.outputs)
+
     @functools.cached_property
     def nodes(self) -> tuple[Node, ...]:
         """The nodes after the inputs, producers before consumers."""

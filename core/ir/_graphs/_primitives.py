@@ -71,6 +71,13 @@ class Constant(Node):
             raise IRError(f"{len(self.data)} bytes cannot be a constant of type {self.type}")
         return (self.type,)
 
+    @staticmethod
+    def behind(value: Value) -> "Constant | None":
+        """The constant that gives a value all its elements, through any views that have no mask."""
+        while isinstance(value.node, View) and not value.node.mask:
+            value = value.node.source
+        return value.node if isinstance(value.node, Constant) else None
+
     @property
     def array(self) -> Array:
         shape = [evaluate_index(extent, {}) for extent in self.type.shape]
@@ -141,6 +148,12 @@ class View(Node):
             return reindex(indices, self.types[0].shape, self.source.shape), ()
         located = tuple(substitute(index, values) for index in self.indices)
         return located, simplify_mask(self.mask, values)
+
+    @property
+    def broadcast_axes(self) -> tuple[Var, ...]:
+        """The axes along which the view repeats its source. Those of extent 1 are left out."""
+        used = {var for index in self.indices for var in variables(index)}
+        return tuple(axis for axis in self.axes if axis.extent != 1 and axis not in used)
 
     @property
     def is_reshape(self) -> bool:

@@ -35,6 +35,8 @@ Mask: TypeAlias = tuple[Index, ...]
 
 NEVER: Mask = (-1,)
 """The mask that holds nowhere."""
+MAX_DIVISIONS = 64
+"""Past this `count_divisions`, passes store a view: each further one could double its indices."""
 
 
 def axes_of(shape: Sequence[Index]) -> tuple[Var, ...]:
@@ -79,6 +81,13 @@ def _recombine(index: Index) -> Index:
 
 def _divisions(index: Index) -> int:
     return sum(isinstance(part, Quotient | Remainder) for part in subexpressions(index))
+
+
+@memoised(1 << 12)
+def count_divisions(indices: tuple[Index, ...]) -> int:
+    """The divisions and remainders in the indices. A minimum simplifies slowly, so counts as 2."""
+    parts = (part for index in indices for part in subexpressions(index))
+    return sum(2 if isinstance(part, Least) else 1 for part in parts if isinstance(part, Binary))
 
 
 def unflatten(offset: Index, shape: Sequence[Index]) -> tuple[Index, ...]:
