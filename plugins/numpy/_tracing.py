@@ -33,12 +33,12 @@ from treadle.plugins.numpy._nesting import (
     take_apart,
 )
 from treadle.plugins.numpy._tracer._array import TracedArray
+from treadle.plugins.numpy._tracer._array_items import PythonNumber
 from treadle.plugins.numpy._tracer._base import Known, Trace, Tracer
 from treadle.plugins.numpy._tracer._error_settings import guard_error_settings
 from treadle.plugins.numpy._tracer._foreign import is_proxy, is_series, is_subclass_array
 from treadle.plugins.numpy._tracer._guard import Check, Guard
 from treadle.plugins.numpy._tracer._numbers import RuntimeFloat, SymbolicInt, on_host
-from treadle.plugins.numpy._tracer._python_number import PythonNumber
 from treadle.plugins.numpy._tracer._runtime_checks import Restart
 from treadle.plugins.numpy._tracer._series import TracedSeries
 from treadle.runtime import ShapePattern, trace_shapes
@@ -281,7 +281,7 @@ def _assemble(
     sizes: tuple[Size, ...],
     steps: tuple[Step, ...] | None,
 ) -> Traced:
-    changed = {v: memory.value for v, (memory, _) in trace._inputs.items() if memory.value is not v}
+    changed = trace._written()
     copied = [array for owner in trace._copied if (array := owner()) is not None]
     for value in changed:
         array = trace._inputs[value][1]

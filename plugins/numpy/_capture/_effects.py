@@ -72,7 +72,7 @@ class Effects:
             return original
         if is_sequence(value):
             return getattr(kind, "_make", kind)(map(self.export, value))
-        self._capture.unfollowed.note_lasting(value)
+        self._capture.unfollowed.note_escaped(value)
         return value
 
     def _export_tracer(self, value: Tracer) -> Any:
@@ -121,7 +121,7 @@ class Effects:
             if each.is_changed:
                 self._capture.forbid_reuse("it changes a captured list, dict or variable")
                 self._store(each.original, each.copy)
-        self._capture.unfollowed.take_back_tracers()
+        self._capture.unfollowed.replace_tracers()
         if any(now != before for now, before in self._sets):
             self._capture.forbid_reuse("it changes a captured set")
 

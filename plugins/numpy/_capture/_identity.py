@@ -62,7 +62,8 @@ class Identities:
                 f"({self._place(a)} is {self._place(b)}) is {left is right}"
             )
         elif is_plain(a) and repr(a) == repr(b):  # the guard would take an equal one for either
-            self._place(a), self._place(b)
+            self._place(a)
+            self._place(b)
         return left is right
 
     def id_of(self, value: Any) -> int:

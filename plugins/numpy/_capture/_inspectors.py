@@ -18,6 +18,7 @@ from typing import Any
 
 import attrs
 
+from treadle.plugins.numpy._introspection._bytecode import instructions
 from treadle.plugins.numpy._introspection._frames import is_traced_frame, located_refusal
 from treadle.plugins.numpy._tracer._base import Tracer
 
@@ -48,7 +49,7 @@ def _operand(listed: list[dis.Instruction], end: int) -> tuple[list[_Path], int]
 
 @functools.lru_cache(maxsize=1024)
 def _questions(code: types.CodeType) -> _Questions:
-    listed = [i for i in dis.get_instructions(code) if i.opname not in ("EXTENDED_ARG", "PRECALL")]
+    listed = [i for i in instructions(code) if i.opname != "PRECALL"]
     compared, typed = set[_Path](), set[_Path]()
     for at, instruction in enumerate(listed):
         if instruction.opname == "CALL" and instruction.arg == 1:

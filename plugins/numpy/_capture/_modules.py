@@ -14,6 +14,7 @@ import numpy as np
 
 from treadle.plugins.numpy._capture import _substitutes
 from treadle.plugins.numpy._capture._proxies import CapturedProxy, state_of
+from treadle.plugins.numpy._introspection._bytecode import nested_code
 from treadle.plugins.numpy._introspection._frames import is_callee
 from treadle.plugins.numpy._tracer._guard import MISSING, Guard, Source
 
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class Globals(dict[str, Any]):
-    """Stands for a module's globals, and shadows each one when it is first read."""
+    """Stands for a module's globals, and wraps each one when it is first read."""
 
     def __init__(self, capture: Capture, real: dict[str, Any]) -> None:
         names = ("__name__", "__package__", "__spec__")
@@ -59,15 +60,15 @@ class Globals(dict[str, Any]):
         return [name for name, old in originals if self.real.get(name, MISSING) is not old]
 
     @contextlib.contextmanager
-    def lending(self, names: Iterable[str]) -> Iterator[None]:
+    def preloading(self, names: Iterable[str]) -> Iterator[None]:
         """Hold these globals as plain entries, for code that does not ask `__missing__`."""
         known = [name for name in names if name in self.real or name in vars(builtins)]
-        lent = {name: self[name] for name in known if name not in self}
-        self.update(lent)
+        loaded = {name: self[name] for name in known if name not in self}
+        self.update(loaded)
         try:
             yield
         finally:
-            for name, value in lent.items():
+            for name, value in loaded.items():
                 if self.get(name) is value:
                     del self[name]
 
@@ -80,9 +81,8 @@ class Globals(dict[str, Any]):
 
 
 def class_body_names(code: types.CodeType) -> list[str]:
-    names = [] if code.co_flags & inspect.CO_OPTIMIZED else list(code.co_names)
-    nested = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return names + [name for inner in nested for name in class_body_names(inner)]
+    bodies = (part for part in nested_code(code) if not part.co_flags & inspect.CO_OPTIMIZED)
+    return [name for body in bodies for name in body.co_names]
 
 
 class ModuleProxy(CapturedProxy):

@@ -18,7 +18,7 @@ import attrs
 import numpy as np
 
 from treadle import UnsupportedError
-from treadle.plugins.numpy._introspection._frames import is_spelled
+from treadle.plugins.numpy._introspection._frames import is_reading_attribute
 from treadle.plugins.numpy._introspection._origins import Origin, has_fixed_defaults, is_record
 from treadle.plugins.numpy._tracer._foreign import Proxy
 from treadle.plugins.numpy._tracer._guard import MISSING, Source
@@ -26,7 +26,7 @@ from treadle.plugins.numpy._tracer._guard import MISSING, Source
 if TYPE_CHECKING:
     from treadle.plugins.numpy._capture._wrapping import Capture
 
-_INERT = (
+_PLAIN_BASES = (
     abc.ABC,
     typing.Generic,
     typing.Protocol,
@@ -37,7 +37,7 @@ _NOT_FORWARDED = frozenset(
     "__class__ __class_getitem__ __del__ __delattr__ __getattr__ __getattribute__ __init__"
     " __init_subclass__ __new__ __setattr__ __subclasshook__".split()
 )
-_MARKS = ("__dataclass_fields__", "__attrs_attrs__", "__match_args__")
+_METADATA = ("__dataclass_fields__", "__attrs_attrs__", "__match_args__")
 _FOR_NUMPY = ("__array_ufunc__", "__array_priority__")  # if they are no methods
 
 
@@ -50,7 +50,7 @@ def can_proxy(kind: type, capture: Capture) -> bool:
         and not issubclass(kind, Sequence | Mapping)  # a `match` would look at the proxy's class
         and type(kind) in (type, abc.ABCMeta, type(typing.Protocol))
         and all(
-            base in _INERT
+            base in _PLAIN_BASES
             or (capture.origin(base) is Origin.USER and "__getattribute__" not in vars(base))
             for base in kind.__mro__
         )
@@ -119,10 +119,10 @@ class CapturedProxy(Proxy):
         state_of(self).set(name, value)
 
     def __delattr__(self, name: str) -> None:
-        delattr(state_of(self).capture.pass_briefly(state_of(self).real), name)
+        delattr(state_of(self).capture.pass_temporarily(state_of(self).real), name)
 
     def __repr__(self) -> str:
-        return repr(state_of(self).capture.pass_briefly(state_of(self).real))
+        return repr(state_of(self).capture.pass_temporarily(state_of(self).real))
 
 
 class ClassProxy(CapturedProxy):
@@ -130,7 +130,14 @@ class ClassProxy(CapturedProxy):
 
     def __getattribute__(self, name: str) -> Any:
         state = state_of(self)
-        if name in ("__class__", "__name__", "__qualname__", "__bases__", "__mro__", *_MARKS):
+        if name in (
+            "__class__",
+            "__name__",
+            "__qualname__",
+            "__bases__",
+            "__mro__",
+            *_METADATA,
+        ):
             return getattr(state.real, name)
         return state.get(name)
 
@@ -139,9 +146,8 @@ class ClassProxy(CapturedProxy):
         if kind.__new__ is not object.__new__ or not kind.__dictoffset__:
             capture.guard.require_members(kind)
             made = kind(*args, **kwargs)
-            return (
-                made if is_record(kind) and has_fixed_defaults(kind) else capture.pass_through(made)
-            )
+            is_safe = is_record(kind) and has_fixed_defaults(kind)
+            return made if is_safe else capture.pass_through(made)
         real = object.__new__(kind)
         proxy = capture.pair(real, proxy_for(capture, real, None))
         proxy.__init__(*args, **kwargs)
@@ -185,9 +191,10 @@ class ObjectProxy(CapturedProxy):
         state = state_of(self)
         kind, stored = type(state.real), getattr(state.real, "__dict__", None)
         if name == "__class__":  # `isinstance` asks too, and needs the real one
-            return state.capture.fixed(kind) if is_spelled(sys._getframe(1), name) else kind
+            is_direct = is_reading_attribute(sys._getframe(1), name)
+            return state.capture.fixed(kind) if is_direct else kind
         owner, found = _defined(kind.__mro__, name)
-        if name == "__array__" and owner and not is_spelled(sys._getframe(1), name):
+        if name == "__array__" and owner and not is_reading_attribute(sys._getframe(1), name):
             return functools.partial(_real_array, self)
         if name == "__deepcopy__" and not owner:  # `copy` looks for it on the object
             return object.__getattribute__(self, name)
@@ -211,13 +218,13 @@ class ObjectProxy(CapturedProxy):
             state.capture.fixed(found.fset)(self, value)
             return
         setter = _defined(type(state.real).__mro__, "__setattr__")[0]
-        is_computed = setter not in _INERT or hasattr(found, "__set__")
+        is_computed = setter not in _PLAIN_BASES or hasattr(found, "__set__")
         if is_computed and not isinstance(found, types.MemberDescriptorType):
             state.capture.forbid_reuse(f"it assigns to the attribute {name!r}")
         state.set(name, value)
 
     def __eq__(self, other: object) -> Any:
-        """A container that is not shadowed holds the real object."""
+        """A container that is not wrapped holds the real object."""
         return True if other is self or other is state_of(self).real else NotImplemented
 
     def __hash__(self) -> int:
@@ -228,12 +235,12 @@ class ObjectProxy(CapturedProxy):
 
     def __deepcopy__(self, memo: Any) -> Any:
         trace = state_of(self).capture.trace
-        if any(trace._inputs[v][0].value is not v for v in trace._inputs.keys() & trace._hidden):
+        if any(value in trace._hidden for value in trace._written()):
             raise UnsupportedError(
                 "a deep copy of an object would miss this call's writes to captured arrays. Copy it"
                 " before them, or copy the arrays."
             )
-        return copy.deepcopy(state_of(self).capture.pass_briefly(state_of(self).real), memo)
+        return copy.deepcopy(state_of(self).capture.pass_temporarily(state_of(self).real), memo)
 
 
 def _real_array(proxy: Any, dtype: Any = None, copy: bool | None = None) -> Any:
@@ -245,9 +252,9 @@ def _bind(proxy: Any, owner: type, name: str) -> Any:
     """What a class's definition of a name gives for the object."""
     state, found = state_of(proxy), vars(owner)[name]
     capture, kind = state.capture, type(state.real)
-    if owner in _INERT:
+    if owner in _PLAIN_BASES:
         method = found.__get__(state.real, kind) if hasattr(found, "__get__") else found
-        return method if name == "__init__" else capture.pass_briefly(method)
+        return method if name == "__init__" else capture.pass_temporarily(method)
     if _defined(kind.__mro__, name)[0] is owner and not isinstance(found, classmethod):
         owner = kind  # so that the guard sees an override that is added later
     member = state_of(capture.fixed(owner))
@@ -260,7 +267,7 @@ def _bind(proxy: Any, owner: type, name: str) -> Any:
         return types.MethodType(member.get(name), proxy)
     if hasattr(found, "__get__") and not isinstance(found, staticmethod):
         return capture.pass_through(
-            capture.pass_briefly(found).__get__(capture.pass_briefly(state.real), kind)
+            capture.pass_temporarily(found).__get__(capture.pass_temporarily(state.real), kind)
         )
     return member.get(name)
 
@@ -294,7 +301,7 @@ def call_super(capture: Capture, /, *args: Any) -> Any:
 def _forward(name: str) -> Any:
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         owner, _ = _defined(type(state_of(self).real).__mro__, name)
-        if owner in _INERT:
+        if owner in _PLAIN_BASES:
             args = tuple(map(state_of(self).capture.export, args))
         return _bind(self, owner, name)(*args, **kwargs)
 
@@ -319,9 +326,9 @@ def proxy_for(capture: Capture, real: Any, source: Source | None) -> Any:
         or hasattr(member, "_is_inlined")
     }
     proxy_class = _proxy_class(kind.__name__, tuple(special), source is None)
-    names = [name for name in (*_MARKS, *_FOR_NUMPY) if hasattr(kind, name) and name not in special]
-    if marks := {name: getattr(kind, name) for name in names}:
-        proxy_class = type(kind.__name__, (proxy_class,), {**marks, "__slots__": ()})
+    names = [name for name in (*_METADATA, *_FOR_NUMPY) if name not in special]
+    if metadata := {name: getattr(kind, name) for name in names if hasattr(kind, name)}:
+        proxy_class = type(kind.__name__, (proxy_class,), {**metadata, "__slots__": ()})
     proxy = proxy_class(capture, real, source)
     if source is None:  # a frozen dataclass sets its fields by way of `object`
         object.__setattr__(proxy, "__dict__", vars(real))

@@ -1,13 +1,14 @@
-"""Tell from its bytecode what a function reads, for code that builds IR and so is not shadowed."""
+"""Tell from its bytecode what a function reads, for code that builds IR and so is not wrapped."""
 
 import builtins
-import dis
+import functools
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
 
+from treadle.plugins.numpy._introspection._bytecode import cells_of, instructions, nested_code
 from treadle.plugins.numpy._introspection._immutable import is_immutable
 from treadle.plugins.numpy._tracer._guard import MISSING
 
@@ -15,7 +16,7 @@ _UNTRACKABLE = frozenset(("IMPORT_NAME", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_
 
 
 @attrs.define
-class Watch:
+class StaticReads:
     """The globals, closure cells and module attributes that a function and its callees read.
 
     `complete` is false if they read anything that can change in place, such as an array.
@@ -33,11 +34,8 @@ class Watch:
         return all(read() is value for read, value in self._seen)
 
     def add(self, value: object) -> None:
-        value = (
-            getattr(value, "_traceable", value)
-            if type(value).__module__.startswith("treadle")
-            else value
-        )
+        if type(value).__module__.startswith("treadle"):
+            value = getattr(value, "_traceable", value)
         if is_immutable(value):
             return
         if not isinstance(value, types.FunctionType):
@@ -53,16 +51,13 @@ class Watch:
     def _entry(self, namespace: dict[str, Any], name: str) -> Any:
         return self._read(lambda: namespace.get(name, MISSING))
 
-    def _cell(self, cell: types.CellType) -> Any:
-        return self._read(lambda: cell_contents(cell))
-
     def _add_function(self, function: types.FunctionType) -> None:
         code = self._read(lambda: function.__code__)
         for default in self._read(lambda: function.__defaults__) or ():
             self.add(default)
         for name in self._read(lambda: function.__kwdefaults__) or ():
             self.add(self._entry(function.__kwdefaults__ or {}, name))
-        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        cells = cells_of(function)
         for operation, name, attributes in _reads(code):
             if operation in _UNTRACKABLE or (operation == "STORE_DEREF" and name in cells):
                 self.complete = False
@@ -72,7 +67,7 @@ class Watch:
                 if (value := self._entry(function.__globals__, name)) is MISSING:
                     value = self._entry(vars(builtins), name)
             elif operation == "LOAD_DEREF" and name in cells:
-                value = self._cell(cells[name])
+                value = self._read(functools.partial(cell_contents, cells[name]))
             else:
                 continue
             while attributes and isinstance(value, types.ModuleType):
@@ -90,14 +85,11 @@ def cell_contents(cell: types.CellType) -> object:
 
 def _reads(code: types.CodeType) -> Iterator[tuple[str, Any, list[str]]]:
     """Each instruction, in nested code too, with its operand and the attributes read from it."""
-    instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
-    for position, instruction in enumerate(instructions):
-        attributes = []
-        for later in range(position + 1, len(instructions)):
-            if instructions[later].opname not in ("LOAD_ATTR", "LOAD_METHOD"):
-                break
-            attributes.append(instructions[later].argval)
-        yield instruction.opname, instruction.argval, attributes
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _reads(constant)
+    for listed in map(instructions, nested_code(code)):
+        for position, instruction in enumerate(listed):
+            attributes = []
+            for later in range(position + 1, len(listed)):
+                if listed[later].opname not in ("LOAD_ATTR", "LOAD_METHOD"):
+                    break
+                attributes.append(listed[later].argval)
+            yield instruction.opname, instruction.argval, attributes

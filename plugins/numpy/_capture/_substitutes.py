@@ -1,4 +1,4 @@
-"""Versions of NumPy's and Python's functions that take tracers, for a trace's eyes alone."""
+"""Versions of NumPy's and Python's functions that take tracers, and that only a trace sees."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ from treadle.plugins.numpy._dispatch._calls import call_function, has_converter
 from treadle.plugins.numpy._functions._creation import CREATORS, convert_scalar
 from treadle.plugins.numpy._functions._scipy import formula_for
 from treadle.plugins.numpy._functions._subscripts import BUILDERS, Builder
+from treadle.plugins.numpy._introspection._frames import is_stdlib
 from treadle.plugins.numpy._introspection._origins import (
     Origin,
     has_fixed_defaults,
@@ -39,13 +40,13 @@ from treadle.plugins.numpy._introspection._origins import (
 )
 from treadle.plugins.numpy._nesting import leaves_of, map_leaves
 from treadle.plugins.numpy._tracer._array import TracedArray, lift
-from treadle.plugins.numpy._tracer._base import Trace, Tracer, holds_tracer
+from treadle.plugins.numpy._tracer._array_items import to_python
+from treadle.plugins.numpy._tracer._base import Trace, Tracer, holds_tracer, tracers_in
 from treadle.plugins.numpy._tracer._converting import call_bound
 from treadle.plugins.numpy._tracer._deferred import Deferred
+from treadle.plugins.numpy._tracer._eager_calls import call_eagerly
 from treadle.plugins.numpy._tracer._foreign import unwrapped
-from treadle.plugins.numpy._tracer._host_calls import call_on_host
 from treadle.plugins.numpy._tracer._numbers import RuntimeFloat, SymbolicInt, fallible, on_host
-from treadle.plugins.numpy._tracer._python_number import to_python
 from treadle.plugins.numpy._tracer._series import values_of
 
 if TYPE_CHECKING:
@@ -70,22 +71,18 @@ def for_value(capture: Capture, value: Any, origin: Origin) -> Any:
             is_record(value) and issubclass(value, tuple) and has_fixed_defaults(value)
         )
         return value if is_safe else capture.pass_through(value)
-    if (
-        origin is Origin.NUMPY
-        and callable(value)
-        and not hasattr(getattr(value, "__self__", None), "nin")
-    ):
+    if origin is Origin.NUMPY and callable(value):
+        if hasattr(getattr(value, "__self__", None), "nin"):  # a ufunc's method dispatches itself
+            return value
         return _while_tracing(capture, value, functools.partial(_call_numpy, trace, value))
     if origin is Origin.PURE:
-        if value is len:
-            return _Disguised(len, _length)
-        for real, substitute in _INSPECTORS:
+        for real, substitute in _BUILTINS:
             if value is real:
-                return _Disguised(real, substitute)
+                return _Substitute(real, substitute)
         if value is operator.is_:
-            return _Disguised(value, capture.identities.same)
+            return _Substitute(value, capture.identities.same)
         if value is operator.is_not:
-            return _Disguised(value, lambda a, b: not capture.identities.same(a, b))
+            return _Substitute(value, lambda a, b: not capture.identities.same(a, b))
         if value in (min, max) or (vars(math).get(name) is value and name not in _NOT_FLOAT):
             return _while_tracing(capture, value, functools.partial(_on_numbers, trace, value))
     if any(value is builder for builder in BUILDERS):
@@ -96,22 +93,19 @@ def for_value(capture: Capture, value: Any, origin: Origin) -> Any:
     if value is globals:
         return functools.partial(_globals, capture)
     if value is id:
-        return _Disguised(id, capture.identities.id_of)
+        return _Substitute(id, capture.identities.id_of)
     if value is eval or value is exec:
         return functools.partial(_run_text, capture, value)
     if _is_generator(value):
         return capture.pair(value, _Generator(capture, value))
     module = getattr(value, "__module__", None) or type(getattr(value, "__self__", 0)).__module__
-    if inspect.isroutine(value) and module.partition(".")[0] not in sys.stdlib_module_names:
+    if inspect.isroutine(value) and not is_stdlib(module):
         return for_library(capture, value, _no_draw if "numpy.random" in module else value)
     return value
 
 
-_INSPECTORS = (hasattr, has_attribute), (getattr, get_attribute), (isinstance, is_instance)
-
-
-class _Disguised:
-    """A substitute for a function that is not written in Python. It shows the real one's face."""
+class _Substitute:
+    """A substitute for a function that is not written in Python. Inspection sees the real one."""
 
     def __init__(self, real: Any, substitute: Callable[..., Any]) -> None:
         functools.update_wrapper(self, real, updated=())
@@ -127,10 +121,10 @@ class _Disguised:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._real, name)
 
-    def __deepcopy__(self, memo: object) -> _Disguised:
+    def __deepcopy__(self, memo: object) -> _Substitute:
         return self
 
-    def __copy__(self) -> _Disguised:
+    def __copy__(self) -> _Substitute:
         return self
 
     def __repr__(self) -> str:
@@ -139,6 +133,14 @@ class _Disguised:
 
 def _length(sized: Any, /) -> Any:
     return sized.shape[0] if type(sized) is TracedArray and sized.ndim else len(sized)
+
+
+_BUILTINS = (
+    (len, _length),
+    (hasattr, has_attribute),
+    (getattr, get_attribute),
+    (isinstance, is_instance),
+)
 
 
 def _globals(capture: Capture) -> Any:
@@ -160,7 +162,7 @@ def _run_text(capture: Capture, run: Any, source: Any, /, *scopes: Any, **option
     elif run is not eval or (scope := capture.scopes.get(id(given_globals))) is None:
         with _inspecting_builtins(capture, given_globals):
             return run(hooked(source), given_globals, given_locals, **options)
-    with scope.lending(source.co_names):
+    with scope.preloading(source.co_names):
         return run(hooked(source), scope, given_locals, **options)
 
 
@@ -184,7 +186,7 @@ def _while_tracing(capture: Capture, real: Any, substitute: Callable[..., Any]) 
 
     if inspect.isfunction(real):  # it must bind as a method
         return functools.update_wrapper(function, real, updated=())
-    return _Disguised(real, function)
+    return _Substitute(real, function)
 
 
 def _call_numpy(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -193,7 +195,7 @@ def _call_numpy(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> An
         args = map_leaves(values_of, args)
         if type(kwargs.get("copy")).__name__ == "_CopyMode":  # older spellings, as SciPy passes
             kwargs["copy"] = {"ALWAYS": True, "NEVER": False}.get(kwargs["copy"].name)
-    tracers = [leaf for leaf in leaves_of((args, kwargs)) if isinstance(leaf, Tracer)]
+    tracers = tracers_in((args, kwargs))
     if any(type(leaf) is str and leaf in ("now", "today") for leaf in leaves_of(args)):
         trace._forbid_reuse("it may read the clock")  # as `np.array("now", "M8[s]")` does
     if function in _ASK_FOR_DTYPES:
@@ -209,7 +211,7 @@ def _call_numpy(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> An
         return function(*args, **kwargs)
     elif any(isinstance(leaf, RuntimeFloat) and not leaf._is_known() for leaf in tracers):
         return map_leaves(functools.partial(lift, trace), function(*args, **kwargs))
-    return call_on_host(trace, function, args, kwargs)
+    return call_eagerly(trace, function, args, kwargs)
 
 
 def _example(trace: Trace, operand: Any) -> Any:
@@ -221,11 +223,12 @@ def _example(trace: Trace, operand: Any) -> Any:
 def for_library(capture: Capture, real: Any, followed: Callable[..., Any]) -> Any:
     """Another library's function. It may call compiled code, so it gets real arrays if it can."""
 
+    def hand_over(leaf: Any) -> Any:
+        return leaf if isinstance(leaf, Tracer) else capture.pass_through(capture.export(leaf))
+
     def call(*args: Any, **kwargs: Any) -> Any:
-        leaves = leaves_of((args, kwargs))
-        tracers = [leaf for leaf in leaves if isinstance(leaf, Tracer)]
-        if not all(leaf._is_known() for leaf in tracers):
-            if (formula := formula_for(real)) and _suits(formula, args, kwargs):
+        if not all(leaf._is_known() for leaf in tracers_in((args, kwargs))):
+            if (formula := formula_for(real)) and _accepts(formula, args, kwargs):
                 return formula(*args, **kwargs)
             try:
                 return followed(*args, **kwargs)
@@ -234,19 +237,14 @@ def for_library(capture: Capture, real: Any, followed: Callable[..., Any]) -> An
                     raise  # its traceback tells whether a tracer is to blame
                 raise library_failure(name_of(real), error) from error
         capture.pass_through(real)
-        args, kwargs = map_leaves(
-            lambda leaf: (
-                leaf if isinstance(leaf, Tracer) else capture.pass_through(capture.export(leaf))
-            ),
-            (args, kwargs),
-        )
-        result = call_on_host(capture.trace, real, args, kwargs)
+        args, kwargs = map_leaves(hand_over, (args, kwargs))
+        result = call_eagerly(capture.trace, real, args, kwargs)
         return capture.fixed(result) if _is_generator(result) else result
 
     return _while_tracing(capture, real, call)
 
 
-def _suits(formula: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _accepts(formula: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     try:
         inspect.signature(formula).bind(*args, **kwargs)
     except TypeError:

@@ -23,8 +23,9 @@ from treadle import UnsupportedError
 from treadle.ir import Array, Value
 from treadle.plugins.numpy import _advice
 from treadle.plugins.numpy._capture._inspectors import Inspectors
+from treadle.plugins.numpy._introspection._bytecode import names_in
 from treadle.plugins.numpy._introspection._frames import current_place, located_refusal
-from treadle.plugins.numpy._introspection._origins import Origin, name_of
+from treadle.plugins.numpy._introspection._origins import Origin, describe
 from treadle.plugins.numpy._overlap import overlap
 from treadle.plugins.numpy._tracer._base import Tracer
 from treadle.plugins.numpy._tracer._foreign import is_proxy
@@ -47,7 +48,7 @@ Key = int | tuple[int, str]
 
 
 @attrs.define(eq=False)
-class _Reach:
+class _Reachable:
     """What some objects lead to. With each thing is a description of the object it came from."""
 
     _capture: Capture
@@ -91,25 +92,18 @@ class _Reach:
         if self._capture.origin(function) is not Origin.USER:
             return
         self.functions.append(function)
-        names, namespaces = _names_in(function.__code__), [function.__globals__]
+        names, namespaces = names_in(function.__code__), [function.__globals__]
         for namespace in namespaces:
             for name in names:
                 self.culprits.setdefault((id(namespace), name), culprit)
                 found = dict.get(namespace, name)
                 if type(found) is not types.ModuleType:
                     yield found
-                elif self._capture.is_users(found) and all(
-                    n is not vars(found) for n in namespaces
-                ):
+                elif self._capture.is_users(found) and id(vars(found)) not in map(id, namespaces):
                     namespaces.append(vars(found))
 
     def culprit_for(self, array: Any) -> str | None:
         return next((culprit for other, culprit in self.arrays if overlap(array, other)), None)
-
-
-def _names_in(code: types.CodeType) -> set[str]:
-    nested = (_names_in(c) for c in code.co_consts if isinstance(c, types.CodeType))
-    return set(code.co_names).union(*nested)
 
 
 def _memory_of(value: Any) -> Array | None:
@@ -129,8 +123,8 @@ class Unfollowed:
     """The objects that one trace has handed over, and the originals that it keeps copies of."""
 
     _capture: Capture
-    _reach: _Reach = attrs.Factory(lambda self: _Reach(self._capture), takes_self=True)
-    _lasting: list[Any] = attrs.Factory(list)
+    _reach: _Reachable = attrs.Factory(lambda self: _Reachable(self._capture), takes_self=True)
+    _escaped: list[Any] = attrs.Factory(list)
     _snapshots: dict[Value, tuple[Array, bytes]] = attrs.Factory(dict)
     _inspectors: Inspectors = attrs.Factory(
         lambda self: Inspectors(self._misleads_is), takes_self=True
@@ -141,8 +135,7 @@ class Unfollowed:
         if id(value) in reach.objects:
             return
         arrays, functions = len(reach.arrays), len(reach.functions)
-        what = name_of(value) or f"an object of type {type(value).__name__}"
-        reach.add(value, current_place() + what)
+        reach.add(value, current_place() + describe(value))
         for function in reach.functions[functions:]:
             self._inspectors.watch(function.__code__)
         if len(reach.arrays) > arrays:
@@ -160,9 +153,9 @@ class Unfollowed:
     def close(self) -> None:
         self._inspectors.close()
 
-    def note_lasting(self, value: Any) -> None:
+    def note_escaped(self, value: Any) -> None:
         """It outlives the call, and the function may put tracers in it."""
-        self._lasting.append(value)
+        self._escaped.append(value)
 
     def note_input(self, value: Value) -> None:
         """The program reads its inputs after the trace, so nothing else may change them."""
@@ -176,30 +169,30 @@ class Unfollowed:
         self._inspectors.finish()
         if not self._reach.objects:
             return
-        inputs, culprits = self._capture.trace._inputs, self._reach.culprits
+        written, culprits = self._capture.trace._written(), self._reach.culprits
         for key, what in changed:
             whole = key[0] if isinstance(key, tuple) else key  # as `globals()` gives it
             if culprit := culprits.get(key) or culprits.get(whole):
                 raise _refusal(culprit, what)
         for value, (array, before) in self._snapshots.items():
-            if inputs[value][0].value is not value or array.tobytes() != before:
+            if value in written or array.tobytes() != before:
                 raise _refusal(self._reach.culprit_for(array) or "", "an array")
 
-    def take_back_tracers(self) -> None:
+    def replace_tracers(self) -> None:
         """Put the real things in place of the tracers that the function has left in them."""
-        reach = _Reach(self._capture)
-        for root in self._lasting:
+        reach = _Reachable(self._capture)
+        for root in self._escaped:
             reach.add(root, "")
         holders = list(reach.objects.values())
         for holder in holders:
             with contextlib.suppress(AttributeError):  # an instance may have no dict until asked
-                self._take_back(object.__getattribute__(holder, "__dict__"))
-            self._take_back(holder)
+                self._replace_in(object.__getattribute__(holder, "__dict__"))
+            self._replace_in(holder)
         trace = self._capture.trace
         if any(isinstance(v, Tracer) and v._trace is trace and not v._is_known() for v in holders):
             raise UnsupportedError(_advice.KEPT)
 
-    def _take_back(self, holder: Any) -> None:
+    def _replace_in(self, holder: Any) -> None:
         places: Iterable[tuple[Any, Any]]
         if issubclass(type(holder), dict):
             places = dict.items(holder)
@@ -207,9 +200,8 @@ class Unfollowed:
             places = enumerate(holder)
         else:
             return
-        if _ATOMS.issuperset(
-            map(type, dict.values(holder) if isinstance(holder, dict) else holder)
-        ):
+        items = dict.values(holder) if isinstance(holder, dict) else holder
+        if _ATOMS.issuperset(map(type, items)):
             return
         for key, item in [(key, item) for key, item in places if self._is_from_trace(item)]:
             operator.setitem(holder, key, self._capture.export(item))

@@ -1,9 +1,9 @@
 """What a function sees of the world while it is traced, and the guard on all that it looked at.
 
 The function runs as a copy with other globals and closure cells, so nothing changes for other
-threads. Whatever it reaches from there is shadowed in turn: an array by a hidden argument, a
-function by such a copy, an object by a proxy, and `np.zeros` by a version that takes symbolic
-sizes. What cannot be shadowed is handed over as it is, and then the next call traces again.
+threads. Whatever it reaches from there gets a *wrapper* in turn: an array a hidden input, a
+function such a copy, an object a proxy, and `np.zeros` a version that takes symbolic sizes. What
+has no wrapper is handed over as it is, and then the next call traces again.
 """
 
 from __future__ import annotations
@@ -26,14 +26,15 @@ from treadle.plugins.numpy._capture._hooks import hooked
 from treadle.plugins.numpy._capture._identity import Identities
 from treadle.plugins.numpy._capture._modules import Globals, ModuleProxy, class_body_names
 from treadle.plugins.numpy._capture._proxies import ClassProxy, can_proxy, proxy_for
-from treadle.plugins.numpy._capture._static_reads import Watch, cell_contents
+from treadle.plugins.numpy._capture._static_reads import StaticReads, cell_contents
 from treadle.plugins.numpy._capture._unfollowed import Unfollowed
+from treadle.plugins.numpy._introspection._bytecode import cells_of
 from treadle.plugins.numpy._introspection._immutable import is_plain, key_spellings
 from treadle.plugins.numpy._introspection._origins import (
     Origin,
+    describe,
     is_record,
     is_users_module,
-    name_of,
     origin_of,
 )
 from treadle.plugins.numpy._nesting import MAPPINGS
@@ -45,16 +46,16 @@ from treadle.plugins.numpy._tracer._numbers import RuntimeFloat
 
 _LONGEST = 1024  # items of a list or a dict. The guard has a line for each.
 _COMPARED = 1 << 20  # bytes of an array whose contents the trace used. The guard keeps a copy.
-_DRIFTS = object()
+_HAS_VARIED = object()
 _UNDER_ERRSTATE = np.errstate()(lambda: None)  # what the decorator makes of a function
-_HAD_GAP = ("had a gap",)
+_WAS_NOT_REUSABLE = ("was not reusable",)
 History = dict[tuple[object, ...], object]
 """The float that each path held when it was last traced, or that it has held several."""
 
 
 @attrs.define(eq=False)
 class Capture:
-    """Shadows the state that one trace reads."""
+    """Wraps the state that one trace reads."""
 
     trace: Trace
     history: History
@@ -65,11 +66,11 @@ class Capture:
     identities: Identities = attrs.Factory(Identities, takes_self=True)
     unfollowed: Unfollowed = attrs.Factory(Unfollowed, takes_self=True)
     _effects: Effects = attrs.Factory(Effects, takes_self=True)
-    _shadows: dict[int, tuple[Any, Any, Source | None]] = attrs.Factory(dict)
+    _wrappers: dict[int, tuple[Any, Any, Source | None]] = attrs.Factory(dict)
     _originals: dict[int, tuple[Any, Any]] = attrs.Factory(dict)
     scopes: dict[int, Globals] = attrs.Factory(dict)
     """By the id of each module's globals, what stands for them."""
-    _watch: Watch = attrs.Factory(Watch)
+    _static_reads: StaticReads = attrs.Factory(StaticReads)
     _numbers: int = 0
 
     @property
@@ -79,49 +80,48 @@ class Capture:
     def wrap(self, value: Any, source: Source) -> Any:
         """What the function gets in place of a value, which the guard finds at `source`."""
         guard, kind = self.guard, type(value)
-        if (kind is float or kind in (np.float32, np.float64)) and self._drifts(value, source.path):
+        if kind in (float, np.float32, np.float64) and self._has_varied(value, source.path):
             return self.identities.note(self._number(value, source), value, source)
         if value is MISSING or value is None:
             guard.require_same(source, value)
         elif is_plain(value):
             guard.require_equal(source, value)
             self.identities.note(value, value, source)
-        elif id(value) in self._shadows:
-            _, shadow, first = self._shadows[id(value)]
+        elif id(value) in self._wrappers:
+            _, wrapper, first = self._wrappers[id(value)]
             guard.require(f"{source} is {first or guard.constant(value)}")
-            return shadow
+            return wrapper
         else:
-            shadow = self._shadow(value, source)
-            if shadow is value and guard.retrace_reason:
-                self.unfollowed.note_lasting(value)
-            return self.pair(value, shadow, source)
+            wrapper = self._new_wrapper(value, source)
+            if wrapper is value and guard.retrace_reason:
+                self.unfollowed.note_escaped(value)
+            return self.pair(value, wrapper, source)
         return value
 
     def fixed(self, value: Any) -> Any:
-        """The shadow of something that the guard need not look up."""
-        if id(value) in self._shadows:
-            return self._shadows[id(value)][1]
+        """The wrapper of something that the guard need not look up."""
+        if id(value) in self._wrappers:
+            return self._wrappers[id(value)][1]
         return self.wrap(value, Source(self.guard.constant(value), (id(value),)))
 
-    def pair(self, original: Any, shadow: Any, source: Source | None = None) -> Any:
-        self._shadows[id(original)] = original, shadow, source
-        self._originals[id(shadow)] = shadow, original
-        return shadow
+    def pair(self, original: Any, wrapper: Any, source: Source | None = None) -> Any:
+        self._wrappers[id(original)] = original, wrapper, source
+        self._originals[id(wrapper)] = wrapper, original
+        return wrapper
 
     def original(self, value: Any) -> Any:
         return self._originals.get(id(value), (None, value))[1]
 
-    def is_paired(self, shadow: Any) -> bool:
-        return id(shadow) in self._originals
+    def is_paired(self, wrapper: Any) -> bool:
+        return id(wrapper) in self._originals
 
     def is_new(self, original: Any) -> bool:
         """Whether the trace made it, so that the guard finds it nowhere."""
-        return self._shadows[id(original)][2] is None
+        return self._wrappers[id(original)][2] is None
 
-    def pass_briefly(self, value: Any) -> Any:
+    def pass_temporarily(self, value: Any) -> Any:
         """As `pass_through`, for code that is done with the value before the function goes on."""
-        has_written = any(memory.value is not v for v, (memory, _) in self.trace._inputs.items())
-        if has_written or any(self._effects.changes()):
+        if self.trace._written() or any(self._effects.changes()):
             return self.pass_through(value)
         self.forbid_reuse(f"it uses an object of type {type(value).__name__}")
         return value
@@ -129,20 +129,19 @@ class Capture:
     def forbid_reuse(self, why: str) -> None:
         self.trace._forbid_reuse(why)
 
-    def pass_through(self, value: Any = None, why: str | None = None) -> Any:
+    def pass_through(self, value: Any, why: str | None = None) -> Any:
         """Have the next call trace again. The function gets `value` as it is."""
-        what = name_of(value) or f"an object of type {type(value).__name__}"
-        self.trace._forbid_reuse(why or f"it uses {what}")
+        self.forbid_reuse(why or f"it uses {describe(value)}")
         if value is not None:
             self.unfollowed.hand_over(value)
         return value
 
     def varies(self, number: Any) -> bool:
         """A function that is traced in every call may well use another number each time."""
-        if self.guard.retrace_reason is None and not self.history.get(_HAD_GAP):
+        if self.guard.retrace_reason is None and not self.history.get(_WAS_NOT_REUSABLE):
             return False
         self._numbers += 1
-        return self._drifts(number.tobytes(), ("number", self._numbers))
+        return self._has_varied(number.tobytes(), ("number", self._numbers))
 
     def origin(self, value: Any) -> Origin:
         return origin_of(value, self.package)
@@ -159,16 +158,14 @@ class Capture:
             self.guard.require_same(f"{modules}[{self.guard.constant(key)}]", sys.modules[key])
         return self.fixed(module)
 
-    def _shadow(self, value: Any, source: Source) -> Any:
+    def _new_wrapper(self, value: Any, source: Source) -> Any:
         guard, kind = self.guard, type(value)
         if kind is np.ndarray and is_supported(value.dtype):
             return self._array(value, source)
         if kind in (list, tuple, *MAPPINGS) or (isinstance(value, tuple) and is_record(kind)):
-            return (
-                self._container(value, source)
-                if len(value) <= _LONGEST
-                else self.pass_through(value)
-            )
+            if len(value) > _LONGEST:
+                return self.pass_through(value)
+            return self._container(value, source)
         if kind is set and all(map(is_plain, value)):
             self._effects.track_set(value)
             guard.require_same(f"type({source})", set)
@@ -199,9 +196,8 @@ class Capture:
             guard.require_distinct(source)
             return proxy_for(self, value, source)
         # A method of a built-in class is a new object on each read.
-        guard.require(
-            f"{source} {'==' if inspect.isbuiltin(value) else 'is'} {guard.constant(value)}"
-        )
+        comparison = "==" if inspect.isbuiltin(value) else "is"
+        guard.require(f"{source} {comparison} {guard.constant(value)}")
         if is_record(record := value if isinstance(value, type) else kind):
             guard.require_members(record)
         if isinstance(value, types.ModuleType):
@@ -211,7 +207,7 @@ class Capture:
         if origin is Origin.TREADLE:
             if getattr(value, "_is_inlined", False):
                 return self.attribute(value, source, "_traceable")
-            self._watch.add(value)  # it works on IR, so the code that it calls runs as it is
+            self._static_reads.add(value)  # it works on IR, so the code that it calls runs as it is
             return value
         return _substitutes.for_value(self, value, origin)
 
@@ -219,16 +215,16 @@ class Capture:
         expression = f"{source}.{name}" if name.isidentifier() else f"getattr({source}, {name!r})"
         return self.wrap(getattr(owner, name), self.guard.read(expression, source.path, name))
 
-    def _drifts(self, value: Any, path: tuple[object, ...]) -> bool:
+    def _has_varied(self, value: Any, path: tuple[object, ...]) -> bool:
         """A float that has changed once is likely to change again, like a time or a rate."""
         before = self.history.setdefault(path, value)
-        if before is _DRIFTS or repr(before) != repr(value):
-            self.history[path] = _DRIFTS
-        return self.history[path] is _DRIFTS
+        if before is _HAS_VARIED or repr(before) != repr(value):
+            self.history[path] = _HAS_VARIED
+        return self.history[path] is _HAS_VARIED
 
-    def _capture(self, value: Any, source: Source, pin: Callable[[], None]) -> int:
+    def _capture(self, value: Any, source: Source, guard_contents: Callable[[], None]) -> int:
         key = len(self.trace._arguments) + self.guard.capture(source, value)
-        self.trace._captured[key] = value, functools.cache(pin)
+        self.trace._captured[key] = value, functools.cache(guard_contents)
         return key
 
     def _number(self, value: Any, source: Source) -> Any:
@@ -237,7 +233,7 @@ class Capture:
         if type(value) is float:
             return RuntimeFloat(self.trace, operator.itemgetter(key))
         type_ = TensorType(DType.of(value.dtype), ())
-        hidden = self.trace._hide(type_, lambda known: np.asarray(known[key]))
+        hidden = self.trace._add_hidden_input(type_, lambda known: np.asarray(known[key]))
         return TracedArray(self.trace, hidden, scalar=True)
 
     def _array(self, array: Any, source: Source) -> TracedArray:
@@ -252,14 +248,14 @@ class Capture:
         return tracer
 
     def hidden_input(self, array: Any, source: Source) -> Memory:
-        def pin() -> None:
+        def guard_contents() -> None:
             if array.nbytes > _COMPARED:
                 self.forbid_reuse("Python needs the contents of a captured array of over 1 MiB")
             else:
                 self.guard.require(f"{source}.tobytes() == {self.guard.constant(array.tobytes())}")
 
-        fetch = operator.itemgetter(self._capture(array, source, pin))
-        value = self.trace._hide(TensorType(DType.of(array.dtype), array.shape), fetch)
+        fetch = operator.itemgetter(self._capture(array, source, guard_contents))
+        value = self.trace._add_hidden_input(TensorType(DType.of(array.dtype), array.shape), fetch)
         memory = self.trace._input(value, array)
         self.unfollowed.note_input(value)
         return memory
@@ -280,14 +276,14 @@ class Capture:
             else:
                 guard.require(f"len({source}) == {len(original)}")
             found = [Source(guard.constant(key), (key,)) for key in keys]
-            shadows = list(keys)
+            wrappers = list(keys)
         else:
-            found, shadows = self._members(original, source)
+            found, wrappers = self._members(original, source)
         reads = [guard.read(f"{source}[{key}]", source.path, *key.path) for key in found]
         items = [self.wrap(original[key], read) for key, read in zip(keys, reads, strict=True)]
         if isinstance(original, tuple):
             return getattr(kind, "_make", kind)(items)
-        fill(copy, dict(zip(shadows, items, strict=True)) if kind in MAPPINGS else items)
+        fill(copy, dict(zip(wrappers, items, strict=True)) if kind in MAPPINGS else items)
         self._effects.track(original, copy)
         return copy
 
@@ -302,7 +298,7 @@ class Capture:
         return copy
 
     def _members(self, holder: Any, source: Source) -> tuple[list[Source], list[Any]]:
-        """The shadows of a dict's keys or a set's members, which the function will look up."""
+        """The wrappers of a dict's keys or a set's members, which the function will look up."""
         listed = self.guard.read(f"list({source})", source.path, "members")
         self.guard.require(f"len({listed}) == {len(holder)}")
         found = [self.guard.read(f"{listed}[{k}]", listed.path, k) for k in range(len(holder))]
@@ -312,7 +308,7 @@ class Capture:
         """Where the trace keeps what it assigns in a module's or an object's dict, or None."""
         if id(namespace) in self.scopes:
             return self.scopes[id(namespace)]
-        return self._shadows.get(id(namespace), (None, None))[1]
+        return self._wrappers.get(id(namespace), (None, None))[1]
 
     def _function(self, function: types.FunctionType, source: Source) -> types.FunctionType:
         guard, code, real = self.guard, function.__code__, function.__globals__
@@ -324,15 +320,15 @@ class Capture:
         if id(real) not in self.scopes:
             self.scopes[id(real)] = Globals(self, real)
         scope, cells, fresh = self.scopes[id(real)], [], []
-        for k, (name, cell) in enumerate(
-            zip(code.co_freevars, function.__closure__ or (), strict=True)
-        ):
+        for k, (name, cell) in enumerate(cells_of(function).items()):
             read = guard.read(f"{source}.__closure__[{k}]", source.path, k)
-            if name != "__class__" and id(cell) not in self._shadows:
-                fresh.append((cell, self.pair(cell, types.CellType(), read), read))
-                cells.append(fresh[-1][1])
+            if name == "__class__":
+                cells.append(cell)
+            elif id(cell) in self._wrappers:
+                cells.append(self.wrap(cell, read))
             else:
-                cells.append(cell if name == "__class__" else self.wrap(cell, read))
+                cells.append(self.pair(cell, types.CellType(), read))
+                fresh.append((cell, cells[-1], read))
         copy = types.FunctionType(hooked(code), scope, function.__name__, None, tuple(cells))
         for name in functools.WRAPPER_ASSIGNMENTS:
             setattr(copy, name, getattr(function, name))
@@ -351,7 +347,7 @@ class Capture:
                 self._effects.track(vars(function), vars(copy))
         for name in class_body_names(code):  # a class body looks past `__missing__`
             if name in real and name not in scope:
-                scope[name] = scope[name]
+                scope[name] = scope.__missing__(name)
         return copy
 
     def export(self, value: Any) -> Any:
@@ -360,11 +356,11 @@ class Capture:
 
     def finish(self) -> None:
         self._effects.finish()
-        if not self._watch.complete:
+        if not self._static_reads.complete:
             self.forbid_reuse("an op or a kernel of yours reads something that can change in place")
-        elif self._watch.reads_anything:
-            self.guard.require(f"{self.guard.constant(self._watch)}.is_current()")
-        self.history[_HAD_GAP] = self.guard.retrace_reason is not None
+        elif self._static_reads.reads_anything:
+            self.guard.require(f"{self.guard.constant(self._static_reads)}.is_current()")
+        self.history[_WAS_NOT_REUSABLE] = self.guard.retrace_reason is not None
 
     def close(self) -> None:
         """A function that was made in the trace and outlives it sees the real globals."""

@@ -24,8 +24,8 @@ from treadle.plugins.numpy._tracer._converting import (
     call_bound,
     signature_of,
 )
+from treadle.plugins.numpy._tracer._eager_calls import call_eagerly
 from treadle.plugins.numpy._tracer._foreign import has_own_rules, is_proxy, unwrapped
-from treadle.plugins.numpy._tracer._host_calls import call_on_host
 from treadle.plugins.numpy._tracer._selection import Selection, apply_to_selections, masked_operands
 from treadle.plugins.numpy._tracer._series import apply_function, apply_ufunc, has_series
 
@@ -61,8 +61,10 @@ def _call_function(trace: Trace, function: Any, args: Sequence[Any], kwargs: Key
     kwargs = {key: value for key, value in kwargs.items() if value is not _NO_VALUE}
     if name == "astype" and not kwargs.pop("copy", True) and args[1:] == (args[0].dtype,):
         return args[0]
-    if name == "linalg.matrix_power" and type(n := (*args, kwargs.get("n"))[1]) is int and n == 1:
-        return args[0]  # NumPy makes no copy
+    if name == "linalg.matrix_power":
+        power = args[1] if len(args) > 1 else kwargs.get("n")
+        if type(power) is int and power == 1:
+            return args[0]  # NumPy makes no copy
     out = kwargs.pop("out", None)
     return _call_into(trace, name, function, args, kwargs, out)
 
@@ -77,7 +79,7 @@ def call_operator(trace: Trace, name: str, form: str, array: Any, others: Any) -
         if not is_proxy(other):
             if not array._is_known():
                 raise UnsupportedError(_advice.own_rules(type(other)))
-            return call_on_host(trace, function, operands, {})
+            return call_eagerly(trace, function, operands, {})
         kind = other.__class__
         defers = not hasattr(kind, "__array_ufunc__") and getattr(kind, "__array_priority__", 0) > 0
         return NotImplemented if defers else call_its_ufunc(array, other)
@@ -115,8 +117,8 @@ def _call_ufunc(
         return result
     casting = kwargs.get("casting", "same_kind")
     if len(outs) > 1:
-        return tuple(_deliver(*pair, where, casting) for pair in zip(result, outs, strict=True))
-    return _deliver(result, outs[0], where, casting)
+        return tuple(_write_out(*pair, where, casting) for pair in zip(result, outs, strict=True))
+    return _write_out(result, outs[0], where, casting)
 
 
 def _call_into(
@@ -125,20 +127,21 @@ def _call_into(
     """A function that takes a dtype, and is given none, computes in that of a wider `out`."""
     result = _call(trace, name, function, args, kwargs)
     if not isinstance(out, TracedArray) or name not in trace._converters:
-        return _deliver(result, out)
+        return _write_out(result, out)
     if out.ndim != np.ndim(result):
         raise InputError(f"'out' has rank {out.ndim}, and the result of {name} {np.ndim(result)}")
     narrow, signature = trace.dtype(result), signature_of(trace._converters[name])
-    is_wider = np.can_cast(narrow, out.dtype) or (out.dtype.kind == "f" != np.dtype(narrow).kind)
+    becomes_float = out.dtype.kind == "f" and np.dtype(narrow).kind != "f"
+    is_wider = np.can_cast(narrow, out.dtype) or becomes_float
     if is_wider and narrow != out.dtype and "dtype" in signature.parameters:
         bound = signature.bind_partial(trace, *args)
         if "dtype" not in bound.arguments and kwargs.get("dtype") is None:
             wide = np.result_type(narrow, out.dtype)
             result = _call(trace, name, function, args, {**kwargs, "dtype": wide})
-    return _deliver(result, out)
+    return _write_out(result, out)
 
 
-def _deliver(result: Any, out: Any, where: Any = True, casting: str = "same_kind") -> Any:
+def _write_out(result: Any, out: Any, where: Any = True, casting: str = "same_kind") -> Any:
     # `scalar += 1` arrives as a write, and only rebinds the name.
     if out is None or (isinstance(out, TracedArray) and out._scalar):
         return result
@@ -152,7 +155,7 @@ def _call(trace: Trace, name: str, function: Any, args: Sequence[Any], kwargs: K
     given = (tuple(args), dict(kwargs))
     tracers = tracers_in(given)
     if name not in VIEWS and tracers and all(map(_is_small_constant, tracers)):
-        return call_on_host(trace, function, *given)
+        return call_eagerly(trace, function, *given)
     try:
         return call(trace, name, *args, **kwargs)
     except UnsupportedError:
@@ -172,7 +175,7 @@ def _call(trace: Trace, name: str, function: Any, args: Sequence[Any], kwargs: K
     except UnsupportedError:
         if not all(known):
             raise
-    return call_on_host(trace, function, *given)
+    return call_eagerly(trace, function, *given)
 
 
 def _concrete_if_known(leaf: Any) -> Any:

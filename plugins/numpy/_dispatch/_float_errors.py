@@ -55,9 +55,9 @@ _DIVISIONS = ("floor_divide", "remainder", "divmod", "fmod", "reciprocal")
 _GROWING = {"add": np.add, "subtract": np.subtract, "multiply": np.multiply}
 
 
-def can_check(name: str, armed: frozenset[str], args: Sequence[Any], kwargs: Any) -> bool:
+def can_check(name: str, enabled: frozenset[str], args: Sequence[Any], kwargs: Any) -> bool:
     """An underflow inside a product of many factors, say, shows in no operand and no result."""
-    if "under" not in armed:
+    if "under" not in enabled:
         return True
     if name == "linalg.norm":  # another order may be any power
         return len(args) == 1 and kwargs.get("ord") is None
@@ -75,7 +75,7 @@ def add_float_checks(trace: Trace, operations: Sequence[Operation], *, sparse: b
             conditions.append((_is_ordinary_float(operation), suspicion))
         elif operation.result._value not in covered:
             conditions.append((np.isfinite(operation.result), f"a result {NOT_FINITE}"))
-        if "under" in operation.armed and name not in _CANNOT_UNDERFLOW:
+        if "under" in operation.enabled and name not in _CANNOT_UNDERFLOW:
             conditions.append((_has_no_underflow(operation), suspicion))
         for holds, problem in conditions:
             if holds is not None:

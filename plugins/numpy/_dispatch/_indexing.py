@@ -9,7 +9,7 @@ import numpy as np
 
 from treadle import InputError, UnsupportedError, ops
 from treadle.ir import DType, Gather, Op, Shape, Value, is_equal
-from treadle.plugins.numpy._dispatch._locating import Place, locate
+from treadle.plugins.numpy._dispatch._index_keys import Place, locate
 from treadle.plugins.numpy._functions._operands import array_of, cast_to, fitted, repeated
 from treadle.plugins.numpy._tracer._array import TracedArray, lift
 from treadle.plugins.numpy._tracer._base import tracers_in
@@ -77,9 +77,8 @@ def _fitted(array: TracedArray, update: Any, shape: Shape) -> Value:
 
 
 def set_item(array: TracedArray, key: Any, update: Any) -> None:
-    assembled = (
-        array_of(array._trace, update, array.dtype) if isinstance(update, list | tuple) else update
-    )
+    is_list = isinstance(update, list | tuple)
+    assembled = array_of(array._trace, update, array.dtype) if is_list else update
     is_uniform = isinstance(update, Selection) or np.ndim(assembled) == 0
     place = locate(_writable(array), key, keep_masks=is_uniform)
     memory, root = place.memory, array._memory.root

@@ -19,6 +19,7 @@ from treadle.plugins.numpy._dispatch._operation import (
 from treadle.plugins.numpy._functions._subscripts import Flat
 from treadle.plugins.numpy._introspection._frames import current_place, is_handled, located_refusal
 from treadle.plugins.numpy._tracer._array import TracedArray
+from treadle.plugins.numpy._tracer._array_items import to_python
 from treadle.plugins.numpy._tracer._base import (
     ConcreteValues,
     Trace,
@@ -26,14 +27,13 @@ from treadle.plugins.numpy._tracer._base import (
     holds_tracer,
     owner_of,
 )
-from treadle.plugins.numpy._tracer._error_settings import armed_errors
+from treadle.plugins.numpy._tracer._error_settings import enabled_errors
 from treadle.plugins.numpy._tracer._foreign import (
     has_own_rules,
     is_proxy,
     is_subclass_array,
     unwrapped,
 )
-from treadle.plugins.numpy._tracer._python_number import to_python
 from treadle.runtime import AdaptedArrays
 
 _DLPACK_HOST = (1, 3)  # the device types of ordinary and of pinned host memory
@@ -90,8 +90,8 @@ class NumPyTrace(Trace):
         if is_subclass_array(operand):
             self._subclassed.append(operand)
         try:
-            is_armed = not self._is_in_operation and armed_errors(self._records_warnings)
-            with np.errstate() if is_armed else np.errstate(all="ignore"):
+            reports_errors = not self._is_in_operation and enabled_errors(self._records_warnings)
+            with np.errstate() if reports_errors else np.errstate(all="ignore"):
                 array = np.array(operand, target.numpy, order="C")  # the original may change later
         except OverflowError:
             raise _DoesNotFitError(f"{operand} does not fit in {target}") from None
@@ -99,7 +99,8 @@ class NumPyTrace(Trace):
             self._copied.append(owner_of(operand))
         if array.size <= 1 and not self._varies(array):
             return ops.constant(array)
-        self._constants.add(value := self._hide(TensorType(target, array.shape), lambda _: array))
+        value = self._add_hidden_input(TensorType(target, array.shape), lambda _: array)
+        self._constants.add(value)
         return value
 
     def _checked_cast(self, operand: Tracer, dtype: DType) -> Value:

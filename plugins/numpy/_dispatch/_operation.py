@@ -21,7 +21,7 @@ from treadle.plugins.numpy._introspection._frames import current_place, is_caugh
 from treadle.plugins.numpy._nesting import leaves_of, map_leaves
 from treadle.plugins.numpy._tracer._array import TracedArray, lift
 from treadle.plugins.numpy._tracer._base import Trace, Tracer, peeked
-from treadle.plugins.numpy._tracer._error_settings import armed_errors
+from treadle.plugins.numpy._tracer._error_settings import enabled_errors
 from treadle.plugins.numpy._tracer._numbers import from_index
 from treadle.plugins.numpy._tracer._runtime_checks import Operation
 from treadle.plugins.numpy._tracer._selection import Selection
@@ -43,23 +43,23 @@ def trace_operation(
         return build()
     with trace._operation():
         can_fail = (name in trace._converters and name not in CANNOT_FAIL) or name in _ALSO_FAIL
-        armed = armed_errors(trace._records_warnings) if can_fail else frozenset()
+        enabled = enabled_errors(trace._records_warnings) if can_fail else frozenset()
         may_add_checks = not (trace._guard.retrace_reason or trace._is_scheduled)
-        is_checked = may_add_checks and can_check(name, armed, args, kwargs)
-        if (armed and not is_checked) or (trace._is_exact and is_caught()):
-            _run_in_numpy(trace, function, args, kwargs, armed)
+        is_checked = may_add_checks and can_check(name, enabled, args, kwargs)
+        if (enabled and not is_checked) or (trace._is_exact and is_caught()):
+            _run_in_numpy(trace, function, args, kwargs, enabled)
             with np.errstate(all="ignore"):
                 return build()
         snapshot = functools.partial(_snapshot, trace)
-        operands = map_leaves(snapshot, list(args)) if armed else []
+        operands = map_leaves(snapshot, list(args)) if enabled else []
         with failing_as_numpy(function, args, kwargs):
             result = build()
         arrays = _arrays_in(args[0] if result is None else result)  # one that writes gives None
-        if armed:
+        if enabled:
             operands = operands[1:2] if name == "copyto" else operands
             mask, place = _mask_of(trace, name, args, kwargs.get("where")), current_place()
             for array in arrays:
-                operation = Operation(name, operands, array.copy(), armed, mask, place)
+                operation = Operation(name, operands, array.copy(), enabled, mask, place)
                 trace._unchecked.append(operation)
         keep_checks(trace, arrays)
         return result
@@ -159,14 +159,14 @@ def _run_in_numpy(
     function: Callable[..., Any],
     args: Sequence[Any],
     kwargs: Any,
-    armed: frozenset[str],
+    enabled: frozenset[str],
 ) -> None:
     def real(leaf: Any) -> Any:
         return leaf.copy() if type(leaf) is np.ndarray else peeked(leaf, _WHY)
 
     args, kwargs = map_leaves(real, (tuple(args), dict(kwargs)))
     try:
-        with np.errstate() if armed else np.errstate(all="ignore"):
+        with np.errstate() if enabled else np.errstate(all="ignore"):
             function(*args, **kwargs)
     except (FloatingPointError, Warning):
         trace._has_met_float_error = True

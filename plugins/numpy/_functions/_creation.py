@@ -18,7 +18,7 @@ from treadle.plugins.numpy._nesting import leaves_of
 from treadle.plugins.numpy._tracer._array import SMALL, TracedArray, is_supported
 from treadle.plugins.numpy._tracer._base import Trace, Tracer
 from treadle.plugins.numpy._tracer._converting import call
-from treadle.plugins.numpy._tracer._host_calls import call_on_host
+from treadle.plugins.numpy._tracer._eager_calls import call_eagerly
 from treadle.plugins.numpy._tracer._memory import Memory
 from treadle.plugins.numpy._tracer._numbers import RuntimeFloat, SymbolicInt, as_index
 
@@ -46,7 +46,7 @@ def _full(trace: Trace, shape: Any, fill_value: Any, dtype: Any = None, order: s
     dtype = np.dtype(trace.dtype(fill_value) if dtype is None else dtype)
     is_small = isinstance(size := product(extents), int) and size <= SMALL
     if not is_supported(dtype):
-        return call_on_host(trace, np.full, (shape, fill_value, dtype, order), {})
+        return call_eagerly(trace, np.full, (shape, fill_value, dtype, order), {})
     result = _new(trace, fitted(fill_value_of(trace, fill_value, dtype), extents), order)
     if is_small and not _has_tracer(fill_value):
         result._memory.constant = trace._evaluate(result._value)
@@ -56,7 +56,7 @@ def _full(trace: Trace, shape: Any, fill_value: Any, dtype: Any = None, order: s
 def _filled(function: Callable[..., Any], number: int) -> Callable[..., Any]:
     def create(trace: Trace, shape: Any, dtype: Any = None, order: str = "C") -> Any:
         if not is_supported(dtype := np.dtype(dtype)):
-            return call_on_host(trace, function, (shape, dtype, order), {})
+            return call_eagerly(trace, function, (shape, dtype, order), {})
         return _full(trace, shape, number, dtype, order)
 
     return create
@@ -69,7 +69,7 @@ def _arange(
     step = 1 if step is None else step
     whole = all(type(number) in (int, SymbolicInt) for number in (start, stop, step)) and step != 0
     if not whole or (not _has_tracer(start, stop) and len(range(start, stop, step)) <= SMALL):
-        return call_on_host(trace, np.arange, (start, stop, step, dtype), {})
+        return call_eagerly(trace, np.arange, (start, stop, step, dtype), {})
     first, step = as_index(start), int(step)
     span = maximum((as_index(stop) - first) * (1 if step > 0 else -1), 0)
     if abs(step) <= _LARGEST_SYMBOLIC_STEP:
@@ -91,7 +91,7 @@ def _linspace(
     dtype: Any = None,
 ) -> Any:
     if not _has_tracer(start, stop, num):
-        return call_on_host(trace, np.linspace, (start, stop, num, endpoint, retstep, dtype), {})
+        return call_eagerly(trace, np.linspace, (start, stop, num, endpoint, retstep, dtype), {})
     kinds = (trace.dtype(end) for end in (start, stop))
     wide = np.result_type(*(kind() if isinstance(kind, type) else kind for kind in kinds), 1.0)
     first, last = (_new(trace, trace.value(end, wide)) for end in (start, stop))
@@ -109,7 +109,7 @@ def _linspace(
 def _eye(trace: Trace, N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:  # noqa: N803
     rows, columns = _extents((N, N if M is None else M))
     if isinstance(size := rows * columns, int) and size <= SMALL:
-        return call_on_host(trace, np.eye, (N, M, k, dtype), {})
+        return call_eagerly(trace, np.eye, (N, M, k, dtype), {})
     wanted = ops.expand_dims(ops.arange(rows, as_index(k)), [1])
     return _new(trace, ops.cast(ops.equal(wanted, ops.arange(columns)), DType.of(dtype)))
 
@@ -126,7 +126,7 @@ def _array(
 ) -> Any:
     if not _has_tracer(object) or not is_supported(np.dtype(dtype)):
         options = {"copy": copy, "order": order, "subok": subok, "ndmin": ndmin}
-        return call_on_host(trace, np.array, (object, dtype), options)
+        return call_eagerly(trace, np.array, (object, dtype), options)
     order = order and order.upper()
     if not isinstance(object, TracedArray) or object._scalar:
         result = _new(trace, trace.value(object, dtype), order)

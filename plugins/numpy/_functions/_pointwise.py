@@ -18,8 +18,8 @@ from treadle.plugins.numpy._functions._operands import (
     promoted,
     whole,
 )
+from treadle.plugins.numpy._tracer._array_items import PythonNumber
 from treadle.plugins.numpy._tracer._base import Trace
-from treadle.plugins.numpy._tracer._python_number import PythonNumber
 from treadle.plugins.numpy._tracer._selection import on_selections
 
 

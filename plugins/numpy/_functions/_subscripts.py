@@ -12,7 +12,7 @@ from treadle.plugins.numpy._functions._operands import array_of, repeated
 from treadle.plugins.numpy._nesting import leaves_of
 from treadle.plugins.numpy._tracer._array import TracedArray
 from treadle.plugins.numpy._tracer._base import Trace, Tracer
-from treadle.plugins.numpy._tracer._host_calls import call_on_host
+from treadle.plugins.numpy._tracer._eager_calls import call_eagerly
 from treadle.plugins.numpy._tracer._selection import Selection
 
 BUILDERS = (np.r_, np.c_, np.mgrid, np.ogrid)
@@ -123,7 +123,7 @@ class Builder:
         parts = tuple(map(_settled, key if isinstance(key, tuple) else [key]))
         if not any(isinstance(leaf, Tracer) for leaf in leaves_of(parts)):
             whole = parts if isinstance(key, tuple) else parts[0]
-            return call_on_host(trace, real.__getitem__, (whole,), {})
+            return call_eagerly(trace, real.__getitem__, (whole,), {})
         if any(isinstance(part, str) for part in parts):
             raise UnsupportedError("a directive of np.r_ cannot be compiled; use np.concatenate")
         parts = tuple(np.r_[part] if isinstance(part, slice) else part for part in parts)

@@ -27,8 +27,8 @@ import attrs
 
 from treadle import IRError
 from treadle.ir import Buffer, Var
-from treadle.plugins.numpy._handwritten._early_exits import leaves_early, leaves_enclosing
-from treadle.plugins.numpy._handwritten._traps import Parts, Trap, missed, untrapped
+from treadle.plugins.numpy._handwritten._early_exits import Exit, how_with_ends
+from treadle.plugins.numpy._handwritten._traps import Trap, TrapState, missed, untrapped
 from treadle.plugins.numpy._handwritten._variables import (
     ABSENT,
     Holder,
@@ -123,7 +123,7 @@ class Run:
         self._upcoming, self._by_identity = iter(tuple(self.blocks)), by_identity
         self._replaced: list[tuple[Holder, Any, Any, Any]] = []
         self.open: list[_Block] = []
-        self.sprung: IRError | None = None
+        self.triggered: IRError | None = None
 
     def call(self, write: Callable[["Run"], T]) -> T:
         """`_callers` ends at this frame."""
@@ -162,10 +162,10 @@ class Run:
             self._replace(holder, key, change.before, block.refusal(change, carried=False))
 
     def _require_ordinary_end(self, block: _Block, frame: types.FrameType, entered: int) -> None:
-        if leaves_early(frame.f_code, entered, frame.f_lasti):
+        end = how_with_ends(frame.f_code, entered, frame.f_lasti)
+        if end is Exit.EARLY:
             raise _early_exit(block)
-        is_in_loop = self.open and self.open[-1].kind == "loop"
-        if is_in_loop and leaves_enclosing(frame.f_code, entered, frame.f_lasti):
+        if end is Exit.ENCLOSING and self.open and self.open[-1].kind == "loop":
             raise _early_exit(self.open[-1])
 
     def _note(self, block: _Block, change: _Change, holder: Holder) -> None:
@@ -194,15 +194,14 @@ class Run:
     def _replace(self, holder: Holder, key: Any, other: Any, refusal: IRError) -> None:
         """`other` is what the variable holds on the way through the kernel that Python missed."""
 
-        def spring() -> NoReturn:
-            self.sprung = refusal
+        def trigger() -> NoReturn:
+            self.triggered = refusal
             raise refusal
 
         displaced = holder.read().get(key, ABSENT)
         can_hold = _is_singleton(other) and not (other is ABSENT and holder.holds_names)
-        stand_in = (
-            other if self._by_identity and can_hold else Trap(Parts(spring, displaced, other))
-        )
+        trap = Trap(TrapState(trigger, displaced, other))
+        stand_in = other if self._by_identity and can_hold else trap
         holder.write(key, stand_in)
         self._replaced.append((holder, key, stand_in, displaced))
 
@@ -253,11 +252,12 @@ def _changes(path: Path, holder: Holder, old: dict[Any, tuple[Any, object]]) -> 
 
 def _key(change: _Change, holder: Holder) -> Any:
     keys = list(holder.read())
-    is_there = change.position is not None and change.position < len(keys)
-    return keys[change.position or 0] if is_there else change.key
+    if change.position is not None and change.position < len(keys):
+        return keys[change.position]
+    return change.key
 
 
-def faithfully(write: Callable[[Run], T], outline: Callable[[T], object]) -> T:
+def run_checked(write: Callable[[Run], T], outline: Callable[[T], object]) -> T:
     """What `write` gives, unless its Python says something else. `outline` compares two results."""
     first = Run()
     result = first.call(write)
@@ -272,8 +272,8 @@ def faithfully(write: Callable[[Run], T], outline: Callable[[T], object]) -> T:
             same = False
         finally:
             rerun.restore()
-        if rerun.sprung:
-            raise rerun.sprung
+        if rerun.triggered:
+            raise rerun.triggered
         return same
 
     changes: list[_Change] = []

@@ -32,11 +32,10 @@ class CheckedBuilder(KernelBuilder):
     def __init__(self, label: str, run: Run) -> None:
         super().__init__(label)
         self._run = run
-        self._unopened: list[_Opening[Any]] = []
+        self._unopened: list[_Unopened[Any]] = []
 
     def group(self, extent: Index) -> Index:
-        extent = _extent(extent)
-        return super().group(0 if is_less(extent, 0) else extent)
+        return super().group(_count(extent))
 
     def thread(self, extent: int) -> Index:
         count = _extent(extent)
@@ -66,8 +65,7 @@ class CheckedBuilder(KernelBuilder):
         super().atomic_add(_access(access), value)
 
     def index(self, value: Expr, extent: Index, mask: Mask = ()) -> Index:
-        extent = _extent(extent)
-        return super().index(_value(value, "index"), 0 if is_less(extent, 0) else extent, mask)
+        return super().index(_value(value, "index"), _count(extent), mask)
 
     def loop(  # type: ignore[override]
         self, extent: Index, kind: LoopKind = LoopKind.SERIAL, stop: Index | None = None
@@ -81,14 +79,14 @@ class CheckedBuilder(KernelBuilder):
     ) -> contextlib.AbstractContextManager[None]:
         return self._watched("when", super().when(condition))
 
-    def _watched(self, kind: str, block: contextlib.AbstractContextManager[T]) -> "_Opening[T]":
+    def _watched(self, kind: str, block: contextlib.AbstractContextManager[T]) -> "_Unopened[T]":
         @contextlib.contextmanager
         def watched() -> Iterator[T]:
             self._unopened.remove(opening)
             with block as given, self._run.block(kind):
                 yield given
 
-        opening = _Opening(kind, watched())
+        opening = _Unopened(kind, watched())
         self._unopened.append(opening)
         return opening
 
@@ -98,7 +96,7 @@ class CheckedBuilder(KernelBuilder):
             raise self._unopened[0].misuse()
 
 
-class _Opening(contextlib.ContextDecorator, Generic[T]):
+class _Unopened(contextlib.ContextDecorator, Generic[T]):
     """What `when` and `loop` give. Only `with` can use it."""
 
     def __init__(self, kind: str, block: contextlib.AbstractContextManager[T]) -> None:
@@ -120,7 +118,7 @@ class _Opening(contextlib.ContextDecorator, Generic[T]):
 
 def _index(index: Any) -> Index:
     if not isinstance(index, int | np.integer | Symbolic):
-        hint = "; the builder's 'index' makes one of a value" * isinstance(index, Expr)
+        hint = "; the builder's 'index' makes one of a value" if isinstance(index, Expr) else ""
         raise IRError(f"{type(index).__name__} is not an index{hint}")
     return index if isinstance(index, Symbolic) else int(index)
 
@@ -129,6 +127,11 @@ def _extent(given: Any, hint: str = "") -> Index:
     if variables(extent := _index(given)):
         raise IRError(f"an extent cannot depend on a thread, a group, a loop or the data{hint}")
     return extent
+
+
+def _count(given: Any) -> Index:
+    extent = _extent(given)
+    return 0 if is_less(extent, 0) else extent
 
 
 def _shape(shape: Any) -> list[Index]:
@@ -147,7 +150,7 @@ def _dtype(dtype: Any) -> DType:
 
 def _value(value: Any, method: str) -> Expr:
     if not isinstance(value, Expr):
-        hint = "; load it first" * isinstance(value, Access)
+        hint = "; load it first" if isinstance(value, Access) else ""
         raise IRError(f"'{method}' takes a value of a kernel, not {type(value).__name__}{hint}")
     return value
 

@@ -7,7 +7,7 @@ import itertools
 import re
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,21 +20,14 @@ from treadle.ir import (
     Symbolic,
     intercept_comparisons,
     is_equal,
-    is_less,
     nonnegative,
     specialise,
     variables,
 )
-from treadle.plugins.numpy._introspection._frames import is_treadles
+from treadle.plugins.numpy._introspection._frames import is_ours, is_stdlib, module_of
+from treadle.plugins.numpy._tracer._numbers import SIZE_COMPARISONS
 
-_ON_SIZES: dict[str, Callable[[Index, Index], bool]] = {
-    "==": is_equal,
-    "bool": lambda a, b: not is_equal(a, b),
-    "<": is_less,
-    ">": lambda a, b: is_less(b, a),
-    "<=": lambda a, b: not is_less(b, a),
-    ">=": lambda a, b: not is_less(a, b),
-}
+_OPERATOR_NAMES = {"==": "eq", "bool": "ne", "<": "lt", ">": "gt", "<=": "le", ">=": "ge"}
 _MASKS = (
     "Use the builder's 'when' with a mask: below(i, n) for i < n, below(i, 1) for i == 0, and + to"
     " join two. treadle.ir.minimum and maximum take indices."
@@ -59,7 +52,7 @@ _WHAT_THEY_TAKE = {
 }
 
 
-def authoring() -> contextlib.AbstractContextManager[None]:
+def checking_comparisons() -> contextlib.AbstractContextManager[None]:
     """Comparing sizes adds a guard, and comparing what differs between threads is refused."""
     return intercept_comparisons(functools.partial(_decide, set()))
 
@@ -79,8 +72,7 @@ def explaining_operators() -> Iterator[None]:
 def _decide(keys: set[Any], operator: str, left: Any, right: Any) -> int | None:
     """`keys` are the indices and values that the user's code has made keys of its dicts."""
     frame = sys._getframe(2)
-    module = str(frame.f_globals.get("__name__"))
-    if is_treadles(module) or module.partition(".")[0] in sys.stdlib_module_names:
+    if is_ours(frame) or is_stdlib(module_of(frame)):
         return None
     if operator == "below":
         return True
@@ -110,7 +102,7 @@ def _decide(keys: set[Any], operator: str, left: Any, right: Any) -> int | None:
             "Python cannot compare or branch on an index that depends on a thread,"
             f" a group, a loop or the data. {_MASKS}"
         )
-    return _ON_SIZES[operator](left, right)
+    return SIZE_COMPARISONS[_OPERATOR_NAMES[operator]](left, right)
 
 
 def _hash(keys: set[Any], key: Index | Expr, running: str) -> int | None:

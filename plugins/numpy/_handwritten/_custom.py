@@ -23,9 +23,12 @@ from treadle.ir import (
 from treadle.pipeline import digest
 from treadle.plugins.numpy._capture._proxies import escape
 from treadle.plugins.numpy._functions._operands import chosen_axes, whole
-from treadle.plugins.numpy._handwritten._blocks import Run, faithfully
+from treadle.plugins.numpy._handwritten._blocks import Run, run_checked
 from treadle.plugins.numpy._handwritten._builder import CheckedBuilder
-from treadle.plugins.numpy._handwritten._comparisons import authoring, explaining_operators
+from treadle.plugins.numpy._handwritten._comparisons import (
+    checking_comparisons,
+    explaining_operators,
+)
 from treadle.plugins.numpy._jit import jit
 from treadle.plugins.numpy._pickling import Decorated, named_like, revive
 from treadle.plugins.numpy._tracer._array import TracedArray
@@ -69,7 +72,7 @@ class _ArrayFunction(Decorated):
             return jit(lambda *traced: self(*traced, **parameters))(*map(np.asarray, arrays))
         known = {name: _parameter(value) for name, value in parameters.items()}
         operands = [trace.value(array) for array in arrays]
-        with authoring():
+        with checking_comparisons():
             built = self._build(*operands, **known)
         values = built if isinstance(built, tuple | list) else [built]
         if not all(isinstance(value, Value) for value in values):
@@ -133,7 +136,7 @@ def _call(write: Callable[..., Any], /, *values: Value, **parameters: Any) -> An
 
     def build(run: Run) -> tuple[Kernel, Any]:
         builder = CheckedBuilder(label, run)
-        with authoring(), explaining_operators():
+        with checking_comparisons(), explaining_operators():
             returned = write(builder, *sources, **parameters)
         builder.require_blocks_opened()
         results = _listed(returned)
@@ -150,7 +153,7 @@ def _call(write: Callable[..., Any], /, *values: Value, **parameters: Any) -> An
         buffers = (*sources, *_listed(returned), *kernel.parameters)
         return digest(attrs.evolve(kernel, parameters=buffers))
 
-    written, returned = faithfully(build, outline)
+    written, returned = run_checked(build, outline)
     built, results = check_bounds(written), _listed(returned)
     scratch = [buffer for buffer in built.parameters if buffer not in sources]
     made = tuple(dict.fromkeys((*results, *scratch)))
@@ -178,8 +181,7 @@ def intrinsic(
         if layouts:
             types = fragment_types([*types, meaning.outputs[0].type])
         inputs = tuple(Input(type_).output() for type_ in types)
-        made = _call(write, *inputs)
-        outputs = made if isinstance(made, tuple) else (made,)
+        outputs = _listed(_call(write, *inputs))
         return Intrinsic(write.__name__, meaning, Graph(inputs, outputs), layouts=layouts)
 
     return declare

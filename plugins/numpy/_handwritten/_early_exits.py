@@ -5,45 +5,43 @@ an ordinary end leads, since it goes there too when `__exit__` swallows an excep
 """
 
 import dis
+import enum
 import functools
 import types
+
+from treadle.plugins.numpy._introspection._bytecode import exception_entries
 
 _JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
 _TIDYING = ("POP_TOP", "POP_ITER", "POP_EXCEPT", "NOP", "SWAP", "EXTENDED_ARG")
 
 
-def leaves_early(code: types.CodeType, entered: int, leaving: int) -> bool:
+class Exit(enum.Enum):
+    ORDINARY = enum.auto()
+    EARLY = enum.auto()
+    ENCLOSING = enum.auto()  # it also jumps out of a `with` that ends together with this one
+
+
+def how_with_ends(code: types.CodeType, entered: int, leaving: int) -> Exit:
     """`entered` and `leaving` are a frame's `f_lasti` during `__enter__` and during `__exit__`."""
     flow = _flow(code)
     if not flow.enters_with(entered):
-        return False
+        return Exit.ORDINARY
     ordinary = flow.next_work(flow.after_handler(entered))
-    if flow.returns_none(ordinary):
-        return False  # the function ends here in any case, so nothing is skipped
     actual = flow.next_work(flow.place(leaving) + 1)
     # Python copies short stretches of code, so compare their places in the source.
-    return flow.listed[actual].positions != flow.listed[ordinary].positions
-
-
-def leaves_enclosing(code: types.CodeType, entered: int, leaving: int) -> bool:
-    """Whether Python is also jumping out of a `with` that ends together with this one.
-
-    Each `return`, `break` and `continue` gets its own copy of the code that calls `__exit__`.
-    """
-    flow = _flow(code)
-    if not flow.enters_with(entered):
-        return False
-    actual = flow.next_work(flow.place(leaving) + 1)
-    return flow.calls_exit(actual) and actual != flow.next_work(flow.after_handler(entered))
+    goes_elsewhere = flow.listed[actual].positions != flow.listed[ordinary].positions
+    if goes_elsewhere and not flow.returns_none(ordinary):  # at the very end, nothing is skipped
+        return Exit.EARLY
+    # Each `return`, `break` and `continue` gets its own copy of the code that calls `__exit__`.
+    return Exit.ENCLOSING if flow.calls_exit(actual) and actual != ordinary else Exit.ORDINARY
 
 
 class _Flow:
     """Instructions go by their place in `listed`."""
 
     def __init__(self, code: types.CodeType) -> None:
-        bytecode = dis.Bytecode(code)
-        self.listed = list(bytecode)
-        self._handlers = bytecode.exception_entries  # type: ignore[attr-defined]
+        self.listed = list(dis.get_instructions(code))
+        self._handlers = exception_entries(code)
 
     def place(self, offset: int) -> int:
         return sum(instruction.offset <= offset for instruction in self.listed) - 1

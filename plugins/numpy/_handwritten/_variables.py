@@ -19,7 +19,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.ir import Symbolic
-from treadle.plugins.numpy._introspection._frames import is_installed, is_treadles
+from treadle.plugins.numpy._introspection._bytecode import cells_of, names_in
+from treadle.plugins.numpy._introspection._frames import (
+    is_installed,
+    is_stdlib,
+    is_treadles,
+    package_of,
+)
 
 ABSENT: Any = object()
 """The value of a name, a key or an attribute that is not there."""
@@ -50,18 +56,13 @@ class Holder(NamedTuple):
 
 def is_library(module: object) -> bool:
     """Whether a module is Python's, NumPy's or Treadle's. No variable of a kernel lies in those."""
-    top = _package(module)
-    return is_treadles(str(module)) or top == "numpy" or top in sys.stdlib_module_names
+    return is_treadles(str(module)) or package_of(module) == "numpy" or is_stdlib(module)
 
 
 def _is_users(kind: type) -> bool:
     if kind.__module__ == "builtins":  # as is that of a class from `exec`
         return not kind.__flags__ & _IMMUTABLE_TYPE
     return not is_library(kind.__module__)
-
-
-def _package(module: object) -> str:
-    return str(module).partition(".")[0]
 
 
 def _is_foreign_code(value: object, running: set[str]) -> bool:
@@ -71,7 +72,7 @@ def _is_foreign_code(value: object, running: set[str]) -> bool:
     """
     if not issubclass(type(value), type | types.FunctionType):
         return False
-    package = _package(value.__module__)
+    package = package_of(value.__module__)
     path = getattr(sys.modules.get(package), "__file__", None)
     return package not in running and is_installed(str(path))
 
@@ -86,7 +87,7 @@ def reachable(
     frames: Sequence[types.FrameType], unwrap: Callable[[Any], Any]
 ) -> dict[Path, Holder]:
     """Every holder by its path, which starts with a frame's number. `unwrap` sees each value."""
-    running = {_package(frame.f_globals.get("__name__")) for frame in frames}
+    running = {package_of(frame.f_globals.get("__name__")) for frame in frames}
     found: dict[Path, Holder] = {}
     seen: dict[int, object] = {}
     pending = collections.deque[tuple[Path, str, Any]](
@@ -191,7 +192,7 @@ def _or_absent(function: Callable[..., Any], *arguments: Any, otherwise: Any = A
 
 
 def _closure(function: types.FunctionType) -> Holder:
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    cells = cells_of(function)
 
     def read() -> dict[str, Any]:
         found = {name: _or_absent(getattr, cell, "cell_contents") for name, cell in cells.items()}
@@ -202,7 +203,7 @@ def _closure(function: types.FunctionType) -> Holder:
 
 def _globals(namespace: dict[str, Any], code: types.CodeType) -> Iterator[Holder]:
     """The globals that the code names, and what it names in the user's modules among them."""
-    names = dict.fromkeys(_names(code))
+    names = names_in(code)
 
     def named(space: dict[str, Any], prefix: str) -> Holder:
         holder = _items(space, prefix, lambda: {n: space[n] for n in names if n in space})
@@ -213,13 +214,6 @@ def _globals(namespace: dict[str, Any], code: types.CodeType) -> Iterator[Holder
         module = namespace.get(name)
         if type(module) is types.ModuleType and not is_library(module.__name__):
             yield named(vars(module), f"{name}.")
-
-
-def _names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names(constant)
 
 
 def _set_local(frame: types.FrameType, name: str, value: Any) -> None:

@@ -40,11 +40,8 @@ def is_immutable(value: object) -> bool:
     """Whether a value, and whatever calling it returns, can never change."""
     if isinstance(value, tuple | frozenset):
         return all(map(is_immutable, value))
-    if type(value) in _PLAIN:
-        return True
-    if isinstance(value, np.number | np.bool_ | np.dtype):
-        return True
-    if _is_ours(value):
+    is_constant = type(value) in _PLAIN or isinstance(value, np.number | np.bool_ | np.dtype)
+    if is_constant or _builds_ir(value):
         return True
     if isinstance(value, np.ufunc):
         return value.types != ["O" * value.nin + "->" + "O" * value.nout]  # not np.frompyfunc
@@ -57,7 +54,7 @@ def is_immutable(value: object) -> bool:
     )
 
 
-def _is_ours(value: object) -> bool:
+def _builds_ir(value: object) -> bool:
     """Whether it is one of Treadle's means to build IR, none of which reads any state."""
     if isinstance(value, enum.Enum):
         value = type(value)

@@ -13,8 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.plugins.numpy._introspection._frames import is_installed
-from treadle.plugins.numpy._introspection._frames import is_treadles as is_treadles
+from treadle.plugins.numpy._introspection._frames import is_installed, is_treadles, package_of
 from treadle.plugins.numpy._introspection._immutable import is_immutable, is_plain
 from treadle.plugins.numpy._introspection._pure_numpy import is_pure_numpy
 
@@ -83,9 +82,8 @@ def _is_written(member: Any) -> bool:
         return isinstance(member, functools.cached_property) or hasattr(member, "_traceable")
     home = function.__globals__.get("__name__", "")
     is_generated = function.__code__.co_qualname.startswith(("__create_fn__", "<lambda>"))
-    return not (is_generated and function.__name__.startswith("__")) and (
-        home not in sys.stdlib_module_names
-    )
+    is_special = function.__name__.startswith("__")
+    return not (is_generated and is_special) and home not in sys.stdlib_module_names
 
 
 def _module_of(value: Any) -> str:
@@ -95,13 +93,14 @@ def _module_of(value: Any) -> str:
         owner = value.__self__
         if not isinstance(owner, types.ModuleType | None):
             return "numpy" if isinstance(owner, np.ufunc) and is_immutable(owner) else "sys"
-    knows_its_module = isinstance(value, type) or (callable(value) and _is_built_in(value))
+    knows_its_module = isinstance(value, type) or _is_built_in(value)
     holder = value if knows_its_module else type(value)
     return str(getattr(holder, "__module__", None) or type(value).__module__)
 
 
 def _is_built_in(value: Any) -> bool:
-    return not isinstance(getattr(type(value), "__call__", None), types.FunctionType)  # noqa: B004
+    """Whether it can be called, by code that is not written in Python."""
+    return callable(value) and not isinstance(type(value).__call__, types.FunctionType)
 
 
 def _is_closure(value: Any) -> bool:
@@ -119,17 +118,19 @@ def _has_plain_members(kind: Any) -> bool:
 def name_of(value: Any) -> str:
     """Asks no `__getattr__` of the user's, which may raise anything or make the attribute."""
     has_name = isinstance(value, type | types.ModuleType) or inspect.isroutine(value)
-    return (
-        str(getattr(value, "__name__", ""))
-        if has_name or (callable(value) and _is_built_in(value))
-        else ""
-    )
+    if has_name or _is_built_in(value):
+        return str(getattr(value, "__name__", ""))
+    return ""
+
+
+def describe(value: Any) -> str:
+    return name_of(value) or f"an object of type {type(value).__name__}"
 
 
 def origin_of(value: Any, package: str) -> Origin:
     """`package` counts as the user's wherever it is installed."""
     module, kind = _module_of(value), value if isinstance(value, type) else type(value)
-    top, name = module.partition(".")[0], name_of(value)
+    top, name = package_of(module), name_of(value)
     if any(is_treadles(base.__module__) for base in kind.__mro__) or is_treadles(module):
         return Origin.TREADLE
     if type(value) is object or any(value is pure for pure in _PURE_OBJECTS):
@@ -149,11 +150,11 @@ def origin_of(value: Any, package: str) -> Origin:
         is_builtin = any(value is vars(builtins)[pure] for pure in _PURE_BUILTINS)
         is_pure = is_code and (top in _PURE_MODULES or module == "collections.abc")
         return Origin.PURE if is_pure or is_builtin or is_immutable(value) else Origin.UNKNOWN
-    if not isinstance(value, type | types.FunctionType) and callable(value) and _is_built_in(value):
+    if not isinstance(value, type | types.FunctionType) and _is_built_in(value):
         return Origin.UNKNOWN
     return Origin.USER if is_users_module(module, package) else Origin.LIBRARY
 
 
 def is_users_module(module: str, package: str) -> bool:
-    top, path = module.partition(".")[0], getattr(sys.modules.get(module), "__file__", None) or ""
+    top, path = package_of(module), getattr(sys.modules.get(module), "__file__", None) or ""
     return top == package or not (is_installed(path) or top in sys.stdlib_module_names)

@@ -19,6 +19,8 @@ from typing import Any
 
 import attrs
 
+from treadle.plugins.numpy._introspection._bytecode import exception_entries
+
 _UNIT = 2  # bytes of an instruction, or of one entry of its inline cache
 _EXTRA_STACK = 2
 _MOST_UNITS = 8  # that one entry of a line table covers
@@ -163,7 +165,7 @@ def _continued(digits: list[int]) -> list[int]:
 
 def _exception_table(code: types.CodeType, moved: dict[int, int]) -> bytes:
     table = bytearray()
-    for entry in vars(dis.Bytecode(code))["exception_entries"]:
+    for entry in exception_entries(code):
         start, end, target = (moved[at] // _UNIT for at in (entry.start, entry.end, entry.target))
         first = len(table)
         for number in (start, end - start, target, entry.depth << 1 | entry.lasti):

@@ -3,7 +3,7 @@
 Code that runs while tracing gets a copy of a traced array, and may keep it, as `np.ma.array(a)`
 does. In the other direction, the trace copies an array that such code returns and may still hold.
 Either way there are two arrays where NumPy has one. That is harmless unless one of them changes
-while the other is alive, so each pair is compared when the borrowed side dies, or the trace ends.
+while the other is alive, so each pair is compared when the copy is freed, or the trace ends.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from treadle.plugins.numpy._introspection._frames import current_place, located_
 from treadle.plugins.numpy._tracer._memory import Memory
 
 
-def lendable(contents: Array) -> Array:
+def watchable_copy(contents: Array) -> Array:
     """A copy whose bytes can still be read once it and all its views are gone."""
     copy: Array = np.ndarray(contents.shape, contents.dtype, bytearray(contents.nbytes))
     copy[...] = contents
@@ -32,13 +32,13 @@ class Aliases:
     _watches: list[weakref.finalize[[], object]] = attrs.Factory(list)
     _problems: list[str] = attrs.Factory(list)
 
-    def lent(self, copy: Array, memory: Memory) -> None:
-        """Other code may keep a `lendable` copy of a traced array."""
+    def watch_given(self, copy: Array, memory: Memory) -> None:
+        """Other code may keep a `watchable_copy` copy of a traced array."""
         storage, root = copy.base, memory.root
         contents, value = bytes(storage), root.value  # type: ignore[arg-type]
         self._watch(copy, lambda: root.value is value and storage == contents)
 
-    def borrowed(self, memory: Memory, layout: object, owner: object) -> None:
+    def watch_taken(self, memory: Memory, layout: object, owner: object) -> None:
         """A traced array is a copy of what an `__array_interface__` gives of the owner's memory."""
         original = np.asarray(types.SimpleNamespace(__array_interface__=layout, owner=owner))
         contents = original.tobytes()

@@ -14,10 +14,10 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from treadle import InputError, UnsupportedError, ops
 from treadle.ir import Array, DType, Value, specialise
 from treadle.plugins.numpy import _advice
-from treadle.plugins.numpy._introspection._frames import is_spelled
-from treadle.plugins.numpy._tracer._aliases import lendable
+from treadle.plugins.numpy._introspection._frames import is_reading_attribute
+from treadle.plugins.numpy._tracer._aliases import watchable_copy
 from treadle.plugins.numpy._tracer._base import Trace, Tracer
-from treadle.plugins.numpy._tracer._memory import ROW_MAJOR, Memory, Order
+from treadle.plugins.numpy._tracer._memory import ROW_MAJOR, Memory
 from treadle.plugins.numpy._tracer._numbers import from_index
 
 SMALL = 4096  # elements. NumPy itself computes on constants up to this size, while tracing.
@@ -65,7 +65,7 @@ class TracedArray(_Operators):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        if self._trace._subclassed and is_spelled(sys._getframe(1), "__class__"):
+        if self._trace._subclassed and is_reading_attribute(sys._getframe(1), "__class__"):
             self._ask_subclasses("its class", lambda _: True)
         return self.dtype.type if self._scalar else np.ndarray
 
@@ -163,12 +163,8 @@ class TracedArray(_Operators):
         return (self.ravel() if order == "C" else self.ravel(order)).copy()
 
     def copy(self, order: str = "C") -> TracedArray:
-        layouts: dict[str, Order] = {
-            "C": ROW_MAJOR,
-            "K": self._memory.order,
-            "A": self._memory.order,
-        }
-        memory = Memory(self._value, layouts.get(order))
+        layout = self._memory.order if order in ("K", "A") else None
+        memory = Memory(self._value, ROW_MAJOR if order == "C" else layout)
         if self._memory.root.constant is not None:
             memory.constant = np.asarray(self._concrete())
         return TracedArray(self._trace, memory, self._scalar)
@@ -220,9 +216,9 @@ class TracedArray(_Operators):
                 f"the array attribute {name!r} cannot be compiled. Use indexing and reshape, or"
                 " do this outside the function."
             )
-        return (
-            _apply(function, self) if name == "imag" else functools.partial(_apply, function, self)
-        )
+        if name == "imag":
+            return _apply(function, self)
+        return functools.partial(_apply, function, self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise UnsupportedError(
@@ -264,7 +260,7 @@ class TracedArray(_Operators):
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
         contents = self._concrete_or_refuse(_advice.NO_ARRAY)
         if not (copy or self._scalar) and self._trace._is_open:  # NumPy would share the memory
-            self._trace._aliases.lent(contents := lendable(contents), self._memory)
+            self._trace._aliases.watch_given(contents := watchable_copy(contents), self._memory)
         return np.asarray(contents, dtype, copy=copy)
 
     def __bool__(self) -> bool:

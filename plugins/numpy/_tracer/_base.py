@@ -128,7 +128,7 @@ class Trace(abc.ABC):
                 " are unrolled. Compile the body of a loop, and call it several times."
             )
 
-    def _hide(self, type_: TensorType, fetch: Callable[[Known], Array]) -> Value:
+    def _add_hidden_input(self, type_: TensorType, fetch: Callable[[Known], Array]) -> Value:
         """Add a hidden input, which is no argument of the function. Each call fetches it."""
         self._hidden[value := Input(type_).output()] = fetch
         return value
@@ -137,6 +137,11 @@ class Trace(abc.ABC):
         """The memory of an array that outlives the call."""
         self._inputs[value] = Memory.of_input(value), array
         return self._inputs[value][0]
+
+    def _written(self) -> dict[Value, Value]:
+        """The inputs that the function has written to, with their new contents."""
+        contents = {value: memory.value for value, (memory, _) in self._inputs.items()}
+        return {value: now for value, now in contents.items() if now is not value}
 
     def _adopt(self, memory: Memory, other: Memory) -> None:
         """Let a local array take the place of an input with the same contents."""

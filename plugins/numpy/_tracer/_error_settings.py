@@ -12,7 +12,8 @@ from treadle.plugins.numpy._tracer._guard import Guard
 
 def _error_settings() -> contextvars.ContextVar[Any]:
     """The variable in which NumPy keeps them. To read it is far quicker than `np.geterr`."""
-    (context := contextvars.Context()).run(np.seterr, all="ignore")
+    context = contextvars.Context()
+    context.run(np.seterr, all="ignore")  # that variable is now the only one in the context
     (variable,) = context
     return variable
 
@@ -30,7 +31,7 @@ def _warning_actions() -> Iterator[str]:
     yield "default"
 
 
-def armed_errors(records_warnings: bool = False) -> frozenset[str]:
+def enabled_errors(records_warnings: bool = False) -> frozenset[str]:
     """The kinds of error, such as "over", that would now do more than print a warning."""
     actions = set(_warning_actions())
     warnings_matter = "error" in actions or (records_warnings and actions != {"ignore"})
@@ -42,7 +43,7 @@ def guard_error_settings(guard: Guard) -> None:
     """The caller's settings hold inside the function too."""
 
     def settings() -> object:
-        return np.geterr(), armed_errors(), "error" in _warning_actions()
+        return np.geterr(), enabled_errors(), "error" in _warning_actions()
 
     read, filters = guard.constant(_SETTINGS.get), f"{guard.constant(warnings)}.filters"
     guard.require(

@@ -94,10 +94,7 @@ class Memory:
         value = root._value
         for view in views:
             if view._basis is not value:
-                view._basis = value
-                for step in view.steps:
-                    value = step.with_inputs([value, *step.inputs[1:]]).output()
-                view._value = value
+                view._basis, view._value = value, view._replay(value)
             value, view._replayed = view._value, (root, root._value, root._splits)
         return value
 
@@ -129,7 +126,8 @@ class Memory:
 
     def is_same_view(self, other: Memory) -> bool:
         return (
-            self.parent is other.parent is not None
+            self.parent is not None
+            and self.parent is other.parent
             and not (self.may_copy or other.may_copy)
             and [(s.attributes, s.inputs[1:]) for s in self.steps]
             == [(s.attributes, s.inputs[1:]) for s in other.steps]
@@ -146,7 +144,13 @@ class Memory:
         """For each element, its place in the root, in row-major order."""
         root, *views = reversed(list(self.lineage()))
         value = ops.reshape(ops.arange(root._value.type.size), root.shape)
-        for step in (step for view in views for step in view.steps):
+        for view in views:
+            value = view._replay(value)
+        return value
+
+    def _replay(self, value: Value) -> Value:
+        """What this view would hold if its parent held `value`."""
+        for step in self.steps:
             value = step.with_inputs([value, *step.inputs[1:]]).output()
         return value
 
@@ -161,7 +165,7 @@ class Memory:
         lifted, mask = update, None
         for view in views:
             for step in reversed(view.steps):
-                lifted, mask = _lift(step, lifted, mask)
+                lifted, mask = _update_of_source(step, lifted, mask)
         if mask is not None:
             lifted = ops.elementwise(Op.SELECT, mask, lifted, root._value)
         root._value, root.constant = lifted, None
@@ -286,7 +290,7 @@ def _reshaped(shape: Shape, strides: Sequence[Index], target: Shape) -> list[Ind
     return found
 
 
-def _lift(step: Step, update: Value, mask: Value | None) -> tuple[Value, Value | None]:
+def _update_of_source(step: Step, update: Value, mask: Value | None) -> tuple[Value, Value | None]:
     """An update of a step's result as one of its source, and where that one applies."""
     shape = step.inputs[0].shape
     if isinstance(step, Gather):
@@ -298,7 +302,7 @@ def _lift(step: Step, update: Value, mask: Value | None) -> tuple[Value, Value |
         spread = ops.broadcast_to(ops.expand_dims(update, [step.axis]), shape)
         return spread, ops.broadcast_to(here, shape)
     if step.is_reshape or _is_guarded_reshape(step):
-        return ops.reshape(update, shape), mask and ops.reshape(mask, shape)
+        return ops.reshape(update, shape), None if mask is None else ops.reshape(mask, shape)
 
     def locate(out: tuple[Var, ...]) -> list[Index]:
         return _invert(step, out)[0]

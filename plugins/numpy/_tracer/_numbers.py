@@ -46,7 +46,7 @@ SIZE_COMPARISONS: dict[str, Callable[[Index, Index], bool]] = {
     "ge": lambda a, b: not is_less(a, b),
 }
 """Each one adds a guard, if the answer depends on a size."""
-_DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
+DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 
 
 def on_host(number: Any) -> Callable[[Known], Any] | None:
@@ -79,9 +79,9 @@ def _float_operator(function: Callable[[Any, Any], Any], swapped: bool = False) 
         if left is None or right is None:
             return NotImplemented
         result = RuntimeFloat(self._trace, Deferred(function, (left, right)))
-        divides = function in _DIVISIONS and (swapped or isinstance(other, Tracer) or not other)
-        is_vast = type(other) is int and abs(other) > sys.float_info.max
-        return fallible(result) if divides or is_vast or function is operator.pow else result
+        divides = function in DIVISIONS and (swapped or isinstance(other, Tracer) or not other)
+        is_huge = type(other) is int and abs(other) > sys.float_info.max
+        return fallible(result) if divides or is_huge or function is operator.pow else result
 
     return method
 
@@ -123,6 +123,8 @@ class _Number(Tracer):
 class RuntimeFloat(_Number):
     """A float argument, or Python arithmetic on some. Each call works it out on the host."""
 
+    __class__ = float  # type: ignore[assignment]
+
     def __init__(self, trace: Trace, compute: Callable[[Known], Any]) -> None:
         self._trace, self._compute = trace, compute
 
@@ -137,7 +139,7 @@ class RuntimeFloat(_Number):
             with np.errstate(all="ignore"):
                 return np.asarray(number, dtype.numpy)
 
-        return self._trace._hide(TensorType(dtype, ()), fetch)
+        return self._trace._add_hidden_input(TensorType(dtype, ()), fetch)
 
     def _concrete(self) -> Any:
         """The value, if it depends on no float argument. The program is specialised on it."""
@@ -153,39 +155,20 @@ class RuntimeFloat(_Number):
     def real(self) -> RuntimeFloat:
         return self
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return float
-
     def __neg__(self) -> RuntimeFloat:
-        return _float_operator(lambda value, _: -value)(self, 0)  # type: ignore[no-any-return]
+        return RuntimeFloat(self._trace, Deferred(operator.neg, [self._compute]))
 
     def __abs__(self) -> RuntimeFloat:
-        return _float_operator(lambda value, _: abs(value))(self, 0)  # type: ignore[no-any-return]
-
-    __add__, __radd__ = _float_operator(operator.add), _float_operator(operator.add, True)
-    __sub__, __rsub__ = _float_operator(operator.sub), _float_operator(operator.sub, True)
-    __mul__, __rmul__ = _float_operator(operator.mul), _float_operator(operator.mul, True)
-    __mod__, __rmod__ = _float_operator(operator.mod), _float_operator(operator.mod, True)
-    __pow__, __rpow__ = _float_operator(operator.pow), _float_operator(operator.pow, True)
-    __truediv__ = _float_operator(operator.truediv)
-    __rtruediv__ = _float_operator(operator.truediv, True)
-    __floordiv__ = _float_operator(operator.floordiv)
-    __rfloordiv__ = _float_operator(operator.floordiv, True)
-    __eq__, __ne__ = _float_comparison(operator.eq), _float_comparison(operator.ne)
-    __lt__, __le__ = _float_comparison(operator.lt), _float_comparison(operator.le)
-    __gt__, __ge__ = _float_comparison(operator.gt), _float_comparison(operator.ge)
+        return RuntimeFloat(self._trace, Deferred(abs, [self._compute]))
 
 
 class RuntimeBool(RuntimeFloat):
     """A comparison of float arguments. NumPy's functions can take it, but an `if` cannot."""
 
+    __class__ = bool
+
     def _promotes_as(self) -> Any:
         return np.dtype(bool)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return bool
 
 
 def _use_concrete_value(cls: type[RuntimeFloat | SymbolicInt], names: str) -> None:
@@ -238,7 +221,7 @@ def _fits(index: Index) -> bool:
     return is_less(index, 2**62) and is_less(-(2**62), index)
 
 
-def _comparison(name: str) -> Any:
+def _int_comparison(name: str) -> Any:
     symbolic, plain = SIZE_COMPARISONS[name], getattr(operator, name)
 
     def method(self: SymbolicInt, other: Any) -> Any:
@@ -254,6 +237,8 @@ def _comparison(name: str) -> Any:
 class SymbolicInt(_Number):
     """A dynamic extent. Comparing it adds a guard; using it as a plain int specialises on it."""
 
+    __class__ = int  # type: ignore[assignment]
+
     def __init__(self, trace: Trace, index: Index) -> None:
         self._trace, self._index = trace, index
 
@@ -268,10 +253,6 @@ class SymbolicInt(_Number):
         return specialise(self._index)
 
     __index__ = __int__ = _concrete
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return int
 
     def __bool__(self) -> bool:
         return not is_equal(self._index, 0)
@@ -296,19 +277,19 @@ class SymbolicInt(_Number):
     def __rpow__(self, other: Any) -> Any:
         return other ** int(self)
 
-    __add__, __radd__ = _int_operator(operator.add), _int_operator(operator.add, True)
-    __sub__, __rsub__ = _int_operator(operator.sub), _int_operator(operator.sub, True)
-    __mul__, __rmul__ = _int_operator(operator.mul), _int_operator(operator.mul, True)
-    __mod__, __rmod__ = _int_operator(operator.mod), _int_operator(operator.mod, True)
-    __floordiv__ = _int_operator(operator.floordiv)
-    __rfloordiv__ = _int_operator(operator.floordiv, True)
-    __truediv__ = _float_operator(operator.truediv)
-    __rtruediv__ = _float_operator(operator.truediv, True)
-    __eq__, __ne__ = _comparison("eq"), _comparison("ne")
-    __lt__, __le__ = _comparison("lt"), _comparison("le")
-    __gt__, __ge__ = _comparison("gt"), _comparison("ge")
+
+def _define_arithmetic(cls: type, names: str, make: Callable[..., Any]) -> None:
+    for name in names.split():
+        setattr(cls, f"__{name}__", make(getattr(operator, name)))
+        setattr(cls, f"__r{name}__", make(getattr(operator, name), swapped=True))
 
 
+_define_arithmetic(RuntimeFloat, "add sub mul truediv floordiv mod pow", _float_operator)
+_define_arithmetic(SymbolicInt, "add sub mul floordiv mod", _int_operator)
+_define_arithmetic(SymbolicInt, "truediv", _float_operator)
+for _name in SIZE_COMPARISONS:
+    setattr(RuntimeFloat, f"__{_name}__", _float_comparison(getattr(operator, _name)))
+    setattr(SymbolicInt, f"__{_name}__", _int_comparison(_name))
 _NEED_VALUE = "float round trunc floor ceil divmod rdivmod"
 _use_concrete_value(RuntimeFloat, f"{_NEED_VALUE} bool int hash")
 _use_concrete_value(

@@ -54,7 +54,7 @@ class Operation:
     name: str
     operands: list[Any]
     result: Any
-    armed: frozenset[str]
+    enabled: frozenset[str]
     mask: Any
     """Where NumPy computes the result, or None if it does so everywhere."""
     place: str

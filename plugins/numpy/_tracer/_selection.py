@@ -32,9 +32,8 @@ class Picked:
         while pending:
             a, b = pair = pending.pop()
             if a is not b and pair not in seen:
-                is_comparable = isinstance(a.node, Map | View | Constant) and type(a.node) is type(
-                    b.node
-                )
+                is_simple = isinstance(a.node, Map | View | Constant)
+                is_comparable = is_simple and type(a.node) is type(b.node)
                 if not is_comparable or a.node.attributes != b.node.attributes:
                     return False
                 seen.add(pair)
@@ -55,13 +54,11 @@ class Picked:
 class Selection(Tracer, NDArrayOperatorsMixin):
     """The tracer for `x[mask]`. It keeps all elements of `x`, so elementwise ops need no length."""
 
+    __class__ = np.ndarray  # type: ignore[assignment]
+
     def __init__(self, whole: TracedArray, picked: Picked, place: str | None = None) -> None:
         self._trace, self._whole, self._picked = whole._trace, whole, picked
         self._place = place or current_place()
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return np.ndarray
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise located_refusal(
@@ -99,23 +96,19 @@ class Selection(Tracer, NDArrayOperatorsMixin):
         whole = self._whole.astype(*args, **kwargs)
         return self if whole is self._whole else Selection(whole, self._picked, self._place)
 
-    def sum(self, axis: Any = None, *args: Any, **kwargs: Any) -> Any:
-        filled, _, axes = self._filled(0, axis, args or kwargs)
-        return filled.sum(axes)
+    def _reduce(self, name: str, filler: int, axis: Any = None, *args: Any, **kwargs: Any) -> Any:
+        filled, _, axes = self._filled(filler, axis, args or kwargs)
+        return getattr(filled, name)(axes)
+
+    sum = functools.partialmethod(_reduce, "sum", 0)
+    any = functools.partialmethod(_reduce, "any", 0)
+    all = functools.partialmethod(_reduce, "all", 1)
 
     def mean(self, axis: Any = None, *args: Any, **kwargs: Any) -> Any:
         filled, where, axes = self._filled(0, axis, args or kwargs)
         dtype = np.dtype(float) if self.dtype.kind in "biu" else self.dtype
         wide = np.promote_types(dtype, np.float32)
         return (filled.astype(wide).sum(axes) / where.sum(axes).astype(wide)).astype(dtype)
-
-    def any(self, axis: Any = None, *args: Any, **kwargs: Any) -> Any:
-        filled, _, axes = self._filled(0, axis, args or kwargs)
-        return filled.any(axes)
-
-    def all(self, axis: Any = None, *args: Any, **kwargs: Any) -> Any:
-        filled, _, axes = self._filled(1, axis, args or kwargs)
-        return filled.all(axes)
 
     _promotes_as = _as_value = _concrete = _is_known = __array__ = __array_function__ = _refuse
     __len__ = __iter__ = __getitem__ = __setitem__ = __bool__ = __int__ = __float__ = _refuse
@@ -183,9 +176,9 @@ def apply_to_selections(ufunc: np.ufunc, method: str, args: Any, kwargs: Any) ->
     if method != "__call__" or ufunc.signature or ufunc.nout > 1 or "where" in kwargs:
         first._refuse()
     if out is not None:
-        kwargs["out"] = (
-            spread(out, first._picked) if isinstance(out, Selection) else first._refuse()
-        )
+        if not isinstance(out, Selection):
+            first._refuse()
+        kwargs["out"] = spread(out, first._picked)
     operands = [spread(arg, first._picked) for arg in args]
     result = ufunc(*masked_operands(first._trace, ufunc, operands, first._mask()), **kwargs)
     return Selection(result, first._picked, first._place) if out is None else out

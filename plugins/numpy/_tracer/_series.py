@@ -185,7 +185,9 @@ class TracedSeries(Tracer, NDArrayOperatorsMixin):
 
     def _reduce(self, name: str, *args: Any, skipna: bool = True, **options: Any) -> Any:
         spread = {"ddof": options.pop("ddof", 1)} if name in ("var", "std") else {}
-        _require_no({**options, **({"an axis": args} if args else {})}, name)
+        _require_no(options, name)
+        if args:
+            _refuse(f"{name} with an axis")
         function = _SKIPPING_NAN[name] if skipna and self.dtype.kind == "f" else getattr(np, name)
         kind = type(getattr(self._example(), name)())
         with self._trace._operation():  # pandas hides NumPy's warnings
@@ -196,8 +198,8 @@ class TracedSeries(Tracer, NDArrayOperatorsMixin):
 
 
 def _require_no(options: Mapping[str, Any], function: str) -> None:
-    for option in options:
-        _refuse(f"{function} with {option}")
+    if options:
+        _refuse(f"{function} with {next(iter(options))}")
 
 
 def has_series(*trees: Any) -> bool:

@@ -16,7 +16,7 @@ from treadle.ir import DType, Value
 from treadle.plugins.numpy._introspection._frames import is_handled, is_ours
 from treadle.plugins.numpy._tracer._array import TracedArray
 from treadle.plugins.numpy._tracer._base import Trace, Tracer, peeked
-from treadle.plugins.numpy._tracer._numbers import RuntimeBool, RuntimeFloat, SymbolicInt
+from treadle.plugins.numpy._tracer._numbers import DIVISIONS, RuntimeBool, RuntimeFloat, SymbolicInt
 
 _WHY = "Python needs the value of a number from an array"
 _LARGEST = 9.2e18  # under 2**63 by more than the error of an estimate in float32
@@ -42,13 +42,13 @@ class PythonNumber(TracedArray):
         return self.dtype if self.dtype.kind == "b" else self.__class__
 
     def _as_value(self, dtype: DType) -> Value:
-        value, late = self._value, self._trace._checks
+        value = self._value
         if dtype.kind in "iu" and self.dtype.kind != "b" and dtype is not value.dtype:
             limits, number = np.iinfo(dtype.numpy), TracedArray(self._trace, value)
             with self._trace._operation():
                 fits = (number >= limits.min) & (number < limits.max + 1)
             problem = f"a Python {self.__class__.__name__} does not fit in {dtype}"
-            value = late.checked(value, fits._value, problem, OverflowError)
+            value = self._trace._checks.checked(value, fits._value, problem, OverflowError)
         return ops.cast(value, dtype)
 
     def _concrete(self) -> Any:
@@ -121,8 +121,7 @@ def _must_fail_now(trace: Trace) -> bool:
 
 def _checked(trace: Trace, value: Value, conditions: list[_Condition]) -> PythonNumber:
     for holds, problem, error in conditions:
-        if holds is not True:
-            value = trace._checks.checked(value, trace.value(holds), problem, error)
+        value = trace._checks.checked(value, trace.value(holds), problem, error)
     return PythonNumber(trace, value, scalar=True)
 
 
@@ -138,7 +137,7 @@ def _estimate(number: Any) -> Any:
 def _conditions(function: Any, operands: list[Any], result: Any) -> Iterator[_Condition]:
     """Those under which NumPy's result is Python's."""
     left, right = operands[0], operands[-1]
-    if function in (operator.truediv, operator.floordiv, operator.mod):
+    if function in DIVISIONS:
         yield right != 0, "division by zero", ZeroDivisionError
     if function in (operator.lshift, operator.rshift):
         yield right >= 0, "negative shift count", ValueError
@@ -180,25 +179,22 @@ def _apply(trace: Trace, function: Callable[..., Any], given: tuple[Any, ...]) -
     def in_python() -> Any:
         return function(*(peeked(number, _WHY) for number in given))
 
-    is_vast = any(type(number) is int and abs(number) >= _LARGEST for number in given)
-    if trace._is_exact or is_vast or len(given) > 2:
+    is_huge = any(type(number) is int and abs(number) >= _LARGEST for number in given)
+    if trace._is_exact or is_huge or len(given) > 2:
         return in_python()
     with trace._operation():
         operands = [_in_64_bits(trace, number, function in _BITWISE) for number in given]
         if function is operator.pow and type(operands[1]) is int and operands[1] < 0:
             operands[1] = float(operands[1])
         if function is operator.pow and all(map(_is_int, operands)):  # NumPy's would fail first
-            result = operands[0] ** _at_least_zero(operands[1])
+            base, exponent = operands
+            result = base ** (exponent if type(exponent) is int else np.maximum(exponent, 0))
         else:
             result = function(*operands)
         conditions = [c for c in _conditions(function, operands, result) if c[0] is not True]
     if conditions and _must_fail_now(trace):
         return in_python()
     return _checked(trace, result._value, conditions)
-
-
-def _at_least_zero(exponent: Any) -> Any:
-    return exponent if type(exponent) is int else np.maximum(exponent, 0)
 
 
 def _operator(name: str, *, swapped: bool = False) -> Any:
