@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 import click
 
-from treadle._errors import InputError
+from treadle import InputError
 from treadle.cli._feeds import read_feeds
 from treadle.cli._programs import open_program, program_flags, timing_compiled_code
 from treadle.explain import _profile, _terminal

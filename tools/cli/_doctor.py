@@ -11,10 +11,9 @@ from typing import Any
 import click
 import numpy as np
 
-from treadle._errors import BackendError, TreadleError
+from treadle import BackendError, TreadleError, jit
 from treadle.cli._inventory import json_flag
 from treadle.pipeline._registry import registry
-from treadle.plugins.numpy._jit import jit
 from treadle.runtime._selection import select_device
 
 _SECONDS = 120

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import click
 
-from treadle._errors import InputError
+from treadle import InputError
 from treadle.cli._feeds import read_feeds
 from treadle.cli._output import check_output, writing
 from treadle.cli._programs import open_program, program_flags, timing_compiled_code

@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 import click
 
-from treadle._errors import InputError
+from treadle import InputError
 from treadle.cli._feeds import read_feeds
 from treadle.cli._frozen import freeze
 from treadle.cli._programs import open_program, program_flags

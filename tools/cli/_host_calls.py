@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from treadle._errors import UnsupportedError
+from treadle import UnsupportedError
 from treadle.ir import Array, Graph, HostCall, Input, Node, Value, fixed_values
 from treadle.pipeline import decompose_unaccepted
 from treadle.runtime._compiling._compiler import Compiler

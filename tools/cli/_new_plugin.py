@@ -16,7 +16,7 @@ from pathlib import Path
 
 import click
 
-from treadle._errors import InputError
+from treadle import InputError
 from treadle.cli._inventory import json_flag
 from treadle.pipeline._registry import registry
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from treadle._errors import InputError, ModelError
+from treadle import InputError, ModelError
 from treadle._load import find_importer
 from treadle.cli._feeds import read_feeds
 from treadle.cli._programs import open_program

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
-from treadle._errors import InputError
+from treadle import InputError
 
 
 def check_output(

@@ -13,15 +13,13 @@ from typing import Any
 import attrs
 import click
 
-from treadle._errors import InputError, ModelError, TreadleError, near_match
-from treadle._load import load
-from treadle._model import Model
+from treadle import InputError, Model, ModelError, TreadleError, jit, load
 from treadle.diagnosis._expected import named_results
 from treadle.diagnosis._front_end import late_cause
 from treadle.ir import Array
-from treadle.pipeline import TensorInfo
+from treadle.pipeline import TensorInfo, near_match
 from treadle.pipeline._config import BUILT_IN
-from treadle.plugins.numpy._jit import Function, jit
+from treadle.plugins.numpy._jit import Function
 from treadle.runtime._compiling._compiler import Compiler, Request
 from treadle.runtime._compiling._tuning_file import VARIABLE
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from treadle._errors import InputError
+from treadle import InputError
 from treadle.cli._feeds import read_feeds
 from treadle.cli._programs import open_program, program_flags, tuning_from
 from treadle.runtime._compiling._tuning_file import NONE, VARIABLE, default_file

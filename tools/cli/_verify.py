@@ -15,8 +15,7 @@ from typing import Any, NoReturn
 import attrs
 import click
 
-from treadle._errors import InputError, IRError
-from treadle._model import Model
+from treadle import InputError, IRError, Model
 from treadle.cli._feeds import read_feeds
 from treadle.cli._output import check_output, writing
 from treadle.cli._programs import Program, open_program, program_flags

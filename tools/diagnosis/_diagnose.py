@@ -5,7 +5,7 @@ import contextlib
 import attrs
 import numpy as np
 
-from treadle._errors import TreadleError
+from treadle import TreadleError
 from treadle.diagnosis._blame import Search, backend_is_at_fault
 from treadle.diagnosis._budget import Budget, OutOfTimeError
 from treadle.diagnosis._case import Case

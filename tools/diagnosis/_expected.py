@@ -7,9 +7,10 @@ from typing import Any, TypeAlias
 import attrs
 import numpy as np
 
+from treadle import InputError
 from treadle._array_files import read_archive, read_array
-from treadle._errors import InputError, near_match
 from treadle.ir import Array, DType
+from treadle.pipeline import near_match
 
 Named: TypeAlias = dict[str, Array]
 

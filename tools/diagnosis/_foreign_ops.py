@@ -2,7 +2,7 @@
 
 import attrs
 
-from treadle._errors import InputError, IRError
+from treadle import InputError, IRError
 from treadle.diagnosis._case import Case
 from treadle.diagnosis._rounding import mismatch
 from treadle.ir import Array, Composite, Graph, Node

@@ -10,8 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 import attrs
 import numpy as np
 
-from treadle._errors import InputError, TreadleError
-from treadle._model import Model
+from treadle import InputError, Model, TreadleError
 from treadle.diagnosis._budget import Budget
 from treadle.diagnosis._case import Case
 from treadle.diagnosis._expected import Expected, Named, is_numeric, matched, named_results

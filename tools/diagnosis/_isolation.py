@@ -13,7 +13,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from typing import NoReturn, TypeAlias, TypeVar
 
-from treadle._errors import TreadleError
+from treadle import TreadleError
 from treadle.diagnosis._budget import Budget, OutOfTimeError
 from treadle.diagnosis._results import Approximation
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import attrs
 
-from treadle._errors import InputError, PipelineError
+from treadle import InputError, PipelineError
 from treadle.diagnosis._case import Case
 from treadle.ir import Graph, Kernel, format_graph, format_kernel
 from treadle.ir._verify import verify_graph, verify_kernel

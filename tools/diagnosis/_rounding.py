@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from treadle import ops
-from treadle._errors import InputError
+from treadle import InputError, ops
 from treadle.diagnosis._case import Case
 from treadle.ir import Array, Check, Constant, DType, Gather, Map, Node, Op, Reduce, View
 from treadle.pipeline._compare import difference

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
-from treadle._errors import TreadleError
+from treadle import TreadleError
 from treadle.diagnosis._case import Case
 from treadle.diagnosis._results import Fault
 

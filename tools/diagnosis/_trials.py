@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import attrs
 
-from treadle._errors import InputError, PipelineError, TreadleError, UnsupportedError
+from treadle import InputError, PipelineError, TreadleError, UnsupportedError
 from treadle.diagnosis._approximations import GroupwiseCheck, added_error, too_inexact
 from treadle.diagnosis._budget import Budget
 from treadle.diagnosis._case import Case

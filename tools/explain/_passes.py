@@ -7,9 +7,9 @@ from treadle.explain._diff import Diff, diff
 from treadle.explain._record import Recording
 from treadle.explain._report import PassReport, PassRun
 from treadle.ir import Graph, Kernel, Plan, format_graph, format_index, format_kernel
+from treadle.pipeline import digest
 from treadle.pipeline._config import Pipeline
 from treadle.pipeline._extensions import Note, level_of
-from treadle.pipeline._registry import digest
 from treadle.pipeline._runner import Event
 
 

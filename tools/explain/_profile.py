@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import attrs
 import numpy as np
 
-from treadle._errors import BackendError
+from treadle import BackendError
 from treadle.explain._explain import _groups, _host_calls, _kernels
 from treadle.explain._record import record
 from treadle.explain._report import HostCallReport

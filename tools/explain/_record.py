@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import attrs
 
-from treadle._errors import BackendError
+from treadle import BackendError
 from treadle.explain._misses import CacheState, cache_state
 from treadle.ir import Graph, HostCall, Kernel, Node
 from treadle.pipeline import decompose_unaccepted

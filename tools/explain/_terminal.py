@@ -7,8 +7,9 @@ from typing import TypeAlias, TypeVar
 
 import click
 
-from treadle._errors import InputError, near_match
+from treadle import InputError
 from treadle.explain._report import Boundary, GroupReport, HostCallReport, KernelReport, Report
+from treadle.pipeline import near_match
 
 Line: TypeAlias = str | tuple[str, str]  # text, or text and its style
 T = TypeVar("T")

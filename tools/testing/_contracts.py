@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from treadle._errors import IRError, TreadleError
+from treadle import IRError, TreadleError
 from treadle.diagnosis._case import Case
 from treadle.diagnosis._results import Fault
 from treadle.diagnosis._trials import with_equal_names

@@ -7,7 +7,7 @@ only `exact` values, which have the same bits however they are compiled.
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -138,15 +138,12 @@ class Draft:
             and np.abs(self._plain[node.output()].astype(np.float64)).min() > _CLEAR_OF_ZERO
         ]
         chosen = self.random.sample(candidates, min(len(candidates), _MOST_CHECKS))
-        originals = iter(graph.nodes)
 
-        def check(node: Node) -> Value | None:
-            if next(originals) not in chosen:
-                return None
-            nonzero = ops.elementwise(Op.NE, node.output(), 0)
-            return ops.check(node.output(), nonzero, "a value of a random graph is zero")
+        def check(value: Value) -> Value:
+            nonzero = ops.elementwise(Op.NE, value, 0)
+            return ops.check(value, nonzero, "a value of a random graph is zero")
 
-        return graph.rewrite(check)
+        return _wrapped(graph, chosen, check)
 
     def _with_host_call(self, graph: Graph) -> Graph:
         """One value is negated on the host and then again by a kernel, which changes no bit."""
@@ -155,12 +152,11 @@ class Draft:
             for node in graph.nodes
             if [type_.dtype for type_ in node.types] in ([DType.FLOAT32], [DType.FLOAT64])
         ]
-        chosen = self.random.choice(candidates) if candidates else None
-        originals = iter(graph.nodes)
+        chosen = [self.random.choice(candidates)] if candidates else []
+        return _wrapped(graph, chosen, lambda x: ops.elementwise(Op.NEG, Negate(x).output()))
 
-        def negate_twice(node: Node) -> Value | None:
-            if next(originals) is not chosen:
-                return None
-            return ops.elementwise(Op.NEG, Negate(node.output()).output())
 
-        return graph.rewrite(negate_twice)
+def _wrapped(graph: Graph, chosen: list[Node], wrap: Callable[[Value], Value]) -> Graph:
+    """The graph in which `wrap` is applied to the result of each chosen node."""
+    originals = iter(graph.nodes)  # `rewrite` gives copies of them, in this order
+    return graph.rewrite(lambda node: wrap(node.output()) if next(originals) in chosen else None)

@@ -4,8 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from treadle import ops
-from treadle._errors import InputError, IRError
+from treadle import InputError, IRError, ops
 from treadle.ir import DType, Graph, Index, Op, Value
 from treadle.ops import Fold, elementwise
 from treadle.testing._draft import Draft

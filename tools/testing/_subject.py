@@ -6,16 +6,16 @@ from typing import Any, TypeAlias
 
 import attrs
 
-from treadle._errors import InputError, PipelineError, TreadleError, near_match
+from treadle import InputError, PipelineError, TreadleError, jit
 from treadle.diagnosis._case import Case
 from treadle.diagnosis._trials import with_equal_names
 from treadle.ir import Traits, format_graph
-from treadle.pipeline import Candidate, GraphPass, KernelPass, PlanPass, Scheduler
+from treadle.pipeline import Candidate, GraphPass, KernelPass, PlanPass, Scheduler, near_match
 from treadle.pipeline._config import UNPACKAGED, Pipeline, PipelineSource, load_pipeline
 from treadle.pipeline._extensions import Pass, neighbours
 from treadle.pipeline._registry import Entry, registry
 from treadle.pipeline._runner import Event, title
-from treadle.plugins.numpy._jit import Function, jit
+from treadle.plugins.numpy._jit import Function
 from treadle.runtime._compiling._compiler import Compiler
 from treadle.schedule import Group
 from treadle.testing._graphs import random_graph

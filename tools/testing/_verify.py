@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle._errors import InputError, TreadleError
-from treadle._model import Model
+from treadle import InputError, Model, TreadleError, jit
 from treadle.diagnosis._case import Case
 from treadle.diagnosis._diagnose import Diagnosis, diagnose
 from treadle.diagnosis._expected import Expected, named_results
@@ -15,7 +14,7 @@ from treadle.ir import Graph, evaluate_index, format_graph
 from treadle.ir._verify import verify_graph
 from treadle.pipeline._compare import TOLERANCE
 from treadle.pipeline._config import PipelineSource
-from treadle.plugins.numpy._jit import Function, jit
+from treadle.plugins.numpy._jit import Function
 from treadle.runtime._compiling._compiler import Compiler
 
 

@@ -9,7 +9,7 @@ import sys
 import threading
 from multiprocessing.connection import Connection
 
-from treadle._errors import TreadleError
+from treadle import TreadleError
 from treadle.ir import fixed_values, parse_graph
 from treadle.pipeline._runner import blaming
 from treadle.pipeline._winners import Identity, offers

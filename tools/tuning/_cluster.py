@@ -9,7 +9,7 @@ from typing import Any
 
 import attrs
 
-from treadle._errors import BackendError, TreadleError
+from treadle import BackendError, TreadleError
 from treadle.ir import DeviceClass
 from treadle.pipeline._dependencies import Dependencies, EditedError
 from treadle.pipeline._sources import source_digests

@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import attrs
 
-from treadle._errors import BackendError
+from treadle import BackendError
 from treadle.explain._record import record
 from treadle.ir import Array, Constant, Fused, Graph, Iota, Map, Node, View, format_graph
+from treadle.pipeline import digest
 from treadle.pipeline._planner import body_of
-from treadle.pipeline._registry import digest
 from treadle.pipeline._winners import Winner, device_title, group_hash, signature
 from treadle.runtime._compiling._compiler import Compiler, Request
 from treadle.runtime._compiling._keys import Key

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from treadle._errors import BackendError, PipelineError
+from treadle import BackendError, PipelineError
 from treadle.pipeline._winners import Identity
 from treadle.runtime._compiling._tuning_file import NONE, VARIABLE
 from treadle.runtime._selection import select_device

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from treadle._errors import InputError
+from treadle import InputError
 from treadle.diagnosis._approximations import GroupwiseCheck, added_error
 from treadle.diagnosis._case import Case
 from treadle.diagnosis._passes import with_passes
@@ -22,7 +22,7 @@ from treadle.runtime._compiling._compiler import Compiler
 from treadle.runtime._compiling._progress import Progress
 from treadle.runtime._running._executable import Executable
 from treadle.runtime._running._loaded import Loaded
-from treadle.runtime._running._timing import _Stopwatch
+from treadle.runtime._running._timing import Stopwatch
 from treadle.schedule import Group
 from treadle.tuning._inputs import made_up
 from treadle.tuning._jobs import Obstacle, Status, Trial
@@ -33,7 +33,7 @@ _MOST_COPIES = 64
 _ERROR_GROWTH = 2  # times the first guess's error, which an approximate candidate may have
 
 
-class _Poisoning(_Stopwatch):
+class _Poisoning(Stopwatch):
     """Fresh memory may still hold an earlier run's results, which would hide a missing store."""
 
     poison = 0
@@ -180,7 +180,7 @@ class Measurer:
 
     def _timer(self, loaded: Loaded, cases: Sequence[Case]) -> Callable[[], float]:
         """A function that times one run: its launches, with no upload and no packing of weights."""
-        watch, requests = _Stopwatch(loaded.device), [case.request() for case in cases]
+        watch, requests = Stopwatch(loaded.device), [case.request() for case in cases]
         watched = attrs.evolve(loaded, device=watch)
         turns = itertools.cycle([(Executable(watched, r.weights), r) for r in requests])
 

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import attrs
 
-from treadle._errors import BackendError
+from treadle import BackendError
 from treadle.pipeline._winners import Identity, Winner, describe
 from treadle.tuning._groups import Target
 from treadle.tuning._jobs import Listing, Obstacle, Trial, TrialRunner, WorkerLostError

@@ -11,7 +11,7 @@ from pathlib import Path
 import attrs
 import filelock
 
-from treadle._errors import ScheduleError
+from treadle import ScheduleError
 from treadle.pipeline._winners import Winner
 from treadle.runtime._compiling._tuning_file import format_winners, read_winners
 from treadle.tuning._jobs import Trial

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 
 import filelock
 
-from treadle._errors import BackendError
+from treadle import BackendError
 from treadle.ir import DeviceClass
-from treadle.runtime._device import Device
+from treadle.runtime import Device
 
 _FOLDER = "/tmp"  # not TMPDIR or the cache, in which two processes may differ
 _POLL_SECONDS = 0.01

@@ -31,7 +31,7 @@ class Timing:
         return len(self.calls)
 
 
-class _Stopwatch(Device):
+class Stopwatch(Device):
     """A device that waits after each launch. It appends each launch's time to `laps`."""
 
     def __init__(self, device: Device) -> None:
@@ -79,7 +79,7 @@ def time_launches(loaded: Loaded, request: Request, repeats: int, seconds: float
 
     Launches run in the program's order on its real data, so each finds the caches as a call would.
     """
-    watch = _Stopwatch(loaded.device)
+    watch = Stopwatch(loaded.device)
     whole = Executable(loaded, request.weights)
     watched = attrs.evolve(loaded, device=watch, wrap_host_call=watch.timing)
     stepped = Executable(watched, request.weights)

@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 import pytest
 
-from treadle._errors import BackendError
+from treadle import BackendError
 from treadle.ir import (
     Access,
     Array,

@@ -5,9 +5,8 @@ from typing import Any
 import numpy as np
 import pytest
 
-from treadle._errors import InputError
+from treadle import InputError, kernel
 from treadle.ir import Buffer, DType, KernelBuilder, Shuffle, below, ceil_div
-from treadle.plugins.numpy._handwritten._custom import kernel
 from treadle.testing import random_kernel
 from treadle.testing.conformance._target import Target, normal
 

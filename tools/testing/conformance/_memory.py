@@ -9,12 +9,10 @@ from typing import Any
 import numpy as np
 import pytest
 
-from treadle import ops
-from treadle._errors import InputError
+from treadle import InputError, ops, to_numpy
 from treadle.diagnosis._case import Case
 from treadle.ir import DType, Graph, Input, TensorType
 from treadle.runtime import BorrowedArray, Device
-from treadle.runtime._memory._arrays import to_numpy
 from treadle.testing.conformance._target import Target, normal, softmax
 
 

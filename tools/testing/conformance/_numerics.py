@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 import pytest
 
-from treadle import ops
+from treadle import op, ops
 from treadle.ir import Array, DType, Op, Value
-from treadle.plugins.numpy._handwritten._custom import op
 from treadle.testing.conformance._target import Target, assert_same, normal
 
 SPECIAL = [0.0, -0.0, 1, -1, 0.5, -2.5, 7, 1e-40, 1e30, -1e30, np.inf, -np.inf, np.nan]

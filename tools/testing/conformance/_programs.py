@@ -5,10 +5,8 @@ from typing import Any
 import numpy as np
 import pytest
 
-from treadle import ops
-from treadle._errors import InputError
+from treadle import InputError, op, ops
 from treadle.ir import CheckError, HostFunction, Op, Value
-from treadle.plugins.numpy._handwritten._custom import op
 from treadle.testing import random_graph
 from treadle.testing.conformance._target import Target, gelu, layer_norm, normal, softmax
 

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import pytest
 
-from treadle._errors import InputError
+from treadle import InputError
 from treadle.pipeline._config import PipelineSource
 from treadle.runtime import Device
 from treadle.testing.conformance._device import DeviceTests

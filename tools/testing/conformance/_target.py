@@ -8,10 +8,11 @@ import numpy as np
 import numpy.typing as npt
 import pytest
 
+from treadle import jit
 from treadle.diagnosis._case import Case
 from treadle.ir import Array, DType, Graph
 from treadle.pipeline._config import PipelineSource
-from treadle.plugins.numpy._jit import Function, jit
+from treadle.plugins.numpy._jit import Function
 from treadle.runtime import Device, Lowered
 from treadle.runtime._compiling._compiler import Compiler
 from treadle.runtime._selection import select_device
