@@ -20,8 +20,8 @@ from treadle.plugins.numpy._arguments import ARRAY, FLOAT, OPAQUE, Argument, Arg
 from treadle.plugins.numpy._capture._blame import explaining_errors
 from treadle.plugins.numpy._capture._wrapping import Capture, History
 from treadle.plugins.numpy._dispatch._float_errors import NOT_FINITE
+from treadle.plugins.numpy._dispatch._numpy_errors import add_checks
 from treadle.plugins.numpy._dispatch._numpy_trace import NumPyTrace
-from treadle.plugins.numpy._dispatch._operation import add_checks
 from treadle.plugins.numpy._introspection._immutable import is_immutable, is_plain
 from treadle.plugins.numpy._introspection._origins import Origin, is_record
 from treadle.plugins.numpy._nesting import (

@@ -4,8 +4,6 @@ The first kind becomes a refusal that names its cause. No handler may hide one, 
 not have entered that handler.
 """
 
-from __future__ import annotations
-
 import contextlib
 import re
 import sys

@@ -6,8 +6,6 @@ Few functions ask such things, so calls are watched only while the trace has
 handed over an object that leads to one.
 """
 
-from __future__ import annotations
-
 import dis
 import functools
 import inspect

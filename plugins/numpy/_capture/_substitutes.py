@@ -42,7 +42,7 @@ from treadle.plugins.numpy._nesting import leaves_of, map_leaves
 from treadle.plugins.numpy._tracer._array import TracedArray, lift
 from treadle.plugins.numpy._tracer._array_items import to_python
 from treadle.plugins.numpy._tracer._base import Trace, Tracer, holds_tracer, tracers_in
-from treadle.plugins.numpy._tracer._converting import call_bound
+from treadle.plugins.numpy._tracer._converter_calls import call_bound
 from treadle.plugins.numpy._tracer._deferred import Deferred
 from treadle.plugins.numpy._tracer._eager_calls import call_eagerly
 from treadle.plugins.numpy._tracer._foreign import unwrapped

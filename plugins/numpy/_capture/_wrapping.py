@@ -6,8 +6,6 @@ function such a copy, an object a proxy, and `np.zeros` a version that takes sym
 has no wrapper is handed over as it is, and then the next call traces again.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 import operator

@@ -1,7 +1,5 @@
 """Apply a NumPy function to tracers: by its converter, or by NumPy if the operands are known."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Sequence
@@ -13,11 +11,11 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from treadle import InputError, UnsupportedError
 from treadle.plugins.numpy import _advice
 from treadle.plugins.numpy._dispatch import _indexing
-from treadle.plugins.numpy._dispatch._operation import trace_operation
+from treadle.plugins.numpy._dispatch._numpy_errors import trace_operation
 from treadle.plugins.numpy._nesting import leaves_of, map_leaves
 from treadle.plugins.numpy._tracer._array import SMALL, TracedArray
 from treadle.plugins.numpy._tracer._base import Trace, Tracer, tracers_in
-from treadle.plugins.numpy._tracer._converting import (
+from treadle.plugins.numpy._tracer._converter_calls import (
     VIEWS,
     Keywords,
     call,

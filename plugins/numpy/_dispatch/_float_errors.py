@@ -8,8 +8,6 @@ Such *sparse* checks cost little, but they also fail on a NaN that came in with 
 function that has met one gets a check on each operation, which lets such a NaN pass.
 """
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Sequence

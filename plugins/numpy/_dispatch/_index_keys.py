@@ -1,7 +1,5 @@
 """Find the part of a traced array that an index means, by NumPy's rules."""
 
-from __future__ import annotations
-
 import operator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Read and write parts of a traced array, with NumPy's rules for indices."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -10,7 +10,7 @@ from treadle.ir import Array, DType, Graph, Input, TensorType, Value
 from treadle.plugins.numpy import _advice
 from treadle.plugins.numpy._dispatch._calls import call_function, call_operator, call_ufunc
 from treadle.plugins.numpy._dispatch._indexing import get_item, set_item
-from treadle.plugins.numpy._dispatch._operation import (
+from treadle.plugins.numpy._dispatch._numpy_errors import (
     add_checks,
     failing_as_numpy,
     keep_checks,

@@ -17,7 +17,7 @@ from treadle.plugins.numpy._functions._operands import fill_value_of, fitted
 from treadle.plugins.numpy._nesting import leaves_of
 from treadle.plugins.numpy._tracer._array import SMALL, TracedArray, is_supported
 from treadle.plugins.numpy._tracer._base import Trace, Tracer
-from treadle.plugins.numpy._tracer._converting import call
+from treadle.plugins.numpy._tracer._converter_calls import call
 from treadle.plugins.numpy._tracer._eager_calls import call_eagerly
 from treadle.plugins.numpy._tracer._memory import Memory
 from treadle.plugins.numpy._tracer._numbers import RuntimeFloat, SymbolicInt, as_index

@@ -8,8 +8,6 @@ instruction is replaced by a few that pack its operands in a tuple and compute `
 The jumps, the exception table and the line table are then written again for the new offsets.
 """
 
-from __future__ import annotations
-
 import dis
 import itertools
 import sys

@@ -5,8 +5,6 @@ then have its *concrete* value, and the trace is guarded on all that went into t
 any other tracer can only be *peeked* at, as for `print(x)`, and then the trace cannot be reused.
 """
 
-from __future__ import annotations
-
 import abc
 import contextlib
 import sys

@@ -1,7 +1,5 @@
 """Generate the function that tells whether a trace still holds, and fetches what it captured."""
 
-from __future__ import annotations
-
 import operator
 import sys
 from collections.abc import Callable, Collection, Sequence

@@ -5,8 +5,6 @@ checks that the call takes the path that was traced. If it does not, the call ha
 and it is traced again as an *exact* trace, in which Python and NumPy work on the real numbers.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

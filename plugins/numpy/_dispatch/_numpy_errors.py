@@ -1,7 +1,5 @@
 """Trace one of the user's operations so that it fails when, and as, it would in NumPy."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,6 +24,7 @@ from treadle.plugins.numpy._tracer._numbers import from_index
 from treadle.plugins.numpy._tracer._runtime_checks import Operation
 from treadle.plugins.numpy._tracer._selection import Selection
 
+_FROM_NUMPY = (ArithmeticError, LookupError, TypeError, ValueError)
 _WHY = "floating-point errors are set to raise, or to be reported"
 _ALSO_FAIL = ("abs", "add.at", "copyto", "multiply.at", "neg", "subtract.at")  # with no converter
 
@@ -94,7 +93,7 @@ def _raise_as_numpy(error: InputError, function: Any, args: Any, kwargs: Any) ->
     try:
         with np.errstate(all="ignore"):
             function(*args, **kwargs)
-    except (ArithmeticError, LookupError, TypeError, ValueError) as own:
+    except _FROM_NUMPY as own:
         raise own from error
 
 
@@ -173,5 +172,5 @@ def _run_in_numpy(
         raise
     except TreadleError:
         raise
-    except (ArithmeticError, LookupError, TypeError, ValueError) as own:
+    except _FROM_NUMPY as own:
         raise own from InputError(str(own))  # the trace raises that if no handler takes this
