@@ -9,6 +9,7 @@ import sys
 import tomllib
 from pathlib import Path
 
+import attrs
 import numpy as np
 import onnx
 import pytest
@@ -18,6 +19,7 @@ from manual import PAGES, ROOT, blocks, prose
 from treadle.cli import main
 from treadle.pipeline._config import load_pipeline
 from treadle.pipeline._hooks import GROUP
+from treadle.plugins.cpu import _backend as cpu
 
 # Commands, and first lines of other blocks, that are not run here. Each has the reason, the file
 # that runs it or its like instead, and the words by which it does.
@@ -58,8 +60,8 @@ ELSEWHERE = {
 }
 # The pages whose Python the everyday run has time for, and those that need another backend.
 EVERYDAY = """
-    README.md custom-ops.md ir-text.md numpy.md onnx.md pipelines.md schedules.md testing.md
-    types.md
+    README.md architecture.md custom-ops.md ir-text.md numpy.md onnx.md pipelines.md schedules.md
+    testing.md types.md
 """.split()
 BACKENDS = {"arrays.md": "opencl", "models.md": "opencl", "backends.md": "cuda"}
 
@@ -85,8 +87,9 @@ def shell_steps(page):
 
 
 def python_steps(page):
-    """All its other blocks. Those of the tutorial are excerpts, which its own test checks."""
-    others = [b for b in blocks(page) if b.language not in ("sh", "c") and page != "tutorial.md"]
+    """Its other code. That of the tutorial is excerpts, which its own test checks."""
+    skipped = ("sh", "c", "diagram")
+    others = [b for b in blocks(page) if b.language not in skipped and page != "tutorial.md"]
     return [block for block in others if first_line(block) not in ELSEWHERE]
 
 
@@ -126,7 +129,12 @@ def python_case(page):
 
 
 @pytest.mark.parametrize("page", [python_case(page) for page in PAGES if python_steps(page)])
-def test_the_examples_run(page, folder, capsys):
+def test_the_examples_run(page, folder, capsys, monkeypatch):
+    if page == "architecture.md":  # it shows the code for AVX2, whatever this processor has
+        native = cpu.target_traits
+        monkeypatch.setattr(
+            cpu, "target_traits", lambda c: attrs.evolve(native(c), vector_bytes=32)
+        )
     names = {"__name__": "__main__"}
     for language, text in python_steps(page):
         if language == "python":
