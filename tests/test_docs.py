@@ -155,7 +155,7 @@ def test_the_examples_run(page, folder, capsys, monkeypatch):
 @pytest.mark.parametrize("page", [page for page in PAGES if shell_steps(page)])
 def test_the_commands_run(page, folder, site, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    monkeypatch.setenv("XDG_DATA_HOME", str(folder))  # where `tune` keeps its default file
+    monkeypatch.setenv("XDG_DATA_HOME", str(folder / "data"))  # for the default tuning file
     monkeypatch.delenv("TREADLE_TUNING", raising=False)
     for language, text in shell_steps(page):
         if language == "c":
