@@ -15,7 +15,7 @@ import numpy as np
 
 import treadle
 from treadle import InputError, ScheduleError, UnsupportedError
-from treadle.ir import Graph
+from treadle.ir import Graph, HostCall
 from treadle.pipeline import digest, near_match
 from treadle.plugins.numpy._arguments import Argument, Arguments, sort_arguments
 from treadle.plugins.numpy._call import Runnable, run_traced
@@ -225,7 +225,7 @@ class Function(Decorated):
 
     def _compile(self, traced: Traced, arguments: Arguments, sizes: tuple[int, ...]) -> Runnable:
         inputs = traced.inputs(arguments, traced.known(arguments, sizes))
-        if not (built := self._graphs(digest(traced.graph), arguments.device)):
+        if not (built := self._graphs(*_graph_key(traced.graph), arguments.device)):
             built[:] = [treadle.compile(traced.graph, session=self._session).unchecked(*inputs)]
         runnable: Runnable = built[0]
         return runnable
@@ -303,6 +303,13 @@ class Function(Decorated):
             self._history,
             may_specialise=self._dynamic is None,
         )
+
+
+def _graph_key(graph: Graph) -> tuple[Hashable, ...]:
+    """The hash knows a host call by its class's name, and not by its code or its result types."""
+    calls = [node for node in graph.nodes if isinstance(node, HostCall)]
+    types_digest = digest((graph.sizes, [node.types for node in calls])) if calls else None
+    return digest(graph), types_digest, *map(type, calls)
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature:

@@ -233,6 +233,58 @@ def test_a_cached_program_runs_the_code_of_the_graph_at_hand(cache, caplog, kind
     assert not any("optimising" in message for message in caplog.messages)
 
 
+@pytest.mark.parametrize("kind", ["function", "class"])
+def test_a_trace_is_reused_until_what_declares_the_types_changes(kind, caplog):
+    length, offsets = 2, [0]
+
+    def types(source):
+        if not source.shape:
+            raise InputError("it needs an axis")
+        return (TensorType(source.dtype, (length,)),)
+
+    def head(source):
+        return source[:length] + offsets[0]
+
+    @attrs.frozen
+    class Head(HostCall):
+        name = "head"
+        source: Value
+        unused: bool = True
+
+        def infer(self):
+            return types(self.source)
+
+        def compute(self, source):
+            return head(source)
+
+    op = treadle.op(HostFunction(head, types) if kind == "function" else lambda x: Head(x).output())
+    compiled, x = treadle.jit(lambda x: op(x), backend="reference:kernels"), np.float32([1, 2, 3])
+    for offsets[0] in range(20):
+        assert compiled(x).tolist() == [1 + offsets[0], 2 + offsets[0]]
+    assert "traced in every call" not in caplog.text
+    length = 3
+    assert compiled(x).tolist() == [20, 21, 22]
+
+
+def test_a_function_follows_a_class_that_is_defined_again():
+    compiled = treadle.jit(lambda x: op(x), backend="reference:kernels")
+    for number in (1, 10):
+
+        @attrs.frozen
+        class Add(HostCall):
+            name = "add-on-host"
+            source: Value
+
+            def infer(self):
+                return (self.source.type,)
+
+            def compute(self, source, number=number):
+                return source + number
+
+        op = treadle.op(lambda x, cls=Add: cls(x).output())
+        assert compiled(np.float32([1])).tolist() == [1 + number]
+
+
 def test_a_cached_program_does_not_serve_other_result_types(cache):
     for dtype in (DType.INT8, DType.INT64):
         convert = on_host(

@@ -48,6 +48,11 @@ class HostFunction:
         self._c_function = _as_c_function(function)
         self._name = _register(self, _name_of(function))
 
+    @property
+    def infer(self) -> Callable[..., TensorType | Sequence[TensorType]]:
+        """The function that declares the results."""
+        return self._infer
+
     def __call__(self, /, *operands: Value, **options: Any) -> Any:
         if not all(isinstance(operand, Value) for operand in operands):
             raise InputError(

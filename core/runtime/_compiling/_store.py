@@ -44,6 +44,7 @@ def load_program(
     build: Callable[[Program], list[Any]],
 ) -> tuple[Program, list[Any]]:
     """A program and its functions. On a miss, `generate` runs the passes with `reader`."""
+    program: Program | None
     if isinstance(key, Uncacheable):
         program = generate()
         return program, build(program)

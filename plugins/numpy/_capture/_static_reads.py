@@ -8,11 +8,13 @@ from typing import Any
 
 import attrs
 
+from treadle.ir import HostCall, HostFunction
 from treadle.plugins.numpy._introspection._bytecode import cells_of, instructions, nested_code
 from treadle.plugins.numpy._introspection._immutable import is_immutable
 from treadle.plugins.numpy._tracer._guard import MISSING
 
 _UNTRACKABLE = frozenset(("IMPORT_NAME", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"))
+_CONSTRUCTORS = frozenset(("__new__", "__init__", "__attrs_pre_init__", "__attrs_post_init__"))
 
 
 @attrs.define
@@ -38,11 +40,35 @@ class StaticReads:
             value = getattr(value, "_traceable", value)
         if is_immutable(value):
             return
-        if not isinstance(value, types.FunctionType):
+        is_host_call = isinstance(value, type) and issubclass(value, HostCall)
+        if isinstance(value, HostFunction):
+            self.add(value.infer)  # the function itself runs in every call, and not in the trace
+        elif not (is_host_call or isinstance(value, types.FunctionType)):
             self.complete = False
         elif value not in self._visited:
             self._visited.add(value)
-            self._add_function(value)
+            if isinstance(value, types.FunctionType):
+                self._add_function(value)
+            else:
+                self._add_host_call(value)
+
+    def _add_host_call(self, cls: Any) -> None:
+        """Watch all that can run when a node is built. What `compute` reads shapes no trace."""
+        for field in attrs.fields(cls):
+            if field.name in attrs.fields_dict(HostCall):
+                continue
+            self.add(field.converter)
+            if field.default is not attrs.NOTHING:
+                self.add(field.default)
+        names = {
+            name for base in cls.__mro__ if base not in HostCall.__mro__ for name in vars(base)
+        }
+        for name in names:
+            if name.startswith("__") and name not in _CONSTRUCTORS:
+                continue
+            member = self._read(functools.partial(getattr, cls, name, MISSING))
+            if name not in ("compute", "compute_into") and not _is_made_by_attrs(member):
+                self.add(member.fget if isinstance(member, property) else member)
 
     def _read(self, read: Callable[[], object]) -> Any:
         self._seen.append((read, read()))
@@ -74,6 +100,12 @@ class StaticReads:
                 value = self._entry(vars(value), attributes.pop(0))
             self.complete &= not attributes or is_immutable(value)
             self.add(value)
+
+
+def _is_made_by_attrs(member: object) -> bool:
+    if isinstance(member, types.FunctionType):
+        return member.__code__.co_filename.startswith("<attrs generated")
+    return isinstance(member, types.MemberDescriptorType)  # the slot of a field
 
 
 def cell_contents(cell: types.CellType) -> object:

@@ -16,7 +16,12 @@ _PURE_BUILTINS = frozenset(
     " reversed round slice sorted str sum tuple zip".split()
 )
 _READS_FILES = frozenset("load loadtxt genfromtxt fromfile fromregex memmap datetime64".split())
-_BUILDERS = ("treadle.ir.", "treadle.ops.", "treadle.plugins.numpy._handwritten._custom")
+_BUILDERS = (
+    "treadle._errors",
+    "treadle.ir.",
+    "treadle.ops.",
+    "treadle.plugins.numpy._handwritten._custom",
+)
 
 
 def is_plain(value: object) -> bool:
