@@ -6,7 +6,7 @@ import attrs
 
 from treadle._errors import IRError
 from treadle.ir._graphs._graph import Graph
-from treadle.ir._graphs._primitives import Fused, Input
+from treadle.ir._graphs._primitives import Fused, Input, sizes_used
 from treadle.ir._indices._addressing import format_index
 from treadle.ir._indices._index import Index, Size, Var, subexpressions, variables
 from treadle.ir._kernels._children import unknown_node
@@ -63,6 +63,14 @@ def verify_graph(graph: Graph) -> None:
                     raise IRError(f"{node.name} uses the size {part.label!r}, which is not listed")
         if isinstance(node, Fused):
             verify_graph(attrs.evolve(node.body, sizes=graph.sizes))
+
+
+def verify_sizes(graph: Graph) -> None:
+    """Check the sizes in attributes too, which is too slow to do after every pass."""
+    for node in graph.nodes:
+        for size in sizes_used(node):
+            if size not in graph.sizes:
+                raise IRError(f"{node.name} uses the size {size.label!r}, which is not listed")
 
 
 def verify_kernel(kernel: Kernel) -> None:

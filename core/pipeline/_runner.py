@@ -20,7 +20,7 @@ from treadle._errors import (
     UnsupportedError,
 )
 from treadle.ir import Array, Graph, Kernel, Node, Plan, Traits
-from treadle.ir._verify import verify_graph, verify_kernel
+from treadle.ir._verify import verify_graph, verify_kernel, verify_sizes
 from treadle.pipeline._checks import check_coverage, check_limits, check_plan, check_types
 from treadle.pipeline._compare import difference, excess, relative_error
 from treadle.pipeline._config import Pipeline
@@ -166,6 +166,7 @@ class Runner:
     ) -> Graph:
         """`evaluate` runs a graph on the arguments of the call, for pipelines that compare."""
         verify_graph(graph)
+        verify_sizes(graph)
         expected = evaluate(graph) if self.pipeline.compare else None
         for entry in self.passes(GraphPass):
             graph = self.run_pass(entry, graph, weights)

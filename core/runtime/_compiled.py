@@ -8,7 +8,6 @@ import numpy as np
 from treadle._errors import InputError, IRError, near_match
 from treadle._forks import ProcessLock
 from treadle.ir import Array, Graph, Input, Node, Value, format_shape
-from treadle.ir._graphs._primitives import sizes_used
 from treadle.ir._verify import verify_graph
 from treadle.pipeline._config import PipelineSource
 from treadle.runtime._compiling._compiler import Request, Runnable
@@ -84,10 +83,6 @@ def _checked_inputs(graph: object) -> list[Input]:
             raise IRError(f"input {position} of the graph is {value}; each must be an Input's")
         inputs.append(value.node)
     verify_graph(graph)
-    for node in graph.nodes:  # the verifier looks only at types, since it runs after every pass
-        for size in sizes_used(node):
-            if size not in graph.sizes:
-                raise IRError(f"{node.name} uses the size {size.label!r}, which is not listed")
     return inputs
 
 

@@ -127,7 +127,6 @@ SHIFTED = View(X, axes := axes_of((N,)), (axes[0] + M,), (N - 1 - axes[0] - M,))
         (Graph((NEGATED,), (NEGATED,), (N,)), "each must be an Input's"),
         (Graph((X,), (NEGATED,)), "size 'n'"),
         (Graph((X,), (X,)), "size 'n'"),
-        (Graph((X,), (SHIFTED,), (N,)), "size 'm'"),
         (Graph((Y,), (Y,), (M,)), "'m' is not an axis of any argument"),
         (Graph((w := weight_input("", W),), (w,)), "needs a label"),
     ],
@@ -135,6 +134,13 @@ SHIFTED = View(X, axes := axes_of((N,)), (axes[0] + M,), (N - 1 - axes[0] - M,))
 def test_what_is_no_valid_graph_is_refused(graph, message):
     with pytest.raises((InputError, IRError), match=message):
         reference(graph)
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_a_size_that_only_an_index_uses_must_be_listed_too(backend):
+    compiled = treadle.compile(Graph((X,), (SHIFTED,), (N,)), backend=backend)
+    with pytest.raises(IRError, match="size 'm', which is not listed"):
+        compiled(np.ones(3, np.float32))
 
 
 def branching(shapes, sizes):

@@ -114,7 +114,7 @@ def rebuild(node: _T, functions: Mapping[str, Callable[[Any], Any]]) -> _T:
                     changes[name] = new
             elif old is not None and (new := function(old)) is not old:
                 changes[name] = new
-    return attrs.evolve(node, **changes) if changes else node
+    return attrs.evolve(node, **changes) if changes else node  # type: ignore[misc]
 
 
 def unknown_node(node: object, reader: str) -> IRError:
