@@ -42,8 +42,6 @@ from treadle.ir._indices._addressing import (
     stride,
     unflatten,
 )
-from treadle.ir._indices._asking import framed as _framed
-from treadle.ir._indices._asking import intercept_comparisons
 from treadle.ir._indices._index import (
     Index,
     Least,
@@ -66,6 +64,8 @@ from treadle.ir._indices._index import (
     tile_size,
     variables,
 )
+from treadle.ir._indices._interception import framed as _framed
+from treadle.ir._indices._interception import intercept_comparisons
 from treadle.ir._indices._overflow import kernel_bound
 from treadle.ir._indices._sizes import (
     example_shape,

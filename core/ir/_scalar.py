@@ -24,9 +24,8 @@ def _erfc(x: Array) -> Any:
 
 
 def _scale(a: Array, b: Array) -> Any:
-    return np.ldexp(
-        a.astype(np.float64), np.floor(b.astype(np.float64)).clip(-1e4, 1e4).astype("i")
-    )
+    exponent = np.floor(b.astype(np.float64)).clip(-1e4, 1e4).astype("i")
+    return np.ldexp(a.astype(np.float64), exponent)
 
 
 def _minimum(a: Array, b: Array) -> Any:

@@ -68,11 +68,8 @@ def _checked_shape(extents: Shape) -> Shape:
     if len(extents) > MAX_RANK:
         raise UnsupportedError(f"rank {len(extents)} is above the limit of {MAX_RANK}")
     for extent in extents:
-        if (
-            variables(extent)
-            if isinstance(extent, Symbolic)
-            else type(extent) is not int or extent < 0
-        ):
+        is_number = type(extent) is int and extent >= 0
+        if not (is_number or (isinstance(extent, Symbolic) and not variables(extent))):
             raise IRError(f"{extent!r} cannot be an extent")
     return tuple(extents)
 

@@ -129,7 +129,8 @@ def integer_power(base: Value, exponent: int | Value) -> Value:
     """`base` to a whole power of zero or more, by squaring."""
     if isinstance(exponent, Value):
         result = constant(1, base.dtype)
-        for bit in range(8 * exponent.dtype.itemsize - (exponent.dtype.kind == "i")):
+        sign_bits = 1 if exponent.dtype.kind == "i" else 0
+        for bit in range(8 * exponent.dtype.itemsize - sign_bits):
             unset = elementwise(Op.EQ, elementwise(Op.AND, exponent, 1 << bit), 0)
             result = elementwise(Op.SELECT, unset, result, elementwise(Op.MUL, result, base))
             base = elementwise(Op.MUL, base, base)

@@ -45,9 +45,8 @@ def processor() -> dict[str, str]:
         fields = {key.strip(): value.strip() for key, _, value in pairs}
     except OSError:
         fields = {"model name": _brand()}
-    return {key: fields[key] for key in _IDENTIFYING if fields.get(key)} or {
-        "host": platform.node()
-    }
+    known = {key: fields[key] for key in _IDENTIFYING if fields.get(key)}
+    return known or {"host": platform.node()}
 
 
 def _brand() -> str:

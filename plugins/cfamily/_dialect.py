@@ -22,7 +22,8 @@ def held_dtype(dtype: DType) -> DType:
 
 def short_name(dtype: DType, lanes: int = 1) -> str:
     """`f32` or `f32x16`, for the names of types and support functions."""
-    return f"{dtype.kind}{dtype.itemsize * 8}{f'x{lanes}' * (lanes > 1)}"
+    element = f"{dtype.kind}{dtype.itemsize * 8}"
+    return f"{element}x{lanes}" if lanes > 1 else element
 
 
 class Dialect:
@@ -65,8 +66,10 @@ class Dialect:
         """The name of a scalar type."""
         if dtype.kind in "fb":
             return {DType.FLOAT32: "float", DType.FLOAT64: "double", DType.BOOL: "int"}[dtype]
-        sign = "unsigned " if dtype.kind == "u" else "signed " * (dtype is DType.INT8)
-        return sign + _WORDS.get(dtype.itemsize, self.long)
+        if dtype is DType.INT8:  # a plain `char` may be unsigned
+            return "signed char"
+        word = _WORDS.get(dtype.itemsize, self.long)
+        return f"unsigned {word}" if dtype.kind == "u" else word
 
     def type(self, dtype: DType, lanes: int) -> str:
         """The name of the type that holds a scalar or a vector in registers."""
@@ -83,7 +86,7 @@ class Dialect:
 
     def math(self, name: str, dtype: DType) -> str:
         """The library function, such as `exp`, for a scalar."""
-        return name + "f" * (dtype is DType.FLOAT32)
+        return f"{name}f" if dtype is DType.FLOAT32 else name
 
     def frame(self, kernel: Kernel, name: str, parameters: Sequence[str], body: str) -> str:
         """The whole function."""
@@ -173,7 +176,8 @@ class Dialect:
         """
         if op is not Op.SCALE or dtype.itemsize * lanes != 64:
             return ""
-        call = f"__builtin_ia32_scalefp{'sd'[dtype.itemsize == 8]}512_mask(a, b, a, -1, 4)"
+        kind = "s" if dtype is DType.FLOAT32 else "d"
+        call = f"__builtin_ia32_scalefp{kind}512_mask(a, b, a, -1, 4)"
         return f"\n#ifdef __AVX512F__\n  return {call};\n#endif"
 
 
@@ -199,13 +203,14 @@ def partial_access(
         numbers = dialect.assemble(index, [str(k) for k in range(lanes)])
         low, high = (dialect.splat(index, lanes, end) for end in ("low", "high"))
         operands = f"({vector}*){address}, ({numbers} >= {low}) & ({numbers} < {high})"
-        masked = f"__builtin_ia32_mask{verb}p{kind}256({operands}{', v' * writes})"
-        feature = "__AVX2__"
+        operands += ", v" if writes else ""
+        masked, feature = f"__builtin_ia32_mask{verb}p{kind}256({operands})", "__AVX2__"
     if masked:
-        body = (
-            f"\n#ifdef {feature}\n  {'return ' * (not writes)}{masked};\n#else\n  {body}\n#endif\n"
-        )
-    pointer = f"{dialect.qualifier(space)}{'const ' * (not writes)}{element}*"
-    parameters = f"{pointer} p, int low, int high" + f", {vector} v" * writes
+        statement = masked if writes else f"return {masked}"
+        body = f"\n#ifdef {feature}\n  {statement};\n#else\n  {body}\n#endif\n"
+    if writes:
+        parameters = f"{dialect.qualifier(space)}{element}* p, int low, int high, {vector} v"
+    else:
+        parameters = f"{dialect.qualifier(space)}const {element}* p, int low, int high"
     name = f"{verb}_{space.value}_{short_name(dtype, lanes)}"
     return dialect.function(name, "void" if writes else vector, parameters, body)

@@ -72,9 +72,8 @@ class _Emitter:
     def __init__(self, kernel: Kernel, names: NameSupply, dialect: Dialect) -> None:
         self.kernel, self.names, self.dialect = kernel, names, dialect
         self.values = Values(dialect, names)
-        self.indices = Indices(
-            dialect, index_dtype(kernel) if dialect.narrow_indices else DType.INT64
-        )
+        dtype = index_dtype(kernel) if dialect.narrow_indices else DType.INT64
+        self.indices = Indices(dialect, dtype)
         self.written = written_buffers(kernel.body)
         self.buffers = {
             b: names.fresh("out" if b in self.written else "in") for b in kernel.parameters
@@ -88,11 +87,11 @@ class _Emitter:
     def parameters(self, sizes: tuple[Size, ...]) -> list[str]:
         dialect, long = self.dialect, self.dialect.scalar(DType.INT64)
         space = dialect.qualifier(Space.GLOBAL)
-        result = [
-            f"{space}{'const ' * (b not in self.written)}{dialect.scalar(stored_dtype(b))}*"
-            f" {dialect.restrict} {self.buffers[b]}"
-            for b in self.kernel.parameters
-        ]
+        result = []
+        for buffer in self.kernel.parameters:
+            const = "" if buffer in self.written else "const "
+            pointer = f"{space}{const}{dialect.scalar(stored_dtype(buffer))}*"
+            result.append(f"{pointer} {dialect.restrict} {self.buffers[buffer]}")
         if takes_error_word(self.kernel):
             result.append(f"{space}{long}* {self.error_word}")
         return result + [f"{long} {self.name(size, 'size')}" for size in sizes]
@@ -108,9 +107,8 @@ class _Emitter:
         kernel, dialect = self.kernel, self.dialect
         for buffer in kernel.allocations:
             element, size = dialect.scalar(stored_dtype(buffer)), evaluate_index(buffer.size, {})
-            self.values.line(
-                dialect.array(buffer.space, element, self.buffers[buffer], max(size, 1))
-            )
+            name = self.buffers[buffer]
+            self.values.line(dialect.array(buffer.space, element, name, max(size, 1)))
         for stem, axes, count in (
             ("group", kernel.groups, kernel.group_count),
             ("thread", kernel.threads, kernel.thread_count),
@@ -146,14 +144,12 @@ class _Emitter:
             case Let(temp, value):
                 named = self.expr(value)
                 if temp in self.assigned or isinstance(value, Temp) or named.lanes != temp.lanes:
-                    named = values.bind(
-                        values.widen(named, temp.lanes).text, temp.dtype, temp.lanes
-                    )
+                    widened = values.widen(named, temp.lanes)
+                    named = values.bind(widened.text, temp.dtype, temp.lanes)
                 self.temps[temp] = named
             case Assign(temp, value):
-                values.line(
-                    f"{self.temps[temp].text} = {values.widen(self.expr(value), temp.lanes).text};"
-                )
+                widened = values.widen(self.expr(value), temp.lanes)
+                values.line(f"{self.temps[temp].text} = {widened.text};")
             case Store(access, value):
                 self.memory.store(access, self.expr(value))
             case AtomicAdd(access, value):
@@ -176,22 +172,18 @@ class _Emitter:
                     self.block(body)
                 del indices.names[var]
             case If(condition, body, otherwise):
-                test = (
-                    indices.condition(condition.mask)
-                    if isinstance(condition, Holds)
-                    else self.expr(condition).text
-                )
+                if isinstance(condition, Holds):
+                    test = indices.condition(condition.mask)
+                else:
+                    test = self.expr(condition).text
                 with self.braces(f"if ({test})"):
                     self.block(body)
                 if otherwise:
                     with self.braces("else"):
                         self.block(otherwise)
             case Barrier(reasons):
-                why = "; ".join(
-                    f"{self.buffers[b]}: {hazard.value}"
-                    for b, hazard in reasons
-                    if b in self.buffers
-                )
+                known = [(b, hazard) for b, hazard in reasons if b in self.buffers]
+                why = "; ".join(f"{self.buffers[b]}: {hazard.value}" for b, hazard in known)
                 values.line(f"{dialect.barrier};  // {why}" if why else f"{dialect.barrier};")
             case _:
                 raise IRError(f"the emitter has no rule for {type(statement).__name__}")
@@ -204,10 +196,10 @@ class _Emitter:
     def check_index(self, check: CheckIndex) -> None:
         values, extent = self.values, f"({self.indices.text(check.var.extent)})"
         raw, unsigned = self.expr(check.value), self.dialect.scalar(DType.UINT64)
-        wrap = f" + ({unsigned})({raw.text} < 0 ? {extent} : 0)" * (raw.dtype.kind == "i")
+        wrap = f" + ({unsigned})({raw.text} < 0 ? {extent} : 0)" if raw.dtype.kind == "i" else ""
         place = values.bind(f"({unsigned}){raw.text}{wrap}", DType.UINT64).text
         valid = values.bind(f"{place} < ({unsigned}){extent}", DType.BOOL).text
-        wanted = f" && {self.indices.condition(check.mask)}" * bool(check.mask)
+        wanted = f" && {self.indices.condition(check.mask)}" if check.mask else ""
         self.fail_if(f"!{valid}{wanted}", f"{extent} + 1")
         self.define(check.var, "i", f"{valid} ? ({self.indices.type}){place} : 0")
 
@@ -224,18 +216,15 @@ class _Emitter:
                 return self.memory.load(access)
             case Permute(vector, choice):
                 source = self.expr(vector)
-                return values.assemble(
-                    [values.lane(source, number) for number in choice], expr.dtype
-                )
+                return values.assemble([values.lane(source, k) for k in choice], expr.dtype)
             case Shuffle(value, distance):
                 return values.shuffle(self.expr(value), distance)
             case Mma(left, right, addend):
                 return values.mma(self.expr(left), self.expr(right), self.expr(addend))
             case IndexValue(index, lane):
                 spell = indices.opaque if lane and stride(index, lane) is None else indices.text
-                return values.assemble(
-                    [spell(at_lane(index, lane, k)) for k in numbers], DType.INT64
-                )
+                scalars = [spell(at_lane(index, lane, k)) for k in numbers]
+                return values.assemble(scalars, DType.INT64)
             case Holds(mask, lane):
                 if lane and mask and all(stride(condition, lane) in (-1, 1) for condition in mask):
                     return self.lane_range(mask, lane, expr.lanes)

@@ -19,9 +19,8 @@ def _scale(a: Expr, b: Expr) -> Expr:
     limits, rest, powers = np.finfo(a.dtype.numpy), apply(Op.FLOOR, b), []
     for _ in range(3):
         part = apply(Op.MIN, apply(Op.MAX, rest, limits.minexp), limits.maxexp - 1)
-        biased = (part + (2.0**limits.nmant + limits.maxexp - 1)).bitcast(
-            UNSIGNED[a.dtype.itemsize]
-        )
+        bias = 2.0**limits.nmant + limits.maxexp - 1
+        biased = (part + bias).bitcast(UNSIGNED[a.dtype.itemsize])
         powers.append(apply(Op.SHL, biased, limits.nmant).bitcast(a.dtype))
         rest = rest - part
     return a * powers[2] * powers[1] * powers[0]

@@ -37,10 +37,8 @@ class Indices:
         self.names: dict[Index, str] = {}
 
     def _function(self, name: str, body: str) -> str:
-        parameters = f"{self.type} a, {self.type} b"
-        return self._dialect.function(
-            f"{name}_{short_name(self._dtype)}", self.type, parameters, body
-        )
+        name, parameters = f"{name}_{short_name(self._dtype)}", f"{self.type} a, {self.type} b"
+        return self._dialect.function(name, self.type, parameters, body)
 
     def invariants(self, loop: For) -> list[Index]:
         """The divisions and minima in a loop that could be worked out before it, inner ones first.
@@ -95,7 +93,8 @@ class Indices:
         text = ""
         for atoms, scale in parts:
             factors = [self.text(atom) for atom in atoms]
-            factors += [str(abs(scale))] * (abs(scale) != 1 or not atoms)
+            if abs(scale) != 1 or not atoms:
+                factors.append(str(abs(scale)))
             text += f" {'-' if scale < 0 else '+'} {' * '.join(factors)}"
         return text[3:] if text[1] == "+" else f"-{text[3:]}"
 

@@ -54,10 +54,8 @@ class Memory:
     def _elements(self, access: Access) -> Iterator[tuple[str, Mask]]:
         for number in range(access.lanes):
             offset = self.indices.text(at_lane(access.offset, access.lane, number))
-            yield (
-                f"{self.buffers[access.buffer]}[{offset}]",
-                mask_at_lane(access.mask, access.lane, number),
-            )
+            mask = mask_at_lane(access.mask, access.lane, number)
+            yield f"{self.buffers[access.buffer]}[{offset}]", mask
 
     def _is_contiguous(self, access: Access) -> bool:
         if access.lane is None or stride(access.offset, access.lane) != 1:
@@ -90,52 +88,37 @@ class Memory:
             end = f"{self.indices.condition(tuple(for_all_lanes))} ? {end} : 0"
         return name and f"{name}({self.pointer(access)}, {start}, {end}"
 
+    def _or_zero(self, element: str, mask: Mask) -> str:
+        if mask == NEVER:
+            return "0"
+        return f"{self.indices.condition(mask)} ? {element} : 0" if mask else element
+
     def load(self, access: Access) -> Named:
-        values, buffer, dtype, lanes = (
-            self.values,
-            access.buffer,
-            stored_dtype(access.buffer),
-            access.lanes,
-        )
-        if self._is_contiguous(access) and not access.mask:
-            loaded = values.bind(
-                values.dialect.load(dtype, lanes, buffer.space, self.pointer(access)), dtype, lanes
-            )
-        elif self._is_contiguous(access) and _all_or_none(access):
-            whole = values.dialect.load(dtype, lanes, buffer.space, self.pointer(access))
-            zeros = values.widen(values.literal(0, dtype), lanes).text
-            test = self.indices.condition(access.mask)
-            loaded = values.bind(f"{test} ? {whole} : {zeros}", dtype, lanes)
+        values, buffer = self.values, access.buffer
+        dtype, lanes = stored_dtype(buffer), access.lanes
+        if self._is_contiguous(access) and _all_or_none(access):
+            text = values.dialect.load(dtype, lanes, buffer.space, self.pointer(access))
+            if access.mask:
+                zeros = values.widen(values.literal(0, dtype), lanes).text
+                text = f"{self.indices.condition(access.mask)} ? {text} : {zeros}"
+            loaded = values.bind(text, dtype, lanes)
         elif self._is_contiguous(access) and (call := self._partial(access, writes=False)):
             loaded = values.bind(f"{call})", dtype, lanes)
         else:
-            scalars = [
-                "0"
-                if mask == NEVER
-                else f"{self.indices.condition(mask)} ? {element} : 0"
-                if mask
-                else element
-                for element, mask in self._elements(access)
-            ]
+            scalars = [self._or_zero(element, mask) for element, mask in self._elements(access)]
             loaded = values.assemble(scalars, dtype)
         if buffer.dtype is DType.BOOL:
             return values.apply(Op.CAST, [loaded], DType.BOOL)
         return attrs.evolve(loaded, dtype=buffer.dtype)
 
     def store(self, access: Access, value: Named) -> None:
-        values, buffer, dtype, lanes = (
-            self.values,
-            access.buffer,
-            stored_dtype(access.buffer),
-            access.lanes,
-        )
+        values, buffer = self.values, access.buffer
+        dtype, lanes = stored_dtype(buffer), access.lanes
         if buffer.dtype is DType.BOOL:
             value = values.apply(Op.CAST, [value], dtype)
         if self._is_contiguous(access) and not access.mask:
-            vector = values.widen(value, lanes).text
-            values.line(
-                f"{values.dialect.store(dtype, lanes, buffer.space, self.pointer(access), vector)};"
-            )
+            vector, pointer = values.widen(value, lanes).text, self.pointer(access)
+            values.line(f"{values.dialect.store(dtype, lanes, buffer.space, pointer, vector)};")
         elif self._is_contiguous(access) and (call := self._partial(access, writes=True)):
             values.line(f"{call}, {values.widen(value, lanes).text});")
         else:

@@ -18,24 +18,18 @@ def literal(dialect: Dialect, value: float, dtype: DType) -> str:
     if is_half(dtype):
         return literal(dialect, int(np.asarray(value, dtype.numpy).view(np.uint16)), DType.UINT16)
     if dtype.kind != "f":
-        text = (
-            f"({int(value) + 1} - 1)"
-            if value == -(2**63)
-            else f"{int(value)}{'u' * (dtype.kind == 'u')}"
-        )
-        return (
-            text
-            if dtype in (DType.BOOL, DType.INT32) and value >= 0
-            else f"({dialect.scalar(dtype)}){text}"
-        )
+        text = f"{int(value)}u" if dtype.kind == "u" else str(int(value))
+        if value == -(2**63):  # C would negate a literal that is too large
+            text = f"({int(value) + 1} - 1)"
+        is_plain_int = dtype in (DType.BOOL, DType.INT32) and value >= 0
+        return text if is_plain_int else f"({dialect.scalar(dtype)}){text}"
     number = dtype.numpy.type(value)
     if math.isfinite(value):
-        text = (
-            np.format_float_scientific(number)
-            if not 1e-4 < abs(value) < 1e9 and value
-            else np.format_float_positional(number, trim="0")
-        )
-        text += "f" * (dtype is DType.FLOAT32)
+        if value == 0 or 1e-4 < abs(value) < 1e9:
+            text = np.format_float_positional(number, trim="0")
+        else:
+            text = np.format_float_scientific(number)
+        text += "f" if dtype is DType.FLOAT32 else ""
         return f"({text})" if text[0] == "-" else text
     bits = UNSIGNED[dtype.itemsize]
     return _bitcast(dialect, literal(dialect, int(number.view(bits.numpy)), bits), bits, dtype)
@@ -62,7 +56,7 @@ def scalar_op(dialect: Dialect, op: Op, args: list[str], source: DType, result: 
         case Op.BITCAST:
             return _bitcast(dialect, a, source, result)
         case Op.MIN | Op.MAX:
-            nan = f" || {a} != {a}" * (source.kind == "f")
+            nan = f" || {a} != {a}" if source.kind == "f" else ""
             return f"{a} {'<=' if op is Op.MIN else '>='} {b}{nan} ? {a} : {b}"
         case Op.NOT:
             return f"!{a}" if result is DType.BOOL else f"({type_})~{a}"
@@ -86,9 +80,8 @@ def _float_op(dialect: Dialect, op: Op, args: list[str], dtype: DType) -> str:
             else f"{type_} d = (a - m) / b - off, f = {floor}(d); "
             f"return b == 0 ? a / b : d == 0 ? {sign}({zero}, a / b) : f + (d - f > {half});"
         )
-        name = dialect.function(
-            f"{op.text}_{short_name(dtype)}", type_, f"{type_} a, {type_} b", body
-        )
+        parameters = f"{type_} a, {type_} b"
+        name = dialect.function(f"{op.text}_{short_name(dtype)}", type_, parameters, body)
     else:
         name = dialect.math("fabs" if op is Op.ABS else op.text, dtype)
     return f"{name}({', '.join(args)})"
@@ -99,7 +92,8 @@ def _integer_op(dialect: Dialect, op: Op, args: list[str], dtype: DType) -> str:
     wide = f"({dialect.scalar(UNSIGNED[max(4, dtype.itemsize)])})"  # unsigned arithmetic wraps
     negated, in_range = f"0 - {wide}{a}", f"{wide}{b} < {dtype.itemsize * 8}"
     inexact = f"({a} % {b} != 0 && ({a} < 0) != ({b} < 0))" if signed else "0"
-    by_minus_one = f"{b} == -1 ? ({type_})({negated}) : " * signed  # the least integer would trap
+    # Dividing the least integer by -1 would trap.
+    by_minus_one = f"{b} == -1 ? ({type_})({negated}) : " if signed else ""
     match op:
         case Op.ADD | Op.SUB | Op.MUL:
             text = f"{wide}{a} {OPERATORS[op]} {wide}{b}"
@@ -118,5 +112,6 @@ def _integer_op(dialect: Dialect, op: Op, args: list[str], dtype: DType) -> str:
         case Op.FLOOR_DIV:
             text = f"{b} == 0 ? 0 : {by_minus_one}{a} / {b} - {inexact}"
         case _:
-            text = f"{b} == 0{f' || {b} == -1' * signed} ? 0 : {a} % {b} + ({inexact} ? {b} : 0)"
+            gives_zero = f"{b} == 0 || {b} == -1" if signed else f"{b} == 0"
+            text = f"{gives_zero} ? 0 : {a} % {b} + ({inexact} ? {b} : 0)"
     return f"({type_})({text})"

@@ -37,6 +37,11 @@ def _as(dtype: DType, value: Named) -> Named:
     return Named(value.text, dtype, value.lanes)
 
 
+def _as_lane(text: str, dtype: DType) -> str:
+    """True is 1 in a scalar and -1 in a lane, so negation converts either way."""
+    return f"-{text}" if dtype is DType.BOOL else text
+
+
 class Values:
     """The lines of a function so far, and the operations that add to them.
 
@@ -70,15 +75,13 @@ class Values:
         if len(scalars) == 1:
             return self.bind(scalars[0], dtype)
         held = held_dtype(dtype)
-        cast = f"{'-' * (dtype is DType.BOOL)}({self.dialect.scalar(held)})"
-        return self.bind(
-            self.dialect.assemble(held, [f"{cast}({s})" for s in scalars]), dtype, len(scalars)
-        )
+        lanes = [_as_lane(f"({self.dialect.scalar(held)})({text})", dtype) for text in scalars]
+        return self.bind(self.dialect.assemble(held, lanes), dtype, len(lanes))
 
     def widen(self, value: Named, lanes: int) -> Named:
         if value.lanes == lanes:
             return value
-        held, text = held_dtype(value.dtype), "-" * (value.dtype is DType.BOOL) + value.text
+        held, text = held_dtype(value.dtype), _as_lane(value.text, value.dtype)
         return Named(self.dialect.splat(held, lanes, text), value.dtype, lanes, value.constant)
 
     def apply(self, op: Op, args: Sequence[Named], dtype: DType) -> Named:
@@ -94,11 +97,9 @@ class Values:
             own = self.dialect.instruction(op, dtype, lanes) if on_vectors else ""
             if not own:
                 return self._formula(FORMULAS[op], *args)
-            name, pair = (
-                f"{op.text}_{short_name(dtype, lanes)}",
-                [self.widen(a, lanes) for a in args],
-            )
-            return self._call(name, own, FORMULAS[op], dict(zip("ab", pair, strict=True)), dtype)
+            name = f"{op.text}_{short_name(dtype, lanes)}"
+            a, b = (self.widen(arg, lanes) for arg in args)
+            return self._call(name, own, FORMULAS[op], {"a": a, "b": b}, dtype)
         wide = all(d is DType.BOOL or d.itemsize >= 4 for d in (source, dtype))
         resizes = op is Op.CAST and source.kind in "iu" and dtype.kind in "iu"
         if on_vectors and (wide or resizes):
@@ -177,10 +178,8 @@ class Values:
     def _converted(self, value: Named, half: DType, dtype: DType) -> Named:
         """From the bits of a 16-bit float to float32 or back, by a support function."""
         lanes, widens = value.lanes, dtype is DType.FLOAT32
-        name, formula = (
-            f"{'from' if widens else 'to'}_{half}x{lanes}",
-            widened if widens else narrowed,
-        )
+        direction, formula = ("from", widened) if widens else ("to", narrowed)
+        name = f"{direction}_{half}x{lanes}"
         own = self.dialect.convert_float16(lanes, widens=widens) if half is DType.FLOAT16 else ""
         return self._call(name, own, lambda x: formula(x, half), {"x": value}, dtype)
 
@@ -248,11 +247,9 @@ class Values:
                 keep = self.literal(2 ** (size * 8 - 1) - 1, UNSIGNED[size])
                 return typed(f"{bits(a)} & {self.widen(keep, lanes).text}")
             case Op.SHL | Op.SHR if b.constant is not None and 0 <= b.constant < size * 8:
-                return (
-                    typed(f"{bits(a)} << {b.constant}")
-                    if op is Op.SHL
-                    else f"{a.text} >> {b.constant}"
-                )
+                if op is Op.SHL:
+                    return typed(f"{bits(a)} << {b.constant}")
+                return f"{a.text} >> {b.constant}"
             case Op.SELECT:
                 mask = a.text
                 if size == 8:
@@ -268,7 +265,5 @@ class Values:
             case Op.CAST if dtype is DType.BOOL:
                 return self.apply(Op.NE, [a, self.literal(0, source)], dtype).text
             case Op.CAST:
-                return dialect.convert(
-                    f"-{a.text}" if source is DType.BOOL else a.text, dtype, lanes
-                )
+                return dialect.convert(_as_lane(a.text, source), dtype, lanes)
         return None

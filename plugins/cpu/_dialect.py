@@ -8,6 +8,12 @@ from treadle.plugins.cfamily import Dialect, partial_access, short_name
 _CONTRACTION = "#ifdef __clang__\n#pragma STDC FP_CONTRACT ON\n#endif"
 
 
+def _suffix(dtype: DType, lanes: int) -> str:
+    """How the name of an x86 builtin ends for a vector of 16, 32 or 64 bytes."""
+    packed = "ps" if dtype is DType.FLOAT32 else "pd"
+    return packed + {16: "", 32: "256", 64: "512_mask"}[dtype.itemsize * lanes]
+
+
 class C(Dialect):
     narrow_indices = False
     group_id = "group"
@@ -42,9 +48,8 @@ class C(Dialect):
             "float old, sum; __atomic_load(p, &old, __ATOMIC_RELAXED); do sum = old + x; while"
             " (!__atomic_compare_exchange(p, &old, &sum, 1, __ATOMIC_RELAXED, __ATOMIC_RELAXED));"
         )
-        return (
-            f"{self.function('atomic_add', 'void', 'float* p, float x', body)}({pointer}, {value})"
-        )
+        name = self.function("atomic_add", "void", "float* p, float x", body)
+        return f"{name}({pointer}, {value})"
 
     def convert_float16(self, lanes: int, *, widens: bool) -> str:
         # An x86 conversion takes 8 or 16 lanes. Clang has no builtin for widening 8 of them.
@@ -65,8 +70,10 @@ class C(Dialect):
             call = whole if width == 16 else f"__builtin_ia32_vcvtps2ph256({x}, 0)"
             convert = f"  {shorts} y = {call};"
         wanted = DType.FLOAT32 if widens else DType.UINT16
-        y = f"({self.type(wanted, lanes)})y{'[0]' * (lanes == 1)}"
-        if 1 < lanes < width:
+        y = f"({self.type(wanted, lanes)})y"
+        if lanes == 1:
+            y += "[0]"
+        elif lanes < width:
             y = self.assemble(wanted, self._lanes("y", lanes, lanes))
         feature = "__AVX512F__" if width == 16 else "__F16C__"
         return f"\n#ifdef {feature}\n{convert}\n  return {y};\n#endif"
@@ -92,9 +99,8 @@ class C(Dialect):
 
     def splat(self, dtype: DType, lanes: int, scalar: str) -> str:
         vector, body = self.vector(dtype, lanes), f"return {self.assemble(dtype, ['x'] * lanes)};"
-        return (
-            f"{self.function(f'splat_{vector}', vector, f'{self.scalar(dtype)} x', body)}({scalar})"
-        )
+        name = self.function(f"splat_{vector}", vector, f"{self.scalar(dtype)} x", body)
+        return f"{name}({scalar})"
 
     def lane(self, vector: str, number: int) -> str:
         return f"{vector}[{number}]"
@@ -116,56 +122,53 @@ class C(Dialect):
         return f"({self.vector(dtype, lanes)}){value}"
 
     def select(self, mask: str, a: str, b: str, dtype: DType, lanes: int) -> str:
-        vector, bits = (
-            self.vector(dtype, lanes),
-            self.vector(DType(f"int{dtype.itemsize * 8}"), lanes),
-        )
+        vector = self.vector(dtype, lanes)
+        bits = self.vector(DType(f"int{dtype.itemsize * 8}"), lanes)
         body = f"return ({vector})((m & ({bits})a) | (~m & ({bits})b));"
         name = self.function(f"select_{vector}", vector, f"{bits} m, {vector} a, {vector} b", body)
         return f"{name}({mask}, {a}, {b})"
 
     def square_root(self, value: str, dtype: DType, lanes: int) -> str | None:
-        if (size := dtype.itemsize * lanes) not in (16, 32):
+        if dtype.itemsize * lanes not in (16, 32):
             return None
         vector, root = self.vector(dtype, lanes), self.math("sqrt", dtype)
-        kind = ("s" if dtype is DType.FLOAT32 else "d") + "256" * (size == 32)
         each = self.assemble(dtype, [f"{root}(x[{k}])" for k in range(lanes)])
         body = (
             "\n#if defined(__AVX__) && !defined(__clang__)\n"
-            f"  return __builtin_ia32_sqrtp{kind}(x);\n#endif\n  return {each};\n"
+            f"  return __builtin_ia32_sqrt{_suffix(dtype, lanes)}(x);\n#endif\n  return {each};\n"
         )
         return f"{self.function(f'sqrt_{vector}', vector, f'{vector} x', body)}({value})"
 
     def instruction(self, op: Op, dtype: DType, lanes: int) -> str:
         # Clang finds these by itself. On a NaN they give their second operand, so only the first
         # is tested, which in a reduction is the new element and not the accumulator.
-        size, kind = dtype.itemsize * lanes, "ps" if dtype is DType.FLOAT32 else "pd"
+        size = dtype.itemsize * lanes
         if op is Op.SCALE or size not in (16, 32, 64):
             return super().instruction(op, dtype, lanes)
+        suffix = _suffix(dtype, lanes)
         if size == 64:
-            ordered = f"__builtin_ia32_cmp{kind}512_mask(b, b, 7, -1, 4)"
-            call = f"__builtin_ia32_{op.text}{kind}512_mask(b, a, b, {ordered}, 4)"
+            ordered = f"__builtin_ia32_cmp{suffix}(b, b, 7, -1, 4)"
+            call = f"__builtin_ia32_{op.text}{suffix}(b, a, b, {ordered}, 4)"
         else:
-            kind += "256" * (size == 32)
-            plain, is_nan = (
-                f"__builtin_ia32_{op.text}{kind}(b, a)",
-                f"({self.vector(dtype, lanes)})(b != b)",
-            )
-            call = f"__builtin_ia32_blendv{kind}({plain}, b, {is_nan})"
+            plain = f"__builtin_ia32_{op.text}{suffix}(b, a)"
+            is_nan = f"({self.vector(dtype, lanes)})(b != b)"
+            call = f"__builtin_ia32_blendv{suffix}({plain}, b, {is_nan})"
         feature = "__AVX512F__" if size == 64 else "__AVX__"
         return f"\n#if defined({feature}) && !defined(__clang__)\n  return {call};\n#endif"
 
     def multiply_add(self, a: str, b: str, c: str, dtype: DType, lanes: int) -> str:
         # GCC contracts either everything or nothing, so it is told "nothing" and given a builtin.
         type_, size = self.type(dtype, lanes), dtype.itemsize * lanes
-        kind, fma = "s" if dtype is DType.FLOAT32 else "d", self.math("fma", dtype)
+        fma = self.math("fma", dtype)
         arms = []
         if lanes == 1:
             arms.append(("__FP_FAST_FMAF", f"{fma}(a, b, c)"))
         elif size == 64:
-            arms.append(("__AVX512F__", f"__builtin_ia32_vfmaddp{kind}512_mask(a, b, c, -1, 4)"))
+            arms.append(
+                ("__AVX512F__", f"__builtin_ia32_vfmadd{_suffix(dtype, lanes)}(a, b, c, -1, 4)")
+            )
         elif size in (16, 32):
-            arms.append(("__FMA__", f"__builtin_ia32_vfmaddp{kind}{'256' * (size == 32)}(a, b, c)"))
+            arms.append(("__FMA__", f"__builtin_ia32_vfmadd{_suffix(dtype, lanes)}(a, b, c)"))
         if lanes > 1:
             each = [f"{fma}(a[{k}], b[{k}], c[{k}])" for k in range(lanes)]
             arms.append(("__FP_FAST_FMAF", self.assemble(dtype, each)))

@@ -20,23 +20,22 @@ class CudaC(Dialect):
         return f"{head}\n{name}({', '.join(parameters)}) {{\n{body}\n}}"
 
     def array(self, space: Space, element: str, name: str, size: int) -> str:
-        return f"{'__shared__ ' * (space is Space.LOCAL)}__align__(16) {element} {name}[{size}];"
+        shared = "__shared__ " if space is Space.LOCAL else ""
+        return f"{shared}__align__(16) {element} {name}[{size}];"
 
     def atomic_add(self, dtype: DType, space: Space, pointer: str, value: str) -> str:
-        return (
-            f"*({pointer}) += {value}"
-            if space is Space.PRIVATE
-            else f"atomicAdd({pointer}, {value})"
-        )
+        if space is Space.PRIVATE:
+            return f"*({pointer}) += {value}"
+        return f"atomicAdd({pointer}, {value})"
 
     def shuffle(self, word: str, distance: int) -> str:
         self.need(_prelude.SHUFFLE)
         return f"tr_shuffle({word}, {distance})"
 
     def mma(self, dtype: DType, total: str, left: str, right: str) -> str:
-        brain = dtype is DType.BFLOAT16
-        self.need(_prelude.MMA_BFLOAT16 if brain else _prelude.MMA)
-        return f"tr_mma{'_bf16' * brain}({total}.e, {left}.e, {right}.e)"
+        self.need(_prelude.MMA_BFLOAT16 if dtype is DType.BFLOAT16 else _prelude.MMA)
+        name = "tr_mma_bf16" if dtype is DType.BFLOAT16 else "tr_mma"
+        return f"{name}({total}.e, {left}.e, {right}.e)"
 
     def convert_float16(self, lanes: int, *, widens: bool) -> str:
         self.need(_prelude.WIDEN if widens else _prelude.NARROW)

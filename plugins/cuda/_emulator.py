@@ -28,7 +28,7 @@ _FLAGS = (
 )
 _KERNEL = re.compile(r'extern "C" __global__ void\s+(?:__launch_bounds__\((\d+)\)\s+)?(\w+)\(')
 # Fibers and `__shared__` arrays exist once in a process, so launches take turns.
-_turns = ProcessLock()
+_launch_lock = ProcessLock()
 
 
 @functools.cache
@@ -54,12 +54,9 @@ class _Function:
     reverse: bool
 
     def __call__(self, grid: tuple[int], block: tuple[int], arguments: Sequence[Any]) -> None:
-        words = array.array(
-            "q", [int(a) if type(a) is np.int64 else a.ctypes.data for a in arguments]
-        )
-        if problem := self.launch(
-            self.kernel.address, *words.buffer_info(), *grid, *block, self.reverse
-        ):
+        numbers = [int(a) if type(a) is np.int64 else a.ctypes.data for a in arguments]
+        words, kernel = array.array("q", numbers), self.kernel.address
+        if problem := self.launch(kernel, *words.buffer_info(), *grid, *block, self.reverse):
             raise BackendError(f"cuda-emu stopped {self.name}: {problem.decode()}")
 
 
@@ -70,10 +67,9 @@ class EmulatedDevice(CudaMachine):
 
     def __init__(self, compiler: HostCompiler, *, reverse: bool) -> None:
         self._compiler, self._reverse = compiler, reverse
-        self.name = "cuda-emu" + ":reverse" * reverse
-        self.description = (
-            f"sm_80 on the host, warps in {'reverse' if reverse else 'forward'} order"
-        )
+        self.name = "cuda-emu:reverse" if reverse else "cuda-emu"
+        order = "reverse" if reverse else "forward"
+        self.description = f"sm_80 on the host, warps in {order} order"
 
     def toolchain(self) -> str:
         return digest((self._compiler.identity, _shipped("builtins.h"), Path(__file__).read_text()))
@@ -107,7 +103,7 @@ class EmulatedDevice(CudaMachine):
         return memory
 
     def launching(self) -> contextlib.AbstractContextManager[object]:
-        return _turns()
+        return _launch_lock()
 
     def finish(self, results: Sequence[tuple[Any, Array]]) -> None:
         for memory, result in results:

@@ -99,8 +99,8 @@ def _expand(statement: Statement, traits: Traits) -> Block:
         result = definitions[expr.op](let, x, *more, **options)
         if expr.op in _PERIODIC:  # the library reduces the rare huge angle
             result, huge = let(result), let(abs(x) > _periodic.REACH)
-            mended = apply(Op.SELECT, huge, apply(expr.op, x), result)
-            before.append(If(_any(huge), (Assign(result, mended),)))
+            corrected = apply(Op.SELECT, huge, apply(expr.op, x), result)
+            before.append(If(_any(huge), (Assign(result, corrected),)))
         return result.cast(expr.dtype)
 
     expanded = map_values(statement, expand)

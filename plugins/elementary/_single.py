@@ -37,9 +37,8 @@ def erf(let: Let, x: Expr) -> Expr:
         *(0.12837917, 0.5570428, 0.016713303, -0.05271646),
         *(-0.0014892335, 0.0041010813, -0.0007105177, 3.83529e-05),
     )
-    eightfold = let(
-        apply(Op.FMA, size, polynomial(let, size, fit), size)
-    )  # or subnormals lose bits
+    # Eight times `e`, or subnormals would lose bits.
+    eightfold = let(apply(Op.FMA, size, polynomial(let, size, fit), size))
     e = let(eightfold * apply(Op.FMA, eightfold, -1 / 64, 1 / 4))
     for _ in range(2):
         e = let(apply(Op.FMA, -e, e, e + e))

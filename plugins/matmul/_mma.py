@@ -13,26 +13,19 @@ from treadle.ir import (
     SUBGROUP,
     Block,
     DeviceClass,
-    Expr,
-    Graph,
-    Holds,
     Index,
     Kernel,
     KernelBuilder,
     Let,
     Load,
     Mask,
-    Op,
     Statement,
     Store,
     Traits,
-    View,
-    apply,
     below,
     ceil_div,
     map_statements,
     product,
-    simplify_mask,
     tile_size,
 )
 from treadle.pipeline import Candidate, Choice, Scheduler
@@ -111,14 +104,12 @@ def _kernel(problem: Problem, height: int, width: int) -> Kernel:
                 depth_block, i, k = access.indices
                 row, k = top + i, depth_block * DEPTH_BLOCK + k
                 inside = _inside(row, rows) + _inside(k, depth)
-                element = problem.left(builder, batch, row, k, inside)
-                builder.emit(Let(temp, _zero_outside(problem, 0, element, inside)))
+                builder.emit(Let(temp, problem.left(builder, batch, row, k, inside)))
             case Let(temp, Load(access)) if access.buffer is rights:
                 depth_block, k, j = access.indices
                 column, k = first_column + j, depth_block * DEPTH_BLOCK + k
                 inside = _inside(column, columns) + _inside(k, depth)
-                element = problem.right(builder, batch, k, column, inside)
-                builder.emit(Let(temp, _zero_outside(problem, 1, element, inside)))
+                builder.emit(Let(temp, problem.right(builder, batch, k, column, inside)))
             case Store(access, total) if access.buffer is totals:
                 row, column = top + access.indices[0], first_column + access.indices[1]
                 with builder.when(below(row, rows) + below(column, columns)):
@@ -131,12 +122,3 @@ def _kernel(problem: Problem, height: int, width: int) -> Kernel:
 
     whole.emit(*map_statements(tile.body, connect))
     return attrs.evolve(whole.finish(), threads=tile.threads)
-
-
-def _zero_outside(problem: Problem, side: int, element: Expr, inside: Mask) -> Expr:
-    """A masked load gives zero already, but a constant operand has no load."""
-    sources = {*problem.group.sources, *problem.staged}
-    cone = Graph(tuple(sources), (problem.operands[side],))
-    if all(isinstance(node, View) for node in cone.nodes):
-        return element
-    return apply(Op.SELECT, Holds(simplify_mask(inside)), element, 0)

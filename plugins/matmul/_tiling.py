@@ -95,9 +95,8 @@ def even_depth_block(problem: Problem, limit: int) -> tuple[int, int]:
     offset, k = problem.addressing("left")
     divisions = (p for p in subexpressions(offset) if isinstance(p, Quotient | Remainder))
     # The left operand's stride changes only at multiples of this. If it is zero, it never does.
-    period = math.gcd(
-        *(d.right for d in divisions if isinstance(d.right, int) and stride(d.left, k))
-    )
+    divisors = [d.right for d in divisions if isinstance(d.right, int) and stride(d.left, k)]
+    period = math.gcd(*divisors)
     run = next((n for n in range(min(period, limit), 2, -1) if period % n == 0), 1)
     block = ceil_div(even_block(problem.segment_depth, limit // run * run), run) * run
     return block, run if run > 1 else block

@@ -34,7 +34,7 @@ class OpenCL(Backend):
         if not selector or "@" not in selector:
             return super().device(selector)
         for device in _working_devices():
-            if found := device.guest(f"{self.name}:{selector}"):
+            if found := device.find_within(f"{self.name}:{selector}"):
                 return found
         raise BackendError(f"no context of pyopencl arrays has the device {self.name}:{selector}")
 

@@ -79,12 +79,10 @@ class OpenCLDevice(Device):
 
     def __init__(self, handle: cl.Device) -> None:
         self.name, self.handle, self._pid = "opencl", handle, os.getpid()
-        self.description = (
-            f"{handle.name.strip()} ({handle.vendor.strip()}; {handle.platform.name})"
-        )
-        self.on_cpu = not handle.type & cl.device_type.GPU and bool(
-            handle.type & cl.device_type.CPU
-        )
+        device, vendor = handle.name.strip(), handle.vendor.strip()
+        self.description = f"{device} ({vendor}; {handle.platform.name})"
+        is_gpu = handle.type & cl.device_type.GPU
+        self.on_cpu = not is_gpu and bool(handle.type & cl.device_type.CPU)
         self._arithmetic = Arithmetic.of(handle)
         self.emit_options = "cpu" if self.on_cpu else "portable", attrs.astuple(self._arithmetic)
         self._options = ["-w"]
@@ -103,35 +101,35 @@ class OpenCLDevice(Device):
         self._lock, self._current = threading.Lock(), _Current()
         self._context: cl.Context | None = None
         self._builder: OpenCLDevice | None = None
-        self._guests = weakref.WeakValueDictionary[int, OpenCLDevice]()
+        self._by_context = weakref.WeakValueDictionary[int, OpenCLDevice]()
         self._numbers = itertools.count(1)
 
     def within(self, context: cl.Context) -> "OpenCLDevice":
         """This device in a caller's context, which lives no longer than its programs."""
         self.require_hardware()
         with self._lock:
-            if (guest := self._guests.get(context.int_ptr)) is None:
-                guest = self._guests[context.int_ptr] = OpenCLDevice(self.handle)
-                guest.name = f"{self.name}@{next(self._numbers)}"
-                guest._context, guest._builder, guest._pid = context, self, self._pid
-                guest._max_threads = self._max_threads
-            return guest
+            if (device := self._by_context.get(context.int_ptr)) is None:
+                device = self._by_context[context.int_ptr] = OpenCLDevice(self.handle)
+                device.name = f"{self.name}@{next(self._numbers)}"
+                device._context, device._builder, device._pid = context, self, self._pid
+                device._max_threads = self._max_threads
+            return device
 
-    def guest(self, name: str) -> "OpenCLDevice | None":
+    def find_within(self, name: str) -> "OpenCLDevice | None":
+        """The device of this name among those that `within` has made."""
         self.require_hardware()
         with self._lock:
-            return next((guest for guest in self._guests.values() if guest.name == name), None)
+            return next((d for d in self._by_context.values() if d.name == name), None)
 
     @functools.cached_property
     def traits(self) -> Traits:
         handle = self.handle
         width = max(16, min(64, 4 * handle.native_vector_width_float)) if self.on_cpu else 16
+        has_32_registers = width == 64 or platform.machine() in ("aarch64", "arm64")
         return Traits(
             device_class=DeviceClass.CPU if self.on_cpu else DeviceClass.GPU,
             vector_bytes=width,
-            vector_registers=32
-            if width == 64 or platform.machine() in ("aarch64", "arm64")
-            else 16,
+            vector_registers=32 if has_32_registers else 16,
             max_threads=self._max_threads,
             local_bytes=handle.local_mem_size,
             lacks=() if handle.double_fp_config else (DType.FLOAT64,),

@@ -52,13 +52,12 @@ class OpenCLC(Dialect):
             " } while (seen != old);"
         )
         parameters = f"{self.qualifier(space)}float* p, float x"
-        return (
-            f"{self.function(f'add_{space.value}', 'void', parameters, body)}({pointer}, {value})"
-        )
+        name = self.function(f"add_{space.value}", "void", parameters, body)
+        return f"{name}({pointer}, {value})"
 
     def convert_float16(self, lanes: int, *, widens: bool) -> str:
         # These need no cl_khr_fp16.
-        count = str(lanes) * (lanes > 1)
+        count = str(lanes) if lanes > 1 else ""
         if widens:
             return f"return vload_half{count}(0, (const __private half*)&x);"
         bits = self.type(DType.UINT16, lanes)
@@ -100,8 +99,9 @@ class OpenCLOnCpu(OpenCLC):
     def frame(self, kernel: Kernel, name: str, parameters: Sequence[str], body: str) -> str:
         # PoCL 7 puts barriers of its own into loops that every thread is seen to reach, and then
         # runs parts of a one-thread group twice. This test, which never holds, keeps them out.
-        apart = f"  if ({self.thread_id}) return;\n" * (kernel.thread_count == 1)
-        return super().frame(kernel, name, parameters, apart + body)
+        if kernel.thread_count == 1:
+            body = f"  if ({self.thread_id}) return;\n{body}"
+        return super().frame(kernel, name, parameters, body)
 
     def _unaligned(self, dtype: DType, lanes: int, space: Space) -> str:
         vector = self.vector(dtype, lanes)

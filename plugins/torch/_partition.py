@@ -43,7 +43,8 @@ def _places(roles: Roles) -> dict[Node, Place]:
             places[node] = places[node.all_input_nodes[0]]
             continue
         device = tensors_of(node)[0].device if role is Role.COMPILED else None
-        turn = max((turn + (owner not in (None, device)) for turn, owner in sources), default=0)
+        earliest = (turn if owner in (None, device) else turn + 1 for turn, owner in sources)
+        turn = max(earliest, default=0)
         if role is Role.TORCH and keeps_order(node):
             turn = last_effect = max(turn, last_effect)
         places[node] = turn, device

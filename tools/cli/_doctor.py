@@ -100,16 +100,13 @@ def _examine(choice: str) -> Iterator[tuple[str, bool, str]]:
         except TreadleError:
             built = False
         name = choice if ":" in choice else _backend_name(choice)
-        yield name, False, f"{error}{' Building kernels works.' * built}"
+        yield name, False, f"{error} Building kernels works." if built else str(error)
         return
     for backend, device in devices.items():
         try:
             right = np.array_equal(jit(_probe, backend=backend)(x), _probe(x))
-            yield (
-                device.name,
-                right,
-                device.description + ": a test kernel gave a wrong result" * (not right),
-            )
+            problem = "" if right else ": a test kernel gave a wrong result"
+            yield device.name, right, device.description + problem
         except TreadleError as error:
             yield device.name, False, str(error)
 

@@ -74,8 +74,9 @@ def _known_shape(info: TensorInfo, lengths: Mapping[str, int]) -> tuple[int, ...
 def _missing_inputs(names: Sequence[str], first: TensorInfo, lengths: Mapping[str, int]) -> str:
     axes = [lengths.get(a, a) if isinstance(a, str) else a for a in first.shape or ()]
     example = ",".join("N" if axis is None else str(axis) for axis in axes)
+    noun = "inputs" if len(names) > 1 else "input"
     message = (
-        f"missing input{'s' * (len(names) > 1)}: {', '.join(map(repr, names))}."
+        f"missing {noun}: {', '.join(map(repr, names))}."
         f" Give each as --input {first.name}=FILE.npy,"
         f" or as --shape {first.name}={'N,M' if first.shape is None else example}"
         " for made-up values."

@@ -39,7 +39,8 @@ def _spellings(name: str) -> dict[str, str]:
     words = re.findall("[a-z0-9]+", name.lower())
     if words == ["treadle"]:
         raise InputError(f"{name!r} is Treadle's own name. Choose another.")
-    words = words[words[0] == "treadle" :]
+    if words[0] == "treadle":
+        del words[0]
     cls = "".join(map(str.capitalize, words)).removesuffix("Pass") + "Pass"
     return {
         "treadle-my-pass": "-".join(["treadle", *words]),

@@ -55,8 +55,9 @@ def opt(
     entries = resolve([_pass(text) for text in passes], "--pass")
     ir, runner, weights = _read(source, inputs, shapes, options)
     if options["pipeline"] and not passes:
-        kinds = ["graph"] * isinstance(ir, Graph)
-        kinds += ["kernel"] * (isinstance(ir, Kernel) or kernel is not None)
+        kinds = ["graph"] if isinstance(ir, Graph) else []
+        if isinstance(ir, Kernel) or kernel is not None:
+            kinds.append("kernel")
         entries = [entry for entry in runner.pipeline.passes if level(entry) in kinds]
     if kernel is not None:
         if isinstance(ir, Kernel):

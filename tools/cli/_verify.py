@@ -217,7 +217,9 @@ def _exit(status: int) -> NoReturn:
 
 def _write(script: str, path: Path | None) -> Path:
     if path is None:
-        names = (Path(f"reproducer{f'_{k}' * (k > 1)}.py") for k in itertools.count(1))
+        names = (
+            Path(f"reproducer_{k}.py" if k > 1 else "reproducer.py") for k in itertools.count(1)
+        )
         path = next(name for name in names if not name.exists())
     with writing(path) as stream:
         stream.write(script.encode())

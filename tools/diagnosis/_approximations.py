@@ -20,7 +20,8 @@ from treadle.diagnosis._case import Case
 from treadle.diagnosis._passes import after_graph_passes, required_passes, with_passes
 from treadle.diagnosis._results import Approximation, Fault
 from treadle.diagnosis._rounding import mismatch
-from treadle.ir import Array, For, Fused, Graph, If, Input, Kernel, Node, Value, evaluate_index
+from treadle.ir import Array, For, Fused, Graph, Input, Kernel, Node, Value, evaluate_index
+from treadle.ir._kernels._children import FIELDS, children
 from treadle.pipeline import KernelPass
 from treadle.pipeline._compare import APPROXIMATION_LIMIT, excess, relative_error
 from treadle.pipeline._planner import body_of, plan_graph
@@ -199,11 +200,10 @@ class GroupwiseCheck:
         def statements_run(block: Sequence[object]) -> int:
             count = len(block)
             for statement in block:
+                inner = statements_run(children(statement, FIELDS[type(statement)].blocks))
                 if isinstance(statement, For):
-                    trips = evaluate_index(statement.var.extent, self._sizes)
-                    count += trips * statements_run(statement.body)
-                elif isinstance(statement, If):
-                    count += statements_run(statement.body + statement.otherwise)
+                    inner *= evaluate_index(statement.var.extent, self._sizes)
+                count += inner
             return count
 
         extents = (var.extent for var in kernel.groups + kernel.threads)

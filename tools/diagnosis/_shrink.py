@@ -7,6 +7,7 @@ from typing import TypeAlias
 from treadle import TreadleError
 from treadle.diagnosis._case import Case
 from treadle.diagnosis._results import Fault
+from treadle.ir import ceil_div
 
 Trial: TypeAlias = Callable[[Case], Fault | None]
 
@@ -39,7 +40,7 @@ def _parts(case: Case) -> Iterator[Case]:
     nodes, outputs = case.graph.nodes, case.graph.outputs
     length = len(nodes)
     while length > 1:
-        length = -(-length // 2)
+        length = ceil_div(length, 2)
         starts = range(0, len(nodes), length)
         yield from (case.part(nodes[k : k + length]) for k in starts)
         if len(starts) > 2:

@@ -43,7 +43,9 @@ class _Text:
                 scopes = {depth: names for depth, names in scopes.items() if depth <= indent}
             row = []
             for k in range(1, len(pieces), 2):
-                name, indent = pieces[k], indent + ("graph(" in pieces[k - 1])
+                name = pieces[k]
+                if "graph(" in pieces[k - 1]:
+                    indent += 1
                 if name[0] == "%" and pieces[k + 1].startswith((": ", " = ")):
                     scopes.setdefault(indent, {})[name] = number, k
                 scope = next((s for s in reversed(scopes.values()) if name in s), first)

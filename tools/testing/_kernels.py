@@ -69,7 +69,9 @@ class _Writer:
     def write(self) -> tuple[Buffer, ...]:
         k, x, rng = self.k, self.x, self.rng
         phases = [self.exchange, self.rounds, self.total_up, self.accumulate, self.branch]
-        phases += [self.lanes, self.look_up, *[self.shuffle] * (self.width % SUBGROUP == 0)]
+        phases += [self.lanes, self.look_up]
+        if self.width % SUBGROUP == 0:
+            phases.append(self.shuffle)
         value = self.element(self.t)
         for phase in rng.choices(phases, k=rng.randint(2, 4)):
             value = self.wrapped(phase(self.wrapped(self.mixed(value, self.t + 1))))

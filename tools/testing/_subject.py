@@ -94,7 +94,7 @@ class Subject:
             if compiler.device.runs_graphs and not isinstance(self.entry.item, GraphPass):
                 raise InputError(f"{backend} runs no kernels, so it cannot test {self.title}")
             placed = _placed(self.entry, compiler.runner.pipeline, after, before)
-            suffix = " with GPU schedules" * (source == "gpu-schedules")
+            suffix = " with GPU schedules" if source == "gpu-schedules" else ""
             self._compilers.append((compiler.but(pipeline=placed, tuning=None), suffix))
 
     def events(self, case: Case, compiler: Compiler, *, lower: bool) -> list[Event]:
@@ -123,16 +123,16 @@ class Subject:
                 acts = any(event.is_change for event in events)
             except TreadleError:  # the test meets it again, and shrinks it
                 acts, others = True, []
-            acted += acts
-            yield from [trial, *others] * acts
+            if acts:
+                acted += 1
+                yield from (trial, *others)
         if not acted:
             did = "took no group of" if self.kind == "scheduler" else "changed nothing in"
             what = f"{tried} random programs" if program is None else "the program"
+            hint = ", or set 'after' or 'before'" if self.kind == "pass" else ""
             raise UntestedError(
                 f"{self.title} {did} {what}, so this test proves nothing. Give a function and"
-                " arguments that it acts on"
-                + ", or set 'after' or 'before'"
-                * (self.kind == "pass")
+                f" arguments that it acts on{hint}"
             )
 
     def _all_trials(
@@ -185,7 +185,7 @@ def _entry(tested: Tested) -> Entry:
         else:
             tested = registry().find("pass", tested).item()
     if not isinstance(tested, Pass | Scheduler):
-        hint = "; give an instance, not the class" * isinstance(tested, type)
+        hint = "; give an instance, not the class" if isinstance(tested, type) else ""
         raise InputError(f"expected a pass, a scheduler or the name of one, not {tested!r}{hint}")
     owners = (e.owner for e in known if e.item is type(tested) and e.owner != "treadle")
     return Entry(getattr(tested, "name", type(tested).__name__), next(owners, UNPACKAGED), tested)

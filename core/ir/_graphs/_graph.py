@@ -180,9 +180,8 @@ class Graph:
                 raise IRError(f"{old.name} was replaced by a node; give its output() instead")
             values = node.outputs if result is None else _operands(result) or tuple(result)  # type: ignore[arg-type]
             if tuple(value.type for value in values) != old.types:
-                before, after = (
-                    ", ".join(map(str, types)) for types in (old.types, [v.type for v in values])
-                )
+                before = ", ".join(map(str, old.types))
+                after = ", ".join(str(value.type) for value in values)
                 raise IRError(f"{old.name} of type {before} was replaced by type {after}")
             for before_value, value in zip(old.outputs, values, strict=True):
                 new.setdefault(before_value, value)

@@ -258,10 +258,13 @@ class Gather(Node):
 
     def evaluate(self, operands: Sequence[Array], sizes: Sizes) -> Sequence[Array]:
         table, indices = operands
-        extent = table.shape[self.axis]
-        if indices.size and not -extent <= int(indices.min()) <= int(indices.max()) < extent:
-            raise index_error(extent)
+        require_in_range(indices, table.shape[self.axis])
         return [np.asarray(np.take(table, indices.astype(np.int64), self.axis))]
+
+
+def require_in_range(indices: Array, extent: int) -> None:
+    if indices.size and not -extent <= int(indices.min()) <= int(indices.max()) < extent:
+        raise index_error(extent)
 
 
 def refuse_empty_axis(extent: Index, count: Index) -> None:

@@ -7,9 +7,8 @@ import attrs
 import numpy as np
 
 from treadle._errors import IRError
-from treadle.ir._failure import index_error
 from treadle.ir._graphs._graph import Value
-from treadle.ir._graphs._primitives import Opaque, refuse_empty_axis
+from treadle.ir._graphs._primitives import Opaque, refuse_empty_axis, require_in_range
 from treadle.ir._indices._index import Size
 from treadle.ir._scalar import Op
 from treadle.ir._types import Array, TensorType
@@ -50,11 +49,10 @@ class Scatter(Opaque):
 
     def evaluate(self, operands: Sequence[Array], sizes: Mapping[Size, int]) -> Sequence[Array]:
         base, indices, updates = operands
-        result, extent = np.array(base), base.shape[self.axis]
+        result = np.array(base)
         if not updates.size:
             return [result]
-        if not -extent <= int(indices.min()) <= int(indices.max()) < extent:
-            raise index_error(extent)
+        require_in_range(indices, base.shape[self.axis])
         target, indices, updates = (np.moveaxis(a, self.axis, 0) for a in (result, *operands[1:]))
         others = np.indices(indices.shape[1:], sparse=True)
         for places, update in zip(indices.astype(np.int64), updates, strict=True):

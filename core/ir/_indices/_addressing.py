@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from treadle._errors import IRError
-from treadle.ir._indices._asking import referee
 from treadle.ir._indices._index import (
     Binary,
     Index,
@@ -26,6 +25,7 @@ from treadle.ir._indices._index import (
     terms,
     variables,
 )
+from treadle.ir._indices._interception import interceptor
 from treadle.ir._indices._memo import memoised
 
 Shape: TypeAlias = tuple[Index, ...]
@@ -139,21 +139,21 @@ def stride(index: Index, var: Var) -> Index | None:
 def below(index: Index, limit: Index) -> Mask:
     """The mask for `index < limit`."""
     _check_indices("below", index, limit)
-    mask, ask = simplify_mask([limit - 1 - index]), referee.get()
+    mask, ask = simplify_mask([limit - 1 - index]), interceptor.get()
     return UsersMask(mask) if ask and ask("below", index, limit) else mask
 
 
 def at_most(index: Index, limit: Index) -> Mask:
     """The mask for `index <= limit`. `+` joins two masks into one that needs both to hold."""
     _check_indices("at_most", index, limit)
-    mask, ask = simplify_mask([limit - index]), referee.get()
+    mask, ask = simplify_mask([limit - index]), interceptor.get()
     return UsersMask(mask) if ask and ask("below", index, limit) else mask
 
 
 def at_least(index: Index, limit: Index) -> Mask:
     """The mask for `index >= limit`."""
     _check_indices("at_least", index, limit)
-    mask, ask = simplify_mask([index - limit]), referee.get()
+    mask, ask = simplify_mask([index - limit]), interceptor.get()
     return UsersMask(mask) if ask and ask("below", limit, index) else mask
 
 
@@ -168,7 +168,7 @@ class UsersMask(tuple[Index, ...]):
     __slots__ = ()
 
     def __bool__(self) -> bool:
-        if ask := referee.get():
+        if ask := interceptor.get():
             ask("bool", self, 0)
         return len(self) > 0
 
@@ -226,18 +226,14 @@ def format_index(index: Index, names: Mapping[Any, str] | None = None) -> str:
         case Least(left, right):
             return f"min({format_index(left, names)}, {format_index(right, names)})"
         case Binary(left, right):
-            a, b = (
-                f"({format_index(side, names)})"
-                if isinstance(side, Sum)
-                else format_index(side, names)
-                for side in (left, right)
-            )
+            a, b = _format_operand(left, names), _format_operand(right, names)
             return f"({a} {'//' if isinstance(index, Quotient) else '%'} {b})"
         case Sum(parts):
             text = ""
             for atoms, coefficient in parts:
-                factors = [str(abs(coefficient))] * (abs(coefficient) != 1 or not atoms)
-                factors += [format_index(atom, names) for atom in atoms]
+                factors = [format_index(atom, names) for atom in atoms]
+                if abs(coefficient) != 1 or not atoms:
+                    factors.insert(0, str(abs(coefficient)))
                 text += (" - " if coefficient < 0 else " + ") + "*".join(factors)
             return text[3:] if text[1] == "+" else f"-{text[3:]}"
     if names and index in names:
@@ -245,8 +241,12 @@ def format_index(index: Index, names: Mapping[Any, str] | None = None) -> str:
     return f"i{index._serial}" if isinstance(index, Var) else str(getattr(index, "label", index))
 
 
+def _format_operand(index: Index, names: Mapping[Any, str] | None) -> str:
+    text = format_index(index, names)
+    return f"({text})" if isinstance(index, Sum) else text
+
+
 def format_shape(shape: Sequence[Index], names: Mapping[Any, str] | None = None) -> str:
     """The shape as Python writes a tuple."""
-    return (
-        f"({', '.join(format_index(extent, names) for extent in shape)}{',' * (len(shape) == 1)})"
-    )
+    extents = ", ".join(format_index(extent, names) for extent in shape)
+    return f"({extents},)" if len(shape) == 1 else f"({extents})"

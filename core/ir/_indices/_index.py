@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, overload
 import attrs
 
 from treadle.ir._fields import UNHASHED, Binder
-from treadle.ir._indices._asking import referee, refereed, with_refereed_hash
+from treadle.ir._indices._interception import interceptable, interceptor, with_intercepted_hash
 from treadle.ir._indices._memo import memoised
 
 if TYPE_CHECKING:
@@ -64,9 +64,9 @@ class Symbolic:
     __rmul__ = __mul__
 
     if not TYPE_CHECKING:  # the compiler itself must use `is_less`
-        __lt__, __le__ = refereed("<", NotImplemented), refereed("<=", NotImplemented)
-        __gt__, __ge__ = refereed(">", NotImplemented), refereed(">=", NotImplemented)
-        __bool__ = refereed("bool", True)
+        __lt__, __le__ = interceptable("<", NotImplemented), interceptable("<=", NotImplemented)
+        __gt__, __ge__ = interceptable(">", NotImplemented), interceptable(">=", NotImplemented)
+        __bool__ = interceptable("bool", True)
 
 
 Index: TypeAlias = int | Symbolic
@@ -74,7 +74,7 @@ Index: TypeAlias = int | Symbolic
 Monomial: TypeAlias = tuple[Symbolic, ...]
 
 
-@with_refereed_hash
+@with_intercepted_hash
 @attrs.frozen(eq=False, unsafe_hash=True, cache_hash=True)
 class Size(Symbolic, Binder):
     """An extent that is known only when the program runs. It is zero or more."""
@@ -86,14 +86,14 @@ class Size(Symbolic, Binder):
     _serial: int = attrs.field(alias="_serial", factory=_serials.__next__, metadata=UNHASHED)
 
     def __eq__(self, other: Any) -> Any:
-        if (ask := referee.get()) and (answer := ask("==", self, other)) is not None:
+        if (ask := interceptor.get()) and (answer := ask("==", self, other)) is not None:
             return answer
         if type(other) is not Size:
             return NotImplemented
         return self._serial == other._serial
 
 
-@with_refereed_hash
+@with_intercepted_hash
 @attrs.frozen(eq=False, unsafe_hash=True, cache_hash=True)
 class Var(Symbolic, Binder):
     """A variable in `range(extent)`. The extent may hold sizes, but no other variable."""
@@ -102,14 +102,14 @@ class Var(Symbolic, Binder):
     _serial: int = attrs.field(alias="_serial", factory=_serials.__next__, metadata=UNHASHED)
 
     def __eq__(self, other: Any) -> Any:
-        if (ask := referee.get()) and (answer := ask("==", self, other)) is not None:
+        if (ask := interceptor.get()) and (answer := ask("==", self, other)) is not None:
             return answer
         if type(other) is not Var:
             return NotImplemented
         return self._serial == other._serial and self.extent == other.extent
 
 
-@with_refereed_hash
+@with_intercepted_hash
 @attrs.frozen(eq=False, unsafe_hash=True, cache_hash=True)
 class Binary(Symbolic):
     """An atom with two operands. Build one with `//`, `%`, `minimum` or `maximum`."""
@@ -118,7 +118,7 @@ class Binary(Symbolic):
     right: Index
 
     def __eq__(self, other: Any) -> Any:
-        if (ask := referee.get()) and (answer := ask("==", self, other)) is not None:
+        if (ask := interceptor.get()) and (answer := ask("==", self, other)) is not None:
             return answer
         if type(other) is not type(self):
             return NotImplemented
@@ -143,7 +143,7 @@ class Least(Binary):
     __slots__ = ()
 
 
-@with_refereed_hash
+@with_intercepted_hash
 @attrs.frozen(eq=False, unsafe_hash=True, cache_hash=True)
 class Sum(Symbolic):
     """Monomials with their coefficients, in a fixed order. The empty monomial is 1."""
@@ -151,7 +151,7 @@ class Sum(Symbolic):
     terms: tuple[tuple[Monomial, int], ...]
 
     def __eq__(self, other: Any) -> Any:
-        if (ask := referee.get()) and (answer := ask("==", self, other)) is not None:
+        if (ask := interceptor.get()) and (answer := ask("==", self, other)) is not None:
             return answer
         if type(other) is not Sum:
             return NotImplemented

@@ -32,7 +32,7 @@ def _statement(original: Statement, facts: Mask) -> Block:
     def guard(access: Access) -> Access:
         unproved = dict(_unproved(access, facts))
         for condition, extent in unproved.items():
-            failure = Holds(simplify_mask((*access.mask, -1 - condition)))
+            failure = Holds(simplify_mask(access.mask + below(condition, 0)))
             check = branch(failure, (CheckIndex(Var(extent), _OUTSIDE),))
             checks.extend([For(access.lane, check)] if access.lane else check)
         return attrs.evolve(access, mask=simplify_mask((*access.mask, *unproved)))

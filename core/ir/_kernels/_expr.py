@@ -11,8 +11,8 @@ import numpy as np
 from treadle._errors import IRError
 from treadle.ir._fields import READ, UNHASHED, Binder
 from treadle.ir._indices._addressing import Mask, Shape, flatten, plain_mask
-from treadle.ir._indices._asking import referee, refereed, with_refereed_hash
 from treadle.ir._indices._index import Index, Symbolic, Var, product
+from treadle.ir._indices._interception import interceptable, interceptor, with_intercepted_hash
 from treadle.ir._scalar import Op
 from treadle.ir._types import DType
 
@@ -66,11 +66,11 @@ class Access:
     mask: Mask = attrs.field(default=(), converter=plain_mask)
     lane: Var | None = None
 
-    __bool__ = refereed("bool", True)
+    __bool__ = interceptable("bool", True)
 
     def __eq__(self, other: object) -> bool:
         if type(other) is not Access:
-            if ask := referee.get():
+            if ask := interceptor.get():
                 ask("==", self, other)
             return NotImplemented
         mine = self.buffer, self.indices, self.mask, self.lane
@@ -93,7 +93,7 @@ def _lane_count(lane: Var | None) -> int:
     return lane.extent
 
 
-@with_refereed_hash
+@with_intercepted_hash
 class Expr:
     """A scalar or a vector. Beside a vector, a scalar stands for itself in every lane.
 
@@ -161,7 +161,7 @@ class Expr:
             " Op.MAX, or the builder's 'when'."
         )
 
-    __eq__ = refereed("==", NotImplemented)  # otherwise Python compares identities
+    __eq__ = interceptable("==", NotImplemented)  # otherwise Python compares identities
     __hash__ = object.__hash__
     __radd__ = __add__
     __rmul__ = __mul__

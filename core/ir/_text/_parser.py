@@ -58,10 +58,9 @@ class Parser(KernelParser):
         if self.accept("version"):
             token, version = self.peek(), self.integer()
             if version != VERSION:
-                hint = "; it needs a newer Treadle" * (version > VERSION)
-                raise self.error(
-                    token, f"this release reads version {VERSION}, not {version}{hint}"
-                )
+                message = f"this release reads version {VERSION}, not {version}"
+                hint = "; it needs a newer Treadle" if version > VERSION else ""
+                raise self.error(token, message + hint)
         try:
             self.declarations()
             if self.peek().text not in kinds:
@@ -198,7 +197,7 @@ class Parser(KernelParser):
         if self.accept("{"):
             expr, _ = self.expr(), self.expect("}")
             return expr
-        digits = self.peek(token.text == "-").text
+        digits = self.peek(1 if token.text == "-" else 0).text
         if self.at_number() and not digits.isdigit():
             number = self.number()
             return self.element(number, DType.FLOAT64).item() if number.is_bits else number.value

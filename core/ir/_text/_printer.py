@@ -58,12 +58,13 @@ class _Printer(KernelPrinter):
         sizes = self._sizes()
         scopes = {size._scope: None for size in sizes if size._scope and guards}
         for size in sizes:
-            label = f" {quote(size.label)}" * (size.label != self.names[size])
+            label = "" if size.label == self.names[size] else f" {quote(size.label)}"
             example = f" = {size._scope.examples[size]}" if size._scope and guards else ""
             yield f"size {self.names[size]}{label}{example}"
         for guard in (guard for scope in scopes for guard in scope.guards):
             if all(p in sizes for p in subexpressions(guard.index) if isinstance(p, Size)):
-                relation = (("<", ">="), ("!=", "=="))[guard.equality][guard.outcome]
+                if_true, if_false = ("==", "!=") if guard.equality else (">=", "<")
+                relation = if_true if guard.outcome else if_false
                 yield f"assume {self.index(guard.index)} {relation} 0"
 
     def graph(self, graph: Graph, *, outermost: bool = False) -> str:
@@ -90,7 +91,8 @@ class _Printer(KernelPrinter):
     def _input(self, value: Value, number: int) -> str:
         text, node = self._result(value, number), value.node
         if type(node) is Input:
-            return text + " fixed" * node.fixed + f" {quote(node.label)}" * bool(node.label)
+            text += " fixed" if node.fixed else ""
+            return f"{text} {quote(node.label)}" if node.label else text
         return f"{text} cut" if node.inputs else f"{text} = {self._node(node)}"
 
     def _node(self, node: Node) -> str:
@@ -149,10 +151,12 @@ class _Printer(KernelPrinter):
                 return quote(value)
             case bytes():
                 return f'bytes("{value.hex()}")'
-            case tuple() | list() | dict():
-                items = value.items() if isinstance(value, dict) else value
-                kind = "dict" if isinstance(value, dict) else "list" * isinstance(value, list)
-                return f"{kind}[{', '.join(map(self._attribute, items))}]"
+            case tuple():
+                return f"[{', '.join(map(self._attribute, value))}]"
+            case list():
+                return f"list{self._attribute(tuple(value))}"
+            case dict():
+                return f"dict{self._attribute(tuple(value.items()))}"
             case Value() if value in self._values:
                 return self._values[value]
             case Var() if self.bound.get(self.name(value, "i")) != value:

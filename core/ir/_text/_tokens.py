@@ -116,8 +116,8 @@ class Cursor:
         return token
 
     def accept(self, text: str) -> bool:
-        found = self.peek().text == text
-        self._position += found
+        if found := self.peek().text == text:
+            self._position += 1
         return found
 
     def expect(self, *choices: str) -> Token:
@@ -165,7 +165,7 @@ class Cursor:
         return value
 
     def at_number(self) -> bool:
-        token = self.peek(self.peek().text == "-")
+        token = self.peek(1 if self.peek().text == "-" else 0)
         return token.kind == "number" or token.text in ("true", "false", "inf", "nan", "bits")
 
     def number(self) -> Number:

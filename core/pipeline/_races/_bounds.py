@@ -35,7 +35,7 @@ def symbols(index: Index) -> frozenset[Index]:
     return frozenset(part for part in subexpressions(index) if isinstance(part, Var | Size))
 
 
-def bearing_on(facts: Mask, *indices: Index) -> Mask:
+def relevant_facts(facts: Mask, *indices: Index) -> Mask:
     """The facts that share a symbol with the indices. Unrolled copies then share their proofs."""
     used = frozenset().union(*map(symbols, indices))
     return tuple(fact for fact in facts if not used.isdisjoint(symbols(fact)))
@@ -138,7 +138,7 @@ class _Elimination:
         if any(_sample(value, seed) < 0 for seed in self._seeds):
             return False
         return _never_negative(value) or any(
-            _never_negative(value - fact) for fact in bearing_on(self._size_facts, value)
+            _never_negative(value - fact) for fact in relevant_facts(self._size_facts, value)
         )
 
 

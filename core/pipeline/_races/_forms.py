@@ -97,7 +97,7 @@ def _merges(index: Index) -> Iterator[Index]:
 
 
 @cached
-def spread(index: Index) -> Index:
+def expand_quotients(index: Index) -> Index:
     """The index with `x` as `x // n * n + x % n` wherever it also holds that quotient."""
     quotients = [atom for atom in linear_form(index) if isinstance(atom, Quotient)]
     quotients.sort(key=lambda atom: (-_divisions(atom), magnitude(atom.right)))

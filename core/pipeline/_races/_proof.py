@@ -28,14 +28,14 @@ from treadle.ir import (
     variables,
 )
 from treadle.ir._indices._index import extreme
-from treadle.pipeline._races._bounds import bearing_on, implies
+from treadle.pipeline._races._bounds import implies, relevant_facts
 from treadle.pipeline._races._forms import (
     cached,
+    expand_quotients,
     linear_form,
     long_division,
     magnitude,
     recombine,
-    spread,
 )
 
 
@@ -180,7 +180,7 @@ def _separate(index: Index) -> _Value:
 @cached
 def _offset(offset: Index, zeros: frozenset[Index]) -> _Value:
     moving, fixed = _separate(offset)
-    moving, more = _separate(_without(spread(recombine(_without(moving, zeros))), zeros))
+    moving, more = _separate(_without(expand_quotients(recombine(_without(moving, zeros))), zeros))
     return _Value(moving, fixed + more)
 
 
@@ -203,7 +203,7 @@ def _without(index: Index, dropped: frozenset[Index]) -> Index:
 @cached
 def _pin(facts: Mask, unknown: Index, shared: frozenset[Var]) -> Index | None:
     """The one value that the facts leave to an unknown, in terms of shared variables."""
-    facts = bearing_on(facts, unknown)
+    facts = relevant_facts(facts, unknown)
     limits = [fact + unknown for fact in facts if linear_form(fact).get(unknown) == -1]
     for value in (0, *(limit for limit in limits if variables(limit) <= shared)):
         if implies(facts, value - unknown) and implies(facts, unknown - value):
@@ -234,7 +234,7 @@ def _split(value: _Value, radix: Index, facts: Mask) -> tuple[_Value, _Value] | 
     """(high, low) with `value == high*radix + low`, if `0 <= low < radix` is proved."""
     high, low = _split_terms(value.moving, radix)
     whole, fixed = long_division(value.fixed, radix)
-    carry = _carry(low, fixed, radix, bearing_on(facts, low, radix))
+    carry = _carry(low, fixed, radix, relevant_facts(facts, low, radix))
     if carry is None:
         return None
     if carry != 0:

@@ -70,13 +70,16 @@ def _storage(array: Argument) -> tuple[_Layout, Argument, list[int]] | None:
     steps = [(abs(s), k) for k, s in enumerate(array.strides) if s and array.shape[k] > 1]
     bytewise = swapped or any(step % itemsize for step in (offset, *(s for s, _ in steps)))
     unit, axes = 1 if bytewise else itemsize, []
-    values, dense, end = [offset // unit] * bool(offset), itemsize, offset + itemsize
+    values = [offset // unit] if offset else []
+    dense, end = itemsize, offset + itemsize
     for stride, k in sorted(steps):
         axes.append((k, array.strides[k] < 0, stride != dense))
-        values += [stride // unit] * (stride != dense)
+        if stride != dense:
+            values.append(stride // unit)
         dense, end = stride * array.shape[k], end + stride * (array.shape[k] - 1)
     layout = _Layout(tuple(axes), bool(offset), bytewise, swapped)
-    values += [end // unit] * (not layout.is_dense)
+    if not layout.is_dense:
+        values.append(end // unit)
     if isinstance(array, BorrowedArray):
         dtype = np.dtype(np.uint8) if bytewise else array.dtype
         return layout, DeviceArray(array.device, (end // unit,), dtype, array._memory), values

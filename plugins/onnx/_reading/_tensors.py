@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 
 from treadle import ModelError, UnsupportedError
-from treadle.ir import Array
+from treadle.ir import Array, ceil_div
 from treadle.plugins.onnx._reading._messages import numpy_dtype, proto, to_array
 from treadle.plugins.onnx._reading._wire import IN_PLACE
 
@@ -61,7 +61,8 @@ class TensorReader:
             self._files[location] = _locate(self.path, location)
         dtype, shape = numpy_dtype(tensor.data_type), tuple(tensor.dims)
         packed = _PACKED.match(dtype.name)
-        whole = -(-math.prod(shape) * (int(packed[1]) if packed else 8 * dtype.itemsize) // 8)
+        bits = int(packed[1]) if packed else 8 * dtype.itemsize
+        whole = ceil_div(math.prod(shape) * bits, 8)
         offset, length = int(entries.get("offset", 0)), int(entries.get("length", whole))
         if min(offset, length, *shape) < 0 or dtype.hasobject or length != whole:
             raise ModelError(

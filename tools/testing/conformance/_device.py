@@ -64,7 +64,7 @@ def _functions(device: Device) -> Sequence[Any]:
 
 
 def _call(function: Any, slots: tuple[int, ...], n: int) -> Call:
-    return Call(function, slots, (n,), -(-n // _THREADS), _THREADS)
+    return Call(function, slots, (n,), ceil_div(n, _THREADS), _THREADS)
 
 
 def _twice(device: Device, function: Any, x: Array) -> Array:

@@ -13,7 +13,9 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
-referee = contextvars.ContextVar[Callable[[str, Any, Any], Any] | None]("referee", default=None)
+interceptor = contextvars.ContextVar[Callable[[str, Any, Any], Any] | None](
+    "interceptor", default=None
+)
 """The operator's method calls it directly, with the operator and its operands.
 
 It gives an answer, raises, or gives None if the compiler itself is asking.
@@ -27,27 +29,27 @@ def intercept_comparisons(answer: Callable[[str, Any, Any], Any]) -> Iterator[No
     The operator is a comparison such as "<", or "bool" or "hash". An answer of None keeps the usual
     meaning. For "below", a true answer asks for a mask whose use in an `if` is intercepted too.
     """
-    token = referee.set(answer)
+    token = interceptor.set(answer)
     try:
         yield
     finally:
-        referee.reset(token)
+        interceptor.reset(token)
 
 
-def refereed(operator: str, otherwise: Any) -> Callable[..., Any]:
-    """A special method that gives `otherwise` unless the referee has an answer."""
+def interceptable(operator: str, otherwise: Any) -> Callable[..., Any]:
+    """A special method that gives `otherwise` unless the interceptor has an answer."""
 
     def method(self: object, other: object = 0) -> Any:
-        if (ask := referee.get()) and (answer := ask(operator, self, other)) is not None:
+        if (ask := interceptor.get()) and (answer := ask(operator, self, other)) is not None:
             return answer
         return otherwise
 
     return method
 
 
-def with_refereed_hash(cls: type[T]) -> type[T]:
-    """A set or a dict that misses the hash of a key never asks `==`, so the referee must see it."""
-    plain, current = cls.__hash__, referee.get
+def with_intercepted_hash(cls: type[T]) -> type[T]:
+    """Intercept `hash` too: a set or a dict that finds no equal hash never asks `==`."""
+    plain, current = cls.__hash__, interceptor.get
 
     def method(self: T) -> int:
         if (ask := current()) and (answer := ask("hash", self, None)) is not None:
