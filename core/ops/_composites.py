@@ -7,7 +7,18 @@ import attrs
 import numpy as np
 
 from treadle._errors import InputError, IRError
-from treadle.ir import Array, Composite, Index, Op, Size, TensorType, Value, is_equal
+from treadle.ir import (
+    Array,
+    Composite,
+    Index,
+    Op,
+    Size,
+    TensorType,
+    Value,
+    at_least,
+    below,
+    is_equal,
+)
 from treadle.ops._elementwise import cast, constant, elementwise, widen
 from treadle.ops._reducing._reducers import Fold
 from treadle.ops._reducing._reductions import moments, reduce
@@ -136,14 +147,14 @@ class Concat(Composite):
         true = constant(True)
 
         def before(start: Index) -> Value:
-            return view(true, shape, lambda _: (), lambda out: (start - 1 - out[axis],))
+            return view(true, shape, lambda _: (), lambda out: below(out[axis], start))
 
         def padded(part: Value, start: Index) -> Value:
             return view(
                 part,
                 shape,
                 lambda out: (*out[:axis], out[axis] - start, *out[axis + 1 :]),
-                lambda out: (out[axis] - start, start + part.shape[axis] - 1 - out[axis]),
+                lambda out: at_least(out[axis], start) + below(out[axis], start + part.shape[axis]),
             )
 
         result, start = padded(self.parts[0], 0), self.parts[0].shape[axis]

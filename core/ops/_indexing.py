@@ -13,6 +13,8 @@ from treadle.ir import (
     Scatter,
     Value,
     Var,
+    at_least,
+    below,
     is_equal,
     is_less,
     maximum,
@@ -73,7 +75,7 @@ def pad(
 
     def inside(out: tuple[Var, ...]) -> Mask:
         pairs = zip(locate(out), source.shape, strict=True)
-        return tuple(side for at, extent in pairs for side in (at, extent - 1 - at))
+        return sum((at_least(at, 0) + below(at, extent) for at, extent in pairs), ())
 
     padded = view(source, shape, locate, inside)
     if fill is None or (isinstance(fill.node, Constant) and not any(fill.node.data)):

@@ -6,7 +6,19 @@ from collections.abc import Sequence
 import attrs
 
 from treadle._errors import InputError
-from treadle.ir import Index, Mask, Op, Value, Var, ceil_div, is_less, specialise
+from treadle.ir import (
+    Index,
+    Mask,
+    Op,
+    Value,
+    Var,
+    at_least,
+    at_most,
+    below,
+    ceil_div,
+    is_less,
+    specialise,
+)
 from treadle.ir._indices._sizes import is_negative
 from treadle.ops._reducing._reducers import Fold
 from treadle.ops._reducing._reductions import reduce
@@ -83,13 +95,13 @@ def slide(source: Value, windows: Sequence[Window], first: int) -> Value:
         ]
 
     def inside(out: Sequence[Var]) -> Mask:
-        sides = zip(positions(out), extents, windows, strict=True)
-        return tuple(
-            condition
-            for at, extent, w in sides
-            for condition, padding in ((at, w.before), (extent - 1 - at, w.after))
-            if padding != 0
-        )
+        mask: Mask = ()
+        for at, extent, window in zip(positions(out), extents, windows, strict=True):
+            if window.before != 0:
+                mask += at_least(at, 0)
+            if window.after != 0:
+                mask += below(at, extent)
+        return mask
 
     return view(
         source, shape, lambda out: (*out[:first], *positions(out), *out[end + rank :]), inside
@@ -108,16 +120,16 @@ def overlap_add(patches: Value, windows: Sequence[Window], extents: Sequence[Ind
     # How many taps can lie on one element. Without dilation, only every stride-th one can.
     counts = [ceil_div(w.size, w.stride) if w.dilation == 1 else w.size for w in windows]
 
-    def origins(out: Sequence[Var]) -> list[tuple[Index, Index, Index]]:
-        """Along each axis: the window, its tap, and an index that is negative if there is none."""
-        found: list[tuple[Index, Index, Index]] = []
+    def origins(out: Sequence[Var]) -> list[tuple[Index, Index, Mask]]:
+        """Along each axis: the window, its tap, and the mask under which there is such a tap."""
+        found: list[tuple[Index, Index, Mask]] = []
         for w, place, step in zip(windows, out[first:], out[first + rank :], strict=False):
             if w.dilation == 1:
                 tap = (place + w.before) % w.stride + step * w.stride
-                found.append(((place + w.before) // w.stride - step, tap, w.size - 1 - tap))
+                found.append(((place + w.before) // w.stride - step, tap, below(tap, w.size)))
             else:
                 start = place + w.before - step * w.dilation
-                found.append((start // w.stride, step, -(start % w.stride)))
+                found.append((start // w.stride, step, at_most(start % w.stride, 0)))
         return found
 
     def locate(out: Sequence[Var]) -> Sequence[Index]:
@@ -126,7 +138,7 @@ def overlap_add(patches: Value, windows: Sequence[Window], extents: Sequence[Ind
 
     def exists(out: Sequence[Var]) -> Mask:
         axes = zip(origins(out), patches.shape[first:], strict=False)
-        return tuple(c for (at, _, has_tap), n in axes for c in (at, n - 1 - at, has_tap))
+        return sum((at_least(at, 0) + below(at, n) + has_tap for (at, _, has_tap), n in axes), ())
 
     shape = (*patches.shape[:first], *extents)
     terms = view(patches, (*shape, *counts), locate, exists)

@@ -4,7 +4,19 @@ import functools
 from collections.abc import Sequence
 
 from treadle import ops
-from treadle.ir import DType, Index, Iota, Op, Value, Var, axes_of, ceil_div, product, specialise
+from treadle.ir import (
+    DType,
+    Index,
+    Iota,
+    Op,
+    Value,
+    Var,
+    axes_of,
+    below,
+    ceil_div,
+    product,
+    specialise,
+)
 from treadle.ops import Window, add, divide, elementwise
 from treadle.plugins.torch._ops._formulas import Table, filled, per_axis, total, typed
 from treadle.plugins.torch._part import Call
@@ -115,7 +127,7 @@ def _adaptive_sums(x: Value, counts: Numbers) -> Value:
         x,
         (*x.shape[:lead], *counts, *taps),
         lambda at: (*at[:lead], *(place for place, _ in spans(at))),
-        lambda at: tuple(end - 1 - place for place, end in spans(at)),
+        lambda at: sum((below(place, end) for place, end in spans(at)), ()),
     )
     return total(patches, range(-rank, 0))
 

@@ -11,6 +11,9 @@ from treadle.ir import (
     Mask,
     Value,
     Var,
+    at_least,
+    at_most,
+    below,
     ceil_div,
     is_equal,
     is_less,
@@ -208,7 +211,7 @@ def _slice_scatter(
 
     def inside(at: Sequence[Var]) -> Mask:
         offset = at[axis] - first
-        return offset, count - 1 - offset // stride, -(offset % stride)
+        return at_least(offset, 0) + below(offset // stride, count) + at_most(offset % stride, 0)
 
     new = ops.broadcast_to(ops.cast(new, x.dtype), _replaced(x.shape, axis, count))
     spread = ops.view(
