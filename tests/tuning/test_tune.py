@@ -197,7 +197,8 @@ def test_an_interrupt_loses_no_trial_and_leaves_no_process(offer, stop):
     Path("wait").unlink()
     with open("t.json.trials", "a") as journal:
         journal.write('{"version": 1, "cont')
-    (group,) = tune(STRANGER)
+    # Not in this process: it has changed a variable that the plugin reads, so its key is another.
+    (group,) = json.loads(subprocess.check_output([*command, "--json"]))["groups"]
     assert (group["resumed"], len(group["trials"])) == (1, 2)
     assert [kind for kind, *_ in built()] == ["quick", "waits", "waits"]
 
