@@ -32,15 +32,14 @@ from treadle.ir._indices._index import (
 )
 from treadle.ir._indices._memo import memoised
 from treadle.ir._kernels._kernel import Kernel
-from treadle.ir._kernels._walk import indices_of, statements
+from treadle.ir._kernels._walk import kernel_indices
 
 _HEADROOM = 32  # for the small steps that an emitter adds, such as the lanes of a vector
 
 
 def kernel_bound(kernel: Kernel) -> Index:
     """A number, or a formula in sizes, above the magnitude of all that a kernel's indices reach."""
-    indices = (index for statement in statements(kernel.body) for index in indices_of(statement))
-    return index_bound([kernel.group_count, *indices])
+    return index_bound([kernel.group_count, *kernel_indices(kernel)])
 
 
 def index_bound(indices: Iterable[Index]) -> Index:

@@ -1,5 +1,6 @@
 """Traversals and substitution over kernel IR. They find each node's children from its fields."""
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from treadle.ir._kernels._expr import Access, Buffer, Expr, Holds, Temp
 from treadle.ir._kernels._kernel import Assert, Block, CheckIndex, If, Kernel, Statement
 
 _ACCESS_ROLES = ("reads", "writes", "hints")
+_kernel_indices = weakref.WeakKeyDictionary[Kernel, tuple[Index, ...]]()
 
 
 def statements(block: Sequence[Statement]) -> Iterator[Statement]:
@@ -77,11 +79,18 @@ def indices_of(statement: Statement) -> Iterator[Index]:
     return iter(addresses + others)
 
 
+def kernel_indices(kernel: Kernel) -> tuple[Index, ...]:
+    """The distinct indices in a kernel's body. A compile asks several times, so they are kept."""
+    if kernel not in _kernel_indices:
+        found = (index for statement in statements(kernel.body) for index in indices_of(statement))
+        _kernel_indices[kernel] = tuple(dict.fromkeys(found))
+    return _kernel_indices[kernel]
+
+
 def kernel_sizes(kernel: Kernel) -> tuple[Size, ...]:
     """The sizes that a launch must pass to the kernel, in order."""
-    indices = [var.extent for var in kernel.groups]
-    indices += [index for statement in statements(kernel.body) for index in indices_of(statement)]
-    parts = (part for index in dict.fromkeys(indices) for part in subexpressions(index))
+    indices = (*(var.extent for var in kernel.groups), *kernel_indices(kernel))
+    parts = (part for index in indices for part in subexpressions(index))
     return tuple(dict.fromkeys(part for part in parts if isinstance(part, Size)))
 
 
