@@ -3,6 +3,7 @@
 from treadle.ir._failure import CheckError, Failure
 from treadle.ir._fields import UNHASHED, Binder, hashed_fields
 from treadle.ir._graphs._check import Check
+from treadle.ir._graphs._control import BindSize, Cond, Control, Loop, Stage, nested_nodes
 from treadle.ir._graphs._graph import Graph, Node, Value
 from treadle.ir._graphs._host_call import HostCall
 from treadle.ir._graphs._host_function import HostFunction
@@ -22,6 +23,8 @@ from treadle.ir._graphs._primitives import (
 )
 from treadle.ir._graphs._reducer import Reducer, State
 from treadle.ir._graphs._scatter import Scatter
+from treadle.ir._graphs._staging import staged
+from treadle.ir._graphs._update import Update
 from treadle.ir._graphs._written import KernelCall
 from treadle.ir._indices._addressing import (
     MAX_DIVISIONS,
@@ -57,6 +60,7 @@ from treadle.ir._indices._index import (
     minimum,
     nonnegative,
     product,
+    sizes_in,
     split_multiple,
     subexpressions,
     substitute,
@@ -67,10 +71,14 @@ from treadle.ir._indices._index import (
 from treadle.ir._indices._interception import framed as _framed
 from treadle.ir._indices._interception import intercept_comparisons
 from treadle.ir._indices._overflow import kernel_bound
+from treadle.ir._indices._run_time import Requirement, is_run_time
 from treadle.ir._indices._sizes import (
     example_shape,
+    expect_equal,
+    holds,
     is_equal,
     is_less,
+    require,
     specialise,
     specialise_if_long,
 )
@@ -127,7 +135,23 @@ from treadle.ir._kernels._walk import (
     takes_error_word,
     written_buffers,
 )
-from treadle.ir._plan import Launch, Lifetime, Plan, Slot
+from treadle.ir._plan import (
+    Allocate,
+    Branch,
+    Launch,
+    Lifetime,
+    Plan,
+    PlanStep,
+    ReadSize,
+    Repeat,
+    SetSizes,
+    Slot,
+    Swap,
+    map_steps,
+    move_slots,
+    slots_of,
+    walk_steps,
+)
 from treadle.ir._scalar import Op
 from treadle.ir._text._parser import parse_graph, parse_kernel
 from treadle.ir._text._printer import format_graph, format_kernel
@@ -144,20 +168,25 @@ __all__ = [
     "SUBGROUP",
     "UNHASHED",
     "Access",
+    "Allocate",
     "Apply",
     "Array",
     "Assert",
     "Assign",
     "AtomicAdd",
     "Barrier",
+    "BindSize",
     "Binder",
     "Block",
+    "Branch",
     "Buffer",
     "Check",
     "CheckError",
     "CheckIndex",
     "Composite",
+    "Cond",
     "Constant",
+    "Control",
     "DType",
     "DeviceClass",
     "Expr",
@@ -185,6 +214,7 @@ __all__ = [
     "Lifetime",
     "Literal",
     "Load",
+    "Loop",
     "LoopKind",
     "Map",
     "Mask",
@@ -196,26 +226,34 @@ __all__ = [
     "Operand",
     "Permute",
     "Plan",
+    "PlanStep",
     "Prefetch",
     "Quotient",
+    "ReadSize",
     "Reduce",
     "Reducer",
     "Remainder",
+    "Repeat",
+    "Requirement",
     "Scan",
     "Scatter",
+    "SetSizes",
     "Shape",
     "Shuffle",
     "Size",
     "Slot",
     "Space",
+    "Stage",
     "State",
     "Statement",
     "Store",
     "Sum",
+    "Swap",
     "Symbolic",
     "Temp",
     "TensorType",
     "Traits",
+    "Update",
     "Value",
     "Var",
     "View",
@@ -231,6 +269,7 @@ __all__ = [
     "count_divisions",
     "evaluate_index",
     "example_shape",
+    "expect_equal",
     "expressions",
     "fixed_values",
     "flatten",
@@ -239,6 +278,7 @@ __all__ = [
     "format_kernel",
     "format_shape",
     "hashed_fields",
+    "holds",
     "indices_of",
     "instantiate",
     "intercept_comparisons",
@@ -246,22 +286,30 @@ __all__ = [
     "interval",
     "is_equal",
     "is_less",
+    "is_run_time",
     "kernel_bound",
     "kernel_sizes",
     "map_accesses",
     "map_statements",
+    "map_steps",
     "map_values",
     "maximum",
     "minimum",
+    "move_slots",
+    "nested_nodes",
     "nonnegative",
     "parse_graph",
     "parse_kernel",
     "product",
     "reindex",
+    "require",
     "simplify_mask",
+    "sizes_in",
+    "slots_of",
     "specialise",
     "specialise_if_long",
     "split_multiple",
+    "staged",
     "statements",
     "stride",
     "subexpressions",
@@ -271,5 +319,6 @@ __all__ = [
     "tile_size",
     "unflatten",
     "variables",
+    "walk_steps",
     "written_buffers",
 ]

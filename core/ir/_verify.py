@@ -5,10 +5,11 @@ from collections.abc import Iterable
 import attrs
 
 from treadle._errors import IRError
+from treadle.ir._graphs._control import Control, Loop, Stage
 from treadle.ir._graphs._graph import Graph
-from treadle.ir._graphs._primitives import Fused, Input, sizes_used
+from treadle.ir._graphs._primitives import Fused, Input, sizes_of
 from treadle.ir._indices._addressing import format_index
-from treadle.ir._indices._index import Index, Size, Var, subexpressions, variables
+from treadle.ir._indices._index import Index, Size, Var, sizes_in, variables
 from treadle.ir._kernels._children import unknown_node
 from treadle.ir._kernels._expr import (
     SUBGROUP,
@@ -52,24 +53,48 @@ def _require(holds: object, message: str) -> None:
         raise IRError(message)
 
 
-def verify_graph(graph: Graph) -> None:
+def verify_graph(graph: Graph, _outer: frozenset[Size] = frozenset()) -> None:
     """Check what a node cannot check when it is made: that the graph is closed."""
     _require(len(set(graph.inputs)) == len(graph.inputs), "the graph lists an input twice")
+    known, regions = frozenset(graph.sizes), []
+    bound = set(known | _outer)
     for node in graph.nodes:
         _require(not isinstance(node, Input), "the graph uses an input that it does not list")
-        for extent in (extent for type_ in node.types for extent in type_.shape):
-            for part in subexpressions(extent):
-                if isinstance(part, Size) and part not in graph.sizes:
-                    raise IRError(f"{node.name} uses the size {part.label!r}, which is not listed")
+        if isinstance(node, Control):
+            used = node.needs
+            _bind_once(node.binds, bound)
+            regions.append(node)
+        else:
+            made = (value.type for value in node.inputs if isinstance(value.node, Control))
+            extents = (e for type_ in (*node.types, *made) for e in type_.shape)
+            used = frozenset(s for e in extents if not isinstance(e, int) for s in sizes_in(e))
+        for size in used - known:
+            raise IRError(f"{node.name} uses the size {size.label!r}, which is not listed")
         if isinstance(node, Fused):
-            verify_graph(attrs.evolve(node.body, sizes=graph.sizes))
+            verify_graph(attrs.evolve(node.body, sizes=graph.sizes), _outer)
+    for region in regions:
+        outer = bound.difference(region.binds) if isinstance(region, Stage) else set(bound)
+        if isinstance(region, Loop):
+            _bind_once([region.counter], outer)
+        for body in region.bodies:
+            verify_graph(body, frozenset(outer))
+
+
+def _bind_once(sizes: Iterable[Size], bound: set[Size]) -> None:
+    """Binding a size again would change the extents of values that are still in use."""
+    for size in sizes:
+        _require(size not in bound, f"the size {size.label!r} is given a value twice")
+        bound.add(size)
 
 
 def verify_sizes(graph: Graph) -> None:
     """Check the sizes in attributes too, which is too slow to do after every pass."""
     for node in graph.nodes:
-        for size in sizes_used(node):
-            if size not in graph.sizes:
+        if isinstance(node, Control):
+            for body in node.bodies:
+                verify_sizes(body)
+        else:
+            for size in sizes_of(node).difference(graph.sizes):
                 raise IRError(f"{node.name} uses the size {size.label!r}, which is not listed")
 
 

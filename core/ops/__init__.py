@@ -26,6 +26,7 @@ from treadle.ops._arithmetic import (
 from treadle.ops._attention import Attention
 from treadle.ops._checks import check
 from treadle.ops._composites import Concat, MatMul, Softmax, Standardise, concatenate, matmul, stack
+from treadle.ops._control import cond, loop, run_time_size
 from treadle.ops._einsum import einsum
 from treadle.ops._elementwise import (
     arange,
@@ -58,6 +59,7 @@ from treadle.ops._reducing._reductions import (
     scan_many,
     variance,
 )
+from treadle.ops._updates import update
 from treadle.ops._views import (
     along_axis,
     broadcast_shapes,
@@ -104,6 +106,7 @@ __all__ = [
     "check",
     "clip",
     "concatenate",
+    "cond",
     "constant",
     "convolve",
     "convolve_transposed",
@@ -128,6 +131,7 @@ __all__ = [
     "less",
     "less_equal",
     "log_softmax",
+    "loop",
     "matmul",
     "max_pool",
     "mean",
@@ -145,6 +149,7 @@ __all__ = [
     "reshape",
     "resize",
     "resize_nearest",
+    "run_time_size",
     "scan",
     "scan_many",
     "sigmoid",
@@ -169,6 +174,7 @@ __all__ = [
     "triangle",
     "trunc",
     "ufunc",
+    "update",
     "variance",
     "view",
     "where",

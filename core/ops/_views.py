@@ -12,10 +12,12 @@ from treadle.ir import (
     View,
     axes_of,
     ceil_div,
+    expect_equal,
     format_index,
     format_shape,
     is_equal,
     is_less,
+    is_run_time,
     minimum,
     product,
     simplify_mask,
@@ -37,7 +39,7 @@ VAST_STEP, VAST_OFFSET = 2**15, 2**32
 
 def describe_shape(shape: Sequence[Index]) -> str:
     """A shape for a message, with the values that its sizes have in the call being traced."""
-    return format_shape(example_shape(tuple(shape)))
+    return format_shape([e if is_run_time(e) else example_shape((e,))[0] for e in shape])
 
 
 def view(
@@ -75,7 +77,8 @@ def reshape(source: Value, shape: Sequence[Index]) -> Value:
         known = product(extent for extent in target if extent != -1)
         if known != 0:
             target[target.index(-1)] = source.type.size // known
-    if any(is_negative(e) for e in target) or not is_equal(product(target), source.type.size):
+    uneven = "a reshape changes the number of elements"
+    if any(map(is_negative, target)) or not expect_equal(product(target), source.type.size, uneven):
         raise InputError(
             f"cannot reshape {describe_shape(source.shape)} to {describe_shape(shape)}"
         )

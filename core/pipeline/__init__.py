@@ -21,7 +21,7 @@ from treadle.pipeline._importing import (
     TensorInfo,
     weight_input,
 )
-from treadle.pipeline._planner import decompose_unaccepted
+from treadle.pipeline._planning._lowering import decompose_unaccepted
 from treadle.pipeline._registry import converters, digest
 from treadle.pipeline._registry import registry as _registry_of_plugins
 

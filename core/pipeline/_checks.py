@@ -1,6 +1,6 @@
 """What every kernel and plan must satisfy, whoever made it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from treadle._errors import IRError, UnsupportedError
 from treadle.ir import (
@@ -11,6 +11,7 @@ from treadle.ir import (
     Plan,
     Space,
     Traits,
+    Value,
     expressions,
     statements,
     written_buffers,
@@ -18,12 +19,34 @@ from treadle.ir import (
 from treadle.schedule import Group
 
 
-def check_coverage(group: Group, kernels: Sequence[Kernel]) -> None:
+def check_coverage(
+    group: Group, kernels: Sequence[Kernel], inherited: Mapping[Value, Value]
+) -> None:
     written = {buffer for kernel in kernels for buffer in written_buffers(kernel.body)}
     if not written.isdisjoint(group.sources.values()):
         raise IRError("its kernels write to an input")
-    if any(buffer not in written and buffer.size != 0 for buffer in group.results.values()):
+    made = (buffer for value, buffer in group.results.items() if value not in inherited)
+    if any(buffer not in written and buffer.size != 0 for buffer in made):
         raise IRError("its kernels never write one of the outputs")
+    for result, source in inherited.items():
+        _check_shared_storage(group, kernels, result, source)
+    if len(set(inherited.values())) != len(inherited):
+        raise IRError("two of its outputs inherit the same input")
+
+
+def _check_shared_storage(
+    group: Group, kernels: Sequence[Kernel], result: Value, source: Value
+) -> None:
+    """The race checker takes distinct buffers to be distinct memory, so no kernel may have both."""
+    if result not in group.results or source not in group.sources:
+        raise IRError("it may only let an output of the group inherit one of its inputs")
+    if result.dtype is not source.dtype or result.type.size != source.type.size:
+        raise IRError(f"an output of type {result.type} cannot inherit {source.type}")
+    is_changed = False
+    for kernel in kernels:
+        is_changed |= group.results[result] in written_buffers(kernel.body)
+        if is_changed and group.sources[source] in kernel.parameters:
+            raise IRError("it reads an input while or after it writes the output that inherits it")
 
 
 def check_types(kernel: Kernel, traits: Traits, place: str) -> None:
@@ -62,6 +85,6 @@ def check_limits(kernel: Kernel, traits: Traits, place: str) -> None:
 
 
 def check_plan(plan: Plan) -> None:
-    for launch in plan.prepare + plan.run:
+    for launch in plan.prepare + plan.launches:
         if any(launch.slots.count(slot) != 1 for slot in launch.written):
             raise IRError("a launch writes memory that is also another of its parameters")

@@ -60,6 +60,14 @@ class Scheduler:
         """
         raise NotImplementedError
 
+    def inherits(self, group: Group) -> Mapping[Value, Value]:
+        """The outputs whose buffers already hold an input's elements, each with that input.
+
+        The kernels then write only what changes. The two may be the same memory, so a kernel that
+        writes the output, or comes after one that does, must not use the input's buffer.
+        """
+        return {}
+
 
 @attrs.frozen
 class Note:
@@ -120,7 +128,10 @@ class _Ordered:
 
 @attrs.frozen
 class GraphPass(_Ordered):
-    """A pass over the graph. Its attrs fields are its options. Override `rewrite` or `run`."""
+    """A pass over the graph. Its attrs fields are its options. Override `rewrite` or `run`.
+
+    It also runs on the body of each loop, branch and stage, as a graph by itself.
+    """
 
     approximate: ClassVar[bool] = False
     """Whether it may change values by more than rounding."""
@@ -149,6 +160,10 @@ class KernelPass(_Ordered):
 @attrs.frozen
 class PlanPass(_Ordered):
     """A pass over the launch plan."""
+
+    handles_control: ClassVar[bool] = False
+    """Whether it can take every `PlanStep`. If not, it sees only the launches of a plan that has
+    loops, branches or run-time sizes, and may not change such a plan."""
 
     def run(self, plan: Plan, context: Context) -> Plan:
         """The new plan."""

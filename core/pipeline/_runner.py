@@ -1,11 +1,11 @@
 """Run passes and schedulers, check what they return, and name the one at fault."""
 
 import contextlib
-import functools
 import logging
+import operator
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -19,8 +19,9 @@ from treadle._errors import (
     TreadleError,
     UnsupportedError,
 )
-from treadle.ir import Array, Graph, Kernel, Node, Plan, Traits
+from treadle.ir import Array, Graph, Kernel, Node, Plan, Traits, Value
 from treadle.ir._verify import verify_graph, verify_kernel, verify_sizes
+from treadle.pipeline._bodies import run_on_all_bodies
 from treadle.pipeline._checks import check_coverage, check_limits, check_plan, check_types
 from treadle.pipeline._compare import difference, excess, relative_error
 from treadle.pipeline._config import Pipeline
@@ -142,13 +143,17 @@ class Runner:
         """One pass of any level, on IR of that level. A graph pass may read `weights`."""
         notes: list[Note] = []
         context = attrs.evolve(self.context, notes=None if self.observe is _unheard else notes)
-        if isinstance(before, Graph):
-            read = functools.partial((weights or WeightReader()).read, before)
-            context = attrs.evolve(context, read=read)
         with blaming("pass", entry):
             unchanged = digest(before) if _is_foreign(entry) else None
             start = time.perf_counter()
-            after = entry.item.run(before, context)
+            after: object
+            if isinstance(before, Graph):
+                read = (weights or WeightReader()).read
+                after = run_on_all_bodies(entry.item, before, context, read)
+            elif isinstance(before, Plan):
+                after = _run_on_plan(entry.item, before, context)
+            else:
+                after = entry.item.run(before, context)
             seconds = time.perf_counter() - start
             _check_result(before, after)
             if unchanged:
@@ -177,13 +182,19 @@ class Runner:
 
     def run_group(
         self, group: Group, first_number: int, steps: Sequence[Step] | None
-    ) -> list[Kernel]:
-        """The finished and checked kernels of a group, by a user's steps or by a scheduler."""
+    ) -> tuple[list[Kernel], Mapping[Value, Value]]:
+        """The finished and checked kernels of a group, by a user's steps or by a scheduler.
+
+        It also gives the answer of `Scheduler.inherits`.
+        """
         if steps is None:
-            origin, kernels = self._schedule(group)
+            event = self._schedule(group)
+            origin, kernels = title("scheduler", event.entry), event.after
+            inherited = event.entry.item.inherits(group)
         else:
             origin, kernels = "the schedule", Schedule(group).apply(*steps).lower(self.traits)
-        return [self.finish(k, origin, n) for n, k in enumerate(kernels, first_number)]
+            inherited = {}
+        return [self.finish(k, origin, n) for n, k in enumerate(kernels, first_number)], inherited
 
     def first_scheduler(self, group: Group) -> Entry:
         refusals = []
@@ -201,13 +212,13 @@ class Runner:
         tuned = self._tuned(group, first)
         return tuned.entry if tuned else first
 
-    def _schedule(self, group: Group) -> tuple[str, Sequence[Kernel]]:
+    def _schedule(self, group: Group) -> Event:
         entry = self.first_scheduler(group)
         event = self._tuned(group, entry) or self._lower(
             entry, group, lambda: next(iter(entry.item.candidates(group, self.traits)), None)
         )
         self.observe(event)
-        return title("scheduler", event.entry), event.after
+        return event
 
     def _lower(self, entry: Entry, group: Group, take: Callable[[], Candidate | None]) -> Event:
         with blaming("scheduler", entry):
@@ -217,7 +228,7 @@ class Runner:
             built = offered.build() if isinstance(offered, Choice) else offered
             kernels = built.lower(self.traits) if isinstance(built, Schedule) else tuple(built)
             seconds = time.perf_counter() - start
-            check_coverage(group, kernels)
+            check_coverage(group, kernels, entry.item.inherits(group))
             if _is_foreign(entry):
                 digest(kernels)
         return Event(entry, group, kernels, seconds, built)
@@ -318,10 +329,8 @@ def _compare(entry: Entry, expected: Sequence[Array], actual: Sequence[Array]) -
 
 def _check_result(before: object, after: object) -> None:
     match before, after:
-        case Graph(), Graph() if _interface(after) == _interface(before):
+        case Graph(), Graph():
             verify_graph(after)
-        case Graph(), _:
-            raise IRError("it must return a graph with the same input and output types")
         case Kernel(parameters), _:
             if not isinstance(after, Kernel) or after.parameters != parameters:
                 raise IRError("it must return a kernel with the same parameters")
@@ -331,8 +340,18 @@ def _check_result(before: object, after: object) -> None:
             raise IRError("it must return a plan")
 
 
-def _interface(graph: Graph) -> object:
-    return [v.type for v in graph.inputs], [v.type for v in graph.outputs], graph.sizes
+def _run_on_plan(item: PlanPass, plan: Plan, context: Context) -> Plan:
+    if item.handles_control or plan.is_straight:
+        return item.run(plan, context)
+    flat = attrs.evolve(plan, run=plan.launches)
+    after = item.run(flat, context)
+    fields = operator.attrgetter("sizes", "slots", "inputs", "outputs", "prepare", "run")
+    if isinstance(after, Plan) and fields(after) != fields(flat):
+        raise UnsupportedError(
+            "it changed a plan that has loops, branches or run-time sizes, without seeing them."
+            " Teach it every PlanStep and set handles_control = True, or remove it."
+        )
+    return plan if isinstance(after, Plan) else after
 
 
 def _flaw(kernel: Kernel) -> str | None:

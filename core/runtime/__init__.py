@@ -10,17 +10,20 @@ from treadle.runtime._memory._adapted import AdaptedArrays
 from treadle.runtime._memory._adapter import Adapter
 from treadle.runtime._memory._arrays import BorrowedArray
 from treadle.runtime._patterns import ShapePattern, trace_shapes
+from treadle.runtime._running._arena import Arena, Driver
 from treadle.runtime._session import Session
 from treadle.runtime._variants import Variants
 
 __all__ = [
     "AdaptedArrays",
     "Adapter",
+    "Arena",
     "Backend",
     "BorrowedArray",
     "Call",
     "CompiledGraph",
     "Device",
+    "Driver",
     "Export",
     "Exported",
     "Lowered",

@@ -7,7 +7,7 @@ import numpy as np
 
 from treadle._errors import InputError, IRError, near_match
 from treadle._forks import ProcessLock
-from treadle.ir import Array, Graph, Input, Node, Value, format_shape
+from treadle.ir import Array, Graph, Input, Node, Value, format_shape, staged
 from treadle.ir._verify import verify_graph
 from treadle.pipeline._config import PipelineSource
 from treadle.runtime._compiling._compiler import Request, Runnable
@@ -36,6 +36,8 @@ def compile(
     afterwards. A `session` takes the place of `backend`, `pipeline` and `threads`.
     """
     inputs = _checked_inputs(graph)
+    graph = staged(graph)
+    verify_graph(graph)
     if session is None:
         session = Session(backend=backend, pipeline=pipeline, threads=threads)
         session._on()  # reports a bad option now
@@ -61,7 +63,7 @@ def compile(
 
 
 def _checked_inputs(graph: object) -> list[Input]:
-    """The input nodes of a graph that has been found valid."""
+    """The input nodes, if this is a graph of the right form."""
     if not isinstance(graph, Graph):
         raise InputError(
             f"compile takes a treadle.ir.Graph, not a {type(graph).__name__}. Use Graph(inputs,"
@@ -82,7 +84,6 @@ def _checked_inputs(graph: object) -> list[Input]:
         if not isinstance(value.node, Input):
             raise IRError(f"input {position} of the graph is {value}; each must be an Input's")
         inputs.append(value.node)
-    verify_graph(graph)
     return inputs
 
 

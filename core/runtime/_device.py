@@ -1,7 +1,7 @@
 """What a backend must provide."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import attrs
 import numpy as np
@@ -10,6 +10,9 @@ from treadle._errors import BackendError
 from treadle.ir import Array, Kernel, NameSupply, Traits
 from treadle.runtime._export import Export, Exported
 from treadle.runtime._memory._adapter import Adapter
+
+if TYPE_CHECKING:
+    from treadle.runtime._running._arena import Arena, Driver
 
 
 @attrs.frozen
@@ -125,6 +128,13 @@ class Device:
                     current[slot] = None
 
         return bound
+
+    def driver(self, arena: "Arena") -> "Driver | None":
+        """What carries out a plan that has loops, branches or run-time sizes, in an arena.
+
+        With None, Python walks the plan and starts each kernel through `launcher`.
+        """
+        return None
 
     def finish(self, results: Sequence[tuple[Any, Array]]) -> None:
         """Wait for all launches, and bring each memory's contents to the array it mirrors."""

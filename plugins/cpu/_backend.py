@@ -1,64 +1,33 @@
 """The host processor as a device."""
 
 import array
-import ctypes
 import functools
 import os
 import platform
 import struct
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
 from treadle import BackendError
 from treadle.ir import Array, Kernel, NameSupply, Traits, kernel_sizes
-from treadle.pipeline import digest
 from treadle.plugins.cfamily import (
     HostCompiler,
     Pointer,
     emit_kernel,
     load_symbols,
-    open_library,
     processor,
     serialise_threads,
 )
 from treadle.plugins.cpu._dialect import C
+from treadle.plugins.cpu._driver import NativeDriver
 from treadle.plugins.cpu._export import export_c
+from treadle.plugins.cpu._library import DATA_FIELD, address_of, runtime_library
 from treadle.plugins.cpu._toolchain import find_compiler, target_traits
-from treadle.runtime import Backend, Call, Device, Export, Exported, Source, cached
+from treadle.runtime import Arena, Backend, Call, Device, Driver, Export, Exported, Source
 
 _ALIGNMENT = 64
-# In NumPy's stable ABI an array's first field is its address. Asking Python for it takes 1 us.
-_DATA = object.__basicsize__
-
-
-def _address(host: Array) -> int:
-    return ctypes.c_size_t.from_address(id(host) + _DATA).value
-
-
-class _Pool:
-    """The process has one pool, whichever toolchain builds it first.
-
-    A lock would spare a second thread the build, but a forked child could find it held.
-    """
-
-    _entries: ClassVar[list[Any]] = []
-
-    @classmethod
-    def entry(cls, toolchain: HostCompiler) -> Any:
-        if not cls._entries:
-            probe = np.empty(1)
-            if platform.python_implementation() != "CPython" or (
-                _address(probe) != probe.ctypes.data
-            ):
-                raise BackendError("the cpu backend needs CPython's layout of NumPy arrays")
-            files = (Path(__file__).with_name(name) for name in ("pool.c", "call.c"))
-            source = "\n".join(file.read_text() for file in files)
-            binary = cached(digest((source, toolchain.identity)), lambda: toolchain.build(source))
-            cls._entries.append(open_library(binary).treadle_call)
-        return cls._entries[0]
 
 
 class CpuDevice(Device):
@@ -90,7 +59,7 @@ class CpuDevice(Device):
 
     def allocate(self, nbytes: int) -> Array:
         block = np.empty(nbytes + _ALIGNMENT, np.uint8)
-        start = -_address(block) % _ALIGNMENT
+        start = -address_of(block) % _ALIGNMENT
         return block[start : start + nbytes]
 
     def mirror(self, array: Array, *, filled: bool) -> Array:
@@ -119,10 +88,10 @@ class CpuDevice(Device):
             used, sizes = one.slots, one.sizes
             words += (one.function.address, one.groups, len(used), len(sizes), *used, *sizes)
         table = array.array("q", [*words, 0])
-        pointers = array.array("Q", [0 if m is None else _address(m) for m in memory])
+        pointers = array.array("Q", [0 if m is None else address_of(m) for m in memory])
         starts = table.buffer_info()[0], pointers.buffer_info()[0]
-        binding = array.array("q", [*starts, threads, _DATA, len(slots), *slots])
-        call, start = _Pool.entry(self._toolchain), binding.buffer_info()[0]
+        binding = array.array("q", [*starts, threads, DATA_FIELD, len(slots), *slots])
+        call, start = runtime_library(self._toolchain).treadle_call, binding.buffer_info()[0]
         pack = struct.Struct(f"{len(slots) + 1}P").pack
         owners = calls, tuple(memory), table, pointers, binding
 
@@ -131,6 +100,9 @@ class CpuDevice(Device):
                 raise BackendError(f"cannot start {threads} threads: {os.strerror(error)}")
 
         return launch
+
+    def driver(self, arena: Arena) -> Driver:
+        return NativeDriver(arena, runtime_library(self._toolchain).treadle_resume)
 
     def finish(self, results: Sequence[tuple[Any, Array]]) -> None:
         """Launches return when they are done, and write the caller's arrays directly."""

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from treadle import InputError
+from treadle import InputError, UnsupportedError
 from treadle.ir import Index, TensorType, format_index
 from treadle.plugins.cpu._host_calls import host_symbols, wrappers
 from treadle.plugins.cpu._tables import literal, tables
@@ -57,6 +57,8 @@ def _summary(export: Export, build: str) -> str:
 
 def export_c(export: Export) -> Exported:
     name, upper = export.name, export.name.upper()
+    if not export.plan.is_straight:
+        raise UnsupportedError("a program with loops or run-time sizes cannot be exported")
     if name in _TAKEN.split():
         raise InputError(
             f"the name {name!r} would clash with a C library's. Choose another --name."

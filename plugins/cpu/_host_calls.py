@@ -13,7 +13,7 @@ def failure_of(node: HostCall) -> Failure:
 
 
 def _host_calls(plan: Plan) -> dict[int, HostCall]:
-    launches = (*plan.prepare, *plan.run)
+    launches = (*plan.prepare, *plan.launches)
     return {launch.kernel: node for launch in launches if (node := plan.host_call(launch))}
 
 

@@ -88,7 +88,7 @@ def tables(export: Export) -> str:
         )
 
     last = {slot: time for time, launch in enumerate(plan.prepare) for slot in launch.slots}
-    last |= {slot: -1 for launch in plan.run for slot in launch.slots}
+    last |= {slot: -1 for launch in plan.launches for slot in launch.slots}
 
     def slot_row(slot: int) -> str:
         described = plan.slots[slot]
@@ -97,12 +97,12 @@ def tables(export: Export) -> str:
         return f"{role}, {values.place(described.nbytes)}, {last.get(slot, -1)}"
 
     failures = dict.fromkeys(failure for of_kernel in plan.failures for failure in of_kernel)
-    launches = (*plan.prepare, *plan.run)
+    launches = (*plan.prepare, *plan.launches)
     failures.update({failure_of(node): None for node in map(plan.host_call, launches) if node})
     arrays = [
         _array("slot slots", map(slot_row, range(len(plan.slots)))),
         _array("launch preparing", map(launch_row, plan.prepare)),
-        _array("launch running", map(launch_row, plan.run)),
+        _array("launch running", map(launch_row, plan.launches)),
         _array("port ports", (port_row(*port) for port in (*export.inputs, *export.outputs))),
         _array(
             "requirement requirements",

@@ -136,6 +136,15 @@ static int spread(kernel function, void* const* buffers, const long long* sizes,
   return error;
 }
 
+/* Returns 0, or the errno of a thread that did not start. */
+static int launch_groups(kernel function, void* const* buffers, const long long* sizes,
+                         long long groups, int threads) {
+  if (groups > 1 && threads > 1)
+    return spread(function, buffers, sizes, groups, groups < threads ? (int)groups : threads);
+  function(buffers, sizes, 0, groups);
+  return 0;
+}
+
 /* `table` holds, for each launch: its function, its groups, how many slots and sizes it has, the
  * slots, and the sizes. A zero ends it. Returns 0, or the errno of a thread that did not start. */
 POOL_API int treadle_run(const long long* table, void* const* memory, int threads) {
@@ -145,12 +154,8 @@ POOL_API int treadle_run(const long long* table, void* const* memory, int thread
     const long long *slots = table + 4, *sizes = slots + count;
     void* buffers[count + 1];
     for (long long k = 0; k < count; k++) buffers[k] = memory[slots[k]];
-    if (groups == 1 || threads == 1) {
-      function(buffers, sizes, 0, groups);
-    } else {
-      int error = spread(function, buffers, sizes, groups, groups < threads ? (int)groups : threads);
-      if (error) return error;
-    }
+    int error = launch_groups(function, buffers, sizes, groups, threads);
+    if (error) return error;
     table = sizes + table[3];
   }
   return 0;

@@ -1,13 +1,19 @@
 """The scheduler of last resort."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
 import attrs
 
-from treadle.ir import Constant, DeviceClass, Iota, Traits, View
+from treadle.ir import Constant, DeviceClass, Iota, Traits, Update, Value, View
 from treadle.pipeline import Candidate, Scheduler
+from treadle.plugins.elementwise._scatter import OrderedScatter
 from treadle.schedule import Bind, Group, Merge, Reorder, Schedule, Split
+
+
+def _is_update(group: Group) -> bool:
+    node = group.opaque[0]
+    return isinstance(node, Update) and group.graph.outputs == node.outputs
 
 
 @attrs.frozen
@@ -17,12 +23,18 @@ class Naive(Scheduler):
     name: ClassVar[str] = "naive"
 
     def refusal(self, group: Group, traits: Traits) -> str | None:
-        if group.opaque:
+        if group.opaque and not _is_update(group):
             return f"it holds a {group.opaque[0].name}"
         computing = [n for n in group.graph.nodes if not isinstance(n, View | Iota | Constant)]
         return "it holds more than one op" if len(computing) > 1 else None
 
+    def inherits(self, group: Group) -> Mapping[Value, Value]:
+        return OrderedScatter().inherits(group) if group.opaque else {}
+
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
+        if group.opaque:
+            yield from OrderedScatter().candidates(group, traits)
+            return
         schedule = Schedule(group, "naive")
         for domain in group.domains:
             stage = domain.name

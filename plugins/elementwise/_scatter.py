@@ -1,21 +1,24 @@
-"""Schedule a scatter: copy the base, then apply the updates.
+"""Schedule a scatter: apply the updates to the base, or to a copy of it.
 
 Updates can meet only if they agree on every axis but the scattered one. Each such column belongs
 to one thread, which applies its updates in order, so nothing is atomic and the work is linear.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
 import attrs
 
 from treadle.ir import (
+    Buffer,
     DeviceClass,
     Index,
     Kernel,
     KernelBuilder,
     Scatter,
     Traits,
+    Update,
+    Value,
     apply,
     at_least,
     below,
@@ -26,6 +29,7 @@ from treadle.ir import (
 )
 from treadle.pipeline import Candidate, Scheduler
 from treadle.plugins.elementwise._elementwise import fill
+from treadle.plugins.elementwise._update import inherited_input, reads, update_kernels
 from treadle.schedule import Elements, Group, vector_loop
 
 _ROW_BLOCK = 16  # rows in a CPU group: a cache line of float32, if they are neighbours
@@ -35,23 +39,37 @@ _THREADS = 128
 
 @attrs.frozen
 class OrderedScatter(Scheduler):
-    """One thread for each column of updates, with the producers of all three operands fused."""
+    """A scatter or an update, in place if it can be, with the producers of its operands fused."""
 
     name: ClassVar[str] = "scatter"
 
     def refusal(self, group: Group, traits: Traits) -> str | None:
-        if group.reductions or [type(node) for node in group.opaque] != [Scatter]:
-            return "it is not one scatter with elementwise producers"
+        if group.reductions or [type(node) for node in group.opaque] not in ([Scatter], [Update]):
+            return "it is not one scatter or update with elementwise producers"
         if group.graph.outputs != group.opaque[0].outputs:
-            return "a scatter takes no epilogue and has no other outputs"
+            return "a scatter or an update takes no epilogue and has no other outputs"
         return None
+
+    def inherits(self, group: Group) -> Mapping[Value, Value]:
+        (node,) = group.opaque
+        assert isinstance(node, Scatter | Update)
+        source = inherited_input(group, node)
+        return {node.output(): source} if source else {}
 
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
         (node,) = group.opaque
+        if isinstance(node, Update):
+            yield update_kernels(group, node, traits)
+            return
         assert isinstance(node, Scatter)
-        kernels = fill(group, group.results[node.output()], node.base, traits)
+        source, buffers = inherited_input(group, node), dict(group.sources)
+        kernels = [] if source else fill(group, group.results[node.output()], node.base, traits)
+        for operand in dict.fromkeys((node.indices, node.updates)):
+            if reads(group, operand, source):  # which must happen before any of it is overwritten
+                buffers[operand] = Buffer(operand.dtype, operand.shape, label="aside")
+                kernels += fill(group, buffers[operand], operand, traits)
         if node.updates.type.size != 0:
-            kernels.append(_Updates(group, node, KernelBuilder("scatter")).kernel(traits))
+            kernels.append(_Updates(group, node, buffers, KernelBuilder("scatter")).kernel(traits))
         yield kernels
 
 
@@ -61,6 +79,7 @@ class _Updates:
 
     group: Group
     node: Scatter
+    sources: Mapping[Value, Buffer]
     builder: KernelBuilder
 
     @property
@@ -100,14 +119,14 @@ class _Updates:
 
     def _place(self, row: Index, step: Index) -> Index:
         node = self.node
-        index = Elements(self.builder, self.group.sources).get(node.indices, self._at(row, step))
+        index = Elements(self.builder, self.sources).get(node.indices, self._at(row, step))
         return self.builder.index(index, node.base.shape[node.axis])
 
     def _apply(self, row: Index, step: Index, place: Index, column: Index) -> None:
         builder, node, within = self.builder, self.node, unflatten(column, self._slice)
         # A bad index binds zero, which an empty base does not have either.
         with builder.when(at_least(node.base.shape[node.axis], 1)):
-            elements = Elements(builder, self.group.sources)
+            elements = Elements(builder, self.sources)
             update = elements.get(node.updates, self._at(row, step) + within)
             target = self.group.results[node.output()][self._at(row, place) + within]
             if node.op is not None:

@@ -16,6 +16,7 @@ from treadle.ir import (
     MAX_DIVISIONS,
     Check,
     Constant,
+    Control,
     Fused,
     Graph,
     Iota,
@@ -86,15 +87,18 @@ class Clustering:
         self.fixed = fixed_values(graph)
         self._nodes, self._free = graph.nodes, _free_nodes(graph)
         self._position = {node: k for k, node in enumerate(graph.nodes)}
-        # An output that only reshapes a result is that result's memory, and needs no kernel.
+        # A loop or a branch needs its operands in memory, as the caller needs the outputs.
+        stored = [*graph.outputs]
+        stored += [v for node in graph.nodes if isinstance(node, Control) for v in node.inputs]
+        # One that only reshapes a result is that result's memory, and needs no kernel.
         self._aliases = {
             node
-            for value in graph.outputs
+            for value in stored
             if isinstance(node := value.node, View)
             and node.is_reshape
             and node.source.node not in self._free
         }
-        self._results = {v.node.inputs[0] if v.node in self._aliases else v for v in graph.outputs}
+        self._results = {*map(self._stored_as, stored)}
         self._computed = [
             node
             for node in graph.nodes
@@ -104,7 +108,8 @@ class Clustering:
         self._readers: dict[Value, set[Node]] = {}
         self._statistics: set[Node] = set()  # as small as a reduction's result, and made from it
         for node in self._computed:
-            for source in (v for v in map(_base, node.inputs) if v.node not in self._free):
+            read = map(self._stored_as if isinstance(node, Control) else _base, node.inputs)
+            for source in (v for v in read if v.node not in self._free):
                 self._readers.setdefault(source, set()).add(node)
                 derived = source.node in self._statistics and source.type.size == node.types[0].size
                 if derived or isinstance(node, Reduce):
@@ -113,10 +118,13 @@ class Clustering:
         # By a cluster's last node: a node of the reader that it last tried, and what stopped it.
         self._stopped: dict[Node, tuple[Node, Obstacle]] = {}
 
+    def _stored_as(self, value: Value) -> Value:
+        return value.node.inputs[0] if value.node in self._aliases else value
+
     def steps(self) -> Iterator[tuple[Node, Graph | None]]:
         """In order: each group's last node with its subgraph, and each node that stays as it is."""
         for node in self._computed:
-            if isinstance(node, Reduce | Opaque) and not isinstance(node, Fused):
+            if isinstance(node, Reduce | Opaque) and not isinstance(node, Fused | Control):
                 self._take_epilogue(node)
         for node in reversed(self._computed):
             if self._clusters[node][-1] is node:
@@ -125,12 +133,18 @@ class Clustering:
         for node in self._computed:
             if isinstance(node, Reduce):
                 self._take_back_statistics(self._clusters[node])
+        aliases = dict.fromkeys(node for node in self._nodes if node in self._aliases)
         for node in self._computed:
-            if isinstance(node, Fused):
+            if isinstance(node, Control):
+                for alias in [value.node for value in dict.fromkeys(node.inputs)]:
+                    if alias in aliases:
+                        del aliases[alias]
+                        yield alias, None
+            if isinstance(node, Fused | Control):
                 yield node, None
             elif self._clusters[node][-1] is node:
                 yield node, self._subgraph(self._clusters[node])
-        yield from ((node, None) for node in self._aliases)
+        yield from ((alias, None) for alias in aliases)
 
     def boundaries(self) -> Iterator[tuple[Node, Node, Obstacle]]:
         """After `steps`: the last nodes of each two neighbours that stayed apart, and why."""
@@ -215,6 +229,8 @@ class Clustering:
     def _obstacle(self, members: list[Node], added: list[Node]) -> Obstacle | None:
         if len(members) > self._max_ops:
             return Obstacle(f"together they exceed max_ops, which is {self._max_ops}")
+        if any(isinstance(node, Control) for node in members):
+            return Obstacle("one of them is a loop, a branch or a use of a run-time size")
         if any(isinstance(node, Fused) for node in members):
             return Obstacle("one of them was a finished group before this pass")
         if len({node.output() in self.fixed for node in members}) > 1:

@@ -6,9 +6,21 @@ from typing import ClassVar
 
 import attrs
 
-from treadle.ir import Launch, Lifetime, Plan, Slot, evaluate_index
+from treadle.ir import (
+    Allocate,
+    Launch,
+    Lifetime,
+    Plan,
+    PlanStep,
+    Repeat,
+    Slot,
+    evaluate_index,
+    map_steps,
+    move_slots,
+    slots_of,
+    walk_steps,
+)
 from treadle.pipeline import Context, PlanPass
-from treadle.plugins.memory._reuse import renumbered
 
 _log = logging.getLogger("treadle")
 
@@ -23,6 +35,7 @@ class LimitPrepared(PlanPass):
 
     name: ClassVar[str] = "limit-prepared"
     before: ClassVar[tuple[str, ...]] = ("treadle/plan-memory",)
+    handles_control: ClassVar[bool] = True
 
     ratio: float = 1.25  # with the weights themselves, this stays under 2.5 times their size
     megabytes: int = 128
@@ -32,11 +45,12 @@ class LimitPrepared(PlanPass):
             described = (plan.slots[slot] for slot in slots)
             return sum(evaluate_index(s.nbytes, {}) for s in described if s.lifetime is lifetime)
 
-        read = {slot for launch in plan.run for slot in launch.slots}
+        read = set(plan.slots_of_run)
         limit = max(self.ratio * nbytes(set(plan.inputs), Lifetime.WEIGHT), self.megabytes * 1e6)
         if (excess := nbytes(read, Lifetime.PREPARED) - limit) <= 0:
             return plan
-        sizes = {s: size for s in sorted(read) if (size := nbytes({s}, Lifetime.PREPARED))}
+        movable = read - _needed_as_they_are(plan)
+        sizes = {s: size for s in sorted(movable) if (size := nbytes({s}, Lifetime.PREPARED))}
         recipe = _Recipes(plan)
 
         def growth(slot: int) -> float:
@@ -76,15 +90,32 @@ class _Recipes:
         return [self._launches[k] for k in sorted(found)]
 
 
+def _needed_as_they_are(plan: Plan) -> set[int]:
+    """What a loop reads, which would be computed in every trip, and what the driver reads."""
+    others = (step for step in walk_steps(plan.run) if not isinstance(step, Launch))
+    return {
+        slot
+        for step in others
+        for inner in (step, *walk_steps(step.body if isinstance(step, Repeat) else ()))
+        for slot in slots_of(inner)
+    }
+
+
 def _defer(plan: Plan, deferred: set[int]) -> Plan:
     """Compute a slot in the arena before each of its readers, so that it lives briefly."""
-    slots, run, recipe = list(plan.slots), list[Launch](), _Recipes(plan)
-    for reader in plan.run:
+    slots, recipe, allocates = list(plan.slots), _Recipes(plan), not plan.is_straight
+
+    def with_recipes(reader: PlanStep) -> list[PlanStep]:
+        if not isinstance(reader, Launch):
+            return [reader]
         steps = recipe(deferred.intersection(reader.slots))
         moved = {}
         for slot in (slot for step in steps for slot in step.written):
             moved[slot] = len(slots)
             slots.append(Slot(Lifetime.SCRATCH, plan.slots[slot].nbytes))
-        run += [renumbered(launch, moved) for launch in (*steps, reader)]
-    prepare = recipe(slot for launch in run for slot in launch.slots)
-    return attrs.evolve(plan, slots=tuple(slots), prepare=tuple(prepare), run=tuple(run))
+        room = [Allocate(slot, slots[slot].nbytes) for slot in moved.values() if allocates]
+        return [*room, *move_slots((*steps, reader), moved)]
+
+    run = map_steps(plan.run, with_recipes)
+    plan = attrs.evolve(plan, slots=tuple(slots), run=run)
+    return attrs.evolve(plan, prepare=tuple(recipe(plan.slots_of_run)))

@@ -1,11 +1,27 @@
 """Let intermediates whose lifetimes do not overlap share memory."""
 
 import itertools
+from collections.abc import Sequence
 from typing import ClassVar, TypeAlias
 
 import attrs
 
-from treadle.ir import Index, Launch, Lifetime, Plan, Slot, maximum, nonnegative
+from treadle.ir import (
+    Allocate,
+    Branch,
+    Index,
+    Lifetime,
+    Plan,
+    PlanStep,
+    Repeat,
+    Slot,
+    Swap,
+    maximum,
+    move_slots,
+    nonnegative,
+    slots_of,
+    walk_steps,
+)
 from treadle.pipeline import Context, PlanPass
 
 _Free: TypeAlias = dict[Index, list[int]]  # blocks by their size, with those freed last at the end
@@ -17,16 +33,23 @@ class PlanMemory(PlanPass):
     """Give each intermediate a block of the arena that an earlier one has left."""
 
     name: ClassVar[str] = "plan-memory"
+    handles_control: ClassVar[bool] = True
 
     def run(self, plan: Plan, context: Context) -> Plan:
+        # Swaps move blocks from slot to slot, so a shared one could spread a large block's size.
+        swapped = {
+            s for step in walk_steps(plan.run) if isinstance(step, Swap) for s in slots_of(step)
+        }
         scratch = {k for k, slot in enumerate(plan.slots) if slot.lifetime is Lifetime.SCRATCH}
+        scratch -= swapped
         permanent = [k for k in range(len(plan.slots)) if k not in scratch]
         slots = [plan.slots[k] for k in permanent]
         moved = {old: new for new, old in enumerate(permanent)}
-        last_use = {slot: time for time, launch in enumerate(plan.run) for slot in launch.slots}
+        timeline = _timeline(plan.run)
+        last_use = {slot: time for time, used in enumerate(timeline) for slot in used}
         free: _Free = {}
-        for time, launch in enumerate(plan.run):
-            used = [slot for slot in dict.fromkeys(launch.slots) if slot in scratch]
+        for time, touched in enumerate(timeline):
+            used = [slot for slot in dict.fromkeys(touched) if slot in scratch]
             for old in used:
                 if old not in moved:
                     moved[old] = _take(slots, free, plan.slots[old])
@@ -39,14 +62,28 @@ class PlanMemory(PlanPass):
             slots=tuple(slots),
             inputs=tuple(moved[slot] for slot in plan.inputs),
             outputs=tuple((moved[slot], type_) for slot, type_ in plan.outputs),
-            prepare=tuple(renumbered(launch, moved) for launch in plan.prepare),
-            run=tuple(renumbered(launch, moved) for launch in plan.run),
+            prepare=move_slots(plan.prepare, moved),
+            run=move_slots(plan.run, moved),
         )
 
 
-def renumbered(launch: Launch, moved: dict[int, int]) -> Launch:
-    used, written = (tuple(moved.get(s, s) for s in old) for old in (launch.slots, launch.written))
-    return attrs.evolve(launch, slots=used, written=written)
+def _timeline(steps: Sequence[PlanStep]) -> list[Sequence[int]]:
+    """The slots that each step uses, with one branch after the other.
+
+    What a loop's body takes from outside is needed by the next trip, so the loop's end uses it too.
+    """
+    timeline: list[Sequence[int]] = []
+    for step in steps:
+        if isinstance(step, Repeat):
+            made = {inner.slot for inner in walk_steps(step.body) if isinstance(inner, Allocate)}
+            body = _timeline(step.body)
+            kept = [slot for used in body for slot in used if slot not in made]
+            timeline += [*_timeline(step.first), *body, [*kept, *slots_of(step)]]
+        else:
+            timeline.append(slots_of(step))
+            if isinstance(step, Branch):
+                timeline += _timeline(step.then + step.otherwise)
+    return timeline
 
 
 def _take(slots: list[Slot], free: _Free, wanted: Slot) -> int:

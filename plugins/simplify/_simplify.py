@@ -11,7 +11,19 @@ from typing import ClassVar
 import attrs
 
 from treadle import ops
-from treadle.ir import Check, Constant, DType, Graph, Map, Node, Op, Value, View, fixed_values
+from treadle.ir import (
+    Check,
+    Constant,
+    Control,
+    DType,
+    Graph,
+    Map,
+    Node,
+    Op,
+    Value,
+    View,
+    fixed_values,
+)
 from treadle.pipeline import Context, GraphPass, digest
 
 
@@ -32,7 +44,9 @@ class Simplify(GraphPass):
                 attributes: object = tuple(node.attributes.values())
             else:  # the attributes may hold floats, for which == is not enough
                 attributes = digest((graph.sizes, node.attributes))
-            return seen.setdefault((type(node), node.inputs, attributes), node).outputs
+            # The hash names no size, and two regions may bind different ones.
+            key = type(node), node.inputs, attributes, isinstance(node, Control) and node.binds
+            return seen.setdefault(key, node).outputs
 
         checked: set[Value] = set()  # the results of checks, and all that is made from them
 

@@ -24,7 +24,7 @@ from treadle.ir import Array, For, Fused, Graph, Input, Kernel, Node, Value, eva
 from treadle.ir._kernels._children import FIELDS, children
 from treadle.pipeline import KernelPass
 from treadle.pipeline._compare import APPROXIMATION_LIMIT, excess, relative_error
-from treadle.pipeline._planner import body_of, plan_graph
+from treadle.pipeline._planning._planner import body_of, plan_graph
 from treadle.pipeline._registry import Entry
 from treadle.pipeline._runner import Event, is_approximate, title
 from treadle.runtime._compiling._compiler import Compiler, Runnable

@@ -11,7 +11,7 @@ from treadle.diagnosis._passes import after_graph_passes, required_passes, with_
 from treadle.diagnosis._trials import device_fault
 from treadle.ir import Constant, Graph, Node, View, fixed_values
 from treadle.pipeline import KernelPass, PlanPass, digest
-from treadle.pipeline._planner import body_of
+from treadle.pipeline._planning._planner import body_of
 from treadle.pipeline._registry import Entry
 from treadle.pipeline._runner import title
 from treadle.runtime._compiling._compiler import Compiler

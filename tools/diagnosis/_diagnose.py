@@ -17,7 +17,7 @@ from treadle.diagnosis._shrink import recurrence, shrink
 from treadle.diagnosis._trials import device_fault, final_graph_fault, graph_fault, op_fault
 from treadle.ir import Array, Constant, DType
 from treadle.pipeline import GraphPass
-from treadle.pipeline._planner import body_of
+from treadle.pipeline._planning._planner import body_of
 from treadle.pipeline._registry import foreign_op
 from treadle.pipeline._runner import Runner, is_approximate, title
 from treadle.pipeline._winners import Tuning, Winner, describe

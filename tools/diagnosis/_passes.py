@@ -12,7 +12,7 @@ from treadle.pipeline import GraphPass, decompose_unaccepted
 from treadle.pipeline._config import _entry
 from treadle.pipeline._document import Part
 from treadle.pipeline._extensions import level_of
-from treadle.pipeline._planner import plan_graph
+from treadle.pipeline._planning._planner import plan_graph
 from treadle.pipeline._registry import Entry
 from treadle.pipeline._runner import Runner, blaming
 from treadle.pipeline._weight_reader import WeightReader

@@ -29,7 +29,7 @@ from treadle.ir import (
     format_kernel,
     statements,
 )
-from treadle.pipeline._planner import body_of
+from treadle.pipeline._planning._planner import body_of
 from treadle.runtime._compiling._compiler import Compiler, Request
 from treadle.runtime._running._timing import Timing
 from treadle.schedule import Group, Schedule, Step
@@ -179,7 +179,7 @@ def _host_calls(found: Recording, nodes: Sequence[Node]) -> list[HostCallReport]
         return []
     plan, seconds = found.program.plan, _seconds(found)
     calls = [(k, node) for k, node in enumerate(nodes) if isinstance(node, HostCall)]
-    in_a_call = {launch.kernel for launch in plan.run}
+    in_a_call = {launch.kernel for launch in plan.launches}
     copies = any(slot.lifetime is Lifetime.HOST for slot in plan.slots)
     return [
         HostCallReport(
@@ -200,7 +200,7 @@ def _seconds(found: Recording) -> dict[int, float]:
     """The time of each kernel and host call, by its number, for all its launches in a call."""
     seconds: dict[int, float] = {}
     if found.program and isinstance(found.timing, Timing):
-        for launch, lap in zip(found.program.plan.run, found.timing.launches, strict=True):
+        for launch, lap in zip(found.program.plan.launches, found.timing.launches, strict=True):
             seconds[launch.kernel] = seconds.get(launch.kernel, 0) + lap
     return seconds
 
@@ -215,7 +215,9 @@ def _kernels(found: Recording, nodes: Sequence[Node]) -> list[KernelReport]:
             users[number][node] = group
     seconds = _seconds(found)
     tuned = {event.before: event.tuned for event in found.events if event.tuned}
-    runs, loads = (collections.Counter(c.kernel for c in part) for part in (plan.run, plan.prepare))
+    runs, loads = (
+        collections.Counter(c.kernel for c in part) for part in (plan.launches, plan.prepare)
+    )
     reports = []
     for number, (kernel, code) in enumerate(zip(found.kernels, found.program.kernels, strict=True)):
         scheduler, schedule = _schedule(found, *next(iter(users[number].items())))

@@ -18,11 +18,11 @@ def _format_plan(plan: Plan) -> str:
 
 
 def _plan_lines(plan: Plan) -> Iterator[str]:
-    used = {slot for launch in plan.prepare + plan.run for slot in launch.slots}
+    used = {slot for launch in plan.prepare + plan.launches for slot in launch.slots}
     for number, slot in enumerate(plan.slots):
         if number in used:
             yield f"%{number}: {slot.lifetime.value}, {format_index(slot.nbytes)} bytes"
-    for part, launches in (("prepare", plan.prepare), ("run", plan.run)):
+    for part, launches in (("prepare", plan.prepare), ("run", plan.launches)):
         for launch in launches:
             slots = ", ".join(f"%{slot}" for slot in launch.slots)
             node = plan.host_call(launch)

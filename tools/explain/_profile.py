@@ -11,7 +11,7 @@ from treadle.explain._record import record
 from treadle.explain._report import HostCallReport
 from treadle.explain._terminal import Line, _count, _duration, _host_call_table, _op_names, _table
 from treadle.explain._work import count_work
-from treadle.pipeline._planner import body_of
+from treadle.pipeline._planning._planner import body_of
 from treadle.runtime._compiling._compiler import Compiler, Request
 from treadle.runtime._running._timing import Timing
 

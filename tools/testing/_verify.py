@@ -10,7 +10,7 @@ from treadle.diagnosis._case import Case
 from treadle.diagnosis._diagnose import Diagnosis, diagnose
 from treadle.diagnosis._expected import Expected, named_results
 from treadle.diagnosis._front_end import FrontEnd, as_a_call_would, imported, traced
-from treadle.ir import Graph, evaluate_index, format_graph
+from treadle.ir import Graph, evaluate_index, format_graph, staged
 from treadle.ir._verify import verify_graph
 from treadle.pipeline._compare import TOLERANCE
 from treadle.pipeline._config import PipelineSource
@@ -31,6 +31,7 @@ def make_case(graph: Graph, inputs: Sequence[Any], sizes: Sequence[int]) -> Case
     """The case, if the arrays and the sizes fit the graph."""
     if not isinstance(graph, Graph):
         raise InputError(f"expected a Graph, not a {type(graph).__name__}")
+    graph = staged(graph)
     verify_graph(graph)
     for what, given, wanted in (("inputs", inputs, graph.inputs), ("sizes", sizes, graph.sizes)):
         if len(given) != len(wanted):

@@ -10,7 +10,7 @@ from treadle import BackendError
 from treadle.explain._record import record
 from treadle.ir import Array, Constant, Fused, Graph, Iota, Map, Node, View, format_graph
 from treadle.pipeline import digest
-from treadle.pipeline._planner import body_of
+from treadle.pipeline._planning._planner import body_of
 from treadle.pipeline._winners import Winner, device_title, group_hash, signature
 from treadle.runtime._compiling._compiler import Compiler, Request
 from treadle.runtime._compiling._keys import Key
@@ -46,7 +46,7 @@ def find_targets(compiler: Compiler, request: Request) -> list[Target]:
     if not (isinstance(found.timing, Timing) and found.program):
         raise BackendError(f"there is nothing to tune: {found.timing}")
     laps = collections.defaultdict(list)
-    for launch, lap in zip(found.program.plan.run, found.timing.launches, strict=True):
+    for launch, lap in zip(found.program.plan.launches, found.timing.launches, strict=True):
         laps[launch.kernel].append(lap)
     users: dict[Group, list[Node]] = collections.defaultdict(list)
     for node, (group, _) in found.placed.items():

@@ -12,7 +12,7 @@ import attrs
 from treadle._errors import IRError, UnsupportedError
 from treadle.ir._fields import UNHASHED, hashed_fields
 from treadle.ir._indices._addressing import Shape
-from treadle.ir._indices._index import Size
+from treadle.ir._indices._index import Size, next_serial
 from treadle.ir._types import Array, DType, TensorType
 
 MAX_NODES = 1_000_000
@@ -51,6 +51,7 @@ class Node:
     name: ClassVar[str]
     # Whether its results on constants alone may become part of a compiled program.
     _is_foldable: ClassVar[bool] = True
+    _is_control: ClassVar[bool] = False
 
     types: tuple[TensorType, ...] = attrs.field(init=False, repr=False, metadata=UNHASHED)
     inputs: tuple[Value, ...] = attrs.field(init=False, repr=False, metadata=UNHASHED)
@@ -58,6 +59,8 @@ class Node:
     _values: dict[int, weakref.ref[Value]] = attrs.field(
         init=False, repr=False, factory=dict, metadata=UNHASHED
     )
+    # It tells the nodes of a region's body from those that were made before it.
+    _serial: int = attrs.field(init=False, repr=False, factory=next_serial, metadata=UNHASHED)
 
     def __init_subclass__(cls) -> None:
         # Nodes are compared by identity, whatever attrs generated for the subclass.

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import attrs
@@ -29,8 +29,10 @@ from treadle.ir._indices._index import (
     Binary,
     Index,
     Size,
+    Symbolic,
     Var,
     product,
+    sizes_in,
     subexpressions,
     substitute,
     variables,
@@ -87,14 +89,14 @@ class Constant(Node):
         return [self.array]
 
 
-def _check_axes(node: Node, axes: tuple[Var, ...], indices: Sequence[Index]) -> Shape:
+def check_axes(node: Node, axes: tuple[Var, ...], indices: Sequence[Index]) -> Shape:
     shape = tuple(axis.extent for axis in axes)
     if axes != axes_of(shape) or any(variables(index).difference(axes) for index in indices):
         raise IRError(f"the indices of {node.name} may use only axes_of(its shape)")
     return shape
 
 
-def _grid(
+def index_grid(
     axes: Sequence[Var], indices: Sequence[Index], sizes: Sizes
 ) -> tuple[tuple[int, ...], dict[Any, Any]]:
     """The shape, and the values with which NumPy can evaluate the indices in int64."""
@@ -113,10 +115,10 @@ class Iota(Node):
     index: Index
 
     def infer(self) -> Types:
-        return (TensorType(DType.INT64, _check_axes(self, self.axes, [self.index])),)
+        return (TensorType(DType.INT64, check_axes(self, self.axes, [self.index])),)
 
     def evaluate(self, operands: Sequence[Array], sizes: Sizes) -> Sequence[Array]:
-        shape, grid = _grid(self.axes, [self.index], sizes)
+        shape, grid = index_grid(self.axes, [self.index], sizes)
         return [np.broadcast_to(np.asarray(evaluate_index(self.index, grid), np.int64), shape)]
 
 
@@ -137,7 +139,7 @@ class View(Node):
     def infer(self) -> Types:
         if len(self.indices) != len(self.source.shape):
             raise IRError(f"a view of {self.source.type} has {len(self.indices)} indices")
-        shape = _check_axes(self, self.axes, self.indices + self.mask)
+        shape = check_axes(self, self.axes, self.indices + self.mask)
         return (TensorType(self.source.dtype, shape),)
 
     def locate(self, indices: Sequence[Index]) -> tuple[tuple[Index, ...], Mask]:
@@ -165,7 +167,7 @@ class View(Node):
         )
 
     def evaluate(self, operands: Sequence[Array], sizes: Sizes) -> Sequence[Array]:
-        shape, grid = _grid(self.axes, self.indices + self.mask, sizes)
+        shape, grid = index_grid(self.axes, self.indices + self.mask, sizes)
         (source,) = operands
         if not source.size or 0 in shape:
             return [np.zeros(shape, source.dtype)]
@@ -349,30 +351,36 @@ def fixed_values(graph: Graph) -> frozenset[Value]:
     """
     fixed = {v for v in graph.inputs if isinstance(v.node, Input) and v.node.fixed}
     for node in graph.nodes:
-        if not fixed.issuperset(node.inputs) or next(sizes_used(node), None) is not None:
+        if node._is_control or not fixed.issuperset(node.inputs) or sizes_of(node):
             continue
         if node._is_foldable or any(isinstance(n, Input) for n in Graph((), node.inputs).nodes):
             fixed.update(node.outputs)
     return frozenset(fixed)
 
 
-def sizes_used(node: Node) -> Iterator[Size]:
-    """The sizes in a node's types and attributes. One may come more than once."""
-    pending: list[object] = [node.types, *node.attributes.values()]
+def sizes_of(node: Node) -> frozenset[Size]:
+    """The sizes in a node's types, in its operands' types and in its attributes."""
+    types = (*node.types, *(value.type for value in node.inputs))
+    found: set[Size] = set()
+    pending: list[object] = [e for type_ in types for e in type_.shape if type(e) is not int]
+    if type(node) is View:  # every load looks at every node, so the commonest two are spelled out
+        pending += node.indices + node.mask
+    elif type(node) is not Map:
+        pending += node.attributes.values()
     while pending:
         match part := pending.pop():
             case int() | enum.Enum():
                 pass
-            case Size():
-                yield part
-            case Var():
-                pending.append(part.extent)
             case TensorType():
                 pending += part.shape
             case tuple():
                 pending += part
+            case Var():
+                pending.append(part.extent)
+            case Symbolic():
+                found |= sizes_in(part)
             case Graph():
-                for inner in part.nodes:
-                    yield from sizes_used(inner)
+                found.update(*map(sizes_of, part.nodes))
             case _ if attrs.has(type(part)):
                 pending += attrs.astuple(part, recurse=False)  # type: ignore[arg-type]
+    return frozenset(found)

@@ -21,10 +21,11 @@ from treadle.ir._indices._interception import interceptable, interceptor, with_i
 from treadle.ir._indices._memo import memoised
 
 if TYPE_CHECKING:
+    from treadle.ir._indices._run_time import Origin
     from treadle.ir._indices._sizes import SizeScope
 
 MAX_RANK = 64
-_serials = itertools.count(MAX_RANK)  # lower serials number the axes of a shape
+next_serial = itertools.count(MAX_RANK).__next__  # lower serials number the axes of a shape
 _cached = memoised(1 << 14)
 
 
@@ -83,7 +84,10 @@ class Size(Symbolic, Binder):
     _scope: SizeScope | None = attrs.field(
         alias="_scope", default=None, eq=False, repr=False, metadata=UNHASHED
     )
-    _serial: int = attrs.field(alias="_serial", factory=_serials.__next__, metadata=UNHASHED)
+    _serial: int = attrs.field(alias="_serial", factory=next_serial, metadata=UNHASHED)
+    _origin: Origin | None = attrs.field(
+        alias="_origin", default=None, eq=False, repr=False, metadata=UNHASHED
+    )
 
     def __eq__(self, other: Any) -> Any:
         if (ask := interceptor.get()) and (answer := ask("==", self, other)) is not None:
@@ -99,7 +103,7 @@ class Var(Symbolic, Binder):
     """A variable in `range(extent)`. The extent may hold sizes, but no other variable."""
 
     extent: Index
-    _serial: int = attrs.field(alias="_serial", factory=_serials.__next__, metadata=UNHASHED)
+    _serial: int = attrs.field(alias="_serial", factory=next_serial, metadata=UNHASHED)
 
     def __eq__(self, other: Any) -> Any:
         if (ask := interceptor.get()) and (answer := ask("==", self, other)) is not None:
@@ -422,6 +426,12 @@ def subexpressions(index: Index) -> Iterator[Index]:
 def variables(index: Index) -> frozenset[Var]:
     """The variables that the index depends on."""
     return frozenset(part for part in subexpressions(index) if isinstance(part, Var))
+
+
+@_cached
+def sizes_in(index: Index) -> frozenset[Size]:
+    """The sizes that the index depends on. Those in the extents of its variables are left out."""
+    return frozenset(part for part in subexpressions(index) if isinstance(part, Size))
 
 
 def substitute(index: Index, values: Mapping[Var, Index] | Mapping[Size, Index]) -> Index:

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 
 import attrs
 
-from treadle._errors import IRError
-from treadle.ir._indices._addressing import evaluate_index, format_index
+from treadle._errors import IRError, UnsupportedError
+from treadle.ir._failure import Failure, check_error, exception_name
+from treadle.ir._indices._addressing import Mask, evaluate_index, format_index
 from treadle.ir._indices._index import (
     Binary,
     Index,
@@ -13,9 +14,11 @@ from treadle.ir._indices._index import (
     Size,
     minimum,
     nonnegative,
+    sizes_in,
     subexpressions,
     variables,
 )
+from treadle.ir._indices._run_time import Requirement, is_proved, is_run_time, lower_bounds, record
 
 # A slice's length spells out its source's several times, so it could double with every slice.
 _MOST_MINIMA, _MOST_DECIDED, _MOST_OPERATIONS = 8, 16, 32
@@ -53,6 +56,11 @@ class SizeScope:
 
 
 def _scope(index: Index) -> SizeScope:
+    if is_run_time(index):
+        raise UnsupportedError(
+            f"it must know the value of {format_index(index)} while compiling, but that is decided"
+            " only as the program runs"
+        )
     for part in subexpressions(index):
         if isinstance(part, Size) and part._scope:
             return part._scope
@@ -73,6 +81,11 @@ def is_equal(left: Index, right: Index) -> bool:
     difference = left - right
     if difference == 0 or nonnegative(difference - 1) or nonnegative(-1 - difference):
         return difference == 0
+    if is_run_time(difference):
+        if holds(difference - 1) or holds(-1 - difference):
+            return False
+        if holds(difference) and holds(-difference):
+            return True
     return _decide(difference, equality=True)
 
 
@@ -80,7 +93,44 @@ def is_less(left: Index, right: Index) -> bool:
     """Whether `left < right`. An answer that depends on a size becomes a guard."""
     if nonnegative(right - left - 1) or nonnegative(left - right):
         return nonnegative(right - left - 1)
+    if is_run_time(right - left) and (holds(right - left - 1) or holds(left - right)):
+        return holds(right - left - 1)
     return _decide(right - left - 1, equality=False)
+
+
+def holds(index: Index) -> bool:
+    """Whether `index >= 0` is sure to hold. It may add a guard, and never raises.
+
+    For a run-time size, False only means that nothing proves it.
+    """
+    if is_proved(index):
+        return True
+    *_, weakest = lower_bounds(index)
+    return is_tracing(weakest) and not is_less(weakest, 0)
+
+
+def require(mask: Mask, message: str, *, error: type[Exception] = ValueError) -> None:
+    """Fail the call with a `CheckError` unless a mask on sizes holds, such as `below(i, n)`.
+
+    For the call's own sizes that is decided now, under a guard. For run-time sizes the program
+    tests it before any kernel that uses them, so the ops that follow may rely on it.
+    """
+    failure = Failure(message, exception_name(error))
+    for index in mask:
+        if not is_run_time(index):
+            if is_less(index, 0):
+                raise check_error(failure)
+        elif not holds(index):
+            record(Requirement(index, failure))
+
+
+def expect_equal(left: Index, right: Index, message: str) -> bool:
+    """`is_equal`, but what only the running program can tell is required, and gives True."""
+    difference = left - right
+    if is_run_time(difference) and not (holds(difference - 1) or holds(-1 - difference)):
+        require((difference, -difference), message)
+        return True
+    return is_equal(left, right)
 
 
 def is_negative(extent: Index) -> bool:
@@ -88,6 +138,10 @@ def is_negative(extent: Index) -> bool:
 
     A pass can add no guard and needs none: it makes its extents from those of a checked graph.
     """
+    if is_run_time(extent):
+        if not any(size._origin and size._origin.closed for size in sizes_in(extent)):
+            require((extent,), "an extent that the data decides is negative")
+        return False
     scope = next((p._scope for p in subexpressions(extent) if isinstance(p, Size)), None)
     if scope and scope.closed:
         return bool(evaluate_index(extent, scope.examples) < 0)
@@ -101,11 +155,17 @@ def passes_the_end(distance: Index, extent: Index, vast: int) -> bool:
     """
     if not isinstance(distance, int) or distance <= vast:
         return False
-    return distance >= 2**63 - 1 or is_less(extent, distance)  # no extent needs more bits
+    if distance >= 2**63 - 1:  # no extent needs more bits
+        return True
+    return holds(distance - 1 - extent) if is_run_time(extent) else is_less(extent, distance)
 
 
 def clamp_to(index: Index, limit: Index) -> Index:
     """`minimum`, or a guard on which is less if they are long or an earlier trace compared it."""
+    if is_run_time(index - limit):
+        if holds(limit - index):
+            return index
+        return limit if holds(index - limit) else minimum(index, limit)
     if _is_long(index - limit, Least, _MOST_MINIMA):
         return limit if is_less(limit, index) else index
     least = minimum(index, limit)

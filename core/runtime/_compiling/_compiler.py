@@ -23,11 +23,13 @@ from treadle.ir import (
     NameSupply,
     Node,
     evaluate_index,
+    nested_nodes,
+    sizes_in,
     takes_error_word,
 )
 from treadle.ir._indices._memo import note_compile
 from treadle.pipeline._config import Pipeline, PipelineSource, load_pipeline
-from treadle.pipeline._planner import plan_graph
+from treadle.pipeline._planning._planner import plan_graph
 from treadle.pipeline._registry import Entry, digest
 from treadle.pipeline._runner import Event, Runner, blaming
 from treadle.pipeline._weight_reader import WeightReader
@@ -200,6 +202,8 @@ class Compiler:
         note_compile()
         sizes = dict(zip(request.graph.sizes, request.sizes, strict=True))
         for value in request.graph.outputs:
+            if not sizes_in(value.type.size) <= sizes.keys():
+                continue  # the data decides it
             nbytes = evaluate_index(value.type.size, sizes) * value.dtype.itemsize
             if nbytes > MOST_BYTES:
                 raise shortage(self.device.name, nbytes)
@@ -237,7 +241,8 @@ class Compiler:
         reader = reader or request.weights.reader()
         graph = self.runner.run_graph(request.graph, request.evaluate, reader)
         if self.device.runs_graphs:  # a race has no right answer for an interpreter either
-            for number, call in enumerate(n for n in graph.nodes if isinstance(n, KernelCall)):
+            calls = (node for node in nested_nodes(graph) if isinstance(node, KernelCall))
+            for number, call in enumerate(calls):
                 self.runner.finish(call.kernel, "its author", number)
         return graph
 

@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from treadle.ir import Constant, Graph, HostCall, Input, Iota, Map, Reduce, Scan, View
+from treadle.ir import Constant, Graph, HostCall, Input, Iota, Map, Reduce, Scan, View, nested_nodes
 from treadle.pipeline._config import UNPACKAGED
 from treadle.pipeline._dependencies import Dependencies, EditedError
 from treadle.pipeline._registry import digest, registry
@@ -85,8 +85,9 @@ def program_key(graph: Graph, runner: Runner, device: Device) -> Key | Uncacheab
     if runner.pipeline.compare:
         return Uncacheable("the pipeline compares values after each pass, so it must run")
     used = [entry.item for entry in entries]
-    reducers = [node.reducer for node in graph.nodes if isinstance(node, Reduce | Scan)]
-    modules = {type(thing).__module__ for thing in (*used, device, *graph.nodes, *reducers)}
+    nodes = [*nested_nodes(graph)]
+    reducers = [node.reducer for node in nodes if isinstance(node, Reduce | Scan)]
+    modules = {type(thing).__module__ for thing in (*used, device, *nodes, *reducers)}
     for owner in {entry.owner for entry in entries} - {"treadle"}:
         modules |= registry().modules.get(owner, set())  # they may set up another's class
     sources = {}
@@ -110,8 +111,8 @@ def program_key(graph: Graph, runner: Runner, device: Device) -> Key | Uncacheab
         "numpy": np.__version__,
     }
     # The plan has room for a host call's results, whose types come from code that no key covers.
-    if types := [node.types for node in graph.nodes if isinstance(node, HostCall)]:
-        parts["graph"] = digest((parts["graph"], graph.sizes, types))
+    if types := [node.types for node in nodes if isinstance(node, HostCall)]:
+        parts["graph"] = digest((graph, types))
     # Which winners a program meets is known only after its passes, so all of the device's count.
     if runner.tuning and (choices := runner.tuning.choices(runner.traits)):
         parts["tuning"] = digest(choices)

@@ -12,7 +12,7 @@ from typing import Any
 
 import attrs
 
-from treadle.ir import Graph, HostCall, HostFunction, Node, Size, Value
+from treadle.ir import Graph, HostCall, HostFunction, Node, Size, Value, nested_nodes
 from treadle.ir._graphs._host_function import FunctionCall
 from treadle.runtime._compiling._program import Program
 
@@ -43,17 +43,23 @@ def decode(data: bytes, graph: Graph) -> Program | None:
 
 
 def _referents(graph: Graph) -> list[object]:
-    return [*graph.sizes, *(node._code() for node in graph.nodes if isinstance(node, HostCall))]
+    calls = (node for node in nested_nodes(graph) if isinstance(node, HostCall))
+    return [*graph.sizes, *(call._code() for call in calls)]
 
 
 class _Pickler(pickle.Pickler):
     def __init__(self, stream: io.BytesIO, graph: Graph) -> None:
         super().__init__(stream)
         self._sizes = graph.sizes
+        self._own_sizes: dict[Size, int] = {}  # those that the program binds itself
         self._places = {id(referent): k for k, referent in enumerate(_referents(graph))}
 
-    def persistent_id(self, thing: Any) -> int | None:
-        return self._sizes.index(thing) if type(thing) is Size else self._places.get(id(thing))
+    def persistent_id(self, thing: Any) -> int | tuple[int, str] | None:
+        if type(thing) is not Size:
+            return self._places.get(id(thing))
+        if thing in self._sizes:
+            return self._sizes.index(thing)
+        return self._own_sizes.setdefault(thing, len(self._own_sizes)), thing.label
 
     def reducer_override(self, thing: Any) -> Any:
         match thing:
@@ -73,9 +79,12 @@ class _Unpickler(pickle.Unpickler):
     def __init__(self, stream: io.BytesIO, graph: Graph) -> None:
         super().__init__(stream)
         self._referents = _referents(graph)
+        self._own_sizes: dict[tuple[int, str], Size] = {}
 
-    def persistent_load(self, place: int) -> object:
-        return self._referents[place]
+    def persistent_load(self, place: int | tuple[int, str]) -> object:
+        if isinstance(place, int):
+            return self._referents[place]
+        return self._own_sizes.setdefault(place, Size(place[1]))
 
 
 def _node(cls: type[Node], fields: dict[str, Any]) -> Node:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from treadle._forks import ProcessLock
-from treadle.ir import Array, HostCall
+from treadle.ir import Array, HostCall, nested_nodes
 from treadle.pipeline._registry import digest
 from treadle.pipeline._weight_reader import WeightReader, digest_of_array
 from treadle.runtime._cache import read_entry, write_entry
@@ -78,7 +78,7 @@ def key_after_passes(key: Key | Uncacheable, reader: WeightReader) -> Key | Unca
     """The key with the weights that the passes have read."""
     if isinstance(key, Uncacheable):
         return key
-    if reader.ran_host_call and any(isinstance(node, HostCall) for node in key.graph.nodes):
+    if reader.ran_host_call and any(isinstance(n, HostCall) for n in nested_nodes(key.graph)):
         return Uncacheable("a pass has read the result of a host call, whose code no key covers")
     return key.with_weights(reader.digests)
 

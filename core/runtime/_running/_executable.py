@@ -14,6 +14,8 @@ from treadle.runtime._device import Call
 from treadle.runtime._memory._arrays import Argument, DeviceArray
 from treadle.runtime._memory._layouts import Layouts
 from treadle.runtime._memory._pages import SMALLEST, on_used_pages
+from treadle.runtime._running._arena import Arena, Driver
+from treadle.runtime._running._driver import python_driver
 from treadle.runtime._running._host_calls import bind_with_host_calls
 from treadle.runtime._running._loaded import Launcher, Loaded
 from treadle.runtime._running._weights import Weights, prepare
@@ -59,7 +61,7 @@ class _Shaper:
         def row(values: Shape) -> int:
             return rows.setdefault(tuple(map(index, values)), len(rows))
 
-        self._launches = [(*loaded.parts(c), row(c.sizes), index(c.groups)) for c in plan.run]
+        self._launches = [(*loaded.parts(c), row(c.sizes), index(c.groups)) for c in plan.launches]
         self._scratch = [
             (k, index(slot.nbytes))
             for k, slot in enumerate(plan.slots)
@@ -114,13 +116,14 @@ class Executable:
     def __init__(self, loaded: Loaded, weights: Weights, layouts: Layouts | None = None) -> None:
         plan = loaded.program.plan
         self._loaded, self._shaped = loaded, functools.lru_cache(_SHAPES_KEPT)(_Shaper(loaded))
-        used = {slot for launch in plan.run for slot in launch.slots}
+        used = plan.slots_of_run
         arguments = [slot for slot in plan.inputs if plan.slots[slot].lifetime is Lifetime.INPUT]
         self._positions = [k for k, slot in enumerate(arguments) if slot in used]
         self._slots = [*(arguments[k] for k in self._positions), *(k for k, _ in plan.outputs)]
         self._layouts, self._direct = layouts, loaded.device.runs_on_arrays
-        self._calls_host = any(launch.kernel in plan.host_calls for launch in plan.run)
+        self._calls_host = any(launch.kernel in plan.host_calls for launch in plan.launches)
         self._frames: list[_Frame] = []
+        self._drivers: list[tuple[Arena, Driver]] | None = None if plan.is_straight else []
         self._memory = prepare(loaded, weights)
 
     def __call__(
@@ -142,6 +145,8 @@ class Executable:
             else:
                 layouts = None  # it has seen all the arguments
                 given.append(loaded.upload(np.asarray(array)))
+        if self._drivers is not None:
+            return self._drive(given, sizes, kept)
         try:
             frame = self._frames.pop()
         except IndexError:
@@ -180,6 +185,18 @@ class Executable:
         if word is not None and word[0]:  # the frame is not used again, so a word starts at zero
             raise loaded.error(int(word[0]))
         self._frames.append(frame)
+        return outputs
+
+    def _drive(self, given: list[Any], sizes: tuple[int, ...], kept: Container[int]) -> list[Any]:
+        """A call of a plan that has loops, branches or run-time sizes."""
+        assert self._drivers is not None
+        try:
+            arena, drive = self._drivers.pop()
+        except IndexError:
+            arena = Arena(self._loaded, self._memory, self._slots[: len(given)])
+            drive = self._loaded.device.driver(arena) or python_driver(arena)
+        outputs = arena._call(drive, given, sizes, kept)
+        self._drivers.append((arena, drive))  # but not after a failure, which leaves it unclean
         return outputs
 
     def _frame(self) -> _Frame:

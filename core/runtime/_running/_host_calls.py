@@ -5,13 +5,13 @@ device the planner has given it slots of lifetime `HOST`, and each call mirrors 
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
 
-from treadle.ir import Array, Lifetime, Plan, evaluate_index
+from treadle.ir import Array, HostCall, Lifetime, Plan, Size, evaluate_index
 from treadle.runtime._device import Call
 from treadle.runtime._running._loaded import HostStep, Launcher, Loaded
 
@@ -35,13 +35,14 @@ class Port(NamedTuple):
         return view
 
 
-def ports(plan: Plan, call: Call) -> tuple[list[Port], list[Port]]:
+def ports(
+    node: HostCall, slots: Sequence[int], sizes: Mapping[Size, int]
+) -> tuple[list[Port], list[Port]]:
     """The operands and the results of a host call."""
-    node, sizes = call.function.node, dict(zip(plan.sizes, call.sizes, strict=False))
     count, found = len(node.inputs), []
     for position, type_ in enumerate([*(value.type for value in node.inputs), *node.types]):
         shape = tuple(evaluate_index(extent, sizes) for extent in type_.shape)
-        found.append(Port(call.slots[position], shape, type_.dtype.numpy, position >= count))
+        found.append(Port(slots[position], shape, type_.dtype.numpy, position >= count))
     return found[:count], found[count:]
 
 
@@ -59,7 +60,9 @@ def _segments(plan: Plan, calls: Sequence[Call]) -> list[_Segment]:
     segments, kernels = [], list[Call]()
     for call in calls:
         if isinstance(call.function, HostStep):
-            segments.append(_Segment(kernels, call.function, *ports(plan, call)))
+            sizes = dict(zip(plan.sizes, call.sizes, strict=True))
+            found = ports(call.function.node, call.slots, sizes)
+            segments.append(_Segment(kernels, call.function, *found))
             kernels = []
         else:
             kernels.append(call)

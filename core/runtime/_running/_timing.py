@@ -99,5 +99,5 @@ def time_launches(loaded: Loaded, request: Request, repeats: int, seconds: float
         laps.append(watch.laps)
     plan, medians = loaded.program.plan, map(statistics.median, zip(*laps, strict=True))
     sizes = dict(zip(plan.sizes, request.sizes, strict=True))
-    launches = [next(medians) if evaluate_index(c.groups, sizes) else 0.0 for c in plan.run]
+    launches = [next(medians) if evaluate_index(c.groups, sizes) else 0.0 for c in plan.launches]
     return Timing(tuple(calls), tuple(launches))

@@ -38,7 +38,7 @@ def prepare(loaded: Loaded, weights: Weights) -> list[Any]:
     plan, resident = loaded.program.plan, weights.resident
     named = {plan.inputs[position]: weight for position, weight in weights.arrays.items()}
     keys = _keys(loaded, {slot: name for slot, (name, _) in named.items()}, resident)
-    kept = {slot: None for launch in plan.run for slot in launch.slots if slot in keys}
+    kept = {slot: None for slot in plan.slots_of_run if slot in keys}
     memory = [resident.get(keys[k]) if k in keys else None for k in range(len(plan.slots))]
     copies: dict[int, Array] = {}  # the host's side of each slot of lifetime HOST
 
@@ -54,7 +54,7 @@ def prepare(loaded: Loaded, weights: Weights) -> list[Any]:
             memory[slot] = loaded.upload(array)
 
     def call_host(step: HostStep, slots: tuple[int, ...]) -> None:
-        operands, results = ports(plan, Call(step, slots, (), 1, 1))
+        operands, results = ports(step.node, slots, {})
         for port in operands:
             if memory[port.slot] is None:
                 provide(port.slot)

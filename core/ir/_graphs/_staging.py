@@ -1,0 +1,229 @@
+"""Close the bodies of regions, and cut a graph into stages at its run-time sizes.
+
+A front end uses a run-time size like any other, so `arange(n)` has no operand that says where `n`
+comes from. A pass could then move that node ahead of the one that binds `n`, or drop the latter.
+Staging makes the order explicit: all that uses `n` goes into a `Stage`, whose operands include a
+value with the extent `n`. To a pass that runs on the stage's body, `n` is an ordinary size.
+"""
+
+import collections
+from collections.abc import Callable, Iterable, Sequence
+
+import attrs
+
+from treadle.ir._graphs._control import Control, Loop, Stage, in_order
+from treadle.ir._graphs._graph import Graph, Node, Value
+from treadle.ir._graphs._primitives import Constant, Input, Iota, View, fixed_values, sizes_of
+from treadle.ir._indices._index import Size, sizes_in
+from treadle.ir._indices._run_time import RegionScope, Requirement
+
+# These cost nothing, so each body that reads one gets a copy, and never the stored elements.
+_COPIED = View | Iota | Constant
+
+
+def staged(graph: Graph) -> Graph:
+    """The graph with each use of a run-time size inside a `Stage`, as passes and hashes need it.
+
+    `treadle.compile` does this itself. The sizes can be given no further requirement afterwards.
+    """
+    cut = set(graph.inputs)
+    if any(size._origin for node in graph.nodes for size in _needs(node)):
+        stages = _Stages(graph.outputs, cut.__contains__, lambda size: size not in graph.sizes)
+        graph = attrs.evolve(graph, outputs=stages.outputs())
+    return _with_fixed_inputs(graph)
+
+
+def close_bodies(
+    scopes: Sequence[RegionScope], outputs: Sequence[Sequence[Value]], inputs: Sequence[Value] = ()
+) -> tuple[list[Graph], tuple[Value, ...]]:
+    """A closed graph for each body that was built in a scope, and the values that they capture.
+
+    Each graph takes `inputs`, and then all the captured values.
+    """
+    own, start = set(inputs), scopes[0].start
+    captured: dict[Value, None] = {}
+
+    def is_leaf(value: Value) -> bool:
+        node = value.node
+        is_outside = node._serial < start and not isinstance(node, _COPIED)
+        if (is_outside or isinstance(node, Input)) and value not in own:
+            captured[value] = None
+        return value in own or value in captured
+
+    results = [
+        _Stages(values, is_leaf, lambda size: size._serial > start, scope.requirements).outputs()
+        for scope, values in zip(scopes, outputs, strict=True)
+    ]
+    return [_closed((*inputs, *captured), values) for values in results], tuple(captured)
+
+
+def _closed(leaves: Sequence[Value], outputs: Sequence[Value], extra: Iterable[Size] = ()) -> Graph:
+    """What computes the outputs from the leaves, with inputs of its own and a list of its sizes."""
+    inputs = [Input(leaf.type).output() for leaf in leaves]
+    body = Graph(tuple(leaves), tuple(outputs)).rewrite(lambda _: None, inputs)
+    used = set(extra).union(*(_needs(node) for node in (*(v.node for v in inputs), *body.nodes)))
+    return attrs.evolve(body, sizes=in_order(used))
+
+
+def _needs(node: Node) -> frozenset[Size]:
+    return node.needs if isinstance(node, Control) else sizes_of(node)
+
+
+class _Stages:
+    """Assigns each node to a stage. Stage 0 uses no size that the graph itself binds.
+
+    A node that binds a size runs as early as it can, and the size is known from the next stage on.
+    Every other node runs as late as it can, so that it stays beside its readers and can fuse.
+    """
+
+    def __init__(
+        self,
+        outputs: Sequence[Value],
+        is_leaf: Callable[[Value], bool],
+        is_own: Callable[[Size], bool],
+        on_entry: Sequence[Requirement] = (),
+    ) -> None:
+        self._outputs, self._is_leaf, self._is_own = outputs, is_leaf, is_own
+        self._earliest: dict[Node, int] = {}  # in an order in which they can run
+        self._sizes: dict[Size, Value] = {}  # those that are bound and used, with their witnesses
+        self._requirements = [*on_entry]
+        self._unvisited = [*reversed(outputs)]
+        while self._unvisited:
+            self._visit(self._unvisited.pop())
+
+    def _witnesses(self, sizes: Iterable[Size]) -> list[Value]:
+        found = []
+        for size in in_order({size for size in sizes if size._origin}):
+            origin = size._origin
+            if origin and origin.witness is not None and self._is_own(size):
+                found.append(origin.witness)
+                if size not in self._sizes:
+                    self._sizes[size], origin.closed = origin.witness, True
+                    self._requirements += origin.requirements
+                    for requirement in origin.requirements:
+                        self._unvisited += self._witnesses(sizes_in(requirement.index))
+        return found
+
+    def _visit(self, start: Value) -> None:
+        stack = [] if self._is_leaf(start) else [start.node]
+        while stack:
+            if (node := stack[-1]) in self._earliest:
+                stack.pop()
+                continue
+            operands = [value.node for value in node.inputs if not self._is_leaf(value)]
+            binders = [value.node for value in self._witnesses(_needs(node))]
+            if missing := [other for other in (*operands, *binders) if other not in self._earliest]:
+                stack += reversed(missing)
+            else:
+                after = [self._earliest[other] for other in operands]
+                after += [self._earliest[binder] + 1 for binder in binders]
+                self._earliest[node] = max(after, default=0)
+
+    def _known_from(self, sizes: Iterable[Size]) -> int:
+        binders = (self._sizes[size].node for size in sizes if size in self._sizes)
+        return max((self._earliest[binder] + 1 for binder in binders), default=0)
+
+    def outputs(self) -> tuple[Value, ...]:
+        """The outputs, as the stages compute them."""
+        if not self._sizes and not self._requirements:
+            return tuple(self._outputs)
+        tests = collections.defaultdict(list)
+        for requirement in dict.fromkeys(self._requirements):
+            tests[self._known_from(sizes_in(requirement.index))].append(requirement)
+        last = max([*self._earliest.values(), *tests])
+        stage_of, exits = self._assign(last)
+        new: dict[Value, Value] = {}
+        # Each stage binds a size for the next, so none is dropped or moved ahead of a test.
+        # With nothing to test, the nodes of stage 0 stay where they are.
+        for number in range(0 if tests[0] else 1, last + 1):
+            made = [*(exits[number] if number < last else dict.fromkeys(self._outputs))]
+            leaves = self._leaves(number, made, tests[number], stage_of)
+            tested = (size for test in tests[number] for size in sizes_in(test.index))
+            operands = tuple(new.get(leaf, leaf) for leaf in leaves)
+            stage = Stage(_closed(leaves, made, tested), operands, tuple(tests[number]))
+            new.update(zip(made, stage.outputs, strict=True))
+        return tuple(new[value] for value in self._outputs)
+
+    def _assign(self, last: int) -> tuple[dict[Node, int], dict[int, dict[Value, None]]]:
+        """The stage of each node, and the values that each stage hands to later ones."""
+        binders = {witness.node for witness in self._sizes.values()}
+        readers = collections.defaultdict[Value, set[int]](set)
+        for value in self._outputs:
+            readers[value].add(last)
+        for witness in self._sizes.values():
+            readers[witness].add(last)
+        stage_of: dict[Node, int] = {}
+        exits = collections.defaultdict[int, dict[Value, None]](dict)
+        for node in reversed(self._earliest):
+            stages = set().union(*(readers[value] for value in node.outputs))
+            if not isinstance(node, _COPIED):
+                stage = stage_of[node] = self._earliest[node] if node in binders else min(stages)
+                stages = {stage}
+                exits[stage].update({v: None for v in node.outputs if readers[v] - stages})
+            for value in node.inputs:
+                readers[value] |= stages
+        return stage_of, exits
+
+    def _leaves(
+        self,
+        number: int,
+        outputs: Sequence[Value],
+        tests: Sequence[Requirement],
+        stage_of: dict[Node, int],
+    ) -> list[Value]:
+        """What a stage takes from outside: values, and a witness for each size that it uses."""
+        leaves: dict[Value, None] = {}
+        seen: set[Node] = set()
+        pending = [*reversed(outputs)]
+
+        def use(sizes: frozenset[Size]) -> None:
+            pending.extend(self._sizes[size] for size in in_order(sizes) if size in self._sizes)
+
+        for test in tests:
+            use(sizes_in(test.index))
+        while pending:
+            if (value := pending.pop()) in leaves:
+                continue
+            if self._is_leaf(value) or stage_of.get(value.node, number) < number:
+                leaves[value] = None
+                use(frozenset[Size]().union(*map(sizes_in, value.shape)))
+            elif value.node not in seen:
+                seen.add(value.node)
+                use(_needs(value.node))
+                pending += reversed(value.node.inputs)
+        return [*leaves]
+
+
+def _with_fixed_inputs(graph: Graph) -> Graph:
+    """Mark each input of a body as fixed if it is a weight, or the same in all of a loop's trips.
+
+    Passes then keep the work on it apart, and the planner moves that work out of the body.
+    """
+    if not any(isinstance(node, Control) and node.bodies for node in graph.nodes):
+        return graph
+    fixed = fixed_values(graph)
+    flags = {
+        node.bodies: [value in fixed for value in node.arguments]
+        for node in graph.nodes
+        if isinstance(node, Control)
+    }
+
+    def mark(node: Node) -> Sequence[Value] | None:
+        if not isinstance(node, Control) or not node.bodies:
+            return None
+        wanted = flags[node.bodies]
+        if isinstance(node, Loop):
+            wanted = [position >= len(node.types) for position in range(len(node.operands))]
+        bodies = [_with_fixed_inputs(_marked(body, wanted)) for body in node.bodies]
+        return None if tuple(bodies) == node.bodies else node.with_bodies(bodies).outputs
+
+    marked = graph.rewrite(mark)
+    return graph if marked.outputs == graph.outputs else marked
+
+
+def _marked(body: Graph, flags: Sequence[bool]) -> Graph:
+    inputs = [
+        value if getattr(value.node, "fixed", None) is flag else Input(value.type, flag).output()
+        for value, flag in zip(body.inputs, flags, strict=True)
+    ]
+    return body if tuple(inputs) == body.inputs else body.rewrite(lambda _: None, inputs)

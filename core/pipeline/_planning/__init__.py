@@ -1,0 +1,1 @@
+"""From a graph to kernels and the plan that launches them."""
