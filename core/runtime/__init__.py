@@ -1,38 +1,28 @@
 """What front ends use to compile and run graphs, the interface of backends, and the disk cache."""
 
-from treadle._forks import ProcessLock
-from treadle.runtime._cache import cached
-from treadle.runtime._compiled import CompiledGraph
-from treadle.runtime._compiling._lowered import Lowered, LoweredKernel
-from treadle.runtime._device import Backend, Call, Device, Source
-from treadle.runtime._export import Export, Exported
-from treadle.runtime._memory._adapted import AdaptedArrays
-from treadle.runtime._memory._adapter import Adapter
-from treadle.runtime._memory._arrays import BorrowedArray
-from treadle.runtime._patterns import ShapePattern, trace_shapes
-from treadle.runtime._running._arena import Arena, Driver
-from treadle.runtime._session import Session
-from treadle.runtime._variants import Variants
+import typing as _typing
 
-__all__ = [
-    "AdaptedArrays",
-    "Adapter",
-    "Arena",
-    "Backend",
-    "BorrowedArray",
-    "Call",
-    "CompiledGraph",
-    "Device",
-    "Driver",
-    "Export",
-    "Exported",
-    "Lowered",
-    "LoweredKernel",
-    "ProcessLock",
-    "Session",
-    "ShapePattern",
-    "Source",
-    "Variants",
-    "cached",
-    "trace_shapes",
-]
+from treadle import _exports
+from treadle._forks import ProcessLock as ProcessLock
+from treadle.runtime._cache import cached as cached
+from treadle.runtime._compiled import CompiledGraph as CompiledGraph
+from treadle.runtime._compiling._lowered import Lowered as Lowered
+from treadle.runtime._compiling._lowered import LoweredKernel as LoweredKernel
+from treadle.runtime._device import Backend as Backend
+from treadle.runtime._device import Call as Call
+from treadle.runtime._device import Device as Device
+from treadle.runtime._device import Source as Source
+from treadle.runtime._export import Export as Export
+from treadle.runtime._export import Exported as Exported
+from treadle.runtime._memory._adapted import AdaptedArrays as AdaptedArrays
+from treadle.runtime._memory._adapter import Adapter as Adapter
+from treadle.runtime._memory._arrays import BorrowedArray as BorrowedArray
+from treadle.runtime._patterns import ShapePattern as ShapePattern
+from treadle.runtime._patterns import trace_shapes as trace_shapes
+from treadle.runtime._running._arena import Arena as Arena
+from treadle.runtime._running._arena import Driver as Driver
+from treadle.runtime._session import Session as Session
+from treadle.runtime._variants import Variants as Variants
+
+if not _typing.TYPE_CHECKING:
+    __all__ = _exports.public_names(globals())

@@ -1,19 +1,16 @@
 """Test a pass, a scheduler, an op or a backend against the reference."""
 
-from treadle.testing._assertions import assert_keeps_contracts, assert_preserves_values
-from treadle.testing._graphs import random_graph
-from treadle.testing._kernels import random_kernel
-from treadle.testing._sample import Sample
-from treadle.testing._text import run_passes
-from treadle.testing._verify import MiscompileError, verify
+import typing as _typing
 
-__all__ = [
-    "MiscompileError",
-    "Sample",
-    "assert_keeps_contracts",
-    "assert_preserves_values",
-    "random_graph",
-    "random_kernel",
-    "run_passes",
-    "verify",
-]
+from treadle import _exports
+from treadle.testing._assertions import assert_keeps_contracts as assert_keeps_contracts
+from treadle.testing._assertions import assert_preserves_values as assert_preserves_values
+from treadle.testing._graphs import random_graph as random_graph
+from treadle.testing._kernels import random_kernel as random_kernel
+from treadle.testing._sample import Sample as Sample
+from treadle.testing._text import run_passes as run_passes
+from treadle.testing._verify import MiscompileError as MiscompileError
+from treadle.testing._verify import verify as verify
+
+if not _typing.TYPE_CHECKING:
+    __all__ = _exports.public_names(globals())
