@@ -1,6 +1,7 @@
 """ONNX's protobuf messages and their contents, for most models without importing `onnx`.
 
-That package imports `ml_dtypes`, which takes about a second: longer than the rest of a warm start.
+That package imports `ml_dtypes` (0.7), which nearly doubles a warm start: to load YOLOv8n and run
+it once takes 1.7 s of CPU time with `import onnx`, and 0.9 s without.
 """
 
 import importlib
