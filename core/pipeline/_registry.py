@@ -108,6 +108,32 @@ class Entry:
         return PipelineError(f"{who} failed: {type(error).__name__}: {error}{place}")._by(who)
 
 
+class _PluginConverter:
+    """Calls a plugin's converter. It pickles by name, so a model that holds it can be pickled."""
+
+    def __init__(self, entry: Entry) -> None:
+        functools.update_wrapper(self, entry.item.function)
+        self._entry = entry
+
+    def __reduce__(self) -> Any:
+        return _installed_converter, (self._entry.qualified,)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        who = f"{self._entry.name!r} from {self._entry.owner}"
+        if who not in (used := _used_converters.get([])):
+            used.append(who)
+        try:
+            return self._entry.item.function(*args, **kwargs)
+        except TreadleError:
+            raise
+        except Exception as error:
+            raise self._entry.failure(f"converter {who}", error) from error
+
+
+def _installed_converter(qualified: str) -> Callable[..., Any]:
+    return registry()._named(registry().find("converter", qualified))
+
+
 class Registry:
     """The offers of all plugins. A broken plugin offers nothing and is listed in `broken`."""
 
@@ -201,20 +227,7 @@ class Registry:
         function: Callable[..., Any] = entry.item.function
         if entry.owner == "treadle":
             return function
-        who = f"{entry.name!r} from {entry.owner}"
-
-        @functools.wraps(function)
-        def convert(*args: Any, **kwargs: Any) -> Any:
-            if who not in (used := _used_converters.get([])):
-                used.append(who)
-            try:
-                return function(*args, **kwargs)
-            except TreadleError:
-                raise
-            except Exception as error:
-                raise entry.failure(f"converter {who}", error) from error
-
-        return self._wrapped.setdefault(entry.qualified, convert)
+        return self._wrapped.setdefault(entry.qualified, _PluginConverter(entry))
 
     def _clash(self, name: str, *_: object, **__: object) -> None:
         rivals = (e.owner for e in self.entries["converter"] if e.name == name)

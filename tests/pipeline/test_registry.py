@@ -1,4 +1,6 @@
 import importlib.metadata
+import json
+import pickle
 import subprocess
 import sys
 import textwrap
@@ -190,3 +192,11 @@ def test_the_order_does_not_depend_on_how_plugins_are_found(site):
     )
     assert forward == backward
     assert (forward[0], forward[-1]) == ("ant/scale", "zebra/scale")
+
+
+def test_a_plugins_converters_pickle_and_its_pass_borrows_no_summary(site):
+    site("stranger", PLUGIN.format(name="scale", factor=3))
+    convert = registry().converters("numpy")["exp2"]
+    assert pickle.loads(pickle.dumps(convert)) is convert
+    passes = json.loads(CliRunner().invoke(main, ["plugins", "--json"]).stdout)["pass"]
+    assert [found["summary"] for found in passes if found["name"] == "scale"] == [""]

@@ -19,10 +19,15 @@ from treadle.runtime._cache import LIMIT_BYTES, cache_directory, entries, evict
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
+def _summary(item: object) -> str:
+    """The first line of its own docstring. That of a base class would describe something else."""
+    return inspect.cleandoc(item.__doc__ or "").split("\n")[0]
+
+
 def _describe(kind: str, entry: Entry) -> dict[str, Any]:
     found: dict[str, Any] = {"name": entry.name, "owner": entry.owner}
     if kind != "converter":
-        found["summary"] = (inspect.getdoc(entry.item) or "").split("\n")[0]
+        found["summary"] = _summary(entry.item)
     if kind == "pass":
         found["level"] = level_of(entry.item)
         found |= {side: neighbours(entry.item, side) for side in ("after", "before")}

@@ -29,7 +29,7 @@ def run(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Run PROGRAM, which is MODEL.onnx or FILE.py:FUNCTION, and summarise its outputs."""
+    """Run PROGRAM, which is a model's file or FILE.py:FUNCTION, and summarise its outputs."""
     check_output(output, program, inputs, options["pipeline"])
     opened = open_program(program, **options)
     results = opened.run(read_feeds(opened, inputs, shapes))
