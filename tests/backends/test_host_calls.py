@@ -374,3 +374,34 @@ def test_a_plan_pass_that_knows_no_host_calls_works_or_is_refused(device):
     np.testing.assert_array_equal(compiled(device.backend)(x), np.sort(-x) + 1)
     with pytest.raises(PipelineError, match="moved the memory of the host call"):
         compiled("reference:kernels", scratch=True)(x)
+
+
+def test_infer_may_compare_sizes_as_python_does(device):
+    def triangle_type(x):
+        return TensorType(x.dtype, (min(x.shape), x.shape[1]))
+
+    triangle = on_host(lambda x: np.linalg.qr(x, "r"), triangle_type)
+    compiled = device.jit(lambda x: triangle(x * 2) + 1, dynamic=True)
+    for shape in [(5, 3), (3, 5), (7, 2)]:
+        x = normal(*shape)
+        np.testing.assert_array_equal(compiled(x), np.linalg.qr(x * 2, "r") + 1, strict=True)
+
+
+def test_a_host_call_on_operands_of_another_type_infers_again():
+    short, long, other = (Input(TensorType(DType.FLOAT32, (n, 9))).output() for n in (2, 4, 4))
+    node = Largest(short, 3).with_inputs([long])
+    first = node.output()
+    assert first.shape == (4, 3)
+    moved = node.with_inputs([other])
+    assert (moved.source, moved.inputs, moved.output().node) == (other, (other,), moved)
+    assert (node.source, node.output()) == (long, first)
+
+
+def test_infer_must_return_a_tuple():
+    @attrs.frozen
+    class Bare(Largest):
+        def infer(self):
+            return self.source.type
+
+    with pytest.raises(IRError, match=r"Bare\.infer must return a tuple"):
+        Bare(Input(TensorType(DType.FLOAT32, (2,))).output(), 1)

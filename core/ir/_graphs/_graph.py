@@ -71,7 +71,9 @@ class Node:
         for name in _field_names(type(self)):
             inputs += _operands(getattr(self, name))
         object.__setattr__(self, "inputs", inputs)
-        object.__setattr__(self, "types", self.infer())
+        if isinstance(types := self.infer(), TensorType):
+            raise IRError(f"{type(self).__name__}.infer must return a tuple, as in (result_type,)")
+        object.__setattr__(self, "types", types)
 
     def infer(self) -> tuple[TensorType, ...]:
         """The types of the outputs. Raises `IRError` if the operands do not fit."""
@@ -113,7 +115,11 @@ class Node:
             field = getattr(self, name)
             if taken := tuple(next(supply) for _ in _operands(field)):
                 changes[name] = taken[0] if isinstance(field, Value) else taken
-        return attrs.evolve(self, **changes)
+        return self._with_operands(changes, tuple(inputs))
+
+    def _with_operands(self, fields: dict[str, Any], inputs: tuple[Value, ...]) -> Self:
+        """A node with these operand fields replaced. `inputs` lists the values in them."""
+        return attrs.evolve(self, **fields)
 
 
 _field_names: Callable[[type], tuple[str, ...]] = functools.lru_cache(maxsize=1024)(hashed_fields)

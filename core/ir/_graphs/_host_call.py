@@ -1,13 +1,14 @@
 """The base class of ops that run on the host, between a program's kernels."""
 
+import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import attrs
 import numpy as np
 
 from treadle._errors import IRError
-from treadle.ir._graphs._graph import Node
+from treadle.ir._graphs._graph import Node, Value
 from treadle.ir._graphs._primitives import Fused, Opaque
 from treadle.ir._indices._addressing import evaluate_index
 from treadle.ir._indices._index import Size
@@ -59,6 +60,18 @@ class HostCall(Opaque):
     def symbol(self) -> str | None:
         """The C function that an exported program calls in its place, or None if it has none."""
         return None
+
+    def _with_operands(self, fields: dict[str, Any], inputs: tuple[Value, ...]) -> Self:
+        """Operands of the same types give the same results, so a pass does not run `infer` again.
+
+        That matters because `infer` may compare sizes with `<` or `==`, which only a trace answers.
+        """
+        if [value.type for value in inputs] != [value.type for value in self.inputs]:
+            return attrs.evolve(self, **fields)
+        node = copy.copy(self)
+        for name, field in {**fields, "inputs": inputs, "_values": {}}.items():
+            object.__setattr__(node, name, field)
+        return node
 
     def _code(self) -> object:
         """The object that holds the code which it runs. No cache stores that code."""
