@@ -70,7 +70,10 @@ def _checked_shape(extents: Shape) -> Shape:
     for extent in extents:
         is_number = type(extent) is int and extent >= 0
         if not (is_number or (isinstance(extent, Symbolic) and not variables(extent))):
-            raise IRError(f"{extent!r} cannot be an extent")
+            raise IRError(
+                f"{extent!r} cannot be an extent. Give an int of zero or more, or a"
+                " treadle.ir.Size for an axis of any length."
+            )
     return tuple(extents)
 
 
@@ -80,6 +83,10 @@ class TensorType:
 
     dtype: DType
     shape: Shape = attrs.field(converter=_checked_shape)
+
+    def __attrs_post_init__(self) -> None:
+        if type(self.dtype) is not DType:
+            raise IRError(f"{self.dtype!r} is not a DType. treadle.ir.DType.of converts NumPy's.")
 
     @property
     def size(self) -> Index:

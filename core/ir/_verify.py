@@ -6,7 +6,7 @@ import attrs
 
 from treadle._errors import IRError
 from treadle.ir._graphs._control import Control, Loop, Stage
-from treadle.ir._graphs._graph import Graph
+from treadle.ir._graphs._graph import Graph, Node
 from treadle.ir._graphs._primitives import Fused, Input, sizes_of
 from treadle.ir._indices._addressing import format_index
 from treadle.ir._indices._index import Index, Size, Var, sizes_in, variables
@@ -53,13 +53,30 @@ def _require(holds: object, message: str) -> None:
         raise IRError(message)
 
 
+def _unlisted_input(node: Input) -> IRError:
+    label = f"{node.label!r} " if node.label else ""
+    return IRError(
+        f"the graph uses an input that it does not list: {label}of type {node.type}. A front end"
+        " lists weights too in Graph(inputs, ...). A pass cannot add an input: it derives a new"
+        " weight from an old one, with treadle.ops or a host call."
+    )
+
+
+def _unlisted_size(node: Node, size: Size) -> IRError:
+    return IRError(
+        f"{node.name} uses the size {size.label!r}, which is not listed. Put that very object in"
+        " Graph(..., sizes): another Size with the same label is a different size."
+    )
+
+
 def verify_graph(graph: Graph, _outer: frozenset[Size] = frozenset()) -> None:
     """Check what a node cannot check when it is made: that the graph is closed."""
     _require(len(set(graph.inputs)) == len(graph.inputs), "the graph lists an input twice")
     known, regions = frozenset(graph.sizes), []
     bound = set(known | _outer)
     for node in graph.nodes:
-        _require(not isinstance(node, Input), "the graph uses an input that it does not list")
+        if isinstance(node, Input):
+            raise _unlisted_input(node)
         if isinstance(node, Control):
             used = node.needs
             _bind_once(node.binds, bound)
@@ -69,7 +86,7 @@ def verify_graph(graph: Graph, _outer: frozenset[Size] = frozenset()) -> None:
             extents = (e for type_ in (*node.types, *made) for e in type_.shape)
             used = frozenset(s for e in extents if not isinstance(e, int) for s in sizes_in(e))
         for size in used - known:
-            raise IRError(f"{node.name} uses the size {size.label!r}, which is not listed")
+            raise _unlisted_size(node, size)
         if isinstance(node, Fused):
             verify_graph(attrs.evolve(node.body, sizes=graph.sizes), _outer)
     for region in regions:
@@ -95,7 +112,7 @@ def verify_sizes(graph: Graph) -> None:
                 verify_sizes(body)
         else:
             for size in sizes_of(node).difference(graph.sizes):
-                raise IRError(f"{node.name} uses the size {size.label!r}, which is not listed")
+                raise _unlisted_size(node, size)
 
 
 def verify_kernel(kernel: Kernel) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from treadle._errors import InputError
+from treadle._errors import InputError, IRError
 from treadle.ir import (
     Index,
     Mask,
@@ -39,7 +39,10 @@ VAST_STEP, VAST_OFFSET = 2**15, 2**32
 
 def describe_shape(shape: Sequence[Index]) -> str:
     """A shape for a message, with the values that its sizes have in the call being traced."""
-    return format_shape([e if is_run_time(e) else example_shape((e,))[0] for e in shape])
+    try:
+        return format_shape([e if is_run_time(e) else example_shape((e,))[0] for e in shape])
+    except IRError:  # a size that no trace made has no value, so it goes by its label
+        return format_shape(shape)
 
 
 def view(

@@ -19,7 +19,8 @@ CONVERSION = (
 NO_ARRAY = (
     "a traced array cannot become a NumPy array here, because its contents are not known while"
     " tracing. Call np.array on a list of traced values or on an array that another library holds,"
-    " and keep calls into compiled libraries outside the function."
+    " and keep calls into compiled libraries outside the function, or wrap them as"
+    " treadle.op(treadle.ir.HostFunction(function, infer))."
 )
 FLOAT_ARGUMENT = (
     "the value of a float argument is not known while tracing. Use np.where, or name the argument"

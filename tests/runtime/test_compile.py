@@ -122,7 +122,7 @@ SHIFTED = View(X, axes := axes_of((N,)), (axes[0] + M,), (N - 1 - axes[0] - M,))
         (Graph((X,), (NEGATED.node,), (N,)), r"give its output\(\)"),
         (Graph((X,), (NEGATED,), N), "sizes must be a tuple"),
         (Graph((X,), (X,), ("n",)), "each a Size, not 'n'"),
-        (Graph((), (NEGATED,), (N,)), "uses an input that it does not list"),
+        (Graph((), (NEGATED,), (N,)), "uses an input that it does not list: 'x' of type"),
         (Graph((X, X), (NEGATED,), (N,)), "lists an input twice"),
         (Graph((NEGATED,), (NEGATED,), (N,)), "each must be an Input's"),
         (Graph((X,), (NEGATED,)), "size 'n'"),
@@ -141,6 +141,18 @@ def test_a_size_that_only_an_index_uses_must_be_listed_too(backend):
     compiled = treadle.compile(Graph((X,), (SHIFTED,), (N,)), backend=backend)
     with pytest.raises(IRError, match="size 'm', which is not listed"):
         compiled(np.ones(3, np.float32))
+
+
+def test_a_misfit_is_reported_with_the_label_of_a_size_that_has_no_value():
+    with pytest.raises(InputError, match=r"cannot multiply matrices \(n, 3\) and \(4, 2\)"):
+        ops.matmul(argument("x", N, 3), argument("y", 4, 2))
+
+
+def test_a_type_says_what_to_write_for_a_numpy_dtype_or_a_named_axis():
+    with pytest.raises(IRError, match=r"DType\.of"):
+        ops.cast(X, np.float64)
+    with pytest.raises(IRError, match=r"treadle\.ir\.Size"):
+        argument("x", "batch")
 
 
 def branching(shapes, sizes):
