@@ -142,13 +142,17 @@ def test_recurrent_layers_run_both_ways_over_sequences_of_different_lengths(op, 
     check(op, [normal(18, 3, 5)], *weights, np.int32([18, 1, 7]), *states, **options, **attributes)
 
 
-def test_the_steps_of_a_recurrent_layer_share_their_kernels():
-    def products(steps):
-        x = normal(steps, 1, 5)
-        model = treadle.load(single("LSTM", x, normal(1, 16, 5), normal(1, 16, 4), hidden_size=4))
-        return [kernel.ir.label for kernel in model.lower({"x": x}).kernels].count("matmul")
-
-    assert products(4) == products(7)
+def test_one_program_runs_a_recurrent_layer_of_any_length(caplog):
+    weights = normal(2, 72, 5), normal(2, 72, 18) / 5, normal(2, 144)
+    options = {"direction": "bidirectional", "hidden_size": 18, "outputs": 3}
+    proto = single("LSTM", normal(3, 2, 5), *weights, **options)
+    session = onnxruntime.InferenceSession(proto.SerializeToString())
+    model = treadle.load(proto, backend="cpu", dynamic={"x": 0})
+    with caplog.at_level("INFO", "treadle"):
+        for feeds in ({"x": normal(steps, 2, 5)} for steps in (3, 1, 10_000)):
+            for got, want in zip(model.run(feeds).values(), session.run(None, feeds), strict=True):
+                np.testing.assert_allclose(got, want, atol=2e-5, strict=True)
+    assert sum("optimising" in record.message for record in caplog.records) == 1
 
 
 @pytest.mark.parametrize(

@@ -1,20 +1,18 @@
-"""ONNX's RNN, GRU and LSTM, unrolled over time. The input's share of all steps is one product."""
+"""ONNX's RNN, GRU and LSTM, as loops over time. The input's share of all steps is one product."""
 
 import functools
 from collections.abc import Callable, Sequence
 
 import attrs
-import numpy as np
 
 from treadle import InputError, ModelError, UnsupportedError, ops
-from treadle.ir import Gather, Op, Value, specialise
+from treadle.ir import Index, Op, Value, specialise
 from treadle.ops import add, elementwise, less, multiply, subtract, where
 from treadle.plugins.onnx._node import OnnxNode
 from treadle.plugins.onnx._ops._activations import ACTIVATIONS, Activation
 from treadle.plugins.onnx._ops._formulas import Converters, choice
 from treadle.plugins.onnx._ops._positions import checked_lengths
 
-_MOST_STEPS = 1024  # each one is compiled
 _ACTIVATIONS = {
     **{name.lower(): activation for name, activation in ACTIVATIONS.items()},
     "tanh": Activation(functools.partial(elementwise, Op.TANH)),
@@ -56,10 +54,13 @@ class _Layer:
         return [self.activate(0, add(x, self.recur(hidden, 0, 1)))]
 
     def gru(self, x: Value, hidden: Value) -> list[Value]:
-        pair = self.activate(0, add(self.gates(x, 0, 2), self.recur(hidden, 0, 2)))
-        keep, reset = self.gates(pair, 0), self.gates(pair, 1)
+        # If the reset gate applies after the product, one product serves all three gates.
+        shares = self.recur(hidden, 0, 3 if self.variant else 2)
+        keep, reset = (
+            self.activate(0, add(self.gates(x, gate), self.gates(shares, gate))) for gate in (0, 1)
+        )
         if self.variant:
-            past = multiply(reset, self.recur(hidden, 2, 1))
+            past = multiply(reset, self.gates(shares, 2))
         else:
             past = self.recur(multiply(reset, hidden), 2, 1)
         fresh = self.activate(1, add(self.gates(x, 2), past))
@@ -106,7 +107,7 @@ def _functions(node: OnnxNode, defaults: Sequence[str]) -> list[Function]:
     return list(map(bound, names))
 
 
-def _unroll(
+def _run(
     step: Callable[..., list[Value]],
     inputs: Value,
     state: list[Value],
@@ -114,22 +115,21 @@ def _unroll(
     backward: bool,
 ) -> list[Value]:
     """Every hidden state, then the last states. Past its end a sequence rests, and gives zeros."""
-    if not 0 < (count := specialise(inputs.shape[0])) <= _MOST_STEPS:
-        raise UnsupportedError(f"it is unrolled, so it takes 1 to {_MOST_STEPS} steps, not {count}")
-    rows = {}
-    for time in reversed(range(count)) if backward else range(count):
-        # As an array the time is a parameter, so that all steps share their kernels.
-        now = ops.constant(np.array([time], np.int32))
-        new = step(ops.squeeze(Gather(inputs, now, 0).output(), [0]), *state)
-        if lengths is None:
-            rows[time], state = new[0], new
-        else:
-            running = less(ops.cast(now, lengths.dtype), ops.expand_dims(lengths, [1]))
-            rows[time] = where(running, new[0], 0)
-            state = [where(running, *pair) for pair in zip(new, state, strict=True)]
-    if lengths is not None:  # as in ONNX Runtime, an empty sequence loses its initial state
-        state = [where(less(0, ops.expand_dims(lengths, [1])), last, 0) for last in state]
-    return [ops.stack([rows[time] for time in range(count)], 0), *state]
+    count, ends = inputs.shape[0], lengths and ops.expand_dims(lengths, [1])
+
+    def trip(number: Index, *old: Value) -> list[Value]:
+        time = count - 1 - number if backward else number
+        new = step(ops.view(inputs, inputs.shape[1:], lambda axes: (time, *axes)), *old)
+        if ends is None:
+            return [*new, new[0]]
+        running = less(ops.size_value(time), ends)
+        kept = [where(running, *pair) for pair in zip(new, old, strict=True)]
+        return [*kept, where(running, new[0], 0)]
+
+    *last, every = ops.loop(trip, state, trips=count)
+    if ends is not None:  # as in ONNX Runtime, an empty sequence loses its initial state
+        last = [where(less(0, ends), value, 0) for value in last]
+    return [ops.flip(every, [0]) if backward else every, *last]
 
 
 def _recurrent(kind: _Kind, node: OnnxNode) -> list[Value]:
@@ -145,15 +145,17 @@ def _recurrent(kind: _Kind, node: OnnxNode) -> list[Value]:
     def time_first(value: Value) -> Value:
         return ops.transpose(value, [1, 0, 2]) if batch_first else value
 
+    source, biases, peepholes = ops.widen(time_first(node[0])), node.optional(3), node.optional(7)
+    count, batch, _ = source.shape
+    subject = "a sequence length of a recurrent layer"
+    lengths = node.optional(4) and ops.broadcast_to(
+        checked_lengths(node[4], count, subject), [batch]
+    )
+
     def run(side: int, backward: bool) -> list[Value]:
         def own(value: Value) -> Value:
             return ops.widen(ops.take_one(value, 0, side))
 
-        source, biases, peepholes = (
-            ops.widen(time_first(node[0])),
-            node.optional(3),
-            node.optional(7),
-        )
         inputs = ops.matmul(source, ops.swap_axes(own(node[1])))
         if biases:
             inputs = add(inputs, ops.slice_axis(own(biases), 0, 0, joined))
@@ -168,13 +170,10 @@ def _recurrent(kind: _Kind, node: OnnxNode) -> list[Value]:
         )
         zero = ops.constant(0, source.dtype)
         state = [
-            ops.broadcast_to(own(time_first(given)) if given else zero, [source.shape[1], width])
+            ops.broadcast_to(own(time_first(given)) if given else zero, [batch, width])
             for given in map(node.optional, range(5, 5 + kind.states))
         ]
-        step = functools.partial(kind.step, layer)
-        subject = "a sequence length of a recurrent layer"
-        lengths = node.optional(4) and checked_lengths(node[4], source.shape[0], subject)
-        return _unroll(step, inputs, state, lengths, backward)
+        return _run(functools.partial(kind.step, layer), inputs, state, lengths, backward)
 
     every, *last = zip(*(run(*side) for side in enumerate(sides)), strict=True)
     sequence = ops.stack(every, 1)
