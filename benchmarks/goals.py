@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import figures
-from cases import INDUCTOR, NUMPY, ORT, PEERS, TORCH_TREADLE
+from cases import GENERAL, INDUCTOR, NUMPY, ORT, PEERS, TORCH_TREADLE
 from figures import Records
 from models import MODELS
 from suites import CHAINS, EVERYDAY, MEMORY_BOUND, PRODUCTS
@@ -107,6 +107,11 @@ def verdicts(suites: Suites, backends: Iterable[str]) -> list[Verdict]:
         models = each("models", MODELS, over, backend, ORT)
         yield from row("Models over ONNX Runtime, geometric mean", models, 0.92, 1.1, mean=True)
         yield from row("Each model over ONNX Runtime", models, 1.0)
+        zoo = suites.get("zoo", {})
+        for engine, kind in ((backend, "Zoo"), (backend + GENERAL, "Dynamic zoo")):
+            values = each("zoo", zoo, over, engine, ORT)
+            yield from row(f"{kind} over ONNX Runtime, geometric mean", values, 0.85, mean=True)
+            yield from row(f"{kind} over ONNX Runtime, each", values, 1.2)
         values = each("kernels", MEMORY_BOUND, over_fastest, backend)
         yield from row("Each memory-bound kernel over the fastest peer", values, 1.0, 1.2)
         values = each("kernels", PRODUCTS, over_fastest, backend)

@@ -24,6 +24,8 @@ class Method:
     cold: bool = False
     """Whether each case gets new processes with empty caches."""
     warm_starts: int = 0
+    limits: bool = True
+    """Whether the machine's limits are measured beside the engines."""
 
 
 class Bench:

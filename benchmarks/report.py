@@ -115,6 +115,10 @@ def _models(rows: Rows, backends: Sequence[str]) -> Iterator[str]:
     yield from _table("Peak MB up to the first result: cold, warm.", rows, pair(peak, 1e-6))
 
 
+def _zoo(rows: Rows, backends: Sequence[str]) -> Iterator[str]:
+    return _models(rows, [engine for engine in engines_of(rows) if is_backend(engine)])
+
+
 def _fast(rows: Rows, backends: Sequence[str]) -> Iterator[str]:
     columns = _ratios(rows, [backend + FAST for backend in backends], ORT)
     for backend in backends:
@@ -164,6 +168,7 @@ def _dynamic(rows: Rows, backends: Sequence[str]) -> Iterator[str]:
 
 _HEADLINES = {"models": _models, "kernels": _kernels, "decoder": _decoder, "scaling": _scaling}
 _HEADLINES |= {"everyday": _everyday, "dynamic": _dynamic, "odd": _kernels, "fast": _fast}
+_HEADLINES["zoo"] = _zoo
 
 
 def suite_tables(name: str, rows: Rows, backends: Sequence[str]) -> str:

@@ -24,7 +24,7 @@ import goals
 import report
 from cases import LIMIT, NUMPY, ON_TORCH, ORT, is_backend
 from measure import Bench
-from suites import Suite, all_suites
+from suites import Suite, all_suites, zoo_suite
 
 import treadle.plugins
 from treadle.plugins.cfamily import processor
@@ -82,6 +82,8 @@ def make_parser() -> argparse.ArgumentParser:
     add, names = parser.add_argument, {"nargs": "+", "metavar": "NAME"}
     add("--suites", **names, choices=suites, help=f"default: all but {OPTIONAL}")
     add("--workloads", **names, help="some of those below, or ONNX files of your own")
+    add("--zoo", type=Path, metavar="FOLDER", help="run only its NAME.onnx files, on each NAME.npz")
+    add("--dynamic", action="store_true", help="with --zoo: use one program for all shapes")
     add("--engines", **names, help=f"Treadle's backends and the peers: {' '.join(ENGINES['cpu'])}")
     add("--without", **names, action="extend", default=[], help="engines to leave out")
     add("--device", choices=ENGINES, help="default: cuda where it works")
@@ -97,13 +99,27 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def choose(options: argparse.Namespace, folder: Path) -> dict[str, Suite]:
-    wanted = options.workloads or []
+def offered(options: argparse.Namespace, folder: Path) -> dict[str, Suite]:
+    if options.zoo:
+        suite = zoo_suite(options.zoo, dynamic=options.dynamic)
+        return (
+            {"zoo": suite}
+            if suite.workloads
+            else sys.exit(f"error: {options.zoo} has no .onnx file")
+        )
+    if options.dynamic:
+        sys.exit("error: --dynamic goes with --zoo")
     known = {name for s in all_suites(folder, [], (1, 1)).values() for name in s.workloads}
-    files, chosen = [name for name in wanted if name not in known], {}
+    files = [name for name in options.workloads or [] if name not in known]
     for name in (name for name in files if not Path(name).is_file()):
         sys.exit(f"error: {name} is neither a file nor a workload; --help lists those")
-    for name, suite in all_suites(folder, files, tuple(options.shape)).items():
+    return all_suites(folder, files, tuple(options.shape))
+
+
+def choose(options: argparse.Namespace, folder: Path) -> dict[str, Suite]:
+    wanted = options.workloads or []
+    suites, chosen = offered(options, folder), {}
+    for name, suite in suites.items():
         workloads = {k: make for k, make in suite.workloads.items() if k in wanted or not wanted}
         asked = name in options.suites if options.suites else name != OPTIONAL or wanted
         method = suite.method
@@ -131,7 +147,8 @@ def run_suite(name: str, suite: Suite, options: argparse.Namespace, results: dic
                 rows[workload] = {"preparation": {"failure": f"{type(error).__name__}: {error}"}}
             else:
                 engines = [e for e in suite.engines(options.engines) if case.suits(e)]
-                rows[workload] = bench.measure(case, engines + [LIMIT] * bool(suite.method.rounds))
+                limits = [LIMIT] if suite.method.limits else []
+                rows[workload] = bench.measure(case, engines + limits)
             results["seconds"][name] = time.monotonic() - started
             save(results, options.output)
 

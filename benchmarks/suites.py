@@ -8,6 +8,7 @@ from pathlib import Path
 
 import graphs
 import models
+import zoo
 from cases import FAST, GENERAL, NUMPY, ORT, PEERS, TORCH_TREADLE, Case, is_backend, scale_and_shift
 from measure import Method
 
@@ -59,6 +60,12 @@ def _everyday_case(name: str) -> Case:
     return Case(feeds, NUMPY, 1e-12, function=function)
 
 
+def zoo_suite(folder: Path, *, dynamic: bool) -> Suite:
+    cases = {name: functools.partial(zoo.zoo_case, folder, name) for name in zoo.names_in(folder)}
+    method = Method(7, 0.05, cold=True, limits=False)
+    return Suite(cases, [ORT], method, variants=(GENERAL if dynamic else "",))
+
+
 def all_suites(folder: Path, files: Sequence[str], sizes: tuple[int, int]) -> dict[str, Suite]:
     """Made-up ONNX files go to `folder`. The user's own `files` join the models."""
     make = functools.partial
@@ -86,7 +93,7 @@ def all_suites(folder: Path, files: Sequence[str], sizes: tuple[int, int]) -> di
         "scaling": Suite(
             {name: make(graphs.chain_case, folder, ops) for name, ops in CHAINS.items()},
             [],
-            Method(0, 0, cold=True),
+            Method(0, 0, cold=True, limits=False),
             backends=1,
         ),
         "everyday": Suite(
