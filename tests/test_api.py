@@ -58,11 +58,16 @@ def test_a_name_from_a_new_file_of_the_ir_gets_a_heading(reference):
 
 
 def test_a_public_package_holds_only_what_it_exports(reference):
+    """It exports what its `__all__` spells out, and what it imports as `name as name`."""
     for module in map(importlib.import_module, reference.MODULES):
         if hasattr(module, "__path__"):
+            source = inspect.getsource(module)
             held = {k for k, v in inspect.getmembers(module) if not inspect.ismodule(v)}
             held = {name for name in held if not name.startswith("_")}
             assert held == set(module.__all__)
+            assert {
+                name for name in held if not re.search(rf'"{name}"| as {name}\b', source)
+            } == set()
 
 
 def test_nothing_private_can_be_imported_without_an_underscore(reference):

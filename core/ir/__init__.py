@@ -1,324 +1,171 @@
 """Types, index expressions, graph IR and kernel IR."""
 
-from treadle.ir._failure import CheckError, Failure
-from treadle.ir._fields import UNHASHED, Binder, hashed_fields
-from treadle.ir._graphs._check import Check
-from treadle.ir._graphs._control import BindSize, Cond, Control, Loop, Stage, nested_nodes
-from treadle.ir._graphs._graph import Graph, Node, Value
-from treadle.ir._graphs._host_call import HostCall
-from treadle.ir._graphs._host_function import HostFunction
-from treadle.ir._graphs._primitives import (
-    Composite,
-    Constant,
-    Fused,
-    Gather,
-    Input,
-    Iota,
-    Map,
-    Opaque,
-    Reduce,
-    Scan,
-    View,
-    fixed_values,
-)
-from treadle.ir._graphs._reducer import Reducer, State
-from treadle.ir._graphs._scatter import Scatter
-from treadle.ir._graphs._staging import staged
-from treadle.ir._graphs._update import Update
-from treadle.ir._graphs._written import KernelCall
-from treadle.ir._indices._addressing import (
-    MAX_DIVISIONS,
-    NEVER,
-    Mask,
-    Shape,
-    at_least,
-    at_most,
-    axes_of,
-    below,
-    count_divisions,
-    evaluate_index,
-    flatten,
-    format_index,
-    format_shape,
-    reindex,
-    simplify_mask,
-    stride,
-    unflatten,
-)
-from treadle.ir._indices._index import (
-    Index,
-    Least,
-    Quotient,
-    Remainder,
-    Size,
-    Sum,
-    Symbolic,
-    Var,
-    ceil_div,
-    interval,
-    maximum,
-    minimum,
-    nonnegative,
-    product,
-    sizes_in,
-    split_multiple,
-    subexpressions,
-    substitute,
-    terms,
-    tile_size,
-    variables,
-)
+import typing as _typing
+
+from treadle import _exports
+from treadle.ir._failure import CheckError as CheckError
+from treadle.ir._failure import Failure as Failure
+from treadle.ir._fields import UNHASHED as UNHASHED
+from treadle.ir._fields import Binder as Binder
+from treadle.ir._fields import hashed_fields as hashed_fields
+from treadle.ir._graphs._check import Check as Check
+from treadle.ir._graphs._control import BindSize as BindSize
+from treadle.ir._graphs._control import Cond as Cond
+from treadle.ir._graphs._control import Control as Control
+from treadle.ir._graphs._control import Loop as Loop
+from treadle.ir._graphs._control import Stage as Stage
+from treadle.ir._graphs._control import nested_nodes as nested_nodes
+from treadle.ir._graphs._graph import Graph as Graph
+from treadle.ir._graphs._graph import Node as Node
+from treadle.ir._graphs._graph import Value as Value
+from treadle.ir._graphs._host_call import HostCall as HostCall
+from treadle.ir._graphs._host_function import HostFunction as HostFunction
+from treadle.ir._graphs._primitives import Composite as Composite
+from treadle.ir._graphs._primitives import Constant as Constant
+from treadle.ir._graphs._primitives import Fused as Fused
+from treadle.ir._graphs._primitives import Gather as Gather
+from treadle.ir._graphs._primitives import Input as Input
+from treadle.ir._graphs._primitives import Iota as Iota
+from treadle.ir._graphs._primitives import Map as Map
+from treadle.ir._graphs._primitives import Opaque as Opaque
+from treadle.ir._graphs._primitives import Reduce as Reduce
+from treadle.ir._graphs._primitives import Scan as Scan
+from treadle.ir._graphs._primitives import View as View
+from treadle.ir._graphs._primitives import fixed_values as fixed_values
+from treadle.ir._graphs._reducer import Reducer as Reducer
+from treadle.ir._graphs._reducer import State as State
+from treadle.ir._graphs._scatter import Scatter as Scatter
+from treadle.ir._graphs._staging import staged as staged
+from treadle.ir._graphs._update import Update as Update
+from treadle.ir._graphs._written import KernelCall as KernelCall
+from treadle.ir._indices._addressing import MAX_DIVISIONS as MAX_DIVISIONS
+from treadle.ir._indices._addressing import NEVER as NEVER
+from treadle.ir._indices._addressing import Mask as Mask
+from treadle.ir._indices._addressing import Shape as Shape
+from treadle.ir._indices._addressing import at_least as at_least
+from treadle.ir._indices._addressing import at_most as at_most
+from treadle.ir._indices._addressing import axes_of as axes_of
+from treadle.ir._indices._addressing import below as below
+from treadle.ir._indices._addressing import count_divisions as count_divisions
+from treadle.ir._indices._addressing import evaluate_index as evaluate_index
+from treadle.ir._indices._addressing import flatten as flatten
+from treadle.ir._indices._addressing import format_index as format_index
+from treadle.ir._indices._addressing import format_shape as format_shape
+from treadle.ir._indices._addressing import reindex as reindex
+from treadle.ir._indices._addressing import simplify_mask as simplify_mask
+from treadle.ir._indices._addressing import stride as stride
+from treadle.ir._indices._addressing import unflatten as unflatten
+from treadle.ir._indices._index import Index as Index
+from treadle.ir._indices._index import Least as Least
+from treadle.ir._indices._index import Quotient as Quotient
+from treadle.ir._indices._index import Remainder as Remainder
+from treadle.ir._indices._index import Size as Size
+from treadle.ir._indices._index import Sum as Sum
+from treadle.ir._indices._index import Symbolic as Symbolic
+from treadle.ir._indices._index import Var as Var
+from treadle.ir._indices._index import ceil_div as ceil_div
+from treadle.ir._indices._index import interval as interval
+from treadle.ir._indices._index import maximum as maximum
+from treadle.ir._indices._index import minimum as minimum
+from treadle.ir._indices._index import nonnegative as nonnegative
+from treadle.ir._indices._index import product as product
+from treadle.ir._indices._index import sizes_in as sizes_in
+from treadle.ir._indices._index import split_multiple as split_multiple
+from treadle.ir._indices._index import subexpressions as subexpressions
+from treadle.ir._indices._index import substitute as substitute
+from treadle.ir._indices._index import terms as terms
+from treadle.ir._indices._index import tile_size as tile_size
+from treadle.ir._indices._index import variables as variables
 from treadle.ir._indices._interception import framed as _framed
-from treadle.ir._indices._interception import intercept_comparisons
-from treadle.ir._indices._overflow import kernel_bound
-from treadle.ir._indices._run_time import Requirement, is_run_time
-from treadle.ir._indices._sizes import (
-    example_shape,
-    expect_equal,
-    holds,
-    is_equal,
-    is_less,
-    require,
-    specialise,
-    specialise_if_long,
-)
-from treadle.ir._kernels._bounds import check_bounds
-from treadle.ir._kernels._builder import KernelBuilder
-from treadle.ir._kernels._expr import (
-    SUBGROUP,
-    Access,
-    Apply,
-    Buffer,
-    Expr,
-    Holds,
-    IndexValue,
-    Literal,
-    Load,
-    Operand,
-    Permute,
-    Shuffle,
-    Space,
-    Temp,
-    apply,
-)
-from treadle.ir._kernels._interpreter import interpret
-from treadle.ir._kernels._kernel import (
-    Assert,
-    Assign,
-    AtomicAdd,
-    Barrier,
-    Block,
-    CheckIndex,
-    For,
-    Hazard,
-    If,
-    Kernel,
-    Let,
-    LoopKind,
-    Prefetch,
-    Statement,
-    Store,
-)
-from treadle.ir._kernels._mma import Layout, Mma
-from treadle.ir._kernels._names import NameSupply
-from treadle.ir._kernels._walk import (
-    accesses,
-    branch,
-    expressions,
-    indices_of,
-    instantiate,
-    kernel_sizes,
-    map_accesses,
-    map_statements,
-    map_values,
-    statements,
-    takes_error_word,
-    written_buffers,
-)
-from treadle.ir._plan import (
-    Allocate,
-    Branch,
-    Launch,
-    Lifetime,
-    Plan,
-    PlanStep,
-    ReadSize,
-    Repeat,
-    SetSizes,
-    Slot,
-    Swap,
-    map_steps,
-    move_slots,
-    slots_of,
-    walk_steps,
-)
-from treadle.ir._scalar import Op
-from treadle.ir._text._parser import parse_graph, parse_kernel
-from treadle.ir._text._printer import format_graph, format_kernel
-from treadle.ir._traits import DeviceClass, Traits
-from treadle.ir._types import Array, DType, TensorType
+from treadle.ir._indices._interception import intercept_comparisons as intercept_comparisons
+from treadle.ir._indices._overflow import kernel_bound as kernel_bound
+from treadle.ir._indices._run_time import Requirement as Requirement
+from treadle.ir._indices._run_time import is_run_time as is_run_time
+from treadle.ir._indices._sizes import example_shape as example_shape
+from treadle.ir._indices._sizes import expect_equal as expect_equal
+from treadle.ir._indices._sizes import holds as holds
+from treadle.ir._indices._sizes import is_equal as is_equal
+from treadle.ir._indices._sizes import is_less as is_less
+from treadle.ir._indices._sizes import require as require
+from treadle.ir._indices._sizes import specialise as specialise
+from treadle.ir._indices._sizes import specialise_if_long as specialise_if_long
+from treadle.ir._kernels._bounds import check_bounds as check_bounds
+from treadle.ir._kernels._builder import KernelBuilder as KernelBuilder
+from treadle.ir._kernels._expr import SUBGROUP as SUBGROUP
+from treadle.ir._kernels._expr import Access as Access
+from treadle.ir._kernels._expr import Apply as Apply
+from treadle.ir._kernels._expr import Buffer as Buffer
+from treadle.ir._kernels._expr import Expr as Expr
+from treadle.ir._kernels._expr import Holds as Holds
+from treadle.ir._kernels._expr import IndexValue as IndexValue
+from treadle.ir._kernels._expr import Literal as Literal
+from treadle.ir._kernels._expr import Load as Load
+from treadle.ir._kernels._expr import Operand as Operand
+from treadle.ir._kernels._expr import Permute as Permute
+from treadle.ir._kernels._expr import Shuffle as Shuffle
+from treadle.ir._kernels._expr import Space as Space
+from treadle.ir._kernels._expr import Temp as Temp
+from treadle.ir._kernels._expr import apply as apply
+from treadle.ir._kernels._interpreter import interpret as interpret
+from treadle.ir._kernels._kernel import Assert as Assert
+from treadle.ir._kernels._kernel import Assign as Assign
+from treadle.ir._kernels._kernel import AtomicAdd as AtomicAdd
+from treadle.ir._kernels._kernel import Barrier as Barrier
+from treadle.ir._kernels._kernel import Block as Block
+from treadle.ir._kernels._kernel import CheckIndex as CheckIndex
+from treadle.ir._kernels._kernel import For as For
+from treadle.ir._kernels._kernel import Hazard as Hazard
+from treadle.ir._kernels._kernel import If as If
+from treadle.ir._kernels._kernel import Kernel as Kernel
+from treadle.ir._kernels._kernel import Let as Let
+from treadle.ir._kernels._kernel import LoopKind as LoopKind
+from treadle.ir._kernels._kernel import Prefetch as Prefetch
+from treadle.ir._kernels._kernel import Statement as Statement
+from treadle.ir._kernels._kernel import Store as Store
+from treadle.ir._kernels._mma import Layout as Layout
+from treadle.ir._kernels._mma import Mma as Mma
+from treadle.ir._kernels._names import NameSupply as NameSupply
+from treadle.ir._kernels._walk import accesses as accesses
+from treadle.ir._kernels._walk import branch as branch
+from treadle.ir._kernels._walk import expressions as expressions
+from treadle.ir._kernels._walk import indices_of as indices_of
+from treadle.ir._kernels._walk import instantiate as instantiate
+from treadle.ir._kernels._walk import kernel_sizes as kernel_sizes
+from treadle.ir._kernels._walk import map_accesses as map_accesses
+from treadle.ir._kernels._walk import map_statements as map_statements
+from treadle.ir._kernels._walk import map_values as map_values
+from treadle.ir._kernels._walk import statements as statements
+from treadle.ir._kernels._walk import takes_error_word as takes_error_word
+from treadle.ir._kernels._walk import written_buffers as written_buffers
+from treadle.ir._plan import Allocate as Allocate
+from treadle.ir._plan import Branch as Branch
+from treadle.ir._plan import Launch as Launch
+from treadle.ir._plan import Lifetime as Lifetime
+from treadle.ir._plan import Plan as Plan
+from treadle.ir._plan import PlanStep as PlanStep
+from treadle.ir._plan import ReadSize as ReadSize
+from treadle.ir._plan import Repeat as Repeat
+from treadle.ir._plan import SetSizes as SetSizes
+from treadle.ir._plan import Slot as Slot
+from treadle.ir._plan import Swap as Swap
+from treadle.ir._plan import map_steps as map_steps
+from treadle.ir._plan import move_slots as move_slots
+from treadle.ir._plan import slots_of as slots_of
+from treadle.ir._plan import walk_steps as walk_steps
+from treadle.ir._scalar import Op as Op
+from treadle.ir._text._parser import parse_graph as parse_graph
+from treadle.ir._text._parser import parse_kernel as parse_kernel
+from treadle.ir._text._printer import format_graph as format_graph
+from treadle.ir._text._printer import format_kernel as format_kernel
+from treadle.ir._traits import DeviceClass as DeviceClass
+from treadle.ir._traits import Traits as Traits
+from treadle.ir._types import Array as Array
+from treadle.ir._types import DType as DType
+from treadle.ir._types import TensorType as TensorType
 
 # The memoised functions that a hand-written kernel may call.
 flatten, interval = _framed(flatten), _framed(interval)
 nonnegative, variables = _framed(nonnegative), _framed(variables)
 
-__all__ = [
-    "MAX_DIVISIONS",
-    "NEVER",
-    "SUBGROUP",
-    "UNHASHED",
-    "Access",
-    "Allocate",
-    "Apply",
-    "Array",
-    "Assert",
-    "Assign",
-    "AtomicAdd",
-    "Barrier",
-    "BindSize",
-    "Binder",
-    "Block",
-    "Branch",
-    "Buffer",
-    "Check",
-    "CheckError",
-    "CheckIndex",
-    "Composite",
-    "Cond",
-    "Constant",
-    "Control",
-    "DType",
-    "DeviceClass",
-    "Expr",
-    "Failure",
-    "For",
-    "Fused",
-    "Gather",
-    "Graph",
-    "Hazard",
-    "Holds",
-    "HostCall",
-    "HostFunction",
-    "If",
-    "Index",
-    "IndexValue",
-    "Input",
-    "Iota",
-    "Kernel",
-    "KernelBuilder",
-    "KernelCall",
-    "Launch",
-    "Layout",
-    "Least",
-    "Let",
-    "Lifetime",
-    "Literal",
-    "Load",
-    "Loop",
-    "LoopKind",
-    "Map",
-    "Mask",
-    "Mma",
-    "NameSupply",
-    "Node",
-    "Op",
-    "Opaque",
-    "Operand",
-    "Permute",
-    "Plan",
-    "PlanStep",
-    "Prefetch",
-    "Quotient",
-    "ReadSize",
-    "Reduce",
-    "Reducer",
-    "Remainder",
-    "Repeat",
-    "Requirement",
-    "Scan",
-    "Scatter",
-    "SetSizes",
-    "Shape",
-    "Shuffle",
-    "Size",
-    "Slot",
-    "Space",
-    "Stage",
-    "State",
-    "Statement",
-    "Store",
-    "Sum",
-    "Swap",
-    "Symbolic",
-    "Temp",
-    "TensorType",
-    "Traits",
-    "Update",
-    "Value",
-    "Var",
-    "View",
-    "accesses",
-    "apply",
-    "at_least",
-    "at_most",
-    "axes_of",
-    "below",
-    "branch",
-    "ceil_div",
-    "check_bounds",
-    "count_divisions",
-    "evaluate_index",
-    "example_shape",
-    "expect_equal",
-    "expressions",
-    "fixed_values",
-    "flatten",
-    "format_graph",
-    "format_index",
-    "format_kernel",
-    "format_shape",
-    "hashed_fields",
-    "holds",
-    "indices_of",
-    "instantiate",
-    "intercept_comparisons",
-    "interpret",
-    "interval",
-    "is_equal",
-    "is_less",
-    "is_run_time",
-    "kernel_bound",
-    "kernel_sizes",
-    "map_accesses",
-    "map_statements",
-    "map_steps",
-    "map_values",
-    "maximum",
-    "minimum",
-    "move_slots",
-    "nested_nodes",
-    "nonnegative",
-    "parse_graph",
-    "parse_kernel",
-    "product",
-    "reindex",
-    "require",
-    "simplify_mask",
-    "sizes_in",
-    "slots_of",
-    "specialise",
-    "specialise_if_long",
-    "split_multiple",
-    "staged",
-    "statements",
-    "stride",
-    "subexpressions",
-    "substitute",
-    "takes_error_word",
-    "terms",
-    "tile_size",
-    "unflatten",
-    "variables",
-    "walk_steps",
-    "written_buffers",
-]
+if not _typing.TYPE_CHECKING:
+    __all__ = _exports.public_names(globals())

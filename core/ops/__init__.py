@@ -1,183 +1,108 @@
 """The standard ops and reducers, and functions that build graphs from them."""
 
-from treadle.ops._arithmetic import (
-    add,
-    bitwise_and,
-    bitwise_or,
-    clip,
-    copysign,
-    divide,
-    equal,
-    fmod,
-    ignoring_nan,
-    isinf,
-    isnan,
-    less,
-    less_equal,
-    multiply,
-    op_for,
-    sign,
-    signbit,
-    subtract,
-    trunc,
-    ufunc,
-    where,
-)
-from treadle.ops._attention import Attention
-from treadle.ops._checks import check
-from treadle.ops._composites import Concat, MatMul, Softmax, Standardise, concatenate, matmul, stack
-from treadle.ops._control import cond, loop, run_time_size
-from treadle.ops._einsum import einsum
-from treadle.ops._elementwise import (
-    arange,
-    bitcast,
-    cast,
-    constant,
-    diagonal_numbers,
-    elementwise,
-    finite_range,
-    integer_power,
-    size_value,
-    triangle,
-    widen,
-)
-from treadle.ops._fourier import dft
-from treadle.ops._images._convolution import Convolution, convolve, convolve_transposed
-from treadle.ops._images._pooling import max_pool, sum_pool, window_sizes
-from treadle.ops._images._resize import Samples, cubic_weight, resize, resize_nearest
-from treadle.ops._images._windows import Window, overlap_add, slide
-from treadle.ops._indexing import pad, put_along_axis, put_points, take_along_axis, take_points
-from treadle.ops._layers import batch_norm, gelu, log_softmax, sigmoid, softplus
-from treadle.ops._ranking import sort, top_k
-from treadle.ops._reducing._reducers import ArgExtreme, Fold, LogSumExp, Together, Welford
-from treadle.ops._reducing._reductions import (
-    mean,
-    moments,
-    reduce,
-    reduce_many,
-    scan,
-    scan_many,
-    variance,
-)
-from treadle.ops._updates import update
-from treadle.ops._views import (
-    along_axis,
-    broadcast_shapes,
-    broadcast_to,
-    describe_shape,
-    expand_dims,
-    flip,
-    normalise_axes,
-    normalise_axis,
-    reshape,
-    slice_axis,
-    squeeze,
-    swap_axes,
-    take_one,
-    tile,
-    transpose,
-    view,
-)
+import typing as _typing
 
-__all__ = [
-    "ArgExtreme",
-    "Attention",
-    "Concat",
-    "Convolution",
-    "Fold",
-    "LogSumExp",
-    "MatMul",
-    "Samples",
-    "Softmax",
-    "Standardise",
-    "Together",
-    "Welford",
-    "Window",
-    "add",
-    "along_axis",
-    "arange",
-    "batch_norm",
-    "bitcast",
-    "bitwise_and",
-    "bitwise_or",
-    "broadcast_shapes",
-    "broadcast_to",
-    "cast",
-    "check",
-    "clip",
-    "concatenate",
-    "cond",
-    "constant",
-    "convolve",
-    "convolve_transposed",
-    "copysign",
-    "cubic_weight",
-    "describe_shape",
-    "dft",
-    "diagonal_numbers",
-    "divide",
-    "einsum",
-    "elementwise",
-    "equal",
-    "expand_dims",
-    "finite_range",
-    "flip",
-    "fmod",
-    "gelu",
-    "ignoring_nan",
-    "integer_power",
-    "isinf",
-    "isnan",
-    "less",
-    "less_equal",
-    "log_softmax",
-    "loop",
-    "matmul",
-    "max_pool",
-    "mean",
-    "moments",
-    "multiply",
-    "normalise_axes",
-    "normalise_axis",
-    "op_for",
-    "overlap_add",
-    "pad",
-    "put_along_axis",
-    "put_points",
-    "reduce",
-    "reduce_many",
-    "reshape",
-    "resize",
-    "resize_nearest",
-    "run_time_size",
-    "scan",
-    "scan_many",
-    "sigmoid",
-    "sign",
-    "signbit",
-    "size_value",
-    "slice_axis",
-    "slide",
-    "softplus",
-    "sort",
-    "squeeze",
-    "stack",
-    "subtract",
-    "sum_pool",
-    "swap_axes",
-    "take_along_axis",
-    "take_one",
-    "take_points",
-    "tile",
-    "top_k",
-    "transpose",
-    "triangle",
-    "trunc",
-    "ufunc",
-    "update",
-    "variance",
-    "view",
-    "where",
-    "widen",
-    "window_sizes",
-]
+from treadle import _exports
+from treadle.ops._arithmetic import add as add
+from treadle.ops._arithmetic import bitwise_and as bitwise_and
+from treadle.ops._arithmetic import bitwise_or as bitwise_or
+from treadle.ops._arithmetic import clip as clip
+from treadle.ops._arithmetic import copysign as copysign
+from treadle.ops._arithmetic import divide as divide
+from treadle.ops._arithmetic import equal as equal
+from treadle.ops._arithmetic import fmod as fmod
+from treadle.ops._arithmetic import ignoring_nan as ignoring_nan
+from treadle.ops._arithmetic import isinf as isinf
+from treadle.ops._arithmetic import isnan as isnan
+from treadle.ops._arithmetic import less as less
+from treadle.ops._arithmetic import less_equal as less_equal
+from treadle.ops._arithmetic import multiply as multiply
+from treadle.ops._arithmetic import op_for as op_for
+from treadle.ops._arithmetic import sign as sign
+from treadle.ops._arithmetic import signbit as signbit
+from treadle.ops._arithmetic import subtract as subtract
+from treadle.ops._arithmetic import trunc as trunc
+from treadle.ops._arithmetic import ufunc as ufunc
+from treadle.ops._arithmetic import where as where
+from treadle.ops._attention import Attention as Attention
+from treadle.ops._checks import check as check
+from treadle.ops._composites import Concat as Concat
+from treadle.ops._composites import MatMul as MatMul
+from treadle.ops._composites import Softmax as Softmax
+from treadle.ops._composites import Standardise as Standardise
+from treadle.ops._composites import concatenate as concatenate
+from treadle.ops._composites import matmul as matmul
+from treadle.ops._composites import stack as stack
+from treadle.ops._control import cond as cond
+from treadle.ops._control import loop as loop
+from treadle.ops._control import run_time_size as run_time_size
+from treadle.ops._einsum import einsum as einsum
+from treadle.ops._elementwise import arange as arange
+from treadle.ops._elementwise import bitcast as bitcast
+from treadle.ops._elementwise import cast as cast
+from treadle.ops._elementwise import constant as constant
+from treadle.ops._elementwise import diagonal_numbers as diagonal_numbers
+from treadle.ops._elementwise import elementwise as elementwise
+from treadle.ops._elementwise import finite_range as finite_range
+from treadle.ops._elementwise import integer_power as integer_power
+from treadle.ops._elementwise import size_value as size_value
+from treadle.ops._elementwise import triangle as triangle
+from treadle.ops._elementwise import widen as widen
+from treadle.ops._fourier import dft as dft
+from treadle.ops._images._convolution import Convolution as Convolution
+from treadle.ops._images._convolution import convolve as convolve
+from treadle.ops._images._convolution import convolve_transposed as convolve_transposed
+from treadle.ops._images._pooling import max_pool as max_pool
+from treadle.ops._images._pooling import sum_pool as sum_pool
+from treadle.ops._images._pooling import window_sizes as window_sizes
+from treadle.ops._images._resize import Samples as Samples
+from treadle.ops._images._resize import cubic_weight as cubic_weight
+from treadle.ops._images._resize import resize as resize
+from treadle.ops._images._resize import resize_nearest as resize_nearest
+from treadle.ops._images._windows import Window as Window
+from treadle.ops._images._windows import overlap_add as overlap_add
+from treadle.ops._images._windows import slide as slide
+from treadle.ops._indexing import pad as pad
+from treadle.ops._indexing import put_along_axis as put_along_axis
+from treadle.ops._indexing import put_points as put_points
+from treadle.ops._indexing import take_along_axis as take_along_axis
+from treadle.ops._indexing import take_points as take_points
+from treadle.ops._layers import batch_norm as batch_norm
+from treadle.ops._layers import gelu as gelu
+from treadle.ops._layers import log_softmax as log_softmax
+from treadle.ops._layers import sigmoid as sigmoid
+from treadle.ops._layers import softplus as softplus
+from treadle.ops._ranking import sort as sort
+from treadle.ops._ranking import top_k as top_k
+from treadle.ops._reducing._reducers import ArgExtreme as ArgExtreme
+from treadle.ops._reducing._reducers import Fold as Fold
+from treadle.ops._reducing._reducers import LogSumExp as LogSumExp
+from treadle.ops._reducing._reducers import Together as Together
+from treadle.ops._reducing._reducers import Welford as Welford
+from treadle.ops._reducing._reductions import mean as mean
+from treadle.ops._reducing._reductions import moments as moments
+from treadle.ops._reducing._reductions import reduce as reduce
+from treadle.ops._reducing._reductions import reduce_many as reduce_many
+from treadle.ops._reducing._reductions import scan as scan
+from treadle.ops._reducing._reductions import scan_many as scan_many
+from treadle.ops._reducing._reductions import variance as variance
+from treadle.ops._updates import update as update
+from treadle.ops._views import along_axis as along_axis
+from treadle.ops._views import broadcast_shapes as broadcast_shapes
+from treadle.ops._views import broadcast_to as broadcast_to
+from treadle.ops._views import describe_shape as describe_shape
+from treadle.ops._views import expand_dims as expand_dims
+from treadle.ops._views import flip as flip
+from treadle.ops._views import normalise_axes as normalise_axes
+from treadle.ops._views import normalise_axis as normalise_axis
+from treadle.ops._views import reshape as reshape
+from treadle.ops._views import slice_axis as slice_axis
+from treadle.ops._views import squeeze as squeeze
+from treadle.ops._views import swap_axes as swap_axes
+from treadle.ops._views import take_one as take_one
+from treadle.ops._views import tile as tile
+from treadle.ops._views import transpose as transpose
+from treadle.ops._views import view as view
+
+if not _typing.TYPE_CHECKING:
+    __all__ = _exports.public_names(globals())
