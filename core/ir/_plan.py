@@ -52,6 +52,8 @@ class Launch:
     written: tuple[int, ...]
     groups: Index
     sizes: tuple[Size, ...]
+    origin: int | None = attrs.field(default=None, kw_only=True, eq=False, repr=False)
+    """For reports: how many fusion groups the planner had placed before this launch's own."""
 
 
 @attrs.frozen

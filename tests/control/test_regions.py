@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from control_graphs import graph_of, recurrence, row, total
 from targets import normal
 
 import treadle
@@ -11,13 +12,11 @@ from treadle.ir import (
     CheckError,
     DType,
     Gather,
-    Graph,
     HostFunction,
     Input,
     Launch,
     Op,
     Repeat,
-    Size,
     TensorType,
     below,
     format_graph,
@@ -27,16 +26,6 @@ from treadle.ir import (
     walk_steps,
 )
 from treadle.pipeline import digest
-
-
-def graph_of(build, *arrays, open_rows=False):
-    """With `open_rows`, the first axis of the first array is a size."""
-    sizes = (Size("n"),) if open_rows else ()
-    shapes = [array.shape for array in arrays]
-    shapes[0] = (*sizes, *shapes[0][len(sizes) :])
-    pairs = zip(arrays, shapes, strict=True)
-    inputs = tuple(Input(TensorType(DType.of(a.dtype), shape)).output() for a, shape in pairs)
-    return Graph(inputs, tuple(build(*inputs)), sizes)
 
 
 @pytest.fixture
@@ -61,23 +50,6 @@ def compiled(device):
         return call
 
     return compile_
-
-
-def row(x, position):
-    return ops.view(x, x.shape[1:], lambda axes: (position, *axes))
-
-
-def total(x):
-    return ops.reduce(ops.Fold(Op.ADD), x, range(len(x.shape)))
-
-
-def recurrence(x, w):
-    def step(t, hidden):
-        hidden = ops.elementwise(Op.TANH, ops.add(row(x, t), ops.matmul(hidden, w)))
-        return hidden, hidden
-
-    zeros = ops.broadcast_to(ops.constant(0, x.dtype), x.shape[1:])
-    return ops.loop(step, [zeros], trips=x.shape[0])
 
 
 def test_one_program_runs_a_recurrence_of_any_length(compiled):

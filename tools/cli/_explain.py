@@ -27,6 +27,7 @@ _NUMBER: dict[str, Any] = {"type": click.IntRange(0), "metavar": "N"}
 @click.option("--group", "groups", multiple=True, **_NUMBER, help="Show why a group ends there.")
 @click.option("--kernel", "kernels", multiple=True, **_NUMBER, help="Show a kernel's code.")
 @click.option("--pass", "passes", multiple=True, metavar="NAME", help="Show a pass's diff.")
+@click.option("--plan", is_flag=True, help="Show each step of a call, with its count and time.")
 @click.option("--all", "everything", is_flag=True, help="List every group, edge and kernel.")
 @click.option("--repeats", default=20, **_NUMBER, help="Calls to time: 20. With 0, build nothing.")
 def explain(
@@ -38,14 +39,15 @@ def explain(
     groups: tuple[int, ...],
     kernels: tuple[int, ...],
     passes: tuple[str, ...],
+    plan: bool,
     everything: bool,
     repeats: int,
     **options: Any,
 ) -> None:
     """Show how PROGRAM compiles: its fusion, passes, kernels and times, and what the cache did."""
     check_output(html, program, inputs, options["pipeline"])
-    if as_json and (groups or kernels or passes):
-        raise InputError("--json prints everything; leave out --group, --kernel and --pass")
+    if as_json and (groups or kernels or passes or plan):
+        raise InputError("--json prints everything; leave out --group, --kernel, --pass and --plan")
     opened = open_program(program, **options)
     with timing_compiled_code():
         request = opened.request(read_feeds(opened, inputs, shapes))
@@ -61,6 +63,7 @@ def explain(
         *(line for number in groups for line in _terminal.group_detail(report, number)),
         *(line for number in kernels for line in _terminal.kernel_detail(report, number)),
         *(line for name in passes for line in _terminal.pass_detail(report, name)),
+        *(_terminal.plan_detail(report.plan) if plan else ()),
     ]
     if everything or not lines:
         lines[:0] = _terminal.summary(report, everything)

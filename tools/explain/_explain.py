@@ -6,8 +6,18 @@ from collections.abc import Sequence
 import attrs
 
 from treadle.explain._passes import format_note, report_passes
+from treadle.explain._plan import report_steps
 from treadle.explain._record import Recording, record
-from treadle.explain._report import Boundary, GroupReport, HostCallReport, KernelReport, Op, Report
+from treadle.explain._regions import Sources
+from treadle.explain._report import (
+    Boundary,
+    GroupReport,
+    HostCallReport,
+    KernelReport,
+    Op,
+    Report,
+    StepReport,
+)
 from treadle.ir import (
     Barrier,
     Constant,
@@ -42,7 +52,7 @@ def explain(name: str, compiler: Compiler, request: Request, repeats: int) -> Re
     """Compile the request and time it over `repeats` calls. With none, nothing is built."""
     found = record(compiler, request, repeats)
     if found.program:
-        nodes = found.launched_nodes()
+        nodes = [*found.launched()]
     else:
         nodes = [node for node in found.graph.nodes if not isinstance(node, _FREE)]
     kernels, host_calls = _kernels(found, nodes), _host_calls(found, nodes)
@@ -71,7 +81,13 @@ def explain(name: str, compiler: Compiler, request: Request, repeats: int) -> Re
         passes=report_passes(found, compiler.runner.pipeline, drawn),
         kernels=kernels,
         host_calls=host_calls,
+        plan=_steps(found),
     )
+
+
+def _steps(found: Recording) -> list[StepReport]:
+    times = found.timing.launches if isinstance(found.timing, Timing) else None
+    return report_steps(found.program.plan, times) if found.program else []
 
 
 def _op(node: Node) -> Op:
@@ -90,10 +106,9 @@ def _groups(
     positions, fixed = {value: k for k, value in enumerate(graph.inputs)}, fixed_values(graph)
     schedulers = {e.before: e.entry.name for e in found.events if isinstance(e.before, Group)}
 
-    def source(value: Value) -> Value:
-        while isinstance(value.node, View) and value.node not in numbers:
-            value = value.node.source
-        return value
+    sources_of, times = Sources(graph, numbers).of, found.times_by_node()
+    in_a_call = {launch.origin for launch in found.program.plan.launches} if found.program else ()
+    running = {node for origin, node in enumerate(found.origins) if origin in in_a_call}
 
     def described(value: Value) -> str:
         label = value.node.label if isinstance(value.node, Input) else ""
@@ -101,15 +116,13 @@ def _groups(
 
     outputs = collections.defaultdict(list)
     for position, value in enumerate(graph.outputs):
-        outputs[source(value).node].append(position)
+        for source in sources_of(value):
+            outputs[source.node].append(position)
     reports = []
     for number, node in enumerate(nodes):
         body = body_of(node)
-        sources = list(dict.fromkeys(map(source, node.inputs)))
+        sources = sources_of(*node.inputs)
         group, own = found.placed.get(node, (None, []))
-        on_load = fixed.issuperset(node.outputs) and not any(kernels[k].launches for k in own)
-        times = [(kernels[k].seconds, kernels[k].launches) for k in own]
-        means = [seconds / count for seconds, count in times if seconds is not None]
         reports.append(
             GroupReport(
                 number=number,
@@ -118,11 +131,11 @@ def _groups(
                 weights=[described(v) for v in sources if v in positions and v in fixed],
                 reads=sorted({numbers[v.node] for v in sources if v.node in numbers}),
                 outputs=outputs[node],
-                on_load=on_load and bool(own),
+                on_load=node not in running and any(kernels[k].launches_on_load for k in own),
                 ir=format_graph(body),
                 scheduler=schedulers.get(group) if group else None,
                 kernels=own,
-                seconds=sum(means) if means else None,
+                seconds=sum(one.seconds for one in times[node]) if node in times else None,
                 notes=[],
             )
         )
@@ -191,7 +204,7 @@ def _host_calls(found: Recording, nodes: Sequence[Node]) -> list[HostCallReport]
             copies=copies,
             seconds=seconds.get(number),
         )
-        # The planner numbers host calls in the graph's order.
+        # The planner numbers host calls in the order in which it meets them.
         for number, (group, node) in zip(plan.host_calls, calls, strict=True)
     ]
 
@@ -201,7 +214,7 @@ def _seconds(found: Recording) -> dict[int, float]:
     seconds: dict[int, float] = {}
     if found.program and isinstance(found.timing, Timing):
         for launch, lap in zip(found.program.plan.launches, found.timing.launches, strict=True):
-            seconds[launch.kernel] = seconds.get(launch.kernel, 0) + lap
+            seconds[launch.kernel] = seconds.get(launch.kernel, 0) + lap.seconds
     return seconds
 
 
@@ -218,6 +231,10 @@ def _kernels(found: Recording, nodes: Sequence[Node]) -> list[KernelReport]:
     runs, loads = (
         collections.Counter(c.kernel for c in part) for part in (plan.launches, plan.prepare)
     )
+    if isinstance(found.timing, Timing) and not plan.is_straight:
+        runs.clear()
+        for launch, lap in zip(plan.launches, found.timing.launches, strict=True):
+            runs[launch.kernel] += lap.count
     reports = []
     for number, (kernel, code) in enumerate(zip(found.kernels, found.program.kernels, strict=True)):
         scheduler, schedule = _schedule(found, *next(iter(users[number].items())))

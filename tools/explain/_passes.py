@@ -4,30 +4,14 @@ import functools
 from collections.abc import Callable, Container, Iterator
 
 from treadle.explain._diff import Diff, diff
+from treadle.explain._plan import format_plan
 from treadle.explain._record import Recording
 from treadle.explain._report import PassReport, PassRun
-from treadle.ir import Graph, Kernel, Plan, format_graph, format_index, format_kernel
+from treadle.ir import Graph, Kernel, Plan, format_graph, format_kernel
 from treadle.pipeline import digest
 from treadle.pipeline._config import Pipeline
 from treadle.pipeline._extensions import Note, level_of
 from treadle.pipeline._runner import Event
-
-
-def _format_plan(plan: Plan) -> str:
-    return "\n".join(_plan_lines(plan))
-
-
-def _plan_lines(plan: Plan) -> Iterator[str]:
-    used = {slot for launch in plan.prepare + plan.launches for slot in launch.slots}
-    for number, slot in enumerate(plan.slots):
-        if number in used:
-            yield f"%{number}: {slot.lifetime.value}, {format_index(slot.nbytes)} bytes"
-    for part, launches in (("prepare", plan.prepare), ("run", plan.launches)):
-        for launch in launches:
-            slots = ", ".join(f"%{slot}" for slot in launch.slots)
-            node = plan.host_call(launch)
-            what = f"host call {node.title}" if node else f"kernel {launch.kernel}"
-            yield f"{part} {what}({slots})"
 
 
 def format_note(note: Note) -> str:
@@ -53,7 +37,7 @@ def report_passes(found: Recording, pipeline: Pipeline, drawn: Container[int]) -
         return format_graph(ir) if isinstance(ir, Graph) else format_kernel(ir)
 
     def run(event: Event, subject: str) -> PassRun:
-        show: Callable[..., str] = _format_plan if isinstance(event.before, Plan) else text
+        show: Callable[..., str] = format_plan if isinstance(event.before, Plan) else text
         same = event.before is event.after
         change = Diff() if same else diff(show(event.before), show(event.after))
         notes = [format_note(note) for note in event.notes if id(note) not in drawn]

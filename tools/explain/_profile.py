@@ -6,14 +6,23 @@ import attrs
 import numpy as np
 
 from treadle import BackendError
-from treadle.explain._explain import _groups, _host_calls, _kernels
+from treadle.explain._explain import _groups, _host_calls, _kernels, _steps
 from treadle.explain._record import record
-from treadle.explain._report import HostCallReport
-from treadle.explain._terminal import Line, _count, _duration, _host_call_table, _op_names, _table
-from treadle.explain._work import count_work
+from treadle.explain._report import HostCallReport, StepReport
+from treadle.explain._terminal import (
+    Line,
+    _count,
+    _duration,
+    _host_call_table,
+    _op_names,
+    _table,
+    plan_outline,
+)
+from treadle.explain._work import Work, count_work
+from treadle.ir import Node
 from treadle.pipeline._planning._planner import body_of
 from treadle.runtime._compiling._compiler import Compiler, Request
-from treadle.runtime._running._timing import Timing
+from treadle.runtime._running._timing import LaunchTime, Timing
 
 
 @attrs.frozen
@@ -46,6 +55,7 @@ class Profile:
     kernels: list[KernelProfile]
     """Those that run in a call, slowest first."""
     host_calls: list[HostCallReport]
+    plan: list[StepReport]
 
 
 def profile(
@@ -57,14 +67,14 @@ def profile(
     found = record(compiler, request, repeats, seconds)
     if not isinstance(found.timing, Timing):
         raise BackendError(f"there is nothing to time: {found.timing}. Use --backend cpu.")
-    nodes = found.launched_nodes()
+    nodes = [*found.launched()]
     kernels = _kernels(found, nodes)
     groups = _groups(found, nodes, kernels)
-    sizes = dict(zip(request.graph.sizes, request.sizes, strict=True))
-    total, rows = sum(found.timing.launches), []
+    times, rows = found.times_by_node(), []
+    total = sum(launch.seconds for launch in found.timing.launches)
     for kernel in (kernel for kernel in kernels if kernel.launches):
         own = [groups[number] for number in kernel.groups if not groups[number].on_load]
-        works = [count_work(body_of(nodes[group.number]), sizes) for group in own]
+        works = [_work(node, times.get(node, [])) for node in (nodes[g.number] for g in own)]
         spent = sum(group.seconds or 0 for group in own)
         siblings = {k for group in own for k in group.kernels if kernels[k].launches}
         rows.append(
@@ -92,7 +102,16 @@ def profile(
         kernel_seconds=sum(row.seconds for row in rows),
         kernels=sorted(rows, key=lambda row: -row.seconds),
         host_calls=[call for call in _host_calls(found, nodes) if not call.on_load],
+        plan=_steps(found),
     )
+
+
+def _work(node: Node, launches: Sequence[LaunchTime]) -> Work:
+    """For all of a group's runs in a call. If its sizes change, that is estimated from samples."""
+    busiest = max(launches, key=lambda launch: launch.count, default=LaunchTime())
+    body = body_of(node)
+    samples = [attrs.astuple(count_work(body, sizes)) for sizes in busiest.sizes] or [(0, 0, 0, 0)]
+    return Work(*(sum(part) * busiest.count // len(part) for part in zip(*samples, strict=True)))
 
 
 def _rate(amounts: Sequence[int], seconds: float) -> float | None:
@@ -128,3 +147,4 @@ def profile_lines(report: Profile) -> Iterator[Line]:
     if any(kernel.works_with for kernel in report.kernels):
         yield from ("", "* Several kernels share these ops, and the rate is for them together.")
     yield from _host_call_table(report.host_calls)
+    yield from plan_outline(report.plan)

@@ -1,5 +1,6 @@
 """Compile a program afresh while listening to every step, and then time it."""
 
+import collections
 import contextlib
 import time
 from collections.abc import Iterator
@@ -8,8 +9,8 @@ import attrs
 
 from treadle import BackendError
 from treadle.explain._misses import CacheState, cache_state
+from treadle.explain._regions import as_planned, walk_planned
 from treadle.ir import Graph, HostCall, Kernel, Node
-from treadle.pipeline import decompose_unaccepted
 from treadle.pipeline._runner import Event
 from treadle.runtime._cache import read_entry
 from treadle.runtime._compiling._compiler import Compiler, Request
@@ -19,7 +20,7 @@ from treadle.runtime._compiling._program import Program, module_source
 from treadle.runtime._compiling._progress import Progress
 from treadle.runtime._compiling._store import key_after_passes, likeliest_key, store
 from treadle.runtime._running._loaded import Loaded
-from treadle.runtime._running._timing import Timing, time_launches
+from treadle.runtime._running._timing import LaunchTime, Timing, time_launches
 from treadle.schedule import Group
 
 _TIMING_SECONDS = 3.0
@@ -33,6 +34,8 @@ class Recording:
     graph: Graph
     events: list[Event] = attrs.Factory(list)
     placed: dict[Node, tuple[Group, list[int]]] = attrs.Factory(dict)
+    origins: list[Node] = attrs.Factory(list)
+    """The node for each `origin` of a launch."""
     phases: dict[str, float] = attrs.Factory(dict)
     program: Program | None = None
     kernels: list[Kernel] = attrs.Factory(list)
@@ -47,10 +50,21 @@ class Recording:
 
     def place(self, node: Node, group: Group, kernels: list[int]) -> None:
         self.placed[node] = group, kernels
+        self.origins.append(node)
 
-    def launched_nodes(self) -> list[Node]:
-        """The nodes of the graph that have kernels, and its host calls."""
-        return [n for n in self.graph.nodes if n in self.placed or isinstance(n, HostCall)]
+    def launched(self) -> dict[Node, Graph]:
+        """The nodes that have kernels, and the host calls, each with the graph or body it is in."""
+        pairs = walk_planned(self.graph, self.placed)
+        return {n: graph for n, graph in pairs if n in self.placed or isinstance(n, HostCall)}
+
+    def times_by_node(self) -> dict[Node, list[LaunchTime]]:
+        """For each node that has kernels in a call, the times of its launches."""
+        times = collections.defaultdict(list)
+        if self.program and isinstance(self.timing, Timing):
+            for launch, one in zip(self.program.plan.launches, self.timing.launches, strict=True):
+                if launch.origin is not None:
+                    times[self.origins[launch.origin]].append(one)
+        return dict(times)
 
 
 def record(
@@ -72,7 +86,7 @@ def record(
             found.timing = f"{device.name} launches no kernels"
             return found
         with found.phase("kernels"):
-            found.graph = decompose_unaccepted(found.graph, compiler.runner.context)
+            found.graph = as_planned(found.graph, compiler.runner.context)
             program, found.kernels = compiler._generate(found.graph, progress)
         found.program = program
         if isinstance(key := key_after_passes(key, reader), Uncacheable):

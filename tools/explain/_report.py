@@ -29,7 +29,7 @@ class GroupReport:
     scheduler: str | None
     kernels: list[int]
     seconds: float | None
-    """The sum, over its kernels, of the mean time of a launch."""
+    """For all its launches in one call."""
     notes: list[str]
 
 
@@ -81,6 +81,7 @@ class KernelReport:
     barriers: list[str]
     groups: list[int]
     launches: int
+    """If the program was not timed, each launch in a loop or a branch counts once."""
     launches_on_load: int
     seconds: float | None
     ir: str
@@ -102,6 +103,18 @@ class HostCallReport:
 
 
 @attrs.frozen
+class StepReport:
+    """A line of the plan's tree. A region has the sums of the launches inside it, for one call."""
+
+    depth: int
+    kind: str
+    """One of `launch`, `region`, `size` and `upkeep`."""
+    text: str
+    launches: int | None
+    seconds: float | None
+
+
+@attrs.frozen
 class Report:
     program: str
     device: str
@@ -117,3 +130,4 @@ class Report:
     passes: list[PassReport]
     kernels: list[KernelReport]
     host_calls: list[HostCallReport]
+    plan: list[StepReport]

@@ -8,7 +8,14 @@ from typing import TypeAlias, TypeVar
 import click
 
 from treadle import InputError
-from treadle.explain._report import Boundary, GroupReport, HostCallReport, KernelReport, Report
+from treadle.explain._report import (
+    Boundary,
+    GroupReport,
+    HostCallReport,
+    KernelReport,
+    Report,
+    StepReport,
+)
 from treadle.pipeline import near_match
 
 Line: TypeAlias = str | tuple[str, str]  # text, or text and its style
@@ -91,6 +98,38 @@ def _host_call_table(calls: Sequence[HostCallReport]) -> Iterator[Line]:
     return _table("Host calls", ">group function >time arrays types", rows, len(rows))
 
 
+def plan_detail(steps: Sequence[StepReport]) -> Iterator[Line]:
+    def row(step: StepReport) -> Sequence[object]:
+        timed = ("", "") if step.launches is None else (step.launches, _duration(step.seconds))
+        return (*timed, "  " * step.depth + step.text)
+
+    return _table("Plan", ">launches >time step", [*map(row, steps)], len(steps))
+
+
+def plan_outline(steps: Sequence[StepReport]) -> Iterator[Line]:
+    """A plan's loops, branches and run-time sizes, with one line for the launches between them."""
+    if all(step.kind == "launch" for step in steps):
+        return
+    outline: list[StepReport] = []
+    shown = (step for step in steps if step.kind != "upkeep")
+    for (kind, depth), run in itertools.groupby(shown, lambda step: (step.kind, step.depth)):
+        stretch = list(run)
+        if kind == "launch":
+            names = _op_names([step.text.rpartition("(")[0] for step in stretch])
+            count, seconds = (
+                sum(s.launches or 0 for s in stretch),
+                sum(s.seconds or 0 for s in stretch),
+            )
+            is_timed = stretch[0].launches is not None
+            stretch = [
+                StepReport(
+                    depth, kind, names, count if is_timed else None, seconds if is_timed else None
+                )
+            ]
+        outline += stretch
+    yield from plan_detail(outline)
+
+
 def _edges(boundaries: Sequence[Boundary], most: int) -> str:
     shown = [f"{b.producer}>{b.consumer}" for b in boundaries[:most]]
     return " ".join([*shown, "..."] if len(boundaries) > most else shown)
@@ -143,11 +182,12 @@ def summary(report: Report, everything: bool) -> Iterator[Line]:
     rows = []
     for k in sorted(report.kernels, key=lambda kernel: -(kernel.seconds or 0)):
         scheduler = f"{k.scheduler} (tuned)" if k.tuned else k.scheduler
-        runs = k.launches or "on load"
+        runs = "on load" if k.launches_on_load and not k.launches else k.launches
         rows.append((k.number, k.label, scheduler, runs, len(k.barriers), _duration(k.seconds)))
     yield from _table("Kernels", ">kernel label scheduler >launches >barriers >time", rows, most)
     yield from _host_call_table(report.host_calls)
-    yield from ("", "For more: --group N, --kernel N, --pass NAME, --all, or --html FILE")
+    yield from plan_outline(report.plan)
+    yield from ("", "For more: --group N, --kernel N, --pass NAME, --plan, --all, or --html FILE")
 
 
 def _pick(items: Sequence[T], number: int, noun: str) -> T:

@@ -1,4 +1,4 @@
-// The header, and the three views of the report: graph, kernels and passes.
+// The header, and the four views of the report: graph, kernels, passes and plan.
 
 const report = JSON.parse(document.getElementById("report").textContent);
 const search = document.getElementById("search");
@@ -183,7 +183,7 @@ function kernelsView() {
   ];
   return listView(report.timing, ["Kernel", "Scheduler", "Launches", "Barriers"],
     [...report.kernels].sort((a, b) => b.seconds - a.seconds),
-    (k) => [[dim(`${k.number} `), k.label], k.tuned ? `tuned: ${k.tuned}` : k.scheduler, k.launches || "on load", k.barriers.length],
+    (k) => [[dim(`${k.number} `), k.label], k.tuned ? `tuned: ${k.tuned}` : k.scheduler, k.launches || (k.launches_on_load ? "on load" : 0), k.barriers.length],
     body, (k) => [`kernel ${k.number}`, k.label, k.scheduler, k.steps, k.barriers, k.source]);
 }
 
@@ -213,7 +213,21 @@ function passesView() {
     (p) => [p.name, p.owner, p.runs.map((run) => [run.notes, run.diff.lines.filter((line) => "+-".includes(line[0]))])]);
 }
 
-const makers = { Graph: graphView, Kernels: kernelsView, Passes: passesView }, views = {};
+function planView() {
+  const rows = report.plan.map((step) => html("div", { class: step.kind === "upkeep" ? "dim" : "" },
+    `${step.launches ?? ""}`.padStart(8), (step.launches === null ? "" : duration(step.seconds)).padStart(10),
+    "  ".repeat(step.depth + 1), step.text));
+  return {
+    element: html("section", { class: "list" }, html("p", { class: "dim" }, `Each step, with its launches and time in one call. ${report.timing}`), html("pre", {}, rows)),
+    texts: () => report.plan.map((step) => [step.text]),
+    filter(found) {
+      const shown = found && new Set(found);
+      rows.forEach((row, k) => (row.hidden = shown !== null && !shown.has(k)));
+    },
+  };
+}
+
+const makers = { Graph: graphView, Kernels: kernelsView, Passes: passesView, Plan: planView }, views = {};
 let current;
 
 function matches() {

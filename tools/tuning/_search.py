@@ -106,7 +106,10 @@ class Search:
         match answer:
             case Obstacle(needs_arrays=True):
                 if study.task.arrays is None:
-                    study.task = attrs.evolve(study.task, arrays=tuple(study.target.arrays()))
+                    if (arrays := study.target.arrays()) is None:
+                        study.obstacle = "the reference does not reach it with these sizes"
+                    else:
+                        study.task = attrs.evolve(study.task, arrays=tuple(arrays))
             case Obstacle(reason):
                 study.obstacle = reason
             case Listing():

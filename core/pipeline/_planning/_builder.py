@@ -90,6 +90,7 @@ class PlanBuilder:
     """For each slot, the reads of its contents that are still to come, with the current node's."""
     swapped: set[int] = attrs.Factory(set)
     _prepared: dict[tuple[int, tuple[int | None, ...]], tuple[int, ...]] = attrs.Factory(dict)
+    _placed: int = 0
     _numbers: dict[str, int] = attrs.Factory(dict)
     _scheduled: dict[tuple[str, tuple[Size, ...]], _Scheduled] = attrs.Factory(dict)
 
@@ -153,6 +154,8 @@ class PlanBuilder:
         steps = fused.steps if isinstance(fused, Scheduled) else None
         group, kernels, inherited = self._schedule(fused.body, steps)
         self.runner.placed(node or fused, group, [launch.kernel for _, launch in kernels])
+        kernels = [(kernel, attrs.evolve(one, origin=self._placed)) for kernel, one in kernels]
+        self._placed += 1
         given = dict(zip(group.graph.inputs, operands, strict=True))
         homes = {group.sources[value]: slot for value, slot in given.items()}
         for result, source in inherited.items():

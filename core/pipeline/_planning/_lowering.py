@@ -65,6 +65,11 @@ def decompose_unaccepted(graph: Graph, context: Context) -> Graph:
     return graph.rewrite(decompose)
 
 
+def is_scheduled_whole(node: Control, context: Context) -> bool:
+    """A scheduler may make one kernel of a region, if its results' shapes are known."""
+    return not node.binds and bool(context.scheduler_for(Group(Graph.of(node))))
+
+
 @attrs.define
 class Lowering:
     """`report` hears how many nodes are done, out of those that have been met."""
@@ -97,7 +102,7 @@ class Lowering:
             self.report(self._done, self._met)
             self._done += 1
             operands = [homes[value] for value in node.inputs]
-            if isinstance(node, Control) and not self._is_scheduled_whole(node):
+            if isinstance(node, Control) and not is_scheduled_whole(node, builder.runner.context):
                 settle(node.outputs, self._control(node, operands))
             else:
                 settle(node.outputs, self._compute(node, operands, fixed))
@@ -107,12 +112,6 @@ class Lowering:
 
     def _release(self, slots: Sequence[int]) -> None:
         self.builder.reads_left.subtract(slots)
-
-    def _is_scheduled_whole(self, node: Control) -> bool:
-        """A scheduler may make one kernel of a region, if its results' shapes are known."""
-        return not node.binds and bool(
-            self.builder.runner.context.scheduler_for(Group(Graph.of(node)))
-        )
 
     def _compute(self, node: Node, operands: list[int], fixed: frozenset[Value]) -> list[int]:
         builder = self.builder

@@ -86,6 +86,21 @@ def plan_graph(
     return plan, kernels
 
 
+def with_allocations(plan: Plan) -> Plan:
+    """The plan as a driver needs it. A straight one gets steps that test its sizes and allocate."""
+    if not plan.is_straight:
+        return plan
+    steps: list[PlanStep] = [Requirement(2**63 - 1 - plan.bound, TOO_LARGE)]
+    # On a device with memory of its own, a host call brings the memory of its results with it.
+    results = {slot for one in plan.launches if plan.host_call(one) for slot in one.written}
+    for slot in {**plan.slots_of_run, **dict.fromkeys(slot for slot, _ in plan.outputs)}:
+        lifetime = plan.slots[slot].lifetime
+        is_copied = lifetime is Lifetime.HOST and slot not in results
+        if is_copied or lifetime in (Lifetime.SCRATCH, Lifetime.OUTPUT):
+            steps.append(Allocate(slot, plan.slots[slot].nbytes))
+    return attrs.evolve(plan, run=(*steps, *plan.run))
+
+
 def _bounds(kernels: Sequence[Kernel]) -> Callable[[Launch], Index]:
     """A function that bounds the numbers in a launch's index arithmetic."""
     bounds = [(kernel_sizes(kernel), kernel_bound(kernel)) for kernel in kernels]

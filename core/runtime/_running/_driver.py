@@ -31,6 +31,7 @@ from treadle.runtime._running._arena import Arena
 T = TypeVar("T")
 _Sizes: TypeAlias = dict[Size, int]
 _Action: TypeAlias = Callable[[_Sizes], None]
+_Wrap: TypeAlias = Callable[[Launch, _Action], _Action]
 
 _VALUES_KEPT = 4  # for each step. Most see the same sizes in every trip and every call.
 # Waiting this often keeps the queue short, so that an error or Ctrl-C ends the loop soon.
@@ -51,13 +52,16 @@ def _evaluator(index: Index) -> Callable[[_Sizes], int]:
     return _remembered([*sizes_in(index)], functools.partial(evaluate_index, index))
 
 
-def python_driver(arena: Arena) -> _Action:
-    """Each step becomes a function of the sizes, which it may also change."""
-    return _block(arena, arena.plan.run)
+def python_driver(arena: Arena, wrap: _Wrap = lambda _, action: action) -> _Action:
+    """Each step becomes a function of the sizes, which it may also change.
+
+    `wrap` takes a launch and its function, and gives what to run in its place, as a timer does.
+    """
+    return _block(arena, arena.plan.run, wrap)
 
 
-def _block(arena: Arena, steps: Sequence[PlanStep]) -> _Action:
-    actions = [_action(arena, step) for step in steps]
+def _block(arena: Arena, steps: Sequence[PlanStep], wrap: _Wrap) -> _Action:
+    actions = [_action(arena, step, wrap) for step in steps]
 
     def run(sizes: _Sizes) -> None:
         for action in actions:
@@ -66,12 +70,12 @@ def _block(arena: Arena, steps: Sequence[PlanStep]) -> _Action:
     return run
 
 
-def _action(arena: Arena, step: PlanStep) -> _Action:
+def _action(arena: Arena, step: PlanStep, wrap: _Wrap) -> _Action:
     match step:
         case Launch() if arena.plan.host_call(step):
-            return functools.partial(arena.call_host, step)
+            return wrap(step, functools.partial(arena.call_host, step))
         case Launch():
-            return _launch(arena, step)
+            return wrap(step, _launch(arena, step))
         case Allocate():
             return functools.partial(_allocate, arena, step.slot, _evaluator(step.nbytes))
         case Swap():
@@ -83,12 +87,11 @@ def _action(arena: Arena, step: PlanStep) -> _Action:
         case Requirement():
             return functools.partial(_require, arena, step, _evaluator(step.index))
         case Branch():
-            then, otherwise = _block(arena, step.then), _block(arena, step.otherwise)
+            then, otherwise = _block(arena, step.then, wrap), _block(arena, step.otherwise, wrap)
             return lambda sizes: (then if _read(arena, step.flag, np.bool_) else otherwise)(sizes)
         case Repeat():
-            return functools.partial(
-                _repeat, arena, step, _block(arena, step.first), _block(arena, step.body)
-            )
+            first, body = _block(arena, step.first, wrap), _block(arena, step.body, wrap)
+            return functools.partial(_repeat, arena, step, first, body)
 
 
 def _launch(arena: Arena, launch: Launch) -> _Action:

@@ -1,17 +1,43 @@
 """Time a program on its device: whole calls, and each launch by itself."""
 
+import collections
+import functools
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
 
-from treadle.ir import Array, evaluate_index
+from treadle.ir import Array, Launch, Size
+from treadle.pipeline._planning._planner import with_allocations
 from treadle.runtime._compiling._compiler import Request
 from treadle.runtime._device import Call, Device
+from treadle.runtime._running._arena import Arena, Driver
+from treadle.runtime._running._driver import python_driver
 from treadle.runtime._running._executable import Executable
 from treadle.runtime._running._loaded import Launcher, Loaded
+
+_SAMPLES = 32
+
+
+@attrs.define
+class LaunchTime:
+    """All the runs of one launch in a call. A run with no work does not count."""
+
+    seconds: float = 0.0
+    count: int = 0
+    sizes: list[Mapping[Size, int]] = attrs.Factory(list)
+    """The known sizes in some of the runs, which are evenly spread."""
+    _stride: int = 1
+
+    def add(self, seconds: float, sizes: Mapping[Size, int]) -> None:
+        if self.count % self._stride == 0:
+            self.sizes.append(dict(sizes))
+            if len(self.sizes) > _SAMPLES:
+                self.sizes, self._stride = self.sizes[::2], 2 * self._stride
+        self.seconds += seconds
+        self.count += 1
 
 
 @attrs.frozen
@@ -19,8 +45,8 @@ class Timing:
     """Seconds. A launch counts from its start on the host until the device is idle."""
 
     calls: tuple[float, ...]
-    launches: tuple[float, ...]
-    """A median for each launch of the plan's `run`. One with no work takes zero."""
+    launches: tuple[LaunchTime, ...]
+    """One for each of the plan's `launches`, with the median of its time."""
 
     @property
     def call(self) -> float:
@@ -36,6 +62,7 @@ class Stopwatch(Device):
 
     def __init__(self, device: Device) -> None:
         self._device, self.name, self.description = device, device.name, device.description
+        self.runs_on_arrays = device.runs_on_arrays
         self.laps: list[float] = []
 
     def allocate(self, nbytes: int) -> Any:
@@ -63,6 +90,9 @@ class Stopwatch(Device):
 
         return launch
 
+    def download(self, memory: Any, target: Array) -> None:
+        self._device.download(memory, target)
+
     def timing(self, function: Callable[..., None]) -> Callable[..., None]:
         """A host call's function that adds a lap too."""
 
@@ -74,14 +104,32 @@ class Stopwatch(Device):
         return timed
 
 
+class _Profiler(Stopwatch):
+    """It walks the plan from Python, and adds each lap to the time of its launch."""
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        self.times = collections.defaultdict[int, LaunchTime](LaunchTime)  # by the launch's `id`
+
+    def driver(self, arena: Arena) -> Driver:
+        return python_driver(arena, lambda launch, run: functools.partial(self._run, launch, run))
+
+    def _run(self, launch: Launch, run: Driver, sizes: dict[Size, int]) -> None:
+        self.laps.clear()
+        run(sizes)
+        if self.laps:
+            self.times[id(launch)].add(sum(self.laps), sizes)
+
+
 def time_launches(loaded: Loaded, request: Request, repeats: int, seconds: float) -> Timing:
     """After a warm-up, time `repeats` calls each way, or as many as start within `seconds`.
 
     Launches run in the program's order on its real data, so each finds the caches as a call would.
     """
-    watch = Stopwatch(loaded.device)
+    profiler, plan = _Profiler(loaded.device), with_allocations(loaded.program.plan)
     whole = Executable(loaded, request.weights)
-    watched = attrs.evolve(loaded, device=watch, wrap_host_call=watch.timing)
+    program = attrs.evolve(loaded.program, plan=plan)
+    watched = attrs.evolve(loaded, program=program, device=profiler, wrap_host_call=profiler.timing)
     stepped = Executable(watched, request.weights)
 
     def timed(run: Callable[..., object]) -> float:
@@ -91,13 +139,13 @@ def time_launches(loaded: Loaded, request: Request, repeats: int, seconds: float
 
     timed(whole), timed(stepped)
     calls: list[float] = []
-    laps, deadline = [], time.perf_counter() + seconds
+    rounds, deadline = [], time.perf_counter() + seconds
     while not calls or (len(calls) < repeats and time.perf_counter() < deadline):
         calls.append(timed(whole))
-        watch.laps = []
+        profiler.times.clear()
         timed(stepped)
-        laps.append(watch.laps)
-    plan, medians = loaded.program.plan, map(statistics.median, zip(*laps, strict=True))
-    sizes = dict(zip(plan.sizes, request.sizes, strict=True))
-    launches = [next(medians) if evaluate_index(c.groups, sizes) else 0.0 for c in plan.launches]
+        rounds.append([profiler.times[id(launch)].seconds for launch in plan.launches])
+    medians = map(statistics.median, zip(*rounds, strict=True))
+    last = (profiler.times[id(launch)] for launch in plan.launches)
+    launches = (attrs.evolve(one, seconds=s) for one, s in zip(last, medians, strict=True))
     return Timing(tuple(calls), tuple(launches))
