@@ -5,7 +5,15 @@ from collections.abc import Sequence
 
 from treadle.ir import DType, Index, Iota, Op, Value, axes_of, ceil_div, maximum, minimum, product
 from treadle.ops._arithmetic import bitwise_and, bitwise_or, equal, isnan, where
-from treadle.ops._elementwise import arange, cast, constant, elementwise, finite_range, size_value
+from treadle.ops._elementwise import (
+    arange,
+    cast,
+    constant,
+    elementwise,
+    finite_range,
+    size_value,
+    widen,
+)
 from treadle.ops._images._windows import Window, fitted, slide
 from treadle.ops._reducing._reducers import Fold
 from treadle.ops._reducing._reductions import reduce
@@ -31,8 +39,12 @@ def _patches(source: Value, windows: Sequence[Window]) -> Value:
 
 
 def sum_pool(source: Value, windows: Sequence[Window]) -> Value:
-    """The sum of each window over the last axes. Divide by `window_sizes` for an average pool."""
-    return reduce(Fold(Op.ADD), _patches(source, windows), range(-len(windows), 0))
+    """The sum of each window over the last axes. Divide by `window_sizes` for an average pool.
+
+    16-bit floats are added in float32, which is then the result's dtype.
+    """
+    # Widening the patches, and not the source, leaves the windows reading plain memory.
+    return reduce(Fold(Op.ADD), widen(_patches(source, windows)), range(-len(windows), 0))
 
 
 def window_sizes(

@@ -153,7 +153,7 @@ def _max_pool(node: OnnxNode) -> list[Value]:
 
 
 def _average_pool(node: OnnxNode) -> Value:
-    source, rounds_up = ops.widen(node[0]), node.attribute("ceil_mode", 0)
+    source, rounds_up = node[0], node.attribute("ceil_mode", 0)
     declared, windows = _pool_windows(node, rounds_up)
     padding = None
     if node.attribute("count_include_pad", 0):
@@ -165,7 +165,7 @@ def _average_pool(node: OnnxNode) -> Value:
             )
         padding = [(window.before, window.after) for window in declared]
     totals = ops.sum_pool(source, windows)
-    sizes = ops.window_sizes(source.shape[2:], windows, source.dtype, counted_padding=padding)
+    sizes = ops.window_sizes(source.shape[2:], windows, totals.dtype, counted_padding=padding)
     return ops.cast(divide(totals, sizes), node[0].dtype)
 
 

@@ -80,9 +80,9 @@ def _average_pool(
     with_padding: bool,
     divisor: int | None,
 ) -> Value:
-    windows, x = _windows(rank, size, stride, padding, [1], ceil), ops.widen(x)
+    windows = _windows(rank, size, stride, padding, [1], ceil)
     sums = ops.sum_pool(x, windows)
-    divisors = _divisors(x.shape[-rank:], windows, with_padding, divisor, x.dtype)
+    divisors = _divisors(x.shape[-rank:], windows, with_padding, divisor, sums.dtype)
     return elementwise(Op.DIV if x.dtype.kind == "f" else Op.TRUNC_DIV, sums, divisors)
 
 
