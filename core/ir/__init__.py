@@ -82,10 +82,12 @@ from treadle.ir._indices._overflow import kernel_bound as kernel_bound
 from treadle.ir._indices._run_time import Requirement as Requirement
 from treadle.ir._indices._run_time import is_run_time as is_run_time
 from treadle.ir._indices._sizes import example_shape as example_shape
+from treadle.ir._indices._sizes import expect_at_most as expect_at_most
 from treadle.ir._indices._sizes import expect_equal as expect_equal
 from treadle.ir._indices._sizes import holds as holds
 from treadle.ir._indices._sizes import is_equal as is_equal
 from treadle.ir._indices._sizes import is_less as is_less
+from treadle.ir._indices._sizes import is_surely_equal as is_surely_equal
 from treadle.ir._indices._sizes import require as require
 from treadle.ir._indices._sizes import specialise as specialise
 from treadle.ir._indices._sizes import specialise_if_long as specialise_if_long

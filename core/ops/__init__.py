@@ -35,7 +35,6 @@ from treadle.ops._composites import matmul as matmul
 from treadle.ops._composites import stack as stack
 from treadle.ops._control import cond as cond
 from treadle.ops._control import loop as loop
-from treadle.ops._control import run_time_size as run_time_size
 from treadle.ops._einsum import einsum as einsum
 from treadle.ops._elementwise import arange as arange
 from treadle.ops._elementwise import bitcast as bitcast
@@ -86,10 +85,17 @@ from treadle.ops._reducing._reductions import reduce_many as reduce_many
 from treadle.ops._reducing._reductions import scan as scan
 from treadle.ops._reducing._reductions import scan_many as scan_many
 from treadle.ops._reducing._reductions import variance as variance
+from treadle.ops._selection import Unique as Unique
+from treadle.ops._selection import compress as compress
+from treadle.ops._selection import nonzero as nonzero
+from treadle.ops._selection import put_compressed as put_compressed
+from treadle.ops._selection import unique as unique
+from treadle.ops._sizes import run_time_size as run_time_size
 from treadle.ops._updates import update as update
 from treadle.ops._views import along_axis as along_axis
 from treadle.ops._views import broadcast_shapes as broadcast_shapes
 from treadle.ops._views import broadcast_to as broadcast_to
+from treadle.ops._views import describe_extent as describe_extent
 from treadle.ops._views import describe_shape as describe_shape
 from treadle.ops._views import expand_dims as expand_dims
 from treadle.ops._views import flip as flip

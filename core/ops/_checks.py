@@ -1,7 +1,7 @@
 """Fail a call with a message, for a reason that only the data shows."""
 
 from treadle._errors import InputError
-from treadle.ir import Check, DType, Op, Value, is_equal
+from treadle.ir import Check, DType, Op, Value, is_surely_equal
 from treadle.ir._failure import exception_name
 from treadle.ops._reducing._reducers import Fold
 from treadle.ops._reducing._reductions import reduce
@@ -29,4 +29,4 @@ def _broadcasts(condition: Value, value: Value) -> bool:
     if len(condition.shape) > len(value.shape):
         return False
     pairs = zip(reversed(condition.shape), reversed(value.shape), strict=False)
-    return all(own == 1 or is_equal(own, other) for own, other in pairs)
+    return all(own == 1 or is_surely_equal(own, other) for own, other in pairs)

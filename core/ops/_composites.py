@@ -17,7 +17,7 @@ from treadle.ir import (
     Value,
     at_least,
     below,
-    is_equal,
+    expect_equal,
 )
 from treadle.ops._elementwise import cast, constant, elementwise, widen
 from treadle.ops._reducing._reducers import Fold
@@ -68,7 +68,8 @@ def matmul(left: Value, right: Value) -> Value:
     """`numpy.matmul`, with its rules for vectors and for batch axes."""
     a = expand_dims(left, [0]) if len(left.shape) == 1 else left
     b = expand_dims(right, [1]) if len(right.shape) == 1 else right
-    if not (a.shape and b.shape and is_equal(a.shape[-1], b.shape[-2])):
+    problem = "cannot multiply matrices whose inner extents differ"
+    if not (a.shape and b.shape and expect_equal(a.shape[-1], b.shape[-2], problem)):
         raise InputError(
             f"cannot multiply matrices {describe_shape(left.shape)} and"
             f" {describe_shape(right.shape)}"
@@ -170,9 +171,11 @@ def concatenate(parts: Sequence[Value], axis: int) -> Value:
         raise InputError("there is nothing to concatenate")
     first = parts[0].shape
     axis = normalise_axis(axis, len(first))
+    problem = f"cannot join arrays along axis {axis}: they differ on another axis"
     for part in parts:
         if len(part.shape) != len(first) or not all(
-            k == axis or is_equal(extent, first[k]) for k, extent in enumerate(part.shape)
+            k == axis or expect_equal(extent, first[k], problem)
+            for k, extent in enumerate(part.shape)
         ):
             raise InputError(
                 f"cannot join {describe_shape(first)} and {describe_shape(part.shape)}"

@@ -1,13 +1,11 @@
-"""Build loops and branches, and bind sizes that the data decides."""
+"""Build loops and branches."""
 
 from collections.abc import Callable, Sequence
 
 from treadle._errors import InputError
 from treadle.ir import (
-    BindSize,
     Cond,
     Constant,
-    Control,
     DType,
     Index,
     Input,
@@ -29,32 +27,12 @@ from treadle.ir._graphs._control import differing_extents
 from treadle.ir._graphs._staging import close_bodies
 from treadle.ir._indices._run_time import RegionScope, new_size, region_scope
 from treadle.ir._indices._sizes import is_tracing
-from treadle.ops._elementwise import cast, constant, elementwise, size_value
+from treadle.ops._elementwise import constant, elementwise, size_value
+from treadle.ops._sizes import hand_out
 from treadle.ops._updates import update
 from treadle.ops._views import broadcast_to, reshape, view
 
 _UNEVEN_ROWS = "a loop stacks values whose shapes differ from trip to trip"
-
-
-def run_time_size(count: Value, label: str = "count", *, at_most: Index | None = None) -> Size:
-    """An integer from the data as a size, which shapes and views can use like any other.
-
-    The call fails if it is negative. `at_most` is a promise: the program does not test it.
-    """
-    if count.dtype.kind not in "iu" or count.type.size != 1:
-        raise InputError(f"a size must be one integer, not {count.type}")
-    size = new_size(label, at_most)
-    _hand_out(BindSize(cast(reshape(count, []), DType.INT64), size))
-    return size
-
-
-def _hand_out(node: Control) -> list[Value]:
-    """The node's results. Whatever uses a size that it binds will come after it."""
-    for size in node.binds:
-        assert size._origin, "the builders make their own sizes"
-        size._origin.witness = next(value for value in node.outputs if size in value.shape)
-        size._origin.closed = False
-    return list(node.outputs)
 
 
 def cond(
@@ -76,7 +54,7 @@ def cond(
     results[1] = [_respelled(b, a.shape) for a, b in zip(*results, strict=True)]
     sizes = tuple(new_size("merged") for _ in differing_extents(*results))
     bodies, captured = close_bodies(scopes, results)
-    return _hand_out(Cond(flag, captured, bodies[0], bodies[1], sizes))
+    return hand_out(Cond(flag, captured, bodies[0], bodies[1], sizes))
 
 
 def _flag(condition: Value) -> Value:
@@ -151,7 +129,7 @@ def loop(
         return []
     (body,), captured = close_bodies([scope], [following], carried)
     operands = (*initial, *(value for stack in stacks for value in stack.initial()), *captured)
-    results = _hand_out(Loop(body, operands, counter, trips, tested))
+    results = hand_out(Loop(body, operands, counter, trips, tested))
     final = iter(results[len(initial) :])
     stacked = [stack.result([next(final) for _ in stack.carried]) for stack in stacks]
     return [*results[: len(initial)], *stacked]

@@ -5,14 +5,16 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from treadle._errors import InputError
-from treadle.ir import Index, Op, Value, is_equal, product
+from treadle.ir import Index, Op, Value, expect_equal, product
 from treadle.ops._composites import matmul
 from treadle.ops._elementwise import cast, elementwise
 from treadle.ops._reducing._reducers import Fold
 from treadle.ops._reducing._reductions import reduce
+from treadle.ops._sizes import broadcast_step
 from treadle.ops._views import broadcast_shapes, describe_shape, reshape, view
 
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
+_NO_DIAGONAL = "the axes of an einsum's operand that share a label differ in extent"
 
 
 class _Term(NamedTuple):
@@ -30,7 +32,7 @@ def einsum(equation: str, operands: Sequence[Value]) -> Value:
     extents: dict[str, Index] = {}
     for value, labels in terms:
         for label, extent in zip(labels, value.shape, strict=True):
-            if not is_equal(extent, value.shape[labels.index(label)]):
+            if not expect_equal(extent, value.shape[labels.index(label)], _NO_DIAGONAL):
                 raise InputError(f"{describe_shape(value.shape)} has no diagonal for {label!r}")
             (extents[label],) = broadcast_shapes((extents.get(label, 1),), (extent,))
     if not arrow:
@@ -66,8 +68,14 @@ def _arranged(term: _Term, order: Sequence[str], extents: Mapping[str, Index]) -
     return view(
         term.value,
         [extents[label] for label in order],
-        lambda out: [out[order.index(c)] if is_equal(n, extents[c]) else 0 for c, n in pairs],
+        lambda out: [out[order.index(c)] * _step(n, extents[c]) for c, n in pairs],
     )
+
+
+def _step(extent: Index, target: Index) -> Index:
+    step = broadcast_step(extent, target)
+    assert step is not None, "the target is what all the extents of its label broadcast to"
+    return step
 
 
 def _summed(term: _Term, needed: set[str], extents: Mapping[str, Index]) -> _Term:

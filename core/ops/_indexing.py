@@ -15,8 +15,10 @@ from treadle.ir import (
     Var,
     at_least,
     below,
-    is_equal,
-    is_less,
+    expect_at_most,
+    holds,
+    is_run_time,
+    is_surely_equal,
     maximum,
     minimum,
     product,
@@ -51,7 +53,7 @@ def pad(
     if len(widths) != len(source.shape):
         raise InputError(f"{len(widths)} pairs of widths cannot pad {describe_shape(source.shape)}")
     shape = [n + before + after for n, (before, after) in zip(source.shape, widths, strict=True)]
-    if any(is_less(extent, 0) for extent in shape):
+    if not all(expect_at_most(0, n, "the padding crops more than there is") for n in shape):
         raise InputError(f"the padding crops more than there is of {describe_shape(source.shape)}")
     if mode != "constant":
         return view(
@@ -83,23 +85,33 @@ def pad(
     return elementwise(Op.SELECT, view(constant(True), shape, lambda _: (), inside), padded, fill)
 
 
+def _positive_part(width: Index) -> Index:
+    if holds(width):
+        return width
+    return maximum(width, 0) if is_run_time(width) else 0
+
+
 def _folded(place: Index, extent: Index, before: Index, after: Index, mode: str) -> Index:
     """Where a position of a padded axis lies in the source."""
-    if not (is_less(0, before) or is_less(0, after)):
+    if holds(-before) and holds(-after):
         return place - before
-    start, lead = (-before, 0) if is_less(before, 0) else (0, before)
-    last = extent - start + (after if is_less(after, 0) else 0) - 1
-    if is_less(last, 0):
-        raise InputError(f"the mode {mode!r} cannot pad an empty axis")
+    lead, trail = _positive_part(before), _positive_part(after)
+    start = lead - before
+    last = extent - start + after - trail - 1
+    problem = f"the mode {mode!r} cannot pad an empty axis"
+    needed = minimum(lead + trail, 1) if is_run_time(lead + trail) else 1
+    if not expect_at_most(needed, last + 1, problem):
+        raise InputError(problem)
     at = place - lead
     if mode == "wrap":
         return start + at % (last + 1)
     if mode == "reflect":
-        at = at % (2 * last) if is_less(last, lead) or is_less(last, after) else maximum(at, -at)
+        near = holds(last - lead) and holds(last - after)
+        at = maximum(at, -at) if near else at % (2 * last)
         at = minimum(at, 2 * last - at)
     if mode == "symmetric":
-        far = is_less(last + 1, lead) or is_less(last + 1, after)
-        at = at % (2 * last + 2) if far else maximum(at, -1 - at)
+        near = holds(last + 1 - lead) and holds(last + 1 - after)
+        at = maximum(at, -1 - at) if near else at % (2 * last + 2)
         at = minimum(at, 2 * last + 1 - at)
     return start + minimum(maximum(at, 0), last)
 
@@ -134,8 +146,9 @@ def take_points(table: Value, indices: Sequence[Value]) -> Value:
 def _points(table: Value, indices: Value, axis: int) -> list[Value]:
     """The full coordinates of the elements that `indices` picks along an axis."""
     rank = len(table.shape)
-    if len(indices.shape) != rank or any(
-        k != axis and is_less(table.shape[k], indices.shape[k]) for k in range(rank)
+    if len(indices.shape) != rank or not all(
+        k == axis or expect_at_most(indices.shape[k], table.shape[k], "the indices do not fit")
+        for k in range(rank)
     ):
         raise InputError(
             f"indices of shape {describe_shape(indices.shape)} do not fit"
@@ -173,7 +186,7 @@ def put_along_axis(
     axis = normalise_axis(axis, len(base.shape))
     points = _points(base, indices, axis)
     shape = (*base.shape[:axis], indices.shape[axis], *base.shape[axis + 1 :])
-    if indices.dtype.kind not in "iu" or not all(map(is_equal, shape, indices.shape)):
+    if indices.dtype.kind not in "iu" or not all(map(is_surely_equal, shape, indices.shape)):
         return put_points(base, points, updates, op)
     return _scatter(base, broadcast_to(indices, shape), broadcast_to(updates, shape), axis, op)
 

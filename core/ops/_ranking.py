@@ -1,23 +1,37 @@
-"""Sort, or find the greatest or least elements in order, with a fixed set of comparisons."""
+"""Sort, or find the greatest or least elements in order."""
 
 import math
 
 import numpy as np
 
 from treadle._errors import InputError
-from treadle.ir import DType, Op, Value, ceil_div, specialise
-from treadle.ops._elementwise import arange, cast, constant, elementwise
+from treadle.ir import (
+    DType,
+    Index,
+    Op,
+    Value,
+    ceil_div,
+    expect_at_most,
+    is_run_time,
+    specialise,
+)
+from treadle.ops._control import loop
+from treadle.ops._elementwise import arange, cast, constant, elementwise, size_value
 from treadle.ops._indexing import pad, put_along_axis, take_along_axis
+from treadle.ops._radix_sort import radix_order, sort_keys
 from treadle.ops._reducing._reducers import Fold
 from treadle.ops._reducing._reductions import reduce
 from treadle.ops._views import (
     broadcast_to,
+    describe_extent,
     expand_dims,
     flip,
     normalise_axis,
     reshape,
     slice_axis,
+    swap_axes,
     transpose,
+    view,
 )
 
 _SHRINK = 4  # a round keeps at most one element in this many
@@ -25,36 +39,67 @@ _LEAST_BLOCK = 64
 
 
 def top_k(
-    source: Value, count: int, axis: int = -1, *, largest: bool = True
+    source: Value, count: Index, axis: int = -1, *, largest: bool = True
 ) -> tuple[Value, Value]:
     """The `count` best elements along an axis and their positions, the best first.
 
     Of equal elements the earlier comes first, and NaN is greater than any number. Blocks of the
     axis are ranked and their winners meet in the next round, which takes `O(length * count)`.
+    If the length is symbolic and the count is not small, the axis is sorted instead.
     """
-    rank = len(source.shape)
-    axis = normalise_axis(axis, rank)
-    length = specialise(source.shape[axis])
-    if not 0 <= count <= length:
-        raise InputError(f"cannot take {count} elements from an axis of length {length}")
-    order = [*range(axis), *range(axis + 1, rank), axis]
-    values = transpose(source, order)
-    rows = values.shape[:-1]
+    axis = normalise_axis(axis, len(source.shape))
+    length, problem = source.shape[axis], "cannot take more elements than an axis has"
+    if not (expect_at_most(0, count, problem) and expect_at_most(count, length, problem)):
+        raise InputError(
+            f"cannot take {describe_extent(count)} elements from an axis of length"
+            f" {describe_extent(length)}"
+        )
+    if not isinstance(count, int) or (count > _LEAST_BLOCK and not isinstance(length, int)):
+        return _first_by_radix(source, count, axis, largest)
+    values = swap_axes(source, axis, -1)
     places = broadcast_to(arange(length), values.shape)
-    blocks = 0
-    while count and blocks != 1:
-        size = min(length, max(_LEAST_BLOCK, _SHRINK * count))
-        blocks = specialise(ceil_div(length, size))
-        # The padding comes last, so it loses its ties.
-        widths = [(0, 0)] * (rank - 1) + [(0, blocks * size - length)]
-        padded = pad(values, widths, fill=_worst(source.dtype, largest)), pad(places, widths)
-        split = [reshape(part, (*rows, blocks, size)) for part in padded]
-        winners = slice_axis(_sorting_order(split[0], largest), -1, 0, count)
-        length = blocks * count
-        values, places = (reshape(take_along_axis(p, winners, -1), (*rows, length)) for p in split)
-    back = [order.index(k) for k in range(rank)]
-    values, places = (transpose(slice_axis(part, -1, 0, count), back) for part in (values, places))
+    size = max(_LEAST_BLOCK, _SHRINK * count)
+    if count and isinstance(length, int):
+        blocks = 0
+        while blocks != 1:
+            blocks = ceil_div(length, size)
+            values, places = _winners(values, places, count, min(length, size), largest)
+            length = blocks * count
+    elif count:
+
+        def next_round(_: Index, __: Value, values: Value, places: Value) -> list[Value]:
+            has_blocks = elementwise(Op.LT, size, size_value(values.shape[-1]))
+            return [has_blocks, *_winners(values, places, count, size, largest)]
+
+        _, values, places = loop(next_round, [constant(True), values, places], tested=True)
+    return _leading(values, count, axis), _leading(places, count, axis)
+
+
+def _leading(rows: Value, count: Index, axis: int) -> Value:
+    """The first elements of each row, with the last axis swapped back to its place."""
+    return swap_axes(view(rows, (*rows.shape[:-1], count), lambda out: out), axis, -1)
+
+
+def _winners(
+    values: Value, places: Value, count: int, size: int, largest: bool
+) -> tuple[Value, Value]:
+    """The `count` best of each block of `size` elements along the last axis."""
+    *rows, length = values.shape
+    blocks = ceil_div(length, size)
+    # The padding comes last, so it loses its ties.
+    widths = [*((0, 0) for _ in rows), (0, blocks * size - length)]
+    padded = pad(values, widths, fill=_worst(values.dtype, largest)), pad(places, widths)
+    split = [reshape(part, (*rows, blocks, size)) for part in padded]
+    winners = slice_axis(_sorting_order(split[0], largest), -1, 0, count)
+    shape = (*rows, blocks * count)
+    values, places = (reshape(take_along_axis(part, winners, -1), shape) for part in split)
     return values, places
+
+
+def _first_by_radix(source: Value, count: Index, axis: int, largest: bool) -> tuple[Value, Value]:
+    keys = sort_keys(swap_axes(source, axis, -1))
+    places = _leading(radix_order(elementwise(Op.NOT, keys) if largest else keys), count, axis)
+    return take_along_axis(source, places, axis), places
 
 
 def _worst(dtype: DType, largest: bool) -> Value:
@@ -68,15 +113,19 @@ def sort(source: Value, axis: int = -1) -> tuple[Value, Value]:
     """A stable sort along an axis, with NaN last: the elements, and where they were.
 
     A long axis goes through a bitonic network, which takes `O(length * log(length)**2)`.
+    One whose length is a run-time size gets a radix sort.
     """
     rank = len(source.shape)
     axis = normalise_axis(axis, rank)
+    if is_run_time(source.shape[axis]):
+        return _first_by_radix(source, source.shape[axis], axis, largest=False)
     length = specialise(source.shape[axis])
     if source.dtype is DType.BOOL:
         values, places = sort(cast(source, DType.UINT8), axis)
         return cast(values, DType.BOOL), places
     if length <= _LEAST_BLOCK:
-        return top_k(source, length, axis, largest=False)
+        shape = (*source.shape[:axis], length, *source.shape[axis + 1 :])
+        return top_k(broadcast_to(source, shape), length, axis, largest=False)
     order, levels = [*range(axis), *range(axis + 1, rank), axis], (length - 1).bit_length()
     widths = [(0, 0)] * (rank - 1) + [(0, 2**levels - length)]
     values = pad(transpose(source, order), widths, fill=_worst(source.dtype, largest=False))

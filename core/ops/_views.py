@@ -12,11 +12,11 @@ from treadle.ir import (
     View,
     axes_of,
     ceil_div,
+    expect_at_most,
     expect_equal,
     format_index,
     format_shape,
     is_equal,
-    is_less,
     is_run_time,
     minimum,
     product,
@@ -29,8 +29,8 @@ from treadle.ir._indices._sizes import (
     example_shape,
     is_negative,
     passes_the_end,
-    specialise_if_long,
 )
+from treadle.ops._sizes import broadcast_extent, broadcast_step, one_if_negative, shortened
 
 # Numbers beyond these are clamped to their axis. A step is multiplied by a variable, by the stride
 # of its axis and by the steps of further slices, so it has less room than an offset.
@@ -43,6 +43,11 @@ def describe_shape(shape: Sequence[Index]) -> str:
         return format_shape([e if is_run_time(e) else example_shape((e,))[0] for e in shape])
     except IRError:  # a size that no trace made has no value, so it goes by its label
         return format_shape(shape)
+
+
+def describe_extent(extent: Index) -> str:
+    """One extent for a message, as `describe_shape` gives it."""
+    return format_index(extent if is_run_time(extent) else example_shape((extent,))[0])
 
 
 def view(
@@ -124,9 +129,14 @@ def squeeze(source: Value, axes: Sequence[int] | None = None) -> Value:
     if axes is None:
         axes = [axis for axis, extent in enumerate(source.shape) if is_equal(extent, 1)]
     dropped = normalise_axes(axes, len(source.shape))
-    if not all(is_equal(source.shape[axis], 1) for axis in dropped):
+    if not all(expect_equal(source.shape[k], 1, "a squeezed extent is not 1") for k in dropped):
         raise InputError(f"cannot squeeze axes {tuple(axes)} of {describe_shape(source.shape)}")
-    return reshape(source, [e for axis, e in enumerate(source.shape) if axis not in dropped])
+    kept = [axis for axis in range(len(source.shape)) if axis not in dropped]
+    return view(
+        source,
+        [source.shape[axis] for axis in kept],
+        lambda out: [out[kept.index(k)] if k in kept else 0 for k in range(len(source.shape))],
+    )
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
@@ -137,10 +147,8 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
         for axis, extent in enumerate(shape, rank - len(shape)):
             if result[axis] == 1:
                 result[axis] = extent
-            elif extent == 1 or is_equal(extent, result[axis]) or is_equal(extent, 1):
-                continue
-            elif is_equal(result[axis], 1):
-                result[axis] = extent
+            elif (joint := broadcast_extent(result[axis], extent)) is not None:
+                result[axis] = joint
             else:
                 raise InputError(f"cannot broadcast {' with '.join(map(describe_shape, shapes))}")
     return tuple(result)
@@ -152,14 +160,12 @@ def broadcast_to(source: Value, shape: Sequence[Index]) -> Value:
         return source
     lead = len(shape) - len(source.shape)
     pairs = list(zip(source.shape, shape[max(lead, 0) :], strict=False))
-    follows = [have != 1 and is_equal(have, want) for have, want in pairs]
-    if lead < 0 or not all(f or is_equal(p[0], 1) for f, p in zip(follows, pairs, strict=True)):
+    steps = [step for pair in pairs if (step := broadcast_step(*pair)) is not None]
+    if lead < 0 or len(steps) != len(pairs):
         raise InputError(
             f"cannot broadcast {describe_shape(source.shape)} to {describe_shape(shape)}"
         )
-    return view(
-        source, shape, lambda out: [out[lead + k] if f else 0 for k, f in enumerate(follows)]
-    )
+    return view(source, shape, lambda out: [out[lead + k] * step for k, step in enumerate(steps)])
 
 
 def slice_axis(
@@ -169,7 +175,7 @@ def slice_axis(
     if step == 0:
         raise InputError("a slice step cannot be zero")
     axis = normalise_axis(axis, len(source.shape))
-    extent = specialise_if_long(source.shape[axis])
+    extent = shortened(source.shape[axis])
     low, high = (0, extent) if step > 0 else (-1, extent - 1)
 
     def clamp(bound: Index | None, default: Index) -> Index:
@@ -179,7 +185,11 @@ def slice_axis(
             return high
         if passes_the_end(-bound, extent, VAST_OFFSET):
             return low
-        return -clamp_to(-bound - extent, -low) if is_less(bound, 0) else clamp_to(bound, high)
+        from_end = one_if_negative(bound)
+        if from_end == 0:
+            return clamp_to(bound, high)
+        place = -clamp_to(-bound - extent * from_end, -low)
+        return place if from_end == 1 else clamp_to(place, high)
 
     first, last = clamp(start, low if step > 0 else high), clamp(stop, high if step > 0 else low)
     length = -clamp_to((first - last) * (1 if step > 0 else -1), 0)
@@ -197,8 +207,12 @@ def take_one(source: Value, axis: int, position: Index) -> Value:
     """The elements at one position of an axis, without that axis."""
     axis = normalise_axis(axis, len(source.shape))
     extent = source.shape[axis]
-    place = position + extent if is_less(position, 0) else position
-    if is_less(place, 0) or not is_less(place, extent):
+    place = position + extent * one_if_negative(position)
+    problem = f"an index is out of range for axis {axis}"
+    if not all(
+        expect_at_most(low, high, problem, error=IndexError)
+        for low, high in ((0, place), (place, extent - 1))
+    ):
         raise InputError(
             f"index {format_index(position)} is out of range for axis {axis} of"
             f" {describe_shape(source.shape)}"

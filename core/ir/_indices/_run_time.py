@@ -49,6 +49,8 @@ class Origin:
     required: set[Index] = attrs.Factory(set)
     """All that has been required of it anywhere, which a pass may therefore require again."""
     closed: bool = False
+    broadcasts: dict[Index, tuple[Index, ...]] = attrs.Factory(dict)
+    """For a formula that broadcasting has made, the extents that went into it."""
 
 
 @attrs.define(eq=False)
@@ -75,6 +77,14 @@ def region_scope() -> Iterator[RegionScope]:
         _region.reset(token)
 
 
+def open_regions() -> list[RegionScope | None]:
+    """The bodies that are being built, from the innermost out, and last None for the graph."""
+    regions = [_region.get()]
+    while region := regions[-1]:
+        regions.append(region.outer)
+    return regions
+
+
 def new_size(label: str, limit: Index | None = None) -> Size:
     return Size(label, _origin=Origin(limit))
 
@@ -83,6 +93,11 @@ def _origins(index: Index) -> list[tuple[Size, Origin]]:
     """The run-time sizes of an index, the latest first."""
     found = [(size, size._origin) for size in sizes_in(index) if size._origin]
     return sorted(found, key=lambda pair: -pair[0]._serial)
+
+
+def latest_origin(index: Index) -> Origin:
+    """That of the run-time size in the index which was made last."""
+    return _origins(index)[0][1]
 
 
 def is_run_time(index: Index) -> bool:

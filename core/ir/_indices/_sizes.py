@@ -133,6 +133,23 @@ def expect_equal(left: Index, right: Index, message: str) -> bool:
     return is_equal(left, right)
 
 
+def expect_at_most(
+    left: Index, right: Index, message: str, *, error: type[Exception] = ValueError
+) -> bool:
+    """Whether `left <= right`. What only the running program can tell is required, and is True."""
+    if is_run_time(right - left) and not holds(left - right - 1):
+        require((right - left,), message, error=error)
+        return True
+    return not is_less(right, left)
+
+
+def is_surely_equal(left: Index, right: Index) -> bool:
+    """`is_equal`, but False where only the running program can tell."""
+    if is_run_time(left - right):
+        return holds(left - right) and holds(right - left)
+    return is_equal(left, right)
+
+
 def is_negative(extent: Index) -> bool:
     """Whether a shape must be refused for this extent. The answer becomes a guard.
 

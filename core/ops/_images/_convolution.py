@@ -13,8 +13,10 @@ from treadle.ir import (
     TensorType,
     Value,
     Var,
+    expect_at_most,
+    expect_equal,
     flatten,
-    is_less,
+    is_run_time,
     product,
     specialise,
     unflatten,
@@ -99,15 +101,25 @@ class Convolution(Composite):
         return [view(MatMul(rows, right).output(), self.types[0].shape, locate)]
 
 
-def _fixed_extents(source: Value, weights: Value, rank: int) -> tuple[Value, Value]:
-    """The operands with constant channel counts and windows."""
+def _fixed_extents(
+    source: Value, weights: Value, rank: int, axis: int, groups: int
+) -> tuple[Value, Value]:
+    """The operands with constant channel counts and windows.
+
+    The source should have `groups` times as many channels as the weights have along `axis`.
+    """
     if not len(source.shape) == len(weights.shape) == rank + 2:
         raise InputError(
             f"a convolution over {rank} axes cannot take {describe_shape(source.shape)} and"
             f" {describe_shape(weights.shape)}"
         )
-    shape = (source.shape[0], specialise(source.shape[1]), *source.shape[2:])
-    return broadcast_to(source, shape), broadcast_to(weights, [*map(specialise, weights.shape)])
+    weights = broadcast_to(weights, [*map(specialise, weights.shape)])
+    (batch, channels, *space), wanted = source.shape, weights.shape[axis] * groups
+    if not is_run_time(channels):
+        channels = specialise(channels)
+    elif expect_equal(channels, wanted, "the weights of a convolution do not fit its channels"):
+        channels = wanted
+    return broadcast_to(source, (batch, channels, *space)), weights
 
 
 def _misfit(source: Value, weights: Value, groups: int) -> InputError:
@@ -120,7 +132,7 @@ def _misfit(source: Value, weights: Value, groups: int) -> InputError:
 
 def convolve(source: Value, weights: Value, windows: Sequence[Window], groups: int = 1) -> Value:
     """A `Convolution` of `source[n, c, *space]`."""
-    source, weights = _fixed_extents(source, weights, len(windows))
+    source, weights = _fixed_extents(source, weights, len(windows), 1, groups)
     features, depth, *sizes = weights.shape
     fits = groups > 0 and source.shape[1] == depth * groups and features % groups == 0
     if not fits or sizes != [window.size for window in windows]:
@@ -136,7 +148,7 @@ def convolve_transposed(
     The padding of the windows is cut from the result; a negative one adds zeros. Each input
     pixel is multiplied by the whole window first, so no product involves an inserted zero.
     """
-    source, weights = _fixed_extents(source, weights, len(windows))
+    source, weights = _fixed_extents(source, weights, len(windows), 0, 1)
     channels, width, *sizes = weights.shape
     fits = groups > 0 and source.shape[1] == channels and channels % groups == 0
     if not fits or sizes != [window.size for window in windows]:
@@ -156,7 +168,7 @@ def convolve_transposed(
         (extent - 1) * w.stride + w.span - w.before - w.after
         for extent, w in zip(source.shape[2:], windows, strict=True)
     ]
-    if any(is_less(extent, 0) for extent in space):
+    if not all(expect_at_most(0, n, "the padding leaves nothing of an input") for n in space):
         raise InputError(
             f"the padding leaves nothing of an input of {describe_shape(source.shape)}"
         )

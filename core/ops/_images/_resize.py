@@ -11,7 +11,18 @@ from fractions import Fraction
 import attrs
 
 from treadle._errors import InputError, near_match
-from treadle.ir import Gather, Index, Iota, Op, Value, axes_of, maximum, minimum
+from treadle.ir import (
+    Gather,
+    Index,
+    Iota,
+    Op,
+    Value,
+    axes_of,
+    is_run_time,
+    maximum,
+    minimum,
+    require,
+)
 from treadle.ops._arithmetic import add, clip, divide, equal, less_equal, multiply, subtract, where
 from treadle.ops._elementwise import cast, elementwise, integer_power, size_value, widen
 from treadle.ops._reducing._reducers import Fold
@@ -49,6 +60,9 @@ class Samples:
 
 def _by_axis(source: Value, samples: Mapping[int, Samples]) -> dict[int, Samples]:
     axes = normalise_axes(list(samples), len(source.shape))
+    for axis, own in zip(axes, samples.values(), strict=True):
+        if is_run_time(room := source.shape[axis] - minimum(own.count, 1)):
+            require((room,), f"axis {axis} is empty, and cannot grow")
     return dict(zip(axes, samples.values(), strict=True))
 
 

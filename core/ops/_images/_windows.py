@@ -16,7 +16,7 @@ from treadle.ir import (
     at_most,
     below,
     ceil_div,
-    is_less,
+    holds,
     specialise,
 )
 from treadle.ir._indices._sizes import is_negative
@@ -59,7 +59,7 @@ def _clamped(window: Window, extent: Index) -> Window:
         window = attrs.evolve(window, dilation=1)
     room = extent + window.before + window.after - window.span
     for stride in (VAST_STEP, VAST_STEP**2):
-        if window.stride > stride and is_less(room, stride):
+        if window.stride > stride and holds(stride - 1 - room):
             return attrs.evolve(window, stride=stride)
     return window
 
