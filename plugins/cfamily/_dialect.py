@@ -43,6 +43,8 @@ class Dialect:
     """Whether `load` and `store` work at any element."""
     narrow_indices: ClassVar[bool] = True
     """Whether 32-bit indices are faster, and so are used where their ranges allow."""
+    polls: ClassVar[bool] = False
+    """Whether kernels call `count_steps`, so that they can be stopped."""
     barrier: ClassVar[str]
     """The statement that spells a `Barrier`, without its semicolon."""
     group_id: ClassVar[str]
@@ -90,6 +92,10 @@ class Dialect:
 
     def frame(self, kernel: Kernel, name: str, parameters: Sequence[str], body: str) -> str:
         """The whole function."""
+        raise NotImplementedError
+
+    def count_steps(self, steps: str) -> str:
+        """A statement that counts work, and after each `POLL_STEPS` asks whether to return."""
         raise NotImplementedError
 
     def atomic_add(self, dtype: DType, space: Space, pointer: str, value: str) -> str:

@@ -49,6 +49,7 @@ from treadle.ir import (
 from treadle.plugins.cfamily._dialect import Dialect
 from treadle.plugins.cfamily._indices import Indices, index_dtype
 from treadle.plugins.cfamily._memory import Memory, at_lane, mask_at_lane, stored_dtype
+from treadle.plugins.cfamily._polling import Steps
 from treadle.plugins.cfamily._values import Named, Values
 from treadle.runtime import Source
 
@@ -83,6 +84,7 @@ class _Emitter:
         self.temps: dict[Temp, Named] = {}
         self.assigned = {s.temp for s in statements(kernel.body) if isinstance(s, Assign)}
         self.error_word = names.fresh("error")
+        self.steps = Steps()
 
     def parameters(self, sizes: tuple[Size, ...]) -> list[str]:
         dialect, long = self.dialect, self.dialect.scalar(DType.INT64)
@@ -119,7 +121,7 @@ class _Emitter:
                 for var, index in zip(axes, unflatten(flat, [v.extent for v in axes]), strict=True):
                     if var is not flat:
                         self.define(var, stem, self.indices.text(index))
-        self.block(kernel.body)
+        self.counted_block(kernel.body)
 
     @contextlib.contextmanager
     def braces(self, header: str) -> Iterator[None]:
@@ -128,6 +130,12 @@ class _Emitter:
         yield
         self.values.depth -= 1
         self.values.line("}")
+
+    def counted_block(self, block: Block) -> None:
+        if self.dialect.polls:
+            steps = self.steps.outside_long_loops(block)
+            self.values.line(f"{self.dialect.count_steps(str(steps))};")
+        self.block(block)
 
     def block(self, block: Block) -> None:
         outer = dict(self.indices.names)
@@ -165,12 +173,8 @@ class _Emitter:
             case Assert(value, failure):
                 holds = values.all_lanes(self.expr(value))
                 self.fail_if(f"!{holds.text}", values.literal(failure.code, DType.INT64).text)
-            case For(var, body, _, stop):
-                end = indices.text(var.extent if stop is None else minimum(var.extent, stop))
-                name = self.name(var, "i")
-                with self.braces(f"for ({indices.type} {name} = 0; {name} < {end}; {name}++)"):
-                    self.block(body)
-                del indices.names[var]
+            case For():
+                self.loop(statement)
             case If(condition, body, otherwise):
                 if isinstance(condition, Holds):
                     test = indices.condition(condition.mask)
@@ -187,6 +191,26 @@ class _Emitter:
                 values.line(f"{dialect.barrier};  // {why}" if why else f"{dialect.barrier};")
             case _:
                 raise IRError(f"the emitter has no rule for {type(statement).__name__}")
+
+    def loop(self, loop: For) -> None:
+        indices, var, line = self.indices, loop.var, self.values.line
+        end = indices.text(var.extent if loop.stop is None else minimum(var.extent, loop.stop))
+        name = self.name(var, "i")
+        start = f"for ({indices.type} {name} = 0; {name} < {end};"
+        polls = self.dialect.polls and self.steps.is_long(loop)
+        if polls and (strip := self.steps.strip_length(loop)):
+            # It runs in strips with the counting between them, which leaves each trip as it was.
+            edge, steps = self.names.fresh("edge"), self.steps.outside_long_loops(loop.body)
+            with self.braces(f"{start})"):
+                nearest = f"{end} - {name} > {strip} ? {name} + {strip} : {end}"
+                line(f"const {indices.type} {edge} = {nearest};")
+                line(f"{self.dialect.count_steps(f'({edge} - {name}) * {steps}')};")
+                with self.braces(f"for (; {name} < {edge}; {name}++)"):
+                    self.block(loop.body)
+        else:
+            with self.braces(f"{start} {name}++)"):
+                (self.counted_block if polls else self.block)(loop.body)
+        del indices.names[var]
 
     def fail_if(self, test: str, code: str) -> None:
         """The first failure stands, since later ones may only follow from it."""

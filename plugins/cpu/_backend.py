@@ -2,7 +2,6 @@
 
 import array
 import functools
-import os
 import platform
 import struct
 from collections.abc import Callable, Sequence
@@ -10,7 +9,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from treadle import BackendError
 from treadle.ir import Array, Kernel, NameSupply, Traits, kernel_sizes
 from treadle.plugins.cfamily import (
     HostCompiler,
@@ -23,7 +21,7 @@ from treadle.plugins.cfamily import (
 from treadle.plugins.cpu._dialect import C
 from treadle.plugins.cpu._driver import NativeDriver
 from treadle.plugins.cpu._export import export_c
-from treadle.plugins.cpu._library import DATA_FIELD, address_of, runtime_library
+from treadle.plugins.cpu._library import DATA_FIELD, address_of, raise_stop, runtime_library
 from treadle.plugins.cpu._toolchain import find_compiler, target_traits
 from treadle.runtime import Arena, Backend, Call, Device, Driver, Export, Exported, Source
 
@@ -97,7 +95,7 @@ class CpuDevice(Device):
 
         def launch(given: Sequence[Array], keep_alive: object = owners) -> None:
             if error := call(pack(start, *map(id, given))):
-                raise BackendError(f"cannot start {threads} threads: {os.strerror(error)}")
+                raise_stop(error, threads)
 
         return launch
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from treadle.ir import DType, Kernel, Op, Space
-from treadle.plugins.cfamily import Dialect, partial_access, short_name
+from treadle.plugins.cfamily import POLL_STEPS, Dialect, partial_access, short_name
 
 _CONTRACTION = "#ifdef __clang__\n#pragma STDC FP_CONTRACT ON\n#endif"
 
@@ -16,19 +16,31 @@ def _suffix(dtype: DType, lanes: int) -> str:
 
 class C(Dialect):
     narrow_indices = False
+    polls = True
     group_id = "group"
 
     def frame(self, kernel: Kernel, name: str, parameters: Sequence[str], body: str) -> str:
         pointers = sum("*" in parameter for parameter in parameters)
         arguments = [f"buffers[{k}]" for k in range(pointers)]
         arguments += [f"sizes[{k}]" for k in range(len(parameters) - pointers)]
+        # `fuel` is the steps that are left before the next poll, and is negative after a stop.
+        declared = ", ".join([*parameters, "long long group", "void* watch", "long long fuel"])
+        passed = ", ".join([*arguments, "first", f"buffers[{pointers}]", "fuel"])
         return (
-            f"static void {name}_group({', '.join([*parameters, 'long long group'])})"
-            f" {{\n{body}\n}}\n"
+            f"static long long {name}_group({declared}) {{\n{body}\n  return fuel;\n}}\n"
             f"void {name}(void* const* buffers, const long long* sizes,"
-            f" long long first, long long end) {{\n"
-            f"  for (; first < end; first++) {name}_group({', '.join([*arguments, 'first'])});\n}}"
+            " long long first, long long end) {\n"
+            f"  for (long long fuel = {POLL_STEPS}; first < end && fuel >= 0; first++)\n"
+            f"    fuel = {name}_group({passed});\n}}"
         )
+
+    def count_steps(self, steps: str) -> str:
+        # The first field of pool.c's `struct watch` is the function that polls.
+        self.need(
+            "__attribute__((cold, noinline)) static long long tr_refuel(void* watch) {"
+            f" return (*(int (**)(void*))watch)(watch) ? -1 : {POLL_STEPS}; }}"
+        )
+        return f"if ((fuel -= {steps}) < 0 && (fuel = tr_refuel(watch)) < 0) return fuel"
 
     def math(self, name: str, dtype: DType) -> str:
         builtin = f"__builtin_{super().math(name, dtype)}"

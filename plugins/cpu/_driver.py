@@ -2,16 +2,14 @@
 
 import array
 import ctypes
-import os
 from collections.abc import Callable, Iterable
 
-from treadle import BackendError
 from treadle.ir import Allocate, Launch, ReadSize, Requirement, Size, Swap, sizes_in, walk_steps
 from treadle.plugins.cpu._bytecode import Bytecode
-from treadle.plugins.cpu._library import address_of
+from treadle.plugins.cpu._library import address_of, raise_stop
 from treadle.runtime import Arena
 
-_PAUSED, _KERNEL_FAILED, _OVERFLOWED, _NO_THREADS = -1, -2, -3, -4
+_STOPPED, _KERNEL_FAILED, _OVERFLOWED = -1, -2, -3
 _NEXT, _ERROR = 6, 7  # the places of these fields in `struct machine`
 _FIELDS = 3  # of `struct block`: memory, capacity and owner
 
@@ -50,8 +48,7 @@ class NativeDriver:
         self._tell(self._renewed)
         self._machine[_NEXT] = 0
         while status := self._resume(self._pointer):
-            if status != _PAUSED:  # which only lets Python run its signal handlers
-                self._handle(status)
+            self._handle(status)
         for size, register in self._shown.items():
             sizes[size] = registers[register]
 
@@ -74,9 +71,8 @@ class NativeDriver:
 
     def _handle(self, status: int) -> None:
         arena, registers = self._arena, self._registers
-        if status == _NO_THREADS:
-            reason = os.strerror(self._machine[_ERROR])
-            raise BackendError(f"cannot start {arena.threads} threads: {reason}")
+        if status == _STOPPED:
+            raise_stop(self._machine[_ERROR], arena.threads)
         if status in (_KERNEL_FAILED, _OVERFLOWED):
             raise arena.error(None)  # it raises a kernel's own error, if there is one
         step, register = self._bytecode.events[status - 1]

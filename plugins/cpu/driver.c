@@ -25,9 +25,7 @@ enum instruction {
 };
 
 /* Events count up from 1. */
-enum { FINISHED = 0, PAUSED = -1, KERNEL_FAILED = -2, OVERFLOWED = -3, NO_THREADS = -4 };
-
-#define PAUSE_NANOSECONDS 50000000 /* a long loop returns this often, so that Ctrl-C is seen */
+enum { FINISHED = 0, STOPPED = -1, KERNEL_FAILED = -2, OVERFLOWED = -3 };
 
 struct block {
   void* memory;
@@ -43,17 +41,19 @@ struct machine {
   const long long* word;
   long long threads;
   long long next;  /* where the code goes on */
-  long long error; /* the errno behind NO_THREADS */
+  long long error; /* why it has STOPPED: INTERRUPTED, or an errno */
 };
 
-static int start_kernel(const struct machine* machine, const long long* at) {
+static int start_kernel(const struct machine* machine, const long long* at, struct watch* watch) {
   long long groups = machine->registers[at[2]], count = at[3], extents = at[4];
-  if (groups <= 0) return 0;
+  if (groups <= 0) return atomic_load(&watch->stopped);
   void* buffers[count + 1];
   long long sizes[extents + 1];
   for (long long k = 0; k < count; k++) buffers[k] = machine->slots[at[5 + k]].memory;
   for (long long k = 0; k < extents; k++) sizes[k] = machine->registers[at[5 + count + k]];
-  return launch_groups(machine->kernels[at[1]], buffers, sizes, groups, (int)machine->threads);
+  buffers[count] = watch;
+  kernel function = machine->kernels[at[1]];
+  return launch_groups(function, buffers, sizes, groups, (int)machine->threads, watch);
 }
 
 /* Python's division, which rounds down. A zero divisor gives zero. Returns whether it overflowed. */
@@ -67,13 +67,16 @@ static int divide(long long a, long long b, long long* quotient, long long* rema
 
 POOL_API int treadle_resume(struct machine* machine) {
   const long long *code = machine->code, *at = code + machine->next;
-  long long *r = machine->registers, deadline = 0, unused;
+  long long *r = machine->registers, unused;
   struct block* slots = machine->slots;
+  struct watch watch = {.poll = poll_signals};
+  unsigned work_done = 0; /* launches and trips */
   int status = 0;
   while (!status) {
     switch (at[0]) {
       case OP_LAUNCH:
-        if ((machine->error = start_kernel(machine, at))) status = NO_THREADS;
+        if (++work_done % LAUNCHES_PER_POLL == 0) poll_signals(&watch);
+        if ((machine->error = start_kernel(machine, at, &watch))) status = STOPPED;
         else if (*machine->word) status = KERNEL_FAILED;
         at += 5 + at[3] + at[4];
         break;
@@ -132,14 +135,12 @@ POOL_API int treadle_resume(struct machine* machine) {
       case OP_UNLESS_LESS:
         at = r[at[1]] < r[at[2]] ? at + 4 : code + at[3];
         break;
-      case OP_NEXT_TRIP: {
-        long long time = now();
-        if (!deadline) deadline = time + PAUSE_NANOSECONDS;
-        if (time > deadline) status = PAUSED;
+      case OP_NEXT_TRIP:
+        if (++work_done % LAUNCHES_PER_POLL == 0) poll_signals(&watch);
+        if ((machine->error = atomic_load(&watch.stopped))) status = STOPPED;
         r[at[1]]++;
         at = code + at[2];
         break;
-      }
       default:
         return FINISHED;
     }
