@@ -112,3 +112,7 @@ from treadle.ops._views import view as view
 
 if not _typing.TYPE_CHECKING:
     __all__ = _exports.public_names(globals())
+from treadle.ops._attention import merge_heads as merge_heads
+from treadle.ops._attention import repeat_heads as repeat_heads
+from treadle.ops._attention import split_heads as split_heads
+from treadle.ops._checks import checked_positions as checked_positions

@@ -5,10 +5,11 @@ from typing import ClassVar
 
 import attrs
 
-from treadle._errors import IRError
-from treadle.ir import Composite, Graph, Map, Op, TensorType, Value
+from treadle._errors import InputError, IRError
+from treadle.ir import Composite, Graph, Index, Map, Op, TensorType, Value, is_equal, specialise
 from treadle.ops._composites import MatMul, Softmax
 from treadle.ops._elementwise import cast, elementwise
+from treadle.ops._views import reshape, transpose, view
 
 
 @attrs.frozen
@@ -51,3 +52,24 @@ class Attention(Composite):
         if self.zero_nan:
             weights = elementwise(Op.SELECT, elementwise(Op.NE, weights, weights), 0, weights)
         return MatMul(cast(weights, self.values.dtype), self.values).outputs
+
+
+def split_heads(source: Value, heads: int) -> Value:
+    """`[batch, length, heads * width]` as `[batch, heads, length, width]`."""
+    batch, length, width = source.shape
+    return transpose(reshape(source, [batch, length, heads, width // heads]), [0, 2, 1, 3])
+
+
+def merge_heads(source: Value) -> Value:
+    """The inverse of `split_heads`."""
+    batch, heads, length, width = source.shape
+    return reshape(transpose(source, [0, 2, 1, 3]), [batch, length, heads * width])
+
+
+def repeat_heads(source: Value, heads: Index) -> Value:
+    """Keys or values, with each head repeated for those of the query heads that use it."""
+    batch, own, *rest = source.shape
+    if not is_equal(heads % own, 0):
+        raise InputError("the number of query heads must be a multiple of that of key heads")
+    repeats = specialise(heads // own)
+    return view(source, [batch, heads, *rest], lambda at: (at[0], at[1] // repeats, *at[2:]))

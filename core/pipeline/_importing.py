@@ -52,6 +52,7 @@ class ImportedModel:
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     weights: Mapping[str, Array]
+    """`build` may add to these the arrays that it derives, but never changes one."""
     optional_inputs: tuple[TensorInfo, ...] = ()
     """Inputs with a default. `build` gets those that the call gives."""
 

@@ -2,6 +2,7 @@
 
 from treadle.pipeline import Converter, Importer, hook
 from treadle.plugins.onnx import _importer
+from treadle.plugins.onnx._node import OnnxNode
 from treadle.plugins.onnx._ops import (
     _activations,
     _arithmetic,
@@ -18,6 +19,8 @@ from treadle.plugins.onnx._ops import (
     _sampling,
     _shapes,
 )
+
+__all__ = ["OnnxNode"]
 
 TREADLE_API = 1
 

@@ -8,8 +8,8 @@ import attrs
 
 from treadle import UnsupportedError
 from treadle.ir import Value
+from treadle.ops import checked_positions
 from treadle.pipeline import converters
-from treadle.plugins.onnx._ops._positions import checked_positions
 from treadle.plugins.onnx._reading._body import Body, Step
 from treadle.plugins.onnx._reading._schemas import definition, fixed_definition, needs_types
 

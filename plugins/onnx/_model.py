@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 
 from treadle import InputError, IRError, ModelError, UnsupportedError, ops
 from treadle.ir import Array, DType, Input, TensorType, Value
@@ -24,13 +26,13 @@ class OnnxModel(ImportedModel):
     inputs: tuple[TensorInfo, ...]
     optional_inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
-    weights: Mapping[str, Array]
+    weights: dict[str, Array]
     body: Body
     library: Library
 
     def build(self, inputs: ModelInputs) -> tuple[dict[str, Value], dict[str, Value]]:
-        keys = {id(array): key for key, array in self.weights.items()}
-        build = _Build(self.library, Folder(self.weights, inputs), keys)
+        keys = {id(array): key for key, array in self.weights.copy().items()}
+        build = _Build(self.library, Folder(self.weights, inputs), self.weights, keys)
         try:
             results = _Scope(build, self.body, dict(inputs), {}).run()
         except RecursionError:  # a subgraph that is passed to a function runs deeper than it lies
@@ -44,7 +46,8 @@ class _Build:
 
     library: Library
     folder: Folder
-    keys: Mapping[int, str]
+    weights: dict[str, Array]
+    keys: dict[int, str]
     fixed: dict[str, Value] = attrs.Factory(dict)
     steps: int = 0
 
@@ -60,6 +63,17 @@ class _Build:
                 TensorType(DType.of(array.dtype), array.shape), True, key
             ).output()
         return self.fixed[key]
+
+    def derived(self, array: Array) -> Value:
+        """An array from a converter. Its contents name it, so all of a model's graphs share it."""
+        if array.size > LARGEST_CONSTANT:
+            array = np.ascontiguousarray(array)
+            digest = hashlib.sha256(f"{array.dtype}{array.shape}".encode())
+            digest.update(array.view(np.uint8).data)
+            key = f"table#{digest.hexdigest()[:32]}"
+            array = self.weights.setdefault(key, array)
+            self.keys[id(array)] = key
+        return self.tensor(array)
 
 
 @attrs.define
@@ -135,10 +149,20 @@ class _Scope:
                 attributes[name] = self.attributes[attribute.name]
         if step.op == "Constant":
             return [self.build.tensor(constant_array(step.name, attributes))]
+        return self.convert(step, operands, attributes)
+
+    def weight(self, array: Array) -> Value:
+        return self.build.derived(array)
+
+    def convert(
+        self, step: Step, operands: Sequence[Value | None], attributes: dict[str, Any]
+    ) -> Sequence[Value]:
         found = self.build.library.find(step, attributes, operands)
         if isinstance(found, Body):
             return self._call(found, self.build.library.arguments(step, operands), attributes)
-        node = OnnxNode(operands, len(step.outputs), step.opset, attributes, self.build.folder)
+        node = OnnxNode(
+            operands, len(step.outputs), step.opset, attributes, self.build.folder, self
+        )
         made = found(node)
         for name in node._unread:
             raise UnsupportedError(f"the attribute {name!r} is not supported")

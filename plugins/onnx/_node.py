@@ -1,15 +1,27 @@
 """What a converter of the `onnx` front end gets."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import attrs
 
 from treadle import ModelError
 from treadle.ir import Array, Index, Value, specialise
 from treadle.plugins.onnx._folding import Folder
+from treadle.plugins.onnx._reading._body import Step
 
 _REQUIRED = object()
+_APPLIED_OPSET = 23  # what `apply` means by an op, whatever opset the model has
+
+
+class _Converter(Protocol):
+    """The part of the importer that a node calls back."""
+
+    def weight(self, array: Array) -> Value: ...
+
+    def convert(
+        self, step: Step, operands: Sequence[Value | None], attributes: dict[str, Any]
+    ) -> Sequence[Value]: ...
 
 
 @attrs.frozen
@@ -21,6 +33,7 @@ class OnnxNode:
     opset: int
     _unread: dict[str, Any]
     _folder: Folder
+    _converter: _Converter
 
     def optional(self, position: int) -> Value | None:
         """An input, or None if it is absent. `node[position]` gives one that must be there."""
@@ -44,6 +57,18 @@ class OnnxNode:
     def constant(self, position: int) -> Array:
         """An input's contents. The program is specialised on whatever in a call decides them."""
         return self._folder.constant(self[position])
+
+    def weight(self, array: Array) -> Value:
+        """An array that the converter made. A large one becomes a weight of the model."""
+        return self._converter.weight(array)
+
+    def apply(
+        self, op: str, *inputs: Value | None, outputs: int = 1, **attributes: Any
+    ) -> list[Value]:
+        """The first outputs of another op, as opset 23 defines it. None omits an attribute."""
+        given = {name: value for name, value in attributes.items() if value is not None}
+        step = Step(op, "", "", (), tuple(map(str, range(outputs))), given, _APPLIED_OPSET)
+        return list(self._converter.convert(step, inputs, given)[:outputs])
 
 
 def operands(node: OnnxNode) -> list[Value]:

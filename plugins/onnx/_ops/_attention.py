@@ -7,7 +7,7 @@ which would keep the two apart. Here that happens afterwards.
 import math
 
 from treadle import InputError, ModelError, ops
-from treadle.ir import DType, Op, Value, is_equal, is_less, specialise
+from treadle.ir import DType, Op, Value, is_less, specialise
 from treadle.ops import add, divide, elementwise, equal, less, multiply, subtract, where
 from treadle.plugins.onnx._node import OnnxNode
 from treadle.plugins.onnx._ops._formulas import Converters, dtype_of
@@ -19,19 +19,11 @@ def _by_head(source: Value, heads: int | None) -> Value:
         return source
     if len(source.shape) != 3 or not heads:
         raise InputError("an operand must have rank 4, or rank 3 and a given number of heads")
-    batch, length, width = source.shape
-    return ops.transpose(ops.reshape(source, [batch, length, heads, width // heads]), [0, 2, 1, 3])
+    return ops.split_heads(source, heads)
 
 
 def _repeat_heads(source: Value, queries: Value) -> Value:
-    """Keys or values, with each head repeated for the query heads that use it."""
-    (batch, own, *rest), heads = source.shape, queries.shape[1]
-    if not is_equal(heads % own, 0):
-        raise InputError("the number of query heads must be a multiple of that of key heads")
-    repeats = specialise(heads // own)
-    return ops.view(
-        ops.widen(source), [batch, heads, *rest], lambda at: (at[0], at[1] // repeats, *at[2:])
-    )
+    return ops.repeat_heads(ops.widen(source), queries.shape[1])
 
 
 def _scores(node: OnnxNode, queries: Value, keys: Value) -> Value:
@@ -123,8 +115,7 @@ def _attention(node: OnnxNode) -> list[Value]:
     if empty:
         result, weights = where(empty, 0, result), where(empty, 0, weights)
     if len(node[0].shape) == 3:
-        batch, count, length, width = result.shape
-        result = ops.reshape(ops.transpose(result, [0, 2, 1, 3]), [batch, length, count * width])
+        result = ops.merge_heads(result)
     stages, stage = (scores, capped, masked, weights), node.attribute("qk_matmul_output_mode", 0)
     if stage not in range(len(stages)):
         raise ModelError(f"qk_matmul_output_mode cannot be {stage}")

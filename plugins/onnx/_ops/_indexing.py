@@ -6,10 +6,10 @@ import numpy as np
 
 from treadle import InputError, ModelError, ops
 from treadle.ir import Constant, DType, Gather, Op, Scatter, Value, is_equal, is_less, specialise
-from treadle.ops import add, elementwise, equal, less, subtract, where
+from treadle.ops import add, checked_positions, elementwise, equal, less, subtract, where
 from treadle.plugins.onnx._node import OnnxNode
 from treadle.plugins.onnx._ops._formulas import Converters, choice
-from treadle.plugins.onnx._ops._positions import checked_lengths, checked_positions
+from treadle.plugins.onnx._ops._positions import checked_lengths
 
 _COMBINE = {"none": None, "add": Op.ADD, "mul": Op.MUL, "min": Op.MIN, "max": Op.MAX}
 

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 from treadle import InputError, ModelError, UnsupportedError, ops
 from treadle.ir import DType, Op, Value, is_equal, product
-from treadle.ops import add, divide, elementwise, equal, multiply, where
+from treadle.ops import add, checked_positions, divide, elementwise, equal, multiply, where
 from treadle.plugins.onnx._node import OnnxNode, operands
 from treadle.plugins.onnx._ops._formulas import Converters, choice, dtype_of, scaled
-from treadle.plugins.onnx._ops._positions import checked_positions
 
 
 def _gemm(node: OnnxNode) -> Value:

@@ -13,10 +13,19 @@ import attrs
 
 from treadle import InputError, UnsupportedError, ops
 from treadle.ir import DType, Gather, Index, Op, Value, ceil_div, is_equal, maximum, minimum
-from treadle.ops import add, divide, elementwise, equal, less, multiply, subtract, where
+from treadle.ops import (
+    add,
+    checked_positions,
+    divide,
+    elementwise,
+    equal,
+    less,
+    multiply,
+    subtract,
+    where,
+)
 from treadle.plugins.onnx._node import OnnxNode
 from treadle.plugins.onnx._ops._formulas import Converters, choice
-from treadle.plugins.onnx._ops._positions import checked_positions
 from treadle.plugins.onnx._ops._taps import (
     Tap,
     channels_first,

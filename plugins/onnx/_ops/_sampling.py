@@ -4,11 +4,10 @@ import functools
 
 from treadle import InputError, ops
 from treadle.ir import DType, Index, Op, Value, is_equal, product, specialise
-from treadle.ops import add, elementwise, less, multiply, subtract
+from treadle.ops import add, checked_positions, elementwise, less, multiply, subtract
 from treadle.plugins.onnx._node import OnnxNode
 from treadle.plugins.onnx._ops._convolution import explicit_windows
 from treadle.plugins.onnx._ops._formulas import Converters, choice
-from treadle.plugins.onnx._ops._positions import checked_positions
 from treadle.plugins.onnx._ops._taps import (
     Tap,
     channels_first,
