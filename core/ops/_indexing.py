@@ -22,7 +22,10 @@ from treadle.ir import (
     maximum,
     minimum,
     product,
+    require,
 )
+from treadle.ir._failure import index_error
+from treadle.ir._indices._run_time import is_in_region
 from treadle.ir._indices._sizes import passes_the_end
 from treadle.ops._elementwise import arange, cast, constant, elementwise, size_value
 from treadle.ops._views import (
@@ -128,7 +131,7 @@ def _offsets(indices: Sequence[Value], shape: Sequence[Index]) -> Value:
     offset = constant(0, DType.INT64)
     for index, extent in zip(indices, shape, strict=False):
         # Each axis is checked by itself: a bad index may still give an offset that is in range.
-        checked = Gather(arange(extent), index, 0).output()
+        checked = take_points(arange(extent), [index])
         offset = elementwise(Op.ADD, elementwise(Op.MUL, offset, size_value(extent)), checked)
     return offset
 
@@ -137,10 +140,21 @@ def _merged(source: Value, count: int) -> Value:
     return reshape(source, (product(source.shape[:count]), *source.shape[count:]))
 
 
+def _always_fails(extent: Index, indices: Value) -> bool:
+    """Whether a region's body indexes an empty axis. That is an error only if the body runs."""
+    count = indices.type.size
+    if fails := is_in_region() and extent == 0 and isinstance(count, int) and count > 0:
+        require((-1,), str(index_error(0)), error=IndexError)
+    return fails
+
+
 def take_points(table: Value, indices: Sequence[Value]) -> Value:
     """`table[tuple(indices)]`, for integer arrays that broadcast together."""
     offsets = _offsets(indices, table.shape)
-    return Gather(_merged(table, len(indices)), offsets, 0).output()
+    table = _merged(table, len(indices))
+    if _always_fails(table.shape[0], offsets):
+        return broadcast_to(constant(0, table.dtype), offsets.shape + table.shape[1:])
+    return Gather(table, offsets, 0).output()
 
 
 def _points(table: Value, indices: Value, axis: int) -> list[Value]:
@@ -194,6 +208,8 @@ def put_along_axis(
 def _scatter(base: Value, indices: Value, updates: Value, axis: int, op: Op | None) -> Value:
     if updates.dtype is not base.dtype:
         raise InputError(f"cannot put {updates.dtype} into an array of {base.dtype}")
+    if _always_fails(base.shape[axis], indices):
+        return base
     wide = base.dtype.accumulator if op in (Op.ADD, Op.MUL) else base.dtype
     node = Scatter(cast(base, wide), indices, cast(updates, wide), axis, op)
     return cast(node.output(), base.dtype)

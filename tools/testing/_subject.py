@@ -1,7 +1,7 @@
 """The pass or scheduler under test: its place in a pipeline, and the programs that it gets."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import attrs
@@ -9,7 +9,7 @@ import attrs
 from treadle import InputError, PipelineError, TreadleError, jit
 from treadle.diagnosis._case import Case
 from treadle.diagnosis._trials import with_equal_names
-from treadle.ir import Traits, format_graph
+from treadle.ir import Traits, Value, format_graph
 from treadle.pipeline import Candidate, GraphPass, KernelPass, PlanPass, Scheduler, near_match
 from treadle.pipeline._config import UNPACKAGED, Pipeline, PipelineSource, load_pipeline
 from treadle.pipeline._extensions import Pass, neighbours
@@ -68,6 +68,9 @@ class _Skipping(Scheduler):
 
     def refusal(self, group: Group, traits: Traits) -> str | None:
         return self.inner.refusal(group, traits)
+
+    def inherits(self, group: Group) -> Mapping[Value, Value]:
+        return self.inner.inherits(group)
 
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
         first = list(itertools.islice(self.inner.candidates(group, traits), self.skipped + 1))

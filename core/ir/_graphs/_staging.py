@@ -27,7 +27,8 @@ def staged(graph: Graph) -> Graph:
     `treadle.compile` does this itself. The sizes can be given no further requirement afterwards.
     """
     cut = set(graph.inputs)
-    if any(size._origin for node in graph.nodes for size in _needs(node)):
+    is_needed = any(size._origin for node in graph.nodes for size in _needs(node))
+    if is_needed or _untested(graph.outputs):
         stages = _Stages(graph.outputs, cut.__contains__, lambda size: size not in graph.sizes)
         graph = attrs.evolve(graph, outputs=stages.outputs())
     return _with_fixed_inputs(graph)
@@ -69,6 +70,12 @@ def _needs(node: Node) -> frozenset[Size]:
     return node.needs if isinstance(node, Control) else sizes_of(node)
 
 
+def _untested(outputs: Sequence[Value]) -> list[Size]:
+    """The sizes of the outputs whose requirements wait for a stage, even if no node uses them."""
+    sizes = (size for value in outputs for extent in value.shape for size in sizes_in(extent))
+    return [s for s in sizes if s._origin and s._origin.requirements and not s._origin.closed]
+
+
 class _Stages:
     """Assigns each node to a stage. Stage 0 uses no size that the graph itself binds.
 
@@ -88,6 +95,7 @@ class _Stages:
         self._sizes: dict[Size, Value] = {}  # those that are bound and used, with their witnesses
         self._requirements = [*on_entry]
         self._unvisited = [*reversed(outputs)]
+        self._witnesses(_untested(outputs))
         while self._unvisited:
             self._visit(self._unvisited.pop())
 

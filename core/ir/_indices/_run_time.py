@@ -85,6 +85,11 @@ def open_regions() -> list[RegionScope | None]:
     return regions
 
 
+def is_in_region() -> bool:
+    """Whether the body of a loop or a branch is being built, which a call may never run."""
+    return _region.get() is not None
+
+
 def new_size(label: str, limit: Index | None = None) -> Size:
     return Size(label, _origin=Origin(limit))
 
@@ -142,7 +147,11 @@ def is_proved(index: Index) -> bool:
 
 
 def record(requirement: Requirement) -> None:
-    """Have the program test a requirement on run-time sizes, at the first point where it can."""
+    """Have the program test a requirement, at the first point where it can."""
+    region = _region.get()
+    if region and not is_run_time(requirement.index):
+        region.requirements.append(requirement)
+        return
     (latest, origin), *_ = _origins(requirement.index)
     if origin.closed:
         if requirement.index not in origin.required:
@@ -152,7 +161,6 @@ def record(requirement: Requirement) -> None:
             )
         return
     origin.required.add(requirement.index)
-    region = _region.get()
     if region and (origin.witness is None or latest._serial < region.start):
         region.requirements.append(requirement)
     else:

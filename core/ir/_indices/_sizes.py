@@ -18,7 +18,14 @@ from treadle.ir._indices._index import (
     subexpressions,
     variables,
 )
-from treadle.ir._indices._run_time import Requirement, is_proved, is_run_time, lower_bounds, record
+from treadle.ir._indices._run_time import (
+    Requirement,
+    is_in_region,
+    is_proved,
+    is_run_time,
+    lower_bounds,
+    record,
+)
 
 # A slice's length spells out its source's several times, so it could double with every slice.
 _MOST_MINIMA, _MOST_DECIDED, _MOST_OPERATIONS = 8, 16, 32
@@ -113,11 +120,12 @@ def require(mask: Mask, message: str, *, error: type[Exception] = ValueError) ->
     """Fail the call with a `CheckError` unless a mask on sizes holds, such as `below(i, n)`.
 
     For the call's own sizes that is decided now, under a guard. For run-time sizes the program
-    tests it before any kernel that uses them, so the ops that follow may rely on it.
+    tests it before any kernel that uses them, so the ops that follow may rely on it. In the body
+    of a loop or a branch, it fails the call only if that body runs.
     """
     failure = Failure(message, exception_name(error))
     for index in mask:
-        if not is_run_time(index):
+        if not is_run_time(index) and not is_in_region():
             if is_less(index, 0):
                 raise check_error(failure)
         elif not holds(index):

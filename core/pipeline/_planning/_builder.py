@@ -34,6 +34,7 @@ from treadle.ir import (
     takes_error_word,
     written_buffers,
 )
+from treadle.ir._graphs._control import in_order
 from treadle.pipeline._registry import digest
 from treadle.pipeline._runner import Runner
 from treadle.schedule import Group, Step
@@ -119,7 +120,11 @@ class PlanBuilder:
 
     def _schedule(self, body: Graph, steps: Sequence[Step] | None) -> _Scheduled:
         """Equal groups share their kernels."""
-        key = digest((self.sizes, body, steps)), self.sizes
+        # The hash names no size, and a region's result may have one that the graph does not list.
+        extents = (extent for value in body.inputs for extent in value.shape)
+        unlisted = {size for extent in extents for size in sizes_in(extent)}.difference(self.sizes)
+        sizes = (*self.sizes, *in_order(unlisted))
+        key = digest((sizes, body, steps)), sizes
         if key not in self._scheduled:
             group, kernels = Group(body, fixed_values(body)), list[Kernel]()
             inherited: Mapping[Value, Value] = {}

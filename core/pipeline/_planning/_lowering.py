@@ -149,6 +149,9 @@ class Lowering:
             moves = loop and sizes_in(requirement.index) <= loop.sizes
             (loop.steps if loop and moves else place.steps).append(requirement)
         self._release(operands)
+        if any(isinstance(one.index, int) and one.index < 0 for one in node.requirements):
+            # The body never runs. Nor may its work on weights, which would move to `prepare`.
+            return [self.builder.allocate(0) for _ in node.types]
         results = self.graph(node.body, operands)
         self._release(results)
         return results
