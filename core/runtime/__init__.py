@@ -23,6 +23,9 @@ from treadle.runtime._running._arena import Arena as Arena
 from treadle.runtime._running._arena import Driver as Driver
 from treadle.runtime._session import Session as Session
 from treadle.runtime._variants import Variants as Variants
+from treadle.runtime._writing._overlap import overlap as overlap
+from treadle.runtime._writing._overlap import overlaps_itself as overlaps_itself
+from treadle.runtime._writing._overlap import require_writable as require_writable
 
 if not _typing.TYPE_CHECKING:
     __all__ = _exports.public_names(globals())

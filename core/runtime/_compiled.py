@@ -19,12 +19,16 @@ from treadle.runtime._patterns import pattern_of
 from treadle.runtime._running._weights import Weights
 from treadle.runtime._session import OnDevice, Session
 from treadle.runtime._shortage import reports_shortage
+from treadle.runtime._writing._forms import as_it_runs
+from treadle.runtime._writing._overlap import overlap, require_writable
+from treadle.runtime._writing._writer import Writer
 
 
 def compile(
     graph: Graph,
     *,
     weights: Mapping[str, Array] | None = None,
+    writes: Mapping[int, int] | None = None,
     backend: str | None = None,
     pipeline: PipelineSource | None = None,
     threads: int | None = None,
@@ -34,6 +38,9 @@ def compile(
 
     `weights` has an array for the label of each fixed input, and those arrays must not change
     afterwards. A `session` takes the place of `backend`, `pipeline` and `threads`.
+
+    `writes` maps positions of outputs to positions of arguments. A call stores each such output in
+    the caller's array, and returns that array in its place. A call that fails changes no array.
     """
     inputs = _checked_inputs(graph)
     graph = staged(graph)
@@ -59,7 +66,29 @@ def compile(
             f"weights has {label!r}, but that input is an argument. To make it a weight, write"
             f" Input(type, fixed=True, label={label!r})."
         )
-    return CompiledGraph(graph, arguments, named, session)
+    return CompiledGraph(graph, arguments, named, session, _writes(writes, graph, arguments))
+
+
+def _writes(writes: object, graph: Graph, arguments: Sequence[Input]) -> dict[int, int]:
+    if writes is None:
+        return {}
+    if not isinstance(writes, Mapping):
+        raise InputError(f"writes must be a dict from outputs to arguments, not {writes!r}")
+    for output, argument in writes.items():
+        for position, count, kind in (
+            (output, len(graph.outputs), "outputs"),
+            (argument, len(arguments), "arguments"),
+        ):
+            if type(position) is not int or not 0 <= position < count:
+                raise InputError(f"writes has {position!r}, but the graph has {count} {kind}")
+        if (type_ := graph.outputs[output].type) != arguments[argument].type:
+            raise InputError(
+                f"output {output} is {type_}, so it cannot be written to argument {argument},"
+                f" which is {arguments[argument].type}"
+            )
+    if len(set(writes.values())) < len(writes):
+        raise InputError(f"writes sends two outputs to one argument: {writes!r}")
+    return dict(sorted(writes.items()))
 
 
 def _checked_inputs(graph: object) -> list[Input]:
@@ -112,7 +141,9 @@ class CompiledGraph:
         arguments: Sequence[Input],
         weights: Mapping[int, tuple[str, Array]],
         session: Session,
+        writes: Mapping[int, int],
     ) -> None:
+        self._writes = writes
         self._graph, self._weights, self._session = graph, weights, session
         self._dtypes = [node.type.dtype.numpy for node in arguments]
         self._titles = [f"argument {node.label or k!r}" for k, node in enumerate(arguments)]
@@ -135,16 +166,38 @@ class CompiledGraph:
                 f" {keep_on_device!r}"
             )
         adapted, arguments, sizes = self._bind(arrays)
+        if writes := self._writes:
+            self._check_written(adapted.arrays)
+            keep_on_device = {*keep_on_device, *writes}  # so that they are not wrapped
         with adapted.ordered():
             runnable = self._runnable(adapted.device, arguments, sizes)
-            return adapted._run(runnable, arguments, sizes, keep_on_device, len(positions))
+            outputs = adapted._run(runnable, arguments, sizes, keep_on_device, len(positions))
+            for output, argument in writes.items():
+                is_written = outputs[output] is arguments[argument]
+                adapted.assign(
+                    argument, (adapted.arrays[argument] if is_written else outputs[output])
+                )
+                outputs[output] = arrays[argument]
+        return outputs
+
+    def _check_written(self, arrays: Sequence[Any]) -> None:
+        written = list(self._writes.values())
+        for count, position in enumerate(written):
+            problem = f"the graph writes to {self._titles[position]}, which"
+            require_writable(arrays[position], problem)
+            for other in written[:count]:
+                if overlap(arrays[position], arrays[other]):
+                    raise InputError(
+                        f"{problem} overlaps {self._titles[other]}; pass a copy of one of them"
+                    )
 
     def lower(self, *arrays: Any) -> Lowered:
         """The code that these arguments would get, without building or running it."""
         adapted, arguments, sizes = self._bind(arrays)
         on_device = self._session._on(adapted.device)
         with adapted.ordered():
-            return on_device.compiler.lower(self._request_for(on_device, arguments, sizes))
+            request = self._request_for(on_device, arguments, sizes)
+            return on_device.compiler.lower(as_it_runs(request, on_device.compiler.device))
 
     def unchecked(self, *arrays: Any) -> Callable[..., list[Any]]:
         """Build the graph for these arrays' device, and return `run(arrays, sizes, kept=())`.
@@ -152,6 +205,9 @@ class CompiledGraph:
         `run` takes NumPy arrays or `AdaptedArrays.arrays`, and a tuple with the values of the
         graph's sizes. It gives NumPy arrays, and a `DeviceArray` at each position in `kept`. It
         checks nothing, so a wrong dtype, shape or size makes it read or write out of bounds.
+
+        With `writes`, the arrays must pass `require_writable`. Give the result of each written
+        output to `AdaptedArrays.assign`, which finishes the write for another library's array.
         """
         adapted, arguments, sizes = self._bind(arrays)
         with adapted.ordered():
@@ -160,12 +216,13 @@ class CompiledGraph:
     def _request(self, *arrays: Any) -> Request:
         """The graph with all its inputs, as the tools take it."""
         _, arguments, sizes = self._bind(arrays)
-        return Request(self._graph, Weights(self._weights), arguments, sizes)
+        return Request(self._graph, Weights(self._weights), arguments, sizes, writes=self._writes)
 
     def _request_for(
         self, on_device: OnDevice, arguments: Sequence[Argument], sizes: tuple[int, ...]
     ) -> Request:
-        return Request(self._graph, Weights(self._weights, on_device.prepared), arguments, sizes)
+        weights = Weights(self._weights, on_device.prepared)
+        return Request(self._graph, weights, arguments, sizes, writes=self._writes)
 
     def _bind(self, arrays: Sequence[Any]) -> tuple[AdaptedArrays, list[Argument], tuple[int, ...]]:
         """Check the arrays of a call, and find the values of the sizes."""
@@ -196,5 +253,8 @@ class CompiledGraph:
             with self._lock():
                 if name not in self._runnables:
                     request = self._request_for(on_device, arguments, sizes)
-                    self._runnables[name] = on_device.compiler.compile(request)
+                    compiler = on_device.compiler
+                    self._runnables[name] = (
+                        Writer(compiler, request) if self._writes else compiler.compile(request)
+                    )
         return self._runnables[name]

@@ -154,6 +154,10 @@ class CudaTensors(_OnGpu):
         dtype = _dtype(array)
         array.copy_(self.wrap(memory, tuple(array.shape), dtype, array))
 
+    def note_write(self, array: Any) -> None:
+        if not array.is_inference():  # which has no version
+            sys.modules["torch"].autograd.graph.increment_version(array)
+
 
 def adapter_for(kind: type, find_gpu: FindGpu) -> Adapter | None:
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")

@@ -1,17 +1,14 @@
-"""Run a compiled trace on the arrays of one call, and write back to those that it changes."""
+"""Run a compiled trace on the arrays of one call, some of which it may change."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from treadle import InputError
 from treadle.plugins.numpy._arguments import Argument, Arguments
-from treadle.plugins.numpy._overlap import overlap, overlaps_itself
 from treadle.plugins.numpy._tracing import Traced
-from treadle.runtime import AdaptedArrays, BorrowedArray
+from treadle.runtime import overlap, require_writable
 
 Runnable: TypeAlias = Callable[..., list[Any]]  # what `CompiledGraph.unchecked` returns
 
@@ -22,21 +19,16 @@ def run_traced(
     known = traced.known(arguments, sizes)
     inputs = traced.inputs(arguments, known)
     adapted, written = arguments.adapted, traced.written
-    if adapted is None and not written:
-        return traced.result(runnable(inputs, sizes), known)
     _check_written(written, inputs, arguments.owners)
-    adapted = adapted or AdaptedArrays((), str)
+    if adapted is None:
+        return traced.result(runnable(inputs, sizes), known)
     returned = len(traced.graph.outputs) - len(written)
-    kept = {k for k, at in enumerate(written, returned) if isinstance(inputs[at], BorrowedArray)}
-    if adapted.results_stay:
-        kept.update(k for k in range(returned) if k not in traced.numbers)
+    kept = {k for k in range(returned) if k not in traced.numbers} if adapted.results_stay else ()
     with adapted.ordered():
         outputs = runnable(inputs, sizes, kept)
         for position, contents in zip(written, outputs[returned:], strict=True):
             if position < len(adapted.arrays):
                 adapted.assign(position, contents)
-            else:
-                np.copyto(np.asarray(inputs[position]), contents)
         results = enumerate(outputs[:returned])
         return traced.result(
             [y if k in traced.numbers else adapted.wrap(y) for k, y in results], known
@@ -53,13 +45,7 @@ def _check_written(
 
     for position in written:
         target, problem = inputs[position], f"the function writes to {title(position)}, which"
-        if not (
-            (isinstance(target, BorrowedArray) and target.writeable)
-            or (isinstance(target, np.ndarray) and target.flags.writeable)
-        ):
-            raise InputError(f"{problem} is read-only; pass a copy")
-        if overlaps_itself(target):
-            raise InputError(f"{problem} has elements that share memory; pass a copy")
+        require_writable(target, problem)
         for k, other in enumerate(inputs):
             if k != position and overlap(target, other):
                 raise InputError(f"{problem} overlaps {title(k)}; pass a copy of one of them")

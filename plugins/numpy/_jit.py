@@ -28,7 +28,7 @@ from treadle.plugins.numpy._quick import Quick, describe, generate_quick, is_des
 from treadle.plugins.numpy._tracer._guard import MISSING
 from treadle.plugins.numpy._tracer._runtime_checks import HostCheckError, cause_of, is_late
 from treadle.plugins.numpy._tracing import Traced, trace_function, with_captured
-from treadle.runtime import Lowered, Session, ShapePattern, Variants
+from treadle.runtime import CompiledGraph, Lowered, Session, ShapePattern, Variants
 from treadle.schedule import Group, Schedule, Step, as_one_group
 
 Dynamic: TypeAlias = bool | Mapping[str, int | Sequence[int]] | None
@@ -225,10 +225,13 @@ class Function(Decorated):
 
     def _compile(self, traced: Traced, arguments: Arguments, sizes: tuple[int, ...]) -> Runnable:
         inputs = traced.inputs(arguments, traced.known(arguments, sizes))
-        if not (built := self._graphs(*_graph_key(traced.graph), arguments.device)):
-            built[:] = [treadle.compile(traced.graph, session=self._session).unchecked(*inputs)]
+        if not (built := self._graphs(*_graph_key(traced.graph), traced.written, arguments.device)):
+            built[:] = [self._compiled(traced).unchecked(*inputs)]
         runnable: Runnable = built[0]
         return runnable
+
+    def _compiled(self, traced: Traced) -> CompiledGraph:
+        return treadle.compile(traced.graph, writes=traced.writes, session=self._session)
 
     def _count_retrace(self, reason: str | None) -> None:
         """Warn once if trace after trace has no guard."""
@@ -243,14 +246,14 @@ class Function(Decorated):
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Lowered:
         """The code that these arguments would get, without building or running it."""
-        graph, inputs = self._first_graph(args, kwargs)
-        return treadle.compile(graph, session=self._session).lower(*inputs)
+        traced, inputs = self._first_trace(args, kwargs)
+        return self._compiled(traced).lower(*inputs)
 
     def schedule(self, /, *args: Any, **kwargs: Any) -> Schedule:
         """The loop nests for these arguments, with no steps beside those that it was given."""
         plain = Function(self._traceable, self._session, self._dynamic, self._static)
-        graph, _ = plain._first_graph(args, kwargs)
-        _, node = as_one_group(graph, ())
+        traced, _ = plain._first_trace(args, kwargs)
+        _, node = as_one_group(traced.graph, ())
         return Schedule(Group(node.body)).apply(*self._steps or ())
 
     def with_schedule(self, schedule: Schedule | Iterable[Step]) -> Function:
@@ -265,21 +268,21 @@ class Function(Decorated):
         dynamic = False if self._dynamic is None else self._dynamic
         return Function(self._traceable, attrs.evolve(self._session), dynamic, self._static, listed)
 
-    def _first_graph(
+    def _first_trace(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
-    ) -> tuple[Graph, list[Argument]]:
-        """The graph that these arguments would get in the first call, and its inputs."""
+    ) -> tuple[Traced, list[Argument]]:
+        """The trace that these arguments would get in the first call, and its inputs."""
         if (arguments := self._sort(args, kwargs)) is None:
             raise UnsupportedError("lower and schedule cannot be called on traced values")
         with np.errstate(all="ignore"):  # the caller's settings would add checks to the graph
             traced, pattern, filled = self._trace(arguments, self._symbols(arguments))
         known = traced.known(filled, pattern.match(arguments.shapes) or ())
-        return traced.graph, traced.inputs(filled, known)
+        return traced, traced.inputs(filled, known)
 
     def _request(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         """For Treadle's tools, which take a compile apart."""
-        graph, inputs = self._first_graph(args, kwargs)
-        return treadle.compile(graph, session=self._session)._request(*inputs)
+        traced, inputs = self._first_trace(args, kwargs)
+        return self._compiled(traced)._request(*inputs)
 
     def _compiler(self) -> Any:
         """For Treadle's tools too."""

@@ -76,6 +76,11 @@ class Traced:
     has_handlers: bool = False
     """Whether an `except` in the function may be waiting for an error that the program finds."""
 
+    @property
+    def writes(self) -> dict[int, int]:
+        """What `treadle.compile` takes under that name."""
+        return dict(enumerate(self.written, len(self.graph.outputs) - len(self.written)))
+
     def known(self, arguments: Arguments, sizes: tuple[int, ...]) -> Known:
         return {
             **dict(enumerate(arguments.leaves)),

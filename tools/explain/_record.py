@@ -21,6 +21,7 @@ from treadle.runtime._compiling._progress import Progress
 from treadle.runtime._compiling._store import key_after_passes, likeliest_key, store
 from treadle.runtime._running._loaded import Loaded
 from treadle.runtime._running._timing import LaunchTime, Timing, time_launches
+from treadle.runtime._writing._forms import as_it_runs
 from treadle.schedule import Group
 
 _TIMING_SECONDS = 3.0
@@ -71,7 +72,8 @@ def record(
     compiler: Compiler, request: Request, repeats: int, seconds: float = _TIMING_SECONDS
 ) -> Recording:
     """The program is left in the cache, as after a run."""
-    device, key = compiler.device, compiler.key(request.graph)
+    request = as_it_runs(request, compiler.device)
+    device, key = compiler.device, compiler.key(request.graph, request.overwritten)
     if device.runs_graphs or device.runs_ir:
         key = Uncacheable(f"{device.name} is an interpreter, and builds nothing")
     reader = request.weights.reader()
@@ -87,7 +89,7 @@ def record(
             return found
         with found.phase("kernels"):
             found.graph = as_planned(found.graph, compiler.runner.context)
-            program, found.kernels = compiler._generate(found.graph, progress)
+            program, found.kernels = compiler._generate(found.graph, progress, request.overwritten)
         found.program = program
         if isinstance(key := key_after_passes(key, reader), Uncacheable):
             found.cache = cache_state(key)

@@ -90,6 +90,8 @@ class PlanBuilder:
     reads_left: collections.Counter[int] = attrs.Factory(collections.Counter)
     """For each slot, the reads of its contents that are still to come, with the current node's."""
     swapped: set[int] = attrs.Factory(set)
+    lent: int | None = None
+    """The slot of an argument that the current node may overwrite, since the caller asks for it."""
     _prepared: dict[tuple[int, tuple[int | None, ...]], tuple[int, ...]] = attrs.Factory(dict)
     _placed: int = 0
     _numbers: dict[str, int] = attrs.Factory(dict)
@@ -150,11 +152,12 @@ class PlanBuilder:
         *,
         here: bool = False,
         share: bool = True,
+        into: int | None = None,
     ) -> list[int]:
         """Add a group's launches, and give the slots of its results.
 
         With `here`, none moves to `prepare` or out of a loop. With `share`, equal launches in
-        `prepare` run only once.
+        `prepare` run only once. `into` is a slot for the first result.
         """
         steps = fused.steps if isinstance(fused, Scheduled) else None
         group, kernels, inherited = self._schedule(fused.body, steps)
@@ -163,6 +166,8 @@ class PlanBuilder:
         self._placed += 1
         given = dict(zip(group.graph.inputs, operands, strict=True))
         homes = {group.sources[value]: slot for value, slot in given.items()}
+        if into is not None:
+            homes[group.results[group.graph.outputs[0]]] = into
         for result, source in inherited.items():
             homes[group.results[result]] = self.take(given[source], source.type)
         writes = [kernel.parameters[k] for kernel, launch in kernels for k in launch.written]
@@ -229,16 +234,19 @@ class PlanBuilder:
             slot in loop.slots or self.slots[slot].lifetime in _FIXED for slot in slots
         )
 
-    def copy(self, slot: int, type_: TensorType, *, here: bool = True) -> int:
-        """A new slot with the same contents."""
+    def copy(
+        self, slot: int, type_: TensorType, *, here: bool = True, into: int | None = None
+    ) -> int:
+        """A slot with the same contents: `into`, or else a new one."""
         source = Input(type_).output()
         identity = Fused(Graph((source,), (source,)), (source,))
-        (copied,) = self.launch(identity, [slot], here=here, share=False)
+        (copied,) = self.launch(identity, [slot], here=here, share=False, into=into)
         return copied
 
     def take(self, slot: int, type_: TensorType) -> int:
         """A slot with these contents that may be overwritten: this one, if it is read no more."""
-        if self.slots[slot].lifetime is Lifetime.SCRATCH and self.reads_left[slot] == 1:
+        is_ours = self.slots[slot].lifetime is Lifetime.SCRATCH or slot == self.lent
+        if is_ours and self.reads_left[slot] == 1:
             return slot
         return self.copy(slot, type_)
 
@@ -280,6 +288,16 @@ class PlanBuilder:
             slot = self.copy(slot, type_)
         self._set_lifetime(slot, Lifetime.OUTPUT)
         return slot
+
+    def write_back(self, results: Sequence[tuple[int, TensorType]], targets: Sequence[int]) -> None:
+        """Bring each result to the slot of an argument, unless its updates have left it there."""
+        moves = [
+            (self.copy(slot, type_) if slot in targets else slot, type_, target)
+            for (slot, type_), target in zip(results, targets, strict=True)
+            if slot != target
+        ]
+        for slot, type_, target in moves:
+            self.copy(slot, type_, into=target)
 
 
 def _with_slots(launch: Launch, slots: Sequence[int]) -> Launch:

@@ -37,7 +37,7 @@ from treadle.ir._graphs._control import FLAG, NEGATIVE_SIZE, differing_extents
 from treadle.ir._graphs._host_call import holds_host_call
 from treadle.pipeline._extensions import Context
 from treadle.pipeline._planning._builder import Invariants, PlanBuilder, nbytes_of
-from treadle.pipeline._planning._order import readers_first
+from treadle.pipeline._planning._order import readers_first, updates_between
 from treadle.pipeline._registry import foreign_op
 from treadle.pipeline._runner import blaming
 from treadle.schedule import Group
@@ -79,10 +79,13 @@ class Lowering:
     _done: int = 0
     _met: int = 0
 
-    def graph(self, graph: Graph, slots: Sequence[int]) -> list[int]:
+    def graph(
+        self, graph: Graph, slots: Sequence[int], overwritten: Sequence[int] = ()
+    ) -> list[int]:
         """Add a graph's steps, given its inputs' slots, and give those of its outputs.
 
-        Each output counts as a read that is still to come, until the caller releases it.
+        Each output counts as a read that is still to come, until the caller releases it. The
+        updates that make the last outputs may take the slots of the inputs in `overwritten`.
         """
         builder = self.builder
         graph = decompose_unaccepted(graph, builder.runner.context)
@@ -96,12 +99,18 @@ class Lowering:
                 homes[value] = slot
                 builder.reads_left[slot] += reads[value]
 
+        finals = graph.outputs[len(graph.outputs) - len(overwritten) :]
+        lent = {
+            node: slots[position]
+            for position, final in zip(overwritten, finals, strict=True)
+            for node in updates_between(graph.inputs[position], final)
+        }
         settle(graph.inputs, slots)
         self._met += len(graph.nodes)
         for node in readers_first(graph):
             self.report(self._done, self._met)
             self._done += 1
-            operands = [homes[value] for value in node.inputs]
+            operands, builder.lent = [homes[value] for value in node.inputs], lent.get(node)
             if isinstance(node, Control) and not is_scheduled_whole(node, builder.runner.context):
                 settle(node.outputs, self._control(node, operands))
             else:

@@ -35,6 +35,18 @@ def overwritten(node: Node) -> list[Value]:
     return found
 
 
+def updates_between(old: Value, new: Value) -> list[Node]:
+    """The nodes that hand the memory of `old` on to `new`, if there is such a chain."""
+    chain = []
+    while (new := storage_of(new)) is not old:
+        bases = overwritten(new.node)
+        if isinstance(new.node, Control) or len(bases) != 1 or len(new.node.types) != 1:
+            return []
+        chain.append(new.node)
+        new = bases[0]
+    return chain
+
+
 def readers_first(graph: Graph) -> Sequence[Node]:
     """The graph's own order, except that an update waits for the other readers of its base.
 

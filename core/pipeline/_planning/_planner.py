@@ -45,11 +45,18 @@ def body_of(node: Node) -> Graph:
 
 
 def plan_graph(
-    graph: Graph, runner: Runner, report: Callable[[int, int], None], *, on_arrays: bool = True
+    graph: Graph,
+    runner: Runner,
+    report: Callable[[int, int], None],
+    *,
+    on_arrays: bool = True,
+    overwritten: Sequence[int] = (),
 ) -> tuple[Plan, list[Kernel]]:
     """The plan and its distinct kernels. `report` hears how many nodes are done, out of all.
 
     `on_arrays` says that the device's memory is NumPy arrays, which host calls can use in place.
+    The graph's last outputs go to the inputs at the positions in `overwritten`, and are none of
+    the plan's outputs.
     """
     builder = PlanBuilder(runner, on_arrays, graph.sizes)
     inputs = []
@@ -57,8 +64,11 @@ def plan_graph(
         is_weight = isinstance(value.node, Input) and value.node.fixed
         lifetime = Lifetime.WEIGHT if is_weight else Lifetime.INPUT
         inputs.append(builder.new_slot(lifetime, nbytes_of(value.type)))
-    results = zip(Lowering(builder, report).graph(graph, inputs), graph.outputs, strict=True)
-    outputs = tuple((builder.deliver(slot, value.type), value.type) for slot, value in results)
+    homes = Lowering(builder, report).graph(graph, inputs, overwritten)
+    results = [(slot, value.type) for slot, value in zip(homes, graph.outputs, strict=True)]
+    returned = len(results) - len(overwritten)
+    outputs = tuple((builder.deliver(slot, type_), type_) for slot, type_ in results[:returned])
+    builder.write_back(results[returned:], [inputs[position] for position in overwritten])
     kernels = builder.kernels
 
     def numbered(launch: Launch) -> Launch:

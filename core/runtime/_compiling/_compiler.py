@@ -6,7 +6,7 @@ import functools
 import logging
 import math
 import os
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, Protocol
 
 import attrs
@@ -43,7 +43,7 @@ from treadle.runtime._compiling._tuning_file import find_tuning
 from treadle.runtime._device import Device, Source
 from treadle.runtime._memory._arrays import Argument, DeviceArray
 from treadle.runtime._memory._layouts import Layouts
-from treadle.runtime._running._executable import Executable
+from treadle.runtime._running._executable import Executable, InPlace
 from treadle.runtime._running._loaded import Loaded
 from treadle.runtime._running._weights import Weights
 from treadle.runtime._selection import available_cores, select_backend, select_threads
@@ -71,6 +71,20 @@ class Request:
     weights: Weights
     arguments: Sequence[Argument]
     sizes: tuple[int, ...]
+    writes: Mapping[int, int] = attrs.field(factory=dict, kw_only=True)
+    """As for `treadle.compile`. A compiler ignores it, so tools get every output as a new array."""
+    in_place: InPlace | None = attrs.field(default=None, kw_only=True)
+
+    @property
+    def overwritten(self) -> tuple[int, ...]:
+        """The inputs whose memory takes the graph's last outputs."""
+        return self.in_place.inputs if self.in_place else ()
+
+    def spare_arguments(self) -> list[Argument]:
+        """The arguments, with a copy of each one that the program overwrites."""
+        positions = (k for k in range(len(self.graph.inputs)) if k not in self.weights.arrays)
+        pairs = zip(positions, self.arguments, strict=True)
+        return [np.array(array) if k in self.overwritten else array for k, array in pairs]
 
     def inputs(self) -> list[Array]:
         """An array on the host for each input of the graph, weights included."""
@@ -159,20 +173,20 @@ class Compiler:
         other.device, other.runner = device or self.device, attrs.evolve(self.runner, **changes)
         return other
 
-    def key(self, graph: Graph) -> Key | Uncacheable:
-        return program_key(graph, self.runner, self.device)
+    def key(self, graph: Graph, overwritten: tuple[int, ...] = ()) -> Key | Uncacheable:
+        return program_key(graph, self.runner, self.device, overwritten)
 
     @collector_paused
     def lower(self, request: Request) -> Lowered:
         note_compile()
-        found, reader = self.key(request.graph), request.weights.reader()
+        found, reader = self.key(request.graph, request.overwritten), request.weights.reader()
         with Progress() as progress:
             graph = self._optimise(request, progress, reader)
             key = found.text if isinstance(found := key_after_passes(found, reader), Key) else None
             if self.device.runs_graphs:
                 return Lowered(graph, (), None, key)
             listening, tuned = self._noting_winners()
-            program, kernels = listening._generate(graph, progress)
+            program, kernels = listening._generate(graph, progress, request.overwritten)
         sources = [code.source for code in program.kernels]
         lowered = (
             LoweredKernel(source.name, module_source([source]), kernel, self.device, tuned.get(k))
@@ -209,13 +223,15 @@ class Compiler:
                 raise shortage(self.device.name, nbytes)
         if self.runner.tuning:
             self.runner.tuning.warn_if_foreign(self.runner.traits)
-        weights = request.weights
+        weights, in_place = request.weights, request.in_place
         if self.device.runs_graphs:
             with Progress() as progress:
                 return _interpreter(self._optimise(request, progress), weights, self.device)
 
         def build(graph: Graph, arguments: Sequence[Argument], sizes: tuple[int, ...]) -> Runnable:
-            return self._executable(Request(graph, weights, arguments, sizes), None)
+            return self._executable(
+                Request(graph, weights, arguments, sizes, in_place=in_place), None
+            )
 
         layouts = Layouts(request.graph, weights.arrays, build, self.device.shares_host_memory)
         if layouts.strided(request.arguments, request.sizes):
@@ -231,7 +247,7 @@ class Compiler:
                 program, functions = self._load(request, progress)
             progress.update("Preparing weights")
             loaded = Loaded(program, functions, self.device, self.threads)
-            return Executable(loaded, request.weights, layouts)
+            return Executable(loaded, request.weights, layouts, request.in_place)
 
     def _optimise(
         self, request: Request, progress: Progress, reader: WeightReader | None = None
@@ -246,9 +262,17 @@ class Compiler:
                 self.runner.finish(call.kernel, "its author", number)
         return graph
 
-    def _generate(self, graph: Graph, progress: Progress) -> tuple[Program, list[Kernel]]:
+    def _generate(
+        self, graph: Graph, progress: Progress, overwritten: Sequence[int] = ()
+    ) -> tuple[Program, list[Kernel]]:
         report = functools.partial(progress.update, "Scheduling")
-        plan, kernels = plan_graph(graph, self.runner, report, on_arrays=self.device.runs_on_arrays)
+        plan, kernels = plan_graph(
+            graph,
+            self.runner,
+            report,
+            on_arrays=self.device.runs_on_arrays,
+            overwritten=overwritten,
+        )
         codes = tuple(
             Code(
                 source,
@@ -278,9 +302,10 @@ class Compiler:
         reader = request.weights.reader()
 
         def generate() -> Program:
-            return self._generate(self._optimise(request, progress, reader), progress)[0]
+            graph = self._optimise(request, progress, reader)
+            return self._generate(graph, progress, request.overwritten)[0]
 
-        key = self.key(request.graph)
+        key = self.key(request.graph, request.overwritten)
         return load_program(key, reader, generate, lambda program: self._build(program, progress))
 
     def _build(self, program: Program, progress: Progress) -> list[Any]:

@@ -78,7 +78,9 @@ def _options(item: Any) -> dict[str, str]:
     return {name: f"{getattr(value, 'value', value)!s:.60}" for name, value in fields.items()}
 
 
-def program_key(graph: Graph, runner: Runner, device: Device) -> Key | Uncacheable:
+def program_key(
+    graph: Graph, runner: Runner, device: Device, overwritten: tuple[int, ...] = ()
+) -> Key | Uncacheable:
     entries = runner.pipeline.passes + runner.pipeline.schedulers
     if loose := [entry.name for entry in entries if entry.owner == UNPACKAGED]:
         return Uncacheable(f"the pipeline holds {loose[0]!r} as an instance, not by its name")
@@ -113,6 +115,8 @@ def program_key(graph: Graph, runner: Runner, device: Device) -> Key | Uncacheab
     # The plan has room for a host call's results, whose types come from code that no key covers.
     if types := [node.types for node in nodes if isinstance(node, HostCall)]:
         parts["graph"] = digest((graph, types))
+    if overwritten:
+        parts["graph"] = digest((parts["graph"], overwritten))
     # Which winners a program meets is known only after its passes, so all of the device's count.
     if runner.tuning and (choices := runner.tuning.choices(runner.traits)):
         parts["tuning"] = digest(choices)

@@ -136,8 +136,14 @@ class AdaptedArrays:
         return adapter.wrap(_memory(result), result.shape, result.dtype, like)
 
     def assign(self, position: int, contents: Argument) -> None:
-        """Write a result to one of the caller's arrays. It must be on the device if that is."""
-        if position in self._adapters:
+        """Write a result to one of the caller's arrays. It must be on the device if that is.
+
+        If `contents` is `arrays[position]` itself, its library only hears that it has changed.
+        """
+        if contents is self.arrays[position]:
+            if position in self._adapters:
+                self._adapters[position].note_write(self._given[position])
+        elif position in self._adapters:
             self._adapters[position].assign(self._given[position], _memory(contents))
         else:
             np.copyto(self.arrays[position], contents)

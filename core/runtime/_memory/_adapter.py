@@ -35,3 +35,6 @@ class Adapter:
     def assign(self, array: Any, memory: Any) -> None:
         """Give an array the contents of such memory, which are in C order and native byte order."""
         raise NotImplementedError
+
+    def note_write(self, array: Any) -> None:
+        """Tell the array's library that a program has written to its memory."""

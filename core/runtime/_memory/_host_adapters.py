@@ -63,6 +63,10 @@ class Tensors(Adapter):
     def assign(self, array: Any, memory: Array) -> None:
         array.copy_(self.wrap(memory, memory.shape, memory.dtype, array))  # so that autograd knows
 
+    def note_write(self, array: Any) -> None:
+        if not array.is_inference():  # which has no version
+            self._torch.autograd.graph.increment_version(array)
+
 
 class OnHost(Adapter):
     """Results are of the library's own kind if it follows the array API, and else NumPy's."""

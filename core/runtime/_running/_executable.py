@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import attrs
@@ -26,6 +26,21 @@ _VAST = 1 << 36  # bytes
 _PLAIN = 0x101  # NumPy's flags C_CONTIGUOUS and ALIGNED
 
 _Output = tuple[int, tuple[int, ...], np.dtype[Any], int]  # position, shape, dtype and bytes
+
+
+@attrs.frozen
+class InPlace:
+    """Says that a graph's last outputs go to the memory of these inputs, and are not returned."""
+
+    inputs: tuple[int, ...]
+    keeps_old: bool
+    """Whether other outputs hold what is overwritten, so that a kernel may fail."""
+    undo: Callable[[Sequence[Argument], tuple[int, ...], Sequence[Argument]], None] | None = None
+    """What puts that back, given the arguments, the sizes and the outputs of a failed call."""
+
+
+class CannotOverwriteError(Exception):
+    """The passes have made a program that could fail and leave its arguments changed."""
 
 
 @attrs.frozen
@@ -113,7 +128,13 @@ class Executable:
     whose arguments are better read in place than copied.
     """
 
-    def __init__(self, loaded: Loaded, weights: Weights, layouts: Layouts | None = None) -> None:
+    def __init__(
+        self,
+        loaded: Loaded,
+        weights: Weights,
+        layouts: Layouts | None = None,
+        in_place: InPlace | None = None,
+    ) -> None:
         plan = loaded.program.plan
         self._loaded, self._shaped = loaded, functools.lru_cache(_SHAPES_KEPT)(_Shaper(loaded))
         used = plan.slots_of_run
@@ -122,6 +143,15 @@ class Executable:
         self._slots = [*(arguments[k] for k in self._positions), *(k for k, _ in plan.outputs)]
         self._layouts, self._direct = layouts, loaded.device.runs_on_arrays
         self._calls_host = any(launch.kernel in plan.host_calls for launch in plan.launches)
+        if in_place and (self._calls_host or not plan.is_straight):
+            raise CannotOverwriteError("its plan may stop half way")
+        if in_place and loaded.checks_indices and not in_place.keeps_old:
+            raise CannotOverwriteError("its kernels have checks that its graph lacks")
+        written = {slot for launch in plan.launches for slot in launch.written}
+        self._overwritten = [
+            (place, k) for place, k in enumerate(self._positions) if arguments[k] in written
+        ]
+        self._undo = in_place.undo if in_place else None
         self._frames: list[_Frame] = []
         self._drivers: list[tuple[Arena, Driver]] | None = None if plan.is_straight else []
         self._memory = prepare(loaded, weights)
@@ -178,11 +208,16 @@ class Executable:
             else:
                 if word is not None:
                     results.append((frame.memory[-1], word))
+                for place, position in self._overwritten:
+                    if isinstance(array := arguments[position], np.ndarray):
+                        results.append((given[place], array))
                 loaded.complete(launch, given, results)
         except MemoryError:  # a driver may allocate only when a kernel first needs the memory
             wanted_bytes = sum(frame.capacities.values()) + sum(y[3] for y in wanted)
             raise shortage(loaded.device.name, wanted_bytes) from None
         if word is not None and word[0]:  # the frame is not used again, so a word starts at zero
+            if self._undo:
+                self._undo(arguments, sizes, outputs)
             raise loaded.error(int(word[0]))
         self._frames.append(frame)
         return outputs

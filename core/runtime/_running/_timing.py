@@ -133,8 +133,9 @@ def time_launches(loaded: Loaded, request: Request, repeats: int, seconds: float
     stepped = Executable(watched, request.weights)
 
     def timed(run: Callable[..., object]) -> float:
+        arguments = request.spare_arguments()
         start = time.perf_counter()
-        run(request.arguments, request.sizes)
+        run(arguments, request.sizes)
         return time.perf_counter() - start
 
     timed(whole), timed(stepped)

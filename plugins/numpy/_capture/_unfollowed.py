@@ -26,9 +26,9 @@ from treadle.plugins.numpy._capture._inspectors import Inspectors
 from treadle.plugins.numpy._introspection._bytecode import names_in
 from treadle.plugins.numpy._introspection._frames import current_place, located_refusal
 from treadle.plugins.numpy._introspection._origins import Origin, describe
-from treadle.plugins.numpy._overlap import overlap
 from treadle.plugins.numpy._tracer._base import Tracer
 from treadle.plugins.numpy._tracer._foreign import is_proxy
+from treadle.runtime import overlap
 
 if TYPE_CHECKING:
     from treadle.plugins.numpy._capture._wrapping import Capture

@@ -8,11 +8,11 @@ import numpy as np
 from treadle import UnsupportedError
 from treadle.plugins.numpy import _advice
 from treadle.plugins.numpy._nesting import map_leaves
-from treadle.plugins.numpy._overlap import overlaps_itself
 from treadle.plugins.numpy._tracer._aliases import watchable_copy
 from treadle.plugins.numpy._tracer._array import TracedArray, lift
 from treadle.plugins.numpy._tracer._base import Owner, Trace, Tracer, owner_of
 from treadle.plugins.numpy._tracer._memory import READ_ONLY, Memory
+from treadle.runtime import overlaps_itself
 
 
 def call_eagerly(

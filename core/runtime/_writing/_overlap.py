@@ -1,12 +1,13 @@
-"""Whether strided arrays share memory."""
+"""Whether arrays share memory, and whether an array can be written."""
 
 import functools
 import types
 
 import numpy as np
 
+from treadle._errors import InputError
 from treadle.ir import Array
-from treadle.runtime import BorrowedArray
+from treadle.runtime._memory._arrays import BorrowedArray
 
 _WORK = 1_000_000  # the exact problem is NP-complete; slices of one array take a few steps
 
@@ -24,7 +25,7 @@ def _phantom(array: BorrowedArray, origin: int) -> Array:
 
 
 def overlap(a: object, b: object) -> bool:
-    """True also if they cannot be proved apart."""
+    """Whether two of `AdaptedArrays.arrays` share an element, or cannot be proved apart."""
     if isinstance(a, BorrowedArray) and isinstance(b, BorrowedArray):
         if not (a.size and b.size) or abs(a.address - b.address) >> 47:
             return False
@@ -37,7 +38,23 @@ def overlap(a: object, b: object) -> bool:
         return True
 
 
+def require_writable(array: object, problem: str) -> None:
+    """Refuse an array that cannot take new contents. The error's text starts with `problem`."""
+    if isinstance(array, np.ndarray):
+        flags = array.flags
+        is_writable, is_plain = flags.writeable, flags.c_contiguous
+    elif isinstance(array, BorrowedArray):
+        is_writable, is_plain = array.writeable, array._is_plain
+    else:
+        raise InputError(f"{problem} is read-only; pass a copy")
+    if not is_writable:
+        raise InputError(f"{problem} is read-only; pass a copy")
+    if not is_plain and overlaps_itself(array):
+        raise InputError(f"{problem} has elements that share memory; pass a copy")
+
+
 def overlaps_itself(array: Array | BorrowedArray) -> bool:
+    """Whether two elements of the array share memory, as those of a broadcast do."""
     axes = sorted((abs(s), n) for s, n in zip(array.strides, array.shape, strict=True) if n > 1)
     reach = array.dtype.itemsize
     for stride, extent in axes if array.size else ():

@@ -1,0 +1,151 @@
+"""The two programs that can carry out a graph with writes to its arguments.
+
+*In place*, the updates take the memory of the caller's array. If a kernel can fail, the program
+also outputs what they overwrite. Kernels go on after a failure, so those outputs are complete.
+
+*Aside*, the program changes nothing and outputs what is to be written. It serves where the device
+cannot write to the array, and where a call may stop half way, as at a host call or an allocation.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+
+import attrs
+import numpy as np
+
+from treadle.ir import (
+    Check,
+    Composite,
+    Control,
+    Gather,
+    Graph,
+    HostCall,
+    KernelCall,
+    Node,
+    Scatter,
+    Update,
+    Value,
+    axes_of,
+    fixed_values,
+    substitute,
+    takes_error_word,
+)
+from treadle.runtime._compiling._compiler import Request
+from treadle.runtime._device import Device
+from treadle.runtime._memory._arrays import Argument, DeviceArray
+from treadle.runtime._running._executable import InPlace
+from treadle.runtime._writing._overlap import overlap
+from treadle.runtime._writing._patches import Patch, new_contents, old_contents, writes_between
+
+
+@attrs.frozen
+class Form:
+    """A request with no `writes`. Its outputs are the returned ones, and then the patches'."""
+
+    request: Request
+    patches: Sequence[tuple[int, Patch]]
+    """Each with the position of its argument."""
+
+
+def aside(request: Request, whole: Collection[int]) -> Form:
+    """The arguments at the positions in `whole` get one patch, with all their elements."""
+    patches = [
+        (argument, patch)
+        for argument, old, new in _changes(request)
+        for patch in ([Patch(None, (new,))] if argument in whole else new_contents(old, new))
+    ]
+    return Form(_with_outputs(request, patches, ()), patches)
+
+
+def in_place(request: Request) -> Form:
+    changes, can_fail = list(_changes(request)), _can_fail(request.graph)
+    patches = [
+        (argument, patch)
+        for argument, old, new in (changes if can_fail else ())
+        for patch in old_contents(old, new)
+    ]
+    finals = [as_update(old, new) for _, old, new in changes]
+    inputs = tuple(request.graph.inputs.index(old) for _, old, _ in changes)
+    changed = _with_outputs(request, patches, finals)
+    return Form(attrs.evolve(changed, in_place=InPlace(inputs, can_fail)), patches)
+
+
+def as_update(old: Value, new: Value) -> Value:
+    """The new contents as the result of updates, which can take the memory of the old."""
+    if writes_between(old, new) is not None or old.type.size == 0:
+        return new
+    axes = axes_of(old.shape)
+    return Update(old, new, axes, tuple(substitute(axis, {}) for axis in axes)).output()
+
+
+def as_it_runs(request: Request, device: Device) -> Request:
+    """The program that a call with the request's arguments gets."""
+    if not request.writes:
+        return request
+    targets = request.writes.values()
+    if runs_to_its_end(request.graph) and can_overwrite(device, request.arguments, targets):
+        return in_place(request).request
+    return aside(request, on_device(request.arguments, targets)).request
+
+
+def on_device(arguments: Sequence[Argument], targets: Collection[int]) -> tuple[int, ...]:
+    return tuple([k for k in targets if isinstance(arguments[k], DeviceArray)])
+
+
+def can_overwrite(device: Device, arguments: Sequence[Argument], targets: Collection[int]) -> bool:
+    """Whether kernels can write to these arguments, without changing any other."""
+    if device.runs_graphs or device.runs_ir:  # an interpreter stops at the first failure
+        return False
+    for position in targets:
+        if isinstance(target := arguments[position], np.ndarray):
+            flags = target.flags
+            is_plain = flags.c_contiguous and flags.aligned and target.dtype.isnative
+            if not (is_plain and type(target) is np.ndarray and device.shares_host_memory):
+                return False
+        elif not target._is_plain:
+            return False
+        for k, other in enumerate(arguments):
+            if k != position and overlap(target, other):
+                return False
+    return True
+
+
+def runs_to_its_end(graph: Graph) -> bool:
+    """Whether every kernel runs once the first has started, even if one of them fails."""
+    fixed = fixed_values(graph)
+    nodes = (node for node in graph.nodes if not fixed.issuperset(node.outputs))
+    return not any(isinstance(part, Control | HostCall) for node in nodes for part in _parts(node))
+
+
+def _can_fail(graph: Graph) -> bool:
+    return any(
+        isinstance(part, Check | Gather | Scatter)
+        or (isinstance(part, KernelCall) and takes_error_word(part.kernel))
+        for node in graph.nodes
+        for part in _parts(node)
+    )
+
+
+def _parts(node: Node) -> Iterator[Node]:
+    """The primitives that define a node."""
+    if not isinstance(node, Composite):
+        yield node
+        return
+    for inner in Graph(node.inputs, tuple(node.decompose())).nodes:
+        yield from _parts(inner)
+
+
+def _changes(request: Request) -> Iterator[tuple[int, Value, Value]]:
+    """The position of each argument that is written, with its old and its new contents."""
+    graph, weights = request.graph, request.weights.arrays
+    arguments = [value for k, value in enumerate(graph.inputs) if k not in weights]
+    for output, argument in request.writes.items():
+        yield argument, arguments[argument], graph.outputs[output]
+
+
+def _with_outputs(
+    request: Request, patches: Sequence[tuple[int, Patch]], finals: Sequence[Value]
+) -> Request:
+    outputs = [value for k, value in enumerate(request.graph.outputs) if k not in request.writes]
+    outputs += [value for _, patch in patches for value in patch.values]
+    graph = attrs.evolve(request.graph, outputs=(*outputs, *finals))
+    return attrs.evolve(request, graph=graph, writes={})
