@@ -62,6 +62,8 @@ class NativeDriver:
 
     def _follow_swaps(self) -> None:
         """Make in the arena the swaps that C has made since it was last told."""
+        if not self._swapped:
+            return
         arena, table = self._arena, self._slots
         owners = {slot: table[_FIELDS * slot + 2] for slot in self._swapped}
         moved = {s: (arena.memory[k], arena.capacities[k]) for s, k in owners.items() if s != k}
@@ -70,19 +72,23 @@ class NativeDriver:
         self._tell(moved)
 
     def _handle(self, status: int) -> None:
-        arena, registers = self._arena, self._registers
+        arena = self._arena
         if status == _STOPPED:
             raise_stop(self._machine[_ERROR], arena.threads)
         if status in (_KERNEL_FAILED, _OVERFLOWED):
             raise arena.error(None)  # it raises a kernel's own error, if there is one
         step, register = self._bytecode.events[status - 1]
-        if isinstance(step, Requirement | ReadSize):
+        if isinstance(step, Launch):
+            self._call_host(step)
+        elif isinstance(step, Allocate):
+            self._follow_swaps()
+            arena.allocate(step.slot, self._registers[register])
+            self._tell((step.slot,))
+        elif isinstance(step, Requirement | ReadSize):
             raise arena.error(step.failure)
+
+    def _call_host(self, launch: Launch) -> None:
         self._follow_swaps()
-        if isinstance(step, Allocate):
-            arena.allocate(step.slot, registers[register])
-            self._tell([step.slot])
-        elif isinstance(step, Launch):
-            known = self._bytecode.register
-            arena.call_host(step, {size: registers[known(size)] for size in step.sizes})
-            self._tell(step.slots)
+        sizes = {size: self._registers[self._bytecode.register(size)] for size in launch.sizes}
+        if moved := self._arena.call_host(launch, sizes):
+            self._tell(moved)

@@ -161,6 +161,19 @@ def test_a_view_that_a_function_keeps_never_changes(device):
         np.testing.assert_array_equal(kept, wanted)
 
 
+def test_a_kept_operand_does_not_change_when_an_update_makes_it_the_result():
+    seen, x = [], normal(4, 6)
+    log = HostFunction(lambda y: seen.append(y) or y[:2] * 2, lambda y: TensorType(y.dtype, (2, 6)))
+
+    def build(x):
+        y = ops.add(x, 1)
+        return [ops.update(y, log(y), lambda axes: axes)]
+
+    (result,) = treadle.compile(graph_of(build), backend="cpu")(x)
+    np.testing.assert_array_equal(result[:2], (x[:2] + 1) * 2)
+    np.testing.assert_array_equal(seen[0], x + 1)
+
+
 def test_cpu_passes_an_argument_in_place():
     x, shared = normal(8), []
     probe = on_host(lambda y: shared.append(np.shares_memory(x, y)) or y)

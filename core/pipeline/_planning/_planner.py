@@ -1,7 +1,7 @@
 """Plan a whole graph, run the plan passes, and add what no pass may change."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import attrs
 
@@ -37,6 +37,7 @@ TOO_LARGE = Failure(
     "a size or an offset is too large: the program's index arithmetic would pass 64 bits",
     "OverflowError",
 )
+_OF_A_CALL = (Lifetime.SCRATCH, Lifetime.OUTPUT, Lifetime.HOST)
 
 
 def body_of(node: Node) -> Graph:
@@ -101,14 +102,21 @@ def with_allocations(plan: Plan) -> Plan:
     if not plan.is_straight:
         return plan
     steps: list[PlanStep] = [Requirement(2**63 - 1 - plan.bound, TOO_LARGE)]
+    ready = {slot for one in plan.launches if plan.host_call(one) for slot in one.written}
     # On a device with memory of its own, a host call brings the memory of its results with it.
-    results = {slot for one in plan.launches if plan.host_call(one) for slot in one.written}
-    for slot in {**plan.slots_of_run, **dict.fromkeys(slot for slot, _ in plan.outputs)}:
-        lifetime = plan.slots[slot].lifetime
-        is_copied = lifetime is Lifetime.HOST and slot not in results
-        if is_copied or lifetime in (Lifetime.SCRATCH, Lifetime.OUTPUT):
-            steps.append(Allocate(slot, plan.slots[slot].nbytes))
-    return attrs.evolve(plan, run=(*steps, *plan.run))
+    ready = {slot for slot in ready if plan.slots[slot].lifetime is Lifetime.HOST}
+
+    def allocate(slots: Iterable[int]) -> None:
+        for slot in slots:
+            if slot not in ready and plan.slots[slot].lifetime in _OF_A_CALL:
+                ready.add(slot)
+                steps.append(Allocate(slot, plan.slots[slot].nbytes))
+
+    allocate(slot for slot, _ in plan.outputs)
+    for launch in plan.launches:
+        allocate(launch.slots)
+        steps.append(launch)
+    return attrs.evolve(plan, run=tuple(steps))
 
 
 def _bounds(kernels: Sequence[Kernel]) -> Callable[[Launch], Index]:

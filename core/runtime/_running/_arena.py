@@ -1,8 +1,8 @@
-"""The memory of one call of a plan that has control flow, and what a driver asks of the host."""
+"""The memory of one call of a plan that a driver runs, and what the driver asks of the host."""
 
 import sys
 from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,14 +11,31 @@ from treadle.ir._failure import check_error
 from treadle.pipeline._planning._planner import TOO_LARGE
 from treadle.runtime._memory._arrays import DeviceArray
 from treadle.runtime._memory._pages import SMALLEST, on_used_pages
-from treadle.runtime._running._host_calls import ports
-from treadle.runtime._running._loaded import Loaded
+from treadle.runtime._running._loaded import HostStep, Loaded
+from treadle.runtime._running._ports import Port, ports
 from treadle.runtime._shortage import shortage
 
-Driver: TypeAlias = Callable[[dict[Size, int]], None]
+Driver: TypeAlias = Callable[[dict[Size, int]], object]
 """Carries out a plan's `run`, given the call's sizes. It adds those of the outputs' shapes."""
 
 _BYTE = np.dtype(np.uint8)
+_REUSED = (Lifetime.SCRATCH, Lifetime.OUTPUT)
+
+
+def _owner(block: Array) -> object:
+    """What a view of the block will have as its `base`."""
+    return block.base if type(block.base) is np.ndarray else block
+
+
+class _HostCall(NamedTuple):
+    """A host call, with the sizes that it last had."""
+
+    sizes: list[int]
+    step: HostStep
+    operands: list[Port]
+    results: list[Port]
+    own: list[int]
+    """Its slots whose memory the program may write to again."""
 
 
 class Arena:
@@ -37,7 +54,8 @@ class Arena:
         self.capacities = [-1] * len(self.memory)
         """The bytes that `allocate` has given each slot. A swap must exchange these too."""
         self._on_host: dict[int, Array] = {}  # what a slot of lifetime OUTPUT or HOST mirrors
-        self._kept: set[int] = set()
+        self._kept: Container[int] = ()
+        self._host_calls: dict[int, _HostCall] = {}  # by the launch's number
 
     def function(self, launch: Launch) -> tuple[Any, tuple[int, ...], int]:
         """The function, the slots and the threads of a kernel's `Call`."""
@@ -78,46 +96,67 @@ class Arena:
         self.wait()  # an earlier failure is the cause, and comes first
         return check_error(failure or TOO_LARGE)
 
-    def call_host(self, launch: Launch, sizes: Mapping[Size, int]) -> None:
-        """Run a host call. The memory of any of its slots may be another block afterwards."""
-        step = self.function(launch)[0]
-        operands, results = ports(step.node, launch.slots, sizes)
-        blocks = self.wait(*(port.slot for port in operands))
-        if not self._device.runs_on_arrays:
-            arrays = [port.new_array() for port in results]
-            views = [port.view(block) for port, block in zip(operands, blocks, strict=True)]
-            for port in operands:  # the function may keep them
-                self.capacities[port.slot] = -1
-            step.compute_into([array.view() for array in arrays], views)
-            for port, array in zip(results, arrays, strict=True):
-                self.memory[port.slot] = self._loaded.mirror(array, True)
-            return
-        # A view that the function keeps shows in the reference count of its memory's owner.
-        used = [port for port in (*operands, *results) if self.capacities[port.slot] >= 0]
-        owners = {port.slot: port.view(self.memory[port.slot]).base for port in used}
-        before = [*map(sys.getrefcount, owners.values())]
-        step.compute_into(
-            [port.view(self.memory[port.slot]) for port in results],
-            [port.view(self.memory[port.slot]) for port in operands],
+    def call_host(self, launch: Launch, sizes: Mapping[Size, int]) -> Sequence[int]:
+        """Run a host call, and give the slots whose memory is another block afterwards."""
+        values = [sizes[size] for size in launch.sizes]
+        call = self._host_calls.get(launch.kernel)
+        if call is None or call.sizes != values:
+            step = self.function(launch)[0]
+            operands, results = ports(step.node, launch.slots, sizes)
+            lifetimes = {slot: self.plan.slots[slot].lifetime for slot in launch.slots}
+            own = [slot for slot, lifetime in lifetimes.items() if lifetime in _REUSED]
+            call = _HostCall(values, step, operands, results, own)
+            self._host_calls[launch.kernel] = call
+        if self._device.runs_on_arrays:
+            return self._call_in_place(call)
+        self._call_on_copies(call)
+        return launch.slots
+
+    def _call_on_copies(self, call: _HostCall) -> None:
+        blocks = self.wait(*(port.slot for port in call.operands))
+        views = [port.view(block) for port, block in zip(call.operands, blocks, strict=True)]
+        for port in call.operands:  # the function may keep them, so the next call gets new ones
+            self.memory[port.slot], self.capacities[port.slot] = None, -1
+            del self._on_host[port.slot]
+        arrays = [port.new_array() for port in call.results]
+        call.step.compute_into([array.view() for array in arrays], views)
+        for port, array in zip(call.results, arrays, strict=True):
+            self.memory[port.slot] = self._loaded.mirror(array, True)
+
+    def _call_in_place(self, call: _HostCall) -> list[int]:
+        """A function may keep a view, as a log does. The program then goes on with a copy."""
+        if self.word[0]:
+            self.wait()
+        memory = self.memory
+        # Every view of a block refers to the array that owns its memory, so a view that outlives
+        # the call shows in that array's reference count.
+        owners = [_owner(memory[slot]) for slot in call.own]
+        before = [*map(sys.getrefcount, owners)]
+        call.step.compute_into(
+            [port.view(memory[port.slot]) for port in call.results],
+            [port.view(memory[port.slot]) for port in call.operands],
         )
-        after = [*map(sys.getrefcount, owners.values())]
-        for slot, old, new in zip(owners, before, after, strict=True):
-            if new > old:  # the function keeps that block, and the program goes on with a copy
-                block = self.memory[slot]
-                self.allocate(slot, block.nbytes)
-                self.memory[slot][: block.nbytes] = block
+        if (after := [*map(sys.getrefcount, owners)]) == before:
+            return []
+        kept = [slot for slot, old, new in zip(call.own, before, after, strict=True) if new > old]
+        for slot in kept:
+            block = memory[slot]
+            self.allocate(slot, block.nbytes)
+            memory[slot][: block.nbytes] = block
+        return kept
 
     def _call(
         self, drive: Driver, given: Sequence[Any], values: tuple[int, ...], kept: Container[int]
     ) -> list[Any]:
         plan, memory = self.plan, self.memory
         sizes = dict(zip(plan.sizes, values, strict=True))
-        self._kept = {slot for k, (slot, _) in enumerate(plan.outputs) if k in kept}
+        self._kept = {s for k, (s, _) in enumerate(plan.outputs) if k in kept} if kept else ()
         for slot, one in zip(self.arguments, given, strict=True):
             memory[slot] = one
         try:
             drive(sizes)
-            self.wait(*(slot for slot, _ in plan.outputs if slot not in self._kept))
+            if self.word[0] or not self._device.runs_on_arrays:
+                self.wait(*(slot for slot, _ in plan.outputs if slot not in self._kept))
         except MemoryError:  # a driver may allocate only when a kernel first needs the memory
             raise shortage(self._device.name, sum(max(n, 0) for n in self.capacities)) from None
         except BaseException:
@@ -125,7 +164,7 @@ class Arena:
             raise
         outputs: list[Any] = []
         for slot, type_ in plan.outputs:
-            shape = tuple([evaluate_index(extent, sizes) for extent in type_.shape])
+            shape = tuple([e if type(e) is int else evaluate_index(e, sizes) for e in type_.shape])
             if slot in self._kept:
                 outputs.append(DeviceArray(self._device, shape, type_.dtype.numpy, memory[slot]))
             else:

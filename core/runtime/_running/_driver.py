@@ -30,7 +30,7 @@ from treadle.runtime._running._arena import Arena
 
 T = TypeVar("T")
 _Sizes: TypeAlias = dict[Size, int]
-_Action: TypeAlias = Callable[[_Sizes], None]
+_Action: TypeAlias = Callable[[_Sizes], object]
 _Wrap: TypeAlias = Callable[[Launch, _Action], _Action]
 
 _VALUES_KEPT = 4  # for each step. Most see the same sizes in every trip and every call.

@@ -1,7 +1,6 @@
 """Run a plan on a device: prepare the weights once, then launch on every call."""
 
 import functools
-import weakref
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
@@ -10,13 +9,13 @@ import numpy as np
 
 from treadle.ir import Array, Index, Lifetime, Shape, Size, evaluate_index
 from treadle.ir._indices._overflow import fits_up_to, require_64_bits
+from treadle.pipeline._planning._planner import with_allocations
 from treadle.runtime._device import Call
 from treadle.runtime._memory._arrays import Argument, DeviceArray
 from treadle.runtime._memory._layouts import Layouts
 from treadle.runtime._memory._pages import SMALLEST, on_used_pages
 from treadle.runtime._running._arena import Arena, Driver
 from treadle.runtime._running._driver import python_driver
-from treadle.runtime._running._host_calls import bind_with_host_calls
 from treadle.runtime._running._loaded import Launcher, Loaded
 from treadle.runtime._running._weights import Weights, prepare
 from treadle.runtime._shortage import MOST_BYTES, shortage
@@ -136,14 +135,16 @@ class Executable:
         in_place: InPlace | None = None,
     ) -> None:
         plan = loaded.program.plan
+        if any(launch.kernel in plan.host_calls for launch in plan.launches):
+            plan = with_allocations(plan)  # only a driver can stop between two kernels
+            loaded = attrs.evolve(loaded, program=attrs.evolve(loaded.program, plan=plan))
         self._loaded, self._shaped = loaded, functools.lru_cache(_SHAPES_KEPT)(_Shaper(loaded))
         used = plan.slots_of_run
         arguments = [slot for slot in plan.inputs if plan.slots[slot].lifetime is Lifetime.INPUT]
         self._positions = [k for k, slot in enumerate(arguments) if slot in used]
         self._slots = [*(arguments[k] for k in self._positions), *(k for k, _ in plan.outputs)]
         self._layouts, self._direct = layouts, loaded.device.runs_on_arrays
-        self._calls_host = any(launch.kernel in plan.host_calls for launch in plan.launches)
-        if in_place and (self._calls_host or not plan.is_straight):
+        if in_place and not plan.is_straight:
             raise CannotOverwriteError("its plan may stop half way")
         if in_place and loaded.checks_indices and not in_place.keeps_old:
             raise CannotOverwriteError("its kernels have checks that its graph lacks")
@@ -223,7 +224,7 @@ class Executable:
         return outputs
 
     def _drive(self, given: list[Any], sizes: tuple[int, ...], kept: Container[int]) -> list[Any]:
-        """A call of a plan that has loops, branches or run-time sizes."""
+        """A call of a plan that has loops, branches, run-time sizes or host calls."""
         assert self._drivers is not None
         try:
             arena, drive = self._drivers.pop()
@@ -255,13 +256,6 @@ class Executable:
                 frame.memory[slot] = loaded.allocate(capacity)
         if len(frame.bound) >= _SHAPES_KEPT:
             del frame.bound[next(iter(frame.bound))]
-        calls, memory, slots = shaped.calls, frame.memory, self._slots
-        if self._calls_host:
-            owner = weakref.proxy(frame)  # or the frame and its launcher would form a cycle
-            launch = bind_with_host_calls(
-                loaded, calls, memory, slots, frame.word, on_move=lambda: owner.bound.clear()
-            )
-        else:
-            launch = loaded.device.bind(calls, loaded.threads, memory, slots=slots)
+        launch = loaded.device.bind(shaped.calls, loaded.threads, frame.memory, slots=self._slots)
         frame.bound[sizes] = launch, shaped.outputs
         return launch, shaped.outputs

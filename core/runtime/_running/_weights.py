@@ -11,8 +11,8 @@ from treadle.ir import Array, Launch, Lifetime, evaluate_index
 from treadle.pipeline._registry import digest
 from treadle.pipeline._weight_reader import WeightReader
 from treadle.runtime._device import Call
-from treadle.runtime._running._host_calls import ports
 from treadle.runtime._running._loaded import HostStep, Loaded
+from treadle.runtime._running._ports import ports
 
 
 @attrs.frozen
