@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle._collector import collector_paused
+from treadle._container_model import open_model
 from treadle._errors import InputError, ModelError, near_match
 from treadle._forks import delays_forks
 from treadle._model import Model
@@ -46,7 +47,7 @@ def load(
     entry = find_importer(source, importer)
     converters = registry().converters(entry.name)
     if entry.owner == "treadle":
-        return Model(entry.item.read(source, converters), session, dynamic)
+        return open_model(entry.item.read(source, converters), session, dynamic)
     return Model(read_checked(entry, source, converters), session, dynamic)
 
 

@@ -14,6 +14,7 @@ from treadle.pipeline._extensions import KernelPass as KernelPass
 from treadle.pipeline._extensions import PlanPass as PlanPass
 from treadle.pipeline._extensions import Scheduler as Scheduler
 from treadle.pipeline._hooks import hook as hook
+from treadle.pipeline._importing import ContainerInfo as ContainerInfo
 from treadle.pipeline._importing import Converter as Converter
 from treadle.pipeline._importing import ImportedModel as ImportedModel
 from treadle.pipeline._importing import Importer as Importer

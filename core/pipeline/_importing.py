@@ -25,15 +25,49 @@ class TensorInfo:
     shape: tuple[int | str | None, ...] | None
 
 
+@attrs.frozen
+class ContainerInfo(TensorInfo):
+    """A sequence of tensors, an optional tensor or an optional sequence, as an ONNX model has them.
+
+    The caller sees a list or None. `dtype` and `shape` are those of the tensors in it.
+    """
+
+    is_sequence: bool
+    is_optional: bool
+
+    def item(self, position: int) -> TensorInfo:
+        """The input that stands for one tensor. As in ONNX Runtime, a list may hold any shapes."""
+        if self.is_sequence:
+            return TensorInfo(f"{self.name}[{position}]", self.dtype, None)
+        return TensorInfo(self.name, self.dtype, self.shape)
+
+    @property
+    def parts(self) -> tuple[TensorInfo, TensorInfo]:
+        """The two vectors that a graph gives for this output.
+
+        The first has the elements of all its tensors. The second starts with 0 for None and else
+        with 1, and then has the rank and the extents of each tensor.
+        """
+        layout = TensorInfo(f"{self.name}.layout", np.int64, (None,))
+        return TensorInfo(f"{self.name}.elements", self.dtype, (None,)), layout
+
+
 class ModelInputs(dict[str, Value]):
     """The inputs of the call that a graph is built for, by name."""
 
     def __init__(self, values: Mapping[str, Value], observe: Callable[[Value], Array]) -> None:
         super().__init__(values)
         self._observe = observe
+        self._lengths: Mapping[str, int] = {}
 
     def __missing__(self, name: str) -> Value:
         raise KeyError(f"there is no input {name!r}; this call has {list(self)}")
+
+    def items_of(self, info: ContainerInfo) -> list[Value] | None:
+        """The tensors in an input that is a sequence or an optional, or None if it is None."""
+        if (length := self._lengths.get(info.name)) is None:
+            return None
+        return [self[info.item(position).name] for position in range(length)]
 
     def specialise(self, value: Value) -> Array:
         """What a value holds in this call. The graph then serves only calls that agree.

@@ -7,7 +7,18 @@ import attrs
 import numpy as np
 
 from treadle._errors import UnsupportedError
-from treadle.ir import Array, Graph, Index, Input, Size, Value, evaluate_index
+from treadle.ir import (
+    Array,
+    Control,
+    Graph,
+    Index,
+    Input,
+    Size,
+    Value,
+    evaluate_index,
+    is_run_time,
+)
+from treadle.ir._graphs._primitives import sizes_of
 
 _LARGEST = 1024  # elements. A guard runs on the host in every call, so it must not be the model.
 
@@ -60,6 +71,13 @@ class Observer:
     def specialise(self, value: Value) -> Array:
         nodes = Graph((), (value,)).nodes
         leaves = [node for node in nodes if isinstance(node, Input)]
+        is_carried = any(not leaf.fixed and leaf.output() not in self.inputs for leaf in leaves)
+        if is_carried or any(
+            isinstance(node, Control) or any(map(is_run_time, sizes_of(node))) for node in nodes
+        ):
+            raise UnsupportedError(
+                "an input that must be known while compiling is decided only as the program runs"
+            )
         probe = _Probe(
             Graph(tuple(leaf.output() for leaf in leaves), (value,), tuple(self.sizes)),
             tuple(

@@ -12,6 +12,7 @@ import numpy as np
 from treadle import UnsupportedError, ops
 from treadle.ir import (
     Array,
+    Control,
     DType,
     Gather,
     Index,
@@ -87,8 +88,12 @@ class Folder:
             raise UnsupportedError(f"a shape, axis or bound must be an integer, not {value.dtype}")
         return list(self._array(value).reshape(-1).tolist())
 
+    def is_data(self, value: Value) -> bool:
+        """Whether it takes more than constants and shapes to tell what a value holds."""
+        return _Origin.DATA in self._origin(value)
+
     def constant(self, value: Value) -> Array:
-        if _Origin.DATA in self._origin(value):
+        if self.is_data(value):
             return self._inputs.specialise(value)
         return np.asarray(_concrete(self._array(value), value))
 
@@ -146,6 +151,8 @@ class Folder:
 def _own_origin(node: Node, operands: Sequence[_Origin]) -> _Origin:
     if isinstance(node, Input):
         return _Origin.NONE if node.fixed else _Origin.DATA
+    if isinstance(node, Control):
+        return _Origin.DATA
     origin = functools.reduce(operator.or_, operands, _Origin.NONE)
     if not all(isinstance(type_.size, int) for type_ in node.types):
         return origin & _Origin.DATA

@@ -10,6 +10,7 @@ from treadle import UnsupportedError
 from treadle.ir import Value
 from treadle.ops import checked_positions
 from treadle.pipeline import converters
+from treadle.plugins.onnx._flow import FLOW_CONVERTERS
 from treadle.plugins.onnx._reading._body import Body, Step
 from treadle.plugins.onnx._reading._schemas import definition, fixed_definition, needs_types
 
@@ -80,6 +81,4 @@ class Library:
 
 
 def _with_installed_converters(functions: Mapping[tuple[str, str], Body]) -> Library:
-    from treadle.plugins.onnx._control import CONVERTERS  # it imports this module
-
-    return Library({**CONVERTERS, **converters("onnx")}, functions)
+    return Library({**FLOW_CONVERTERS, **converters("onnx")}, functions)

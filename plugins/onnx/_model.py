@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,11 +13,16 @@ import numpy as np
 from treadle import InputError, IRError, ModelError, UnsupportedError, ops
 from treadle.ir import Array, DType, Input, TensorType, Value
 from treadle.pipeline import ImportedModel, ModelInputs, TensorInfo
+from treadle.plugins.onnx._flow._boundary import input_datum, output_tensors
+from treadle.plugins.onnx._flow._containers import Datum
+from treadle.plugins.onnx._flow._node import FlowConverter, FlowNode, Strategy, as_tensor
 from treadle.plugins.onnx._folding import Folder
 from treadle.plugins.onnx._library import Library
 from treadle.plugins.onnx._node import OnnxNode
 from treadle.plugins.onnx._reading._body import Body, Reference, Step, constant_array
 from treadle.plugins.onnx._reading._limits import MOST_NODES, too_deep, too_large
+
+_log = logging.getLogger("treadle")
 
 LARGEST_CONSTANT = 64  # elements: enough for any shape. Larger arrays are weights.
 
@@ -31,13 +37,33 @@ class OnnxModel(ImportedModel):
     library: Library
 
     def build(self, inputs: ModelInputs) -> tuple[dict[str, Value], dict[str, Value]]:
-        keys = {id(array): key for key, array in self.weights.copy().items()}
-        build = _Build(self.library, Folder(self.weights, inputs), self.weights, keys)
+        strategy = Strategy()
         try:
-            results = _Scope(build, self.body, dict(inputs), {}).run()
+            return self._build(inputs, strategy)
+        except UnsupportedError as error:
+            if not strategy.has_regions:
+                raise
+            refusal = error
+        try:
+            built = self._build(inputs, Strategy(prefers_guards=True))
+        except UnsupportedError:
+            raise refusal from None
+        _log.info("deciding branches and unrolling loops while compiling, because of %s", refusal)
+        return built
+
+    def _build(
+        self, inputs: ModelInputs, strategy: Strategy
+    ) -> tuple[dict[str, Value], dict[str, Value]]:
+        keys = {id(array): key for key, array in self.weights.copy().items()}
+        build = _Build(self.library, Folder(self.weights, inputs), strategy, self.weights, keys)
+        values: dict[str, Datum | None] = {i.name: input_datum(i, inputs) for i in self.inputs}
+        values.update((i.name, inputs[i.name]) for i in self.optional_inputs if i.name in inputs)
+        try:
+            results = _Scope(build, self.body, values, {}).run()
         except RecursionError:  # a subgraph that is passed to a function runs deeper than it lies
             raise too_deep() from None
-        return dict(zip(self.body.outputs, results, strict=True)), build.fixed
+        pairs = zip(self.outputs, results, strict=True)
+        return dict(named for pair in pairs for named in output_tensors(*pair)), build.fixed
 
 
 @attrs.define
@@ -46,13 +72,15 @@ class _Build:
 
     library: Library
     folder: Folder
+    strategy: Strategy
     weights: dict[str, Array]
     keys: dict[int, str]
     fixed: dict[str, Value] = attrs.Factory(dict)
     steps: int = 0
 
-    def expect(self, steps: int) -> None:
-        if self.steps + steps > MOST_NODES:
+    def count(self, steps: int) -> None:
+        self.steps += steps
+        if self.steps > MOST_NODES:
             raise too_large()
 
     def tensor(self, array: Array) -> Value:
@@ -76,27 +104,34 @@ class _Build:
         return self.tensor(array)
 
 
-@attrs.define
+@attrs.frozen
 class Subgraph:
     """An attribute that is a graph. Calling it builds its nodes, which see the enclosing values."""
 
     _body: Body
     _scope: _Scope
-    _steps: int = 0  # of the last call
-
-    def expect(self, calls: int) -> None:
-        """Refuse now if this many calls like the last would make the model too large."""
-        self._scope.build.expect(calls * self._steps)
 
     def __call__(self, *operands: Value) -> list[Value]:
+        return [as_tensor(result, "a result of its body") for result in self.run(*operands)]
+
+    def run(self, *operands: Datum) -> list[Datum]:
+        """The same, for sequences and optionals too."""
         body, outer = self._body, self._scope
         if len(operands) != len(names := [n for n in body.inputs if n not in body.arrays]):
             raise ModelError(f"its body takes {len(names)} inputs, and gets {len(operands)}")
-        values: dict[str, Value | None] = dict(zip(names, operands, strict=True))
-        before = outer.build.steps
-        results = _Scope(outer.build, body, values, outer.attributes, outer).run()
-        self._steps = outer.build.steps - before
-        return results
+        values: dict[str, Datum | None] = dict(zip(names, operands, strict=True))
+        return _Scope(outer.build, body, values, outer.attributes, outer).run()
+
+    def declared_rank(self, position: int) -> int:
+        return self._body.ranks[position]
+
+    def hands_on(self, input_position: int, output_position: int) -> bool:
+        """Whether an output is just an input, perhaps by way of Identity nodes."""
+        name = self._body.outputs[output_position]
+        for step in reversed(self._body.steps):
+            if step.op == "Identity" and name in step.outputs:
+                name = step.inputs[0]
+        return name == self._body.inputs[input_position]
 
 
 @attrs.frozen(eq=False)
@@ -105,13 +140,12 @@ class _Scope:
 
     build: _Build
     body: Body
-    values: dict[str, Value | None]
+    values: dict[str, Datum | None]
     attributes: Mapping[str, Any]
     outer: _Scope | None = None
 
-    def run(self) -> list[Value]:
-        self.build.steps += len(self.body.steps) or 1
-        self.build.expect(0)
+    def run(self) -> list[Datum]:
+        self.build.count(len(self.body.steps) or 1)
         for step in self.body.steps:
             try:
                 results = self._apply(step)
@@ -124,12 +158,12 @@ class _Scope:
             self.values.update(zip(step.outputs, results, strict=False))
         return [self._result(name) for name in self.body.outputs]
 
-    def _result(self, name: str) -> Value:
+    def _result(self, name: str) -> Datum:
         if (value := self._value(name)) is None:
             raise ModelError(f"nothing makes the output {name!r}")
         return value
 
-    def _value(self, name: str) -> Value | None:
+    def _value(self, name: str) -> Datum | None:
         if not name:
             return None
         if name not in self.values:
@@ -138,7 +172,7 @@ class _Scope:
             self.values[name] = self.build.tensor(self.body.arrays[name])
         return self.values[name]
 
-    def _apply(self, step: Step) -> Sequence[Value]:
+    def _apply(self, step: Step) -> Sequence[Datum]:
         operands, attributes = [self._value(name) for name in step.inputs], {}
         for name, attribute in step.attributes.items():
             if isinstance(attribute, Body):
@@ -149,7 +183,7 @@ class _Scope:
                 attributes[name] = self.attributes[attribute.name]
         if step.op == "Constant":
             return [self.build.tensor(constant_array(step.name, attributes))]
-        return self.convert(step, operands, attributes)
+        return self._convert(step, operands, attributes)
 
     def weight(self, array: Array) -> Value:
         return self.build.derived(array)
@@ -157,20 +191,36 @@ class _Scope:
     def convert(
         self, step: Step, operands: Sequence[Value | None], attributes: dict[str, Any]
     ) -> Sequence[Value]:
-        found = self.build.library.find(step, attributes, operands)
+        """What `OnnxNode.apply` calls."""
+        results = self._convert(step, operands, attributes)
+        return [as_tensor(result, f"a result of {step.op}") for result in results]
+
+    def _convert(
+        self, step: Step, operands: Sequence[Datum | None], attributes: dict[str, Any]
+    ) -> Sequence[Datum]:
+        build, library = self.build, self.build.library
+        if function := library.functions.get((step.op, step.overload)):
+            return self._call(function, operands, attributes)
+        tensors = [operand if isinstance(operand, Value) else None for operand in operands]
+        if not isinstance(library.converters.get(step.op), FlowConverter):
+            for position, operand in enumerate(operands):
+                if operand is not None and tensors[position] is None:
+                    if step.op == "Identity":
+                        return [operand]
+                    as_tensor(operand, f"input {position}")
+        found = library.find(step, attributes, tensors)
         if isinstance(found, Body):
-            return self._call(found, self.build.library.arguments(step, operands), attributes)
-        node = OnnxNode(
-            operands, len(step.outputs), step.opset, attributes, self.build.folder, self
-        )
-        made = found(node)
+            return self._call(found, library.arguments(step, tensors), attributes)
+        node = OnnxNode(tensors, len(step.outputs), step.opset, attributes, build.folder, self)
+        is_flow = isinstance(found, FlowConverter)
+        made = found(FlowNode(node, operands, build.folder, build.strategy) if is_flow else node)
         for name in node._unread:
             raise UnsupportedError(f"the attribute {name!r} is not supported")
         return [made] if isinstance(made, Value) else list(made)
 
     def _call(
-        self, function: Body, operands: Sequence[Value | None], attributes: Mapping[str, Any]
-    ) -> list[Value]:
+        self, function: Body, operands: Sequence[Datum | None], attributes: Mapping[str, Any]
+    ) -> list[Datum]:
         if any(operands[len(function.inputs) :]):
             raise ModelError(f"it has {len(operands)} inputs, and takes {len(function.inputs)}")
         values = dict(zip(function.inputs, operands, strict=False))

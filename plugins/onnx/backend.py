@@ -80,11 +80,33 @@ def run_node(
     graph = helper.make_graph(
         [node],
         "node",
-        [helper.make_empty_tensor_value_info(name) for name in dict.fromkeys(node.input) if name],
+        [_input_info(name, feeds.get(name, ())) for name in dict.fromkeys(node.input) if name],
         [helper.make_empty_tensor_value_info(name) for name in node.output if name],
     )
     opsets = {node.domain: 1, "": onnx.defs.onnx_opset_version()}
     if opset_version is not None:
         opsets[node.domain] = opset_version
     imports = [helper.make_opsetid(*entry) for entry in opsets.items()]
-    return run_model(helper.make_model(graph, opset_imports=imports), feeds, device, **options)
+    model = helper.make_model(graph, opset_imports=imports)
+    # A model must declare each output that is a sequence or an optional.
+    inferred = onnx.shape_inference.infer_shapes(model).graph.output
+    for info, found in zip(model.graph.output, inferred, strict=True):
+        if found.type.WhichOneof("value") in ("sequence_type", "optional_type"):
+            info.CopyFrom(found)
+    return run_model(model, feeds, device, **options)
+
+
+def _input_info(name: str, feed: Any) -> onnx.ValueInfoProto:
+    """An array has its own type, a list of arrays is a sequence, and None is an optional."""
+    is_sequence = isinstance(feed, list) and all(isinstance(item, np.ndarray) for item in feed)
+    sample = next(iter(feed), None) if is_sequence else feed
+    is_typed = (
+        isinstance(sample, np.ndarray) and sample.dtype.isnative and sample.dtype.kind in "biuf"
+    )
+    element = helper.np_dtype_to_tensor_dtype(sample.dtype) if is_typed else 0
+    kind = helper.make_tensor_type_proto(element, None)
+    if is_sequence:
+        kind = helper.make_sequence_type_proto(kind)
+    return helper.make_value_info(
+        name, helper.make_optional_type_proto(kind) if feed is None else kind
+    )

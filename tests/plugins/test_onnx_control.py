@@ -123,11 +123,9 @@ def test_an_input_chooses_a_branch_with_its_own_weights(compare):
     b = Builder()
     b.Neg(b.input("x", [100]), output="outer")
     flag = b.input("flag", [1], bool)
-    model = b.model(
-        branching(b, flag, ("Add", "outer w"), ("MatMul", "x w"), w=normal(100, seed=1))
-    )
+    model = b.model(branching(b, flag, ("Add", "outer w"), ("Mul", "x w"), w=normal(100, seed=1)))
     calls = [{"x": normal(100, seed=k), "flag": np.array([k % 2 == 0])} for k in range(2, 6)]
-    assert compare(model, *calls, backend="cpu") == 2
+    assert compare(model, *calls, backend="cpu") == 1
 
 
 def test_a_shape_chooses_a_branch(compare):
@@ -137,11 +135,11 @@ def test_a_shape_chooses_a_branch(compare):
     assert compare(model, *({"x": normal(n)} for n in (4, 9, 3, 1, 5)), dynamic=True) == 2
 
 
-def test_only_the_outcome_of_a_condition_is_guarded(compare):
+def test_branches_of_different_ranks_are_guarded_on_the_outcome_alone(compare):
     b = Builder()
-    b.input("x", [3])
-    model = b.model(branching(b, b.Less(b.input("t", []), 0.0), ("Neg", "x"), ("ReduceSum", "x")))
-    calls = [{"x": normal(3), "t": np.array(t, np.float32)} for t in (1, 2, -1, np.nan, -5)]
+    b.input("x", [3, 1])
+    model = b.model(branching(b, b.Less(b.input("t", []), 0.0), ("Neg", "x"), ("Squeeze", "x")))
+    calls = [{"x": normal(3, 1), "t": np.array(t, np.float32)} for t in (1, 2, -1, np.nan, -5)]
     assert compare(model, *calls) == 2
 
 
@@ -151,7 +149,7 @@ def on_bulk_data(then, otherwise):
     return b.model(branching(b, b.Less(b.ReduceMin(b.input("x", [2000])), 0.0), then, otherwise))
 
 
-def test_a_condition_from_bulk_data_selects_and_the_other_branch_cannot_fail(compare):
+def test_a_condition_from_bulk_data_fails_only_in_the_branch_that_it_takes(compare):
     model, x, places = (
         on_bulk_data(("Gather", "x places"), ("Neg", "x")),
         normal(2000),
@@ -163,13 +161,13 @@ def test_a_condition_from_bulk_data_selects_and_the_other_branch_cannot_fail(com
         treadle.load(model, backend="reference").run({"x": x, "places": places + 9})
 
 
-def test_a_condition_from_bulk_data_needs_equal_types():
-    model = treadle.load(on_bulk_data(("ReduceSum", "x"), ("Neg", "x")))
-    with pytest.raises(UnsupportedError, match=r"If node.*bulk data.*\(1,\) and float32\(2000,\)"):
+def test_a_condition_from_bulk_data_needs_equal_ranks():
+    model = treadle.load(on_bulk_data(("MatMul", "x x"), ("Neg", "x")))
+    with pytest.raises(UnsupportedError, match=r"If node.*float32\(2000,\).*dtype or rank"):
         model.run({"x": normal(2000), "places": np.arange(2000)})
 
 
-def test_a_loop_is_unrolled_until_its_count_or_its_condition(compare):
+def test_a_loop_runs_until_its_count_or_its_condition(compare):
     b = Builder(16)
     nodes = [("Mul", "carried x", "next"), ("Less", "trip last", "again"), ("Neg", "next", "row")]
     body = subgraph(nodes, "trip going carried", "again next row", last=3)
@@ -180,11 +178,14 @@ def test_a_loop_is_unrolled_until_its_count_or_its_condition(compare):
     compare(b.model("end", "rows"), *({"count": np.array(n), "x": normal(2)} for n in (2, 9, 0)))
 
 
-def test_an_endless_loop_is_refused():
+@pytest.mark.slow
+def test_an_endless_loop_that_must_be_unrolled_is_refused():
     b = Builder(16)
-    body = subgraph([("Identity", "a", "b")], "trip going a", "going b")
-    with pytest.raises(UnsupportedError, match="runs more than 1024 times"):
-        treadle.load(b.model(b.Loop("", np.True_, b.input("x", []), body=body))).run({"x": 1.0})
+    nodes = [("Mod", "trip two", "axis"), ("CumSum", "a axis", "b")]
+    body = subgraph(nodes, "trip going a", "going b", two=2)
+    model = treadle.load(b.model(b.Loop("", np.True_, b.input("x", [1, 1]), body=body)))
+    with pytest.raises(UnsupportedError, match="must be unrolled, and runs over 1024 times"):
+        model.run({"x": normal(1, 1)})
 
 
 def test_a_scan_follows_its_axes_and_directions(compare):

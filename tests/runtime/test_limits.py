@@ -314,13 +314,12 @@ def nested_loops(depth, trips):
     return b.model(f"y{depth}")
 
 
-def test_loops_that_multiply_out_are_refused_after_a_few_trips():
+def test_loops_nest_up_to_a_limit_whatever_their_trips():
     x = normal(3)
     found = treadle.load(nested_loops(30, 1), backend="reference").run({"x30": x})
     np.testing.assert_array_equal(found["y30"], -x)
-    model = treadle.load(nested_loops(3, 600), backend="reference")
-    with pytest.raises(UnsupportedError, match="more than 250000 nodes"):
-        model.run({"x3": x})
+    lowered = treadle.load(nested_loops(3, 600), backend="cpu").lower({"x3": x})
+    assert len(lowered.kernels) < 5
     with pytest.raises(UnsupportedError, match="more than 30 deep"):
         treadle.load(nested_loops(31, 1))
 

@@ -47,6 +47,8 @@ class Body:
     arrays: Mapping[str, Array]
     steps: tuple[Step, ...]
     defaults: Mapping[str, Any] = attrs.Factory(dict)
+    ranks: tuple[int, ...] = ()
+    """What a graph declares for each input, or 0 where it declares no shape."""
 
     def walk(self) -> Iterator[Step]:
         """The steps, with those in the bodies of If, Loop and Scan."""

@@ -32,13 +32,15 @@ class Decoder:
             raise UnsupportedError(
                 f"{sparse.values.name!r} is a sparse tensor, which is not supported"
             )
-        return self._body(
+        body = self._body(
             tuple(info.name for info in graph.input),
             tuple(info.name for info in graph.output),
             {tensor.name: self.array(tensor) for tensor in graph.initializer},
             graph.node,
             outer,
         )
+        ranks = tuple(len(info.type.tensor_type.shape.dim) for info in graph.input)
+        return attrs.evolve(body, ranks=ranks)
 
     def function(self, function: proto.FunctionProto) -> Body:
         inner = attrs.evolve(self, opsets={**self.opsets, **read_opsets(function.opset_import)})

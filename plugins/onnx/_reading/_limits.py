@@ -20,7 +20,7 @@ def too_deep() -> UnsupportedError:
 
 
 def check_expansion(main: Body, functions: Mapping[tuple[str, str], Body]) -> None:
-    """Each subgraph counts once here. A loop's trips are counted as it is built."""
+    """Each subgraph counts once here. One that is built again or unrolled counts as it grows."""
     known: dict[Body, tuple[int, int]] = {}
 
     def measure(body: Body, callers: tuple[Body, ...]) -> tuple[int, int]:

@@ -8,8 +8,8 @@ from typing import Any
 
 from treadle import ModelError, TreadleError, UnsupportedError
 from treadle.ir import Array
-from treadle.pipeline import TensorInfo
-from treadle.plugins.onnx import _control
+from treadle.pipeline import ContainerInfo, TensorInfo
+from treadle.plugins.onnx._flow import FLOW_CONVERTERS
 from treadle.plugins.onnx._library import Library
 from treadle.plugins.onnx._model import LARGEST_CONSTANT, OnnxModel
 from treadle.plugins.onnx._reading._body import Body
@@ -83,7 +83,7 @@ def _read(
     functions = {
         (qualified(f.domain, f.name), f.overload): decoder.function(f) for f in model.functions
     }
-    body, library = decoder.graph(graph), Library({**_control.CONVERTERS, **converters}, functions)
+    body, library = decoder.graph(graph), Library({**FLOW_CONVERTERS, **converters}, functions)
     check_expansion(body, functions)
     _check_opset(opsets.get(""), body, library)
     library.require(body, "the model")
@@ -119,9 +119,23 @@ def _check_opset(opset: int | None, body: Body, library: Library) -> None:
 
 
 def _describe(info: proto.ValueInfoProto) -> TensorInfo:
-    if (kind := info.type.WhichOneof("value")) not in ("tensor_type", None):
-        raise UnsupportedError(f"{info.name!r} has a {kind}; only tensors are supported")
-    tensor = info.type.tensor_type
+    inner = info.type
+    if is_optional := inner.HasField("optional_type"):
+        inner = inner.optional_type.elem_type
+    if is_sequence := inner.HasField("sequence_type"):
+        inner = inner.sequence_type.elem_type
+    if (kind := inner.WhichOneof("value")) not in ("tensor_type", None):
+        raise UnsupportedError(
+            f"{info.name!r} has a {kind}; only tensors, and sequences and optionals of them, are"
+            " supported"
+        )
+    plain = _describe_tensor(info.name, inner.tensor_type)
+    if is_sequence or is_optional:
+        return ContainerInfo(plain.name, plain.dtype, plain.shape, is_sequence, is_optional)
+    return plain
+
+
+def _describe_tensor(name: str, tensor: proto.TypeProto.Tensor) -> TensorInfo:
     shape = tuple(
         dim.dim_value
         if dim.HasField("dim_value") and dim.dim_value >= 0
@@ -131,4 +145,4 @@ def _describe(info: proto.ValueInfoProto) -> TensorInfo:
         for dim in tensor.shape.dim
     )
     dtype = numpy_dtype(tensor.elem_type) if tensor.elem_type else None
-    return TensorInfo(info.name, dtype, shape if tensor.HasField("shape") else None)
+    return TensorInfo(name, dtype, shape if tensor.HasField("shape") else None)
