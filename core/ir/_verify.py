@@ -6,7 +6,7 @@ import attrs
 
 from treadle._errors import IRError
 from treadle.ir._graphs._control import Control, Loop, Stage
-from treadle.ir._graphs._graph import Graph, Node
+from treadle.ir._graphs._graph import Graph, Node, not_staged
 from treadle.ir._graphs._primitives import Fused, Input, sizes_of
 from treadle.ir._indices._addressing import format_index
 from treadle.ir._indices._index import Index, Size, Var, sizes_in, variables
@@ -63,6 +63,8 @@ def _unlisted_input(node: Input) -> IRError:
 
 
 def _unlisted_size(node: Node, size: Size) -> IRError:
+    if size._origin:
+        return not_staged(size)
     return IRError(
         f"{node.name} uses the size {size.label!r}, which is not listed. Put that very object in"
         " Graph(..., sizes): another Size with the same label is a different size."

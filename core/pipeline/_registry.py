@@ -16,7 +16,8 @@ import pluggy
 from treadle._collector import collector_paused
 from treadle._errors import PipelineError, TreadleError, near_match
 from treadle._forks import delays_forks
-from treadle.ir import Node
+from treadle.ir import Graph, Node
+from treadle.ir._graphs._staging import require_staged
 from treadle.pipeline import _hooks
 from treadle.pipeline._extensions import Hasher, Scheduler, level_of, neighbours
 from treadle.pipeline._importing import Converter, Importer
@@ -298,6 +299,8 @@ def converters(front_end: str) -> dict[str, Callable[..., Any]]:
 
 def digest(value: object) -> str:
     """The structural hash of IR, or of plain data that holds IR."""
+    if isinstance(value, Graph):
+        require_staged(value)
     return str(registry().find("hasher", "treadle/structural").item.digest(value))
 
 

@@ -12,9 +12,11 @@ from treadle.ir import (
     axes_of,
     format_shape,
     is_equal,
+    is_run_time,
 )
 from treadle.ir._indices._sizes import example_shape
 from treadle.ir._text._parser import Parser
+from treadle.ir._verify import verify_graph, verify_sizes
 from treadle.pipeline._hooks import hook
 from treadle.pipeline._importing import ImportedModel, Importer, ModelInputs, TensorInfo
 from treadle.pipeline._text_bounds import confined
@@ -44,10 +46,14 @@ class _TextModel(ImportedModel):
         self._text, self._origin = read_text(path), str(path)
         parser = Parser(self._text, self._origin)
         graph = parser.graph_document()
-        sizes = {size: name for name, size in parser.sizes.items()}
+        given = {*graph.sizes, *(size for size in parser.sizes.values() if not is_run_time(size))}
+        sizes = {size: name for name, size in parser.sizes.items() if size in given}
         for size, name in sizes.items():
             if not any(size in value.shape for value in graph.inputs):
-                raise ModelError(f"{path}: the size {name!r} is not an axis of any input")
+                raise ModelError(
+                    f"{path}: the size {name!r} is not an axis of any input. If the graph itself"
+                    f" gives it a value, declare it as 'size {name} at run time'."
+                )
 
         def info(name: str, value: Value) -> TensorInfo:
             shape = (e if isinstance(e, int) else sizes.get(e) for e in value.shape)
@@ -68,6 +74,8 @@ class _TextModel(ImportedModel):
             if isinstance(axis, str)
         }
         graph = Parser(self._text, self._origin, sizes).graph_document()
+        verify_graph(graph)  # the proofs of bounds rely on where each size is known
+        verify_sizes(graph)
         operands = []
         for info, declared in zip(self.inputs, graph.inputs, strict=True):
             value, axes = inputs[info.name], axes_of(declared.shape)

@@ -39,7 +39,7 @@ class _Text:
         scopes: dict[int, dict[str, _Place]] = {}  # by indent: a group's body numbers afresh
         for number, (line, pieces) in enumerate(zip(self.lines, self.pieces, strict=True)):
             indent = len(line) - len(line.lstrip())
-            if not line.lstrip().startswith(")"):  # which ends a graph's inputs, not their scope
+            if not line.lstrip().startswith((")", "} else")):  # these end no input's scope
                 scopes = {depth: names for depth, names in scopes.items() if depth <= indent}
             row = []
             for k in range(1, len(pieces), 2):

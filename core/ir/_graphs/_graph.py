@@ -131,6 +131,13 @@ def _operands(field: object) -> tuple[Value, ...]:
     return (field,) if isinstance(field, Value) else ()
 
 
+def not_staged(size: Size) -> IRError:
+    return IRError(
+        f"the graph uses the run-time size {size.label!r} outside a stage that knows it. Pass a"
+        " graph that ops have built through treadle.ir.staged first, as treadle.compile does."
+    )
+
+
 Replacement: TypeAlias = Value | Sequence[Value] | None
 
 
@@ -199,7 +206,12 @@ class Graph:
 
     def evaluate(self, inputs: Sequence[Array], sizes: Mapping[Size, int]) -> list[Array]:
         """The outputs according to NumPy."""
-        return self._walk(inputs, lambda node, operands: node.evaluate(operands, sizes))
+        try:
+            return self._walk(inputs, lambda node, operands: node.evaluate(operands, sizes))
+        except KeyError as error:
+            if error.args and isinstance(size := error.args[0], Size) and size._origin:
+                raise not_staged(size) from None
+            raise
 
     def _walk(
         self, inputs: Sequence[Array], step: Callable[[Node, list[Array]], Sequence[Array]]

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 import attrs
 
 from treadle.ir._graphs._control import Control, Loop, Stage, in_order
-from treadle.ir._graphs._graph import Graph, Node, Value
+from treadle.ir._graphs._graph import Graph, Node, Value, not_staged
 from treadle.ir._graphs._primitives import Constant, Input, Iota, View, fixed_values, sizes_of
 from treadle.ir._indices._index import Size, sizes_in
 from treadle.ir._indices._run_time import RegionScope, Requirement
@@ -58,12 +58,29 @@ def close_bodies(
     return [_closed((*inputs, *captured), values) for values in results], tuple(captured)
 
 
-def _closed(leaves: Sequence[Value], outputs: Sequence[Value], extra: Iterable[Size] = ()) -> Graph:
+def _closed(
+    leaves: Sequence[Value], outputs: Sequence[Value], tests: Iterable[Requirement] = ()
+) -> Graph:
     """What computes the outputs from the leaves, with inputs of its own and a list of its sizes."""
     inputs = [Input(leaf.type).output() for leaf in leaves]
     body = Graph(tuple(leaves), tuple(outputs)).rewrite(lambda _: None, inputs)
-    used = set(extra).union(*(_needs(node) for node in (*(v.node for v in inputs), *body.nodes)))
-    return attrs.evolve(body, sizes=in_order(used))
+    return attrs.evolve(body, sizes=used_sizes(body, tests))
+
+
+def used_sizes(body: Graph, tests: Iterable[Requirement] = ()) -> tuple[Size, ...]:
+    """The sizes that a body, and the tests before it, take from outside."""
+    nodes = (*(value.node for value in body.inputs), *body.nodes)
+    return in_order(set().union(*map(_needs, nodes), *(sizes_in(test.index) for test in tests)))
+
+
+def require_staged(graph: Graph) -> None:
+    """Refuse a graph that uses a size from its own data, but has lost the node that binds it."""
+    inputs = set(graph.inputs)
+    for size in frozenset[Size]().union(*map(_needs, graph.nodes)).difference(graph.sizes):
+        if size._origin and (witness := size._origin.witness) is not None:
+            behind = Graph(graph.inputs, (witness,)).nodes
+            if any(value in inputs for node in behind for value in node.inputs):
+                raise not_staged(size)
 
 
 def _needs(node: Node) -> frozenset[Size]:
@@ -146,9 +163,8 @@ class _Stages:
         for number in range(0 if tests[0] else 1, last + 1):
             made = [*(exits[number] if number < last else dict.fromkeys(self._outputs))]
             leaves = self._leaves(number, made, tests[number], stage_of)
-            tested = (size for test in tests[number] for size in sizes_in(test.index))
             operands = tuple(new.get(leaf, leaf) for leaf in leaves)
-            stage = Stage(_closed(leaves, made, tested), operands, tuple(tests[number]))
+            stage = Stage(_closed(leaves, made, tests[number]), operands, tuple(tests[number]))
             new.update(zip(made, stage.outputs, strict=True))
         return tuple(new[value] for value in self._outputs)
 

@@ -49,6 +49,8 @@ class Origin:
     required: set[Index] = attrs.Factory(set)
     """All that has been required of it anywhere, which a pass may therefore require again."""
     closed: bool = False
+    is_from_text: bool = False
+    """Then nothing is known of it. Loading the text adds a test for whatever its ops require."""
     broadcasts: dict[Index, tuple[Index, ...]] = attrs.Factory(dict)
     """For a formula that broadcasting has made, the extents that went into it."""
 
@@ -153,6 +155,10 @@ def record(requirement: Requirement) -> None:
         region.requirements.append(requirement)
         return
     (latest, origin), *_ = _origins(requirement.index)
+    if origin.is_from_text:
+        if reader := _region.get():
+            reader.requirements.append(requirement)
+        return
     if origin.closed:
         if requirement.index not in origin.required:
             raise IRError(

@@ -19,6 +19,7 @@ from treadle.ir._indices._index import (
     total,
     variables,
 )
+from treadle.ir._indices._run_time import Origin
 from treadle.ir._indices._sizes import Guard, SizeScope, is_equal, is_less
 from treadle.ir._text._tokens import MAX_DIGITS, Cursor, Token
 from treadle.ir._text._vocabulary import DTYPES
@@ -64,7 +65,11 @@ class IndexParser(Cursor):
             if (name := token.text) in self.sizes:
                 raise self.error(token, f"the size {token} is declared twice")
             label, known = self.label(name), self.accept("=")
-            size = Size(label, scope if known else None, self._serials[name])
+            origin = None
+            if not known and self.accept("at"):
+                self.expect("run"), self.expect("time")
+                origin = Origin(closed=True, is_from_text=True)
+            size = Size(label, scope if known else None, self._serials[name], origin)
             if known:
                 scope.examples[size] = self.integer()
             self.symbols[name] = self.sizes[name] = self._given.get(name, size)

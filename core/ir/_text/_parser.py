@@ -13,7 +13,8 @@ from treadle.ir._indices._addressing import axes_of
 from treadle.ir._indices._index import Index, Size
 from treadle.ir._kernels._expr import Buffer
 from treadle.ir._kernels._kernel import Kernel
-from treadle.ir._text._kernel_parser import SPACES, KernelParser
+from treadle.ir._text._body_parser import BodyParser
+from treadle.ir._text._kernel_parser import SPACES
 from treadle.ir._text._tokens import VERSION, Token, quote
 from treadle.ir._text._vocabulary import (
     DTYPES,
@@ -38,7 +39,7 @@ def parse_kernel(text: str) -> Kernel:
     return typing.cast(Kernel, Parser(text).document("kernel"))
 
 
-class Parser(KernelParser):
+class Parser(BodyParser):
     """`origin` names the text in errors. `sizes` replace, by name, those that it declares."""
 
     def __init__(
@@ -46,7 +47,7 @@ class Parser(KernelParser):
     ) -> None:
         super().__init__(text, origin, sizes or {})
         self._vocabulary = Vocabulary()
-        self._values: dict[str, Value] = {}
+        self._values = {}
         self.input_names: list[str] = []
         """Those of the graph that ended last, which is the outermost."""
 
@@ -65,7 +66,7 @@ class Parser(KernelParser):
             self.declarations()
             if self.peek().text not in kinds:
                 self.expect(*kinds)
-            sizes = tuple(size for size in self.sizes.values() if isinstance(size, Size))
+            sizes = tuple(s for s in self.sizes.values() if isinstance(s, Size) and not s._origin)
             result = self._graph(sizes) if self.peek().text == "graph" else self.kernel()
         except RecursionError:
             raise self.error(self.peek(), "this is nested too deeply") from None
@@ -76,43 +77,14 @@ class Parser(KernelParser):
     def _graph(self, sizes: tuple[Size, ...] = ()) -> Graph:
         outer, self._values = self._values, {}
         self.expect("graph")
-        if self.accept("["):
-            listed = self.listed(lambda: self.lookup(Index, "size"), "]")  # type: ignore[arg-type, var-annotated]
-            sizes = tuple(size for size in listed if isinstance(size, Size))
+        listed = self._size_list()
         self.expect("(")
         inputs = self.listed(self._input, ")")
         self.expect("{")
-        while not self.accept("return"):
-            if self.peek().kind != "value":
-                raise self.expected("a result such as %x, or 'return'")
-            results = self.listed(self._result, "=")
-            token, node = self.peek(), self._node(results[0][1] if results else None)
-            if len(results) != len(node.types):
-                raise self.error(
-                    token, f"{token} has {len(node.types)} results, not {len(results)}"
-                )
-            for (name, type_), value in zip(results, node.outputs, strict=True):
-                self._define(name, type_, value)
-        outputs = self.listed(self._value, "}")
+        outputs = self._lines()
         self.input_names = [name[1:] for name in self._values][: len(inputs)]
         self._values = outer
-        return Graph(tuple(inputs), tuple(outputs), sizes)
-
-    def _result(self) -> tuple[Token, TensorType | None]:
-        return self.take("value"), self.tensor_type() if self.accept(":") else None
-
-    def _define(self, name: Token, type_: TensorType | None, value: Value) -> Value:
-        if name.text in self._values:
-            raise self.error(name, f"{name} is defined twice")
-        if type_ not in (None, value.type):
-            raise self.error(name, f"{name} is of type {value.type}, not {type_}")
-        self._values[name.text] = value
-        return value
-
-    def _value(self) -> Value:
-        if (token := self.take("value")).text not in self._values:
-            raise self.unknown(token, "value", self._values)
-        return self._values[token.text]
+        return Graph(tuple(inputs), outputs, sizes if listed is None else listed)
 
     def _input(self) -> Value:
         name, _, type_ = self.take("value"), self.expect(":"), self.tensor_type()
