@@ -32,6 +32,7 @@ from treadle.ir._graphs._primitives import Reduce as Reduce
 from treadle.ir._graphs._primitives import Scan as Scan
 from treadle.ir._graphs._primitives import View as View
 from treadle.ir._graphs._primitives import fixed_values as fixed_values
+from treadle.ir._graphs._primitives import sizes_of as sizes_of
 from treadle.ir._graphs._reducer import Reducer as Reducer
 from treadle.ir._graphs._reducer import State as State
 from treadle.ir._graphs._scatter import Scatter as Scatter

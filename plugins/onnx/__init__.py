@@ -17,7 +17,9 @@ from treadle.plugins.onnx._ops import (
     _resize,
     _roi_align,
     _sampling,
+    _selection,
     _shapes,
+    _slices,
 )
 
 __all__ = ["OnnxNode"]
@@ -46,6 +48,8 @@ def treadle_converters() -> list[Converter]:
         **_resize.CONVERTERS,
         **_roi_align.CONVERTERS,
         **_sampling.CONVERTERS,
+        **_selection.CONVERTERS,
         **_shapes.CONVERTERS,
+        **_slices.CONVERTERS,
     }
     return [Converter("onnx", op, function) for op, function in table.items()]

@@ -37,25 +37,26 @@ class OnnxModel(ImportedModel):
     library: Library
 
     def build(self, inputs: ModelInputs) -> tuple[dict[str, Value], dict[str, Value]]:
-        strategy = Strategy()
+        strategy, folder = Strategy(), Folder(self.weights, inputs)
         try:
-            return self._build(inputs, strategy)
+            return self._build(inputs, strategy, folder)
         except UnsupportedError as error:
-            if not strategy.has_regions:
+            if not (strategy.has_regions or folder.has_deferred):
                 raise
             refusal = error
+        folder = Folder(self.weights, inputs, prefers_guards=True)
         try:
-            built = self._build(inputs, Strategy(prefers_guards=True))
+            built = self._build(inputs, Strategy(prefers_guards=True), folder)
         except UnsupportedError:
             raise refusal from None
-        _log.info("deciding branches and unrolling loops while compiling, because of %s", refusal)
+        _log.info("deciding shapes, branches and loops while compiling, because of %s", refusal)
         return built
 
     def _build(
-        self, inputs: ModelInputs, strategy: Strategy
+        self, inputs: ModelInputs, strategy: Strategy, folder: Folder
     ) -> tuple[dict[str, Value], dict[str, Value]]:
         keys = {id(array): key for key, array in self.weights.copy().items()}
-        build = _Build(self.library, Folder(self.weights, inputs), strategy, self.weights, keys)
+        build = _Build(self.library, folder, strategy, self.weights, keys)
         values: dict[str, Datum | None] = {i.name: input_datum(i, inputs) for i in self.inputs}
         values.update((i.name, inputs[i.name]) for i in self.optional_inputs if i.name in inputs)
         try:

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 import attrs
 
-from treadle import ModelError
-from treadle.ir import Array, Index, Value, specialise
+from treadle import InputError, ModelError, UnsupportedError, ops
+from treadle.ir import Array, Index, Value, expect_at_most
 from treadle.plugins.onnx._folding import Folder
 from treadle.plugins.onnx._reading._body import Step
 
@@ -50,12 +50,44 @@ class OnnxNode:
             raise ModelError(f"it lacks the attribute {name!r}")
         return value
 
-    def extents(self, position: int) -> list[Index]:
-        """The elements of an integer input. Those that follow from shapes stay symbolic."""
-        return self._folder.extents(self[position])
+    def _value(self, source: int | Value) -> Value:
+        return source if isinstance(source, Value) else self[source]
+
+    def numbers(self, source: int | Value) -> list[Any]:
+        """The elements of a small input, or of a value that the converter has built.
+
+        Each is a float, an index that follows from shapes, or else a value of rank 0.
+        """
+        return self._folder.numbers(self._value(source))
+
+    def integers(self, source: int | Value) -> list[Index | Value]:
+        """`numbers`, for integers. The values among them are int64."""
+        return self._folder.integers(self._value(source))
+
+    def extents(self, position: int | Value) -> list[Index]:
+        """`integers` as indices, which hold run-time sizes where the data decides them."""
+        return self._folder.extents(self._value(position))
+
+    def sizes(self, source: int | Value, *, at_most: Index | None = None) -> list[Index]:
+        """`extents`, for integers that may not be negative. `at_most` is a promise about them."""
+        sizes = [
+            ops.run_time_size(number, at_most=at_most) if isinstance(number, Value) else number
+            for number in self.integers(source)
+        ]
+        if not all(expect_at_most(0, size, "an extent is negative") for size in sizes):
+            raise InputError("an extent is negative")
+        return sizes
+
+    def size(self, source: int | Value, *, at_most: Index | None = None) -> Index:
+        """`sizes`, for one integer."""
+        (size,) = self.sizes(source, at_most=at_most)
+        return size
 
     def constant(self, position: int) -> Array:
-        """An input's contents. The program is specialised on whatever in a call decides them."""
+        """An input's contents. The program is specialised on whatever in a call decides them.
+
+        It is for what changes the program's structure, such as an axis.
+        """
         return self._folder.constant(self[position])
 
     def weight(self, array: Array) -> Value:
@@ -86,4 +118,21 @@ def integers(node: OnnxNode, position: int, attribute: str) -> list[int] | None:
     if node.optional(position) is None:
         found = node.attribute(attribute, None)
         return None if found is None else list(found)
-    return [specialise(extent) for extent in node.extents(position)]
+    return _specialised(node, position)
+
+
+def _specialised(node: OnnxNode, position: int) -> list[int]:
+    if (dtype := node[position].dtype).kind not in "iu":
+        raise UnsupportedError(f"a shape, axis or bound must be an integer, not {dtype}")
+    return list(node.constant(position).reshape(-1).tolist())
+
+
+def integer(node: OnnxNode, position: int) -> int:
+    """An input that is one integer, on which the program's structure depends."""
+    (number,) = _specialised(node, position)
+    return number
+
+
+def as_value(number: Index | Value) -> Value:
+    """One of `node.integers` as an int64 of rank 0."""
+    return number if isinstance(number, Value) else ops.size_value(number)

@@ -54,25 +54,25 @@ def test_a_shape_and_an_axis_may_be_inputs(compare):
         {"x": normal(12, seed=k), "to": np.array(to), "axis": np.array([axis])}
         for k, (to, axis) in enumerate(settings)
     ]
-    assert compare(model, *calls) == 4
+    assert compare(model, *calls) == 3  # the rank and the axis are part of a program
 
 
 def test_a_guard_sees_an_input_that_was_changed_in_place():
-    b = Builder()
-    model = treadle.load(b.model(b.Reshape(b.input("x", [6]), b.input("to", [2], np.int64))))
-    given = {"x": normal(6), "to": np.array([2, 3])}
-    assert model.run(given)["v0"].shape == (2, 3)
-    given["to"][:] = 3, 2
-    assert model.run(given)["v0"].shape == (3, 2)
+    b = Builder(18)
+    model = treadle.load(b.model(b.ReduceSum(b.input("x", [2, 3]), b.input("axis", [1], np.int64))))
+    given = {"x": normal(2, 3), "axis": np.array([0])}
+    assert model.run(given)["v0"].shape == (1, 3)
+    given["axis"][:] = 1
+    assert model.run(given)["v0"].shape == (2, 1)
 
 
-def test_only_the_value_that_decides_a_shape_is_guarded(compare):
+def test_one_program_serves_every_bound_that_the_data_gives(compare):
     b = Builder(18)
     length = b.ReduceSum(b.input("mask", ["n"], np.int64))
     model = b.model(b.Slice(b.input("x", ["n"]), np.array([0]), length))
-    masks = [[1, 1, 0], [0, 1, 1], [1, 0, 0, 1, 0], [1, 1, 1]]
+    masks = [[1, 1, 0], [0, 1, 1], [1, 0, 0, 1, 0], [1] * 5000]
     calls = [{"x": normal(len(mask)), "mask": np.array(mask)} for mask in masks]
-    assert compare(model, *calls, dynamic=True) == 2
+    assert compare(model, *calls, dynamic=True) == 1
 
 
 def test_a_shape_may_mix_extents_and_values(compare):
@@ -83,22 +83,29 @@ def test_a_shape_may_mix_extents_and_values(compare):
     assert compare(b.model(b.Reshape(x, to)), *calls, dynamic=True) == 1
 
 
+def sliced_weights(b, count):
+    """A convolution needs to know its weights' shape, and `count` decides that."""
+    weights = b.Slice(normal(40, 1, 1), np.array([0]), count)
+    return b.model(b.Conv(b.input("x", [1, 1, 2]), weights))
+
+
 def test_programs_for_values_are_dropped_when_long_unused(compare):
     b = Builder()
-    model = b.model(b.ConstantOfShape(b.input("n", [1], np.int64)))
+    model = sliced_weights(b, b.input("n", [1], np.int64))
     kept = 32  # programs for one shape
-    # 0 stays in use, so it is 1 that has gone by the end.
-    lengths = [n for other in range(1, kept + 1) for n in (0, other)] + [0, 1]
-    assert compare(model, *({"n": np.array([n])} for n in lengths)) == kept + 2
+    # 1 stays in use, so it is 2 that has gone by the end.
+    counts = [n for other in range(2, kept + 2) for n in (1, other)] + [1, 2]
+    calls = ({"n": np.array([n]), "x": normal(1, 1, 2)} for n in counts)
+    assert compare(model, *calls) == kept + 2
 
 
-def test_a_shape_from_bulk_data_is_refused():
+def test_a_structure_from_bulk_data_is_refused():
     b = Builder(18)
-    model = b.model(b.ConstantOfShape(b.ReduceMax(b.input("ids", ["n"], np.int64))))
-    loaded = treadle.load(model, backend="reference", dynamic=True)
-    assert loaded.run({"ids": np.ones(5, int)})["v1"].shape == (1,)
-    with pytest.raises(UnsupportedError, match=r"ConstantOfShape node 'n1'.*values in 'ids'"):
-        loaded.run({"ids": np.ones(5000, int)})
+    model = sliced_weights(b, b.ReduceMax(b.input("ids", ["n"], np.int64)))
+    loaded, x = treadle.load(model, backend="reference", dynamic=True), normal(1, 1, 2)
+    assert loaded.run({"ids": np.ones(5, int), "x": x})["v2"].shape == (1, 1, 2)
+    with pytest.raises(UnsupportedError, match=r"Conv node 'n2'.*only as the program runs"):
+        loaded.run({"ids": np.ones(5000, int), "x": x})
 
 
 @pytest.mark.parametrize(("to", "lengths", "compiles"), [(6, (3, 0, 200), 1), (3, (3, 9, 258), 2)])

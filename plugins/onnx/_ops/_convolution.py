@@ -12,10 +12,13 @@ from treadle.ir import (
     Op,
     Value,
     ceil_div,
+    holds,
     is_less,
+    is_run_time,
     maximum,
     minimum,
     product,
+    require,
     specialise,
 )
 from treadle.ops import Window, add, divide, elementwise, less, subtract, where
@@ -120,6 +123,9 @@ def _overhanging(window: Window, extent: Index) -> Window:
     ONNX's shape inference and ONNX Runtime both round the count of strides towards zero.
     """
     excess = window.span - (window.before + extent + window.after)
+    if window.stride > 1 and is_run_time(excess) and not holds(-excess):
+        require((-excess,), "an extent that the data decides is shorter than the window of a pool")
+        return window
     if window.stride > 1 and is_less(0, excess) and is_less(excess, window.stride):
         return attrs.evolve(window, after=window.after + excess) if is_less(0, extent) else window
     return window

@@ -2,10 +2,18 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
 from treadle import InputError, ModelError, ops
-from treadle.ir import Constant, DType, Gather, Op, Scatter, Value, is_equal, is_less, specialise
+from treadle.ir import (
+    Constant,
+    DType,
+    Gather,
+    Op,
+    Scatter,
+    Value,
+    expect_at_most,
+    expect_equal,
+    specialise,
+)
 from treadle.ops import add, checked_positions, elementwise, equal, less, subtract, where
 from treadle.plugins.onnx._node import OnnxNode
 from treadle.plugins.onnx._ops._formulas import Converters, choice
@@ -31,8 +39,10 @@ def _coordinates(points: Value) -> list[Value]:
 def _gather_nd(node: OnnxNode) -> Value:
     table, points, shared = node[0], node[1], node.attribute("batch_dims", 0)
     coordinates, rank = _coordinates(points), len(points.shape) - 1
-    if not 0 <= shared <= rank or not all(map(is_equal, table.shape[:shared], points.shape)):
-        raise InputError(f"the data and the indices do not share {shared} batch axes")
+    problem = f"the data and the indices do not share {shared} batch axes"
+    pairs = zip(table.shape[:shared], points.shape, strict=False)
+    if not 0 <= shared <= rank or not all(expect_equal(*pair, problem) for pair in pairs):
+        raise InputError(problem)
     if not coordinates:
         raise InputError("the last axis of the indices is empty")
     batch = [ops.along_axis(ops.arange(points.shape[axis]), axis, rank) for axis in range(shared)]
@@ -89,21 +99,13 @@ def _tensor_scatter(node: OnnxNode) -> Value:
 def _one_hot(node: OnnxNode) -> Value:
     indices, rank = ops.cast(node[0], DType.INT64), len(node[0].shape) + 1
     axis = ops.normalise_axis(node.attribute("axis", -1), rank)
-    depth = int(node.constant(1).item()) if node[1].dtype.kind == "f" else node.extents(1)[0]
-    if is_less(depth, 1):
+    depth = node.size(ops.elementwise(Op.MAX, ops.cast(node[1], DType.INT64), 0))
+    if not expect_at_most(1, depth, "the depth of a OneHot must be positive"):
         raise InputError("the depth must be positive")
     if node.opset >= 11 and node[0].dtype.kind != "u":
         indices = where(less(indices, 0), add(indices, ops.size_value(depth)), indices)
     hot = equal(ops.expand_dims(indices, [axis]), ops.along_axis(ops.arange(depth), axis, rank))
     return where(hot, ops.take_one(node[2], 0, 1), ops.take_one(node[2], 0, 0))
-
-
-def _compress(node: OnnxNode) -> Value:
-    source, axis = node[0], node.attribute("axis", None)
-    if axis is None:
-        source, axis = ops.reshape(source, [source.type.size]), 0
-    chosen = ops.constant(np.flatnonzero(node.constant(1)), DType.INT64)
-    return Gather(source, chosen, ops.normalise_axis(axis, len(source.shape))).output()
 
 
 def _reverse_sequence(node: OnnxNode) -> Value:
@@ -118,10 +120,10 @@ def _reverse_sequence(node: OnnxNode) -> Value:
 
 
 def _top_k(node: OnnxNode) -> tuple[Value, Value]:
-    (count,) = node.extents(1) if node.opset >= 10 else [node.attribute("k")]
+    count = node.size(1) if node.opset >= 10 else node.attribute("k")
     node.attribute("sorted", None)  # they always are
     largest = bool(node.attribute("largest", 1))
-    return ops.top_k(node[0], specialise(count), node.attribute("axis", -1), largest=largest)
+    return ops.top_k(node[0], count, node.attribute("axis", -1), largest=largest)
 
 
 CONVERTERS: Converters = {
@@ -133,7 +135,6 @@ CONVERTERS: Converters = {
     "ScatterND": _scatter_nd,
     "TensorScatter": _tensor_scatter,
     "OneHot": _one_hot,
-    "Compress": _compress,
     "ReverseSequence": _reverse_sequence,
     "TopK": _top_k,
 }

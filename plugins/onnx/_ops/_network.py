@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from treadle import InputError, ModelError, UnsupportedError, ops
-from treadle.ir import DType, Op, Value, is_equal, product
+from treadle.ir import DType, Op, Value, expect_equal, is_equal, product
 from treadle.ops import add, checked_positions, divide, elementwise, equal, multiply, where
 from treadle.plugins.onnx._node import OnnxNode, operands
 from treadle.plugins.onnx._ops._formulas import Converters, choice, dtype_of, scaled
@@ -38,8 +38,10 @@ def _softmax_axes(node: OnnxNode) -> tuple[int, ...]:
 
 def _likelihood_loss(node: OnnxNode, logarithms: Value) -> Value:
     labels, (batch, choices, *rest) = ops.cast(node[1], DType.INT64), logarithms.shape
-    if len(labels.shape) != 1 + len(rest) or not all(map(is_equal, labels.shape, (batch, *rest))):
-        raise InputError("there must be one label for each row of scores")
+    problem = "there must be one label for each row of scores"
+    pairs = zip(labels.shape, (batch, *rest), strict=False)
+    if len(labels.shape) != 1 + len(rest) or not all(expect_equal(*p, problem) for p in pairs):
+        raise InputError(problem)
     ignored = node.attribute("ignore_index", None)
     skipped = ops.constant(False) if ignored is None else equal(labels, ignored)
     classes = checked_positions(where(skipped, 0, labels), choices, "a label of a loss")
@@ -114,8 +116,9 @@ def _instance_norm(node: OnnxNode) -> Value:
 def _group_norm(node: OnnxNode) -> Value:
     (source, epsilon, _), groups = _stashed(node), node.attribute("num_groups")
     batch, channels, *rest = source.shape
-    if groups < 1 or not is_equal(channels % groups, 0):
-        raise InputError(f"the channels do not make {groups} equal groups")
+    problem = f"the channels do not make {groups} equal groups"
+    if groups < 1 or not expect_equal(channels % groups, 0, problem):
+        raise InputError(problem)
     grouped = ops.reshape(source, [batch, groups, channels // groups, *rest])
     standard = ops.Standardise(grouped, epsilon, _trailing_axes(grouped, 2)).output()
     if node.opset < 21 and is_equal(node[1].type.size, groups):  # one scale for each group

@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable, Sequence
 
 from treadle import InputError, ops
-from treadle.ir import DType, Op, Value, is_equal, product, specialise
+from treadle.ir import DType, Op, Value, expect_at_most, product
 from treadle.ops import elementwise, multiply, subtract
-from treadle.plugins.onnx._node import OnnxNode, integers
+from treadle.plugins.onnx._node import OnnxNode, integer, integers
 from treadle.plugins.onnx._ops._formulas import Converters
 
 
@@ -59,7 +59,7 @@ def _reduce(reduction: Callable[[Value, Sequence[int]], Value], node: OnnxNode) 
 def _arg_extreme(op: Op, node: OnnxNode) -> Value:
     source = node[0]
     axis = ops.normalise_axis(node.attribute("axis", 0), len(source.shape))
-    if is_equal(source.shape[axis], 0):
+    if not expect_at_most(1, source.shape[axis], f"axis {axis} of an ArgMax or ArgMin is empty"):
         raise InputError(f"axis {axis} is empty")
     if node.attribute("select_last_index", 0):
         from_end = ops.reduce(ops.ArgExtreme(op), ops.flip(source, [axis]), [axis])
@@ -71,8 +71,7 @@ def _arg_extreme(op: Op, node: OnnxNode) -> Value:
 
 def _cumulative(op: Op, node: OnnxNode) -> Value:
     source, rank, reverse = ops.widen(node[0]), len(node[0].shape), node.attribute("reverse", 0)
-    (given,) = node.extents(1)
-    axis = ops.normalise_axis(specialise(given), rank)
+    axis = ops.normalise_axis(integer(node, 1), rank)
     if reverse:
         source = ops.flip(source, [axis])
     if node.attribute("exclusive", 0):

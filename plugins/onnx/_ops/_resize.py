@@ -20,8 +20,14 @@ from treadle.ir import (
     Index,
     Op,
     Value,
+    expect_at_most,
+    holds,
     is_equal,
     is_less,
+    is_run_time,
+    is_surely_equal,
+    maximum,
+    minimum,
     specialise,
     split_multiple,
 )
@@ -47,6 +53,7 @@ _ROUNDINGS = {
     **{"floor": "floor", "ceil": "ceil"},
 }
 _MOST_DENOMINATOR = 1000  # of a fraction that counts as simple
+_FINE_UNIT = 2**30  # the denominator of any other fraction
 _WHOLE = (Fraction(0), Fraction(1))
 
 
@@ -55,7 +62,9 @@ def _fraction(number: float) -> Fraction:
     if not math.isfinite(number):
         raise InputError(f"a scale or a region cannot hold {number}")
     simple = Fraction(number).limit_denominator(_MOST_DENOMINATOR)
-    return simple if np.float32(simple) == number else Fraction(round(number * 2**30), 2**30)
+    return (
+        simple if np.float32(simple) == number else Fraction(round(number * _FINE_UNIT), _FINE_UNIT)
+    )
 
 
 @attrs.frozen
@@ -68,7 +77,7 @@ class _Axis:
     up: Index
     down: Index
     region: tuple[Fraction, Fraction] = _WHOLE
-    rounded_scale: float | None = None
+    rounded_scale: float | Value | None = None
     """The float32 that the model gives, if that is only close to `up / down`."""
 
     def samples(self, transform: str) -> ops.Samples:
@@ -77,11 +86,14 @@ class _Axis:
         if transform in (_CROP, "align_corners"):
             unit = math.lcm(*(end.denominator for end in self.region))
             start, stop = (int(end * unit) * (old - 1) for end in self.region)
-            if is_less(1, new):
+            if holds(new - 2):
                 return ops.Samples(new, start * (new - 1), stop - start, unit * (new - 1))
-            return ops.Samples(new, start + stop if transform == _CROP else 0, 0, 2 * unit)
-        if transform == "pytorch_half_pixel" and not is_less(1, new):
-            return ops.Samples(new, 0, 0)
+            # A single output lies in the middle of a region, and else at the first corner.
+            gaps, middle = maximum(new - 1, 1), (stop - start) * (1 - _has_several(new))
+            first = 2 * start * gaps + (middle if transform == _CROP else 0)
+            return ops.Samples(new, first, 2 * (stop - start), 2 * unit * gaps)
+        if transform == "pytorch_half_pixel":
+            return ops.Samples(new, (down - up) * _has_several(new), 2 * down, 2 * up)
         shifts = {
             "asymmetric": 0,
             "tf_half_pixel_for_nn": down,
@@ -90,31 +102,77 @@ class _Axis:
         return ops.Samples(new, shifts.get(transform, down - up), 2 * down, 2 * up)
 
 
-def _scaled_axis(source: Value, number: int, scale: float) -> _Axis:
-    old, (up, down) = source.shape[number], _fraction(scale).as_integer_ratio()
+def _has_several(extent: Index) -> Index:
+    """1 if the extent is more than 1, and else 0."""
+    if holds(extent - 2):
+        return 1
+    return minimum(maximum(extent - 1, 0), 1) if is_run_time(extent) else 0
+
+
+def _scaled_axes(
+    node: OnnxNode, scales: Sequence[float | Value], numbers: Sequence[int]
+) -> list[_Axis]:
+    axes = [_scaled_axis(node, *pair) for pair in zip(numbers, scales, strict=True)]
+    if not any(isinstance(scale, Value) for scale in scales):
+        return axes
+    # What `_changed` says of scales that change no length, the program must decide.
+    kept = (ops.equal(ops.size_value(a.new), ops.size_value(a.old)) for a in axes)
+    is_same = functools.reduce(ops.bitwise_and, kept)
+    return [
+        _with_computed_scale(node, axis, where(is_same, 1, scale))
+        if isinstance(scale, Value)
+        else axis
+        for axis, scale in zip(axes, scales, strict=True)
+    ]
+
+
+def _with_computed_scale(node: OnnxNode, axis: _Axis, scale: Value) -> _Axis:
+    units = elementwise(Op.RINT, ops.multiply(ops.cast(scale, DType.FLOAT64), _FINE_UNIT))
+    up = maximum(node.size(ops.cast(units, DType.INT64)), 1)
+    return attrs.evolve(axis, up=up, down=_FINE_UNIT, rounded_scale=scale)
+
+
+def _scaled_axis(node: OnnxNode, number: int, scale: float | Value) -> _Axis:
+    old = node[0].shape[number]
+    if isinstance(scale, Value):
+        scale = ops.check(scale, less(0, scale), "a scale of a Resize must be positive")
+        new = _computed_length(node, old, scale)
+        return _Axis(number, old, new, new, old)
+    up, down = _fraction(scale).as_integer_ratio()
     if up <= 0:
         raise InputError("a scale must be positive")
     if Fraction(scale).limit_denominator(_MOST_DENOMINATOR) == scale:
         return _Axis(number, old, old * up // down, up, down)
-    new = _float32_length(old, scale, old * up // down)
+    new = _float32_length(node, old, scale, Fraction(up, down))
     return _Axis(number, old, new, up, down, rounded_scale=scale)
 
 
-def _float32_length(old: Index, scale: float, expected: Index) -> Index:
+def _float32_length(node: OnnxNode, old: Index, scale: float, simple: Fraction) -> Index:
     """`floor(old * scale)`, where the product is rounded to float32 first.
 
     A product rounds up to a whole number that lies within half an ulp, which is between 2**-25 and
-    2**-24 of the product. Where both ends give the expected length, that can stay symbolic.
+    2**-24 of the product. Where both ends give the simple fraction's length, that is the formula.
     """
-    if not isinstance(old, int):
-        ends = (Fraction(scale) * (1 + Fraction(1, 2**bits)) for bits in (24, 25))
-        if all(is_equal(old * end.numerator // end.denominator, expected) for end in ends):
-            return expected
-    with np.errstate(over="ignore"):
-        length = np.float32(specialise(old)) * np.float32(scale)
-    if np.isinf(length):
-        raise InputError(f"a scale of {scale} is too large")
-    return int(length)
+    if isinstance(old, int):
+        with np.errstate(over="ignore"):
+            length = np.float32(old) * np.float32(scale)
+        if np.isinf(length):
+            raise InputError(f"a scale of {scale} is too large")
+        return int(length)
+    ends = [Fraction(scale) * (1 + Fraction(1, 2**bits)) for bits in (25, 24)]
+    expected = old * simple.numerator // simple.denominator
+    if old % simple.denominator == 0 and simple <= ends[0]:
+        return expected  # a whole number, which the product cannot round below
+    if not is_run_time(old) and all(
+        is_equal(old * end.numerator // end.denominator, expected) for end in ends
+    ):
+        return expected
+    return _computed_length(node, old, scale)
+
+
+def _computed_length(node: OnnxNode, old: Index, scale: float | Value) -> Index:
+    length = ops.multiply(ops.cast(ops.size_value(old), DType.FLOAT32), scale)
+    return node.size(ops.cast(length, DType.INT64))
 
 
 def _fitted_axis(source: Value, number: int, scale: Fraction) -> _Axis:
@@ -127,17 +185,17 @@ def _fitted_axis(source: Value, number: int, scale: Fraction) -> _Axis:
 
 def _sized_axis(source: Value, number: int, new: Index) -> _Axis:
     old = source.shape[number]
-    if is_less(new, 0):
-        raise InputError("a size is negative")
     factor, rest = split_multiple(new, old) if old != 0 else (1, 0)
     return _Axis(number, old, new, *((factor, 1) if rest == 0 else (new, old)))
 
 
-def _float32_nearest(axis: _Axis, scale: float, transform: str, rounding: str) -> Value:
+def _float32_nearest(axis: _Axis, scale: float | Value, transform: str, rounding: str) -> Value:
     """The source position of each output. The rounding of the scale decides those on a border."""
     before, after = _SHIFTS[transform]
     outputs = ops.cast(ops.arange(axis.new), DType.FLOAT32)
     x = subtract(divide(add(outputs, before), scale), after)
+    if transform == "pytorch_half_pixel":
+        x = where(less(1, ops.size_value(axis.new)), x, 0)
     below = elementwise(Op.FLOOR, x)
     rest = subtract(x, below)
     past_middle = subtract(rest, 0.5)
@@ -154,7 +212,7 @@ def _float32_nearest(axis: _Axis, scale: float, transform: str, rounding: str) -
 def _nearest(source: Value, axes: Sequence[_Axis], transform: str, rounding: str) -> Value:
     exact = {}
     for axis in axes:
-        if axis.rounded_scale and transform in _SHIFTS and is_less(1, axis.new):
+        if axis.rounded_scale and transform in _SHIFTS:
             places = _float32_nearest(axis, axis.rounded_scale, transform, rounding)
             source = Gather(source, places, axis.number).output()
         else:
@@ -164,12 +222,17 @@ def _nearest(source: Value, axes: Sequence[_Axis], transform: str, rounding: str
 
 def _changed(axes: Sequence[_Axis]) -> list[_Axis]:
     for axis in axes:
-        if is_equal(axis.old, 0) and not is_equal(axis.new, 0):
-            raise InputError(f"axis {axis.number} is empty, and cannot grow")
+        problem = f"axis {axis.number} is empty, and cannot grow"
+        if not expect_at_most(minimum(axis.new, 1), axis.old, problem):
+            raise InputError(problem)
     # As in ONNX Runtime, scales that change no length leave the image as it is.
-    if all(a.region == _WHOLE and is_equal(a.old, a.new) for a in axes):
+    if all(a.region == _WHOLE and is_surely_equal(a.old, a.new) for a in axes):
         return []
-    return [a for a in axes if a.region != _WHOLE or a.rounded_scale or not is_equal(a.up, a.down)]
+    return [
+        a
+        for a in axes
+        if a.region != _WHOLE or a.rounded_scale or not is_surely_equal(a.up, a.down)
+    ]
 
 
 def _interpolated(
@@ -187,19 +250,24 @@ def _interpolated(
 
 def _upsample(node: OnnxNode) -> Value:
     """Also Resize in opset 10."""
-    source, scales = node[0], node.constant(1).tolist()
-    if len(scales) != len(source.shape):
-        raise InputError(f"{len(scales)} scales cannot resize an array of rank {len(source.shape)}")
-    axes = _changed([_scaled_axis(source, k, s) for k, s in enumerate(scales)])
+    source, count = node[0], specialise(node[1].type.size)
+    if count != len(source.shape):
+        raise InputError(f"{count} scales cannot resize an array of rank {len(source.shape)}")
+    axes = _changed(_scaled_axes(node, node.numbers(1), range(count)))
     if choice(node, "mode", "nearest", "linear") == "linear":
         return _interpolated(source, axes, "asymmetric")
-    shrinking = [axis for axis in axes if is_less(axis.up, axis.down)]
-    growing = [axis for axis in axes if axis not in shrinking]
-    shrunk = _nearest(source, shrinking, "asymmetric", "ceil")
-    return _nearest(shrunk, growing, "asymmetric", "floor")
+    for axis in axes:  # a growing axis rounds down, and a shrinking one up
+        if isinstance(scale := axis.rounded_scale, Value):
+            up, down = (_float32_nearest(axis, scale, "asymmetric", r) for r in ("ceil", "floor"))
+            source = Gather(source, where(less(scale, 1), up, down), axis.number).output()
+        else:
+            rounding = "ceil" if is_less(axis.up, axis.down) else "floor"
+            source = _nearest(source, [axis], "asymmetric", rounding)
+    return source
 
 
-def _resized_axes(node: OnnxNode) -> list[_Axis]:
+def _resized_axes(node: OnnxNode, antialias: bool) -> list[_Axis]:
+    """An antialiasing filter's width is part of the program, so it needs a known scale."""
     source, rank = node[0], len(node[0].shape)
     numbers = ops.normalise_axes(listed(node, "axes", range(rank)), rank)
     policy = choice(node, "keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
@@ -207,9 +275,12 @@ def _resized_axes(node: OnnxNode) -> list[_Axis]:
     if len(given) != 1 or [*map(specialise, node[given[0]].shape)] != [len(numbers)]:
         raise ModelError(f"it needs either {len(numbers)} scales or {len(numbers)} sizes")
     if given == [2]:
-        scales = node.constant(2).tolist()
-        return list(map(functools.partial(_scaled_axis, source), numbers, scales))
-    axes = list(map(functools.partial(_sized_axis, source), numbers, node.extents(3)))
+        scales = node.constant(2).tolist() if antialias else node.numbers(2)
+        return _scaled_axes(node, scales, numbers)
+    sizes = node.constant(3).tolist() if antialias or policy != "stretch" else node.sizes(3)
+    if any(isinstance(size, int) and size < 0 for size in sizes):
+        raise InputError("a size is negative")
+    axes = list(map(functools.partial(_sized_axis, source), numbers, sizes))
     if policy == "stretch":
         return axes
     ratios = (Fraction(specialise(axis.up), specialise(axis.down)) for axis in axes)
@@ -220,13 +291,13 @@ def _resized_axes(node: OnnxNode) -> list[_Axis]:
 def _resize(node: OnnxNode) -> Value:
     if node.opset < 11:
         return _upsample(node)
-    result, axes = node[0], _resized_axes(node)
+    antialias, exclude = node.attribute("antialias", 0), node.attribute("exclude_outside", 0)
+    result, axes = node[0], _resized_axes(node, antialias)
     transform = choice(node, "coordinate_transformation_mode", *_TRANSFORMS)
     mode = choice(node, "mode", "nearest", "linear", "cubic")
     rounding = _ROUNDINGS[choice(node, "nearest_mode", *_ROUNDINGS)]
     outside = node.attribute("extrapolation_value", 0)
     cubic = node.attribute("cubic_coeff_a", -0.75)
-    antialias, exclude = node.attribute("antialias", 0), node.attribute("exclude_outside", 0)
     if transform == _CROP:
         ends = [_fraction(end) for end in node.constant(1).tolist()]
         if len(ends) != 2 * len(axes):

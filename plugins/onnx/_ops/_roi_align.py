@@ -12,7 +12,17 @@ from collections.abc import Sequence
 import attrs
 
 from treadle import InputError, UnsupportedError, ops
-from treadle.ir import DType, Gather, Index, Op, Value, ceil_div, is_equal, maximum, minimum
+from treadle.ir import (
+    DType,
+    Gather,
+    Index,
+    Op,
+    Value,
+    ceil_div,
+    expect_equal,
+    maximum,
+    minimum,
+)
 from treadle.ops import (
     add,
     checked_positions,
@@ -220,8 +230,13 @@ def _pool_adaptive(
 
 def _roi_align(node: OnnxNode) -> Value:
     image, boxes = ops.widen(node[0]), node[1]
-    if len(image.shape) != 4 or len(boxes.shape) != 2 or not is_equal(boxes.shape[1], 4):
-        raise InputError("it takes an image of rank 4, and four coordinates for each box")
+    problem = "it takes an image of rank 4, and four coordinates for each box"
+    if (
+        len(image.shape) != 4
+        or len(boxes.shape) != 2
+        or not expect_equal(boxes.shape[1], 4, problem)
+    ):
+        raise InputError(problem)
     op = Op.ADD if choice(node, "mode", "avg", "max") == "avg" else Op.MAX
     batch = checked_positions(node[2], image.shape[0], "a batch index of RoiAlign")
     if (count := node.attribute("sampling_ratio", 0)) > 0:

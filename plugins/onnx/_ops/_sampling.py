@@ -3,7 +3,7 @@
 import functools
 
 from treadle import InputError, ops
-from treadle.ir import DType, Index, Op, Value, is_equal, product, specialise
+from treadle.ir import DType, Index, Op, Value, expect_equal, product
 from treadle.ops import add, checked_positions, elementwise, less, multiply, subtract
 from treadle.plugins.onnx._node import OnnxNode
 from treadle.plugins.onnx._ops._convolution import explicit_windows
@@ -25,8 +25,9 @@ def _grid_sample(node: OnnxNode) -> Value:
     aligned = node.attribute("align_corners", 0)
     padding = choice(node, "padding_mode", "zeros", "border", "reflection")
     ends = zip((grid.shape[0], grid.shape[-1]), (image.shape[0], len(space)), strict=True)
-    if len(grid.shape) != len(image.shape) or not all(is_equal(*pair) for pair in ends):
-        raise InputError(f"the grid must have the image's batch and {len(space)} coordinates")
+    problem = f"the grid must have the image's batch and {len(space)} coordinates"
+    if len(grid.shape) != len(image.shape) or not all(expect_equal(*p, problem) for p in ends):
+        raise InputError(problem)
     real = image.dtype.accumulator if image.dtype.kind == "f" else DType.FLOAT64
 
     def reflected(place: Value, extent: Index) -> Value:
@@ -60,15 +61,15 @@ def _max_unpool(node: OnnxNode) -> Value:
     source, windows = node[0], explicit_windows(node, node.attribute("kernel_shape"))
     pairs = zip(windows, source.shape[2:], strict=True)
     space = [(n - 1) * w.stride + w.span - w.before - w.after for w, n in pairs]
-    shape = node.extents(2) if node.optional(2) else [*source.shape[:2], *space]
+    shape = node.sizes(2) if node.optional(2) else [*source.shape[:2], *space]
     zeros = ops.broadcast_to(ops.constant(0, source.dtype), [product(shape)])
     places = checked_positions(node[1], product(shape), "an index of MaxUnpool")
     return ops.reshape(ops.put_points(zeros, [places], source), shape)
 
 
 def _col2im(node: OnnxNode) -> Value:
-    columns, space = node[0], node.extents(1)
-    windows = explicit_windows(node, [*map(specialise, node.extents(2))])
+    columns, space = node[0], node.sizes(1)
+    windows = explicit_windows(node, node.constant(2).tolist())
     sizes, rank = [window.size for window in windows], len(windows)
     counts = [window.count(extent) for window, extent in zip(windows, space, strict=True)]
     planes = [columns.shape[0], columns.shape[1] // product(sizes)]

@@ -1,8 +1,7 @@
 """ONNX's ops that select, join and rearrange elements, and those that make shapes."""
 
+import functools
 import itertools
-import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,19 +9,31 @@ from treadle import InputError, ModelError, ops
 from treadle.ir import (
     DType,
     Index,
+    Op,
     Value,
     ceil_div,
+    expect_at_most,
+    expect_equal,
     is_equal,
-    is_less,
+    is_run_time,
+    is_surely_equal,
     maximum,
+    minimum,
     product,
-    specialise,
+    require,
 )
-from treadle.ops import add, equal, multiply
-from treadle.plugins.onnx._node import OnnxNode, integers, operands
+from treadle.ops import equal, multiply, where
+from treadle.plugins.onnx._node import OnnxNode, as_value, integers, operands
 from treadle.plugins.onnx._ops._formulas import Converters, choice, dtype_of
 
-_UNBOUNDED = 2**62  # exporters write INT64_MAX, or about that, for "to the end"
+_ZERO_COPIES = (
+    "an extent of a Reshape that the data decides is 0, which would copy the input's extent. Set"
+    " allowzero if it means 0."
+)
+_RANK_CHANGES = (
+    "an extent that the data decides is 1, so a Squeeze without axes would change the rank. Give"
+    " it axes."
+)
 
 
 def _shape(node: OnnxNode) -> Value:
@@ -33,11 +44,26 @@ def _shape(node: OnnxNode) -> Value:
 
 
 def _reshape(node: OnnxNode) -> Value:
-    source, copies = node[0], not node.attribute("allowzero", 0)
-    shape: list[Index] = []
-    for axis, extent in enumerate(node.extents(1)):
-        same = axis < len(source.shape) and extent == source.shape[axis]
-        shape.append(source.shape[axis] if copies and (same or is_equal(extent, 0)) else extent)
+    source, given = node[0], node.integers(1)
+    # An extent of 0 stands for that of the source, on the axes that the source has.
+    copied = () if node.attribute("allowzero", 0) else source.shape
+    for axis, (extent, own) in enumerate(zip(given, copied, strict=False)):
+        if isinstance(extent, Value):
+            given[axis] = where(equal(extent, 0), ops.size_value(own), extent)
+        elif extent == own:
+            continue
+        elif not is_run_time(extent):
+            given[axis] = own if is_equal(extent, 0) else extent
+        elif product(e for e in given if not isinstance(e, Value)) != source.type.size:
+            # Otherwise a copy could fit only if it is 0 too. A formula for the choice would hide
+            # from all later ops which extents are equal.
+            require((extent - minimum(own, 1),), _ZERO_COPIES)
+    if not any(isinstance(extent, Value) for extent in given):
+        return ops.reshape(source, [extent for extent in given if not isinstance(extent, Value)])
+    factors = (where(equal(extent, -1), 1, extent) for extent in map(as_value, given))
+    total = ops.size_value(source.type.size)
+    rest = ops.elementwise(Op.FLOOR_DIV, total, functools.reduce(multiply, factors))
+    shape = [node.size(where(equal(e, -1), rest, e)) if isinstance(e, Value) else e for e in given]
     return ops.reshape(source, shape)
 
 
@@ -51,7 +77,12 @@ def _flatten(node: OnnxNode) -> Value:
 def _squeeze(node: OnnxNode) -> Value:
     axes = integers(node, 1, "axes")
     # An empty attribute counts as none, while the input that replaced it may name no axis.
-    return ops.squeeze(node[0], axes if axes or node.opset >= 13 else None)
+    if axes is None or not (axes or node.opset >= 13):
+        axes = [axis for axis, extent in enumerate(node[0].shape) if is_surely_equal(extent, 1)]
+        for axis, extent in enumerate(node[0].shape):
+            if axis not in axes and is_run_time(extent):
+                require((maximum(extent - 2, -extent),), _RANK_CHANGES)
+    return ops.squeeze(node[0], axes)
 
 
 def _unsqueeze(node: OnnxNode) -> Value:
@@ -66,80 +97,38 @@ def _concat(node: OnnxNode) -> Value:
         return ops.concatenate(parts, axis)
     except InputError:
         # As in ONNX Runtime, an empty operand need not fit the others: it may be a first cache.
-        filled = [part for part in parts if not is_equal(part.type.size, 0)]
+        filled = [part for part in parts if not is_surely_equal(part.type.size, 0)]
         if len(filled) in (0, len(parts)):
             raise
     return ops.concatenate(filled, axis)
 
 
-def _slice(node: OnnxNode) -> Value:
-    result = node[0]
-    starts, ends = (
-        node.extents(k) if node.opset >= 10 else node.attribute(name)
-        for k, name in ((1, "starts"), (2, "ends"))
-    )
-    axes: Sequence[int] = integers(node, 3, "axes") or range(len(starts))
-    steps = integers(node, 4, "steps") or [1] * len(starts)
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        extent = result.shape[ops.normalise_axis(axis, len(result.shape))]
-        if step < 0 and is_less(start + extent, 0):
-            start = 0  # ONNX clamps to the first element, where Python would take nothing
-        if isinstance(end, int) and end * (1 if step > 0 else -1) >= _UNBOUNDED:
-            end = None
-        result = ops.slice_axis(result, axis, start, end, step)
-    return result
-
-
-def _sizes(node: OnnxNode, position: int) -> tuple[Index, ...]:
-    extents = tuple(node.extents(position))
-    if any(is_less(extent, 0) for extent in extents):
-        raise InputError("an extent is negative")
-    return extents
-
-
 def _constant_of_shape(node: OnnxNode) -> Value:
     fill = node.attribute("value", np.zeros(1, np.float32)).reshape(())
-    return ops.broadcast_to(ops.constant(fill), _sizes(node, 0))
-
-
-def _float_range(node: OnnxNode) -> Value:
-    start, limit, delta = (float(node.constant(k).item()) for k in range(3))
-    if delta == 0 or not math.isfinite((limit - start) / delta):
-        raise InputError(f"a range from {start} to {limit} in steps of {delta} has no end")
-    steps = ops.arange(max(math.ceil((limit - start) / delta), 0))
-    dtype = node[0].dtype
-    return ops.cast(add(multiply(ops.cast(steps, dtype.accumulator), delta), start), dtype)
-
-
-def _range(node: OnnxNode) -> Value:
-    node.attribute("stash_type", None)  # each element is computed afresh, so nothing accumulates
-    if node[0].dtype.kind == "f":
-        return _float_range(node)
-    (start,), (limit,), (delta,) = map(node.extents, range(3))
-    if (step := specialise(delta)) == 0:
-        raise InputError("the step is zero")
-    count = ceil_div(maximum((limit - start) * (1 if step > 0 else -1), 0), abs(step))
-    return ops.cast(ops.arange(count, start, step), node[0].dtype)
+    return ops.broadcast_to(ops.constant(fill), node.sizes(0))
 
 
 def _split(node: OnnxNode) -> list[Value]:
     source, count = node[0], node.output_count
     axis = ops.normalise_axis(node.attribute("axis", 0), len(source.shape))
     extent = source.shape[axis]
-    lengths = _sizes(node, 1) if node.optional(1) else node.attribute("split", None)
+    lengths = node.sizes(1) if node.optional(1) else node.attribute("split", None)
     if node.attribute("num_outputs", count) != count:
         raise ModelError(f"num_outputs is not {count}, the number of its outputs")
     if not lengths:
-        part = extent // count if is_equal(extent % count, 0) else extent // count + 1
+        part = ceil_div(extent, count)
+        if is_surely_equal(extent % count, 0):  # so that all parts have one formula
+            part = extent // count
         lengths = [part] * (count - 1) + [extent - part * (count - 1)]
     starts: list[Index] = [0, *itertools.accumulate(lengths)]
-    if (
-        len(lengths) != count
-        or not is_equal(starts[-1], extent)
-        or any(is_less(length, 0) for length in lengths)
+    problem = "the lengths of a Split do not add up to its axis"
+    if not (
+        len(lengths) == count
+        and expect_equal(starts[-1], extent, problem)
+        and all(expect_at_most(0, length, problem) for length in lengths)
     ):
-        listed = [specialise(length) for length in lengths]
-        raise InputError(f"{listed} is no split of {specialise(extent)} into {count} parts")
+        listed, whole = ", ".join(map(ops.describe_extent, lengths)), ops.describe_extent(extent)
+        raise InputError(f"[{listed}] is no split of {whole} into {count} parts")
 
     def piece(start: Index, length: Index) -> Value:
         shape = (*source.shape[:axis], length, *source.shape[axis + 1 :])
@@ -215,15 +204,13 @@ CONVERTERS: Converters = {
     ),
     "Concat": _concat,
     "Expand": lambda node: ops.broadcast_to(
-        node[0], ops.broadcast_shapes(node[0].shape, _sizes(node, 1))
+        node[0], ops.broadcast_shapes(node[0].shape, node.sizes(1))
     ),
-    "Slice": _slice,
     "ConstantOfShape": _constant_of_shape,
-    "Range": _range,
     "Size": lambda node: ops.size_value(node[0].type.size),
     "Split": _split,
     "Pad": _pad,
-    "Tile": lambda node: ops.tile(node[0], _sizes(node, 1)),
+    "Tile": lambda node: ops.tile(node[0], node.sizes(1)),
     "Trilu": _trilu,
     "EyeLike": _eye_like,
     "DepthToSpace": _depth_to_space,
