@@ -15,17 +15,20 @@ from treadle.ir import Value
 from treadle.pipeline import ContainerInfo, ImportedModel, ModelInputs, TensorInfo
 from treadle.runtime import Lowered, Session
 from treadle.runtime._compiling._compiler import Request
+from treadle.runtime._seeds import RandomStates
 from treadle.runtime._variants import Dynamic
 
 _Lengths: TypeAlias = tuple[tuple[str, int], ...]  # of the containers that are not None
 _MODELS_KEPT = 64
 
 
-def open_model(imported: ImportedModel, session: Session, dynamic: Dynamic) -> Model:
+def open_model(
+    imported: ImportedModel, session: Session, dynamic: Dynamic, states: RandomStates
+) -> Model:
     """The kind of `Model` that suits these inputs and outputs."""
     if any(isinstance(info, ContainerInfo) for info in (*imported.inputs, *imported.outputs)):
-        return ContainerModel(imported, session, dynamic)
-    return Model(imported, session, dynamic)
+        return ContainerModel(imported, session, dynamic, states)
+    return Model(imported, session, dynamic, states)
 
 
 def _items(info: TensorInfo, lengths: Mapping[str, int]) -> Sequence[TensorInfo]:
@@ -56,20 +59,22 @@ class _Flattened(ImportedModel):
 
 
 class ContainerModel(Model):
-    def __init__(self, imported: ImportedModel, session: Session, dynamic: Dynamic) -> None:
-        super().__init__(imported, session, dynamic)
+    def __init__(
+        self, imported: ImportedModel, session: Session, dynamic: Dynamic, states: RandomStates
+    ) -> None:
+        super().__init__(imported, session, dynamic, states)
         self._plain = functools.lru_cache(_MODELS_KEPT)(self._make_plain)
         self._output_infos = {info.name: info for info in imported.outputs}
 
     def __reduce__(self) -> Any:
-        return ContainerModel, (self._imported, self._session, self._dynamic)
+        return ContainerModel, (self._imported, self._session, self._dynamic, self._states)
 
     def _make_plain(self, given: _Lengths) -> Model:
         lengths, dynamic, infos = dict(given), self._dynamic, self._signature.inputs
         if isinstance(dynamic, Mapping):
             pairs = dynamic.items()
             dynamic = {i.name: axes for name, axes in pairs for i in _items(infos[name], lengths)}
-        return Model(_Flattened(self._imported, lengths), self._session, dynamic)
+        return Model(_Flattened(self._imported, lengths), self._session, dynamic, self._states)
 
     def _flatten(self, feeds: Feeds) -> tuple[Model, Feeds]:
         """The plain model for a call, and its feeds. That model checks all but the containers."""

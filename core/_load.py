@@ -14,6 +14,7 @@ from treadle.pipeline._config import UNPACKAGED, PipelineSource, load_pipeline
 from treadle.pipeline._importer_checks import read_checked
 from treadle.pipeline._registry import Entry, registry
 from treadle.runtime import Session
+from treadle.runtime._seeds import RandomStates
 from treadle.runtime._shortage import reports_shortage
 from treadle.runtime._variants import Dynamic
 
@@ -29,14 +30,17 @@ def load(
     dynamic: Dynamic = None,
     threads: int | None = None,
     importer: Importer | None = None,
+    seed: int | None = None,
 ) -> Model:
     """Read a model from a path or an `onnx.ModelProto`. It compiles when it is first run.
 
-    An `importer` is used in place of the installed ones, so it needs no packaging.
+    An `importer` is used in place of the installed ones, so it needs no packaging. With a `seed`, a
+    model's random ops give the same sequence of calls every time.
     """
     resolved = None if pipeline is None else load_pipeline(pipeline)
     session = Session(backend=backend, pipeline=resolved, threads=threads)
     session._on()  # reports a bad option before a large file is read
+    states = RandomStates(seed)
     if isinstance(source, str | os.PathLike):
         source = Path(source)
         try:
@@ -47,8 +51,8 @@ def load(
     entry = find_importer(source, importer)
     converters = registry().converters(entry.name)
     if entry.owner == "treadle":
-        return open_model(entry.item.read(source, converters), session, dynamic)
-    return Model(read_checked(entry, source, converters), session, dynamic)
+        return open_model(entry.item.read(source, converters), session, dynamic, states)
+    return Model(read_checked(entry, source, converters), session, dynamic, states)
 
 
 def find_importer(source: object, given: Importer | None = None) -> Entry:

@@ -17,6 +17,7 @@ from treadle.runtime._memory._arrays import Argument, DeviceArray
 from treadle.runtime._model_graphs import ModelGraph, build_graph
 from treadle.runtime._patterns import Symbols
 from treadle.runtime._running._stray import stray_index
+from treadle.runtime._seeds import RandomStates
 from treadle.runtime._variants import Dynamic
 
 Feeds: TypeAlias = Mapping[str, Any]
@@ -60,7 +61,10 @@ def _key(
 class Model:
     """A loaded model. Threads may run it at once."""
 
-    def __init__(self, imported: ImportedModel, session: Session, dynamic: Dynamic) -> None:
+    def __init__(
+        self, imported: ImportedModel, session: Session, dynamic: Dynamic, states: RandomStates
+    ) -> None:
+        self._states = states
         self._imported, self._session, self._dynamic = imported, session, dynamic
         self._signature = Signature.of(imported)
         self._variants = Variants[_Program](list(self._signature.inputs), dynamic)
@@ -69,7 +73,7 @@ class Model:
 
     def __reduce__(self) -> Any:
         """Its weights and its pipeline go with it, so the receiver needs none of their files."""
-        return Model, (self._imported, self._session, self._dynamic)
+        return Model, (self._imported, self._session, self._dynamic, self._states)
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -151,7 +155,11 @@ class Model:
         adapted = self._signature.adapt(feeds)
         arrays = self._signature.arguments(dict(zip(feeds, adapted.arrays, strict=True)))
         symbols = self._variants.symbols(list(arrays), tuple(x.shape for x in arrays.values()))
-        return self._graph(arrays, self._names(outputs), symbols), [*arrays.values()]
+        graph = self._graph(arrays, self._names(outputs), symbols)
+        return graph, self._first_arguments(graph, [*arrays.values()])
+
+    def _first_arguments(self, graph: ModelGraph, feeds: list[Argument]) -> list[Argument]:
+        return [*feeds, self._states.of_call(0)] if graph.is_random else feeds
 
     def _graph(
         self, arrays: dict[str, Argument], names: tuple[str, ...], symbols: Symbols
@@ -197,7 +205,10 @@ class Model:
 
         def make(symbols: Symbols) -> tuple[_Program, ShapePattern]:
             graph = self._graph(arrays, names, symbols)
-            return _Program(graph.compiled.unchecked(*arguments), graph.guards), graph.pattern
+            runnable = graph.compiled.unchecked(*self._first_arguments(graph, arguments))
+            if graph.is_random:
+                runnable = self._states.supplying(runnable)
+            return _Program(runnable, graph.guards), graph.pattern
 
         def holds(program: _Program, sizes: tuple[int, ...]) -> bool:
             return all(guard.holds(arguments, sizes) for guard in program.guards)

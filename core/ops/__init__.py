@@ -71,6 +71,9 @@ from treadle.ops._layers import gelu as gelu
 from treadle.ops._layers import log_softmax as log_softmax
 from treadle.ops._layers import sigmoid as sigmoid
 from treadle.ops._layers import softplus as softplus
+from treadle.ops._random import random_bits as random_bits
+from treadle.ops._random import random_normal as random_normal
+from treadle.ops._random import random_uniform as random_uniform
 from treadle.ops._ranking import sort as sort
 from treadle.ops._ranking import top_k as top_k
 from treadle.ops._reducing._reducers import ArgExtreme as ArgExtreme

@@ -102,7 +102,7 @@ def loop(
     changing: set[tuple[int, int]] = set()
     while True:
         with region_scope() as scope:
-            counter = new_size("trip", None if trips is None else trips - 1)
+            counter = scope.counter = new_size("trip", None if trips is None else trips - 1)
             carried = [_carried(value, k, changing) for k, value in enumerate(initial)]
             results = list(step(counter, *carried))
             following, rows = results[: len(carried)], results[len(carried) :]

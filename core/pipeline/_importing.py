@@ -58,6 +58,8 @@ class ModelInputs(dict[str, Value]):
     def __init__(self, values: Mapping[str, Value], observe: Callable[[Value], Array]) -> None:
         super().__init__(values)
         self._observe = observe
+        self.random_state = Input(TensorType(DType.UINT64, (2,)), label="random state").output()
+        """The seed that `load` was given, and a number that is new in each call."""
         self._lengths: Mapping[str, int] = {}
 
     def __missing__(self, name: str) -> Value:

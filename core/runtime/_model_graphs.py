@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import attrs
+
 from treadle._collector import collector_paused
 from treadle._errors import InputError
 from treadle._forks import delays_forks
-from treadle.ir import DType, Graph, Input, Shape, Size, TensorType, Value
+from treadle.ir import DType, Graph, Input, Shape, Size, TensorType, Value, staged
 from treadle.ir._indices._sizes import example_shape
 from treadle.pipeline import ImportedModel, ModelInputs
 from treadle.runtime._compiled import CompiledGraph, compile
@@ -23,6 +25,8 @@ class ModelGraph(NamedTuple):
     compiled: CompiledGraph
     pattern: ShapePattern
     guards: tuple[ContentGuard, ...]
+    is_random: bool
+    """Whether it takes a random state as its last argument."""
 
 
 @delays_forks
@@ -37,31 +41,40 @@ def build_graph(
 ) -> ModelGraph:
     """Of the axes in `symbols`, those that the model leaves open become sizes."""
 
-    def trace(shapes: tuple[Shape, ...], sizes: tuple[Size, ...]) -> tuple[Graph, Observer]:
+    def trace(
+        shapes: tuple[Shape, ...], sizes: tuple[Size, ...]
+    ) -> tuple[Graph, Mapping[str, Value], Observer]:
         inputs = {
             name: Input(TensorType(DType.of(array.dtype), shape), label=name).output()
             for (name, array), shape in zip(arrays.items(), shapes, strict=True)
         }
         examples = dict(zip(sizes, example_shape(sizes), strict=True))
         observer = Observer([*inputs.values()], [*arrays.values()], model.weights, examples)
-        results, fixed = model.build(ModelInputs(inputs, observer.specialise))
+        given = ModelInputs(inputs, observer.specialise)
+        results, fixed = model.build(given)
         wanted = tuple(results[name] for name in outputs)
-        return _labelled(Graph((*inputs.values(), *fixed.values()), wanted, sizes), fixed), observer
+        arguments = (*inputs.values(), given.random_state)
+        return Graph((*arguments, *fixed.values()), wanted, sizes), fixed, observer
 
     names = list(arrays)
     labels = {(k, axis): signature.size_label(arrays, names[k], axis) for k, axis in symbols}
     shapes = tuple(array.shape for array in arrays.values())
     try:
-        (graph, observer), pattern = trace_shapes(
+        (graph, fixed, observer), pattern = trace_shapes(
             shapes, {axis: label for axis, label in labels.items() if label}, trace
         )
     except InputError as error:
         if cause := signature.disagreement(arrays):
             raise InputError(f"{error}\n{cause}") from None
         raise
-    used = [_label(value) for value in graph.inputs[len(arrays) :]]
-    compiled = compile(graph, weights={name: model.weights[name] for name in used}, session=session)
-    return ModelGraph(compiled, pattern, tuple(observer.guards.values()))
+    graph, state = _labelled(staged(graph), fixed), graph.inputs[len(arrays)]
+    is_random = state in graph.outputs or any(state in node.inputs for node in graph.nodes)
+    if not is_random:
+        graph = attrs.evolve(graph, inputs=tuple(v for v in graph.inputs if v is not state))
+    compiled = compile(
+        graph, weights={name: model.weights[name] for name in fixed}, session=session
+    )
+    return ModelGraph(compiled, pattern, tuple(observer.guards.values()), is_random)
 
 
 def _label(value: Value) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import hashlib
 import logging
 from collections.abc import Mapping, Sequence
@@ -56,7 +57,7 @@ class OnnxModel(ImportedModel):
         self, inputs: ModelInputs, strategy: Strategy, folder: Folder
     ) -> tuple[dict[str, Value], dict[str, Value]]:
         keys = {id(array): key for key, array in self.weights.copy().items()}
-        build = _Build(self.library, folder, strategy, self.weights, keys)
+        build = _Build(self.library, inputs, folder, strategy, self.weights, keys)
         values: dict[str, Datum | None] = {i.name: input_datum(i, inputs) for i in self.inputs}
         values.update((i.name, inputs[i.name]) for i in self.optional_inputs if i.name in inputs)
         try:
@@ -72,12 +73,15 @@ class _Build:
     """What all the bodies of one graph share. `keys` names each weight, by its array's `id`."""
 
     library: Library
+    inputs: ModelInputs
     folder: Folder
     strategy: Strategy
     weights: dict[str, Array]
     keys: dict[int, str]
     fixed: dict[str, Value] = attrs.Factory(dict)
     steps: int = 0
+    streams: collections.Counter[float | None] = attrs.Factory(collections.Counter)
+    """How many random streams each seed has given."""
 
     def count(self, steps: int) -> None:
         self.steps += steps
@@ -92,6 +96,13 @@ class _Build:
                 TensorType(DType.of(array.dtype), array.shape), True, key
             ).output()
         return self.fixed[key]
+
+    def random_stream(self, seed: float | None) -> tuple[Value, Value]:
+        self.streams[seed] += 1
+        digest = hashlib.sha256(f"{seed} {self.streams[seed]}".encode()).digest()
+        key = ops.constant(int.from_bytes(digest[:8], "little"), DType.UINT64)
+        models_seed, call = (ops.take_one(self.inputs.random_state, 0, k) for k in range(2))
+        return ops.add(key, models_seed) if seed is None else key, call
 
     def derived(self, array: Array) -> Value:
         """An array from a converter. Its contents name it, so all of a model's graphs share it."""
@@ -188,6 +199,9 @@ class _Scope:
 
     def weight(self, array: Array) -> Value:
         return self.build.derived(array)
+
+    def random_stream(self, seed: float | None) -> tuple[Value, Value]:
+        return self.build.random_stream(seed)
 
     def convert(
         self, step: Step, operands: Sequence[Value | None], attributes: dict[str, Any]

@@ -19,6 +19,8 @@ class _Converter(Protocol):
 
     def weight(self, array: Array) -> Value: ...
 
+    def random_stream(self, seed: float | None) -> tuple[Value, Value]: ...
+
     def convert(
         self, step: Step, operands: Sequence[Value | None], attributes: dict[str, Any]
     ) -> Sequence[Value]: ...
@@ -93,6 +95,13 @@ class OnnxNode:
     def weight(self, array: Array) -> Value:
         """An array that the converter made. A large one becomes a weight of the model."""
         return self._converter.weight(array)
+
+    def random_stream(self, seed: float | None = None) -> tuple[Value, Value]:
+        """A key and a nonce for `ops.random_bits`, which no other node or call gets.
+
+        They follow from `seed`, or without one from the model's.
+        """
+        return self._converter.random_stream(seed)
 
     def apply(
         self, op: str, *inputs: Value | None, outputs: int = 1, **attributes: Any

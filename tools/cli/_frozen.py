@@ -37,13 +37,15 @@ class _Trace:
 
 
 def _trace_model(model: Model, feeds: Mapping[str, Any]) -> _Trace:
-    (compiled, pattern, content_guards), arguments = model._first_graph(feeds, None)
+    (compiled, pattern, content_guards, is_random), arguments = model._first_graph(feeds, None)
     if content_guards:
         raise UnsupportedError(
             "the model cannot be exported: the values of its inputs decide a shape or a branch."
             " Make those inputs constants of the model."
         )
     inputs = [name for name in model._signature.inputs if name in feeds]
+    if is_random:
+        inputs.append("random_state")
     labels = [size.label for size in pattern.sizes]
     return _Trace(compiled._request(*arguments), pattern, inputs, model._signature.outputs, labels)
 

@@ -64,6 +64,8 @@ class RegionScope:
     """The nodes and sizes that are made inside have greater serials."""
     requirements: list[Requirement] = attrs.Factory(list)
     """Those on sizes that are known on entry. They hold only where the body runs."""
+    counter: Size | None = None
+    """That of a loop."""
 
 
 _region = contextvars.ContextVar[RegionScope | None]("region", default=None)

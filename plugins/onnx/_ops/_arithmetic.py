@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from treadle import ModelError, UnsupportedError, ops
+from treadle import ModelError, ops
 from treadle.ir import Constant, DType, Op, Value
 from treadle.ops import add, divide, elementwise, equal, less, where
 from treadle.plugins.onnx._node import OnnxNode, operands
@@ -114,14 +114,6 @@ def _clip(node: OnnxNode) -> Value:
     return result
 
 
-def _dropout(node: OnnxNode) -> list[Value]:
-    node.attribute("seed", None), node.attribute("ratio", None)
-    if node.optional(2) and node.constant(2) and not (node.optional(1) and node.constant(1) == 0):
-        raise UnsupportedError("training mode, which is random, is not supported")
-    kept = np.ones((), bool if node.opset >= 10 else node[0].dtype.numpy)
-    return [node[0], ops.broadcast_to(ops.constant(kept), node[0].shape)]
-
-
 CONVERTERS: Converters = {
     **{name: functools.partial(_direct, op) for name, op in _DIRECT.items()},
     "Min": functools.partial(_variadic, Op.MIN),
@@ -139,7 +131,6 @@ CONVERTERS: Converters = {
     "IsNaN": lambda node: ops.isnan(node[0]),
     "IsInf": _is_inf,
     "Identity": lambda node: node[0],
-    "Dropout": _dropout,
     "Cast": lambda node: _cast(node, dtype_of(node.attribute("to"))),
     "CastLike": lambda node: _cast(node, node[1].dtype),
     "BitCast": _bit_cast,
