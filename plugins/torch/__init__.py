@@ -9,12 +9,15 @@ from treadle.plugins.torch._ops import (
     _activations,
     _arithmetic,
     _attention,
+    _control,
     _convolution,
     _indexing,
     _network,
     _pooling,
     _reductions,
+    _selection,
     _shapes,
+    _writes,
 )
 
 TREADLE_API = 1
@@ -27,6 +30,6 @@ def treadle_importers() -> list[Importer]:
 
 @hook
 def treadle_converters() -> list[Converter]:
-    modules = [_activations, _arithmetic, _attention, _convolution, _indexing]
-    modules += [_network, _pooling, _reductions, _shapes]
+    modules = [_activations, _arithmetic, _attention, _control, _convolution, _indexing]
+    modules += [_network, _pooling, _reductions, _selection, _shapes, _writes]
     return [Converter("torch", *entry) for m in modules for entry in m.converts.table.items()]

@@ -1,23 +1,30 @@
 """Describe the nodes of an fx graph as plain data, from the fake tensors that torch traced."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch._guards import detect_fake_mode
-from torch.fx import Node
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.utils._pytree import tree_leaves
 
 from treadle import UnsupportedError
-from treadle.ir import DType, Input, TensorType
-from treadle.plugins.torch._part import Port, Ref, Step, Tensor
+from treadle.ir import Array, DType
+from treadle.plugins.torch._part import Port
+from treadle.plugins.torch._steps import ASSERTION, CONSTANT, Body, Integer, Ref, Step, Tensor
 
 Extent: TypeAlias = Callable[[Any], int | str]
 
+ITEM = "aten._local_scalar_dense.default"
 _DTYPES = {getattr(torch, dtype.value): dtype for dtype in DType}
 # The dtype is that of the result, and where a result lies is no concern of a converter's.
 _PLACEMENT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
+_TYPICAL_COUNT = 64  # any that keeps the strides of a tensor apart would do
 _spelled = functools.lru_cache(4096)(str)  # SymPy prints slowly
 
 
@@ -42,6 +49,8 @@ def tensors_of(node: Node) -> list[torch.Tensor]:
 
 
 def op_name(node: Node) -> str:
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        return f"higher_order.{node.target.name()}.default"
     is_op = isinstance(node.target, torch._ops.OpOverload)
     return str(node.target if is_op else getattr(node.target, "__name__", node.target))
 
@@ -56,10 +65,35 @@ def named(extent: Any) -> int | str:
 
 def example(extent: Any) -> int:
     """An extent in the call that was traced. Unlike `int`, this adds no guard."""
-    hint = extent.node.hint if isinstance(extent, torch.SymInt) else extent
-    if hint is None:
+    if not isinstance(extent, torch.SymInt):
+        return int(extent)
+    if extent.node.hint is not None:
+        return int(extent.node.hint)
+    if has_free_unbacked_symbols(extent):
         raise UnsupportedError("a size depends on the data")
-    return int(hint)
+    return _evaluated(extent)  # an assertion has made it equal to a known size
+
+
+def _evaluated(extent: torch.SymInt) -> int:
+    expression, known = extent.node.expr, extent.node.shape_env.backed_var_to_val
+    symbols = expression.free_symbols
+    return int(expression.subs({symbol: known.get(symbol, _TYPICAL_COUNT) for symbol in symbols}))
+
+
+def depends_on_data(value: Any) -> bool:
+    """Whether a traced result has what torch calls an unbacked symbol."""
+    if isinstance(value, list | tuple):
+        return any(map(depends_on_data, value))
+    is_traced = isinstance(value, torch.Tensor | torch.SymInt | torch.SymBool)
+    return is_traced and has_free_unbacked_symbols(value)
+
+
+def _typical(extent: Any) -> int:
+    """Like `example`, with a made-up count for whatever the data decides."""
+    is_known = not isinstance(extent, torch.SymInt) or extent.node.hint is not None
+    return (
+        example(extent) if is_known or not depends_on_data(extent) else max(_evaluated(extent), 2)
+    )
 
 
 def _dtype(dtype: torch.dtype) -> DType:
@@ -87,21 +121,11 @@ def is_integer(value: Any) -> bool:
     return isinstance(value, torch.SymInt) or type(value) is int
 
 
-def stand_in(value: Any) -> Any:
-    """What a converter would get for this result of a node, in the call that was traced."""
-    if value is None or is_integer(value):
-        return None if value is None else example(value)
-    if isinstance(value, list | tuple):
-        return [*map(stand_in, value)]
-    tensor = describe(value, example)
-    return Input(TensorType(tensor.dtype, tuple(map(int, tensor.shape)))).output()
-
-
 def memory_order(value: torch.Tensor) -> tuple[int, ...]:
     """The axes from the widest stride to the narrowest. One that takes no room keeps its place."""
     order = list(range(value.ndim))
-    strides = [*map(example, value.stride())]
-    moving = [axis for axis in order if example(value.shape[axis]) > 1 and strides[axis]]
+    strides = [*map(_typical, value.stride())]
+    moving = [axis for axis in order if _typical(value.shape[axis]) > 1 and strides[axis]]
     for place, axis in zip(moving, sorted(moving, key=lambda axis: -strides[axis]), strict=True):
         order[place] = axis
     return tuple(order)
@@ -122,7 +146,43 @@ def fills_storage(value: torch.Tensor) -> bool:
 def port(node: Node) -> Port:
     value = traced(node)
     order = memory_order(value) if isinstance(value, torch.Tensor) else ()
-    return Port(node.name, describe(value), order)
+    return Port(node.name, Tensor(DType.INT64, ()) if is_integer(value) else describe(value), order)
+
+
+def is_size(node: Node) -> bool:
+    """Whether the graph asserts that this integer is not negative."""
+    return any(
+        test.target in (operator.ge, operator.gt)
+        and isinstance(bound := test.args[1], int)
+        and bound >= 0
+        and any(op_name(user) == ASSERTION for user in test.users)
+        for test in node.users
+    )
+
+
+def attribute(node: Node) -> Any:
+    """What a `get_attr` node stands for: a body or a constant tensor. None for any other node."""
+    if node.op != "get_attr":
+        return None
+    return operator.attrgetter(str(node.target))(node.graph.owning_module)
+
+
+def _result(value: Any, extent: Extent, *, signed: bool = True) -> Tensor | Integer:
+    return Integer(extent(value), signed) if is_integer(value) else describe(value, extent)
+
+
+def _body(module: GraphModule, extent: Extent) -> Body:
+    *nodes, last = module.graph.nodes
+    inputs = {n.name: _result(traced(n), extent) for n in nodes if n.op == "placeholder"}
+    steps = {node.name: step(node, extent) for node in nodes if node.name not in inputs}
+    outputs = (Ref(x.name) if isinstance(x, Node) else x for x in tree_leaves(last.args))
+    return Body(inputs, steps, tuple(outputs))
+
+
+def _constant(tensor: torch.Tensor) -> Array:
+    dtype = describe(tensor).dtype
+    with unset_fake_temporarily():
+        return np.array(tensor.tolist(), dtype.numpy).reshape(tensor.shape)
 
 
 def step(node: Node, extent: Extent = named, name: Callable[[Node], str] = str) -> Step:
@@ -137,17 +197,24 @@ def step(node: Node, extent: Extent = named, name: Callable[[Node], str] = str) 
             return _dtype(argument)
         return Ref(name(argument)) if isinstance(argument, Node) else argument
 
-    if not isinstance(op := node.target, torch._ops.OpOverload):
-        return Step(op_name(node), plain(node.args), (), (), False)
+    if (held := attribute(node)) is not None:
+        is_body = isinstance(held, GraphModule)
+        return Step(CONSTANT, (_body(held, extent) if is_body else _constant(held),))
+    if not isinstance(op := node.target, torch._ops.OperatorBase):
+        return Step(op_name(node), plain(node.args))
     arguments, keywords = list(node.args), []
-    for parameter in op._schema.arguments[len(arguments) :]:
-        given = node.kwargs.get(parameter.name, parameter.default_value)
-        if not parameter.kwarg_only:
-            arguments.append(given)
-        elif op.namespace != "aten" or parameter.name not in _PLACEMENT:
-            keywords.append((parameter.name, plain(given)))
+    if isinstance(op, torch._ops.OpOverload):
+        for parameter in op._schema.arguments[len(arguments) :]:
+            given = node.kwargs.get(parameter.name, parameter.default_value)
+            if not parameter.kwarg_only:
+                arguments.append(given)
+            elif op.namespace != "aten" or parameter.name not in _PLACEMENT:
+                keywords.append((parameter.name, plain(given)))
+    elif any(node.kwargs.values()):
+        raise UnsupportedError(f"it has the options {', '.join(node.kwargs)}")
     is_list = isinstance(value := traced(node), list | tuple)
-    results = value if is_list else [] if is_integer(value) else [value]
-    described = tuple(None if result is None else describe(result, extent) for result in results)
+    results = value if is_list else [] if is_integer(value) and op_name(node) != ITEM else [value]
+    signed = not is_size(node)
+    described = tuple(None if x is None else _result(x, extent, signed=signed) for x in results)
     on_cpu = all(tensor.device.type == "cpu" for tensor in tensors_of(node))
-    return Step(str(op), plain(arguments), tuple(keywords), described, is_list, on_cpu=on_cpu)
+    return Step(op_name(node), plain(arguments), tuple(keywords), described, is_list, on_cpu=on_cpu)

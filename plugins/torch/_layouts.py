@@ -18,7 +18,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
-from treadle.plugins.torch._describe import example, memory_order
+from treadle.plugins.torch._describe import attribute, example, memory_order
 from treadle.plugins.torch._probe import Layout, Probe, shares_memory, tensors_in
 
 # Their functions have no effect but on their arguments and on the generator.
@@ -41,6 +41,7 @@ _MISTRACED = """
     logaddexp logical_and logical_or logical_xor max_unpool2d nll_loss2d_forward
     normal.Tensor_Tensor reflection_pad3d replication_pad3d special_xlog1py xlogy.Tensor
 """
+_WITH_BODIES = ("tag_activation_checkpoint", "cond", "while_loop", "scan", "map_impl")
 _in_backend = ContextVar("in_backend", default=False)
 
 
@@ -109,12 +110,13 @@ def _torch_op(node: Node) -> Callable[..., Any] | None:
 
 
 def keep_eager_layouts(module: GraphModule) -> None:
-    """Wrap the ops of a graph that Dynamo captured, and those in its checkpoints."""
+    """Wrap the ops of a graph that Dynamo captured, and those in its bodies."""
     probe, pending = Probe(), [module]
     for graph_module in pending:
         for node in graph_module.graph.nodes:
-            if node.target is torch.ops.higher_order.tag_activation_checkpoint:
-                pending.append(graph_module.get_submodule(node.args[0].target))
+            if getattr(node.target, "__name__", None) in _WITH_BODIES:
+                held = map(attribute, node.all_input_nodes)
+                pending += [body for body in held if isinstance(body, GraphModule)]
             elif op := _torch_op(node):
                 node.op, node.target = "call_function", _conforming(op, probe)
         graph_module.recompile()

@@ -1,119 +1,15 @@
 """A run of ATen ops as plain data, and the importer that builds graph IR from it."""
 
-import operator
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import attrs
 
-from treadle import IRError, ops
-from treadle.ir import Array, DType, Index, Value, format_shape, is_equal, is_less, specialise
-from treadle.ir import maximum as greater
-from treadle.ir import minimum as lesser
+from treadle import ops
+from treadle.ir import Array, DType, Value
 from treadle.pipeline import ImportedModel, Importer, ModelInputs, TensorInfo
-
-Converters: TypeAlias = Mapping[str, Callable[..., Any]]
-
-
-def _signed(divide: Callable[[Any, Any], Any], sign: int) -> Callable[[Index, Index], Index]:
-    """A division of indices for any divisor. `sign` is its result's when both change theirs."""
-    return lambda a, b: divide(-a, -b) * sign if is_less(b, 0) else divide(a, b)
-
-
-# What an fx graph computes with in Python, by the function's name.
-PYTHON: Converters = {
-    **{f.__name__: f for f in (operator.add, operator.sub, operator.mul, operator.neg)},
-    "floordiv": _signed(operator.floordiv, 1),
-    "mod": _signed(operator.mod, -1),
-    "sym_max": greater,
-    "sym_min": lesser,
-    "sym_sum": sum,
-    "getitem": lambda results, position: results[specialise(position)],
-}
-
-
-@attrs.frozen
-class Ref:
-    """An argument that is an input, or the result of an earlier step."""
-
-    name: str
-
-
-@attrs.frozen
-class Tensor:
-    """What torch knows of a tensor. Symbolic extents are names, and equal names are equal."""
-
-    dtype: DType
-    shape: tuple[int | str, ...]
-
-
-@attrs.frozen
-class Call:
-    """The results that torch expects of an op. A converter gets it before the op's arguments."""
-
-    dtypes: tuple[DType | None, ...]
-    shapes: tuple[tuple[Index | None, ...], ...]
-    """An extent is None if it is symbolic, and no earlier tensor has it."""
-    on_cpu: bool = attrs.field(default=True, kw_only=True)
-    """Whether eager torch would run its CPU kernel, which may round otherwise than CUDA's."""
-
-    @property
-    def dtype(self) -> DType:
-        """That of the first result."""
-        return next(filter(None, self.dtypes))
-
-
-@attrs.frozen
-class Step:
-    """One op. `results` is empty if it gives a size, and has None for an absent tensor."""
-
-    op: str
-    arguments: tuple[Any, ...]
-    keywords: tuple[tuple[str, Any], ...]
-    results: tuple[Tensor | None, ...]
-    is_list: bool
-    on_cpu: bool = attrs.field(default=True, kw_only=True)
-
-    def build(
-        self, converters: Converters, values: Mapping[str, Any], extents: dict[str, Index]
-    ) -> Any:
-        """The results, given the earlier ones. It adds the extents that it is the first to have."""
-
-        def resolve(argument: Any) -> Any:
-            if isinstance(argument, tuple):
-                return [*map(resolve, argument)]
-            return values[argument.name] if isinstance(argument, Ref) else argument
-
-        arguments = resolve(self.arguments)
-        if self.op in PYTHON:
-            return PYTHON[self.op](*arguments)
-        shapes = (result.shape if result else () for result in self.results)
-        call = Call(
-            tuple(result.dtype if result else None for result in self.results),
-            tuple(tuple(extents.get(n) if isinstance(n, str) else n for n in s) for s in shapes),
-            on_cpu=self.on_cpu,
-        )
-        made = converters[self.op](call, *arguments, **{k: resolve(v) for k, v in self.keywords})
-        if not self.results:
-            return made
-        results = [
-            expected and value and self._conform(value, expected, extents)
-            for value, expected in zip(made if self.is_list else [made], self.results, strict=True)
-        ]
-        return results if self.is_list else results[0]
-
-    def _conform(self, value: Value, expected: Tensor, extents: dict[str, Index]) -> Value:
-        """The value in torch's dtype. Fusion needs extents that are equal to be spelled alike."""
-        shape = [
-            extents.setdefault(name, extent) if isinstance(name, str) else name
-            for name, extent in zip(expected.shape, value.shape, strict=False)
-        ]
-        if len(expected.shape) != len(value.shape) or not all(map(is_equal, shape, value.shape)):
-            raise IRError(
-                f"the converter of {self.op} gave the shape {format_shape(value.shape)}, where"
-                f" torch has {expected.shape}"
-            )
-        return ops.cast(ops.broadcast_to(value, shape), expected.dtype)
+from treadle.plugins.torch._numbers import as_value
+from treadle.plugins.torch._steps import Builder, Converters, Step, Tensor
 
 
 @attrs.frozen
@@ -132,6 +28,10 @@ class Port:
     @property
     def inverse(self) -> tuple[int, ...]:
         return tuple(map(self.order.index, range(len(self.order))))
+
+
+# The last output of a part that has assertions. No node of an fx graph has such a name.
+VERDICT = Port("assertions hold", Tensor(DType.BOOL, ()), ())
 
 
 @attrs.frozen
@@ -169,7 +69,8 @@ class _ImportedPart(ImportedModel):
         self.weights = dict[str, Array]()  # any tensor may have changed since the last call
 
     def build(self, inputs: ModelInputs) -> tuple[dict[str, Value], dict[str, Value]]:
-        part, values, extents = self._part, dict[str, Any](), dict[str, Index]()
+        part, builder = self._part, Builder(self._converters)
+        values, extents = builder.values, builder.extents
         for port in part.inputs:
             values[port.name] = value = ops.transpose(inputs[port.name], port.inverse)
             pairs = zip(port.tensor.shape, value.shape, strict=True)
@@ -179,8 +80,9 @@ class _ImportedPart(ImportedModel):
             extents[part.integers[name]] = -magnitude if negative else magnitude
         values.update((name, extents[extent]) for name, extent in part.integers.items())
         for name, step in part.steps.items():
-            values[name] = step.build(self._converters, values, extents)
-        return {p.name: ops.transpose(values[p.name], p.order) for p in part.outputs}, {}
+            values[name] = builder.build(step)
+        values[VERDICT.name] = builder.verdict
+        return {p.name: ops.transpose(as_value(values[p.name]), p.order) for p in part.outputs}, {}
 
 
 class PartImporter(Importer):

@@ -12,23 +12,32 @@ from typing import Any, TypeAlias
 import torch
 from torch.fx import GraphModule, Node
 
-from treadle.plugins.torch._describe import is_integer, named, port, step, tensors_of, traced
-from treadle.plugins.torch._part import Part
+from treadle.plugins.torch._describe import (
+    is_integer,
+    named,
+    op_name,
+    port,
+    step,
+    tensors_of,
+    traced,
+)
+from treadle.plugins.torch._part import VERDICT, Part
 from treadle.plugins.torch._roles import Role, Roles, keeps_order
+from treadle.plugins.torch._steps import ASSERTION, has_assertion
 
 # A turn, and the device of the part in it or None for torch, which goes first.
 Place: TypeAlias = tuple[int, torch.device | None]
 Loader: TypeAlias = Callable[[Part, Sequence[Any], Sequence[Any], torch.device], Callable[..., Any]]
 
 
-def _behind(nodes: Iterable[Node], roles: Roles) -> set[Node]:
-    """The nodes, and all that they read through free ones."""
-    found, pending = set(), list(nodes)
-    while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
-            pending += node.all_input_nodes if roles[node] is Role.FREE else ()
-    return found
+def _device(node: Node, read: set[Node], places: dict[Node, Place]) -> torch.device:
+    """That of its results. One that gives only numbers runs with the last node that it reads."""
+    if results := tensors_of(node):
+        return results[0].device
+    for source in sorted(read, reverse=True):
+        if device := places.get(source, (0, None))[1]:
+            return device
+    return next((x.device for n in sorted(read) for x in tensors_of(n)), torch.device("cpu"))
 
 
 def _places(roles: Roles) -> dict[Node, Place]:
@@ -38,15 +47,18 @@ def _places(roles: Roles) -> dict[Node, Place]:
     for node, role in roles.items():
         if role is Role.FREE:
             continue
-        sources = [places[n] for n in _behind(node.all_input_nodes, roles) if n in places]
+        read = roles.behind(node.all_input_nodes)
+        sources = [places[n] for n in read if n in places]
         if role is Role.COMPILED and node.target is operator.getitem:
             places[node] = places[node.all_input_nodes[0]]
             continue
-        device = tensors_of(node)[0].device if role is Role.COMPILED else None
+        device = _device(node, read, places) if role is Role.COMPILED else None
         earliest = (turn if owner in (None, device) else turn + 1 for turn, owner in sources)
         turn = max(earliest, default=0)
         if role is Role.TORCH and keeps_order(node):
             turn = last_effect = max(turn, last_effect)
+        elif op_name(node) == ASSERTION:
+            last_effect = max(turn + 1, last_effect)
         places[node] = turn, device
     return places
 
@@ -63,20 +75,24 @@ class _Caller:
         return sorted(nodes, key=self._position.__getitem__)
 
     def copy(self, node: Node) -> None:
-        for needed in self._ordered({node, *_behind(node.all_input_nodes, self._roles)}):
+        for needed in self._ordered({node, *self._roles.behind(node.all_input_nodes)}):
             if needed not in self._made:
                 self._made[needed] = self.graph.node_copy(needed, self._made.__getitem__)
 
     def call(self, members: list[Node], outputs: list[Node], device: torch.device) -> None:
-        read = _behind((source for n in members for source in n.all_input_nodes), self._roles)
+        read = self._roles.behind(source for n in members for source in n.all_input_nodes)
         inside = {*members, *(node for node in read if self._roles[node] is Role.FREE)}
         integers = [node for node in self._ordered(read - inside) if is_integer(traced(node))]
         inputs = self._ordered(read - inside - set(integers))
+        steps = {node.name: step(node) for node in self._ordered(inside)}
+        verdict = [VERDICT] if has_assertion(steps.values()) else []
+        if not outputs and not verdict:
+            return
         part = Part(
             tuple(map(port, inputs)),
             {node.name: str(named(traced(node))) for node in integers},
-            {node.name: step(node) for node in self._ordered(inside)},
-            tuple(map(port, outputs)),
+            steps,
+            (*map(port, outputs), *verdict),
         )
         carried = [node for node in integers if node.name in part.carried]
         run = self._load(part, [*map(traced, inputs)], [*map(traced, outputs)], device)
@@ -92,7 +108,7 @@ def partition(module: GraphModule, roles: Roles, load: Loader) -> GraphModule:
     shared = {
         source
         for node, place in places.items()
-        for source in _behind(node.all_input_nodes, roles)
+        for source in roles.behind(node.all_input_nodes)
         if places.get(source) != place
     }
     turns: dict[Place, list[Node]] = collections.defaultdict(list)
@@ -103,7 +119,7 @@ def partition(module: GraphModule, roles: Roles, load: Loader) -> GraphModule:
         if device is None:
             for node in members:
                 caller.copy(node)
-        elif outputs := [node for node in members if node in shared]:
-            caller.call(members, outputs, device)
+        else:
+            caller.call(members, [node for node in members if node in shared], device)
     caller.copy(last)
     return GraphModule(module, caller.graph)

@@ -2,23 +2,26 @@
 
 import enum
 import operator
+from collections.abc import Iterable
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
-from treadle import UnsupportedError
 from treadle.plugins.torch._describe import (
-    example,
+    ITEM,
+    attribute,
+    depends_on_data,
     fills_storage,
     is_integer,
+    is_size,
     memory_order,
     op_name,
-    stand_in,
-    step,
     tensors_of,
     traced,
 )
-from treadle.plugins.torch._part import PYTHON, Converters
+from treadle.plugins.torch._numbers import ARITHMETIC, LOGIC
+from treadle.plugins.torch._steps import ASSERTION, Converters
+from treadle.plugins.torch._trial import Trial
 
 # They hand over a number, check something, or allocate: there is nothing to compile.
 _BOOKKEEPING = ("aten._local_scalar_dense.", "aten._assert", "aten.sym_", "profiler.")
@@ -28,7 +31,8 @@ _DRAWS_LIKE = tuple(
     for name in "rand_like. randn_like. randint_like. bernoulli.p uniform. normal_functional."
     " exponential. cauchy. geometric. log_normal. random.".split()
 )
-_REPLAYED_DRAWS = ("run_and_save_rng_state", "run_with_rng_state")  # in a checkpoint
+# In a checkpoint.
+_REPLAYED_DRAWS = ("higher_order.run_and_save_rng_state.", "higher_order.run_with_rng_state.")
 
 
 class Role(enum.Enum):
@@ -44,7 +48,7 @@ def _is_view(node: Node) -> bool:
 
 def _draws(node: Node) -> bool:
     """Whether it only takes numbers from torch's generator, which is what makes seeds work."""
-    if op_name(node) in _REPLAYED_DRAWS:
+    if op_name(node).startswith(_REPLAYED_DRAWS):
         return True
     is_seeded = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
     return is_seeded and (
@@ -82,6 +86,8 @@ def _keeps_storage(node: Node) -> bool:
 def _embedded(graph: torch.fx.Graph) -> set[Node]:
     """Those whose storage is not just their elements. A fake tensor does not always show that."""
     found: set[Node] = set()
+    if not any(map(_is_strided, graph.nodes)):
+        return found
     for node in graph.nodes:
         inherits = (_is_view(node) or _keeps_storage(node)) and node.all_input_nodes[0] in found
         if inherits or not all(map(fills_storage, tensors_of(node))):
@@ -89,64 +95,104 @@ def _embedded(graph: torch.fx.Graph) -> set[Node]:
     return found
 
 
+def _needs_storage(node: Node, embedded: set[Node]) -> bool:
+    """A part has only a tensor's elements, which it counts in the order of its axes."""
+    if not _is_strided(node):
+        return node in embedded and _keeps_storage(node)
+    source = node.all_input_nodes[0]
+    order = memory_order(traced(source))
+    is_unchecked = depends_on_data([*map(traced, node.all_input_nodes)])
+    return is_unchecked or source in embedded or order != tuple(sorted(order))
+
+
+def _is_python(node: Node) -> bool:
+    return not isinstance(node.target, torch._ops.OperatorBase) and not tensors_of(node)
+
+
+def _is_exact(node: Node) -> bool:
+    """Whether it computes with Python's integers or bools, in a way that a part can."""
+    result, operands = traced(node), [*map(traced, node.all_input_nodes)]
+    if op_name(node) in LOGIC:
+        return isinstance(result, torch.SymBool | bool)
+    return (
+        op_name(node) in ARITHMETIC
+        and (is_integer(result) or isinstance(result, torch.SymBool | bool))
+        and all(map(is_integer, operands))
+        and not any(isinstance(argument, float) for argument in node.args)
+    )
+
+
+def _obstacle(node: Node, converters: Converters, embedded: set[Node]) -> str | None:
+    """What keeps an op from being compiled, whatever its converter says. It may be blank."""
+    if op_name(node) not in converters and op_name(node) != ASSERTION:
+        return ""
+    if _transfers(node):
+        return "its tensors are on several devices"
+    if _needs_storage(node, embedded):
+        return "as_strided sees how its tensor is stored"
+    bodies = [held for n in node.all_input_nodes if isinstance(held := attribute(n), GraphModule)]
+    for body in bodies:
+        stored = _embedded(body.graph)
+        for inner in body.graph.nodes:
+            if inner.op != "call_function" or inner.target is operator.getitem:
+                continue
+            reason = _obstacle(inner, converters, stored)
+            if reason is not None and not (_is_python(inner) and _is_exact(inner)):
+                return f"it holds {_shown_name(inner)}" + (f": {reason}" if reason else "")
+    return None
+
+
+def _shown_name(node: Node) -> str:
+    if not isinstance(node.target, torch._ops.HigherOrderOperator):
+        return op_name(node)
+    return str(node.args[1] if node.target.name() == "with_effects" else node.target.name())
+
+
 class Roles(dict[Node, Role]):
     """The role of each node. `lacking` has the ops that fall to torch, with the reason."""
 
     def __init__(self, graph: torch.fx.Graph, converters: Converters) -> None:
-        self._converters, self._tried = converters, dict[str, str | None]()
+        self._converters, self._trial = converters, Trial(converters)
         self.lacking: dict[str, str] = {}
-        sees_storage = any(map(_is_strided, graph.nodes))
-        self._embedded = _embedded(graph) if sees_storage else set()
+        self._embedded = _embedded(graph)
         for node in graph.nodes:
             self[node] = self._role(node)
+
+    def behind(self, nodes: Iterable[Node]) -> set[Node]:
+        """The nodes, and all that they read through free ones."""
+        found, pending = set(), list(nodes)
+        while pending:
+            if (node := pending.pop()) not in found:
+                found.add(node)
+                pending += node.all_input_nodes if self[node] is Role.FREE else ()
+        return found
 
     def _role(self, node: Node) -> Role:
         name = op_name(node)
         if node.op != "call_function":
-            return Role.TORCH
+            return Role.FREE if isinstance(attribute(node), GraphModule) else Role.TORCH
         if node.target is operator.getitem:
-            return self[node.all_input_nodes[0]]
-        if not isinstance(node.target, torch._ops.OperatorBase) and not tensors_of(node):
-            operands = (node, *node.all_input_nodes)
-            exact = name in PYTHON and all(is_integer(traced(operand)) for operand in operands)
-            return Role.FREE if exact else Role.TORCH
+            role = self[node.all_input_nodes[0]]
+            if role is not Role.TORCH and depends_on_data(traced(node)):
+                self._trial.refusal(node)  # for the result that it keeps
+            return role
+        if _is_python(node):
+            is_free = _is_exact(node) and self._trial.refusal(node) is None
+            return Role.FREE if is_free else Role.TORCH
         if _draws(node) or (_is_blank(node) and all(map(_draws, node.users))):
             return Role.TORCH
         if name == "aten._to_copy.default" and _transfers(node):
             return Role.TORCH
+        if name == ITEM and not is_size(node):  # a size cannot hold every int64, nor any float
+            return Role.TORCH
         is_free = _is_view(node) or name.startswith(_BOOKKEEPING)
-        if (reason := self._refusal(node)) is None:
-            return Role.FREE if is_free else Role.COMPILED
-        if not is_free:
-            self.lacking.setdefault(str(node.args[1]) if name == "with_effects" else name, reason)
-        return Role.TORCH
-
-    def _needs_storage(self, node: Node) -> bool:
-        """A part has only a tensor's elements, which it counts in the order of its axes."""
-        if not _is_strided(node):
-            return node in self._embedded and _keeps_storage(node)
-        source = node.all_input_nodes[0]
-        order = memory_order(traced(source))
-        return source in self._embedded or order != tuple(sorted(order))
-
-    def _refusal(self, node: Node) -> str | None:
-        """Try the converter on the sizes that were traced, once for all layers that are alike."""
-        if op_name(node) not in self._converters:
-            return ""
-        if _transfers(node):
-            return "its tensors are on several devices"
-        if self._needs_storage(node):
-            return "as_strided sees how its tensor is stored"
-        places = {source: str(k) for k, source in enumerate(node.all_input_nodes)}
-        try:
-            trial = step(node, example, places.__getitem__)
-            values = {name: stand_in(traced(source)) for source, name in places.items()}
-        except UnsupportedError as error:
-            return str(error)
-        if (key := repr((trial, values))) not in self._tried:
-            try:
-                trial.build(self._converters, values, {})
-                self._tried[key] = None
-            except UnsupportedError as error:
-                self._tried[key] = str(error)
-        return self._tried[key]
+        if (reason := _obstacle(node, self._converters, self._embedded)) is None:
+            reason = self._trial.refusal(node)
+        if reason is not None:
+            if not is_free:
+                self.lacking.setdefault(_shown_name(node), reason)
+            return Role.TORCH
+        if name == ASSERTION:  # it runs where its sizes come from
+            sources = map(self.get, self.behind(node.all_input_nodes))
+            return Role.COMPILED if Role.COMPILED in sources else Role.TORCH
+        return Role.FREE if is_free and name != ITEM else Role.COMPILED

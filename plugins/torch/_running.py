@@ -9,12 +9,13 @@ import attrs
 import torch
 
 import treadle
-from treadle.ir import DType
+from treadle.ir import CheckError, DType
 from treadle.plugins.torch._describe import named
 from treadle.plugins.torch._host import Windows, as_tensor
-from treadle.plugins.torch._part import Part, Port, Tensor
+from treadle.plugins.torch._part import Part, Port
+from treadle.plugins.torch._steps import Tensor
 
-Change: TypeAlias = Callable[[Any], torch.Tensor]
+Change: TypeAlias = Callable[[Any], Any]
 
 # A model runs where its inputs are, so a part that has none gets an empty one.
 _ANCHOR = Port("device", Tensor(DType.UINT8, (0,)), (0,))
@@ -22,6 +23,10 @@ _ANCHOR = Port("device", Tensor(DType.UINT8, (0,)), (0,))
 
 class _StrayIndexError(treadle.InputError, IndexError, RuntimeError):
     """Also what eager torch raises, which is one or the other according to the op."""
+
+
+class _SizeError(treadle.InputError, RuntimeError):
+    """A size that the data decides does not suit an op, for which eager torch raises this."""
 
 
 def _permutation(order: tuple[int, ...]) -> Change | None:
@@ -36,11 +41,13 @@ def _entering(port: Port, traced: Any, device: torch.device) -> Change | None:
     return _permutation(port.order) if traced.device == device else lambda x: x.to(device)
 
 
-def _leaving(port: Port, traced: torch.Tensor) -> Change | None:
+def _leaving(port: Port, traced: Any) -> Change | None:
     """What gives an output torch's strides, if it lacks them.
 
     The result must not count as a view, which autograd would forbid the user to write to.
     """
+    if not isinstance(traced, torch.Tensor):
+        return torch.Tensor.item
     shape, strides = port.tensor.shape, tuple(map(named, traced.stride()))
     is_permuted = port.order != tuple(sorted(port.order))
     if any(isinstance(n, str) for n in (*shape, *strides)):
@@ -64,7 +71,7 @@ def load(
     settings: Mapping[str, Any],
     part: Part,
     inputs: Sequence[Any],
-    outputs: Sequence[torch.Tensor],
+    outputs: Sequence[Any],
     device: torch.device,
 ) -> Callable[..., list[torch.Tensor]]:
     """A function from the part's inputs and carried integers to its outputs."""
@@ -72,7 +79,7 @@ def load(
     changes = [_entering(p, traced, device) for p, traced in zip(part.inputs, inputs, strict=True)]
     changes += [functools.partial(_carrier, device)] * len(part.carried)
     entering = [(name, change) for name, change in zip(names, changes, strict=True) if change]
-    leaving = [_leaving(port, traced) for port, traced in zip(part.outputs, outputs, strict=True)]
+    leaving = [_leaving(port, traced) for port, traced in zip(part.outputs, outputs, strict=False)]
     if not names:
         part = attrs.evolve(part, inputs=(_ANCHOR,))
     windows = Windows() if device.type == "cpu" else None
@@ -96,10 +103,12 @@ def load(
                 results = [*model(threads).run(feeds).values()]
         except treadle.InputError as error:
             # Its number and its input's name are the part's own, and would mislead.
-            _, found, axis = str(error).partition(" is out of range for an axis")
-            if not found:
-                raise
-            raise _StrayIndexError(f"an index{found}{axis}") from None
-        return [change(x) if change else x for change, x in zip(leaving, results, strict=True)]
+            _, found, axis = str(error).partition(" is out of range for a")
+            if found:
+                raise _StrayIndexError(f"an index{found}{axis}") from None
+            if isinstance(error, CheckError) and error.failure.error == "ValueError":
+                raise _SizeError(str(error)) from None
+            raise
+        return [change(x) if change else x for change, x in zip(leaving, results, strict=False)]
 
     return treadle_part

@@ -4,7 +4,7 @@ from treadle import ops
 from treadle.ir import Op, Value
 from treadle.ops import add, divide, elementwise, less, multiply, where
 from treadle.plugins.torch._ops._formulas import Operand, Table, scaled, widened
-from treadle.plugins.torch._part import Call
+from treadle.plugins.torch._steps import Call
 
 converts = Table()
 

@@ -17,7 +17,7 @@ from treadle.plugins.torch._ops._formulas import (
     typed,
     widened,
 )
-from treadle.plugins.torch._part import Call
+from treadle.plugins.torch._steps import Call
 
 converts = Table()
 

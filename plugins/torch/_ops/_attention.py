@@ -6,7 +6,7 @@ from treadle import UnsupportedError, ops
 from treadle.ir import Graph, Input, Op, Shape, TensorType, Value, at_most, specialise
 from treadle.ops import add, divide, elementwise, equal, multiply, subtract, where
 from treadle.plugins.torch._ops._formulas import Operand, Table, total, typed
-from treadle.plugins.torch._part import Call
+from treadle.plugins.torch._steps import Call
 
 converts = Table()
 

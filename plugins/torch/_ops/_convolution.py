@@ -8,7 +8,7 @@ from treadle import ops
 from treadle.ir import Index, Value, Var, flatten, product, specialise
 from treadle.ops import Window, add
 from treadle.plugins.torch._ops._formulas import Table, per_axis, total
-from treadle.plugins.torch._part import Call
+from treadle.plugins.torch._steps import Call
 
 Numbers = Sequence[Index]
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from treadle import UnsupportedError, ops
-from treadle.ir import DType, Gather, Index, Op, Value
+from treadle.ir import DType, Gather, Index, Op, Scatter, Value, expect_equal, product
 from treadle.ops import add, divide, equal, less, where
 from treadle.plugins.torch._ops._formulas import (
     Operand,
@@ -16,11 +16,12 @@ from treadle.plugins.torch._ops._formulas import (
     require,
     typed,
 )
-from treadle.plugins.torch._part import Call
+from treadle.plugins.torch._steps import Call
 
 converts = Table()
 _COMBINE = {"add": Op.ADD, "sum": Op.ADD, "mean": Op.ADD, "multiply": Op.MUL, "prod": Op.MUL}
 _COMBINE |= {"amax": Op.MAX, "amin": Op.MIN}
+_MISFIT = "a mask does not have the shape of the axes that it selects from"
 
 
 def _checked(indices: Value, extent: Index, *, from_end: bool = False) -> Value:
@@ -104,19 +105,46 @@ def _scatter_reduce(
     return divide(result, ops.cast(counts, x.dtype))
 
 
+def _is_mask(index: Value | None) -> bool:
+    return index is not None and index.dtype in (DType.BOOL, DType.UINT8)
+
+
+def _lone_mask(indices: Sequence[Value | None]) -> tuple[Value, int] | None:
+    """The mask and its first axis, if there is no other index."""
+    given = [(index, axis) for axis, index in enumerate(indices) if index is not None]
+    return given[0] if len(given) == 1 and _is_mask(given[0][0]) else None
+
+
+def _without_masks(x: Value, indices: Sequence[Value | None]) -> list[Value | None]:
+    """The indices, with the coordinates that a mask selects in its place."""
+    plain: list[Value | None] = []
+    for index in indices:
+        if index is None or not _is_mask(index):
+            plain.append(index)
+            continue
+        covered = x.shape[len(plain) :][: len(index.shape)]
+        pairs = zip(covered, index.shape, strict=False)
+        if not 0 < len(covered) == len(index.shape) or not all(
+            expect_equal(*pair, _MISFIT) for pair in pairs
+        ):
+            raise UnsupportedError(_MISFIT)
+        plain += ops.nonzero(index)
+    return plain
+
+
 def _indexed(x: Value, indices: Sequence[Value | None]) -> tuple[list[int], list[Value], int]:
     """An order with the indexed axes first, their indices, and where those land in a result."""
     axes = [axis for axis, index in enumerate(indices) if index is not None]
     given = [index for index in indices if index is not None]
-    if any(index.dtype in (DType.BOOL, DType.UINT8) for index in given):
-        raise UnsupportedError("a mask selects a number of elements that depends on the data")
     are_adjacent = axes == list(range(axes[0], axes[-1] + 1))
     others = [axis for axis in range(len(x.shape)) if axis not in axes]
     return axes + others, given, axes[0] if are_adjacent else 0
 
 
 def _index(call: Call, x: Value, indices: Sequence[Value | None], *, is_trusted: bool) -> Value:
-    order, given, lead = _indexed(x, indices)
+    if masked := _lone_mask(indices):
+        return ops.compress(x, *masked)
+    order, given, lead = _indexed(x, _without_masks(x, indices))
     if not is_trusted and 0 not in call.shapes[0]:  # eager torch checks nothing for an empty result
         given = [_checked(i, x.shape[k], from_end=True) for i, k in zip(given, order, strict=False)]
     if len(given) == 1:
@@ -135,15 +163,42 @@ def _index_put(
     call: Call, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool
 ) -> Value:
     values, op = ops.cast(values, x.dtype), ops.op_for(Op.ADD, x.dtype) if accumulate else None
-    *skipped, mask = indices
-    if mask and mask.dtype is DType.BOOL and not any(skipped) and values.type.size == 1:
-        value, rest = ops.reshape(values, []), len(x.shape) - len(skipped) - len(mask.shape)
-        chosen = ops.reshape(mask, [*mask.shape, *[1] * rest])
-        return where(chosen, ops.elementwise(op, x, value) if op else value, x)
-    order, given, lead = _indexed(x, indices)
+    if masked := _lone_mask(indices):
+        mask, axis = masked
+        covered = x.shape[axis:][: len(mask.shape)]
+        if values.type.size == 1 and covered == mask.shape:
+            rest = len(x.shape) - axis - len(mask.shape)
+            chosen = ops.reshape(ops.cast(mask, DType.BOOL), [*mask.shape, *[1] * rest])
+            value = ops.reshape(values, [])
+            return where(chosen, ops.elementwise(op, x, value) if op else value, x)
+    order, given, lead = _indexed(x, _without_masks(x, indices))
     rank = max(len(index.shape) for index in given)
     axes = range(rank + len(x.shape) - len(given))
     values = ops.reshape(values, ([1] * len(axes) + list(values.shape))[len(values.shape) :])
+    if op is None and order != sorted(order):
+        return _put_in_place(x, dict(zip(order, given, strict=False)), values, lead)
     values = ops.transpose(values, [*axes[lead : lead + rank], *axes[:lead], *axes[lead + rank :]])
     result = ops.put_points(ops.transpose(x, order), given, values, op)
     return ops.transpose(result, [order.index(k) for k in range(len(order))])
+
+
+def _put_in_place(x: Value, indices: dict[int, Value], values: Value, lead: int) -> Value:
+    """An assignment such as `x[:, :, positions] = values` that does not transpose `x`.
+
+    It can therefore reuse the memory of `x`, as a write to a cache must.
+    """
+    points = ops.broadcast_shapes(*(index.shape for index in indices.values()))
+    if len(indices) == 1:
+        before, count, after = x.shape[:lead], product(points), x.shape[lead + 1 :]
+        places = ops.broadcast_to(ops.reshape(indices[lead], [count]), [*before, count])
+        values = ops.broadcast_to(values, [*before, *points, *after])
+        return Scatter(x, places, ops.reshape(values, [*before, count, *after]), lead).output()
+    # Each axis that is skipped gets all its positions as an index, on its own axis of the values.
+    skipped = [axis for axis in range(max(indices)) if axis not in indices]
+    rank, full = len(points) + len(skipped), {}
+    for k, axis in enumerate(skipped):
+        place = k if k < lead else k + len(points)
+        full[axis] = ops.along_axis(ops.arange(x.shape[axis]), place, rank)
+    for axis, index in indices.items():
+        full[axis] = ops.reshape(index, [*index.shape, *[1] * (len(skipped) - lead)])
+    return ops.put_points(x, [full[axis] for axis in sorted(full)], values)

@@ -17,7 +17,7 @@ from treadle.plugins.torch._ops._formulas import (
     typed,
     widened,
 )
-from treadle.plugins.torch._part import Call
+from treadle.plugins.torch._steps import Call
 
 converts = Table()
 _NO_REDUCTION, _MEAN = 0, 1  # ATen's codes for what a loss does with its terms

@@ -19,7 +19,7 @@ from treadle.ir import (
 )
 from treadle.ops import Window, add, divide, elementwise
 from treadle.plugins.torch._ops._formulas import Table, filled, per_axis, total, typed
-from treadle.plugins.torch._part import Call
+from treadle.plugins.torch._steps import Call
 
 Numbers = Sequence[Index]
 

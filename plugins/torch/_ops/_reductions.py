@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from treadle import UnsupportedError, ops
-from treadle.ir import DType, Index, Op, Value, product, specialise
+from treadle.ir import DType, Index, Op, Value, is_run_time, product, require, specialise
 from treadle.ops import divide, elementwise, multiply, subtract
 from treadle.plugins.torch._ops._formulas import Operand, Table, constant, ranked, typed
-from treadle.plugins.torch._part import Call
+from treadle.plugins.torch._steps import Call
 
 Axes: TypeAlias = Sequence[int] | int | None
 
@@ -27,8 +27,16 @@ def _folder(op: Op, dtype: DType) -> ops.Fold:
     return ops.Fold(ops.op_for(op, dtype))
 
 
+def _require_elements(x: Value, axes: Sequence[int]) -> None:
+    """Tracing refuses the extreme of nothing, unless the data decides the extent."""
+    extents = (x.shape[axis] - 1 for axis in axes if is_run_time(x.shape[axis]))
+    require(tuple(extents), "an empty axis has no greatest or least element", error=RuntimeError)
+
+
 def _fold(op: Op, call: Call, x: Value, axes: Axes = None, keepdim: bool = False) -> Value:
     x, reduced = ops.cast(x, call.dtype), _axes(x, axes)
+    if op in (Op.MAX, Op.MIN):
+        _require_elements(x, reduced)
     return ops.reduce(_folder(op, x.dtype), x, reduced, keepdims=keepdim) if reduced else x
 
 
@@ -44,6 +52,7 @@ def _ordered(x: Value) -> Value:
 def _position(op: Op, call: Call, x: Value, axis: int | None, keepdim: bool) -> Value:
     if not x.shape:
         return typed(0, DType.INT64)
+    _require_elements(x, _axes(x, axis))
     return ops.reduce(ops.ArgExtreme(op), _ordered(x), _axes(x, axis), keepdims=keepdim)
 
 

@@ -8,29 +8,26 @@ from treadle import UnsupportedError, ops
 from treadle.ir import (
     DType,
     Index,
-    Mask,
     Value,
     Var,
-    at_least,
-    at_most,
-    below,
     ceil_div,
     is_equal,
     is_less,
     maximum,
     minimum,
+    require,
     specialise,
 )
-from treadle.ops import add, multiply, where
+from treadle.ops import add, multiply
 from treadle.plugins.torch._ops._formulas import Operand, Table, constant, filled, fitted, typed
-from treadle.plugins.torch._part import Call
+from treadle.plugins.torch._ops._slices import not_below, replaced, slice_bounds
+from treadle.plugins.torch._steps import Call
 
 converts = Table()
-_NO_END = 2**62  # torch writes an open slice as one that ends at the greatest int64
 
 converts("sym_size.int")(lambda call, x, axis: x.shape[axis])
 converts("sym_numel")(lambda call, x: x.type.size)
-converts("alias detach clone lift_fresh lift_fresh_copy _to_copy")(lambda call, x: x)
+converts("alias detach detach_copy clone lift_fresh lift_fresh_copy _to_copy")(lambda call, x: x)
 converts("convert_element_type", "prims")(lambda call, x, dtype: x)
 converts("view view_copy _unsafe_view")(lambda call, x, shape: ops.reshape(x, shape))
 converts("permute")(lambda call, x, order: ops.transpose(x, order))
@@ -39,7 +36,9 @@ converts("transpose.int")(
 )
 converts("t")(lambda call, x: ops.swap_axes(x, 0, -1) if x.shape else x)
 converts("unsqueeze")(lambda call, x, axis: ops.expand_dims(x, [axis]))
-converts("select.int")(lambda call, x, axis, position: ops.take_one(x, axis, position))
+converts("select.int select_copy.int")(
+    lambda call, x, axis, position: ops.take_one(x, axis, position)
+)
 converts("flip")(lambda call, x, axes: ops.flip(x, axes) if x.shape else x)
 converts("stack")(lambda call, parts, axis: ops.stack([typed(x, call.dtype) for x in parts], axis))
 converts("tril")(lambda call, x, offset: ops.triangle(x, offset, upper=False))
@@ -66,7 +65,7 @@ def _arange(call: Call, *bounds: Any) -> Value:
     if not any(isinstance(bound, float | Value) for bound in bounds):
         stride = specialise(step)
         count = ceil_div(end - start if stride > 0 else start - end, abs(stride))
-        return ops.arange(count if is_less(0, count) else 0, start, stride)
+        return ops.arange(not_below(count, 0), start, stride)
     if call.dtype.kind != "f":
         raise UnsupportedError("integers need bounds that are integers")
     start, end, step = map(constant, (start, end, step))
@@ -103,28 +102,9 @@ def _squeeze(call: Call, x: Value, axes: Sequence[int] | int | None = None) -> V
     return ops.squeeze(x, [axis for axis in listed if is_equal(x.shape[axis], 1)])
 
 
-def _bounds(
-    extent: Index, start: Index | None, end: Index | None, step: int
-) -> tuple[Index, Index]:
-    """The first place and the length of a slice. Guards keep minima out of the shapes."""
-
-    def clamped(bound: Index, low: Index) -> Index:
-        bound = bound + extent if is_less(bound, 0) else bound
-        return low if is_less(bound, low) else extent if is_less(extent, bound) else bound
-
-    first = clamped(start or 0, 0)
-    is_open = end is None or (isinstance(end, int) and end >= _NO_END)
-    last = extent if end is None or is_open else clamped(end, first)
-    return first, ceil_div(last - first, step)
-
-
-def _replaced(items: Sequence[Index], axis: int, item: Index) -> list[Index]:
-    return [item if k == axis % len(items) else other for k, other in enumerate(items)]
-
-
 def _narrow(x: Value, axis: int, first: Index, count: Index, step: int = 1) -> Value:
-    shape = _replaced(x.shape, axis, count)
-    return ops.view(x, shape, lambda at: _replaced(at, axis, first + at[axis] * step))
+    shape = replaced(x.shape, axis, count)
+    return ops.view(x, shape, lambda at: replaced(at, axis, first + at[axis] * step))
 
 
 @converts("slice.Tensor slice_copy.Tensor")
@@ -132,11 +112,13 @@ def _slice(
     call: Call, x: Value, axis: int, start: Index | None, end: Index | None, step: Index
 ) -> Value:
     stride = specialise(step)
-    return _narrow(x, axis, *_bounds(x.shape[axis], start, end, stride), stride)
+    return _narrow(x, axis, *slice_bounds(x.shape[axis], start, end, stride), stride)
 
 
 @converts("split_with_sizes")
 def _split_with_sizes(call: Call, x: Value, sizes: Sequence[Index], axis: int) -> list[Value]:
+    rest = x.shape[axis] - sum(sizes)
+    require((*sizes, rest, -rest), "the sizes of a split do not add up to the length of its axis")
     return [_narrow(x, axis, sum(sizes[:k]), size) for k, size in enumerate(sizes)]
 
 
@@ -184,8 +166,9 @@ def _roll(call: Call, x: Value, shifts: Sequence[Index], axes: Sequence[int]) ->
 def _unfold(call: Call, x: Value, axis: int, size: int, step: int) -> Value:
     if not x.shape:
         return ops.broadcast_to(x, [size])
-    shape = [*_replaced(x.shape, axis, (x.shape[axis] - size) // step + 1), size]
-    return ops.view(x, shape, lambda at: _replaced(at[:-1], axis, at[:-1][axis] * step + at[-1]))
+    require((x.shape[axis] - size,), "the window of unfold is longer than its axis")
+    shape = [*replaced(x.shape, axis, (x.shape[axis] - size) // step + 1), size]
+    return ops.view(x, shape, lambda at: replaced(at[:-1], axis, at[:-1][axis] * step + at[-1]))
 
 
 @converts("diagonal")
@@ -196,48 +179,6 @@ def _diagonal(call: Call, x: Value, offset: int, first: int, second: int) -> Val
     length = maximum(minimum(x.shape[-2] - row, x.shape[-1] - column), 0)
     shape = (*x.shape[:-2], length)
     return ops.view(x, shape, lambda at: (*at[:-1], at[-1] + row, at[-1] + column))
-
-
-def _holds(shape: Sequence[Index], mask: Callable[[tuple[Var, ...]], Mask]) -> Value:
-    return ops.view(ops.constant(True), shape, lambda _: (), mask)
-
-
-@converts("slice_scatter")
-def _slice_scatter(
-    call: Call, x: Value, new: Value, axis: int, start: Index | None, end: Index | None, step: Index
-) -> Value:
-    stride = specialise(step)
-    first, count = _bounds(x.shape[axis], start, end, stride)
-
-    def inside(at: Sequence[Var]) -> Mask:
-        offset = at[axis] - first
-        return at_least(offset, 0) + below(offset // stride, count) + at_most(offset % stride, 0)
-
-    new = ops.broadcast_to(ops.cast(new, x.dtype), _replaced(x.shape, axis, count))
-    spread = ops.view(
-        new, x.shape, lambda at: _replaced(at, axis, (at[axis] - first) // stride), inside
-    )
-    return where(_holds(x.shape, inside), spread, x)
-
-
-@converts("select_scatter")
-def _select_scatter(call: Call, x: Value, new: Value, axis: int, position: Index) -> Value:
-    place = position + x.shape[axis] if is_less(position, 0) else position
-    chosen = _holds(x.shape, lambda at: (at[axis] - place, place - at[axis]))
-    return where(chosen, ops.expand_dims(ops.cast(new, x.dtype), [axis]), x)
-
-
-@converts("diagonal_scatter")
-def _diagonal_scatter(call: Call, x: Value, new: Value, offset: int, one: int, two: int) -> Value:
-    axes = ops.normalise_axes([one, two], len(x.shape))
-
-    def on(at: Sequence[Var]) -> Mask:
-        return at[two] - at[one] - offset, at[one] + offset - at[two]
-
-    def locate(at: Sequence[Var]) -> list[Index]:
-        return [*(i for k, i in enumerate(at) if k not in axes), at[one if offset >= 0 else two]]
-
-    return where(_holds(x.shape, on), ops.view(ops.cast(new, x.dtype), x.shape, locate, on), x)
 
 
 @converts("as_strided as_strided_copy")
