@@ -76,6 +76,8 @@ from treadle.ops._random import random_normal as random_normal
 from treadle.ops._random import random_uniform as random_uniform
 from treadle.ops._ranking import sort as sort
 from treadle.ops._ranking import top_k as top_k
+from treadle.ops._recurrent import Cell as Cell
+from treadle.ops._recurrent import recur as recur
 from treadle.ops._reducing._reducers import ArgExtreme as ArgExtreme
 from treadle.ops._reducing._reducers import Fold as Fold
 from treadle.ops._reducing._reducers import LogSumExp as LogSumExp

@@ -14,6 +14,7 @@ from treadle.plugins.torch._ops import (
     _indexing,
     _network,
     _pooling,
+    _recurrent,
     _reductions,
     _selection,
     _shapes,
@@ -31,5 +32,5 @@ def treadle_importers() -> list[Importer]:
 @hook
 def treadle_converters() -> list[Converter]:
     modules = [_activations, _arithmetic, _attention, _control, _convolution, _indexing]
-    modules += [_network, _pooling, _reductions, _selection, _shapes, _writes]
+    modules += [_network, _pooling, _recurrent, _reductions, _selection, _shapes, _writes]
     return [Converter("torch", *entry) for m in modules for entry in m.converts.table.items()]

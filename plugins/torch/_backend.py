@@ -16,10 +16,12 @@ from treadle.pipeline import converters
 from treadle.plugins.torch._decomposing._composites import eager_composites
 from treadle.plugins.torch._decomposing._decompositions import decompositions
 from treadle.plugins.torch._decomposing._padding import drop_encoder_padding
+from treadle.plugins.torch._decomposing._recurrent import keep_layers_whole
 from treadle.plugins.torch._describe import trace_missing
 from treadle.plugins.torch._layouts import (
     correct_fake_tensors,
     corrected_fake_tensors,
+    is_tracing_for,
     keep_eager_layouts,
 )
 from treadle.plugins.torch._part import Part
@@ -107,3 +109,4 @@ def compile_graph(
 
 # torch imports this module before it traces, and offers no later hook.
 correct_fake_tensors(compile_graph)
+keep_layers_whole(functools.partial(is_tracing_for, compile_graph))

@@ -132,7 +132,10 @@ def corrected_fake_tensors() -> Iterator[None]:
         _in_backend.reset(token)
 
 
-def _is_tracing_for(backend: Callable[..., Any]) -> bool:
+def is_tracing_for(backend: Callable[..., Any]) -> bool:
+    """Whether the backend itself is tracing, or Dynamo on its behalf."""
+    if _in_backend.get():
+        return True
     tracer = getattr(symbolic_convert.tls, "current_tx", None)
     wrapper = tracer.output.compiler_fn if tracer else None
     return getattr(wrapper, "compiler_fn", None) is backend
@@ -149,7 +152,7 @@ def _fake_like_eager(
 ) -> Any:
     traced = mode.__torch_dispatch__(op, types, arguments, keywords)
     # Other backends decompose these ops, and count on the strides that torch traces for them.
-    if not (_in_backend.get() or _is_tracing_for(backend)):
+    if not is_tracing_for(backend):
         return traced
     given, results = tensors_in(arguments), tensors_in(traced)
     if not all(map(_is_plain, given + results)) or has_free_unbacked_symbols(given):

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import attrs
 
 from treadle import InputError, ModelError, UnsupportedError, ops
-from treadle.ir import Index, Op, Value, specialise
-from treadle.ops import add, elementwise, less, multiply, subtract, where
+from treadle.ir import Op, Value, specialise
+from treadle.ops import add, elementwise, less, multiply, where
 from treadle.plugins.onnx._node import OnnxNode
 from treadle.plugins.onnx._ops._activations import ACTIVATIONS, Activation
 from treadle.plugins.onnx._ops._formulas import Converters, choice
@@ -26,68 +26,12 @@ Function = Callable[[Value], Value]
 
 
 @attrs.frozen
-class _Layer:
-    """One direction. Weights and biases have the gates side by side in their last axis."""
-
-    width: int
-    weights: Value
-    bias: Value | None
-    peepholes: Value | None
-    functions: Sequence[Function]
-    limit: float | None
-    variant: bool
-    """A GRU's `linear_before_reset`, or an LSTM's `input_forget`."""
-
-    def gates(self, joined: Value, first: int, count: int = 1) -> Value:
-        return ops.slice_axis(joined, -1, first * self.width, (first + count) * self.width)
-
-    def recur(self, hidden: Value, first: int, count: int) -> Value:
-        result = ops.matmul(hidden, self.gates(self.weights, first, count))
-        return add(result, self.gates(self.bias, first, count)) if self.bias else result
-
-    def activate(self, which: int, x: Value) -> Value:
-        return self.functions[which](
-            x if self.limit is None else ops.clip(x, -self.limit, self.limit)
-        )
-
-    def rnn(self, x: Value, hidden: Value) -> list[Value]:
-        return [self.activate(0, add(x, self.recur(hidden, 0, 1)))]
-
-    def gru(self, x: Value, hidden: Value) -> list[Value]:
-        # If the reset gate applies after the product, one product serves all three gates.
-        shares = self.recur(hidden, 0, 3 if self.variant else 2)
-        keep, reset = (
-            self.activate(0, add(self.gates(x, gate), self.gates(shares, gate))) for gate in (0, 1)
-        )
-        if self.variant:
-            past = multiply(reset, self.gates(shares, 2))
-        else:
-            past = self.recur(multiply(reset, hidden), 2, 1)
-        fresh = self.activate(1, add(self.gates(x, 2), past))
-        return [add(multiply(subtract(1, keep), fresh), multiply(keep, hidden))]
-
-    def lstm(self, x: Value, hidden: Value, cell: Value) -> list[Value]:
-        sums = add(x, self.recur(hidden, 0, 4))
-
-        def gate(number: int, seen: Value) -> Value:
-            total = self.gates(sums, number)
-            if self.peepholes:
-                total = add(total, multiply(self.gates(self.peepholes, number), seen))
-            return self.activate(0, total)
-
-        enter = gate(0, cell)
-        keep = subtract(1, enter) if self.variant else gate(2, cell)
-        cell = add(multiply(keep, cell), multiply(enter, self.activate(1, self.gates(sums, 3))))
-        return [multiply(gate(1, cell), self.functions[2](cell)), cell]
-
-
-@attrs.frozen
 class _Kind:
-    step: Callable[..., list[Value]]
-    gates: int
+    gates: str
     states: int
     activations: Sequence[str]
     variant: str = ""
+    """The attribute that chooses the other form of its step."""
 
 
 def _functions(node: OnnxNode, defaults: Sequence[str]) -> list[Function]:
@@ -107,29 +51,27 @@ def _functions(node: OnnxNode, defaults: Sequence[str]) -> list[Function]:
     return list(map(bound, names))
 
 
-def _run(
-    step: Callable[..., list[Value]],
-    inputs: Value,
-    state: list[Value],
-    lengths: Value | None,
-    backward: bool,
-) -> list[Value]:
-    """Every hidden state, then the last states. Past its end a sequence rests, and gives zeros."""
-    count, ends = inputs.shape[0], lengths and ops.expand_dims(lengths, [1])
+def _step(
+    kind: _Kind,
+    variant: bool,
+    limit: float | None,
+    cell: ops.Cell,
+    functions: Sequence[Function],
+    peepholes: Value | None,
+) -> Callable[..., list[Value]]:
+    """`limit` bounds what goes into every activation but that of an LSTM's memory."""
 
-    def trip(number: Index, *old: Value) -> list[Value]:
-        time = count - 1 - number if backward else number
-        new = step(ops.view(inputs, inputs.shape[1:], lambda axes: (time, *axes)), *old)
-        if ends is None:
-            return [*new, new[0]]
-        running = less(ops.size_value(time), ends)
-        kept = [where(running, *pair) for pair in zip(new, old, strict=True)]
-        return [*kept, where(running, new[0], 0)]
+    def clipped(function: Function) -> Function:
+        return function if limit is None else lambda x: function(ops.clip(x, -limit, limit))
 
-    *last, every = ops.loop(trip, state, trips=count)
-    if ends is not None:  # as in ONNX Runtime, an empty sequence loses its initial state
-        last = [where(less(0, ends), value, 0) for value in last]
-    return [ops.flip(every, [0]) if backward else every, *last]
+    if kind is _KINDS["RNN"]:
+        return attrs.evolve(cell, activate=clipped(functions[0])).plain
+    cell = attrs.evolve(cell, activate_gate=clipped(functions[0]), activate=clipped(functions[1]))
+    if kind is _KINDS["GRU"]:
+        return functools.partial(cell.gru, resets_product=variant)
+    return functools.partial(
+        cell.lstm, activate_memory=functions[2], peepholes=peepholes, coupled=variant
+    )
 
 
 def _recurrent(kind: _Kind, node: OnnxNode) -> list[Value]:
@@ -137,8 +79,8 @@ def _recurrent(kind: _Kind, node: OnnxNode) -> list[Value]:
     sides = [False, True] if direction == "bidirectional" else [direction == "reverse"]
     functions, each = _functions(node, [*kind.activations] * len(sides)), len(kind.activations)
     width = node.attribute("hidden_size", specialise(node[2].shape[-1]))
-    batch_first, limit = node.attribute("layout", 0), node.attribute("clip", None)
-    variant, joined = bool(node.attribute(kind.variant, 0)), kind.gates * width
+    batch_first, joined = node.attribute("layout", 0), len(kind.gates) * width
+    variant, limit = bool(node.attribute(kind.variant, 0)), node.attribute("clip", None)
     if len(node[0].shape) != 3 or [*map(specialise, node[2].shape)] != [len(sides), joined, width]:
         raise InputError(f"X must have rank 3, and R the shape {(len(sides), joined, width)}")
 
@@ -159,21 +101,20 @@ def _recurrent(kind: _Kind, node: OnnxNode) -> list[Value]:
         inputs = ops.matmul(source, ops.swap_axes(own(node[1])))
         if biases:
             inputs = add(inputs, ops.slice_axis(own(biases), 0, 0, joined))
-        layer = _Layer(
-            width,
-            ops.swap_axes(own(node[2])),
-            biases and ops.slice_axis(own(biases), 0, joined, None),
-            peepholes and own(peepholes),
-            functions[side * each :],
-            limit,
-            variant,
+        bias = biases and ops.slice_axis(own(biases), 0, joined, None)
+        cell = ops.Cell(width, ops.swap_axes(own(node[2])), bias, kind.gates)
+        step = _step(
+            kind, variant, limit, cell, functions[side * each :], peepholes and own(peepholes)
         )
         zero = ops.constant(0, source.dtype)
         state = [
             ops.broadcast_to(own(time_first(given)) if given else zero, [batch, width])
             for given in map(node.optional, range(5, 5 + kind.states))
         ]
-        return _run(functools.partial(kind.step, layer), inputs, state, lengths, backward)
+        every, *last = ops.recur(step, inputs, state, lengths=lengths, backward=backward)
+        if lengths:  # as in ONNX Runtime, an empty sequence loses its initial state
+            last = [where(less(0, ops.expand_dims(lengths, [1])), value, 0) for value in last]
+        return [every, *last]
 
     every, *last = zip(*(run(*side) for side in enumerate(sides)), strict=True)
     sequence = ops.stack(every, 1)
@@ -183,9 +124,9 @@ def _recurrent(kind: _Kind, node: OnnxNode) -> list[Value]:
 
 
 _KINDS = {
-    "RNN": _Kind(_Layer.rnn, 1, 1, ["Tanh"]),
-    "GRU": _Kind(_Layer.gru, 3, 1, ["Sigmoid", "Tanh"], "linear_before_reset"),
-    "LSTM": _Kind(_Layer.lstm, 4, 2, ["Sigmoid", "Tanh", "Tanh"], "input_forget"),
+    "RNN": _Kind("h", 1, ["Tanh"]),
+    "GRU": _Kind("zrh", 1, ["Sigmoid", "Tanh"], "linear_before_reset"),
+    "LSTM": _Kind("iofc", 2, ["Sigmoid", "Tanh", "Tanh"], "input_forget"),
 }
 CONVERTERS: Converters = {
     name: functools.partial(_recurrent, kind) for name, kind in _KINDS.items()

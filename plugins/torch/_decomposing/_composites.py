@@ -18,6 +18,7 @@ from torch._decomp.decompositions import upsample_compute_output_size
 
 from treadle.plugins.torch._decomposing._encoder import encoder_ops
 from treadle.plugins.torch._decomposing._losses import multi_margin_loss
+from treadle.plugins.torch._decomposing._recurrent import onednn_layer
 from treadle.plugins.torch._decomposing._resize import RESIZES
 
 aten = torch.ops.aten
@@ -47,6 +48,7 @@ def _replacements(converted: Container[str]) -> dict[Any, Callable[..., Any] | N
         aten.hardshrink.default: None,
         aten.softshrink.default: None,
         aten.multi_margin_loss.default: multi_margin_loss,
+        aten.mkldnn_rnn_layer.default: onednn_layer,
     }
     for name in RESIZES:
         packet = getattr(aten, name)
