@@ -47,7 +47,7 @@ def _leaving(port: Port, traced: Any) -> Change | None:
     The result must not count as a view, which autograd would forbid the user to write to.
     """
     if not isinstance(traced, torch.Tensor):
-        return torch.Tensor.item
+        return lambda number: number.item()
     shape, strides = port.tensor.shape, tuple(map(named, traced.stride()))
     is_permuted = port.order != tuple(sorted(port.order))
     if any(isinstance(n, str) for n in (*shape, *strides)):

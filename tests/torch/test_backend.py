@@ -3,7 +3,6 @@
 import copy
 import subprocess
 import sys
-import warnings
 from pathlib import Path
 
 import pytest
@@ -293,14 +292,13 @@ def test_strict_makes_missing_ops_an_error(compiled):
     assert "aten.lgamma" in str(error)
 
 
-def test_sizes_that_depend_on_the_data_pass_through_torch():
+def test_a_number_from_the_data_passes_through_torch(compiled):
     def function(x):
-        return (x[x > 0] * 2).sum() + x.max().item()
+        return (x[x > 0] * 2).sum() + x.max().item() + x.min().long().item()
 
-    mixed = torch.compile(function, backend="treadle", options=QUICK, fullgraph=True)
-    with warnings.catch_warnings(action="ignore"):
-        for x in (torch.randn(9), torch.randn(9), -torch.ones(9)):
-            assert_close(mixed(x), function(x))
+    mixed = compiled(function, **QUICK)
+    for x in (torch.randn(9), torch.randn(9) * 9, -torch.ones(9)):
+        assert_close(mixed(x), function(x))
 
 
 def test_random_numbers_come_from_torchs_generator(compiled):

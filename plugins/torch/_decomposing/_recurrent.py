@@ -32,8 +32,7 @@ def _one_layer(
     return op(x, hidden, weights, has_biases, 1, 0.0, False, bidirectional, False)
 
 
-@torch.library.custom_op("treadle::recurrent_layer", mutates_args=())
-def _whole_layer(
+def _eager_layer(
     kind: str,
     x: Tensor,
     state: Sequence[Tensor],
@@ -46,10 +45,13 @@ def _whole_layer(
     return [result.contiguous() for result in results]
 
 
-@_whole_layer.register_fake
-def _(kind: str, x: Tensor, state: Sequence[Tensor], *rest: Any) -> list[Tensor]:
+def _fake_layer(kind: str, x: Tensor, state: Sequence[Tensor], *rest: Any) -> list[Tensor]:
     sides, _, width = state[0].shape
     return [x.new_empty(*x.shape[:2], sides * width), *(x.new_empty(old.shape) for old in state)]
+
+
+_whole_layer = torch.library.custom_op("treadle::recurrent_layer", _eager_layer, mutates_args=())
+_whole_layer.register_fake(_fake_layer)
 
 
 def _is_plain(x: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor]) -> bool:

@@ -33,7 +33,10 @@ def _nonzero(call: Call, x: Value) -> Value:
     return filled([*ops.nonzero(_flat(x))[0].shape, 0], 0, DType.INT64)
 
 
-converts("masked_select")(lambda call, x, mask: ops.compress(*map(_flat, _together(x, mask))))
+@converts("masked_select")
+def _masked_select(call: Call, x: Value, mask: Value) -> Value:
+    x, mask = _together(x, mask)
+    return ops.compress(_flat(x), _flat(mask))
 
 
 def _ordinals(mask: Value, available: Index) -> Value:
