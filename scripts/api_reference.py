@@ -43,7 +43,7 @@ TOPICS = {
 OTHER_TOPIC = "Other names"
 CONVERTER_ARGUMENTS = {
     "node": ("treadle.plugins.onnx._node", "OnnxNode"),
-    "call": ("treadle.plugins.torch._part", "Call"),
+    "call": ("treadle.plugins.torch._steps", "Call"),
 }
 # Others get these from Treadle or subclass them, so their constructors are not promised.
 NOT_CONSTRUCTED = """
