@@ -10,6 +10,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from exact_memory import exact_allocations
 from judge import OCLGRIND, judged
 from targets import Target
 
@@ -44,6 +45,8 @@ SLOW = {
     "test_attention_and_scans_agree_with_numpy",
     "test_a_convolution_and_a_pool_agree_with_numpy",
     "test_random_graphs_agree_with_the_reference",
+    "test_random_control_flow_agrees_with_numpy",
+    "test_calls_of_a_loop_do_not_disturb_each_other",
     "test_random_kernels_agree_with_the_interpreter",
     "test_barriers_hold_in_a_loop_at_the_limits_of_the_traits",
 }
@@ -159,7 +162,8 @@ def pytest_runtest_call(item):
     if backend_of(item) != "oclgrind":
         return (yield)
     # Oclgrind crashes if two threads build at once.
-    with mock.patch("treadle.runtime._compiling._compiler._MODULES", 1), judged():
+    one_build = mock.patch("treadle.runtime._compiling._compiler._MODULES", 1)
+    with one_build, exact_allocations(), judged():
         return (yield)
 
 

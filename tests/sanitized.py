@@ -1,12 +1,13 @@
 """The pytest plugin of scripts/sanitize.sh, which takes away what would hide a bad access.
 
 Each buffer of a kernel gets memory of just its size between poisoned margins, in place of an arena
-block, a pooled page or a view of the caller's array. The masked instructions, which GCC does not
-check, touch their lanes one by one first.
+block, a pooled page or a view of the caller's array. So does each table of `driver.c`. The masked
+instructions, which GCC does not check, touch their lanes one by one first.
 """
 
 import ctypes
 import re
+import types
 
 import numpy as np
 import pytest
@@ -67,13 +68,32 @@ def finish(device, results):
         array[...] = memory
 
 
+def table(typecode, numbers):
+    """As much of an `array.array` as the driver of control flow uses."""
+
+    class Table(ctypes.c_int64 * len(numbers)):
+        def buffer_info(self):
+            return ctypes.addressof(self), len(self)
+
+    guarded = Table.from_buffer(allocate(None, 8 * len(numbers)))
+    guarded[:] = numbers
+    return guarded
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _guarded():
+    from exact_memory import exact_allocations
+
+    from treadle.plugins.cpu import _driver
     from treadle.plugins.cpu._backend import CpuDevice
     from treadle.plugins.memory._reuse import PlanMemory
     from treadle.runtime._running._executable import Executable
 
-    real_build, real_call = CpuDevice.build, Executable.__call__
+    real_build, real_call, real_plan = CpuDevice.build, Executable.__call__, PlanMemory.run
+
+    def plan_memory(self, plan, context):
+        """Slots may share a block only where an `Allocate` step replaces it each time."""
+        return plan if plan.is_straight else real_plan(self, plan, context)
 
     def build(device, source):
         accesses = re.findall(r"__builtin_ia32_(\w*(?:load|store|gather|scatter)\w*)", source)
@@ -84,10 +104,11 @@ def _guarded():
         executable._frames.clear()  # an earlier call's buffers may be larger than this one's
         return real_call(executable, *arguments, **options)
 
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, exact_allocations():
         for method in (allocate, mirror, finish, build):
             patch.setattr(CpuDevice, method.__name__, method)
         patch.setattr(CpuDevice, "runs_on_arrays", False)
-        patch.setattr(PlanMemory, "run", lambda self, plan, context: plan)
+        patch.setattr(PlanMemory, "run", plan_memory)
+        patch.setattr(_driver, "array", types.SimpleNamespace(array=table))
         patch.setattr(Executable, "__call__", call)
         yield

@@ -21,3 +21,7 @@ is_traced = Tracer.__instancecheck__
 
 def relative_error(got, expected):
     return np.linalg.norm(got - expected) / np.linalg.norm(expected)
+
+
+# A pipeline in which the plan drives every region, since no scheduler makes one kernel of it.
+DRIVEN = {}

@@ -37,7 +37,8 @@ class NativeDriver:
         self._slots = array.array("q", [0] * (_FIELDS * len(arena.memory)))
         self._tables = array.array("q", bytecode.code), array.array("q", kernels)
         starts = [table.buffer_info()[0] for table in (*self._tables, self._registers, self._slots)]
-        self._machine = array.array("q", [*starts, address_of(arena.word), arena.threads, 0, 0])
+        word = address_of(arena.memory[-1])
+        self._machine = array.array("q", [*starts, word, arena.threads, 0, 0])
         self._pointer = ctypes.c_void_p(self._machine.buffer_info()[0])
         self._tell(range(len(arena.memory)))
 

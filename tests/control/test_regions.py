@@ -251,3 +251,11 @@ def test_a_size_cannot_be_bound_twice():
     }"""
     with pytest.raises(IRError, match="given a value twice"):
         treadle.compile(parse_graph(text))
+
+
+def test_results_that_differ_only_in_their_sizes_are_each_copied_whole(compiled):
+    def both(flag, a, b):
+        return *ops.cond(flag, lambda: [a], lambda: [b]), *ops.cond(flag, lambda: [b], lambda: [a])
+
+    arrays = np.array(True), np.arange(2), np.arange(70)
+    assert [len(result) for result in compiled(both, *arrays)(*arrays)] == [2, 70]

@@ -2,6 +2,7 @@
 
 import enum
 import inspect
+import itertools
 import os
 import subprocess
 import sys
@@ -94,6 +95,7 @@ N, V = ir.Size(), Var(4)
 BUFFER, TEMP = ir.Buffer(DType.FLOAT32, (4,)), ir.Temp(DType.FLOAT32)
 ACCESS, ONE, AXES = BUFFER[V], ir.Literal(1, DType.FLOAT32), ir.axes_of((4, 4))
 POSITIONS = Input(TensorType(DType.INT64, (2,))).output()
+BODY, FLAG = Graph((Y,), (Y,)), Input(TensorType(DType.BOOL, ())).output()
 SAMPLES = [
     *(N, V, V + 1, V // 3, V % 3, ir.minimum(V, 2), X.type, Graph((X,), (X,))),
     *(
@@ -136,14 +138,21 @@ SAMPLES = [
     ),
     *(ir.Barrier(), ir.Kernel((), (), (), (), ()), ir.Traits(device_class=ir.DeviceClass.CPU)),
     *(ir.Slot(ir.Lifetime.INPUT, 4), ir.Launch(0, (), (), 1, ()), ir.Plan((), (), (), (), (), ())),
+    *(ir.Update(X, Y, AXES, AXES), ir.BindSize(ops.constant(1, DType.INT64), N)),
+    *(ir.Stage(BODY, (X,)), ir.Loop(BODY, (X,), N, 3), ir.Cond(FLAG, (X,), BODY, BODY)),
+    *(ir.Requirement(N, ir.Failure("no")), ir.ReadSize(N, 0, ir.Failure("no"))),
+    *(ir.Allocate(0, 4), ir.Swap(0, 1), ir.SetSizes((N,), (1,))),
+    *(ir.Branch(0, (), ()), ir.Repeat(N, 3, None, (), ())),
+    ops.Samples(2, 0, 1, 1),
 ]
 # Labels, the numbers that give variables their identity, and what a node derives from its fields.
-UNCOUNTED = {"label", "_serial", "_scope", "types", "inputs", "_values"}
+# What `_origin` knows of a size is in the graph's stages by the time that it is hashed.
+UNCOUNTED = {"label", "_serial", "_scope", "_origin", "types", "inputs", "_values"}
 
 
 def test_there_is_a_sample_of_every_ir_class():
     classes = {c for module in (ir, ops) for _, c in inspect.getmembers(module, inspect.isclass)}
-    abstract = {ir.Node, ir.Opaque, ir.Composite, ir.HostCall, ir.Reducer, ir.Value}
+    abstract = {ir.Node, ir.Opaque, ir.Composite, ir.Control, ir.HostCall, ir.Reducer, ir.Value}
     assert {c for c in classes if attrs.has(c)} - abstract == set(map(type, SAMPLES))
 
 
@@ -181,3 +190,24 @@ def test_changing_any_one_field_changes_the_hash(sample):
         if hasattr(sample, "_attrs_cached_hash"):
             object.__setattr__(changed, "_attrs_cached_hash", None)
         assert whole_digest(changed) != whole_digest(sample), name
+
+
+def test_it_counts_which_size_a_body_uses_and_what_is_required_of_it():
+    def key_of(choose, limit=9):
+        def outer(i, x):
+            count = ops.run_time_size(ops.size_value(i))
+            ir.require(ir.below(count, limit), "no")
+
+            def inner(j, y):
+                return [ops.add(y, ops.cast(ops.size_value(choose(N, i, count, j)), y.dtype))]
+
+            return ops.loop(inner, [x], trips=N + i + count)
+
+        return digest(ir.staged(Graph((X,), tuple(ops.loop(outer, [X], trips=N)), (N,))))
+
+    def weighted(weights):
+        return lambda *sizes: sum(w * size for w, size in zip(weights, sizes, strict=True))
+
+    choices = [weighted(weights) for weights in itertools.permutations((1, 2, 3, 4))]
+    assert len({*map(key_of, choices), key_of(choices[0], limit=8)}) == 25
+    assert key_of(choices[0]) == key_of(choices[0])

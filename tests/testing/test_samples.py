@@ -4,17 +4,31 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
-from treadle.ir import HostCall, Input, View, statements
-from treadle.testing import random_graph, random_kernel
+from treadle.ir import (
+    Cond,
+    HostCall,
+    Input,
+    Loop,
+    Stage,
+    View,
+    format_graph,
+    nested_nodes,
+    parse_graph,
+    statements,
+)
+from treadle.pipeline import digest
+from treadle.testing import random_control_flow, random_graph, random_kernel
 
 FINGERPRINT = """
 import sys
 from treadle.pipeline import digest
-from treadle.testing import random_graph, random_kernel
+from treadle.testing import random_control_flow, random_graph, random_kernel
 
 samples = [make(seed) for seed in range(12) for make in (random_graph, random_kernel)]
+samples += map(random_control_flow, range(2))
 key = digest([(s.graph, [array.tobytes() for array in s.inputs], s.sizes) for s in samples])
 """
 
@@ -53,3 +67,23 @@ def test_the_default_seeds_give_varied_kernels_without_barriers():
     kinds = {type(statement).__name__ for k in kernels for statement in statements(k.body)}
     assert kinds == {"Let", "Assign", "Store", "AtomicAdd", "CheckIndex", "Assert", "For", "If"}
     assert {b.space.value for k in kernels for b in k.allocations} == {"local", "private"}
+
+
+@pytest.mark.slow
+def test_control_flow_is_varied_and_means_the_same_in_numpy_in_the_graph_and_in_its_text():
+    samples = [random_control_flow(seed) for seed in range(40)]
+    for sample in samples:
+        parsed = parse_graph(format_graph(sample.graph))
+        assert digest(parsed) == digest(sample.graph)
+        results = parsed.evaluate(sample.inputs, dict(zip(parsed.sizes, sample.sizes, strict=True)))
+        for got, wanted in zip(results, sample.expected, strict=True):
+            np.testing.assert_array_equal(got, wanted, strict=True)
+    nodes = [node for sample in samples for node in nested_nodes(sample.graph)]
+    kinds = {"bind-size", "update", "scatter", "gather", "check", "matmul", "negate-on-host"}
+    assert kinds <= {node.name for node in nodes}
+    loops = [node for node in nodes if isinstance(node, Loop)]
+    assert len({(loop.trips is None, loop.tested, bool(loop.changing)) for loop in loops}) == 6
+    assert any(isinstance(inner, Loop) for loop in loops for inner in nested_nodes(loop.body))
+    assert {bool(node.sizes) for node in nodes if isinstance(node, Cond)} == {False, True}
+    assert any(isinstance(node, Stage) and node.requirements for node in nodes)
+    assert any(array.size == 0 for sample in samples for array in sample.expected)

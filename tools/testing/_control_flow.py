@@ -208,7 +208,7 @@ def _branch(b: _Block, x: Any) -> list[Any]:
 
 def _loop(b: _Block, x: Any) -> list[Any]:
     """It is counted, tested or both. Its values keep their shapes, change them or trade places."""
-    do, tested = b.do, b.chance(0.4)
+    do, tested, stacks = b.do, b.chance(0.4), b.chance(0.4)
     initial = [x, b.matrix(), b.matrix()][: b.random.randint(1, 3)]
     counts = (b.random.randint(0, _MOST_TRIPS), _MOST_TRIPS - 1, b.number() + 1, x.shape[0])
     trips = None if tested and b.chance(0.5) else do.least(b.random.choice(counts), _MOST_TRIPS)
@@ -222,19 +222,20 @@ def _loop(b: _Block, x: Any) -> list[Any]:
         following = [body.shaped_like(y) if body.chance(0.7) else body.matrix() for y in carried]
         if body.chance(0.25):
             following.reverse()
-        rows = do.column_sums(body.matrix())
-        if body.chance(0.3):
-            rows = do.repeat(rows, do.bind_again(height) if body.chance(0.5) else height)
-        if not tested:
-            return [*following, rows]
-        has_room = do.is_less(counter + 1, _MOST_TRIPS)
-        return [do.both(has_room, do.is_uneven(body.matrix(), 5)), *following, rows]
+        if stacks:
+            rows = do.column_sums(body.matrix())
+            if body.chance(0.4):
+                rows = do.repeat(rows, do.bind_again(height) if body.chance(0.5) else height)
+            following.append(rows)
+        if tested:
+            has_room = do.is_less(counter + 1, _MOST_TRIPS)
+            following.insert(0, do.both(has_room, do.is_uneven(body.matrix(), 5)))
+        return following
 
     if tested:
-        _, *results = do.loop(step, [do.is_uneven(x, 5), *initial], trips, True)
-    else:
-        results = do.loop(step, initial, trips, False)
-    return results if b.chance(0.6) else results[:-1]
+        initial.insert(0, do.is_uneven(x, 5))
+    results: list[Any] = do.loop(step, initial, trips, tested=tested, stacks=stacks)
+    return results[1:] if tested else results
 
 
 _SAME_SHAPE = (_mix, _mix, _product, _update, _update, _update, _update_row, _scatter)

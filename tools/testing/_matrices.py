@@ -6,7 +6,7 @@ what `reference` cannot: how bodies are closed, and how a graph is cut into stag
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import attrs
@@ -19,7 +19,7 @@ from treadle.testing._host_call import Negate
 MODULUS = 13
 
 Step: TypeAlias = Callable[..., list[Any]]
-"""A loop's body: from the counter and the carried matrices to the next ones, and one to stack."""
+"""A loop's body: from the counter and the carried matrices to the next ones, and any to stack."""
 Arm: TypeAlias = Callable[[], list[Any]]
 
 
@@ -100,15 +100,18 @@ class InNumPy:
     def cond(self, flag: bool, then: Arm, otherwise: Arm) -> list[Array]:
         return then() if flag else otherwise()
 
-    def loop(self, step: Step, initial: list[Any], trips: int | None, tested: bool) -> list[Any]:
-        """The last carried values, and then the rows that the trips gave, one below the other."""
+    def loop(
+        self, step: Step, initial: list[Any], trips: int | None, *, tested: bool, stacks: bool
+    ) -> list[Any]:
+        """The last carried values and, with `stacks`, the trips' rows one below the other."""
         carried, stack = initial, [np.empty((0, self.columns), initial[-1].dtype)]
         for trip in itertools.count() if trips is None else range(trips):
             if tested and not carried[0]:
                 break
-            *carried, rows = step(trip, *carried)
-            stack.append(rows)
-        return [*carried, np.concatenate(stack)]
+            carried = step(trip, *carried)
+            if stacks:
+                stack.append(carried.pop())
+        return [*carried, np.concatenate(stack)] if stacks else carried
 
 
 def _wrapped(x: Value) -> Value:
@@ -194,7 +197,10 @@ class InGraph:
         return ops.cond(flag, then, otherwise)
 
     def loop(
-        self, step: Step, initial: Sequence[Value], trips: Index | None, tested: bool
+        self, step: Step, initial: list[Value], trips: Index | None, *, tested: bool, stacks: bool
     ) -> list[Value]:
-        *carried, stack = ops.loop(step, initial, trips=trips, tested=tested)
-        return [*carried, ops.reshape(stack, (stack.shape[0] * stack.shape[1], self.columns))]
+        results = ops.loop(step, initial, trips=trips, tested=tested)
+        if stacks:
+            count, height, _ = results[-1].shape
+            results[-1] = ops.reshape(results[-1], (count * height, self.columns))
+        return results

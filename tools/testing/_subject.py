@@ -14,10 +14,11 @@ from treadle.pipeline import Candidate, GraphPass, KernelPass, PlanPass, Schedul
 from treadle.pipeline._config import UNPACKAGED, Pipeline, PipelineSource, load_pipeline
 from treadle.pipeline._extensions import Pass, neighbours
 from treadle.pipeline._registry import Entry, registry
-from treadle.pipeline._runner import Event, title
+from treadle.pipeline._runner import Event, is_approximate, title
 from treadle.plugins.numpy._jit import Function
 from treadle.runtime._compiling._compiler import Compiler
 from treadle.schedule import Group
+from treadle.testing._control_flow import random_control_flow
 from treadle.testing._graphs import random_graph
 from treadle.testing._kernels import random_kernel
 from treadle.testing._sample import Sample
@@ -149,7 +150,12 @@ class Subject:
         on_kernels = isinstance(self.entry.item, KernelPass | Scheduler)
         for seed in seeds:
             compiler, suffix = self._compilers[seed % len(self._compilers)]
-            for make in (random_graph, random_kernel)[: 1 + on_kernels]:
+            makers: list[Callable[[int], Sample]] = [random_graph]
+            if on_kernels:
+                makers.append(random_kernel)
+            if seed % 5 == 4 and _suits_control_flow(compiler.runner.pipeline):
+                makers.append(random_control_flow)
+            for make in makers:
                 yield Trial(_case(make(seed)), compiler, f"{make.__name__}({seed}){suffix}", seed)
 
     def _other_candidates(self, trial: Trial, events: Sequence[Event]) -> Iterator[Trial]:
@@ -168,6 +174,15 @@ class Subject:
                 pipeline=attrs.evolve(runner.pipeline, schedulers=entries)
             )
             yield Trial(trial.case, compiler, f"{trial.origin}, candidate {skipped}", trial.seed)
+
+
+def _suits_control_flow(pipeline: Pipeline) -> bool:
+    """Those programs branch on their values, so no step may approximate. Their plans are trees."""
+    return not any(
+        is_approximate(entry)
+        or (isinstance(entry.item, PlanPass) and not entry.item.handles_control)
+        for entry in pipeline.passes + pipeline.schedulers
+    )
 
 
 def _case(program: Program, arguments: Sequence[Any] = ()) -> Case:

@@ -120,8 +120,8 @@ def require(mask: Mask, message: str, *, error: type[Exception] = ValueError) ->
     """Fail the call with a `CheckError` unless a mask on sizes holds, such as `below(i, n)`.
 
     For the call's own sizes that is decided now, under a guard. For run-time sizes the program
-    tests it before any kernel that uses them, so the ops that follow may rely on it. In the body
-    of a loop or a branch, it fails the call only if that body runs.
+    tests it before any kernel that uses them all, so the ops that follow may rely on it. In the
+    body of a loop or a branch, it fails the call only if that body runs.
     """
     failure = Failure(message, exception_name(error))
     for index in mask:

@@ -7,6 +7,7 @@ import pytest
 from treadle import InputError
 from treadle.pipeline._config import PipelineSource
 from treadle.runtime import Device
+from treadle.testing.conformance._control import ControlTests
 from treadle.testing.conformance._device import DeviceTests
 from treadle.testing.conformance._kernels import KernelTests
 from treadle.testing.conformance._memory import MemoryTests
@@ -16,7 +17,9 @@ from treadle.testing.conformance._target import Target
 from treadle.testing.conformance._types import TypeTests
 
 
-class BackendSuite(TypeTests, NumericsTests, ProgramTests, KernelTests, MemoryTests, DeviceTests):
+class BackendSuite(
+    TypeTests, NumericsTests, ProgramTests, ControlTests, KernelTests, MemoryTests, DeviceTests
+):
     """Subclass it under a name that starts with `Test`, and set `backend`."""
 
     backend: ClassVar[str]

@@ -8,9 +8,9 @@ import numpy as np
 import numpy.typing as npt
 import pytest
 
-from treadle import jit
+from treadle import compile, jit
 from treadle.diagnosis._case import Case
-from treadle.ir import Array, DType, Graph
+from treadle.ir import Array, DType, Graph, Input, nested_nodes
 from treadle.pipeline._config import PipelineSource
 from treadle.plugins.numpy._jit import Function
 from treadle.runtime import Device, Lowered
@@ -154,8 +154,28 @@ class Target:
         else:
             _build(self.compiler().lower(Case(graph, inputs, sizes).request()))
 
+    def check_sample(self, sample: Sample) -> None:
+        """Compare with the sample's `expected`, twice: a call may find what the last one left."""
+        if not self._has_types_of(sample.graph):
+            pytest.skip("the sample needs a type that the device lacks")
+        weights, given = {}, []
+        for value, array in zip(sample.graph.inputs, sample.inputs, strict=True):
+            if isinstance(value.node, Input) and value.node.fixed:
+                weights[value.node.label] = array.copy()
+            else:
+                given.append(array)
+        compiled = compile(sample.graph, weights=weights, **self.options())
+        if not self.runs:
+            return _build(compiled.lower(*given))
+        arguments = [array.copy() for array in given]
+        results = [*compiled(*arguments), *compiled(*arguments), *arguments]
+        assert sample.expected is not None
+        for got, wanted in zip(results, [*sample.expected, *sample.expected, *given], strict=True):
+            np.testing.assert_array_equal(got, wanted, strict=True)
+        return None
+
     def _has_types_of(self, graph: Graph) -> bool:
-        values = (value for node in graph.nodes for value in (*node.inputs, *node.outputs))
+        values = (value for node in nested_nodes(graph) for value in (*node.inputs, *node.outputs))
         return all(map(self.device.traits.has, {value.dtype for value in values}))
 
 

@@ -1,0 +1,56 @@
+"""Plans with loops, branches and run-time sizes, and their driver, for `tox -e sanitizers`."""
+
+import numpy as np
+import pytest
+from by_hand import Written
+from children import in_children
+from targets import DRIVEN, Target
+
+import treadle
+from treadle import ops
+from treadle.ir import DType, Graph, Input, Op, TensorType
+from treadle.plugins.cpu._bytecode import Bytecode
+from treadle.testing import random_control_flow
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.long] * (seed >= 4)) for seed in range(60)]
+)
+@pytest.mark.parametrize("pipeline", [None, DRIVEN], ids=["default", "driven"])
+def test_random_control_flow(seed, pipeline):
+    Target("cpu", pipeline).check_sample(random_control_flow(seed))
+
+
+def shrinking(extra):
+    """A loop whose kernel writes 9, 8 and 7 elements, and in its later trips `extra` more."""
+
+    def write(k, source, result):
+        with k.loop(9, stop=result.size + extra) as i:
+            k.store(result[i], k.load(source[0]))
+
+    def step(i, y):
+        return [ops.elementwise(Op.NEG, ops.view(y, [9 - i], lambda _: [0]))]
+
+    x = Input(TensorType(DType.FLOAT32, (9,))).output()
+    (result,) = ops.loop(step, [x], trips=3)
+    pipeline = {"passes": ["fuse", "plan-memory"], "schedulers": [Written(write)]}
+    run = treadle.compile(Graph((x,), (result,)), pipeline=pipeline)
+    return lambda: run(np.ones(9, np.float32))[0]
+
+
+def test_an_overrun_into_what_an_earlier_trip_used_is_caught(capfd):
+    assert shrinking(0)().tolist() == [1] * 7
+    assert in_children(shrinking(1)) == [1]
+    assert "ERROR: AddressSanitizer" in capfd.readouterr().err
+
+
+def test_an_overrun_of_the_drivers_own_tables_is_caught(capfd, monkeypatch):
+    real = Bytecode.__init__
+
+    def without_its_end(bytecode, *arguments):
+        real(bytecode, *arguments)
+        bytecode.code.pop()
+
+    monkeypatch.setattr(Bytecode, "__init__", without_its_end)
+    assert in_children(shrinking(0)) == [1]
+    assert "READ of size 8" in capfd.readouterr().err
