@@ -114,24 +114,21 @@ def _rotation(node: OnnxNode, spans: _Spans) -> Rotation | None:
     return Rotation.from_tables(node[7], node[8], positions, interleaved)
 
 
-def _visible(node: OnnxNode, spans: _Spans, scores: Value) -> tuple[Value, Value | None]:
-    """The scores after masking, and which queries have no key left, if any might."""
+def _visible(node: OnnxNode, spans: _Spans, scores: Value) -> Value:
+    """The scores after masking. A query in the padding sees what the last real one sees."""
     causal, window = node.attribute("causal", 1), node.attribute("local_window_size", -1)
-    if window >= 0 and not causal:
-        raise ModelError("local_window_size needs causal attention")
-
-    # The kernel tests each score, and a vector holds twice as many of these as of int64.
-    def by_query(positions: Value) -> Value:
-        return ops.expand_dims(ops.cast(positions, DType.INT32), [1, 3])
-
+    if window == 0 or (window > 0 and not causal):
+        raise ModelError("local_window_size must be -1, or positive and with causal attention")
+    last = ops.elementwise(Op.MIN, spans.positions, spans.last) if causal else spans.last
+    # The kernel tests each score, and a vector holds twice as many int32 as int64.
+    last = ops.expand_dims(ops.cast(last, DType.INT32), [1, 3])
     key = ops.cast(ops.arange(scores.shape[3]), DType.INT32)
-    last = by_query(ops.elementwise(Op.MIN, spans.positions, spans.last) if causal else spans.last)
-    scores = where(ops.broadcast_to(less_equal(key, last), scores.shape), scores, -math.inf)
-    if window < 0:
-        return scores, None
-    first = by_query(subtract(spans.positions, window - 1))
-    scores = where(ops.broadcast_to(less_equal(first, key), scores.shape), scores, -math.inf)
-    return scores, less(last, first)
+    tests = [less_equal(key, last)]
+    if window > 0:
+        tests.append(less(subtract(last, window), key))
+    for test in tests:
+        scores = where(ops.broadcast_to(test, scores.shape), scores, -math.inf)
+    return scores
 
 
 def _sinks(node: OnnxNode) -> Value | None:
@@ -169,12 +166,11 @@ def _group_query_attention(node: OnnxNode) -> list[Value]:
     scores = scaled_scores(node, queries, keys)
     if (cap := node.attribute("softcap", 0)) > 0:
         scores = ops.multiply(ops.elementwise(Op.TANH, ops.divide(scores, cap)), cap)
-    scores, empty = _visible(node, spans, with_bias(scores, bias))
+    scores = _visible(node, spans, with_bias(scores, bias))
     if sinks:
         is_key = less(ops.arange(spans.total + 1), size_value(spans.total))
         scores = where(is_key, scores, ops.along_axis(ops.cast(sinks, scores.dtype), 1, 4))
-    result = weighted(softmax(scores), values)
-    return [ops.merge_heads(where(empty, 0, result) if empty else result), *present]
+    return [ops.merge_heads(weighted(softmax(scores), values)), *present]
 
 
 CONVERTERS: dict[str, Callable[[OnnxNode], Any]] = {"GroupQueryAttention": _group_query_attention}

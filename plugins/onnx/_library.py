@@ -18,6 +18,15 @@ from treadle.plugins.onnx._reading._schemas import definition, fixed_definition,
 # For each, the input with the positions and the one whose rows they pick.
 _FROM_ZERO = {"RotaryEmbedding": (3, 1), "GroupedMatMul": (2, 1)}
 
+# How to export a model without an op that works on maps or strings.
+_NO_STRINGS = "encode categories as numbers before the model"
+_WAYS_OUT = {
+    "ai.onnx.ml.ZipMap": 'export with options={"zipmap": False} in skl2onnx, or zipmap=False for'
+    " LightGBM, which gives the probabilities as one array",
+    "ai.onnx.ml.CategoryMapper": _NO_STRINGS,
+    "ai.onnx.ml.DictVectorizer": _NO_STRINGS,
+}
+
 
 @attrs.frozen
 class Library:
@@ -55,6 +64,7 @@ class Library:
         for (op, caller), count in sorted(missing.items()):
             place = f" in {caller}" if caller else ""
             hint = f"; did you mean {by_case[op.lower()]!r}?" if op.lower() in by_case else ""
+            hint = f"; {_WAYS_OUT[op]}" if op in _WAYS_OUT else hint
             nodes = "1 node" if count == 1 else f"{count} nodes"
             listed.append(f"{op} ({nodes}{place}{hint})")
         if listed:

@@ -80,7 +80,9 @@ PLAIN = [
     OneNode("", "LayerNormalization", X, ROW, -ROW, epsilon=0.1),
     node("EmbedLayerNormalization", IDS, flags(2, 5), *TABLES, flags(2, 5), outputs=3),
     node("EmbedLayerNormalization", IDS, None, *TABLES[:2], None, ROW, ROW, outputs=2),
-    node("EmbedLayerNormalization", IDS, flags(2, 5), *TABLES, None, IDS[1:], epsilon=0.1),
+    node(
+        "EmbedLayerNormalization", IDS, flags(2, 5), *TABLES, None, IDS[1:], epsilon=0.1, outputs=2
+    ),
     node("RotaryEmbedding", normal(2, 5, 32), np.int64(IDS), COS, SIN),
     node("RotaryEmbedding", normal(2, 3, 5, 16), np.int64([4]), COS, SIN, interleaved=1),
     node(
@@ -161,7 +163,8 @@ MASKS = [
 def test_attention_with_each_mask(mask, causal):
     options = {"num_heads": 2, "unidirectional": causal, "mask_filter_value": -5.0}
     node("Attention", *PROJECTION, mask, **options).check()
-    node("MultiHeadAttention", X, X * 2, -X, None, mask, **options).check()
+    if np.shape(mask) != (4,):  # only the older op has starts
+        node("MultiHeadAttention", X, X * 2, -X, None, mask, **options).check()
 
 
 def test_attention_with_its_other_inputs():

@@ -48,7 +48,7 @@ FEATURES = [
     node("OneHotEncoder", np.float32([1.5, 0]), cats_int64s=[0, 1], zeros=0),
     node("FeatureVectorizer", X, normal(6, 2, 2), inputdimensions=[3, 6]),
     node("LabelEncoder", COUNTS, version=2, keys_int64s=[4, -2, 1], values_floats=floats(3)),
-    node("LabelEncoder", ODD, version=2, keys_floats=[np.nan, 0, 2], values_int64s=[5, 6, 7]),
+    node("LabelEncoder", ODD, version=4, keys_floats=[np.nan, 0, 2], values_int64s=[5, 6, 7]),
     node(
         "LabelEncoder",
         COUNTS * 50,
@@ -149,7 +149,7 @@ def test_tree_regressors(aggregate, targets):
     options = {
         "n_targets": targets,
         "aggregate_function": aggregate,
-        "base_values": floats(targets),
+        "base_values": floats(1) if targets == 1 else None,
     }
     node("TreeEnsembleRegressor", ODD, **forest("target", some_of(targets)), **options).check()
 
@@ -196,7 +196,7 @@ def test_the_ensemble_of_opset_5(aggregate, dtype):
     inner = [[1, 0, 2], [4, 4, 6], [7, 8, 10]], [[2, 1, 3], [5, 5, 7], [8, 9, 11]]
     node(
         "TreeEnsemble",
-        dtype(ODD),
+        dtype(np.where(COUNTS == 4, np.nan, COUNTS)),  # ONNX Runtime truncates for BRANCH_MEMBER
         version=5,
         tree_roots=[0, 3, 6],
         nodes_modes=tensor(np.uint8([6, 0, 1, 2, 3, 4, 5, 6, 0])),
@@ -207,7 +207,7 @@ def test_the_ensemble_of_opset_5(aggregate, dtype):
         nodes_trueleafs=[0, 1, 1] * 3,
         nodes_falseleafs=[0, 1, 1] * 3,
         nodes_missing_value_tracks_true=RANDOM.integers(2, size=9).tolist(),
-        membership_values=tensor(dtype([2, -2, 0, 0.5, np.nan, 1, np.nan])),
+        membership_values=tensor(dtype([2, -2, 0, 3, np.nan, 1, np.nan])),
         leaf_targetids=RANDOM.integers(2, size=12).tolist(),
         leaf_weights=tensor(dtype(normal(12))),
         n_targets=2,
@@ -231,7 +231,7 @@ def test_compiled_models_match(device):
 
 def test_tables_are_weights_and_travel_with_the_model():
     case = node("TreeEnsembleRegressor", ODD, n_targets=1, **forest("target", some_of(1), 30))
-    model = treadle.load(case.model, backend="reference")
+    model = case.load()
     assert len(str(model.lower(case.feeds).graph)) < 10_000
     (got,) = pickle.loads(pickle.dumps(model)).run({"x0": ODD[:1]}).values()
     np.testing.assert_allclose(got, case.expected()[0][:1], 1e-5)
