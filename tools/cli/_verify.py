@@ -101,7 +101,7 @@ def verify(
     finding, approximations = diagnosis.finding, diagnosis.approximations
     found: dict[str, Any] = {
         "ok": not (finding or unfinished),
-        "ops": len(case.graph.nodes),
+        "ops": case.ops,
         "timed_out": finding.timed_out if finding else bool(unfinished),
         "unchecked": front_end.title if front_end.unchecked else None,
         "approximations": list(map(attrs.asdict, approximations)),
@@ -164,7 +164,7 @@ def _as_json(finding: Finding) -> dict[str, Any]:
     return {
         "culprit": finding.culprit,
         "message": finding.message,
-        "shrunk_ops": len(graph.nodes),
+        "shrunk_ops": finding.case.ops,
         "graph": format_graph(graph),
     }
 

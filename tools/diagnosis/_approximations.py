@@ -9,6 +9,7 @@ kernels also run as they are just before and just after each approximate step:
 Across `==` two results must agree. Across `~~` their distance is the error that the step adds.
 """
 
+import collections
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -18,9 +19,12 @@ import numpy as np
 
 from treadle.diagnosis._case import Case
 from treadle.diagnosis._passes import after_graph_passes, required_passes, with_passes
+from treadle.diagnosis._regions import Sizes, all_nodes
 from treadle.diagnosis._results import Approximation, Fault
 from treadle.diagnosis._rounding import mismatch
-from treadle.ir import Array, For, Fused, Graph, Input, Kernel, Node, Value, evaluate_index
+from treadle.ir import Array, For, Fused, Graph, Input, Kernel, Node, Plan, evaluate_index
+from treadle.ir._graphs._control import in_order
+from treadle.ir._graphs._primitives import sizes_of
 from treadle.ir._kernels._children import FIELDS, children
 from treadle.pipeline import KernelPass
 from treadle.pipeline._compare import APPROXIMATION_LIMIT, excess, relative_error
@@ -78,9 +82,10 @@ class GroupwiseCheck:
     def __init__(self, case: Case, compiler: Compiler, tolerance: float) -> None:
         self._compiler, self._tolerance = compiler, tolerance
         self._passes = compiler.runner.passes(KernelPass)
-        self._sizes = dict(zip(case.graph.sizes, case.sizes, strict=True))
         self._groups: dict[Group, _Compiled] = {}
         self._nodes: dict[Node, _Compiled] = {}
+        self._origins: list[Node] = []
+        self._plan: Plan | None = None
         self._measured: dict[str, Approximation] = {}
         self._events: list[Event] = []
         watched = compiler.but(observe=self._events.append, placed=self._note_group)
@@ -89,7 +94,9 @@ class GroupwiseCheck:
         """Whether any approximate step changes this program."""
         self._events.clear()
         if not compiler.device.runs_graphs:
-            _, self._kernels = plan_graph(self._case.graph, watched.runner, lambda *_: None)
+            self._plan, self._kernels = plan_graph(
+                self._case.graph, watched.runner, lambda *_: None
+            )
         self.is_needed |= any(group.approximate_steps for group in self._groups.values())
 
     @property
@@ -100,14 +107,13 @@ class GroupwiseCheck:
     def fault(self, outputs: list[Array]) -> Fault | None:
         """What is wrong with these outputs of the whole program, or with any group."""
         try:
-            chained = self._case.walk(self._check_node)
+            chained = self._case.walk(self._check_node, shut=self._nodes)
         except _FaultError as found:
             fault: Fault = found.args[0]
             return fault
         # The plan copies some outputs with kernels of its own, which a pass may approximate too.
         copied = set(self._approximately_copied())
-        triples = zip(self._case.graph.outputs, chained, outputs, strict=True)
-        chained = [got if value in copied else want for value, want, got in triples]
+        chained = [outputs[k] if k in copied else want for k, want in enumerate(chained)]
         exact = self._case.unfused()
         if how := mismatch(exact, outputs, self._tolerance, baseline=chained):
             return Fault(None, how)
@@ -129,21 +135,30 @@ class GroupwiseCheck:
                     steps[count] = event.entry
             self._groups[group] = _Compiled(group, numbers, steps)
         self._nodes[node] = self._groups[group]
+        self._origins.append(node)
         self._events.clear()
 
-    def _approximately_copied(self) -> Iterator[Value]:
-        own = set(self._case.graph.nodes)
-        for node, compiled in self._nodes.items():
-            if node not in own and compiled.approximate_steps:
-                yield from node.inputs
+    def _approximately_copied(self) -> Iterator[int]:
+        """The positions of such outputs."""
+        if self._plan is None:
+            return
+        own = set(all_nodes(self._case.graph))
+        writers = {slot: one.origin for one in self._plan.launches for slot in one.written}
+        for position, (slot, _) in enumerate(self._plan.outputs):
+            if (origin := writers.get(slot)) is not None:
+                node = self._origins[origin]
+                if node not in own and self._nodes[node].approximate_steps:
+                    yield position
 
-    def _check_node(self, node: Node, operands: list[Array]) -> list[Array]:
+    def _check_node(self, node: Node, operands: Sequence[Array], sizes: Sizes) -> list[Array]:
         """The node's results as the device gives them. Wrong ones raise `_FaultError`."""
         if not (compiled := self._nodes.get(node)):
-            return self._case.apply(node, operands)
-        alone = self._alone(node, compiled.group, operands)
+            return [*map(np.asarray, node.evaluate(operands, sizes))]
+        alone = self._alone(node, compiled.group, operands, sizes)
         exact, baseline = alone.unfused(), None
-        cost = sum(self._interpreting_cost(self._kernels[k]) for k in compiled.kernel_numbers)
+        cost = sum(
+            self._interpreting_cost(self._kernels[k], sizes) for k in compiled.kernel_numbers
+        )
         is_small = cost <= _MOST_INTERPRETED
 
         def require_agreement(results: list[Array]) -> None:
@@ -175,15 +190,17 @@ class GroupwiseCheck:
             includes_backend=old.includes_backend or new.includes_backend,
         )
 
-    def _alone(self, node: Node, group: Group, operands: list[Array]) -> Case:
+    def _alone(self, node: Node, group: Group, operands: Sequence[Array], sizes: Sizes) -> Case:
         """The group as a program. Weights become arguments, so that equal groups share a build."""
         if not isinstance(node, Fused):
             given = dict(zip(node.inputs, operands, strict=True))
             node = Fused(group.graph, body_of(node).inputs)
             operands = [given[value] for value in node.inputs]
         inputs = tuple(Input(value.type).output() for value in node.inputs)
-        graph = Graph(inputs, node.with_inputs(inputs).outputs, self._case.graph.sizes)
-        return Case(graph, tuple(np.asarray(a, order="C") for a in operands), self._case.sizes)
+        used = in_order(sizes_of(node).intersection(sizes))
+        graph = Graph(inputs, node.with_inputs(inputs).outputs, used)
+        arrays = tuple(np.asarray(array, order="C") for array in operands)
+        return Case(graph, arrays, tuple(sizes[size] for size in used))
 
     def _run(self, compiled: _Compiled, alone: Case, count: int, *, interpret: bool) -> list[Array]:
         """The group's results after the first `count` kernel passes."""
@@ -196,18 +213,21 @@ class GroupwiseCheck:
             compiled.builds[count, device.name] = compiler.compile(alone.request())
         return compiled.builds[count, device.name](alone.arrays, alone.sizes)
 
-    def _interpreting_cost(self, kernel: Kernel) -> int:
+    def _interpreting_cost(self, kernel: Kernel, sizes: Sizes) -> int:
+        # Groups that differ only in their sizes share a kernel, which has those of the first.
+        known = collections.defaultdict(lambda: max(sizes.values(), default=1), sizes)
+
         def statements_run(block: Sequence[object]) -> int:
             count = len(block)
             for statement in block:
                 inner = statements_run(children(statement, FIELDS[type(statement)].blocks))
                 if isinstance(statement, For):
-                    inner *= evaluate_index(statement.var.extent, self._sizes)
+                    inner *= evaluate_index(statement.var.extent, known)
                 count += inner
             return count
 
         extents = (var.extent for var in kernel.groups + kernel.threads)
-        threads = math.prod(evaluate_index(extent, self._sizes) for extent in extents)
+        threads = math.prod(evaluate_index(extent, known) for extent in extents)
         return int(statements_run(kernel.body) * (threads + _THREADS_PER_START))
 
 

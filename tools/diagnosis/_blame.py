@@ -9,8 +9,9 @@ from treadle.diagnosis._budget import Budget
 from treadle.diagnosis._case import Case
 from treadle.diagnosis._passes import after_graph_passes, required_passes, with_passes
 from treadle.diagnosis._trials import device_fault
-from treadle.ir import Constant, Graph, Node, View, fixed_values
+from treadle.ir import BindSize, Constant, Control, Graph, Node, View, fixed_values
 from treadle.pipeline import KernelPass, PlanPass, digest
+from treadle.pipeline._planning._lowering import is_scheduled_whole
 from treadle.pipeline._planning._planner import body_of
 from treadle.pipeline._registry import Entry
 from treadle.pipeline._runner import title
@@ -63,7 +64,7 @@ class Search:
         if not found:
             yield Suspect(_NO_STEP)
             return
-        node, alone = found
+        node, alone = self._innermost(*found)
         group = None if isinstance(node, Scheduled) else alone.unfused()
         yield Suspect(self._scheduler(node), group)
         self._budget.listener.stage("Trying the wrong group with fewer passes")
@@ -81,10 +82,27 @@ class Search:
         for number, node in enumerate(nodes, 1):
             self._budget.listener.stage(f"Trying group {number} of {len(nodes)} by itself")
             self._budget.check()
-            alone = fused.part([node], node.outputs)
-            if self._fails(alone, self._kernel_passes + self._plan_passes):
+            alone = fused.part([node], node.outputs, self._budget)
+            if alone and self._fails(alone, self._kernel_passes + self._plan_passes):
                 return node, alone
         return None
+
+    def _is_driven(self, node: Node) -> bool:
+        """Whether it is a region with groups of its own, and not one kernel."""
+        context = self._compiler.runner.context
+        return isinstance(node, Control) and not is_scheduled_whole(node, context)
+
+    def _innermost(self, node: Node, alone: Case) -> tuple[Node, Case]:
+        """The group in a wrong region that is wrong by itself, or else that region."""
+        (region,) = alone.graph.nodes
+        if isinstance(region, Control) and self._is_driven(node):
+            for run in alone.inside(region, self._budget):
+                self._budget.listener.stage(f"Trying the body of a {region.name} by itself")
+                if self._fails(run, self._kernel_passes + self._plan_passes):
+                    distinct, repeated = _groups(run.graph)
+                    if found := self._wrong_group(run, distinct + repeated):
+                        return self._innermost(*found)
+        return node, alone
 
     def _wrong_pass(self, case: Case) -> str | None:
         """The plan or kernel pass whose addition makes the case wrong, if it is right without."""
@@ -106,6 +124,8 @@ class Search:
     def _scheduler(self, node: Node) -> str:
         if isinstance(node, Scheduled):
             return "the function's own schedule"
+        if self._is_driven(node):
+            return _NO_STEP
         body = body_of(node)
         group = Group(body, fixed_values(body))
         return title("scheduler", self._compiler.runner.chosen_scheduler(group))
@@ -116,7 +136,7 @@ def _groups(graph: Graph) -> tuple[list[Node], list[Node]]:
     distinct: dict[str, Node] = {}
     repeated = []
     for node in graph.nodes:
-        if isinstance(node, Constant) or (isinstance(node, View) and node.is_reshape):
+        if isinstance(node, Constant | BindSize) or (isinstance(node, View) and node.is_reshape):
             continue  # no kernel is made for these
         if distinct.setdefault(digest((graph.sizes, body_of(node))), node) is not node:
             repeated.append(node)

@@ -2,12 +2,36 @@
 
 import functools
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Container, Sequence
 
 import attrs
 import numpy as np
 
-from treadle.ir import Array, Fused, Graph, Input, Node, Value, fixed_values
+from treadle import IRError
+from treadle.diagnosis._budget import Budget
+from treadle.diagnosis._regions import (
+    Sizes,
+    Step,
+    all_nodes,
+    bodies_of,
+    rewrite_all,
+    spied,
+    stepped,
+)
+from treadle.ir import (
+    Array,
+    Control,
+    Fused,
+    Graph,
+    Input,
+    Node,
+    Size,
+    Value,
+    fixed_values,
+    sizes_in,
+)
+from treadle.ir._graphs._control import in_order
+from treadle.ir._verify import verify_graph
 from treadle.pipeline._weight_reader import WeightReader
 from treadle.runtime._compiling._compiler import Request
 from treadle.runtime._running._weights import Weights
@@ -38,18 +62,27 @@ class Case:
         """For the graph passes that read their values."""
         return WeightReader(dict(enumerate(self.arrays)))
 
-    def evaluate(self, graph: Graph) -> list[Array]:
-        """The outputs of a graph with the same inputs, according to NumPy."""
-        results = graph.evaluate(self.arrays, dict(zip(graph.sizes, self.sizes, strict=True)))
-        return [np.asarray(result, order="C") for result in results]
+    @functools.cached_property
+    def ops(self) -> int:
+        return sum(1 for _ in all_nodes(self.graph))
 
-    def apply(self, node: Node, operands: Sequence[Array]) -> list[Array]:
-        sizes = dict(zip(self.graph.sizes, self.sizes, strict=True))
-        return [np.asarray(result) for result in node.evaluate(operands, sizes)]
+    @property
+    def _known(self) -> dict[Size, int]:
+        return dict(zip(self.graph.sizes, self.sizes, strict=True))
 
-    def walk(self, step: Callable[[Node, list[Array]], list[Array]]) -> list[Array]:
-        """The outputs, where `step` gives each node's results from its operands."""
-        return self.graph._walk(self.arrays, step)
+    def evaluate(self, graph: Graph, budget: Budget | None = None) -> list[Array]:
+        """The outputs of a graph with the same inputs, according to NumPy.
+
+        A loop may take any time, so the budget can cut a graph with regions off.
+        """
+        sizes = dict(zip(graph.sizes, self.sizes, strict=True))
+        if budget and any(map(bodies_of, graph.nodes)):
+            graph = stepped(graph, watch=lambda *_: budget.check())
+        return [np.asarray(result, order="C") for result in graph.evaluate(self.arrays, sizes)]
+
+    def walk(self, step: Step, shut: Container[Node] = ()) -> list[Array]:
+        """The outputs, where `step` computes each node, and each region in `shut` as a whole."""
+        return stepped(self.graph, step, shut=shut).evaluate(self.arrays, self._known)
 
     @functools.cached_property
     def reference(self) -> tuple[list[Array], float]:
@@ -71,11 +104,16 @@ class Case:
 
     def unfused(self) -> "Case":
         """The same program, with the ops of each group in the group's place."""
-        graph = self.graph.rewrite(lambda n: n.decompose() if isinstance(n, Fused) else None)
+        graph = rewrite_all(self.graph, lambda n: n.decompose() if isinstance(n, Fused) else None)
         return attrs.evolve(self, graph=graph)
 
-    def part(self, nodes: Collection[Node], outputs: Sequence[Value] | None = None) -> "Case":
-        """These nodes alone. What they read from the others comes in with the value that it had."""
+    def part(
+        self, nodes: Collection[Node], outputs: Sequence[Value] | None, budget: Budget
+    ) -> "Case | None":
+        """These nodes alone. What they read from the others comes in with the value that it had.
+
+        So does a run-time size. There is no such part if it would also bind that size itself.
+        """
         graph, kept = self.graph, set(nodes)
         if outputs is None:
             read = {v for node in graph.nodes if node not in kept for v in node.inputs}
@@ -88,5 +126,37 @@ class Case:
         inputs = [
             v if isinstance(v.node, Input) else Input(v.type, v in fixed).output() for v in sources
         ]
-        cut = Graph(sources, tuple(outputs), graph.sizes).rewrite(lambda _: None, inputs)
-        return Case(cut, tuple(self.evaluate(attrs.evolve(graph, outputs=sources))), self.sizes)
+        used = frozenset[Size]().union(*(sizes_in(e) for v in sources for e in v.shape))
+        found = [v for node in graph.nodes if isinstance(node, Control) for v in node.outputs]
+        witnesses = {e: v for v in found for e in v.shape if e in used and e not in graph.sizes}
+        bound = in_order(used.intersection(witnesses))
+        cut = Graph(sources, tuple(outputs), graph.sizes + bound).rewrite(lambda _: None, inputs)
+        try:
+            verify_graph(cut)
+        except IRError:
+            return None
+        wanted = (*sources, *(witnesses[size] for size in bound))
+        arrays = self.evaluate(attrs.evolve(graph, outputs=wanted), budget)
+        pairs = zip(bound, arrays[len(sources) :], strict=True)
+        lengths = (array.shape[witnesses[size].shape.index(size)] for size, array in pairs)
+        return Case(cut, tuple(arrays[: len(sources)]), (*self.sizes, *lengths))
+
+    def inside(self, region: Control, budget: Budget) -> list["Case"]:
+        """The body of one of the graph's regions as a case, for a few of the times that it runs.
+
+        Of a loop's trips, those are 0, 1, 2, 4, 8 and so on, and the last.
+        """
+        operands = self.evaluate(attrs.evolve(self.graph, outputs=region.inputs), budget)
+        runs: list[Case] = []
+        count = 0
+
+        def hear(body: Graph, inputs: Sequence[Array], sizes: Sizes) -> None:
+            nonlocal count
+            if (count - 1).bit_count() > 1:  # the trip before this one is kept only as the last
+                runs.pop()
+            arrays = tuple(np.asarray(array, order="C") for array in inputs)
+            runs.append(Case(body, arrays, tuple(sizes[size] for size in body.sizes)))
+            count += 1
+
+        spied(region, hear, lambda *_: budget.check()).evaluate(operands, self._known)
+        return [*runs[:2], *reversed(runs[2:])]

@@ -12,6 +12,7 @@ from treadle.diagnosis._case import Case
 from treadle.diagnosis._front_end import FrontEnd
 from treadle.diagnosis._isolation import within
 from treadle.diagnosis._passes import after_graph_passes
+from treadle.diagnosis._regions import all_nodes
 from treadle.diagnosis._results import Approximation, Fault
 from treadle.diagnosis._shrink import recurrence, shrink
 from treadle.diagnosis._trials import device_fault, final_graph_fault, graph_fault, op_fault
@@ -74,7 +75,7 @@ def diagnose(
     compiler.device.require_hardware()
     listener, fault = budget.listener, None
     listener.approximations.clear()
-    if any(map(foreign_op, case.graph.nodes)):
+    if any(map(foreign_op, all_nodes(case.graph))):
         listener.stage("Checking the ops of plugins")
         fault = op_fault(case, tolerance, budget)
     if not fault:
@@ -167,13 +168,12 @@ class _Investigation:
 
     def _shrink(self, budget: Budget) -> None:
         def trial(smaller: Case) -> Fault | None:
-            sizes = len(self.case.graph.nodes), len(smaller.graph.nodes)
-            budget.listener.stage("Shrinking from {} ops to {}".format(*sizes))
+            budget.listener.stage(f"Shrinking from {self.case.ops} ops to {smaller.ops}")
             if found := self._recurs(smaller, budget):
                 self.case, self.fault = smaller, found
             return found
 
-        if self.group and len(self.group.graph.nodes) < len(self.case.graph.nodes):
+        if self.group and self.group.ops < self.case.ops:
             trial(self.group)
         shrink(self.case, self.fault, trial, budget.remaining)
 
@@ -219,6 +219,6 @@ def _winners(case: Case, runner: Runner, tuning: Tuning) -> tuple[Winner, ...]:
         graph = after_graph_passes(case, runner).graph
     except TreadleError:  # the fault comes before any group is scheduled
         return ()
-    bodies = (body_of(node) for node in graph.nodes if not isinstance(node, Constant))
+    bodies = (body_of(node) for node in all_nodes(graph) if not isinstance(node, Constant))
     found = {id(winner): winner for body in bodies for winner in tuning.of(body, runner.traits)}
     return tuple(found.values())

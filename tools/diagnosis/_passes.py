@@ -8,11 +8,12 @@ from treadle import InputError, PipelineError
 from treadle.diagnosis._case import Case
 from treadle.ir import Graph, Kernel, format_graph, format_kernel
 from treadle.ir._verify import verify_graph, verify_kernel
-from treadle.pipeline import GraphPass, decompose_unaccepted
+from treadle.pipeline import GraphPass
 from treadle.pipeline._config import _entry
 from treadle.pipeline._document import Part
 from treadle.pipeline._extensions import level_of
 from treadle.pipeline._planning._planner import plan_graph
+from treadle.pipeline._planning._regions import as_planned
 from treadle.pipeline._registry import Entry
 from treadle.pipeline._runner import Runner, blaming
 from treadle.pipeline._weight_reader import WeightReader
@@ -40,7 +41,7 @@ def after_graph_passes(case: Case, runner: Runner) -> Case:
     graph = case.graph
     for entry in runner.passes(GraphPass):
         graph = runner.run_pass(entry, graph, case.weights)
-    return attrs.evolve(case, graph=decompose_unaccepted(graph, runner.context))
+    return attrs.evolve(case, graph=as_planned(graph, runner.context))
 
 
 def level(entry: Entry) -> str:

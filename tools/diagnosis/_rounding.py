@@ -1,13 +1,27 @@
 """Tell a wrong result from rounding that the program magnifies, as a sum that cancels does."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from treadle import InputError, ops
+from treadle.diagnosis._budget import Budget, OutOfTimeError
 from treadle.diagnosis._case import Case
-from treadle.ir import Array, Check, Constant, DType, Gather, Map, Node, Op, Reduce, View
+from treadle.diagnosis._regions import Sizes, bodies_of
+from treadle.ir import (
+    Array,
+    Check,
+    Constant,
+    DType,
+    Gather,
+    Map,
+    Node,
+    Op,
+    Reduce,
+    Update,
+    View,
+    is_run_time,
+)
 from treadle.pipeline._compare import difference
 
 _NEVER_ROUND = {Op.MIN, Op.MAX, Op.NEG, Op.ABS, Op.SELECT, Op.FLOOR, Op.CEIL, Op.RINT}
@@ -16,7 +30,9 @@ _RUNS = 8
 _STEPS = 8  # of a float, by which an operand or a result is moved at most
 _MARGIN = 4  # times the largest change in any run, by which an element may be off
 _PLENTY = 64  # elements that moved, with which one run tells how far they can
+_SLOWDOWN = 100  # times the reference's time, at which a run with loops counts as endless
 _HOPELESS = 100  # times the largest change so far, at which more runs will not explain an error
+_BY_ROUNDING = ". Rounding alone changes this output too, so the program may be the cause"
 
 
 def mismatch(
@@ -36,14 +52,19 @@ def mismatch(
     """
     expected = results(case.expected) if baseline is None else baseline
     how = difference(expected, actual, tolerance)
-    if not how or [(a.dtype, a.shape) for a in actual] != [(a.dtype, a.shape) for a in expected]:
-        return how
+    if not how:
+        return None
+    if _types(actual) != _types(expected):
+        may_vary = any(is_run_time(e) for value in case.graph.outputs for e in value.shape)
+        runs = map(results, _shaken_runs(case, tolerance)) if may_vary else ()
+        return how + _BY_ROUNDING if any(_types(run) != _types(expected) for run in runs) else how
     if any(map(_differ_in_finiteness, expected, actual)):
         return how  # no spread below is infinite, so the runs could not excuse it
     with np.errstate(all="ignore"):
         errors, reference = list(map(_distance, expected, actual)), results(case.expected)
         spreads, rest = [np.zeros(array.shape) for array in expected], actual
-        for run, shaken in enumerate(map(results, _shaken_runs(case, tolerance)), 1):
+        runs = map(results, _shaken_runs(case, tolerance))
+        for run, shaken in enumerate((one for one in runs if _types(one) == _types(reference)), 1):
             changes = (np.nan_to_num(d, posinf=0) for d in map(_distance, reference, shaken))
             spreads = list(map(np.maximum, spreads, changes))
             rest = [
@@ -60,9 +81,13 @@ def mismatch(
     for want, got, spread in zip(expected, rest, spreads, strict=True):
         if difference([want], [got], tolerance):
             if spread.any() and not _is_float(want):
-                how += ". Rounding alone changes this output too, so the program may be the cause"
+                how += _BY_ROUNDING
             break
     return how
+
+
+def _types(arrays: Sequence[Array]) -> list[object]:
+    return [(array.dtype, array.shape) for array in arrays]
 
 
 def _is_float(array: Array) -> bool:
@@ -83,7 +108,7 @@ def _largest(arrays: list[Array]) -> float:
 
 def _rounds(node: Node) -> bool:
     match node:
-        case View() | Gather() | Check() | Constant() | ops.Concat():
+        case View() | Gather() | Check() | Constant() | Update() | ops.Concat():
             return False
         case Map(op):
             return op not in _NEVER_ROUND
@@ -94,19 +119,26 @@ def _rounds(node: Node) -> bool:
 
 def _shaken_runs(case: Case, tolerance: float) -> Iterator[list[Array]]:
     """The reference with its last bits moved. That is too little to fail a tame program."""
-    random = np.random.default_rng(0)
+    random, has_regions = np.random.default_rng(0), any(map(bodies_of, case.graph.nodes))
 
-    def step(node: Node, operands: list[Array]) -> list[Array]:
-        if not _rounds(node):
-            return case.apply(node, operands)
-        if not isinstance(node, Map):  # it may add its operands up in any order
+    def step(node: Node, operands: Sequence[Array], sizes: Sizes) -> Sequence[Array]:
+        if has_regions:
+            patience.check()
+        rounds = _rounds(node)
+        if rounds and not isinstance(node, Map):  # it may add its operands up in any order
             operands = [_shaken(array, salt, tolerance) for array in operands]
-        return [_shaken(array, salt, tolerance) for array in case.apply(node, operands)]
+        results = map(np.asarray, node.evaluate(operands, sizes))
+        return [_shaken(array, salt, tolerance) if rounds else array for array in results]
 
     for _ in range(_RUNS):
         salt = random.integers(2**63, dtype=np.uint64) * np.uint64(2) + np.uint64(1)
-        with contextlib.suppress(InputError):  # a moved float may give an index out of range
+        patience = Budget().at_most(1 + _SLOWDOWN * case.reference_seconds)
+        try:
             yield case.walk(step)
+        except InputError:  # a moved float may give an index out of range
+            continue
+        except OutOfTimeError:  # it may also keep a loop from converging
+            return
 
 
 def _shaken(array: Array, salt: np.uint64, tolerance: float) -> Array:

@@ -1,26 +1,44 @@
 """Run a case through part of a compiler, and say what goes wrong."""
 
 import signal
+import time
 from collections.abc import Callable
 
 import attrs
 
-from treadle import InputError, PipelineError, TreadleError, UnsupportedError
+from treadle import InputError, IRError, PipelineError, TreadleError, UnsupportedError
 from treadle.diagnosis._approximations import GroupwiseCheck, added_error, too_inexact
-from treadle.diagnosis._budget import Budget
+from treadle.diagnosis._budget import Budget, OutOfTimeError
 from treadle.diagnosis._case import Case
 from treadle.diagnosis._foreign_ops import check_foreign_ops
 from treadle.diagnosis._isolation import CrashError, Report, in_a_child, in_a_thread, within
+from treadle.diagnosis._regions import all_nodes
 from treadle.diagnosis._results import Approximation, Fault
 from treadle.diagnosis._rounding import mismatch
 from treadle.ir import Array, Graph, Input
 from treadle.pipeline import GraphPass, digest
 from treadle.pipeline._compare import difference
+from treadle.pipeline._registry import foreign_op
 from treadle.pipeline._runner import blaming, culprit_of, is_approximate, title
 from treadle.runtime._compiling._compiler import Compiler
 
 # A run counts as endless after this long, plus so many runs of the reference.
 _PATIENCE_SECONDS, _REFERENCE_RUNS = 30.0, 200
+
+
+def _patience(case: Case) -> float:
+    return _PATIENCE_SECONDS + _REFERENCE_RUNS * case.reference_seconds
+
+
+def _changed(case: Case, graph: Graph) -> Case:
+    """The case with the graph that a pass has made, evaluated, unless that would never end."""
+    changed, budget = attrs.evolve(case, graph=graph), Budget().at_most(_patience(case))
+    start = time.monotonic()
+    try:
+        changed.adopt_reference((changed.evaluate(graph, budget), time.monotonic() - start))
+    except OutOfTimeError:
+        raise IRError("a loop no longer ends") from None
+    return changed
 
 
 def op_fault(case: Case, tolerance: float, budget: Budget) -> Fault | None:
@@ -40,12 +58,13 @@ def final_graph_fault(
             graph = runner.run_pass(entry, graph, case.weights)
             if entry.owner != "treadle":
                 try:
-                    check_foreign_ops(attrs.evolve(case, graph=graph), tolerance)
+                    if any(map(foreign_op, all_nodes(graph))):
+                        check_foreign_ops(_changed(case, graph), tolerance)
                 except Exception as error:  # the op may be right, and the pass wrong
                     return Fault(None, str(error), True)
         report("evaluating their result")
         try:
-            how = mismatch(case, case.evaluate(graph), tolerance)
+            how = mismatch(case, _changed(case, graph).expected, tolerance)
         except Exception as error:
             how = f"{type(error).__name__}: {error}"
         return Fault(None, f"after the graph passes, {how}", True) if how else None
@@ -79,8 +98,8 @@ def _first_graph_fault(
         graph, renamed = (runner.run_pass(entry, g, case.weights) for g in (graph, renamed))
         earlier, key = key, digest(graph)
         if key != earlier:
-            changed = attrs.evolve(case, graph=graph)
             with blaming("pass", entry):
+                changed = _changed(case, graph)
                 if is_approximate(entry):
                     error, how = added_error(reference, outputs, changed.expected, tolerance)
                     if how:
@@ -116,8 +135,7 @@ def device_fault(case: Case, compiler: Compiler, tolerance: float, budget: Budge
     has_alarm = device.survives_fork and not (is_interpreter or device.emulated)  # those are slow
 
     def trial(report: Report) -> Fault | None:
-        patience = _PATIENCE_SECONDS + _REFERENCE_RUNS * case.reference_seconds
-        request = case.request()
+        patience, request = _patience(case), case.request()
         try:
             report(f"compiling for {device.name}")
             runnable = compiler.compile(request)

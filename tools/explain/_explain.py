@@ -8,7 +8,6 @@ import attrs
 from treadle.explain._passes import format_note, report_passes
 from treadle.explain._plan import report_steps
 from treadle.explain._record import Recording, record
-from treadle.explain._regions import Sources
 from treadle.explain._report import (
     Boundary,
     GroupReport,
@@ -18,6 +17,7 @@ from treadle.explain._report import (
     Report,
     StepReport,
 )
+from treadle.explain._sources import Sources
 from treadle.ir import (
     Barrier,
     Constant,

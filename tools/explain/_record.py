@@ -9,8 +9,8 @@ import attrs
 
 from treadle import BackendError
 from treadle.explain._misses import CacheState, cache_state
-from treadle.explain._regions import as_planned, walk_planned
 from treadle.ir import Graph, HostCall, Kernel, Node
+from treadle.pipeline._planning._regions import as_planned, walk_planned
 from treadle.pipeline._runner import Event
 from treadle.runtime._cache import read_entry
 from treadle.runtime._compiling._compiler import Compiler, Request

@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 
 from treadle import BackendError
-from treadle.diagnosis._watching import watched
+from treadle.diagnosis._regions import stepped
 from treadle.explain._record import record
 from treadle.ir import (
     Array,
@@ -116,7 +116,7 @@ def _operands(
             raise _ReachedError
 
     with contextlib.suppress(_ReachedError):
-        request.evaluate(watched(graph, watch))
+        request.evaluate(stepped(graph, watch=watch))
     operands = node.operands if isinstance(node, Fused) else body_of(node).inputs
     return [np.array(found[value], order="C") for value in operands] if found else None
 
