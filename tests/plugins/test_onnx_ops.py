@@ -247,7 +247,7 @@ def test_elementary_functions_are_within_four_ulp(target):
         ("Einsum", [], {"equation": "ii"}, InputError, "no diagonal"),
         ("Einsum", [], {"equation": "ij->k"}, InputError, "label"),
         ("Cast", [], {"to": 17}, UnsupportedError, "FLOAT8E4M3FN"),
-        ("Dropout", [0.5, np.True_], {}, UnsupportedError, "training mode"),
+        ("Dropout", [1.5, np.True_], {}, InputError, "ratio of a Dropout"),
     ],
 )
 def test_bad_operands_are_named(op, constants, attributes, error, message):
