@@ -4,7 +4,8 @@ The result inherits its base's memory, so the kernel must not read an element of
 another of its iterations writes. If it might, a first kernel stores the new values aside.
 """
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Mapping, Sequence
 
 from treadle.ir import (
     Access,
@@ -17,24 +18,32 @@ from treadle.ir import (
     KernelBuilder,
     Load,
     Scatter,
+    Shape,
     Traits,
     Update,
     Value,
     Var,
     View,
+    at_least,
     below,
     ceil_div,
     flatten,
     nonnegative,
+    product,
     reindex,
+    simplify_mask,
+    sizes_in,
+    stride,
     substitute,
     tile_size,
+    unflatten,
     variables,
 )
-from treadle.plugins.elementwise._elementwise import fill
+from treadle.plugins.elementwise._elementwise import fill, rebind
 from treadle.schedule import Element, Elements, Group, Provider, vector_loop
 
 _CHUNK = 8192  # elements in a CPU group, to repay claiming it
+_ROWS = 8  # in a CPU group, if their length is not known
 _THREADS = 256
 
 
@@ -61,6 +70,9 @@ def update_kernels(group: Group, node: Update, traits: Traits) -> list[Kernel]:
     if source is None:
         kernels += fill(group, result, node.base, traits)
     elif _is_safe_in_place(group, node, source):
+        if _is_whole(node) and source.shape == result.shape:  # an elementwise kernel, in place
+            whole = fill(group, result, node.value, traits)
+            return [rebind(kernel, {group.sources[source]: result}) for kernel in whole]
 
         def from_result(element: Element) -> Expr:
             at = reindex(element.indices, source.shape, result.shape)
@@ -97,38 +109,86 @@ def _is_safe_in_place(group: Group, node: Update, source: Value) -> bool:
     return True
 
 
+def _is_whole(node: Update) -> bool:
+    """Whether each element of the value goes to its own place in the base."""
+    shape = node.base.shape
+    return node.value.shape == shape and flatten(node.indices, shape) == flatten(node.axes, shape)
+
+
+def _bounds(node: Update) -> list[Index]:
+    """That the indices stay inside their axes, where the race checker might not see it.
+
+    An update promises this, but a slice of a symbolic axis hides it in minima and quotients.
+    """
+    conditions: list[Index] = []
+    for index, extent in list(zip(node.indices, node.base.shape, strict=True))[1:]:
+        if sizes_in(index) or sizes_in(extent) or any(sizes_in(v.extent) for v in variables(index)):
+            conditions += at_least(index, 0) + below(index, extent)
+    return conditions
+
+
+def _runs(group: Group, node: Update) -> list[Shape]:
+    """The value's shape, cut into runs of axes that are evenly spaced in every array."""
+    domain = group.domain_of((node.value,))
+    own = dict(zip(node.axes, domain.dimensions, strict=True))
+    target = flatten(node.indices, node.base.shape)
+    indices = [substitute(index, own) for index in (target, *_bounds(node))]
+    indices += group.offsets(domain)
+    indices += [condition for element in domain.elements for condition in element.mask]
+    runs: list[Shape] = []
+    outer = None
+    for inner in (var for var in domain.dimensions if var.extent != 1):
+        steps = [stride(index, inner) for index in indices]
+        if outer is not None and all(
+            step is not None and stride(index, outer) == step * inner.extent
+            for index, step in zip(indices, steps, strict=True)
+        ):
+            runs[-1] += (inner.extent,)
+        else:
+            runs.append((inner.extent,))
+        outer = inner
+    return runs or [()]
+
+
+def _tiles(extents: Sequence[Index], elements: int, *, fills_up: bool) -> list[int]:
+    """The sides of a tile of about so many elements, with the last axes as long as they can be.
+
+    With `fills_up`, a last axis of unknown length leaves room for a few rows all the same.
+    """
+    tiles: list[int] = []
+    for extent in reversed(extents):
+        tiles.insert(0, tile_size(extent, elements))
+        elements = max(1, elements // tiles[0])
+        if fills_up and len(tiles) == 1 and not isinstance(extent, int):
+            elements = _ROWS
+    return tiles
+
+
 def _write(
     group: Group, node: Update, providers: Mapping[Value, Provider], traits: Traits
 ) -> Kernel:
-    """Each axis keeps a variable of its own, so that the indices need no division."""
-    builder, shape = KernelBuilder("update"), node.value.shape
-    *leading, rows, columns = (1, 1, *(extent for extent in shape if extent != 1))
-    planes = [builder.group(extent) for extent in leading]
-
-    def store(row: Index, column: Index) -> None:
-        moving = [*planes, row, column][2:]
-        at = tuple(0 if extent == 1 else moving.pop(0) for extent in shape)
+    """Each run of axes keeps a variable of its own, so that the offsets need no division."""
+    builder, runs = KernelBuilder("update"), _runs(group, node)
+    extents, on_gpu = [product(run) for run in runs], traits.device_class is DeviceClass.GPU
+    elements = min(_THREADS, traits.max_threads) if on_gpu else _CHUNK
+    tiles = _tiles(extents, elements, fills_up=not on_gpu)
+    sides = list(zip(extents, tiles, strict=True))
+    starts = [builder.group(ceil_div(extent, tile)) * tile for extent, tile in sides]
+    moving: list[Index] = []
+    with contextlib.ExitStack() as nest:
+        for run, start, (extent, tile) in zip(runs, starts, sides, strict=True):
+            if on_gpu:
+                step = builder.thread(tile)
+            elif len(moving) + len(run) < sum(map(len, runs)):
+                step = nest.enter_context(builder.loop(tile, stop=extent - start))
+            else:
+                lanes = tile_size(tile, group.lanes(traits))
+                step = nest.enter_context(vector_loop(builder, tile, lanes, stop=extent - start))
+            nest.enter_context(builder.when(below(start + step, extent)))
+            moving += unflatten(start + step, run)
+        at = tuple(0 if extent == 1 else moving.pop(0) for extent in node.value.shape)
+        own = dict(zip(node.axes, at, strict=True))
+        nest.enter_context(builder.when(simplify_mask(_bounds(node), own)))
         value = Elements(builder, providers).get(node.value, at)
         builder.store(group.results[node.output()][_written(node, at)], value)
-
-    if traits.device_class is DeviceClass.GPU:
-        most = min(_THREADS, traits.max_threads)
-        across = tile_size(columns, most)
-        down = tile_size(rows, most // across)
-        row = builder.group(ceil_div(rows, down)) * down + builder.thread(down)
-        column = builder.group(ceil_div(columns, across)) * across + builder.thread(across)
-        with builder.when(below(row, rows) + below(column, columns)):
-            store(row, column)
-        return builder.finish()
-    width = tile_size(columns, _CHUNK)
-    height = tile_size(rows, _CHUNK // width if isinstance(columns, int) else 8)
-    top = builder.group(ceil_div(rows, height)) * height
-    left = builder.group(ceil_div(columns, width)) * width
-    lanes = tile_size(width, group.lanes(traits))
-    with (
-        builder.loop(height, stop=rows - top) as i,
-        builder.when(below(top + i, rows)),
-        vector_loop(builder, width, lanes, stop=columns - left) as j,
-    ):
-        store(top + i, left + j)
     return builder.finish()

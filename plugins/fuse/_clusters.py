@@ -24,6 +24,8 @@ from treadle.ir import (
     Node,
     Opaque,
     Reduce,
+    Scatter,
+    Update,
     Value,
     View,
     count_divisions,
@@ -31,7 +33,7 @@ from treadle.ir import (
     variables,
 )
 from treadle.pipeline import Context
-from treadle.schedule import Group
+from treadle.schedule import Domain, Group
 
 
 def _free_nodes(graph: Graph) -> set[Node]:
@@ -61,12 +63,19 @@ def _reads_in_place(members: list[Node]) -> bool:
     )
 
 
+def _loop_nests(group: Group) -> list[Domain]:
+    """The group's domains, and those in which an update or a scatter computes its operands."""
+    writes = (node for node in group.opaque if isinstance(node, Update | Scatter))
+    operands = (value for node in writes for value in node.inputs if value not in group.sources)
+    return [*group.domains, *(group.domain_of((value,)) for value in operands)]
+
+
 def _has_too_many_divisions(group: Group) -> bool:
     """Each reshape of a transpose may double the index at which the group reads an input."""
     views = (node for node in group.graph.nodes if isinstance(node, View))
     if len([view for view in views if count_divisions(view.indices)]) < 2:
         return False
-    reads = (e for domain in group.domains for e in domain.elements if e.value in group.sources)
+    reads = (e for nest in _loop_nests(group) for e in nest.elements if e.value in group.sources)
     return any(count_divisions(read.indices) > MAX_DIVISIONS for read in reads)
 
 
@@ -238,8 +247,11 @@ class Clustering:
         context, group = self._context, Group(self._subgraph(members), self.fixed)
         if len(group.graph.inputs) > self._max_inputs:
             return Obstacle(f"together they exceed max_inputs, which is {self._max_inputs}")
-        for node in () if _reads_in_place(members) else added:
-            if not self._follows_its_reader(node, members) and self._is_repeated(node, group):
+        doubtful = [] if _reads_in_place(members) else added
+        doubtful = [node for node in doubtful if self._may_repeat(node, members)]
+        nests = _loop_nests(group) if doubtful else []
+        for node in doubtful:
+            if self._is_repeated(node, nests):
                 name = node.op.text if isinstance(node, Map) else node.name
                 return Obstacle(f"each element of {name} would be computed more than once")
         if _has_too_many_divisions(group):
@@ -249,6 +261,11 @@ class Clustering:
         asked = context.schedulers if context.takes_notes else ()
         refusals = tuple(f"{s.name}: {s.refusal(group, context.traits)}" for s in asked)
         return Obstacle("no scheduler accepts them together", refusals)
+
+    def _may_repeat(self, node: Node, members: list[Node]) -> bool:
+        if isinstance(node, Reduce | Opaque):
+            return False  # their schedulers decide where they are computed
+        return not self._follows_its_reader(node, members)
 
     def _follows_its_reader(self, node: Node, members: list[Node]) -> bool:
         """Whether it is computed just as often as one map of the group, which is checked itself."""
@@ -263,16 +280,14 @@ class Clustering:
             and all(operand is value or _base(operand) is not value for operand in reader.inputs)
         )
 
-    def _is_repeated(self, node: Node, group: Group) -> bool:
+    def _is_repeated(self, node: Node, nests: list[Domain]) -> bool:
         """Whether one loop nest would compute each element of the node more than once."""
-        if isinstance(node, Reduce | Opaque):
-            return False  # their schedulers decide where they are computed
-        for domain in group.domains:
+        for domain in nests:
             reads = [element for element in domain.elements if element.value.node is node]
             if len(reads) > 1:
                 return True
             if reads and node not in self._statistics and node.types[0].size != 1:
                 used = {var for index in reads[0].indices for var in variables(index)}
-                if not used.issuperset(domain.axes.values()):
+                if not used.issuperset(var for var in domain.dimensions if var.extent != 1):
                     return True
         return False

@@ -7,6 +7,7 @@ import attrs
 from treadle.ir import Fused, Graph, Node, Value
 from treadle.pipeline import Context, GraphPass, decompose_unaccepted
 from treadle.plugins.fuse._clusters import Clustering
+from treadle.plugins.fuse._early_reads import copy_early_reads
 from treadle.plugins.fuse._outer import copy_outer_ops
 
 
@@ -32,7 +33,7 @@ class Fuse(GraphPass):
     """The most ops in a group, views aside. It keeps compile time linear in the graph."""
 
     def run(self, graph: Graph, context: Context) -> Graph:
-        graph = copy_outer_ops(decompose_unaccepted(graph, context))
+        graph = copy_early_reads(copy_outer_ops(decompose_unaccepted(graph, context)))
         clustering = Clustering(graph, context, self.max_inputs, self.max_ops)
         new: dict[Value, Value] = {}
         made: dict[Node, Node] = {}

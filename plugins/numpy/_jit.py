@@ -251,7 +251,7 @@ class Function(Decorated):
 
     def schedule(self, /, *args: Any, **kwargs: Any) -> Schedule:
         """The loop nests for these arguments, with no steps beside those that it was given."""
-        plain = Function(self._traceable, self._session, self._dynamic, self._static)
+        plain = Function(self._traceable, self._session, self._dynamic, self._static, ())
         traced, _ = plain._first_trace(args, kwargs)
         _, node = as_one_group(traced.graph, ())
         return Schedule(Group(node.body)).apply(*self._steps or ())

@@ -8,7 +8,7 @@ from targets import Target, listed, normal
 
 import treadle
 from treadle import InputError, UnsupportedError
-from treadle.ir import Scatter
+from treadle.ir import Lifetime, Scatter
 
 
 def numbers(*shape):
@@ -109,6 +109,78 @@ def test_random_views_and_writes():
 def test_random_views_and_writes_with_symbolic_sizes_and_compiled():
     check_random_programs(range(100, 125), backend="reference", dynamic=True)
     check_random_programs(range(200, 206), backend="cpu")
+
+
+@pytest.fixture
+def always_updates(monkeypatch):
+    """Small arrays take the route of large ones."""
+    tracer = "treadle.plugins.numpy._tracer"
+    monkeypatch.setattr(f"{tracer}._writes._SMALL_ARRAY", 0)
+    monkeypatch.setattr(f"{tracer}._writes._SMALL_PART", 1)
+    monkeypatch.setattr(f"{tracer}._memory._MOST_SELECTS", 0)
+    monkeypatch.setattr("treadle.runtime._writing._patches._PATCH_OVERHEAD", 0)
+
+
+def test_random_views_and_writes_as_updates(always_updates):
+    check_random_programs(range(300, 320), backend="reference")
+
+
+@pytest.mark.slow
+def test_random_updates_with_symbolic_sizes_and_compiled(always_updates):
+    check_random_programs(range(400, 415), backend="reference", dynamic=True)
+    check_random_programs(range(500, 506), backend="cpu")
+    check_random_programs(range(600, 603), backend="cpu", dynamic=True)
+
+
+def small_writes(x, row, places, k):
+    x[3] = row
+    x[-2, ::-1] += row
+    first = x[0].copy()
+    x[0] = x[k]
+    x[k] = first
+    x[places, 1:3] = row[:2]
+    np.add.at(x, (places, places), 1)
+    np.multiply(row[:9], 2, out=x.T[5, :9])
+    return x[places]
+
+
+def large_slots(compiled, x, *others):
+    slots = compiled.lower(x, *others).plan.slots
+    return [slot.lifetime for slot in slots if slot.nbytes >= x.nbytes]
+
+
+def test_small_writes_to_an_argument_need_no_copy_of_it():
+    compiled, x = treadle.jit(small_writes), numbers(400, 90)
+    others = numbers(90), np.array([7, -1, 7, 0]), np.int64(-5)
+    with np.errstate(all="ignore"):
+        check(small_writes, x, *others, compiled=compiled)
+        assert large_slots(compiled, x, *others) == [Lifetime.INPUT]
+        with pytest.raises(InputError, match="out of range"):
+            compiled(x, others[0], np.array([1, 2, 3, 90]), others[2])
+    np.testing.assert_array_equal(x, numbers(400, 90))
+
+
+def recurrence(x):
+    table = x * 2
+    for k in range(1, 12):
+        table[k] = table[k - 1] + 1
+    return table
+
+
+def test_a_long_chain_of_writes_to_a_temporary_goes_over_it_a_few_times_only():
+    compiled, x = treadle.jit(recurrence), numbers(400, 90)
+    launches = (plan := compiled.lower(x).plan).launches
+    assert plan.outputs[0][0] == launches[-7].written[0] == launches[-1].written[0]
+    check(recurrence, x, compiled=treadle.jit(recurrence, backend="reference"))
+
+
+def smooth(u):
+    for _ in range(3):
+        u[1:-1] = (u[2:] + u[:-2]) / 2
+
+
+def test_a_stencil_is_not_computed_again_inside_the_write_of_the_next_step():
+    assert len(treadle.jit(smooth).lower(numbers(9000)).plan.launches) == 3
 
 
 def stencil(u):

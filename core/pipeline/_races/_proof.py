@@ -7,10 +7,12 @@ have equal digits. The offsets are the first digit, and there are two ways to ge
     split   n*(8*g + t) + j, with 0 <= j < n, gives 8*g + t and j; and then g and t
     join    g // 6 and g % 6 give g
 
-A variable that is a digit by itself has the same value in both accesses.
+A variable that is a digit by itself has the same value in both accesses. If the offsets lead
+nowhere, a pair of accesses that stay inside every axis starts again with each index as a digit.
 """
 
 import collections
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
@@ -44,6 +46,8 @@ class Footprint(NamedTuple):
 
     offset: Index
     facts: Mask
+    indices: tuple[Index, ...] = ()
+    """What the offset is made from, if that is known."""
 
 
 class _Value(NamedTuple):
@@ -79,11 +83,19 @@ def apart_or_owned(
     if any(implies(facts[:k] + facts[k + 1 :], -1 - fact) for k, fact in enumerate(facts)):
         return True
     proof = _Proof([a, b], owners, shared)
-    for first, second in proof.digits(shape):
+    for first, second in itertools.chain(proof.digits(shape), proof.digits_by_axis(shape)):
         gap = first.moving + first.fixed - substitute(second.moving, copies) - second.fixed
         if not proof.wanted or implies(facts, gap - 1) or implies(facts, -gap - 1):
             return True
     return False
+
+
+def _stays_inside(footprint: Footprint, shape: Shape) -> bool:
+    """Whether the offset decides the indices. The first may be anything."""
+    return len(footprint.indices) == len(shape) and all(
+        implies(footprint.facts, index) and implies(footprint.facts, extent - 1 - index)
+        for index, extent in zip(footprint.indices[1:], shape[1:], strict=True)
+    )
 
 
 class _Proof:
@@ -101,8 +113,19 @@ class _Proof:
         common = frozenset.intersection(*zeros)
         offsets = tuple(_offset(footprint.offset, common) for footprint in self.family)
         strides = [product(shape[k:]) for k in reversed(range(1, len(shape)))]
+        return self._derive([*self._pinned(), offsets], strides)
+
+    def digits_by_axis(self, shape: Shape) -> Iterator[_Digit]:
+        """Go on from the indices, each with a search of its own."""
+        if all(_stays_inside(footprint, shape) for footprint in self.family):
+            for indices in zip(*(footprint.indices for footprint in self.family), strict=True):
+                self.seen = {}
+                yield from self._derive([tuple(map(_separate, indices))], [])
+
+    def _derive(self, known: list[_Digit], strides: list[Index]) -> Iterator[_Digit]:
+        """`strides` are guesses at where the last of the known digits splits."""
         # Each source gives its best guess first, and more only when the others have run dry.
-        sources = collections.deque([iter([[*self._pinned(), offsets]])])
+        sources = collections.deque([iter([known])])
         while sources and len(self.seen) < _MAX_DIGITS:
             source = sources.popleft()
             if (batch := next(source, None)) is None:
@@ -113,7 +136,7 @@ class _Proof:
                     self.seen[digit] = None
                     self._settle(digit)
                     yield digit
-                    splits = self._splits(digit, strides if digit is offsets else [])
+                    splits = self._splits(digit, strides if digit is known[-1] else [])
                     sources.extendleft((self._joins(digit), splits))
 
     def _pinned(self) -> Iterator[_Digit]:

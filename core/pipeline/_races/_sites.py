@@ -99,7 +99,7 @@ class Site:
         offset: Index = 0
         for index, extent in zip(self.access.indices, self.access.buffer.shape, strict=True):
             offset = offset * extent + index
-        return Footprint(offset, self.context.facts + self.access.mask)
+        return Footprint(offset, self.context.facts + self.access.mask, self.access.indices)
 
 
 Item: TypeAlias = Site | Barrier | Nest

@@ -24,11 +24,14 @@ from treadle.ir import (
     Scatter,
     Update,
     Value,
+    View,
     axes_of,
     fixed_values,
+    reindex,
     substitute,
     takes_error_word,
 )
+from treadle.pipeline._planning._order import storage_of
 from treadle.runtime._compiling._compiler import Request
 from treadle.runtime._device import Device
 from treadle.runtime._memory._arrays import Argument, DeviceArray
@@ -73,8 +76,19 @@ def as_update(old: Value, new: Value) -> Value:
     """The new contents as the result of updates, which can take the memory of the old."""
     if writes_between(old, new) is not None or old.type.size == 0:
         return new
+    # Every element is replaced, so any base will do. The last update's result has the memory.
+    latest = old
+    for node in Graph((), (new,)).nodes:
+        if isinstance(node, Update | Scatter) and storage_of(node.base) is latest:
+            latest = node.output()
     axes = axes_of(old.shape)
-    return Update(old, new, axes, tuple(substitute(axis, {}) for axis in axes)).output()
+    base = View(latest, axes, reindex(axes, old.shape, latest.shape)).output()
+    return Update(
+        latest if latest.shape == old.shape else base,
+        new,
+        axes,
+        tuple(substitute(axis, {}) for axis in axes),
+    ).output()
 
 
 def as_it_runs(request: Request, device: Device) -> Request:

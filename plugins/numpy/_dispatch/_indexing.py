@@ -80,15 +80,16 @@ def set_item(array: TracedArray, key: Any, update: Any) -> None:
     is_uniform = isinstance(update, Selection) or np.ndim(assembled) == 0
     place = locate(_writable(array), key, keep_masks=is_uniform)
     memory, root = place.memory, array._memory.root
-    was_constant = root.constant is not None
+    was_constant, must_fuse = root.constant is not None, array._trace._is_scheduled
     if place.picked:
         mask = place.picked.aligned_mask()
         new = _fitted(array, spread(update, place.picked), memory.shape)
-        memory.write(ops.elementwise(Op.SELECT, mask, new, memory.value))
+        memory.write(ops.elementwise(Op.SELECT, mask, new, memory.value), must_fuse=must_fuse)
     elif place.arrays:
         _scatter(array, place, update, None)
     elif not (isinstance(update, TracedArray) and memory.is_same_view(update._memory)):
-        memory.write(_fitted(array, update, memory.shape))  # `x[1:] += y` has written already
+        # `x[1:] += y` has written already
+        memory.write(_fitted(array, update, memory.shape), must_fuse=must_fuse)
     if was_constant and root.constant is None and array._trace._is_constant(root.value):
         folded = lift(array._trace, array._trace._evaluate(root.value))._memory
         root._value, root.constant = folded.value, folded.constant
@@ -101,10 +102,12 @@ def _scatter(array: TracedArray, place: Place, update: Any, op: Op | None) -> No
     if picked := place.picked_points:
         update = spread(update, picked.within(at, len(shape)))
     new = _move(_fitted(array, update, shape), at, len(points), 0)
+    must_fuse = array._trace._is_scheduled
     if picked:
-        target.write(_put_picked(target.value, indices, new, op, picked.aligned_mask()))
+        contents = _put_picked(target.value, indices, new, op, picked.aligned_mask())
+        target.write(contents, must_fuse=must_fuse)
     else:
-        target.write(ops.put_points(target.value, indices, new, op))
+        target.put_points(indices, new, op, must_fuse=must_fuse)
 
 
 def _put_picked(base: Value, indices: list[Value], new: Value, op: Op | None, mask: Value) -> Value:

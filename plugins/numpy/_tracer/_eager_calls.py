@@ -11,7 +11,8 @@ from treadle.plugins.numpy._nesting import map_leaves
 from treadle.plugins.numpy._tracer._aliases import watchable_copy
 from treadle.plugins.numpy._tracer._array import TracedArray, lift
 from treadle.plugins.numpy._tracer._base import Owner, Trace, Tracer, owner_of
-from treadle.plugins.numpy._tracer._memory import READ_ONLY, Memory
+from treadle.plugins.numpy._tracer._memory import Memory
+from treadle.plugins.numpy._tracer._writes import READ_ONLY
 from treadle.runtime import overlaps_itself
 
 

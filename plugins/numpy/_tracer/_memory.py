@@ -1,8 +1,7 @@
 """NumPy's memory in terms of values: a write to an array shows through all of its views.
 
 A view remembers the steps that lead to it from its parent. Reading replays them on the parent's
-current contents. Writing inverts them into a masked view of the update, and selects between that
-and the old contents, so it fuses like any elementwise op.
+current contents. Writing gives the root of the views new contents.
 """
 
 from __future__ import annotations
@@ -18,25 +17,22 @@ from treadle.ir import (
     Array,
     Gather,
     Index,
-    Mask,
+    Input,
     Op,
     Shape,
     Value,
-    Var,
     View,
     is_equal,
     is_less,
-    reindex,
     stride,
-    substitute,
-    variables,
 )
+from treadle.plugins.numpy._tracer import _writes
+from treadle.plugins.numpy._tracer._writes import READ_ONLY, Step
 
-Step: TypeAlias = View | Gather  # a gather picks one position that the data gives
 Order: TypeAlias = "frozenset[Memory] | None"
 MayCopy: TypeAlias = Literal["reshape", "ravel"] | None
 ROW_MAJOR: Order = frozenset()
-READ_ONLY = "this array is read-only; write to a copy of it"
+_MOST_SELECTS = 4  # in a row, on an array that is not in memory: enough for the edges of a grid
 
 
 @attrs.define(eq=False, repr=False)
@@ -59,6 +55,7 @@ class Memory:
     _basis: Value | None = None  # the parent's contents when `_value` was made
     _users: weakref.WeakValueDictionary[int, Any] | None = None  # on a root, of its whole tree
     _splits: int = 0  # on a root: how many of its views have become copies
+    _selects: int = 0  # on a root: how many small writes in a row have become selects
     _replayed: tuple[Memory, Value, int] | None = None  # the root as it was when last read through
 
     @classmethod
@@ -94,7 +91,7 @@ class Memory:
         value = root._value
         for view in views:
             if view._basis is not value:
-                view._basis, view._value = value, view._replay(value)
+                view._basis, view._value = value, _writes.replay(view.steps, value)
             value, view._replayed = view._value, (root, root._value, root._splits)
         return value
 
@@ -142,35 +139,52 @@ class Memory:
 
     def offsets(self) -> Value:
         """For each element, its place in the root, in row-major order."""
-        root, *views = reversed(list(self.lineage()))
-        value = ops.reshape(ops.arange(root._value.type.size), root.shape)
-        for view in views:
-            value = view._replay(value)
-        return value
+        return _writes.offsets(self._steps_from_root(), self.root.shape)
 
-    def _replay(self, value: Value) -> Value:
-        """What this view would hold if its parent held `value`."""
-        for step in self.steps:
-            value = step.with_inputs([value, *step.inputs[1:]]).output()
-        return value
+    def _steps_from_root(self) -> list[Step]:
+        return [step for view in reversed(list(self.lineage())) for step in view.steps]
 
-    def write(self, update: Value) -> None:
-        """Replace the contents with a value of the same type."""
-        self._decide_copies()
-        *views, root = self.lineage()
-        if refusal := self._inherited_refusal():
-            raise (InputError if refusal is READ_ONLY else UnsupportedError)(refusal)
+    def write(self, new: Value, *, must_fuse: bool) -> None:
+        """Replace the contents with a value of the same type. `must_fuse` rules out an update."""
+        root, steps = self._root_to_write(), self._steps_from_root()
         if 0 in self.shape:
             return
-        lifted, mask = update, None
-        for view in views:
-            for step in reversed(view.steps):
-                lifted, mask = _update_of_source(step, lifted, mask)
-        if mask is not None:
-            lifted = ops.elementwise(Op.SELECT, mask, lifted, root._value)
-        root._value, root.constant = lifted, None
+        is_small = not must_fuse and _writes.is_small_part(self.shape, root.shape)
+        if is_small and root._prefers_updates():
+            root._value = _writes.by_update(root._value, steps, new)
+        else:
+            root._value = _writes.by_select(root._value, steps, new)
+            root._selects = root._selects + 1 if is_small else 0
+        root.constant = None
         if self.parent:
-            self._value, self._basis, self._replayed = update, self.parent.value, None
+            self._value, self._basis, self._replayed = new, self.parent.value, None
+
+    def put_points(
+        self, indices: Sequence[Value], new: Value, op: Op | None, *, must_fuse: bool
+    ) -> None:
+        """Change the contents as `ops.put_points` does."""
+        root, steps = self._root_to_write(), self._steps_from_root()
+        is_whole = all(isinstance(step, View) and step.is_reshape for step in steps)
+        if (
+            is_whole
+            or 0 in (*self.shape, *new.shape)
+            or not _writes.is_small_part(new.shape, self.shape)
+        ):
+            self.write(ops.put_points(self.value, indices, new, op), must_fuse=must_fuse)
+            return
+        places = ops.take_points(self.offsets(), indices)
+        root._value, root.constant = _writes.at_offsets(root._value, steps, places, new, op), None
+
+    def _root_to_write(self) -> Memory:
+        self._decide_copies()
+        if refusal := self._inherited_refusal():
+            raise (InputError if refusal is READ_ONLY else UnsupportedError)(refusal)
+        return self.root
+
+    def _prefers_updates(self) -> bool:
+        """Whether this root is in memory anyway, or its selects are turning into a long chain."""
+        is_untouched = self.is_input and isinstance(self._value.node, Input)
+        return is_untouched or _writes.is_updated(self._value) or self._selects >= _MOST_SELECTS
 
     def _inherited_refusal(self) -> str | None:
         return next((memory.refusal for memory in self.lineage() if memory.refusal), None)
@@ -288,62 +302,3 @@ def _reshaped(shape: Shape, strides: Sequence[Index], target: Shape) -> list[Ind
         elif is_less(length, used):
             return None
     return found
-
-
-def _update_of_source(step: Step, update: Value, mask: Value | None) -> tuple[Value, Value | None]:
-    """An update of a step's result as one of its source, and where that one applies."""
-    shape = step.inputs[0].shape
-    if isinstance(step, Gather):
-        positions = ops.arange(shape[step.axis])
-        here = ops.elementwise(Op.EQ, positions, Gather(positions, step.indices, 0).output())
-        here = ops.expand_dims(here, range(1, len(shape) - step.axis))
-        if mask is not None:
-            here = ops.elementwise(Op.AND, here, ops.expand_dims(mask, [step.axis]))
-        spread = ops.broadcast_to(ops.expand_dims(update, [step.axis]), shape)
-        return spread, ops.broadcast_to(here, shape)
-    if step.is_reshape or _is_guarded_reshape(step):
-        return ops.reshape(update, shape), None if mask is None else ops.reshape(mask, shape)
-
-    def locate(out: tuple[Var, ...]) -> list[Index]:
-        return _invert(step, out)[0]
-
-    def inside(out: tuple[Var, ...]) -> Mask:
-        return _invert(step, out)[1]
-
-    lifted = ops.view(update, shape, locate, inside)
-    if mask is not None:
-        return lifted, ops.view(mask, shape, locate, inside)
-    where = ops.view(ops.constant(True), shape, lambda _: (), inside)
-    return lifted, where if isinstance(where.node, View) and where.node.mask else None
-
-
-def _is_guarded_reshape(step: View) -> bool:
-    """A reshape whose sizes agree only under a guard, as from `(n, m)` to `(6, 2)`."""
-    source, target = step.source.type, step.types[0]
-    if all(len(variables(i)) == 1 and stride(i, *variables(i)) == 1 for i in step.indices):
-        return False  # `_invert` can do it, and needs no guard
-    wanted = reindex(step.axes, target.shape, source.shape)
-    spelled_alike = step.indices == tuple(substitute(index, {}) for index in wanted)
-    return spelled_alike and is_equal(source.size, target.size)
-
-
-def _invert(step: View, places: Sequence[Var]) -> tuple[list[Index], Mask]:
-    """Which element of the view lies at a place in its source, and whether any does."""
-    found: dict[Var, Index] = {}
-    conditions: list[Index] = []
-    for place, index in zip(places, step.indices, strict=True):
-        new = list(variables(index).difference(found))
-        if not new:
-            exact = substitute(index, found)
-            conditions += [place - exact, exact - place]
-            continue
-        spacing = stride(index, axis := new[0])
-        if len(variables(index)) > 1 or not isinstance(spacing, int):
-            raise InputError(READ_ONLY)
-        distance = (place - substitute(index, {axis: 0})) * (1 if spacing > 0 else -1)
-        spacing = abs(spacing)
-        found[axis] = distance // spacing
-        conditions += [distance, (axis.extent - 1) * spacing - distance, -(distance % spacing)]
-    if not all(axis in found or is_equal(axis.extent, 1) for axis in step.axes):
-        raise InputError(READ_ONLY)
-    return [found.get(axis, 0) for axis in step.axes], tuple(conditions)

@@ -1,0 +1,52 @@
+"""The kernels of updates: right for any strided target, and proved free of races."""
+
+import numpy as np
+import pytest
+from targets import normal
+
+import treadle
+from treadle import ops
+from treadle.ir import DType, Graph, Input, Op, Size, TensorType
+
+KEYS = {
+    "short rows": ((700, 5), np.s_[:, 1:4]),
+    "merged axes": ((40, 33, 3), np.s_[3:38]),
+    "reversed": ((9, 9001), np.s_[7:1:-2, ::-1]),
+    "many axes": ((6, 5, 4, 7, 4, 3), np.s_[1:, ::2, :3, ::-3, 1:3, 2]),
+    "from the end": ((5, 30, 2, 3), np.s_[::2, -12, 0]),
+    "one element": ((4, 5), np.s_[2, 3]),
+}
+
+
+def add_at(key):
+    def function(x, y):
+        x[key] += y
+
+    return function
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", KEYS)
+def test_an_update_writes_its_elements_and_no_others(device, name, dynamic, monkeypatch):
+    monkeypatch.setattr("treadle.plugins.numpy._tracer._writes.is_small_part", lambda *_: True)
+    shape, key = KEYS[name]
+    x = normal(*shape)
+    expected, y = x.copy(), np.array(x[key] * 3)
+    add_at(key)(expected, y)
+    options = {"backend": device.backend, "pipeline": device.pipeline, "dynamic": dynamic}
+    treadle.jit(add_at(key), **options)(x, y)
+    np.testing.assert_array_equal(x, expected)
+
+
+def test_a_step_may_be_a_size(device):
+    rows, step = Size("rows"), Size("step")
+    x = Input(TensorType(DType.FLOAT32, (rows * (step + 1), 6))).output()
+    y = Input(TensorType(DType.FLOAT32, (rows, 6))).output()
+    gap = Input(TensorType(DType.FLOAT32, (step,))).output()
+    new = ops.update(ops.elementwise(Op.NEG, x), y, lambda at: (at[0] * (step + 1), at[1]))
+    graph = Graph((x, y, gap), (new,), (rows, step))
+    compiled = treadle.compile(graph, backend=device.backend, pipeline=device.pipeline)
+    base, values = normal(111, 6), normal(37, 6)
+    expected = -base
+    expected[::3] = values
+    np.testing.assert_array_equal(compiled(base, values, normal(2))[0], expected)
