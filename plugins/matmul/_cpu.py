@@ -12,6 +12,7 @@ walks down the row block.
        +----+      +--------+      panel
 """
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -41,6 +42,7 @@ from treadle.plugins.matmul._tiling import Tiling
 from treadle.schedule import covering_sizes, vector_loop
 
 UNROLL = LoopKind.UNROLL
+_TINY = 1 << 15  # multiplications: about 2 us on Zen 3, which would not repay starting threads
 
 
 def cpu_choices(problem: Problem, traits: Traits, *before: Kernel) -> Iterator[Choice]:
@@ -66,6 +68,14 @@ def packed_panels(problem: Problem, tiling: Tiling) -> Buffer:
     return Buffer(problem.dtype, shape, label="packed")
 
 
+def _is_tiny(problem: Problem) -> bool:
+    """Whether one group should take all panels. Symbolic rows count as a small batch."""
+    work = problem.depth * problem.columns * (problem.rows if isinstance(problem.rows, int) else 4)
+    return (
+        problem.has_fixed_weights and isinstance(work, int) and work <= _TINY and not problem.batch
+    )
+
+
 def multiply(problem: Problem, tiling: Tiling, packed: Buffer | None) -> Kernel:
     """Without `packed` panels, each group packs a depth block of its panel just before its use."""
     builder, dtype, rows = KernelBuilder(problem.node.name), problem.dtype.accumulator, problem.rows
@@ -76,18 +86,24 @@ def multiply(problem: Problem, tiling: Tiling, packed: Buffer | None) -> Kernel:
     own_tiles = tiles if isinstance(rows, int) else ceil_div(ceil_div(rows, height), row_blocks)
     batch = [builder.group(extent) for extent in problem.batch]
     top = builder.group(row_blocks) * own_tiles * height
-    panel = builder.group(ceil_div(problem.columns, width))
+    panels, nest = ceil_div(problem.columns, width), contextlib.ExitStack()
+    panel = nest.enter_context(builder.loop(panels)) if _is_tiny(problem) else builder.group(panels)
     totals = builder.private(dtype, (problem.segments, tiling.row_block, width), "totals")
-    registers = builder.private(dtype, (height, width), "tile")
+    # Symbolic rows may be few, as in a decoder, so their last tile may be a lower one.
+    heights = [height] if isinstance(rows, int) else [1, ceil_div(height, 2), height]
+    register_rows = max(used * tiling.chains(used, depth) for used in heights)
+    registers = builder.private(dtype, (register_rows, width), "tile")
     right = builder.private(dtype, (width,), "right")
     source = packed or builder.private(dtype, (kc, width), "panel")
     prefetch_step = minimum(LINE_BYTES // problem.dtype.itemsize, ceil_div(width, own_tiles))
 
-    def rank_one_update(tile: Index, used_rows: int, start: Index, k: Index) -> None:
+    def rank_one_update(tile: Index, used_rows: int, start: Index, k: Index, chain: int) -> None:
         at = (*batch, panel, start + k) if packed else (k,)
         with vector_loop(builder, width, lanes, UNROLL) as j:
             builder.store(right[j], Load(source[*at, j]).cast(dtype))
-        if packed:  # each micro-tile asks for a share of the next depth block
+        # Each micro-tile asks for a share of the next depth block. A single row reads the panel
+        # as one stream, which the hardware follows faster by itself.
+        if packed and used_rows > 1:
             ahead = (tile * kc + k) * prefetch_step
             builder.emit(Prefetch(packed[*batch, panel, start + kc, ahead]))
         with builder.loop(used_rows, UNROLL) as i:
@@ -97,19 +113,34 @@ def multiply(problem: Problem, tiling: Tiling, packed: Buffer | None) -> Kernel:
                 row = minimum(row, rows - 1)
             left = builder.let(problem.left(builder, batch, row, start + k).cast(dtype))
             with vector_loop(builder, width, lanes, UNROLL) as j:
-                total = apply(Op.FMA, left, Load(right[j]), Load(registers[i, j]))
-                builder.store(registers[i, j], total)
+                total = registers[chain * used_rows + i, j]
+                builder.store(total, apply(Op.FMA, left, Load(right[j]), Load(total)))
 
     def micro_kernel(segment: Index, depth_block: Index, tile: Index, used_rows: int) -> None:
         """Add the product over one depth block to the totals of one micro-tile."""
         start, remaining = segment * depth + depth_block * kc, depth - depth_block * kc
-        with builder.loop(used_rows, UNROLL) as i, vector_loop(builder, width, lanes, UNROLL) as j:
+        chains = tiling.chains(used_rows, depth)
+        with (
+            builder.loop(chains * used_rows, UNROLL) as i,
+            vector_loop(builder, width, lanes, UNROLL) as j,
+        ):
             builder.store(registers[i, j], 0)
         with (
             builder.loop(kc // tiling.run, stop=ceil_div(remaining, tiling.run)) as run,
-            builder.loop(tiling.run, stop=remaining - run * tiling.run) as step,
+            builder.loop(
+                tiling.run // chains, stop=(remaining - run * tiling.run) // chains
+            ) as step,
         ):
-            rank_one_update(tile, used_rows, start, run * tiling.run + step)
+            for chain in range(chains):
+                k = run * tiling.run + step * chains + chain
+                rank_one_update(tile, used_rows, start, k, chain)
+        for chain in range(1, chains):
+            with (
+                builder.loop(used_rows, UNROLL) as i,
+                vector_loop(builder, width, lanes, UNROLL) as j,
+            ):
+                part = Load(registers[chain * used_rows + i, j])
+                builder.store(registers[i, j], Load(registers[i, j]) + part)
         with (
             builder.when(at_least(depth_block, 1)),
             builder.loop(used_rows, UNROLL) as i,
@@ -142,8 +173,6 @@ def multiply(problem: Problem, tiling: Tiling, packed: Buffer | None) -> Kernel:
             if problem.segments == 1:
                 with builder.when(is_last):
                     prefetch_results(builder, problem, tiling, batch, first_row, panel * width)
-            # Symbolic rows may be few, as in a decoder, so their last tile may be a lower one.
-            heights = [height] if isinstance(rows, int) else [1, ceil_div(height, 2), height]
             for used_rows, fits in covering_sizes(heights, rows - first_row):
                 with builder.when(fits):
                     micro_kernel(segment, depth_block, tile, used_rows)
@@ -154,4 +183,5 @@ def multiply(problem: Problem, tiling: Tiling, packed: Buffer | None) -> Kernel:
                     epilogue(tile * height, height)
     if problem.segments > 1:
         epilogue(0, tiling.row_block)
+    nest.close()
     return builder.finish()

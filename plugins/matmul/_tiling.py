@@ -22,6 +22,7 @@ _PANEL_BYTES = 36 * 1024  # of a depth block of a panel, which should stay in th
 _TOTALS_BYTES = 128 * 1024
 _BLOCK_ROWS = 128
 _ENOUGH_GROUPS = 64  # fewer would balance badly, so row blocks are then halved
+_FMAS_IN_FLIGHT = 8  # two units, with a latency of four cycles
 _WIDTH_COSTS = {1: 2, 2: 1.02, 3: 1, 4: 1}  # by vectors: a narrow tile loads more for each FMA
 
 
@@ -42,6 +43,14 @@ class Tiling:
     @property
     def row_block(self) -> int:
         return self.tiles * self.height
+
+    def chains(self, rows: int, depth: Index) -> int:
+        """How many partial sums a micro-tile of so few rows keeps, each over every n-th step.
+
+        One sum for each result would leave every FMA waiting for the one before it.
+        """
+        fitting = (n for n in (4, 2) if n * rows * self.vectors <= _FMAS_IN_FLIGHT)
+        return next((n for n in fitting if self.run % n == 0 and depth % n == 0), 1)
 
 
 def _padding_cost(extent: Index, tile: int) -> float:
