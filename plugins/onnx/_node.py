@@ -55,6 +55,10 @@ class OnnxNode:
     def _value(self, source: int | Value) -> Value:
         return source if isinstance(source, Value) else self[source]
 
+    def is_data(self, source: int | Value) -> bool:
+        """Whether an input takes more than constants, shapes and loop counters to compute."""
+        return self._folder.is_data(self._value(source))
+
     def numbers(self, source: int | Value) -> list[Any]:
         """The elements of a small input, or of a value that the converter has built.
 

@@ -259,3 +259,17 @@ def test_results_that_differ_only_in_their_sizes_are_each_copied_whole(compiled)
 
     arrays = np.array(True), np.arange(2), np.arange(70)
     assert [len(result) for result in compiled(both, *arrays)(*arrays)] == [2, 70]
+
+
+def test_an_update_may_be_narrower_than_its_base_by_a_run_time_size(compiled):
+    def build(x, width):
+        count = ops.run_time_size(width)
+        require(below(count, x.shape[1]), "too wide")
+        part = ops.view(x, [x.shape[0], count], lambda at: at)
+        return [ops.update(ops.add(x, 1), ops.multiply(part, 3), lambda at: (at[0], at[1] + 1))]
+
+    x = normal(20, 37)
+    expected = x + 1
+    expected[:, 1:12] = x[:, :11] * 3
+    (result,) = compiled(build, x, np.array(11))(x, np.array(11))
+    np.testing.assert_array_equal(result, expected)

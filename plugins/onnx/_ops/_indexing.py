@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 from treadle import InputError, ModelError, ops
 from treadle.ir import (
-    Constant,
     DType,
     Gather,
     Op,
@@ -25,7 +24,7 @@ _COMBINE = {"none": None, "add": Op.ADD, "mul": Op.MUL, "min": Op.MIN, "max": Op
 def _gather(node: OnnxNode) -> Value:
     table, indices = node[0], node[1]
     axis = ops.normalise_axis(node.attribute("axis", 0), len(table.shape))
-    if isinstance(indices.node, Constant) and not indices.shape:
+    if not indices.shape and not node.is_data(1):  # a constant, an extent or a loop's counter
         return ops.take_one(table, axis, node.extents(1)[0])
     return Gather(table, indices, axis).output()
 
