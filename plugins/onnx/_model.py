@@ -134,6 +134,10 @@ class Subgraph:
         values: dict[str, Datum | None] = dict(zip(names, operands, strict=True))
         return _Scope(outer.build, body, values, outer.attributes, outer).run()
 
+    @property
+    def ops(self) -> list[str]:
+        return [step.op for step in self._body.steps]
+
     def declared_rank(self, position: int) -> int:
         return self._body.ranks[position]
 

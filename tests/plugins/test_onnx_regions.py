@@ -105,12 +105,27 @@ def test_a_guard_decides_a_branch_whose_result_a_later_op_must_know(compared):
     assert run.compiles == 2
 
 
+def test_a_squeeze_that_only_the_data_can_decide_is_taken_to_apply(compared):
+    run = compared(
+        "(float[n] x) => (float[] y)",
+        """is_positive = Less(nought, x)
+        kept = Compress(x, is_positive)
+        count = Shape(kept)
+        is_one = Equal(count, ones)
+        y = If(is_one) <
+            then_branch = g () => (float[] a) { a = Squeeze(kept, zeros) },
+            else_branch = g () => (float[] b) { b = Identity(kept) }>""",
+    )
+    run(x=np.float32([-1, 2, -3]))
+    run.fails("needs it to be 1", x=np.float32([1, 2, -3]))
+
+
 def test_the_counter_indexes_and_slices_with_no_gather(compared):
     run = compared(
-        "(float[n, 5] x, int64 count) => (float[5] total, float[?, ?, 5] rows)",
+        "(float[n, 5] x, int64 count) => (float[5] total, float[?, 1, 5] rows)",
         """first = Gather(x, zero)
         total, rows = Loop(count, yes, first) <
-            body = g (int64 i, bool go, float[5] sum) => (bool on, float[5] next, float[?, 5] row) {
+            body = g (int64 i, bool go, float[5] sum) => (bool on, float[5] next, float[1, 5] row) {
                 on = Identity(go)
                 picked = Gather(x, i)
                 next = Add(sum, picked)

@@ -21,6 +21,7 @@ from treadle.plugins.onnx._flow._regions import choose, failing, repeat
 _Branch: TypeAlias = Callable[[], Sequence[Datum]]
 _MOST_UNROLLED = 1024  # trips, each of which is compiled
 _ENDLESS = 2**62  # exporters write INT64_MAX, or about that, for "no limit"
+_NOT_SQUEEZED = "an If squeezes an axis only if its length is 1, and Treadle needs it to be 1"
 _UNFIT = (InputError, ModelError)  # what building a body for the wrong shapes may raise
 
 
@@ -32,19 +33,24 @@ def _flag(datum: Datum) -> Value:
 
 
 def _if(node: FlowNode) -> Sequence[Datum]:
-    then, otherwise = (node.plain.attribute(name).run for name in ("then_branch", "else_branch"))
+    then, otherwise = (node.plain.attribute(name) for name in ("then_branch", "else_branch"))
     condition = _flag(node[0])
     outcome = (node.guarded if node.strategy.prefers_guards else node.known)(condition)
     if outcome is None:
+        # This is how torch exports `squeeze(dim)`. With no guard to decide it and no attempt to
+        # follow, the model is taken to mean what it says.
+        if node.strategy.prefers_guards and (then.ops, otherwise.ops) == (
+            ["Squeeze"],
+            ["Identity"],
+        ):
+            return choose(condition, then.run, lambda like: failing(like, _NOT_SQUEEZED))
+        node.strategy.has_regions = True
         try:
-            results = _branches(condition, then, otherwise)
+            return _branches(condition, then.run, otherwise.run)
         except (UnsupportedError, *_UNFIT):
             if (outcome := node.guarded(condition)) is None:
                 raise
-        else:
-            node.strategy.has_regions = True
-            return results
-    taken: _Branch = then if outcome else otherwise
+    taken: _Branch = (then if outcome else otherwise).run
     return taken()
 
 
