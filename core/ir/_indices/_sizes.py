@@ -112,6 +112,8 @@ def holds(index: Index) -> bool:
     """
     if is_proved(index):
         return True
+    if is_run_time(index) and is_proved(-1 - index):
+        return False  # it could hold only in a loop that never runs, which is worth no guard
     *_, weakest = lower_bounds(index)
     return is_tracing(weakest) and not is_less(weakest, 0)
 
