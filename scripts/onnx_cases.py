@@ -37,8 +37,17 @@ def _arrays(items: Sequence[Any]) -> list[Any]:
 
 
 def _mismatch(case: TestCase, expected: Sequence[Any], got: Sequence[Any]) -> str:
+    def compare(expected: Sequence[Any], got: Sequence[Any]) -> None:
+        """ONNX's runner compares the items of a sequence row by row, and so fails on a scalar."""
+        np.testing.assert_equal(len(got), len(expected))
+        for want, found in zip(expected, got, strict=True):
+            if isinstance(want, list) and isinstance(found, list):
+                compare(want, found)
+            else:
+                Runner.assert_similar_outputs([want], [found], case.rtol, case.atol)
+
     try:
-        Runner.assert_similar_outputs(expected, got, case.rtol, case.atol)
+        compare(expected, got)
     except AssertionError as error:
         return " ".join(str(error).split())
     return ""
