@@ -21,6 +21,11 @@ from treadle.ir._indices._index import Index, Size
 from treadle.ir._indices._run_time import Requirement
 from treadle.ir._types import TensorType
 
+TOO_LARGE = Failure(
+    "a size or an offset is too large: the program's index arithmetic would pass 64 bits",
+    "OverflowError",
+)
+
 
 class Lifetime(enum.Enum):
     """Who fills a piece of memory, and how long it lives."""
@@ -205,6 +210,28 @@ class Plan:
     def slots_of_run(self) -> dict[int, None]:
         """The slots that a call uses, in order of first use."""
         return {slot: None for step in walk_steps(self.run) for slot in slots_of(step)}
+
+    def with_allocations(self) -> Plan:
+        """The plan as a driver needs it. A straight one gets steps that test and allocate."""
+        if not self.is_straight:
+            return self
+        steps: list[PlanStep] = [Requirement(2**63 - 1 - self.bound, TOO_LARGE)]
+        # On a device with memory of its own, a host call brings the memory of its results with it.
+        results = (slot for one in self.launches if self.host_call(one) for slot in one.written)
+        ready = {slot for slot in results if self.slots[slot].lifetime is Lifetime.HOST}
+        of_a_call = Lifetime.SCRATCH, Lifetime.OUTPUT, Lifetime.HOST
+
+        def allocate(slots: Iterable[int]) -> None:
+            for slot in slots:
+                if slot not in ready and self.slots[slot].lifetime in of_a_call:
+                    ready.add(slot)
+                    steps.append(Allocate(slot, self.slots[slot].nbytes))
+
+        allocate(slot for slot, _ in self.outputs)
+        for launch in self.launches:
+            allocate(launch.slots)
+            steps.append(launch)
+        return attrs.evolve(self, run=tuple(steps))
 
     def host_call(self, launch: Launch) -> HostCall | None:
         """The op that a launch runs on the host, or None if it runs a kernel.

@@ -1,4 +1,4 @@
-"""Translate a plan that has control flow into the bytecode that `driver.c` runs."""
+"""Translate the steps of a plan into the bytecode that `driver.c` runs."""
 
 import enum
 import functools
@@ -44,13 +44,21 @@ class Bytecode:
         self.code: list[int] = []
         self.registers: list[int] = []
         """Their first values, which matter only for constants."""
-        self.events: list[tuple[PlanStep, int]] = []
-        """For event `k + 1`: an `Allocate` with the register of its bytes, a host call, or a step
-        whose `failure` has happened."""
+        self.events: list[tuple[object, int]] = []
+        """For event `k + 1`: an `Allocate` with the register of its bytes, a step whose `failure`
+        has happened, or the task of a `stop_for`, such as a host call."""
         self._homes: dict[Index, int] = {}  # of sizes and constants
         self._computed: dict[Index, int] = {}  # valid wherever the next instruction is reached from
-        self._block(plan.run)
+
+    def end(self) -> int:
+        """End a routine, and give the place where the next one starts."""
         self.code.append(_Op.END)
+        self._computed = {}
+        return len(self.code)
+
+    def stop_for(self, task: object) -> None:
+        """Have the driver's caller do something."""
+        self.code += (_Op.EVENT, self._event(task))
 
     def register(self, index: Size | int) -> int:
         if index not in self._homes:
@@ -65,7 +73,7 @@ class Bytecode:
         self.registers.append(value)
         return len(self.registers) - 1
 
-    def _value(self, index: Index) -> int:
+    def value(self, index: Index) -> int:
         """The register with an index's value, after any instructions that compute it."""
         if isinstance(index, int | Size):
             return self.register(index)
@@ -74,11 +82,11 @@ class Bytecode:
                 factors: list[Sequence[Index]] = [
                     atoms if c == 1 and atoms else (c, *atoms) for atoms, c in index.terms
                 ]
-                terms = [self._fold(_Op.MULTIPLY, map(self._value, each)) for each in factors]
+                terms = [self._fold(_Op.MULTIPLY, map(self.value, each)) for each in factors]
                 self._computed[index] = self._fold(_Op.ADD, terms)
             else:
                 assert isinstance(index, Least | Quotient | Remainder), "a plan holds no variable"
-                operands = self._value(index.left), self._value(index.right)
+                operands = self.value(index.left), self.value(index.right)
                 self._computed[index] = self._fold(_BINARY[type(index)], operands)
         return self._computed[index]
 
@@ -94,7 +102,7 @@ class Bytecode:
         kept = (pair for pair in self._computed.items() if changed.isdisjoint(sizes_in(pair[0])))
         self._computed = dict(kept)
 
-    def _event(self, step: PlanStep, register: int = 0) -> int:
+    def _event(self, step: object, register: int = 0) -> int:
         self.events.append((step, register))
         return len(self.events)
 
@@ -107,20 +115,20 @@ class Bytecode:
         for jump in jumps:
             self.code[jump] = len(self.code)
 
-    def _block(self, steps: Sequence[PlanStep]) -> None:
+    def add(self, steps: Sequence[PlanStep]) -> None:
         for step in steps:
             self._step(step)
 
     def _step(self, step: PlanStep) -> None:
         match step:
             case Launch() if self._plan.host_call(step):
-                self.code += (_Op.EVENT, self._event(step))
+                self.stop_for(step)
             case Launch():
-                slots, groups = self._slots_of(step), self._value(step.groups)
-                counts, sizes = (len(slots), len(step.sizes)), map(self.register, step.sizes)
+                slots, groups = self._slots_of(step), self.value(step.groups)
+                counts, sizes = (len(slots), len(step.sizes)), [*map(self.value, step.sizes)]
                 self.code += (_Op.LAUNCH, step.kernel, groups, *counts, *slots, *sizes)
             case Allocate():
-                nbytes = self._value(step.nbytes)
+                nbytes = self.value(step.nbytes)
                 self.code += (_Op.ALLOCATE, step.slot, nbytes, self._event(step, nbytes))
             case Swap():
                 self.code += (_Op.SWAP, step.first, step.second)
@@ -129,7 +137,7 @@ class Bytecode:
                 self.code += (_Op.READ, size, step.slot, _Op.REQUIRE, size, self._event(step))
                 self._forget([step.size])
             case Requirement():
-                tested = self._value(step.index)
+                tested = self.value(step.index)
                 self.code += (_Op.REQUIRE, tested, self._event(step))
             case SetSizes():
                 self._set_sizes(step)
@@ -139,7 +147,7 @@ class Bytecode:
                 self._repeat(step)
 
     def _set_sizes(self, step: SetSizes) -> None:
-        copies = [(self._new_register(), self._value(value)) for value in step.values]
+        copies = [(self._new_register(), self.value(value)) for value in step.values]
         for copy, value in copies:
             self.code += (_Op.COPY, copy, value)
         for size, (copy, _) in zip(step.sizes, copies, strict=True):
@@ -149,28 +157,28 @@ class Bytecode:
     def _branch(self, step: Branch) -> None:
         on_entry = dict(self._computed)
         to_otherwise = self._jump(_Op.UNLESS_FLAG, step.flag)
-        self._block(step.then)
+        self.add(step.then)
         to_end = self._jump(_Op.JUMP)
         self._land(to_otherwise)
         self._computed = dict(on_entry)
-        self._block(step.otherwise)
+        self.add(step.otherwise)
         self._land(to_end)
         self._computed = on_entry
         self._forget(_assigned(step))
 
     def _repeat(self, step: Repeat) -> None:
         counter = self.register(step.counter)
-        trips = None if step.trips is None else self._value(step.trips)
+        trips = None if step.trips is None else self.value(step.trips)
         self._forget(_assigned(step))
         on_entry, exits = dict(self._computed), []
         self.code += (_Op.COPY, counter, self.register(0))
         if trips is not None:
             exits.append(self._jump(_Op.UNLESS_LESS, counter, trips))
-        self._block(step.first)
+        self.add(step.first)
         top = len(self.code)
         if trips is not None:
             exits.append(self._jump(_Op.UNLESS_LESS, counter, trips))
-        self._block(step.body)
+        self.add(step.body)
         if step.flag is not None:
             exits.append(self._jump(_Op.UNLESS_FLAG, step.flag))
         self.code += (_Op.NEXT_TRIP, counter, top)

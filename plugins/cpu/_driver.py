@@ -21,6 +21,8 @@ class NativeDriver:
         plan = arena.plan
         self._arena, self._resume = arena, resume
         self._bytecode = bytecode = Bytecode(plan, lambda launch: arena.function(launch)[1])
+        bytecode.add(plan.run)
+        bytecode.end()
         extents = (extent for _, type_ in plan.outputs for extent in type_.shape)
         self._shown = {s: bytecode.register(s) for extent in extents for s in sizes_in(extent)}
         self._given = {size: bytecode.register(size) for size in plan.sizes}

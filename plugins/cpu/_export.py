@@ -8,10 +8,10 @@ import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from treadle import InputError, UnsupportedError
+from treadle import InputError
 from treadle.ir import Index, TensorType, format_index
 from treadle.plugins.cpu._host_calls import host_symbols, wrappers
-from treadle.plugins.cpu._tables import literal, tables
+from treadle.plugins.cpu._tables import is_known, literal, tables
 from treadle.runtime import Export, Exported
 
 _MAGIC, _VERSION = "TREADLEW", 1
@@ -37,10 +37,12 @@ def _summary(export: Export, build: str) -> str:
     """The comment that opens the header."""
     names: Mapping[Index, str] = {size: f"sizes[{k}]" for k, size in enumerate(export.plan.sizes)}
 
+    def spelled(extent: Index) -> str:
+        return format_index(extent, names) if is_known(extent, export.plan) else "?"
+
     def listed(kind: str, ports: Sequence[tuple[str, int, TensorType]]) -> list[str]:
         return [
-            f"{kind}[{k}] {literal(name)}: {type_.dtype}"
-            f"({', '.join(format_index(extent, names) for extent in type_.shape)})"
+            f"{kind}[{k}] {literal(name)}: {type_.dtype}({', '.join(map(spelled, type_.shape))})"
             for k, (name, _, type_) in enumerate(ports)
         ]
 
@@ -57,8 +59,6 @@ def _summary(export: Export, build: str) -> str:
 
 def export_c(export: Export) -> Exported:
     name, upper = export.name, export.name.upper()
-    if not export.plan.is_straight:
-        raise UnsupportedError("a program with loops or run-time sizes cannot be exported")
     if name in _TAKEN.split():
         raise InputError(
             f"the name {name!r} would clash with a C library's. Choose another --name."
@@ -72,6 +72,7 @@ def export_c(export: Export) -> Exported:
     before, _, after = _template("export.c", name).partition("/* TABLES */\n")
     parts = [
         _template("pool.c", name),
+        _template("driver.c", name),
         declarations,
         export.source + wrappers(export.plan),
         before + tables(export) + after,
@@ -84,11 +85,13 @@ def export_c(export: Export) -> Exported:
         hashed.update(data)
         checksum = zlib.crc32(data, checksum)
     identity = hashed.hexdigest()[:32]
+    extents = [extent for _, _, type_ in export.outputs for extent in type_.shape]
     macros = {
         "EXPORT_ID": f"0x{identity[:15]}",
         "SIZE_COUNT": len(export.sizes),
         "INPUT_COUNT": len(export.inputs),
         "OUTPUT_COUNT": len(export.outputs),
+        "DATA_DECIDES_SHAPES": int(not all(is_known(extent, export.plan) for extent in extents)),
         "MAX_RANK": max(1, *(len(t.shape) for _, _, t in (*export.inputs, *export.outputs))),
     }
     header = _template("export.h", name).replace(

@@ -1,15 +1,40 @@
-"""Spell a plan as the tables that `export.c` reads."""
+"""Spell a plan as the bytecode and the tables that `export.c` reads."""
 
-import functools
+import textwrap
 from collections.abc import Iterable, Sequence
+from typing import Any
 
-from treadle import UnsupportedError
-from treadle.ir import Index, Launch, Least, Lifetime, Quotient, Remainder, Sum, TensorType
+import attrs
+
+from treadle.ir import (
+    Allocate,
+    Failure,
+    Index,
+    Launch,
+    Lifetime,
+    Plan,
+    PlanStep,
+    ReadSize,
+    Requirement,
+    TensorType,
+    map_steps,
+    sizes_in,
+)
+from treadle.plugins.cpu._bytecode import Bytecode
 from treadle.plugins.cpu._host_calls import failure_of, wrapper_name
 from treadle.runtime import Export
 
-_FUNCTIONS = {Least: "lesser", Quotient: "floored", Remainder: "modulo"}
-_ROLES = {Lifetime.PREPARED: "PREPARED", Lifetime.SCRATCH: "SCRATCH"}
+
+@attrs.frozen
+class _Release:
+    """An event that frees a slot's memory."""
+
+    slot: int
+
+
+def is_known(index: Index, plan: Plan) -> bool:
+    """Whether the sizes of a call decide an extent, and not its data."""
+    return sizes_in(index).issubset(plan.sizes)
 
 
 def literal(text: str) -> str:
@@ -27,98 +52,113 @@ def _array(declaration: str, rows: Iterable[str]) -> str:
     return f"static const struct {declaration}[] = {{\n{body}    {{0}},\n}};\n"
 
 
-class _Values:
-    """Numbers each distinct index, after its parts, and spells the code that works it out."""
+def _numbers(name: str, numbers: Iterable[int]) -> str:
+    spelled = ("INT64_MIN" if number == -(2**63) else str(int(number)) for number in numbers)
+    lines = textwrap.fill(
+        ", ".join([*spelled, "0"]), 100, initial_indent="    ", subsequent_indent="    "
+    )
+    return f"static const long long {name}[] = {{\n{lines}\n}};\n"
 
-    def __init__(self, sizes: Sequence[Index]) -> None:
-        self._places = {size: k for k, size in enumerate(sizes)}
-        self.texts = [f"sizes[{k}]" for k in range(len(sizes))]
 
-    def place(self, index: Index) -> int:
-        if index not in self._places:
-            self.texts.append(self._spell(index))
-            self._places[index] = len(self.texts) - 1
-        return self._places[index]
+def _as_kernels(steps: Iterable[PlanStep], plan: Plan) -> Sequence[Any]:
+    """The steps, where each host call is a launch of its wrapper, which takes all its extents."""
 
-    def places(self, indices: Iterable[Index]) -> list[str]:
-        return [str(self.place(index)) for index in indices]
+    def wrapped(step: PlanStep) -> list[PlanStep]:
+        if not (isinstance(step, Launch) and (node := plan.host_call(step))):
+            return [step]
+        extents: Any = tuple(e for value in (*node.inputs, *node.outputs) for e in value.shape)
+        return [attrs.evolve(step, sizes=extents)]
 
-    def _spell(self, index: Index) -> str:
-        def fold(function: str, operands: Iterable[str]) -> str:
-            return functools.reduce(lambda a, b: f"{function}(&overflow, {a}, {b})", operands)
+    return map_steps(steps, wrapped)
 
-        def read(parts: Iterable[Index]) -> list[str]:
-            return [f"values[{place}]" for place in self.places(parts)]
 
-        match index:
-            case Sum(parts):
-                return fold("plus", (fold("times", read([c, *atoms])) for atoms, c in parts))
-            case Least(left, right) | Quotient(left, right) | Remainder(left, right):
-                return fold(_FUNCTIONS[type(index)], read([left, right]))
-        assert isinstance(index, int), "a plan holds no variable but its sizes"
-        if not -(2**63) <= index < 2**63:
-            raise UnsupportedError(f"the program's shapes hold {index}, which needs over 64 bits")
-        return "INT64_MIN" if index == -(2**63) else str(index)
+def _add_preparing(bytecode: Bytecode, export: Export) -> None:
+    """Whatever is only a step on the way is freed after its last use."""
+    plan, ready = export.plan, set(export.weights)
+    last = {slot: launch for launch in plan.prepare for slot in launch.slots}
+    kept = plan.slots_of_run
+
+    def allocate(slots: Iterable[int]) -> None:
+        for slot in slots:
+            if slot not in ready and plan.slots[slot].lifetime is Lifetime.PREPARED:
+                ready.add(slot)
+                bytecode.add([Allocate(slot, plan.slots[slot].nbytes)])
+
+    for launch in plan.prepare:
+        allocate(launch.slots)
+        bytecode.add(_as_kernels([launch], plan))
+        for slot in dict.fromkeys(launch.slots):
+            if last[slot] is launch and slot not in kept:
+                bytecode.stop_for(_Release(slot))
+    allocate(kept)  # an empty array has no launch to fill it
+
+
+def _event_row(task: object, register: int, is_about_sizes: bool) -> str:
+    if isinstance(task, Allocate):
+        return f"ALLOCATE, {task.slot}, {register}, 0"
+    if isinstance(task, _Release):
+        return f"RELEASE, {task.slot}, 0, 0"
+    assert isinstance(task, Requirement | ReadSize)
+    return f"{'REFUSE_SIZES' if is_about_sizes else 'FAIL'}, 0, 0, {literal(task.failure.message)}"
 
 
 def tables(export: Export) -> str:
-    plan, values = export.plan, _Values(export.plan.sizes)
+    plan = export.plan
+    functions = {k: name for k, (name, _) in enumerate(export.kernels)}
+    functions |= {number: wrapper_name(number) for number in plan.host_calls}
 
-    def called(launch: Launch) -> tuple[str, Sequence[int], Sequence[Index]]:
-        """The C function, with the slots and the sizes that it takes."""
-        with_error_word = (*launch.slots, len(plan.slots))
-        if node := plan.host_call(launch):
-            shapes = [value.shape for value in (*node.inputs, *node.outputs)]
-            extents = [extent for shape in shapes for extent in shape]
-            return wrapper_name(launch.kernel), with_error_word, extents
-        name, takes_error_word = export.kernels[launch.kernel]
-        return name, with_error_word if takes_error_word else launch.slots, launch.sizes
+    def slots_of(launch: Launch) -> Sequence[int]:
+        takes_error_word = launch.kernel in plan.host_calls or export.kernels[launch.kernel][1]
+        return (*launch.slots, len(plan.slots)) if takes_error_word else launch.slots
 
-    def launch_row(launch: Launch) -> str:
-        function, slots, sizes = called(launch)
-        listed = ", ".join([*map(str, slots), *values.places(sizes)])
-        counts = f"{values.place(launch.groups)}, {len(slots)}, {len(sizes)}"
-        return f"{function}, {counts}, (const int[]){{{listed or 0}}}"
+    bytecode = Bytecode(attrs.evolve(plan, host_calls={}), slots_of)
 
-    def port_row(name: str, slot: int, type_: TensorType) -> str:
-        dtype, shape = type_.dtype, ", ".join(values.places(type_.shape))
+    def port_row(name: str, slot: int, type_: TensorType, *, after_run: bool = False) -> str:
+        def register(index: Index) -> int:
+            return bytecode.value(index if after_run or is_known(index, plan) else -1)
+
+        dtype, shape = type_.dtype, ", ".join(str(register(extent)) for extent in type_.shape)
+        is_shaped = after_run or all(is_known(extent, plan) for extent in type_.shape)
+        nbytes = register(type_.size * dtype.itemsize if is_shaped else 0)
         return (
-            f'{literal(name)}, "{dtype}", {dtype.itemsize}, {slot},'
-            f" {values.place(type_.size * dtype.itemsize)}, {len(type_.shape)}, {{{shape or 0}}}"
+            f'{literal(name)}, "{dtype}", {dtype.itemsize}, {slot}, {nbytes},'
+            f" {len(type_.shape)}, {{{shape or 0}}}"
         )
 
-    last = {slot: time for time, launch in enumerate(plan.prepare) for slot in launch.slots}
-    last |= {slot: -1 for launch in plan.launches for slot in launch.slots}
-
-    def slot_row(slot: int) -> str:
-        described = plan.slots[slot]
-        role = _ROLES.get(described.lifetime, "OTHER") if slot in last else "OTHER"
-        role = "STORED" if slot in export.weights else role
-        return f"{role}, {values.place(described.nbytes)}, {last.get(slot, -1)}"
+    # The first routine tests the sizes, which are the first registers, and works out the shapes.
+    for size in plan.sizes:
+        bytecode.register(size)
+    ports = [port_row(*port) for port in (*export.inputs, *export.outputs)]
+    for index in (plan.bound, *(index for index, _ in export.requirements)):
+        bytecode.value(index)  # an overflow refuses such sizes
+    bytecode.add([Requirement(index, Failure(text)) for index, text in export.requirements])
+    shape_registers, size_events = len(bytecode.registers), len(bytecode.events)
+    preparing = bytecode.end()
+    _add_preparing(bytecode, export)
+    running = bytecode.end()
+    bytecode.add(_as_kernels(plan.with_allocations().run, plan))
+    results = [port_row(*port, after_run=True) for port in export.outputs]
+    bytecode.end()
 
     failures = dict.fromkeys(failure for of_kernel in plan.failures for failure in of_kernel)
     launches = (*plan.prepare, *plan.launches)
     failures.update({failure_of(node): None for node in map(plan.host_call, launches) if node})
-    arrays = [
-        _array("slot slots", map(slot_row, range(len(plan.slots)))),
-        _array("launch preparing", map(launch_row, plan.prepare)),
-        _array("launch running", map(launch_row, plan.launches)),
-        _array("port ports", (port_row(*port) for port in (*export.inputs, *export.outputs))),
-        _array(
-            "requirement requirements",
-            (f"{values.place(index)}, {literal(text)}" for index, text in export.requirements),
-        ),
-        _array("failure failures", (f"{each.code}, {literal(each.message)}" for each in failures)),
-    ]
-    values.place(plan.bound)  # `evaluate` reports an overflow, which refuses such sizes
-    longest = max((len(slots) + len(sizes) for _, slots, sizes in map(called, launches)), default=0)
-    body = "".join(f"  values[{k}] = {text};\n" for k, text in enumerate(values.texts))
+    called = {launch.kernel for launch in launches}
+    kernels = "".join(f"    [{number}] = {functions[number]},\n" for number in sorted(called))
+    stored = (f"{slot}, {export.weights[slot].nbytes}, 1" for slot in sorted(export.weights))
+    events = (_event_row(*event, k < size_events) for k, event in enumerate(bytecode.events))
     return "\n".join(
         [
-            f"enum {{ SLOTS = {len(plan.slots)}, VALUES = {len(values.texts)},"
-            f" OPERANDS = {longest} }};\n",
-            "static int evaluate(const int64_t* sizes, long long* values) {\n"
-            f"  int overflow = 0;\n{body}  return overflow;\n}}\n",
-            *arrays,
+            f"enum {{ SLOTS = {len(plan.slots)}, REGISTERS = {len(bytecode.registers)},"
+            f" SHAPE_REGISTERS = {shape_registers} }};",
+            f"enum {{ SHAPING = 0, PREPARING = {preparing}, RUNNING = {running} }};\n",
+            _numbers("bytecode", bytecode.code),
+            _numbers("first_registers", bytecode.registers),
+            f"static const kernel kernels[] = {{\n{kernels}    0,\n}};\n",
+            _array("event events", events),
+            _array("stored stored", stored),
+            _array("port ports", ports),
+            _array("port results", results),
+            _array("failure failures", (f"{f.code}, {literal(f.message)}" for f in failures)),
         ]
     )

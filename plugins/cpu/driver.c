@@ -1,4 +1,4 @@
-/* Carry out a plan that has loops, branches or run-time sizes. It follows pool.c in one module.
+/* Carry out a plan step by step, as loops and host calls need. It follows pool.c in one module.
  *
  * The plan is bytecode over registers, which hold sizes and what is computed from them. Whatever C
  * cannot do by itself, such as finding memory or calling Python, is an event: treadle_resume returns
@@ -30,7 +30,7 @@ enum { FINISHED = 0, STOPPED = -1, KERNEL_FAILED = -2, OVERFLOWED = -3 };
 struct block {
   void* memory;
   long long capacity;
-  long long owner; /* the slot that had this block when the caller last looked */
+  long long owner; /* the caller's note of whose memory it is, which moves with it in a swap */
 };
 
 struct machine {

@@ -1,19 +1,19 @@
-/* The functions of the header, over tables that describe the plan.
+/* The functions of the header, over the driver and the tables that describe the plan.
  *
- * A table holds no extent itself, only its place among the values that `evaluate` works out. */
+ * The bytecode has three routines. SHAPING tests a call's sizes and works out the shapes that follow
+ * from them, PREPARING packs the weights, and RUNNING is a call. A table holds no extent itself,
+ * only the register in which a routine leaves it. */
 
-enum role { OTHER, STORED, PREPARED, SCRATCH };
-
-struct slot {
-  enum role role;
-  int bytes;
-  int last; /* the launch of `prepare` after which it is freed, or -1 if `run` reads it */
+struct event {
+  enum { FAIL, REFUSE_SIZES, ALLOCATE, RELEASE } kind;
+  int slot, bytes;
+  const char* text;
 };
 
-struct launch {
-  kernel function;
-  int groups, slots, sizes;
-  const int* operands; /* the slots, then the sizes */
+struct stored {
+  int slot;
+  long long bytes;
+  int is_row; /* 0 ends the table */
 };
 
 struct port {
@@ -21,49 +21,25 @@ struct port {
   int itemsize, slot, bytes, rank, shape[PREFIX_MAX_RANK];
 };
 
-struct requirement {
-  int value; /* which must be zero or more */
-  const char* text;
-};
-
 struct failure {
   long long code; /* what a failed check writes to the error word */
   const char* text;
 };
 
-static long long plus(int* overflow, long long a, long long b) {
-  *overflow |= __builtin_add_overflow(a, b, &a);
-  return a;
-}
-
-static long long times(int* overflow, long long a, long long b) {
-  *overflow |= __builtin_mul_overflow(a, b, &a);
-  return a;
-}
-
-static long long lesser(int* overflow, long long a, long long b) { return a < b ? a : b; }
-
-static long long floored(int* overflow, long long a, long long b) {
-  if (b == 0 || b == -1) return times(overflow, a, b);
-  return a / b - (a % b != 0 && (a < 0) != (b < 0));
-}
-
-static long long modulo(int* overflow, long long a, long long b) {
-  if (b == 0 || b == -1) return 0;
-  return a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0);
-}
-
 /* TABLES */
+
+enum { PORTS = PREFIX_INPUT_COUNT + PREFIX_OUTPUT_COUNT };
+enum { BORROWED, OWNED }; /* the `owner` of a block. An arena frees only what it owns. */
 
 /* The memory of one call. The error word comes after the slots. */
 struct arena {
   struct arena* next;
-  void* memory[SLOTS + 1];
-  long long capacity[SLOTS + 1];
+  long long word, registers[REGISTERS];
+  struct block slots[SLOTS + 1];
 };
 
 struct prefix_model {
-  void* memory[SLOTS + 1];
+  struct arena* weights; /* it owns what all calls read */
   int threads;
   pthread_mutex_t lock;
   struct arena* idle;
@@ -82,37 +58,94 @@ __attribute__((format(printf, 2, 3))) static prefix_status fail(prefix_status st
 
 const char* prefix_error(void) { return message; }
 
-static prefix_status allocate(void** memory, long long bytes) {
-  void* block;
-  if (posix_memalign(&block, 64, bytes ? (size_t)bytes : 1))
+static void replace(struct block* block, struct block other) {
+  if (block->owner == OWNED) free(block->memory);
+  *block = other;
+}
+
+static void release(struct block* block) { replace(block, (struct block){0, -1, BORROWED}); }
+
+/* A block that grows once is likely to grow again, so it gets some room to spare. */
+static prefix_status allocate(struct block* block, long long bytes) {
+  long long roomy = block->capacity + block->capacity / 8;
+  void* memory;
+  if (bytes < roomy) bytes = roomy;
+  release(block);
+  if (posix_memalign(&memory, 64, bytes ? (size_t)bytes : 1))
     return fail(PREFIX_ERROR_MEMORY, "cannot allocate %lld bytes", bytes);
-  *memory = block;
+  *block = (struct block){memory, bytes, OWNED};
   return PREFIX_SUCCESS;
 }
 
-static prefix_status resolve(const int64_t* sizes, long long* values) {
+/* It borrows the memory of `shared`, if that is not null. */
+static struct arena* new_arena(const struct arena* shared) {
+  struct arena* arena = calloc(1, sizeof *arena);
+  if (!arena) return 0;
+  memcpy(arena->registers, first_registers, sizeof arena->registers);
+  for (int slot = 0; slot < SLOTS; slot++)
+    arena->slots[slot] = (struct block){shared ? shared->slots[slot].memory : 0, -1, BORROWED};
+  arena->slots[SLOTS].memory = &arena->word;
+  return arena;
+}
+
+static void free_arena(struct arena* arena) {
+  for (int slot = 0; arena && slot < SLOTS; slot++) release(&arena->slots[slot]);
+  free(arena);
+}
+
+static prefix_status kernel_failure(long long word) {
+  for (const struct failure* each = failures; each->text; each++)
+    if (word == each->code) return fail(PREFIX_ERROR_CHECK, "%s", each->text);
+  return fail(PREFIX_ERROR_INDEX, "an index is out of range for an axis of length %lld", word - 1);
+}
+
+/* Run a routine to its end. */
+static prefix_status drive(long long routine, long long* registers, struct block* slots,
+                           long long* word, int threads) {
+  struct machine machine = {bytecode, kernels, registers, slots, word, threads, routine, 0};
+  for (int stop; (stop = treadle_resume(&machine));) {
+    if (stop == STOPPED)
+      return fail(PREFIX_ERROR_THREADS, "cannot start %d threads: %s", threads,
+                  strerror((int)machine.error));
+    if (stop == KERNEL_FAILED) return kernel_failure(*word);
+    if (stop == OVERFLOWED) return fail(PREFIX_ERROR_SIZES, "the sizes are too large");
+    const struct event* event = events + stop - 1;
+    if (event->kind == FAIL) return fail(PREFIX_ERROR_CHECK, "%s", event->text);
+    if (event->kind == REFUSE_SIZES)
+      return fail(PREFIX_ERROR_SIZES, "the program needs sizes with %s", event->text);
+    if (event->kind == RELEASE) release(&slots[event->slot]);
+    else if (allocate(&slots[event->slot], registers[event->bytes])) return PREFIX_ERROR_MEMORY;
+  }
+  return PREFIX_SUCCESS;
+}
+
+/* Fills the first SHAPE_REGISTERS registers. */
+static prefix_status resolve(const int64_t* sizes, long long* registers) {
   if (PREFIX_SIZE_COUNT && !sizes)
     return fail(PREFIX_ERROR_ARGUMENT, "sizes is null, but the program has %d", PREFIX_SIZE_COUNT);
-  if (evaluate(sizes, values)) return fail(PREFIX_ERROR_SIZES, "the sizes are too large");
-  for (const struct requirement* each = requirements; each->text; each++)
-    if (values[each->value] < 0)
-      return fail(PREFIX_ERROR_SIZES, "the program needs sizes with %s", each->text);
-  return PREFIX_SUCCESS;
+  memcpy(registers, first_registers, SHAPE_REGISTERS * sizeof *registers);
+  for (int k = 0; k < PREFIX_SIZE_COUNT; k++) registers[k] = sizes[k];
+  long long word = 0;
+  struct block unused = {0, -1, BORROWED};
+  return drive(SHAPING, registers, &unused, &word, 1);
+}
+
+static prefix_tensor tensor_of(const struct port* port, const long long* registers) {
+  prefix_tensor tensor = {port->name, port->dtype, (size_t)port->itemsize,
+                          (size_t)registers[port->bytes], port->rank, {0}};
+  for (int axis = 0; axis < port->rank; axis++) tensor.shape[axis] = registers[port->shape[axis]];
+  return tensor;
 }
 
 static prefix_status describe(const struct port* first, int count, int position,
                               const int64_t* sizes, prefix_tensor* tensor) {
-  long long values[VALUES];
+  long long registers[SHAPE_REGISTERS];
   if (!tensor) return fail(PREFIX_ERROR_ARGUMENT, "tensor is null");
   if (position < 0 || position >= count)
     return fail(PREFIX_ERROR_ARGUMENT, "there is no position %d among %d", position, count);
-  prefix_status status = resolve(sizes, values);
-  if (status) return status;
-  const struct port* port = first + position;
-  *tensor = (prefix_tensor){port->name, port->dtype, (size_t)port->itemsize,
-                            (size_t)values[port->bytes], port->rank, {0}};
-  for (int axis = 0; axis < port->rank; axis++) tensor->shape[axis] = values[port->shape[axis]];
-  return PREFIX_SUCCESS;
+  prefix_status status = resolve(sizes, registers);
+  if (!status) *tensor = tensor_of(first + position, registers);
+  return status;
 }
 
 prefix_status prefix_input(int position, const int64_t* sizes, prefix_tensor* tensor) {
@@ -123,27 +156,8 @@ prefix_status prefix_output(int position, const int64_t* sizes, prefix_tensor* t
   return describe(ports + PREFIX_INPUT_COUNT, PREFIX_OUTPUT_COUNT, position, sizes, tensor);
 }
 
-static prefix_status start(const struct launch* launch, const long long* values, void** memory,
-                           int threads) {
-  long long word = 0, table[OPERANDS + 5] = {(long long)launch->function, values[launch->groups],
-                                             launch->slots, launch->sizes};
-  if (!table[1]) return PREFIX_SUCCESS;
-  for (int k = 0; k < launch->slots + launch->sizes; k++)
-    table[4 + k] = k < launch->slots ? launch->operands[k] : values[launch->operands[k]];
-  memory[SLOTS] = &word;
-  int error = treadle_run(table, memory, threads);
-  memory[SLOTS] = 0;
-  if (error)
-    return fail(PREFIX_ERROR_THREADS, "cannot start %d threads: %s", threads, strerror(error));
-  for (const struct failure* each = failures; word && each->text; each++)
-    if (word == each->code) return fail(PREFIX_ERROR_CHECK, "%s", each->text);
-  if (word)
-    return fail(PREFIX_ERROR_INDEX, "an index is out of range for an axis of length %lld", word - 1);
-  return PREFIX_SUCCESS;
-}
-
 /* The CRC-32 of zlib, eight bytes at a time, over all that is stored. */
-static uint32_t checksum(void* const* memory, const long long* values) {
+static uint32_t checksum(const struct block* slots) {
   uint32_t table[8][256], crc = ~0u;
   for (int k = 0; k < 8; k++)
     for (uint32_t byte = 0; byte < 256; byte++) {
@@ -151,9 +165,9 @@ static uint32_t checksum(void* const* memory, const long long* values) {
       for (int bit = 0; bit < 8; bit++) entry = entry >> 1 ^ (entry & 1 ? 0xedb88320u : 0);
       table[k][byte] = entry;
     }
-  for (int slot = 0; slot < SLOTS; slot++) {
-    const unsigned char* data = memory[slot];
-    long long left = slots[slot].role == STORED ? values[slots[slot].bytes] : 0;
+  for (const struct stored* each = stored; each->is_row; each++) {
+    const unsigned char* data = slots[each->slot].memory;
+    long long left = each->bytes;
     for (uint64_t word; left >= 8; left -= 8, data += 8) {
       memcpy(&word, data, 8);
       word ^= crc, crc = 0;
@@ -170,8 +184,7 @@ static prefix_status refuse(FILE* file, const char* path, const char* problem) {
   return fail(PREFIX_ERROR_WEIGHTS, "%s %s", path, problem);
 }
 
-static prefix_status read_weights(FILE* file, const char* path, const long long* values,
-                                  void** memory) {
+static prefix_status read_weights(FILE* file, const char* path, struct block* slots) {
   struct {
     char magic[8];
     uint64_t version;
@@ -184,42 +197,16 @@ static prefix_status read_weights(FILE* file, const char* path, const long long*
   if (head.version != VERSION) return refuse(file, path, "has another version of the format");
   if (memcmp(head.identity, IDENTITY, sizeof head.identity))
     return refuse(file, path, "belongs to another export than this build of prefix.c");
-  for (int slot = 0; slot < SLOTS; slot++) {
-    if (slots[slot].role != STORED) continue;
-    long long bytes = values[slots[slot].bytes];
-    prefix_status status = allocate(&memory[slot], bytes);
+  for (const struct stored* each = stored; each->is_row; each++) {
+    prefix_status status = allocate(&slots[each->slot], each->bytes);
     if (status) return status;
-    if (fread(memory[slot], 1, (size_t)bytes, file) < (size_t)bytes)
+    if (fread(slots[each->slot].memory, 1, (size_t)each->bytes, file) < (size_t)each->bytes)
       return refuse(file, path, "is truncated");
   }
   if (fgetc(file) != EOF) return refuse(file, path, "is damaged: it is too long");
-  if (checksum(memory, values) != CHECKSUM)
+  if (checksum(slots) != CHECKSUM)
     return refuse(file, path, "is damaged: its checksum is wrong");
   return PREFIX_SUCCESS;
-}
-
-/* Whatever is only a step on the way is freed after its last use. */
-static prefix_status prepare(prefix_model* model, const long long* values) {
-  prefix_status status = PREFIX_SUCCESS;
-  for (int time = 0; !status && preparing[time].function; time++) {
-    const struct launch* launch = preparing + time;
-    for (int k = 0; k < launch->slots && !status; k++) {
-      int slot = launch->operands[k];
-      if (slot < SLOTS && !model->memory[slot])
-        status = allocate(&model->memory[slot], values[slots[slot].bytes]);
-    }
-    if (!status) status = start(launch, values, model->memory, model->threads);
-    for (int k = 0; k < launch->slots; k++) {
-      int slot = launch->operands[k];
-      if (slot < SLOTS && slots[slot].last == time)
-        free(model->memory[slot]), model->memory[slot] = 0;
-    }
-  }
-  /* An empty array has no launch to fill it. */
-  for (int slot = 0; slot < SLOTS && !status; slot++)
-    if (slots[slot].role == PREPARED && slots[slot].last < 0 && !model->memory[slot])
-      status = allocate(&model->memory[slot], values[slots[slot].bytes]);
-  return status;
 }
 
 static int cores(void) {
@@ -232,31 +219,31 @@ static int cores(void) {
 }
 
 prefix_status prefix_create(const char* weights_path, int threads, prefix_model** model) {
-  const int64_t zeros[PREFIX_SIZE_COUNT + 1] = {0}; /* no size decides anything in `prepare` */
-  long long values[VALUES];
   if (model) *model = 0;
   if (!model || !weights_path) return fail(PREFIX_ERROR_ARGUMENT, "weights_path or model is null");
   if (threads < 0 || threads > MAX_THREADS)
     return fail(PREFIX_ERROR_ARGUMENT, "threads must be from 0 to %d, not %d", MAX_THREADS, threads);
   prefix_model* made = calloc(1, sizeof *made);
-  if (!made) return fail(PREFIX_ERROR_MEMORY, "cannot allocate a model");
+  struct arena* weights = made ? new_arena(0) : 0;
+  if (!weights) return free(made), fail(PREFIX_ERROR_MEMORY, "cannot allocate a model");
+  made->weights = weights;
   made->threads = threads ? threads : cores();
   pthread_mutex_init(&made->lock, 0);
-  evaluate(zeros, values);
   FILE* file = fopen(weights_path, "rb");
   prefix_status status =
-      file ? read_weights(file, weights_path, values, made->memory)
+      file ? read_weights(file, weights_path, weights->slots)
            : fail(PREFIX_ERROR_FILE, "cannot read %s: %s", weights_path, strerror(errno));
   if (file) fclose(file);
-  if (!status) status = prepare(made, values);
+  if (!status)
+    status = drive(PREPARING, weights->registers, weights->slots, &weights->word, made->threads);
   if (status) prefix_destroy(made);
   else *model = made;
   return status;
 }
 
 /* Kernels take it that what they write overlaps nothing else. */
-static prefix_status check_arrays(void* const* arrays, const long long* values) {
-  for (int k = 0; k < PREFIX_INPUT_COUNT + PREFIX_OUTPUT_COUNT; k++) {
+static prefix_status check_arrays(void* const* arrays, int count, const long long* values) {
+  for (int k = 0; k < count; k++) {
     const char *kind = k < PREFIX_INPUT_COUNT ? "input" : "output", *name = ports[k].name;
     uintptr_t address = (uintptr_t)arrays[k], bytes = (uintptr_t)values[ports[k].bytes];
     if (!bytes) continue;
@@ -272,44 +259,38 @@ static prefix_status check_arrays(void* const* arrays, const long long* values) 
   return PREFIX_SUCCESS;
 }
 
-static prefix_status furnish(struct arena* arena, void* const* shared, const long long* values) {
-  for (int slot = 0; slot < SLOTS; slot++) {
-    long long bytes = values[slots[slot].bytes];
-    if (slots[slot].role != SCRATCH) {
-      arena->memory[slot] = shared[slot];
-    } else if (!arena->memory[slot] || arena->capacity[slot] < bytes) {
-      free(arena->memory[slot]);
-      arena->memory[slot] = 0, arena->capacity[slot] = bytes;
-      prefix_status status = allocate(&arena->memory[slot], bytes);
-      if (status) return status;
-    }
+/* An output is in the caller's array already, unless the plan has needed a larger block for it. */
+static void deliver(struct arena* arena, void** outputs, prefix_tensor* tensors) {
+  for (int k = 0; k < PREFIX_OUTPUT_COUNT; k++) {
+    struct block* block = &arena->slots[results[k].slot];
+    prefix_tensor tensor = tensor_of(results + k, arena->registers);
+    if (tensors) tensors[k] = tensor, outputs[k] = block->memory, block->owner = BORROWED;
+    else if (block->owner == OWNED && tensor.bytes) memcpy(outputs[k], block->memory, tensor.bytes);
   }
-  return PREFIX_SUCCESS;
 }
 
-prefix_status prefix_run(prefix_model* model, const int64_t* sizes, const void* const* inputs,
-                         void* const* outputs) {
-  long long values[VALUES];
-  void* arrays[PREFIX_INPUT_COUNT + PREFIX_OUTPUT_COUNT];
-  if (!model || (PREFIX_INPUT_COUNT && !inputs) || !outputs)
-    return fail(PREFIX_ERROR_ARGUMENT, "model, inputs or outputs is null");
-  for (int k = 0; k < PREFIX_INPUT_COUNT; k++) arrays[k] = (void*)(uintptr_t)inputs[k];
-  for (int k = 0; k < PREFIX_OUTPUT_COUNT; k++) arrays[PREFIX_INPUT_COUNT + k] = outputs[k];
-  prefix_status status = resolve(sizes, values);
-  if (status || (status = check_arrays(arrays, values))) return status;
+/* `arrays` has the inputs and then the outputs. With `tensors`, the call allocates the outputs. */
+static prefix_status call(prefix_model* model, const int64_t* sizes, void** arrays,
+                          prefix_tensor* tensors) {
+  long long shapes[SHAPE_REGISTERS];
+  int given = tensors ? PREFIX_INPUT_COUNT : PORTS;
+  prefix_status status = resolve(sizes, shapes);
+  if (status || (status = check_arrays(arrays, given, shapes))) return status;
 
   pthread_mutex_lock(&model->lock);
   struct arena* arena = model->idle;
   if (arena) model->idle = arena->next;
   pthread_mutex_unlock(&model->lock);
-  if (!arena && !(arena = calloc(1, sizeof *arena)))
+  if (!arena && !(arena = new_arena(model->weights)))
     return fail(PREFIX_ERROR_MEMORY, "cannot allocate an arena");
 
-  status = furnish(arena, model->memory, values);
-  for (int k = 0; k < PREFIX_INPUT_COUNT + PREFIX_OUTPUT_COUNT; k++)
-    arena->memory[ports[k].slot] = arrays[k];
-  for (const struct launch* launch = running; !status && launch->function; launch++)
-    status = start(launch, values, arena->memory, model->threads);
+  memcpy(arena->registers, shapes, sizeof shapes);
+  arena->word = 0;
+  for (int k = 0; k < given; k++)
+    arena->slots[ports[k].slot] = (struct block){arrays[k], shapes[ports[k].bytes], BORROWED};
+  status = drive(RUNNING, arena->registers, arena->slots, &arena->word, model->threads);
+  if (!status) deliver(arena, arrays + PREFIX_INPUT_COUNT, tensors);
+  for (int k = 0; k < PORTS; k++) release(&arena->slots[ports[k].slot]);
 
   pthread_mutex_lock(&model->lock);
   arena->next = model->idle, model->idle = arena;
@@ -317,15 +298,37 @@ prefix_status prefix_run(prefix_model* model, const int64_t* sizes, const void* 
   return status;
 }
 
+prefix_status prefix_run(prefix_model* model, const int64_t* sizes, const void* const* inputs,
+                         void* const* outputs) {
+  void* arrays[PORTS];
+  if (!model || (PREFIX_INPUT_COUNT && !inputs) || !outputs)
+    return fail(PREFIX_ERROR_ARGUMENT, "model, inputs or outputs is null");
+  if (PREFIX_DATA_DECIDES_SHAPES)
+    return fail(PREFIX_ERROR_ARGUMENT,
+                "the data decides the shape of an output, so call prefix_run_allocating");
+  for (int k = 0; k < PREFIX_INPUT_COUNT; k++) arrays[k] = (void*)(uintptr_t)inputs[k];
+  for (int k = 0; k < PREFIX_OUTPUT_COUNT; k++) arrays[PREFIX_INPUT_COUNT + k] = outputs[k];
+  return call(model, sizes, arrays, 0);
+}
+
+prefix_status prefix_run_allocating(prefix_model* model, const int64_t* sizes,
+                                    const void* const* inputs, void** outputs,
+                                    prefix_tensor* tensors) {
+  void* arrays[PORTS] = {0};
+  for (int k = 0; outputs && k < PREFIX_OUTPUT_COUNT; k++) outputs[k] = 0;
+  if (!model || (PREFIX_INPUT_COUNT && !inputs) || !outputs || !tensors)
+    return fail(PREFIX_ERROR_ARGUMENT, "model, inputs, outputs or tensors is null");
+  for (int k = 0; k < PREFIX_INPUT_COUNT; k++) arrays[k] = (void*)(uintptr_t)inputs[k];
+  prefix_status status = call(model, sizes, arrays, tensors);
+  for (int k = 0; k < PREFIX_OUTPUT_COUNT; k++) outputs[k] = arrays[PREFIX_INPUT_COUNT + k];
+  return status;
+}
+
 void prefix_destroy(prefix_model* model) {
   if (!model) return;
   if (model->threads > 1) treadle_stop();
-  for (struct arena* arena; (arena = model->idle); free(arena)) {
-    model->idle = arena->next;
-    for (int slot = 0; slot < SLOTS; slot++)
-      if (slots[slot].role == SCRATCH) free(arena->memory[slot]);
-  }
-  for (int slot = 0; slot < SLOTS; slot++) free(model->memory[slot]);
+  for (struct arena* arena; (arena = model->idle); free_arena(arena)) model->idle = arena->next;
+  free_arena(model->weights);
   pthread_mutex_destroy(&model->lock);
   free(model);
 }

@@ -36,7 +36,8 @@ typedef struct prefix_model prefix_model;
 
 /* `sizes` is always an array of PREFIX_SIZE_COUNT lengths. It may be null if there are none. */
 
-/* Describe the input or the output at a position, for these sizes. */
+/* Describe the input or the output at a position, for these sizes. An extent that the data
+ * decides is given as -1, and `bytes` is then 0. */
 prefix_status prefix_input(int position, const int64_t* sizes, prefix_tensor* tensor);
 prefix_status prefix_output(int position, const int64_t* sizes, prefix_tensor* tensor);
 
@@ -48,6 +49,13 @@ prefix_status prefix_create(const char* weights_path, int threads, prefix_model*
  * contents mean nothing, and the model is still good. Several threads may call this at once. */
 prefix_status prefix_run(prefix_model* model, const int64_t* sizes, const void* const* inputs,
                          void* const* outputs);
+
+/* Like prefix_run, but it allocates the outputs itself, and describes each in `tensors`. Release
+ * each output with free(). After a failure they are all null. If PREFIX_DATA_DECIDES_SHAPES is 1,
+ * this is the only way to run the model. */
+prefix_status prefix_run_allocating(prefix_model* model, const int64_t* sizes,
+                                    const void* const* inputs, void** outputs,
+                                    prefix_tensor* tensors);
 
 /* Free a model that no thread is running, and join the threads that it started. Null is allowed. */
 void prefix_destroy(prefix_model* model);

@@ -237,7 +237,7 @@ def test_nothing_in_the_folder_is_lost(here, monkeypatch):
         ("m.onnx --name a;b", "cannot start a C name"),
         ("m.onnx --name timer", "would clash"),
         ("m.onnx --threads 2", "m_create"),
-        ("reshape.onnx --input to=to.npy", "the values of its inputs decide a shape"),
+        ("sum.onnx --input axes=axes.npy", "the values of its inputs decide a shape"),
         ("shifts.py:share --shape x=3 --dynamic", "works out a float from a size"),
         ("m.onnx --dynamic", "every shape is fixed"),
         ("shifts.py:share", "missing input: 'x'"),
@@ -247,8 +247,9 @@ def test_nothing_in_the_folder_is_lost(here, monkeypatch):
 )
 def test_what_cannot_be_exported_is_refused(here, words, message):
     b = encoder.Builder()
-    onnx.save(b.model(b.Reshape(b.input("x", [6]), b.input("to", [2], np.int64))), "reshape.onnx")
-    np.save("to.npy", [2, 3])
+    summed = b.ReduceSum(b.input("x", [2, 3]), b.input("axes", [1], np.int64))
+    onnx.save(b.model(summed), "sum.onnx")
+    np.save("axes.npy", [1])
     assert message in refusal(*words.split(), "-o", "out")
     assert not Path("out").exists()
 
@@ -280,7 +281,7 @@ def test_another_width_builds_with_plain_flags_for_a_cpp_program(here, width):
         subprocess.run(["cc", "-std=c11", *STRICT, "-Wno-psabi", "-c", f"{name}.c"], check=True)
         symbols = subprocess.check_output(["nm", "-gP", f"{name}.o"], text=True)
         defined = re.findall(r"^_?(\S+) [^U]", symbols, re.M)
-        assert len(defined) == 6
+        assert len(defined) == 7
         assert all(symbol.startswith(f"{name}_") for symbol in defined)
     assert max(map(int, re.findall(r"tr_fma_f32x(\d+)", Path("text.c").read_text()))) == width // 4
     shutil.copy(DRIVER, "main.cpp")

@@ -45,12 +45,6 @@ def test_an_overrun_into_what_an_earlier_trip_used_is_caught(capfd):
 
 
 def test_an_overrun_of_the_drivers_own_tables_is_caught(capfd, monkeypatch):
-    real = Bytecode.__init__
-
-    def without_its_end(bytecode, *arguments):
-        real(bytecode, *arguments)
-        bytecode.code.pop()
-
-    monkeypatch.setattr(Bytecode, "__init__", without_its_end)
+    monkeypatch.setattr(Bytecode, "end", lambda _: None)
     assert in_children(shrinking(0)) == [1]
     assert "READ of size 8" in capfd.readouterr().err

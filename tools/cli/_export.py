@@ -15,10 +15,11 @@ from treadle import InputError
 from treadle.cli._feeds import read_feeds
 from treadle.cli._frozen import freeze
 from treadle.cli._programs import open_program, program_flags
-from treadle.ir import format_index
+from treadle.ir import Index, format_index, sizes_in
 from treadle.runtime import Export
 
 _NAME = re.compile("[a-z](_?[a-z0-9]){0,63}")
+_FROM_DATA = "?"
 
 
 @click.command()
@@ -108,14 +109,18 @@ def _write(folder: Path, files: Mapping[str, Sequence[memoryview]], force: bool)
 
 def _report(frozen: Export) -> dict[str, Any]:
     labels = dict(zip(frozen.plan.sizes, frozen.sizes, strict=True))
+
+    def spelled(extent: Index) -> int | str:
+        if isinstance(extent, int):
+            return extent
+        return format_index(extent, labels) if sizes_in(extent) <= labels.keys() else _FROM_DATA
+
     ports = {
         kind: [
             {
                 "name": label,
                 "dtype": str(type_.dtype),
-                "shape": [
-                    e if isinstance(e, int) else format_index(e, labels) for e in type_.shape
-                ],
+                "shape": [*map(spelled, type_.shape)],
             }
             for label, _, type_ in listed
         ]
@@ -134,5 +139,7 @@ def _text(report: Mapping[str, Any]) -> str:
         for k, port in enumerate(report[kind])
     ]
     lines += [f"needs {text}" for text in report["needs"]]
+    if any(_FROM_DATA in port["shape"] for port in report["outputs"]):
+        lines.append(f"The data decides each '?', so call {report['name']}_run_allocating.")
     lines += [f"Wrote {', '.join(report['files'])}", "Build in that folder, with your main.c:"]
     return "\n".join([*lines, f"  {report['build']}"])

@@ -130,7 +130,7 @@ def freeze(name: str, program: Program, feeds: Mapping[str, Any], compiler: Comp
     for slot, described in enumerate(plan.slots):
         if described.lifetime is Lifetime.CONSTANT:
             contents[slot] = memoryview(described.data)
-    used = {slot for launch in (*plan.prepare, *plan.launches) for slot in launch.slots}
+    used = {*plan.slots_of_run, *(slot for launch in plan.prepare for slot in launch.slots)}
     labels = dict(zip(plan.sizes, trace.sizes, strict=True))
     guards = [*(Guard(size, False, True) for size in plan.sizes), *trace.pattern._guards]
     return Export(

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 
 from treadle import UnsupportedError
-from treadle.ir import Array, Graph, HostCall, Input, Node, Value, fixed_values
-from treadle.pipeline import decompose_unaccepted
+from treadle.ir import Array, Graph, HostCall, Input, Node, Value, fixed_values, nested_nodes
+from treadle.pipeline._planning._regions import as_planned
 from treadle.runtime._compiling._compiler import Compiler
 
 
@@ -16,10 +16,11 @@ def store_host_results(
 
     Gives the graph and an array for each of its inputs. Any other host call must be a C function.
     """
-    graph = decompose_unaccepted(graph, compiler.runner.context)
+    graph = as_planned(graph, compiler.runner.context)
     fixed = fixed_values(graph)
     calls = [node for node in graph.nodes if isinstance(node, HostCall)]
-    for call in (call for call in calls if call.output() not in fixed):
+    everywhere = (node for node in nested_nodes(graph) if isinstance(node, HostCall))
+    for call in (call for call in everywhere if call.output() not in fixed):
         if not re.fullmatch(r"[A-Za-z_]\w*", call.symbol or "", re.ASCII):
             raise UnsupportedError(
                 f"the program cannot be exported: the host call {call.title} needs Python."

@@ -1,7 +1,7 @@
 """Plan a whole graph, run the plan passes, and add what no pass may change."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import attrs
 
@@ -9,7 +9,6 @@ from treadle._errors import PipelineError
 from treadle.ir import (
     Allocate,
     Branch,
-    Failure,
     Fused,
     Graph,
     Index,
@@ -29,15 +28,10 @@ from treadle.ir import (
 )
 from treadle.ir._indices._overflow import joint_bound, kernel_bound, require_64_bits
 from treadle.ir._kernels._walk import failures_of
+from treadle.ir._plan import TOO_LARGE
 from treadle.pipeline._planning._builder import PlanBuilder, nbytes_of
 from treadle.pipeline._planning._lowering import Lowering
 from treadle.pipeline._runner import Runner
-
-TOO_LARGE = Failure(
-    "a size or an offset is too large: the program's index arithmetic would pass 64 bits",
-    "OverflowError",
-)
-_OF_A_CALL = (Lifetime.SCRATCH, Lifetime.OUTPUT, Lifetime.HOST)
 
 
 def body_of(node: Node) -> Graph:
@@ -95,28 +89,6 @@ def plan_graph(
     if not on_arrays:
         _require_host_slots(plan)
     return plan, kernels
-
-
-def with_allocations(plan: Plan) -> Plan:
-    """The plan as a driver needs it. A straight one gets steps that test its sizes and allocate."""
-    if not plan.is_straight:
-        return plan
-    steps: list[PlanStep] = [Requirement(2**63 - 1 - plan.bound, TOO_LARGE)]
-    ready = {slot for one in plan.launches if plan.host_call(one) for slot in one.written}
-    # On a device with memory of its own, a host call brings the memory of its results with it.
-    ready = {slot for slot in ready if plan.slots[slot].lifetime is Lifetime.HOST}
-
-    def allocate(slots: Iterable[int]) -> None:
-        for slot in slots:
-            if slot not in ready and plan.slots[slot].lifetime in _OF_A_CALL:
-                ready.add(slot)
-                steps.append(Allocate(slot, plan.slots[slot].nbytes))
-
-    allocate(slot for slot, _ in plan.outputs)
-    for launch in plan.launches:
-        allocate(launch.slots)
-        steps.append(launch)
-    return attrs.evolve(plan, run=tuple(steps))
 
 
 def _bounds(kernels: Sequence[Kernel]) -> Callable[[Launch], Index]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from treadle.ir import Array, Failure, Launch, Lifetime, Size, evaluate_index
 from treadle.ir._failure import check_error
-from treadle.pipeline._planning._planner import TOO_LARGE
+from treadle.ir._plan import TOO_LARGE
 from treadle.runtime._memory._arrays import DeviceArray
 from treadle.runtime._memory._pages import SMALLEST, on_used_pages
 from treadle.runtime._running._loaded import HostStep, Loaded

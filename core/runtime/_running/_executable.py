@@ -9,7 +9,6 @@ import numpy as np
 
 from treadle.ir import Array, Index, Lifetime, Shape, Size, evaluate_index
 from treadle.ir._indices._overflow import fits_up_to, require_64_bits
-from treadle.pipeline._planning._planner import with_allocations
 from treadle.runtime._device import Call
 from treadle.runtime._memory._arrays import Argument, DeviceArray
 from treadle.runtime._memory._layouts import Layouts
@@ -136,7 +135,7 @@ class Executable:
     ) -> None:
         plan = loaded.program.plan
         if any(launch.kernel in plan.host_calls for launch in plan.launches):
-            plan = with_allocations(plan)  # only a driver can stop between two kernels
+            plan = plan.with_allocations()  # only a driver can stop between two kernels
             loaded = attrs.evolve(loaded, program=attrs.evolve(loaded.program, plan=plan))
         self._loaded, self._shaped = loaded, functools.lru_cache(_SHAPES_KEPT)(_Shaper(loaded))
         used = plan.slots_of_run

@@ -10,7 +10,6 @@ from typing import Any
 import attrs
 
 from treadle.ir import Array, Launch, Size
-from treadle.pipeline._planning._planner import with_allocations
 from treadle.runtime._compiling._compiler import Request
 from treadle.runtime._device import Call, Device
 from treadle.runtime._running._arena import Arena, Driver
@@ -126,7 +125,7 @@ def time_launches(loaded: Loaded, request: Request, repeats: int, seconds: float
 
     Launches run in the program's order on its real data, so each finds the caches as a call would.
     """
-    profiler, plan = _Profiler(loaded.device), with_allocations(loaded.program.plan)
+    profiler, plan = _Profiler(loaded.device), loaded.program.plan.with_allocations()
     whole = Executable(loaded, request.weights)
     program = attrs.evolve(loaded.program, plan=plan)
     watched = attrs.evolve(loaded, program=program, device=profiler, wrap_host_call=profiler.timing)
