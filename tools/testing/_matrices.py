@@ -32,7 +32,7 @@ class InNumPy:
 
     def mix(self, x: Array, y: Array, number: int) -> Array:
         """`y` is one row, or has as many as `x`."""
-        return ((x * 3 + y + number) % MODULUS).astype(x.dtype)
+        return np.asarray((x * 3 + y + number) % MODULUS, x.dtype)
 
     def column_sums(self, x: Array) -> Array:
         return np.asarray(x.sum(0, x.dtype, keepdims=True) % MODULUS)
