@@ -120,6 +120,10 @@ class ContainerModel(Model):
         model, tensors = self._flatten(feeds)
         return model._request(tensors, self._part_names(outputs))
 
+    def _outputs_from(self, results: Sequence[Any]) -> dict[str, Any]:
+        parts = dict(zip(self._part_names(None), results, strict=True))
+        return {name: _output(info, parts) for name, info in self._output_infos.items()}
+
     def _first_graph(self, feeds: Feeds, outputs: Sequence[str] | None) -> NoReturn:
         raise UnsupportedError(
             "the model cannot be exported: it takes or gives a sequence or an optional"

@@ -148,6 +148,10 @@ class Model:
         graph, arguments = self._first_graph(feeds, outputs)
         return graph.compiled._request(*arguments)
 
+    def _outputs_from(self, results: Sequence[Any]) -> dict[str, Any]:
+        """What `run` would give for the results of the graph of `_request`."""
+        return dict(zip(self._signature.outputs, results, strict=True))
+
     def _first_graph(
         self, feeds: Feeds, outputs: Sequence[str] | None
     ) -> tuple[ModelGraph, list[Argument]]:

@@ -100,10 +100,9 @@ def _input_info(name: str, feed: Any) -> onnx.ValueInfoProto:
     """An array has its own type, a list of arrays is a sequence, and None is an optional."""
     is_sequence = isinstance(feed, list) and all(isinstance(item, np.ndarray) for item in feed)
     sample = next(iter(feed), None) if is_sequence else feed
-    is_typed = (
-        isinstance(sample, np.ndarray) and sample.dtype.isnative and sample.dtype.kind in "biuf"
-    )
-    element = helper.np_dtype_to_tensor_dtype(sample.dtype) if is_typed else 0
+    element = 0  # undeclared
+    if isinstance(sample, np.ndarray) and sample.dtype.isnative and sample.dtype.kind in "biuf":
+        element = helper.np_dtype_to_tensor_dtype(sample.dtype)
     kind = helper.make_tensor_type_proto(element, None)
     if is_sequence:
         kind = helper.make_sequence_type_proto(kind)

@@ -253,3 +253,14 @@ def test_elementary_functions_are_within_four_ulp(target):
 def test_bad_operands_are_named(op, constants, attributes, error, message):
     with pytest.raises(error, match=message):
         run(op, normal(3, 4), *constants, **attributes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("depth", "columns"), [(1200, 40), (18, 100), (7, 16), (64, 3)])
+def test_a_product_of_few_rows_sums_its_whole_depth(depth, columns):
+    weights = normal(depth, columns, seed=1)
+    for dynamic, counts in ((False, [1]), ({"x": 0}, [1, 2, 3, 7])):
+        proto = single("MatMul", normal(1, depth), weights)
+        model = treadle.load(proto, backend="cpu", dynamic=dynamic)
+        for x in (normal(rows, depth) for rows in counts):
+            np.testing.assert_allclose(model.run({"x": x})["y0"], x @ weights, atol=1e-4)

@@ -342,6 +342,34 @@ def test_what_cannot_be_read_or_joined_fails_the_call(compared):
     run.fails("optional that is read is empty", **feeds, flag=no, keep=no)
 
 
+@pytest.mark.parametrize("other", ["SequenceEmpty()", "SplitToSequence<axis = 7>(x)"])
+def test_a_branch_may_give_nothing_but_an_empty_sequence(other):
+    proto = parse(
+        "(float[2] x, bool flag) => (seq(float[]) y)",
+        f"""y = If(flag) <
+            then_branch = g () => (seq(float[]) a) {{ a = SequenceEmpty() }},
+            else_branch = g () => (seq(float[]) b) {{ b = {other} }}>""",
+    )
+    model = treadle.load(proto, backend="reference")
+    assert model.run({"x": normal(2), "flag": np.array(True)}) == {"y": []}
+    if "axis" in other:
+        with pytest.raises(InputError, match="axis 7"):
+            model.run({"x": normal(2), "flag": np.array(False)})
+
+
+def test_a_recurrent_layer_takes_a_length_that_the_data_decides(compared):
+    run = compared(
+        """(float[n, 2, 3] x, bool[n] keep, float[2, 12, 3] w, float[2, 12, 4] r)
+        => (float[?, 2, 2, 4] y, float[2, 2, 4] h)""",
+        """kept = Compress<axis = 0>(x, keep)
+        y, h = GRU<hidden_size = 4, direction = "bidirectional">(kept, w, r)""",
+    )
+    weights = {"w": normal(2, 12, 3), "r": normal(2, 12, 4) / 2}
+    for length in (5, 40):
+        run(x=normal(length, 2, 3), keep=np.arange(length) % 3 > 0, **weights)
+    assert run.compiles == 1
+
+
 def test_other_ops_and_undeclared_outputs_take_only_tensors():
     def run(signature, nodes):
         treadle.load(parse(signature, nodes), backend="reference").run({"x": normal(2)})

@@ -94,7 +94,14 @@ def open_program(name: str, **options: Any) -> Program:
     if not file.endswith(".py"):
         model = load(name, **options)
         required = [info.name for info in model.inputs]
-        return Program(model.inputs, required, model.run, model._request, model._compiler, model)
+        return Program(
+            model.inputs,
+            required,
+            lambda feeds: named_results(model.run(feeds)),  # an output may be a list
+            model._request,
+            model._compiler,
+            model,
+        )
     function = _import(Path(file), attribute)
     given = {key: value for key, value in options.items() if value is not None}
     compiled = (

@@ -120,9 +120,11 @@ def imported(
 ) -> tuple[Case, FrontEnd]:
     with noting_converters() as converters:
         case = Case.of(model._request(feeds))
-    names = [info.name for info in model.outputs]
     return case, FrontEnd(
-        "the import", lambda outputs: dict(zip(names, outputs, strict=True)), expected, converters
+        "the import",
+        lambda outputs: named_results(model._outputs_from(outputs)),
+        expected,
+        converters,
     )
 
 

@@ -51,10 +51,10 @@ class Packed:
 
     @classmethod
     def of(cls, items: Sequence[Value], dtype: DType, pattern: Pattern) -> Self:
-        room = [
-            functools.reduce(maximum, (item.shape[axis] for item in items), 0) if e is None else e
-            for axis, e in enumerate(pattern)
-        ]
+        room = [0 if extent is None else extent for extent in pattern]
+        for item in items:
+            sides = zip(room, item.shape, pattern, strict=True)
+            room = [maximum(most, own) if shared is None else most for most, own, shared in sides]
         padded = [_padded(item, room) for item in items]
         rows = ops.stack(padded, 0) if items else zeros(dtype, [0, *room])
         ragged, extents = tuple(extent is None for extent in pattern), None

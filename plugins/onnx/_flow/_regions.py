@@ -6,7 +6,7 @@ narrow, the region is built again.
 
 from collections.abc import Callable, Sequence
 
-from treadle import ModelError, ops
+from treadle import ModelError, UnsupportedError, ops
 from treadle.ir import Index, Value, at_most, holds, maximum, require
 from treadle.plugins.onnx._flow._containers import (
     Datum,
@@ -125,4 +125,6 @@ def failing(like: Sequence[Datum], message: str) -> list[Datum]:
         return ops.view(ops.expand_dims(tensor, [0]), tensor.shape, lambda axes: (one, *axes))
 
     blanks = [*map(blank, like)]
+    if not [*tensors_of(blanks)]:
+        raise UnsupportedError(f"no result could carry this error: {message}")
     return _each_rebuilt(blanks, [*map(after_the_test, tensors_of(blanks))])
