@@ -1,7 +1,8 @@
 """A model that takes or gives sequences or optionals, as Python lists and None.
 
 A program has only tensors. So each item of an input becomes an input of its own, with a plain model
-for each combination of lengths, and each output comes back as the two `parts` of its info.
+for each combination of lengths, and each output comes back as the two `parts` of its info. A
+tensor of a narrow dtype, such as float8, crosses as its bytes.
 """
 
 import functools
@@ -9,12 +10,16 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias
 
+import attrs
+import numpy as np
+
 from treadle._errors import InputError, UnsupportedError
 from treadle._model import Feeds, Model
 from treadle.ir import Value
 from treadle.pipeline import ContainerInfo, ImportedModel, ModelInputs, TensorInfo
 from treadle.runtime import Lowered, Session
 from treadle.runtime._compiling._compiler import Request
+from treadle.runtime._feeds import as_argument
 from treadle.runtime._seeds import RandomStates
 from treadle.runtime._variants import Dynamic
 
@@ -26,19 +31,27 @@ def open_model(
     imported: ImportedModel, session: Session, dynamic: Dynamic, states: RandomStates
 ) -> Model:
     """The kind of `Model` that suits these inputs and outputs."""
-    if any(isinstance(info, ContainerInfo) for info in (*imported.inputs, *imported.outputs)):
+    if not all(map(_is_plain, (*imported.inputs, *imported.outputs))):
         return ContainerModel(imported, session, dynamic, states)
     return Model(imported, session, dynamic, states)
+
+
+def _is_plain(info: TensorInfo) -> bool:
+    return not (isinstance(info, ContainerInfo) or info.is_narrow)
+
+
+def _as_bytes(info: TensorInfo) -> TensorInfo:
+    return attrs.evolve(info, dtype=np.dtype(np.uint8)) if info.is_narrow else info
 
 
 def _items(info: TensorInfo, lengths: Mapping[str, int]) -> Sequence[TensorInfo]:
     if isinstance(info, ContainerInfo):
         return [info.item(position) for position in range(lengths.get(info.name, 0))]
-    return [info]
+    return [_as_bytes(info)]
 
 
 def _parts(info: TensorInfo) -> Sequence[TensorInfo]:
-    return info.parts if isinstance(info, ContainerInfo) else [info]
+    return info.parts if isinstance(info, ContainerInfo) else [_as_bytes(info)]
 
 
 class _Flattened(ImportedModel):
@@ -87,6 +100,11 @@ class ContainerModel(Model):
                 if items is not None:
                     lengths[info.name] = len(items)
                     tensors.update((info.item(k).name, item) for k, item in enumerate(items))
+            elif info.is_narrow and info.name in tensors:
+                array = as_argument(
+                    f"input {info.name!r}", tensors[info.name], info.dtype, "the model"
+                )
+                tensors[info.name] = np.asarray(array).view(np.uint8)
         return self._plain(tuple(lengths.items())), tensors
 
     def _part_names(self, outputs: Sequence[str] | None) -> list[str]:
@@ -102,8 +120,10 @@ class ContainerModel(Model):
     ) -> dict[str, Any]:
         kept = self._signature.chosen("keep_on_device", keep_on_device)
         for name in kept:
-            if isinstance(self._output_infos[name], ContainerInfo):
-                raise InputError(f"keep_on_device takes only tensors, and {name!r} is not one")
+            if not _is_plain(self._output_infos[name]):
+                raise InputError(
+                    f"keep_on_device takes only plain tensors, and {name!r} is not one"
+                )
         model, tensors = self._flatten(feeds)
         parts = model.run(tensors, outputs=self._part_names(outputs), keep_on_device=kept)
         return {name: _output(self._output_infos[name], parts) for name in self._names(outputs)}
@@ -126,7 +146,8 @@ class ContainerModel(Model):
 
     def _first_graph(self, feeds: Feeds, outputs: Sequence[str] | None) -> NoReturn:
         raise UnsupportedError(
-            "the model cannot be exported: it takes or gives a sequence or an optional"
+            "the model cannot be exported: it takes or gives a sequence, an optional, or a"
+            " dtype such as float8 or int4"
         )
 
 
@@ -147,7 +168,7 @@ def _given_items(info: ContainerInfo, feed: Any) -> Sequence[Any] | None:
 
 def _output(info: TensorInfo, parts: Mapping[str, Any]) -> Any:
     if not isinstance(info, ContainerInfo):
-        return parts[info.name]
+        return np.asarray(parts[info.name]).view(info.dtype) if info.is_narrow else parts[info.name]
     elements, layout = (parts[part.name] for part in info.parts)
     # pyopencl's arrays have `get` in place of `tolist`.
     numbers = iter((layout if hasattr(layout, "tolist") else layout.get()).tolist())

@@ -1,6 +1,7 @@
 """Run the node cases of the installed onnx package, count them, and update docs/onnx.md.
 
-The docs change only after a run of all cases on `cpu`. Any wrong value or crash fails the run.
+The docs change only after a run of all cases on `cpu` or `reference`. Any wrong value or crash
+fails the run.
 """
 
 import argparse
@@ -69,10 +70,19 @@ def _rounded_once(model: onnx.ModelProto, inputs: Sequence[Any]) -> list[Any]:
     return [values[info.name] for info in graph.output]
 
 
+def _is_random(case: TestCase, inputs: Sequence[Any]) -> bool:
+    """A Dropout is, if it is in training mode and its ratio is not zero."""
+    ops = {node.op_type for node in case.model.graph.node}
+    if ops == {"Dropout"}:
+        return len(inputs) == 3 and bool(inputs[1]) and bool(inputs[2])
+    return any(op.startswith(("Random", "Bernoulli", "Multinomial")) for op in ops)
+
+
 def outcome(case: TestCase, **options: Any) -> tuple[str, str]:
-    """`passed`, `refused`, `rounding`, `wrong` or `crashed`, and the reason.
+    """`passed`, `refused`, `rounding`, `random`, `wrong` or `crashed`, and the reason.
 
     `rounding` means that correctly rounded nodes miss the expected outputs too, and give Treadle's.
+    `random` means that they are one draw of NumPy's generator, so only their types can be compared.
     """
     for data_set in case.data_sets:
         inputs, expected = map(_arrays, data_set)
@@ -83,6 +93,9 @@ def outcome(case: TestCase, **options: Any) -> tuple[str, str]:
         except Exception as error:
             return "crashed", f"{type(error).__name__}: {error}"
         if reason := _mismatch(case, expected, got):
+            if _is_random(case, inputs):
+                types = [[(x.shape, x.dtype) for x in side] for side in (expected, got)]
+                return "random" if types[0] == types[1] else "wrong", reason
             try:
                 ideal = _rounded_once(case.model, inputs)
             except Exception:  # the evaluator cannot run every node alone
@@ -107,7 +120,7 @@ def _summary(ops: dict[str, str], outcomes: dict[str, str], backend_name: str) -
         f" {counts['passed']} pass ({counts['passed'] / len(ops):.1%}).\n"
         f"Refused by name: {counts['refused']}."
         f" Rounding: {counts['rounding']}{f' ({listed})' if listed else ''}."
-        f" Wrong: {counts['wrong']}. Crashed: {counts['crashed']}."
+        f" Random: {counts['random']}. Wrong: {counts['wrong']}. Crashed: {counts['crashed']}."
     )
 
 
@@ -143,7 +156,7 @@ def main() -> int:
             print(f"{case.name}: {kind}: {reason[:300]}", flush=True)
     ops = ops_by_case(cases)
     print(summary := _summary(ops, outcomes, arguments.backend))
-    if arguments.backend == "cpu" and not arguments.pattern:
+    if arguments.backend in ("cpu", "reference") and not arguments.pattern:
         manual = DOCS.read_text().partition(HEADING)[0]
         DOCS.write_text(f"{manual}{HEADING}\n{summary}\n\n{_table(ops, outcomes)}\n")
     return 1 if {"wrong", "crashed"} & set(outcomes.values()) else 0

@@ -20,6 +20,7 @@ from treadle.pipeline._importing import ImportedModel as ImportedModel
 from treadle.pipeline._importing import Importer as Importer
 from treadle.pipeline._importing import ModelInputs as ModelInputs
 from treadle.pipeline._importing import TensorInfo as TensorInfo
+from treadle.pipeline._importing import is_narrow as is_narrow
 from treadle.pipeline._importing import weight_input as weight_input
 from treadle.pipeline._planning._lowering import decompose_unaccepted as decompose_unaccepted
 from treadle.pipeline._registry import converters as converters

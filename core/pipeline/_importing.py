@@ -24,6 +24,16 @@ class TensorInfo:
     dtype: np.dtype[Any] | None = attrs.field(converter=_as_numpy)
     shape: tuple[int | str | None, ...] | None
 
+    @property
+    def is_narrow(self) -> bool:
+        """Whether the dtype is one such as float8 or int4, which a graph sees as uint8."""
+        return self.dtype is not None and is_narrow(self.dtype)
+
+
+def is_narrow(dtype: np.dtype[Any] | type) -> bool:
+    """Whether a dtype keeps each element in one byte, but is not bool, int8 or uint8."""
+    return np.dtype(dtype).itemsize == 1 and np.dtype(dtype).kind not in "biuS"
+
 
 @attrs.frozen
 class ContainerInfo(TensorInfo):

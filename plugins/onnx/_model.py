@@ -13,12 +13,13 @@ import numpy as np
 
 from treadle import InputError, IRError, ModelError, UnsupportedError, ops
 from treadle.ir import Array, DType, Input, TensorType, Value
-from treadle.pipeline import ImportedModel, ModelInputs, TensorInfo
+from treadle.pipeline import ImportedModel, ModelInputs, TensorInfo, is_narrow
 from treadle.plugins.onnx._flow._boundary import input_datum, output_tensors
 from treadle.plugins.onnx._flow._containers import Datum
 from treadle.plugins.onnx._flow._node import FlowConverter, FlowNode, Strategy, as_tensor
 from treadle.plugins.onnx._folding import Folder
 from treadle.plugins.onnx._library import Library
+from treadle.plugins.onnx._narrow import NarrowValues
 from treadle.plugins.onnx._node import OnnxNode
 from treadle.plugins.onnx._reading._body import Body, Reference, Step, constant_array
 from treadle.plugins.onnx._reading._limits import MOST_NODES, too_deep, too_large
@@ -60,11 +61,19 @@ class OnnxModel(ImportedModel):
         build = _Build(self.library, inputs, folder, strategy, self.weights, keys)
         values: dict[str, Datum | None] = {i.name: input_datum(i, inputs) for i in self.inputs}
         values.update((i.name, inputs[i.name]) for i in self.optional_inputs if i.name in inputs)
+        for info in self.inputs:
+            if info.is_narrow and isinstance(codes := values[info.name], Value):
+                values[info.name] = build.narrow.marked(codes, np.dtype(info.dtype))
         try:
             results = _Scope(build, self.body, values, {}).run()
         except RecursionError:  # a subgraph that is passed to a function runs deeper than it lies
             raise too_deep() from None
-        pairs = zip(self.outputs, results, strict=True)
+        pairs = [*zip(self.outputs, results, strict=True)]
+        for info, result in pairs:
+            if not info.is_narrow:
+                build.narrow.refuse([result], f"in the output {info.name!r}, unless it declares it")
+            elif (made := build.narrow.type_of(result)) is None or made != info.dtype:
+                raise ModelError(f"the output {info.name!r} is not of its type, {info.dtype}")
         return dict(named for pair in pairs for named in output_tensors(*pair)), build.fixed
 
 
@@ -79,6 +88,7 @@ class _Build:
     weights: dict[str, Array]
     keys: dict[int, str]
     fixed: dict[str, Value] = attrs.Factory(dict)
+    narrow: NarrowValues = attrs.Factory(NarrowValues)
     steps: int = 0
     streams: collections.Counter[float | None] = attrs.Factory(collections.Counter)
     """How many random streams each seed has given."""
@@ -89,6 +99,8 @@ class _Build:
             raise too_large()
 
     def tensor(self, array: Array) -> Value:
+        if is_narrow(array.dtype):
+            return self.narrow.marked(self.derived(array.view(np.uint8)), array.dtype)
         if (key := self.keys.get(id(array))) is None:
             return ops.constant(array)
         if key not in self.fixed:
@@ -132,7 +144,9 @@ class Subgraph:
         if len(operands) != len(names := [n for n in body.inputs if n not in body.arrays]):
             raise ModelError(f"its body takes {len(names)} inputs, and gets {len(operands)}")
         values: dict[str, Datum | None] = dict(zip(names, operands, strict=True))
-        return _Scope(outer.build, body, values, outer.attributes, outer).run()
+        results = _Scope(outer.build, body, values, outer.attributes, outer).run()
+        outer.narrow.refuse(results, "as a result of a branch or a loop")
+        return results
 
     @property
     def ops(self) -> list[str]:
@@ -201,6 +215,10 @@ class _Scope:
             return [self.build.tensor(constant_array(step.name, attributes))]
         return self._convert(step, operands, attributes)
 
+    @property
+    def narrow(self) -> NarrowValues:
+        return self.build.narrow
+
     def weight(self, array: Array) -> Value:
         return self.build.derived(array)
 
@@ -220,6 +238,7 @@ class _Scope:
         build, library = self.build, self.build.library
         if function := library.functions.get((step.op, step.overload)):
             return self._call(function, operands, attributes)
+        handed_on = build.narrow.type_of_results(step.op, operands)
         tensors = [operand if isinstance(operand, Value) else None for operand in operands]
         if not isinstance(library.converters.get(step.op), FlowConverter):
             for position, operand in enumerate(operands):
@@ -235,7 +254,10 @@ class _Scope:
         made = found(FlowNode(node, operands, build.folder, build.strategy) if is_flow else node)
         for name in node._unread:
             raise UnsupportedError(f"the attribute {name!r} is not supported")
-        return [made] if isinstance(made, Value) else list(made)
+        results = [made] if isinstance(made, Value) else list(made)
+        if handed_on is None:
+            return results
+        return [build.narrow.marked(codes, handed_on) for codes in results]
 
     def _call(
         self, function: Body, operands: Sequence[Datum | None], attributes: Mapping[str, Any]

@@ -8,6 +8,7 @@ import attrs
 from treadle import InputError, ModelError, UnsupportedError, ops
 from treadle.ir import Array, Index, Value, expect_at_most
 from treadle.plugins.onnx._folding import Folder
+from treadle.plugins.onnx._narrow import NarrowValues
 from treadle.plugins.onnx._reading._body import Step
 
 _REQUIRED = object()
@@ -16,6 +17,9 @@ _APPLIED_OPSET = 23  # what `apply` means by an op, whatever opset the model has
 
 class _Converter(Protocol):
     """The part of the importer that a node calls back."""
+
+    @property
+    def narrow(self) -> NarrowValues: ...
 
     def weight(self, array: Array) -> Value: ...
 
@@ -114,6 +118,11 @@ class OnnxNode:
         given = {name: value for name, value in attributes.items() if value is not None}
         step = Step(op, "", "", (), tuple(map(str, range(outputs))), given, _APPLIED_OPSET)
         return list(self._converter.convert(step, inputs, given)[:outputs])
+
+
+def narrow_values(node: OnnxNode) -> NarrowValues:
+    """For the converters that read or make types such as float8 and int4."""
+    return node._converter.narrow
 
 
 def operands(node: OnnxNode) -> list[Value]:

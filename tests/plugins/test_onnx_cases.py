@@ -53,7 +53,9 @@ def test_every_converter_passes_its_node_cases_in_the_interpreter(cases):
     ops = set(registry().converters("onnx"))
     own = [case for case in cases if ops_in(case) <= ops]
     passed = passing([case for case in own if "_expanded" not in case.name], backend="reference")
-    assert set().union(*map(ops_in, passed)) == ops
+    # The other tests cover these, whose results the standard leaves open.
+    drawing = {op for op in ops if op.startswith(("Random", "Bernoulli", "Multinomial"))}
+    assert set().union(*map(ops_in, passed)) == ops - drawing
 
 
 @pytest.mark.parametrize(

@@ -246,7 +246,7 @@ def test_elementary_functions_are_within_four_ulp(target):
         ("GatherElements", [np.zeros((1, 5), int)], {}, InputError, "do not fit"),
         ("Einsum", [], {"equation": "ii"}, InputError, "no diagonal"),
         ("Einsum", [], {"equation": "ij->k"}, InputError, "label"),
-        ("Cast", [], {"to": 17}, UnsupportedError, "FLOAT8E4M3FN"),
+        ("Cast", [], {"to": 14}, UnsupportedError, "COMPLEX64"),
         ("Dropout", [1.5, np.True_], {}, InputError, "ratio of a Dropout"),
     ],
 )

@@ -8,8 +8,9 @@ import numpy as np
 from treadle import ModelError, ops
 from treadle.ir import Constant, DType, Op, Value
 from treadle.ops import add, divide, elementwise, equal, less, where
-from treadle.plugins.onnx._node import OnnxNode, operands
-from treadle.plugins.onnx._ops._formulas import Converters, dtype_of
+from treadle.plugins.onnx._narrow import NarrowType
+from treadle.plugins.onnx._node import OnnxNode, narrow_values, operands
+from treadle.plugins.onnx._ops._formulas import Converters, any_type, choice, dtype_of, type_of
 
 _SAME_NAME = (
     *("Add", "Sub", "Mul", "Neg", "Abs", "Sqrt", "Exp", "Expm1", "Log", "Log1p", "Erf"),
@@ -84,9 +85,12 @@ def _is_inf(node: OnnxNode) -> Value:
     return functools.reduce(ops.bitwise_or, tests) if tests else less(node[0], node[0])
 
 
-def _cast(node: OnnxNode, dtype: DType) -> Value:
-    node.attribute("saturate", None), node.attribute("round_mode", None)  # for 8-bit floats only
-    return ops.cast(node[0], dtype)
+def _cast(node: OnnxNode, dtype: DType | NarrowType) -> Value:
+    saturate, narrow = bool(node.attribute("saturate", 1)), narrow_values(node)
+    rounding, source = choice(node, "round_mode", "up", "down", "nearest"), narrow.decoded(node[0])
+    if isinstance(dtype, DType):
+        return ops.cast(source, dtype)
+    return narrow.encoded(source, dtype, saturate=saturate, rounding=rounding)
 
 
 def _bit_cast(node: OnnxNode) -> Value:
@@ -131,8 +135,8 @@ CONVERTERS: Converters = {
     "IsNaN": lambda node: ops.isnan(node[0]),
     "IsInf": _is_inf,
     "Identity": lambda node: node[0],
-    "Cast": lambda node: _cast(node, dtype_of(node.attribute("to"))),
-    "CastLike": lambda node: _cast(node, node[1].dtype),
+    "Cast": lambda node: _cast(node, any_type(node.attribute("to"))),
+    "CastLike": lambda node: _cast(node, type_of(node, node[1])),
     "BitCast": _bit_cast,
     "Clip": _clip,
 }

@@ -8,7 +8,9 @@ import numpy as np
 from treadle import ModelError, UnsupportedError, ops
 from treadle.ir import DType, Op, Value
 from treadle.ops import elementwise, multiply
-from treadle.plugins.onnx._node import OnnxNode
+from treadle.plugins.onnx._narrow import NarrowType
+from treadle.plugins.onnx._node import OnnxNode, narrow_values
+from treadle.plugins.onnx._reading._messages import numpy_dtype
 
 Converters: TypeAlias = dict[str, Callable[[OnnxNode], Any]]
 
@@ -18,6 +20,7 @@ _DTYPES = {
     **{6: DType.INT32, 7: DType.INT64, 9: DType.BOOL, 10: DType.FLOAT16, 11: DType.FLOAT64},
     **{12: DType.UINT32, 13: DType.UINT64, 16: DType.BFLOAT16},
 }
+_NARROW = range(17, 29)
 
 
 def dtype_of(number: int) -> DType:
@@ -27,6 +30,19 @@ def dtype_of(number: int) -> DType:
 
         raise UnsupportedError(f"the type {TensorProto.DataType.Name(number)} is not supported")
     return _DTYPES[number]
+
+
+def any_type(number: int) -> DType | NarrowType:
+    """`dtype_of`, or a narrow type such as float8."""
+    if number in _NARROW:
+        return numpy_dtype(number)
+    return dtype_of(number)
+
+
+def type_of(node: OnnxNode, value: Value) -> DType | NarrowType:
+    """A value's dtype, or the narrow type whose codes it holds."""
+    narrow = narrow_values(node).type_of(value)
+    return value.dtype if narrow is None else narrow
 
 
 def choice(node: OnnxNode, name: str, default: str, *others: str) -> str:

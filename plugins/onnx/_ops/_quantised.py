@@ -1,13 +1,15 @@
 """ONNX's quantised ops. Products of integers are exact, in int32."""
 
 import attrs
+import ml_dtypes
 
 from treadle import InputError, ModelError, ops
 from treadle.ir import DType, Op, Value, ceil_div, is_equal
 from treadle.ops import add, divide, elementwise, multiply, subtract
-from treadle.plugins.onnx._node import OnnxNode
+from treadle.plugins.onnx._narrow import is_integer
+from treadle.plugins.onnx._node import OnnxNode, narrow_values
 from treadle.plugins.onnx._ops import _convolution
-from treadle.plugins.onnx._ops._formulas import Converters, dtype_of, saturated
+from treadle.plugins.onnx._ops._formulas import Converters, any_type, dtype_of, saturated, type_of
 
 
 def _parameters(node: OnnxNode) -> tuple[Value, Value | None]:
@@ -15,6 +17,7 @@ def _parameters(node: OnnxNode) -> tuple[Value, Value | None]:
     shape, given, block = node[0].shape, node.attribute("axis", 1), node.attribute("block_size", 0)
 
     def spread(parameter: Value) -> Value:
+        parameter = narrow_values(node).decoded(parameter)
         if is_equal(parameter.type.size, 1):
             return ops.reshape(parameter, ())
         axis = ops.normalise_axis(given, len(shape))
@@ -32,8 +35,8 @@ def _parameters(node: OnnxNode) -> tuple[Value, Value | None]:
 
 
 def _centred(source: Value, zero: Value | None) -> Value:
-    wide = ops.cast(source, DType.INT32)
-    return wide if zero is None else subtract(wide, ops.cast(zero, DType.INT32))
+    wide = source if source.dtype.kind == "f" else ops.cast(source, DType.INT32)
+    return wide if zero is None else subtract(wide, ops.cast(zero, wide.dtype))
 
 
 def _rounded(quotient: Value, zero: Value | None, dtype: DType) -> Value:
@@ -43,19 +46,29 @@ def _rounded(quotient: Value, zero: Value | None, dtype: DType) -> Value:
 
 def _quantise(node: OnnxNode) -> Value:
     (scale, zero), wanted = _parameters(node), node.attribute("output_dtype", 0)
-    node.attribute("saturate", None)  # for 8-bit floats only
-    dtype = dtype_of(wanted) if wanted else zero.dtype if zero else DType.UINT8
-    if zero and zero.dtype is not dtype:
-        raise ModelError(f"output_dtype is {dtype}, but the zero point is {zero.dtype}")
+    saturate, narrow = bool(node.attribute("saturate", 1)), narrow_values(node)
+    narrow.refuse([node[0]], "as the input to quantise")
+    dtype = type_of(node, node[2]) if zero else any_type(wanted) if wanted else DType.UINT8
+    if wanted and str(any_type(wanted)) != str(dtype):
+        raise ModelError(f"output_dtype is {any_type(wanted)}, but the zero point is {dtype}")
     precision = dtype_of(number) if (number := node.attribute("precision", 0)) else scale.dtype
     real = precision if precision.kind == "f" else DType.FLOAT32
-    return _rounded(divide(ops.cast(node[0], real), ops.cast(scale, real)), zero, dtype)
+    quotient = divide(ops.cast(node[0], real), ops.cast(scale, real))
+    if isinstance(dtype, DType):
+        return _rounded(quotient, zero, dtype)
+    if is_integer(dtype):
+        limits = ml_dtypes.iinfo(dtype)
+        quotient = ops.clip(_rounded(quotient, zero, DType.INT8), limits.min, limits.max)
+    elif zero:
+        quotient = add(quotient, ops.cast(zero, real))
+    return narrow.encoded(quotient, dtype, saturate=saturate)
 
 
 def _dequantise(node: OnnxNode) -> Value:
     (scale, zero), wanted = _parameters(node), node.attribute("output_dtype", 0)
     dtype = dtype_of(wanted) if wanted else scale.dtype
-    factors = (ops.cast(factor, dtype.accumulator) for factor in (_centred(node[0], zero), scale))
+    centred = _centred(narrow_values(node).decoded(node[0]), zero)
+    factors = (ops.cast(factor, dtype.accumulator) for factor in (centred, scale))
     return ops.cast(multiply(*factors), dtype)
 
 
