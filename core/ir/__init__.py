@@ -9,6 +9,7 @@ from treadle.ir._fields import UNHASHED as UNHASHED
 from treadle.ir._fields import Binder as Binder
 from treadle.ir._fields import hashed_fields as hashed_fields
 from treadle.ir._graphs._check import Check as Check
+from treadle.ir._graphs._control import NEGATIVE_SIZE as NEGATIVE_SIZE
 from treadle.ir._graphs._control import BindSize as BindSize
 from treadle.ir._graphs._control import Cond as Cond
 from treadle.ir._graphs._control import Control as Control
@@ -65,6 +66,7 @@ from treadle.ir._indices._index import Sum as Sum
 from treadle.ir._indices._index import Symbolic as Symbolic
 from treadle.ir._indices._index import Var as Var
 from treadle.ir._indices._index import ceil_div as ceil_div
+from treadle.ir._indices._index import extreme as extreme
 from treadle.ir._indices._index import interval as interval
 from treadle.ir._indices._index import maximum as maximum
 from treadle.ir._indices._index import minimum as minimum
@@ -114,6 +116,7 @@ from treadle.ir._kernels._kernel import Assert as Assert
 from treadle.ir._kernels._kernel import Assign as Assign
 from treadle.ir._kernels._kernel import AtomicAdd as AtomicAdd
 from treadle.ir._kernels._kernel import Barrier as Barrier
+from treadle.ir._kernels._kernel import BindIndex as BindIndex
 from treadle.ir._kernels._kernel import Block as Block
 from treadle.ir._kernels._kernel import CheckIndex as CheckIndex
 from treadle.ir._kernels._kernel import For as For
@@ -124,7 +127,9 @@ from treadle.ir._kernels._kernel import Let as Let
 from treadle.ir._kernels._kernel import LoopKind as LoopKind
 from treadle.ir._kernels._kernel import Prefetch as Prefetch
 from treadle.ir._kernels._kernel import Statement as Statement
+from treadle.ir._kernels._kernel import StopIfFailed as StopIfFailed
 from treadle.ir._kernels._kernel import Store as Store
+from treadle.ir._kernels._kernel import While as While
 from treadle.ir._kernels._mma import Layout as Layout
 from treadle.ir._kernels._mma import Mma as Mma
 from treadle.ir._kernels._names import NameSupply as NameSupply

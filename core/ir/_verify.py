@@ -30,6 +30,7 @@ from treadle.ir._kernels._kernel import (
     Assign,
     AtomicAdd,
     Barrier,
+    BindIndex,
     Block,
     CheckIndex,
     For,
@@ -39,7 +40,9 @@ from treadle.ir._kernels._kernel import (
     LoopKind,
     Prefetch,
     Statement,
+    StopIfFailed,
     Store,
+    While,
 )
 from treadle.ir._kernels._mma import Mma
 from treadle.ir._kernels._walk import expressions, statements
@@ -180,6 +183,13 @@ def verify_statement(statement: Statement, scope: set[object]) -> None:
             _declare(var, scope)
         case Assert(value):
             _verify_fit(value, DType.BOOL, value.lanes)
+        case BindIndex(var, value):
+            _verify_fit(value, DType.INT64, 1)
+            _declare(var, scope)
+        case While(flag, body):
+            _require(isinstance(flag, Temp), "the flag of a while loop must be a temporary")
+            _verify_fit(flag, DType.BOOL, 1)
+            _verify_block(body, scope)
         case For(var, body, kind, stop):
             _require(
                 kind is LoopKind.SERIAL or (isinstance(var.extent, int) and stop is None),
@@ -193,7 +203,7 @@ def verify_statement(statement: Statement, scope: set[object]) -> None:
             _verify_fit(condition, DType.BOOL, 1)
             _verify_block(body, scope)
             _verify_block(otherwise, scope)
-        case Barrier():
+        case Barrier() | StopIfFailed():
             pass
         case _:
             raise unknown_node(statement, "the verifier")

@@ -32,6 +32,7 @@ schedulers:
   - treadle/scan
   - treadle/scatter
   - treadle/hand-written
+  - treadle/sequential
   - treadle/naive
 # These change more than rounding, so only `fast` runs them. The lists above give their places.
 remove: [treadle/fold-scales, treadle/winograd]

@@ -1,7 +1,7 @@
 """Compute single elements of graph values in kernel IR, inlining maps, views and gathers."""
 
 from collections.abc import Callable, Generator, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from treadle._errors import ScheduleError
 from treadle.ir import (
@@ -24,6 +24,7 @@ from treadle.ir import (
     Map,
     Mask,
     Op,
+    Size,
     Value,
     Var,
     View,
@@ -57,13 +58,19 @@ class Elements:
     """Emits each element once. Use a new one for each block, since it remembers temporaries.
 
     `providers` say where inlining stops: a value comes from its buffer or from its function.
+    `sizes` has the kernel's own index for each size that is not one of its arguments.
     """
 
-    def __init__(self, builder: KernelBuilder, providers: Mapping[Value, Provider]) -> None:
+    def __init__(
+        self,
+        builder: KernelBuilder,
+        providers: Mapping[Value, Provider],
+        sizes: Mapping[Size, Index] | None = None,
+    ) -> None:
         self._builder = builder
         self._providers = providers
         self._stand_ins: dict[tuple[Index, Index, int], Var] = {}
-        self._meanings: dict[Var, Index] = {}
+        self._meanings: dict[Any, Index] = {**(sizes or {})}
         self.known: dict[Element, Expr] = {}
         """The expression of each element so far."""
 
@@ -137,7 +144,8 @@ class Elements:
             case Gather(table, positions, axis):
                 end = axis + len(positions.shape)
                 position = yield Element(positions, indices[axis:end], mask)
-                place = self._builder.index(position, table.shape[axis], self._mask(mask))
+                extent = self._index(table.shape[axis])
+                place = self._builder.index(position, extent, self._mask(mask))
                 # A bad index binds zero, which an empty table does not have either.
                 safe = simplify_mask(mask + at_least(table.shape[axis], 1))
                 return (yield Element(table, (*indices[:axis], place, *indices[end:]), safe))

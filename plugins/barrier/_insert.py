@@ -28,6 +28,7 @@ from treadle.ir import (
     Statement,
     Store,
     Temp,
+    While,
     accesses,
     below,
     interval,
@@ -150,6 +151,10 @@ class _Inserter:
                 runs = nonnegative(var.extent - 1) and (stop is None or nonnegative(stop - 1))
                 cleared = runs and any(isinstance(s, Barrier) for s in body)
                 return For(var, body, kind, stop), carried if cleared else pending | carried
+            case While(flag, body):
+                body, carried = self.block(body, facts, {})
+                body, carried = self.block(body, facts, carried)
+                return While(flag, body), pending | carried
         return statement, pending | accessed
 
 
@@ -158,6 +163,8 @@ def _arms(statement: Statement, facts: Mask) -> list[tuple[Block, Mask]]:
     match statement:
         case For(var, body, _, stop):
             return [(body, facts if stop is None else facts + below(var, stop))]
+        case While(_, body):
+            return [(body, facts)]
         case If(condition, body, otherwise):
             mask = condition.mask if isinstance(condition, Holds) else ()
             return [(body, facts + mask), (otherwise, facts)]

@@ -7,6 +7,7 @@ from treadle.ir import (
     Assign,
     AtomicAdd,
     Barrier,
+    BindIndex,
     CheckIndex,
     Expr,
     For,
@@ -24,15 +25,20 @@ from treadle.ir import (
     Shuffle,
     Space,
     Statement,
+    StopIfFailed,
     Store,
     Temp,
+    While,
     expressions,
     statements,
     variables,
 )
 
 # What this analysis and the insertion of barriers are right for. They refuse anything else.
-_STATEMENTS = Let, Assign, Store, For, If, Barrier, Prefetch, AtomicAdd, CheckIndex, Assert
+_STATEMENTS = (
+    *(Let, Assign, Store, For, While, If, Barrier, Prefetch, AtomicAdd),
+    *(CheckIndex, Assert, BindIndex, StopIfFailed),
+)
 _EXPRESSIONS = Temp, Apply, Literal, Load, IndexValue, Holds, Permute, Shuffle, Mma
 
 
@@ -50,7 +56,12 @@ class Uniformity:
             count = len(self._varying)
             for statement in statements(kernel.body):
                 match statement:
-                    case Let(name, value) | Assign(name, value) | CheckIndex(name, value):
+                    case (
+                        Let(name, value)
+                        | Assign(name, value)
+                        | CheckIndex(name, value)
+                        | BindIndex(name, value)
+                    ):
                         if name not in self._varying and self._varies(value):
                             self._varying.add(name)
                     case _ if self.diverges(statement):
@@ -61,6 +72,8 @@ class Uniformity:
         """Whether it is a loop or a branch that threads may run differently."""
         if isinstance(statement, For):
             return bool(variables(statement.stop or 0) & self._varying)
+        if isinstance(statement, While):
+            return self._varies(statement.flag)
         return isinstance(statement, If) and self._varies(statement.condition)
 
     def _varies(self, value: Expr) -> bool:

@@ -45,6 +45,8 @@ class Dialect:
     """Whether 32-bit indices are faster, and so are used where their ranges allow."""
     polls: ClassVar[bool] = False
     """Whether kernels call `count_steps`, so that they can be stopped."""
+    stop: ClassVar[str] = "return"
+    """The statement that ends a thread, without its semicolon."""
     barrier: ClassVar[str]
     """The statement that spells a `Barrier`, without its semicolon."""
     group_id: ClassVar[str]

@@ -10,6 +10,7 @@ from treadle.ir import (
     Assign,
     AtomicAdd,
     Barrier,
+    BindIndex,
     Block,
     CheckIndex,
     DType,
@@ -33,9 +34,11 @@ from treadle.ir import (
     Size,
     Space,
     Statement,
+    StopIfFailed,
     Store,
     Temp,
     Var,
+    While,
     evaluate_index,
     kernel_sizes,
     maximum,
@@ -173,6 +176,18 @@ class _Emitter:
             case Assert(value, failure):
                 holds = values.all_lanes(self.expr(value))
                 self.fail_if(f"!{holds.text}", values.literal(failure.code, DType.INT64).text)
+            case BindIndex(var, value, failure):
+                raw, extent = self.expr(value).text, indices.text(var.extent)
+                with self.braces(f"if ({raw} < 0 || {raw} >= {extent})"):
+                    self.fail_if("1", values.literal(failure.code, DType.INT64).text)
+                    values.line(f"{dialect.stop};")
+                self.define(var, "i", raw)
+            case StopIfFailed():
+                values.line(f"if (*{self.error_word}) {dialect.stop};")
+            case While(flag, body):
+                with self.braces("for (;;)"):
+                    values.line(f"if (!{self.expr(flag).text}) break;")
+                    self.counted_block(body)
             case For():
                 self.loop(statement)
             case If(condition, body, otherwise):

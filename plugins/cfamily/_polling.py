@@ -6,7 +6,7 @@ A loop that is sure to take fewer is counted in one go by whatever is around it.
 
 import math
 
-from treadle.ir import Block, For, If, Statement, interval
+from treadle.ir import Block, For, If, Statement, While, interval
 
 POLL_STEPS = 1 << 18
 """The steps between two polls of a kernel: enough to hide a poll, and far under a second."""
@@ -26,6 +26,8 @@ class Steps:
             if isinstance(statement, For):
                 trips = max(interval(statement.var.extent)[1], 1)
                 steps += trips * (1 + sum(map(self._most, statement.body)))
+            elif isinstance(statement, While):
+                steps = math.inf
             elif isinstance(statement, If):
                 steps += sum(map(self._most, statement.body + statement.otherwise))
             self._known[statement] = steps

@@ -21,6 +21,7 @@ from treadle.ir import (
     Store,
     Temp,
     Var,
+    While,
     instantiate,
     map_accesses,
     map_statements,
@@ -85,6 +86,8 @@ def serialise_threads(kernel: Kernel) -> Kernel:
                     case If(condition, body, otherwise):
                         arms = cut(body, bindings), cut(otherwise, bindings)
                         (inner,) = relocate(If(condition, *arms))
+                    case While(flag, body):
+                        inner = While(read(flag), cut(body, bindings))
                     case Barrier():
                         continue
                     case _:

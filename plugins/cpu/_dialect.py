@@ -17,6 +17,7 @@ def _suffix(dtype: DType, lanes: int) -> str:
 class C(Dialect):
     narrow_indices = False
     polls = True
+    stop = "return fuel"
     group_id = "group"
 
     def frame(self, kernel: Kernel, name: str, parameters: Sequence[str], body: str) -> str:

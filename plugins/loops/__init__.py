@@ -1,7 +1,8 @@
-"""Kernel passes that carry out what a schedule asked of its loops."""
+"""Kernel passes on loops, and the scheduler that makes one kernel of a region."""
 
-from treadle.pipeline import KernelPass, hook
+from treadle.pipeline import KernelPass, Scheduler, hook
 from treadle.plugins.loops import _prefetch, _registers, _unroll, _vectorize
+from treadle.plugins.loops._sequential._scheduler import Sequential
 
 TREADLE_API = 1
 
@@ -14,3 +15,8 @@ def treadle_passes() -> list[type[KernelPass]]:
         _unroll.UnrollLoops,
         _vectorize.VectorizeLoops,
     ]
+
+
+@hook
+def treadle_schedulers() -> list[type[Scheduler]]:
+    return [Sequential]

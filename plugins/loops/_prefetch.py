@@ -11,6 +11,7 @@ import attrs
 
 from treadle.ir import (
     Access,
+    BindIndex,
     Block,
     Buffer,
     CheckIndex,
@@ -24,6 +25,7 @@ from treadle.ir import (
     Space,
     Statement,
     Var,
+    While,
     accesses,
     ceil_div,
     expressions,
@@ -51,7 +53,10 @@ class PrefetchRows(KernelPass):
     def run(self, kernel: Kernel, context: Context) -> Kernel:
         if context.traits.device_class is not DeviceClass.CPU or kernel.threads:
             return kernel
-        if any(isinstance(s, Prefetch | CheckIndex) for s in statements(kernel.body)):
+        if any(
+            isinstance(s, Prefetch | CheckIndex | BindIndex | While)
+            for s in statements(kernel.body)
+        ):
             return kernel
         return attrs.evolve(kernel, body=tuple(map(_with_hints, kernel.body)))
 

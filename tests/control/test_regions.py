@@ -35,7 +35,9 @@ def compiled(device):
     def compile_(build, *arrays, **options):
         graph = staged(graph_of(build, *arrays, **options))
         assert digest(parse_graph(format_graph(graph))) == digest(graph)
-        actual = treadle.compile(graph, backend=device.backend, pipeline=device.pipeline)
+        # The plan must drive these loops, small as they are.
+        pipeline = {"extends": device.pipeline or "default", "remove": ["sequential"]}
+        actual = treadle.compile(graph, backend=device.backend, pipeline=pipeline)
         oracle = treadle.compile(graph, backend="reference")
 
         def call(*given):

@@ -37,6 +37,7 @@ from treadle.ir import (
     Temp,
     Traits,
     Var,
+    While,
     accesses,
     below,
     expressions,
@@ -70,7 +71,7 @@ GPU = Context(Traits(device_class=DeviceClass.GPU), ())
 
 
 @attrs.frozen(eq=False)
-class While:
+class Until:
     condition: Expr
     body: Block
 
@@ -100,7 +101,7 @@ def nested():
     ticket = Temp(DType.INT32)
     copy = Copy(ticket, X[T], Y[7 - T], N + T, below(T, 4), stage=3)
     store = Store(Y[T], Blend((Load(X[T + 1]), ONE), T % 2, ticket))
-    return While(Load(X[0]) < ONE, (copy, store)), copy, store
+    return Until(Load(X[0]) < ONE, (copy, store)), copy, store
 
 
 def test_new_nodes_are_walked():
@@ -112,7 +113,7 @@ def test_new_nodes_are_walked():
     assert list(accesses(store)) == [(X[T + 1], False), (Y[T], True)]
     assert list(indices_of(copy)) == [T, 7 - T, N + T, 3 - T]
     assert list(indices_of(store)) == [T + 1, T, T % 2]
-    assert written_buffers((While(ONE < TWO, (copy,)),)) == {Y}
+    assert written_buffers((Until(ONE < TWO, (copy,)),)) == {Y}
     assert kernel_sizes(Kernel((X, Y), (), (), (T,), (loop,))) == (N,)
 
 
@@ -131,7 +132,7 @@ def test_new_nodes_are_substituted():
 def test_new_nodes_are_rebuilt():
     loop, copy, store = nested()
     (new,) = map_statements((loop,), lambda s: [] if s is copy else [s])
-    assert (type(new), new.condition, new.body) == (While, loop.condition, (store,))
+    assert (type(new), new.condition, new.body) == (Until, loop.condition, (store,))
     blend = map_values(store, lambda e: TWO if e is ONE else e).value
     assert (blend.choices, blend.which) == ((store.value.choices[0], TWO), T % 2)
     moved = map_accesses(copy, lambda access: access.buffer[0])
@@ -158,7 +159,7 @@ READERS = {
     "race checker": find_race,
 }
 UNKNOWN = {
-    "While": While(ONE < TWO, ()),
+    "Until": Until(ONE < TWO, ()),
     "Copy": Copy(Temp(FLOAT), X[0], Y[0]),
     "Blend": Let(Temp(FLOAT), Blend((ONE,), 0) + 1),
 }
@@ -179,8 +180,8 @@ def test_the_race_checker_refuses_a_new_node_in_a_kernel_of_one_thread(name):
 
 
 def test_a_new_statement_around_a_barrier_is_not_dropped_on_a_cpu():
-    with pytest.raises(IRError, match="cannot cut While at its barriers"):
-        serialise_threads(kernel_of(While(ONE < TWO, (Barrier(),))))
+    with pytest.raises(IRError, match="cannot cut Until at its barriers"):
+        serialise_threads(kernel_of(Until(ONE < TWO, (Barrier(),))))
 
 
 @pytest.mark.parametrize("statement", [Store(Y[T], Blend((ONE, TWO), T % 2)), UNKNOWN["Copy"]])
@@ -212,7 +213,7 @@ def test_every_built_in_node_has_fields_that_can_be_walked():
     built_in = [cls for cls in Expr.__subclasses__() if cls.__module__.startswith("treadle.")]
     assert Load in built_in
     for cls in (*typing.get_args(Statement), *filter(attrs.has, built_in)):
-        assert len(FIELDS[cls].blocks) == {For: 1, If: 2}.get(cls, 0)
+        assert len(FIELDS[cls].blocks) == {For: 1, While: 1, If: 2}.get(cls, 0)
 
 
 def test_the_reasons_of_a_barrier_follow_their_buffers():

@@ -44,7 +44,9 @@ def counting(kind, threads):
         def step(_, y):
             return [ops.elementwise(Op.FLOOR_MOD, ops.add(y, 1), 2**20)]
 
-        zeros = ops.broadcast_to(ops.constant(0, DType.INT64), [groups, 100])
+        # One kernel takes the whole of the loop over a short row, and the plan drives the other.
+        shape_of = {"small trips": [groups], "large trips": [groups, 100]}
+        zeros = ops.broadcast_to(ops.constant(0, DType.INT64), shape_of[kind])
         outputs = ops.loop(step, [zeros], trips=steps)
     graph = Graph((shape,), tuple(outputs), (groups, steps))
     compiled = treadle.compile(graph, backend="cpu", threads=threads)
@@ -64,10 +66,11 @@ def stop(run, *extents):
 
 
 def test_ctrl_c_stops_every_kind_of_long_call():
-    alone, shared, loop = counting("kernel", 1), counting("kernel", 2), counting("loop", 1)
-    cases = [(alone, 1, HOURS), (shared, 2, HOURS), (loop, 1, HOURS)]
+    alone, shared = counting("kernel", 1), counting("kernel", 2)
+    small, large = counting("small trips", 1), counting("large trips", 1)
+    cases = [(alone, 1, HOURS), (shared, 2, HOURS), (small, 1, HOURS), (large, 1, HOURS)]
     cases += [(alone, 2**24, 10**5), (shared, 2**24, 10**5)]
-    for run in (alone, shared, loop):
+    for run in (alone, shared, small, large):
         run(2, 2)
     assert in_children(*(functools.partial(stop, *case) for case in cases)) == [0] * len(cases)
 

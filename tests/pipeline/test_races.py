@@ -8,6 +8,7 @@ from treadle.ir import (
     Assign,
     AtomicAdd,
     Barrier,
+    BindIndex,
     Buffer,
     CheckIndex,
     DType,
@@ -23,9 +24,11 @@ from treadle.ir import (
     Prefetch,
     Size,
     Space,
+    StopIfFailed,
     Store,
     Temp,
     Var,
+    While,
     accesses,
     statements,
 )
@@ -153,6 +156,13 @@ def divergent_barriers():
     yield start, For(i, (Assign(flag, flag - 1),), stop=t), guarded
     yield Store(private[0], Load(data[t])), Let(flag, Load(private[0])), guarded
     yield CheckIndex(i, Load(data[t])), when(i - 1, BARRIER)
+    going = Temp(DType.BOOL)
+    yield Let(going, Load(data[t]) < 1), While(going, (BARRIER, Assign(going, ONE < 1)))
+    yield Let(going, ONE < 2), While(going, (BARRIER, Assign(going, Load(data[t]) < 1)))
+    counting = While(going, (Assign(flag, flag - 1), Assign(going, ONE < 1)))
+    yield start, Let(going, Load(data[t]) < 1), counting, guarded
+    yield StopIfFailed(), BARRIER
+    yield BindIndex(i, Load(data[0]).cast(DType.INT64), Failure("too far")), BARRIER
     carried = guarded, Assign(flag, late), Assign(late, Load(data[t]))
     yield start, Let(late, ONE), For(i, carried)
 
@@ -168,6 +178,21 @@ def test_a_barrier_may_depend_on_the_group_and_on_uniform_data():
     flag, i = Temp(INT), Var(4)
     assert race_in(Let(flag, Load(data[g])), If(flag < 1, (BARRIER,))) is None
     assert race_in(CheckIndex(i, Load(data[g])), For(Var(4), (BARRIER,), stop=i)) is None
+
+
+def test_a_while_loop_needs_each_of_its_barriers():
+    going = Temp(DType.BOOL)
+
+    def race_of(*body, before=(), after=()):
+        loop = While(going, (*body, Assign(going, Load(data[g]) < 1)))
+        return race_in(Let(going, Load(data[0]) < 1), *before, loop, *after)
+
+    own, other = write(tile[t]), read(tile[63 - t])
+    assert race_of(own, BARRIER, other, BARRIER) is None
+    assert race_of(own, other, BARRIER).fixable
+    assert race_of(own, BARRIER, other).fixable
+    assert race_of(BARRIER, before=[own], after=[other]).fixable  # it may not run at all
+    assert race_of(If(Load(data[1]) < 1, (own,), (other,))).fixable  # another trip, another arm
 
 
 def test_no_barrier_fixes_one_statement():

@@ -65,7 +65,19 @@ def test_every_seed_gives_a_small_graph():
 def test_the_default_seeds_give_varied_kernels_without_barriers():
     kernels = [random_kernel(seed).graph.nodes[0].kernel for seed in range(32)]
     kinds = {type(statement).__name__ for k in kernels for statement in statements(k.body)}
-    assert kinds == {"Let", "Assign", "Store", "AtomicAdd", "CheckIndex", "Assert", "For", "If"}
+    assert kinds == {
+        "Let",
+        "Assign",
+        "Store",
+        "AtomicAdd",
+        "CheckIndex",
+        "While",
+        "BindIndex",
+        "StopIfFailed",
+        "Assert",
+        "For",
+        "If",
+    }
     assert {b.space.value for k in kernels for b in k.allocations} == {"local", "private"}
 
 

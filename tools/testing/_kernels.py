@@ -5,6 +5,7 @@ whole numbers whatever their dtype, so sums are exact in any order.
 """
 
 import random
+from collections.abc import Callable
 
 import numpy as np
 
@@ -12,9 +13,11 @@ from treadle.ir import (
     SUBGROUP,
     Access,
     Assign,
+    BindIndex,
     Buffer,
     DType,
     Expr,
+    Failure,
     Graph,
     Index,
     Input,
@@ -26,8 +29,10 @@ from treadle.ir import (
     Op,
     Shuffle,
     Size,
+    StopIfFailed,
     Temp,
     TensorType,
+    Var,
     apply,
     below,
     ceil_div,
@@ -73,7 +78,12 @@ class _Writer:
         if self.width % SUBGROUP == 0:
             phases.append(self.shuffle)
         value = self.element(self.t)
-        for phase in rng.choices(phases, k=rng.randint(2, 4)):
+        chosen = rng.choices(phases, k=rng.randint(2, 4))
+        if rng.random() < 0.3:
+            chosen.append(self.uniform_while)
+        elif rng.random() < 0.2:  # threads that may stop can have no barrier
+            chosen = [self.accumulate, self.divergent_while, self.branch]
+        for phase in chosen:
             value = self.wrapped(phase(self.wrapped(self.mixed(value, self.t + 1))))
         y = k.output(x.dtype, [x.shape[0], self.width - rng.choice((0, 3))])
         k.store(Access(y, (self.row, self.t), below(self.t, y.shape[1])), value)
@@ -110,6 +120,26 @@ class _Writer:
         with self.k.loop(self.rng.choice((2, 3, self.length // 50))):
             self.k.emit(Assign(carried, self.wrapped(self.exchange(carried))))
         return carried
+
+    def repeat(self, value: Expr, trips: Expr, step: Callable[[Expr], Expr]) -> Expr:
+        """Apply `step` in a while loop. The data decides how often, and it may be never."""
+        carried, left = self.variable(value), self.variable(apply(Op.FLOOR_MOD, trips, 4))
+        going = self.variable(left > 0)
+        with self.k.loop_while(going):
+            self.k.emit(Assign(carried, self.wrapped(step(carried))))
+            self.k.emit(Assign(left, left - 1), Assign(going, left > 0))
+        return carried
+
+    def uniform_while(self, value: Expr) -> Expr:
+        return self.repeat(value, self.element(0), self.exchange)
+
+    def divergent_while(self, value: Expr) -> Expr:
+        def step(carried: Expr) -> Expr:
+            column, failure = Var(_MODULUS), Failure("a remainder is too large")
+            self.k.emit(BindIndex(column, carried.cast(DType.INT64), failure), StopIfFailed())
+            return self.mixed(carried, self.element(column))
+
+        return self.repeat(value, value, step)
 
     def total_up(self, value: Expr) -> Expr:
         with self.k.when(below(self.t, 1)):

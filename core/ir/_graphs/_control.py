@@ -24,6 +24,7 @@ Types = tuple[TensorType, ...]
 FLAG = TensorType(DType.BOOL, ())
 COUNT = TensorType(DType.INT64, ())
 NEGATIVE_SIZE = Failure("a size that the data decides is negative")
+"""How a `BindSize` fails."""
 
 
 @attrs.frozen

@@ -35,6 +35,7 @@ from treadle.ir._kernels._kernel import Kernel
 from treadle.ir._kernels._walk import kernel_indices
 
 _HEADROOM = 32  # for the small steps that an emitter adds, such as the lanes of a vector
+_VAST = 2**40  # no array in memory has as many elements
 
 
 def kernel_bound(kernel: Kernel) -> Index:
@@ -43,8 +44,16 @@ def kernel_bound(kernel: Kernel) -> Index:
 
 
 def index_bound(indices: Iterable[Index]) -> Index:
-    parts = (part for index in dict.fromkeys(indices) for part in subexpressions(index))
+    parts = (part for index in dict.fromkeys(indices) for part in _parts(index))
     return joint_bound(map(_magnitude, dict.fromkeys(parts))) + _HEADROOM
+
+
+def _parts(index: Index) -> Iterable[Index]:
+    """Any size fits 64 bits, so one that is only clamped, such as a limit on trips, may be vast."""
+    match index:
+        case Least(int(limit), Size()) if limit >= _VAST:
+            return (limit,)
+    return subexpressions(index)
 
 
 def joint_bound(bounds: Iterable[Index]) -> Index:
@@ -99,7 +108,9 @@ def _magnitude(index: Index) -> Index:
     if isinstance(index, Sum):
         return total(product([abs(c), *map(_magnitude, atoms)]) for atoms, c in index.terms)
     low, high = interval(index)
-    if -math.inf < low and high < math.inf:
+    # Under a vast limit, the sizes give the closer bound.
+    is_loose = high >= _VAST and isinstance(index, Var | Least)
+    if -math.inf < low and high < math.inf and not is_loose:
         return int(max(-low, high, 1))
     if not variables(index) and low >= 0:
         return index + 1

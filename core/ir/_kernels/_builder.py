@@ -29,6 +29,7 @@ from treadle.ir._kernels._kernel import (
     LoopKind,
     Statement,
     Store,
+    While,
 )
 from treadle.ir._kernels._walk import accesses, branch, statements
 from treadle.ir._types import DType
@@ -133,6 +134,13 @@ class KernelBuilder:
             yield var + 0
         if body and extent != 0:
             self.emit(For(var, tuple(body), kind, stop))
+
+    @contextlib.contextmanager
+    def loop_while(self, flag: Temp) -> Iterator[None]:
+        """Open a loop that runs while a bool variable is true. Its body must `Assign` that."""
+        with self._nested() as body:
+            yield
+        self.emit(While(flag, tuple(body)))
 
     @contextlib.contextmanager
     def when(self, condition: Expr | Mask) -> Iterator[None]:

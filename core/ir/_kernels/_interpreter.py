@@ -32,6 +32,7 @@ from treadle.ir._kernels._kernel import (
     Assign,
     AtomicAdd,
     Barrier,
+    BindIndex,
     Block,
     CheckIndex,
     For,
@@ -39,7 +40,9 @@ from treadle.ir._kernels._kernel import (
     Kernel,
     Let,
     Prefetch,
+    StopIfFailed,
     Store,
+    While,
 )
 from treadle.ir._kernels._mma import Mma, evaluate_mma
 from treadle.ir._kernels._walk import kernel_sizes
@@ -59,6 +62,7 @@ class _Launch:
         extents = [evaluate_index(var.extent, self.known) for var in axes]
         self.known.update(zip(axes, (g.reshape(-1, 1) for g in np.indices(extents)), strict=True))
         self.thread = np.arange(int(np.prod(extents))).reshape(-1, 1)
+        self.running = np.ones((1, 1), bool)  # the threads that have not stopped
         owners = {Space.LOCAL: self.thread // kernel.thread_count, Space.PRIVATE: self.thread}
         self.buffers: dict[Buffer, tuple[Array, Array]] = {}
         for buffer, data in zip(kernel.parameters, memory, strict=False):
@@ -119,9 +123,12 @@ class _Launch:
         word[0] = word[0] or code
 
     def block(self, block: Block, active: Array) -> None:
-        if not active.any():
-            return
+        running = None
         for statement in block:
+            if running is not self.running:
+                running, active = self.running, active & self.running
+                if not active.any():
+                    return
             match statement:
                 case Let(temp, value):
                     self.known[temp] = self.expr(value, active)
@@ -143,12 +150,28 @@ class _Launch:
                 case Assert(value, failure):
                     if (active & ~self.expr(value, active)).any():
                         self.fail(failure.code)
+                case BindIndex(var, value, failure):
+                    raw, extent = self.expr(value, active), evaluate_index(var.extent, self.known)
+                    valid = (raw >= 0) & (raw < extent)
+                    if (active & ~valid).any():
+                        self.fail(failure.code)
+                        self.running = self.running & (valid | ~active)
+                    self.known[var] = np.where(valid, raw, 0)
+                case StopIfFailed():
+                    if self.error_word.view(np.int64)[0]:
+                        self.running = self.running & ~active
+                case While(flag, body):
+                    going = active
+                    while (going := going & self.running & self.expr(flag, going)).any():
+                        self.block(body, going)
                 case For(var, body, _, stop):
                     extent = evaluate_index(var.extent, self.known)
                     end = np.asarray(extent if stop is None else evaluate_index(stop, self.known))
                     for trip in range(min(extent, end.max())):
                         self.known[var] = trip
                         self.block(body, active & (trip < end))
+                        if self.running is not running and not (active & self.running).any():
+                            break
                 case If(condition, body, otherwise):
                     taken = self.expr(condition, active)
                     self.block(body, active & taken)

@@ -77,6 +77,26 @@ class Assert:
     failure: Failure
 
 
+@attrs.frozen(eq=False)
+class BindIndex:
+    """Bind `var` to an int64 for the rest of the block.
+
+    A value outside `range(var.extent)` fails the call, and then acts as `StopIfFailed`.
+    """
+
+    var: Var = attrs.field(metadata=DECLARED)
+    value: Expr
+    failure: Failure
+
+
+@attrs.frozen(eq=False)
+class StopIfFailed:
+    """End the thread if it, or an earlier kernel, has failed the call.
+
+    After a failure, other threads may end too. So the kernel can have no barrier and no shuffle.
+    """
+
+
 class LoopKind(enum.Enum):
     """How a loop should run. The iterations of a `VECTOR` loop must be independent."""
 
@@ -93,6 +113,14 @@ class For:
     body: Block
     kind: LoopKind = LoopKind.SERIAL
     stop: Index | None = None
+
+
+@attrs.frozen(eq=False)
+class While:
+    """Run `body` again and again while `flag` is true. That is a `Temp`, which the body assigns."""
+
+    flag: Expr
+    body: Block
 
 
 @attrs.frozen(eq=False)
@@ -120,7 +148,19 @@ class Barrier:
 
 
 Statement: TypeAlias = (
-    Let | Assign | Store | AtomicAdd | Prefetch | CheckIndex | Assert | For | If | Barrier
+    Let
+    | Assign
+    | Store
+    | AtomicAdd
+    | Prefetch
+    | CheckIndex
+    | Assert
+    | BindIndex
+    | StopIfFailed
+    | For
+    | While
+    | If
+    | Barrier
 )
 """Any kind of statement, from `Let` to `Barrier`."""
 Block: TypeAlias = tuple[Statement, ...]

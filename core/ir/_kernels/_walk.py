@@ -9,7 +9,16 @@ from treadle.ir._indices._addressing import NEVER, simplify_mask
 from treadle.ir._indices._index import Index, Size, Var, subexpressions, substitute
 from treadle.ir._kernels._children import FIELDS, children, rebuild
 from treadle.ir._kernels._expr import Access, Buffer, Expr, Holds, Temp
-from treadle.ir._kernels._kernel import Assert, Block, CheckIndex, If, Kernel, Statement
+from treadle.ir._kernels._kernel import (
+    Assert,
+    BindIndex,
+    Block,
+    CheckIndex,
+    If,
+    Kernel,
+    Statement,
+    StopIfFailed,
+)
 
 _ACCESS_ROLES = ("reads", "writes", "hints")
 _kernel_indices = weakref.WeakKeyDictionary[Kernel, tuple[Index, ...]]()
@@ -95,12 +104,13 @@ def kernel_sizes(kernel: Kernel) -> tuple[Size, ...]:
 
 
 def takes_error_word(kernel: Kernel) -> bool:
-    """Whether the kernel can fail the call, so that a launch must pass it the error word."""
-    return any(isinstance(s, CheckIndex | Assert) for s in statements(kernel.body))
+    """Whether the kernel can fail the call or asks if it has, and so takes the error word."""
+    users = CheckIndex | Assert | BindIndex | StopIfFailed
+    return any(isinstance(s, users) for s in statements(kernel.body))
 
 
 def failures_of(kernel: Kernel) -> tuple[Failure, ...]:
-    asserts = (s for s in statements(kernel.body) if isinstance(s, Assert))
+    asserts = (s for s in statements(kernel.body) if isinstance(s, Assert | BindIndex))
     return tuple(dict.fromkeys(statement.failure for statement in asserts))
 
 

@@ -24,6 +24,7 @@ from treadle.ir._kernels._kernel import (
     Assign,
     AtomicAdd,
     Barrier,
+    BindIndex,
     Block,
     CheckIndex,
     For,
@@ -34,7 +35,9 @@ from treadle.ir._kernels._kernel import (
     LoopKind,
     Prefetch,
     Statement,
+    StopIfFailed,
     Store,
+    While,
 )
 from treadle.ir._kernels._mma import Mma
 from treadle.ir._scalar import Op
@@ -46,7 +49,10 @@ from treadle.ir._verify import VECTOR_LENGTHS, verify_kernel, verify_statement
 
 SPACES = {space.value: space for space in Space}
 _LOOPS = {"for": LoopKind.SERIAL, "unroll": LoopKind.UNROLL, "vector": LoopKind.VECTOR}
-_STATEMENTS = (*_LOOPS, "if", "atomic", "prefetch", "check", "assert", "barrier")
+_STATEMENTS = (
+    *_LOOPS,
+    *"while if atomic prefetch check bind assert stop_if_failed barrier".split(),
+)
 _FUNCTIONS = (*OPS, *DTYPES, "index", "holds", "shuffle", "permute", "mma")
 _VECTORS = {vector_type(dtype, n): (dtype, n) for dtype in DType for n in VECTOR_LENGTHS}
 
@@ -108,6 +114,8 @@ class KernelParser(IndexParser):
                 if isinstance(statement, For):
                     body = self._body({*scope, statement.var})
                     statement = attrs.evolve(statement, body=body)
+                elif isinstance(statement, While):
+                    statement = While(statement.flag, self._body({*scope}))
                 elif isinstance(statement, If):
                     body = self._body({*scope})
                     otherwise = self._body({*scope}) if self.accept("else") else ()
@@ -144,6 +152,14 @@ class KernelParser(IndexParser):
             case "assert":
                 value, _ = self.expr(DType.BOOL), self.expect("else")
                 return Assert(value, self._failure())
+            case "bind":
+                var, _ = self.binding(), self.expect("=")
+                value, _ = self.expr(DType.INT64), self.expect("else")
+                return BindIndex(var, value, self._failure())
+            case "stop_if_failed":
+                return StopIfFailed()
+            case "while":
+                return While(self.expr(DType.BOOL), ())
             case "barrier":
                 return Barrier(tuple(self.listed(self._reason, ")")) if self.accept("(") else ())
             case word if word in _LOOPS:

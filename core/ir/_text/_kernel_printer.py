@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from treadle.ir._failure import Failure
 from treadle.ir._indices._addressing import Mask, Shape, format_index
 from treadle.ir._indices._index import MAX_RANK, Index, Size, Var, subexpressions
 from treadle.ir._kernels._children import unknown_node
@@ -28,6 +29,7 @@ from treadle.ir._kernels._kernel import (
     Assign,
     AtomicAdd,
     Barrier,
+    BindIndex,
     Block,
     CheckIndex,
     For,
@@ -36,7 +38,9 @@ from treadle.ir._kernels._kernel import (
     Let,
     LoopKind,
     Prefetch,
+    StopIfFailed,
     Store,
+    While,
 )
 from treadle.ir._kernels._mma import Mma
 from treadle.ir._scalar import Op
@@ -57,6 +61,10 @@ def _element(value: float, dtype: DType) -> Array:
         if dtype is DType.BFLOAT16:  # a conversion would drop the payload of a NaN
             return np.array(np.float32(value).view(np.uint32) >> 16, np.uint16).view(dtype.numpy)
         return np.array(dtype.numpy.type(value))
+
+
+def _raised(failure: Failure) -> str:
+    return f"{failure.error}({quote(failure.message)})"
 
 
 class KernelPrinter:
@@ -144,8 +152,14 @@ class KernelPrinter:
                 case CheckIndex(var, value, mask):
                     yield f"check {self.bind(var, 'i')} = {self.expr(value)}{self.where(mask)}"
                 case Assert(value, failure):
-                    raised = f"{failure.error}({quote(failure.message)})"
-                    yield f"assert {self.expr(value, DType.BOOL)} else {raised}"
+                    yield f"assert {self.expr(value, DType.BOOL)} else {_raised(failure)}"
+                case BindIndex(var, value, failure):
+                    bound = f"{self.bind(var, 'i')} = {self.expr(value, DType.INT64)}"
+                    yield f"bind {bound} else {_raised(failure)}"
+                case StopIfFailed():
+                    yield "stop_if_failed"
+                case While(flag, body):
+                    yield braced(f"while {self.expr(flag)}", self.block(body))
                 case For(var, body, kind, stop):
                     until = "" if stop is None else f" until {self.index(stop)}"
                     word = "for" if kind is LoopKind.SERIAL else kind.value

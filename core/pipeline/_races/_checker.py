@@ -10,9 +10,25 @@ from typing import Any
 import attrs
 
 from treadle._forks import unlocked_property
-from treadle.ir import Buffer, For, Kernel, Space, Var, format_index, variables
+from treadle.ir import (
+    Barrier,
+    Buffer,
+    For,
+    If,
+    Kernel,
+    Mma,
+    Shuffle,
+    Space,
+    Var,
+    While,
+    expressions,
+    format_index,
+    statements,
+    variables,
+)
 from treadle.pipeline._races._proof import apart_or_owned, one_owner
 from treadle.pipeline._races._sites import (
+    STOPS,
     Concurrent,
     Divergence,
     Nest,
@@ -57,6 +73,7 @@ class _Checker:
         outline = Outline(self.kernel, spaces)
         if self.threads:
             yield from self._divergent_barriers(outline.barrier_nests)
+            yield from self._stops_before_meeting()
             if op := self.divergence.divergent_op:
                 yield Race(op, "whether it is reached depends on the thread", False)
         unsettled = []
@@ -76,10 +93,19 @@ class _Checker:
     def _divergent_barriers(self, nests: Sequence[Nest]) -> Iterator[Race]:
         for nest in nests:
             if self.divergence.diverges(nest.statement):
-                is_loop = isinstance(nest.statement, For)
+                is_loop = not isinstance(nest.statement, If)
                 where = "in a loop whose stop" if is_loop else "under a condition that"
                 detail = f"it lies {where} depends on the thread, so some threads may not reach it"
                 yield Race("a barrier", detail, False)
+
+    def _stops_before_meeting(self) -> Iterator[Race]:
+        """Other groups write the error word at any time, so threads never stop all together."""
+        every = list(statements(self.kernel.body))
+        if any(isinstance(statement, STOPS) for statement in every):
+            used = {type(node) for s in every for node in (s, *expressions(s))}
+            for kind, name in ((Barrier, "a barrier"), (Shuffle, "a shuffle"), (Mma, "an mma")):
+                if kind in used:
+                    yield Race(name, "a thread that stops after a failure may not reach it", False)
 
     def _thread_races(self, concurrent: Concurrent, buffer: Buffer) -> Iterator[Race]:
         earlier, later = (
@@ -124,6 +150,8 @@ class _Checker:
         """Whether the sites lie in the two arms of one branch, of which the group takes one."""
         for nest, same_arm in _common_nests(a, b):
             if isinstance(nest.statement, For) and nest.statement.var not in shared:
+                return False
+            if isinstance(nest.statement, While):  # another trip may take the other arm
                 return False
             if not same_arm:
                 return not self.divergence.diverges(nest.statement)

@@ -20,6 +20,7 @@ from treadle.ir import (
     Assign,
     AtomicAdd,
     Barrier,
+    BindIndex,
     Block,
     Buffer,
     CheckIndex,
@@ -40,9 +41,11 @@ from treadle.ir import (
     Shuffle,
     Space,
     Statement,
+    StopIfFailed,
     Store,
     Temp,
     Var,
+    While,
     below,
     expressions,
     interval,
@@ -52,6 +55,9 @@ from treadle.ir import (
 )
 from treadle.ir._kernels._children import FIELDS, children, unknown_node
 from treadle.pipeline._races._proof import Footprint
+
+# A thread that stops only makes fewer accesses, but it misses the barriers that the others reach.
+STOPS = (BindIndex, StopIfFailed)
 
 
 class Action(enum.Enum):
@@ -69,7 +75,7 @@ class Action(enum.Enum):
 class Nest:
     """One occurrence of a loop or a branch. A block may hold the same statement twice."""
 
-    statement: For | If
+    statement: For | While | If
     arms: list[list[Item]] = attrs.field(factory=list)
 
 
@@ -123,7 +129,7 @@ class Outline:
                     self.sites[access.buffer].append(site)
             if isinstance(statement, Barrier):
                 items.append(statement)
-            elif isinstance(statement, For | If):
+            elif isinstance(statement, For | While | If):
                 items += self._enter(Nest(statement), context)
         return items
 
@@ -137,7 +143,9 @@ class Outline:
         return [nest]
 
 
-def _arms(statement: For | If) -> list[tuple[Block, Mask]]:
+def _arms(statement: For | While | If) -> list[tuple[Block, Mask]]:
+    if isinstance(statement, While):
+        return [(statement.body, ())]
     if isinstance(statement, For):
         facts = () if statement.stop is None else below(statement.var, statement.stop)
         return [(statement.body if statement.var.extent != 0 else (), facts)]
@@ -158,7 +166,9 @@ def _reads(statement: Statement) -> list[tuple[Access, Action]]:
 
 def _writes(statement: Statement) -> list[tuple[Access, Action]]:
     """A statement that is listed here must also be right in `Outline` and in `Divergence`."""
-    if isinstance(statement, (Let, Assign, For, If, Barrier, Prefetch, CheckIndex, Assert)):
+    if isinstance(statement, (Let, Assign, For, While, If, Barrier, Prefetch, CheckIndex, Assert)):
+        return []
+    if isinstance(statement, STOPS):
         return []
     if isinstance(statement, Store):
         return [(statement.access, Action.WRITE)]
@@ -206,6 +216,10 @@ def concurrent_sites(
                 yield Concurrent(step.tail, step.head, shared)
             if not all(nonnegative(limit - 1) for limit in limits):
                 step = _Ends(step.head, step.tail, True)
+        elif isinstance(loop, While):  # it may run any number of times, or never
+            step = yield from concurrent_sites(piece.arms[0], shared)
+            yield Concurrent(step.tail, step.head, shared)
+            step = _Ends(step.head, step.tail, True)
         else:
             one = yield from concurrent_sites(piece.arms[0], shared)
             two = yield from concurrent_sites(piece.arms[1], shared)
@@ -245,10 +259,12 @@ class Divergence:
             known = len(self._varying)
             self._propagate(body, False)
 
-    def diverges(self, statement: For | If) -> bool:
+    def diverges(self, statement: For | While | If) -> bool:
         """Whether the threads of a group may take different paths through a loop or a branch."""
         if isinstance(statement, If):
             return self._varies(statement.condition)
+        if isinstance(statement, While):
+            return self._varies(statement.flag)
         return statement.stop is not None and self._index_varies([statement.stop])
 
     def _propagate(self, block: Sequence[Statement], divergent: bool) -> None:
@@ -262,10 +278,10 @@ class Divergence:
                     continue
                 if divergent or self._varies(statement.value):
                     self._varying.add(statement.temp)
-            elif isinstance(statement, CheckIndex):
+            elif isinstance(statement, (CheckIndex, BindIndex)):
                 if self._varies(statement.value):
                     self._varying.add(statement.var)
-            elif isinstance(statement, (For, If)):
+            elif isinstance(statement, (For, While, If)):
                 inside = children(statement, FIELDS[type(statement)].blocks)
                 self._propagate(inside, divergent or self.diverges(statement))
 
