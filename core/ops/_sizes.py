@@ -121,7 +121,7 @@ def broadcast_extent(first: Index, second: Index) -> Index | None:
     # that it stays the same when the result meets one of them again.
     members = [latest_origin(e).broadcasts.get(e, (e,)) for e in (first, second)]
     joined = tuple(dict.fromkeys(members[0] + members[1]))
-    result = functools.reduce(maximum, joined) * functools.reduce(minimum, joined, 1)
+    result = functools.reduce(maximum, joined) * functools.reduce(minimum, (*joined, 1))
     for extent, own in zip((first, second), members, strict=True):
         if len(own) == len(joined):
             result = extent

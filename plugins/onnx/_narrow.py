@@ -61,7 +61,7 @@ class NarrowValues:
         if not is_integer(dtype):
             numbers = np.arange(256, dtype=np.uint8).view(dtype).astype(np.float32)
             return Gather(ops.constant(numbers), value, 0).output()
-        limits = ml_dtypes.iinfo(dtype)
+        limits = limits_of(dtype)
         offset = ops.bitwise_and(add(ops.cast(value, DType.INT32), -limits.min), 2**limits.bits - 1)
         return ops.cast(add(offset, limits.min), DType.INT8)
 
@@ -71,7 +71,7 @@ class NarrowValues:
         """ONNX's Cast. Integers wrap, and `rounding` is only for float8e8m0."""
         if is_integer(dtype):
             codes = _integer_codes(source, dtype)
-        elif ml_dtypes.finfo(dtype).nmant == 0:
+        elif limits_of(dtype).nmant == 0:
             codes = _exponent_codes(ops.cast(source, DType.FLOAT64), saturate, rounding)
         else:
             codes = _float_codes(ops.cast(source, DType.FLOAT64), dtype, saturate)
@@ -82,9 +82,15 @@ def is_integer(dtype: NarrowType) -> bool:
     return "int" in dtype.name
 
 
+def limits_of(dtype: NarrowType) -> Any:
+    """Its `iinfo` or its `finfo`."""
+    describe: Any = ml_dtypes.iinfo if is_integer(dtype) else ml_dtypes.finfo
+    return describe(dtype)
+
+
 def _integer_codes(source: Value, dtype: NarrowType) -> Value:
     """The standard leaves a float that is out of range open. It gives 0, as in `ml_dtypes`."""
-    limits = ml_dtypes.iinfo(dtype)
+    limits = limits_of(dtype)
     if source.dtype.kind == "f":
         fits = ops.bitwise_and(less(limits.min - 1, source), less(source, limits.max + 1))
         source = where(fits, source, 0)
@@ -98,7 +104,7 @@ def _float_codes(x: Value, dtype: NarrowType, saturate: bool) -> Value:
         with np.errstate(invalid="ignore", over="ignore"):
             return int(np.array(number, np.float32).astype(dtype).view(np.uint8))
 
-    limits = ml_dtypes.finfo(dtype)
+    limits = limits_of(dtype)
     magnitude = ops.ignoring_nan(
         Op.MIN, elementwise(Op.ABS, x), ops.constant(2 * float(limits.max))
     )

@@ -1,12 +1,11 @@
 """ONNX's quantised ops. Products of integers are exact, in int32."""
 
 import attrs
-import ml_dtypes
 
 from treadle import InputError, ModelError, ops
 from treadle.ir import DType, Op, Value, ceil_div, is_equal
 from treadle.ops import add, divide, elementwise, multiply, subtract
-from treadle.plugins.onnx._narrow import is_integer
+from treadle.plugins.onnx._narrow import is_integer, limits_of
 from treadle.plugins.onnx._node import OnnxNode, narrow_values
 from treadle.plugins.onnx._ops import _convolution
 from treadle.plugins.onnx._ops._formulas import Converters, any_type, dtype_of, saturated, type_of
@@ -57,7 +56,7 @@ def _quantise(node: OnnxNode) -> Value:
     if isinstance(dtype, DType):
         return _rounded(quotient, zero, dtype)
     if is_integer(dtype):
-        limits = ml_dtypes.iinfo(dtype)
+        limits = limits_of(dtype)
         quotient = ops.clip(_rounded(quotient, zero, DType.INT8), limits.min, limits.max)
     elif zero:
         quotient = add(quotient, ops.cast(zero, real))

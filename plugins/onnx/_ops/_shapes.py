@@ -204,7 +204,7 @@ CONVERTERS: Converters = {
     ),
     "Concat": _concat,
     "Expand": lambda node: ops.broadcast_to(
-        node[0], ops.broadcast_shapes(node[0].shape, node.sizes(1))
+        node[0], ops.broadcast_shapes(node[0].shape, tuple(node.sizes(1)))
     ),
     "ConstantOfShape": _constant_of_shape,
     "Size": lambda node: ops.size_value(node[0].type.size),
