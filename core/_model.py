@@ -9,7 +9,7 @@ import numpy as np
 from treadle._errors import InputError
 from treadle.ir import CheckError
 from treadle.pipeline import ImportedModel, TensorInfo
-from treadle.runtime import AdaptedArrays, Lowered, Session, ShapePattern, Variants
+from treadle.runtime import AdaptedArrays, CompiledGraph, Lowered, Session, ShapePattern, Variants
 from treadle.runtime._compiling._compiler import Compiler, Request, Runnable
 from treadle.runtime._contents import ContentGuard
 from treadle.runtime._feeds import Signature
@@ -56,6 +56,16 @@ def _key(
         if type(names) not in (list, tuple) or not all(type(name) is str for name in names):
             return None
     return [tuple(key), adapted.device, outputs if outputs is None else tuple(outputs), tuple(kept)]
+
+
+def _checking_writes(compiled: CompiledGraph, runnable: Runnable) -> Runnable:
+    def run(
+        arguments: Sequence[Argument], sizes: tuple[int, ...], kept: Container[int] = ()
+    ) -> list[Any]:
+        compiled._check_written(arguments)
+        return runnable(arguments, sizes, kept)
+
+    return run
 
 
 class Model:
@@ -186,6 +196,11 @@ class Model:
         keep_on_device: Sequence[str],
     ) -> tuple[_Prepared, list[Argument]]:
         """The program for a call, and its arguments."""
+        for name in self._imported.writes.values():
+            if type(feeds.get(name)) is not np.ndarray or not feeds[name].dtype.isnative:
+                raise InputError(
+                    f"the model writes to {name!r}, so it must be a NumPy array of native dtype"
+                )
         given, key = adapted.arrays, _key(feeds, adapted, outputs, keep_on_device)
         if recent := [] if key is None else self._recent(*key):
             found = recent[0]
@@ -210,6 +225,8 @@ class Model:
         def make(symbols: Symbols) -> tuple[_Program, ShapePattern]:
             graph = self._graph(arrays, names, symbols)
             runnable = graph.compiled.unchecked(*self._first_arguments(graph, arguments))
+            if self._imported.writes:
+                runnable = _checking_writes(graph.compiled, runnable)
             if graph.is_random:
                 runnable = self._states.supplying(runnable)
             return _Program(runnable, graph.guards), graph.pattern

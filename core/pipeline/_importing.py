@@ -101,6 +101,11 @@ class ImportedModel:
     """`build` may add to these the arrays that it derives, but never changes one."""
     optional_inputs: tuple[TensorInfo, ...] = ()
     """Inputs with a default. `build` gets those that the call gives."""
+    writes: Mapping[str, str] = {}
+    """The input that each of these outputs is stored in, as with `writes` of `treadle.compile`.
+
+    The feed for such an input must be a NumPy array.
+    """
 
     def build(self, inputs: ModelInputs) -> tuple[dict[str, Value], dict[str, Value]]:
         """The outputs by name, and by name the fixed input that stands for each weight used."""

@@ -20,7 +20,7 @@ from treadle.runtime._running._weights import Weights
 from treadle.runtime._session import OnDevice, Session
 from treadle.runtime._shortage import reports_shortage
 from treadle.runtime._writing._forms import as_it_runs
-from treadle.runtime._writing._overlap import overlap, require_writable
+from treadle.runtime._writing._overlap import overlapping, require_writable
 from treadle.runtime._writing._writer import Writer
 
 
@@ -182,14 +182,15 @@ class CompiledGraph:
 
     def _check_written(self, arrays: Sequence[Any]) -> None:
         written = list(self._writes.values())
-        for count, position in enumerate(written):
-            problem = f"the graph writes to {self._titles[position]}, which"
-            require_writable(arrays[position], problem)
-            for other in written[:count]:
-                if overlap(arrays[position], arrays[other]):
-                    raise InputError(
-                        f"{problem} overlaps {self._titles[other]}; pass a copy of one of them"
-                    )
+        for position in written:
+            require_writable(
+                arrays[position], f"the graph writes to {self._titles[position]}, which"
+            )
+        if pair := overlapping([arrays[k] for k in written], range(len(written))):
+            earlier, later = (self._titles[written[k]] for k in sorted(pair))
+            raise InputError(
+                f"the graph writes to {later}, which overlaps {earlier}; pass a copy of one of them"
+            )
 
     def lower(self, *arrays: Any) -> Lowered:
         """The code that these arguments would get, without building or running it."""

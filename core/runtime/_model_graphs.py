@@ -71,9 +71,11 @@ def build_graph(
     is_random = state in graph.outputs or any(state in node.inputs for node in graph.nodes)
     if not is_random:
         graph = attrs.evolve(graph, inputs=tuple(v for v in graph.inputs if v is not state))
-    compiled = compile(
-        graph, weights={name: model.weights[name] for name in fixed}, session=session
-    )
+    weights = {name: model.weights[name] for name in fixed}
+    writes = {
+        k: names.index(model.writes[name]) for k, name in enumerate(outputs) if name in model.writes
+    }
+    compiled = compile(graph, weights=weights, writes=writes, session=session)
     return ModelGraph(compiled, pattern, tuple(observer.guards.values()), is_random)
 
 

@@ -24,6 +24,7 @@ from treadle.plugins.torch._layouts import (
     is_tracing_for,
     keep_eager_layouts,
 )
+from treadle.plugins.torch._mutations import is_inference
 from treadle.plugins.torch._part import Part
 from treadle.plugins.torch._partition import partition
 from treadle.plugins.torch._roles import Roles
@@ -102,6 +103,7 @@ def compile_graph(
         compiled: Callable[..., Any] = aot_autograd(
             fw_compiler=compile_aten,
             decompositions=decompositions(table),
+            keep_inference_input_mutations=is_inference(graph, example_inputs),
             partition_fn=min_cut_rematerialization_partition,
         )(graph, example_inputs)
     return compiled

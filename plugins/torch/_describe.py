@@ -55,6 +55,10 @@ def op_name(node: Node) -> str:
     return str(node.target if is_op else getattr(node.target, "__name__", node.target))
 
 
+def is_view(node: Node) -> bool:
+    return getattr(node.target, "is_view", False) or op_name(node) == "aten._unsafe_view.default"
+
+
 def named(extent: Any) -> int | str:
     """An extent as a constant, or as a name that all equal ones share."""
     if not isinstance(extent, torch.SymInt):

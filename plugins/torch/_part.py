@@ -46,6 +46,8 @@ class Part:
     integers: Mapping[str, str]
     steps: Mapping[str, Step]
     outputs: tuple[Port, ...]
+    writes: Mapping[str, str] = attrs.Factory(dict)
+    """The input that each of these outputs is stored in."""
 
     @property
     def carried(self) -> list[str]:
@@ -66,6 +68,7 @@ class _ImportedPart(ImportedModel):
         carriers = (TensorInfo(name, None, None) for name in part.carried)
         self.inputs = (*(port.info for port in part.inputs), *carriers)
         self.outputs = tuple(port.info for port in part.outputs)
+        self.writes = part.writes
         self.weights = dict[str, Array]()  # any tensor may have changed since the last call
 
     def build(self, inputs: ModelInputs) -> tuple[dict[str, Value], dict[str, Value]]:

@@ -21,6 +21,7 @@ from treadle.plugins.torch._describe import (
     tensors_of,
     traced,
 )
+from treadle.plugins.torch._mutations import can_stand_in, mutates, readers, writes_a_part
 from treadle.plugins.torch._part import VERDICT, Part
 from treadle.plugins.torch._roles import Role, Roles, keeps_order
 from treadle.plugins.torch._steps import ASSERTION, has_assertion
@@ -40,10 +41,28 @@ def _device(node: Node, read: set[Node], places: dict[Node, Place]) -> torch.dev
     return next((x.device for n in sorted(read) for x in tensors_of(n)), torch.device("cpu"))
 
 
+def _place_of_write(node: Node, roles: Roles, places: dict[Node, Place]) -> Place | None:
+    """The part that has the contents of a `copy_`, unless something later reads the old ones."""
+    if not writes_a_part(node):
+        return None
+    argument, contents = node.all_input_nodes
+    made = [places[n] for n in roles.behind([contents]) if roles[n] is Role.COMPILED]
+    if len(made) != 1:
+        return None
+    for reader in readers(argument):
+        if reader is node or reader.op == "output" or roles[reader] is Role.FREE:
+            continue
+        if reader not in places or places[reader][0] > made[0][0]:
+            return None
+        if places[reader][0] == made[0][0] and places[reader][1] not in (None, made[0][1]):
+            return None
+    return made[0]
+
+
 def _places(roles: Roles) -> dict[Node, Place]:
     """Each node's earliest turn, which gives the fewest parts."""
     places: dict[Node, Place] = {}
-    last_effect = 0
+    last_effect = last_write = 0
     for node, role in roles.items():
         if role is Role.FREE:
             continue
@@ -52,9 +71,14 @@ def _places(roles: Roles) -> dict[Node, Place]:
         if role is Role.COMPILED and node.target is operator.getitem:
             places[node] = places[node.all_input_nodes[0]]
             continue
+        if place := _place_of_write(node, roles, places):
+            places[node] = place
+            continue
+        if mutates(node):  # after all that comes before it, and before all that follows
+            last_write = max(turn + (owner is not None) for turn, owner in places.values())
         device = _device(node, read, places) if role is Role.COMPILED else None
         earliest = (turn if owner in (None, device) else turn + 1 for turn, owner in sources)
-        turn = max(earliest, default=0)
+        turn = max([last_write, *earliest])
         if role is Role.TORCH and keeps_order(node):
             turn = last_effect = max(turn, last_effect)
         elif op_name(node) == ASSERTION:
@@ -86,13 +110,20 @@ class _Caller:
         inputs = self._ordered(read - inside - set(integers))
         steps = {node.name: step(node) for node in self._ordered(inside)}
         verdict = [VERDICT] if has_assertion(steps.values()) else []
-        if not outputs and not verdict:
+        writes = {node: node.all_input_nodes for node in members if mutates(node)}
+        for node, (argument, contents) in writes.items():
+            self._made[node] = self._made[argument]
+            if contents in outputs and can_stand_in(argument, contents):
+                self._made[contents] = self._made[argument]
+        outputs = [node for node in outputs if node not in self._made]
+        if not (outputs or writes or verdict):
             return
         part = Part(
             tuple(map(port, inputs)),
             {node.name: str(named(traced(node))) for node in integers},
             steps,
-            (*map(port, outputs), *verdict),
+            (*map(port, [*outputs, *writes]), *verdict),
+            {node.name: argument.name for node, (argument, _) in writes.items()},
         )
         carried = [node for node in integers if node.name in part.carried]
         run = self._load(part, [*map(traced, inputs)], [*map(traced, outputs)], device)

@@ -14,11 +14,13 @@ from treadle.plugins.torch._describe import (
     fills_storage,
     is_integer,
     is_size,
+    is_view,
     memory_order,
     op_name,
     tensors_of,
     traced,
 )
+from treadle.plugins.torch._mutations import COPY, mutates
 from treadle.plugins.torch._numbers import ARITHMETIC, LOGIC
 from treadle.plugins.torch._steps import ASSERTION, Converters
 from treadle.plugins.torch._trial import Trial
@@ -40,10 +42,6 @@ class Role(enum.Enum):
     FREE = enum.auto()
     """A view, or arithmetic on sizes. Whoever needs it gets a copy, torch included."""
     TORCH = enum.auto()
-
-
-def _is_view(node: Node) -> bool:
-    return getattr(node.target, "is_view", False) or op_name(node) == "aten._unsafe_view.default"
 
 
 def _draws(node: Node) -> bool:
@@ -89,7 +87,7 @@ def _embedded(graph: torch.fx.Graph) -> set[Node]:
     if not any(map(_is_strided, graph.nodes)):
         return found
     for node in graph.nodes:
-        inherits = (_is_view(node) or _keeps_storage(node)) and node.all_input_nodes[0] in found
+        inherits = (is_view(node) or _keeps_storage(node)) and node.all_input_nodes[0] in found
         if inherits or not all(map(fills_storage, tensors_of(node))):
             found.add(node)
     return found
@@ -137,6 +135,8 @@ def _obstacle(node: Node, converters: Converters, embedded: set[Node]) -> str | 
             if inner.op != "call_function" or inner.target is operator.getitem:
                 continue
             reason = _obstacle(inner, converters, stored)
+            if mutates(inner):
+                return f"it holds {_shown_name(inner)}"
             if reason is not None and not (_is_python(inner) and _is_exact(inner)):
                 return f"it holds {_shown_name(inner)}" + (f": {reason}" if reason else "")
     return None
@@ -183,9 +183,11 @@ class Roles(dict[Node, Role]):
             return Role.TORCH
         if name == "aten._to_copy.default" and _transfers(node):
             return Role.TORCH
+        if name == COPY:  # to an argument. `partition` may yet give it to a part
+            return Role.TORCH
         if name == ITEM and not is_size(node):  # a size cannot hold every int64, nor any float
             return Role.TORCH
-        is_free = _is_view(node) or name.startswith(_BOOKKEEPING)
+        is_free = is_view(node) or name.startswith(_BOOKKEEPING)
         if (reason := _obstacle(node, self._converters, self._embedded)) is None:
             reason = self._trial.refusal(node)
         if reason is not None:

@@ -181,3 +181,15 @@ def test_bad_writes_are_refused():
     ):
         with pytest.raises(InputError, match=message):
             swap(first, array)
+
+
+def test_overlaps_are_found_among_many_written_arrays():
+    tables = tuple(Input(TensorType(DType.FLOAT32, (4,))).output() for _ in range(11))
+    changed = (ops.update(x, ops.take_one(tables[-1], 0, 0), lambda _: (0,)) for x in tables[:10])
+    shift = [ops.add(x, 1) for x in changed]
+    run = treadle.compile(Graph(tables, tuple(shift)), writes={k: k for k in range(10)})
+    memory = np.zeros((10, 4), np.float32)
+    run(*memory, memory[0])
+    assert (memory == 1).all()
+    with pytest.raises(InputError, match="argument 9, which overlaps argument 2"):
+        run(*memory[:9], memory[2, ::-1], memory[0])

@@ -36,7 +36,7 @@ from treadle.runtime._compiling._compiler import Request
 from treadle.runtime._device import Device
 from treadle.runtime._memory._arrays import Argument, DeviceArray
 from treadle.runtime._running._executable import InPlace
-from treadle.runtime._writing._overlap import overlap
+from treadle.runtime._writing._overlap import overlapping
 from treadle.runtime._writing._patches import Patch, new_contents, old_contents, writes_between
 
 
@@ -117,10 +117,7 @@ def can_overwrite(device: Device, arguments: Sequence[Argument], targets: Collec
                 return False
         elif not target._is_plain:
             return False
-        for k, other in enumerate(arguments):
-            if k != position and overlap(target, other):
-                return False
-    return True
+    return overlapping(arguments, targets) is None
 
 
 def runs_to_its_end(graph: Graph) -> bool:

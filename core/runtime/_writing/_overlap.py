@@ -1,14 +1,19 @@
 """Whether arrays share memory, and whether an array can be written."""
 
 import functools
+import itertools
 import types
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from treadle._errors import InputError
 from treadle.ir import Array
 from treadle.runtime._memory._arrays import BorrowedArray
 
+_FEW = 8  # finding the addresses of an array costs as much as comparing it with so many
 _WORK = 1_000_000  # the exact problem is NP-complete; slices of one array take a few steps
 
 
@@ -36,6 +41,26 @@ def overlap(a: object, b: object) -> bool:
         return np.shares_memory(a, b, max_work=_WORK)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
+
+
+def overlapping(arrays: Sequence[object], targets: Collection[int]) -> tuple[int, int] | None:
+    """The position of a target and of another array that overlaps it, if there are such."""
+    pairs: Iterable[tuple[int, int]]
+    if len(targets) > _FEW and all(type(array) is np.ndarray for array in arrays):
+        pairs = (pair for pair in _neighbours(arrays) if pair[0] in targets)
+    else:
+        pairs = itertools.product(targets, range(len(arrays)))
+    return next(((j, k) for j, k in pairs if j != k and overlap(arrays[j], arrays[k])), None)
+
+
+def _neighbours(arrays: Sequence[Any]) -> Iterator[tuple[int, int]]:
+    """The pairs of NumPy arrays whose ranges of addresses meet, each in both orders."""
+    unfinished: list[tuple[int, int]] = []
+    for start, end, position in sorted((*byte_bounds(x), k) for k, x in enumerate(arrays)):
+        unfinished = [(stop, k) for stop, k in unfinished if stop > start]
+        for _, other in unfinished:
+            yield from ((position, other), (other, position))
+        unfinished.append((end, position))
 
 
 def require_writable(array: object, problem: str) -> None:

@@ -43,7 +43,7 @@ converts("flip")(lambda call, x, axes: ops.flip(x, axes) if x.shape else x)
 converts("stack")(lambda call, parts, axis: ops.stack([typed(x, call.dtype) for x in parts], axis))
 converts("tril")(lambda call, x, offset: ops.triangle(x, offset, upper=False))
 converts("triu")(lambda call, x, offset: ops.triangle(x, offset, upper=True))
-converts("copy")(lambda call, x, source, non_blocking: ops.broadcast_to(source, x.shape))
+converts("copy copy_")(lambda call, x, source, non_blocking: ops.broadcast_to(source, x.shape))
 
 converts("full")(lambda call, shape, number: filled(shape, number, call.dtype))
 converts("ones")(lambda call, shape: filled(shape, 1, call.dtype))
