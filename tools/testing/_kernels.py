@@ -24,6 +24,7 @@ from treadle.ir import (
     KernelBuilder,
     KernelCall,
     Let,
+    Literal,
     Load,
     LoopKind,
     Op,
@@ -122,12 +123,16 @@ class _Writer:
         return carried
 
     def repeat(self, value: Expr, trips: Expr, step: Callable[[Expr], Expr]) -> Expr:
-        """Apply `step` in a while loop. The data decides how often, and it may be never."""
+        """Apply `step` in a while loop. The data decides how often, and it may be never.
+
+        A second counter, which uses other ops, ends the loop if a faulty pass spoils the first.
+        """
         carried, left = self.variable(value), self.variable(apply(Op.FLOOR_MOD, trips, 4))
-        going = self.variable(left > 0)
+        going, bits = self.variable(left > 0), self.variable(Literal(15, DType.INT32))
         with self.k.loop_while(going):
             self.k.emit(Assign(carried, self.wrapped(step(carried))))
-            self.k.emit(Assign(left, left - 1), Assign(going, left > 0))
+            self.k.emit(Assign(left, left - 1), Assign(bits, apply(Op.SHR, bits, 1)))
+            self.k.emit(Assign(going, (left > 0) & apply(Op.NE, bits, 0)))
         return carried
 
     def uniform_while(self, value: Expr) -> Expr:
