@@ -24,4 +24,4 @@ def relative_error(got, expected):
 
 
 # A pipeline in which the plan drives every region, since no scheduler makes one kernel of it.
-DRIVEN = {}
+DRIVEN = {"remove": ["sequential"]}

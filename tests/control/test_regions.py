@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from control_graphs import graph_of, recurrence, row, total
-from targets import normal
+from targets import DRIVEN, normal
 
 import treadle
 from treadle import InputError, IRError, UnsupportedError, ops
@@ -36,7 +36,7 @@ def compiled(device):
         graph = staged(graph_of(build, *arrays, **options))
         assert digest(parse_graph(format_graph(graph))) == digest(graph)
         # The plan must drive these loops, small as they are.
-        pipeline = {"extends": device.pipeline or "default", "remove": ["sequential"]}
+        pipeline = {"extends": device.pipeline or "default", **DRIVEN}
         actual = treadle.compile(graph, backend=device.backend, pipeline=pipeline)
         oracle = treadle.compile(graph, backend="reference")
 
