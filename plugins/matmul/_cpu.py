@@ -28,6 +28,7 @@ from treadle.ir import (
     Traits,
     apply,
     at_least,
+    at_most,
     below,
     ceil_div,
     maximum,
@@ -35,6 +36,7 @@ from treadle.ir import (
 )
 from treadle.pipeline import Choice
 from treadle.plugins.matmul._choices import tiling_for, tiling_values
+from treadle.plugins.matmul._one_row import multiply_one_row, suits_one_row
 from treadle.plugins.matmul._packing import pack
 from treadle.plugins.matmul._prefetch import LINE_BYTES, prefetch_panel, prefetch_results
 from treadle.plugins.matmul._problem import Problem
@@ -85,12 +87,15 @@ def multiply(problem: Problem, tiling: Tiling, packed: Buffer | None) -> Kernel:
     # Row blocks of one size, which threads can share evenly. `Tiling` sees to it for constant rows.
     own_tiles = tiles if isinstance(rows, int) else ceil_div(ceil_div(rows, height), row_blocks)
     batch = [builder.group(extent) for extent in problem.batch]
-    top = builder.group(row_blocks) * own_tiles * height
+    row_block = builder.group(row_blocks)
+    top = row_block * own_tiles * height
     panels, nest = ceil_div(problem.columns, width), contextlib.ExitStack()
     panel = nest.enter_context(builder.loop(panels)) if _is_tiny(problem) else builder.group(panels)
     totals = builder.private(dtype, (problem.segments, tiling.row_block, width), "totals")
     # Symbolic rows may be few, as in a decoder, so their last tile may be a lower one.
-    heights = [height] if isinstance(rows, int) else [1, ceil_div(height, 2), height]
+    has_one_row_form = packed is not None and suits_one_row(problem, tiling)
+    lower = [ceil_div(height, 2)] if has_one_row_form else [1, ceil_div(height, 2)]
+    heights = [height] if isinstance(rows, int) else [*lower, height]
     register_rows = max(used * tiling.chains(used, depth) for used in heights)
     registers = builder.private(dtype, (register_rows, width), "tile")
     right = builder.private(dtype, (width,), "right")
@@ -161,7 +166,14 @@ def multiply(problem: Problem, tiling: Tiling, packed: Buffer | None) -> Kernel:
                     builder, batch, row, column, lambda segment: Load(totals[segment, first + i, j])
                 )
 
-    with builder.loop(problem.segments) as segment, builder.loop(depth_blocks) as depth_block:
+    if packed and has_one_row_form:
+        with builder.when(at_most(rows, 1)):  # there is one row block, and its number is the row's
+            multiply_one_row(builder, problem, tiling, packed, batch, row_block, panel)
+    with (
+        builder.when(at_least(rows, 2) if has_one_row_form else ()),
+        builder.loop(problem.segments) as segment,
+        builder.loop(depth_blocks) as depth_block,
+    ):
         start, is_last = depth_block * kc, at_least(depth_block, depth_blocks - 1)
         if not packed:
             pack(builder, problem, tiling, batch, panel, (start, kc), lambda *at: source[at])

@@ -194,7 +194,8 @@ def test_votes_for_both_of_two_classes_give_the_label_of_the_greater():
 def test_the_ensemble_of_opset_5(aggregate, dtype):
     """Three full trees of three branches, with every mode."""
     inner = [[1, 0, 2], [4, 4, 6], [7, 8, 10]], [[2, 1, 3], [5, 5, 7], [8, 9, 11]]
-    node(
+    ensemble = functools.partial(
+        node,
         "TreeEnsemble",
         dtype(np.where(COUNTS == 4, np.nan, COUNTS)),  # ONNX Runtime truncates for BRANCH_MEMBER
         version=5,
@@ -212,8 +213,10 @@ def test_the_ensemble_of_opset_5(aggregate, dtype):
         leaf_weights=tensor(dtype(normal(12))),
         n_targets=2,
         aggregate_function=aggregate,
-        post_transform=aggregate % 3,
-    ).check()
+    )
+    # ONNX Runtime takes the number of SOFTMAX for LOGISTIC, and the reverse.
+    expected = ensemble(post_transform=[0, 2, 1, 3][aggregate]).expected()
+    ensemble(post_transform=aggregate).check(expected)
 
 
 @functools.cache
