@@ -52,7 +52,7 @@ class OneNode:
     def kernels(self, **options):
         """The labels of the kernels that it gets on the CPU."""
         lowered = self.load("cpu", **options).lower(self.feeds)
-        return [kernel.label for kernel in lowered.kernels]
+        return [kernel.ir.label for kernel in lowered.kernels]
 
     def check(self, expected=None, **options):
         """Compare with ONNX Runtime, or with given arrays where its CPU kernels lack the form."""

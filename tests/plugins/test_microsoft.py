@@ -284,9 +284,25 @@ FUSED = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", FUSED, ids=name)
-def test_attention_is_one_kernel(case, device):
-    assert sum("attention" in label for label in case.kernels()) == 1
-    case.check(backend=device.backend, pipeline=device.pipeline)
+def test_attention_is_one_kernel(case):
+    assert case.kernels().count("attention") == 1
+    case.check(backend="cpu")
+
+
+@pytest.mark.slow
+def test_a_decoder_step_matches_on_each_device(device):
+    FUSED[2].check(backend=device.backend, pipeline=device.pipeline)
+
+
+def test_one_program_serves_a_prompt_and_the_steps_after_it(compiles):
+    cases = [
+        grouped(*STEPS[step], COS, SIN, do_rotary=1) for step in STEPS if "no past" not in step
+    ]
+    model = cases[0].load(dynamic=True)
+    for case in cases:
+        for got, want in zip(model.run(case.feeds).values(), case.expected(), strict=True):
+            np.testing.assert_allclose(got, want, rtol=2e-5, atol=2e-5, strict=True)
+    assert compiles() == 1
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,9 @@ def test_every_converter_passes_its_node_cases_in_the_interpreter(cases):
     passed = passing([case for case in own if "_expanded" not in case.name], backend="reference")
     # The other tests cover these, whose results the standard leaves open.
     drawing = {op for op in ops if op.startswith(("Random", "Bernoulli", "Multinomial"))}
-    assert set().union(*map(ops_in, passed)) == ops - drawing
+    # ONNX has few cases or none for these, so they are compared with ONNX Runtime.
+    others = {op for op in ops if op.startswith(("com.microsoft.", "ai.onnx.ml.", "Simplified"))}
+    assert set().union(*map(ops_in, passed)) - others == ops - drawing - others
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ that loads a model of 54 MB then peaks at 107 MB, against 209 MB if protobuf par
 """
 
 import mmap
+from collections.abc import Container
 
 from treadle import ModelError
 from treadle.plugins.onnx._reading._messages import proto
@@ -18,6 +19,10 @@ _VARINT, _FIXED_64, _DELIMITED, _FIXED_32 = 0, 1, 2, 5
 _TENSOR = proto.TensorProto.DESCRIPTOR
 # Packed floats are laid out as raw data is.
 _CONTENTS = {_TENSOR.fields_by_name[f].number for f in ("raw_data", "float_data", "double_data")}
+# An attribute with such a list holds no tensor. A forest's lists have millions of fields.
+_LISTS = {
+    proto.AttributeProto.DESCRIPTOR.fields_by_name[f].number for f in ("floats", "ints", "strings")
+}
 # The messages that may hold tensors, each with the types of its fields that are messages.
 _HOLDERS = {
     message.DESCRIPTOR.name: {
@@ -54,11 +59,18 @@ def _encoded(value: int) -> bytes:
     return bytes([group | 0x80 for group in groups[:-1]] + groups[-1:])
 
 
-def _delimited(data: mmap.mmap, at: int, end: int) -> list[tuple[int, int, int, int]]:
-    """The fields that have a length, each as (number, start, start of contents, end)."""
+def _delimited(
+    data: mmap.mmap, at: int, end: int, until: Container[int] = ()
+) -> list[tuple[int, int, int, int]]:
+    """The fields that have a length, each as (number, start, start of contents, end).
+
+    The search ends at a field whose number is in `until`.
+    """
     fields = []
     while (start := at) < end:
         key, at = _varint(data, at)
+        if key >> 3 in until:
+            return fields
         if (kind := key & 7) == _DELIMITED:
             length, contents = _varint(data, at)
             fields.append((key >> 3, start, contents, at := contents + length))
@@ -74,8 +86,8 @@ def _delimited(data: mmap.mmap, at: int, end: int) -> list[tuple[int, int, int, 
 
 
 def _holder(data: mmap.mmap, at: int, end: int, message: str) -> bytes:
-    pieces = []
-    for number, start, contents, stop in _delimited(data, at, end):
+    pieces, until = [], _LISTS if message == "AttributeProto" else ()
+    for number, start, contents, stop in _delimited(data, at, end, until):
         inner = _HOLDERS[message].get(number, "")
         if stop - contents >= _LARGE and (inner == _TENSOR.name or inner in _HOLDERS):
             is_tensor = inner == _TENSOR.name
