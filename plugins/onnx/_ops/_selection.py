@@ -109,11 +109,18 @@ def _non_max_suppression(node: OnnxNode) -> Value:
     def scalar(position: int, dtype: DType) -> Value:
         return ops.cast(ops.reshape(node.optional(position) or ops.constant(0), []), dtype)
 
-    # Only the boxes that pass the score's threshold enter the loops, and a detector has few.
-    passes = ops.broadcast_to(ops.constant(True), scores.shape)
-    if node.optional(4):
-        passes = less(scalar(4, scores.dtype), scores)
-    images, labels, numbers = ops.nonzero(passes)
+    def pass_threshold(scores: Value) -> Value:
+        if node.optional(4):
+            return less(scalar(4, scores.dtype), scores)
+        return ops.broadcast_to(ops.constant(True), scores.shape)
+
+    # Only the boxes that pass the score's threshold enter the loops, and a detector has few. A
+    # reduction drops those that pass for no class, which is much cheaper than listing all pairs.
+    (hopeful,) = ops.nonzero(ops.reduce(ops.Fold(Op.OR), pass_threshold(scores), [0, 1]))
+    scores = Gather(scores, hopeful, 2).output()
+    passes = pass_threshold(scores)
+    images, labels, places = ops.nonzero(passes)
+    numbers = Gather(hopeful, places, 0).output()
     candidates = ops.take_points(ops.broadcast_to(boxes, [batch, count, 4]), [images, numbers])
     table = _box_table(candidates, by_centres=bool(node.attribute("center_point_box", 0)))
     counts = ops.reduce(ops.Fold(Op.ADD), ops.cast(passes, DType.INT64), [2])
