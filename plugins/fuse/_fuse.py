@@ -8,6 +8,7 @@ from treadle.ir import Fused, Graph, Node, Value
 from treadle.pipeline import Context, GraphPass, decompose_unaccepted
 from treadle.plugins.fuse._clusters import Clustering
 from treadle.plugins.fuse._early_reads import copy_early_reads
+from treadle.plugins.fuse._joins import join_by_updates
 from treadle.plugins.fuse._outer import copy_outer_ops
 
 
@@ -18,7 +19,7 @@ class Decompose(GraphPass):
     name: ClassVar[str] = "decompose"
 
     def run(self, graph: Graph, context: Context) -> Graph:
-        return decompose_unaccepted(graph, context)
+        return decompose_unaccepted(join_by_updates(graph, context), context)
 
 
 @attrs.frozen

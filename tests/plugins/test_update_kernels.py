@@ -50,3 +50,14 @@ def test_a_step_may_be_a_size(device):
     expected = -base
     expected[::3] = values
     np.testing.assert_array_equal(compiled(base, values, normal(2))[0], expected)
+
+
+def test_large_parts_of_a_returned_join_are_computed_into_it():
+    def join(x):
+        return np.concatenate([x * 2, x[:, :70] + 1, -x], 1)
+
+    compiled, x = treadle.jit(join), normal(61, 131)
+    plan = compiled.lower(x).plan
+    assert [launch.written for launch in plan.launches] == [(plan.outputs[0][0],)] * 4
+    np.testing.assert_array_equal(compiled(x), join(x))
+    assert len(treadle.jit(lambda x: join(x) * 3).lower(x).plan.launches) == 1
