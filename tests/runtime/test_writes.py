@@ -104,6 +104,19 @@ def test_arguments_are_read_before_any_is_written(device):
     np.testing.assert_array_equal(line, expected)
 
 
+@pytest.mark.parametrize("pipeline", ["default", "minimal", "debug"])
+def test_a_whole_array_is_put_back_after_a_failure(pipeline):
+    array, places = np.arange(5000, dtype=np.float32), np.arange(5000)[::-1].copy()
+    x, indices = inputs_like(array, places)
+    graph = Graph((x, indices), (ops.add(x, ops.take_points(x, [indices])),))
+    add_picked = treadle.compile(graph, writes={0: 0}, pipeline=pipeline)
+    with pytest.raises(InputError, match="out of range"):
+        add_picked(array, places + 1)
+    np.testing.assert_array_equal(array, np.arange(5000))
+    add_picked(array, places)
+    assert (array == 4999).all()
+
+
 def test_only_the_written_output_takes_the_arguments_memory():
     (x,) = inputs_like(array := np.zeros(9000, np.float32))
     one = ops.constant(1, DType.FLOAT32)

@@ -1,5 +1,6 @@
 """Patches: the parts of an array that its updates write, as outputs of a graph and on the host."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -12,6 +13,7 @@ from treadle.ir import (
     Fused,
     Gather,
     Graph,
+    Index,
     Iota,
     Map,
     Op,
@@ -34,6 +36,7 @@ from treadle.ir._graphs._primitives import index_grid
 from treadle.pipeline._planning._order import storage_of
 
 Write: TypeAlias = Update | Scatter
+_Layout: TypeAlias = tuple[list[Index], list[list[Index | None]]]
 
 _PATCH_OVERHEAD = 2048  # elements that are copied in the time that one more output takes
 _MOST_PATCHES = 64  # for an array whose size is symbolic
@@ -49,6 +52,14 @@ class Patch:
     write: Write | None
     values: tuple[Value, ...]
 
+    @functools.cached_property
+    def _layout(self) -> _Layout:
+        """Where an update starts, and how far each of its axes moves each index."""
+        write = self.write
+        assert isinstance(write, Update)
+        origin = [substitute(index, dict.fromkeys(write.axes, 0)) for index in write.indices]
+        return origin, [[stride(index, axis) for index in write.indices] for axis in write.axes]
+
     def apply(self, target: Array, arrays: Sequence[Array], sizes: Mapping[Size, int]) -> None:
         """Store the computed `values` in a host array of any layout."""
         if self.write is None:
@@ -59,7 +70,7 @@ class Patch:
                 _apply_scatter(target, shape[len(self.write.indices.shape) :], *arrays)
                 return
             shaped = target.reshape(shape)
-            _apply_update(self.write, shaped, arrays[0], sizes)
+            _apply_update(self.write, self._layout, shaped, arrays[0], sizes)
             if not np.may_share_memory(shaped, target):  # these strides allow no such view
                 target[...] = shaped.reshape(target.shape)
 
@@ -138,15 +149,16 @@ def _scattered_part(write: Scatter, source: Value) -> Patch:
     return Patch(write, (Gather(slices, offsets, 0).output(), offsets))
 
 
-def _apply_update(write: Update, target: Array, contents: Array, sizes: Mapping[Size, int]) -> None:
-    moves = [[stride(index, axis) for index in write.indices] for axis in write.axes]
+def _apply_update(
+    write: Update, layout: _Layout, target: Array, contents: Array, sizes: Mapping[Size, int]
+) -> None:
+    origin, moves = layout
     if any(None in move for move in moves):
         shape, grid = index_grid(write.axes, write.indices, sizes)
         places = (np.broadcast_to(evaluate_index(index, grid), shape) for index in write.indices)
         target[tuple(places)] = contents
         return
-    origin = dict.fromkeys(write.axes, 0)
-    first = [evaluate_index(substitute(index, origin), sizes) for index in write.indices]
+    first = [evaluate_index(index, sizes) for index in origin]
     strides = [
         sum(evaluate_index(m or 0, sizes) * s for m, s in zip(move, target.strides, strict=True))
         for move in moves
