@@ -65,6 +65,7 @@ class Elements:
         self,
         builder: KernelBuilder,
         providers: Mapping[Value, Provider],
+        *,
         sizes: Mapping[Size, Index] | None = None,
     ) -> None:
         self._builder = builder

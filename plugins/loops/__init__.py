@@ -2,7 +2,7 @@
 
 from treadle.pipeline import KernelPass, Scheduler, hook
 from treadle.plugins.loops import _prefetch, _registers, _unroll, _vectorize
-from treadle.plugins.loops._sequential._scheduler import Sequential
+from treadle.plugins.loops._sequential import _scheduler
 
 TREADLE_API = 1
 
@@ -19,4 +19,4 @@ def treadle_passes() -> list[type[KernelPass]]:
 
 @hook
 def treadle_schedulers() -> list[type[Scheduler]]:
-    return [Sequential]
+    return [_scheduler.Sequential]

@@ -91,7 +91,7 @@ class Nests:
         self._code.bind(set().union(*map(sizes_of, inlined), *map(sizes_in, extents)))
 
     def _get(self, values: Sequence[Value], at: Sequence[Index]) -> State:
-        elements = Elements(self._code.builder, self._providers, self._code.sizes)
+        elements = Elements(self._code.builder, self._providers, sizes=self._code.sizes)
         return tuple(elements.get(value, tuple(at)) for value in values)
 
     def reads(self, values: Sequence[Value], at: tuple[Index, ...]) -> list[Access]:
