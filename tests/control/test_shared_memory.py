@@ -26,7 +26,6 @@ from treadle.pipeline._planning._builder import PlanBuilder
 from treadle.pipeline._planning._lowering import Lowering
 from treadle.plugins.elementwise import _update
 from treadle.plugins.memory import _reuse
-from treadle.runtime._compiling._compiler import Compiler
 from treadle.runtime._running import _driver
 from treadle.testing import Sample, assert_preserves_values, random_control_flow
 
@@ -155,7 +154,6 @@ MUTANTS = {
 @pytest.mark.parametrize("mutate", MUTANTS, ids=lambda mutate: mutate.__name__)
 def test_random_programs_catch_a_compiler_that(mutate, monkeypatch):
     target = Target("reference:kernels", DRIVEN)
-    monkeypatch.setattr(Compiler, "key", lambda *_: None)  # or a mutant's program would be cached
     # A mutant may spoil a loop's condition, so that it would never end.
     monkeypatch.setattr(_driver, "itertools", types.SimpleNamespace(count=lambda: range(9)))
     for seed in (MUTANTS[mutate], *range(40)):

@@ -143,6 +143,7 @@ SAMPLES = [
     *(ir.Requirement(N, ir.Failure("no")), ir.ReadSize(N, 0, ir.Failure("no"))),
     *(ir.Allocate(0, 4), ir.Swap(0, 1), ir.SetSizes((N,), (1,))),
     *(ir.Branch(0, (), ()), ir.Repeat(N, 3, None, (), ())),
+    *(ir.While(TEMP, ()), ir.BindIndex(V, ONE, ir.Failure("no")), ir.StopIfFailed()),
     ops.Samples(2, 0, 1, 1),
 ]
 # Labels, the numbers that give variables their identity, and what a node derives from its fields.
@@ -153,7 +154,8 @@ UNCOUNTED = {"label", "_serial", "_scope", "_origin", "types", "inputs", "_value
 def test_there_is_a_sample_of_every_ir_class():
     classes = {c for module in (ir, ops) for _, c in inspect.getmembers(module, inspect.isclass)}
     abstract = {ir.Node, ir.Opaque, ir.Composite, ir.Control, ir.HostCall, ir.Reducer, ir.Value}
-    assert {c for c in classes if attrs.has(c)} - abstract == set(map(type, SAMPLES))
+    builders = {ops.Cell}  # no graph holds one
+    assert {c for c in classes if attrs.has(c)} - abstract - builders == set(map(type, SAMPLES))
 
 
 def another(value):
@@ -161,6 +163,8 @@ def another(value):
         return next(member for member in type(value) if member is not value)
     if isinstance(value, ir.Value):
         return SPARE
+    if isinstance(value, Graph):
+        return attrs.evolve(value, outputs=value.outputs * 2)
     if isinstance(value, tuple):
         return (*value, *value[-1:]) if value else (N,)
     return not value if isinstance(value, bool) else 12345
@@ -181,7 +185,7 @@ def test_changing_any_one_field_changes_the_hash(sample):
         for name in fields
         if name not in UNCOUNTED or (name == "inputs" and not isinstance(sample, ir.Node))
     ]
-    assert counted or cls in (ir.Size, ops.LogSumExp)
+    assert counted or cls in (ir.Size, ops.LogSumExp, ir.StopIfFailed)
     for name in counted:
         changed = object.__new__(cls)  # no constructor, which would refuse most of these
         for field in fields:

@@ -8,7 +8,7 @@ from targets import DRIVEN, Target
 
 import treadle
 from treadle import ops
-from treadle.ir import DType, Graph, Input, Op, TensorType
+from treadle.ir import DType, Graph, Input, Op, Size, TensorType
 from treadle.plugins.cpu._bytecode import Bytecode
 from treadle.testing import random_control_flow
 
@@ -19,6 +19,22 @@ from treadle.testing import random_control_flow
 @pytest.mark.parametrize("pipeline", [None, DRIVEN], ids=["default", "driven"])
 def test_random_control_flow(seed, pipeline):
     Target("cpu", pipeline).check_sample(random_control_flow(seed))
+
+
+def test_a_loop_in_one_kernel_stays_in_its_buffers():
+    rows = Size("rows")
+    x = Input(TensorType(DType.INT32, (rows, 19))).output()
+
+    def step(i, total):
+        total = ops.add(total, ops.view(x, [19], lambda at: (i, *at)))
+        return total, total
+
+    _, totals = ops.loop(step, [ops.constant(np.zeros(19, np.int32))], trips=rows)
+    run = treadle.compile(Graph((x,), (totals,), (rows,)))
+    for count in (7, 0, 1):
+        given = np.arange(count * 19, dtype=np.int32).reshape(count, 19)
+        np.testing.assert_array_equal(run(given)[0], given.cumsum(0))
+    assert "sequential" in [kernel.ir.label for kernel in run.lower(given).kernels]
 
 
 def shrinking(extra):

@@ -19,6 +19,7 @@ from treadle.pipeline._config import load_pipeline
 from treadle.pipeline._runner import Runner
 from treadle.plugins.cpu._backend import CpuDevice
 from treadle.runtime._compiling._compiler import Compiler
+from treadle.runtime._compiling._keys import Uncacheable
 from treadle.testing import random_graph, random_kernel
 from treadle.testing.conformance._kernels import row_sums
 
@@ -129,7 +130,7 @@ def run(name, monkeypatch, choose=None):
         return lower(runner, entry, group, (lambda: offered) if choose else take)
 
     monkeypatch.setattr(Runner, "_lower", lowered)
-    monkeypatch.setattr(Compiler, "key", lambda *_: None)  # or no scheduler might run
+    monkeypatch.setattr(Compiler, "key", lambda *_: Uncacheable("a test"))  # so schedulers run
     sizes = [int(name[-1])] if chosen.scheduler == "winograd" else []
     monkeypatch.setattr("treadle.plugins.matmul._winograd._worthwhile", lambda *_: sizes)
     pipeline = {"schedulers": ["naive"]} if name == "naive" else "fast"
@@ -141,7 +142,8 @@ def run(name, monkeypatch, choose=None):
 
 def test_no_scheduler_is_left_out():
     schedulers = {entry.name for entry in load_pipeline("fast").schedulers}
-    assert {one.scheduler for one in CASES.values()} == schedulers - {"mma"}  # which needs a GPU
+    # mma needs a GPU, and sequential is in check_control_flow.py.
+    assert {one.scheduler for one in CASES.values()} == schedulers - {"mma", "sequential"}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -232,7 +234,7 @@ def test_a_planted_signed_overflow_is_caught(capfd, monkeypatch):
 
 def test_a_planted_cast_out_of_range_is_caught(capfd, monkeypatch):
     monkeypatch.setattr("treadle.plugins.cfamily._values.fitted", lambda x, _: x)
-    monkeypatch.setattr(Compiler, "key", lambda *_: None)
+    monkeypatch.setattr(Compiler, "key", lambda *_: Uncacheable("a test"))
     compiled = treadle.jit(lambda x: x.astype(np.int32))
     assert "outside the range" in reports(capfd, lambda: compiled(np.float32(1e10)))
 
