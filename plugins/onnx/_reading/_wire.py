@@ -66,7 +66,7 @@ def _delimited(
 
     The search ends at a field whose number is in `until`.
     """
-    fields = []
+    fields: list[tuple[int, int, int, int]] = []
     while (start := at) < end:
         key, at = _varint(data, at)
         if key >> 3 in until:
