@@ -7,7 +7,6 @@ that convert or move elements accept one.
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from treadle import UnsupportedError, ops
@@ -84,6 +83,8 @@ def is_integer(dtype: NarrowType) -> bool:
 
 def limits_of(dtype: NarrowType) -> Any:
     """Its `iinfo` or its `finfo`."""
+    import ml_dtypes  # it is slow to import, and few models need it
+
     describe: Any = ml_dtypes.iinfo if is_integer(dtype) else ml_dtypes.finfo
     return describe(dtype)
 
