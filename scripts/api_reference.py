@@ -29,6 +29,7 @@ MODULES = (
     "treadle.testing.conformance",
     "treadle.plugins.cfamily",
     "treadle.plugins.onnx.backend",
+    "treadle.plugins.onnx.converters",
 )
 # `treadle.ir` is long enough to need headings. Each takes the names of these files and folders,
 # and a name from any other goes under OTHER_TOPIC.

@@ -25,7 +25,11 @@ from treadle.ops._arithmetic import trunc as trunc
 from treadle.ops._arithmetic import ufunc as ufunc
 from treadle.ops._arithmetic import where as where
 from treadle.ops._attention import Attention as Attention
+from treadle.ops._attention import merge_heads as merge_heads
+from treadle.ops._attention import repeat_heads as repeat_heads
+from treadle.ops._attention import split_heads as split_heads
 from treadle.ops._checks import check as check
+from treadle.ops._checks import checked_positions as checked_positions
 from treadle.ops._composites import Concat as Concat
 from treadle.ops._composites import MatMul as MatMul
 from treadle.ops._composites import Softmax as Softmax
@@ -117,7 +121,3 @@ from treadle.ops._views import view as view
 
 if not _typing.TYPE_CHECKING:
     __all__ = _exports.public_names(globals())
-from treadle.ops._attention import merge_heads as merge_heads
-from treadle.ops._attention import repeat_heads as repeat_heads
-from treadle.ops._attention import split_heads as split_heads
-from treadle.ops._checks import checked_positions as checked_positions

@@ -22,7 +22,7 @@ from treadle.plugins.microsoft._scores import (
 )
 
 if TYPE_CHECKING:
-    from treadle.plugins.onnx import OnnxNode
+    from treadle.plugins.onnx.converters import OnnxNode
 
 
 def _parts(source: Value, widths: Sequence[Index]) -> list[Value]:

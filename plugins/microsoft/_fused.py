@@ -11,7 +11,7 @@ from treadle.ir import Op, Value, is_equal
 from treadle.ops import add, multiply
 
 if TYPE_CHECKING:
-    from treadle.plugins.onnx import OnnxNode
+    from treadle.plugins.onnx.converters import OnnxNode
 
 # The activations that a fused op may name, with their attributes in the order of its parameters.
 _PARAMETERS = {

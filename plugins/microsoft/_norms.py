@@ -11,7 +11,7 @@ from treadle.ops import add, multiply
 from treadle.plugins.microsoft._fused import biased
 
 if TYPE_CHECKING:
-    from treadle.plugins.onnx import OnnxNode
+    from treadle.plugins.onnx.converters import OnnxNode
 
 
 def _inverse_rms(source: Value, axis: int, epsilon: float) -> Value:

@@ -13,7 +13,7 @@ from treadle.ir import DType, Op, Value, is_equal, is_less, specialise
 from treadle.ops import add, multiply
 
 if TYPE_CHECKING:
-    from treadle.plugins.onnx import OnnxNode
+    from treadle.plugins.onnx.converters import OnnxNode
 
 _BASE = 10000.0  # of the wavelengths, where an op has no tables
 

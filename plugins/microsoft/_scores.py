@@ -12,7 +12,7 @@ from treadle import UnsupportedError, ops
 from treadle.ir import Value, specialise
 
 if TYPE_CHECKING:
-    from treadle.plugins.onnx import OnnxNode
+    from treadle.plugins.onnx.converters import OnnxNode
 
 
 def scaled_scores(node: OnnxNode, queries: Value, keys: Value) -> Value:

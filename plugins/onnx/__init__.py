@@ -2,7 +2,6 @@
 
 from treadle.pipeline import Converter, Importer, hook
 from treadle.plugins.onnx import _importer
-from treadle.plugins.onnx._node import OnnxNode
 from treadle.plugins.onnx._ops import (
     _activations,
     _arithmetic,
@@ -22,8 +21,6 @@ from treadle.plugins.onnx._ops import (
     _shapes,
     _slices,
 )
-
-__all__ = ["OnnxNode"]
 
 TREADLE_API = 1
 

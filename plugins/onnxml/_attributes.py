@@ -12,7 +12,7 @@ from treadle import InputError, ModelError, UnsupportedError, ops
 from treadle.ir import Array, Value
 
 if TYPE_CHECKING:
-    from treadle.plugins.onnx import OnnxNode
+    from treadle.plugins.onnx.converters import OnnxNode
 
 Converters: TypeAlias = "dict[str, Callable[[OnnxNode], Any]]"
 

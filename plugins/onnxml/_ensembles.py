@@ -30,7 +30,7 @@ from treadle.plugins.onnxml._scores import (
 from treadle.plugins.onnxml._walk import Votes, combined_votes
 
 if TYPE_CHECKING:
-    from treadle.plugins.onnx import OnnxNode
+    from treadle.plugins.onnx.converters import OnnxNode
 
 _AGGREGATES = {"AVERAGE": Op.ADD, "SUM": Op.ADD, "MIN": Op.MIN, "MAX": Op.MAX}
 _LEAF = -1

@@ -13,7 +13,7 @@ from treadle.plugins.onnxml._attributes import Converters, choice, refuse_string
 from treadle.plugins.onnxml._keys import array_keys, value_keys
 
 if TYPE_CHECKING:
-    from treadle.plugins.onnx import OnnxNode
+    from treadle.plugins.onnx.converters import OnnxNode
 
 
 def _by_feature(node: OnnxNode, numbers: Array, name: str) -> Value:

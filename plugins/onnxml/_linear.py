@@ -26,7 +26,7 @@ from treadle.plugins.onnxml._scores import (
 )
 
 if TYPE_CHECKING:
-    from treadle.plugins.onnx import OnnxNode
+    from treadle.plugins.onnx.converters import OnnxNode
 
 # These three are libsvm's, whose probabilities the files are meant to reproduce.
 _LEAST_PROBABILITY = 1e-7

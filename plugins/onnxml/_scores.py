@@ -15,7 +15,7 @@ from treadle.ops import add, divide, elementwise, multiply, subtract, where
 from treadle.plugins.onnxml._attributes import choice
 
 if TYPE_CHECKING:
-    from treadle.plugins.onnx import OnnxNode
+    from treadle.plugins.onnx.converters import OnnxNode
 
 _TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 _NEGLIGIBLE = 1e-7  # a score up to this is zero to SOFTMAX_ZERO
