@@ -76,7 +76,7 @@ def command(site, tmp_path, monkeypatch):
 FAULTS = {
     "pass 'swap'": "insert: [{pass: swap, after: simplify}]",
     "pass 'peephole'": "insert: [{pass: peephole, after: vectorize}]",
-    "scheduler 'subtractions'": "schedulers: [subtractions, default]",
+    "scheduler 'subtractions'": "schedulers: [subtractions, default]\nremove: [sequential]",
 }
 
 

@@ -22,7 +22,7 @@ from treadle.diagnosis._passes import after_graph_passes, required_passes, with_
 from treadle.diagnosis._regions import Sizes, all_nodes
 from treadle.diagnosis._results import Approximation, Fault
 from treadle.diagnosis._rounding import mismatch
-from treadle.ir import Array, For, Fused, Graph, Input, Kernel, Node, Plan, evaluate_index
+from treadle.ir import Array, Control, For, Fused, Graph, Input, Kernel, Node, Plan, evaluate_index
 from treadle.ir._graphs._control import in_order
 from treadle.ir._graphs._primitives import sizes_of
 from treadle.ir._kernels._children import FIELDS, children
@@ -192,12 +192,12 @@ class GroupwiseCheck:
 
     def _alone(self, node: Node, group: Group, operands: Sequence[Array], sizes: Sizes) -> Case:
         """The group as a program. Weights become arguments, so that equal groups share a build."""
-        if not isinstance(node, Fused):
+        if not isinstance(node, Fused | Control):
             given = dict(zip(node.inputs, operands, strict=True))
             node = Fused(group.graph, body_of(node).inputs)
             operands = [given[value] for value in node.inputs]
         inputs = tuple(Input(value.type).output() for value in node.inputs)
-        used = in_order(sizes_of(node).intersection(sizes))
+        used = in_order(node.needs if isinstance(node, Control) else sizes_of(node))
         graph = Graph(inputs, node.with_inputs(inputs).outputs, used)
         arrays = tuple(np.asarray(array, order="C") for array in operands)
         return Case(graph, arrays, tuple(sizes[size] for size in used))
