@@ -49,7 +49,7 @@ def random_control_flow(seed: int, *, depth: int = 2) -> Sample:
         return block.unread()
 
     graph = staged(Graph(inputs, tuple(run(InGraph(columns), inputs)), tuple(sizes)))
-    return Sample(graph, arrays, tuple(sizes.values()), run(InNumPy(columns), arrays))
+    return Sample(graph, arrays, tuple(sizes.values()), expected=run(InNumPy(columns), arrays))
 
 
 @attrs.define

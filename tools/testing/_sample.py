@@ -14,5 +14,5 @@ class Sample:
     graph: Graph
     inputs: Sequence[Array] = attrs.field(repr=False)
     sizes: Sequence[int] = ()
-    expected: Sequence[Array] | None = attrs.field(default=None, repr=False)
+    expected: Sequence[Array] | None = attrs.field(default=None, repr=False, kw_only=True)
     """The outputs, if they are known exactly and without evaluating the graph."""
