@@ -75,6 +75,7 @@ def test_a_trip_neither_packs_an_operand_nor_copies_its_state():
         return [lowered.kernels[s.kernel].ir.label for s in steps if isinstance(s, Launch)]
 
     assert (labels(repeat.first), labels(repeat.body)) == (["pack"], ["matmul", "update"])
+    assert not lowered.plan.prepare  # the stack's zeros are not kept, to be copied in each call
     stack = 5 * 200 * 256 * 4
     assert stack not in [s.nbytes for s in walk_steps(repeat.body) if isinstance(s, Allocate)]
 

@@ -37,7 +37,12 @@ from treadle.ir._graphs._control import FLAG, NEGATIVE_SIZE, differing_extents
 from treadle.ir._graphs._host_call import holds_host_call
 from treadle.pipeline._extensions import Context
 from treadle.pipeline._planning._builder import Invariants, PlanBuilder, nbytes_of
-from treadle.pipeline._planning._order import readers_first, updates_between
+from treadle.pipeline._planning._order import (
+    overwritten,
+    readers_first,
+    storage_of,
+    updates_between,
+)
 from treadle.pipeline._registry import foreign_op
 from treadle.pipeline._runner import blaming
 from treadle.schedule import Group
@@ -79,13 +84,11 @@ class Lowering:
     _done: int = 0
     _met: int = 0
 
-    def graph(
-        self, graph: Graph, slots: Sequence[int], overwritten: Sequence[int] = ()
-    ) -> list[int]:
+    def graph(self, graph: Graph, slots: Sequence[int], written: Sequence[int] = ()) -> list[int]:
         """Add a graph's steps, given its inputs' slots, and give those of its outputs.
 
         Each output counts as a read that is still to come, until the caller releases it. The
-        updates that make the last outputs may take the slots of the inputs in `overwritten`.
+        updates that make the last outputs may take the slots of the inputs in `written`.
         """
         builder = self.builder
         graph = decompose_unaccepted(graph, builder.runner.context)
@@ -99,12 +102,14 @@ class Lowering:
                 homes[value] = slot
                 builder.reads_left[slot] += reads[value]
 
-        finals = graph.outputs[len(graph.outputs) - len(overwritten) :]
+        finals = graph.outputs[len(graph.outputs) - len(written) :]
         lent = {
             node: slots[position]
-            for position, final in zip(overwritten, finals, strict=True)
+            for position, final in zip(written, finals, strict=True)
             for node in updates_between(graph.inputs[position], final)
         }
+        # Filling an array costs less than keeping it, and copying it for each update.
+        taken = {storage_of(value).node for node in graph.nodes for value in overwritten(node)}
         settle(graph.inputs, slots)
         self._met += len(graph.nodes)
         for node in readers_first(graph):
@@ -114,7 +119,8 @@ class Lowering:
             if isinstance(node, Control) and not is_scheduled_whole(node, builder.runner.context):
                 settle(node.outputs, self._control(node, operands))
             else:
-                settle(node.outputs, self._compute(node, operands, fixed))
+                here = node in taken and not operands
+                settle(node.outputs, self._compute(node, operands, fixed, here=here))
                 self._release(operands)
         builder.sizes = outer_sizes
         return [homes[value] for value in graph.outputs]
@@ -122,7 +128,9 @@ class Lowering:
     def _release(self, slots: Sequence[int]) -> None:
         self.builder.reads_left.subtract(slots)
 
-    def _compute(self, node: Node, operands: list[int], fixed: frozenset[Value]) -> list[int]:
+    def _compute(
+        self, node: Node, operands: list[int], fixed: frozenset[Value], *, here: bool
+    ) -> list[int]:
         builder = self.builder
         if isinstance(node, Constant):
             return [builder.new_slot(Lifetime.CONSTANT, len(node.data), node.data)]
@@ -132,7 +140,7 @@ class Lowering:
             return builder.call_host(node, operands, is_fixed=node.output() in fixed)
         fused = node if isinstance(node, Fused) else Fused.cut(Graph.of(node), fixed)
         slots = dict(zip(node.inputs, operands, strict=True))
-        return builder.launch(fused, [slots[value] for value in fused.operands], node)
+        return builder.launch(fused, [slots[value] for value in fused.operands], node, here=here)
 
     def _control(self, node: Control, operands: list[int]) -> list[int]:
         """Each kind releases its operands itself, since its body may be their last reader."""
@@ -212,7 +220,7 @@ class Lowering:
         if changing:
             builder.emit(SetSizes(tuple(changing), tuple(first for first, _ in changing.values())))
         entry = builder.on_host(state[0], FLAG) if node.tested else None
-        # The loop's own reads of the captured slots last through the body, so none is overwritten.
+        # The loop's own reads of the captured slots last through the body, so none is written.
         invariants = Invariants(node.needs, set(captured))
         with builder.inside(invariants) as body:
             results = self.graph(node.body, [*state, *captured])
