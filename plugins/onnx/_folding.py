@@ -29,6 +29,7 @@ from treadle.ir import (
     Scatter,
     Symbolic,
     Value,
+    Var,
     View,
     holds,
     is_run_time,
@@ -105,6 +106,11 @@ class Folder:
     def extents(self, value: Value) -> list[Index]:
         """`integers`, with a difference of two run-time sizes for each that the data decides."""
         return [_signed(n) if isinstance(n, Value) else n for n in self.integers(value)]
+
+    def repeated_integer(self, vector: Value) -> int | None:
+        """The integer that fills a vector, if one is known to, whatever the vector's length."""
+        found = self._follow(_Element(vector, (Var(vector.shape[0]),)))
+        return found if isinstance(found, int) else None
 
     def is_data(self, value: Value) -> bool:
         """Whether it takes more than constants and shapes to tell what a value holds."""

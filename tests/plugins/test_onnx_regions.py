@@ -281,7 +281,10 @@ def test_lists_go_in_and_out_and_a_loop_may_index_them(compared):
     run(given=given[:1], at=np.array(0))
 
 
-@pytest.mark.parametrize("split", ["<axis = 1, keepdims = 0>(x)", "<axis = -1>(x, two)"])
+@pytest.mark.parametrize(
+    "split",
+    ["<axis = 1, keepdims = 0>(x)", "<axis = 1, keepdims = 0>(x, one)", "<axis = -1>(x, two)"],
+)
 def test_a_split_of_any_length_is_mapped_and_joined(compared, split):
     run = compared(
         "(float[3, n] x) => (seq(float[]) fewer, float[?] y)",
@@ -292,6 +295,36 @@ def test_a_split_of_any_length_is_mapped_and_joined(compared, split):
     )
     for length in (5, 40, 1):
         run(x=normal(3, length))
+    assert run.compiles == 1
+
+
+@pytest.mark.parametrize("lengths", ["given", "units"])
+def test_a_split_into_any_number_of_pieces_compiles_once(compared, lengths):
+    run = compared(
+        "(float[3, n] x, int64[k] given) => (seq(float[]) pieces)",
+        f"""count = Shape<start = 1>(x)
+        units = ConstantOfShape<value = int64[1] {{1}}>(count)
+        pieces = SplitToSequence<axis = 1>(x, {lengths})""",
+    )
+    for given in ([2, 1, 4], [3], [1, 2] * 20, [2, 0, 1, 0]):
+        run(x=normal(3, sum(given)), given=np.array(given))
+    assert run.compiles == 1
+    if lengths == "given":
+        run.fails("add up", x=normal(3, 5), given=np.array([2, 2]))
+        run.fails("split", x=normal(3, 5), given=np.array([-1, 3, 3]))
+
+
+def test_the_most_that_a_mask_could_keep_makes_no_guard(compared):
+    run = compared(
+        "(float[n] x, bool[n] keep) => (float[?] first, float[2, 3] grid)",
+        """kept = Compress(x, keep)
+        stop = Constant<value_ints = [20]>()
+        first = Slice(kept, zeros, stop)
+        shape = Constant<value_ints = [2, 3]>()
+        grid = Reshape(kept, shape)""",
+    )
+    for length in (50, 10, 6):
+        run(x=normal(length), keep=np.arange(length) < 6)
     assert run.compiles == 1
 
 

@@ -115,7 +115,11 @@ def holds(index: Index) -> bool:
     if is_run_time(index) and is_proved(-1 - index):
         return False  # it could hold only in a loop that never runs, which is worth no guard
     *_, weakest = lower_bounds(index)
-    return is_tracing(weakest) and not is_less(weakest, 0)
+    if not is_tracing(weakest):
+        return False
+    if is_run_time(index) and example_shape((weakest,))[0] < 0:
+        return False  # this promises nothing, so it needs no guard
+    return not is_less(weakest, 0)
 
 
 def require(mask: Mask, message: str, *, error: type[Exception] = ValueError) -> None:
@@ -190,9 +194,9 @@ def passes_the_end(distance: Index, extent: Index, vast: int) -> bool:
 def clamp_to(index: Index, limit: Index) -> Index:
     """`minimum`, or a guard on which is less if they are long or an earlier trace compared it."""
     if is_run_time(index - limit):
-        if holds(limit - index):
+        if is_proved(limit - index):
             return index
-        return limit if holds(index - limit) else minimum(index, limit)
+        return limit if is_proved(index - limit) else minimum(index, limit)
     if _is_long(index - limit, Least, _MOST_MINIMA):
         return limit if is_less(limit, index) else index
     least = minimum(index, limit)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from treadle import InputError, ModelError, ops
 from treadle.ir import (
+    Gather,
     Index,
     Op,
     Value,
@@ -28,10 +29,11 @@ from treadle.plugins.onnx._flow._containers import (
     packed,
 )
 from treadle.plugins.onnx._flow._node import FlowConverter, FlowNode, as_tensor
-from treadle.plugins.onnx._flow._packed import Packed
+from treadle.plugins.onnx._flow._packed import Packed, corner, vector_of
 from treadle.plugins.onnx._flow._regions import choose, failing, repeat
 
 _MOST_LISTED = 32  # pieces of an even split. More stay one array, so that the graph stays small.
+_BAD_LENGTHS = "the lengths of a split are negative, or do not add up to their axis"
 
 
 def _empty(node: FlowNode) -> Datum:
@@ -94,23 +96,62 @@ def _erase(node: FlowNode) -> Datum:
 
 
 def _split(node: FlowNode) -> Datum:
-    source, keeps_axis = node.tensor(0), node.plain.attribute("keepdims", 1) or node.has(1)
+    source, keeps_axis = node.tensor(0), node.plain.attribute("keepdims", 1)
     axis = ops.normalise_axis(node.plain.attribute("axis", 0), len(source.shape))
     before, extent, after = source.shape[:axis], source.shape[axis], source.shape[axis + 1 :]
+    if node.has(1) and len((given := node.tensor(1)).shape) == 1 and _is_too_long_to_list(node):
+        return _split_by_vector(source, axis, given, node.folder.repeated_integer(given))
     lengths = node.plain.extents(1) if node.has(1) else [1]
     if not node.has(1) or not node.tensor(1).shape:
-        return _split_evenly(source, axis, lengths[0], keeps_axis=bool(keeps_axis))
+        # The standard ignores `keepdims` if a length is given. But torch writes `unbind` with a
+        # length of 1, and ONNX Runtime then drops the axis.
+        keeps_axis = bool(keeps_axis) or lengths[0] != 1
+        return _split_evenly(source, axis, lengths[0], keeps_axis=keeps_axis)
     starts: list[Index] = [0, *itertools.accumulate(lengths)]
-    message = "the lengths of a split are negative, or do not add up to their axis"
-    require(tuple(lengths), message)
-    if not expect_equal(starts[-1], extent, message):
-        raise InputError(message)
+    require(tuple(lengths), _BAD_LENGTHS)
+    if not expect_equal(starts[-1], extent, _BAD_LENGTHS):
+        raise InputError(_BAD_LENGTHS)
 
     def piece(start: Index, length: Index) -> Value:
         shape = *before, length, *after
         return ops.view(source, shape, lambda at: (*at[:axis], start + at[axis], *at[axis + 1 :]))
 
     return Listed(tuple(map(piece, starts, lengths)))
+
+
+def _is_too_long_to_list(node: FlowNode) -> bool:
+    """Whether a split's lengths are many, or as many as a size says."""
+    (count,) = node.tensor(1).shape
+    if node.strategy.prefers_guards and not is_run_time(count):
+        return False
+    if isinstance(count, int) and count <= _MOST_LISTED:
+        return False
+    node.strategy.has_regions = True  # a later op may need the list after all
+    return True
+
+
+def _split_by_vector(source: Value, axis: int, lengths: Value, each: int | None) -> AnySequence:
+    """Any number of pieces. `each` is their one length, if they are known to have one."""
+    (count,), extent, rank = lengths.shape, source.shape[axis], len(source.shape)
+    if each is not None and each > 0:
+        if not expect_equal(count * each, extent, _BAD_LENGTHS):
+            raise InputError(_BAD_LENGTHS)
+        shape = *source.shape[:axis], count * each, *source.shape[axis + 1 :]
+        return _split_evenly(corner(source, shape), axis, each, keeps_axis=True)
+    lengths = ops.checked_positions(lengths, extent + 1, "the length of a split")
+    fits = ops.equal(ops.reduce(ops.Fold(Op.ADD), lengths, [0]), ops.size_value(extent))
+    lengths = ops.check(lengths, fits, _BAD_LENGTHS)
+    longest = ops.reduce(ops.Fold(Op.MAX), ops.concatenate([lengths, vector_of([0])], 0), [0])
+    room = ops.run_time_size(longest, "piece", at_most=extent)
+    starts = ops.subtract(ops.scan(ops.Fold(Op.ADD), lengths, 0), lengths)
+    # A row runs on past its piece, but never past the source.
+    places = ops.add(ops.expand_dims(starts, [1]), ops.arange(room))
+    places = ops.elementwise(Op.MIN, places, ops.size_value(extent - 1))
+    order = [axis, *range(axis), *range(axis + 1, rank + 1)]
+    rows = ops.transpose(Gather(source, places, axis).output(), order)
+    is_axis = ops.equal(ops.arange(rank), axis)
+    extents = ops.where(is_axis, ops.expand_dims(lengths, [1]), vector_of(source.shape))
+    return Packed(rows, count, tuple(k == axis for k in range(rank)), extents)
 
 
 def _split_evenly(source: Value, axis: int, length: Index, *, keeps_axis: bool) -> AnySequence:
