@@ -283,7 +283,7 @@ def test_lists_go_in_and_out_and_a_loop_may_index_them(compared):
 
 @pytest.mark.parametrize(
     "split",
-    ["<axis = 1, keepdims = 0>(x)", "<axis = 1, keepdims = 0>(x, one)", "<axis = -1>(x, two)"],
+    ["<axis = 1, keepdims = 0>(x)", "<axis = 0, keepdims = 0>(x, one)", "<axis = -1>(x, two)"],
 )
 def test_a_split_of_any_length_is_mapped_and_joined(compared, split):
     run = compared(
