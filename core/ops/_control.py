@@ -26,7 +26,7 @@ from treadle.ir import (
 from treadle.ir._graphs._control import differing_extents
 from treadle.ir._graphs._staging import close_bodies
 from treadle.ir._indices._run_time import RegionScope, new_size, region_scope
-from treadle.ir._indices._sizes import is_tracing
+from treadle.ir._indices._sizes import example_shape, is_tracing
 from treadle.ops._elementwise import constant, elementwise, size_value
 from treadle.ops._sizes import hand_out
 from treadle.ops._updates import update
@@ -74,10 +74,21 @@ def _check_alike(first: Sequence[Value], second: Sequence[Value], subject: str) 
 def _respelled(value: Value, shape: Sequence[Index]) -> Value:
     """The value with each extent that is sure to equal that of `shape` spelled as it is there."""
     same = [
-        wanted if is_tracing(own - wanted) and is_equal(own, wanted) else own
+        wanted if _is_worth_a_guard(own - wanted) and is_equal(own, wanted) else own
         for own, wanted in zip(value.shape, shape, strict=True)
     ]
     return view(value, same, lambda axes: axes)
+
+
+def _is_worth_a_guard(difference: Index) -> bool:
+    """Whether two extents are equal in this call, and are likely to be so in others.
+
+    A run-time size serves every other case. That includes extents that differ by one whole size,
+    which is 0 for now: a decoder's cache is empty only in its first call.
+    """
+    if not is_tracing(difference) or isinstance(difference, Size) or isinstance(-difference, Size):
+        return False
+    return example_shape((difference,)) == (0,)
 
 
 def loop(

@@ -328,6 +328,18 @@ def test_the_most_that_a_mask_could_keep_makes_no_guard(compared):
     assert run.compiles == 1
 
 
+def test_a_branch_that_extends_a_cache_compiles_once_from_an_empty_one(compared):
+    run = compared(
+        "(float[n] x, float[p] past, bool has_past) => (float[?] present)",
+        """present = If(has_past) <
+            then_branch = g () => (float[?] a) { a = Concat<axis = 0>(past, x) },
+            else_branch = g () => (float[?] b) { b = Identity(x) }>""",
+    )
+    for new, old in ((4, 0), (1, 4), (1, 5), (3, 0)):
+        run(x=normal(new), past=normal(old), has_past=np.array(old > 0))
+    assert run.compiles == 1
+
+
 def test_sequences_and_optionals_pass_through_a_branch(compared):
     run = compared(
         """(float[n] x, optional(float[?]) extra, bool flag)
