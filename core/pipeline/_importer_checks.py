@@ -38,7 +38,7 @@ def _blaming(entry: Entry, advice: str = "") -> Iterator[None]:
         if isinstance(error, TreadleError | MemoryError) and not isinstance(error, IRError):
             raise
         failure = entry.failure(who, error)
-        if advice and isinstance(error, AttributeError | TypeError):
+        if advice and isinstance(error, AttributeError | TypeError | IRError):
             raise PipelineError(f"{failure}\n{advice}") from error
         raise failure from error
 

@@ -243,7 +243,10 @@ def executed(x, p):
         executed,
         lambda x, p: eval("p is inf, x is y", {"p": p, "inf": np.inf, "x": x, "y": X}),
         lambda x, p: eval("type(x).__name__, hasattr(x[0], '__len__')", {}, {"x": x}),
-        lambda x, p: eval("type(x).__name__, x is X", globals(), {"x": x}),
+        pytest.param(  # these globals reach every module that the tests have loaded
+            lambda x, p: eval("type(x).__name__, x is X", globals(), {"x": x}),
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_text_that_runs_with_globals_of_its_own_sees_the_real_objects(function):
