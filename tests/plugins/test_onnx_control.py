@@ -296,12 +296,32 @@ def test_an_op_that_a_definition_lacks_is_named(monkeypatch):
 
 
 def test_an_old_opset_is_read_only_where_it_means_the_same():
-    b = Builder(7)
+    b = Builder(6)
     model = treadle.load(b.model(b.Not(b.input("x", [1], bool))), backend="reference")
     assert model.run({"x": [True]})["v0"].tolist() == [False]
-    b.opset = 6
     with pytest.raises(UnsupportedError, match="has opset 6"):
         treadle.load(b.model(b.And("x", "x")))
+
+
+@pytest.mark.parametrize(("opset", "mode"), [(7, "nearest"), (8, "linear")])
+def test_an_image_model_of_opset_7_or_8(opset, mode):
+    b = Builder(opset)
+    statistics = [np.abs(normal(2, seed=seed)) for seed in range(4)]
+    normed = b.BatchNormalization(b.input("x", [1, 2, 6, 5]), *statistics, spatial=1)
+    pooled = b.MaxPool(b.PRelu(normed, normal(2, 1, 1)), kernel_shape=[2, 2])
+    grown = b.Upsample(b.Dropout(pooled, ratio=0.3), scales=[1.0, 1.0, 2.0, 1.5], mode=mode)
+    model, feeds = b.model(b.Softmax(b.Sum(grown, grown))), {"x": normal(1, 2, 6, 5)}
+    (want,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
+    (got,) = treadle.load(model, backend="reference").run(feeds).values()
+    np.testing.assert_allclose(got, want, 1e-5, 1e-7, strict=True)
+
+
+def test_a_scan_of_opset_8_is_refused():
+    b = Builder(8)
+    body = subgraph([("Neg", "row", "negated")], "row", "negated")
+    model = untyped(b.model(b.Scan("", b.input("x", [1, 3, 2]), body=body, num_scan_inputs=1)))
+    with pytest.raises(UnsupportedError, match="batch axis"):
+        treadle.load(model, backend="reference").run({"x": normal(1, 3, 2)})
 
 
 def test_an_initializer_that_is_an_input_is_a_default(compare):

@@ -210,6 +210,8 @@ def _loop(node: FlowNode) -> list[Datum]:
 
 
 def _scan(node: FlowNode) -> list[Datum]:
+    if node.plain.opset < 9:
+        raise UnsupportedError("its form of opset 8, which has a batch axis, is not supported")
     body, scanned = node.plain.attribute("body"), node.plain.attribute("num_scan_inputs")
     if not 0 < scanned <= len(node.inputs):
         raise ModelError(f"it cannot scan {scanned} of its {len(node.inputs)} inputs")

@@ -250,10 +250,10 @@ def _interpolated(
 
 def _upsample(node: OnnxNode) -> Value:
     """Also Resize in opset 10."""
-    source, count = node[0], specialise(node[1].type.size)
-    if count != len(source.shape):
+    source, scales = node[0], node.attribute("scales") if node.opset < 9 else node.numbers(1)
+    if (count := len(scales)) != len(source.shape):
         raise InputError(f"{count} scales cannot resize an array of rank {len(source.shape)}")
-    axes = _changed(_scaled_axes(node, node.numbers(1), range(count)))
+    axes = _changed(_scaled_axes(node, scales, range(count)))
     if choice(node, "mode", "nearest", "linear") == "linear":
         return _interpolated(source, axes, "asymmetric")
     for axis in axes:  # a growing axis rounds down, and a shrinking one up

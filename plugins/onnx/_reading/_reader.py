@@ -20,7 +20,7 @@ from treadle.plugins.onnx._reading._schemas import is_unchanged
 from treadle.plugins.onnx._reading._tensors import DataError, TensorReader
 from treadle.plugins.onnx._reading._wire import without_large_tensors
 
-_OLDEST_OPSET = 9
+_OLDEST_OPSET = 7
 _KNOWN_OPSET = 22  # to every release of `onnx` that Treadle accepts
 _UNNAMED = ("", "?", "-1", "None")  # what exporters call any open axis: two need not be equal
 _LFS_POINTER = b"version https://git-lfs"
