@@ -19,6 +19,7 @@ from treadle.ir import (
     Value,
     ceil_div,
     flatten,
+    product,
     specialise,
     stride,
     tile_size,
@@ -33,6 +34,7 @@ from treadle.plugins.matmul._scheduler import is_computed
 from treadle.schedule import Elements, Group, vector_loop
 
 _CHUNK = 8192  # elements that one group copies: more repay claiming it, fewer balance better
+_FEW_PIXELS = 32  # in one image. With more, a whole last tile wastes under a sixth of the work
 
 
 @attrs.frozen
@@ -43,6 +45,11 @@ class _Patches(Problem):
         offset, k = self.addressing("right")
         is_plain = self.has_fixed_weights or stride(offset, k) is not None
         return 1 if is_plain else math.prod(window.size for window in self.node.windows)
+
+    @property
+    def wants_lower_tiles(self) -> bool:
+        pixels = product(self.operands[0].shape[len(self.batch) + 1 : -1])
+        return isinstance(pixels, int) and pixels < _FEW_PIXELS and super().wants_lower_tiles
 
     def place(self, batch: Sequence[Index], row: Sequence[Index], column: Index) -> Shape:
         assert isinstance(self.node, Convolution)

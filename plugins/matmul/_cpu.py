@@ -92,10 +92,9 @@ def multiply(problem: Problem, tiling: Tiling, packed: Buffer | None) -> Kernel:
     panels, nest = ceil_div(problem.columns, width), contextlib.ExitStack()
     panel = nest.enter_context(builder.loop(panels)) if _is_tiny(problem) else builder.group(panels)
     totals = builder.private(dtype, (problem.segments, tiling.row_block, width), "totals")
-    # Symbolic rows may be few, as in a decoder, so their last tile may be a lower one.
     has_one_row_form = packed is not None and suits_one_row(problem, tiling)
     lower = [ceil_div(height, 2)] if has_one_row_form else [1, ceil_div(height, 2)]
-    heights = [height] if isinstance(rows, int) else [*lower, height]
+    heights = [*lower, height] if problem.wants_lower_tiles else [height]
     register_rows = max(used * tiling.chains(used, depth) for used in heights)
     registers = builder.private(dtype, (register_rows, width), "tile")
     right = builder.private(dtype, (width,), "right")

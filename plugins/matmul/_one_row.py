@@ -20,7 +20,7 @@ _LEAST_DEPTH = 64  # a shorter panel is only a few cache lines to a strip
 
 def suits_one_row(problem: Problem, tiling: Tiling) -> bool:
     """Whether the product has many weights, and may have one row, read at a constant stride."""
-    if isinstance(problem.rows, int) and problem.rows != 1:
+    if problem.rows != 1 and not problem.wants_lower_tiles:
         return False
     is_plain = problem.segments == problem.taps == 1 and tiling.run == tiling.depth_block
     depth, columns = problem.depth, problem.columns

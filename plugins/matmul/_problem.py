@@ -60,6 +60,14 @@ class Problem:
         return product(self._row_shape)
 
     @property
+    def wants_lower_tiles(self) -> bool:
+        """Whether the rows are symbolic and may be few, as in a decoder.
+
+        The kernel then has lower tiles for its last rows, and takes twice as long to compile.
+        """
+        return not isinstance(self.rows, int)
+
+    @property
     def depth(self) -> Index:
         return self.operands[1].shape[-2]
 
