@@ -34,6 +34,7 @@ from treadle.testing import (
     Sample,
     assert_keeps_contracts,
     assert_preserves_values,
+    random_control_flow,
     random_graph,
     random_kernel,
 )
@@ -241,7 +242,8 @@ def quickest_seeds():
     for seed in range(32):
         events = []
         compiler = Compiler("reference:kernels", ("default", "gpu-schedules")[seed % 2], None)
-        for sample in (random_graph(seed), random_kernel(seed)):
+        regions = [random_control_flow(seed)] if seed % 5 == 4 else []  # as the assertions do
+        for sample in (random_graph(seed), random_kernel(seed), *regions):
             case = Case(sample.graph, sample.inputs, sample.sizes)
             compiler.but(observe=events.append).lower(case.request())
         for event in events:

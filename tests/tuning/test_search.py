@@ -133,4 +133,5 @@ def test_a_late_candidate_of_each_built_in_scheduler_is_right(function, shapes, 
     subject = Measurer(compiler, graph, 0)
     subject.choose_inputs((), None)
     assert subject.consult_reference() is None
-    assert subject._fault(subject._load(names[-1])) is None
+    choosing = subject._choosing(names[-1])
+    assert subject._fault(choosing, subject._load(choosing)) is None

@@ -26,7 +26,9 @@ from treadle.pipeline._compare import difference
 
 _NEVER_ROUND = {Op.MIN, Op.MAX, Op.NEG, Op.ABS, Op.SELECT, Op.FLOOR, Op.CEIL, Op.RINT}
 _EXTREMES = ops.Fold(Op.MIN), ops.Fold(Op.MAX)
-_RUNS = 8
+# How far each run moves its floats, relative to `_STEPS`. Where a result jumps, as after `rint`, no
+# margin on a small change explains it. So later runs go further, in pairs of opposite signs.
+_REACHES = (*[1] * 8, *[3, -3] * 4)
 _STEPS = 8  # of a float, by which an operand or a result is moved at most
 _MARGIN = 4  # times the largest change in any run, by which an element may be off
 _PLENTY = 64  # elements that moved, with which one run tells how far they can
@@ -56,16 +58,18 @@ def mismatch(
         return None
     if _types(actual) != _types(expected):
         may_vary = any(is_run_time(e) for value in case.graph.outputs for e in value.shape)
-        runs = map(results, _shaken_runs(case, tolerance)) if may_vary else ()
+        runs = (results(run) for _, run in _shaken_runs(case, tolerance)) if may_vary else ()
         return how + _BY_ROUNDING if any(_types(run) != _types(expected) for run in runs) else how
     if any(map(_differ_in_finiteness, expected, actual)):
         return how  # no spread below is infinite, so the runs could not excuse it
     with np.errstate(all="ignore"):
         errors, reference = list(map(_distance, expected, actual)), results(case.expected)
         spreads, rest = [np.zeros(array.shape) for array in expected], actual
-        runs = map(results, _shaken_runs(case, tolerance))
-        for run, shaken in enumerate((one for one in runs if _types(one) == _types(reference)), 1):
-            changes = (np.nan_to_num(d, posinf=0) for d in map(_distance, reference, shaken))
+        shaken_runs = ((reach, results(run)) for reach, run in _shaken_runs(case, tolerance))
+        alike = (pair for pair in shaken_runs if _types(pair[1]) == _types(reference))
+        for run, (reach, shaken) in enumerate(alike, 1):
+            distances = map(_distance, reference, shaken)
+            changes = (np.nan_to_num(distance, posinf=0) / abs(reach) for distance in distances)
             spreads = list(map(np.maximum, spreads, changes))
             rest = [
                 np.where(error <= _MARGIN * spread, want, got)
@@ -117,8 +121,8 @@ def _rounds(node: Node) -> bool:
     return any(type_.dtype.kind == "f" for type_ in node.types)
 
 
-def _shaken_runs(case: Case, tolerance: float) -> Iterator[list[Array]]:
-    """The reference with its last bits moved. That is too little to fail a tame program."""
+def _shaken_runs(case: Case, tolerance: float) -> Iterator[tuple[int, list[Array]]]:
+    """The reference with its last bits moved, and how far. That fails no tame program."""
     random, has_regions = np.random.default_rng(0), any(map(bodies_of, case.graph.nodes))
 
     def step(node: Node, operands: Sequence[Array], sizes: Sizes) -> Sequence[Array]:
@@ -126,22 +130,23 @@ def _shaken_runs(case: Case, tolerance: float) -> Iterator[list[Array]]:
             patience.check()
         rounds = _rounds(node)
         if rounds and not isinstance(node, Map):  # it may add its operands up in any order
-            operands = [_shaken(array, salt, tolerance) for array in operands]
+            operands = [_shaken(array, salt, tolerance, reach) for array in operands]
         results = map(np.asarray, node.evaluate(operands, sizes))
-        return [_shaken(array, salt, tolerance) if rounds else array for array in results]
+        return [_shaken(array, salt, tolerance, reach) if rounds else array for array in results]
 
-    for _ in range(_RUNS):
-        salt = random.integers(2**63, dtype=np.uint64) * np.uint64(2) + np.uint64(1)
+    for reach in _REACHES:
+        if reach > 0:
+            salt = random.integers(2**63, dtype=np.uint64) * np.uint64(2) + np.uint64(1)
         patience = Budget().at_most(1 + _SLOWDOWN * case.reference_seconds)
         try:
-            yield case.walk(step)
+            yield reach, case.walk(step)
         except InputError:  # a moved float may give an index out of range
             continue
         except OutOfTimeError:  # it may also keep a loop from converging
             return
 
 
-def _shaken(array: Array, salt: np.uint64, tolerance: float) -> Array:
+def _shaken(array: Array, salt: np.uint64, tolerance: float, reach: int) -> Array:
     """Equal numbers move alike, and short ones stay: they come of exact arithmetic. Otherwise a
     mask such as `(1 - ones) * -1e30` would seem to excuse anything."""
     if not _is_float(array):
@@ -150,4 +155,4 @@ def _shaken(array: Array, salt: np.uint64, tolerance: float) -> Array:
     bits, info = wide.view(f"u{wide.itemsize}").astype(np.uint64), np.finfo(wide.dtype)
     noise = (bits * salt).view(np.int64) * (min(_STEPS * float(info.eps), tolerance / 100) / 2**63)
     short = bits % np.uint64(2 ** (info.nmant // 2)) == 0
-    return np.where(short, array, np.asarray(wide + wide * noise).astype(array.dtype))
+    return np.where(short, array, np.asarray(wide + wide * noise * reach).astype(array.dtype))

@@ -99,9 +99,15 @@ def _call(ufunc: np.ufunc) -> Callable[..., Any]:
     return convert
 
 
+# Earlier releases of NumPy make a Python number an array first, which can widen the result.
+_OUTER_KEEPS_NUMBERS_WEAK = np.add.outer(np.ones(1, np.float32), 1.0).dtype == np.float32
+
+
 def _outer(ufunc: np.ufunc) -> Callable[..., Any]:
     def convert(trace: Trace, a: Any, b: Any, /, *, dtype: Any = None) -> Any:
         left, right = trace.value(a), array_of(trace, b)
+        if _OUTER_KEEPS_NUMBERS_WEAK and not (left.shape and right.ndim):
+            return _call(ufunc)(trace, a, b, dtype=dtype)
         spread = ops.reshape(left, [*left.shape, *[1] * right.ndim])
         return _call(ufunc)(trace, array_of(trace, spread), right, dtype=dtype)
 
