@@ -17,11 +17,10 @@ _SCRIPT = """
 trap '' HUP INT TERM  # a service manager sends these to every process at once
 
 # GCC's driver leaves its children running, so they are ended first. It then removes its own files.
+# Nothing is paused meanwhile: a paused process that is orphaned gets its whole group a SIGHUP.
 end() {
-  kill -STOP "$1" || return
   for child in $(cat /proc/"$1"/task/*/children || pgrep -P "$1"); do end "$child"; done
   kill -TERM "$1"
-  kill -CONT "$1"
 }
 
 process=

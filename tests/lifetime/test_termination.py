@@ -55,11 +55,6 @@ def wait_until(condition):
         time.sleep(0.01)
 
 
-def is_asleep(pid):
-    states = (task / "stat" for task in Path(f"/proc/{pid}/task").iterdir())
-    return all(state.read_text().rpartition(")")[2].split()[0] == "S" for state in states)
-
-
 @contextlib.contextmanager
 def stuck(program, folder):
     """A process whose work has come to the named pipe, the pipe's other end, and its TMPDIR."""
@@ -77,8 +72,6 @@ def stuck(program, folder):
         pipe.open("wb") as writer,
     ):
         assert list(scratch.iterdir())
-        # On a busy machine, a compiler gets this far before its parent has noted its id.
-        wait_until(lambda: is_asleep(process.pid))
         yield process, writer, scratch
 
 
