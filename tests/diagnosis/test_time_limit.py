@@ -187,10 +187,11 @@ def endless(*arguments):
     return attrs.evolve(source, text=source.text.replace("{\\n", loop, 1))
 def tick(self, text):
     step(self, text)
-    now[0] += text.startswith("running on")
+    now[0] += 60 if text.startswith("running on") else 0
 cls.emit, budget.Listener.step, budget.monotonic = endless, tick, lambda: now[0]
 main("verify program.py:f --shape x=3 --backend opencl --seconds 30".split())
 """
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    command = [sys.executable, "-c", script]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stdout[:9]) == (3, "undecided")
     assert "running on opencl" in done.stdout
