@@ -151,9 +151,14 @@ def test_a_dlpack_array_is_written_only_if_its_producer_allows_that(cupy):
     np.testing.assert_array_equal(x.get(), X + 1)
 
 
-def test_tensors_come_out_in_memory_that_torch_allocated(cupy, monkeypatch):
+@pytest.fixture
+def torch():
+    pytest.importorskip("torch.nn")  # without the library, the folder tests/torch takes its name
+    return pytest.importorskip("torch")
+
+
+def test_tensors_come_out_in_memory_that_torch_allocated(torch, cupy, monkeypatch):
     """`record_stream` protects no other. Only such a storage can be resized."""
-    torch = pytest.importorskip("torch")
     on_gpu = cuda_driver.tensor_mover(torch, cupy, monkeypatch)
 
     def step(x, total):
@@ -170,8 +175,7 @@ def test_tensors_come_out_in_memory_that_torch_allocated(cupy, monkeypatch):
 
 
 @pytest.mark.usefixtures("gpu")
-def test_record_stream_keeps_a_result_from_the_next_call():
-    torch = pytest.importorskip("torch")
+def test_record_stream_keeps_a_result_from_the_next_call(torch):
     compiled, x = treadle.jit(lambda x: x + 1), torch.zeros(1 << 20, device="cuda")
     result, other = compiled(x), torch.cuda.Stream()
     with torch.cuda.stream(other):
