@@ -28,7 +28,6 @@ from treadle.ir import (
     Traits,
     apply,
     at_least,
-    at_most,
     below,
     ceil_div,
     maximum,
@@ -62,7 +61,13 @@ def _kernels(problem: Problem, tiling: Tiling) -> list[Kernel]:
     *batch, panel = (builder.group(extent) for extent in packed.shape[:-2])
     whole = 0, problem.depth
     pack(builder, problem, tiling, batch, panel, whole, lambda *at: packed[*batch, panel, *at])
-    return [builder.finish(), multiply(problem, tiling, packed)]
+    if not suits_one_row(problem, tiling):
+        return [builder.finish(), multiply(problem, tiling, packed)]
+    # As two kernels, of which a call starts one: PoCL makes slow code of one that holds both.
+    kernels = [builder.finish(), multiply_one_row(problem, tiling, packed)]
+    if problem.rows != 1:
+        kernels.append(multiply(problem, tiling, packed, skips_one_row=True))
+    return kernels
 
 
 def packed_panels(problem: Problem, tiling: Tiling) -> Buffer:
@@ -78,7 +83,9 @@ def _is_tiny(problem: Problem) -> bool:
     )
 
 
-def multiply(problem: Problem, tiling: Tiling, packed: Buffer | None) -> Kernel:
+def multiply(
+    problem: Problem, tiling: Tiling, packed: Buffer | None, *, skips_one_row: bool = False
+) -> Kernel:
     """Without `packed` panels, each group packs a depth block of its panel just before its use."""
     builder, dtype, rows = KernelBuilder(problem.node.name), problem.dtype.accumulator, problem.rows
     lanes, height, width, kc = tiling.lanes, tiling.height, tiling.width, tiling.depth_block
@@ -87,13 +94,12 @@ def multiply(problem: Problem, tiling: Tiling, packed: Buffer | None) -> Kernel:
     # Row blocks of one size, which threads can share evenly. `Tiling` sees to it for constant rows.
     own_tiles = tiles if isinstance(rows, int) else ceil_div(ceil_div(rows, height), row_blocks)
     batch = [builder.group(extent) for extent in problem.batch]
-    row_block = builder.group(row_blocks)
-    top = row_block * own_tiles * height
+    started = minimum(row_blocks, maximum(2 * rows - 2, 0)) if skips_one_row else row_blocks
+    top = builder.group(started) * own_tiles * height
     panels, nest = ceil_div(problem.columns, width), contextlib.ExitStack()
     panel = nest.enter_context(builder.loop(panels)) if _is_tiny(problem) else builder.group(panels)
     totals = builder.private(dtype, (problem.segments, tiling.row_block, width), "totals")
-    has_one_row_form = packed is not None and suits_one_row(problem, tiling)
-    lower = [ceil_div(height, 2)] if has_one_row_form else [1, ceil_div(height, 2)]
+    lower = [ceil_div(height, 2)] if skips_one_row else [1, ceil_div(height, 2)]
     heights = [*lower, height] if problem.wants_lower_tiles else [height]
     register_rows = max(used * tiling.chains(used, depth) for used in heights)
     registers = builder.private(dtype, (register_rows, width), "tile")
@@ -165,14 +171,7 @@ def multiply(problem: Problem, tiling: Tiling, packed: Buffer | None) -> Kernel:
                     builder, batch, row, column, lambda segment: Load(totals[segment, first + i, j])
                 )
 
-    if packed and has_one_row_form:
-        with builder.when(at_most(rows, 1)):  # there is one row block, and its number is the row's
-            multiply_one_row(builder, problem, tiling, packed, batch, row_block, panel)
-    with (
-        builder.when(at_least(rows, 2) if has_one_row_form else ()),
-        builder.loop(problem.segments) as segment,
-        builder.loop(depth_blocks) as depth_block,
-    ):
+    with builder.loop(problem.segments) as segment, builder.loop(depth_blocks) as depth_block:
         start, is_last = depth_block * kc, at_least(depth_block, depth_blocks - 1)
         if not packed:
             pack(builder, problem, tiling, batch, panel, (start, kc), lambda *at: source[at])

@@ -5,9 +5,20 @@ fetches several runs of addresses faster than one, so the panel is read in strip
 with totals of its own. On Zen 3, four strips give 18 GB/s where one gives 12.
 """
 
-from collections.abc import Sequence
-
-from treadle.ir import Buffer, Index, KernelBuilder, Load, LoopKind, Op, apply, below, ceil_div
+from treadle.ir import (
+    Buffer,
+    Index,
+    Kernel,
+    KernelBuilder,
+    Load,
+    LoopKind,
+    Op,
+    apply,
+    below,
+    ceil_div,
+    maximum,
+    minimum,
+)
 from treadle.plugins.matmul._problem import Problem
 from treadle.plugins.matmul._tiling import Tiling
 from treadle.schedule import vector_loop
@@ -29,15 +40,12 @@ def suits_one_row(problem: Problem, tiling: Tiling) -> bool:
     return depth >= _LEAST_DEPTH and depth * columns >= _LEAST_WEIGHTS
 
 
-def multiply_one_row(
-    builder: KernelBuilder,
-    problem: Problem,
-    tiling: Tiling,
-    packed: Buffer,
-    batch: Sequence[Index],
-    row: Index,
-    panel: Index,
-) -> None:
+def multiply_one_row(problem: Problem, tiling: Tiling, packed: Buffer) -> Kernel:
+    """A kernel that has no groups unless there is exactly one row."""
+    builder = KernelBuilder(problem.node.name)
+    batch = [builder.group(extent) for extent in problem.batch]
+    row = builder.group(minimum(problem.rows, maximum(2 - problem.rows, 0)))
+    panel = builder.group(ceil_div(problem.columns, tiling.width))
     dtype, lanes, width = problem.dtype.accumulator, tiling.lanes, tiling.width
     length, block = problem.depth // _STRIPS, tiling.depth_block
     strips = builder.private(dtype, (_STRIPS, width), "strips")
@@ -68,3 +76,4 @@ def multiply_one_row(
         column = panel * width + j
         with builder.when(below(column, problem.columns)):
             problem.finish_segments(builder, batch, row, column, lambda _: Load(totals[j]))
+    return builder.finish()
