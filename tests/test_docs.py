@@ -28,7 +28,7 @@ ELSEWHERE = {
     "python3 scripts/start.py example": (INSTALLS, ".ci/run", "python3 scripts/start.py example"),
     "python3 scripts/start.py test": ("it runs this test", ".ci/run", "scripts/start.py test"),
     "python3 scripts/start.py bench": (
-        "it takes 13 minutes and 2 GB, so only its parts are tested, on small workloads",
+        "it takes 15 minutes and 2 GB, so only its parts are tested, on small workloads",
         "tests/test_benchmark.py",
         "bench.measure(case",
     ),
