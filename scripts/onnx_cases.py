@@ -92,10 +92,11 @@ def outcome(case: TestCase, **options: Any) -> tuple[str, str]:
             return "refused", str(error)
         except Exception as error:
             return "crashed", f"{type(error).__name__}: {error}"
-        if reason := _mismatch(case, expected, got):
-            if _is_random(case, inputs):
-                types = [[(x.shape, x.dtype) for x in side] for side in (expected, got)]
-                return "random" if types[0] == types[1] else "wrong", reason
+        reason = _mismatch(case, expected, got)
+        if _is_random(case, inputs):  # even if this draw happens to be the same
+            types = [[(x.shape, x.dtype) for x in side] for side in (expected, got)]
+            return "random" if types[0] == types[1] else "wrong", reason
+        if reason:
             try:
                 ideal = _rounded_once(case.model, inputs)
             except Exception:  # the evaluator cannot run every node alone
