@@ -1,0 +1,37 @@
+"""The table of programs, and of the inputs that each one takes."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+# NumPy takes a few milliseconds at the small size, and 30 to 300 ms at the large one.
+SIZES = "small", "large"
+# What a program mostly consists of: whole-array code, loops over slices, or loops over elements.
+ARRAYS, SLICES, SCALARS = "arrays", "slices", "scalars"
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    function: Callable
+    style: str
+    make: Callable[..., tuple]
+    sizes: dict[str, tuple]
+
+    def arguments(self, size: str) -> tuple:
+        """New arrays, with the same contents at each call."""
+        return self.make(np.random.default_rng(0), *self.sizes[size])
+
+
+PROGRAMS: dict[str, Program] = {}
+
+
+def inputs(function: Callable, style: str, *, small: tuple, large: tuple) -> Callable:
+    """Decorates the maker of a program's arguments, which takes a random generator and a size."""
+
+    def register(make: Callable) -> Callable:
+        sizes = {"small": small, "large": large}
+        PROGRAMS[function.__name__] = Program(function, style, make, sizes)
+        return make
+
+    return register
