@@ -22,6 +22,10 @@ NO_ARRAY = (
     " and keep calls into compiled libraries outside the function, or wrap them as"
     " treadle.op(treadle.ir.HostFunction(function, infer))."
 )
+RUN_TIME_SIZE = (
+    "Python needs the value of a loop's counter, or of a length that the data decides, but only the"
+    " running program knows it. Index an array with it, and not a list."
+)
 FLOAT_ARGUMENT = (
     "the value of a float argument is not known while tracing. Use np.where, or name the argument"
     " in static=[...] to compile for each value."

@@ -45,6 +45,7 @@ from treadle.runtime import ShapePattern, trace_shapes
 from treadle.schedule import Step, as_one_group
 
 _log = logging.getLogger("treadle")
+_NUMBERS = (PythonNumber, SymbolicInt)
 _MEETS_NAN = ("meets a NaN or an infinity that is no error",)  # a key in the history
 
 
@@ -185,8 +186,8 @@ def trace_function(
             outline=outline,
             results=results,
             check=None if guard.retrace_reason else guard.build(),
-            scalars=tuple(k for k, x in enumerate(arrays) if getattr(x, "_scalar", False)),
-            numbers=tuple(k for k, x in enumerate(arrays) if type(x) is PythonNumber),
+            scalars=tuple(k for k, x in enumerate(arrays) if _is_scalar(x)),
+            numbers=tuple(k for k, x in enumerate(arrays) if type(x) in _NUMBERS),
             retrace_reason=guard.retrace_reason,
             has_handlers=trace._checks.has_handlers,
             series={k: x._labelled() for k, x in enumerate(arrays) if type(x) is TracedSeries},
@@ -313,6 +314,10 @@ def _assemble(
     contiguous = tuple(k for k, value in enumerate(inputs) if value in laid_out)
     trace._inputs.clear()  # cycles keep the trace alive, but must not keep the caller's arrays
     return Traced(graph, list(hidden.values()), None, [], written, None, contiguous)
+
+
+def _is_scalar(result: Any) -> bool:
+    return type(result) is SymbolicInt or getattr(result, "_scalar", False)
 
 
 def _key(capture: Capture, key: Any) -> Any:

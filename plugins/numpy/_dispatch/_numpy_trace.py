@@ -19,7 +19,7 @@ from treadle.plugins.numpy._dispatch._numpy_errors import (
 from treadle.plugins.numpy._functions._subscripts import Flat
 from treadle.plugins.numpy._introspection._frames import current_place, is_handled, located_refusal
 from treadle.plugins.numpy._tracer._array import TracedArray
-from treadle.plugins.numpy._tracer._array_items import to_python
+from treadle.plugins.numpy._tracer._array_items import to_data, to_python
 from treadle.plugins.numpy._tracer._base import (
     ConcreteValues,
     Trace,
@@ -62,6 +62,9 @@ class NumPyTrace(Trace):
 
     def _to_python(self, array: TracedArray, kind: type) -> Any:
         return to_python(array, kind)
+
+    def _to_data(self, number: Any) -> Any:
+        return to_data(self, number)
 
     def _flat(self, array: TracedArray) -> Flat:
         return Flat(array)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from treadle import InputError, UnsupportedError, ops
-from treadle.ir import Array, DType, Value, specialise
+from treadle.ir import Array, DType, Index, Op, Value, specialise
 from treadle.plugins.numpy import _advice
 from treadle.plugins.numpy._introspection._frames import is_reading_attribute
 from treadle.plugins.numpy._tracer._aliases import watchable_copy
@@ -83,6 +83,15 @@ class TracedArray(_Operators):
         array = self._memory.constant
         array = self._trace._evaluate(self._value) if array is None else array
         return array[()] if self._scalar else array
+
+    def _as_index(self) -> Index:
+        if self.ndim or self.dtype.kind not in "iu" or self._is_known():
+            return super()._as_index()
+        count = self._as_value(DType.INT64)
+        if not self._trace._has_signed_sizes:  # a call that proves this wrong is traced again
+            return ops.run_time_size(count)
+        parts = (ops.elementwise(Op.MAX, part, 0) for part in (count, ops.subtract(0, count)))
+        return operator.sub(*map(ops.run_time_size, parts))  # type: ignore[no-any-return]
 
     def _peek(self, why: str) -> Any:
         array = self._trace._peek(self._value, why)

@@ -1,7 +1,7 @@
 """`float(x)`, `int(x)` and `x.item()` of a traced array, which stay in the graph.
 
 They are held in 64 bits. Wherever Python's numbers would then differ from NumPy's, by growing or
-by raising an error, the program has a run-time check.
+by raising an error, the program has a run-time check. `_python_ints.py` has the ints' arithmetic.
 """
 
 import operator
@@ -12,16 +12,16 @@ from typing import Any
 import numpy as np
 
 from treadle import InputError, UnsupportedError, ops
-from treadle.ir import DType, Value
+from treadle.ir import DType, Mask, Value
 from treadle.plugins.numpy._introspection._frames import is_handled, is_ours
+from treadle.plugins.numpy._tracer import _python_ints
 from treadle.plugins.numpy._tracer._array import TracedArray
 from treadle.plugins.numpy._tracer._base import Trace, Tracer, peeked
 from treadle.plugins.numpy._tracer._numbers import DIVISIONS, RuntimeBool, RuntimeFloat, SymbolicInt
+from treadle.plugins.numpy._tracer._python_ints import LARGEST, TOO_LARGE, Whole
 
 _WHY = "Python needs the value of a number from an array"
-_LARGEST = 9.2e18  # under 2**63 by more than the error of an estimate in float32
 _EXACT_IN_FLOAT = 2**53
-_TOO_LARGE = "a Python int needs more than 64 bits"
 _BITWISE = (operator.and_, operator.or_, operator.xor)
 _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge)
 _Condition = tuple[Any, str, type[Exception]]  # what must hold, the problem if not, and its error
@@ -34,6 +34,11 @@ class _NotOneNumberError(InputError, TypeError):
 class PythonNumber(TracedArray):
     """The tracer for a Python number from an array. It adapts to the dtype of other arrays."""
 
+    _implies: tuple[Mask, Mask] = (), ()
+    """For a comparison of sizes, what holds if it is false, and what if it is true."""
+    _whole: Whole | None = None
+    """For an int, what is known of it beyond its dtype."""
+
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return {"f": float, "b": bool}.get(self.dtype.kind, int)
@@ -43,13 +48,16 @@ class PythonNumber(TracedArray):
 
     def _as_value(self, dtype: DType) -> Value:
         value = self._value
-        if dtype.kind in "iu" and self.dtype.kind != "b" and dtype is not value.dtype:
+        if dtype.kind in "iu" and self.dtype.kind != "b" and not self._surely_fits(dtype):
             limits, number = np.iinfo(dtype.numpy), TracedArray(self._trace, value)
             with self._trace._operation():
                 fits = (number >= limits.min) & (number < limits.max + 1)
             problem = f"a Python {self.__class__.__name__} does not fit in {dtype}"
             value = self._trace._checks.checked(value, fits._value, problem, OverflowError)
         return ops.cast(value, dtype)
+
+    def _surely_fits(self, dtype: DType) -> bool:
+        return self.dtype.kind in "iu" and whole_of(self._trace, self).fits(dtype.numpy)
 
     def _concrete(self) -> Any:
         return super()._concrete().item()
@@ -101,17 +109,44 @@ def to_python(array: TracedArray, kind: type) -> Any:
         conditions = list(_conversion_conditions(number)) if kind is int else []
     if trace._is_exact or (conditions and _must_fail_now(trace)):
         return kind(number._peek(_WHY))
+    if kind is int and number.dtype.kind in "biu":
+        return python_int(trace, whole_of(trace, number))
     return _checked(trace, ops.cast(number._value, DType.of(kind)), conditions)
 
 
+def to_data(trace: Trace, number: Any) -> PythonNumber:
+    """Any of Python's numbers, traced or not, as one that the program holds."""
+    if type(number) is PythonNumber:
+        return number
+    if number.__class__ is int:
+        return python_int(trace, whole_of(trace, number))
+    return PythonNumber(trace, trace.value(number, number.__class__), scalar=True)
+
+
+def whole_of(trace: Trace, number: Any) -> Whole:
+    """An integer or a bool of any kind, with the bounds that are known of it."""
+    if type(number) is SymbolicInt:
+        return Whole.of_index(trace, number._index)
+    if not isinstance(number, Tracer):
+        return Whole.of_constant(int(number))
+    if type(number) is PythonNumber and number._whole:
+        return number._whole
+    value = number._value if isinstance(number, TracedArray) else trace.value(number)
+    return Whole.of_value(trace, value)
+
+
+def python_int(trace: Trace, whole: Whole) -> PythonNumber:
+    number = PythonNumber(trace, trace.value(whole.exact, whole.dtype), scalar=True)
+    vars(number)["_whole"] = whole
+    return number
+
+
 def _conversion_conditions(number: Any) -> Iterator[_Condition]:
-    if number.dtype == np.uint64:
-        yield number < 2**63, _TOO_LARGE, ValueError
-    elif number.dtype.kind not in "biu":
+    if number.dtype.kind not in "biu":
         yield ~np.isnan(number), "cannot convert float NaN to integer", ValueError
         yield ~np.isinf(number), "cannot convert float infinity to integer", OverflowError
-        is_too_large = np.isfinite(number) & (abs(number.astype(np.float32)) >= _LARGEST)
-        yield ~is_too_large, _TOO_LARGE, ValueError
+        is_too_large = np.isfinite(number) & (abs(number.astype(np.float32)) >= LARGEST)
+        yield ~is_too_large, TOO_LARGE, ValueError
 
 
 def _must_fail_now(trace: Trace) -> bool:
@@ -126,12 +161,7 @@ def _checked(trace: Trace, value: Value, conditions: list[_Condition]) -> Python
 
 
 def _is_int(number: Any) -> bool:
-    return type(number) is int or (isinstance(number, TracedArray) and number.dtype.kind == "i")
-
-
-def _estimate(number: Any) -> Any:
-    """In float32, which every device has. It shows the size of a result that would wrap."""
-    return number.astype(np.float32) if isinstance(number, TracedArray) else float(number)
+    return type(number) is int or (isinstance(number, TracedArray) and number.dtype.kind in "iu")
 
 
 def _conditions(function: Any, operands: list[Any], result: Any) -> Iterator[_Condition]:
@@ -139,32 +169,15 @@ def _conditions(function: Any, operands: list[Any], result: Any) -> Iterator[_Co
     left, right = operands[0], operands[-1]
     if function in DIVISIONS:
         yield right != 0, "division by zero", ZeroDivisionError
-    if function in (operator.lshift, operator.rshift):
-        yield right >= 0, "negative shift count", ValueError
     if function in _COMPARISONS and _is_int(left) != _is_int(right):
         whole, real = (left, right) if _is_int(left) else (right, left)
         if not (type(real) is float and abs(real) < _EXACT_IN_FLOAT):
             fits = (whole <= _EXACT_IN_FLOAT) & (whole >= -_EXACT_IN_FLOAT)
             yield fits, "an int is compared with a float, and has more than 53 bits", ValueError
-    if function is operator.pow and _is_int(result):
-        yield right >= 0, "an int to a negative power is a float", ValueError
-    elif function is operator.pow:
+    if function is operator.pow:
         is_inherited = np.isnan(left) | np.isnan(right) | (left == np.inf)
         problem = "a power overflows, divides by zero or is complex"
         yield np.isfinite(result) | is_inherited, problem, ValueError
-    if _is_int(result) and (size := _size_of_result(function, operands)) is not None:
-        yield abs(size) < _LARGEST, _TOO_LARGE, ValueError
-
-
-def _size_of_result(function: Any, operands: list[Any]) -> Any:
-    """An estimate of an operation on ints, or None if that cannot leave 64 bits."""
-    left, right = operands[0], operands[-1]
-    if function in (operator.add, operator.sub, operator.mul, operator.pow):
-        return function(_estimate(left), _estimate(right))
-    if function is operator.lshift:
-        return _estimate(left) * np.exp2(_estimate(right), dtype=np.float32)
-    may_negate = function is operator.floordiv and not (type(right) is int and right > 0)
-    return _estimate(left) if may_negate or function in (operator.neg, operator.abs) else None
 
 
 def _in_64_bits(trace: Trace, number: Any, keeps_bool: bool) -> Any:
@@ -172,25 +185,38 @@ def _in_64_bits(trace: Trace, number: Any, keeps_bool: bool) -> Any:
     kind = int if number.__class__ is bool and not keeps_bool else number.__class__  # True + True
     if not isinstance(number, Tracer):
         return kind(number)
+    if kind is int:
+        return whole_of(trace, number).exact
     return TracedArray(trace, trace.value(number, kind), scalar=True)
+
+
+def _gives_int(function: Any, operands: tuple[Any, ...]) -> bool:
+    kinds = {number.__class__ for number in operands}
+    if function is operator.pow and type(operands[1]) is int and operands[1] < 0:
+        return False
+    if function in (*_COMPARISONS, operator.truediv) or (function in _BITWISE and kinds == {bool}):
+        return False
+    return kinds <= {bool, int}
 
 
 def _apply(trace: Trace, function: Callable[..., Any], given: tuple[Any, ...]) -> Any:
     def in_python() -> Any:
         return function(*(peeked(number, _WHY) for number in given))
 
-    is_huge = any(type(number) is int and abs(number) >= _LARGEST for number in given)
+    is_huge = any(type(number) is int and not -(2**63) <= number <= 2**64 for number in given)
     if trace._is_exact or is_huge or len(given) > 2:
         return in_python()
+    if _gives_int(function, given):
+        if _must_fail_now(trace):
+            return in_python()
+        with trace._operation():
+            wholes = [whole_of(trace, number) for number in given]
+            return python_int(trace, _python_ints.apply(trace, function, wholes))
     with trace._operation():
         operands = [_in_64_bits(trace, number, function in _BITWISE) for number in given]
         if function is operator.pow and type(operands[1]) is int and operands[1] < 0:
             operands[1] = float(operands[1])
-        if function is operator.pow and all(map(_is_int, operands)):  # NumPy's would fail first
-            base, exponent = operands
-            result = base ** (exponent if type(exponent) is int else np.maximum(exponent, 0))
-        else:
-            result = function(*operands)
+        result = function(*operands)
         conditions = [c for c in _conditions(function, operands, result) if c[0] is not True]
     if conditions and _must_fail_now(trace):
         return in_python()

@@ -7,6 +7,7 @@ any other tracer can only be *peeked* at, as for `print(x)`, and then the trace 
 
 import abc
 import contextlib
+import operator
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -18,14 +19,18 @@ import numpy as np
 from treadle import UnsupportedError
 from treadle.ir import (
     Array,
+    Control,
     DType,
     Graph,
+    Index,
     Input,
     Size,
     TensorType,
     Value,
     example_shape,
     fixed_values,
+    is_run_time,
+    sizes_of,
     specialise,
 )
 from treadle.plugins.numpy import _advice
@@ -74,6 +79,8 @@ class Trace(abc.ABC):
     _unchecked: list[Operation] = attrs.Factory(list)  # those that may meet a floating-point error
     _has_met_float_error: bool = False
     _is_in_operation: bool = False
+    _has_signed_sizes: bool = False
+    """Whether an integer from the data may be negative where it is a bound of a slice or range."""
 
     # The abstract methods are built on top of the tracers, in `_dispatch/_numpy_trace.py`.
 
@@ -105,6 +112,8 @@ class Trace(abc.ABC):
     def _set_item(self, array: Any, key: Any, update: Any) -> None: ...
     @abc.abstractmethod
     def _to_python(self, array: Any, kind: type) -> Any: ...
+    @abc.abstractmethod
+    def _to_data(self, number: Any) -> Any: ...
     @abc.abstractmethod
     def _flat(self, array: Any) -> Any: ...
 
@@ -147,7 +156,7 @@ class Trace(abc.ABC):
         memory._value, memory.constant, memory.is_input = other.value, None, True
 
     def _is_constant(self, value: Value) -> bool:
-        reads_only_constants = self._constants.issuperset(_leaves(value))
+        reads_only_constants = self._is_known(value) and self._constants.issuperset(_leaves(value))
         return reads_only_constants and value in fixed_values(Graph((), (value,)))
 
     def _reads_arrays(self, value: Value) -> bool:
@@ -156,8 +165,19 @@ class Trace(abc.ABC):
 
     def _is_known(self, value: Value) -> bool:
         """Whether it follows from constants, sizes and captured values alone."""
-        hidden = self._hidden
-        return all(leaf in hidden and can_compute(self, hidden[leaf]) for leaf in _leaves(value))
+        pending, seen = [value.node], {value.node}
+        while pending:
+            node = pending.pop()
+            if isinstance(node, Input):
+                fetch = self._hidden.get(node.output())
+                if fetch is None or not can_compute(self, fetch):
+                    return False
+            elif isinstance(node, Control) or any(map(is_run_time, sizes_of(node))):
+                return False
+            new = {operand.node for operand in node.inputs} - seen
+            seen |= new
+            pending += new
+        return True
 
     def _evaluate(self, value: Value) -> Array:
         """The contents in this call. The trace then holds only while they stay the same."""
@@ -245,6 +265,10 @@ class Tracer:
 
     def _concrete(self) -> Any:
         raise NotImplementedError
+
+    def _as_index(self) -> Index:
+        """It as an extent or a position. An integer from the data gives a run-time size."""
+        return operator.index(self)  # type: ignore[arg-type]
 
     def _peek(self, why: str) -> Any:
         """Its value in this call, known or not. `why` says why the next call traces again."""

@@ -24,6 +24,8 @@ from treadle.ir import (
     View,
     is_equal,
     is_less,
+    is_run_time,
+    sizes_of,
     stride,
 )
 from treadle.plugins.numpy._tracer import _writes
@@ -116,6 +118,8 @@ class Memory:
                 return None
             steps.insert(0, node)  # type: ignore[arg-type]
             source = node.inputs[0]
+        if any(is_run_time(size) for step in steps for size in sizes_of(step)):
+            self.root.constant = None  # or the view would pass for a constant
         order = None if permutes else self.order
         view = Memory(value, order, self, tuple(steps), may_copy, basis=basis)
         view._replayed = (root := self.root), root._value, root._splits

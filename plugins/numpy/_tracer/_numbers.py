@@ -15,11 +15,15 @@ from treadle.ir import (
     Array,
     DType,
     Index,
+    Mask,
     TensorType,
     Value,
     evaluate_index,
+    holds,
     is_equal,
     is_less,
+    is_run_time,
+    maximum,
     specialise,
     specialise_if_long,
     terms,
@@ -47,13 +51,14 @@ SIZE_COMPARISONS: dict[str, Callable[[Index, Index], bool]] = {
 }
 """Each one adds a guard, if the answer depends on a size."""
 DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
+_ON_INDICES = (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod)
 
 
 def on_host(number: Any) -> Callable[[Known], Any] | None:
     """How a call computes a Python number on the host, or None if it is no such number."""
     if isinstance(number, RuntimeFloat):
         return number._compute
-    if isinstance(number, SymbolicInt):
+    if isinstance(number, SymbolicInt) and number._is_known():
         index = number._index
         return lambda known: evaluate_index(index, known)
     return (lambda _: number) if type(number) in (bool, int, float) else None
@@ -176,11 +181,19 @@ def _use_concrete_value(cls: type[RuntimeFloat | SymbolicInt], names: str) -> No
 
     def concrete(name: str) -> Callable[..., Any]:
         def method(self: Any, *others: Any) -> Any:
+            if name.endswith("pow__") and RuntimeFloat in map(type, others):
+                return NotImplemented
+            if not all(x._is_known() for x in (self, *others) if isinstance(x, Tracer)):
+                in_data = self._trace._to_data(self)
+                if hasattr(type(in_data), name):
+                    return getattr(in_data, name)(*others)
             if any(isinstance(other, np.ndarray | np.generic) for other in others):
                 return NotImplemented
             if cls is RuntimeBool and RuntimeFloat in map(type, others):
                 return NotImplemented
             plain = (o._concrete() if isinstance(o, Tracer) else o for o in others)
+            if name in ("__pow__", "__rpow__"):  # an int leaves a float exponent to the float
+                return pow(*(self._concrete(), *plain)[:: 1 if name == "__pow__" else -1])
             return getattr(self._concrete(), name)(*plain)
 
         return method
@@ -190,8 +203,8 @@ def _use_concrete_value(cls: type[RuntimeFloat | SymbolicInt], names: str) -> No
 
 
 def as_index(extent: Any) -> Index:
-    """An integer or a symbolic extent of the user's, as an index."""
-    return extent._index if isinstance(extent, SymbolicInt) else operator.index(extent)
+    """An integer of the user's, traced or not, as an index."""
+    return extent._as_index() if isinstance(extent, Tracer) else operator.index(extent)
 
 
 def from_index(trace: Trace, index: Index) -> Any:
@@ -200,9 +213,11 @@ def from_index(trace: Trace, index: Index) -> Any:
 
 def _int_operator(function: Callable[[Any, Any], Any], swapped: bool = False) -> Any:
     def method(self: SymbolicInt, other: Any) -> Any:
+        if _has_run_time_size(self, other):
+            return _on_run_time_sizes(function, self, other, swapped)
         if type(other) is RuntimeBool:  # the result is an int
             other = other._concrete()
-        if type(other) not in (int, bool, SymbolicInt):
+        if type(other) not in (int, bool, SymbolicInt) or function is operator.truediv:
             return _float_operator(function, swapped)(self, other)
         left, right = map(as_index, (other, self) if swapped else (self, other))
         if function in (operator.floordiv, operator.mod) and not is_less(0, right):
@@ -212,6 +227,45 @@ def _int_operator(function: Callable[[Any, Any], Any], swapped: bool = False) ->
         return from_index(self._trace, specialise_if_long(result))
 
     return method
+
+
+def _has_run_time_size(*operands: Any) -> bool:
+    return any(type(x) is SymbolicInt and not x._is_known() for x in operands)
+
+
+def _on_run_time_sizes(function: Any, number: SymbolicInt, other: Any, swapped: bool) -> Any:
+    """A result that is linear in the counters stays an index, whose range can then be proved."""
+    trace, order = number._trace, -1 if swapped else 1
+    if type(other) in (int, bool, SymbolicInt) and function in _ON_INDICES:
+        left, right = (number._index, as_index(other))[::order]
+        if function not in DIVISIONS or (not is_run_time(right) and is_less(0, right)):
+            result = function(left, right)
+            if all(
+                sum(map(is_run_time, atoms)) < 2 and abs(c) <= _SAFE_SCALE ** (1 if atoms else 2)
+                for atoms, c in terms(result)
+            ):
+                return from_index(trace, result)
+    return function(*(trace._to_data(number), other)[::order])
+
+
+def _compare_run_time_sizes(name: str, number: SymbolicInt, other: Any) -> Any:
+    """A bool if that can be proved, and otherwise a traced one, which knows what it implies."""
+    in_data = getattr(operator, name)(number._trace._to_data(number), other)
+    if type(other) not in (int, bool, SymbolicInt):
+        return in_data
+    gap = number._index - as_index(other)
+    if name in ("eq", "ne"):
+        if holds(gap - 1) or holds(-1 - gap):
+            return name == "ne"
+        apart = (gap - 1,) if holds(gap) else (-1 - gap,) if holds(-gap) else ()
+        implied: tuple[Mask, Mask] = (apart, ()) if name == "eq" else ((), apart)
+    else:
+        margin = {"ge": gap, "gt": gap - 1, "le": -gap, "lt": -1 - gap}[name]
+        if holds(margin) or holds(-1 - margin):
+            return holds(margin)
+        implied = (-1 - margin,), (margin,)
+    vars(in_data)["_implies"] = implied
+    return in_data
 
 
 def _fits(index: Index) -> bool:
@@ -225,6 +279,10 @@ def _int_comparison(name: str) -> Any:
     symbolic, plain = SIZE_COMPARISONS[name], getattr(operator, name)
 
     def method(self: SymbolicInt, other: Any) -> Any:
+        if _has_run_time_size(self, other):
+            return _compare_run_time_sizes(name, self, other)
+        if isinstance(other, Tracer) and not isinstance(other, _Number):
+            return NotImplemented
         if isinstance(other, int | np.integer | SymbolicInt):
             answer = symbolic(self._index, as_index(other))
             return np.bool_(answer) if isinstance(other, np.integer) else answer
@@ -235,7 +293,11 @@ def _int_comparison(name: str) -> Any:
 
 
 class SymbolicInt(_Number):
-    """A dynamic extent. Comparing it adds a guard; using it as a plain int specialises on it."""
+    """A dynamic extent. Comparing it adds a guard; using it as a plain int specialises on it.
+
+    A loop's counter and an extent that the data decides are not known, so with them the program
+    does the comparing and the computing.
+    """
 
     __class__ = int  # type: ignore[assignment]
 
@@ -244,38 +306,49 @@ class SymbolicInt(_Number):
 
     def _as_value(self, dtype: DType) -> Value:
         if dtype.kind in "iu" and dtype is not DType.INT64:
+            if not self._is_known():
+                converted: Value = self._trace._to_data(self)._as_value(dtype)
+                return converted
             limits = np.iinfo(dtype.numpy)
             if is_less(self._index, limits.min) or is_less(min(limits.max, 2**62), self._index):
                 raise InputError(f"{int(self)} does not fit in {dtype}")
         return ops.cast(ops.size_value(self._index), dtype)
 
+    def _is_known(self) -> bool:
+        return not is_run_time(self._index)
+
+    def _as_index(self) -> Index:
+        return self._index
+
     def _concrete(self) -> int:
+        if not self._is_known():
+            raise UnsupportedError(_advice.RUN_TIME_SIZE)
         return specialise(self._index)
+
+    def _peek(self, why: str) -> Any:
+        return super()._peek(why) if self._is_known() else self._trace._to_data(self)._peek(why)
 
     __index__ = __int__ = _concrete
 
     def __bool__(self) -> bool:
-        return not is_equal(self._index, 0)
+        return bool(self != 0)
 
     def __hash__(self) -> int:
         return hash(int(self))
 
-    _for_text = _concrete
+    def _for_text(self) -> Any:
+        return self._concrete() if self._is_known() else super()._for_text()
 
     def _describe(self) -> str:
-        return str(int(self))
+        return ops.describe_extent(self._index)
 
     def __neg__(self) -> Any:
         return from_index(self._trace, -self._index)
 
     def __abs__(self) -> Any:
+        if not self._is_known():
+            return from_index(self._trace, maximum(self._index, -self._index))
         return -self if is_less(self._index, 0) else self
-
-    def __pow__(self, other: Any) -> Any:
-        return int(self) ** other
-
-    def __rpow__(self, other: Any) -> Any:
-        return other ** int(self)
 
 
 def _define_arithmetic(cls: type, names: str, make: Callable[..., Any]) -> None:
@@ -285,8 +358,7 @@ def _define_arithmetic(cls: type, names: str, make: Callable[..., Any]) -> None:
 
 
 _define_arithmetic(RuntimeFloat, "add sub mul truediv floordiv mod pow", _float_operator)
-_define_arithmetic(SymbolicInt, "add sub mul floordiv mod", _int_operator)
-_define_arithmetic(SymbolicInt, "truediv", _float_operator)
+_define_arithmetic(SymbolicInt, "add sub mul truediv floordiv mod", _int_operator)
 for _name in SIZE_COMPARISONS:
     setattr(RuntimeFloat, f"__{_name}__", _float_comparison(getattr(operator, _name)))
     setattr(SymbolicInt, f"__{_name}__", _int_comparison(_name))
@@ -297,5 +369,6 @@ _use_concrete_value(
 )
 _use_concrete_value(RuntimeBool, "mul rmul mod rmod pow rpow floordiv rfloordiv")
 _use_concrete_value(
-    SymbolicInt, f"{_NEED_VALUE} invert and rand or ror xor rxor lshift rlshift rshift rrshift"
+    SymbolicInt,
+    f"{_NEED_VALUE} invert and rand or ror xor rxor lshift rlshift rshift rrshift pow rpow",
 )

@@ -95,6 +95,10 @@ class RunTimeChecks:
         self._results.append(value := ops.check(value, holds, _message(problem), error=error))
         return value
 
+    def limited(self, value: Value, holds: Value, problem: str) -> Value:
+        """As `checked`, for a limit that Python does not have. An unused value may pass it."""
+        return ops.check(value, holds, _message(problem))
+
     def keep(self, value: Value, *, is_caught: bool) -> None:
         """Let the indices and checks behind a value fail the call, even if nothing uses it."""
         self._results.append(value)

@@ -23,6 +23,7 @@ from treadle.ir import (
     axes_of,
     example_shape,
     is_equal,
+    is_run_time,
     product,
     reindex,
     sizes_in,
@@ -43,6 +44,8 @@ def is_small_part(part: Shape, whole: Shape) -> bool:
     size = product(whole)
     if isinstance(size, int) and size <= _SMALL_ARRAY:
         return False
+    if is_run_time(size) or is_run_time(product(part)):
+        return True
     if sizes_in(size) > sizes_in(product(part)):  # the whole can grow while the part does not
         return True
     return math.prod(example_shape(part)) * _SMALL_PART <= math.prod(example_shape(whole))
