@@ -9,6 +9,8 @@ from treadle.ir._fields import UNHASHED as UNHASHED
 from treadle.ir._fields import Binder as Binder
 from treadle.ir._fields import hashed_fields as hashed_fields
 from treadle.ir._graphs._check import Check as Check
+from treadle.ir._graphs._complex import Complex as Complex
+from treadle.ir._graphs._complex import Parts as Parts
 from treadle.ir._graphs._control import NEGATIVE_SIZE as NEGATIVE_SIZE
 from treadle.ir._graphs._control import BindSize as BindSize
 from treadle.ir._graphs._control import Cond as Cond
@@ -39,6 +41,7 @@ from treadle.ir._graphs._reducer import State as State
 from treadle.ir._graphs._scatter import Scatter as Scatter
 from treadle.ir._graphs._staging import staged as staged
 from treadle.ir._graphs._update import Update as Update
+from treadle.ir._graphs._without_complex import without_complex as without_complex
 from treadle.ir._graphs._written import KernelCall as KernelCall
 from treadle.ir._indices._addressing import MAX_DIVISIONS as MAX_DIVISIONS
 from treadle.ir._indices._addressing import NEVER as NEVER

@@ -141,8 +141,10 @@ class Op(enum.Enum):
             raise IRError(f"{self.text} cannot take {', '.join(map(str, operands))}")
         if self not in (Op.CAST, Op.BITCAST):
             return DType.BOOL if self in (Op.EQ, Op.NE, Op.LT, Op.LE) else dtype
-        if target is None or (
-            self is Op.BITCAST and (target.itemsize != dtype.itemsize or target is DType.BOOL)
+        if (
+            target is None
+            or target.kind == "c"
+            or (self is Op.BITCAST and (target.itemsize != dtype.itemsize or target is DType.BOOL))
         ):
             raise IRError(f"cannot {self.text} {dtype} to {target}")
         return target

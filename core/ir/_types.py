@@ -33,6 +33,8 @@ class DType(enum.Enum):
     BFLOAT16 = "bfloat16"
     FLOAT32 = "float32"
     FLOAT64 = "float64"
+    COMPLEX64 = "complex64"
+    COMPLEX128 = "complex128"
 
     def __init__(self, name: str) -> None:
         stand_in = np.dtype(name.replace("bfloat", "float"))  # NumPy gives bfloat16 the kind "V"
@@ -52,6 +54,17 @@ class DType(enum.Enum):
     def accumulator(self) -> "DType":
         """What sums of this type are kept in: float32 for the 16-bit floats, else itself."""
         return DType.FLOAT32 if self.kind == "f" and self.itemsize == 2 else self
+
+    @property
+    def real(self) -> "DType":
+        """The type of each part of a complex number. Any other type is its own."""
+        return DType(f"float{4 * self.itemsize}") if self.kind == "c" else self
+
+    @property
+    def complex(self) -> "DType":
+        """The complex type that NumPy promotes this type to."""
+        is_single = self.real.itemsize <= (4 if self.real.kind == "f" else 2)
+        return DType.COMPLEX64 if is_single else DType.COMPLEX128
 
     @classmethod
     def of(cls, dtype: npt.DTypeLike) -> "DType":

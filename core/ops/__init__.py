@@ -75,6 +75,11 @@ from treadle.ops._layers import gelu as gelu
 from treadle.ops._layers import log_softmax as log_softmax
 from treadle.ops._layers import sigmoid as sigmoid
 from treadle.ops._layers import softplus as softplus
+from treadle.ops._parts import complex as complex
+from treadle.ops._parts import conjugate as conjugate
+from treadle.ops._parts import imag as imag
+from treadle.ops._parts import on_parts as on_parts
+from treadle.ops._parts import real as real
 from treadle.ops._random import random_bits as random_bits
 from treadle.ops._random import random_normal as random_normal
 from treadle.ops._random import random_uniform as random_uniform

@@ -8,6 +8,7 @@ import math
 from treadle._errors import UnsupportedError
 from treadle.ir import DType, Op, Value
 from treadle.ops._elementwise import bitcast, cast, elementwise
+from treadle.ops._parts import imag, real
 
 _ON_BOOLEANS = {Op.ADD: Op.OR, Op.MAX: Op.OR, Op.MUL: Op.AND, Op.MIN: Op.AND}
 
@@ -79,7 +80,7 @@ def ufunc(op: Op, *operands: Value) -> Value:
     """
     dtype = operands[0].dtype
     op = op_for(op, dtype)
-    if dtype.kind in op.kinds:
+    if dtype.kind in op.kinds or dtype.kind == "c":
         return elementwise(op, *operands)
     if op in (Op.LT, Op.LE):
         return elementwise(op, *(cast(operand, DType.UINT8) for operand in operands))
@@ -95,6 +96,8 @@ def isnan(source: Value) -> Value:
 
 def isinf(source: Value) -> Value:
     """Whether each element is an infinity of either sign. It takes any dtype."""
+    if source.dtype.kind == "c":
+        return bitwise_or(isinf(real(source)), isinf(imag(source)))
     if source.dtype.kind != "f":
         return isnan(source)  # false everywhere
     return equal(elementwise(Op.ABS, source), math.inf)
@@ -126,7 +129,7 @@ def copysign(magnitude: Value, signed: Value) -> Value:
 
 def trunc(source: Value) -> Value:
     """Round towards zero. Integers and booleans stay as they are."""
-    if source.dtype.kind != "f":
+    if source.dtype.kind in "biu":
         return source
     return where(less(source, 0), elementwise(Op.CEIL, source), elementwise(Op.FLOOR, source))
 

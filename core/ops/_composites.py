@@ -1,6 +1,6 @@
 """The standard composite ops."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar
 
 import attrs
@@ -19,7 +19,9 @@ from treadle.ir import (
     below,
     expect_equal,
 )
+from treadle.ops._complex._planes import Plane
 from treadle.ops._elementwise import cast, constant, elementwise, widen
+from treadle.ops._parts import complex, imag, on_parts, real
 from treadle.ops._reducing._reducers import Fold
 from treadle.ops._reducing._reductions import moments, reduce
 from treadle.ops._views import (
@@ -64,8 +66,30 @@ class MatMul(Composite):
             return [np.matmul(left, right, dtype=wide).astype(left.dtype)]
 
 
+def bilinear(product: Callable[[Value, Value], Value], left: Value, right: Value) -> Value:
+    """A product of real operands, extended to complex ones: it runs twice or four times."""
+    if _is_real(right) and left.dtype.kind == "c":
+        return on_parts(lambda part: product(part, real(right)), left)
+    if _is_real(left):
+        return on_parts(lambda part: product(real(left), part), right)
+    a, b, c, d = real(left), imag(left), real(right), imag(right)
+    return complex(
+        elementwise(Op.SUB, product(a, c), product(b, d)),
+        elementwise(Op.ADD, product(a, d), product(b, c)),
+    )
+
+
+def _is_real(value: Value) -> bool:
+    return value.dtype.kind != "c" or Plane(imag(value)).number == 0
+
+
 def matmul(left: Value, right: Value) -> Value:
-    """`numpy.matmul`, with its rules for vectors and for batch axes."""
+    """`numpy.matmul`, with its rules for vectors and for batch axes.
+
+    If either operand is complex, the other may be real, of the type of its parts.
+    """
+    if "c" in (left.dtype.kind, right.dtype.kind):
+        return bilinear(matmul, left, right)
     a = expand_dims(left, [0]) if len(left.shape) == 1 else left
     b = expand_dims(right, [1]) if len(right.shape) == 1 else right
     problem = "cannot multiply matrices whose inner extents differ"
@@ -182,7 +206,7 @@ def concatenate(parts: Sequence[Value], axis: int) -> Value:
                 f" along axis {axis}"
             )
     aligned = (broadcast_to(p, (*first[:axis], p.shape[axis], *first[axis + 1 :])) for p in parts)
-    return Concat(tuple(aligned), axis).output()
+    return on_parts(lambda *planes: Concat(planes, axis).output(), *aligned)
 
 
 def stack(parts: Sequence[Value], axis: int) -> Value:

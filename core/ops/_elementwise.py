@@ -7,6 +7,7 @@ import numpy as np
 
 from treadle._errors import InputError, UnsupportedError
 from treadle.ir import (
+    Complex,
     Constant,
     DType,
     Index,
@@ -24,6 +25,8 @@ from treadle.ir import (
 )
 from treadle.ir._indices._overflow import index_bound
 from treadle.ir._indices._sizes import is_tracing
+from treadle.ops._complex._functions import complex_map
+from treadle.ops._complex._planes import split
 from treadle.ops._views import VAST_OFFSET, broadcast_shapes, broadcast_to, view
 
 _MOST_FACTORS = 4
@@ -93,18 +96,37 @@ def triangle(source: Value, offset: Index | Value = 0, *, upper: bool) -> Value:
     return view(source, source.shape, lambda out: out, lambda out: side(out[-1] - out[-2], offset))
 
 
-def elementwise(op: Op, *operands: Value | int | float) -> Value:
-    """Apply an operation with broadcasting. Python numbers take the other operands' dtype."""
+def elementwise(op: Op, *operands: Value | complex) -> Value:
+    """Apply an operation with broadcasting. Python numbers take the other operands' dtype.
+
+    On complex operands it builds the operation from real ones, with NumPy's meaning.
+    """
     data: Sequence[object] = operands[1:] if op is Op.SELECT else operands
     dtype = next((operand.dtype for operand in data if isinstance(operand, Value)), None)
     values = [o if isinstance(o, Value) else constant(o, dtype) for o in operands]
     shape = broadcast_shapes(*(value.shape for value in values))
-    return Map(op, tuple(broadcast_to(value, shape) for value in values)).output()
+    values = [broadcast_to(value, shape) for value in values]
+    if values and values[-1].dtype.kind == "c":
+        return complex_map(op, values)
+    return Map(op, tuple(values)).output()
 
 
 def cast(source: Value, dtype: DType) -> Value:
-    """Convert by `Op.CAST`; to bool, anything but zero is true."""
-    return source if source.dtype is dtype else Map(Op.CAST, (source,), dtype).output()
+    """Convert by `Op.CAST`; to bool, anything but zero is true.
+
+    To any other real dtype, a complex number gives its real part.
+    """
+    if source.dtype is dtype:
+        return source
+    if source.dtype.kind == "c":
+        parts = [cast(part, dtype.real) for part in split(source)]
+        if dtype is DType.BOOL:
+            return elementwise(Op.OR, *parts)
+        return Complex(*parts).output() if dtype.kind == "c" else parts[0]
+    if dtype.kind == "c":
+        zeros = broadcast_to(constant(0, dtype.real), source.shape)
+        return Complex(cast(source, dtype.real), zeros).output()
+    return Map(Op.CAST, (source,), dtype).output()
 
 
 def widen(source: Value) -> Value:

@@ -7,7 +7,7 @@ import numpy as np
 
 from treadle._errors import InputError, IRError, near_match
 from treadle._forks import ProcessLock
-from treadle.ir import Array, Graph, Input, Node, Value, format_shape, staged
+from treadle.ir import Array, Graph, Input, Node, Value, format_shape, staged, without_complex
 from treadle.ir._verify import verify_graph
 from treadle.pipeline._config import PipelineSource
 from treadle.runtime._compiling._compiler import Request, Runnable
@@ -15,6 +15,7 @@ from treadle.runtime._compiling._lowered import Lowered
 from treadle.runtime._feeds import as_argument
 from treadle.runtime._memory._adapted import AdaptedArrays
 from treadle.runtime._memory._arrays import Argument
+from treadle.runtime._memory._interleaved import ComplexPorts, interleaved
 from treadle.runtime._patterns import pattern_of
 from treadle.runtime._running._weights import Weights
 from treadle.runtime._session import OnDevice, Session
@@ -144,7 +145,12 @@ class CompiledGraph:
         writes: Mapping[int, int],
     ) -> None:
         self._writes = writes
-        self._graph, self._weights, self._session = graph, weights, session
+        self._graph, self._session = without_complex(graph), session
+        self._weights = {
+            position: (name, np.asarray(interleaved(array)))
+            for position, (name, array) in weights.items()
+        }
+        self._complex_outputs = [k for k, y in enumerate(graph.outputs) if y.dtype.kind == "c"]
         self._dtypes = [node.type.dtype.numpy for node in arguments]
         self._titles = [f"argument {node.label or k!r}" for k, node in enumerate(arguments)]
         self._pattern = pattern_of([node.type.shape for node in arguments], graph.sizes)
@@ -217,13 +223,15 @@ class CompiledGraph:
     def _request(self, *arrays: Any) -> Request:
         """The graph with all its inputs, as the tools take it."""
         _, arguments, sizes = self._bind(arrays)
-        return Request(self._graph, Weights(self._weights), arguments, sizes, writes=self._writes)
+        given = [interleaved(argument) for argument in arguments]
+        return Request(self._graph, Weights(self._weights), given, sizes, writes=self._writes)
 
     def _request_for(
         self, on_device: OnDevice, arguments: Sequence[Argument], sizes: tuple[int, ...]
     ) -> Request:
         weights = Weights(self._weights, on_device.prepared)
-        return Request(self._graph, weights, arguments, sizes, writes=self._writes)
+        given = [interleaved(argument) for argument in arguments]
+        return Request(self._graph, weights, given, sizes, writes=self._writes)
 
     def _bind(self, arrays: Sequence[Any]) -> tuple[AdaptedArrays, list[Argument], tuple[int, ...]]:
         """Check the arrays of a call, and find the values of the sizes."""
@@ -255,7 +263,8 @@ class CompiledGraph:
                 if name not in self._runnables:
                     request = self._request_for(on_device, arguments, sizes)
                     compiler = on_device.compiler
-                    self._runnables[name] = (
-                        Writer(compiler, request) if self._writes else compiler.compile(request)
-                    )
+                    run = Writer(compiler, request) if self._writes else compiler.compile(request)
+                    if self._complex_outputs or any(d.kind == "c" for d in self._dtypes):
+                        run = ComplexPorts(run, self._complex_outputs, self._writes)
+                    self._runnables[name] = run
         return self._runnables[name]

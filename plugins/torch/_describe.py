@@ -21,7 +21,7 @@ from treadle.plugins.torch._steps import ASSERTION, CONSTANT, Body, Integer, Ref
 Extent: TypeAlias = Callable[[Any], int | str]
 
 ITEM = "aten._local_scalar_dense.default"
-_DTYPES = {getattr(torch, dtype.value): dtype for dtype in DType}
+_DTYPES = {getattr(torch, dtype.value): dtype for dtype in DType if dtype.kind != "c"}
 # The dtype is that of the result, and where a result lies is no concern of a converter's.
 _PLACEMENT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 _TYPICAL_COUNT = 64  # any that keeps the strides of a tensor apart would do

@@ -33,13 +33,15 @@ class Scatter(Opaque):
 
     def infer(self) -> tuple[TensorType, ...]:
         base, indices, updates, axis = self.base, self.indices, self.updates, self.axis
+        # Only a sum treats the two parts of a complex number separately.
+        part = base.dtype.real if self.op in (Op.ADD, Op.SUB) else base.dtype
         if not (
             indices.dtype.kind in "iu"
             and 0 <= axis < min(len(indices.shape), len(base.shape))
             and updates.shape[: len(indices.shape)] == indices.shape
             and updates.shape == (*base.shape[:axis], indices.shape[axis], *base.shape[axis + 1 :])
             and updates.dtype is base.dtype
-            and (self.op is None or self.op._result([base.dtype, base.dtype]) is base.dtype)
+            and (self.op is None or self.op._result([part, part]) is part)
         ):
             raise IRError(
                 f"cannot scatter {updates.type} into axis {axis} of {base.type} at {indices.type}"

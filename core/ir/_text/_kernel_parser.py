@@ -54,7 +54,12 @@ _STATEMENTS = (
     *"while if atomic prefetch check bind assert stop_if_failed barrier".split(),
 )
 _FUNCTIONS = (*OPS, *DTYPES, "index", "holds", "shuffle", "permute", "mma")
-_VECTORS = {vector_type(dtype, n): (dtype, n) for dtype in DType for n in VECTOR_LENGTHS}
+_VECTORS = {
+    vector_type(dtype, n): (dtype, n)
+    for dtype in DType
+    if dtype.kind != "c"
+    for n in VECTOR_LENGTHS
+}
 
 
 class KernelParser(IndexParser):

@@ -107,8 +107,9 @@ class Parser(BodyParser):
         if type_ is None:
             raise self.error(token, "a constant needs a type, as in %c: float32() = constant(1)")
         self.expect("(")
-        elements = [self.element(n, type_.dtype).tobytes() for n in self.listed(self.number, ")")]
-        if len(elements) != type_.size:
+        part = type_.dtype.real  # a complex element is written as its two parts
+        elements = [self.element(n, part).tobytes() for n in self.listed(self.number, ")")]
+        if len(elements) * part.itemsize != type_.size * type_.dtype.itemsize:
             raise self.error(token, f"{len(elements)} numbers cannot be a constant of type {type_}")
         return Constant(type_, b"".join(elements))
 

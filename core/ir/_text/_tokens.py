@@ -36,6 +36,8 @@ def quote(text: str) -> str:
 def format_elements(array: Array) -> list[str]:
     """Each element in few digits that give its bits back, or else as those bits."""
     dtype, flat = DType.of(array.dtype), array.reshape(-1)
+    if dtype.kind == "c":
+        return format_elements(flat.view(dtype.real.numpy))
     if dtype.kind in "iu":
         return list(map(str, flat.tolist()))
     bits = flat.view(f"u{dtype.itemsize}")

@@ -86,6 +86,23 @@ class Fold(Reducer):
 
 
 @attrs.frozen
+class ComplexProduct(Reducer):
+    """The product of complex numbers, whose two parts are its operands and its outputs."""
+
+    name: ClassVar[str] = "complex-product"
+
+    def identity(self, dtypes: Sequence[DType]) -> State:
+        return Literal(1, dtypes[0]), Literal(0, dtypes[1])
+
+    def combine(self, left: State, right: State) -> State:
+        (a, b), (c, d) = left, right
+        return (
+            apply(Op.SUB, apply(Op.MUL, a, c), apply(Op.MUL, b, d)),
+            apply(Op.ADD, apply(Op.MUL, a, d), apply(Op.MUL, b, c)),
+        )
+
+
+@attrs.frozen
 class ArgExtreme(Reducer):
     """The position of the first least (`MIN`) or greatest (`MAX`) element. NaN beats both."""
 

@@ -3,10 +3,12 @@
 import functools
 from collections.abc import Callable, Sequence
 
+from treadle._errors import UnsupportedError
 from treadle.ir import DType, Op, Reduce, Reducer, Scan, Value, maximum, product
 from treadle.ops._elementwise import cast, elementwise, size_value, widen
+from treadle.ops._parts import complex, imag, on_parts, real
 from treadle.ops._reducing._recorded import record
-from treadle.ops._reducing._reducers import ArgExtreme, Fold, LogSumExp, Welford
+from treadle.ops._reducing._reducers import ArgExtreme, ComplexProduct, Fold, LogSumExp, Welford
 from treadle.ops._views import (
     broadcast_shapes,
     broadcast_to,
@@ -26,10 +28,25 @@ def _accumulated(
     """The outputs of `build(reducer, operands)`, with a standard reducer working in float32 on
     16-bit floats. Any other reducer chooses the types of its state itself."""
     dtype = operands[0].dtype
+    if dtype.kind == "c":
+        return (_accumulated_complex(build, reducer, operands[0]),)
     if not isinstance(reducer, Fold | ArgExtreme | Welford | LogSumExp):
         return build(reducer, tuple(operands)).outputs
     node = build(reducer, tuple(map(widen, operands)))
     return tuple(cast(v, dtype) if v.dtype is dtype.accumulator else v for v in node.outputs)
+
+
+def _accumulated_complex(
+    build: Callable[..., Reduce | Scan], reducer: Reducer, source: Value
+) -> Value:
+    if reducer == Fold(Op.ADD):
+        return on_parts(lambda part: build(reducer, (part,)).output(), source)
+    if reducer == Fold(Op.MUL):
+        return complex(*build(ComplexProduct(), (real(source), imag(source))).outputs)
+    raise UnsupportedError(
+        f"complex numbers can be summed and multiplied, but not reduced by {reducer}. Use their"
+        " magnitudes or their real parts."
+    )
 
 
 def reduce(
@@ -96,6 +113,11 @@ def moments(source: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
 
 def variance(source: Value, axes: Sequence[int], *, keepdims: bool = False, ddof: int = 0) -> Value:
     """The variance of floats: in two cheap passes, or in one if a row would leave the cache."""
+    if source.dtype.kind == "c":
+        parts = real(source), imag(source)
+        return elementwise(
+            Op.ADD, *(variance(p, axes, keepdims=keepdims, ddof=ddof) for p in parts)
+        )
     dtype, source = source.dtype, widen(source)
     axes = normalise_axes(axes, len(source.shape))
     length = product(source.shape[axis] for axis in axes)

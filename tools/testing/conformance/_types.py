@@ -13,7 +13,7 @@ from treadle.testing.conformance._target import Target, normal
 
 F16, BF16 = DType.FLOAT16.numpy, DType.BFLOAT16.numpy
 _finfo: Any = ml_dtypes.finfo
-EVERY = [dtype.numpy for dtype in DType]
+EVERY = [dtype.numpy for dtype in DType if dtype.kind != "c"]
 halves = pytest.mark.parametrize("half", [F16, BF16], ids=str)
 
 

@@ -1,0 +1,1 @@
+"""Arithmetic on complex numbers, written out in real ops."""
