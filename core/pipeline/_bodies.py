@@ -18,7 +18,8 @@ def run_on_all_bodies(item: GraphPass, graph: Graph, context: Context, read: _Re
     after = item.run(graph, attrs.evolve(context, read=functools.partial(read, graph)))
     if not isinstance(after, Graph) or _interface(after) != _interface(graph):
         raise IRError("it must return a graph with the same input and output types")
-    if not any(isinstance(node, Control) and node.bodies for node in after.nodes):
+    has_bodies = any(isinstance(node, Control) and node.bodies for node in after.nodes)
+    if item.enters_bodies or not has_bodies:
         return after
 
     def enter(node: Node) -> Sequence[Value] | None:

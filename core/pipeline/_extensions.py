@@ -135,6 +135,8 @@ class GraphPass(_Ordered):
 
     approximate: ClassVar[bool] = False
     """Whether it may change values by more than rounding."""
+    enters_bodies: ClassVar[bool] = False
+    """Whether `run` deals with the bodies of regions itself. It then gets only the whole graph."""
 
     def rewrite(self, node: Node) -> Value | Sequence[Value] | None:
         """What should stand for the node's outputs, or None to keep them."""

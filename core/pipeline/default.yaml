@@ -1,6 +1,7 @@
 # Names carry their distribution, so that no installed plugin can change this pipeline.
 version: 1
 passes:
+  - treadle/simplify-regions
   - treadle/decompose
   - treadle/fold-scales
   - treadle/channels-last

@@ -91,7 +91,8 @@ def test_a_step_that_default_removes_can_still_be_named(document):
 
 def test_a_removed_pass_keeps_its_place_for_an_insertion():
     pipeline = load_pipeline({"insert": [{"pass": "simplify", "after": "fold-scales"}]})
-    assert names(pipeline)[:3] == ["decompose", "simplify", "channels-last"]
+    place = names(pipeline).index("channels-last")
+    assert names(pipeline)[place - 2 : place] == ["decompose", "simplify"]
 
 
 def test_a_removed_scheduler_comes_back_where_a_pipeline_lists_it():
