@@ -85,6 +85,7 @@ from treadle.ir._indices._index import variables as variables
 from treadle.ir._indices._interception import framed as _framed
 from treadle.ir._indices._interception import intercept_comparisons as intercept_comparisons
 from treadle.ir._indices._overflow import kernel_bound as kernel_bound
+from treadle.ir._indices._places import located as located
 from treadle.ir._indices._run_time import Requirement as Requirement
 from treadle.ir._indices._run_time import is_run_time as is_run_time
 from treadle.ir._indices._sizes import example_shape as example_shape

@@ -1,7 +1,7 @@
 """Why a call fails, and how a kernel says so through the error word.
 
 The word is zero while all is well. An index that is out of range sets it to the length of its axis
-plus one, and a failed check to the negative `code` of its `Failure`.
+plus one. A failed check, or an index that has a `Failure`, sets it to that one's negative `code`.
 """
 
 import functools
@@ -82,6 +82,14 @@ def check_error(failure: Failure) -> CheckError:
 
 def index_error(extent: int) -> InputError:
     return InputError(f"an index is out of range for an axis of length {extent}")
+
+
+def index_failure(place: str, extent: object) -> Failure | None:
+    """How an index fails at a place in the user's program. Without one, the word has the length."""
+    if not place:
+        return None
+    axis = f"an axis of length {extent}" if isinstance(extent, int) else "an axis"
+    return Failure(f"{place}an index is out of range for {axis}", "IndexError")
 
 
 def reported_error(word: int, failures: Iterable[Failure]) -> InputError:

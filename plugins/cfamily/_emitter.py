@@ -239,7 +239,10 @@ class _Emitter:
         place = values.bind(f"({unsigned}){raw.text}{wrap}", DType.UINT64).text
         valid = values.bind(f"{place} < ({unsigned}){extent}", DType.BOOL).text
         wanted = f" && {self.indices.condition(check.mask)}" if check.mask else ""
-        self.fail_if(f"!{valid}{wanted}", f"{extent} + 1")
+        code = f"{extent} + 1"
+        if check.failure:
+            code = values.literal(check.failure.code, DType.INT64).text
+        self.fail_if(f"!{valid}{wanted}", code)
         self.define(check.var, "i", f"{valid} ? ({self.indices.type}){place} : 0")
 
     def expr(self, expr: Expr) -> Named:

@@ -105,7 +105,7 @@ def _moved(node: Node, axis: int) -> tuple[Sequence[Value], int | None] | None:
         case ops.Convolution() if _is_channels_first(node):
             return attrs.evolve(node, source=_to_end(node.source, 1), channels_last=True).outputs, 1
         case Gather(table, positions, along) if along != axis:
-            gathered = Gather(_to_end(table, axis), positions, shifted(along))
+            gathered = Gather(_to_end(table, axis), positions, shifted(along), place=node.place)
             return gathered.outputs, axis + len(positions.shape) - 1 if along < axis else axis
         case Check():
             return node.with_inputs([_to_end(value, axis) for value in node.inputs]).outputs, axis

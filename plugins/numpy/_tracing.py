@@ -14,7 +14,7 @@ import attrs
 import numpy as np
 
 from treadle import TreadleError, UnsupportedError
-from treadle.ir import Array, DType, Graph, Input, Shape, Size, TensorType, Value
+from treadle.ir import Array, DType, Graph, Input, Shape, Size, TensorType, Value, located
 from treadle.pipeline import converters
 from treadle.plugins.numpy._arguments import ARRAY, FLOAT, OPAQUE, Argument, Arguments
 from treadle.plugins.numpy._capture._blame import explaining_errors
@@ -22,6 +22,7 @@ from treadle.plugins.numpy._capture._wrapping import Capture, History
 from treadle.plugins.numpy._dispatch._float_errors import NOT_FINITE
 from treadle.plugins.numpy._dispatch._numpy_errors import add_checks
 from treadle.plugins.numpy._dispatch._numpy_trace import NumPyTrace
+from treadle.plugins.numpy._introspection._frames import current_place
 from treadle.plugins.numpy._introspection._immutable import is_immutable, is_plain
 from treadle.plugins.numpy._introspection._origins import Origin, is_record
 from treadle.plugins.numpy._nesting import (
@@ -158,7 +159,7 @@ def trace_function(
             for array, shape, owner in zip(arguments.arrays, shapes, arguments.owners, strict=True)
         ]
         try:
-            with explaining_errors(package):
+            with explaining_errors(package), located(current_place):
                 returned: list[Any] = []
                 try:
                     result = _run(function, signature, arguments, inputs, capture)

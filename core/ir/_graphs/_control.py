@@ -24,7 +24,7 @@ Types = tuple[TensorType, ...]
 FLAG = TensorType(DType.BOOL, ())
 COUNT = TensorType(DType.INT64, ())
 NEGATIVE_SIZE = Failure("a size that the data decides is negative")
-"""How a `BindSize` fails."""
+"""How a `BindSize` fails if it has no place."""
 
 
 @attrs.frozen
@@ -62,9 +62,16 @@ class BindSize(Control):
     """Give `size` the value of an int64 scalar. The result is empty, of shape `(size, 0)`."""
 
     name: ClassVar[str] = "bind-size"
+    _is_located: ClassVar[bool] = True
 
     count: Value
     size: Size
+    place: str = attrs.field(default="", kw_only=True)
+    """The start of its error's message. `located` fills it in."""
+
+    @property
+    def failure(self) -> Failure:
+        return attrs.evolve(NEGATIVE_SIZE, message=self.place + NEGATIVE_SIZE.message)
 
     def infer(self) -> Types:
         if self.count.type != COUNT:
@@ -81,7 +88,7 @@ class BindSize(Control):
 
     def evaluate(self, operands: Sequence[Array], sizes: Mapping[Size, int]) -> Sequence[Array]:
         if (count := int(operands[0])) < 0:
-            raise check_error(NEGATIVE_SIZE)
+            raise check_error(self.failure)
         return [np.empty((count, 0), np.bool_)]
 
 

@@ -13,6 +13,7 @@ from treadle._errors import IRError, UnsupportedError
 from treadle.ir._fields import UNHASHED, hashed_fields
 from treadle.ir._indices._addressing import Shape
 from treadle.ir._indices._index import Size, next_serial
+from treadle.ir._indices._places import place_for
 from treadle.ir._types import Array, DType, TensorType
 
 MAX_NODES = 1_000_000
@@ -52,6 +53,8 @@ class Node:
     # Whether its results on constants alone may become part of a compiled program.
     _is_foldable: ClassVar[bool] = True
     _is_control: ClassVar[bool] = False
+    # Whether it has a field `place`, which only its error shows. Nodes merge whatever that says.
+    _is_located: ClassVar[bool] = False
 
     types: tuple[TensorType, ...] = attrs.field(init=False, repr=False, metadata=UNHASHED)
     inputs: tuple[Value, ...] = attrs.field(init=False, repr=False, metadata=UNHASHED)
@@ -74,6 +77,9 @@ class Node:
         if isinstance(types := self.infer(), TensorType):
             raise IRError(f"{type(self).__name__}.infer must return a tuple, as in (result_type,)")
         object.__setattr__(self, "types", types)
+        if self._is_located and not getattr(self, "place", ""):
+            typed = (*types, *(value.type for value in inputs))
+            object.__setattr__(self, "place", place_for(e for one in typed for e in one.shape))
 
     def infer(self) -> tuple[TensorType, ...]:
         """The types of the outputs. Raises `IRError` if the operands do not fit."""
@@ -103,6 +109,8 @@ class Node:
     def attributes(self) -> dict[str, Any]:
         """The fields that are neither operands nor labels."""
         fields = {name: getattr(self, name) for name in _field_names(type(self))}
+        if self._is_located:
+            del fields["place"]
         return {name: field for name, field in fields.items() if not _operands(field)}
 
     def with_inputs(self, inputs: Sequence[Value]) -> Self:

@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 
 from treadle._errors import IRError
-from treadle.ir._failure import index_error
+from treadle.ir._failure import Failure, check_error, index_error, index_failure
 from treadle.ir._fields import UNHASHED
 from treadle.ir._graphs._graph import Graph, Node, Value
 from treadle.ir._graphs._reducer import Reducer, State
@@ -243,10 +243,18 @@ class Gather(Node):
     """`numpy.take(table, indices, axis)`. An index out of range fails the call."""
 
     name: ClassVar[str] = "gather"
+    _is_located: ClassVar[bool] = True
 
     table: Value
     indices: Value
     axis: int
+    place: str = attrs.field(default="", kw_only=True)
+    """The start of its error's message. `located` fills it in."""
+
+    @property
+    def failure(self) -> Failure | None:
+        """What a kernel's `CheckIndex` needs in order to name the place."""
+        return index_failure(self.place, self.table.shape[self.axis])
 
     def infer(self) -> Types:
         shape = self.table.shape
@@ -260,13 +268,13 @@ class Gather(Node):
 
     def evaluate(self, operands: Sequence[Array], sizes: Sizes) -> Sequence[Array]:
         table, indices = operands
-        require_in_range(indices, table.shape[self.axis])
+        require_in_range(indices, table.shape[self.axis], self.failure)
         return [np.asarray(np.take(table, indices.astype(np.int64), self.axis))]
 
 
-def require_in_range(indices: Array, extent: int) -> None:
+def require_in_range(indices: Array, extent: int, failure: Failure | None) -> None:
     if indices.size and not -extent <= int(indices.min()) <= int(indices.max()) < extent:
-        raise index_error(extent)
+        raise check_error(failure) if failure else index_error(extent)
 
 
 def refuse_empty_axis(extent: Index, count: Index) -> None:

@@ -7,6 +7,7 @@ import attrs
 import numpy as np
 
 from treadle._errors import IRError
+from treadle.ir._failure import Failure, index_failure
 from treadle.ir._graphs._graph import Value
 from treadle.ir._graphs._primitives import Opaque, refuse_empty_axis, require_in_range
 from treadle.ir._indices._index import Size
@@ -24,12 +25,20 @@ class Scatter(Opaque):
     """
 
     name: ClassVar[str] = "scatter"
+    _is_located: ClassVar[bool] = True
 
     base: Value
     indices: Value
     updates: Value
     axis: int
     op: Op | None = None
+    place: str = attrs.field(default="", kw_only=True)
+    """The start of its error's message. `located` fills it in."""
+
+    @property
+    def failure(self) -> Failure | None:
+        """What a kernel's `CheckIndex` needs in order to name the place."""
+        return index_failure(self.place, self.base.shape[self.axis])
 
     def infer(self) -> tuple[TensorType, ...]:
         base, indices, updates, axis = self.base, self.indices, self.updates, self.axis
@@ -54,7 +63,7 @@ class Scatter(Opaque):
         result = np.array(base)
         if not updates.size:
             return [result]
-        require_in_range(indices, base.shape[self.axis])
+        require_in_range(indices, base.shape[self.axis], self.failure)
         target, indices, updates = (np.moveaxis(a, self.axis, 0) for a in (result, *operands[1:]))
         others = np.indices(indices.shape[1:], sparse=True)
         for places, update in zip(indices.astype(np.int64), updates, strict=True):

@@ -18,6 +18,7 @@ from treadle.ir._indices._index import (
     subexpressions,
     variables,
 )
+from treadle.ir._indices._places import place_for
 from treadle.ir._indices._run_time import (
     Requirement,
     is_in_region,
@@ -135,7 +136,9 @@ def require(mask: Mask, message: str, *, error: type[Exception] = ValueError) ->
             if is_less(index, 0):
                 raise check_error(failure)
         elif not holds(index):
-            record(Requirement(index, failure))
+            place = place_for([index])
+            placed = attrs.evolve(failure, message=place + message.removeprefix(place))
+            record(Requirement(index, placed))
 
 
 def expect_equal(left: Index, right: Index, message: str) -> bool:

@@ -98,10 +98,12 @@ class KernelBuilder:
         """Add to an element in one step."""
         self.emit(AtomicAdd(access, as_expr(value, access.buffer.dtype)))
 
-    def index(self, value: Expr, extent: Index, mask: Mask = ()) -> Index:
+    def index(
+        self, value: Expr, extent: Index, mask: Mask = (), failure: Failure | None = None
+    ) -> Index:
         """An integer from the data as an index. If it is out of range, the call fails."""
         var = Var(extent)
-        self.emit(CheckIndex(var, value, mask))
+        self.emit(CheckIndex(var, value, mask, failure))
         return var + 0
 
     def check(

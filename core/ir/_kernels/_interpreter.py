@@ -145,7 +145,7 @@ class _Launch:
                     raw, extent = self.expr(value, active), evaluate_index(var.extent, self.known)
                     valid = (raw >= -extent) & (raw < extent)
                     if (active & ~valid & evaluate_mask(mask, self.known)).any():
-                        self.fail(extent + 1)
+                        self.fail(statement.failure.code if statement.failure else extent + 1)
                     self.known[var] = np.where(valid, raw.astype(np.int64) % max(extent, 1), 0)
                 case Assert(value, failure):
                     if (active & ~self.expr(value, active)).any():

@@ -58,12 +58,14 @@ class CheckIndex:
     """Bind `var` to an integer from the data, for the rest of the block.
 
     A negative value counts from the end of `var.extent`. One that is still out of range binds
-    zero and, if `mask` holds, makes the call fail once its kernels have finished.
+    zero and, if `mask` holds, makes the call fail once its kernels have finished. The error is
+    `failure` if there is one, and otherwise gives the extent.
     """
 
     var: Var = attrs.field(metadata=DECLARED)
     value: Expr
     mask: Mask = attrs.field(default=(), converter=plain_mask)
+    failure: Failure | None = None
 
 
 @attrs.frozen(eq=False)

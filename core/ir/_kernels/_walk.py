@@ -110,8 +110,8 @@ def takes_error_word(kernel: Kernel) -> bool:
 
 
 def failures_of(kernel: Kernel) -> tuple[Failure, ...]:
-    asserts = (s for s in statements(kernel.body) if isinstance(s, Assert | BindIndex))
-    return tuple(dict.fromkeys(statement.failure for statement in asserts))
+    asserts = (s for s in statements(kernel.body) if isinstance(s, Assert | BindIndex | CheckIndex))
+    return tuple(dict.fromkeys(statement.failure for statement in asserts if statement.failure))
 
 
 def map_expr(expr: Expr, function: Callable[[Expr], Expr]) -> Expr:

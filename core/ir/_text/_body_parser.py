@@ -80,8 +80,9 @@ class BodyParser(KernelParser):
         match token.text:
             case "bind":
                 size, _, count = self._bound_size(), self.expect("to"), self._value()
+                place = self.string() if self.accept("at") else ""
                 with self.blaming(token):
-                    return BindSize(count, size)
+                    return BindSize(count, size, place=place)
             case "cond":
                 return self._cond(token)
             case "loop":

@@ -153,7 +153,10 @@ class KernelParser(IndexParser):
                 return Prefetch(self._access())
             case "check":
                 var, _ = self.binding(), self.expect("=")
-                return CheckIndex(var, self.expr(), self._where())
+                value, mask = self.expr(), self._where()
+                return CheckIndex(
+                    var, value, mask, self._failure() if self.accept("else") else None
+                )
             case "assert":
                 value, _ = self.expr(DType.BOOL), self.expect("else")
                 return Assert(value, self._failure())

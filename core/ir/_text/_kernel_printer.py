@@ -150,7 +150,8 @@ class KernelPrinter:
                 case Prefetch(access):
                     yield f"prefetch {self.access(access)}"
                 case CheckIndex(var, value, mask):
-                    yield f"check {self.bind(var, 'i')} = {self.expr(value)}{self.where(mask)}"
+                    text = f"check {self.bind(var, 'i')} = {self.expr(value)}{self.where(mask)}"
+                    yield f"{text} else {_raised(statement.failure)}" if statement.failure else text
                 case Assert(value, failure):
                     yield f"assert {self.expr(value, DType.BOOL)} else {_raised(failure)}"
                 case BindIndex(var, value, failure):

@@ -111,7 +111,8 @@ class _Printer(KernelPrinter):
             return None
         self._run_time.update([*node.binds, node.counter] if isinstance(node, Loop) else node.binds)
         if isinstance(node, BindSize):
-            return f"bind {self.index(node.size)} to {self._values[node.count]}"
+            place = f" at {quote(node.place)}" if node.place else ""
+            return f"bind {self.index(node.size)} to {self._values[node.count]}{place}"
         kinds = [[_plain_input(value) for value in body.inputs] for body in node.bodies]
         if None in kinds[0] or kinds[0] != kinds[-1]:
             return None

@@ -33,7 +33,7 @@ from treadle.ir import (
     fixed_values,
     sizes_in,
 )
-from treadle.ir._graphs._control import FLAG, NEGATIVE_SIZE, differing_extents
+from treadle.ir._graphs._control import FLAG, differing_extents
 from treadle.ir._graphs._host_call import holds_host_call
 from treadle.pipeline._extensions import Context
 from treadle.pipeline._planning._builder import Invariants, PlanBuilder, nbytes_of
@@ -147,7 +147,7 @@ class Lowering:
         match node:
             case BindSize():
                 count = self.builder.on_host(operands[0], node.count.type)
-                self.builder.emit(ReadSize(node.size, count, NEGATIVE_SIZE))
+                self.builder.emit(ReadSize(node.size, count, node.failure))
                 self._release(operands)
                 return [self.builder.allocate(0)]
             case Stage():

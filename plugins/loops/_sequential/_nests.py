@@ -191,7 +191,7 @@ class Nests:
             vectors = _Vectors()
         extent = code.index(node.base.shape[node.axis])
         with self._loops(shape, range(rank), vectors, at):
-            place = builder.index(self._get([node.indices], at[:rank])[0], extent)
+            place = builder.index(self._get([node.indices], at[:rank])[0], extent, (), node.failure)
             # A bad index binds zero, which an empty base does not have either.
             with (
                 builder.when(at_least(extent, 1)),

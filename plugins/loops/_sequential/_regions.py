@@ -10,7 +10,6 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from treadle.ir import (
-    NEGATIVE_SIZE,
     Assign,
     BindSize,
     Buffer,
@@ -296,7 +295,7 @@ class Body:
             case BindSize():
                 (count,) = homes
                 assert isinstance(count, Expr)
-                code.stop_unless(count >= 0, NEGATIVE_SIZE)
+                code.stop_unless(count >= 0, node.failure)
                 code.numbers[node.size] = count, UNBOUNDED
                 return [Literal(False, DType.BOOL)]
             case Stage():
