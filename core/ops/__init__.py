@@ -51,7 +51,9 @@ from treadle.ops._elementwise import integer_power as integer_power
 from treadle.ops._elementwise import size_value as size_value
 from treadle.ops._elementwise import triangle as triangle
 from treadle.ops._elementwise import widen as widen
-from treadle.ops._fourier import dft as dft
+from treadle.ops._fourier._short import Fourier as Fourier
+from treadle.ops._fourier._transforms import dft as dft
+from treadle.ops._fourier._transforms import fft as fft
 from treadle.ops._images._convolution import Convolution as Convolution
 from treadle.ops._images._convolution import convolve as convolve
 from treadle.ops._images._convolution import convolve_transposed as convolve_transposed

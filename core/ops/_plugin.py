@@ -3,6 +3,7 @@
 from treadle.ir import Node
 from treadle.ops._attention import Attention
 from treadle.ops._composites import Concat, MatMul, Softmax, Standardise
+from treadle.ops._fourier._short import Fourier
 from treadle.ops._images._convolution import Convolution
 from treadle.pipeline import hook
 
@@ -11,4 +12,4 @@ TREADLE_API = 1
 
 @hook
 def treadle_ops() -> list[type[Node]]:
-    return [Attention, Concat, Convolution, MatMul, Softmax, Standardise]
+    return [Attention, Concat, Convolution, Fourier, MatMul, Softmax, Standardise]

@@ -27,6 +27,7 @@ schedulers:
   - treadle/convolution
   - treadle/window
   - treadle/attention
+  - treadle/fourier
   - treadle/elementwise
   - treadle/row-norm
   - treadle/reduction

@@ -3,6 +3,7 @@
 from treadle.pipeline import Converter, hook
 from treadle.plugins.numpy._functions import (
     _calculus,
+    _fourier,
     _joins,
     _order,
     _pointwise,
@@ -27,6 +28,7 @@ SECTIONS = {
     "Sorting": _order.CONVERTERS,
     "Products": _products.CONVERTERS,
     "Differences and interpolation": _calculus.CONVERTERS,
+    "Fourier transforms": _fourier.CONVERTERS,
     "Shapes": _shapes.CONVERTERS | _rearranging.CONVERTERS,
     "Joining, splitting and padding": _joins.CONVERTERS,
     "`scipy.special`": _special.CONVERTERS,

@@ -4,10 +4,15 @@
 import numpy as np
 
 from differential.program import Step
+from treadle.plugins.numpy import SECTIONS
 
 LEFT_OUT = dict.fromkeys(
     "erf erfc expit log_expit logit ndtr xlog1py xlogy".split(),
     "SciPy is no dependency, so nothing here can call it or say what it gives",
+)
+LEFT_OUT |= dict.fromkeys(
+    SECTIONS["Fourier transforms"],
+    "their rounding is relative to a whole axis, so tests/jit/test_fourier.py compares them",
 )
 
 

@@ -48,7 +48,7 @@ def test_a_function_matches_numpy(text, dynamic):
 
 def test_every_function_is_called_by_some_test():
     text = " ".join(CALLS)
-    tested_apart = ("Ufuncs", "`scipy.special`", "Creating arrays")
+    tested_apart = ("Ufuncs", "Fourier transforms", "`scipy.special`", "Creating arrays")
     names = [n for title, part in SECTIONS.items() if title not in tested_apart for n in part]
     names = [name for name in names if not name.endswith((".reduce", ".accumulate", "_like"))]
     assert {name for name in names if f"np.{name}" not in text} <= {"shape", "ndim"}

@@ -29,7 +29,7 @@ from treadle.plugins.numpy._capture._identity import (
 from treadle.plugins.numpy._capture._proxies import call_super
 from treadle.plugins.numpy._dispatch._calls import call_function, has_converter
 from treadle.plugins.numpy._functions._creation import CREATORS, convert_scalar
-from treadle.plugins.numpy._functions._scipy import formula_for
+from treadle.plugins.numpy._functions._scipy import formula_for, numpy_transform_for, without_hints
 from treadle.plugins.numpy._functions._subscripts import BUILDERS, Builder
 from treadle.plugins.numpy._introspection._frames import is_stdlib
 from treadle.plugins.numpy._introspection._origins import (
@@ -89,6 +89,8 @@ def for_value(capture: Capture, value: Any, origin: Origin) -> Any:
         return Builder(trace, value)
     if origin in (Origin.NUMPY, Origin.PURE):
         return value
+    if numpy_transform_for(value):
+        return for_library(capture, value, value)
     capture.pass_through(value)
     if value is globals:
         return functools.partial(_globals, capture)
@@ -227,6 +229,9 @@ def for_library(capture: Capture, real: Any, followed: Callable[..., Any]) -> An
         return leaf if isinstance(leaf, Tracer) else capture.pass_through(capture.export(leaf))
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        if transform := numpy_transform_for(real):
+            args, kwargs = without_hints(*args, **kwargs)
+            return _call_numpy(capture.trace, transform, *args, **kwargs)
         if not all(leaf._is_known() for leaf in tracers_in((args, kwargs))):
             if (formula := formula_for(real)) and _accepts(formula, args, kwargs):
                 return formula(*args, **kwargs)

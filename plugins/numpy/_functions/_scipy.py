@@ -1,12 +1,15 @@
-"""SciPy's Python functions that have a formula here. They go by name, so SciPy is never imported.
+"""SciPy's functions that have a formula here. They go by name, so SciPy is never imported.
 
 Their own source asks which array library it has, and could be followed only in every call.
 """
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
+_FOURIER_MODULES = ("scipy.fft._basic", "scipy.fft._helper")
 
 
 def _softmax(x: Any, axis: Any = None) -> Any:
@@ -44,3 +47,17 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
 def formula_for(function: Any) -> Callable[..., Any] | None:
     is_special = str(getattr(function, "__module__", "")).startswith("scipy.special.")
     return _FORMULAS.get(function.__name__) if is_special else None
+
+
+def numpy_transform_for(function: Any) -> Callable[..., Any] | None:
+    """The function of `numpy.fft` that has the name and the meaning of this one of `scipy.fft`."""
+    is_function = inspect.isfunction(function) or type(function).__module__ == "uarray"
+    is_scipys = is_function and getattr(function, "__module__", None) in _FOURIER_MODULES
+    return getattr(np.fft, function.__name__, None) if is_scipys else None
+
+
+def without_hints(
+    *args: Any, overwrite_x: bool = False, workers: Any = None, **kwargs: Any
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments of a function of `scipy.fft`, as NumPy's takes them."""
+    return (kwargs.pop("x"),) if "x" in kwargs else args[:4], kwargs

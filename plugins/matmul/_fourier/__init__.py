@@ -1,0 +1,1 @@
+"""The `fourier` scheduler, for many short Fourier transforms side by side."""

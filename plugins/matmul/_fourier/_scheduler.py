@@ -1,0 +1,50 @@
+"""Accept one Fourier op with the elementwise ops before and after it."""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+import attrs
+
+from treadle.ir import DeviceClass, Gather, Graph, Map, Traits
+from treadle.ops import Fourier
+from treadle.pipeline import Candidate, Scheduler
+from treadle.plugins.matmul._fourier._cpu import cpu_kernel
+from treadle.plugins.matmul._fourier._gpu import gpu_kernels
+from treadle.plugins.matmul._fourier._passes import roots_kernel
+from treadle.plugins.matmul._fourier._problem import Problem
+from treadle.schedule import Group
+
+
+@attrs.frozen
+class FastFourier(Scheduler):
+    """Short transforms by passes of butterflies, with the ops on each point before and after."""
+
+    name: ClassVar[str] = "fourier"
+
+    def refusal(self, group: Group, traits: Traits) -> str | None:
+        if group.reductions or [type(node) for node in group.opaque] != [Fourier]:
+            return "it is not one Fourier transform with elementwise ops"
+        problem = _problem(group)
+        size = problem.node.real.type.size
+        for node in Graph(group.graph.inputs, problem.node.inputs).nodes:
+            if isinstance(node, Map | Gather) and node.types[0].size not in (1, size, 2 * size):
+                return "an operand is not computed once for each point"
+        if not all(map(problem.stores_pointwise, group.graph.outputs)):
+            return "an output is not made from one point of the transform"
+        return None
+
+    def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
+        problem = _problem(group)
+        if traits.device_class is DeviceClass.CPU:
+            kernels = [cpu_kernel(problem, traits)]
+        else:
+            kernels = gpu_kernels(problem, traits)
+        if any(problem.roots in kernel.parameters for kernel in kernels):
+            kernels.insert(0, roots_kernel(problem.roots, traits))
+        yield kernels
+
+
+def _problem(group: Group) -> Problem:
+    (node,) = group.opaque
+    assert isinstance(node, Fourier)
+    return Problem(group, node)
