@@ -36,6 +36,7 @@ np.allclose(x, x + 1e-9), np.allclose(i, 1), np.array_equal(x, v), np.array_equa
 np.isin(i, k), np.isin(k, [1, 3], invert=True), np.isin(x, e), np.astype(x, np.int16)
 np.nan_to_num(s), np.nan_to_num(h / 0), np.nan_to_num(s, nan=2, posinf=3, neginf=z), np.nan_to_num(i)
 np.real(x), np.imag(i), f.imag, x + np.iscomplexobj(x), f.astype(np.result_type(i, "f2", 2.0)), np.ldexp(h, i)
+np.angle(x), np.angle(i, deg=True), np.isreal(x), np.iscomplex(f), x + np.isrealobj(x)
 np.linalg.outer(v, k), np.linalg.cross(t, t[::-1], axis=1), np.linalg.trace(t, offset=1)
 np.polyval(v, f), np.polyval([1, -2, 3], i), np.polyval(v, 2.0), np.polyval([], x)
 np.sum(x, where=b), np.sum(i, 0, np.int16, initial=3), np.prod(f, -1, where=v > 0), np.sum(z, 0)

@@ -1,5 +1,6 @@
 """A stable sort that is one program for any length, and takes linear work."""
 
+from treadle._errors import UnsupportedError
 from treadle.ir import DType, Index, Op, Value
 from treadle.ops._arithmetic import add, bitwise_and, bitwise_or, equal, isnan, subtract, where
 from treadle.ops._control import loop
@@ -10,8 +11,16 @@ from treadle.ops._reducing._reductions import reduce, scan
 from treadle.ops._views import broadcast_to
 
 
+def refuse_complex(source: Value) -> None:
+    if source.dtype.kind == "c":
+        raise UnsupportedError(
+            "complex numbers cannot be sorted. Sort by their magnitudes or their real parts."
+        )
+
+
 def sort_keys(source: Value) -> Value:
     """Unsigned integers in the order of the elements. The two zeros are equal, and NaN is last."""
+    refuse_complex(source)
     source = widen(source)
     unsigned = DType(f"uint{8 * source.dtype.itemsize}")
     sign = 1 << (8 * unsigned.itemsize - 1)

@@ -18,7 +18,7 @@ from treadle.ir import (
 from treadle.ops._control import loop
 from treadle.ops._elementwise import arange, cast, constant, elementwise, size_value
 from treadle.ops._indexing import pad, put_along_axis, take_along_axis
-from treadle.ops._radix_sort import radix_order, sort_keys
+from treadle.ops._radix_sort import radix_order, refuse_complex, sort_keys
 from treadle.ops._reducing._reducers import Fold
 from treadle.ops._reducing._reductions import reduce
 from treadle.ops._views import (
@@ -47,6 +47,7 @@ def top_k(
     axis are ranked and their winners meet in the next round, which takes `O(length * count)`.
     If the length is symbolic and the count is not small, the axis is sorted instead.
     """
+    refuse_complex(source)
     axis = normalise_axis(axis, len(source.shape))
     length, problem = source.shape[axis], "cannot take more elements than an axis has"
     if not (expect_at_most(0, count, problem) and expect_at_most(count, length, problem)):
@@ -115,6 +116,7 @@ def sort(source: Value, axis: int = -1) -> tuple[Value, Value]:
     A long axis goes through a bitonic network, which takes `O(length * log(length)**2)`.
     One whose length is a run-time size gets a radix sort.
     """
+    refuse_complex(source)
     rank = len(source.shape)
     axis = normalise_axis(axis, rank)
     if is_run_time(source.shape[axis]):

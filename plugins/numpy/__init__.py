@@ -3,6 +3,7 @@
 from treadle.pipeline import Converter, hook
 from treadle.plugins.numpy._functions import (
     _calculus,
+    _complex,
     _fourier,
     _joins,
     _order,
@@ -23,6 +24,7 @@ TREADLE_API = 1
 SECTIONS = {
     "Ufuncs": _ufuncs.CONVERTERS,
     "Other elementwise functions": _pointwise.CONVERTERS,
+    "Parts of complex numbers": _complex.CONVERTERS,
     "Reductions and scans": _reductions.CONVERTERS,
     "Statistics": _statistics.CONVERTERS,
     "Sorting": _order.CONVERTERS,

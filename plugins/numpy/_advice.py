@@ -31,8 +31,12 @@ FLOAT_ARGUMENT = (
     " in static=[...] to compile for each value."
 )
 COMPLEX = (
-    "Python's ** made a complex number of a negative float, and complex numbers cannot be compiled."
-    " Use np.power, which gives NaN there."
+    "Python's ** made a complex number of a negative float, where the program holds a float. Write"
+    " complex(x) ** y, or use np.power, which gives NaN there."
+)
+NOT_REAL = (
+    "complex numbers cannot be compiled here, where real ones are needed. Take .real, .imag or"
+    " abs of them, or compute this part outside the function."
 )
 NUMPY_ONLY = (
     "Inside jit every array is a traced NumPy array, which another library's functions and methods"

@@ -19,7 +19,7 @@ from treadle.plugins.numpy._tracer._foreign import has_own_rules, is_series
 from treadle.runtime import AdaptedArrays
 
 Argument: TypeAlias = Array | DeviceArray
-ARRAY, FLOAT, OPAQUE = "array", "float", "opaque"
+ARRAY, FLOAT, COMPLEX, OPAQUE = "array", "float", "complex", "opaque"
 
 
 @attrs.frozen
@@ -76,8 +76,8 @@ def sort_arguments(
                 found.arrays.append(leaf.to_numpy())
                 found.owners.append(name)
                 found.kinds.append((ARRAY, leaf.dtype, 1, type(leaf)))
-            elif type(leaf) is float and name not in static:
-                found.kinds.append(FLOAT)
+            elif type(leaf) in (float, complex) and name not in static:
+                found.kinds.append(FLOAT if type(leaf) is float else COMPLEX)
             elif is_immutable(leaf):
                 found.kinds.append((type(leaf), repr(leaf)))  # equality would confuse 0.0 and -0.0
             elif isinstance(leaf, DeviceArray) or AdaptedArrays.is_foreign(type(leaf)):

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from treadle.plugins.numpy._arguments import ARRAY, FLOAT, OPAQUE, Arguments
+from treadle.plugins.numpy._arguments import ARRAY, COMPLEX, FLOAT, OPAQUE, Arguments
 from treadle.plugins.numpy._call import Runnable, run_traced
 from treadle.plugins.numpy._introspection._immutable import key_spellings
 from treadle.plugins.numpy._nesting import MAPPINGS, is_sequence, leaves_of, map_leaves
@@ -47,7 +47,7 @@ def is_described(arguments: Arguments) -> bool:
     return all(
         type(leaf) is np.ndarray
         or type(leaf) in _BY_VALUE
-        or kind in (FLOAT, OPAQUE)
+        or kind in (FLOAT, COMPLEX, OPAQUE)
         or (isinstance(leaf, np.generic) and _is_array(kind))
         for leaf, kind in zip(arguments.leaves, arguments.kinds, strict=True)
     )

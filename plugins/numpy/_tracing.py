@@ -16,7 +16,7 @@ import numpy as np
 from treadle import TreadleError, UnsupportedError
 from treadle.ir import Array, DType, Graph, Input, Shape, Size, TensorType, Value, located
 from treadle.pipeline import converters
-from treadle.plugins.numpy._arguments import ARRAY, FLOAT, OPAQUE, Argument, Arguments
+from treadle.plugins.numpy._arguments import ARRAY, COMPLEX, FLOAT, OPAQUE, Argument, Arguments
 from treadle.plugins.numpy._capture._blame import explaining_errors
 from treadle.plugins.numpy._capture._wrapping import Capture, History
 from treadle.plugins.numpy._dispatch._float_errors import NOT_FINITE
@@ -39,7 +39,12 @@ from treadle.plugins.numpy._tracer._base import Known, Trace, Tracer
 from treadle.plugins.numpy._tracer._error_settings import guard_error_settings
 from treadle.plugins.numpy._tracer._foreign import is_proxy, is_series, is_subclass_array
 from treadle.plugins.numpy._tracer._guard import Check, Guard
-from treadle.plugins.numpy._tracer._numbers import RuntimeFloat, SymbolicInt, on_host
+from treadle.plugins.numpy._tracer._numbers import (
+    RuntimeComplex,
+    RuntimeFloat,
+    SymbolicInt,
+    on_host,
+)
 from treadle.plugins.numpy._tracer._runtime_checks import Restart
 from treadle.plugins.numpy._tracer._series import TracedSeries
 from treadle.runtime import ShapePattern, trace_shapes
@@ -235,8 +240,9 @@ def _run(
         source, given = f"leaves[{position}]", leaf
         if kind == OPAQUE:
             return capture.wrap(leaf, capture.guard.read(source, position))
-        if kind == FLOAT and not trace._is_exact:
-            given = RuntimeFloat(trace, operator.itemgetter(position))
+        if kind in (FLOAT, COMPLEX) and not trace._is_exact:
+            number = RuntimeFloat if kind == FLOAT else RuntimeComplex
+            given = number(trace, operator.itemgetter(position))
         elif isinstance(kind, tuple) and kind[0] == ARRAY:
             given = TracedArray(trace, trace._input(*next(arrays)), isinstance(leaf, np.generic))
             if is_series(leaf):

@@ -208,7 +208,7 @@ def test_in_place_operators_work_on_locals():
         (lambda x: np.unique(x), UnsupportedError, "'unique' cannot be compiled"),
         (lambda x: np.exp(x, subok=False), UnsupportedError, "'subok'"),
         (lambda x: x[x > 0], UnsupportedError, "boolean index"),
-        (lambda x: x.astype(np.complex64), UnsupportedError, "complex64"),
+        (lambda x: x.astype("m8[s]"), UnsupportedError, "timedelta64"),
         (lambda x: x @ x, InputError, r"cannot multiply matrices \(3, 4\) and \(3, 4\)"),
         (lambda x: x.reshape(5, -1), InputError, "cannot reshape"),
         (lambda x: x.sum(2), InputError, "axis 2 is out of range"),

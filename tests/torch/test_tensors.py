@@ -93,7 +93,7 @@ def test_what_has_no_plain_memory_is_refused():
         fake = torch.ones(3)
     cases = [
         (x.to("meta"), UnsupportedError, "on meta, where no backend runs"),
-        (x.to(torch.complex64), UnsupportedError, "dtype torch.complex64"),
+        (x.to(torch.float8_e5m2), UnsupportedError, "dtype torch.float8_e5m2"),
         (x.to_sparse(), InputError, "cannot share its memory"),
         (torch._neg_view(x), UnsupportedError, "resolve_neg"),
         (fake, UnsupportedError, "is a FakeTensor"),

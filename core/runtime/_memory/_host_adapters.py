@@ -42,6 +42,8 @@ class Tensors(Adapter):
             raise UnsupportedError(f"is a {type(array).__name__}; pass a plain tensor")
         if array.is_neg():
             raise UnsupportedError("is negated lazily; call .resolve_neg()")
+        if array.is_conj():
+            raise UnsupportedError("is conjugated lazily; call .resolve_conj()")
         address, shape, dtype = array.data_ptr(), array.shape, element.numpy
         if not array.is_cpu:
             return None

@@ -23,7 +23,8 @@ from treadle.plugins.numpy._introspection._frames import (
 from treadle.plugins.numpy._tracer._base import Tracer
 
 _TRACERS = re.compile(
-    r"\b(TracedArray|TracedSeries|PythonNumber|RuntimeFloat|RuntimeBool|SymbolicInt|Selection)\b"
+    r"\b(TracedArray|TracedSeries|PythonNumber|RuntimeFloat|RuntimeBool|RuntimeComplex"
+    r"|SymbolicInt|Selection)\b"
 )
 # Python says the same of a real number or array, and code that tries a protocol relies on that.
 _ALSO_OF_REAL_VALUES = re.compile(

@@ -42,6 +42,7 @@ from treadle.plugins.numpy._nesting import leaves_of, map_leaves
 from treadle.plugins.numpy._tracer._array import TracedArray, lift
 from treadle.plugins.numpy._tracer._array_items import to_python
 from treadle.plugins.numpy._tracer._base import Trace, Tracer, holds_tracer, tracers_in
+from treadle.plugins.numpy._tracer._complex_numbers import CMATH, call_cmath, make_complex
 from treadle.plugins.numpy._tracer._converter_calls import call_bound
 from treadle.plugins.numpy._tracer._deferred import Deferred
 from treadle.plugins.numpy._tracer._eager_calls import call_eagerly
@@ -79,6 +80,8 @@ def for_value(capture: Capture, value: Any, origin: Origin) -> Any:
         for real, substitute in _BUILTINS:
             if value is real:
                 return _Substitute(real, substitute)
+        if any(value is function for function in CMATH):
+            return _while_tracing(capture, value, functools.partial(call_cmath, trace, value))
         if value is operator.is_:
             return _Substitute(value, capture.identities.same)
         if value is operator.is_not:
@@ -317,6 +320,8 @@ def for_call(capture: Capture, kind: Any) -> Any:
         return functools.partial(_call_ufunc, capture.trace, kind)
     if issubclass(kind, np.number | np.bool_):
         return functools.partial(convert_scalar, capture.trace, kind)
+    if kind is complex:
+        return functools.partial(make_complex, capture.trace)
     if kind in (int, float):
         return functools.partial(_convert, capture.trace, kind)
     return functools.partial(call_super, capture) if kind is builtins.super else kind

@@ -40,10 +40,11 @@ from treadle.plugins.numpy._tracer._array import TracedArray, is_supported
 from treadle.plugins.numpy._tracer._base import Trace
 from treadle.plugins.numpy._tracer._guard import MISSING, Guard, Source
 from treadle.plugins.numpy._tracer._memory import Memory
-from treadle.plugins.numpy._tracer._numbers import RuntimeFloat
+from treadle.plugins.numpy._tracer._numbers import RuntimeComplex, RuntimeFloat
 
 _LONGEST = 1024  # items of a list or a dict. The guard has a line for each.
 _COMPARED = 1 << 20  # bytes of an array whose contents the trace used. The guard keeps a copy.
+_INEXACT = (float, np.float32, np.float64, complex, np.complex64, np.complex128)
 _HAS_VARIED = object()
 _UNDER_ERRSTATE = np.errstate()(lambda: None)  # what the decorator makes of a function
 _WAS_NOT_REUSABLE = ("was not reusable",)
@@ -78,7 +79,7 @@ class Capture:
     def wrap(self, value: Any, source: Source) -> Any:
         """What the function gets in place of a value, which the guard finds at `source`."""
         guard, kind = self.guard, type(value)
-        if kind in (float, np.float32, np.float64) and self._has_varied(value, source.path):
+        if kind in _INEXACT and self._has_varied(value, source.path):
             return self.identities.note(self._number(value, source), value, source)
         if value is MISSING or value is None:
             guard.require_same(source, value)
@@ -228,8 +229,9 @@ class Capture:
     def _number(self, value: Any, source: Source) -> Any:
         self.guard.require_same(f"type({source})", type(value))
         key = self._capture(value, source, lambda: self.guard.require_equal(source, value))
-        if type(value) is float:
-            return RuntimeFloat(self.trace, operator.itemgetter(key))
+        if type(value) in (float, complex):
+            number = RuntimeFloat if type(value) is float else RuntimeComplex
+            return number(self.trace, operator.itemgetter(key))
         type_ = TensorType(DType.of(value.dtype), ())
         hidden = self.trace._add_hidden_input(type_, lambda known: np.asarray(known[key]))
         return TracedArray(self.trace, hidden, scalar=True)

@@ -30,6 +30,7 @@ from treadle.plugins.numpy._tracer._series import apply_function, apply_ufunc, h
 _ACCUMULATING = (np.add, np.multiply, np.logaddexp)
 # On a scalar, these operators report an overflow of integers, though their ufuncs do not.
 _REPORT_OVERFLOW = {"add": "add", "sub": "subtract", "mul": "multiply", "neg": "neg", "abs": "abs"}
+_OF_PYTHON_COMPLEX = ("add", "sub", "mul", "truediv", "pow")
 _NO_VALUE = vars(np)["_NoValue"]  # the default that NumPy's own wrappers pass on
 
 
@@ -81,6 +82,12 @@ def call_operator(trace: Trace, name: str, form: str, array: Any, others: Any) -
         kind = other.__class__
         defers = not hasattr(kind, "__array_ufunc__") and getattr(kind, "__array_priority__", 0) > 0
         return NotImplemented if defers else call_its_ufunc(array, other)
+    kinds = [] if trace._is_in_operation else [operand.__class__ for operand in operands]
+    if name in _OF_PYTHON_COMPLEX and kinds == [complex, np.float64]:
+        # `np.float64` is a `float` to Python's complex numbers, so they do the work.
+        left, right = operands
+        is_traced = isinstance(right, Tracer)
+        return function(left, trace._to_python(right, float) if is_traced else float(right))
     if array._scalar and name in _REPORT_OVERFLOW and (others or array.dtype.kind in "iu"):
         build = functools.partial(call_its_ufunc, array, *others)
         return trace_operation(trace, _REPORT_OVERFLOW[name], function, operands, {}, build)

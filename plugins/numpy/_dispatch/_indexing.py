@@ -8,7 +8,13 @@ import numpy as np
 from treadle import InputError, UnsupportedError, ops
 from treadle.ir import DType, Gather, Op, Shape, Value, is_equal
 from treadle.plugins.numpy._dispatch._index_keys import Place, locate
-from treadle.plugins.numpy._functions._operands import array_of, cast_to, fitted, repeated
+from treadle.plugins.numpy._functions._operands import (
+    array_of,
+    cast_to,
+    fitted,
+    repeated,
+    without_imaginary,
+)
 from treadle.plugins.numpy._tracer._array import TracedArray, lift
 from treadle.plugins.numpy._tracer._base import tracers_in
 from treadle.plugins.numpy._tracer._numbers import as_index
@@ -71,7 +77,7 @@ def _writable(array: Any) -> TracedArray:
 
 
 def _fitted(array: TracedArray, update: Any, shape: Shape) -> Value:
-    return fitted(array._trace.value(update, array.dtype), shape)
+    return fitted(array._trace.value(without_imaginary(update, array.dtype), array.dtype), shape)
 
 
 def set_item(array: TracedArray, key: Any, update: Any) -> None:
@@ -131,7 +137,7 @@ def apply_at(ufunc: np.ufunc, array: Any, key: Any, *operands: Any) -> None:
         op = {Op.ADD: Op.OR, Op.MAX: Op.OR, Op.MUL: Op.AND, Op.MIN: Op.AND, None: None}.get(op, op)
     elif ufunc in (np.logical_or, np.logical_and):
         op = None
-    if op is None or dtype.kind not in op.kinds:
+    if op is None or (dtype.real if op in (Op.ADD, Op.SUB) else dtype).kind not in op.kinds:
         raise UnsupportedError(
             f"np.{ufunc.__name__}.at on {dtype} cannot be compiled. If no index repeats, write"
             f" x[i] = np.{ufunc.__name__}(x[i], ...)."

@@ -44,6 +44,10 @@ class _DoesNotFitError(InputError, OverflowError):
     """NumPy raises an `OverflowError`, which the function may catch."""
 
 
+def _is_complex(operand: Tracer) -> bool:
+    return np.dtype(operand._promotes_as()).kind == "c"
+
+
 class NumPyTrace(Trace):
     _call_function = call_function
     _call_ufunc = call_ufunc
@@ -75,7 +79,8 @@ class NumPyTrace(Trace):
         if holds_tracer(operand):
             return np.result_type(*(np.dtype(self.dtype(item)) for item in operand))
         _require_plain(operand)
-        return type(operand) if type(operand) in (int, float) else np.asarray(operand).dtype
+        is_weak = type(operand) in (int, float, complex)
+        return type(operand) if is_weak else np.asarray(operand).dtype
 
     def value(self, operand: Any, dtype: Any = None) -> Value:
         operand = unwrapped(operand)
@@ -83,6 +88,8 @@ class NumPyTrace(Trace):
         if isinstance(operand, Tracer):
             if operand._trace is not self:
                 raise UnsupportedError(_advice.KEPT)
+            if target.kind in "iuf" and _is_complex(operand):
+                raise UnsupportedError(_advice.NOT_REAL)
             if dtype is None or self._is_in_operation:
                 return operand._as_value(target)
             return self._checked_cast(operand, target)
@@ -123,7 +130,7 @@ class NumPyTrace(Trace):
         if self._guard.retrace_reason is None:
             self._guard.retrace_reason = current_place() + why
             for key, leaf in enumerate(self._arguments):  # it may as well know the floats now
-                if type(leaf) is float:
+                if type(leaf) in (float, complex):
                     self._captured[key] = leaf, lambda: None
             add_checks(self, sparse=False)  # after an effect, a false alarm would fail the call
             if self._can_restart and not is_handled():  # the last moment before an effect

@@ -28,6 +28,25 @@ def _is_finite(x: Value) -> Value:
     return elementwise(Op.NOT, ops.bitwise_or(ops.isnan(x), ops.isinf(x)))
 
 
+def _reciprocal(x: Value) -> Value:
+    result = ops.ufunc(Op.DIV, ops.constant(1, x.dtype), x)
+    if x.dtype.kind != "c":
+        return result
+    return where(equal(x, 0), ops.constant(complex(math.nan, math.nan), x.dtype), result)
+
+
+def _sign(x: Value) -> Value:
+    if x.dtype.kind != "c":
+        return ops.sign(x)
+    size = elementwise(Op.ABS, x)
+
+    def direction(part: Value) -> Value:
+        quotient = where(equal(size, 0), 0, ops.divide(part, size))
+        return where(ops.isinf(part), ops.sign(part), quotient)
+
+    return ops.on_parts(direction, x)
+
+
 def _nextafter(x: Value, target: Value) -> Value:
     """Floats of one sign are in the order of their bits."""
     grows = elementwise(Op.NE, less(x, target), ops.signbit(x))
@@ -83,19 +102,20 @@ _OPS = {
 FORMULAS: dict[str, Callable[..., Any]] = {
     **{name: functools.partial(ops.ufunc, op) for name, op in _OPS.items()},
     **{f"logical_{op.text}": _logical(op) for op in (Op.AND, Op.OR, Op.XOR, Op.NOT)},
-    **dict.fromkeys(("positive", "conjugate"), lambda x: x),
+    "positive": lambda x: x,
+    "conjugate": ops.conjugate,
     **dict.fromkeys(("deg2rad", "radians"), _scaled(math.pi / 180)),
     **dict.fromkeys(("rad2deg", "degrees"), _scaled(180 / math.pi)),
     "greater": lambda a, b: ops.ufunc(Op.LT, b, a),
     "greater_equal": lambda a, b: ops.ufunc(Op.LE, b, a),
     "absolute": lambda x: x if x.dtype is DType.BOOL else elementwise(Op.ABS, x),
     "square": lambda x: ops.ufunc(Op.MUL, x, x),
-    "reciprocal": lambda x: ops.ufunc(Op.DIV, ops.constant(1, x.dtype), x),
+    "reciprocal": _reciprocal,
     "divmod": lambda a, b: (ops.ufunc(Op.FLOOR_DIV, a, b), ops.ufunc(Op.FLOOR_MOD, a, b)),
     "isnan": ops.isnan,
     "isinf": ops.isinf,
     "isfinite": _is_finite,
-    "sign": ops.sign,
+    "sign": _sign,
     "signbit": ops.signbit,
     "copysign": ops.copysign,
     "nextafter": _nextafter,

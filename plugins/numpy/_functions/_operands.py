@@ -21,6 +21,18 @@ def array_of(trace: Trace, operand: Any, dtype: Any = None) -> Any:
     return TracedArray(trace, value)
 
 
+def without_imaginary(operand: Any, dtype: Any) -> Any:
+    """A cast or an assignment of a complex array to a real dtype keeps the real part, and warns."""
+    if (
+        type(operand) is not TracedArray
+        or operand.dtype.kind != "c"
+        or np.dtype(dtype).kind in "bc"
+    ):
+        return operand
+    np.zeros(1, operand.dtype).astype(dtype)  # NumPy's own warning
+    return operand.real
+
+
 def cast_to(trace: Trace, operand: Any, dtype: Any) -> Value:
     """The operand as `astype` converts it, so that a number that does not fit wraps around.
 
@@ -166,11 +178,11 @@ def promoted(
     for source in given:
         if not np.can_cast(source, target, casting):
             raise InputError(f"cannot cast {source} to {target} by the rule {casting!r}")
-    return [cast_to(trace, operand, target) for operand in operands]
+    return [cast_to(trace, without_imaginary(operand, target), target) for operand in operands]
 
 
 def inexact(trace: Trace, operand: Any) -> Any:
-    """A traced copy, in float64 unless it holds floats."""
+    """A traced copy, in float64 unless it holds floats or complex numbers."""
     result = array_of(trace, operand)
     return result if is_float(result) else array_of(trace, result, np.float64)
 

@@ -136,6 +136,9 @@ def _nan_to_num(
 ) -> Value:
     need_option("copy", copy, True)
     result = trace.value(x)
+    if result.dtype.kind == "c":
+        fills = nan, posinf, neginf
+        return ops.on_parts(lambda p: _nan_to_num(trace, array_of(trace, p), copy, *fills), result)
     if is_float(x := array_of(trace, x)):
         largest = ops.finite_range(result.dtype)[1]
         for test, fill in (
@@ -178,12 +181,6 @@ def _astype(
     return promoted(trace, [x], dtype, casting)[0]
 
 
-def _imag(trace: Trace, val: Any) -> Any:
-    if isinstance(kind := trace.dtype(val), type):
-        return kind()
-    return trace.value(np.zeros_like(val))
-
-
 def _result_type(trace: Trace, *operands: Any) -> np.dtype[Any]:
     """Beside arrays and numbers, it takes dtypes and their names."""
     arrays = (np.empty(0, x) if isinstance(x, np.dtype | type | str) else x for x in operands)
@@ -208,8 +205,5 @@ CONVERTERS: Converters = {
     "polyval": _polyval,
     "astype": _astype,
     "copy": lambda trace, a: trace.value(a),
-    "real": lambda trace, val: val,  # no traced array is complex
-    "imag": _imag,
-    "iscomplexobj": lambda trace, x: False,
     "result_type": _result_type,
 }

@@ -82,6 +82,10 @@ def _flat_product(axes: list[int], trace: Trace, a: Any, b: Any) -> Value:
     return _contract(flat(left), flat(right), axes, axes)
 
 
+def _vdot(trace: Trace, a: Any, b: Any) -> Value:
+    return _flat_product([0], trace, array_of(trace, a).conj(), b)
+
+
 def _vector_outer(trace: Trace, x1: Any, x2: Any, /) -> Value:
     left, right = (need_rank(x, "linalg.outer", 1, 1) for x in promoted(trace, (x1, x2)))
     return _contract(left, right, [], [])
@@ -89,7 +93,7 @@ def _vector_outer(trace: Trace, x1: Any, x2: Any, /) -> Value:
 
 def _vecdot(trace: Trace, x1: Any, x2: Any, /, *, axis: int = -1, dtype: Any = None) -> Any:
     a, b = (np.moveaxis(array_of(trace, v), axis, -1) for v in promoted(trace, (x1, x2), dtype))
-    return (a[..., None, :] @ b[..., None])[..., 0, 0][()]
+    return (a.conj()[..., None, :] @ b[..., None])[..., 0, 0][()]
 
 
 def _matvec(trace: Trace, x1: Any, x2: Any, /) -> Any:
@@ -99,7 +103,7 @@ def _matvec(trace: Trace, x1: Any, x2: Any, /) -> Any:
 
 def _vecmat(trace: Trace, x1: Any, x2: Any, /) -> Any:
     need_rank(trace.value(x2), "vecmat", 2)
-    return (array_of(trace, x1)[..., None, :] @ array_of(trace, x2))[..., 0, :]
+    return (array_of(trace, x1).conj()[..., None, :] @ array_of(trace, x2))[..., 0, :]
 
 
 def _einsum(
@@ -182,6 +186,10 @@ def _vector_norm(
         raise InputError(f"vectors have no norm of order {ord!r}")
     x = inexact(trace, x)
     total = functools.partial(np.sum, axis=axis, keepdims=keepdims)
+    if x.dtype.kind == "c":
+        if ord is None or ord == 2:
+            return np.sqrt(total(x.real * x.real + x.imag * x.imag))
+        x = abs(x)
     if ord is None or ord == 2:
         wide = array_of(trace, x, DType.of(x.dtype).accumulator.numpy)
         return np.sqrt(total(wide * wide)).astype(x.dtype)
@@ -250,7 +258,7 @@ CONVERTERS: Converters = {
     "vecmat": _vecmat,
     "dot": functools.partial(_dot, -2),
     "inner": functools.partial(_dot, -1),
-    "vdot": functools.partial(_flat_product, [0]),
+    "vdot": _vdot,
     "outer": functools.partial(_flat_product, []),
     "einsum": _einsum,
     "kron": _kron,
@@ -268,5 +276,7 @@ CONVERTERS: Converters = {
         trace, x, ord, (-2, -1), keepdims
     ),
     "convolve": lambda trace, a, v, mode="full": _slide(True, trace, a, v, mode),
-    "correlate": lambda trace, a, v, mode="valid": _slide(False, trace, a, v, mode),
+    "correlate": lambda trace, a, v, mode="valid": _slide(
+        False, trace, a, array_of(trace, v).conj(), mode
+    ),
 }

@@ -22,7 +22,7 @@ from treadle.plugins.numpy._tracer._base import Trace
 
 
 def _floats(trace: Trace, a: Any, dtype: Any) -> Value:
-    if dtype is not None and DType.of(dtype).kind != "f":
+    if dtype is not None and DType.of(dtype).kind not in "fc":
         raise UnsupportedError(f"a mean in {np.dtype(dtype)} cannot be compiled")
     return trace.value(inexact(trace, a) if dtype is None else a, dtype)
 
@@ -59,6 +59,10 @@ def _mean(
     return trace.value(_masked_mean(wide, mask, axes, keepdims), value.dtype.numpy)
 
 
+def _squared_size(x: Any) -> Any:
+    return np.square(x.real) + np.square(x.imag) if x.dtype.kind == "c" else np.square(x)
+
+
 def _variance(
     skips_nan: bool,
     root: bool,
@@ -86,13 +90,14 @@ def _variance(
         x = array_of(trace, wide)
         mask = array_of(trace, mask_for(trace, True, value)) if mask is None else mask
         centre = _masked_mean(x, mask, axes, True) if mean is None else mean
-        result = _masked_mean(np.square(x - centre), mask, axes, keepdims, ddof)
+        result = _masked_mean(_squared_size(x - centre), mask, axes, keepdims, ddof)
         if skips_nan:
             result = np.where(np.sum(mask, axes, keepdims=keepdims) > ddof, result, np.nan)
         variance = trace.value(result)
-        if dtype is None and not skips_nan and variance.dtype is not wide.dtype:
+        if dtype is None and not skips_nan and variance.dtype is not wide.dtype.real:
             value = variance  # a wider `mean` widens the result
-    return ops.cast(elementwise(Op.SQRT, variance) if root else variance, value.dtype)
+    result_type = value.dtype.real if dtype is None else value.dtype
+    return ops.cast(elementwise(Op.SQRT, variance) if root else variance, result_type)
 
 
 def _average(
@@ -147,14 +152,15 @@ def _cov(
 ) -> Any:
     parts: list[Any] = []
     for given in (m,) if y is None else (m, y):
-        value = need_rank(trace.value(given, np.float64 if dtype is None else dtype), "cov", 0, 2)
+        wide = np.result_type(trace.dtype(given), np.float64) if dtype is None else dtype
+        value = need_rank(trace.value(given, wide), "cov", 0, 2)
         part = array_of(trace, with_rank(value, 2))
         stays = rowvar or (part.shape[0] == 1 if parts else len(value.shape) < 2)
         parts.append(part if stays else part.T)
     x: Any = np.concatenate(parts)
     x = x - np.mean(x, 1, keepdims=True)
     freedom = x.shape[1] - (int(not bias) if ddof is None else ddof)
-    return np.squeeze(x @ x.T / (freedom if freedom > 0 else 0))
+    return np.squeeze(x @ x.T.conj() / (freedom if freedom > 0 else 0))
 
 
 def _corrcoef(
@@ -163,8 +169,9 @@ def _corrcoef(
     covariance = _cov(trace, x, y, rowvar, dtype=dtype)
     if not covariance.ndim:
         return covariance / covariance
-    deviation = np.sqrt(np.diagonal(covariance))
-    return np.clip(covariance / deviation[:, None] / deviation, -1, 1)
+    deviation = np.sqrt(np.diagonal(covariance).real)
+    ratios = trace.value(covariance / deviation[:, None] / deviation)
+    return ops.on_parts(lambda part: ops.clip(part, -1, 1), ratios)
 
 
 CONVERTERS: Converters = {

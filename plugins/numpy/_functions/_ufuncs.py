@@ -69,7 +69,7 @@ def _compare_integers(formula: Callable[..., Value], *pair: Value) -> Value:
 
 
 def _power(exponent: Any, a: Value, b: Value) -> Value:
-    if a.dtype.kind == "f":
+    if a.dtype.kind in "fc":
         # NumPy takes this short cut only for its own dtypes. It shows at -inf and -0.0.
         is_root = type(exponent) is float and exponent == 0.5 and a.dtype is not DType.BFLOAT16
         return elementwise(Op.SQRT, a) if is_root else elementwise(Op.POW, a, b)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -142,8 +142,17 @@ class TracedArray(_Operators):
         return self.swapaxes(-1, -2)
 
     @property
-    def real(self) -> TracedArray:
-        return self
+    def real(self) -> Any:
+        return self._part(ops.real) if self.dtype.kind == "c" else self
+
+    @property
+    def imag(self) -> Any:
+        return self._part(ops.imag) if self.dtype.kind == "c" else _apply(np.imag, self)
+
+    def _part(self, part: Callable[[Value], Value]) -> Any:
+        if self._scalar:
+            return TracedArray(self._trace, part(self._value), scalar=True)
+        return TracedArray(self._trace, self._memory.view_of_part(part))
 
     @property
     def flat(self) -> Any:
@@ -154,11 +163,11 @@ class TracedArray(_Operators):
             return self._concrete().item(*position)
         key = position[0] if len(position) == 1 else position
         one = self[key] if isinstance(key, tuple) else self.flat[key]
-        kind = {"b": bool, "i": int, "u": int}.get(self.dtype.kind, float)
+        kind = {"b": bool, "i": int, "u": int, "c": complex}.get(self.dtype.kind, float)
         return self._trace._to_python(one, kind)
 
-    def conj(self) -> TracedArray:
-        return self
+    def conj(self) -> Any:
+        return np.conjugate(self) if self.dtype.kind == "c" else self
 
     conjugate = conj
 
@@ -225,11 +234,12 @@ class TracedArray(_Operators):
                 f"the array attribute {name!r} cannot be compiled. Use indexing and reshape, or"
                 " do this outside the function."
             )
-        if name == "imag":
-            return _apply(function, self)
         return functools.partial(_apply, function, self)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if not self._scalar and (name == "real" or (name == "imag" and self.dtype.kind == "c")):
+            getattr(self, name)[...] = value
+            return
         raise UnsupportedError(
             f"setting an array's {name!r} cannot be compiled; use reshape, astype or x[...] = value"
         )
@@ -280,6 +290,9 @@ class TracedArray(_Operators):
 
     def __float__(self) -> float:
         return float(self._concrete())
+
+    def __complex__(self) -> complex:
+        return complex(self._concrete())
 
     def __index__(self) -> int:
         return operator.index(self._concrete_or_refuse(_advice.INDEX))

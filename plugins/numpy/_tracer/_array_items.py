@@ -17,7 +17,13 @@ from treadle.plugins.numpy._introspection._frames import is_handled, is_ours
 from treadle.plugins.numpy._tracer import _python_ints
 from treadle.plugins.numpy._tracer._array import TracedArray
 from treadle.plugins.numpy._tracer._base import Trace, Tracer, peeked
-from treadle.plugins.numpy._tracer._numbers import DIVISIONS, RuntimeBool, RuntimeFloat, SymbolicInt
+from treadle.plugins.numpy._tracer._numbers import (
+    DIVISIONS,
+    RuntimeBool,
+    RuntimeComplex,
+    RuntimeFloat,
+    SymbolicInt,
+)
 from treadle.plugins.numpy._tracer._python_ints import LARGEST, TOO_LARGE, Whole
 
 _WHY = "Python needs the value of a number from an array"
@@ -41,7 +47,7 @@ class PythonNumber(TracedArray):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return {"f": float, "b": bool}.get(self.dtype.kind, int)
+        return {"f": float, "b": bool, "c": complex}.get(self.dtype.kind, int)
 
     def _promotes_as(self) -> Any:
         return self.dtype if self.dtype.kind == "b" else self.__class__
@@ -81,6 +87,12 @@ class PythonNumber(TracedArray):
             raise TypeError(f"{self.__class__.__name__!r} object is not subscriptable")
         return super().__getitem__(key)
 
+    def _part(self, part: Callable[[Value], Value]) -> Any:
+        return PythonNumber(self._trace, part(self._value), scalar=True)
+
+    def conjugate(self) -> Any:
+        return self._part(ops.conjugate)
+
     def __divmod__(self, other: Any) -> Any:
         return self // other, self % other
 
@@ -104,6 +116,11 @@ def to_python(array: TracedArray, kind: type) -> Any:
         return kind(array._concrete())
     if array.size != 1:
         raise _NotOneNumberError("only an array of one element can become a Python number")
+    if array.dtype.kind == "c" and kind in (int, float):
+        kind(
+            array._example() if array._scalar else np.zeros((), array.dtype)
+        )  # Python's own error, or NumPy's warning
+        return to_python(array.real, kind)
     number = TracedArray(trace, ops.reshape(array._value, ()), scalar=True)
     with trace._operation():
         conditions = list(_conversion_conditions(number)) if kind is int else []
@@ -111,7 +128,7 @@ def to_python(array: TracedArray, kind: type) -> Any:
         return kind(number._peek(_WHY))
     if kind is int and number.dtype.kind in "biu":
         return python_int(trace, whole_of(trace, number))
-    return _checked(trace, ops.cast(number._value, DType.of(kind)), conditions)
+    return checked_number(trace, ops.cast(number._value, DType.of(kind)), conditions)
 
 
 def to_data(trace: Trace, number: Any) -> PythonNumber:
@@ -154,7 +171,7 @@ def _must_fail_now(trace: Trace) -> bool:
     return bool(trace._guard.retrace_reason) and is_handled()
 
 
-def _checked(trace: Trace, value: Value, conditions: list[_Condition]) -> PythonNumber:
+def checked_number(trace: Trace, value: Value, conditions: list[_Condition]) -> PythonNumber:
     for holds, problem, error in conditions:
         value = trace._checks.checked(value, trace.value(holds), problem, error)
     return PythonNumber(trace, value, scalar=True)
@@ -203,6 +220,8 @@ def _apply(trace: Trace, function: Callable[..., Any], given: tuple[Any, ...]) -
     def in_python() -> Any:
         return function(*(peeked(number, _WHY) for number in given))
 
+    if any(number.__class__ is complex for number in given):
+        function(*(number.__class__(1) for number in given))  # Python's own error for `<` or `%`
     is_huge = any(type(number) is int and not -(2**63) <= number <= 2**64 for number in given)
     if trace._is_exact or is_huge or len(given) > 2:
         return in_python()
@@ -220,13 +239,14 @@ def _apply(trace: Trace, function: Callable[..., Any], given: tuple[Any, ...]) -
         conditions = [c for c in _conditions(function, operands, result) if c[0] is not True]
     if conditions and _must_fail_now(trace):
         return in_python()
-    return _checked(trace, result._value, conditions)
+    return checked_number(trace, result._value, conditions)
 
 
 def _operator(name: str, *, swapped: bool = False) -> Any:
     function = getattr(operator, f"__{name}__")
     inherited = getattr(TracedArray, f"__r{name}__" if swapped else f"__{name}__")
-    python = (bool, int, float, PythonNumber, RuntimeBool, RuntimeFloat, SymbolicInt)
+    traced = (PythonNumber, RuntimeBool, RuntimeComplex, RuntimeFloat, SymbolicInt)
+    python = (bool, int, float, complex, *traced)
 
     def method(self: PythonNumber, *others: Any) -> Any:
         if name in ("eq", "ne") and isinstance(others[0], str | Sequence | None):

@@ -86,7 +86,7 @@ class Trace(abc.ABC):
 
     @abc.abstractmethod
     def dtype(self, operand: Any) -> Any:
-        """The operand's dtype, or `int` or `float` for a Python number, which adapts to others."""
+        """The operand's dtype, or the class of a Python number, which adapts to others."""
 
     @abc.abstractmethod
     def value(self, operand: Any, dtype: Any = None) -> Value:

@@ -12,7 +12,7 @@ _ARRAY_RULES = frozenset(vars(np.ndarray)).difference(
     " __module__ __new__ __reduce__ __reduce_ex__ __repr__ __setstate__ __str__".split()
 )
 _OVERRIDES = ("__array_ufunc__", "__array_function__", "__array_priority__", "__array_wrap__")
-_PLAIN = frozenset([np.ndarray, np.memmap, bool, int, float, list, tuple])
+_PLAIN = frozenset([np.ndarray, np.memmap, bool, int, float, complex, list, tuple])
 
 
 class Proxy:

@@ -7,7 +7,7 @@ current contents. Writing gives the root of the views new contents.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, TypeAlias
 
 import attrs
@@ -54,6 +54,8 @@ class Memory:
     """The contents, if they are small and the same in every call."""
     is_input: bool = False
     must_be_contiguous: bool = False
+    part: Callable[[Value], Value] | None = None
+    """`ops.real` or `ops.imag`, if it is that part of its parent."""
     _basis: Value | None = None  # the parent's contents when `_value` was made
     _users: weakref.WeakValueDictionary[int, Any] | None = None  # on a root, of its whole tree
     _splits: int = 0  # on a root: how many of its views have become copies
@@ -94,6 +96,7 @@ class Memory:
         for view in views:
             if view._basis is not value:
                 view._basis, view._value = value, _writes.replay(view.steps, value)
+                view._value = view.part(view._value) if view.part else view._value
             value, view._replayed = view._value, (root, root._value, root._splits)
         return value
 
@@ -125,11 +128,20 @@ class Memory:
         view._replayed = (root := self.root), root._value, root._splits
         return view
 
+    def view_of_part(self, part: Callable[[Value], Value]) -> Memory:
+        return Memory(part(self.value), self.order, self, part=part, basis=self.value)
+
+    def _inherited_part(self) -> Callable[[Value], Value] | None:
+        if self._value.dtype is self.root._value.dtype:
+            return None
+        return next(memory.part for memory in self.lineage() if memory.part)
+
     def is_same_view(self, other: Memory) -> bool:
         return (
             self.parent is not None
             and self.parent is other.parent
             and not (self.may_copy or other.may_copy)
+            and self.part is other.part
             and [(s.attributes, s.inputs[1:]) for s in self.steps]
             == [(s.attributes, s.inputs[1:]) for s in other.steps]
         )
@@ -153,11 +165,15 @@ class Memory:
         root, steps = self._root_to_write(), self._steps_from_root()
         if 0 in self.shape:
             return
+        stored = new
+        if part := self._inherited_part():  # the other part stays as it is
+            old = _writes.replay(steps, root._value)
+            stored = ops.complex(*(new if p is part else p(old) for p in (ops.real, ops.imag)))
         is_small = not must_fuse and _writes.is_small_part(self.shape, root.shape)
         if is_small and root._prefers_updates():
-            root._value = _writes.by_update(root._value, steps, new)
+            root._value = _writes.by_update(root._value, steps, stored)
         else:
-            root._value = _writes.by_select(root._value, steps, new)
+            root._value = _writes.by_select(root._value, steps, stored)
             root._selects = root._selects + 1 if is_small else 0
         root.constant = None
         if self.parent:
@@ -171,6 +187,7 @@ class Memory:
         is_whole = all(isinstance(step, View) and step.is_reshape for step in steps)
         if (
             is_whole
+            or self._inherited_part()
             or 0 in (*self.shape, *new.shape)
             or not _writes.is_small_part(new.shape, self.shape)
         ):
@@ -246,7 +263,7 @@ class Memory:
                 if found and view.may_copy == "ravel" and not _is_contiguous(view.shape, found):
                     found = None
             else:
-                found = strides
+                found = [2 * stride_ for stride_ in strides] if view.part else strides
                 for step in view.steps:
                     found = _stepped(step, found)
             if found is None:

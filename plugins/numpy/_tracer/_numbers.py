@@ -61,7 +61,7 @@ def on_host(number: Any) -> Callable[[Known], Any] | None:
     if isinstance(number, SymbolicInt) and number._is_known():
         index = number._index
         return lambda known: evaluate_index(index, known)
-    return (lambda _: number) if type(number) in (bool, int, float) else None
+    return (lambda _: number) if type(number) in (bool, int, float, complex) else None
 
 
 def fallible(result: RuntimeFloat) -> Any:
@@ -84,6 +84,13 @@ def _float_operator(function: Callable[[Any, Any], Any], swapped: bool = False) 
         if left is None or right is None:
             return NotImplemented
         result = RuntimeFloat(self._trace, Deferred(function, (left, right)))
+        if complex in (self.__class__, other.__class__):
+            if function in (operator.floordiv, operator.mod):
+                return NotImplemented
+            operands = (other, self) if swapped else (self, other)
+            result = RuntimeComplex(
+                self._trace, result._compute, _is_imaginary(function, *operands)
+            )
         divides = function in DIVISIONS and (swapped or isinstance(other, Tracer) or not other)
         is_huge = type(other) is int and abs(other) > sys.float_info.max
         return fallible(result) if divides or is_huge or function is operator.pow else result
@@ -91,8 +98,17 @@ def _float_operator(function: Callable[[Any, Any], Any], swapped: bool = False) 
     return method
 
 
+def _is_imaginary(function: Any, left: Any, right: Any) -> bool:
+    """Whether the result is a real multiple of an imaginary number, as `2j * k / n` is."""
+    if function is operator.mul and right.__class__ is complex:
+        left, right = right, left
+    if function not in (operator.mul, operator.truediv) or right.__class__ is complex:
+        return False
+    return left._is_imaginary if isinstance(left, RuntimeComplex) else left.real == 0
+
+
 def _is_other_number(operand: Any) -> bool:
-    """Whether it is a complex number, a `Decimal` or the like, which would not know a tracer."""
+    """Whether it is a `Fraction`, a `Decimal` or the like, which would not know a tracer."""
     return isinstance(operand, numbers.Number) and not isinstance(operand, Tracer | np.generic)
 
 
@@ -101,6 +117,8 @@ def _float_comparison(function: Callable[[Any, Any], Any]) -> Any:
         left, right = self._compute, on_host(other)
         if right is None:
             return function(self._concrete(), other) if _is_other_number(other) else NotImplemented
+        if complex in (self.__class__, other.__class__):
+            function(1j, 1j)  # Python's own error, if this asks for an order
         result = RuntimeBool(self._trace, Deferred(function, (left, right)))
         return result._concrete() if result._is_known() else result
 
@@ -134,12 +152,14 @@ class RuntimeFloat(_Number):
         self._trace, self._compute = trace, compute
 
     def _as_value(self, dtype: DType) -> Value:
+        if dtype.kind == "c" and self.__class__ is not complex:
+            return ops.cast(self._as_value(dtype.real), dtype)
         compute = self._compute
 
         def fetch(known: Known) -> Array:
-            if type(number := compute(known)) is complex:
+            if type(number := compute(known)) is complex and dtype.kind != "c":
                 raise UnsupportedError(_advice.COMPLEX)
-            if -6e4 < number < 6e4 and dtype.kind == "f":  # no dtype overflows; errstate is slow
+            if dtype.kind == "f" and -6e4 < number < 6e4:  # no dtype overflows; errstate is slow
                 return np.asarray(number, dtype.numpy)
             with np.errstate(all="ignore"):
                 return np.asarray(number, dtype.numpy)
@@ -176,12 +196,53 @@ class RuntimeBool(RuntimeFloat):
         return np.dtype(bool)
 
 
+class RuntimeComplex(RuntimeFloat):
+    """A complex argument, or Python arithmetic that makes a complex number of float arguments."""
+
+    __class__ = complex
+
+    def __init__(
+        self, trace: Trace, compute: Callable[[Known], Any], is_imaginary: bool = False
+    ) -> None:
+        super().__init__(trace, compute)
+        self._is_imaginary = is_imaginary
+
+    def _as_value(self, dtype: DType) -> Value:
+        value = super()._as_value(dtype if dtype.kind == "c" else DType.COMPLEX128)
+        if self._is_imaginary:  # the factor changes nothing, but spares `exp` the radius
+            value = ops.complex(ops.multiply(ops.real(value), 0), ops.imag(value))
+        return ops.cast(value, dtype)
+
+    def _derived(self, function: Callable[[Any], Any]) -> RuntimeComplex:
+        return RuntimeComplex(self._trace, Deferred(function, [self._compute]), self._is_imaginary)
+
+    @property
+    def real(self) -> RuntimeFloat:
+        return RuntimeFloat(self._trace, Deferred(operator.attrgetter("real"), [self._compute]))
+
+    @property
+    def imag(self) -> RuntimeFloat:
+        return RuntimeFloat(self._trace, Deferred(operator.attrgetter("imag"), [self._compute]))
+
+    def conjugate(self) -> RuntimeComplex:
+        return self._derived(complex.conjugate)
+
+    def __neg__(self) -> RuntimeComplex:
+        return self._derived(operator.neg)
+
+    def __complex__(self) -> complex:
+        return complex(self._concrete())
+
+
+_NOT_WHOLE = {RuntimeFloat, RuntimeComplex}
+
+
 def _use_concrete_value(cls: type[RuntimeFloat | SymbolicInt], names: str) -> None:
     """Give a tracer for a number the special methods that need its value."""
 
     def concrete(name: str) -> Callable[..., Any]:
         def method(self: Any, *others: Any) -> Any:
-            if name.endswith("pow__") and RuntimeFloat in map(type, others):
+            if name.endswith("pow__") and _NOT_WHOLE & {*map(type, others)}:
                 return NotImplemented
             if not all(x._is_known() for x in (self, *others) if isinstance(x, Tracer)):
                 in_data = self._trace._to_data(self)
@@ -189,7 +250,7 @@ def _use_concrete_value(cls: type[RuntimeFloat | SymbolicInt], names: str) -> No
                     return getattr(in_data, name)(*others)
             if any(isinstance(other, np.ndarray | np.generic) for other in others):
                 return NotImplemented
-            if cls is RuntimeBool and RuntimeFloat in map(type, others):
+            if cls is RuntimeBool and _NOT_WHOLE & {*map(type, others)}:
                 return NotImplemented
             plain = (o._concrete() if isinstance(o, Tracer) else o for o in others)
             if name in ("__pow__", "__rpow__"):  # an int leaves a float exponent to the float
