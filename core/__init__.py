@@ -22,11 +22,13 @@ from treadle.runtime._selection import devices
 
 if typing.TYPE_CHECKING:
     from .plugins.numpy._handwritten._custom import intrinsic, kernel, op, reduce, scan
+    from .plugins.numpy._handwritten._host_call import host_call
     from .plugins.numpy._jit import jit
 else:
     __getattr__ = _lazy.lazy_names(
         __name__,
         {
+            "host_call": "treadle.plugins.numpy._handwritten._host_call",
             "jit": "treadle.plugins.numpy._jit",
             **dict.fromkeys(
                 ["intrinsic", "kernel", "op", "reduce", "scan"],
@@ -51,6 +53,7 @@ __all__ = [
     "UnsupportedError",
     "compile",
     "devices",
+    "host_call",
     "intrinsic",
     "jit",
     "kernel",

@@ -5,6 +5,7 @@ import typing as _typing
 from treadle import _exports
 from treadle.ir._failure import CheckError as CheckError
 from treadle.ir._failure import Failure as Failure
+from treadle.ir._failure import check_error as check_error
 from treadle.ir._fields import UNHASHED as UNHASHED
 from treadle.ir._fields import Binder as Binder
 from treadle.ir._fields import hashed_fields as hashed_fields

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import attrs
+import numpy as np
 
 from treadle._errors import InputError, IRError, near_match
 
@@ -21,6 +22,7 @@ _EXCEPTIONS: dict[str, type[Exception]] = {
         FloatingPointError,
         IndexError,
         LookupError,
+        np.linalg.LinAlgError,
         OverflowError,
         RuntimeError,
         TypeError,
@@ -32,7 +34,7 @@ _EXCEPTIONS: dict[str, type[Exception]] = {
 
 @attrs.frozen
 class Failure:
-    """What a failed check raises. `error` names a built-in exception, such as "OverflowError"."""
+    """What a failed check raises. `error` names a built-in exception, or NumPy's "LinAlgError"."""
 
     message: str
     error: str = "ValueError"
@@ -75,6 +77,7 @@ def _error_class(name: str) -> type[CheckError]:
 
 
 def check_error(failure: Failure) -> CheckError:
+    """The error that a failed check raises. A host call may raise it too."""
     error = _error_class(failure.error)(failure.message)
     error.failure = failure
     return error

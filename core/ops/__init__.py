@@ -77,6 +77,15 @@ from treadle.ops._layers import gelu as gelu
 from treadle.ops._layers import log_softmax as log_softmax
 from treadle.ops._layers import sigmoid as sigmoid
 from treadle.ops._layers import softplus as softplus
+from treadle.ops._linalg._lapack import Lapack as Lapack
+from treadle.ops._linalg._lapack import linalg_error as linalg_error
+from treadle.ops._linalg._routines import cholesky as cholesky
+from treadle.ops._linalg._routines import determinant as determinant
+from treadle.ops._linalg._routines import inverse as inverse
+from treadle.ops._linalg._routines import log_determinant as log_determinant
+from treadle.ops._linalg._routines import require_matrices as require_matrices
+from treadle.ops._linalg._routines import require_square as require_square
+from treadle.ops._linalg._routines import solve as solve
 from treadle.ops._parts import complex as complex
 from treadle.ops._parts import conjugate as conjugate
 from treadle.ops._parts import imag as imag

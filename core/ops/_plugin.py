@@ -5,6 +5,7 @@ from treadle.ops._attention import Attention
 from treadle.ops._composites import Concat, MatMul, Softmax, Standardise
 from treadle.ops._fourier._short import Fourier
 from treadle.ops._images._convolution import Convolution
+from treadle.ops._linalg._lapack import Lapack
 from treadle.pipeline import hook
 
 TREADLE_API = 1
@@ -12,4 +13,4 @@ TREADLE_API = 1
 
 @hook
 def treadle_ops() -> list[type[Node]]:
-    return [Attention, Concat, Convolution, Fourier, MatMul, Softmax, Standardise]
+    return [Attention, Concat, Convolution, Fourier, Lapack, MatMul, Softmax, Standardise]

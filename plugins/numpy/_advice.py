@@ -19,8 +19,7 @@ CONVERSION = (
 NO_ARRAY = (
     "a traced array cannot become a NumPy array here, because its contents are not known while"
     " tracing. Call np.array on a list of traced values or on an array that another library holds,"
-    " and keep calls into compiled libraries outside the function, or wrap them as"
-    " treadle.op(treadle.ir.HostFunction(function, infer))."
+    " and wrap a library's function as f = treadle.host_call(function), outside the jit function."
 )
 RUN_TIME_SIZE = (
     "Python needs the value of a loop's counter, or of a length that the data decides, but only the"
@@ -40,7 +39,12 @@ NOT_REAL = (
 )
 NUMPY_ONLY = (
     "Inside jit every array is a traced NumPy array, which another library's functions and methods"
-    " cannot take. Write this with NumPy, or use torch.compile(..., backend='treadle') for torch."
+    " cannot take. Write this with NumPy, or wrap the library's function outside the jit function,"
+    " as f = treadle.host_call(function). For torch, use torch.compile(..., backend='treadle')."
+)
+WRAP_LIBRARY = (
+    "That is in a library's code. To run the library's function as it is, wrap it outside the jit"
+    " function, as f = treadle.host_call(function)."
 )
 ON_DEVICE = "an array on a device cannot be captured. Pass it as an argument."
 KEPT = (
@@ -73,7 +77,10 @@ _INSTEAD = {
 
 
 def no_converter(name: str) -> str:
-    instead = "Compute that part outside the function; 'treadle plugins' lists what can be."
+    instead = (
+        "Wrap it with treadle.host_call, or compute that part outside the function; 'treadle"
+        " plugins' lists what can be."
+    )
     return f"NumPy's {name!r} cannot be compiled. {_INSTEAD.get(name, instead)}"
 
 

@@ -9,6 +9,13 @@ from treadle.plugins.numpy import SECTIONS
 LEFT_OUT = dict.fromkeys(
     "erf erfc expit log_expit logit ndtr xlog1py xlogy".split(),
     "SciPy is no dependency, so nothing here can call it or say what it gives",
+) | dict.fromkeys(
+    (
+        f"linalg.{name}"
+        for name in "cholesky cond det eig eigh eigvals eigvalsh inv lstsq matrix_rank multi_dot"
+        " pinv qr slogdet solve svd svdvals tensorinv tensorsolve".split()
+    ),
+    "no rule bounds the error for a drawn matrix, which may be ill-conditioned",
 )
 LEFT_OUT |= dict.fromkeys(
     SECTIONS["Fourier transforms"],

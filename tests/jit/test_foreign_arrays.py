@@ -113,5 +113,5 @@ def test_scipys_softmax_and_its_relatives_compile_once(name, dtype):
 )
 def test_a_library_that_cannot_take_a_stand_in_is_named_with_the_users_line(module, name):
     function = getattr(pytest.importorskip(module), name)
-    with pytest.raises(UnsupportedError, match=r"test_foreign_arrays\.py:\d+: "):
+    with pytest.raises(UnsupportedError, match=r"test_foreign_arrays\.py:\d+: .*host_call"):
         jit(lambda x: function(x))(X)

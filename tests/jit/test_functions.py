@@ -48,7 +48,13 @@ def test_a_function_matches_numpy(text, dynamic):
 
 def test_every_function_is_called_by_some_test():
     text = " ".join(CALLS)
-    tested_apart = ("Ufuncs", "Fourier transforms", "`scipy.special`", "Creating arrays")
+    tested_apart = (
+        "Ufuncs",
+        "Fourier transforms",
+        "`scipy.special`",
+        "Creating arrays",
+        "Linear algebra",
+    )
     names = [n for title, part in SECTIONS.items() if title not in tested_apart for n in part]
     names = [name for name in names if not name.endswith((".reduce", ".accumulate", "_like"))]
     assert {name for name in names if f"np.{name}" not in text} <= {"shape", "ndim"}
@@ -152,7 +158,6 @@ def test_special_functions_arrive_by_name(name, oracle):
         ("np.quantile(x, 0.5, method='lower')", UnsupportedError, "method"),
         ("np.quantile(x, v)", UnsupportedError, "known while tracing"),
         ("np.repeat(v, k)", UnsupportedError, "known while tracing"),
-        ("np.linalg.norm(x, 2)", UnsupportedError, "ord=2"),
         ("np.cov(x, aweights=v)", UnsupportedError, "aweights"),
         ("np.nan_to_num(x, copy=False)", UnsupportedError, "copy"),
         ("np.max(x, where=b)", InputError, "needs 'initial'"),

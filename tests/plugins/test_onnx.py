@@ -85,9 +85,9 @@ def test_unsupported_ops_are_listed_all_at_once():
     x = b.input("x", [2, 2])
     with pytest.raises(
         UnsupportedError,
-        match=r"Det \(2 nodes\), Matmul \(1 node; did you mean 'MatMul'\?\), my.Own",
+        match=r"Adam \(2 nodes\), Matmul \(1 node; did you mean 'MatMul'\?\), my.Own",
     ):
-        treadle.load(b.model(b.Own(b.Matmul(b.Det(x), b.Det(x)), domain="my")))
+        treadle.load(b.model(b.Own(b.Matmul(b.Adam(x), b.Adam(x)), domain="my")))
 
 
 def test_an_unknown_attribute_is_refused():

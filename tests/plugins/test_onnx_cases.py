@@ -64,7 +64,7 @@ def test_every_converter_passes_its_node_cases_in_the_interpreter(cases):
     ("op", "x", "expected", "kind"),
     [
         ("Neg", [[1, 2]], [[-1, -2]], "passed"),
-        ("Det", [[1]], 1, "refused"),
+        ("TfIdfVectorizer", [[1]], 1, "refused"),
         ("Neg", [[1, 0]], [[-1, 2e-7]], "rounding"),
         ("Not", [[1, 2]], [[1, 2]], "crashed"),
     ],
@@ -111,8 +111,8 @@ def test_a_node_runs_in_the_opset_that_is_asked_for():
 
 
 def test_an_unknown_op_is_an_error_and_not_a_skip():
-    with pytest.raises(UnsupportedError, match="Det"):
-        backend.run_node(helper.make_node("Det", ["x"], ["y"]), [normal(2, 2)])
+    with pytest.raises(UnsupportedError, match="TfIdfVectorizer"):
+        backend.run_node(helper.make_node("TfIdfVectorizer", ["x"], ["y"]), [normal(2, 2)])
 
 
 def test_devices():

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from treadle import TreadleError, UnsupportedError
+from treadle.plugins.numpy import _advice
 from treadle.plugins.numpy._capture._blame import library_failure
 from treadle.plugins.numpy._capture._hooks import hooked
 from treadle.plugins.numpy._capture._identity import (
@@ -240,6 +241,10 @@ def for_library(capture: Capture, real: Any, followed: Callable[..., Any]) -> An
                 return formula(*args, **kwargs)
             try:
                 return followed(*args, **kwargs)
+            except UnsupportedError as error:
+                if inspect.isfunction(real) and "host_call" not in str(error):
+                    error.args = (f"{error} {_advice.WRAP_LIBRARY}",)
+                raise
             except (TypeError, RuntimeError, ValueError) as error:
                 if inspect.isfunction(real) or isinstance(error, TreadleError):
                     raise  # its traceback tells whether a tracer is to blame

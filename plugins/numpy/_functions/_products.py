@@ -169,7 +169,7 @@ def _matrix_power(trace: Trace, a: Any, n: int) -> Any:
     if not is_equal(*value.shape[-2:]):
         raise InputError(f"{ops.describe_shape(value.shape)} is not square")
     if exponent < 0:
-        raise UnsupportedError("the inverse of a matrix cannot be compiled")
+        value, exponent = ops.inverse(value), -exponent
     if exponent == 0:
         ones = ops.equal(ops.diagonal_numbers(value.shape), 0)
         return ops.broadcast_to(ops.cast(ones, value.dtype), value.shape)
@@ -208,9 +208,15 @@ def _norm(trace: Trace, x: Any, ord: Any = None, axis: Any = None, keepdims: boo
         return _vector_norm(trace, x, axis=axes, keepdims=keepdims, ord=ord)
     if len(axes) != 2:
         raise InputError(f"a norm takes one axis or two, not {len(axes)}")
-    need_option("for a matrix, ord", ord, None, "fro", 1, -1, math.inf, -math.inf)
-    if ord in (None, "fro"):
+    if ord in (None, "fro", "f"):
         return _vector_norm(trace, x, axis=axes, keepdims=keepdims)
+    if ord in (2, -2, "nuc"):
+        singular = np.linalg.svdvals(np.moveaxis(array_of(trace, x), axes, (-2, -1)))
+        order = {2: math.inf, -2: -math.inf, "nuc": 1}[ord]
+        norm = _vector_norm(trace, singular, axis=-1, ord=order)
+        return np.expand_dims(norm, axes) if keepdims else norm
+    if ord not in (1, -1, math.inf, -math.inf):
+        raise InputError(f"matrices have no norm of order {ord!r}")
     sums = np.sum(abs(inexact(trace, x)), axes[0] if abs(ord) == 1 else axes[1], keepdims=True)
     if ord < 0:
         return np.min(sums, axes, keepdims=keepdims)

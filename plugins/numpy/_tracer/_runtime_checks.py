@@ -12,7 +12,18 @@ import attrs
 import numpy as np
 
 from treadle import InputError, ops
-from treadle.ir import Array, Check, CheckError, Gather, Graph, Scatter, Value
+from treadle.ir import (
+    Array,
+    Check,
+    CheckError,
+    Failure,
+    Gather,
+    Graph,
+    HostCall,
+    Scatter,
+    Value,
+    check_error,
+)
 from treadle.plugins.numpy._introspection._frames import current_place, is_handled
 from treadle.plugins.numpy._tracer._deferred import Deferred
 
@@ -43,6 +54,11 @@ def cause_of(error: InputError) -> str:
 
 def _message(problem: str, place: str | None = None) -> str:
     return f"{place or current_place()}{problem}. {_SEEN_LATE}"
+
+
+def late_error(problem: str, place: str) -> InputError:
+    """What a host call raises so that an exact trace takes over."""
+    return check_error(Failure(_message(problem, place)))
 
 
 @attrs.frozen(eq=False)
@@ -128,7 +144,8 @@ class RunTimeChecks:
             return chain
         needed = set(Graph((), (*results, *chain)).nodes)
         unused = [node for node in Graph((), tuple(self._results)).nodes if node not in needed]
-        return chain + [n.output() for n in unused if isinstance(n, Check | Gather | Scatter)]
+        may_fail = Check | Gather | HostCall | Scatter
+        return chain + [node.output() for node in unused if isinstance(node, may_fail)]
 
     def host_check(self) -> Callable[[Any], Array] | None:
         """The checks on the host, as a hidden input, since a call fetches those before it runs."""

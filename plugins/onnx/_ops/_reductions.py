@@ -87,5 +87,6 @@ CONVERTERS: Converters = {
     "ArgMin": functools.partial(_arg_extreme, Op.MIN),
     "CumSum": functools.partial(_cumulative, Op.ADD),
     "CumProd": functools.partial(_cumulative, Op.MUL),
+    "Det": lambda node: ops.cast(ops.determinant(ops.widen(node[0])), node[0].dtype),
     "LogCumSumExp": lambda node: ops.scan(ops.LogSumExp(), node[0], node.attribute("axis", 0)),
 }

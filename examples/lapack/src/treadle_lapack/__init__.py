@@ -1,4 +1,8 @@
-"""`numpy.linalg.solve` and the ONNX op `com.example.Solve`, by LAPACK's `gesv` on the host."""
+"""`numpy.linalg.solve` and the ONNX op `com.example.Solve`, by LAPACK's `gesv` on the host.
+
+A plugin's converter replaces Treadle's own. NumPy solves every system in double precision, and this
+one keeps float32 in single precision, which needs half the memory. It takes no stacks of matrices.
+"""
 
 from typing import Any
 

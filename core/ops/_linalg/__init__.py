@@ -1,0 +1,1 @@
+"""Linear algebra: generated code for small matrices, and LAPACK for all others."""
