@@ -1,7 +1,7 @@
 """Reduce a transform of any length, complex or real, to short complex ones.
 
 Everything between the short transforms is elementwise ops and views, which fuse into their kernels.
-No transform here divides by its length.
+No transform here divides by its length by itself.
 """
 
 import itertools
@@ -106,15 +106,17 @@ def _bluestein(signal: Planes, axis: int) -> Planes:
         return multiply(add(fit_length(part, 0, padded), end), 1 / padded)
 
     response = transform(chirp.conjugate().map(wrapped), 0)
+    # With the padding in place, the products with the chirp fuse into the transforms.
+    signal = signal.map(lambda part: fit_length(part, axis, padded))
+    chirp = chirp.map(lambda part: fit_length(part, 0, padded))
     chirp, response = (_along(table, signal.real, axis) for table in (chirp, response))
-    spectrum = transform(signal.times(chirp).map(lambda p: fit_length(p, axis, padded)), axis)
-    convolved = inverse_transform(spectrum.times(response), axis)
-    return convolved.map(lambda part: fit_length(part, axis, length)).times(chirp)
+    convolved = inverse_transform(transform(signal.times(chirp), axis).times(response), axis)
+    return convolved.times(chirp).map(lambda part: fit_length(part, axis, length))
 
 
 def _convenient_length(least: int) -> int:
     """The least multiple of 16 that is enough, and has no prime factor above 5."""
-    odd = (3**a * 5**b for a in range(3) for b in range(4))
+    odd: list[int] = [3**a * 5**b for a in range(3) for b in range(4)]
     return min(part << max(4, math.ceil(math.log2(least / part))) for part in odd)
 
 
@@ -158,11 +160,11 @@ def real_transform(signal: Value, axis: int, count: int) -> Planes:
     c, d = packed.map(lambda part: _select(part, axis, count, lambda k: (length - k) % half))
     even, odd = Planes(add(a, c), subtract(b, d)), Planes(add(b, d), subtract(c, a))
     twiddles = _along(roots_of_unity(length, [count], lambda k: k, signal.dtype), signal, axis)
-    return even.plus(odd.times(twiddles)).map(lambda part: multiply(part, 0.5))
+    return even.plus(odd.times(twiddles)).scaled(0.5)
 
 
-def inverse_real_transform(spectrum: Planes, axis: int, length: int) -> Value:
-    """The real signal of this length, from its first `length // 2 + 1` frequencies.
+def inverse_real_transform(spectrum: Planes, axis: int, length: int, scale: float) -> Value:
+    """`scale` times the real signal of this length, from its first `length // 2 + 1` frequencies.
 
     The imaginary parts of the first frequency and the middle one are ignored.
     """
@@ -182,10 +184,11 @@ def inverse_real_transform(spectrum: Planes, axis: int, length: int) -> Value:
             )
         )
         whole = spectrum.map(lambda part: fit_length(part, axis, length)).plus(mirrored.conjugate())
-        return inverse_transform(whole, axis).real
+        return inverse_transform(whole.scaled(scale), axis).real
     low = spectrum.map(lambda part: fit_length(part, axis, half))
     high = spectrum.map(lambda part: _select(part, axis, half, lambda k: half - k)).conjugate()
     # The odd samples' twiddle factors, times the 1j that makes those the imaginary part.
     twiddles = roots_of_unity(length, [half], lambda k: k, imag.dtype).swapped()
     packed = low.plus(high).plus(low.minus(high).times(_along(twiddles, imag, axis)))
-    return reshape(stack(inverse_transform(packed, axis), axis + 1), _with_axis(imag, axis, length))
+    samples = stack(inverse_transform(packed.scaled(scale), axis), axis + 1)
+    return reshape(samples, _with_axis(imag, axis, length))

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treadle.ir import Array, DType, Index, Op, Value, Var
+from treadle.ir import Array, DType, Index, Op, Value
 from treadle.ops._arithmetic import add, multiply, subtract
 from treadle.ops._elementwise import constant, elementwise
-from treadle.ops._views import view
+from treadle.ops._views import take_one, view
 
 _LARGEST_TABLE = 4096  # roots that a program holds as a constant, which needs no kernel
 
@@ -36,6 +36,9 @@ class Planes(NamedTuple):
     def minus(self, other: "Planes") -> "Planes":
         return Planes(subtract(self.real, other.real), subtract(self.imag, other.imag))
 
+    def scaled(self, factor: float) -> "Planes":
+        return self.map(lambda part: multiply(part, factor))
+
     def times(self, other: "Planes") -> "Planes":
         (a, b), (c, d) = self, other
         real = elementwise(Op.FMA, a, c, elementwise(Op.NEG, multiply(b, d)))
@@ -51,20 +54,25 @@ def roots_of_unity(
     computes it once, when it is loaded.
     """
     if math.prod(shape) <= _LARGEST_TABLE:
-        return _constant(_roots(np.asarray(power(*np.indices(shape))), order), dtype)
+        roots = _roots(np.asarray(power(*np.indices(shape))), order)
+        return Planes(constant(roots.real, dtype), constant(roots.imag, dtype))
     step = math.isqrt(order) + 1
 
-    def spread(table: Array, entry: Callable[[Index], Index]) -> Planes:
-        def locate(at: tuple[Var, ...]) -> list[Index]:
-            return [entry(power(*at) % order)]
-
-        return _constant(table, dtype).map(lambda part: view(part, shape, locate))
-
-    coarse = spread(_roots(np.arange(0, order, step), order), lambda k: k // step)
+    coarse = _roots(np.arange(0, order, step), order)
     # The fine factor is near 1. Holding it less 1 keeps the product's error to about one rounding.
     angles = 2 * np.pi / order * np.arange(step)
-    fine = spread(-2 * np.sin(angles / 2) ** 2 - 1j * np.sin(angles), lambda k: k % step)
-    return coarse.plus(coarse.times(fine))
+    fine = -2 * np.sin(angles / 2) ** 2 - 1j * np.sin(angles)
+
+    def spread(table: Sequence[Array], entry: Callable[[Index], Index]) -> Value:
+        """The entries for each position, with the two parts on a first axis, for one kernel."""
+        return view(
+            constant(table, dtype), [2, *shape], lambda at: [at[0], entry(power(*at[1:]) % order)]
+        )
+
+    base, turned = (spread([z.real, z.imag], lambda k: k // step) for z in (coarse, 1j * coarse))
+    along, across = (spread([x, x], lambda k: k % step) for x in (fine.real, fine.imag))
+    both = add(base, add(multiply(base, along), multiply(turned, across)))
+    return Planes(take_one(both, 0, 0), take_one(both, 0, 1))
 
 
 def _roots(powers: Array, order: int) -> Array:
@@ -73,7 +81,3 @@ def _roots(powers: Array, order: int) -> Array:
     angles = np.pi / (2 * order) * (4 * (powers % order) - quarters * order)
     roots: Array = np.array([1, -1j, -1, 1j])[quarters % 4] * np.exp(-1j * angles)
     return roots
-
-
-def _constant(numbers: Array, dtype: DType) -> Planes:
-    return Planes(constant(numbers.real, dtype), constant(numbers.imag, dtype))

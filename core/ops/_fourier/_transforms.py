@@ -3,7 +3,6 @@
 from treadle._errors import InputError, UnsupportedError
 from treadle.ir import Index, Value, is_run_time, specialise
 from treadle.ops import _parts
-from treadle.ops._arithmetic import multiply
 from treadle.ops._composites import stack
 from treadle.ops._elementwise import cast, widen
 from treadle.ops._fourier._algorithms import (
@@ -45,13 +44,14 @@ def fft(
     signal = fit_length(widen(signal), axis, frequencies if inverse else length)
     planes = Planes(_parts.real(signal), _parts.imag(signal))
     if inverse and onesided:
-        return multiply(inverse_real_transform(planes, axis, length), scale)
+        return inverse_real_transform(planes, axis, length, scale)
+    planes = planes.scaled(scale)  # first, so that the last kernel has only to store its results
     if signal.dtype.kind == "c":
         result = (inverse_transform if inverse else transform)(planes, axis)
     else:
-        result = real_transform(signal, axis, frequencies)
+        result = real_transform(planes.real, axis, frequencies)
         result = result.conjugate() if inverse else result
-    return _parts.complex(*(multiply(fit_length(p, axis, frequencies), scale) for p in result))
+    return _parts.complex(*(fit_length(part, axis, frequencies) for part in result))
 
 
 def dft(

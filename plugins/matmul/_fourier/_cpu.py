@@ -66,8 +66,8 @@ def cpu_kernel(problem: Problem, traits: Traits) -> Kernel:
         with builder.loop(vectors, stop=ceil_div(tile.filled, lanes)) as vector:
             for one in problem.passes:
                 tile.run_pass(one, vector)
-        with builder.loop(length) as k:
-            tile.for_columns(lambda at, kept: problem.write(builder, column(at), k, kept.read(k)))
+        with builder.loop(problem.result_shape[node.axis]) as k:
+            tile.for_columns(lambda at, kept: problem.write(builder, column(at), k, kept.read_part))
     return builder.finish()
 
 

@@ -53,7 +53,7 @@ def _kernel(
         return problem.read(builder, column, flatten(digits, radices))
 
     def write_results(point: Index, value: Point) -> None:
-        problem.write(builder, column, position(point), value)
+        problem.write(builder, column, position(point), lambda _, part, __: value[part])
 
     with builder.when(below(number, count)):
         read = stored(source).read if source else read_signal

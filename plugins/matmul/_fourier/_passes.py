@@ -19,6 +19,7 @@ from treadle.ir import (
     Kernel,
     KernelBuilder,
     Literal,
+    Mask,
     Traits,
 )
 from treadle.plugins.matmul._fourier._butterflies import Arithmetic, Point
@@ -39,6 +40,9 @@ class Points:
 
     def read(self, number: Index) -> Point:
         return self.builder.load(self.locate(number, 0)), self.builder.load(self.locate(number, 1))
+
+    def read_part(self, number: Index, part: int, mask: Mask) -> Expr:
+        return self.builder.load(attrs.evolve(self.locate(number, part), mask=mask))
 
     def write(self, number: Index, point: Point) -> None:
         for part, value in enumerate(point):

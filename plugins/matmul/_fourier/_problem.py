@@ -1,6 +1,7 @@
 """A group with one Fourier op: how its kernels read the signal and store the results."""
 
 import functools
+from collections.abc import Callable
 
 import attrs
 
@@ -10,18 +11,22 @@ from treadle.ir import (
     Index,
     KernelBuilder,
     Literal,
+    Mask,
     Shape,
     Value,
     Var,
     flatten,
+    product,
     unflatten,
 )
 from treadle.ops import Fourier
 from treadle.plugins.matmul._fourier._butterflies import Point
 from treadle.plugins.matmul._fourier._passes import Pass, passes_of
-from treadle.schedule import Element, Elements, Group
+from treadle.schedule import Element, Elements, Group, Provider
 
 Position = tuple[Index, ...]
+Spectrum = Callable[[Index, int, Mask], Expr]
+"""A transformed point of a column, by its number and part. It matters where the mask holds."""
 
 
 @attrs.frozen(eq=False)
@@ -55,39 +60,55 @@ class Problem:
         elements, at = Elements(builder, self.group.sources), self._position(column, number)
         return elements.get(self.node.real, at), elements.get(self.node.imag, at)
 
-    def write(self, builder: KernelBuilder, column: Position, number: Index, point: Point) -> None:
-        """Store what the group makes of a point of the spectrum."""
+    def _elements(self, builder: KernelBuilder, provide: Provider) -> Elements:
+        transformed: dict[Value, Provider] = dict.fromkeys(self.node.outputs, provide)
+        return Elements(builder, {**self.group.sources, **transformed})
+
+    @functools.cached_property
+    def result_shape(self) -> Shape:
+        """The op's shape, with the length that the group's first output has along its axis."""
+        output, axis = self.group.graph.outputs[0].shape, self.node.axis
+        if len(output) > axis:
+            shape = (*self.columns[:axis], output[axis], *self.columns[axis:])
+            if output in (shape, (*shape, 2)):
+                return shape
+        return self.shape
+
+    def write(
+        self, builder: KernelBuilder, column: Position, number: Index, read: Spectrum
+    ) -> None:
+        """Store the results at one position of `result_shape`."""
 
         def provide(element: Element) -> Expr:
-            return point[element.value.index]
+            return read(element.indices[self.node.axis], element.value.index, element.mask)
 
-        providers = {**self.group.sources, **dict.fromkeys(self.node.outputs, provide)}
-        elements = Elements(builder, providers)
+        elements = self._elements(builder, provide)
         for value, buffer in self.group.results.items():
-            for at in self._made_from(self._position(column, number), value):
+            for at in self._places(self._position(column, number), value):
                 builder.store(buffer[at], elements.get(value, at))
 
-    def _made_from(self, at: Position, output: Value) -> list[Position]:
-        """An output has one element for each point, or two if it interleaves the parts."""
-        count = 1 if output.type.size == self.node.real.type.size else 2
-        if output.shape[: len(at)] == self.shape and len(output.shape) == len(at) + count - 1:
-            return [at] if count == 1 else [(*at, 0), (*at, 1)]
-        offset = flatten(at, self.shape)
-        return [unflatten(count * offset + k, output.shape) for k in range(count)]
+    def _places(self, at: Position, output: Value) -> list[Position]:
+        """An output has one element for each position, or two if it interleaves the parts."""
+        shape = self.result_shape
+        if output.shape in (shape, (*shape, 2)):
+            return [at] if output.shape == shape else [(*at, 0), (*at, 1)]
+        count = 1 if output.type.size == product(shape) else 2
+        return [unflatten(count * flatten(at, shape) + k, output.shape) for k in range(count)]
 
-    def stores_pointwise(self, output: Value) -> bool:
-        """Whether each element of an output needs just the point that `write` makes it from."""
-        size = self.node.real.type.size
-        if output.type.size not in (size, 2 * size):
+    def can_store(self, output: Value, *, pointwise: bool) -> bool:
+        """Whether `write` needs only its own column for an output, or only its own point."""
+        shape, axis = self.result_shape, self.node.axis
+        if output.type.size not in (product(shape), 2 * product(shape)):
             return False
-        at, needed = tuple(Var(extent) + 0 for extent in self.shape), set[Index]()
+        at, needed = tuple(Var(extent) + 0 for extent in shape), set[Position]()
 
         def provide(element: Element) -> Expr:
-            needed.add(flatten(element.indices, self.shape))
+            needed.add(element.indices)
             return Literal(0, element.value.dtype)
 
-        providers = {**self.group.sources, **dict.fromkeys(self.node.outputs, provide)}
-        elements = Elements(KernelBuilder(), providers)
-        for place in self._made_from(at, output):
+        elements = self._elements(KernelBuilder(), provide)
+        for place in self._places(at, output):
             elements.get(output, place)
-        return needed == {flatten(at, self.shape)}
+        if pointwise:
+            return shape == self.shape and needed == {at}
+        return {(*p[:axis], at[axis], *p[axis + 1 :]) for p in needed} == {at}

@@ -29,8 +29,10 @@ class FastFourier(Scheduler):
         for node in Graph(group.graph.inputs, problem.node.inputs).nodes:
             if isinstance(node, Map | Gather) and node.types[0].size not in (1, size, 2 * size):
                 return "an operand is not computed once for each point"
-        if not all(map(problem.stores_pointwise, group.graph.outputs)):
-            return "an output is not made from one point of the transform"
+        # A CPU has a whole transform at hand when it stores, and a GPU's thread only a point.
+        pointwise = traits.device_class is not DeviceClass.CPU
+        if not all(problem.can_store(value, pointwise=pointwise) for value in group.graph.outputs):
+            return f"an output is not made from one {'point' if pointwise else 'transform'}"
         return None
 
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
