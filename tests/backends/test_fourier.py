@@ -37,6 +37,13 @@ def test_a_transform_is_as_accurate_as_numpys(target, shape, axis, dtype):
 
 
 @pytest.mark.slow
+def test_a_batch_of_split_transforms_is_proved_free_of_races(target):
+    target.require(np.float64)
+    lowered = target.jit(np.fft.ifft).lower(np.zeros((9, 17, 35 * 47), complex))
+    assert "fourier" in [kernel.ir.label for kernel in lowered.kernels]
+
+
+@pytest.mark.slow
 def test_a_large_prime_and_a_long_table_of_twiddles_lose_no_accuracy():
     x = normal(4099, dtype=np.float64)
     assert relative_error(treadle.jit(np.fft.fft, backend="cpu")(x), np.fft.fft(x)) < 1.5e-15

@@ -5,6 +5,7 @@ butterflies need no shuffles or masks, and the fused ops are not repeated for ea
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 
 import attrs
@@ -21,9 +22,7 @@ from treadle.ir import (
     below,
     ceil_div,
     flatten,
-    product,
     tile_size,
-    unflatten,
 )
 from treadle.plugins.matmul._fourier._passes import Pass, Points
 from treadle.plugins.matmul._fourier._problem import Position, Problem
@@ -45,8 +44,7 @@ def cpu_kernel(problem: Problem, traits: Traits) -> Kernel:
     memory = builder.private(dtype, (vectors, length, 2, lanes), "tile")
     radices = tuple(one.radix for one in problem.passes)
 
-    with _each_tile(builder, product(tiles), length * width) as number:
-        corner = unflatten(number, tiles)
+    with _each_tile(builder, tiles, length * width) as corner:
         start = corner[across] * width
         tile = _Tile(
             builder, memory, vectors, lanes, width if extent % width == 0 else extent - start
@@ -78,13 +76,19 @@ def _lane_axis(columns: Position, lanes: int) -> int:
 
 
 @contextlib.contextmanager
-def _each_tile(builder: KernelBuilder, tiles: Index, points: int) -> Iterator[Index]:
-    count = ceil_div(_GROUP_POINTS, points)
-    assert isinstance(count, int)
-    count = min(count, tiles) if isinstance(tiles, int) else count
-    first = builder.group(ceil_div(tiles, count)) * count
-    with builder.loop(count) as number, builder.when(below(first + number, tiles)):
-        yield first + number
+def _each_tile(builder: KernelBuilder, tiles: Position, points: int) -> Iterator[Position]:
+    """A group takes enough tiles to have `_GROUP_POINTS`, from the last axes first."""
+    counts: list[int] = []
+    for extent in reversed(tiles):
+        count = math.ceil(_GROUP_POINTS / (points * math.prod(counts)))
+        counts.insert(0, min(count, extent) if isinstance(extent, int) else count)
+    with contextlib.ExitStack() as loops:
+        corner = []
+        for extent, count in zip(tiles, counts, strict=True):
+            first = builder.group(ceil_div(extent, count)) * count
+            corner.append(first + loops.enter_context(builder.loop(count)))
+            loops.enter_context(builder.when(below(corner[-1], extent)))
+        yield tuple(corner)
 
 
 @attrs.frozen

@@ -17,6 +17,7 @@ from treadle.ir import (
     Var,
     flatten,
     product,
+    substitute,
     unflatten,
 )
 from treadle.ops import Fourier
@@ -93,7 +94,11 @@ class Problem:
         if output.shape in (shape, (*shape, 2)):
             return [at] if output.shape == shape else [(*at, 0), (*at, 1)]
         count = 1 if output.type.size == product(shape) else 2
-        return [unflatten(count * flatten(at, shape) + k, output.shape) for k in range(count)]
+        # A reshape simplifies only on variables that have the true ranges.
+        axes = tuple(map(Var, shape))
+        places = (unflatten(count * flatten(axes, shape) + k, output.shape) for k in range(count))
+        values = dict(zip(axes, at, strict=True))
+        return [tuple(substitute(index, values) for index in place) for place in places]
 
     def can_store(self, output: Value, *, pointwise: bool) -> bool:
         """Whether `write` needs only its own column for an output, or only its own point."""
