@@ -11,6 +11,7 @@ from treadle.ir._fields import Binder as Binder
 from treadle.ir._fields import hashed_fields as hashed_fields
 from treadle.ir._graphs._check import Check as Check
 from treadle.ir._graphs._complex import Complex as Complex
+from treadle.ir._graphs._complex import Interleave as Interleave
 from treadle.ir._graphs._complex import Parts as Parts
 from treadle.ir._graphs._control import NEGATIVE_SIZE as NEGATIVE_SIZE
 from treadle.ir._graphs._control import BindSize as BindSize

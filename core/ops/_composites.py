@@ -1,6 +1,6 @@
 """The standard composite ops."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import attrs
@@ -66,16 +66,21 @@ class MatMul(Composite):
             return [np.matmul(left, right, dtype=wide).astype(left.dtype)]
 
 
-def bilinear(product: Callable[[Value, Value], Value], left: Value, right: Value) -> Value:
-    """A product of real operands, extended to complex ones: it runs twice or four times."""
-    if _is_real(right) and left.dtype.kind == "c":
-        return on_parts(lambda part: product(part, real(right)), left)
+def _product(left: Value, right: Value) -> Value:
+    """`MatMul`, extended to complex operands, for which it takes two or four real products."""
+    if "c" not in (left.dtype.kind, right.dtype.kind):
+        return MatMul(left, right).output()
+    if left.dtype.kind == "c" and _is_real(right):
+        return on_parts(lambda part: _product(part, real(right)), left)
     if _is_real(left):
-        return on_parts(lambda part: product(real(left), part), right)
+        return on_parts(lambda part: _product(real(left), part), right)
+    if 1 in (left.shape[-2], right.shape[-1]):  # memory sets the pace, so read the matrix once
+        terms = elementwise(Op.MUL, expand_dims(left, [-1]), expand_dims(right, [-3]))
+        return reduce(Fold(Op.ADD), terms, [-2])
     a, b, c, d = real(left), imag(left), real(right), imag(right)
     return complex(
-        elementwise(Op.SUB, product(a, c), product(b, d)),
-        elementwise(Op.ADD, product(a, d), product(b, c)),
+        elementwise(Op.SUB, _product(a, c), _product(b, d)),
+        elementwise(Op.ADD, _product(a, d), _product(b, c)),
     )
 
 
@@ -88,8 +93,6 @@ def matmul(left: Value, right: Value) -> Value:
 
     If either operand is complex, the other may be real, of the type of its parts.
     """
-    if "c" in (left.dtype.kind, right.dtype.kind):
-        return bilinear(matmul, left, right)
     a = expand_dims(left, [0]) if len(left.shape) == 1 else left
     b = expand_dims(right, [1]) if len(right.shape) == 1 else right
     problem = "cannot multiply matrices whose inner extents differ"
@@ -102,7 +105,7 @@ def matmul(left: Value, right: Value) -> Value:
     if all(extent == 1 for extent in b.shape[:-2]):
         b = squeeze(b, range(len(b.shape) - 2))
     b = broadcast_to(b, (*(batch if len(b.shape) > 2 else ()), a.shape[-1], b.shape[-1]))
-    result = MatMul(broadcast_to(a, batch + a.shape[-2:]), b).output()
+    result = _product(broadcast_to(a, batch + a.shape[-2:]), b)
     vector_axes = [axis for axis, side in ((-2, left), (-1, right)) if len(side.shape) == 1]
     return squeeze(result, vector_axes)
 

@@ -33,6 +33,7 @@ schedulers:
   - treadle/reduction
   - treadle/scan
   - treadle/scatter
+  - treadle/interleave
   - treadle/hand-written
   - treadle/sequential
   - treadle/naive

@@ -4,13 +4,11 @@ The result inherits its base's memory, so the kernel must not read an element of
 another of its iterations writes. If it might, a first kernel stores the new values aside.
 """
 
-import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from treadle.ir import (
     Access,
     Buffer,
-    DeviceClass,
     Expr,
     Graph,
     Index,
@@ -18,7 +16,6 @@ from treadle.ir import (
     KernelBuilder,
     Load,
     Scatter,
-    Shape,
     Traits,
     Update,
     Value,
@@ -26,25 +23,17 @@ from treadle.ir import (
     View,
     at_least,
     below,
-    ceil_div,
     flatten,
     nonnegative,
-    product,
     reindex,
     simplify_mask,
     sizes_in,
-    stride,
     substitute,
-    tile_size,
-    unflatten,
     variables,
 )
 from treadle.plugins.elementwise._elementwise import fill, rebind
-from treadle.schedule import Element, Elements, Group, Provider, vector_loop
-
-_CHUNK = 8192  # elements in a CPU group, to repay claiming it
-_ROWS = 8  # in a CPU group, if their length is not known
-_THREADS = 256
+from treadle.plugins.elementwise._nest import each_element
+from treadle.schedule import Element, Elements, Group, Provider
 
 
 def inherited_input(group: Group, node: Update | Scatter) -> Value | None:
@@ -127,68 +116,17 @@ def _bounds(node: Update) -> list[Index]:
     return conditions
 
 
-def _runs(group: Group, node: Update) -> list[Shape]:
-    """The value's shape, cut into runs of axes that are evenly spaced in every array."""
-    domain = group.domain_of((node.value,))
-    own = dict(zip(node.axes, domain.dimensions, strict=True))
-    target = flatten(node.indices, node.base.shape)
-    indices = [substitute(index, own) for index in (target, *_bounds(node))]
-    indices += group.offsets(domain)
-    indices += [condition for element in domain.elements for condition in element.mask]
-    runs: list[Shape] = []
-    outer = None
-    for inner in (var for var in domain.dimensions if var.extent != 1):
-        steps = [stride(index, inner) for index in indices]
-        if outer is not None and all(
-            step is not None and stride(index, outer) == step * inner.extent
-            for index, step in zip(indices, steps, strict=True)
-        ):
-            runs[-1] += (inner.extent,)
-        else:
-            runs.append((inner.extent,))
-        outer = inner
-    return runs or [()]
-
-
-def _tiles(extents: Sequence[Index], elements: int, *, fills_up: bool) -> list[int]:
-    """The sides of a tile of about so many elements, with the last axes as long as they can be.
-
-    With `fills_up`, a last axis of unknown length leaves room for a few rows all the same.
-    """
-    tiles: list[int] = []
-    for extent in reversed(extents):
-        tiles.insert(0, tile_size(extent, elements))
-        elements = max(1, elements // tiles[0])
-        if fills_up and len(tiles) == 1 and not isinstance(extent, int):
-            elements = _ROWS
-    return tiles
-
-
 def _write(
     group: Group, node: Update, providers: Mapping[Value, Provider], traits: Traits
 ) -> Kernel:
-    """Each run of axes keeps a variable of its own, so that the offsets need no division."""
-    builder, runs = KernelBuilder("update"), _runs(group, node)
-    extents, on_gpu = [product(run) for run in runs], traits.device_class is DeviceClass.GPU
-    elements = min(_THREADS, traits.max_threads) if on_gpu else _CHUNK
-    tiles = _tiles(extents, elements, fills_up=not on_gpu)
-    sides = list(zip(extents, tiles, strict=True))
-    starts = [builder.group(ceil_div(extent, tile)) * tile for extent, tile in sides]
-    moving: list[Index] = []
-    with contextlib.ExitStack() as nest:
-        for run, start, (extent, tile) in zip(runs, starts, sides, strict=True):
-            if on_gpu:
-                step = builder.thread(tile)
-            elif len(moving) + len(run) < sum(map(len, runs)):
-                step = nest.enter_context(builder.loop(tile, stop=extent - start))
-            else:
-                lanes = tile_size(tile, group.lanes(traits))
-                step = nest.enter_context(vector_loop(builder, tile, lanes, stop=extent - start))
-            nest.enter_context(builder.when(below(start + step, extent)))
-            moving += unflatten(start + step, run)
-        at = tuple(0 if extent == 1 else moving.pop(0) for extent in node.value.shape)
-        own = dict(zip(node.axes, at, strict=True))
-        nest.enter_context(builder.when(simplify_mask(_bounds(node), own)))
+    builder, domain = KernelBuilder("update"), group.domain_of((node.value,))
+    own = dict(zip(node.axes, domain.dimensions, strict=True))
+    target = flatten(node.indices, node.base.shape)
+    indices = [substitute(index, own) for index in (target, *_bounds(node))]
+    with (
+        each_element(builder, group, domain, indices, traits) as at,
+        builder.when(simplify_mask(_bounds(node), dict(zip(node.axes, at, strict=True)))),
+    ):
         value = Elements(builder, providers).get(node.value, at)
         builder.store(group.results[node.output()][_written(node, at)], value)
     return builder.finish()

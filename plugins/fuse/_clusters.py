@@ -19,6 +19,7 @@ from treadle.ir import (
     Control,
     Fused,
     Graph,
+    Interleave,
     Iota,
     Map,
     Node,
@@ -64,10 +65,11 @@ def _reads_in_place(members: list[Node]) -> bool:
 
 
 def _loop_nests(group: Group) -> list[Domain]:
-    """The group's domains, and those in which an update or a scatter computes its operands."""
+    """The group's domains, and those in which a node that only stores computes its operands."""
     writes = (node for node in group.opaque if isinstance(node, Update | Scatter))
     operands = (value for node in writes for value in node.inputs if value not in group.sources)
-    return [*group.domains, *(group.domain_of((value,)) for value in operands)]
+    pairs = (group.domain_of(node.inputs) for node in group.opaque if isinstance(node, Interleave))
+    return [*group.domains, *(group.domain_of((value,)) for value in operands), *pairs]
 
 
 def _has_too_many_divisions(group: Group) -> bool:

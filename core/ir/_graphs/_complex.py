@@ -1,4 +1,4 @@
-"""The two primitives that join and split complex numbers.
+"""The nodes that join and split complex numbers.
 
 Other nodes may move complex values, but none computes on them: `treadle.ops` writes their
 arithmetic out in real ops.
@@ -12,7 +12,10 @@ import numpy as np
 
 from treadle._errors import IRError
 from treadle.ir._graphs._graph import Node, Value
-from treadle.ir._indices._index import Size
+from treadle.ir._graphs._primitives import Composite, Constant, Map, View
+from treadle.ir._indices._addressing import at_most, axes_of
+from treadle.ir._indices._index import Size, substitute
+from treadle.ir._scalar import Op
 from treadle.ir._types import Array, DType, TensorType
 
 
@@ -53,3 +56,29 @@ class Parts(Node):
     def evaluate(self, operands: Sequence[Array], sizes: Mapping[Size, int]) -> Sequence[Array]:
         source = np.asarray(operands[0])
         return [source.real, source.imag]
+
+
+@attrs.frozen
+class Interleave(Composite):
+    """Two real arrays stacked along a new last axis, which is how complex numbers are stored."""
+
+    name: ClassVar[str] = "interleave"
+
+    real: Value
+    imag: Value
+
+    def infer(self) -> tuple[TensorType, ...]:
+        if self.real.type != self.imag.type or self.real.dtype.kind == "c":
+            raise IRError(f"cannot interleave {self.real.type} and {self.imag.type}")
+        return (TensorType(self.real.dtype, (*self.real.shape, 2)),)
+
+    def evaluate(self, operands: Sequence[Array], sizes: Mapping[Size, int]) -> Sequence[Array]:
+        return [np.stack(operands, -1)]
+
+    def decompose(self) -> Sequence[Value]:
+        axes = axes_of(self.types[0].shape)
+        at = tuple(substitute(axis, {}) for axis in axes[:-1])
+        true = Constant(TensorType(DType.BOOL, ()), b"\1").output()
+        is_real = View(true, axes, (), at_most(axes[-1], 0)).output()
+        parts = [View(plane, axes, at).output() for plane in self.inputs]
+        return Map(Op.SELECT, (is_real, *parts)).outputs

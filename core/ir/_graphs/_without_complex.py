@@ -15,18 +15,20 @@ import numpy as np
 
 from treadle._errors import UnsupportedError
 from treadle.ir._graphs._check import Check
-from treadle.ir._graphs._complex import Complex, Parts
+from treadle.ir._graphs._complex import Complex, Interleave, Parts
 from treadle.ir._graphs._control import Control, Stage, nested_nodes
 from treadle.ir._graphs._graph import Graph, Node, Value
 from treadle.ir._graphs._host_call import HostCall
-from treadle.ir._graphs._primitives import Composite, Constant, Gather, Input, Map, View
+from treadle.ir._graphs._primitives import Composite, Constant, Gather, Input, View
 from treadle.ir._graphs._scatter import Scatter
 from treadle.ir._graphs._staging import used_sizes
 from treadle.ir._graphs._update import Update
-from treadle.ir._indices._addressing import at_most, axes_of
+from treadle.ir._indices._addressing import axes_of
 from treadle.ir._indices._index import Size, sizes_in, substitute
-from treadle.ir._scalar import Op
-from treadle.ir._types import Array, DType, TensorType
+from treadle.ir._types import Array, TensorType
+
+_PARTS = {np.dtype(f"{order}c{2 * n}"): np.dtype(f"{order}f{n}") for order in "<>" for n in (4, 8)}
+_WHOLES = {part: whole for whole, part in _PARTS.items()}
 
 
 def without_complex(graph: Graph) -> Graph:
@@ -47,13 +49,12 @@ def without_complex(graph: Graph) -> Graph:
 
 def as_parts(array: Array) -> Array:
     """A view of a complex array of any layout, with its parts along a new last axis."""
-    array = np.asarray(array)
-    return array[..., np.newaxis].view(array.real.dtype)
+    return np.asarray(array)[..., np.newaxis].view(_PARTS[array.dtype])
 
 
 def as_complex(parts: Array) -> Array:
     """The inverse of `as_parts`. The last axis must be contiguous."""
-    return parts.view(f"c{2 * parts.itemsize}")[..., 0]
+    return parts.view(_WHOLES[parts.dtype])[..., 0]
 
 
 @attrs.frozen
@@ -124,10 +125,10 @@ class _Lowering:
         if known is not None:
             return known
         if all(sizes_in(extent) <= self._sizes for extent in old.shape):
-            return _interleave(*planes)
+            return Interleave(*planes).output()
         # A loop or a branch has bound one of its extents, which only a stage may use.
         inputs = tuple(Input(plane.type).output() for plane in planes)
-        body = Graph(inputs, (_interleave(*inputs),))
+        body = Graph(inputs, Interleave(*inputs).outputs)
         return Stage(attrs.evolve(body, sizes=used_sizes(body)), planes).output()
 
     def run(self, graph: Graph, wanted_interleaved: set[Value]) -> None:
@@ -224,15 +225,6 @@ def _lowered_body(body: Graph, interleaves: Sequence[bool]) -> Graph:
     for value, flag in flagged:
         outputs += [lowering.interleaved(value)] if flag else lowering.planes([value])
     return Graph(tuple(lowering.planes(body.inputs)), tuple(outputs), body.sizes)
-
-
-def _interleave(real: Value, imag: Value) -> Value:
-    axes = axes_of((*real.shape, 2))
-    at = tuple(substitute(axis, {}) for axis in axes[:-1])
-    true = Constant(TensorType(DType.BOOL, ()), b"\1").output()
-    is_real = View(true, axes, (), at_most(axes[-1], 0)).output()
-    parts = [View(plane, axes, at).output() for plane in (real, imag)]
-    return Map(Op.SELECT, (is_real, *parts)).output()
 
 
 def _input_like(old: Value, type_: TensorType) -> Value:

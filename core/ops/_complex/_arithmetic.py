@@ -49,7 +49,7 @@ def magnitude(z: Pair) -> Plane:
     inverse = is_large.choose(factor, is_small.choose(1 / factor, one))
     x, y = a * scale, b * scale
     length = (x * x + y * y).map(Op.SQRT) * inverse
-    return (a.equals(math.inf) | b.equals(math.inf)).choose(math.inf, length)
+    return a.equals(math.inf).choose(a, b.equals(math.inf).choose(b, length))
 
 
 def whole_power(z: Pair, exponent: int) -> Pair:

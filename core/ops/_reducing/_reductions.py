@@ -6,9 +6,16 @@ from collections.abc import Callable, Sequence
 from treadle._errors import UnsupportedError
 from treadle.ir import DType, Op, Reduce, Reducer, Scan, Value, maximum, product
 from treadle.ops._elementwise import cast, elementwise, size_value, widen
-from treadle.ops._parts import complex, imag, on_parts, real
+from treadle.ops._parts import complex, imag, real
 from treadle.ops._reducing._recorded import record
-from treadle.ops._reducing._reducers import ArgExtreme, ComplexProduct, Fold, LogSumExp, Welford
+from treadle.ops._reducing._reducers import (
+    ArgExtreme,
+    ComplexProduct,
+    Fold,
+    LogSumExp,
+    Together,
+    Welford,
+)
 from treadle.ops._views import (
     broadcast_shapes,
     broadcast_to,
@@ -39,10 +46,12 @@ def _accumulated(
 def _accumulated_complex(
     build: Callable[..., Reduce | Scan], reducer: Reducer, source: Value
 ) -> Value:
+    parts = real(source), imag(source)
     if reducer == Fold(Op.ADD):
-        return on_parts(lambda part: build(reducer, (part,)).output(), source)
+        both = Together((reducer, reducer), ((source.dtype.real,),) * 2)
+        return complex(*build(both, parts).outputs)
     if reducer == Fold(Op.MUL):
-        return complex(*build(ComplexProduct(), (real(source), imag(source))).outputs)
+        return complex(*build(ComplexProduct(), parts).outputs)
     raise UnsupportedError(
         f"complex numbers can be summed and multiplied, but not reduced by {reducer}. Use their"
         " magnitudes or their real parts."
