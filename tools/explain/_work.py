@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 from collections.abc import Iterator, Mapping
 
 import attrs
@@ -22,7 +23,7 @@ from treadle.ir import (
     evaluate_index,
     fixed_values,
 )
-from treadle.ops import MatMul
+from treadle.ops import Fourier, MatMul
 
 
 @attrs.frozen
@@ -48,6 +49,8 @@ def count_work(graph: Graph, sizes: Mapping[Size, int]) -> Work:
         match node:
             case MatMul(left) if left.dtype.kind == "f":
                 products += 2 * number(node.types[0].size * left.shape[-1])
+            case Fourier():  # the customary count, which is that of radix 2
+                others += round(5 * number(node.real.type.size) * math.log2(node.length))
             case Map() | Reduce() | Scan() if node.operands[-1].dtype.kind == "f":
                 others += number(node.operands[0].type.size)
     # A slice, or a look-up in a table, reads only as many elements as it gives.
@@ -70,7 +73,7 @@ def _arithmetic(graph: Graph) -> Iterator[Node]:
     pending = [node for node in graph.nodes if not fixed.issuperset(node.outputs)]
     while pending:
         node = pending.pop()
-        if isinstance(node, Composite) and not isinstance(node, MatMul):
+        if isinstance(node, Composite) and not isinstance(node, MatMul | Fourier):
             with contextlib.suppress(NotImplementedError):  # only a scheduler knows such an op
                 pending += Graph(node.inputs, tuple(node.decompose())).nodes
         elif not (isinstance(node, Map) and (node.target or node.op is Op.SELECT)):
