@@ -82,6 +82,13 @@ def test_a_trip_launches_only_the_transforms():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("name", "length"), [("ifft", 12), ("rfft", 32), ("irfft", 17)])
+def test_a_batch_of_transforms_is_one_kernel_on_a_cpu(name, length):
+    lowered = treadle.jit(getattr(np.fft, name), backend="cpu").lower(np.ones((8, length)))
+    assert [lowered.kernels[launch.kernel].ir.label for launch in lowered.plan.run] == ["fourier"]
+
+
+@pytest.mark.slow
 def test_a_pipeline_without_the_scheduler_uses_the_definition():
     x = normal(3, 6, dtype=np.float64)
     compiled = treadle.jit(np.fft.fft, backend="cpu", pipeline={"remove": ["fourier"]})

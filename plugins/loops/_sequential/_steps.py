@@ -4,6 +4,7 @@ import collections
 from collections.abc import Sequence
 
 from treadle.ir import Check, Composite, Control, Fused, Gather, Graph, Iota, Map, Node, Value, View
+from treadle.ops import Fourier
 from treadle.pipeline import readers_first
 
 INLINED = Map | View | Iota | Gather | Check
@@ -42,9 +43,12 @@ def steps_of(body: Graph) -> tuple[list[Node], tuple[Value, ...]]:
 
 
 def _primitives(node: Node) -> Sequence[Value] | None:
-    """The definition of a group, or of an op such as a product. A user's schedule stays whole."""
+    """The definition of a group, or of an op such as a product.
+
+    A user's schedule stays whole, and so does a Fourier transform, whose definition is quadratic.
+    """
     has_own_schedule = isinstance(node, Fused) and type(node) is not Fused
-    if not isinstance(node, Composite) or has_own_schedule:
+    if not isinstance(node, Composite) or has_own_schedule or isinstance(node, Fourier):
         return None
     inputs = tuple(dict.fromkeys(node.inputs))
     return Graph(inputs, tuple(node.decompose())).rewrite(_primitives).outputs

@@ -9,6 +9,7 @@ from treadle.ir import (
     Buffer,
     Expr,
     Index,
+    Interleave,
     KernelBuilder,
     Literal,
     Mask,
@@ -53,6 +54,14 @@ class Problem:
     def passes(self) -> list[Pass]:
         return passes_of(self.node.length, self.roots)
 
+    @functools.cached_property
+    def results(self) -> dict[Value, Buffer]:
+        """The group's outputs, with complex ones spelled in ops that `Elements` can compute."""
+        return {
+            value.node.decompose()[0] if isinstance(value.node, Interleave) else value: buffer
+            for value, buffer in self.group.results.items()
+        }
+
     def _position(self, column: Position, number: Index) -> Position:
         return (*column[: self.node.axis], number, *column[self.node.axis :])
 
@@ -84,7 +93,7 @@ class Problem:
             return read(element.indices[self.node.axis], element.value.index, element.mask)
 
         elements = self._elements(builder, provide)
-        for value, buffer in self.group.results.items():
+        for value, buffer in self.results.items():
             for at in self._places(self._position(column, number), value):
                 builder.store(buffer[at], elements.get(value, at))
 

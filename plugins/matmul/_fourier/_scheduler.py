@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import attrs
 
-from treadle.ir import DeviceClass, Gather, Graph, Map, Traits
+from treadle.ir import DeviceClass, Gather, Graph, Interleave, Map, Traits
 from treadle.ops import Fourier
 from treadle.pipeline import Candidate, Scheduler
 from treadle.plugins.matmul._fourier._cpu import cpu_kernel
@@ -22,7 +22,9 @@ class FastFourier(Scheduler):
     name: ClassVar[str] = "fourier"
 
     def refusal(self, group: Group, traits: Traits) -> str | None:
-        if group.reductions or [type(node) for node in group.opaque] != [Fourier]:
+        read = {value.node for node in group.graph.nodes for value in node.inputs}
+        kinds = [type(n) for n in group.opaque if not isinstance(n, Interleave) or n in read]
+        if group.reductions or kinds != [Fourier]:
             return "it is not one Fourier transform with elementwise ops"
         problem = _problem(group)
         size = problem.node.real.type.size
@@ -31,7 +33,7 @@ class FastFourier(Scheduler):
                 return "an operand is not computed once for each point"
         # A CPU has a whole transform at hand when it stores, and a GPU's thread only a point.
         pointwise = traits.device_class is not DeviceClass.CPU
-        if not all(problem.can_store(value, pointwise=pointwise) for value in group.graph.outputs):
+        if not all(problem.can_store(value, pointwise=pointwise) for value in problem.results):
             return f"an output is not made from one {'point' if pointwise else 'transform'}"
         return None
 
@@ -47,6 +49,5 @@ class FastFourier(Scheduler):
 
 
 def _problem(group: Group) -> Problem:
-    (node,) = group.opaque
-    assert isinstance(node, Fourier)
+    (node,) = (node for node in group.opaque if isinstance(node, Fourier))
     return Problem(group, node)
