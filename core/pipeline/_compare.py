@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from treadle.ir import Array, DType
+from treadle.ir._graphs._without_complex import as_parts
 
 TOLERANCE = 1e-4  # relative L2
 # The relative L2 error at which an approximation is refused. Zeros for every result would have 1.
@@ -58,6 +59,9 @@ def excess(position: int, want: Array, got: Array) -> str | None:
 def _wrong(want: Array, got: Array, tolerance: float) -> tuple[int, int]:
     """How many elements count as wrong, and the flat position of the worst."""
     dtype = DType.of(want.dtype)
+    if dtype.kind == "c":
+        wrong, worst = _wrong(as_parts(want), as_parts(got), tolerance)
+        return math.ceil(wrong / 2), worst // 2
     if dtype.kind != "f":
         unequal = np.ravel(want != got)
         return int(unequal.sum()), int(unequal.argmax()) if unequal.size else 0
@@ -78,7 +82,7 @@ def _wrong(want: Array, got: Array, tolerance: float) -> tuple[int, int]:
 
 
 def _as_vector(array: Array) -> Array:
-    return np.ravel(array).astype(np.float64)
+    return np.ravel(as_parts(array) if array.dtype.kind == "c" else array).astype(np.float64)
 
 
 def _sizes_and_errors(a: Array, b: Array) -> tuple[Array, Array]:

@@ -9,6 +9,7 @@ from treadle.plugins.torch._ops import (
     _activations,
     _arithmetic,
     _attention,
+    _complex,
     _control,
     _convolution,
     _indexing,
@@ -31,6 +32,6 @@ def treadle_importers() -> list[Importer]:
 
 @hook
 def treadle_converters() -> list[Converter]:
-    modules = [_activations, _arithmetic, _attention, _control, _convolution, _indexing]
+    modules = [_activations, _arithmetic, _attention, _complex, _control, _convolution, _indexing]
     modules += [_network, _pooling, _recurrent, _reductions, _selection, _shapes, _writes]
     return [Converter("torch", *entry) for m in modules for entry in m.converts.table.items()]

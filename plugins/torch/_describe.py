@@ -21,7 +21,7 @@ from treadle.plugins.torch._steps import ASSERTION, CONSTANT, Body, Integer, Ref
 Extent: TypeAlias = Callable[[Any], int | str]
 
 ITEM = "aten._local_scalar_dense.default"
-_DTYPES = {getattr(torch, dtype.value): dtype for dtype in DType if dtype.kind != "c"}
+_DTYPES = {getattr(torch, dtype.value): dtype for dtype in DType}
 # The dtype is that of the result, and where a result lies is no concern of a converter's.
 _PLACEMENT = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 _TYPICAL_COUNT = 64  # any that keeps the strides of a tensor apart would do
@@ -114,7 +114,7 @@ def describe(value: Any, extent: Extent = named) -> Tensor:
         )
     if not isinstance(value, torch.Tensor):
         raise UnsupportedError(f"a {type(value).__name__} is not supported")
-    if value.layout != torch.strided or value.is_nested or value.is_neg():
+    if value.layout != torch.strided or value.is_nested or value.is_neg() or value.is_conj():
         raise UnsupportedError("only plain strided tensors are supported")
     if value.device.type not in ("cpu", "cuda"):
         raise UnsupportedError(f"tensors on {value.device.type} are not supported")
@@ -195,8 +195,6 @@ def step(node: Node, extent: Extent = named, name: Callable[[Node], str] = str) 
     def plain(argument: Any) -> Any:
         if isinstance(argument, list | tuple):
             return tuple(map(plain, argument))
-        if isinstance(argument, complex):
-            raise UnsupportedError("complex numbers are not supported")
         if isinstance(argument, torch.dtype):
             return _dtype(argument)
         return Ref(name(argument)) if isinstance(argument, Node) else argument

@@ -44,7 +44,7 @@ def _window(
         "data": (address, False),
         "shape": tuple(shape),
         "strides": tuple(stride * dtype.itemsize for stride in strides),
-        "typestr": f"=u{dtype.itemsize}",  # bfloat16 has no such name
+        "typestr": "=u2" if dtype.kind == "V" else dtype.str,  # bfloat16 has no such name
     }
     return np.asarray(types.SimpleNamespace(__array_interface__=interface)).view(dtype)
 

@@ -21,7 +21,17 @@ from treadle.plugins.torch._describe import example, memory_order
 _MOST_ELEMENTS = 2**20
 _LONGEST_AXIS = 4096  # the cost of attention grows with its square
 _SHORT_EXTENTS = (256, 16, 4)
-_PLAIN = (bool, int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
+_PLAIN = (
+    bool,
+    int,
+    float,
+    complex,
+    str,
+    torch.dtype,
+    torch.device,
+    torch.layout,
+    torch.memory_format,
+)
 
 
 @attrs.frozen

@@ -15,6 +15,16 @@ Converters: TypeAlias = Mapping[str, Callable[..., Any]]
 ASSERTION = "aten._assert_scalar.default"
 CONSTANT = "constant"
 """The op of a step that gives its argument: a `Body`, or an array that a body holds."""
+# The other converters of ATen assume real numbers.
+_FOR_COMPLEX = frozenset(
+    "_conj_physical _to_copy _unsafe_view abs add alias angle bmm cat clone complex"
+    " conj_physical constant_pad_nd copy cos cosh detach div dot exp expand flip full"
+    " full_like index index_select log mean mm mul mv neg ones ones_like permute polar pow"
+    " reciprocal repeat roll select select_scatter sin sinh slice slice_scatter split"
+    " split_with_sizes sqrt squeeze stack sub sum sym_size t tanh transpose unbind"
+    " unsqueeze view view_as_complex view_as_complex_copy view_as_real view_as_real_copy"
+    " where zeros zeros_like".split()
+)
 _UNEQUAL = "two sizes that torch takes to be equal differ"
 
 
@@ -120,6 +130,10 @@ class Builder:
             (given,) = arguments
             return Closure(given, self) if isinstance(given, Body) else ops.constant(given)
         keywords = {name: _operand(self.resolve(given)) for name, given in step.keywords}
+        if _has_complex([arguments, [*keywords.values()], step.results]) and not _takes_complex(
+            step.op
+        ):
+            raise UnsupportedError("it cannot be compiled for complex numbers")
         made = self.converters[step.op](self._call(step), *_operand(arguments), **keywords)
         if not step.results:
             return made
@@ -161,6 +175,18 @@ class Builder:
         if value.shape != tuple(shape):
             value = ops.view(value, shape, lambda axes: axes)
         return ops.cast(value, expected.dtype)
+
+
+def _has_complex(given: Any) -> bool:
+    if isinstance(given, list | tuple):
+        return any(map(_has_complex, given))
+    return given.dtype.kind == "c" if isinstance(given, Value | Tensor) else type(given) is complex
+
+
+def _takes_complex(op: str) -> bool:
+    """The converters of other namespaces get complex operands, which `ops` may then refuse."""
+    namespace, name, *_ = op.split(".")
+    return namespace != "aten" or name in _FOR_COMPLEX or name.startswith("_fft_")
 
 
 def _operand(argument: Any) -> Any:

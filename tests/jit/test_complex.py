@@ -12,6 +12,7 @@ from numpy_calls import ARRAYS, CALLS, NAMES
 import treadle
 from treadle import UnsupportedError
 from treadle.plugins.numpy import SECTIONS
+from treadle.testing import MiscompileError, verify
 
 TOLERANCES = {4: 4e-6, 8: 1e-12}
 
@@ -180,3 +181,14 @@ def test_a_whole_program_on_a_device(device):
     wanted = function(changed := psi.copy(), mixer, 0.1)
     got = treadle.jit(function, backend=device.backend, pipeline=device.pipeline)(psi, mixer, 0.1)
     assert_same((got, psi), (wanted, changed))
+
+
+@pytest.mark.slow
+def test_verify_takes_complex_programs():
+    def function(z, x):
+        z[0] *= 1j
+        return np.exp(1j * x) * z, z.sum()
+
+    verify(function, [Z.copy(), ARRAYS["x"]])
+    with pytest.raises(MiscompileError, match="the tracing is at fault"):
+        verify(lambda z: z * 1j, [Z], expect=[(Z * 1j).conj()])

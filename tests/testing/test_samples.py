@@ -46,7 +46,7 @@ def test_the_default_seeds_give_varied_graphs():
     nodes = [node for graph in graphs for node in graph.nodes]
     types = {type_ for node in nodes for type_ in node.types}
     kinds = {"map", "view", "reduce", "scan", "gather", "scatter", "matmul", "convolution"}
-    assert kinds <= {node.name for node in nodes}
+    assert kinds | {"interleave"} <= {node.name for node in nodes}
     assert {type_.dtype.kind for type_ in types} == set("biuf")
     assert {len(type_.shape) for type_ in types} >= set(range(5))
     assert any(len(t.shape) == 4 and len(set(t.shape)) == 1 and t.size != 1 for t in types)

@@ -279,7 +279,7 @@ def test_an_op_with_an_effect_is_named_and_not_its_wrapper(compiled):
 
 def test_missing_ops_run_in_torch_with_one_warning(compiled, runs):
     x, mixed = torch.randn(3, 8), compiled(with_rare_ops, strict=False, **QUICK)
-    with pytest.warns(UserWarning, match=r"aten\._fft_r2c.*complex64.*aten\.lgamma") as caught:
+    with pytest.warns(UserWarning, match=r"aten\._fft_r2c.*aten\.lgamma") as caught:
         got = [mixed(x), mixed(x)]
     assert len(caught) == 1
     assert_close(got, [with_rare_ops(x)] * 2)

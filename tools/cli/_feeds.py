@@ -150,7 +150,7 @@ def _parse_shape(name: str, text: str) -> tuple[int, ...]:
 def _generate(info: TensorInfo, shape: tuple[int, ...], random: np.random.Generator) -> Array:
     """Normal floats, or ones: they are valid as indices and as masks."""
     dtype = np.dtype(np.float32) if info.dtype is None else info.dtype
-    floats = DType.of(dtype).kind == "f"
+    floats = DType.of(dtype).kind in "fc"
     try:
         return np.asarray(random.standard_normal(shape) if floats else np.ones(shape), dtype)
     except (MemoryError, ValueError) as error:

@@ -14,13 +14,14 @@ from treadle.array import Function
 from treadle.cli._host_calls import store_host_results
 from treadle.cli._programs import Program
 from treadle.diagnosis._expected import flatten
-from treadle.ir import DType, Graph, Index, Lifetime, Op, maximum
+from treadle.ir import DType, Graph, Index, Lifetime, Op, maximum, staged, without_complex
 from treadle.ir._indices._sizes import Guard
 from treadle.plugins.numpy._nesting import put_together
 from treadle.runtime import Export, ShapePattern
 from treadle.runtime._compiling._compiler import Compiler, Request
 from treadle.runtime._compiling._program import module_source
 from treadle.runtime._compiling._progress import Progress
+from treadle.runtime._memory._interleaved import interleaved
 from treadle.runtime._patterns import describe_guard
 from treadle.runtime._running._weights import Weights
 
@@ -82,7 +83,8 @@ def _trace_function(function: Function, feeds: Mapping[str, Any]) -> _Trace:
     }
     labels = [places[size] for size in pattern.sizes]
     graph = _with_checks_in_results(traced.graph, returned)
-    request = Request(graph, Weights(), traced.inputs(arguments, known), sizes)
+    inputs = [interleaved(array) for array in traced.inputs(arguments, known)]
+    request = Request(without_complex(staged(graph)), Weights(), inputs, sizes)
     return _Trace(request, pattern, arguments.owners, outputs, labels)
 
 

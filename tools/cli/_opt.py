@@ -14,7 +14,7 @@ from treadle._load import find_importer
 from treadle.cli._feeds import read_feeds
 from treadle.cli._programs import open_program
 from treadle.diagnosis._passes import as_text, level, resolve, run_each, scheduled_kernel
-from treadle.ir import Graph, Kernel
+from treadle.ir import Graph, Kernel, without_complex
 from treadle.ir._text._parser import Parser
 from treadle.pipeline._runner import Runner
 from treadle.pipeline._text_importer import SUFFIX, decode, read_text
@@ -104,4 +104,5 @@ def _read(
         source, text = "<stdin>", decode(sys.stdin.buffer.read(), "the input")
     else:
         text = read_text(Path(source))
-    return Parser(text, source).document("graph", "kernel"), runner, None
+    ir = Parser(text, source).document("graph", "kernel")
+    return without_complex(ir) if isinstance(ir, Graph) else ir, runner, None

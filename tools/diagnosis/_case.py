@@ -29,11 +29,14 @@ from treadle.ir import (
     Value,
     fixed_values,
     sizes_in,
+    without_complex,
 )
 from treadle.ir._graphs._control import in_order
+from treadle.ir._graphs._without_complex import as_complex
 from treadle.ir._verify import verify_graph
 from treadle.pipeline._weight_reader import WeightReader
 from treadle.runtime._compiling._compiler import Request
+from treadle.runtime._memory._interleaved import interleaved
 from treadle.runtime._running._weights import Weights
 
 
@@ -48,6 +51,18 @@ class Case:
     @classmethod
     def of(cls, request: Request) -> "Case":
         return cls(request.graph, tuple(request.inputs()), request.sizes)
+
+    def without_complex(self) -> "Case":
+        """The case as passes get it, with the parts of each complex array along a last axis."""
+        arrays = tuple(np.asarray(interleaved(array)) for array in self.arrays)
+        return Case(without_complex(self.graph), arrays, self.sizes)
+
+    def results(self, outputs: Sequence[Array]) -> list[Array]:
+        """Its outputs, given those of `without_complex()`."""
+        return [
+            as_complex(np.ascontiguousarray(array)) if value.dtype.kind == "c" else array
+            for value, array in zip(self.graph.outputs, outputs, strict=True)
+        ]
 
     def request(self) -> Request:
         fixed = fixed_values(Graph(self.graph.inputs, ()))

@@ -107,6 +107,8 @@ def _converts(array: Array, dtype: np.dtype[Any]) -> bool:
     """A wider float is rounded. A narrower one would be off by more than any tolerance."""
     if array.dtype == dtype:
         return True
+    if dtype.kind == "c":
+        return array.dtype.kind == "c" and array.dtype.itemsize >= dtype.itemsize
     if DType.of(dtype).kind == "f":
         return array.dtype.kind == "f" and array.dtype.itemsize >= max(dtype.itemsize, 4)
     return array.dtype.kind in "biu" and np.array_equal(array.astype(dtype), array)

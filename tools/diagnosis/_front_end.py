@@ -16,13 +16,14 @@ from treadle.diagnosis._case import Case
 from treadle.diagnosis._expected import Expected, Named, is_numeric, matched, named_results
 from treadle.diagnosis._isolation import within
 from treadle.diagnosis._rounding import mismatch
-from treadle.ir import Array, Composite, DType, Graph, Reduce, Scan
+from treadle.ir import Array, Composite, DType, Graph, Reduce, Scan, staged
 from treadle.pipeline._compare import difference
 from treadle.pipeline._registry import noting_converters
 from treadle.plugins.numpy._jit import Function
 from treadle.plugins.numpy._tracer._runtime_checks import cause_of, is_late
 from treadle.plugins.numpy._tracing import trace_function
 from treadle.runtime._compiling._compiler import Request
+from treadle.runtime._memory._interleaved import interleaved
 from treadle.runtime._running._weights import Weights
 
 T = TypeVar("T")
@@ -96,9 +97,12 @@ class FrontEnd:
 
     def _difference(self, case: Case, wanted: Named, tolerance: float) -> str | None:
         def results(outputs: Sequence[Array]) -> list[Array]:
-            return list(self.naming(outputs).values())
+            return in_parts(self.naming(outputs))
 
-        arrays = list(wanted.values())
+        def in_parts(named: Named) -> list[Array]:
+            return [np.asarray(interleaved(array)) for array in named.values()]
+
+        arrays = in_parts(wanted)
         if not (how := mismatch(case, arrays, tolerance, results)):
             return None
         titles = [name if name.startswith("argument ") else f"output {name!r}" for name in wanted]
@@ -155,12 +159,13 @@ def traced(
         )
     sizes = pattern.match(given.shapes) or ()
     inputs = trace.inputs(arguments, trace.known(arguments, sizes))
-    case = Case.of(Request(trace.graph, Weights(), inputs, sizes))
+    case = Case.of(Request(staged(trace.graph), Weights(), inputs, sizes))
     # In plain Python the function may write to an array that it has captured.
     case = attrs.evolve(case, arrays=tuple(array.copy() for array in case.arrays))
     returned = len(case.graph.outputs) - len(trace.written)
 
     def naming(outputs: Sequence[Array]) -> Named:
+        outputs = case.results(outputs)
         results = named_results(trace.result(outputs[:returned], trace.known(arguments, sizes)))
         if expected:
             return results
@@ -181,7 +186,9 @@ def traced(
         results |= _named_arguments(changed.owners, changed.arrays)
         return {name: array.copy() for name, array in results.items()}
 
-    return case, FrontEnd("the tracing", naming, expected, converters, call_python)
+    return case.without_complex(), FrontEnd(
+        "the tracing", naming, expected, converters, call_python
+    )
 
 
 def late_cause(error: TreadleError) -> str | None:

@@ -28,6 +28,7 @@ from treadle.ir import (
     Value,
     View,
     evaluate_index,
+    without_complex,
 )
 from treadle.pipeline._compare import TOLERANCE, difference
 from treadle.testing._host_call import Negate
@@ -45,7 +46,7 @@ _NEVER_ROUND = (Op.NEG, Op.ABS, Op.MIN, Op.MAX, Op.SELECT, Op.CAST, Op.FLOOR, Op
 class Draft:
     """In every third draft all extents are equal, so that a wrong axis changes no type.
 
-    Every fourth has checks, and every fifth a host call.
+    Every fourth has checks, every fifth a host call, and every seventh a complex output.
     """
 
     def __init__(self, seed: int) -> None:
@@ -55,6 +56,7 @@ class Draft:
         self._extents = (self.random.choice((3, 4, 5)),) if self.is_square else _EXTENTS
         self._has_checks = seed % 4 == 3
         self._has_host_call = seed % 5 == 2
+        self._has_complex = seed % 7 == 1
         self.sizes = {Size(): self.random.choice(self._extents)} if self.chance(0.3) else {}
         self.exact: set[Value] = set()
         self._plain: dict[Value, Array] = {}
@@ -127,6 +129,8 @@ class Draft:
             graph = self._checked(graph)
         if self._has_host_call:
             graph = self._with_host_call(graph)
+        if self._has_complex:
+            graph = _with_complex_output(graph)
         return Sample(graph, [self._plain[value] for value in inputs], (*self.sizes.values(),))
 
     def _checked(self, graph: Graph) -> Graph:
@@ -154,6 +158,13 @@ class Draft:
         ]
         chosen = [self.random.choice(candidates)] if candidates else []
         return _wrapped(graph, chosen, lambda x: ops.elementwise(Op.NEG, Negate(x).output()))
+
+
+def _with_complex_output(graph: Graph) -> Graph:
+    """One more output, which is complex. It has the form in which passes get one."""
+    floats = [y for y in graph.outputs if y.dtype in (DType.FLOAT32, DType.FLOAT64)]
+    turned = [ops.elementwise(Op.MUL, ops.complex(y, y), 0.6 + 0.8j) for y in floats[:1]]
+    return without_complex(Graph(graph.inputs, (*graph.outputs, *turned), graph.sizes))
 
 
 def _wrapped(graph: Graph, chosen: list[Node], wrap: Callable[[Value], Value]) -> Graph:

@@ -93,8 +93,10 @@ def verify(
         if isinstance(inputs, Mapping):
             raise InputError("give a graph's inputs as a list, in the graph's order")
         case, compiler = make_case(graph, inputs, sizes), Compiler(backend, pipeline, None)
-        front_end = FrontEnd("the graph", named_results, expected)
-        diagnosis = diagnose(case, compiler, tolerance, seconds, front_end=front_end)
+        front_end = FrontEnd("the graph", lambda ys: named_results(case.results(ys)), expected)
+        diagnosis = diagnose(
+            case.without_complex(), compiler, tolerance, seconds, front_end=front_end
+        )
     if finding := diagnosis.finding:
         shown = "" if finding.in_front_end else f"\n\n{format_graph(finding.case.graph)}"
         error = MiscompileError(finding.message + shown)

@@ -65,7 +65,7 @@ def _bitwise(name: str, dunder: str) -> str:
 _SAME_NAME = "sqrt exp expm1 log log1p tanh erf sin cos tan asin acos atan sinh cosh asinh acosh"
 # These compute in the dtype of their result.
 _FORMULAS: dict[str, Callable[..., Value]] = {
-    **{name: _of(Op[name.upper()]) for name in f"{_SAME_NAME} atanh floor ceil neg abs".split()},
+    **{name: _of(Op[name.upper()]) for name in f"{_SAME_NAME} atanh floor ceil neg".split()},
     "round": _of(Op.RINT),
     "trunc": ops.trunc,
     "sign sgn": _sign,
@@ -140,6 +140,11 @@ for _kind, _table in (
 ):
     for _names, _formula in _table.items():
         converts(_names)(functools.partial(_kind, _formula))
+
+
+@converts("abs")
+def _abs(call: Call, x: Value) -> Value:
+    return ops.ufunc(Op.ABS, x if x.dtype.kind == "c" else _operand(call, x))
 
 
 def _term(call: Call, x: Operand, alpha: Operand) -> Value:

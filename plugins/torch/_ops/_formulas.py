@@ -33,7 +33,7 @@ def typed(operand: Operand, dtype: DType) -> Value:
     """A tensor, a number or a size in this dtype. An integer that does not fit wraps."""
     if isinstance(operand, Value):
         return ops.cast(operand, dtype)
-    if not isinstance(operand, int | float):
+    if not isinstance(operand, int | float | complex):
         return ops.cast(ops.size_value(operand), dtype)
     with np.errstate(all="ignore"):
         return ops.constant(np.asarray(operand).astype(dtype.numpy))
