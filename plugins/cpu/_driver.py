@@ -3,13 +3,14 @@
 import array
 import ctypes
 from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
 
 from treadle.ir import Allocate, Launch, ReadSize, Requirement, Size, Swap, sizes_in, walk_steps
 from treadle.plugins.cpu._bytecode import Bytecode
 from treadle.plugins.cpu._library import address_of, raise_stop
 from treadle.runtime import Arena
 
-_STOPPED, _KERNEL_FAILED, _OVERFLOWED = -1, -2, -3
+_STOPPED = -1  # the other negative statuses are a kernel's failure, and an overflow
 _NEXT, _ERROR = 6, 7  # the places of these fields in `struct machine`
 _FIELDS = 3  # of `struct block`: memory, capacity and owner
 
@@ -43,6 +44,7 @@ class NativeDriver:
         self._machine = array.array("q", [*starts, word, arena.threads, 0, 0])
         self._pointer = ctypes.c_void_p(self._machine.buffer_info()[0])
         self._tell(range(len(arena.memory)))
+        self._responses = [self._response(*event) for event in bytecode.events]
 
     def __call__(self, sizes: dict[Size, int]) -> None:
         registers = self._registers
@@ -51,7 +53,10 @@ class NativeDriver:
         self._tell(self._renewed)
         self._machine[_NEXT] = 0
         while status := self._resume(self._pointer):
-            self._handle(status)
+            if status < 0:
+                self._fail(status)
+            method, subject, detail = self._responses[status - 1]
+            method(self, subject, detail)
         for size, register in self._shown.items():
             sizes[size] = registers[register]
 
@@ -65,33 +70,41 @@ class NativeDriver:
 
     def _follow_swaps(self) -> None:
         """Make in the arena the swaps that C has made since it was last told."""
-        if not self._swapped:
-            return
-        arena, table = self._arena, self._slots
-        owners = {slot: table[_FIELDS * slot + 2] for slot in self._swapped}
-        moved = {s: (arena.memory[k], arena.capacities[k]) for s, k in owners.items() if s != k}
-        for slot, (block, capacity) in moved.items():
-            arena.memory[slot], arena.capacities[slot] = block, capacity
-        self._tell(moved)
+        memory, capacities, table = self._arena.memory, self._arena.capacities, self._slots
+        moved = {}
+        for slot in self._swapped:
+            if (owner := table[_FIELDS * slot + 2]) != slot:
+                moved[slot] = memory[owner]
+        for slot, block in moved.items():
+            start = _FIELDS * slot
+            memory[slot], capacities[slot], table[start + 2] = block, table[start + 1], slot
 
-    def _handle(self, status: int) -> None:
-        arena = self._arena
+    def _fail(self, status: int) -> NoReturn:
         if status == _STOPPED:
-            raise_stop(self._machine[_ERROR], arena.threads)
-        if status in (_KERNEL_FAILED, _OVERFLOWED):
-            raise arena.error(None)  # it raises a kernel's own error, if there is one
-        step, register = self._bytecode.events[status - 1]
-        if isinstance(step, Launch):
-            self._call_host(step)
-        elif isinstance(step, Allocate):
-            self._follow_swaps()
-            arena.allocate(step.slot, self._registers[register])
-            self._tell((step.slot,))
-        elif isinstance(step, Requirement | ReadSize):
-            raise arena.error(step.failure)
+            raise_stop(self._machine[_ERROR], self._arena.threads)
+        raise self._arena.error(None)  # it raises a kernel's own error, if there is one
 
-    def _call_host(self, launch: Launch) -> None:
-        self._follow_swaps()
-        sizes = {size: self._registers[self._bytecode.register(size)] for size in launch.sizes}
+    def _response(self, step: object, register: int) -> tuple[Callable[..., None], Any, Any]:
+        """The method for an event, and its arguments. A loop may have an event in every trip."""
+        if isinstance(step, Launch):
+            homes = [(size, self._bytecode.register(size)) for size in step.sizes]
+            return NativeDriver._call_host, step, homes
+        if isinstance(step, Allocate):
+            return NativeDriver._allocate, step.slot, register
+        return NativeDriver._refuse, step, None
+
+    def _allocate(self, slot: int, register: int) -> None:
+        if self._swapped:
+            self._follow_swaps()
+        self._arena.allocate(slot, self._registers[register])
+        self._tell((slot,))
+
+    def _refuse(self, step: Requirement | ReadSize, _: None) -> None:
+        raise self._arena.error(step.failure)
+
+    def _call_host(self, launch: Launch, homes: list[tuple[Size, int]]) -> None:
+        if self._swapped:
+            self._follow_swaps()
+        sizes = {size: self._registers[register] for size, register in homes} if homes else {}
         if moved := self._arena.call_host(launch, sizes):
             self._tell(moved)

@@ -24,10 +24,11 @@ _INTERRUPTED = -1
 # In the order of `struct python`.
 _PYTHON = "PyGILState_Ensure PyGILState_Release PyErr_CheckSignals PyErr_Fetch PyErr_Restore"
 _opened: list[ctypes.CDLL] = []
+_word_at = ctypes.c_size_t.from_address
 
 
 def address_of(host: Array) -> int:
-    return ctypes.c_size_t.from_address(id(host) + DATA_FIELD).value
+    return _word_at(id(host) + DATA_FIELD).value
 
 
 def runtime_library(toolchain: HostCompiler) -> ctypes.CDLL:

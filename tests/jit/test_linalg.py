@@ -122,6 +122,15 @@ def test_a_singular_matrix_raises_numpys_error_also_to_a_handler(singular):
         assert_same(compiled(a), guarded(a))
 
 
+@pytest.mark.parametrize("function", [la.inv, la.cholesky])
+@pytest.mark.parametrize("order", [2, 5])
+def test_lapack_decides_on_a_nearly_singular_matrix(function, order, caplog):
+    a = np.eye(order)
+    a[:2, :2] = [[1, 1], [1, 1 + 2**-50]]
+    np.testing.assert_array_equal(treadle.jit(function, backend="reference")(a), function(a))
+    assert "nearly singular" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("function", "error", "message"),
     [

@@ -10,7 +10,7 @@ from treadle.ops._composites import concatenate
 from treadle.ops._control import loop
 from treadle.ops._elementwise import elementwise, size_value, triangle
 from treadle.ops._indexing import take_points
-from treadle.ops._linalg._unrolled import cancel
+from treadle.ops._linalg._pivots import Outcome, cancel, is_noise
 from treadle.ops._reducing._reducers import ArgExtreme, Fold
 from treadle.ops._reducing._reductions import reduce
 from treadle.ops._views import slice_axis, view
@@ -38,6 +38,10 @@ def _diagonal(matrix: Value) -> Value:
     return view(matrix, matrix.shape[:1], lambda at: (at[0], at[0]))
 
 
+def _any(flags: Value) -> Value:
+    return reduce(Fold(Op.OR), flags, range(len(flags.shape)))
+
+
 def _triangulate(matrix: Value, *, keeps_determinant: bool = False) -> Value:
     """Eliminate below the diagonal with partial pivoting. What is left there has no meaning.
 
@@ -61,8 +65,7 @@ def _triangulate(matrix: Value, *, keeps_determinant: bool = False) -> Value:
     return loop(eliminate, [matrix], trips=matrix.shape[0] - 1)[0]
 
 
-def solve(a: Value, b: Value) -> tuple[Value, Value]:
-    """The solutions, and whether the matrix is singular."""
+def solve(a: Value, b: Value) -> Outcome:
     order, upper = a.shape[0], _triangulate(concatenate([a, b], 1))
 
     def substitute(trip: Index, x: Value) -> list[Value]:
@@ -73,7 +76,8 @@ def solve(a: Value, b: Value) -> tuple[Value, Value]:
         return [where(less(number, here), above, where(equal(number, here), solved, x))]
 
     (x,) = loop(substitute, [slice_axis(upper, 1, order, None)], trips=order)
-    return x, reduce(Fold(Op.OR), equal(_diagonal(upper), 0), [0])
+    diagonal, square = _diagonal(upper), triangle(slice_axis(upper, 1, 0, order), upper=True)
+    return Outcome(x, _any(equal(diagonal, 0)), _any(is_noise(diagonal, square)))
 
 
 def pivots(a: Value) -> list[Value]:
@@ -82,8 +86,8 @@ def pivots(a: Value) -> list[Value]:
     return [_entry(upper, k, k) for k in range(specialise(a.shape[0]))]
 
 
-def cholesky(a: Value) -> tuple[Value, Value]:
-    """The lower factor, and whether the matrix fails to be positive definite."""
+def cholesky(a: Value) -> Outcome:
+    """The lower factor."""
 
     def eliminate(k: Index, rows: Value) -> list[Value]:
         factors = divide(_column(rows, k), _entry(rows, k, k))
@@ -95,4 +99,4 @@ def cholesky(a: Value) -> tuple[Value, Value]:
     (scaled,) = loop(eliminate, [a], trips=a.shape[0] - 1)
     squares = _diagonal(scaled)
     lower = triangle(divide(scaled, elementwise(Op.SQRT, squares)), upper=False)
-    return lower, reduce(Fold(Op.OR), less_equal(squares, 0), [0])
+    return Outcome(lower, _any(less_equal(squares, 0)), _any(is_noise(squares, _diagonal(a))))

@@ -7,12 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from treadle.ir import DType, Index, Op, Value, expect_equal, specialise
-from treadle.ops._arithmetic import bitwise_or, equal, multiply, sign, where
+from treadle.ops._arithmetic import bitwise_or, equal, isnan, multiply, sign, where
 from treadle.ops._checks import check
 from treadle.ops._composites import stack
 from treadle.ops._elementwise import cast, constant, elementwise
 from treadle.ops._linalg import _looped, _unrolled
-from treadle.ops._linalg._lapack import Lapack, linalg_error, result_dtype
+from treadle.ops._linalg._lapack import NOT_DEFINITE, SINGULAR, Lapack, linalg_error, result_dtype
+from treadle.ops._linalg._pivots import Outcome
 from treadle.ops._reducing._reducers import Fold
 from treadle.ops._reducing._reductions import reduce
 from treadle.ops._views import broadcast_to, describe_shape, expand_dims, squeeze, swap_axes
@@ -25,9 +26,9 @@ _UNROLLED, _UNROLLED_IN_A_STACK, _LOOPED = 3, 4, 8
 class _Method(NamedTuple):
     """A way to generate code. It takes float64, in which NumPy computes whatever it is given."""
 
-    solve: Callable[[Value, Value], tuple[Value, Value]]
+    solve: Callable[[Value, Value], Outcome]
     pivots: Callable[[Value], list[Value]]
-    cholesky: Callable[[Value], tuple[Value, Value]]
+    cholesky: Callable[[Value], Outcome]
 
 
 def _is_at_most(extent: Index, limit: int) -> bool:
@@ -68,32 +69,44 @@ def _wide(a: Value) -> Value:
     return cast(a, DType.FLOAT64)
 
 
-def _checked(result: Value, is_faulty: Value, dtype: DType, message: str) -> Value:
-    is_sound = expand_dims(equal(is_faulty, False), [-2, -1])
-    return check(cast(result, dtype), is_sound, message, error=np.linalg.LinAlgError)
+def _checked(outcome: Outcome, dtype: DType, message: str, doubt: str | None) -> Value:
+    conditions = [(equal(outcome.has_failed, False), message)]
+    if doubt:
+        conditions.append(
+            (bitwise_or(outcome.has_failed, equal(outcome.is_doubtful, False)), doubt)
+        )
+    result = cast(outcome.result, dtype)
+    for holds, text in conditions:
+        result = check(result, expand_dims(holds, [-2, -1]), text, error=np.linalg.LinAlgError)
+    return result
 
 
-def solve(a: Value, b: Value) -> Value:
-    """`numpy.linalg.solve`. `b` is a vector, or a stack of matrices."""
+def solve(a: Value, b: Value, *, by_lapack: bool = False, doubt: str | None = None) -> Value:
+    """`numpy.linalg.solve`. `b` is a vector, or a stack of matrices.
+
+    A small system gets generated code, unless `by_lapack`. That code and LAPACK may disagree on
+    whether a nearly singular matrix is singular. With `doubt`, it then fails with that message.
+    """
     order, problem = require_square(a).shape[-1], "the right-hand side does not fit the matrix"
     if not b.shape or not expect_equal(b.shape[-2:][0], order, problem):
         raise linalg_error(f"{problem}: {describe_shape(b.shape)} and {describe_shape(a.shape)}")
-    if (method := _method(a, b)) and len(b.shape) == 1:
-        return squeeze(solve(a, expand_dims(b, [1])), [-1])
+    method = None if by_lapack else _method(a, b)
+    if method and len(b.shape) == 1:
+        return squeeze(solve(a, expand_dims(b, [1]), doubt=doubt), [-1])
     if method and _is_at_most(b.shape[-1], _LOOPED):
         b = broadcast_to(b, (*b.shape[:-2], order, b.shape[-1]))
-        return _checked(*method.solve(_wide(a), _wide(b)), result_dtype(a, b), "Singular matrix")
+        return _checked(method.solve(_wide(a), _wide(b)), result_dtype(a, b), SINGULAR, doubt)
     if method and _is_at_most(order, _UNROLLED_IN_A_STACK):  # many columns become a stack
-        columns = solve(expand_dims(a, [-3]), expand_dims(swap_axes(b), [-1]))
+        columns = solve(expand_dims(a, [-3]), expand_dims(swap_axes(b), [-1]), doubt=doubt)
         return swap_axes(squeeze(columns, [-1]))
     return Lapack((a, b), "solve").output()
 
 
-def inverse(a: Value) -> Value:
-    """`numpy.linalg.inv`."""
-    if not _method(require_square(a)):
+def inverse(a: Value, *, by_lapack: bool = False, doubt: str | None = None) -> Value:
+    """`numpy.linalg.inv`. The keywords are those of `solve`."""
+    if not _method(require_square(a)) or by_lapack:
         return Lapack((a,), "inv").output()
-    return solve(a, constant(np.eye(specialise(a.shape[-1])), result_dtype(a)))
+    return solve(a, constant(np.eye(specialise(a.shape[-1])), result_dtype(a)), doubt=doubt)
 
 
 def _product(factors: list[Value]) -> Value:
@@ -116,14 +129,16 @@ def log_determinant(a: Value) -> tuple[Value, Value]:
         return node.output(0), node.output(1)
     pivots, dtype = method.pivots(_wide(a)), result_dtype(a)
     logarithms = elementwise(Op.LOG, elementwise(Op.ABS, stack(pivots, 0)))
-    signs = _product([sign(pivot) for pivot in pivots])
+    signs = _product([where(isnan(pivot), 1, sign(pivot)) for pivot in pivots])
     return cast(signs, dtype), cast(reduce(Fold(Op.ADD), logarithms, [0]), dtype)
 
 
-def cholesky(a: Value, *, upper: bool = False) -> Value:
-    """`numpy.linalg.cholesky`. It reads only the triangle that it gives."""
-    if not (method := _method(require_square(a))):
+def cholesky(
+    a: Value, *, upper: bool = False, by_lapack: bool = False, doubt: str | None = None
+) -> Value:
+    """`numpy.linalg.cholesky`, which reads only one triangle. The other keywords are `solve`'s."""
+    if not (method := _method(require_square(a))) or by_lapack:
         return Lapack((a,), "cholesky", {"upper": upper}).output()
-    factored = method.cholesky(_wide(swap_axes(a) if upper else a))
-    lower = _checked(*factored, result_dtype(a), "Matrix is not positive definite")
+    outcome = method.cholesky(_wide(swap_axes(a) if upper else a))
+    lower = _checked(outcome, result_dtype(a), NOT_DEFINITE, doubt)
     return swap_axes(lower) if upper else lower

@@ -22,6 +22,7 @@ from treadle.ops._arithmetic import (
 )
 from treadle.ops._composites import stack
 from treadle.ops._elementwise import constant, elementwise
+from treadle.ops._linalg._pivots import Outcome, cancel, is_noise
 from treadle.ops._views import broadcast_to, reshape, view
 
 _Rows: TypeAlias = list[list[Value]]
@@ -44,14 +45,6 @@ def _any(flags: Iterable[Value]) -> Value:
     return functools.reduce(bitwise_or, flags)
 
 
-def cancel(entry: Value, term: Value) -> Value:
-    """`entry - term`, which is zero if they are equal once `term`, a product, has been rounded.
-
-    An FMA would leave that product's rounding error, and hide that a matrix is singular.
-    """
-    return subtract(entry, where(equal(entry, term), entry, term))
-
-
 def _triangulate(rows: _Rows) -> Value:
     """Eliminate below the diagonal, in place. What is left there has no meaning.
 
@@ -72,8 +65,7 @@ def _triangulate(rows: _Rows) -> Value:
     return is_odd
 
 
-def solve(a: Value, b: Value) -> tuple[Value, Value]:
-    """The solutions, and whether each matrix is singular."""
+def solve(a: Value, b: Value) -> Outcome:
     rows = [left + right for left, right in zip(_rows(a), _rows(b), strict=True)]
     _triangulate(rows)
     x = [row[len(rows) :] for row in rows]
@@ -82,7 +74,9 @@ def solve(a: Value, b: Value) -> tuple[Value, Value]:
         for i in range(k):
             pairs = zip(x[i], x[k], strict=True)
             x[i] = [subtract(entry, multiply(rows[i][k], known)) for entry, known in pairs]
-    return _matrix(x), _any(equal(row[k], 0) for k, row in enumerate(rows))
+    zeros = [equal(row[k], 0) for k, row in enumerate(rows)]
+    doubts = [is_noise(row[k], above[k]) for k, row in enumerate(rows) for above in rows[:k]]
+    return Outcome(_matrix(x), _any(zeros), _any(doubts or zeros))
 
 
 def pivots(a: Value) -> list[Value]:
@@ -92,16 +86,18 @@ def pivots(a: Value) -> list[Value]:
     return [where(is_odd, elementwise(Op.NEG, first), first), *others]
 
 
-def cholesky(a: Value) -> tuple[Value, Value]:
-    """The lower factor, and whether each matrix fails to be positive definite."""
-    rows, faults = _rows(a), []
+def cholesky(a: Value) -> Outcome:
+    """The lower factor."""
+    rows, faults, doubts = _rows(a), [], []
     for i, row in enumerate(rows):
+        given = row[i]
         for j in range(i):
             for k in range(j):
                 row[j] = subtract(row[j], multiply(row[k], rows[j][k]))
             row[j] = divide(row[j], rows[j][j])
             row[i] = cancel(row[i], multiply(row[j], row[j]))
         faults.append(less_equal(row[i], 0))
+        doubts.append(is_noise(row[i], given))
         row[i] = elementwise(Op.SQRT, row[i])
         row[i + 1 :] = [broadcast_to(constant(0, a.dtype), a.shape[:-2])] * (len(rows) - i - 1)
-    return _matrix(rows), _any(faults)
+    return Outcome(_matrix(rows), _any(faults), _any(doubts))

@@ -12,7 +12,7 @@ from treadle.ir._plan import TOO_LARGE
 from treadle.runtime._memory._arrays import DeviceArray
 from treadle.runtime._memory._pages import SMALLEST, on_used_pages
 from treadle.runtime._running._loaded import HostStep, Loaded
-from treadle.runtime._running._ports import Port, ports
+from treadle.runtime._running._ports import Port, ports, views_of
 from treadle.runtime._shortage import shortage
 
 Driver: TypeAlias = Callable[[dict[Size, int]], object]
@@ -22,9 +22,16 @@ _BYTE = np.dtype(np.uint8)
 _REUSED = (Lifetime.SCRATCH, Lifetime.OUTPUT)
 
 
-def _owner(block: Array) -> object:
-    """What a view of the block will have as its `base`."""
-    return block.base if type(block.base) is np.ndarray else block
+def _count_views(memory: Sequence[Any], slots: Sequence[int]) -> list[int]:
+    """For each slot, a number that every view of its block adds to.
+
+    It is the reference count of the array that owns the memory, which a view has as its `base`.
+    """
+    counts = []
+    for slot in slots:
+        base = memory[slot].base
+        counts.append(sys.getrefcount(base if type(base) is np.ndarray else memory[slot]))
+    return counts
 
 
 class _HostCall(NamedTuple):
@@ -55,6 +62,10 @@ class Arena:
         """The bytes that `allocate` has given each slot. A swap must exchange these too."""
         self._on_host: dict[int, Array] = {}  # what a slot of lifetime OUTPUT or HOST mirrors
         self._kept: Container[int] = ()
+        self._outputs = [
+            (slot, type_.shape, all(type(e) is int for e in type_.shape), type_.dtype.numpy)
+            for slot, type_ in self.plan.outputs
+        ]
         self._host_calls: dict[int, _HostCall] = {}  # by the launch's number
 
     def function(self, launch: Launch) -> tuple[Any, tuple[int, ...], int]:
@@ -98,7 +109,7 @@ class Arena:
 
     def call_host(self, launch: Launch, sizes: Mapping[Size, int]) -> Sequence[int]:
         """Run a host call, and give the slots whose memory is another block afterwards."""
-        values = [sizes[size] for size in launch.sizes]
+        values = [*map(sizes.__getitem__, launch.sizes)]
         call = self._host_calls.get(launch.kernel)
         if call is None or call.sizes != values:
             step = self.function(launch)[0]
@@ -113,8 +124,8 @@ class Arena:
         return launch.slots
 
     def _call_on_copies(self, call: _HostCall) -> None:
-        blocks = self.wait(*(port.slot for port in call.operands))
-        views = [port.view(block) for port, block in zip(call.operands, blocks, strict=True)]
+        slots = [port.slot for port in call.operands]
+        views = views_of(call.operands, dict(zip(slots, self.wait(*slots), strict=True)))
         for port in call.operands:  # the function may keep them, so the next call gets new ones
             self.memory[port.slot], self.capacities[port.slot] = None, -1
             del self._on_host[port.slot]
@@ -128,15 +139,9 @@ class Arena:
         if self.word[0]:
             self.wait()
         memory = self.memory
-        # Every view of a block refers to the array that owns its memory, so a view that outlives
-        # the call shows in that array's reference count.
-        owners = [_owner(memory[slot]) for slot in call.own]
-        before = [*map(sys.getrefcount, owners)]
-        call.step.compute_into(
-            [port.view(memory[port.slot]) for port in call.results],
-            [port.view(memory[port.slot]) for port in call.operands],
-        )
-        if (after := [*map(sys.getrefcount, owners)]) == before:
+        before = _count_views(memory, call.own)
+        call.step.compute_into(views_of(call.results, memory), views_of(call.operands, memory))
+        if (after := _count_views(memory, call.own)) == before:
             return []
         kept = [slot for slot, old, new in zip(call.own, before, after, strict=True) if new > old]
         for slot in kept:
@@ -149,7 +154,7 @@ class Arena:
         self, drive: Driver, given: Sequence[Any], values: tuple[int, ...], kept: Container[int]
     ) -> list[Any]:
         plan, memory = self.plan, self.memory
-        sizes = dict(zip(plan.sizes, values, strict=True))
+        sizes = dict(zip(plan.sizes, values, strict=True)) if values else {}
         self._kept = {s for k, (s, _) in enumerate(plan.outputs) if k in kept} if kept else ()
         for slot, one in zip(self.arguments, given, strict=True):
             memory[slot] = one
@@ -163,12 +168,12 @@ class Arena:
             self._device.finish([])  # kernels must not outlive their memory
             raise
         outputs: list[Any] = []
-        for slot, type_ in plan.outputs:
-            shape = tuple([e if type(e) is int else evaluate_index(e, sizes) for e in type_.shape])
+        for slot, extents, is_fixed, dtype in self._outputs:
+            shape: Any = extents if is_fixed else tuple([evaluate_index(e, sizes) for e in extents])
             if slot in self._kept:
-                outputs.append(DeviceArray(self._device, shape, type_.dtype.numpy, memory[slot]))
+                outputs.append(DeviceArray(self._device, shape, dtype, memory[slot]))
             else:
-                outputs.append(np.ndarray(shape, type_.dtype.numpy, self._on_host.pop(slot)))
+                outputs.append(np.ndarray(shape, dtype, self._on_host.pop(slot)))
             memory[slot], self.capacities[slot] = None, -1
         for slot in self.arguments:
             memory[slot] = None

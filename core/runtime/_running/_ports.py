@@ -19,12 +19,15 @@ class Port(NamedTuple):
     def new_array(self) -> Array:
         return np.empty(self.shape, self.dtype)
 
-    def view(self, memory: Array) -> Array:
-        """The start of the memory as an array of this type."""
-        view = np.ndarray(self.shape, self.dtype, memory)
-        if not self.writeable:
-            view.setflags(write=False)
-        return view
+
+def views_of(ports: Sequence[Port], memory: Sequence[Array] | Mapping[int, Array]) -> list[Array]:
+    """For each port, the start of its slot's memory as an array of its type."""
+    views = []
+    for slot, shape, dtype, writeable in ports:
+        views.append(view := np.ndarray(shape, dtype, memory[slot]))
+        if not writeable:
+            view.setflags(False)  # `write`. As a keyword it costs as much as making the view.
+    return views
 
 
 def ports(

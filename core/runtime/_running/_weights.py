@@ -12,7 +12,7 @@ from treadle.pipeline._registry import digest
 from treadle.pipeline._weight_reader import WeightReader
 from treadle.runtime._device import Call
 from treadle.runtime._running._loaded import HostStep, Loaded
-from treadle.runtime._running._ports import ports
+from treadle.runtime._running._ports import ports, views_of
 
 
 @attrs.frozen
@@ -58,10 +58,9 @@ def prepare(loaded: Loaded, weights: Weights) -> list[Any]:
         for port in operands:
             if memory[port.slot] is None:
                 provide(port.slot)
-        blocks: list[Any] = [
-            copies.pop(p.slot) if p.slot in copies else memory[p.slot] for p in operands
-        ]
-        views = [port.view(block) for port, block in zip(operands, blocks, strict=True)]
+        used = {port.slot for port in operands}
+        blocks: Any = {slot: copies.pop(slot) if slot in copies else memory[slot] for slot in used}
+        views = views_of(operands, blocks)
         arrays = [port.new_array() for port in results]
         step.compute_into([array.view() for array in arrays], views)
         for port, array in zip(results, arrays, strict=True):

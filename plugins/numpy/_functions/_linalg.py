@@ -30,6 +30,7 @@ from treadle.plugins.numpy._functions._operands import (
 )
 from treadle.plugins.numpy._tracer._base import Trace
 from treadle.plugins.numpy._tracer._examples import contents_now
+from treadle.plugins.numpy._tracer._runtime_checks import late_message
 
 _NOT_GIVEN: Any = object()
 _ASSUMED_EXTENT = 100  # of an axis whose length the data decides, when products are ordered
@@ -38,6 +39,23 @@ _ASSUMED_EXTENT = 100  # of an axis whose length the data decides, when products
 def _lapack(routine: str, *operands: Value, **options: Any) -> tuple[Value, ...]:
     ops.require_matrices(operands[0])
     return ops.Lapack(operands, routine, options or None).outputs
+
+
+def _deciding(trace: Trace) -> dict[str, Any]:
+    """Keywords by which LAPACK, in an exact trace, decides on a matrix that is nearly singular."""
+    return {"by_lapack": trace._is_exact, "doubt": late_message("a matrix is nearly singular")}
+
+
+def _solve(trace: Trace, a: Any, b: Any) -> Value:
+    return ops.solve(trace.value(a), trace.value(b), **_deciding(trace))
+
+
+def _inv(trace: Trace, a: Any) -> Value:
+    return ops.inverse(trace.value(a), **_deciding(trace))
+
+
+def _cholesky(trace: Trace, a: Any, /, *, upper: bool = False) -> Value:
+    return ops.cholesky(trace.value(a), upper=bool(upper), **_deciding(trace))
 
 
 def _hermitian(routine: str, trace: Trace, a: Any, triangle: str) -> tuple[Value, ...]:
@@ -205,7 +223,8 @@ def _tensorsolve(trace: Trace, a: Any, b: Any, axes: Any = None) -> Value:
     moved = () if axes is None else ops.normalise_axes(whole_numbers(axes), rank)
     tensor = ops.transpose(tensor, [*(k for k in range(rank) if k not in moved), *moved])
     shape = tensor.shape[len(right.shape) - rank :]
-    return ops.reshape(ops.solve(ops.reshape(tensor, [product(shape)] * 2), flat(right)), shape)
+    matrix = ops.reshape(tensor, [product(shape)] * 2)
+    return ops.reshape(ops.solve(matrix, flat(right), **_deciding(trace)), shape)
 
 
 def _tensorinv(trace: Trace, a: Any, ind: int = 2) -> Value:
@@ -214,19 +233,17 @@ def _tensorinv(trace: Trace, a: Any, ind: int = 2) -> Value:
         raise InputError("Invalid ind argument.")
     rows, columns = tensor.shape[:split], tensor.shape[split:]
     matrix = ops.reshape(tensor, [product(rows), product(columns)])
-    return ops.reshape(ops.inverse(matrix), columns + rows)
+    return ops.reshape(ops.inverse(matrix, **_deciding(trace)), columns + rows)
 
 
 CONVERTERS: Converters = {
-    "linalg.solve": lambda trace, a, b: ops.solve(trace.value(a), trace.value(b)),
-    "linalg.inv": lambda trace, a: ops.inverse(trace.value(a)),
+    "linalg.solve": _solve,
+    "linalg.inv": _inv,
     "linalg.det": lambda trace, a: ops.determinant(trace.value(a)),
     "linalg.slogdet": lambda trace, a: _linalg.SlogdetResult._make(
         ops.log_determinant(trace.value(a))
     ),
-    "linalg.cholesky": lambda trace, a, /, *, upper=False: ops.cholesky(
-        trace.value(a), upper=bool(upper)
-    ),
+    "linalg.cholesky": _cholesky,
     "linalg.eig": lambda trace, a: _linalg.EigResult._make(_eigen("eig", trace, a)),
     "linalg.eigvals": lambda trace, a: _eigen("eigvals", trace, a)[0],
     "linalg.eigh": _eigh,

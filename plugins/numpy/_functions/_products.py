@@ -169,7 +169,7 @@ def _matrix_power(trace: Trace, a: Any, n: int) -> Any:
     if not is_equal(*value.shape[-2:]):
         raise InputError(f"{ops.describe_shape(value.shape)} is not square")
     if exponent < 0:
-        value, exponent = ops.inverse(value), -exponent
+        value, exponent = trace.value(np.linalg.inv(array_of(trace, value))), -exponent
     if exponent == 0:
         ones = ops.equal(ops.diagonal_numbers(value.shape), 0)
         return ops.broadcast_to(ops.cast(ones, value.dtype), value.shape)

@@ -1,6 +1,7 @@
 """`treadle.host_call`: any Python function as a host call, with result types from a trial call."""
 
 import functools
+import operator
 import sys
 import warnings
 import weakref
@@ -14,10 +15,12 @@ from treadle import InputError, UnsupportedError
 from treadle.ir import (
     Array,
     DType,
+    Failure,
     HostFunction,
     Index,
     TensorType,
     Value,
+    check_error,
     is_run_time,
     specialise,
 )
@@ -31,10 +34,11 @@ from treadle.plugins.numpy._tracer._array import TracedArray, is_supported
 from treadle.plugins.numpy._tracer._base import Trace, Tracer, tracers_in
 from treadle.plugins.numpy._tracer._examples import contents_now
 from treadle.plugins.numpy._tracer._numbers import SymbolicInt
-from treadle.plugins.numpy._tracer._runtime_checks import late_error
+from treadle.plugins.numpy._tracer._runtime_checks import late_message
 
 _Extent: TypeAlias = int | tuple[int, int]  # a number, or an operand and one of its axes
 _NUMBERS = (bool, int, float, complex)
+_DTYPE, _SHAPE = operator.attrgetter("dtype"), operator.attrgetter("shape")
 _DECLARE = "Declare the results with treadle.op(treadle.ir.HostFunction(function, infer))."
 
 
@@ -59,11 +63,11 @@ class _Results:
     dtypes: tuple[Any, ...]
     shapes: tuple[tuple[_Extent, ...], ...]
 
-    def shapes_for(self, operands: Sequence[Any]) -> list[tuple[Any, ...]]:
-        return [
-            tuple([e if isinstance(e, int) else operands[e[0]].shape[e[1]] for e in shape])
+    def shapes_for(self, operands: Sequence[Any]) -> tuple[tuple[Any, ...], ...]:
+        return tuple(
+            tuple(e if isinstance(e, int) else operands[e[0]].shape[e[1]] for e in shape)
             for shape in self.shapes
-        ]
+        )
 
     def infer(self, *operands: Value) -> list[TensorType]:
         return [*map(TensorType, map(DType.of, self.dtypes), self.shapes_for(operands))]
@@ -76,14 +80,27 @@ class _Call:
     function: Callable[..., Any]
     outline: object
     leaves: tuple[Any, ...]
+    takes_only_arrays: bool = attrs.field(init=False)
+    """Whether the operands are the arguments, as they are, which saves microseconds in a call."""
+
+    @takes_only_arrays.default
+    def _compare_with_plain_call(self) -> bool:
+        is_flat = self.outline == take_apart((self.leaves, {}), [])
+        return is_flat and all(type(x) is _Operand and x.kind is np.ndarray for x in self.leaves)
 
     def __call__(self, arrays: Sequence[Array]) -> tuple[object, list[Any]]:
         """The outline of what the function returns, and its leaves."""
-        supply = iter(arrays)
-        given = [x.given(next(supply)) if type(x) is _Operand else x for x in self.leaves]
-        args, kwargs = put_together(self.outline, iter(given))
+        if self.takes_only_arrays:
+            result = self.function(*arrays)
+        else:
+            supply = iter(arrays)
+            given = [x.given(next(supply)) if type(x) is _Operand else x for x in self.leaves]
+            args, kwargs = put_together(self.outline, iter(given))
+            result = self.function(*args, **kwargs)
+        if type(result) is np.ndarray:
+            return None, [result]
         returned: list[Any] = []
-        return take_apart(self.function(*args, **kwargs), returned), returned
+        return take_apart(result, returned), returned
 
 
 def _made_up(value: Value, extents: Mapping[Index, int]) -> Array:
@@ -110,7 +127,7 @@ def _trial(call: _Call, arrays: Sequence[Array]) -> _Results:
                 f"the host call {describe(call.function)} returns a {type(leaf).__name__}, but it"
                 " can return only numbers and arrays of them, in tuples, lists and dicts"
             )
-    dtypes = tuple(np.asarray(leaf).dtype.newbyteorder("=") for leaf in leaves)
+    dtypes = tuple(np.asarray(leaf).dtype for leaf in leaves)
     return _Results(outline, tuple(map(type, leaves)), dtypes, tuple(map(np.shape, leaves)))
 
 
@@ -167,7 +184,10 @@ def _learn(trace: Trace, call: _Call, operands: Sequence[Value]) -> _Results:
 
 def _checking(call: _Call, results: _Results, place: str, has_handler: bool) -> HostFunction:
     """If a call does not go as the trial did, its error has `jit` trace that call again."""
-    name = describe(call.function)
+    is_fixed = all(isinstance(extent, int) for shape in results.shapes for extent in shape)
+
+    def late(problem: str) -> Exception:
+        return check_error(Failure(late_message(f"{describe(call.function)} {problem}", place)))
 
     @functools.wraps(call.function, assigned=("__module__", "__name__", "__qualname__"), updated=())
     def run(*operands: Array) -> tuple[Array, ...]:
@@ -176,13 +196,16 @@ def _checking(call: _Call, results: _Results, place: str, has_handler: bool) -> 
         except Exception as error:
             if not has_handler:
                 raise
-            raise late_error(f"{name} raises {type(error).__name__}", place) from error
+            raise late(f"raises {type(error).__name__}") from error
         if outline == results.outline and tuple(map(type, leaves)) == results.kinds:
             arrays = tuple(map(np.asarray, leaves))
-            expected = zip(results.dtypes, results.shapes_for(operands), strict=True)
-            if [(array.dtype, array.shape) for array in arrays] == [*expected]:
+            shapes = results.shapes if is_fixed else results.shapes_for(operands)
+            if (
+                tuple(map(_DTYPE, arrays)) == results.dtypes
+                and tuple(map(_SHAPE, arrays)) == shapes
+            ):
                 return arrays
-        raise late_error(f"{name} returns other dtypes or shapes than in its trial call", place)
+        raise late("returns other dtypes or shapes than in its trial call")
 
     return HostFunction(run, results.infer)
 

@@ -16,13 +16,11 @@ from treadle.ir import (
     Array,
     Check,
     CheckError,
-    Failure,
     Gather,
     Graph,
     HostCall,
     Scatter,
     Value,
-    check_error,
 )
 from treadle.plugins.numpy._introspection._frames import current_place, is_handled
 from treadle.plugins.numpy._tracer._deferred import Deferred
@@ -56,9 +54,9 @@ def _message(problem: str, place: str | None = None) -> str:
     return f"{place or current_place()}{problem}. {_SEEN_LATE}"
 
 
-def late_error(problem: str, place: str) -> InputError:
-    """What a host call raises so that an exact trace takes over."""
-    return check_error(Failure(_message(problem, place)))
+def late_message(problem: str, place: str | None = None) -> str:
+    """The message of a check, made elsewhere, after whose failure an exact trace takes over."""
+    return _message(problem, place)
 
 
 @attrs.frozen(eq=False)
