@@ -111,6 +111,24 @@ np.roll(v, 5), np.roll(x, (1, 1), 0), np.roll(x, 1, (0, 1)), np.roll(v, -5), np.
 np.pad(i, 1, constant_values=7), np.pad(x, [[1], [2]], constant_values=((1, 2), (z, 4))), np.pad(e, 1)
 *np.broadcast_arrays(x, v, z), *np.meshgrid(v, k[:3], x), *np.meshgrid(v, k, sparse=True, indexing="ij")
 np.tril(n), np.triu(t, 1), np.tril(b, -2), np.triu(v), np.diag(v), np.diag(k, -2), np.diag(v, 1), np.diag(x, 1)
+x[x > 0], x[b[:, 0]], t[:, t[0] > 0], t[t[..., 0] > 0], x[b[:, 0], 1], t[1, :, t[0, 0] > 0], x[z > 0], x[v[:4] > 9]
+x[k[:4] > 1, k[:2]], x[k[:4] == 1, k == 1], np.exp(x[b])[::-1], x[b][1], v[k[k > 0]], x[b] - x[b].mean(), z[z > 0]
+x[b].max(), np.min(i[b]), n[n != 1].min(), np.nanmax(n[b]), x[b].std(ddof=1), np.prod(x[b]), b[x > 0].max(), x[b].size
+t[:, t[0] > 0].mean(1), t[t[..., 0] > 0].var(0, keepdims=True), t[t[..., 0] > 0].sum(1), x[x > 9].sum(), (2 ** i[i > 0]).sum()
+*np.nonzero(t > 0), *np.where(b), *k.nonzero(), np.flatnonzero(n), np.argwhere(b), np.argwhere(z), np.argwhere(e)
+np.compress(k, v), np.compress(k[:3], x, 0), x.compress(v > 0, 1), np.extract(b, i), np.trim_zeros(k - 3, "f"), np.trim_zeros((k - 3) * (k - 2)), np.trim_zeros(k * 0)
+np.unique(i), np.unique(n), np.unique(long, equal_nan=False), *np.unique(i // 4, True, True, True), *np.unique(i // 9, True, True, True, 1), np.unique(b)
+*np.unique_all(k), *np.unique_counts(n), *np.unique_inverse(i), np.sort(np.unique_values(i)), np.unique(e)
+np.union1d(i, k), *np.intersect1d(i, k, return_indices=True), np.intersect1d(n, k), np.setdiff1d(i, k), np.setxor1d(k, i), np.isin(n, long), np.isin(long, k[k > 9])
+np.bincount(k), np.bincount(k, v, 7), np.bincount(b[0]), np.bincount(k[:0], minlength=2), np.repeat(v, k), np.repeat(x, k, 1), np.repeat(v, k[0]), np.repeat(v, k[:1])
+*np.histogram(x), *np.histogram(f, 7), *np.histogram(i, 3, (-4, 5)), *np.histogram(n, 4, (0, z), weights=f), *np.histogram(z), *np.histogram(e, 2)
+*np.histogram(n, [0, 1, 1, 9], density=True), *np.histogram(x, np.sort(v), weights=i), *np.histogram(f, 5, (-1, 1.1), True), *np.histogram(x[x > 9], 2), np.histogram_bin_edges(h, 3)
+*np.histogram2d(v, k, 3), *np.histogram2d(v, k, (2, [0, 1, 3]), weights=v, density=True), np.histogramdd(f[:, :3], 2, [(-1, 1), None, (0, 2)])[0]
+np.searchsorted(np.sort(s), s), np.searchsorted(s, n, "right", np.argsort(s)), np.searchsorted(np.sort(i, None), 2.5), np.searchsorted(v[:0], k), np.searchsorted(np.sort(np.tile(long, 2), None), i)
+np.digitize(n, [0, 1, 2]), np.digitize(i, np.sort(k)[::-1], True), np.digitize(i, np.sort(k)[::-1]), np.lexsort((v, k)), np.lexsort(i // 5), np.quantile(x, k / 3, 1)
+np.partition(long, 9), np.partition(x, k[1:], None), np.argpartition(x, -2, 0), x.argpartition(k[0])
+np.delete(v, k[0]), np.delete(x, k, 1), np.delete(v, v > 0), np.delete(x[b], slice(1, None, 2)), np.resize(x, (3, 9)), np.resize(e, 2)
+np.insert(v, 1, 2), np.insert(x, k[0], v, 0), np.insert(x, 1, v[:4], 1), np.insert(x, [1], x[:, :2], 1), np.insert(i, k, v), np.insert(v, [-1, 5], 0), np.insert(v, 2, k), np.insert(v, slice(1, 3), z)
 """.strip().splitlines()
 NAMES = {
     "np": np,

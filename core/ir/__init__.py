@@ -41,6 +41,7 @@ from treadle.ir._graphs._primitives import sizes_of as sizes_of
 from treadle.ir._graphs._reducer import Reducer as Reducer
 from treadle.ir._graphs._reducer import State as State
 from treadle.ir._graphs._scatter import Scatter as Scatter
+from treadle.ir._graphs._staging import bind_sizes as bind_sizes
 from treadle.ir._graphs._staging import staged as staged
 from treadle.ir._graphs._update import Update as Update
 from treadle.ir._graphs._without_complex import without_complex as without_complex

@@ -6,6 +6,8 @@ from treadle.ops._composites import Concat, MatMul, Softmax, Standardise
 from treadle.ops._fourier._short import Fourier
 from treadle.ops._images._convolution import Convolution
 from treadle.ops._linalg._lapack import Lapack
+from treadle.ops._selecting._compress import Compress
+from treadle.ops._selecting._ranking import Sort
 from treadle.pipeline import hook
 
 TREADLE_API = 1
@@ -13,4 +15,15 @@ TREADLE_API = 1
 
 @hook
 def treadle_ops() -> list[type[Node]]:
-    return [Attention, Concat, Convolution, Fourier, Lapack, MatMul, Softmax, Standardise]
+    return [
+        Attention,
+        Compress,
+        Concat,
+        Convolution,
+        Fourier,
+        Lapack,
+        MatMul,
+        Softmax,
+        Sort,
+        Standardise,
+    ]

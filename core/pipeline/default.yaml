@@ -2,6 +2,7 @@
 version: 1
 passes:
   - treadle/simplify-regions
+  - treadle/host-sorts
   - treadle/decompose
   - treadle/fold-scales
   - treadle/channels-last
@@ -34,6 +35,7 @@ schedulers:
   - treadle/scan
   - treadle/scatter
   - treadle/interleave
+  - treadle/compress
   - treadle/hand-written
   - treadle/sequential
   - treadle/naive

@@ -12,6 +12,7 @@ import attrs
 from treadle.ir import (
     Buffer,
     DeviceClass,
+    Expr,
     Index,
     Kernel,
     KernelBuilder,
@@ -34,6 +35,7 @@ from treadle.schedule import Elements, Group, vector_loop
 
 _ROW_BLOCK = 16  # rows in a CPU group: a cache line of float32, if they are neighbours
 _CHUNK = 1024  # elements of a slice in a CPU group: more repay claiming it, fewer balance better
+_BATCH = 64  # steps. Their vector code and their scalar code then overlap in the processor.
 _THREADS = 128
 
 
@@ -103,6 +105,8 @@ class _Updates:
             with builder.when(below(row, rows) + below(column, width)), builder.loop(steps) as step:
                 self._apply(row, step, self._place(row, step), column)
             return builder.finish()
+        if self._runs_along_rows:
+            return self._along_rows(traits)
         height, chunk = tile_size(rows, _ROW_BLOCK), tile_size(width, _CHUNK)
         lanes = tile_size(chunk, self.group.lanes(traits))
         top = builder.group(ceil_div(rows, height)) * height
@@ -111,6 +115,34 @@ class _Updates:
             place = self._place(top + i, step)
             with vector_loop(builder, chunk, lanes, stop=width - left) as j:
                 self._apply(top + i, step, place, left + j)
+        return builder.finish()
+
+    @property
+    def _runs_along_rows(self) -> bool:
+        """Whether the steps are many single elements, which are neighbours in memory."""
+        node, steps = self.node, self.node.updates.shape[self.node.axis]
+        is_long = not isinstance(steps, int) or steps >= _BATCH
+        return is_long and node.axis == len(node.updates.shape) - 1
+
+    def _along_rows(self, traits: Traits) -> Kernel:
+        """A batch of indices and updates is computed in vectors, and then applied one by one."""
+        builder, node, steps = self.builder, self.node, self.node.updates.shape[-1]
+        row, extent = builder.group(product(self._rows)), node.base.shape[-1]
+        operands = node.indices, node.updates
+        places, updates = batches = [builder.private(v.dtype, [_BATCH], "batch") for v in operands]
+        lanes = min(traits.lanes(operand.dtype) for operand in operands)
+        with builder.loop(ceil_div(steps, _BATCH)) as number:
+            left = steps - number * _BATCH
+            with vector_loop(builder, _BATCH, lanes, stop=left) as k:
+                elements = Elements(builder, self.sources)
+                for batch, operand in zip(batches, operands, strict=True):
+                    builder.store(
+                        batch[k,], elements.get(operand, self._at(row, number * _BATCH + k))
+                    )
+            with builder.loop(_BATCH, stop=left) as k:
+                place = builder.index(builder.load(places[k,]), extent)
+                with builder.when(at_least(extent, 1)):
+                    self._store(self._at(row, place), builder.load(updates[k,]))
         return builder.finish()
 
     def _at(self, row: Index, middle: Index) -> tuple[Index, ...]:
@@ -128,7 +160,8 @@ class _Updates:
         with builder.when(at_least(node.base.shape[node.axis], 1)):
             elements = Elements(builder, self.sources)
             update = elements.get(node.updates, self._at(row, step) + within)
-            target = self.group.results[node.output()][self._at(row, place) + within]
-            if node.op is not None:
-                update = apply(node.op, builder.load(target), update)
-            builder.store(target, update)
+            self._store(self._at(row, place) + within, update)
+
+    def _store(self, at: tuple[Index, ...], update: Expr) -> None:
+        builder, op, target = self.builder, self.node.op, self.group.results[self.node.output()][at]
+        builder.store(target, update if op is None else apply(op, builder.load(target), update))

@@ -1,10 +1,12 @@
 """The NumPy front end: `treadle.jit`, and the NumPy functions that it understands."""
 
+from treadle.ir import Node
 from treadle.pipeline import Converter, hook
 from treadle.plugins.numpy._functions import (
     _calculus,
     _complex,
     _fourier,
+    _insertions,
     _joins,
     _linalg,
     _order,
@@ -13,6 +15,7 @@ from treadle.plugins.numpy._functions import (
     _rearranging,
     _reductions,
     _shapes,
+    _sized_by_data,
     _special,
     _statistics,
     _ufuncs,
@@ -28,15 +31,21 @@ SECTIONS = {
     "Parts of complex numbers": _complex.CONVERTERS,
     "Reductions and scans": _reductions.CONVERTERS,
     "Statistics": _statistics.CONVERTERS,
-    "Sorting": _order.CONVERTERS,
+    "Sorting and searching": _order.CONVERTERS,
+    "Selections, sets and histograms": _sized_by_data.CONVERTERS,
     "Products": _products.CONVERTERS,
     "Linear algebra": _linalg.CONVERTERS,
     "Differences and interpolation": _calculus.CONVERTERS,
     "Fourier transforms": _fourier.CONVERTERS,
     "Shapes": _shapes.CONVERTERS | _rearranging.CONVERTERS,
-    "Joining, splitting and padding": _joins.CONVERTERS,
+    "Joining, splitting and padding": _joins.CONVERTERS | _insertions.CONVERTERS,
     "`scipy.special`": _special.CONVERTERS,
 }
+
+
+@hook
+def treadle_ops() -> list[type[Node]]:
+    return [_order.Partition]
 
 
 @hook

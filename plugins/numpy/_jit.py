@@ -15,7 +15,7 @@ import numpy as np
 
 import treadle
 from treadle import InputError, ScheduleError, UnsupportedError
-from treadle.ir import Graph, HostCall, nested_nodes, staged
+from treadle.ir import Graph, HostCall, nested_nodes
 from treadle.pipeline import digest, near_match
 from treadle.plugins.numpy._arguments import Argument, Arguments, sort_arguments
 from treadle.plugins.numpy._call import Runnable, run_traced
@@ -310,7 +310,6 @@ class Function(Decorated):
 
 def _graph_key(graph: Graph) -> tuple[Hashable, ...]:
     """The hash knows a host call by its class's name, and not by its code or its result types."""
-    graph = staged(graph)
     calls = [node for node in nested_nodes(graph) if isinstance(node, HostCall)]
     return digest((graph, [node.types for node in calls]) if calls else graph), *map(type, calls)
 

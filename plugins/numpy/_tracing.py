@@ -14,7 +14,7 @@ import attrs
 import numpy as np
 
 from treadle import TreadleError, UnsupportedError
-from treadle.ir import Array, DType, Graph, Input, Shape, Size, TensorType, Value, located
+from treadle.ir import Array, DType, Graph, Input, Shape, Size, TensorType, Value, located, staged
 from treadle.pipeline import converters
 from treadle.plugins.numpy._arguments import ARRAY, COMPLEX, FLOAT, OPAQUE, Argument, Arguments
 from treadle.plugins.numpy._capture._blame import explaining_errors
@@ -315,7 +315,7 @@ def _assemble(
         hidden = {Input(TensorType(DType.BOOL, ())).output(): host_check, **hidden}
     inputs = (*arguments, *hidden)
     written = tuple(k for k, value in enumerate(inputs) if value in changed)
-    graph = Graph(inputs, (*outputs, *(changed[inputs[k]] for k in written)), sizes)
+    graph = staged(Graph(inputs, (*outputs, *(changed[inputs[k]] for k in written)), sizes))
     if steps is not None and graph.outputs:
         graph, _ = as_one_group(graph, steps)
     contiguous = tuple(k for k, value in enumerate(inputs) if value in laid_out)

@@ -1,14 +1,14 @@
-"""Schedulers for reductions, row norms and scans, and passes that let reductions share a loop."""
+"""Schedulers for reductions, norms, scans and masks, and passes that merge reductions."""
 
 from treadle.pipeline import GraphPass, Scheduler, hook
-from treadle.plugins.reduce import _reduction, _row_norm, _scan, _siblings, _variance
+from treadle.plugins.reduce import _packing, _reduction, _row_norm, _scan, _siblings, _variance
 
 TREADLE_API = 1
 
 
 @hook
 def treadle_schedulers() -> list[type[Scheduler]]:
-    return [_reduction.Reduction, _row_norm.RowNorm, _scan.BlockedScan]
+    return [_packing.Packing, _reduction.Reduction, _row_norm.RowNorm, _scan.BlockedScan]
 
 
 @hook

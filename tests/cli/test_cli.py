@@ -25,7 +25,7 @@ def scale(x, k=2.0):
     return x * k, {"file": x.sum()}
 
 def unique(x):
-    return np.unique(x)
+    return np.i0(x)
 
 largest = max
 

@@ -348,7 +348,7 @@ def test_a_change_to_a_list_or_dict_argument_is_not_lost_silently():
         ("return x + np.ma.masked_less([1.0, 2, 3, 4], 2)", "use a plain array"),
         ("return x[x.argmax() :]", "np.arange"),
         ("np.random.default_rng(0).shuffle(x)", "rng.permutation"),
-        ("return np.unique(x)", "outside the function"),
+        ("return np.i0(x)", "outside the function"),
         ("return np.add(x, x, signature='dd->d')", "signature"),
         ("import math; return math.exp(x[0, 0])", "in place of those in math"),
     ],

@@ -205,9 +205,8 @@ def test_in_place_operators_work_on_locals():
     ("function", "error", "message"),
     [
         (lambda x: x if x.sum() > 0 else -x, UnsupportedError, "np.where"),
-        (lambda x: np.unique(x), UnsupportedError, "'unique' cannot be compiled"),
+        (lambda x: np.i0(x), UnsupportedError, "'i0' cannot be compiled"),
         (lambda x: np.exp(x, subok=False), UnsupportedError, "'subok'"),
-        (lambda x: x[x > 0], UnsupportedError, "boolean index"),
         (lambda x: x.astype("m8[s]"), UnsupportedError, "timedelta64"),
         (lambda x: x @ x, InputError, r"cannot multiply matrices \(3, 4\) and \(3, 4\)"),
         (lambda x: x.reshape(5, -1), InputError, "cannot reshape"),
@@ -268,11 +267,3 @@ def test_a_function_pickles_for_a_pool_of_processes():
     wrapped = treadle.jit(np.round, backend="reference")
     wrapped(X)
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(wrapped))(X), np.round(X))
-
-
-def test_where_with_one_argument_is_nonzero():
-    mask = np.array([True, False, True])
-    picked = treadle.jit(lambda x: x[np.where(mask)], backend="reference")(X)
-    np.testing.assert_array_equal(picked, X[mask])
-    with pytest.raises(UnsupportedError, match="Keep the mask"):
-        treadle.jit(lambda x: x[np.where(x > 0)], backend="reference")(X)

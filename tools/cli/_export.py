@@ -66,6 +66,11 @@ def export(
     if vector_bytes and (width := int(vector_bytes)) != traits.vector_bytes:
         traits = attrs.evolve(traits, vector_bytes=width, vector_registers=max(16, width // 2))
         compiler = compiler.but(traits=traits)
+    # C code cannot call NumPy, so it gets generated sorts.
+    passes = tuple(
+        e for e in compiler.runner.pipeline.passes if e.qualified != "treadle/host-sorts"
+    )
+    compiler = compiler.but(pipeline=attrs.evolve(compiler.runner.pipeline, passes=passes))
     feeds = read_feeds(opened, inputs, shapes, fill_fixed=True)
     frozen = freeze(name, opened, feeds, compiler)
     if options["dynamic"] and not frozen.sizes:

@@ -11,11 +11,15 @@ from collections.abc import Callable, Iterable, Sequence
 
 import attrs
 
+from treadle._errors import UnsupportedError
+from treadle.ir._failure import check_error
 from treadle.ir._graphs._control import Control, Loop, Stage, in_order
 from treadle.ir._graphs._graph import Graph, Node, Value, not_staged
 from treadle.ir._graphs._primitives import Constant, Input, Iota, View, fixed_values, sizes_of
+from treadle.ir._indices._addressing import evaluate_index
 from treadle.ir._indices._index import Size, sizes_in
 from treadle.ir._indices._run_time import RegionScope, Requirement
+from treadle.ir._types import Array
 
 # These cost nothing, so each body that reads one gets a copy, and never the stored elements.
 _COPIED = View | Iota | Constant
@@ -32,6 +36,29 @@ def staged(graph: Graph) -> Graph:
         stages = _Stages(graph.outputs, cut.__contains__, lambda size: size not in graph.sizes)
         graph = attrs.evolve(graph, outputs=stages.outputs())
     return _with_fixed_inputs(graph)
+
+
+def bind_sizes(graph: Graph, sizes: dict[Size, int], evaluate: Callable[[Value], Array]) -> None:
+    """Add the run-time sizes that a graph uses to `sizes`, and test what they require so far.
+
+    A front end can then evaluate part of a graph that it is still building, and so cannot stage.
+    `evaluate` gives the contents of an earlier value.
+    """
+    pending = set[Size]().union(*map(_needs, graph.nodes))
+    tests: list[Requirement] = []
+    while pending:
+        size = pending.pop()
+        if (origin := size._origin) is None:
+            sizes[size] = sizes[size]  # the mapping may work it out on demand
+        elif size not in sizes:
+            if origin.witness is None:
+                raise UnsupportedError(f"{size.label!r} has no one value: it changes in a loop")
+            sizes[size] = evaluate(origin.witness).shape[origin.witness.shape.index(size)]
+            tests += origin.requirements
+            pending.update(*(sizes_in(test.index) for test in origin.requirements))
+    for test in tests:
+        if evaluate_index(test.index, sizes) < 0:
+            raise check_error(test.failure)
 
 
 def close_bodies(

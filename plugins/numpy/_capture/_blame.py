@@ -24,7 +24,7 @@ from treadle.plugins.numpy._tracer._base import Tracer
 
 _TRACERS = re.compile(
     r"\b(TracedArray|TracedSeries|PythonNumber|RuntimeFloat|RuntimeBool|RuntimeComplex"
-    r"|SymbolicInt|Selection)\b"
+    r"|SymbolicInt)\b"
 )
 # Python says the same of a real number or array, and code that tries a protocol relies on that.
 _ALSO_OF_REAL_VALUES = re.compile(

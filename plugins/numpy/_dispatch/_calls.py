@@ -12,6 +12,7 @@ from treadle import InputError, UnsupportedError
 from treadle.plugins.numpy import _advice
 from treadle.plugins.numpy._dispatch import _indexing
 from treadle.plugins.numpy._dispatch._numpy_errors import trace_operation
+from treadle.plugins.numpy._functions._sized_by_data import SIZED_BY_DATA
 from treadle.plugins.numpy._nesting import leaves_of, map_leaves
 from treadle.plugins.numpy._tracer._array import SMALL, TracedArray
 from treadle.plugins.numpy._tracer._base import Trace, Tracer, tracers_in
@@ -24,7 +25,6 @@ from treadle.plugins.numpy._tracer._converter_calls import (
 )
 from treadle.plugins.numpy._tracer._eager_calls import call_eagerly
 from treadle.plugins.numpy._tracer._foreign import has_own_rules, is_proxy, unwrapped
-from treadle.plugins.numpy._tracer._selection import Selection, apply_to_selections, masked_operands
 from treadle.plugins.numpy._tracer._series import apply_function, apply_ufunc, has_series
 
 _ACCUMULATING = (np.add, np.multiply, np.logaddexp)
@@ -53,8 +53,6 @@ def call_function(trace: Trace, function: Any, args: Sequence[Any], kwargs: Keyw
 def _call_function(trace: Trace, function: Any, args: Sequence[Any], kwargs: Keywords) -> Any:
     if (name := _name(function)) in _indexing.WRITERS:
         return call_bound(name, _indexing.WRITERS[name], args, kwargs)
-    if args and type(args[0]) is Selection and name in ("sum", "mean", "any", "all"):
-        return getattr(args[0], name)(*args[1:], **kwargs)
     if name == "where" and len(args) == 1:
         name, function = "nonzero", np.nonzero
     kwargs = {key: value for key, value in kwargs.items() if value is not _NO_VALUE}
@@ -111,19 +109,34 @@ def _call_ufunc(
 ) -> Any:
     if method == "at":
         return _indexing.apply_at(ufunc, *args)
-    if any(isinstance(arg, Selection) for arg in (*args, *kwargs.get("out", ()))):
-        return apply_to_selections(ufunc, method, args, kwargs)
     outs = kwargs.pop("out", None)
     where = kwargs.pop("where", True) if method == "__call__" and outs else True
     if outs and method in ("reduce", "accumulate") and ufunc in _ACCUMULATING:
         return _call_into(trace, name, function, args, kwargs, outs[0])
-    result = _call(trace, name, function, masked_operands(trace, ufunc, args, where), kwargs)
+    result = _call(trace, name, function, _masked_operands(trace, ufunc, args, where), kwargs)
     if outs is None:
         return result
     casting = kwargs.get("casting", "same_kind")
     if len(outs) > 1:
         return tuple(_write_out(*pair, where, casting) for pair in zip(result, outs, strict=True))
     return _write_out(result, outs[0], where, casting)
+
+
+def _masked_operands(
+    trace: Trace, ufunc: np.ufunc, operands: Sequence[Any], mask: Any
+) -> list[Any]:
+    """Operands on which the ufunc cannot fail outside the mask. Only a power of integers could."""
+    if ufunc is not np.power or mask is True:
+        return list(operands)
+    base, exponent = operands
+    if np.dtype(trace.dtype(base)).kind not in "biu":
+        return [base, exponent]
+    if (kind := trace.dtype(exponent)) is int and not (type(exponent) is int and exponent >= 0):
+        kind = np.result_type(trace.dtype(base), 0)
+        exponent = TracedArray(trace, trace.value(exponent, kind))
+    if isinstance(kind, type) or kind.kind != "i":
+        return [base, exponent]
+    return [base, np.where(mask, exponent, kind.type(0))]
 
 
 def _call_into(
@@ -161,6 +174,8 @@ def _call(trace: Trace, name: str, function: Any, args: Sequence[Any], kwargs: K
     tracers = tracers_in(given)
     if name not in VIEWS and tracers and all(map(_is_small_constant, tracers)):
         return call_eagerly(trace, function, *given)
+    if name in SIZED_BY_DATA and all(leaf._is_known() for leaf in tracers):
+        return call_eagerly(trace, function, *given)  # so that Python knows the result's length
     try:
         return call(trace, name, *args, **kwargs)
     except UnsupportedError:

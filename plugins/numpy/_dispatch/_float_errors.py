@@ -33,7 +33,10 @@ CANNOT_FAIL = frozenset(
     " minimum.accumulate minimum.reduce moveaxis ndim negative ones_like pad positive ravel real"
     " repeat reshape result_type roll rot90 select shape sign size sort split squeeze stack"
     " swapaxes take take_along_axis tile transpose tril triu unstack vsplit vstack where"
-    " zeros_like".split()
+    " zeros_like argpartition argwhere block compress diagflat digitize extract flatnonzero insert"
+    " intersect1d ix_ lexsort nonzero packbits partition ravel_multi_index resize rollaxis"
+    " searchsorted setdiff1d setxor1d trim_zeros union1d unique unique_all unique_counts"
+    " unique_inverse unique_values unpackbits unravel_index".split()
 )
 _SUMS = frozenset(
     "add.accumulate add.at add.reduce cumsum diff nansum ptp subtract.at sum trace".split()

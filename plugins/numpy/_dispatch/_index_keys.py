@@ -7,14 +7,23 @@ import attrs
 import numpy as np
 
 from treadle import InputError, UnsupportedError, ops
-from treadle.ir import DType, Gather, Index, Shape, Value, is_equal, specialise
+from treadle.ir import (
+    DType,
+    Gather,
+    Index,
+    Shape,
+    Value,
+    expect_at_most,
+    is_equal,
+    is_run_time,
+    specialise,
+)
 from treadle.plugins.numpy._introspection._frames import is_caught
 from treadle.plugins.numpy._nesting import map_leaves
 from treadle.plugins.numpy._tracer._array import TracedArray
 from treadle.plugins.numpy._tracer._base import Trace, peeked, tracers_in
 from treadle.plugins.numpy._tracer._memory import Memory
 from treadle.plugins.numpy._tracer._numbers import SymbolicInt, as_index
-from treadle.plugins.numpy._tracer._selection import Picked, Selection, spread_safely
 
 
 class IndexInputError(InputError, IndexError):
@@ -30,10 +39,8 @@ class Place:
     position: int  # where the axes of the arrays go in the result
     is_element: bool
     copies: bool
-    picked: Picked | None = None
-    """The elements of the view that a mask picks, if that is the only array."""
-    picked_points: Picked | None = None
-    """The points that count, if an array is itself picked by a mask, as in `x[i[mask]]`."""
+    mask: Value | None = None
+    """A boolean index of the view's axes from `position` on, if that is the only array."""
 
     def leading(self) -> Memory:
         """The view with the indexed axes first."""
@@ -51,19 +58,6 @@ def _view(memory: Memory, value: Value) -> Memory:
     view = memory.view(value)
     assert view is not None
     return view
-
-
-def _unmasked(key: Any) -> tuple[Any, Picked | None]:
-    """The key with all the indices of each `i[mask]` in it, and which of those count."""
-    parts = key if isinstance(key, tuple) else (key,)
-    selections = [part for part in parts if isinstance(part, Selection)]
-    if not selections:
-        return key, None
-    for selection in selections:
-        if selection.dtype == np.bool_:
-            selection._refuse()
-    picked = selections[0]._picked
-    return tuple(spread_safely(part, picked) for part in parts), picked
 
 
 def _parts(trace: Trace, key: Any) -> list[Any]:
@@ -95,7 +89,6 @@ def _width(part: Any) -> int:
 def locate(array: TracedArray, key: Any, *, keep_masks: bool) -> Place:
     """A mask that is the only array is kept if it depends on the data or `keep_masks` is set."""
     trace = array._trace
-    key, picked_points = _unmasked(key)
     parts, value, axis = _parts(trace, key), trace.value(array), 0
     spare = array.ndim - sum(map(_width, parts))
     if spare < 0 or sum(part is Ellipsis for part in parts) > 1:
@@ -104,7 +97,7 @@ def locate(array: TracedArray, key: Any, *, keep_masks: bool) -> Place:
     given = [part for part in parts if isinstance(part, tuple)]
     indexed = [part for part in given if part[1].shape or part[1].dtype is DType.BOOL]
     together = not picks or picks[-1] - picks[0] < len(picks)
-    arrays, position, picked = dict[int, Value](), 0, None
+    arrays, position, only_mask = dict[int, Value](), 0, None
     for k, part in enumerate(parts):
         if picks and k == picks[0] and together:
             position = axis
@@ -123,14 +116,15 @@ def locate(array: TracedArray, key: Any, *, keep_masks: bool) -> Place:
             _check_mask(mask, value.shape[axis : axis + len(mask.shape)])
             known = mask.shape and (not isinstance(source, TracedArray) or source._is_known())
             if len(indexed) == 1 and together and (keep_masks or not known):
-                picked = Picked(mask, axis, 0)
+                only_mask = mask
             elif known:
                 places = np.nonzero(np.asarray(source))
                 arrays.update({axis + j: trace.value(p) for j, p in enumerate(places)})
+            elif mask.shape:
+                arrays.update(enumerate(ops.nonzero(mask), axis))
             else:
                 raise UnsupportedError(
-                    "a boolean index cannot be compiled beside another index array, or apart from"
-                    " an integer. Index in two steps, or use np.where."
+                    "a single bool cannot be compiled as an index beside another. Use an if."
                 )
             axis += len(mask.shape)
         else:
@@ -140,13 +134,10 @@ def locate(array: TracedArray, key: Any, *, keep_masks: bool) -> Place:
                 arrays[axis], axis = part[1], axis + 1
             else:
                 value = Gather(value, part[1], axis).output()
-    if picked:
-        after = len(value.shape) - picked.before - len(picked.mask.shape)
-        picked = attrs.evolve(picked, after=after)
     is_element = not value.shape and not any(part is Ellipsis for part in parts)
     copies = any(not getattr(source, "_scalar", False) for source, _ in given)
     memory = _view(array._memory, value)
-    return Place(memory, arrays, position, is_element, copies, picked, picked_points)
+    return Place(memory, arrays, position, is_element, copies, only_mask)
 
 
 def _take_one(value: Value, axis: int, position: Index) -> Value:
@@ -172,7 +163,13 @@ def _check_now(trace: Trace, indices: Any, value: Value, axis: int) -> None:
 
 
 def _check_mask(mask: Value, shape: Shape) -> None:
-    if not all(map(is_equal, mask.shape, shape)):
+    problem = "a boolean index does not have the shape of the axes that it selects from"
+    pairs = (*zip(mask.shape, shape, strict=True), *zip(shape, mask.shape, strict=True))
+    if any(map(is_run_time, (*mask.shape, *shape))):
+        fits = all(expect_at_most(a, b, problem, error=IndexError) for a, b in pairs)
+    else:
+        fits = all(map(is_equal, mask.shape, shape))
+    if not fits:
         raise IndexInputError(
             f"a boolean index of shape {ops.describe_shape(mask.shape)} does not fit"
             f" {ops.describe_shape(shape)}"

@@ -1,24 +1,26 @@
 """Read and write parts of a traced array, with NumPy's rules for indices."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from treadle import InputError, UnsupportedError, ops
-from treadle.ir import DType, Gather, Op, Shape, Value, is_equal
+from treadle.ir import DType, Gather, Op, Shape, Value, is_equal, is_surely_equal, minimum
 from treadle.plugins.numpy._dispatch._index_keys import Place, locate
 from treadle.plugins.numpy._functions._operands import (
     array_of,
+    at_most_rank,
     cast_to,
     fitted,
+    need_equal,
     repeated,
     without_imaginary,
 )
 from treadle.plugins.numpy._tracer._array import TracedArray, lift
 from treadle.plugins.numpy._tracer._base import tracers_in
 from treadle.plugins.numpy._tracer._numbers import as_index
-from treadle.plugins.numpy._tracer._selection import Selection, spread
 
 _AT: dict[object, Op] = {
     np.add: Op.ADD,
@@ -43,9 +45,9 @@ def _move(value: Value, start: int, count: int, target: int) -> Value:
 def get_item(array: TracedArray, key: Any) -> Any:
     trace, place = array._trace, locate(array, key, keep_masks=False)
     value, is_constant = place.memory.value, array._memory.root.constant is not None
-    if place.picked:
-        return Selection(TracedArray(trace, value), place.picked)
-    if len(place.arrays) == 1:
+    if place.mask:
+        value = ops.compress(value, place.mask, place.position)
+    elif len(place.arrays) == 1:
         ((axis, indices),) = place.arrays.items()
         taken = Gather(value, indices, axis).output()
         value = _move(taken, axis, len(indices.shape), place.position)
@@ -57,9 +59,6 @@ def get_item(array: TracedArray, key: Any) -> Any:
         if any(isinstance(s, Gather) for s in place.memory.steps):
             array._memory.root.constant = None  # or its views would pass for constants
         return TracedArray(trace, place.memory)
-    if place.picked_points:
-        picked = place.picked_points.within(place.position, len(value.shape))
-        return Selection(TracedArray(trace, value), picked)
     if is_constant and place.is_element and not tracers_in(key):
         return trace._evaluate(value)[()]
     return TracedArray(trace, value, place.is_element)
@@ -83,14 +82,14 @@ def _fitted(array: TracedArray, update: Any, shape: Shape) -> Value:
 def set_item(array: TracedArray, key: Any, update: Any) -> None:
     is_list = isinstance(update, list | tuple)
     assembled = array_of(array._trace, update, array.dtype) if is_list else update
-    is_uniform = isinstance(update, Selection) or np.ndim(assembled) == 0
-    place = locate(_writable(array), key, keep_masks=is_uniform)
+    place = locate(_writable(array), key, keep_masks=np.ndim(assembled) == 0)
     memory, root = place.memory, array._memory.root
     was_constant, must_fuse = root.constant is not None, array._trace._is_scheduled
-    if place.picked:
-        mask = place.picked.aligned_mask()
-        new = _fitted(array, spread(update, place.picked), memory.shape)
-        memory.write(ops.elementwise(Op.SELECT, mask, new, memory.value), must_fuse=must_fuse)
+    if mask := place.mask:
+        rank = len(memory.shape) - len(mask.shape) + 1
+        new = at_most_rank(array._trace.value(update, array.dtype), rank)
+        contents = ops.put_compressed(memory.value, mask, new, place.position)
+        memory.write(contents, must_fuse=must_fuse)
     elif place.arrays:
         _scatter(array, place, update, None)
     elif not (isinstance(update, TracedArray) and memory.is_same_view(update._memory)):
@@ -105,25 +104,8 @@ def _scatter(array: TracedArray, place: Place, update: Any, op: Op | None) -> No
     target, points = place.leading(), place.points()
     rest, at = target.shape[len(place.arrays) :], place.position
     shape, indices = (*rest[:at], *points, *rest[at:]), list(place.arrays.values())
-    if picked := place.picked_points:
-        update = spread(update, picked.within(at, len(shape)))
     new = _move(_fitted(array, update, shape), at, len(points), 0)
-    must_fuse = array._trace._is_scheduled
-    if picked:
-        contents = _put_picked(target.value, indices, new, op, picked.aligned_mask())
-        target.write(contents, must_fuse=must_fuse)
-    else:
-        target.put_points(indices, new, op, must_fuse=must_fuse)
-
-
-def _put_picked(base: Value, indices: list[Value], new: Value, op: Op | None, mask: Value) -> Value:
-    """The points outside the mask go to a spare row, which is then dropped."""
-    rows = base.shape[0]
-    from_zero = Gather(ops.arange(rows), indices[0], 0).output()  # and checked against `rows`
-    first = ops.elementwise(Op.SELECT, mask, from_zero, ops.size_value(rows))
-    padded = ops.pad(base, [(0, 1)] + [(0, 0)] * (len(base.shape) - 1))
-    result = ops.put_points(padded, [first, *indices[1:]], new, op)
-    return ops.view(result, base.shape, lambda at: at)
+    target.put_points(indices, new, op, must_fuse=array._trace._is_scheduled)
 
 
 def apply_at(ufunc: np.ufunc, array: Any, key: Any, *operands: Any) -> None:
@@ -143,7 +125,7 @@ def apply_at(ufunc: np.ufunc, array: Any, key: Any, *operands: Any) -> None:
             f" x[i] = np.{ufunc.__name__}(x[i], ...)."
         )
     trace, operand = array._trace, operands[0]
-    given = operand.dtype if isinstance(operand, Selection) else trace.dtype(operand)
+    given = trace.dtype(operand)
     wide = np.result_type(array.dtype, given() if isinstance(given, type) else given)
     wraps = dtype.kind in "iu" and wide.kind in "iu"
     if not (wraps or np.can_cast(wide, array.dtype, "same_kind")):
@@ -179,9 +161,9 @@ def copy_to(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) -
 def _put_mask(a: Any, mask: Any, values: Any) -> None:
     trace, shape = _writable(a)._trace, a._memory.shape
     where, new = trace.value(mask, np.bool_), trace.value(values, a.dtype)
-    if not is_equal(where.type.size, a._value.type.size):
-        raise InputError("the mask of np.putmask must have as many elements as the array")
-    if not is_equal(new.type.size, 0):
+    problem = "the mask of np.putmask must have as many elements as the array"
+    need_equal(where.type.size, a._value.type.size, problem)
+    if not is_surely_equal(new.type.size, 0):
         new = repeated(new, shape) if new.shape else new
         a[...] = array_of(trace, ops.where(ops.reshape(where, shape), new, a._value))
 
@@ -196,12 +178,12 @@ def _fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
         a.flat[:: a.shape[1] + 1] = val
     elif is_own:  # the order of the writes may matter, which `flat` checks
         step = sum(a.shape[-1] ** k for k in range(a.ndim))
-        a.flat[array_of(trace, ops.arange(as_index(min(a.shape)))) * step] = val
+        a.flat[array_of(trace, ops.arange(functools.reduce(minimum, shape))) * step] = val
     elif a.ndim == 2 and not values.shape:
         rows, columns = (array_of(trace, ops.arange(n)) for n in shape)
         a[rows[:, None] == columns] = val
-    elif not is_equal(values.type.size, 0):
-        length = as_index(min(a.shape))
+    elif not is_surely_equal(values.type.size, 0):
+        length = functools.reduce(minimum, shape)
         positions = array_of(trace, ops.arange(length))
         a[(positions,) * a.ndim] = array_of(trace, repeated(values, [length]))
 

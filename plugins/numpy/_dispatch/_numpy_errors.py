@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from treadle import InputError, TreadleError
-from treadle.ir import Check, Gather, Graph, Value, example_shape
+from treadle.ir import Check, Gather, Graph, Value, example_shape, is_run_time
 from treadle.plugins.numpy._dispatch._float_errors import (
     CANNOT_FAIL,
     add_float_checks,
@@ -22,7 +22,6 @@ from treadle.plugins.numpy._tracer._base import Trace, Tracer, peeked
 from treadle.plugins.numpy._tracer._error_settings import enabled_errors
 from treadle.plugins.numpy._tracer._numbers import from_index
 from treadle.plugins.numpy._tracer._runtime_checks import Operation
-from treadle.plugins.numpy._tracer._selection import Selection
 
 _FROM_NUMPY = (ArithmeticError, LookupError, TypeError, ValueError)
 _WHY = "floating-point errors are set to raise, or to be reported"
@@ -56,7 +55,7 @@ def trace_operation(
         arrays = _arrays_in(args[0] if result is None else result)  # one that writes gives None
         if enabled:
             operands = operands[1:2] if name == "copyto" else operands
-            mask, place = _mask_of(trace, name, args, kwargs.get("where")), current_place()
+            mask, place = _mask_of(trace, name, kwargs.get("where")), current_place()
             for array in arrays:
                 operation = Operation(name, operands, array.copy(), enabled, mask, place)
                 trace._unchecked.append(operation)
@@ -84,9 +83,9 @@ def _raise_as_numpy(error: InputError, function: Any, args: Any, kwargs: Any) ->
             return leaf.copy() if type(leaf) is np.ndarray else leaf
         if type(real := leaf._example()) is not np.ndarray:
             return leaf._concrete() if type(real) is int and leaf._is_known() else type(real)(1)
-        if not isinstance(leaf, TracedArray):  # the length of `x[mask]` is not known
-            raise error
         value = leaf._trace.value(leaf)
+        if any(map(is_run_time, value.shape)):  # no example would be sure to fail alike
+            raise error
         return np.zeros(example_shape(value.shape), value.dtype.numpy)
 
     args, kwargs = map_leaves(example, (tuple(args), dict(kwargs)))
@@ -127,9 +126,7 @@ def _check_every_element(trace: Trace, values: Sequence[Value]) -> None:
 
 
 def _arrays_in(result: Any) -> list[Any]:
-    """The traced arrays in a result. A masked selection counts with all its elements."""
-    leaves = (leaf._whole if type(leaf) is Selection else leaf for leaf in leaves_of(result))
-    return [leaf for leaf in leaves if isinstance(leaf, TracedArray)]
+    return [leaf for leaf in leaves_of(result) if isinstance(leaf, TracedArray)]
 
 
 def _snapshot(trace: Trace, operand: Any) -> Any:
@@ -140,17 +137,16 @@ def _snapshot(trace: Trace, operand: Any) -> Any:
     return arrays[0].copy() if arrays and not arrays[0]._scalar else operand
 
 
-def _mask_of(trace: Trace, name: str, given: Sequence[Any], where: Any) -> Any:
-    """The elements of a result that NumPy computes, if `x[mask]` or `where=` leaves some out.
+def _mask_of(trace: Trace, name: str, where: Any) -> Any:
+    """The elements of a result that NumPy computes, if `where=` leaves some out.
 
     A reduction computes all of its result, and its mask only says that it skips some operands.
     """
-    selections = [each for each in given if type(each) is Selection]
-    if where is None and not selections:
+    if where is None:
         return None
     if not is_elementwise(name):
         return np.True_
-    return selections[0]._mask() if selections else TracedArray(trace, trace.value(where, bool))
+    return TracedArray(trace, trace.value(where, bool))
 
 
 def _run_in_numpy(

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from treadle import DeviceArray, InputError, UnsupportedError, ops, to_numpy
-from treadle.ir import Array, DType, Graph, Input, TensorType, Value
+from treadle.ir import Array, DType, Graph, Input, TensorType, Value, bind_sizes
 from treadle.plugins.numpy import _advice
 from treadle.plugins.numpy._dispatch._calls import call_function, call_operator, call_ufunc
 from treadle.plugins.numpy._dispatch._indexing import get_item, set_item
@@ -151,8 +151,10 @@ class NumPyTrace(Trace):
                 leaf = node.output()
                 given = self._inputs[leaf][1] if leaf in self._inputs else self._hidden[leaf](known)
                 arrays[leaf] = np.asarray(to_numpy(given), leaf.dtype.numpy)
+        graph = Graph(tuple(arrays), (value,))
+        bind_sizes(graph, known, self._interpret)
         with np.errstate(all="ignore"):
-            (result,) = Graph(tuple(arrays), (value,)).evaluate(list(arrays.values()), known)
+            (result,) = graph.evaluate(list(arrays.values()), known)
         remembered[value] = result
         if len(remembered) > _REMEMBERED:
             del remembered[next(iter(remembered))]

@@ -10,8 +10,11 @@ from treadle.plugins.numpy._functions._operands import (
     array_of,
     chosen_axes,
     inexact,
+    need_at_most,
+    need_equal,
     need_option,
     need_rank,
+    need_shape,
     one_axis,
     whole,
 )
@@ -67,7 +70,7 @@ def _slopes(f: Any, axis: int, spacing: Any, edge_order: int) -> Any:
         inner = (at(2, None) - at(None, -2)) / (2.0 * spacing)
     first = one_sided(at(0, 1), at(1, 2), at(2, 3), step(0, 1), step(1, 2))
     last = one_sided(at(-1, None), at(-2, -1), at(-3, -2), -step(-1, None), -step(-2, -1))
-    return np.concatenate([first, inner, last], axis, dtype=f.dtype)
+    return np.concatenate([first, inner, last], axis, dtype=f.dtype).reshape(f.shape)
 
 
 def _gradient(trace: Trace, f: Any, *varargs: Any, axis: Any = None, edge_order: int = 1) -> Any:
@@ -82,12 +85,11 @@ def _gradient(trace: Trace, f: Any, *varargs: Any, axis: Any = None, edge_order:
         raise InputError(f"{len(spacings)} spacings do not fit {len(axes)} axes")
     results = []
     for k, spacing in zip(axes, spacings, strict=True):
-        if values.shape[k] <= edge_order:
-            raise InputError(f"a gradient needs at least {edge_order + 1} elements along an axis")
+        length, least = trace.value(values).shape[k], edge_order + 1
+        need_at_most(least, length, f"a gradient needs at least {least} elements along an axis")
         if np.ndim(spacing):
-            places = inexact(trace, spacing)
-            if places.shape != (values.shape[k],):
-                raise InputError(f"the coordinates do not have the length of axis {k}")
+            given = trace.value(inexact(trace, spacing))
+            places = array_of(trace, need_shape(given, (length,), "the coordinates"))
             spacing = np.expand_dims(np.diff(places), [n for n in range(values.ndim) if n != k])
         results.append(_slopes(values, k, spacing, edge_order))
     return results[0] if len(results) == 1 else tuple(results)
@@ -109,15 +111,12 @@ def _interp(trace: Trace, x: Any, xp: Any, fp: Any, left: Any = None, right: Any
         array_of(trace, need_rank(trace.value(given, np.float64), "interp", 1, 1))
         for given in (xp, fp)
     )
-    if (count := len(knots)) != len(heights) or not count:
-        raise InputError("interp needs as many values as sample points, and at least one")
-    # A binary search for the last knot that is not above each point.
-    low = array_of(trace, ops.broadcast_to(trace.value(0), trace.value(at).shape))
-    span = count
-    while span > 1:
-        middle = low + span // 2
-        low, span = np.where(np.take(knots, middle) <= at, middle, low), span - span // 2
-    high = np.minimum(low + 1, count - 1)
+    problem = "interp needs as many values as sample points, and at least one"
+    need_equal(count := trace.value(knots).shape[0], trace.value(heights).shape[0], problem)
+    need_at_most(1, count, problem)
+    above = array_of(trace, ops.search_sorted(trace.value(knots), trace.value(at), right=True))
+    low = np.maximum(above - 1, 0)  # the last knot that is not above the point
+    high = np.minimum(low + 1, knots.size - 1)
     x0, x1, y0, y1 = (np.take(table, k) for table in (knots, heights) for k in (low, high))
     slope = (y1 - y0) / (x1 - x0)
     result = slope * (at - x0) + y0
@@ -126,7 +125,7 @@ def _interp(trace: Trace, x: Any, xp: Any, fp: Any, left: Any = None, right: Any
     result = np.where((at == x0) | (np.isnan(result) & (y0 == y1)), y0, result)
     result = np.where(at < knots[0], heights[0] if left is None else left, result)
     result = np.where(at > knots[-1], heights[-1] if right is None else right, result)
-    return trace.value(np.where(np.isnan(at), at, result) if count > 1 else result)
+    return trace.value(np.where(np.isnan(at) & (knots.size > 1), at, result))
 
 
 CONVERTERS: Converters = {

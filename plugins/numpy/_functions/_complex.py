@@ -8,7 +8,6 @@ from treadle import ops
 from treadle.ir import DType
 from treadle.plugins.numpy._functions._operands import Converters, array_of
 from treadle.plugins.numpy._tracer._base import Trace, Tracer
-from treadle.plugins.numpy._tracer._selection import on_selections
 
 
 def _real(trace: Trace, val: Any) -> Any:
@@ -28,9 +27,9 @@ def _angle(trace: Trace, z: Any, deg: bool = False) -> Any:
 
 
 CONVERTERS: Converters = {
-    "real": on_selections(_real),
-    "imag": on_selections(_imag),
-    "angle": on_selections(_angle),
+    "real": _real,
+    "imag": _imag,
+    "angle": _angle,
     "isreal": lambda trace, x: ops.equal(ops.imag(trace.value(x)), 0),
     "iscomplex": lambda trace, x: ops.cast(ops.imag(trace.value(x)), DType.BOOL),
     "iscomplexobj": lambda trace, x: np.dtype(trace.dtype(x)).kind == "c",

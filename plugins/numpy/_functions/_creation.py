@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from treadle import InputError, UnsupportedError, ops
+from treadle import UnsupportedError, ops
 from treadle.ir import DType, Index, Value, ceil_div, is_less, maximum, minimum, product, specialise
-from treadle.plugins.numpy._functions._operands import fill_value_of, fitted
+from treadle.plugins.numpy._functions._operands import fill_value_of, fitted, need_at_most
 from treadle.plugins.numpy._nesting import leaves_of
 from treadle.plugins.numpy._tracer._array import SMALL, TracedArray, is_supported
 from treadle.plugins.numpy._tracer._base import Trace, Tracer
@@ -36,8 +36,8 @@ def _has_tracer(*trees: Any) -> bool:
 def _extents(shape: Any) -> list[Index]:
     listed = shape if isinstance(shape, tuple | list) or np.ndim(shape) else [shape]
     extents = [as_index(extent) for extent in listed]
-    if any(is_less(extent, 0) for extent in extents):
-        raise InputError("an array cannot have a negative extent")
+    for extent in extents:
+        need_at_most(0, extent, "an array cannot have a negative extent")
     return extents
 
 

@@ -8,10 +8,19 @@ from typing import Any
 import numpy as np
 
 from treadle import InputError, ops
-from treadle.ir import Gather, Index, Value, is_equal, is_less, minimum, specialise
+from treadle.ir import (
+    Index,
+    Value,
+    expect_equal,
+    is_equal,
+    is_less,
+    is_run_time,
+    maximum,
+    minimum,
+    specialise,
+)
 from treadle.plugins.numpy._functions._operands import (
     Converters,
-    along,
     array_of,
     cast_to,
     common_dtype,
@@ -90,8 +99,9 @@ def _split(
     else:
         if (sections := whole(without_point(indices_or_sections), "the number of sections")) < 1:
             raise InputError("the number of sections must be positive")
-        if evenly and not is_equal(length % sections, 0):
-            raise InputError(f"{specialise(length)} elements do not split evenly in {sections}")
+        problem = f"do not split evenly in {sections}"
+        if evenly and not expect_equal(length % sections, 0, f"the elements {problem}"):
+            raise InputError(f"{ops.describe_extent(length)} elements {problem}")
         spare = 0 if evenly else length % sections
         cuts = [k * (length // sections) + minimum(k, spare) for k in range(sections + 1)]
     return [ops.slice_axis(value, axis, start, stop) for start, stop in itertools.pairwise(cuts)]
@@ -117,18 +127,9 @@ def _tile(trace: Trace, A: Any, reps: Any) -> Value:  # noqa: N803
     return ops.tile(value, [*[1] * (len(value.shape) - len(repeats)), *repeats])
 
 
-def _repeat(trace: Trace, a: Any, repeats: Any, axis: Any = None) -> Value:
-    value, k = along(with_rank(trace.value(a), 1), axis)
-    shape = value.shape
-    times = counts(without_point(repeats), "a number of repeats")
-    if len(times) == 1:
-        wide = [*shape[: k + 1], times[0], *shape[k + 1 :]]
-        copies = ops.broadcast_to(ops.expand_dims(value, [k + 1]), wide)
-        return ops.reshape(copies, [*shape[:k], shape[k] * times[0], *shape[k + 1 :]])
-    if not is_equal(len(times), shape[k]):
-        raise InputError(f"{len(times)} repeats do not fit axis {k} of {ops.describe_shape(shape)}")
-    places = np.repeat(np.arange(len(times)), np.array(times, np.intp))
-    return Gather(value, trace.value(places), k).output()
+def _part(value: Value, axis: int, start: Index, count: Index) -> Value:
+    shape = (*value.shape[:axis], count, *value.shape[axis + 1 :])
+    return ops.view(value, shape, lambda at: (*at[:axis], start + at[axis], *at[axis + 1 :]))
 
 
 def _roll(trace: Trace, a: Any, shift: Any, axis: Any = None) -> Value:
@@ -140,6 +141,11 @@ def _roll(trace: Trace, a: Any, shift: Any, axis: Any = None) -> Value:
     for turn in range(max(len(shifts), len(axes)) if shifts and axes else 0):
         k = one_axis(value, axes[turn % len(axes)])
         length, step = value.shape[k], shifts[turn % len(shifts)]
+        if is_run_time(length) or is_run_time(step):
+            step = step % maximum(length, 1)
+            ends = _part(value, k, length - step, step), _part(value, k, 0, length - step)
+            value = ops.concatenate(ends, k)
+            continue
         if is_equal(length, 0):
             continue
         if is_less(length, step) or is_less(step, -length):
@@ -250,7 +256,6 @@ CONVERTERS: Converters = {
     "dsplit": _split_along(2, 3),
     "unstack": _unstack,
     "tile": _tile,
-    "repeat": _repeat,
     "roll": _roll,
     "pad": _pad,
     "broadcast_arrays": lambda trace, *args: _broadcast([trace.value(x) for x in args]),

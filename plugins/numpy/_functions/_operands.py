@@ -7,7 +7,18 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from treadle import InputError, UnsupportedError, ops
-from treadle.ir import DType, Index, Value, is_equal, is_less, product
+from treadle.ir import (
+    DType,
+    Index,
+    Shape,
+    Value,
+    expect_at_most,
+    expect_equal,
+    is_equal,
+    is_run_time,
+    minimum,
+    product,
+)
 from treadle.plugins.numpy._tracer._array import TracedArray
 from treadle.plugins.numpy._tracer._base import Trace, Tracer, holds_tracer
 from treadle.plugins.numpy._tracer._numbers import SymbolicInt, as_index
@@ -51,6 +62,7 @@ def repeated(values: Value, shape: Sequence[Index]) -> Value:
     """The elements in row-major order, repeated or cut short to fill a shape. There must be one."""
     count, size = values.type.size, product(shape)
     if count != size:
+        need_at_most(minimum(size, 1), count, "there are no values to repeat")
         values = ops.view(flat(values), [size], lambda at: [at[0] % count])
     return ops.reshape(values, shape)
 
@@ -64,7 +76,7 @@ def is_known(operand: Any) -> bool:
     """Whether the contents are there while tracing. A size is, at the cost of a guard."""
     if isinstance(operand, tuple | list):
         return all(map(is_known, operand))
-    return isinstance(operand, SymbolicInt) or not isinstance(operand, Tracer)
+    return operand._is_known() if type(operand) is SymbolicInt else not isinstance(operand, Tracer)
 
 
 def known(operand: Any, name: str) -> Any:
@@ -103,7 +115,9 @@ def whole_numbers(given: Any, name: str = "an axis") -> list[int]:
 
 
 def extent(number: Any, name: str = "an extent") -> Index:
-    return as_index(number) if isinstance(number, SymbolicInt) else whole(number, name)
+    """An integer from the data gives a run-time size."""
+    is_data = isinstance(number, TracedArray) and not number.ndim and number.dtype.kind in "iu"
+    return as_index(number) if is_data or type(number) is SymbolicInt else whole(number, name)
 
 
 def extents(shape: Any) -> list[Index]:
@@ -112,8 +126,8 @@ def extents(shape: Any) -> list[Index]:
 
 def counts(given: Any, name: str) -> list[Index]:
     result = [extent(number, name) for number in listed(given)]
-    if any(is_less(count, 0) for count in result):
-        raise InputError(f"{name} cannot be negative")
+    for count in result:
+        need_at_most(0, count, f"{name} cannot be negative")
     return result
 
 
@@ -140,12 +154,17 @@ def with_rank(value: Value, rank: int) -> Value:
     return ops.expand_dims(value, range(rank - len(value.shape)))
 
 
+def at_most_rank(value: Value, rank: int) -> Value:
+    """An assignment drops spare leading axes of extent 1 from its values."""
+    extra = len(value.shape) - rank
+    if extra > 0 and all(is_run_time(n) or is_equal(n, 1) for n in value.shape[:extra]):
+        return ops.squeeze(value, range(extra))
+    return value
+
+
 def fitted(value: Value, shape: Sequence[Index]) -> Value:
-    """Broadcast as an assignment does, which first drops spare leading axes of extent 1."""
-    extra = len(value.shape) - len(shape)
-    if extra > 0 and all(is_equal(length, 1) for length in value.shape[:extra]):
-        value = ops.squeeze(value, range(extra))
-    return ops.broadcast_to(value, shape)
+    """Broadcast as an assignment does."""
+    return ops.broadcast_to(at_most_rank(value, len(shape)), shape)
 
 
 def need_rank(value: Value, name: str, least: int, most: int | None = None) -> Value:
@@ -153,6 +172,35 @@ def need_rank(value: Value, name: str, least: int, most: int | None = None) -> V
     if rank < least or (most is not None and rank > most):
         raise InputError(f"{name} cannot take an array of rank {rank}")
     return value
+
+
+def need_at_most(low: Index, high: Index, problem: str) -> None:
+    """Refuse the call now, or when it runs if only then are the two known."""
+    if not expect_at_most(low, high, problem):
+        raise InputError(problem)
+
+
+def need_equal(left: Index, right: Index, problem: str) -> None:
+    if not expect_equal(left, right, problem):
+        raise InputError(problem)
+
+
+def need_shape(value: Value, shape: Shape, name: str) -> Value:
+    """The value, with its extents spelled as in `shape`."""
+    problem = f"{name} have the wrong shape"
+    pairs = zip(value.shape, shape, strict=False)
+    if len(value.shape) != len(shape) or not all(expect_equal(*pair, problem) for pair in pairs):
+        raise InputError(
+            f"{problem}: {ops.describe_shape(value.shape)}, and not {ops.describe_shape(shape)}"
+        )
+    return ops.view(value, shape, lambda at: at)
+
+
+def checked(array: Any, condition: Any, problem: str, error: type[Exception] = ValueError) -> Any:
+    """A copy of a traced array. A call that uses it fails unless the condition holds."""
+    trace = array._trace
+    value = ops.check(trace.value(array), trace.value(condition), problem, error=error)
+    return array_of(trace, value)
 
 
 def need_option(name: str, given: Any, *honoured: Any) -> None:

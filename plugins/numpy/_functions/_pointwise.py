@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from treadle import InputError, ops
-from treadle.ir import DType, Op, Value
+from treadle.ir import DType, Op, Value, is_equal, is_run_time, minimum
 from treadle.plugins.numpy._functions._operands import (
     Converters,
     array_of,
@@ -20,7 +20,9 @@ from treadle.plugins.numpy._functions._operands import (
 )
 from treadle.plugins.numpy._tracer._array_items import PythonNumber
 from treadle.plugins.numpy._tracer._base import Trace
-from treadle.plugins.numpy._tracer._selection import on_selections
+from treadle.plugins.numpy._tracer._numbers import from_index
+
+_FEW_TESTS = 32  # with more elements to test against, `isin` sorts them
 
 
 def _where(trace: Trace, condition: Any, x: Any, y: Any, /) -> Value:
@@ -121,10 +123,14 @@ def _allclose(
 
 def _array_equal(trace: Trace, a1: Any, a2: Any, equal_nan: bool = False) -> Any:
     x, y = array_of(trace, a1), array_of(trace, a2)
-    if x.shape != y.shape:
+    pairs = list(zip(trace.value(x).shape, trace.value(y).shape, strict=False))
+    if x.ndim != y.ndim or not all(is_run_time(m - n) or is_equal(m, n) for m, n in pairs):
         return False
+    fits = [np.equal(from_index(trace, m - n), 0) for m, n in pairs if is_run_time(m - n)]
+    shared = [minimum(m, n) if is_run_time(m - n) else m for m, n in pairs]
+    x, y = (array_of(trace, ops.view(trace.value(v), shared, lambda at: at)) for v in (x, y))
     equal = (x == y) | (np.isnan(x) & np.isnan(y)) if equal_nan else x == y
-    return _python_bool(trace, np.all(equal))
+    return _python_bool(trace, functools.reduce(np.logical_and, fits, np.all(equal)))
 
 
 def _python_bool(trace: Trace, answer: Any) -> PythonNumber:
@@ -171,7 +177,17 @@ def _isin(
     invert: bool = False,
 ) -> Any:
     tests = np.ravel(array_of(trace, test_elements))
-    found = np.any(array_of(trace, element)[..., None] == tests, -1)
+    keys, count = array_of(trace, element), trace.value(tests).shape[0]
+    dtype = np.result_type(keys.dtype, tests.dtype)
+    is_inexact = dtype.kind == "c" or (
+        dtype.kind == "f" and not (is_float(keys) or is_float(tests))
+    )
+    if (isinstance(count, int) and count <= _FEW_TESTS) or is_inexact or not keys.ndim:
+        found = np.any(keys[..., None] == tests, -1)
+    else:
+        table, keys = ops.Sort(trace.value(tests, dtype), 0, False).output(), keys.astype(dtype)
+        places = array_of(trace, ops.search_sorted(table, trace.value(keys)))
+        found = (array_of(trace, ops.pad(table, [(0, 1)]))[places] == keys) & (places < tests.size)
     return ~found if invert else found
 
 
@@ -188,11 +204,11 @@ def _result_type(trace: Trace, *operands: Any) -> np.dtype[Any]:
 
 
 CONVERTERS: Converters = {
-    "where": on_selections(_where),
+    "where": _where,
     "select": _select,
-    "choose": on_selections(_choose),
-    "clip": on_selections(_clip),
-    **dict.fromkeys(("round", "around"), on_selections(_round)),
+    "choose": _choose,
+    "clip": _clip,
+    **dict.fromkeys(("round", "around"), _round),
     "fix": lambda trace, x: np.trunc(array_of(trace, x)),
     "isclose": _isclose,
     "allclose": _allclose,

@@ -9,7 +9,23 @@ from typing import Any
 import numpy as np
 
 from treadle import InputError, UnsupportedError, ops
-from treadle.ir import DType, Op, Value, is_equal, is_less, product, specialise
+from treadle.ir import (
+    DType,
+    Index,
+    Mask,
+    Op,
+    Value,
+    at_least,
+    below,
+    expect_equal,
+    is_equal,
+    is_less,
+    is_run_time,
+    maximum,
+    minimum,
+    product,
+    specialise,
+)
 from treadle.plugins.numpy._functions._operands import (
     Converters,
     array_of,
@@ -17,6 +33,7 @@ from treadle.plugins.numpy._functions._operands import (
     flat,
     inexact,
     is_sequence,
+    need_at_most,
     need_option,
     need_rank,
     promoted,
@@ -44,7 +61,8 @@ def _matmul(
 def _contract(a: Value, b: Value, left: Sequence[int], right: Sequence[int]) -> Value:
     left, right = ops.normalise_axes(left, len(a.shape)), ops.normalise_axes(right, len(b.shape))
     shared = [a.shape[k] for k in left]
-    if len(left) != len(right) or not all(map(is_equal, shared, (b.shape[k] for k in right))):
+    pairs, problem = zip(shared, right, strict=False), "cannot sum axes whose extents differ"
+    if len(left) != len(right) or not all(expect_equal(n, b.shape[k], problem) for n, k in pairs):
         raise InputError(
             f"cannot sum axes {left} of {ops.describe_shape(a.shape)} with {right} of"
             f" {ops.describe_shape(b.shape)}"
@@ -228,8 +246,10 @@ def _slide(reverses: bool, trace: Trace, a: Any, v: Any, mode: str) -> Value:
     signal, taps = (
         need_rank(with_rank(x, 1), "a convolution", 1, 1) for x in promoted(trace, (a, v))
     )
-    if is_equal(signal.shape[0], 0) or is_equal(taps.shape[0], 0):
-        raise InputError("an empty array cannot be convolved")
+    for operand in (signal, taps):
+        need_at_most(1, operand.shape[0], "an empty array cannot be convolved")
+    if is_run_time(signal.shape[0]) or is_run_time(taps.shape[0]):
+        return _slide_any_lengths(signal, taps if reverses else ops.flip(taps, [0]), mode, reverses)
     if swaps := is_less(signal.shape[0], taps.shape[0]):
         signal, taps = taps, signal
     length, size = signal.shape[0], specialise(taps.shape[0])
@@ -241,13 +261,33 @@ def _slide(reverses: bool, trace: Trace, a: Any, v: Any, mode: str) -> Value:
     # The padding must not meet the taps: zero times an infinite one would be NaN.
     inside = ops.slide(ops.broadcast_to(ops.constant(True), [length]), [window], 0)
     taps = ops.where(inside, ops.broadcast_to(taps, [count, size]), 0)
-
-    def total(x: Value, y: Value) -> Value:
-        terms = ops.multiply(ops.widen(x), ops.widen(y))
-        return ops.cast(ops.reduce(ops.Fold(Op.ADD), terms, [1]), x.dtype)
-
-    result = _summed(total, ops.slide(signal, [window], 0), taps)
+    result = _summed(_row_products, ops.slide(signal, [window], 0), taps)
     return ops.flip(result, [0]) if swaps and not reverses else result
+
+
+def _row_products(x: Value, y: Value) -> Value:
+    terms = ops.multiply(ops.widen(x), ops.widen(y))
+    return ops.cast(ops.reduce(ops.Fold(Op.ADD), terms, [1]), x.dtype)
+
+
+def _slide_any_lengths(signal: Value, taps: Value, mode: str, reverses: bool) -> Value:
+    """Part of the full convolution, for operands of which either may turn out to be the longer."""
+    (n,), (m,) = signal.shape, taps.shape
+    shorter, longer = minimum(n, m), maximum(n, m)
+    swaps = 0 if reverses else minimum(longer - n, 1)  # a correlation then centres the other way
+    start, count = {
+        "full": (0, n + m - 1),
+        "same": ((shorter - 1 + swaps) // 2, longer),
+        "valid": (shorter - 1, longer - shorter + 1),
+    }[mode]
+    if not is_run_time(n):
+        signal, taps, n, m = taps, signal, m, n
+
+    def inside(at: Sequence[Index]) -> Mask:
+        return at_least(start + at[0] - at[1], 0) + below(start + at[0] - at[1], n)
+
+    windows = ops.view(signal, [count, m], lambda at: [start + at[0] - at[1]], inside)
+    return _summed(_row_products, windows, ops.view(taps, [count, m], lambda at: at[1:], inside))
 
 
 def _trace(

@@ -3,17 +3,13 @@
 import functools
 from typing import Any
 
-import numpy as np
-
 from treadle import InputError, ops
-from treadle.ir import Gather, Value, is_less, product, specialise
+from treadle.ir import Gather, Value, expect_at_most, is_less, is_run_time, minimum, product
 from treadle.plugins.numpy._functions._operands import (
     Converters,
     along,
-    array_of,
     chosen_axes,
     counts,
-    known,
     need_option,
     need_rank,
     one_axis,
@@ -25,7 +21,6 @@ from treadle.plugins.numpy._functions._operands import (
 from treadle.plugins.numpy._functions._pointwise import bounded
 from treadle.plugins.numpy._tracer._base import Trace
 from treadle.plugins.numpy._tracer._numbers import from_index
-from treadle.plugins.numpy._tracer._selection import Selection
 
 
 def _flip(trace: Trace, m: Any, axis: Any = None) -> Value:
@@ -56,7 +51,10 @@ def _diagonal(trace: Trace, a: Any, offset: int = 0, axis1: int = 0, axis2: int 
     value, above = _moveaxis(trace, a, (axis1, axis2), (-2, -1)), whole(offset, "the offset")
     value = ops.slice_axis(value, -1 if above > 0 else -2, abs(above), None)
     *rest, rows, columns = value.shape
-    length = rows if is_less(rows, columns) else columns
+    if is_run_time(rows - columns):
+        length = minimum(rows, columns)
+    else:
+        length = rows if is_less(rows, columns) else columns
     return ops.view(value, [*rest, length], lambda out: (*out, out[-1]))
 
 
@@ -71,7 +69,7 @@ def _windows(
         raise InputError(f"a window of {len(sizes)} axes cannot slide along {len(axes)}")
     places = list(value.shape)
     for k, size in zip(axes, sizes, strict=True):
-        if is_less(places[k], size):
+        if not expect_at_most(size, places[k], "a window exceeds the array"):
             raise InputError(
                 f"a window of {ops.describe_shape(sizes)} exceeds {ops.describe_shape(value.shape)}"
             )
@@ -88,9 +86,6 @@ def _windows(
 
 def _take(trace: Trace, a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Any:
     table, k = along(with_rank(trace.value(a), 1), axis)
-    if isinstance(indices, Selection):
-        taken = array_of(trace, _take(trace, a, indices._or_else(0), axis, mode=mode))
-        return Selection(taken, indices._picked.within(k, taken.ndim), indices._place)
     if mode == "raise" and (given := trace.value(indices)).dtype.kind == "u":
         return Gather(table, given, k).output()  # as int64, the greatest would count from the end
     places = bounded(trace, indices, from_index(trace, table.shape[k]), mode)
@@ -109,16 +104,6 @@ def _take_along_axis(trace: Trace, arr: Any, indices: Any, axis: Any = -1) -> Va
         ops.broadcast_to(v, (*rest[:k], v.shape[k], *rest[k + 1 :])) for v in (table, places)
     )
     return ops.take_along_axis(table, places, k)
-
-
-def _delete(trace: Trace, arr: Any, obj: Any, axis: Any = None) -> Value:
-    table, k = along(trace.value(arr), axis)
-    which = obj if isinstance(obj, slice) or np.size(obj) == 0 else known(obj, "what to delete")
-    try:
-        kept = np.delete(np.arange(specialise(table.shape[k])), which)
-    except (IndexError, ValueError) as error:
-        raise InputError(str(error)) from None
-    return Gather(table, trace.value(kept), k).output()
 
 
 def _size(trace: Trace, a: Any, axis: Any = None) -> Any:
@@ -144,6 +129,5 @@ CONVERTERS: Converters = {
     "lib.stride_tricks.sliding_window_view": _windows,
     "take": _take,
     "take_along_axis": _take_along_axis,
-    "delete": _delete,
     "size": _size,
 }

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from treadle import InputError, ops
-from treadle.ir import DType, Op, Reducer, Value, is_equal
+from treadle.ir import DType, Op, Reducer, Value, is_run_time
 from treadle.plugins.numpy._functions._formulas import FORMULAS, widened
 from treadle.plugins.numpy._functions._operands import (
     Converters,
@@ -16,6 +16,7 @@ from treadle.plugins.numpy._functions._operands import (
     array_of,
     chosen_axes,
     is_float,
+    need_at_most,
     need_rank,
     one_axis,
     whole,
@@ -41,8 +42,8 @@ def mask_for(trace: Trace, where: Any, value: Value) -> Value:
 
 
 def _require_elements(value: Value, axes: tuple[int, ...], name: str) -> None:
-    if any(is_equal(value.shape[axis], 0) for axis in axes):
-        raise InputError(f"{name} of an empty axis has no value")
+    for axis in axes:
+        need_at_most(1, value.shape[axis], f"{name} of an empty axis has no value")
 
 
 def _reduced_axes(value: Value, axis: Any) -> tuple[int, ...]:
@@ -182,6 +183,48 @@ def _skipping_nan(converter: Callable[..., Value], ufunc: np.ufunc) -> Callable[
     return convert
 
 
+def fusing_selections(
+    converter: Callable[..., Value], extreme: np.ufunc | None = None
+) -> Callable[..., Value]:
+    """A reduction that treats `x[mask]` as `x` with `where=mask`, so that nothing is packed.
+
+    `extreme` is its ufunc, if that has no identity.
+    """
+
+    @functools.wraps(converter)
+    def convert(trace: Trace, a: Any, axis: Any = None, *args: Any, **kwargs: Any) -> Value:
+        value, is_plain = trace.value(a), {"where", "mean", "initial"}.isdisjoint(kwargs)
+        axes = chosen_axes(value, axis) if is_plain and any(map(is_run_time, value.shape)) else ()
+        for k in axes:
+            if (found := ops.uncompressed(value, k)) is None:
+                continue
+            added = len(found.whole.shape) - len(value.shape)
+            over = (*(n + added * (n > k) for n in axes), *range(k + 1, k + 1 + added))
+            if added < 0 or (extreme and value.dtype.kind == "c"):
+                break
+            keeps = kwargs.pop("keepdims", False)
+            kwargs["where"] = array_of(trace, found.mask)
+            if extreme:
+                _require_elements(value, tuple(n for n in axes if n != k), extreme.__name__)
+                kwargs["initial"] = _loser(extreme, value.dtype)
+            result = converter(trace, array_of(trace, found.whole), over, *args, **kwargs)
+            if extreme:
+                problem = f"{extreme.__name__} of an empty axis has no value"
+                result = ops.check(result, trace.value(np.any(kwargs["where"])), problem)
+            return ops.expand_dims(result, axes) if keeps else result
+        return converter(trace, a, axis, *args, **kwargs)
+
+    return convert
+
+
+def _loser(ufunc: np.ufunc, dtype: DType) -> Any:
+    """What a minimum or a maximum never prefers to another element."""
+    is_least = _FOLDS[ufunc] is Op.MIN
+    if dtype.kind == "f":
+        return math.nan if ufunc in (np.fmin, np.fmax) else math.inf if is_least else -math.inf
+    return is_least if dtype is DType.BOOL else ops.finite_range(dtype)[is_least]
+
+
 def _method(converter: Callable[..., Value], ufunc: np.ufunc) -> Callable[..., Value]:
     """NumPy passes a method all but its array by keyword, and its default axis is 0."""
     return functools.partial(converter, ufunc, axis=0)
@@ -191,8 +234,10 @@ CONVERTERS: Converters = {
     **{f"{ufunc.__name__}.reduce": _method(_reduce, ufunc) for ufunc in _FOLDS},
     **{f"{ufunc.__name__}.accumulate": _method(_scan, ufunc) for ufunc in _FOLDS},
     **{
-        name: functools.partial(converter, first)
-        for names, converter, first in (
+        name: fusing_selections(
+            functools.partial(converter, ufunc), ufunc if converter is _extreme else None
+        )
+        for names, converter, ufunc in (
             ("sum", _reduce, np.add),
             ("prod", _reduce, np.multiply),
             ("any", _truth, np.logical_or),
@@ -201,13 +246,13 @@ CONVERTERS: Converters = {
             ("max amax", _extreme, np.maximum),
             ("nanmin", _extreme, np.fmin),
             ("nanmax", _extreme, np.fmax),
-            ("cumsum", _scan, np.add),
-            ("cumprod", _scan, np.multiply),
-            ("cumulative_sum", _cumulative, np.add),
-            ("cumulative_prod", _cumulative, np.multiply),
         )
         for name in names.split()
     },
+    "cumsum": functools.partial(_scan, np.add),
+    "cumprod": functools.partial(_scan, np.multiply),
+    "cumulative_sum": functools.partial(_cumulative, np.add),
+    "cumulative_prod": functools.partial(_cumulative, np.multiply),
     **{f"arg{op.text}": functools.partial(_position, op) for op in _WORST},
     **{f"nanarg{op.text}": functools.partial(_nan_position, op) for op in _WORST},
     "nansum": _skipping_nan(_reduce, np.add),

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from treadle import InputError, UnsupportedError, ops
-from treadle.ir import DType, Op, Value
+from treadle.ir import DType, Index, Op, Value, is_equal, is_run_time, is_surely_equal
 from treadle.ops import elementwise
 from treadle.plugins.numpy._functions._operands import (
     Converters,
@@ -15,9 +15,10 @@ from treadle.plugins.numpy._functions._operands import (
     inexact,
     is_float,
     need_rank,
+    need_shape,
     with_rank,
 )
-from treadle.plugins.numpy._functions._reductions import mask_for
+from treadle.plugins.numpy._functions._reductions import fusing_selections, mask_for
 from treadle.plugins.numpy._tracer._base import Trace
 
 
@@ -116,11 +117,14 @@ def _average(
     else:
         w = array_of(trace, weights)
         w = w.astype(np.result_type(x.dtype, w.dtype, *([] if is_float(x) else [np.float64])))
-        if w.shape != x.shape:
-            if axis is None or w.shape != tuple(x.shape[number] for number in axes):
-                raise InputError("weights must have the shape of the array, or of its given axes")
-            shape = [n if number in axes else 1 for number, n in enumerate(x.shape)]
-            w = np.reshape(np.transpose(w, np.argsort(axes).tolist()), shape)
+        own, shape = trace.value(w), trace.value(x).shape
+        is_whole = w.ndim == x.ndim and (axis is None or all(map(_may_equal, own.shape, shape)))
+        if is_whole or axis is None:
+            w = array_of(trace, need_shape(own, shape, "the weights"))
+        else:
+            w = array_of(trace, need_shape(own, tuple(shape[k] for k in axes), "the weights"))
+            others = [k for k in range(x.ndim) if k not in axes]
+            w = np.expand_dims(np.transpose(w, np.argsort(axes).tolist()), others)
         total = np.sum(w, axes, keepdims=keepdims)
         message, usable = "the weights of an average sum to zero", trace.value(total != 0)
         checked = ops.check(trace.value(total), usable, message, error=ZeroDivisionError)
@@ -129,6 +133,10 @@ def _average(
     if not returned:
         return result
     return result, ops.broadcast_to(trace.value(total), trace.value(result).shape)
+
+
+def _may_equal(first: Index, second: Index) -> bool:
+    return is_run_time(first - second) or is_equal(first, second)
 
 
 def _ptp(trace: Trace, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
@@ -155,12 +163,14 @@ def _cov(
         wide = np.result_type(trace.dtype(given), np.float64) if dtype is None else dtype
         value = need_rank(trace.value(given, wide), "cov", 0, 2)
         part = array_of(trace, with_rank(value, 2))
-        stays = rowvar or (part.shape[0] == 1 if parts else len(value.shape) < 2)
+        stays = rowvar or (
+            is_surely_equal(trace.value(part).shape[0], 1) if parts else len(value.shape) < 2
+        )
         parts.append(part if stays else part.T)
     x: Any = np.concatenate(parts)
     x = x - np.mean(x, 1, keepdims=True)
     freedom = x.shape[1] - (int(not bias) if ddof is None else ddof)
-    return np.squeeze(x @ x.T.conj() / (freedom if freedom > 0 else 0))
+    return np.squeeze(x @ x.T.conj() / np.maximum(array_of(trace, freedom), 0).astype(x.real.dtype))
 
 
 def _corrcoef(
@@ -175,12 +185,12 @@ def _corrcoef(
 
 
 CONVERTERS: Converters = {
-    "mean": functools.partial(_mean, False),
-    "var": functools.partial(_variance, False, False),
-    "std": functools.partial(_variance, False, True),
-    "nanmean": functools.partial(_mean, True),
-    "nanvar": functools.partial(_variance, True, False),
-    "nanstd": functools.partial(_variance, True, True),
+    "mean": fusing_selections(functools.partial(_mean, False)),
+    "var": fusing_selections(functools.partial(_variance, False, False)),
+    "std": fusing_selections(functools.partial(_variance, False, True)),
+    "nanmean": fusing_selections(functools.partial(_mean, True)),
+    "nanvar": fusing_selections(functools.partial(_variance, True, False)),
+    "nanstd": fusing_selections(functools.partial(_variance, True, True)),
     "average": _average,
     "ptp": _ptp,
     "count_nonzero": _count_nonzero,

@@ -8,12 +8,12 @@ import attrs
 import numpy as np
 
 from treadle import UnsupportedError, ops
+from treadle.ir import is_surely_equal
 from treadle.plugins.numpy._functions._operands import array_of, repeated
 from treadle.plugins.numpy._nesting import leaves_of
 from treadle.plugins.numpy._tracer._array import TracedArray
 from treadle.plugins.numpy._tracer._base import Trace, Tracer
 from treadle.plugins.numpy._tracer._eager_calls import call_eagerly
-from treadle.plugins.numpy._tracer._selection import Selection
 
 BUILDERS = (np.r_, np.c_, np.mgrid, np.ogrid)
 _OVERLAP = (
@@ -74,9 +74,9 @@ class Flat:
         self.index, flat = 0, self._array.flatten()
         if type(value) is Flat:
             value = value._array.ravel()
-        if not isinstance(value, Selection) and np.ndim(value) and _is_many(target := flat[key]):
+        if np.ndim(value) and np.ndim(target := flat[key]):
             values = array_of(flat._trace, value, flat.dtype)
-            if values.size == 0:
+            if is_surely_equal(values._value.type.size, 0):
                 return
             if isinstance(value, TracedArray) and self._array._memory.shares_root(value._memory):
                 values = self._checked_for_overlap(key, value)
@@ -97,18 +97,10 @@ class Flat:
         return array_of(trace, ops.check(trace.value(values), is_intact, _OVERLAP))
 
 
-def _is_many(target: Any) -> bool:
-    return isinstance(target, Selection) or np.ndim(target) > 0
-
-
 def _repeated_over(target: Any, values: Any) -> Any:
     """Values for `flat` are not broadcast. They are taken in order, as often as it takes."""
     trace = values._trace
-    if not isinstance(target, Selection):
-        return array_of(trace, repeated(trace.value(values), trace.value(target).shape))
-    mask = np.broadcast_to(target._mask(), target._whole.shape)
-    numbers = np.cumsum(mask).reshape(mask.shape) - 1
-    return Selection(np.take(values, numbers, mode="wrap"), target._picked)
+    return array_of(trace, repeated(trace.value(values), trace.value(target).shape))
 
 
 @attrs.frozen

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from treadle import InputError, ops
-from treadle.ir import DType, Op, Value, is_equal, product
+from treadle.ir import DType, Op, Value, holds, product
 from treadle.ops import elementwise
 from treadle.plugins.numpy._functions._formulas import FORMULAS
 from treadle.plugins.numpy._functions._operands import Converters, array_of, is_known
@@ -77,7 +77,7 @@ def _power(exponent: Any, a: Value, b: Value) -> Value:
         return ops.integer_power(a, b if b.shape else int(exponent))
     shape = ops.broadcast_shapes(a.shape, b.shape)
     message = "an integer cannot be raised to a negative power; convert it to a float first"
-    if is_known(exponent) and not is_equal(product(shape), 0):
+    if is_known(exponent) and holds(product(shape) - 1):
         raise InputError(message)
     if b.dtype.kind == "i":
         b = ops.broadcast_to(b, shape)  # with no element to raise, no exponent is wrong

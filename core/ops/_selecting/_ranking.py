@@ -1,14 +1,21 @@
 """Sort, or find the greatest or least elements in order."""
 
 import math
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
+import attrs
 import numpy as np
 
-from treadle._errors import InputError
+from treadle._errors import InputError, IRError
 from treadle.ir import (
+    Array,
+    Composite,
     DType,
     Index,
     Op,
+    Size,
+    TensorType,
     Value,
     ceil_div,
     expect_at_most,
@@ -18,9 +25,9 @@ from treadle.ir import (
 from treadle.ops._control import loop
 from treadle.ops._elementwise import arange, cast, constant, elementwise, size_value
 from treadle.ops._indexing import pad, put_along_axis, take_along_axis
-from treadle.ops._radix_sort import radix_order, refuse_complex, sort_keys
 from treadle.ops._reducing._reducers import Fold
 from treadle.ops._reducing._reductions import reduce
+from treadle.ops._selecting._radix_sort import radix_order, refuse_complex, sort_keys
 from treadle.ops._views import (
     broadcast_to,
     describe_extent,
@@ -110,24 +117,58 @@ def _worst(dtype: DType, largest: bool) -> Value:
     return constant(limits.min if largest else limits.max, dtype)
 
 
-def sort(source: Value, axis: int = -1) -> tuple[Value, Value]:
-    """A stable sort along an axis, with NaN last: the elements, and where they were.
+@attrs.frozen
+class Sort(Composite):
+    """A stable sort along an axis, with NaN last: the elements, or the `positions` that they had.
 
-    A long axis goes through a bitonic network, which takes `O(length * log(length)**2)`.
-    One whose length is a run-time size gets a radix sort.
+    Its definition for an axis of constant length is a bitonic network, which takes
+    `O(length * log(length)**2)`. For any other axis it is a radix sort.
     """
+
+    name: ClassVar[str] = "sort"
+
+    source: Value
+    axis: int
+    positions: bool
+
+    def infer(self) -> tuple[TensorType, ...]:
+        refuse_complex(self.source)
+        if not 0 <= self.axis < len(self.source.shape):
+            raise IRError(f"cannot sort axis {self.axis} of {self.source.type}")
+        return (TensorType(DType.INT64, self.source.shape) if self.positions else self.source.type,)
+
+    def decompose(self) -> Sequence[Value]:
+        values, places = _sorted(self.source, self.axis)
+        return [places if self.positions else values]
+
+    def evaluate(self, operands: Sequence[Array], sizes: Mapping[Size, int]) -> Sequence[Array]:
+        (source,) = operands
+        keys = source.astype(self.source.dtype.accumulator.numpy)  # bfloat16 misplaces its NaN
+        places = np.argsort(keys, self.axis, kind="stable")
+        return [places if self.positions else np.take_along_axis(source, places, self.axis)]
+
+
+def sort(source: Value, axis: int = -1) -> tuple[Value, Value]:
+    """A stable sort along an axis, with NaN last: the elements, and where they were."""
     refuse_complex(source)
-    rank = len(source.shape)
-    axis = normalise_axis(axis, rank)
-    if is_run_time(source.shape[axis]):
-        return _first_by_radix(source, source.shape[axis], axis, largest=False)
-    length = specialise(source.shape[axis])
+    axis = normalise_axis(axis, len(source.shape))
+    if not is_run_time(length := source.shape[axis]):
+        length = specialise(length)
+        source = broadcast_to(source, (*source.shape[:axis], length, *source.shape[axis + 1 :]))
+        if length <= _LEAST_BLOCK:
+            return _sorted(source, axis)
+    return Sort(source, axis, False).output(), Sort(source, axis, True).output()
+
+
+def _sorted(source: Value, axis: int) -> tuple[Value, Value]:
+    rank, length = len(source.shape), source.shape[axis]
+    if not isinstance(length, int):
+        return _first_by_radix(source, length, axis, largest=False)
     if source.dtype is DType.BOOL:
-        values, places = sort(cast(source, DType.UINT8), axis)
+        values, places = _sorted(cast(source, DType.UINT8), axis)
         return cast(values, DType.BOOL), places
     if length <= _LEAST_BLOCK:
-        shape = (*source.shape[:axis], length, *source.shape[axis + 1 :])
-        return top_k(broadcast_to(source, shape), length, axis, largest=False)
+        return top_k(source, length, axis, largest=False)
     order, levels = [*range(axis), *range(axis + 1, rank), axis], (length - 1).bit_length()
     widths = [(0, 0)] * (rank - 1) + [(0, 2**levels - length)]
     values = pad(transpose(source, order), widths, fill=_worst(source.dtype, largest=False))

@@ -1,0 +1,1 @@
+"""Ops that pick, order and count elements by their values."""
