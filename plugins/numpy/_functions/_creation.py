@@ -17,6 +17,7 @@ from treadle.plugins.numpy._functions._operands import fill_value_of, fitted, ne
 from treadle.plugins.numpy._nesting import leaves_of
 from treadle.plugins.numpy._tracer._array import SMALL, TracedArray, is_supported
 from treadle.plugins.numpy._tracer._base import Trace, Tracer
+from treadle.plugins.numpy._tracer._complex_numbers import make_complex
 from treadle.plugins.numpy._tracer._converter_calls import call
 from treadle.plugins.numpy._tracer._eager_calls import call_eagerly
 from treadle.plugins.numpy._tracer._memory import Memory
@@ -157,6 +158,8 @@ def _asanyarray(trace: Trace, a: Any, dtype: Any = None, order: str | None = Non
 
 def convert_scalar(trace: Trace, kind: type[np.generic], /, *args: Any) -> Any:
     """`np.float32(x)` and the like."""
+    if len(args) == 2 and _has_tracer(args) and np.dtype(kind).kind == "c":
+        args = (make_complex(trace, *args),)
     if len(args) != 1 or not _has_tracer(args) or not is_supported(np.dtype(kind)):
         return kind(*args)
     if isinstance(args[0], RuntimeFloat) and np.dtype(kind).kind in "iu":

@@ -156,6 +156,12 @@ def _nan_to_num(
     return result
 
 
+def _is_infinity(trace: Trace, x: Any, infinity: float) -> Any:
+    if (x := array_of(trace, x)).dtype.kind == "c":
+        raise InputError("a complex infinity is neither positive nor negative")
+    return x == infinity
+
+
 def _sinc(trace: Trace, x: Any) -> Any:
     angle = np.pi * array_of(trace, x)
     return np.where(angle == 0, 1, np.sin(angle) / angle)[()]
@@ -213,8 +219,8 @@ CONVERTERS: Converters = {
     "isclose": _isclose,
     "allclose": _allclose,
     "array_equal": _array_equal,
-    "isposinf": lambda trace, x: array_of(trace, x) == np.inf,
-    "isneginf": lambda trace, x: array_of(trace, x) == -np.inf,
+    "isposinf": lambda trace, x: _is_infinity(trace, x, np.inf),
+    "isneginf": lambda trace, x: _is_infinity(trace, x, -np.inf),
     "isin": _isin,
     "nan_to_num": _nan_to_num,
     "sinc": _sinc,
