@@ -7,7 +7,7 @@ import attrs
 
 from treadle.ir import Interleave, KernelBuilder, Traits, flatten
 from treadle.pipeline import Candidate, Scheduler
-from treadle.plugins.elementwise._nest import each_element
+from treadle.plugins.elementwise._nest import Nest
 from treadle.schedule import Elements, Group
 
 
@@ -35,7 +35,7 @@ class Interleaved(Scheduler):
         others = [value for value in group.graph.outputs if value.node is not node]
         builder, domain = KernelBuilder("interleave"), group.domain_of((*node.inputs, *others))
         offset = flatten(domain.dimensions, node.inputs[0].shape)
-        with each_element(builder, group, domain, [offset], traits) as at:
+        with Nest(builder, group, traits, may_repeat=True).each_element(domain, [offset]) as at:
             elements = Elements(builder, group.sources)
             parts = [elements.get(plane, at) for plane in node.inputs]
             for value in others:

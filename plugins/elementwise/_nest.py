@@ -1,56 +1,146 @@
 """The loop nest of a kernel that computes each element of a domain, and stores it itself."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import attrs
 
 from treadle.ir import (
     DeviceClass,
     Index,
     KernelBuilder,
+    LoopKind,
+    Mask,
     Shape,
     Traits,
     below,
     ceil_div,
+    minimum,
     product,
     stride,
     tile_size,
     unflatten,
 )
-from treadle.schedule import Domain, Group, vector_loop
+from treadle.schedule import Domain, Group
 
-_CHUNK = 8192  # elements in a CPU group, to repay claiming it
+THREADED = 8192
+"""Elements. A stencil over fewer takes about 3 microseconds, and a second thread costs over one."""
+CHUNK = 8192
+"""The most elements of one row in a CPU group."""
+
+_GROUP = 2048  # elements in a CPU group: few enough to share an array evenly between threads
 _ROWS = 8  # in a CPU group, if their length is not known
 _THREADS = 256
 
 
-@contextlib.contextmanager
-def each_element(
-    builder: KernelBuilder, group: Group, domain: Domain, indices: Sequence[Index], traits: Traits
-) -> Iterator[tuple[Index, ...]]:
-    """Open the nest, and give the position in the domain.
+class Span(NamedTuple):
+    """The part of an axis that one group takes: at most `tile` positions, from `start` on."""
 
-    `indices` are the offsets and conditions of the stores. Each run of axes keeps a variable of its
-    own, so that neither those nor the loads need a division.
-    """
-    runs = _runs(group, domain, indices)
-    extents, on_gpu = [product(run) for run in runs], traits.device_class is DeviceClass.GPU
-    elements = min(_THREADS, traits.max_threads) if on_gpu else _CHUNK
-    tiles = _tiles(extents, elements, fills_up=not on_gpu)
-    sides = list(zip(extents, tiles, strict=True))
-    starts = [builder.group(ceil_div(extent, tile)) * tile for extent, tile in sides]
-    moving: list[Index] = []
-    with contextlib.ExitStack() as nest:
-        for run, start, (extent, tile) in zip(runs, starts, sides, strict=True):
-            if on_gpu:
-                step = builder.thread(tile)
-            elif len(moving) + len(run) < sum(map(len, runs)):
-                step = nest.enter_context(builder.loop(tile, stop=extent - start))
+    start: Index
+    tile: Index
+    extent: Index
+
+
+@attrs.frozen
+class Nest:
+    """Opens the groups, threads and loops of a kernel."""
+
+    builder: KernelBuilder
+    group: Group
+    traits: Traits
+    may_repeat: bool = False
+    """Whether the kernel reads nothing that it writes, so that it may store an element twice."""
+    in_vectors: bool = True
+    in_groups: bool = True
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.traits.device_class is DeviceClass.GPU
+
+    @contextlib.contextmanager
+    def each_element(
+        self,
+        domain: Domain,
+        indices: Sequence[Index],
+        guard: Callable[[Sequence[Index]], Mask] = lambda _: (),
+    ) -> Iterator[tuple[Index, ...]]:
+        """Open the nest, and give the position in the domain, where its `guard` holds.
+
+        `indices` are the offsets and conditions of the stores. Each run of axes keeps a variable of
+        its own, so that neither those nor the loads need a division.
+        """
+        runs = _runs(self.group, domain, indices)
+        *outer, last = self.spans([product(run) for run in runs])
+        with contextlib.ExitStack() as nest:
+            places = [nest.enter_context(self.axis(span)) for span in outer]
+            places.append(nest.enter_context(self.columns(last)))
+            moving = [i for at, run in zip(places, runs, strict=True) for i in unflatten(at, run)]
+            at = tuple(0 if var.extent == 1 else moving.pop(0) for var in domain.dimensions)
+            # One guard, since the vectoriser makes two copies of what each holds.
+            with self.builder.when(below(places[-1], last.extent) + guard(at)):
+                yield at
+
+    def spans(self, extents: Sequence[Index], *, whole_rows: bool = False) -> list[Span]:
+        """Share the axes between groups. With `whole_rows`, the last one is not cut."""
+        spans = []
+        for axis, (extent, tile) in enumerate(zip(extents, self._tiles(extents), strict=True)):
+            if not self.in_groups or (whole_rows and axis == len(extents) - 1):
+                spans.append(Span(0, extent, extent))
             else:
-                lanes = tile_size(tile, group.lanes(traits))
-                step = nest.enter_context(vector_loop(builder, tile, lanes, stop=extent - start))
-            nest.enter_context(builder.when(below(start + step, extent)))
-            moving += unflatten(start + step, run)
-        yield tuple(0 if var.extent == 1 else moving.pop(0) for var in domain.dimensions)
+                spans.append(Span(self.builder.group(ceil_div(extent, tile)) * tile, tile, extent))
+        return spans
+
+    def _tiles(self, extents: Sequence[Index]) -> list[Index]:
+        """The sides of one group's work, with the last axes as long as they can be."""
+        if not self.on_gpu and isinstance(total := product(extents), int) and total <= THREADED:
+            return list(extents)
+        tiles: list[Index] = []
+        room = min(_THREADS, self.traits.max_threads) if self.on_gpu else _GROUP
+        for extent in reversed(extents):
+            if self.on_gpu:
+                side = tile_size(extent, room)
+            elif not isinstance(extent, int):
+                side = room if tiles else CHUNK
+            elif not tiles and len(extents) > 1 and extent <= CHUNK:
+                side = extent
+            else:
+                side = min(extent, room)
+            is_open_row = not (self.on_gpu or tiles or isinstance(extent, int))
+            room = _ROWS if is_open_row else max(1, room // side)
+            tiles.insert(0, side)
+        return tiles
+
+    @contextlib.contextmanager
+    def axis(self, span: Span) -> Iterator[Index]:
+        """The positions of a span, in threads on a GPU and in a loop on a CPU."""
+        builder, (start, tile, extent) = self.builder, span
+        with contextlib.ExitStack() as nest:
+            if self.on_gpu:
+                assert isinstance(tile, int)
+                step = builder.thread(tile)
+            else:
+                step = nest.enter_context(builder.loop(tile, stop=extent - start))
+            with builder.when(below(start + step, extent)):
+                yield start + step
+
+    @contextlib.contextmanager
+    def columns(self, span: Span) -> Iterator[Index]:
+        """The positions along the last axis, in vectors on a CPU. Some may lie past the extent."""
+        builder, (start, tile, extent) = self.builder, span
+        if self.on_gpu:
+            assert isinstance(tile, int)
+            yield start + builder.thread(tile)
+            return
+        lanes = tile_size(tile, self.group.lanes(self.traits)) if self.in_vectors else 1
+        with (
+            builder.loop(ceil_div(tile, lanes), stop=ceil_div(extent - start, lanes)) as vector,
+            builder.loop(lanes, LoopKind.VECTOR) as lane,
+        ):
+            first = vector * lanes
+            if self.may_repeat and isinstance(extent, int) and lanes <= extent == tile:
+                first = minimum(first, extent - lanes)  # an overlap costs less than a mask
+            yield start + first + lane
 
 
 def _runs(group: Group, domain: Domain, stores: Sequence[Index]) -> list[Shape]:
@@ -70,17 +160,3 @@ def _runs(group: Group, domain: Domain, stores: Sequence[Index]) -> list[Shape]:
             runs.append((inner.extent,))
         outer = inner
     return runs or [()]
-
-
-def _tiles(extents: Sequence[Index], elements: int, *, fills_up: bool) -> list[int]:
-    """The sides of a tile of about so many elements, with the last axes as long as they can be.
-
-    With `fills_up`, a last axis of unknown length leaves room for a few rows all the same.
-    """
-    tiles: list[int] = []
-    for extent in reversed(extents):
-        tiles.insert(0, tile_size(extent, elements))
-        elements = max(1, elements // tiles[0])
-        if fills_up and len(tiles) == 1 and not isinstance(extent, int):
-            elements = _ROWS
-    return tiles

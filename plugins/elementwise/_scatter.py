@@ -30,7 +30,12 @@ from treadle.ir import (
 )
 from treadle.pipeline import Candidate, Scheduler
 from treadle.plugins.elementwise._elementwise import fill
-from treadle.plugins.elementwise._update import inherited_input, reads, update_kernels
+from treadle.plugins.elementwise._update import (
+    chain_refusal,
+    inherited_input,
+    reads,
+    update_kernels,
+)
 from treadle.schedule import Elements, Group, vector_loop
 
 _ROW_BLOCK = 16  # rows in a CPU group: a cache line of float32, if they are neighbours
@@ -46,23 +51,25 @@ class OrderedScatter(Scheduler):
     name: ClassVar[str] = "scatter"
 
     def refusal(self, group: Group, traits: Traits) -> str | None:
-        if group.reductions or [type(node) for node in group.opaque] not in ([Scatter], [Update]):
+        kinds = [type(node) for node in group.opaque]
+        is_chain = {*kinds} == {Update} and traits.device_class is DeviceClass.CPU
+        if group.reductions or not (kinds in ([Scatter], [Update]) or is_chain):
             return "it is not one scatter or update with elementwise producers"
-        if group.graph.outputs != group.opaque[0].outputs:
+        if group.graph.outputs != group.opaque[-1].outputs:
             return "a scatter or an update takes no epilogue and has no other outputs"
-        return None
+        return chain_refusal(group, _updates(group)) if len(kinds) > 1 else None
 
     def inherits(self, group: Group) -> Mapping[Value, Value]:
-        (node,) = group.opaque
+        node = group.opaque[0]
         assert isinstance(node, Scatter | Update)
         source = inherited_input(group, node)
-        return {node.output(): source} if source else {}
+        return {group.graph.outputs[0]: source} if source else {}
 
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
-        (node,) = group.opaque
-        if isinstance(node, Update):
-            yield update_kernels(group, node, traits)
+        if updates := _updates(group):
+            yield update_kernels(group, updates, traits)
             return
+        (node,) = group.opaque
         assert isinstance(node, Scatter)
         source, buffers = inherited_input(group, node), dict(group.sources)
         kernels = [] if source else fill(group, group.results[node.output()], node.base, traits)
@@ -73,6 +80,10 @@ class OrderedScatter(Scheduler):
         if node.updates.type.size != 0:
             kernels.append(_Updates(group, node, buffers, KernelBuilder("scatter")).kernel(traits))
         yield kernels
+
+
+def _updates(group: Group) -> list[Update]:
+    return [node for node in group.opaque if isinstance(node, Update)]
 
 
 @attrs.frozen

@@ -1,20 +1,28 @@
-"""Schedule an update: one loop nest over the written elements, with their producers fused.
+"""Choose how to carry out an update, with the producers of its value fused. There are four ways.
 
-The result inherits its base's memory, so the kernel must not read an element of the base that
-another of its iterations writes. If it might, a first kernel stores the new values aside.
+*In place*: the result inherits its base's memory, and one loop nest stores the written elements.
+No iteration may then read an element of the base that another writes.
+
+*Into another buffer*: a stencil such as `u[1:-1] = u[2:] + u[:-2]` reads just such elements. One
+kernel computes the interior of a new array and copies its border, and a loop swaps the two arrays.
+
+*By way of a copy*: any other update that reads its base first stores the new values aside.
+
+*In a chain*: several small updates of one array, such as boundary conditions, are one kernel.
 """
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterable, Sequence
 
 from treadle.ir import (
     Access,
     Buffer,
     Expr,
     Graph,
-    Index,
     Kernel,
     KernelBuilder,
     Load,
+    Map,
     Scatter,
     Traits,
     Update,
@@ -27,21 +35,31 @@ from treadle.ir import (
     nonnegative,
     reindex,
     simplify_mask,
-    sizes_in,
-    substitute,
+    stride,
     variables,
 )
 from treadle.plugins.elementwise._elementwise import fill, rebind
-from treadle.plugins.elementwise._nest import each_element
-from treadle.schedule import Element, Elements, Group, Provider
+from treadle.plugins.elementwise._nest import THREADED, Nest
+from treadle.plugins.elementwise._update_loops import UpdateLoops, interior_corner, written
+from treadle.schedule import Element, Group, Provider
+
+_FEW = 16  # elements. More are small only if they are at most a quarter of their array.
+_LONGEST_CHAIN = 16  # fusion tests a chain again for each update that it adds
 
 
 def inherited_input(group: Group, node: Update | Scatter) -> Value | None:
-    """The input of the group that is the node's base, perhaps in another shape."""
-    value = node.base
-    while value not in group.sources:
-        if not (isinstance(value.node, View) and value.node.is_reshape):
-            return None
+    """The input of the group whose memory the node's result takes."""
+    source = _storage(group, node.base)
+    if source not in group.sources:
+        return None
+    if isinstance(node, Update) and len(group.opaque) == 1 and interior_corner(node) is not None:
+        return source if _is_safe_in_place(group, node, source) else None
+    return source
+
+
+def _storage(group: Group, value: Value) -> Value:
+    """The value that this one only reshapes."""
+    while value not in group.sources and isinstance(value.node, View) and value.node.is_reshape:
         value = value.node.source
     return value
 
@@ -52,81 +70,103 @@ def reads(group: Group, value: Value, source: Value | None) -> bool:
     return value is source or any(source in node.inputs for node in nodes)
 
 
-def update_kernels(group: Group, node: Update, traits: Traits) -> list[Kernel]:
-    result, source = group.results[node.output()], inherited_input(group, node)
+def chain_refusal(group: Group, updates: Sequence[Update]) -> str | None:
+    """Why one thread cannot carry out these updates in place, one after the other."""
+    if any(later.base.node is not earlier for earlier, later in itertools.pairwise(updates)):
+        return "its updates are not of one array"
+    if len(updates) > _LONGEST_CHAIN or not all(map(_is_small, updates)):
+        return "its updates are too many or too large for one thread"
+    versions = [_storage(group, node.base) for node in updates]
+    for number, node in enumerate(updates):
+        read = {element.value for element in group.domain_of((node.value,)).elements}
+        if read & {*versions[:number]} or not _is_safe_in_place(group, node, versions[number]):
+            return "one of its updates reads elements that have been overwritten"
+    return None
+
+
+def _is_small(node: Update) -> bool:
+    """A row or a column of a larger array counts as small, whatever its length."""
+    if isinstance(size := node.value.type.size, int):
+        is_part = size <= _FEW or nonnegative(node.base.type.size - 4 * size)
+        return 0 < size <= THREADED // 2 and (is_part or not isinstance(node.base.type.size, int))
+    return sum(extent != 1 for extent in node.value.shape) == 1 < len(node.base.shape)
+
+
+def update_kernels(group: Group, nodes: Sequence[Update], traits: Traits) -> list[Kernel]:
+    """The kernels of one update, or of a chain."""
+    first, result = nodes[0], group.results[nodes[-1].output()]
+    source, is_alone = inherited_input(group, first), len(nodes) == 1
     providers: dict[Value, Provider] = {**group.sources}
-    kernels = []
+    builder, kernels = KernelBuilder("update"), []
     if source is None:
-        kernels += fill(group, result, node.base, traits)
-    elif _is_safe_in_place(group, node, source):
-        if _is_whole(node) and source.shape == result.shape:  # an elementwise kernel, in place
-            whole = fill(group, result, node.value, traits)
-            return [rebind(kernel, {group.sources[source]: result}) for kernel in whole]
+        corner = interior_corner(first) if is_alone else None
+        if corner is not None and not _computes(group, first.base):
+            nest = Nest(builder, group, traits, may_repeat=True)
+            UpdateLoops(nest, first, providers, result).with_border(corner)
+            return [builder.finish()]
+        kernels += fill(group, result, first.base, traits)
+    elif not _is_safe_in_place(group, first, source):
+        aside = providers[first.value] = Buffer(first.value.dtype, first.value.shape, label="aside")
+        kernels += fill(group, aside, first.value, traits)
+        source = None
+    elif is_alone and _is_whole(first) and source.shape == result.shape:
+        whole = fill(group, result, first.value, traits)  # an elementwise kernel, in place
+        return [rebind(kernel, {group.sources[source]: result}) for kernel in whole]
+    if first.value.type.size == 0:
+        return kernels
+    for node in nodes:
+        if source:
+            providers[source] = _reading(result, source)
+        may_repeat = not source or not any(_own_reads(group, node, source))
+        in_vectors = is_alone or not _is_column(node)  # for which they would only make more code
+        nest = Nest(builder, group, traits, may_repeat, in_vectors, in_groups=is_alone)
+        UpdateLoops(nest, node, providers, result).written_part()
+        source = node.output()
+    return [*kernels, builder.finish()]
 
-        def from_result(element: Element) -> Expr:
-            at = reindex(element.indices, source.shape, result.shape)
-            return Load(Access(result, at, element.mask))
 
-        providers[source] = from_result
-    else:
-        aside = providers[node.value] = Buffer(node.value.dtype, node.value.shape, label="aside")
-        kernels += fill(group, aside, node.value, traits)
-    if node.value.type.size != 0:
-        kernels.append(_write(group, node, providers, traits))
-    return kernels
+def _is_column(node: Update) -> bool:
+    moving = [axis for axis in node.axes if axis.extent != 1]
+    return len(moving) == 1 and stride(flatten(node.indices, node.base.shape), moving[0]) != 1
 
 
-def _written(node: Update, at: tuple[Index, ...]) -> tuple[Index, ...]:
-    values = dict(zip(node.axes, at, strict=True))
-    return tuple(substitute(index, values) for index in node.indices)
+def _computes(group: Group, value: Value) -> bool:
+    return any(isinstance(node, Map) for node in Graph(group.graph.inputs, (value,)).nodes)
+
+
+def _reading(result: Buffer, source: Value) -> Provider:
+    def load(element: Element) -> Expr:
+        at = reindex(element.indices, source.shape, result.shape)
+        mask = element.mask
+        for index, extent in list(zip(at, result.shape, strict=True))[1:]:
+            if not variables(index):  # the race checker cannot know that `n - 2` is in its row
+                mask += at_least(index, 0) + below(index, extent)
+        return Load(Access(result, at, simplify_mask(mask)))
+
+    return load
+
+
+def _own_reads(group: Group, node: Update, source: Value) -> Iterable[bool]:
+    """For each read of the base that may meet a write: whether it is of its iteration's element."""
+    domain, shape = group.domain_of((node.value,)), node.base.shape
+    own = written(node, [var + 0 for var in domain.dimensions])
+    others = written(node, [Var(var.extent) + 0 for var in domain.dimensions])
+    for element in domain.elements:
+        if element.value is source:
+            at = reindex(element.indices, source.shape, shape)
+            gaps = (read - write for read, write in zip(at, others, strict=True))
+            if any(variables(index).difference(domain.dimensions) for index in at):
+                yield False  # the data decides it
+            elif not any(nonnegative(gap - 1) or nonnegative(-gap - 1) for gap in gaps):
+                yield flatten(at, shape) == flatten(own, shape)
 
 
 def _is_safe_in_place(group: Group, node: Update, source: Value) -> bool:
     """Whether each iteration reads only its own element of the base, or ones that none writes."""
-    domain = group.domain_of((node.value,))
-    own = _written(node, tuple(var + 0 for var in domain.dimensions))
-    others = _written(node, tuple(Var(var.extent) + 0 for var in domain.dimensions))
-    for element in domain.elements:
-        if element.value is source:
-            at = reindex(element.indices, source.shape, node.base.shape)
-            if any(variables(index).difference(domain.dimensions) for index in at):
-                return False  # the data decides it
-            gaps = (read - written for read, written in zip(at, others, strict=True))
-            is_apart = any(nonnegative(gap - 1) or nonnegative(-gap - 1) for gap in gaps)
-            if flatten(at, node.base.shape) != flatten(own, node.base.shape) and not is_apart:
-                return False
-    return True
+    return node.value.type.size == 1 or all(_own_reads(group, node, source))
 
 
 def _is_whole(node: Update) -> bool:
     """Whether each element of the value goes to its own place in the base."""
     shape = node.base.shape
     return node.value.shape == shape and flatten(node.indices, shape) == flatten(node.axes, shape)
-
-
-def _bounds(node: Update) -> list[Index]:
-    """That the indices stay inside their axes, where the race checker might not see it.
-
-    An update promises this, but a slice of a symbolic axis hides it in minima and quotients.
-    """
-    conditions: list[Index] = []
-    for index, extent in list(zip(node.indices, node.base.shape, strict=True))[1:]:
-        if sizes_in(index) or sizes_in(extent) or any(sizes_in(v.extent) for v in variables(index)):
-            conditions += at_least(index, 0) + below(index, extent)
-    return conditions
-
-
-def _write(
-    group: Group, node: Update, providers: Mapping[Value, Provider], traits: Traits
-) -> Kernel:
-    builder, domain = KernelBuilder("update"), group.domain_of((node.value,))
-    own = dict(zip(node.axes, domain.dimensions, strict=True))
-    target = flatten(node.indices, node.base.shape)
-    indices = [substitute(index, own) for index in (target, *_bounds(node))]
-    with (
-        each_element(builder, group, domain, indices, traits) as at,
-        builder.when(simplify_mask(_bounds(node), dict(zip(node.axes, at, strict=True)))),
-    ):
-        value = Elements(builder, providers).get(node.value, at)
-        builder.store(group.results[node.output()][_written(node, at)], value)
-    return builder.finish()

@@ -1,5 +1,7 @@
 """The kernels of updates: right for any strided target, and proved free of races."""
 
+import functools
+
 import numpy as np
 import pytest
 from targets import normal
@@ -61,3 +63,67 @@ def test_large_parts_of_a_returned_join_are_computed_into_it():
     assert [launch.written for launch in plan.launches] == [(plan.outputs[0][0],)] * 4
     np.testing.assert_array_equal(compiled(x), join(x))
     assert len(treadle.jit(lambda x: join(x) * 3).lower(x).plan.launches) == 1
+
+
+def with_updates(function, device, monkeypatch, **options):
+    monkeypatch.setattr("treadle.plugins.numpy._tracer._writes.is_small_part", lambda *_: True)
+    return treadle.jit(function, backend=device.backend, pipeline=device.pipeline, **options)
+
+
+def smooth(x):
+    x = x.copy()
+    left, middle, right = (
+        (slice(start, stop),) * x.ndim for start, stop in ((0, -3), (2, -1), (3, None))
+    )
+    x[middle] += x[left] - x[right]
+    return x
+
+
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "dynamic"),
+    [
+        ([(131, 70)], False),
+        slow([(20011,), (9,), (30, 21, 22), (8, 9001)], False),
+        slow([(20011,), (8195,), (7,), (2,)], True),
+        slow([(131, 70), (9, 4), (2, 11), (11, 3)], True),
+    ],
+)
+def test_a_stencil_on_its_own_base_is_one_pass(device, shapes, dynamic, monkeypatch):
+    compiled = with_updates(smooth, device, monkeypatch, dynamic=dynamic)
+    for shape in shapes:
+        x = normal(*shape)
+        np.testing.assert_array_equal(compiled(x), smooth(x))
+    plan = compiled.lower(normal(*shapes[0])).plan
+    assert plan is None or len(plan.launches) == 1
+
+
+def walls(p):
+    p[:, -1] = p[:, -2]
+    p[0, :] = 2 * p[1, :]
+    p[:, 0] += p[:, 1]
+    p[-1, 1:-1] = p[-2, 2:]
+    p[0, 0] = p[0, 0] + p[-1, 1]
+
+
+def shifted_wall(p):
+    first = p[0] + 0
+    p[0, :] = p[-1, :]
+    p[1:, 0] = p[:-1, 0]
+    p[-1, :] = first
+
+
+@pytest.mark.parametrize("dynamic", [False, slow(True)])
+@pytest.mark.parametrize("function", [walls, slow(shifted_wall)])
+def test_small_updates_of_one_array_keep_their_order(device, function, dynamic, monkeypatch):
+    x = normal(37, 23)
+    function(expected := x.copy())
+    with_updates(function, device, monkeypatch, dynamic=dynamic)(x)
+    np.testing.assert_array_equal(x, expected)
+
+
+def test_boundary_conditions_are_one_kernel_on_a_cpu(monkeypatch):
+    monkeypatch.setattr("treadle.plugins.numpy._tracer._writes.is_small_part", lambda *_: True)
+    assert len(treadle.jit(walls, backend="cpu").lower(normal(37, 23)).plan.launches) == 1
