@@ -132,7 +132,8 @@ class Device:
     def driver(self, arena: "Arena") -> "Driver | None":
         """What carries out a plan that has loops, branches or run-time sizes, in an arena.
 
-        With None, Python walks the plan and starts each kernel through `launcher`.
+        With None, Python walks the plan and starts each kernel through `launcher`. On a device that
+        `runs_on_arrays`, a driver must start no kernel after one that has failed.
         """
         return None
 

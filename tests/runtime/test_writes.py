@@ -4,7 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from targets import normal
+from targets import DRIVEN, normal
 
 import treadle
 from treadle import InputError, ops
@@ -144,6 +144,57 @@ def test_a_host_call_that_fails_after_a_write_leaves_the_array():
     assert (array == 1).all()
     np.testing.assert_array_equal(store(array, 2 * array[0])[1], array)
     assert array.sum() == array.size + COLUMNS
+
+
+def count_in_a_loop(counts, places):
+    def step(i, counts):
+        place = ops.view(places, [], lambda _: [i])
+        return [ops.put_points(counts, [place], ops.constant(1, counts.dtype), Op.ADD)]
+
+    return ops.loop(step, [counts], trips=places.shape[0])
+
+
+@pytest.mark.parametrize("pipeline", ["default", pytest.param(DRIVEN, marks=pytest.mark.slow)])
+def test_a_loop_works_in_the_callers_array_and_a_failure_puts_it_back(pipeline):
+    counts, places = np.zeros(20_000, np.float32), np.array([3, 5, 3])
+    inputs = inputs_like(counts, places)
+    graph = Graph(inputs, tuple(count_in_a_loop(*inputs)))
+    run = treadle.compile(graph, writes={0: 0}, pipeline=pipeline)
+    slots = run.lower(counts, places).plan.slots
+    assert [slot.lifetime for slot in slots if slot.nbytes >= counts.nbytes] == [Lifetime.INPUT]
+    run(counts, places)
+    with pytest.raises(InputError, match="out of range"):
+        run(counts, np.array([1, 2, 20_000]))
+    np.testing.assert_array_equal(counts, np.bincount(places, minlength=20_000))
+
+
+@pytest.mark.parametrize("trips", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_arguments_that_a_loop_swaps_end_in_their_own_arrays(trips):
+    a, b = normal(2, 50)
+    inputs = inputs_like(a, b)
+    swapped = ops.loop(lambda _, x, y: [y, ops.add(x, y)], inputs, trips=trips)
+    run = treadle.compile(Graph(inputs, tuple(swapped)), writes={0: 0, 1: 1}, pipeline=DRIVEN)
+    earlier = []
+    for _ in range(3):
+        given = a.copy(), b.copy()
+        run(*given)
+        earlier.append(given)
+    x, y = a, b
+    for _ in range(trips):
+        x, y = y, x + y
+    np.testing.assert_array_equal(earlier, [(x, y)] * 3)
+
+
+def test_a_host_function_may_keep_what_a_loop_shows_it_of_a_written_array():
+    seen, x = [], np.zeros(4, np.float32)
+    log = HostFunction(lambda x: seen.append(x) or x[0] + 1, lambda x: TensorType(x.dtype, ()))
+
+    def step(i, x):
+        return [ops.update(x, log(x), lambda _: [i])]
+
+    inputs = inputs_like(x)
+    treadle.compile(Graph(inputs, tuple(ops.loop(step, inputs, trips=2))), writes={0: 0})(x)
+    assert [array.tolist() for array in (*seen, x)] == [[0, 0, 0, 0], [1, 0, 0, 0], [1, 2, 0, 0]]
 
 
 def test_explain_times_the_real_program_on_copies():

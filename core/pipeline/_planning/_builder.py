@@ -6,7 +6,7 @@ if no trip changes what it reads, and otherwise where it stands.
 
 import collections
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import attrs
@@ -30,8 +30,10 @@ from treadle.ir import (
     Value,
     fixed_values,
     kernel_sizes,
+    move_slots,
     sizes_in,
     takes_error_word,
+    walk_steps,
     written_buffers,
 )
 from treadle.ir._graphs._control import in_order
@@ -90,8 +92,8 @@ class PlanBuilder:
     reads_left: collections.Counter[int] = attrs.Factory(collections.Counter)
     """For each slot, the reads of its contents that are still to come, with the current node's."""
     swapped: set[int] = attrs.Factory(set)
-    lent: int | None = None
-    """The slot of an argument that the current node may overwrite, since the caller asks for it."""
+    lent: Collection[int] = ()
+    """The slots of arguments that the current node may overwrite, since the caller asks for it."""
     _prepared: dict[tuple[int, tuple[int | None, ...]], tuple[int, ...]] = attrs.Factory(dict)
     _placed: int = 0
     _numbers: dict[str, int] = attrs.Factory(dict)
@@ -245,7 +247,7 @@ class PlanBuilder:
 
     def take(self, slot: int, type_: TensorType) -> int:
         """A slot with these contents that may be overwritten: this one, if it is read no more."""
-        is_ours = self.slots[slot].lifetime is Lifetime.SCRATCH or slot == self.lent
+        is_ours = self.slots[slot].lifetime is Lifetime.SCRATCH or slot in self.lent
         if is_ours and self.reads_left[slot] == 1:
             return slot
         return self.copy(slot, type_)
@@ -281,6 +283,24 @@ class PlanBuilder:
         else:
             self.emit(launch)
         return results
+
+    def take_back(self, lent: Mapping[int, TensorType]) -> dict[int, int]:
+        """Let the steps so far work on a copy of each argument that could not be lent after all.
+
+        A swap would leave the caller's memory in the arena, and a host function may keep a view of
+        what it is given. This gives the slot of each copy.
+        """
+        launches = [step for step in walk_steps(self.place.steps) if isinstance(step, Launch)]
+        written = {slot for launch in launches for slot in launch.written}
+        shown = {slot for launch in launches if launch.kernel < 0 for slot in launch.slots}
+        unfit = [slot for slot in lent if slot in self.swapped or slot in written & shown]
+        if not unfit:
+            return {}
+        steps, self.place = self.place.steps, Place()
+        copies = {slot: self.copy(slot, lent[slot]) for slot in unfit}
+        self.swapped |= {copy for slot, copy in copies.items() if slot in self.swapped}
+        self.emit(*move_slots(steps, copies))
+        return copies
 
     def deliver(self, slot: int, type_: TensorType) -> int:
         """The slot in which the caller gets a value. No other output or argument shares it."""

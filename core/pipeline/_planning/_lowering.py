@@ -88,7 +88,8 @@ class Lowering:
         """Add a graph's steps, given its inputs' slots, and give those of its outputs.
 
         Each output counts as a read that is still to come, until the caller releases it. The
-        updates that make the last outputs may take the slots of the inputs in `written`.
+        updates that make the last outputs may take the slots of the inputs in `written`. If there
+        are regions, any node may.
         """
         builder = self.builder
         graph = decompose_unaccepted(graph, builder.runner.context)
@@ -104,10 +105,13 @@ class Lowering:
 
         finals = graph.outputs[len(graph.outputs) - len(written) :]
         lent = {
-            node: slots[position]
+            node: [slots[position]]
             for position, final in zip(written, finals, strict=True)
             for node in updates_between(graph.inputs[position], final)
         }
+        lent_to_all = builder.lent  # a body may overwrite what its region may
+        if written and any(isinstance(node, Control) for node in graph.nodes):
+            lent, lent_to_all = {}, [slots[position] for position in written]
         # Filling an array costs less than keeping it, and copying it for each update.
         taken = {storage_of(value).node for node in graph.nodes for value in overwritten(node)}
         settle(graph.inputs, slots)
@@ -115,7 +119,8 @@ class Lowering:
         for node in readers_first(graph):
             self.report(self._done, self._met)
             self._done += 1
-            operands, builder.lent = [homes[value] for value in node.inputs], lent.get(node)
+            operands = [homes[value] for value in node.inputs]
+            builder.lent = lent.get(node, lent_to_all)
             if isinstance(node, Control) and not is_scheduled_whole(node, builder.runner.context):
                 settle(node.outputs, self._control(node, operands))
             else:

@@ -60,6 +60,8 @@ def plan_graph(
         lifetime = Lifetime.WEIGHT if is_weight else Lifetime.INPUT
         inputs.append(builder.new_slot(lifetime, nbytes_of(value.type)))
     homes = Lowering(builder, report).graph(graph, inputs, overwritten)
+    copies = builder.take_back({inputs[k]: graph.inputs[k].type for k in overwritten})
+    homes = [copies.get(slot, slot) for slot in homes]
     results = [(slot, value.type) for slot, value in zip(homes, graph.outputs, strict=True)]
     returned = len(results) - len(overwritten)
     outputs = tuple((builder.deliver(slot, type_), type_) for slot, type_ in results[:returned])

@@ -106,7 +106,13 @@ def _launch(arena: Arena, launch: Launch) -> _Action:
         return arena._device.launcher([call], arena.threads)
 
     launcher_for = _remembered(launch.sizes, launcher)
-    return lambda sizes: launcher_for(sizes)([memory[slot] for slot in slots])
+
+    def run(sizes: _Sizes) -> None:
+        launcher_for(sizes)([memory[slot] for slot in slots])
+        if arena._device.runs_on_arrays and arena.word[0]:
+            arena.wait()  # later kernels might write to the caller's arrays
+
+    return run
 
 
 def _allocate(arena: Arena, slot: int, nbytes: Callable[[_Sizes], int], sizes: _Sizes) -> None:

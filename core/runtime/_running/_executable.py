@@ -14,6 +14,7 @@ from treadle.runtime._memory._arrays import Argument, DeviceArray
 from treadle.runtime._memory._layouts import Layouts
 from treadle.runtime._memory._pages import SMALLEST, on_used_pages
 from treadle.runtime._running._arena import Arena, Driver
+from treadle.runtime._running._backups import restored_on_failure, slots_at_risk
 from treadle.runtime._running._driver import python_driver
 from treadle.runtime._running._loaded import Launcher, Loaded
 from treadle.runtime._running._weights import Weights, prepare
@@ -35,6 +36,8 @@ class InPlace:
     """Whether other outputs hold what is overwritten, so that a kernel may fail."""
     undo: Callable[[Sequence[Argument], tuple[int, ...], Sequence[Argument]], None] | None = None
     """What puts that back, given the arguments, the sizes and the outputs of a failed call."""
+    backs_up: bool = False
+    """Whether the runtime must itself copy each input that a failure could leave changed."""
 
 
 class CannotOverwriteError(Exception):
@@ -143,9 +146,13 @@ class Executable:
         self._positions = [k for k, slot in enumerate(arguments) if slot in used]
         self._slots = [*(arguments[k] for k in self._positions), *(k for k, _ in plan.outputs)]
         self._layouts, self._direct = layouts, loaded.device.runs_on_arrays
-        if in_place and not plan.is_straight:
+        self._at_risk: list[int] = []
+        if in_place and in_place.backs_up:
+            at_risk = slots_at_risk(loaded.program)
+            self._at_risk = [n for n, k in enumerate(self._positions) if arguments[k] in at_risk]
+        elif in_place and not plan.is_straight:
             raise CannotOverwriteError("its plan may stop half way")
-        if in_place and loaded.checks_indices and not in_place.keeps_old:
+        elif in_place and loaded.checks_indices and not in_place.keeps_old:
             raise CannotOverwriteError("its kernels have checks that its graph lacks")
         written = {slot for launch in plan.launches for slot in launch.written}
         self._overwritten = [
@@ -175,8 +182,21 @@ class Executable:
             else:
                 layouts = None  # it has seen all the arguments
                 given.append(loaded.upload(np.asarray(array)))
-        if self._drivers is not None:
-            return self._drive(given, sizes, kept)
+        run = self._launch if self._drivers is None else self._drive
+        if not self._at_risk:
+            return run(arguments, given, sizes, kept)
+        with restored_on_failure([given[place] for place in self._at_risk]):
+            return run(arguments, given, sizes, kept)
+
+    def _launch(
+        self,
+        arguments: Sequence[Argument],
+        given: list[Any],
+        sizes: tuple[int, ...],
+        kept: Container[int],
+    ) -> list[Any]:
+        """A call of a straight plan. `given` has the memory of the arguments that it uses."""
+        loaded, direct = self._loaded, self._direct
         try:
             frame = self._frames.pop()
         except IndexError:
@@ -222,7 +242,13 @@ class Executable:
         self._frames.append(frame)
         return outputs
 
-    def _drive(self, given: list[Any], sizes: tuple[int, ...], kept: Container[int]) -> list[Any]:
+    def _drive(
+        self,
+        arguments: Sequence[Argument],
+        given: list[Any],
+        sizes: tuple[int, ...],
+        kept: Container[int],
+    ) -> list[Any]:
         """A call of a plan that has loops, branches, run-time sizes or host calls."""
         assert self._drivers is not None
         try:

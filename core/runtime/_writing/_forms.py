@@ -1,13 +1,17 @@
-"""The two programs that can carry out a graph with writes to its arguments.
+"""The three programs that can carry out a graph with writes to its arguments.
 
 *In place*, the updates take the memory of the caller's array. If a kernel can fail, the program
 also outputs what they overwrite. Kernels go on after a failure, so those outputs are complete.
 
+*Backed up*, a program that may stop half way, as in a loop or at a host call, also works in the
+caller's arrays. The runtime first copies each one that a failure could leave changed.
+
 *Aside*, the program changes nothing and outputs what is to be written. It serves where the device
-cannot write to the array, and where a call may stop half way, as at a host call or an allocation.
+cannot write to the array.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import TypeAlias
 
 import attrs
 import numpy as np
@@ -49,6 +53,10 @@ class Form:
     """Each with the position of its argument."""
 
 
+Maker: TypeAlias = Callable[[Request, Collection[int]], Form]
+"""It takes a request, and the positions of the written arguments that are on the device."""
+
+
 def aside(request: Request, whole: Collection[int]) -> Form:
     """The arguments at the positions in `whole` get one patch, with all their elements."""
     patches = [
@@ -59,7 +67,7 @@ def aside(request: Request, whole: Collection[int]) -> Form:
     return Form(_with_outputs(request, patches, ()), patches)
 
 
-def in_place(request: Request) -> Form:
+def in_place(request: Request, whole: Collection[int]) -> Form:
     changes, can_fail = list(_changes(request)), _can_fail(request.graph)
     patches = [
         (argument, patch)
@@ -70,6 +78,28 @@ def in_place(request: Request) -> Form:
     inputs = tuple(request.graph.inputs.index(old) for _, old, _ in changes)
     changed = _with_outputs(request, patches, finals)
     return Form(attrs.evolve(changed, in_place=InPlace(inputs, can_fail)), patches)
+
+
+def backed_up(request: Request, whole: Collection[int]) -> Form:
+    """A few small writes to a host's array stay aside, which costs less than a copy of it."""
+    patches, finals, inputs = list[tuple[int, Patch]](), list[Value](), list[int]()
+    for argument, old, new in _changes(request):
+        parts = new_contents(old, new)
+        if argument not in whole and all(patch.write for patch in parts):
+            patches += [(argument, patch) for patch in parts]
+        else:
+            finals.append(new if _comes_from_region(new) else as_update(old, new))
+            inputs.append(request.graph.inputs.index(old))
+    changed = _with_outputs(request, patches, finals)
+    in_place = InPlace(tuple(inputs), keeps_old=False, backs_up=True)
+    return Form(attrs.evolve(changed, in_place=in_place), patches)
+
+
+def _comes_from_region(value: Value) -> bool:
+    """Whether it is the result of a region, perhaps after updates."""
+    while isinstance(node := storage_of(value).node, Update | Scatter):
+        value = node.base
+    return isinstance(node, Control)
 
 
 def as_update(old: Value, new: Value) -> Value:
@@ -96,9 +126,17 @@ def as_it_runs(request: Request, device: Device) -> Request:
     if not request.writes:
         return request
     targets = request.writes.values()
-    if runs_to_its_end(request.graph) and can_overwrite(device, request.arguments, targets):
-        return in_place(request).request
-    return aside(request, on_device(request.arguments, targets)).request
+    form = best_form(request.graph, device)
+    if not can_overwrite(device, request.arguments, targets):
+        form = aside
+    return form(request, on_device(request.arguments, targets)).request
+
+
+def best_form(graph: Graph, device: Device) -> Maker:
+    """The form for arguments that `can_overwrite` accepts."""
+    if _runs_to_its_end(graph):
+        return in_place
+    return backed_up if device.runs_on_arrays else aside
 
 
 def on_device(arguments: Sequence[Argument], targets: Collection[int]) -> tuple[int, ...]:
@@ -120,7 +158,7 @@ def can_overwrite(device: Device, arguments: Sequence[Argument], targets: Collec
     return overlapping(arguments, targets) is None
 
 
-def runs_to_its_end(graph: Graph) -> bool:
+def _runs_to_its_end(graph: Graph) -> bool:
     """Whether every kernel runs once the first has started, even if one of them fails."""
     fixed = fixed_values(graph)
     nodes = (node for node in graph.nodes if not fixed.issuperset(node.outputs))

@@ -15,7 +15,7 @@ from treadle.runtime._memory._arrays import Argument, DeviceArray, to_numpy
 from treadle.runtime._running._executable import CannotOverwriteError, InPlace
 from treadle.runtime._running._weights import Weights
 from treadle.runtime._writing import _forms
-from treadle.runtime._writing._forms import Form
+from treadle.runtime._writing._forms import Form, Maker
 
 
 class Writer:
@@ -31,8 +31,8 @@ class Writer:
         self._writes = sorted(request.writes.items())
         self._targets = tuple(request.writes.values())
         self._returned = [k for k in range(len(request.graph.outputs)) if k not in request.writes]
-        self._may_overwrite = _forms.runs_to_its_end(request.graph)
-        self._programs: dict[tuple[int, ...] | None, tuple[Form, Runnable]] = {}
+        self._best = _forms.best_form(request.graph, self._device)
+        self._programs: dict[tuple[Maker, tuple[int, ...]], tuple[Form, Runnable]] = {}
         self._lock = ProcessLock()
         self._choose(request.arguments, request.sizes)
 
@@ -50,7 +50,7 @@ class Writer:
         except CannotOverwriteError as error:  # from the program for new strides, before it ran
             self._stop_overwriting(error)
             return self(arguments, sizes, kept)
-        if form.request.in_place is None:
+        if form.patches and not (form.request.in_place and form.request.in_place.keeps_old):
             arguments = self._apply(form, arguments, sizes, outputs)
         del outputs[count:]
         for output, argument in self._writes:
@@ -60,33 +60,41 @@ class Writer:
     def _choose(
         self, arguments: Sequence[Argument], sizes: tuple[int, ...]
     ) -> tuple[Form, Runnable]:
-        if self._may_overwrite and _forms.can_overwrite(self._device, arguments, self._targets):
-            try:
-                return self._programs.get(None) or self._build(None, arguments, sizes)
-            except CannotOverwriteError as error:
-                self._stop_overwriting(error)
-        resident = _forms.on_device(arguments, self._targets)
-        return self._programs.get(resident) or self._build(resident, arguments, sizes)
+        make = self._best
+        if make is not _forms.aside and not _forms.can_overwrite(
+            self._device, arguments, self._targets
+        ):
+            make = _forms.aside
+        resident = () if make is _forms.in_place else _forms.on_device(arguments, self._targets)
+        try:
+            return self._programs.get((make, resident)) or self._build(
+                make, resident, arguments, sizes
+            )
+        except CannotOverwriteError as error:
+            self._stop_overwriting(error)
+        return self._choose(arguments, sizes)
 
     def _stop_overwriting(self, error: CannotOverwriteError) -> None:
         logging.getLogger("treadle").info("writes are kept aside until a call ends: %s", error)
-        self._may_overwrite = False
+        self._best = _forms.aside
 
     def _build(
-        self, whole: tuple[int, ...] | None, arguments: Sequence[Argument], sizes: tuple[int, ...]
+        self,
+        make: Maker,
+        resident: tuple[int, ...],
+        arguments: Sequence[Argument],
+        sizes: tuple[int, ...],
     ) -> tuple[Form, Runnable]:
-        """The program that runs in place or, given the arguments on the device, the one aside."""
         with self._lock():
-            if whole not in self._programs:
-                request = self._request
-                form = _forms.in_place(request) if whole is None else _forms.aside(request, whole)
+            if (make, resident) not in self._programs:
+                form = make(self._request, resident)
                 request = attrs.evolve(form.request, arguments=arguments, sizes=sizes)
                 if request.in_place and request.in_place.keeps_old:
                     undo = functools.partial(_undo, self._compiler, form, len(self._returned))
                     in_place = attrs.evolve(request.in_place, undo=undo)
                     request = attrs.evolve(request, in_place=in_place)
-                self._programs[whole] = form, self._compiler.compile(request)
-            return self._programs[whole]
+                self._programs[make, resident] = form, self._compiler.compile(request)
+            return self._programs[make, resident]
 
     def _apply(
         self, form: Form, arguments: Sequence[Argument], sizes: tuple[int, ...], outputs: list[Any]
