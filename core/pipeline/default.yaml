@@ -3,6 +3,7 @@ version: 1
 passes:
   - treadle/simplify-regions
   - treadle/host-sorts
+  - treadle/raise-loops
   - treadle/decompose
   - treadle/fold-scales
   - treadle/channels-last
