@@ -23,5 +23,5 @@ def relative_error(got, expected):
     return np.linalg.norm(got - expected) / np.linalg.norm(expected)
 
 
-# A pipeline in which the plan drives every region, since no scheduler makes one kernel of it.
-DRIVEN = {"remove": ["sequential"]}
+# A pipeline in which the plan drives every region, since nothing makes kernels of it whole.
+DRIVEN = {"remove": ["raise-loops", "sequential"]}

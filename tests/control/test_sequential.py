@@ -49,7 +49,8 @@ def compiled(device):
 
     def compile_(build, *arrays, **options):
         graph = graph_of(build, *arrays, **options)
-        run = treadle.compile(graph, backend=device.backend, pipeline=device.pipeline)
+        pipeline = {"extends": device.pipeline or "default", "remove": ["raise-loops"]}
+        run = treadle.compile(graph, backend=device.backend, pipeline=pipeline)
         lowered = run.lower(*arrays)
         if device.backend == "cpu":
             (kernel,) = (k.ir for k in lowered.kernels if k.ir.label == "sequential")
