@@ -133,10 +133,9 @@ class _Writer:
         if depth and kind < 0.4:
             op = self._draw.choice([Op.ADD, Op.SUB, Op.MUL, Op.MUL, Op.MAX])
             parts = [part, part if self._chance(0.7) else ()]
-            value = ops.elementwise(
+            return ops.elementwise(
                 op, *(self._expression(state, counters, p, depth - 1) for p in parts)
             )
-            return value
         if depth and not part and kind < 0.5:
             terms = self._expression(state, counters, (self._extent(counters),), depth)
             return ops.reduce(ops.Fold(Op.ADD), terms, [0])

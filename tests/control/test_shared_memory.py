@@ -186,10 +186,14 @@ def test_a_plan_pass_that_knows_no_control_flow_may_look_but_not_change():
     graph = Graph((X,), tuple(ops.loop(lambda _, x: [ops.add(x, 1)], [X], trips=3)))
     sample, seen = Sample(graph, [np.int32([0, 1, 2, 3])], expected=[np.int32([3, 4, 5, 6])]), []
     looks, changes = (FromBeforeLoops(seen.append, repeats) for repeats in (False, True))
-    Target("reference:kernels", {"passes": ["fuse", looks], **DRIVEN}).check_sample(sample)
+    Target("reference:kernels", {"passes": ["fuse", looks], "remove": ["sequential"]}).check_sample(
+        sample
+    )
     assert seen[0] > 0
     with pytest.raises(UnsupportedError, match=r"'from-before-loops'.*set handles_control"):
-        Target("reference:kernels", {"passes": ["fuse", changes], **DRIVEN}).check_sample(sample)
+        Target(
+            "reference:kernels", {"passes": ["fuse", changes], "remove": ["sequential"]}
+        ).check_sample(sample)
 
 
 @attrs.frozen

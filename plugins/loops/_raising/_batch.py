@@ -152,7 +152,7 @@ class Batch:
             return extent, 0, extent
         if extent not in self._paddings:
             own, trip = simplified(extent, trips.known + trips.required), Var(2)
-            slope = stride(*moved([own], {trips.counter: trip}), trip)
+            slope = stride(moved([own], {trips.counter: trip})[0], trip)
             if slope == 0:
                 return own, 0, own
             if not isinstance(slope, int) or not self._has_trips:
