@@ -1,6 +1,7 @@
 """Build loops and branches."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from treadle._errors import InputError
 from treadle.ir import (
@@ -36,20 +37,28 @@ _UNEVEN_ROWS = "a loop stacks values whose shapes differ from trip to trip"
 
 
 def cond(
-    condition: Value, then: Callable[[], Sequence[Value]], otherwise: Callable[[], Sequence[Value]]
+    condition: Value,
+    then: Callable[[], Any],
+    otherwise: Callable[[], Any],
+    *,
+    merge: Callable[[Any, Any], Sequence[Sequence[Value]]] | None = None,
 ) -> list[Value]:
     """What `then` builds if a bool is true, and else what `otherwise` builds. Only that one runs.
 
     The two must agree in dtypes and ranks. Where extents differ, the result has a run-time size.
+    If it takes both to know the results, `merge` gets what they return, and gives the two lists.
     """
     flag = _flag(condition)
-    if isinstance(flag.node, Constant):
+    if isinstance(flag.node, Constant) and merge is None:
         return list((then if flag.node.array else otherwise)())
-    scopes, results = [], []
+    scopes, built = [], []
     for build in (then, otherwise):
         with region_scope() as scope:
-            results.append(list(build()))
+            built.append(build() if merge else list(build()))
         scopes.append(scope)
+    results = [list(values) for values in (merge(*built) if merge else built)]
+    if not any(results):
+        return []
     _check_alike(results[0], results[1], "the branches")
     results[1] = [_respelled(b, a.shape) for a, b in zip(*results, strict=True)]
     sizes = tuple(new_size("merged") for _ in differing_extents(*results))
@@ -108,12 +117,13 @@ def loop(
     again, with a run-time size on each such axis.
     """
     initial = [_flag(initial[0]), *initial[1:]] if tested else list(initial)
+    last = None if trips is None else trips - 1  # in a trip, that is not negative
     if trips is not None and not holds(trips):
         trips = maximum(trips, 0)
     changing: set[tuple[int, int]] = set()
     while True:
         with region_scope() as scope:
-            counter = scope.counter = new_size("trip", None if trips is None else trips - 1)
+            counter = scope.counter = new_size("trip", last)
             carried = [_carried(value, k, changing) for k, value in enumerate(initial)]
             results = list(step(counter, *carried))
             following, rows = results[: len(carried)], results[len(carried) :]

@@ -4,9 +4,9 @@ _UNKNOWN = "the contents of an array are not known while tracing, so"
 _STATIC = "If the value is a scalar argument, name it in static=[...] to compile for each value."
 
 BRANCH = (
-    f"{_UNKNOWN} Python cannot branch on them. Use np.where in place of 'if', np.maximum in place"
-    " of max, and & or | in place of 'and' or 'or'. Keep an assert, or a loop that runs until it"
-    f" converges, outside the function. {_STATIC}"
+    f"{_UNKNOWN} Python cannot branch on them here. That compiles only in your own functions, if"
+    " they are no generators and their source is in a file or a notebook. Use np.where in place of"
+    f" 'if', and & or | in place of 'and' or 'or'. {_STATIC}"
 )
 INDEX = (
     f"{_UNKNOWN} they cannot be a size, the end of a slice or an index into a list. Write"
@@ -25,6 +25,7 @@ RUN_TIME_SIZE = (
     "Python needs the value of a loop's counter, or of a length that the data decides, but only the"
     " running program knows it. Index an array with it, and not a list."
 )
+IN_REGION = "which cannot be done in a compiled loop or branch. Move that out of it."
 FLOAT_ARGUMENT = (
     "the value of a float argument is not known while tracing. Use np.where, or name the argument"
     " in static=[...] to compile for each value."

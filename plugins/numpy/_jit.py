@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import logging
@@ -17,6 +18,7 @@ import treadle
 from treadle import InputError, ScheduleError, UnsupportedError
 from treadle.ir import Graph, HostCall, nested_nodes
 from treadle.pipeline import digest, near_match
+from treadle.plugins.numpy import _failures
 from treadle.plugins.numpy._arguments import Argument, Arguments, sort_arguments
 from treadle.plugins.numpy._call import Runnable, run_traced
 from treadle.plugins.numpy._capture._wrapping import History
@@ -152,14 +154,19 @@ class Function(Decorated):
             return run_traced(program.traced, program.runnable, filled, sizes)
         except InputError as error:
             if program.traced.check is None:  # the trace may have had effects
-                raise
+                _failures.becomes_general(error, self._history)
+                raise _failures.as_raised(error, self._history) from None
             return self._call_exactly(args, kwargs, error)
 
     def _call_exactly(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], error: InputError
     ) -> Any:
         """Give Python's answer for a call that failed a run-time check, and so changed nothing."""
+        if _failures.becomes_general(error, self._history):
+            return self(*args, **kwargs)
         may_be_caught = is_late(error) or self._has_handlers
+        if _failures.has_control(self._history):
+            return self._call_in_python(args, kwargs, error, is_needed=may_be_caught)
         if not may_be_caught or (arguments := self._sort(args, kwargs)) is None:
             raise error
         try:
@@ -177,12 +184,34 @@ class Function(Decorated):
             is_only_refused = isinstance(own, UnsupportedError) and not is_late(error)
             raise (error if is_only_refused else own) from own.__cause__
         # After a false alarm of a sparse check, later calls get other checks and are not slow.
-        if not self._has_been_exact and NOT_FINITE not in str(error):
-            self._has_been_exact = True
-            message = "%s is traced again, which is slow, in each call where this happens: %s."
-            _log.warning(message, self._title, cause_of(error))
+        if NOT_FINITE not in str(error):
+            self._warn_once("is traced again", error)
         runnable = self._compile(traced, filled, ())
         return run_traced(traced, runnable, filled, ())
+
+    def _call_in_python(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], error: InputError, is_needed: bool
+    ) -> Any:
+        """An exact trace would unroll the loops, and take far longer than Python itself."""
+        arguments = self._sort(args, kwargs)
+        is_needed = is_needed or _failures.may_hide_a_raise(error, self._history)
+        if not is_needed or arguments is None or arguments.adapted is not None:
+            raise _failures.as_raised(error, self._history) from None
+        with contextlib.suppress(HostCheckError):
+            _, _, arguments = self._program(arguments)  # with the captured arrays
+        call = functools.partial(self._traceable, *args, **kwargs)
+        try:
+            result = _failures.run_in_python(call, arguments.leaves)
+        except Exception as own:
+            raise own from own.__cause__
+        self._warn_once("runs in Python", error)
+        return result
+
+    def _warn_once(self, what: str, error: InputError) -> None:
+        if not self._has_been_exact:
+            self._has_been_exact = True
+            message = "%s %s, which is slow, in each call where this happens: %s."
+            _log.warning(message, self._title, what, cause_of(error))
 
     def _program(self, arguments: Arguments) -> tuple[_Program, tuple[int, ...], Arguments]:
         """The program for a call, its sizes, and the arguments with what the function captures."""

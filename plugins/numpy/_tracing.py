@@ -16,9 +16,12 @@ import numpy as np
 from treadle import TreadleError, UnsupportedError
 from treadle.ir import Array, DType, Graph, Input, Shape, Size, TensorType, Value, located, staged
 from treadle.pipeline import converters
+from treadle.plugins.numpy import _failures
 from treadle.plugins.numpy._arguments import ARRAY, COMPLEX, FLOAT, OPAQUE, Argument, Arguments
 from treadle.plugins.numpy._capture._blame import explaining_errors
 from treadle.plugins.numpy._capture._wrapping import Capture, History
+from treadle.plugins.numpy._control._results import as_outputs
+from treadle.plugins.numpy._control._statements import tracing
 from treadle.plugins.numpy._dispatch._float_errors import NOT_FINITE
 from treadle.plugins.numpy._dispatch._numpy_errors import add_checks
 from treadle.plugins.numpy._dispatch._numpy_trace import NumPyTrace
@@ -138,20 +141,37 @@ def trace_function(
     `exact_because` asks for an exact trace, and names the run-time check that has failed.
     """
     package = (getattr(function, "__module__", None) or "").partition(".")[0]
-    guard = Guard()
+    guard, traces = Guard(), list[Trace]()
 
     def attempt(shapes: tuple[Shape, ...], sizes: tuple[Size, ...]) -> Traced:
         try:
-            return run(shapes, sizes, exact_because)
+            return run_or_unroll(shapes, sizes)
         except Restart as restart:
             cause = str(restart)
         return run(shapes, sizes, cause)
 
+    def run_or_unroll(shapes: tuple[Shape, ...], sizes: tuple[Size, ...]) -> Traced:
+        """What is done with the results of a loop may need them to be known."""
+        try:
+            return run(shapes, sizes, exact_because)
+        except UnsupportedError as refusal:
+            if not traces[-1]._has_static_region or guard.retrace_reason:
+                raise
+            with contextlib.suppress(UnsupportedError):
+                return run(shapes, sizes, exact_because, unrolls=True)
+            raise refusal
+
     def run(
-        shapes: tuple[Shape, ...], sizes: tuple[Size, ...], exact_because: str | None
+        shapes: tuple[Shape, ...],
+        sizes: tuple[Size, ...],
+        exact_because: str | None,
+        *,
+        unrolls: bool = False,
     ) -> Traced:
         nonlocal guard
-        trace = NumPyTrace(converters("numpy"), arguments=arguments.leaves)
+        trace = NumPyTrace(converters("numpy"), arguments=arguments.leaves, unrolls=unrolls)
+        traces[:] = [trace]
+        _failures.start_trace(trace, history)
         capture = Capture(trace, history, package, getattr(function, "__code__", None))
         guard, trace._varies = trace._guard, capture.varies
         trace._is_scheduled = steps is not None
@@ -164,10 +184,10 @@ def trace_function(
             for array, shape, owner in zip(arguments.arrays, shapes, arguments.owners, strict=True)
         ]
         try:
-            with explaining_errors(package), located(current_place):
+            with explaining_errors(package), located(current_place), tracing(capture):
                 returned: list[Any] = []
                 try:
-                    result = _run(function, signature, arguments, inputs, capture)
+                    result = as_outputs(_run(function, signature, arguments, inputs, capture))
                 except Exception as error:
                     is_last_try = guard.retrace_reason or not (may_specialise and sizes)
                     if is_last_try and not isinstance(error, TreadleError):
@@ -182,6 +202,8 @@ def trace_function(
                 trace._aliases.finish()
                 capture.finish()
                 _finish_checks(trace, history, exact_because)
+                trace._written()  # this refuses an argument whose contents are not known
+                _failures.finish_trace(trace, history)
         finally:
             trace._is_open = False
             trace._aliases.close()

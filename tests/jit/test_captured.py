@@ -342,15 +342,11 @@ def test_a_change_to_a_list_or_dict_argument_is_not_lost_silently():
 @pytest.mark.parametrize(
     ("line", "advice"),
     [
-        ("return x if x.sum() > 0 else -x", "np.where"),
-        ("return x[x > 0]", "np.where"),
-        ("return x[x > 0].max()", "np.where"),
         ("return x + np.ma.masked_less([1.0, 2, 3, 4], 2)", "use a plain array"),
-        ("return x[x.argmax() :]", "np.arange"),
         ("np.random.default_rng(0).shuffle(x)", "rng.permutation"),
         ("return np.i0(x)", "outside the function"),
         ("return np.add(x, x, signature='dd->d')", "signature"),
-        ("import math; return math.exp(x[0, 0])", "in place of those in math"),
+        ("import math; return math.lgamma(x[0, 0])", "in place of those in math"),
     ],
 )
 def test_an_error_points_at_the_users_line(tmp_path, line, advice):
@@ -454,11 +450,11 @@ def test_a_write_to_an_array_that_a_library_keeps_is_refused():
 def test_a_refusal_cannot_be_caught_inside_the_function():
     def function(x):
         try:
-            return x if x.sum() > 0 else -x
+            return np.i0(x) if x.sum() > 0 else -x
         except Exception:
             return x * 0
 
-    with pytest.raises(UnsupportedError, match="cannot branch"):
+    with pytest.raises(UnsupportedError, match="'i0' cannot be compiled"):
         treadle.jit(function)(X)
 
 

@@ -122,11 +122,11 @@ def test_floats_are_run_time_values_unless_static(caplog):
     np.testing.assert_allclose(scaled(X, 2.0, 3), (X / 2) ** 3, rtol=1e-6)
 
     def branching(x, k):
-        return x if k > 0 else -x
+        return x.sum(0 if k > 0 else 1)
 
-    with pytest.raises(UnsupportedError, match="static="):
+    with pytest.raises(UnsupportedError, match="must be known while tracing"):
         REFERENCE.jit(branching)(X, 1.0)
-    np.testing.assert_array_equal(REFERENCE.jit(branching, static=["k"])(X, -1.0), -X)
+    np.testing.assert_array_equal(REFERENCE.jit(branching, static=["k"])(X, -1.0), X.sum(1))
 
 
 @pytest.mark.parametrize(("dynamic", "expected"), [(False, 4), (True, 1), (None, 2)])
@@ -204,7 +204,7 @@ def test_in_place_operators_work_on_locals():
 @pytest.mark.parametrize(
     ("function", "error", "message"),
     [
-        (lambda x: x if x.sum() > 0 else -x, UnsupportedError, "np.where"),
+        (eval("lambda x: x if x.sum() > 0 else -x"), UnsupportedError, "source is in a file"),
         (lambda x: np.i0(x), UnsupportedError, "'i0' cannot be compiled"),
         (lambda x: np.exp(x, subok=False), UnsupportedError, "'subok'"),
         (lambda x: x.astype("m8[s]"), UnsupportedError, "timedelta64"),

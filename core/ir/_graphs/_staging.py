@@ -25,16 +25,20 @@ from treadle.ir._types import Array
 _COPIED = View | Iota | Constant
 
 
-def staged(graph: Graph) -> Graph:
+def staged(graph: Graph, *, is_finished: bool = True) -> Graph:
     """The graph with each use of a run-time size inside a `Stage`, as passes and hashes need it.
 
-    `treadle.compile` does this itself. The sizes can be given no further requirement afterwards.
+    `treadle.compile` does this itself. The sizes can be given no further requirement afterwards,
+    unless this is only a part of a graph that is still being built.
     """
     cut = set(graph.inputs)
     is_needed = any(size._origin for node in graph.nodes for size in _needs(node))
     if is_needed or _untested(graph.outputs):
         stages = _Stages(graph.outputs, cut.__contains__, lambda size: size not in graph.sizes)
         graph = attrs.evolve(graph, outputs=stages.outputs())
+        for origin in (size._origin for size in stages._sizes if not is_finished):
+            assert origin
+            origin.closed = False
     return _with_fixed_inputs(graph)
 
 

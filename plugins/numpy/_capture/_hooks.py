@@ -8,6 +8,7 @@ from typing import Any
 from treadle import UnsupportedError
 from treadle.plugins.numpy._capture._blame import note_handled
 from treadle.plugins.numpy._capture._identity import class_to_match
+from treadle.plugins.numpy._control._rewriting._source import rewritten
 from treadle.plugins.numpy._introspection._frames import is_traced_frame
 from treadle.plugins.numpy._introspection._rewriting import Hook, Hooks, with_hooks
 
@@ -50,10 +51,10 @@ _HOOKS = Hooks(
 
 
 @functools.lru_cache(maxsize=1024)
-def _hooked(code: types.CodeType, *ignored_by_equality: object) -> types.CodeType:
-    return with_hooks(code, _HOOKS)
+def _hooked(code: types.CodeType, runtime: object, *ignored_by_equality: object) -> types.CodeType:
+    return with_hooks(rewritten(code, runtime) if runtime else code, _HOOKS)
 
 
-def hooked(code: types.CodeType) -> types.CodeType:
-    """The code for a trace's copy of a function."""
-    return _hooked(code, code.co_filename, code.co_qualname, code.co_linetable)
+def hooked(code: types.CodeType, runtime: object = None) -> types.CodeType:
+    """The code for a trace's copy of a function. With a runtime, its control flow calls that."""
+    return _hooked(code, runtime, code.co_filename, code.co_qualname, code.co_linetable)

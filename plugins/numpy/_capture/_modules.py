@@ -17,6 +17,7 @@ from treadle.plugins.numpy._capture._proxies import CapturedProxy, state_of
 from treadle.plugins.numpy._introspection._bytecode import nested_code
 from treadle.plugins.numpy._introspection._frames import is_callee
 from treadle.plugins.numpy._tracer._guard import MISSING, Guard, Source
+from treadle.plugins.numpy._tracer._journal import noticed
 
 if TYPE_CHECKING:
     from treadle.plugins.numpy._capture._wrapping import Capture
@@ -39,7 +40,7 @@ class Globals(dict[str, Any]):
             if name not in self.read:
                 self._originals[name] = self.real.get(name, MISSING)
                 self.read[name] = capture.wrap(value, self._source(capture.guard, name))
-            value = self.read[name]
+            value = noticed(self.read[name])
             if issubclass(type(value), type | np.ufunc) and is_callee(sys._getframe(1)):
                 return _substitutes.for_call(capture, value)
         if value is MISSING:

@@ -22,6 +22,7 @@ from treadle.plugins.numpy._introspection._frames import is_reading_attribute
 from treadle.plugins.numpy._introspection._origins import Origin, has_fixed_defaults, is_record
 from treadle.plugins.numpy._tracer._foreign import Proxy
 from treadle.plugins.numpy._tracer._guard import MISSING, Source
+from treadle.plugins.numpy._tracer._journal import noticed
 
 if TYPE_CHECKING:
     from treadle.plugins.numpy._capture._wrapping import Capture
@@ -74,7 +75,7 @@ class ProxyState:
         if self.source is None:
             return getattr(self.real, name)
         if name in (working := self._working_copy()):
-            return working[name]
+            return noticed(working[name])
         if (value := getattr(self.real, name, MISSING)) is MISSING:
             self.capture.guard.require(f"not hasattr({self.source}, {name!r})")
             return getattr(self.real, name)
@@ -82,7 +83,7 @@ class ProxyState:
             self.read[name][0] is value or isinstance(value, types.MethodType)
         ):
             self.read[name] = value, self.capture.attribute(self.real, self.source, name)
-        return self.read[name][1]
+        return noticed(self.read[name][1])
 
     def set(self, name: str, value: Any) -> None:
         if self.source is None:

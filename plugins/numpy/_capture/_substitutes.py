@@ -28,6 +28,16 @@ from treadle.plugins.numpy._capture._identity import (
     is_instance,
 )
 from treadle.plugins.numpy._capture._proxies import call_super
+from treadle.plugins.numpy._control._branches import truth
+from treadle.plugins.numpy._control._builtins import (
+    FOLDS,
+    ON_NUMBERS,
+    call_fold,
+    call_math,
+    call_on_list,
+    is_data,
+)
+from treadle.plugins.numpy._control._lists import GrownList
 from treadle.plugins.numpy._dispatch._calls import call_function, has_converter
 from treadle.plugins.numpy._functions._creation import CREATORS, convert_scalar
 from treadle.plugins.numpy._functions._scipy import formula_for, numpy_transform_for, without_hints
@@ -57,7 +67,7 @@ if TYPE_CHECKING:
 _ASK_FOR_DTYPES = (np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj, np.common_type)
 _NOT_FLOAT = frozenset(
     "ceil comb factorial floor frexp gcd isclose isfinite isinf isnan isqrt lcm modf perm prod"
-    " sumprod trunc".split()
+    " round sumprod trunc".split()
 )
 
 
@@ -87,7 +97,10 @@ def for_value(capture: Capture, value: Any, origin: Origin) -> Any:
             return _Substitute(value, capture.identities.same)
         if value is operator.is_not:
             return _Substitute(value, lambda a, b: not capture.identities.same(a, b))
-        if value in (min, max) or (vars(math).get(name) is value and name not in _NOT_FLOAT):
+        if any(value is fold for fold in FOLDS):
+            on_numbers = functools.partial(_on_numbers, trace, value)
+            return _while_tracing(capture, value, functools.partial(_fold, value, on_numbers))
+        if value is round or (callable(value) and vars(math).get(name) is value):
             return _while_tracing(capture, value, functools.partial(_on_numbers, trace, value))
     if any(value is builder for builder in BUILDERS):
         return Builder(trace, value)
@@ -138,6 +151,8 @@ class _Substitute:
 
 
 def _length(sized: Any, /) -> Any:
+    if type(sized) is GrownList:
+        return sized._length()
     return sized.shape[0] if type(sized) is TracedArray and sized.ndim else len(sized)
 
 
@@ -197,6 +212,8 @@ def _while_tracing(capture: Capture, real: Any, substitute: Callable[..., Any]) 
 
 def _call_numpy(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = map_leaves(unwrapped, (args, kwargs))
+    if args and type(args[0]) is GrownList:
+        return call_on_list(function, functools.partial(_call_numpy, trace), *args, **kwargs)
     if function in CREATORS and function is not np.full:
         args = map_leaves(values_of, args)
         if type(kwargs.get("copy")).__name__ == "_CopyMode":  # older spellings, as SciPy passes
@@ -308,12 +325,20 @@ class _Generator:
         return for_library(self._capture, found, _no_draw) if callable(found) else found
 
 
+def _fold(function: Any, on_numbers: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if function in (min, max) and len(args) > 1 and {*map(type, args)} <= {float, RuntimeFloat}:
+        return on_numbers(*args, **kwargs)
+    return call_fold(function, *args, **kwargs)
+
+
 def _on_numbers(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`math.sqrt(k)` or `max(k, 0.0)`, put off until a call gives `k`."""
     parts, kinds = [on_host(arg) for arg in args], set(map(type, args))
-    # The greater of an int and a float may be either.
-    is_float = kinds <= {float, RuntimeFloat} or function not in (min, max)
+    is_float = function.__name__ not in _NOT_FLOAT
     if kwargs or None in parts or not is_float or not kinds & {RuntimeFloat, SymbolicInt}:
+        is_plain_call = not kwargs and (function is not round or len(args) == 1)
+        if is_plain_call and function in ON_NUMBERS and any(map(is_data, args)):
+            return call_math(trace, function, *args)
         return function(*args, **kwargs)
     result = RuntimeFloat(trace, Deferred(function, [part for part in parts if part]))
     return result if function in (min, max, float) else fallible(result)
@@ -327,6 +352,8 @@ def for_call(capture: Capture, kind: Any) -> Any:
         return functools.partial(convert_scalar, capture.trace, kind)
     if kind is complex:
         return functools.partial(make_complex, capture.trace)
+    if kind is bool:
+        return lambda *args: truth(*args) if len(args) == 1 else bool(*args)
     if kind in (int, float):
         return functools.partial(_convert, capture.trace, kind)
     return functools.partial(call_super, capture) if kind is builtins.super else kind
@@ -344,6 +371,8 @@ def _convert(trace: Trace, kind: type[int | float], /, *args: Any, **kwargs: Any
         return to_python(number, kind)
     if kind is float and type(number) is RuntimeFloat:
         return number
+    if is_data(number) and isinstance(number, int | float):
+        return to_python(trace._to_data(number), kind) if number.__class__ is not kind else number
     if kind is float:
         return _on_numbers(trace, float, *args, **kwargs)
     return number if type(number) is SymbolicInt else int(*args, **kwargs)

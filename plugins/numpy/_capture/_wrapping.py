@@ -26,6 +26,7 @@ from treadle.plugins.numpy._capture._modules import Globals, ModuleProxy, class_
 from treadle.plugins.numpy._capture._proxies import ClassProxy, can_proxy, proxy_for
 from treadle.plugins.numpy._capture._static_reads import StaticReads, cell_contents
 from treadle.plugins.numpy._capture._unfollowed import Unfollowed
+from treadle.plugins.numpy._control import _statements
 from treadle.plugins.numpy._introspection._bytecode import cells_of
 from treadle.plugins.numpy._introspection._immutable import is_plain, key_spellings
 from treadle.plugins.numpy._introspection._origins import (
@@ -39,6 +40,7 @@ from treadle.plugins.numpy._nesting import MAPPINGS
 from treadle.plugins.numpy._tracer._array import TracedArray, is_supported
 from treadle.plugins.numpy._tracer._base import Trace
 from treadle.plugins.numpy._tracer._guard import MISSING, Guard, Source
+from treadle.plugins.numpy._tracer._journal import noticed
 from treadle.plugins.numpy._tracer._memory import Memory
 from treadle.plugins.numpy._tracer._numbers import RuntimeComplex, RuntimeFloat
 
@@ -100,8 +102,8 @@ class Capture:
     def fixed(self, value: Any) -> Any:
         """The wrapper of something that the guard need not look up."""
         if id(value) in self._wrappers:
-            return self._wrappers[id(value)][1]
-        return self.wrap(value, Source(self.guard.constant(value), (id(value),)))
+            return noticed(self._wrappers[id(value)][1])
+        return noticed(self.wrap(value, Source(self.guard.constant(value), (id(value),))))
 
     def pair(self, original: Any, wrapper: Any, source: Source | None = None) -> Any:
         self._wrappers[id(original)] = original, wrapper, source
@@ -319,6 +321,7 @@ class Capture:
         real = real.real if isinstance(real, Globals) else real
         if id(real) not in self.scopes:
             self.scopes[id(real)] = Globals(self, real)
+            noticed(self.scopes[id(real)])
         scope, cells, fresh = self.scopes[id(real)], [], []
         for k, (name, cell) in enumerate(cells_of(function).items()):
             read = guard.read(f"{source}.__closure__[{k}]", source.path, k)
@@ -329,7 +332,10 @@ class Capture:
             else:
                 cells.append(self.pair(cell, types.CellType(), read))
                 fresh.append((cell, cells[-1], read))
-        copy = types.FunctionType(hooked(code), scope, function.__name__, None, tuple(cells))
+        runtime = _statements if self.origin(function) is Origin.USER else None
+        copy = types.FunctionType(
+            hooked(code, runtime), scope, function.__name__, None, tuple(cells)
+        )
         for name in functools.WRAPPER_ASSIGNMENTS:
             setattr(copy, name, getattr(function, name))
         self.pair(function, copy, source)  # it may call itself

@@ -5,8 +5,22 @@ from typing import Any
 
 import numpy as np
 
+import treadle
 from treadle import DeviceArray, InputError, UnsupportedError, ops, to_numpy
-from treadle.ir import Array, DType, Graph, Input, TensorType, Value, bind_sizes
+from treadle.ir import (
+    Array,
+    DType,
+    Graph,
+    Input,
+    Loop,
+    TensorType,
+    Value,
+    bind_sizes,
+    is_run_time,
+    nested_nodes,
+    sizes_of,
+    staged,
+)
 from treadle.plugins.numpy import _advice
 from treadle.plugins.numpy._dispatch._calls import call_function, call_operator, call_ufunc
 from treadle.plugins.numpy._dispatch._indexing import get_item, set_item
@@ -34,6 +48,7 @@ from treadle.plugins.numpy._tracer._foreign import (
     is_subclass_array,
     unwrapped,
 )
+from treadle.plugins.numpy._tracer._journal import is_in_region, open_journals
 from treadle.runtime import AdaptedArrays
 
 _DLPACK_HOST = (1, 3)  # the device types of ordinary and of pinned host memory
@@ -62,6 +77,7 @@ class NumPyTrace(Trace):
     def _set_item(self, array: TracedArray, key: Any, update: Any) -> None:
         with failing_as_numpy(operator.setitem, (array, key, update), {}):
             set_item(array, key, update)
+        self._add_cost(array._memory.root._value)
         keep_checks(self, array)
 
     def _to_python(self, array: TracedArray, kind: type) -> Any:
@@ -127,6 +143,8 @@ class NumPyTrace(Trace):
         return converted._value
 
     def _forbid_reuse(self, why: str) -> None:
+        if open_journals():  # the effect would happen once, and could not be undone
+            raise UnsupportedError(why if not is_in_region() else f"{why}, {_advice.IN_REGION}")
         if self._guard.retrace_reason is None:
             self._guard.retrace_reason = current_place() + why
             for key, leaf in enumerate(self._arguments):  # it may as well know the floats now
@@ -143,18 +161,31 @@ class NumPyTrace(Trace):
         except InputError as error:  # it belongs to an earlier line, so no handler here may take it
             raise located_refusal(str(error)) from None
 
+    def _contents_of_inputs(self, graph: Graph) -> dict[Value, Array]:
+        known, arrays = ConcreteValues(self, guarded=False), {}
+        for leaf in (node.output() for node in graph.nodes if isinstance(node, Input)):
+            given = self._inputs[leaf][1] if leaf in self._inputs else self._hidden[leaf](known)
+            arrays[leaf] = np.asarray(to_numpy(given), leaf.dtype.numpy)
+        return arrays
+
+    def _run_compiled(self, value: Value) -> Array:
+        whole = staged(Graph((), (value,)), is_finished=False)
+        arrays = self._contents_of_inputs(whole)
+        run = treadle.compile(Graph(tuple(arrays), whole.outputs))
+        return np.asarray(run(*arrays.values())[0])
+
     def _interpret(self, value: Value) -> Array:
         known, remembered = ConcreteValues(self, guarded=False), self._peeked
-        arrays = dict(remembered)
-        for node in Graph(tuple(remembered), (value,)).nodes:
-            if isinstance(node, Input):
-                leaf = node.output()
-                given = self._inputs[leaf][1] if leaf in self._inputs else self._hidden[leaf](known)
-                arrays[leaf] = np.asarray(to_numpy(given), leaf.dtype.numpy)
+        arrays = remembered | self._contents_of_inputs(Graph(tuple(remembered), (value,)))
         graph = Graph(tuple(arrays), (value,))
-        bind_sizes(graph, known, self._interpret)
-        with np.errstate(all="ignore"):
-            (result,) = graph.evaluate(list(arrays.values()), known)
+        nodes = list(nested_nodes(graph))
+        is_static = all(is_run_time(size) for node in nodes for size in sizes_of(node))
+        if is_static and any(isinstance(node, Loop) for node in nodes):  # too slow to interpret
+            result = self._run_compiled(value)
+        else:
+            bind_sizes(graph, known, self._interpret)
+            with np.errstate(all="ignore"):
+                (result,) = graph.evaluate(list(arrays.values()), known)
         remembered[value] = result
         if len(remembered) > _REMEMBERED:
             del remembered[next(iter(remembered))]

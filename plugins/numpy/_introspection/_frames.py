@@ -71,6 +71,13 @@ def current_place() -> str:
     return f"{place[0]}:{place[1]}: " if place else ""
 
 
+def place_of(error: BaseException) -> str:
+    """The start of a message about the innermost traced line that an error came through."""
+    frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+    place = _first_place(pair for pair in frames if is_traced_frame(pair[0]))
+    return f"{place[0]}:{place[1]}: " if place else ""
+
+
 def located_refusal(message: str) -> UnsupportedError:
     """An error whose message starts with its own place, so that `point_at_user` adds none."""
     error = UnsupportedError(message)

@@ -49,6 +49,7 @@ class TracedArray(_Operators):
     def __init__(self, trace: Trace, contents: Value | Memory, scalar: bool = False) -> None:
         memory = contents if isinstance(contents, Memory) else Memory(contents, None)
         trace._count_array()
+        trace._add_cost(memory._value)
         vars(self).update(_trace=trace, _scalar=scalar and not memory.shape)
         self._move_to(memory)
 
@@ -88,7 +89,8 @@ class TracedArray(_Operators):
         if self.ndim or self.dtype.kind not in "iu" or self._is_known():
             return super()._as_index()
         count = self._as_value(DType.INT64)
-        if not self._trace._has_signed_sizes:  # a call that proves this wrong is traced again
+        if not (self._trace._is_general or self._trace._guard.retrace_reason):
+            self._trace._has_assumed = True  # a call that proves it negative is traced again
             return ops.run_time_size(count)
         parts = (ops.elementwise(Op.MAX, part, 0) for part in (count, ops.subtract(0, count)))
         return operator.sub(*map(ops.run_time_size, parts))  # type: ignore[no-any-return]

@@ -223,7 +223,7 @@ def _apply(trace: Trace, function: Callable[..., Any], given: tuple[Any, ...]) -
     if any(number.__class__ is complex for number in given):
         function(*(number.__class__(1) for number in given))  # Python's own error for `<` or `%`
     is_huge = any(type(number) is int and not -(2**63) <= number <= 2**64 for number in given)
-    if trace._is_exact or is_huge or len(given) > 2:
+    if trace._is_exact or (is_huge and not _gives_int(function, given)) or len(given) > 2:
         return in_python()
     if _gives_int(function, given):
         if _must_fail_now(trace):

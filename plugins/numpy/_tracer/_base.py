@@ -7,6 +7,7 @@ any other tracer can only be *peeked* at, as for `print(x)`, and then the trace 
 
 import abc
 import contextlib
+import math
 import operator
 import sys
 import weakref
@@ -19,17 +20,24 @@ import numpy as np
 from treadle import UnsupportedError
 from treadle.ir import (
     Array,
+    Check,
+    Constant,
     Control,
     DType,
+    Gather,
     Graph,
     Index,
     Input,
+    Iota,
+    Map,
     Size,
     TensorType,
     Value,
+    View,
     example_shape,
     fixed_values,
     is_run_time,
+    sizes_in,
     sizes_of,
     specialise,
 )
@@ -39,11 +47,14 @@ from treadle.plugins.numpy._nesting import leaves_of
 from treadle.plugins.numpy._tracer._aliases import Aliases
 from treadle.plugins.numpy._tracer._foreign import Proxy, is_proxy
 from treadle.plugins.numpy._tracer._guard import Guard, Source
+from treadle.plugins.numpy._tracer._journal import is_in_region, open_journals
 from treadle.plugins.numpy._tracer._memory import Memory
 from treadle.plugins.numpy._tracer._runtime_checks import Operation, RunTimeChecks
 
 Known: TypeAlias = Mapping[Any, Any]  # the leaves and captured values by position, and the sizes
 Owner: TypeAlias = Callable[[], Array | None]
+_FUSES = Check | Constant | Gather | Input | Iota | Map | View
+_KERNEL_COST = 25
 _MOST_ARRAYS = 1_000_000  # as many as a graph may have nodes
 
 
@@ -79,8 +90,21 @@ class Trace(abc.ABC):
     _unchecked: list[Operation] = attrs.Factory(list)  # those that may meet a floating-point error
     _has_met_float_error: bool = False
     _is_in_operation: bool = False
-    _has_signed_sizes: bool = False
-    """Whether an integer from the data may be negative where it is a bound of a slice or range."""
+    _is_general: bool = False
+    """Whether it assumes neither that a size from the data is not negative, nor that Python's
+    arithmetic on float arguments succeeds in a region that may not run. Both are likely."""
+    _has_assumed: bool = False
+    _has_control: bool = False
+    """Whether it has a region, or a check for a `raise`."""
+    _has_static_region: bool = False
+    """Whether a loop has become a region that could have been unrolled."""
+    _unrolls: bool = False
+    _counters: list[Size] = attrs.Factory(list)  # of the loops that are open
+    _cost: int = 0
+    """A measure of the time that compiling will take."""
+    _largest: float = 0  # the most elements in an array, as far as a loop has asked
+    _long: set[object] = attrs.Factory(set)  # the loops that have proved too long to unroll
+    _written_by: dict[object, list[Memory]] = attrs.Factory(dict)  # each loop, when it last ran
 
     # The abstract methods are built on top of the tracers, in `_dispatch/_numpy_trace.py`.
 
@@ -126,13 +150,26 @@ class Trace(abc.ABC):
         finally:
             self._is_in_operation = before
 
+    def _add_cost(self, value: Value | None) -> None:
+        """That of computing a value. None stands for Python's arithmetic on float arguments."""
+        self._cost += 1 if value is None or isinstance(value.node, _FUSES) else _KERNEL_COST
+        if journals := open_journals():
+            size = value.type.size if value else 1
+            self._largest = max(self._largest, size if isinstance(size, int) else math.inf)
+            for journal in journals:
+                journal.check_cost()
+
+    def _can_use(self, index: Index) -> bool:
+        """Whether its only run-time sizes are the counters of the loops that are open."""
+        return all(size in self._counters for size in sizes_in(index) if is_run_time(size))
+
     def _count_array(self) -> None:
         """Stop a very long loop here, since a graph checks its size only when it is complete."""
         self._arrays += 1
         if self._arrays > _MOST_ARRAYS:
             raise UnsupportedError(
-                f"the function makes more arrays than the limit of {_MOST_ARRAYS}, since its loops"
-                " are unrolled. Compile the body of a loop, and call it several times."
+                f"the function makes more arrays than the limit of {_MOST_ARRAYS}, since a loop is"
+                " unrolled. Loop over a range or an array, in a function that has a source file."
             )
 
     def _add_hidden_input(self, type_: TensorType, fetch: Callable[[Known], Array]) -> Value:
@@ -301,6 +338,8 @@ class Tracer:
     def _text(self, convert: Callable[[Any], str]) -> str:
         """Treadle's own messages only describe a tracer, so they need no contents."""
         if self._trace._is_open and not is_ours(sys._getframe(2)):
+            if is_in_region() and not self._is_known():
+                raise UnsupportedError("it makes text of a number that only the program knows")
             return convert(self._for_text())
         return self._describe()
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
 
@@ -29,12 +29,34 @@ from treadle.ir import (
     stride,
 )
 from treadle.plugins.numpy._tracer import _writes
+from treadle.plugins.numpy._tracer._journal import Journal, is_in_region, next_serial, open_journals
 from treadle.plugins.numpy._tracer._writes import READ_ONLY, Step
 
 Order: TypeAlias = "frozenset[Memory] | None"
 MayCopy: TypeAlias = Literal["reshape", "ravel"] | None
 ROW_MAJOR: Order = frozenset()
 _MOST_SELECTS = 4  # in a row, on an array that is not in memory: enough for the edges of a grid
+Behind: TypeAlias = "tuple[tuple[Memory | None, Value | None], ...]"
+"""The aliases of a root that have been written since it was, each with whether it is that root."""
+_LOST: Behind = ((None, None),)
+_MAY_BE_SHARED = (
+    "a loop or a branch may have left two names for the same memory, and one is read after a write"
+    " to the other. Assign a copy, as in 'a = b.copy()', or write in place, as in 'a[...] = b'."
+)
+
+
+class Contents(NamedTuple):
+    """All of a root that a loop or a branch can change."""
+
+    value: Value
+    constant: Array | None
+    selects: int
+    aliases: dict[Memory, Value | None]
+    behind: Behind
+
+    @property
+    def is_lost(self) -> bool:
+        return self.behind is _LOST
 
 
 @attrs.define(eq=False, repr=False)
@@ -61,10 +83,14 @@ class Memory:
     _splits: int = 0  # on a root: how many of its views have become copies
     _selects: int = 0  # on a root: how many small writes in a row have become selects
     _replayed: tuple[Memory, Value, int] | None = None  # the root as it was when last read through
+    serial: int = attrs.Factory(next_serial)
+    aliases: dict[Memory, Value | None] = attrs.Factory(dict)
+    """On a root, the others that it may overlap. With each is whether it is that one, if known."""
+    behind: Behind = ()
 
     @classmethod
     def of_input(cls, value: Value) -> Memory:
-        memory = cls(value, is_input=True)
+        memory = cls(value, is_input=True, serial=-1)  # it is older than any body that meets it
         memory.order = frozenset([memory])
         return memory
 
@@ -89,6 +115,8 @@ class Memory:
 
     @property
     def value(self) -> Value:
+        if (root := self.root).behind:
+            root._catch_up()
         if self._unchanged_root():
             return self._value
         root, *views = reversed(list(self.lineage()))
@@ -103,6 +131,60 @@ class Memory:
     @property
     def shape(self) -> Shape:
         return self._value.shape
+
+    @property
+    def contents(self) -> Contents:
+        return Contents(self._value, self.constant, self._selects, self.aliases, self.behind)
+
+    def restore(self, contents: Contents) -> None:
+        self._value, self.constant, self._selects, self.aliases, self.behind = contents
+
+    def change(self, contents: Contents) -> None:
+        for journal in open_journals():
+            if self.serial < journal.start:
+                journal.before.setdefault(self, self.contents)
+        self.restore(contents)
+
+    def replace(self, value: Value) -> None:
+        """Give a root the contents that a region has left in it. Its aliases are seen to apart."""
+        self.change(Contents(value, None, 0, self.aliases, ()))
+
+    def link(self, other: Memory, is_same: Value | None) -> None:
+        if other is not self:
+            flag = is_same if self.shape == other.shape and other not in self.aliases else None
+            for one, alias in ((self, other), (other, self)):
+                one.change(one.contents._replace(aliases={**one.aliases, alias: flag}))
+
+    def fall_behind(self, news: Behind) -> None:
+        entries = (*(old for old in self.behind if old not in news), *news)
+        behind = _LOST if any(flag is None for _, flag in entries) else entries
+        if behind != self.behind:
+            self.change(self.contents._replace(behind=behind, constant=None))
+
+    def _catch_up(self) -> None:
+        value = self._value
+        for alias, is_same in self.behind:
+            if alias is None or is_same is None:
+                raise UnsupportedError(_MAY_BE_SHARED)
+            value = ops.where(is_same, alias.value, value)
+        self.replace(value)
+
+    def settle(self, journal: Journal) -> None:
+        """At the end of a body, catch up unless the aliases outlast it and this is as it was."""
+        outlast = all(alias and alias.serial < journal.start for alias, _ in self.behind)
+        if self.behind and not (outlast and self._value is journal.before[self].value):
+            try:
+                self._catch_up()
+            except UnsupportedError:
+                self.fall_behind(_LOST)
+
+    def _store(self, value: Value) -> None:
+        """Give a root its contents after a write."""
+        for journal in open_journals():
+            journal.written.add(self)
+        self.change(self.contents._replace(value=value, constant=None))
+        for alias, is_same in self.aliases.items():
+            alias.fall_behind(((self, is_same),))
 
     def add_user(self, user: object) -> None:
         """Note an object whose `_memory` this is, for as long as it lives."""
@@ -170,12 +252,11 @@ class Memory:
             old = _writes.replay(steps, root._value)
             stored = ops.complex(*(new if p is part else p(old) for p in (ops.real, ops.imag)))
         is_small = not must_fuse and _writes.is_small_part(self.shape, root.shape)
-        if is_small and root._prefers_updates():
-            root._value = _writes.by_update(root._value, steps, stored)
+        if (is_small and root._prefers_updates()) or (steps and is_in_region()):
+            root._store(_writes.by_update(root._value, steps, stored))
         else:
-            root._value = _writes.by_select(root._value, steps, stored)
+            root._store(_writes.by_select(root._value, steps, stored))
             root._selects = root._selects + 1 if is_small else 0
-        root.constant = None
         if self.parent:
             self._value, self._basis, self._replayed = new, self.parent.value, None
 
@@ -194,12 +275,14 @@ class Memory:
             self.write(ops.put_points(self.value, indices, new, op), must_fuse=must_fuse)
             return
         places = ops.take_points(self.offsets(), indices)
-        root._value, root.constant = _writes.at_offsets(root._value, steps, places, new, op), None
+        root._store(_writes.at_offsets(root._value, steps, places, new, op))
 
     def _root_to_write(self) -> Memory:
         self._decide_copies()
-        if refusal := self._inherited_refusal():
+        if refusal := self.write_refusal():
             raise (InputError if refusal is READ_ONLY else UnsupportedError)(refusal)
+        if self.root.behind:
+            self.root._catch_up()
         return self.root
 
     def _prefers_updates(self) -> bool:
@@ -207,7 +290,7 @@ class Memory:
         is_untouched = self.is_input and isinstance(self._value.node, Input)
         return is_untouched or _writes.is_updated(self._value) or self._selects >= _MOST_SELECTS
 
-    def _inherited_refusal(self) -> str | None:
+    def write_refusal(self) -> str | None:
         return next((memory.refusal for memory in self.lineage() if memory.refusal), None)
 
     def _decide_copies(self) -> None:
@@ -216,7 +299,7 @@ class Memory:
         users = list(root._users.values()) if root._users else []
         lineages = [list(user._memory.lineage()) for user in users]
         own = list(self.lineage())
-        if self._inherited_refusal() and any(memory.may_copy for memory in own):
+        if self.write_refusal() and any(memory.may_copy for memory in own):
             self._decide_read_only(own)
         for lineage in [[root], *lineages] if root.is_input else lineages:
             between = [m for m in own if m not in lineage] + [m for m in lineage if m not in own]

@@ -39,6 +39,7 @@ from treadle.plugins.numpy._tracer._base import (
     can_compute,
 )
 from treadle.plugins.numpy._tracer._deferred import Deferred
+from treadle.plugins.numpy._tracer._journal import is_in_region
 
 _SAFE_SCALE = 1 << 20  # times any extent that fits in memory, this is far from overflow
 SIZE_COMPARISONS: dict[str, Callable[[Index, Index], bool]] = {
@@ -66,6 +67,8 @@ def on_host(number: Any) -> Callable[[Known], Any] | None:
 
 def fallible(result: RuntimeFloat) -> Any:
     """The result of arithmetic that may raise an error. A waiting handler must still get that."""
+    if is_in_region():
+        return _fallible_in_region(result)
     if not is_handled():
         return result
     if result._trace._guard.retrace_reason:  # a trace that may have had effects cannot run again
@@ -75,6 +78,28 @@ def fallible(result: RuntimeFloat) -> Any:
     except (ArithmeticError, ValueError):
         return result._concrete()  # this raises it again, under a guard on the operands
     result._trace._checks.require_on_host(result._compute)
+    return result
+
+
+def _fallible_in_region(result: RuntimeFloat) -> Any:
+    """Each call does the arithmetic before it knows whether the region runs."""
+    trace, compute = result._trace, result._compute
+    if result._is_known():
+        return result
+    if not (trace._is_general or trace._guard.retrace_reason):
+        trace._has_assumed = True
+        trace._checks.require_on_host(compute)
+        return result
+
+    def attempt(known: Known) -> Any:
+        try:
+            return compute(known)
+        except (ArithmeticError, ValueError):
+            return None
+
+    succeeds = RuntimeBool(trace, lambda known: attempt(known) is not None)
+    trace._checks.require(trace.value(succeeds), "Python's arithmetic on a float fails")
+    result._compute = lambda known: np.nan if (number := attempt(known)) is None else number
     return result
 
 
@@ -150,6 +175,8 @@ class RuntimeFloat(_Number):
 
     def __init__(self, trace: Trace, compute: Callable[[Known], Any]) -> None:
         self._trace, self._compute = trace, compute
+        self._inputs: dict[DType, Value] = {}
+        trace._add_cost(None)
 
     def _as_value(self, dtype: DType) -> Value:
         if dtype.kind == "c" and self.__class__ is not complex:
@@ -164,7 +191,9 @@ class RuntimeFloat(_Number):
             with np.errstate(all="ignore"):
                 return np.asarray(number, dtype.numpy)
 
-        return self._trace._add_hidden_input(TensorType(dtype, ()), fetch)
+        if dtype not in self._inputs:
+            self._inputs[dtype] = self._trace._add_hidden_input(TensorType(dtype, ()), fetch)
+        return self._inputs[dtype]
 
     def _concrete(self) -> Any:
         """The value, if it depends on no float argument. The program is specialised on it."""

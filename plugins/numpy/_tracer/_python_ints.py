@@ -22,12 +22,12 @@ from treadle.plugins.numpy._tracer._base import Trace
 TOO_LARGE = "a Python int needs more than 64 bits"
 LARGEST = 9.2e18  # under 2**63 by more than the error of an estimate in float32
 _LEAST, _GREATEST = -(2**63), 2**63 - 1
-TALLY = 2**62 + 1
-"""The bound of an int that starts below `TALLY_START` and takes only small steps.
+_TALLY = 2**62 + 1
+"""The bound of an int that starts below `_TALLY_START` and takes only small steps.
 
 It holds after any further such step, since Python would need years to get there.
 """
-TALLY_START, _SMALL_STEP = 2**61, 2**8
+_TALLY_START, _SMALL_STEP = 2**61, 2**8
 _KEEP_LOW_BITS = (
     *(operator.add, operator.sub, operator.mul, operator.neg, operator.pos, operator.invert),
     *(operator.and_, operator.or_, operator.xor),
@@ -71,13 +71,21 @@ class Whole:
 
     def signed(self, trace: Trace) -> Whole:
         """The same number in int64, which is checked."""
-        if self.high <= _GREATEST:
+        if self.low >= _LEAST and self.high <= _GREATEST:
             return self
-        return _limited(trace, self.exact, self.exact <= _GREATEST, self.low, _GREATEST, self.bits)
+        fits = (self.exact >= _LEAST) & (self.exact <= _GREATEST)
+        return _limited(trace, self.exact, fits, self.low, self.high, self.bits)
 
 
 def limits(dtype: np.dtype[Any]) -> tuple[int, int]:
     return (0, 1) if dtype.kind == "b" else (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+
+
+def widened(low: int, high: int) -> tuple[int, int]:
+    """The least of a few wide bounds that cover these, for an int that a loop carries."""
+    if all(abs(end) <= _TALLY_START or abs(end) == _TALLY for end in (low, high)):
+        return 0 if low >= 0 else -_TALLY, _TALLY
+    return (0, _GREATEST if high <= _GREATEST else 2**64 - 1) if low >= 0 else (_LEAST, _GREATEST)
 
 
 def _holder(high: int) -> DType:
@@ -206,7 +214,7 @@ def _bounds(function: Any, left: Whole, right: Whole) -> tuple[int, int]:
 
 def _stepped(bound: int, step: int) -> int:
     small, large = sorted((bound, step), key=abs)
-    return large if abs(large) == TALLY and abs(small) <= _SMALL_STEP else bound + step
+    return large if abs(large) == _TALLY and abs(small) <= _SMALL_STEP else bound + step
 
 
 def _has_not_wrapped(trace: Trace, function: Any, operands: Sequence[Whole], result: Any) -> Any:

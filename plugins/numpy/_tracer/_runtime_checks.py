@@ -5,7 +5,8 @@ checks that the call takes the path that was traced. If it does not, the call ha
 and it is traced again as an *exact* trace, in which Python and NumPy work on the real numbers.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -16,6 +17,7 @@ from treadle.ir import (
     Array,
     Check,
     CheckError,
+    Constant,
     Gather,
     Graph,
     HostCall,
@@ -80,7 +82,11 @@ class Operation:
 class RunTimeChecks:
     """The checks of one trace. A graph drops what no output needs, but Python would still fail."""
 
-    _chain: Value | None = None  # passes through every check that is an output in its own right
+    token: dict[str, Value] = attrs.Factory(lambda: {"chain": ops.constant(True)})
+    """Its one item passes through every check that is made in its own right. Regions carry it."""
+    raised: dict[str, tuple[Exception, str]] = attrs.Factory(dict)
+    """By the message of a check, the exception of the `raise` that it stands for, and its place."""
+    _counts_only_where: Value | None = None
     _results: list[Value] = attrs.Factory(list)
     _on_host: list[Callable[[Any], Any]] = attrs.Factory(list)
     caught: list[Value] = attrs.Factory(list)
@@ -96,8 +102,33 @@ class RunTimeChecks:
         place: str | None = None,
     ) -> None:
         """Check a condition in every call, whatever the results need."""
-        chain = ops.constant(True) if self._chain is None else self._chain
-        self._chain = ops.check(chain, holds, _message(problem, place), error=error)
+        self._add(self._counted(holds), _message(problem, place), error)
+
+    def require_or_raise(self, holds: Value, error: Exception, place: str) -> None:
+        self.raised[message := f"{place}{type(error).__name__}: {error}"] = error, place
+        self._add(holds, message, ValueError)
+
+    def _add(self, holds: Value, message: str, error: type[Exception]) -> None:
+        self.token["chain"] = ops.check(self.token["chain"], holds, message, error=error)
+
+    @property
+    def _chain(self) -> list[Value]:
+        chain = self.token["chain"]
+        return [] if isinstance(chain.node, Constant) else [chain]
+
+    @contextlib.contextmanager
+    def only_where(self, condition: Value) -> Iterator[None]:
+        """The checks inside cannot fail unless the condition holds."""
+        outer = self._counts_only_where
+        self._counts_only_where = ops.bitwise_and(outer, condition) if outer else condition
+        try:
+            yield
+        finally:
+            self._counts_only_where = outer
+
+    def _counted(self, holds: Value) -> Value:
+        where = self._counts_only_where
+        return holds if where is None else ops.bitwise_or(holds, ops.equal(where, False))
 
     def checked(
         self, value: Value, holds: Value, problem: str, error: type[Exception] = ValueError
@@ -106,12 +137,13 @@ class RunTimeChecks:
         if is_handled():
             self.require(holds, problem, error)
             return value
-        self._results.append(value := ops.check(value, holds, _message(problem), error=error))
+        value = ops.check(value, self._counted(holds), _message(problem), error=error)
+        self._results.append(value)
         return value
 
     def limited(self, value: Value, holds: Value, problem: str) -> Value:
         """As `checked`, for a limit that Python does not have. An unused value may pass it."""
-        return ops.check(value, holds, _message(problem))
+        return ops.check(value, self._counted(holds), _message(problem))
 
     def keep(self, value: Value, *, is_caught: bool) -> None:
         """Let the indices and checks behind a value fail the call, even if nothing uses it."""
@@ -129,15 +161,15 @@ class RunTimeChecks:
         try:
             if fetch := self.host_check():
                 fetch(known)
-            if self._chain is not None:
-                evaluate(self._chain)
+            for chain in self._chain:
+                evaluate(chain)
         except InputError as error:
             if is_late(error) or self.has_handlers:
                 raise Restart(cause_of(error)) from None
 
     def outputs(self, results: Sequence[Value]) -> list[Value]:
         """What the graph must compute beside the function's results."""
-        chain = [] if self._chain is None else [self._chain]
+        chain = self._chain
         if not self._results:
             return chain
         needed = set(Graph((), (*results, *chain)).nodes)

@@ -1,0 +1,1 @@
+"""Rewrite a function from its source, so that its control flow asks the tracer."""
