@@ -60,7 +60,7 @@ class _DoesNotFitError(InputError, OverflowError):
 
 
 def _is_complex(operand: Tracer) -> bool:
-    return np.dtype(operand._promotes_as()).kind == "c"
+    return bool(np.dtype(operand._promotes_as()).kind == "c")
 
 
 class NumPyTrace(Trace):

@@ -10,13 +10,17 @@ from treadle.plugins.numpy._functions._operands import Converters, array_of
 from treadle.plugins.numpy._tracer._base import Trace, Tracer
 
 
+def _traced(trace: Trace, operand: Any) -> Any:
+    return operand if isinstance(operand, Tracer) else array_of(trace, operand)
+
+
 def _real(trace: Trace, val: Any) -> Any:
-    return (val if isinstance(val, Tracer) else array_of(trace, val)).real
+    return _traced(trace, val).real
 
 
 def _imag(trace: Trace, val: Any) -> Any:
     if np.dtype(kind := trace.dtype(val)).kind == "c":
-        return (val if isinstance(val, Tracer) else array_of(trace, val)).imag
+        return _traced(trace, val).imag
     return kind() if isinstance(kind, type) else ops.imag(trace.value(val))
 
 

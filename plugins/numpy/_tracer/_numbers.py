@@ -228,7 +228,7 @@ class RuntimeBool(RuntimeFloat):
 class RuntimeComplex(RuntimeFloat):
     """A complex argument, or Python arithmetic that makes a complex number of float arguments."""
 
-    __class__ = complex
+    __class__ = complex  # type: ignore[assignment]
 
     def __init__(
         self, trace: Trace, compute: Callable[[Known], Any], is_imaginary: bool = False
