@@ -10,6 +10,7 @@ import numpy as np
 
 from treadle import InputError, UnsupportedError, ops
 from treadle.ir import DType, Index, Value, is_run_time, product
+from treadle.plugins.numpy import _advice
 from treadle.plugins.numpy._functions._operands import (
     Converters,
     array_of,
@@ -113,6 +114,8 @@ def _given_bins(trace: Trace, x: Any, given: Any) -> _Bins:
 def _bins(trace: Trace, x: Any, bins: Any, span: Any, *, rounds_edges: bool = True) -> _Bins:
     if isinstance(bins, str):
         raise UnsupportedError(f"bins={bins!r} cannot be compiled; give a number, or the edges")
+    if x.dtype.kind == "c":
+        raise UnsupportedError(_advice.NOT_REAL)
     x = x.astype(np.uint8) if x.dtype == np.bool_ else x
     if is_sequence(bins):
         return _given_bins(trace, x, bins)
