@@ -6,12 +6,47 @@ import logging
 from collections.abc import Callable
 
 import numpy as np
-from cases import FAST, GENERAL, INDUCTOR, LIMIT, NUMPY, ON_TORCH, ORT, TORCH, Case
+from cases import (
+    FAST,
+    GENERAL,
+    INDUCTOR,
+    JAX,
+    LIMIT,
+    NUMBA,
+    NUMBA_PARALLEL,
+    NUMPY,
+    ON_TORCH,
+    ORT,
+    TORCH,
+    Case,
+)
 
 Call = Callable[[], object]
 
 compiles: list[logging.LogRecord] = []
 """Treadle logs each graph that it optimises and each module that it builds."""
+
+
+class WritingCall:
+    """A call that changes some of its arguments, and gives them after its results."""
+
+    def __init__(self, function: Callable, feeds: dict, writes: tuple[str, ...]) -> None:
+        self._call = functools.partial(function, *feeds.values())
+        self._written = [feeds[name] for name in writes]
+        self._originals = [array.copy() for array in self._written]
+
+    def __call__(self):
+        return self._call(), self._written
+
+    def restore(self) -> None:
+        for array, original in zip(self._written, self._originals, strict=True):
+            array[...] = original
+
+
+def _bind(function: Callable, feeds: dict, writes: tuple[str, ...]) -> Call:
+    if writes:
+        return WritingCall(function, feeds, writes)
+    return functools.partial(function, *feeds.values())
 
 
 def import_engine(engine: str, case: Case) -> None:
@@ -20,6 +55,10 @@ def import_engine(engine: str, case: Case) -> None:
         importlib.import_module("torch_modules").import_classes(*case.module)
     elif engine in (ORT, NUMPY):
         importlib.import_module(engine)
+    elif engine in (NUMBA, NUMBA_PARALLEL):
+        importlib.import_module("peers.on_numba")
+    elif engine == JAX:
+        importlib.import_module("peers.on_jax")
     elif engine != LIMIT:
         importlib.import_module("treadle")
         logging.getLogger("treadle").setLevel(logging.INFO)
@@ -29,7 +68,16 @@ def import_engine(engine: str, case: Case) -> None:
 def load(engine: str, case: Case, threads: int, device: str) -> Call:
     """A call that runs the case and returns once it is done, with inputs already on the device."""
     if engine == NUMPY:
-        return functools.partial(case.function, *case.feeds.values())
+        return _bind(case.function, case.feeds, case.writes)
+    if engine in (NUMBA, NUMBA_PARALLEL):
+        from peers.on_numba import compiled
+
+        function = compiled(case.function, parallel=engine == NUMBA_PARALLEL)
+        return _bind(function, case.feeds, case.writes)
+    if engine == JAX:
+        from peers.on_jax import bound
+
+        return bound(case.function.__name__, [*case.feeds.values()])
     if engine == ORT:
         return _onnxruntime(case, threads)
     if engine in ON_TORCH:
@@ -38,6 +86,8 @@ def load(engine: str, case: Case, threads: int, device: str) -> Call:
 
 
 def to_host(result) -> list[np.ndarray]:
+    if result is None:
+        return []
     if isinstance(result, dict):
         result = list(result.values())
     if isinstance(result, tuple | list):
@@ -106,7 +156,7 @@ def _treadle(engine: str, case: Case, threads: int) -> Call:
         feeds = {k: cupy.asarray(x) if isinstance(x, np.ndarray) else x for k, x in feeds.items()}
     if case.function:
         function = treadle.jit(case.function, backend=backend, threads=threads)
-        return functools.partial(function, *feeds.values())
+        return _bind(function, feeds, case.writes)
     if not engine.endswith(GENERAL):
         pipeline = "fast" if engine.endswith(FAST) else "default"
         model = treadle.load(case.onnx, backend=backend, pipeline=pipeline, threads=threads)

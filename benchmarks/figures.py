@@ -64,8 +64,8 @@ def ratio(records: Records, engine: str, peer: str | None) -> Spread | None:
     return spread(np.divide(own, theirs)) if own and theirs else None
 
 
-def fastest_peer(records: Records) -> str | None:
-    times = {peer: found for peer in PEERS if (found := time(records, peer))}
+def fastest_peer(records: Records, peers: Sequence[str] = PEERS) -> str | None:
+    times = {peer: found for peer in peers if (found := time(records, peer))}
     return min(times, key=times.get, default=None)
 
 

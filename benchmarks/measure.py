@@ -8,12 +8,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from cases import INDUCTOR, LIMIT, ON_TORCH, PEERS, TORCH, TORCH_TREADLE, Case
+from cases import INDUCTOR, LIMIT, NUMPY, ON_TORCH, PEERS, PROGRAM_PEERS, TORCH, TORCH_TREADLE, Case
 from figures import relative_error
-from turns import EngineError, Worker
+from scientific import agreement
+from turns import PATIENCE, EngineError, Worker
 
 # Importing torch and transformers again for each warm start would take a tenth of the whole run.
 _FORKED = (INDUCTOR, TORCH_TREADLE) if sys.platform == "linux" else ()
+# No start of these is timed, so they keep their processes and their caches from case to case.
+_NEVER_COLD = LIMIT, NUMPY, *PROGRAM_PEERS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +29,20 @@ class Method:
     warm_starts: int = 0
     limits: bool = True
     """Whether the machine's limits are measured beside the engines."""
+    patience: float = PATIENCE
+    """The seconds that each engine has for a case, after which it has failed."""
+
+
+def _checked_error(case: Case, engine: str, outputs: list, expected: list) -> float:
+    if case.tolerance is None:
+        try:  # Numba and JAX have rules of their own for the widths of numbers
+            return agreement(outputs, expected, same_dtypes=engine not in PROGRAM_PEERS)
+        except ValueError as error:
+            raise EngineError(str(error)) from None
+    error = relative_error(outputs, expected)
+    if error > ((engine in PEERS and case.peer_tolerance) or case.tolerance):
+        raise EngineError(f"its outputs are {error:.1e} away from those of {case.oracle}")
+    return error
 
 
 class Bench:
@@ -55,19 +72,18 @@ class Bench:
                 records[engine]["failure"] = str(error)
 
         def check(engine: str, outputs: list[np.ndarray]) -> None:
-            error = max(relative_error(outputs, expected), records[engine].get("error", 0.0))
-            if error > ((engine in PEERS and case.peer_tolerance) or case.tolerance):
-                raise EngineError(f"its outputs are {error:.1e} away from those of {case.oracle}")
-            records[engine]["error"] = error
+            error = _checked_error(case, engine, outputs, expected)
+            records[engine]["error"] = max(error, records[engine].get("error", 0.0))
 
         try:
             expected = self._worker(case.oracle).ask("start", case)["outputs"]
         except EngineError as error:
             return {case.oracle: {"failure": f"{error}; so no other engine could be checked"}}
         with tempfile.TemporaryDirectory(prefix="treadle-benchmark-") as folder:
-            caches = {e: Path(folder, str(k)) for k, e in enumerate(engines) if method.cold}
+            cold = [engine for engine in engines if method.cold and engine not in _NEVER_COLD]
+            caches = {engine: Path(folder, str(k)) for k, engine in enumerate(cold)}
             if method.cold:
-                self.close(keep=[LIMIT])
+                self.close(keep=_NEVER_COLD)
             for engine in engines:
                 with recording(engine) as record:
                     spare = [True] if method.warm_starts and engine in self._forked else []
@@ -76,7 +92,7 @@ class Bench:
                         record["work"] = start
                         continue
                     check(engine, start.pop("outputs"))
-                    if method.cold:
+                    if engine in cold:
                         record["cold"] = start
             for number in range(method.rounds):
                 order = working()
@@ -97,13 +113,13 @@ class Bench:
                         check(engine, start.pop("outputs"))
                         record.setdefault("warm", []).append(start)
             if method.cold:
-                self.close(keep=[LIMIT])
+                self.close(keep=_NEVER_COLD)
         return records
 
     def _worker(self, engine: str, caches: Path | None = None) -> Worker:
         if engine not in self._workers or not self._workers[engine].alive:
-            caches = None if engine == LIMIT else caches  # it outlives the case and its folder
             self._workers[engine] = Worker(engine, *self._settings, caches)
+        self._workers[engine].allow(self._method.patience)
         return self._workers[engine]
 
     def _start_again(self, engine: str, case: Case, caches: Path) -> dict:

@@ -1,12 +1,26 @@
 """A run's results as Markdown tables, aligned so that they also read well in a terminal."""
 
 from collections.abc import Callable, Iterator, Sequence
+from statistics import geometric_mean
 
 import figures
 import goals
-from cases import FAST, GENERAL, INDUCTOR, LIMIT, NUMPY, ORT, TORCH_TREADLE, is_backend
+from cases import (
+    FAST,
+    GENERAL,
+    INDUCTOR,
+    JAX,
+    LIMIT,
+    NUMBA,
+    NUMBA_PARALLEL,
+    NUMPY,
+    ORT,
+    TORCH_TREADLE,
+    is_backend,
+)
 from figures import Records, Spread
 from models import PAST, TOKENS
+from scientific import PROGRAMS, STYLE_TITLES
 from suites import CHAINS
 
 Rows = dict[str, Records]
@@ -156,9 +170,51 @@ def _scaling(rows: Rows, backends: Sequence[str]) -> Iterator[str]:
         yield markdown("From load to first result, with every cache empty.", header, body)
 
 
-def _everyday(rows: Rows, backends: Sequence[str]) -> Iterator[str]:
-    columns = _each(backends, lambda records, e: _spread(figures.ratio(records, NUMPY, e)))
-    return _table("Speed-up over NumPy: median (quartiles).", rows, columns)
+def program_speed_ups(rows: Rows, backends: Sequence[str]) -> dict[str, goals.Values]:
+    """Over NumPy, for each engine and program. The faster of Numba's two forms counts."""
+    engines = {engine: [engine] for engine in (*backends, JAX)} | {NUMBA: [NUMBA, NUMBA_PARALLEL]}
+    return {
+        engine: {
+            name: goals.speed_up(records, figures.fastest_peer(records, engines[engine]))
+            for name, records in rows.items()
+        }
+        for engine in (*backends, NUMBA, JAX)
+    }
+
+
+def _programs(rows: Rows, backends: Sequence[str]) -> Iterator[str]:
+    def each(figure: Callable, *arguments) -> goals.Values:
+        return {name: figure(records, *arguments) for name, records in rows.items()}
+
+    def numpy_ms(records: Records) -> float | None:
+        return (found := figures.time(records, NUMPY)) and found.median * 1e3
+
+    columns = {"NumPy, ms": each(numpy_ms), **program_speed_ups(rows, backends)}
+    for e in backends:
+        columns[f"{e} / peer"] = {n: goals.over_program_peers(n, rows[n], e) for n in rows}
+        columns[f"{e}: first call, s"] = each(figures.start_seconds, e, "cold")
+    columns = {title: values for title, values in columns.items() if any(values.values())}
+
+    def means(title: str, names: Sequence[str]) -> list[str]:
+        """A mean that lacks some of its programs says how many it has."""
+        cells = [f"**{title}** ({len(names)})"]
+        for values in columns.values():
+            known = [values[name] for name in names if values[name]]
+            mean = number(geometric_mean(known)) if known else "-"
+            cells.append(f"{mean} (of {len(known)})" if 0 < len(known) < len(names) else mean)
+        return cells
+
+    body = [means("All", [*rows])]
+    for style, title in STYLE_TITLES.items():
+        if names := [name for name in rows if PROGRAMS[name].style == style]:
+            body.append(means(title, names))
+            body += [[n, *(number(values[n]) or "-" for values in columns.values())] for n in names]
+    caption = (
+        "Each engine's speed-up over NumPy, and Treadle's time over the faster peer's. "
+        "Bold rows are geometric means."
+    )
+    if columns:
+        yield markdown(caption, ["Program", *columns], body)
 
 
 def _dynamic(rows: Rows, backends: Sequence[str]) -> Iterator[str]:
@@ -167,8 +223,8 @@ def _dynamic(rows: Rows, backends: Sequence[str]) -> Iterator[str]:
 
 
 _HEADLINES = {"models": _models, "kernels": _kernels, "decoder": _decoder, "scaling": _scaling}
-_HEADLINES |= {"everyday": _everyday, "dynamic": _dynamic, "odd": _kernels, "fast": _fast}
-_HEADLINES["zoo"] = _zoo
+_HEADLINES |= {"dynamic": _dynamic, "odd": _kernels, "fast": _fast}
+_HEADLINES |= {"zoo": _zoo, "programs": _programs, "small-programs": _programs}
 
 
 def suite_tables(name: str, rows: Rows, backends: Sequence[str]) -> str:

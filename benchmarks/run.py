@@ -1,4 +1,4 @@
-"""Time Treadle beside ONNX Runtime, torch, Inductor and NumPy, and say which targets it meets.
+"""Time Treadle beside ONNX Runtime, torch, NumPy, Numba and JAX, and say which targets it meets.
 
 docs/performance.md has the method. The command fails if an engine does; a missed target does not.
 """
@@ -22,7 +22,7 @@ import chart
 import figures
 import goals
 import report
-from cases import LIMIT, NUMPY, ON_TORCH, ORT, is_backend
+from cases import LIMIT, NUMPY, ON_TORCH, ORT, PROGRAM_PEERS, is_backend
 from measure import Bench
 from suites import Suite, all_suites, zoo_suite
 
@@ -31,8 +31,11 @@ from treadle.plugins.cfamily import processor
 from treadle.runtime._selection import available_cores
 
 VERSION = 1
-ENGINES = {"cpu": ["cpu", "opencl", ORT, *ON_TORCH, NUMPY], "cuda": ["cuda", *ON_TORCH, NUMPY]}
-OPTIONAL = "odd"
+ENGINES = {
+    "cpu": ["cpu", "opencl", ORT, *ON_TORCH, NUMPY, *PROGRAM_PEERS],
+    "cuda": ["cuda", *ON_TORCH, NUMPY],
+}
+OPTIONAL = "odd", "small-programs"
 
 
 def say(message: str) -> None:
@@ -48,7 +51,7 @@ def describe(backend: str) -> str | None:
 
 def describe_machine(backends: list[str], threads: int) -> dict:
     versions = {"Python": platform.python_version()}
-    for name in ("treadle", "numpy", "onnxruntime", "torch", "transformers"):
+    for name in ("treadle", "numpy", "onnxruntime", "torch", "transformers", "numba", "jax"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     others = (describe(backend) for backend in backends if backend != "cpu")
@@ -73,14 +76,14 @@ def duration(text: str) -> float:
 
 def make_parser() -> argparse.ArgumentParser:
     suites = all_suites(Path(), [], (1, 1))
-    listed = "\n".join(f"  {name:<9} {' '.join(s.workloads)}" for name, s in suites.items())
+    listed = "\n".join(f"  {name:<15} {' '.join(s.workloads)}" for name, s in suites.items())
     parser = argparse.ArgumentParser(
         description=__doc__,
         epilog=f"suites and their workloads:\n{listed}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add, names = parser.add_argument, {"nargs": "+", "metavar": "NAME"}
-    add("--suites", **names, choices=suites, help=f"default: all but {OPTIONAL}")
+    add("--suites", **names, choices=suites, help=f"default: all but {' and '.join(OPTIONAL)}")
     add("--workloads", **names, help="some of those below, or ONNX files of your own")
     add("--zoo", type=Path, metavar="FOLDER", help="run only its NAME.onnx files, on each NAME.npz")
     add("--dynamic", action="store_true", help="with --zoo: use one program for all shapes")
@@ -91,8 +94,12 @@ def make_parser() -> argparse.ArgumentParser:
     add("--rounds", type=count(1), metavar="N", help="turns for each engine; default: 9 to 15")
     add("--seconds", type=duration, metavar="S", help="of calls in a turn; default: 0.03 to 0.1")
     add(
-        "--no-starts", action="store_true", help="run the models on your own caches, which is quick"
+        "--patience",
+        type=duration,
+        metavar="S",
+        help="for an engine on a workload; default: 90 to 900",
     )
+    add("--no-starts", action="store_true", help="run on your own caches, which is quick")
     add("--shape", nargs=2, type=count(1), default=[1, 128], metavar=("BATCH", "LENGTH"))
     add("--output", type=Path, default=Path(__file__).resolve().parents[1] / "build" / "benchmark")
     add("--report", type=Path, metavar="RESULTS.json", help="measure nothing, and report that run")
@@ -119,10 +126,14 @@ def offered(options: argparse.Namespace, folder: Path) -> dict[str, Suite]:
 def choose(options: argparse.Namespace, folder: Path) -> dict[str, Suite]:
     wanted = options.workloads or []
     suites, chosen = offered(options, folder), {}
+    usual = {k for name, suite in suites.items() if name not in OPTIONAL for k in suite.workloads}
     for name, suite in suites.items():
         workloads = {k: make for k, make in suite.workloads.items() if k in wanted or not wanted}
-        asked = name in options.suites if options.suites else name != OPTIONAL or wanted
-        method = suite.method
+        needed = name not in OPTIONAL or (wanted and not usual.issuperset(workloads))
+        asked = name in options.suites if options.suites else needed
+        method = dataclasses.replace(
+            suite.method, patience=options.patience or suite.method.patience
+        )
         if method.rounds:
             rounds, seconds = options.rounds or method.rounds, options.seconds or method.seconds
             method = dataclasses.replace(method, rounds=rounds, seconds=seconds)
@@ -214,8 +225,9 @@ def main() -> None:
     body = [report.suite_tables(name, rows, backends) for name, rows in suites.items()]
     print(*([head[0], *body] if options.report else []), head[1], sep="\n")
     (options.output / "tables.md").write_text("\n".join([*head, *body]))
-    (options.output / "chart.svg").unlink(missing_ok=True)
-    chart.draw(results, options.output / "chart.svg")
+    for name, draw in (("chart.svg", chart.draw), ("programs.svg", chart.draw_programs)):
+        (options.output / name).unlink(missing_ok=True)
+        draw(results, options.output / name)
     say(f"The suites took {sum(results['seconds'].values()):.0f} s. See {options.output}")
     if failures := report.failures(results):
         sys.exit("\n".join(f"error: {failure}" for failure in failures))

@@ -2,15 +2,26 @@
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import graphs
 import models
 import zoo
-from cases import FAST, GENERAL, NUMPY, ORT, PEERS, TORCH_TREADLE, Case, is_backend, scale_and_shift
+from cases import (
+    FAST,
+    GENERAL,
+    NUMPY,
+    ORT,
+    PEERS,
+    PROGRAM_PEERS,
+    TORCH_TREADLE,
+    Case,
+    is_backend,
+    scale_and_shift,
+)
 from measure import Method
+from scientific import PROGRAMS, program_feeds
 
 MEMORY_BOUND = {
     "bias-gelu": (graphs.bias_gelu, 4096, 1024),
@@ -33,7 +44,6 @@ ODD = {
     "attention-5x197x40": (graphs.attention, 5, 197, 40),
 }
 CHAINS = {f"{ops}-ops": ops for ops in (1000, 3000, 10000)}
-EVERYDAY = "heat-step", "pairwise-distances", "black-scholes", "nbody-step", "standardise"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,12 +62,16 @@ class Suite:
         return ours + [engine for engine in self.others if engine in chosen]
 
 
-def _everyday_case(name: str) -> Case:
-    import everyday
+def program_case(name: str, size: str) -> Case:
+    program = PROGRAMS[name]
+    feeds = functools.partial(program_feeds, name, size)
+    return Case({}, NUMPY, None, function=program.function, writes=program.writes, make_feeds=feeds)
 
-    function = getattr(everyday, name.replace("-", "_"))
-    feeds = inspect.signature(function).bind(*everyday.arguments(function)).arguments
-    return Case(feeds, NUMPY, 1e-12, function=function)
+
+def _programs_suite(size: str, seconds: float) -> Suite:
+    cases = {name: functools.partial(program_case, name, size) for name in PROGRAMS}
+    method = Method(5, seconds, cold=True, limits=False, patience=90)
+    return Suite(cases, [NUMPY, *PROGRAM_PEERS], method)
 
 
 def zoo_suite(folder: Path, *, dynamic: bool) -> Suite:
@@ -96,9 +110,8 @@ def all_suites(folder: Path, files: Sequence[str], sizes: tuple[int, int]) -> di
             Method(0, 0, cold=True, limits=False),
             backends=1,
         ),
-        "everyday": Suite(
-            {name: make(_everyday_case, name) for name in EVERYDAY}, [NUMPY], Method(9, 0.04)
-        ),
+        "programs": _programs_suite("large", 0.05),
+        "small-programs": _programs_suite("small", 0.01),
         "dynamic": Suite(
             {"minilm-{}x{}".format(*shape): make(models.dynamic_case, shape) for shape in shapes},
             [],

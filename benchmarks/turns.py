@@ -6,12 +6,15 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
-_REPLY_SECONDS = 900
+import platformdirs
+
+PATIENCE = 900
 _THREADS = (
     *("TREADLE_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"),
-    *("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT"),
+    *("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT", "NUMBA_NUM_THREADS", "PJRT_NPROC"),
 )
 # Inductor keeps its precompiled headers under TMPDIR, wherever its other caches are.
 _CACHES = (
@@ -30,6 +33,9 @@ def environment(threads: int, caches: Path | None) -> dict[str, str]:
     variables["TREADLE_TUNING"] = "none"  # the targets are for the default schedules
     for name in ("PYTHONDONTWRITEBYTECODE", "TREADLE_BACKEND"):
         variables.pop(name, None)
+    for name in ("NUMBA_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR"):  # their starts are not timed
+        variables[name] = str(platformdirs.user_cache_path("treadle-benchmarks") / name)
+    variables["JAX_PLATFORMS"] = "cpu"
     for name in _CACHES if caches else ():
         (caches / name).mkdir(parents=True, exist_ok=True)
         variables[name] = str(caches / name)
@@ -55,6 +61,11 @@ class Worker:
                 stderr=output,
             )
         self._signal(signal.SIGSTOP)
+        self.allow(PATIENCE)
+
+    def allow(self, seconds: float) -> None:
+        """From now on, all its answers together may take this long."""
+        self._allowed = self._left = seconds
 
     @property
     def alive(self) -> bool:
@@ -64,9 +75,11 @@ class Worker:
         self._signal(signal.SIGCONT)
         try:
             self._connection.send((method, arguments))
-            if not self._connection.poll(_REPLY_SECONDS):
+            asked = time.monotonic()
+            if not self._connection.poll(max(self._left, 0)):
                 self.close()
-                raise EngineError(f"no answer in {_REPLY_SECONDS} s")
+                raise EngineError(f"it was not done in {self._allowed:g} s")
+            self._left -= time.monotonic() - asked
             answer, error = self._connection.recv()
         except (EOFError, OSError):
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -3,6 +3,7 @@
 usage: python benchmarks/worker.py DESCRIPTOR ENGINE THREADS DEVICE
 """
 
+import dataclasses
 import gc
 import itertools
 import os
@@ -26,13 +27,16 @@ def time_calls(call: engines.Call, seconds: float) -> float:
     However slow a call is, the first never counts: or only the slower engine would be timed cold.
     """
     times, batch, end = [], 1, time.perf_counter() + seconds
+    writes = isinstance(call, engines.WritingCall)
     while len(times) < 2 or time.perf_counter() < end:
+        if writes:
+            call.restore()
         start = time.perf_counter()
         for _ in itertools.repeat(None, batch):
             call()
         spent = time.perf_counter() - start
         times.append(spent / batch)
-        batch *= 2 if spent < _SAMPLE_SECONDS else 1
+        batch *= 2 if spent < _SAMPLE_SECONDS and not writes else 1
     return statistics.median(times[(len(times) + 1) // 3 :])
 
 
@@ -49,6 +53,8 @@ class Engine:
     def start(self, case: Case, spare: bool = False) -> dict:
         """With `spare`, a copy of this process waits after the import, for `start_spare`."""
         self.call = None
+        if case.make_feeds:
+            case = dataclasses.replace(case, feeds=case.make_feeds())
         gc.collect()
         compiled, begun = len(engines.compiles), time.perf_counter()
         engines.import_engine(self.name, case)
@@ -85,6 +91,8 @@ class Engine:
         return time_calls(self.call, seconds)
 
     def outputs(self) -> list:
+        if isinstance(self.call, engines.WritingCall):
+            self.call.restore()
         return engines.to_host(self.call())
 
 

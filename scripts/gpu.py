@@ -150,8 +150,8 @@ def racecheck(stage):
 
 
 def kernels(stage):
-    """the benchmark's kernels and everyday programs"""
-    return stage.benchmark("kernels", "--suites", "kernels", "everyday")
+    """the benchmark's kernels"""
+    return stage.benchmark("kernels", "--suites", "kernels")
 
 
 def models(stage):

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import signal
 import sys
 import types
 from pathlib import Path
@@ -18,6 +19,7 @@ with pytest.MonkeyPatch.context() as patch:  # its modules have common names
     import measure
     import report
     import run
+    import scientific
     import suites
     import turns
     import worker as serving
@@ -130,9 +132,55 @@ def test_quadratic_growth_is_told_from_linear():
     assert [*results({"scaling": rows}).values()] == [(2, "missed"), (1, "met")]
 
 
-def test_a_speed_up_is_a_lower_bound():
-    rows = dict.fromkeys(suites.EVERYDAY, timed(cpu=[1], numpy=[4]))
-    assert [*results({"everyday": rows}).values()] == [(4, "missed")]
+def test_programs_are_judged_against_numpy_and_the_fastest_of_all_their_peers():
+    def records(cpu, first):
+        found = timed(cpu=[cpu], numpy=[16], numba=[8], numba_parallel=[4], jax=[5])
+        found["cpu"]["cold"] = start(first)
+        return found
+
+    rows = {name: records(2, 1) for name in scientific.PROGRAMS} | {"sobel": records(32, 11)}
+    assert [*results({"programs": rows}).values()] == [
+        (7.57, "met"),
+        (0.5, "missed"),
+        (0.49, "met"),  # 0.5 of parallel Numba's time, or 0.4 of JAX's where that does not count
+        (1, "met"),
+        (11, "missed"),
+    ]
+    assert results({"programs": rows}, "opencl") == results({"small-programs": rows}) == {}
+    text = " ".join(report.suite_tables("programs", rows, ["cpu"]).split())
+    assert "| sobel | 16000 | 0.500 | 4.00 | 3.20 | 8.00 | 11.0 |" in text
+    rows["sobel"]["numba"]["failure"] = "wrong outputs"
+    assert [*results({"programs": rows}).values()][2][1] == "incomplete"
+
+
+@pytest.mark.parametrize(
+    ("got", "fault"),
+    [
+        ([np.float64([1, 1e-8]), np.int64(7)], "output 0 is 1.0e-08 away"),
+        ([np.float64([1, math.nan]), np.int64(7)], "output 0 is nan away"),
+        ([np.float32([1, 0]), np.int64(7)], r"output 0 is float32\[2\] where"),
+        ([np.float64([1, 1e-12]), np.int64(8)], "output 1 differs"),
+        ([np.float64([1, 0])], "it has 1 outputs"),
+    ],
+)
+def test_a_programs_outputs_must_be_numpys(got, fault):
+    with pytest.raises(ValueError, match=fault):
+        scientific.agreement(got, [np.float64([1, 0]), np.int64(7)])
+
+
+def test_each_timed_call_starts_from_the_same_arguments():
+    seen = []
+
+    def double(x):
+        seen.append(x[0])
+        x *= 2
+
+    engine = serving.Engine("numpy", 1, "cpu")
+    first = engine.start(cases.Case({"x": np.ones(1)}, function=double, writes=("x",)))
+    assert first["outputs"] == [2]
+    engine.turn(1e-3)
+    assert engine.outputs() == [2]
+    assert set(seen) == {1}
 
 
 def test_numbers_have_three_digits():
@@ -146,8 +194,8 @@ def test_engines_are_left_out_by_each_option_and_a_slip_is_refused(monkeypatch):
 
     monkeypatch.setattr(run, "describe", lambda backend: "a GPU")
     assert chosen("--without opencl")[0] == "cuda"
-    found = chosen("--without opencl --without cuda inductor torch-treadle")
-    assert found == ("cpu", ["cpu", "onnxruntime", "torch", "numpy"])
+    found = chosen("--without opencl --without cuda inductor torch-treadle numba-parallel")
+    assert found == ("cpu", ["cpu", "onnxruntime", "torch", "numpy", "numba", "jax"])
     for slip in ("--without inducter", "--seconds inf"):
         with pytest.raises(SystemExit):
             chosen(slip)
@@ -178,3 +226,11 @@ def test_a_worker_is_stopped_between_turns_and_its_crash_is_reported(tmp_path):
         assert worker.ask("start_spare")["outputs"] != [pid]
         with pytest.raises(turns.EngineError, match="status 3"):
             worker.ask("start", cases.Case({"status": 3}, function=os._exit))
+
+
+def test_a_worker_that_hangs_is_ended(tmp_path):
+    with contextlib.closing(turns.Worker("numpy", 1, "cpu", tmp_path / "log")) as worker:
+        worker.allow(0.1)
+        with pytest.raises(turns.EngineError, match=r"not done in 0\.1 s"):
+            worker.ask("start", cases.Case({}, function=signal.pause))
+        assert not worker.alive

@@ -1,7 +1,6 @@
 """Ordinary NumPy programs, written as their fields write them and not for any compiler.
 
-program = PROGRAMS["cholesky"]
-program.function(*program.arguments("large"))
+`PROGRAMS` holds each by its name, with its arguments at two sizes.
 """
 
 from . import (  # noqa: F401  (each adds its programs to the table)
@@ -14,6 +13,7 @@ from . import (  # noqa: F401  (each adds its programs to the table)
     samples,
     signals,
 )
-from .table import PROGRAMS, SIZES, Program
+from .agreement import agreement
+from .table import PROGRAMS, SIZES, STYLE_TITLES, Program, program_feeds
 
-__all__ = ["PROGRAMS", "SIZES", "Program"]
+__all__ = ["PROGRAMS", "SIZES", "STYLE_TITLES", "Program", "agreement", "program_feeds"]

@@ -13,7 +13,7 @@ def diffuse(u, steps):
         )
 
 
-@inputs(diffuse, ARRAYS, small=(34, 40), large=(256, 300))
+@inputs(diffuse, ARRAYS, small=(34, 40), large=(256, 300), writes="u")
 def _(random, n, steps):
     return random.random((n, n)), steps
 
@@ -38,7 +38,7 @@ def wave_3d(u, u_old, speed, dt, steps):
     return u
 
 
-@inputs(wave_3d, ARRAYS, small=(12, 25), large=(64, 70))
+@inputs(wave_3d, ARRAYS, small=(12, 25), large=(64, 70), writes="u u_old")
 def _(random, n, steps):
     u = np.pad(random.random((n - 2,) * 3, np.float32), 1)
     return u, u.copy(), 1 + random.random((n, n, n), np.float32), 0.2, steps
@@ -73,7 +73,7 @@ def driven_cavity(psi, omega, viscosity, dt, steps, sweeps):
         omega[1:-1, 1:-1] += dt * (viscosity * diffusion - advection)
 
 
-@inputs(driven_cavity, ARRAYS, small=(17, 22, 21), large=(97, 100, 30))
+@inputs(driven_cavity, ARRAYS, small=(17, 22, 21), large=(97, 100, 30), writes="psi omega")
 def _(random, n, steps, sweeps):
     return np.zeros((n, n)), np.zeros((n, n)), 0.05, 1 / n**2, steps, sweeps
 
@@ -130,7 +130,7 @@ def alternating_directions(u, r, steps):
         implicit_sweep(u.T, r)
 
 
-@inputs(alternating_directions, SLICES, small=(26, 8), large=(250, 40))
+@inputs(alternating_directions, SLICES, small=(26, 8), large=(250, 40), writes="u")
 def _(random, n, steps):
     return random.random((n, n)), 0.8, steps
 
@@ -151,7 +151,7 @@ def over_relaxation(phi, rho, omega, tolerance, max_sweeps):
     return max_sweeps
 
 
-@inputs(over_relaxation, SCALARS, small=(6, 24, 1e-5), large=(40, 44, 1e-3))
+@inputs(over_relaxation, SCALARS, small=(6, 24, 1e-5), large=(40, 44, 1e-3), writes="phi")
 def _(random, ny, nx, tolerance):
     return np.zeros((ny, nx)), random.random((ny, nx)), 2 / (1 + np.pi / ny), tolerance, 500
 

@@ -118,6 +118,6 @@ def game_of_life(board, generations):
     return board.sum()
 
 
-@inputs(game_of_life, ARRAYS, small=(35, 30), large=(600, 300))
+@inputs(game_of_life, ARRAYS, small=(35, 30), large=(600, 300), writes="board")
 def _(random, n, generations):
     return np.pad(random.integers(0, 2, (n, n), np.uint8), 1), generations

@@ -20,11 +20,11 @@ def _(random, n):
     return (random.integers(0, 256, n, np.uint8),)
 
 
-def collatz(limit):
-    """The start below a limit that takes the most steps to reach 1, and those steps."""
+def collatz(starts):
+    """The start that takes the most steps to reach 1, and those steps."""
     best, longest = 1, 0
-    for start in range(1, limit):
-        n, steps = start, 0
+    for start in starts:
+        n, steps = int(start), 0
         while n != 1:
             if n % 2 == 0:
                 n //= 2
@@ -32,13 +32,13 @@ def collatz(limit):
                 n = 3 * n + 1
             steps += 1
         if steps > longest:
-            best, longest = start, steps
+            best, longest = int(start), steps
     return best, longest
 
 
 @inputs(collatz, SCALARS, small=(300,), large=(15_000,))
 def _(random, limit):
-    return (limit,)
+    return (np.arange(1, limit),)
 
 
 def count_bits(v):

@@ -79,7 +79,7 @@ def lu_pivoting(a):
     return order
 
 
-@inputs(lu_pivoting, SLICES, small=(37,), large=(500,))
+@inputs(lu_pivoting, SLICES, small=(37,), large=(500,), writes="a")
 def _(random, n):
     return (random.permutation(random.normal(size=(n, n)) + n * np.eye(n)),)
 

@@ -24,7 +24,7 @@ def gravity(position, velocity, mass, dt, steps):
     return energy
 
 
-@inputs(gravity, ARRAYS, small=(19, 22), large=(250, 30))
+@inputs(gravity, ARRAYS, small=(19, 22), large=(250, 30), writes="position velocity")
 def _(random, n, steps):
     return *random.normal(size=(2, n, 3)), random.random(n) / n, 0.01, steps
 
@@ -63,7 +63,7 @@ def deposit_charge(x, y, charge, grid):
         grid[(i + 1) % ny, (j + 1) % nx] += charge[p] * fy * fx
 
 
-@inputs(deposit_charge, SCALARS, small=(400, 12), large=(40_000, 128))
+@inputs(deposit_charge, SCALARS, small=(400, 12), large=(40_000, 128), writes="grid")
 def _(random, particles, n):
     return *random.uniform(0, n, (2, particles)), random.normal(size=particles), np.zeros((n, n))
 
@@ -113,7 +113,7 @@ def ising(spins, beta, chances):
     return np.array(magnetisation)
 
 
-@inputs(ising, SCALARS, small=(22, 3), large=(48, 24))
+@inputs(ising, SCALARS, small=(22, 3), large=(48, 24), writes="spins")
 def _(random, n, sweeps):
     return random.choice([-1, 1], (n, n)), 0.4, random.random((sweeps, n, n))
 

@@ -70,7 +70,7 @@ def train_network(x, labels, w1, w2, rate, epochs):
     return np.array(losses)
 
 
-@inputs(train_network, ARRAYS, small=(40, 9, 12, 22), large=(2000, 64, 100, 40))
+@inputs(train_network, ARRAYS, small=(40, 9, 12, 22), large=(2000, 64, 100, 40), writes="w1 w2")
 def _(random, n, features, hidden, epochs):
     x = random.standard_normal((n, features), np.float32)
     w1 = 0.1 * random.standard_normal((features, hidden), np.float32)
