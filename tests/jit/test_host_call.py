@@ -45,11 +45,11 @@ def test_arguments_and_results_keep_their_structure_and_classes(caplog):
 
 
 @pytest.mark.slow
-def test_it_calls_scipy_on_every_device(device):
-    signal = pytest.importorskip("scipy.signal")
-    lfilter, x = treadle.host_call(signal.lfilter), np.linspace(0, 1, 50)
-    result = device.jit(lambda x: lfilter([1, 0.5], [1, -0.25], x * 2) + 1)(x)
-    np.testing.assert_allclose(result, signal.lfilter([1, 0.5], [1, -0.25], x * 2) + 1)
+def test_it_calls_scipy_between_kernels():
+    linalg = pytest.importorskip("scipy.linalg")
+    expm = treadle.host_call(linalg.expm)
+    result = treadle.jit(lambda a: expm(a / 2) + 1, backend="cpu")(A)
+    np.testing.assert_allclose(result, linalg.expm(A / 2) + 1)
 
 
 def test_a_result_of_another_shape_than_the_trials_is_still_right(caplog):

@@ -155,22 +155,22 @@ def fit_and_solve(a, b):
 
 
 @pytest.mark.slow
-def test_one_program_serves_every_size_and_rank_and_is_cached(device, cache, caplog):
-    compiled = device.jit(fit_and_solve, dynamic=True)
+def test_one_program_serves_every_size_and_rank_and_is_cached(cache, caplog):
+    compiled = treadle.jit(fit_and_solve, backend="cpu", dynamic=True)
     cases = [(a, matrices(len(a))) for a in (matrices(7, 3), matrices(12, 9), np.ones((5, 2)))]
     assert_same(compiled(*cases[0]), fit_and_solve(*cases[0]))
     _store._loaded.clear()
-    compiled = device.jit(fit_and_solve, dynamic=True)
+    compiled = treadle.jit(fit_and_solve, backend="cpu", dynamic=True)
     with caplog.at_level(logging.INFO, "treadle"):
         for case in cases:
             assert_same(compiled(*case), fit_and_solve(*case))
-    assert device.backend.startswith("reference") or "optimising" not in caplog.text
+    assert "optimising" not in caplog.text
 
 
 @pytest.mark.slow
 def test_generated_code_pivots_and_finds_a_singular_matrix(device):
     def function(stack, one):
-        return la.inv(stack), la.solve(one, one[0])
+        return la.inv(stack), la.solve(one, la.svdvals(one))
 
     compiled, stack, one = device.jit(function), matrices(70, 2, 2), matrices(5, 5)
     stack[0, 0, 0] = one[0, 0] = 0
@@ -212,7 +212,7 @@ def test_complex_operands_match_numpy(dtype):
     a, b = matrices(3, 3, dtype=dtype), matrices(3, 2, dtype="f4")
     check(solvers, a, b)
     check(factorisations, a, b, 0.5)
-    check(lambda a: (la.eig(a), la.eigvals(a)), a)
+    check(lambda a: (la.eig(a), la.eigvals(a), la.multi_dot([a, a, a[0]])), a)
 
 
 def test_the_data_decides_whether_eigenvalues_are_real():

@@ -60,7 +60,8 @@ def require_matrices(a: Value) -> Value:
 def require_square(a: Value) -> Value:
     """The value, which must be a square matrix or a stack of them."""
     problem = "Last 2 dimensions of the array must be square"
-    if not expect_equal(*require_matrices(a).shape[-2:], problem):
+    height, width = require_matrices(a).shape[-2:]
+    if not expect_equal(height, width, problem):
         raise linalg_error(f"{problem}, and not {describe_shape(a.shape[-2:])}")
     return a
 

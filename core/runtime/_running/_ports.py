@@ -26,7 +26,8 @@ def views_of(ports: Sequence[Port], memory: Sequence[Array] | Mapping[int, Array
     for slot, shape, dtype, writeable in ports:
         views.append(view := np.ndarray(shape, dtype, memory[slot]))
         if not writeable:
-            view.setflags(False)  # `write`. As a keyword it costs as much as making the view.
+            # That is `write`. As a keyword it would cost as much as making the view.
+            view.setflags(False)  # type: ignore[call-arg]
     return views
 
 

@@ -147,7 +147,7 @@ def _learn_from_made_up(call: _Call, operands: Sequence[Value]) -> _Results:
     others = _trial(call, [_made_up(value, second) for value in operands])
     followed = {(first[extent], second[extent]): place for extent, place in places.items()}
 
-    def extent(one: int, other: int) -> _Extent:
+    def extent(one: Any, other: Any) -> _Extent:
         if one != other and (one, other) not in followed:
             raise UnsupportedError(
                 f"the shape of a result of {describe(call.function)} follows a run-time size in a"

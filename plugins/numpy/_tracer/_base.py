@@ -125,6 +125,10 @@ class Trace(abc.ABC):
         """The contents of a value in this call, from the interpreter. This forbids reuse."""
 
     @abc.abstractmethod
+    def _interpret(self, value: Value) -> Array:
+        """As `_peek`, but the trace may be reused, so nothing may rely on the contents."""
+
+    @abc.abstractmethod
     def _call_function(self, function: Any, args: Any, kwargs: Any) -> Any: ...
     @abc.abstractmethod
     def _call_ufunc(self, ufunc: np.ufunc, method: str, args: Any, kwargs: Any) -> Any: ...
