@@ -36,6 +36,18 @@ EVERYDAY = {
 }
 # Neither the schedule nor the order of threads is the subject of these files.
 ONE_SCHEDULE = {"_device.py", "_memory.py", "test_hash.py", "test_identity.py", "test_state.py"}
+# GPU schedules are slow to build on PoCL, and slow to interpret. `cuda-emu` runs them for these
+# files and tests, so these targets do that only with `--long`.
+EMULATOR_SUFFICES = {
+    "opencl+gpu-schedules": {
+        *("test_attention.py", "test_checks.py", "test_convolution.py", "test_dependence.py"),
+        *("test_dynamic.py", "test_half_layers.py", "test_host_calls.py", "test_indices.py"),
+        *("test_minilm", "test_onnxml.py", "test_every_reducer_in_every_form"),
+        *("test_regions.py", "test_run_time_ops.py", "test_scatter.py", "test_sequential.py"),
+        *("test_siblings.py", "test_update_kernels.py", "test_vast_indices.py"),
+    },
+    "reference:kernels+gpu-schedules": {"test_a_decoder_generates_with_its_cache_on_the_device"},
+}
 # The suite cannot carry this project's marks. These tests of it are slow on every target.
 SLOW = {
     "test_every_dtype_converts_moves_and_reduces",
@@ -115,6 +127,9 @@ def pytest_generate_tests(metafunc):
             slow = slow or metafunc.function.__name__ in SLOW
             if (target.runs or fixture == "target") and not adds_nothing(target, metafunc):
                 marks = [pytest.mark.backend(backend), *[pytest.mark.slow] * slow]
+                names = {written_in(metafunc), metafunc.function.__name__}
+                if names & EMULATOR_SUFFICES.get(str(target), set()):
+                    marks.append(pytest.mark.long)
                 cases.append(pytest.param(target, id=str(target), marks=marks))
         metafunc.parametrize(fixture, cases)
 

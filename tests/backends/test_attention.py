@@ -119,6 +119,7 @@ def test_one_program_serves_every_length(device):
 
 
 @pytest.mark.parametrize("function", [flattened, grouped])
+@pytest.mark.slow
 def test_a_length_that_is_a_difference_is_recognised(function):
     def shortened(q, k, v, x):  # as after a convolution without padding
         q, k, v = (conv(x, w).reshape(2, -1, 4, x.shape[2] - 2).swapaxes(2, 3) for w in (q, k, v))

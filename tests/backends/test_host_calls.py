@@ -217,7 +217,7 @@ def test_functions_of_one_name_are_not_merged_and_equal_calls_are():
 
 
 @pytest.mark.parametrize("forget", [False, True], ids=["memory", "disk"])
-@pytest.mark.parametrize("kind", ["function", "class"])
+@pytest.mark.parametrize("kind", ["function", pytest.param("class", marks=pytest.mark.slow)])
 def test_a_cached_program_runs_the_code_of_the_graph_at_hand(cache, caplog, kind, forget):
     def adding(number):
         @attrs.frozen

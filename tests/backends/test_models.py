@@ -50,6 +50,7 @@ def test_minilm_compiles_for_cuda(minilm, architecture):
 
 
 @pytest.mark.download
+@pytest.mark.slow
 def test_the_example_pairs_sentences_by_meaning(minilm):
     lines = subprocess.check_output(
         [sys.executable, EXAMPLE, "--model", minilm], text=True

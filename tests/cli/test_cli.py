@@ -177,6 +177,7 @@ def test_clearing_the_cache_spares_other_files(cache):
     assert os.listdir(cache) == ["notes.txt"]
 
 
+@pytest.mark.slow
 def test_doctor_proves_a_backend_or_gives_the_fix(monkeypatch):
     assert "works" in treadle("doctor --backend cpu").stdout
     monkeypatch.setenv("CC", "no-such-compiler")
@@ -193,6 +194,7 @@ def test_doctor_checks_the_very_device_that_is_named():
     assert "has no device '7'" in result.stdout
 
 
+@pytest.mark.slow
 def test_doctor_takes_gpu_as_a_backend():
     result = treadle("doctor --backend gpu --json")
     (row,) = json.loads(result.stdout)

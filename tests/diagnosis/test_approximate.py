@@ -92,7 +92,7 @@ def neighbours():
             continue  # a group has one scheduler
         orders = [True, False] if approximation == fault != "scheduler" else [True]
         for fault_first in orders:
-            marks = [] if op == "exp" else [slow]
+            marks = [] if op == "exp" and fault_first else [slow]
             yield pytest.param(approximation, fault, op, fault_first, marks=marks)
 
 

@@ -23,7 +23,7 @@ def argument(*shape, dtype=DType.FLOAT32):
 
 def test_nothing_recurses_over_depth():
     x = y = argument(2)
-    for _ in range(10_000):
+    for _ in range(2000):  # twice the depth to which Python recurses
         y = Map(Op.NEG, (y,)).output()
     graph = Graph((x,), (y,))
     verify_graph(graph)

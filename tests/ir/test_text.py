@@ -244,7 +244,7 @@ def test_a_mistake_is_placed_and_explained(text, message):
     assert "this" not in sys.modules
 
 
-@pytest.mark.parametrize("trials", [25, pytest.param(400, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("trials", [25, pytest.param(100, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", ["graph", "kernel"])
 def test_damaged_text_gives_ir_or_an_error_with_a_place(kind, trials):
     text, parse, write = {

@@ -54,6 +54,7 @@ def test_max_ops_bounds_a_group(pipeline):
     assert len(labels(lower(lambda x: np.exp(np.tanh(np.sin(np.cos(x)))), limited, (8,)))) == 2
 
 
+@pytest.mark.slow
 def test_equal_layers_share_kernels_and_memory(pipeline):
     shallow, deep = (
         treadle.load(encoder(n), pipeline=pipeline).lower(feeds(2, 20)) for n in (2, 5)

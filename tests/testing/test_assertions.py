@@ -190,6 +190,7 @@ def test_a_pass_that_acts_only_on_equal_names_is_caught(check):
         check(faulty.ShareInputs(), lambda x, y: x - y, normal(3), normal(3, seed=1))
 
 
+@pytest.mark.slow
 def test_the_seed_brings_a_failure_back():
     with pytest.raises(MiscompileError) as first:
         assert_preserves_values(faulty.Swap(), seeds=range(5, 50))

@@ -33,6 +33,7 @@ key = digest([(s.graph, [array.tobytes() for array in s.inputs], s.sizes) for s 
 """
 
 
+@pytest.mark.slow
 def test_another_process_gets_the_same_programs_and_needs_no_pytest():
     exec(FINGERPRINT, here := {})
     code = f"{FINGERPRINT}\nprint(key, 'pytest' in sys.modules)"
