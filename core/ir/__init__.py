@@ -134,6 +134,7 @@ from treadle.ir._kernels._kernel import Let as Let
 from treadle.ir._kernels._kernel import LoopKind as LoopKind
 from treadle.ir._kernels._kernel import Prefetch as Prefetch
 from treadle.ir._kernels._kernel import Statement as Statement
+from treadle.ir._kernels._kernel import Stop as Stop
 from treadle.ir._kernels._kernel import StopIfFailed as StopIfFailed
 from treadle.ir._kernels._kernel import Store as Store
 from treadle.ir._kernels._kernel import While as While

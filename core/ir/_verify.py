@@ -40,6 +40,7 @@ from treadle.ir._kernels._kernel import (
     LoopKind,
     Prefetch,
     Statement,
+    Stop,
     StopIfFailed,
     Store,
     While,
@@ -203,7 +204,7 @@ def verify_statement(statement: Statement, scope: set[object]) -> None:
             _verify_fit(condition, DType.BOOL, 1)
             _verify_block(body, scope)
             _verify_block(otherwise, scope)
-        case Barrier() | StopIfFailed():
+        case Barrier() | StopIfFailed() | Stop():
             pass
         case _:
             raise unknown_node(statement, "the verifier")

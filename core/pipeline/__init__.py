@@ -25,6 +25,7 @@ from treadle.pipeline._importing import weight_input as weight_input
 from treadle.pipeline._planning._lowering import decompose_unaccepted as decompose_unaccepted
 from treadle.pipeline._planning._order import overwritten as overwritten
 from treadle.pipeline._planning._order import readers_first as readers_first
+from treadle.pipeline._races._checker import is_race_free as is_race_free
 from treadle.pipeline._registry import converters as converters
 from treadle.pipeline._registry import digest as digest
 from treadle.pipeline._registry import registry as _registry_of_plugins

@@ -13,6 +13,7 @@ import attrs
 from treadle.ir import (
     AtomicAdd,
     Barrier,
+    BindIndex,
     Block,
     Buffer,
     For,
@@ -26,6 +27,8 @@ from treadle.ir import (
     Mask,
     Space,
     Statement,
+    Stop,
+    StopIfFailed,
     Store,
     Temp,
     While,
@@ -33,11 +36,14 @@ from treadle.ir import (
     below,
     interval,
     nonnegative,
+    statements,
     written_buffers,
 )
 from treadle.pipeline import Context, KernelPass
 from treadle.plugins.barrier._ownership import owner
 from treadle.plugins.barrier._uniformity import Uniformity
+
+_STOPS = BindIndex | StopIfFailed | Stop
 
 
 @attrs.frozen
@@ -47,7 +53,8 @@ class InsertBarriers(KernelPass):
     name: ClassVar[str] = "barriers"
 
     def run(self, kernel: Kernel, context: Context) -> Kernel:
-        if kernel.thread_count == 1:
+        # A thread that may stop would miss a barrier, so such a kernel must be safe without any.
+        if kernel.thread_count == 1 or any(isinstance(s, _STOPS) for s in statements(kernel.body)):
             return kernel
         body, _ = _Inserter(kernel).block(kernel.body, (), {})
         owner.cache_clear()  # the next kernel has other variables

@@ -25,6 +25,7 @@ from treadle.ir import (
     Shuffle,
     Space,
     Statement,
+    Stop,
     StopIfFailed,
     Store,
     Temp,
@@ -37,7 +38,7 @@ from treadle.ir import (
 # What this analysis and the insertion of barriers are right for. They refuse anything else.
 _STATEMENTS = (
     *(Let, Assign, Store, For, While, If, Barrier, Prefetch, AtomicAdd),
-    *(CheckIndex, Assert, BindIndex, StopIfFailed),
+    *(CheckIndex, Assert, BindIndex, StopIfFailed, Stop),
 )
 _EXPRESSIONS = Temp, Apply, Literal, Load, IndexValue, Holds, Permute, Shuffle, Mma
 

@@ -34,6 +34,7 @@ from treadle.ir import (
     Size,
     Space,
     Statement,
+    Stop,
     StopIfFailed,
     Store,
     Temp,
@@ -184,6 +185,8 @@ class _Emitter:
                 self.define(var, "i", raw)
             case StopIfFailed():
                 values.line(f"if (*{self.error_word}) {dialect.stop};")
+            case Stop():
+                values.line(f"{dialect.stop};")
             case While(flag, body):
                 with self.braces("for (;;)"):
                     values.line(f"if (!{self.expr(flag).text}) break;")

@@ -69,6 +69,9 @@ class Indices:
                 if isinstance(right, int) and nonnegative(left):
                     unsigned = self._dialect.scalar(UNSIGNED[self._dtype.itemsize])
                     return f"({self.type})(({unsigned})({a}) {'/' if divides else '%'} {b})"
+                if isinstance(right, int) and right.bit_count() == 1:  # a shift rounds down too
+                    shifted = f">> {right.bit_length() - 1}" if divides else f"& {right - 1}"
+                    return f"(({self.type})({a}) {shifted})"
                 body = "a / d - (a % d < 0)" if divides else "a % d + (a % d < 0) * d"
                 body = f"{self.type} d = b + !b; return (b != 0) * ({body});"
                 return f"{self._function('quotient' if divides else 'remainder', body)}({a}, {b})"

@@ -96,6 +96,12 @@ class Memory:
     def load(self, access: Access) -> Named:
         values, buffer = self.values, access.buffer
         dtype, lanes = stored_dtype(buffer), access.lanes
+        if (lane := access.lane) and not access.mask and stride(access.offset, lane) == -1:
+            indices = tuple(substitute(index, {lane: lanes - 1 - lane}) for index in access.indices)
+            rising = self.load(Access(buffer, indices, (), lane))
+            return values.assemble(
+                [values.lane(rising, k) for k in range(lanes)][::-1], buffer.dtype
+            )
         if self._is_contiguous(access) and _all_or_none(access):
             text = values.dialect.load(dtype, lanes, buffer.space, self.pointer(access))
             if access.mask:

@@ -15,7 +15,11 @@ class UnrollLoops(KernelPass):
     name: ClassVar[str] = "unroll"
 
     def run(self, kernel: Kernel, context: Context) -> Kernel:
-        return attrs.evolve(kernel, body=map_statements(kernel.body, _unroll))
+        return attrs.evolve(kernel, body=unrolled(kernel.body))
+
+
+def unrolled(block: Block) -> Block:
+    return map_statements(block, _unroll)
 
 
 def _unroll(statement: Statement) -> Block:

@@ -56,7 +56,11 @@ class VectorizeLoops(KernelPass):
     name: ClassVar[str] = "vectorize"
 
     def run(self, kernel: Kernel, context: Context) -> Kernel:
-        return attrs.evolve(kernel, body=map_statements(kernel.body, _vectorize))
+        return attrs.evolve(kernel, body=vectorized(kernel.body))
+
+
+def vectorized(block: Block) -> Block:
+    return map_statements(block, _vectorize)
 
 
 class _NoVectorFormError(Exception):

@@ -2,25 +2,19 @@
 
 import numpy as np
 import pytest
+from loop_graphs import CPU, GPU, graph_of, item, put, span, sparse_product, total
 from targets import normal
 
 import treadle
 from treadle import InputError, ops
 from treadle.ir import (
     CheckError,
-    DeviceClass,
-    DType,
     Gather,
     Graph,
-    Input,
     Loop,
     Op,
     Scan,
     Scatter,
-    Size,
-    TensorType,
-    Traits,
-    at_most,
     below,
     format_kernel,
     parse_kernel,
@@ -30,17 +24,6 @@ from treadle.ir import (
 from treadle.pipeline import digest
 from treadle.plugins.loops._sequential._scheduler import Sequential
 from treadle.schedule import Group
-
-CPU, GPU = (Traits(device_class=kind) for kind in (DeviceClass.CPU, DeviceClass.GPU))
-
-
-def graph_of(build, *arrays, open_extent=None):
-    """Every axis of length `open_extent` gets one size."""
-    n = Size("n")
-    shapes = [tuple(n if e == open_extent else e for e in array.shape) for array in arrays]
-    pairs = zip(arrays, shapes, strict=True)
-    inputs = tuple(Input(TensorType(DType.of(a.dtype), shape)).output() for a, shape in pairs)
-    return Graph(inputs, tuple(build(*inputs)), () if open_extent is None else (n,))
 
 
 @pytest.fixture
@@ -59,22 +42,6 @@ def compiled(device):
         return run
 
     return compile_
-
-
-def item(x, *at):
-    return ops.view(x, x.shape[len(at) :], lambda axes: (*at, *axes))
-
-
-def put(x, value, *at):
-    return ops.update(x, value, lambda axes: (*at, *axes))
-
-
-def span(x, start, length, *at):
-    return ops.view(x, [length], lambda axes: (*at, start + axes[0]))
-
-
-def total(x, axis=0):
-    return ops.reduce(ops.Fold(Op.ADD), x, [axis])
 
 
 def position(value, limit, message="no such element"):
@@ -128,16 +95,6 @@ def test_rows_trade_places_with_no_copy_of_their_matrix(compiled):
     np.testing.assert_array_equal(
         compiled(sort_rows, a, open_extent=21)(a)[0], a[a[:, 0].argsort()]
     )
-
-
-def sparse_product(starts, columns, values, x):
-    def each_row(i):
-        start, end = (ops.run_time_size(item(starts, k)) for k in (i, i + 1))
-        require(at_most(start, end) + at_most(end, values.shape[0]), "a row is out of range")
-        picked = Gather(x, span(columns, start, end - start), 0).output()
-        return [total(ops.multiply(span(values, start, end - start), picked))]
-
-    return ops.loop(each_row, [], trips=starts.shape[0] - 1)
 
 
 def test_the_data_decides_where_each_row_lies(compiled):

@@ -143,7 +143,7 @@ SAMPLES = [
     *(ir.Requirement(N, ir.Failure("no")), ir.ReadSize(N, 0, ir.Failure("no"))),
     *(ir.Allocate(0, 4), ir.Swap(0, 1), ir.SetSizes((N,), (1,))),
     *(ir.Branch(0, (), ()), ir.Repeat(N, 3, None, (), ())),
-    *(ir.While(TEMP, ()), ir.BindIndex(V, ONE, ir.Failure("no")), ir.StopIfFailed()),
+    *(ir.While(TEMP, ()), ir.BindIndex(V, ONE, ir.Failure("no")), ir.StopIfFailed(), ir.Stop()),
     ops.Samples(2, 0, 1, 1),
 ]
 # Labels, the numbers that give variables their identity, and what a node derives from its fields.
@@ -185,7 +185,7 @@ def test_changing_any_one_field_changes_the_hash(sample):
         for name in fields
         if name not in UNCOUNTED or (name == "inputs" and not isinstance(sample, ir.Node))
     ]
-    assert counted or cls in (ir.Size, ops.LogSumExp, ir.StopIfFailed)
+    assert counted or cls in (ir.Size, ops.LogSumExp, ir.StopIfFailed, ir.Stop)
     for name in counted:
         changed = object.__new__(cls)  # no constructor, which would refuse most of these
         for field in fields:

@@ -54,7 +54,7 @@ def test_stored_text_of_version_1_keeps_its_meaning():
     graph, kernel = parse_graph(GRAPH), parse_kernel(KERNEL)
     assert (format_graph(graph), format_kernel(kernel)) == (GRAPH, KERNEL)
     assert digest(parse_graph("\ufeff" + GRAPH.replace("\n", " # ✓\r\n"))) == digest(graph)
-    newer = {ir.Assert, ir.BindIndex, ir.StopIfFailed, ir.While}
+    newer = {ir.Assert, ir.BindIndex, ir.Stop, ir.StopIfFailed, ir.While}
     assert {type(s) for s in ir.statements(kernel.body)} == {*ir.Statement.__args__} - newer
     x, places = np.arange(16, dtype=np.float32).reshape(2, 8), np.int32([1])
     others = [np.ones(value.shape, np.float32) for value in (graph.inputs[k] for k in (1, 3, 4))]

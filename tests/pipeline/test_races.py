@@ -24,6 +24,7 @@ from treadle.ir import (
     Prefetch,
     Size,
     Space,
+    Stop,
     StopIfFailed,
     Store,
     Temp,
@@ -162,6 +163,7 @@ def divergent_barriers():
     counting = While(going, (Assign(flag, flag - 1), Assign(going, ONE < 1)))
     yield start, Let(going, Load(data[t]) < 1), counting, guarded
     yield StopIfFailed(), BARRIER
+    yield when(t - 1, Stop()), BARRIER
     yield BindIndex(i, Load(data[0]).cast(DType.INT64), Failure("too far")), BARRIER
     carried = guarded, Assign(flag, late), Assign(late, Load(data[t]))
     yield start, Let(late, ONE), For(i, carried)

@@ -74,6 +74,7 @@ def test_the_default_seeds_give_varied_kernels_without_barriers():
         "CheckIndex",
         "While",
         "BindIndex",
+        "Stop",
         "StopIfFailed",
         "Assert",
         "For",

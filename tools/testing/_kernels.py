@@ -30,6 +30,7 @@ from treadle.ir import (
     Op,
     Shuffle,
     Size,
+    Stop,
     StopIfFailed,
     Temp,
     TensorType,
@@ -142,6 +143,8 @@ class _Writer:
         def step(carried: Expr) -> Expr:
             column, failure = Var(_MODULUS), Failure("a remainder is too large")
             self.k.emit(BindIndex(column, carried.cast(DType.INT64), failure), StopIfFailed())
+            with self.k.when(carried < 0):
+                self.k.emit(Stop())
             return self.mixed(carried, self.element(column))
 
         return self.repeat(value, value, step)

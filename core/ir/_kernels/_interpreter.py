@@ -40,6 +40,7 @@ from treadle.ir._kernels._kernel import (
     Kernel,
     Let,
     Prefetch,
+    Stop,
     StopIfFailed,
     Store,
     While,
@@ -160,6 +161,8 @@ class _Launch:
                 case StopIfFailed():
                     if self.error_word.view(np.int64)[0]:
                         self.running = self.running & ~active
+                case Stop():
+                    self.running = self.running & ~active
                 case While(flag, body):
                     going = active
                     while (going := going & self.running & self.expr(flag, going)).any():

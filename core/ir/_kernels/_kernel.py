@@ -99,6 +99,11 @@ class StopIfFailed:
     """
 
 
+@attrs.frozen(eq=False)
+class Stop:
+    """End the thread. As with `StopIfFailed`, the kernel can have no barrier and no shuffle."""
+
+
 class LoopKind(enum.Enum):
     """How a loop should run. The iterations of a `VECTOR` loop must be independent."""
 
@@ -159,6 +164,7 @@ Statement: TypeAlias = (
     | Assert
     | BindIndex
     | StopIfFailed
+    | Stop
     | For
     | While
     | If

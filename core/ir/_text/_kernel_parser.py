@@ -35,6 +35,7 @@ from treadle.ir._kernels._kernel import (
     LoopKind,
     Prefetch,
     Statement,
+    Stop,
     StopIfFailed,
     Store,
     While,
@@ -51,7 +52,7 @@ SPACES = {space.value: space for space in Space}
 _LOOPS = {"for": LoopKind.SERIAL, "unroll": LoopKind.UNROLL, "vector": LoopKind.VECTOR}
 _STATEMENTS = (
     *_LOOPS,
-    *"while if atomic prefetch check bind assert stop_if_failed barrier".split(),
+    *"while if atomic prefetch check bind assert stop stop_if_failed barrier".split(),
 )
 _FUNCTIONS = (*OPS, *DTYPES, "index", "holds", "shuffle", "permute", "mma")
 _VECTORS = {
@@ -164,6 +165,8 @@ class KernelParser(IndexParser):
                 var, _ = self.binding(), self.expect("=")
                 value, _ = self.expr(DType.INT64), self.expect("else")
                 return BindIndex(var, value, self._failure())
+            case "stop":
+                return Stop()
             case "stop_if_failed":
                 return StopIfFailed()
             case "while":

@@ -38,6 +38,7 @@ from treadle.ir._kernels._kernel import (
     Let,
     LoopKind,
     Prefetch,
+    Stop,
     StopIfFailed,
     Store,
     While,
@@ -157,6 +158,8 @@ class KernelPrinter:
                 case BindIndex(var, value, failure):
                     bound = f"{self.bind(var, 'i')} = {self.expr(value, DType.INT64)}"
                     yield f"bind {bound} else {_raised(failure)}"
+                case Stop():
+                    yield "stop"
                 case StopIfFailed():
                     yield "stop_if_failed"
                 case While(flag, body):

@@ -53,6 +53,11 @@ def find_race(kernel: Kernel) -> Race | None:
     return next(_Checker(kernel).races(), None)
 
 
+def is_race_free(kernel: Kernel) -> bool:
+    """Whether the race checker accepts a kernel as it is. A scheduler may ask in advance."""
+    return find_race(kernel) is None
+
+
 class _Checker:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel

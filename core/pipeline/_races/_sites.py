@@ -41,6 +41,7 @@ from treadle.ir import (
     Shuffle,
     Space,
     Statement,
+    Stop,
     StopIfFailed,
     Store,
     Temp,
@@ -57,7 +58,7 @@ from treadle.ir._kernels._children import FIELDS, children, unknown_node
 from treadle.pipeline._races._proof import Footprint
 
 # A thread that stops only makes fewer accesses, but it misses the barriers that the others reach.
-STOPS = (BindIndex, StopIfFailed)
+STOPS = (BindIndex, StopIfFailed, Stop)
 
 
 class Action(enum.Enum):

@@ -9,6 +9,7 @@ keeps offsets such as `size * m` inside 64 bits.
 """
 
 import contextlib
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
@@ -26,9 +27,9 @@ from treadle.ir import (
     Holds,
     Index,
     IndexValue,
-    KernelBuilder,
     Let,
     Literal,
+    Loop,
     LoopKind,
     Mask,
     Requirement,
@@ -40,8 +41,11 @@ from treadle.ir import (
     Temp,
     Traits,
     Var,
+    below,
     extreme,
     format_index,
+    format_shape,
+    interval,
     maximum,
     nonnegative,
     product,
@@ -51,11 +55,22 @@ from treadle.ir import (
     stride,
     subexpressions,
     substitute,
+    terms,
     variables,
 )
-from treadle.plugins.loops._sequential._limits import UNBOUNDED, Limits, RefusalError, is_loose
+from treadle.plugins.loops._sequential._indexing import IndexingBuilder
+from treadle.plugins.loops._sequential._limits import (
+    PRODUCT_STEPS,
+    UNBOUNDED,
+    Limits,
+    RefusalError,
+    is_loose,
+    without_vast_limits,
+)
 
-_PRIVATE_BYTES = 512  # a larger array is scratch memory of the plan
+_CPU_PRIVATE_BYTES, _GPU_PRIVATE_BYTES = 4096, 512  # a larger array is scratch memory of the plan
+# Guesses at an extent that the data decides, such as a sparse row's, and at one of an argument.
+_USUAL_FROM_DATA, _USUAL_ARGUMENT = 16, 1000
 _TOO_LARGE = Failure(
     "a size that the data decides is too large: the program's index arithmetic could pass 64 bits",
     "OverflowError",
@@ -79,28 +94,49 @@ Home: TypeAlias = Place | Expr
 """Where a value lives. One with a single element, or with none, is a variable or a literal."""
 
 
+@attrs.frozen
+class Counted:
+    """A `Loop` that has become a `For`, with guesses at its trips and at the steps in each."""
+
+    node: Loop
+    state: tuple[Home, ...]
+    trips: int
+    steps: int
+    most_steps: Index
+    """A bound on the steps in one trip."""
+
+
 class Code:
     def __init__(self, traits: Traits, limits: Limits) -> None:
         self.traits, self.limits = traits, limits
-        self.builder = KernelBuilder("sequential")
+        self.builder = IndexingBuilder({}, {})
         self.sizes: dict[Size, Index] = {}
         """The index that stands for each size, once something has needed it."""
         self.numbers: dict[Size, tuple[Expr, Index]] = {}
         """The value of each size that is not a `For` loop's counter, and an extent above it."""
-        self.trips: Index = 1
-        """How often the current block can run."""
-        self.steps: Index = 0
+        self.tested: set[Index] = set()
+        """The requirements that are known to hold in the current block."""
+        self.usual: dict[Size, int] = {}
+        """The value of each counter halfway through its loop."""
+        self.most_steps: Index = 0
+        self.usual_steps = 0
+        self.counted: dict[Var, Counted] = {}
+        self.ceilings: dict[Expr, Index] = {}
+        """Bounds on variables that count, in the sizes that the kernel is given."""
+        self.tables: list[Statement] = []
+        """The stores that fill constant arrays, which come before all else."""
         self._stopping: set[Statement] = set()
 
     @contextlib.contextmanager
     def block(self) -> Iterator[list[Statement]]:
         """Collect statements apart. The list is filled at the end."""
-        outer = self.builder, self.sizes, self.numbers, self.trips
-        self.builder, self.sizes, self.numbers = KernelBuilder(), {**self.sizes}, {**self.numbers}
+        outer = self.builder, self.sizes, self.numbers, self.tested
+        self.builder = IndexingBuilder(self.builder.known, {**self.builder.checked})
+        self.sizes, self.numbers, self.tested = {**self.sizes}, {**self.numbers}, {*self.tested}
         collected: list[Statement] = []
         yield collected
-        collected += self.builder.finish().body
-        self.builder, self.sizes, self.numbers, self.trips = outer
+        collected += self.builder.block
+        self.builder, self.sizes, self.numbers, self.tested = outer
 
     def variable(self, value: Expr) -> Temp:
         self.builder.emit(Let(temp := Temp(value.dtype, value.lanes), value))
@@ -122,9 +158,30 @@ class Code:
         self.bind(sizes_in(index))
         return substitute(index, self.sizes)
 
+    def number(self, index: Index) -> Expr | None:
+        """An index that is one size plus a little, with no test that would make that size one."""
+        offset = dict(terms(index)).get((), 0)
+        size = index - offset
+        if not isinstance(size, Size) or size in self.sizes or size not in self.numbers:
+            return None
+        if offset and (size not in self.usual or is_loose(offset)):  # only a counter stays small
+            return None
+        return self.builder.let(self.numbers[size][0] + offset)
+
+    def check_index(self, value: Expr, extent: Index, failure: Failure | None) -> Size:
+        """A size for one integer from the data. All that follows in the block shares its test."""
+        builder, length = self.builder, self.index(extent)
+        if (value, length) not in builder.checked:
+            self.sizes[size := Size("place")] = builder.index(value, length, (), failure)
+            builder.checked[value, length] = size
+            with builder.when(below(length, 1)):  # a bad index binds zero, which is outside too
+                builder.emit(StopIfFailed())
+        return builder.checked[value, length]
+
     def _highest(self, index: Index) -> Index | None:
         unbound = {size: Var(extent) + 0 for size, (_, extent) in self.numbers.items()}
-        return extreme(substitute(index, unbound | self.sizes), True)
+        bound = extreme(substitute(index, unbound | self.sizes), True)
+        return None if bound is None else without_vast_limits(bound)
 
     def highest(self, index: Index) -> Index:
         """A bound on an index of the graph, in the sizes that the kernel is given."""
@@ -132,11 +189,24 @@ class Code:
             raise RefusalError(f"no limit is known for the extent {format_index(index)}")
         return bound
 
+    def guess(self, extent: Index) -> int:
+        """What an extent of the graph is likely to be."""
+        unknown = sizes_in(extent) - self.usual.keys()
+        usual = substitute(extent, self.usual)
+        if unknown:
+            is_from_data = any(size in self.numbers or size in self.sizes for size in unknown)
+            usual = _USUAL_FROM_DATA if is_from_data else _USUAL_ARGUMENT
+        assert isinstance(usual, int)
+        highest = self._highest(extent)
+        return max(int(min(usual, usual if highest is None else interval(highest)[1])), 1)
+
     @contextlib.contextmanager
-    def loop(self, extent: Index, kind: LoopKind = LoopKind.SERIAL) -> Iterator[Index]:
+    def loop(
+        self, extent: Index, kind: LoopKind = LoopKind.SERIAL, most: int | None = None
+    ) -> Iterator[Index]:
         """Open a loop over an extent of the graph. No size may be bound inside."""
-        stop = self.index(extent)
-        with self.builder.loop(self.highest(extent), kind, stop if variables(stop) else None) as i:
+        stop, highest = self.index(extent), self.highest(extent) if most is None else most
+        with self.builder.loop(*((highest, kind, stop) if variables(stop) else (stop, kind))) as i:
             yield i
 
     def capacity(self, shape: Shape) -> Shape:
@@ -149,14 +219,22 @@ class Code:
     def allocate(self, dtype: DType, shape: Shape) -> Place:
         room = self.capacity(shape)
         nbytes = product(room) * dtype.itemsize
-        is_private = isinstance(nbytes, int) and nbytes <= _PRIVATE_BYTES
+        most = _GPU_PRIVATE_BYTES if self.limits.on_gpu else _CPU_PRIVATE_BYTES
+        is_private = isinstance(nbytes, int) and nbytes <= most
         return Place(Buffer(dtype, room, Space.PRIVATE if is_private else Space.GLOBAL, "t"), room)
 
     def count(self, name: str, shape: Shape, *, is_product: bool = False) -> None:
         """Count the work of an op over this shape, and refuse it if it is too much."""
-        most = product(map(self.highest, shape))
-        self.limits.check_op(name, shape, most, is_product=is_product)
-        self.steps += self.trips * most
+        limits, most = self.limits, product(map(self.highest, shape))
+        usual = math.prod(map(self.guess, shape))
+        self.most_steps += most
+        self.usual_steps += usual
+        # Only where many launches are saved is a guess good enough.
+        steps = usual if limits.region and not limits.on_gpu else interval(most)[1]
+        if is_product and steps > PRODUCT_STEPS:
+            raise RefusalError(f"its product over {format_shape(shape)} needs a kernel of its own")
+        if steps > limits.threaded_steps:
+            limits.needs_threads(f"its {name} over {format_shape(shape)} may be worth threads")
 
     def stop_unless(self, condition: Expr, failure: Failure) -> None:
         """Fail the call and end the kernel. While all is well, that costs only the test."""
@@ -170,6 +248,8 @@ class Code:
 
     def require(self, requirements: Sequence[Requirement]) -> None:
         """Test the requirements of a stage, and learn limits from them."""
+        requirements = [one for one in requirements if one.index not in self.tested]
+        self.tested.update(one.index for one in requirements)
         # One limit may give another, as with `start <= end` and `end <= n`.
         while any(map(self._learn_limit, requirements)):
             pass

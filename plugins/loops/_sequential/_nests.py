@@ -1,56 +1,49 @@
 """Write the loops of one op in a sequential kernel, with the ops that feed it computed inside."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
-
-import attrs
+from collections.abc import Sequence
 
 from treadle.ir import (
     Access,
     Assign,
-    Buffer,
     Expr,
-    Graph,
+    Gather,
     Index,
     IndexValue,
-    KernelBuilder,
     Load,
-    LoopKind,
-    Permute,
+    Map,
+    Node,
+    Op,
     Reduce,
     Scan,
     Scatter,
     Shape,
+    Size,
     State,
     Update,
     Value,
     Var,
+    View,
     apply,
     at_least,
-    below,
-    ceil_div,
-    flatten,
+    axes_of,
+    interval,
     nonnegative,
-    product,
     sizes_in,
     sizes_of,
     stride,
     substitute,
-    tile_size,
     variables,
 )
 from treadle.plugins.loops._sequential._code import Code, Home, Place
+from treadle.plugins.loops._sequential._indexing import IndexingBuilder
+from treadle.plugins.loops._sequential._reductions import Reduction
+from treadle.plugins.loops._sequential._sweeps import Sweep, Vectors
 from treadle.schedule import Elements, Provider
 
-_UNROLLED = 9  # elements, as in a 3 x 3 matrix. They then stay in registers.
-
-
-@attrs.frozen
-class _Vectors:
-    """The axis along which a nest runs in vectors."""
-
-    axis: int | None = None
-    lanes: int = 1
+_COPIES = 4  # partial results. An addition takes up to four cycles, and one starts in each.
+_FEW_OPS = 8  # with more for each element, their own time hides that of the addition
+# These take so long that vectors are worth filling one lane at a time.
+_SLOW = (Op.DIV, Op.SQRT, Op.EXP, Op.LOG, Op.POW, Op.SIN, Op.COS, Op.TANH)
 
 
 def _dimensions(shape: Shape) -> tuple[Index, ...]:
@@ -80,15 +73,52 @@ class Nests:
         self._code = code
         self.homes: dict[Value, Home] = {}
         self._providers: dict[Value, Provider] = {}
+        self._rows: dict[tuple[Expr, Index], Size] = {}  # by the graph's extent, for `reads`
 
     def settle(self, value: Value, home: Home) -> None:
         self.homes[value], self._providers[value] = home, _provider(home)
 
-    def _bind_sizes(self, values: Sequence[Value]) -> None:
-        """Bind, before any loop opens, the sizes that computing these values takes."""
-        inlined = Graph(tuple(self.homes), tuple(values)).nodes
+    def inlined(self, values: Sequence[Value]) -> list[Node]:
+        """The nodes that are computed in order to read these values."""
+        found: dict[Node, None] = {}
+        pending = [*values]
+        while pending:
+            if (value := pending.pop()) not in self.homes and value.node not in found:
+                found[value.node] = None
+                pending += value.node.inputs
+        return [*found][::-1]
+
+    def _prepare(self, values: Sequence[Value]) -> None:
+        """Before any loop opens, bind the sizes and pick the rows that these values take."""
+        inlined = self.inlined(values)
         extents = (extent for value in values for extent in value.shape)
         self._code.bind(set().union(*map(sizes_of, inlined), *map(sizes_in, extents)))
+        for node in inlined:
+            if isinstance(node, Gather) and node.indices.type.size == 1:
+                self._row(node)
+
+    def _row(self, node: Gather | Scatter) -> Size | None:
+        """The position on an axis, if all the indices are one integer."""
+        indices, extent = node.indices, node.inputs[0].shape[node.axis]
+        while (
+            indices not in self.homes and isinstance(indices.node, View) and not indices.node.mask
+        ):
+            indices = indices.node.source
+        if not isinstance(number := self.homes.get(indices), Expr):
+            return None
+        self._rows[number, extent] = self._code.check_index(number, extent, node.failure)
+        return self._rows[number, extent]
+
+    def as_update(self, node: Scatter) -> Update | None:
+        """The same write, if it goes to one row. `updates` then has the role of the value."""
+        count, axis = node.indices.type.size, node.axis
+        if node.op or node.updates.shape[axis] != 1 or not (isinstance(count, int) and count):
+            return None
+        if (row := self._row(node)) is None:
+            return None
+        axes = axes_of(node.updates.shape)
+        indices = tuple(row if k == axis else var + 0 for k, var in enumerate(axes))
+        return Update(node.base, node.updates, axes, indices)
 
     def _get(self, values: Sequence[Value], at: Sequence[Index]) -> State:
         elements = Elements(self._code.builder, self._providers, sizes=self._code.sizes)
@@ -96,7 +126,8 @@ class Nests:
 
     def reads(self, values: Sequence[Value], at: tuple[Index, ...]) -> list[Access]:
         """What computing one element of each value reads, in the sizes of the graph."""
-        elements = Elements(KernelBuilder(), self._providers)
+        self._prepare(values)
+        elements = Elements(IndexingBuilder({}, self._rows), self._providers)
         for value in values:
             elements.get(value, at)
         homes = ((self.homes.get(element.value), element.indices) for element in elements.known)
@@ -104,6 +135,8 @@ class Nests:
 
     def is_safe_in_place(self, value: Value, target: Place, update: Update | None = None) -> bool:
         """Whether each iteration reads only its own element of the target, or unwritten ones."""
+        if value.type.size == 1:
+            return True
         at = _dimensions(value.shape)
         own, other = (target.at(_written(update, i)) for i in (at, _dimensions(value.shape)))
         for read in self.reads([value], at):
@@ -117,52 +150,63 @@ class Nests:
                 return False
         return True
 
-    def _vectors(
-        self, values: Sequence[Value], at: tuple[Index, ...], writes: Sequence[Access] = ()
-    ) -> _Vectors:
-        """The axis on which most accesses are contiguous, if there is one."""
-        code, size = self._code, values[0].type.size
-        if code.limits.on_gpu or (isinstance(size, int) and size <= _UNROLLED):
-            return _Vectors()
-        offsets = [access.offset for access in (*self.reads(values, at), *writes)]
-        scores = []
+    def _sweep(
+        self,
+        values: Sequence[Value],
+        target: Place | None = None,
+        update: Update | None = None,
+        reduced: Sequence[int] = (),
+    ) -> Sweep:
+        """Vectors run along the axis on which most accesses are contiguous, if there is one."""
+        code, shape = self._code, values[0].shape
+        self._prepare(values)
+        at = _dimensions(shape)
+        if code.limits.on_gpu or values[0].type.size in (0, 1):
+            return Sweep(code, shape, Vectors(), [*at])
+        inlined = self.inlined(values)
+        ops = [node.op for node in inlined if isinstance(node, Map)]
+        is_slow = any(op in _SLOW for op in ops)
+        accesses = self.reads(values, at) + ([target.at(_written(update, at))] if target else [])
+        offsets = [access.offset for access in accesses]
+        widest = min(code.traits.lanes(value.dtype) for value in values)
+        choices = []
         for axis, var in enumerate(at):
-            if isinstance(var, Var):
-                strides = [stride(offset, var) for offset in offsets]
-                jumps = sum(step not in (0, 1) for step in strides)
-                if 1 in strides or not jumps:
-                    scores.append((-jumps, axis))
-        if not scores:
-            return _Vectors()
-        _, axis = max(scores)
-        lanes = min(code.traits.lanes(value.dtype) for value in values)
-        return _Vectors(axis, tile_size(code.highest(values[0].shape[axis]), lanes))
+            if not isinstance(var, Var) or self._gathers_along(values, at, var, inlined):
+                continue
+            strides = [stride(offset, var) for offset in offsets]
+            jumps = sum(step not in (-1, 0, 1) for step in strides)
+            highest = min(interval(code.highest(shape[axis]))[1], widest)
+            lanes = 1 << max(int(highest).bit_length() - 1, 0)
+            if lanes > 1 and (is_slow or jumps <= strides.count(1) + strides.count(-1)):
+                choices.append((is_slow and lanes, -jumps, lanes, axis))
+        if choices:
+            _, _, lanes, axis = max(choices)
+        elif reduced and code.guess(shape[reduced[-1]]) > _COPIES:
+            lanes, axis = 1, reduced[-1]
+        else:
+            return Sweep(code, shape, Vectors(), [*at])
+        is_long = code.guess(shape[axis]) >= (_COPIES * lanes if lanes > 1 else 2 * _COPIES + 1)
+        copies = _COPIES if reduced and is_long and len(ops) <= _FEW_OPS and not is_slow else 1
+        return Sweep(code, shape, Vectors(axis, lanes, copies), [*at])
 
-    @contextlib.contextmanager
-    def _loops(
-        self, shape: Shape, axes: Sequence[int], vectors: _Vectors, at: list[Index]
-    ) -> Iterator[Index]:
-        """Open loops over these axes, the vectors' last, and put their indices in `at`.
-
-        It gives the lane, which is 0 if none of the axes runs in vectors.
-        """
-        code, builder, size = self._code, self._code.builder, product(shape)
-        kind = LoopKind.UNROLL if isinstance(size, int) and size <= _UNROLLED else LoopKind.SERIAL
-        lane: Index = 0
-        with contextlib.ExitStack() as stack:
-            for axis in axes:
-                if axis != vectors.axis:
-                    at[axis] = stack.enter_context(code.loop(shape[axis], kind))
-            if vectors.axis is not None and vectors.axis in axes:
-                extent, lanes = shape[vectors.axis], vectors.lanes
-                vector = stack.enter_context(code.loop(ceil_div(extent, lanes)))
-                lane = stack.enter_context(builder.loop(lanes, LoopKind.VECTOR))
-                at[vectors.axis] = vector * lanes + lane
-                stack.enter_context(builder.when(below(at[vectors.axis], code.index(extent))))
-            yield lane
+    def _gathers_along(
+        self, values: Sequence[Value], at: tuple[Index, ...], var: Var, inlined: Sequence[Node]
+    ) -> bool:
+        """Whether the data gives each element of an axis an index, which no vector can hold."""
+        if not any(isinstance(node, Gather) and node.indices.type.size != 1 for node in inlined):
+            return False
+        elements = Elements(IndexingBuilder({}, self._rows), self._providers)
+        for value in values:
+            elements.get(value, at)
+        for value, indices, _ in elements.known:
+            if value not in self.homes and isinstance(node := value.node, Gather):
+                picking = indices[node.axis : node.axis + len(node.indices.shape)]
+                if any(var in variables(index) for index in picking):
+                    return True
+        return False
 
     def scalar(self, value: Value) -> Expr:
-        self._bind_sizes([value])
+        self._prepare([value])
         self._code.count(value.node.name, ())
         return self._get([value], [0] * len(value.shape))[0]
 
@@ -172,84 +216,58 @@ class Nests:
         self.store_any_size(value, target, update)
 
     def store_any_size(self, value: Value, target: Place, update: Update | None = None) -> None:
-        code, shape, probe = self._code, value.shape, _dimensions(value.shape)
-        self._bind_sizes([value])
+        code = self._code
         code.bind(sizes_of(update) if update else ())
-        vectors = self._vectors([value], probe, [target.at(_written(update, probe))])
-        at = list(probe)
-        with self._loops(shape, range(len(shape)), vectors, at):
-            indices = [code.index(index) for index in _written(update, at)]
-            code.builder.store(target.at(indices), self._get([value], at)[0])
+        sweep = self._sweep([value], target, update)
+        for _ in sweep.elements(range(len(value.shape))):
+            indices = [code.index(index) for index in _written(update, sweep.at)]
+            code.builder.store(target.at(indices), self._get([value], sweep.at)[0])
 
     def scatter(self, node: Scatter, target: Place) -> None:
         code, builder, shape = self._code, self._code.builder, node.updates.shape
         code.count(node.name, shape)
-        self._bind_sizes([node.indices, node.updates])
-        rank, at = len(node.indices.shape), list(_dimensions(shape))
-        vectors = self._vectors([node.updates], tuple(at))
-        if vectors.axis is not None and vectors.axis < rank:
-            vectors = _Vectors()
-        extent = code.index(node.base.shape[node.axis])
-        with self._loops(shape, range(rank), vectors, at):
-            place = builder.index(self._get([node.indices], at[:rank])[0], extent, (), node.failure)
+        self._prepare([node.indices])
+        rank, sweep = len(node.indices.shape), self._sweep([node.updates])
+        if sweep.vectors.axis is not None and sweep.vectors.axis < rank:
+            sweep = Sweep(code, shape, Vectors(), sweep.at)
+        extent, at = code.index(node.base.shape[node.axis]), sweep.at
+        with sweep.loops(range(rank)):
+            (number,) = self._get([node.indices], at[:rank])
+            place = code.index(builder.index(number, extent, (), node.failure))
             # A bad index binds zero, which an empty base does not have either.
-            with (
-                builder.when(at_least(extent, 1)),
-                self._loops(shape, range(rank, len(shape)), vectors, at),
-            ):
-                access = target.at([*at[: node.axis], place, *at[node.axis + 1 :]])
-                (new,) = self._get([node.updates], at)
-                builder.store(access, apply(node.op, builder.load(access), new) if node.op else new)
+            with builder.when(at_least(extent, 1)):
+                for _ in sweep.elements(range(rank, len(shape))):
+                    access = target.at([*at[: node.axis], place, *at[node.axis + 1 :]])
+                    (new,) = self._get([node.updates], at)
+                    new = apply(node.op, builder.load(access), new) if node.op else new
+                    builder.store(access, new)
 
     def reduce(self, node: Reduce, targets: Sequence[Place]) -> None:
-        """Each lane has a state: of a result of its own, or of its share of one result."""
-        code, builder, shape = self._code, self._code.builder, node.operands[0].shape
-        code.count("reduction", shape, is_product=node.types[0].size != 1)
-        self._bind_sizes(node.operands)
-        at = list(_dimensions(shape))
-        vectors = self._vectors(node.operands, tuple(at))
-        kept = [axis for axis in range(len(shape)) if axis not in node.axes]
-        states = [builder.private(part.dtype, [vectors.lanes], "state") for part in node.identity]
-        shares = vectors.lanes if vectors.axis in node.axes else 1
-        with self._loops(shape, kept, vectors, at) as result_lane:
-            with builder.loop(shares, LoopKind.VECTOR) as share:
-                self._save(states, result_lane + share, node.identity)
-            with self._loops(shape, node.axes, vectors, at) as share:
-                reduced = tuple(code.index(shape[axis]) for axis in node.axes)
-                position = IndexValue(flatten(tuple(at[axis] for axis in node.axes), reduced))
-                incoming = node.reducer.lift(self._get(node.operands, at), position)
-                state = tuple(builder.load(buffer[result_lane + share]) for buffer in states)
-                self._save(states, result_lane + share, node.reducer.combine(state, incoming))
-            if shares > 1:
-                state = self._combine_lanes(node, states, shares)
-            else:
-                state = tuple(builder.load(buffer[result_lane]) for buffer in states)
-            for target, result in zip(targets, node.reducer.finish(state), strict=True):
-                builder.store(target.at([at[axis] for axis in kept]), result)
+        shape = node.operands[0].shape
+        sweep = self._sweep(node.operands, reduced=node.axes)
+        self._code.count("reduction", shape, is_product=self._is_product(node))
+        Reduction(node, sweep, lambda: self._get(node.operands, sweep.at), targets).write()
 
-    def _save(self, states: Sequence[Buffer], lane: Index, state: State) -> None:
-        for buffer, part in zip(states, state, strict=True):
-            self._code.builder.store(buffer[lane], part)
-
-    def _combine_lanes(self, node: Reduce, states: Sequence[Buffer], lanes: int) -> State:
-        builder, lane = self._code.builder, Var(lanes)
-        state = tuple(builder.load(Access(buffer, (lane,), (), lane)) for buffer in states)
-        while (lanes := lanes // 2) > 0:
-            low, high = (
-                tuple(builder.let(Permute(part, tuple(range(k, k + lanes)))) for part in state)
-                for k in (0, lanes)
-            )
-            state = tuple(map(builder.let, node.reducer.combine(low, high)))
-        return state
+    def _is_product(self, node: Reduce) -> bool:
+        """Whether it multiplies two arrays and reads both again and again, as `a @ b` does."""
+        last = node.operands[0].node
+        if not (isinstance(last, Map) and last.op is Op.MUL) or node.operands[0] in self.homes:
+            return False
+        at = _dimensions(node.operands[0].shape)
+        moving = {var for var in at if isinstance(var, Var)}
+        return (
+            all(not moving <= variables(read.offset) for read in self.reads(node.operands, at))
+            and len(moving) > 2
+        )
 
     def scan(self, node: Scan, targets: Sequence[Place]) -> None:
         code, builder, shape = self._code, self._code.builder, node.operands[0].shape
         code.count(node.name, shape)
-        self._bind_sizes(node.operands)
-        at = list(_dimensions(shape))
-        with self._loops(shape, [k for k in range(len(shape)) if k != node.axis], _Vectors(), at):
+        self._prepare(node.operands)
+        sweep = Sweep(code, shape, Vectors(), at := list(_dimensions(shape)))
+        with sweep.loops([k for k in range(len(shape)) if k != node.axis]):
             state = tuple(map(code.variable, node.identity))
-            with self._loops(shape, [node.axis], _Vectors(), at):
+            with sweep.loops([node.axis]):
                 incoming = node.reducer.lift(
                     self._get(node.operands, at), IndexValue(at[node.axis])
                 )

@@ -18,129 +18,80 @@ from treadle.ir import (
     Control,
     DType,
     Expr,
-    For,
+    Gather,
     Graph,
     If,
+    Index,
     IndexValue,
-    Input,
+    Iota,
     Literal,
     Loop,
+    Map,
     Node,
     Op,
     Reduce,
     Scan,
     Scatter,
     Size,
+    Space,
     Stage,
-    Statement,
-    StopIfFailed,
+    Store,
     Temp,
     TensorType,
     Update,
     Value,
     Var,
     View,
-    While,
-    apply,
-    minimum,
+    maximum,
+    nonnegative,
     sizes_in,
-    variables,
 )
+from treadle.ops import Fold
 from treadle.pipeline import overwritten
 from treadle.plugins.loops._sequential._code import Code, Home, Place
-from treadle.plugins.loops._sequential._limits import UNBOUNDED, RefusalError, is_loose
+from treadle.plugins.loops._sequential._limits import UNBOUNDED, RefusalError
+from treadle.plugins.loops._sequential._loops import write_loop
+from treadle.plugins.loops._sequential._moves import move, read_scalar
 from treadle.plugins.loops._sequential._nests import Nests
 from treadle.plugins.loops._sequential._steps import INLINED, is_scalar, steps_of
 
-_TABLE_ELEMENTS = 64  # a constant array is written out, one statement for each element
+_TABLE_ELEMENTS = 1024  # a constant array is written out, one statement for each element
 
 
-def read_scalar(code: Code, place: Place, type_: TensorType) -> Expr:
-    if type_.size == 0:
-        return Literal(0, type_.dtype)
-    return code.builder.load(place.at([0] * len(place.shape)))
+def write_trips(
+    code: Code, node: Loop, state: Sequence[Home], captured: Sequence[Home]
+) -> set[int]:
+    """`state` has a variable or a buffer of its own for each carried value, which stays there.
 
-
-def copy(code: Code, type_: TensorType, source: Home, target: Place, *, once: bool = False) -> None:
-    """`once` says that the copy is not part of a trip, so that a CPU takes it at any size."""
-    nests, value = Nests(code), Input(type_).output()
-    nests.settle(value, source)
-    (nests.store_any_size if once and not code.limits.on_gpu else nests.store)(value, target)
-
-
-def move(
-    code: Code, types: Sequence[TensorType], sources: Sequence[Home], targets: Sequence[Home]
-) -> None:
-    """Bring each value to its target. One whose home is another's target is first set aside."""
-
-    def storage(home: Home) -> object:
-        return home.buffer if isinstance(home, Place) else home
-
-    triples = zip(types, sources, targets, strict=True)
-    moves = [(type_, a, b) for type_, a, b in triples if storage(a) is not storage(b)]
-    changed = {storage(target) for _, _, target in moves}
-    ready = []
-    for type_, source, target in moves:
-        if isinstance(source, Expr) and source in changed:
-            source = code.variable(source)
-        elif storage(source) in changed:
-            copy(code, type_, source, aside := code.allocate(type_.dtype, type_.shape))
-            source = aside
-        ready.append((type_, source, target))
-    for type_, source, target in ready:
-        if isinstance(target, Place):
-            copy(code, type_, source, target)
-        else:
-            assert isinstance(target, Temp)
-            assert isinstance(source, Expr)
-            code.builder.emit(Assign(target, source))
-
-
-def write_loop(code: Code, node: Loop, state: Sequence[Home], captured: Sequence[Home]) -> None:
-    """`state` has a variable or a buffer of its own for each carried value, which stays there."""
+    It gives the positions of the variables that no trip changes, such as a token for checks.
+    """
     owned = {home.buffer for home in state if isinstance(home, Place)}
-    extent = UNBOUNDED if node.trips is None else code.highest(node.trips)
-    if node.tested and not sizes_in(extent) <= set(node.body.sizes):
-        extent = UNBOUNDED  # a limit on trips that indexes nothing often stands for "no limit"
-    extent = min(extent, UNBOUNDED) if isinstance(extent, int) else extent
+    unchanged: set[int] = set()
 
     def trip() -> None:
-        code.trips *= extent
-        code.count("trip", ())
         results = Body(code, node.body, [*state, *captured], owned, state).write()
-        move(code, node.types, results, state)
+        pairs = enumerate(zip(results, state, strict=True))
+        unchanged.update(k for k, (new, old) in pairs if isinstance(old, Expr) and new is old)
+        changes = []
+        for size, (_, following) in node.changing.items():
+            variable, extent = code.numbers[size]
+            if not nonnegative(extent - 1 - code.highest(following)):
+                raise RefusalError("a value that an inner loop carries may grow without limit")
+            assert isinstance(variable, Temp)
+            changes.append(Assign(variable, code.builder.let(IndexValue(code.index(following)))))
+        move(code, [value.type for value in node.body.outputs], results, state)
+        code.builder.emit(*changes)
 
-    def checked(body: list[Statement]) -> tuple[Statement, ...]:
-        return (*body, StopIfFailed()) if code.goes_on_after_failing(body) else tuple(body)
-
-    if node.tested or is_loose(extent):  # after a failure, its data may be such that it never ends
-        code.builder.emit(StopIfFailed())
-    if not node.tested:
-        assert node.trips is not None
-        counter, stop = Var(extent), code.index(node.trips)
-        with code.block() as body:
-            code.sizes[node.counter] = counter + 0
-            trip()
-        code.builder.emit(For(counter, checked(body), stop=stop if variables(stop) else None))
-        return
-    flag, limit, count = state[0], _trip_limit(code, node), code.variable(Literal(0, DType.INT64))
-    assert isinstance(flag, Expr)
-    test = flag if limit is None else flag & (count < limit)
-    going = code.variable(test)
-    with code.block() as body:
-        code.numbers[node.counter] = count, extent
-        trip()
-        code.builder.emit(Assign(count, apply(Op.ADD, count, 1)), Assign(going, test))
-    code.builder.emit(While(going, checked(body)))
+    write_loop(code, node, state, trip)
+    return unchanged
 
 
-def _trip_limit(code: Code, node: Loop) -> Expr | None:
-    """The most trips of a tested loop. It may be as great as an int64 can be."""
-    if node.trips is None:
-        return None
-    if isinstance(node.trips, Size) and node.trips in code.numbers:
-        return code.numbers[node.trips][0]
-    return code.builder.let(IndexValue(minimum(code.index(node.trips), UNBOUNDED)))
+def _counts_flags(node: Node) -> bool:
+    """Whether it is the sum of a mask, as the length of `x[mask]` is."""
+    if not (isinstance(node, Reduce) and node.reducer == Fold(Op.ADD)):
+        return False
+    term = node.operands[0].node
+    return isinstance(term, Map) and term.op is Op.CAST and term.operands[0].dtype is DType.BOOL
 
 
 class Body:
@@ -172,6 +123,8 @@ class Body:
                 if isinstance(home, Place) and is_scalar(value):
                     home = read_scalar(self._code, home, value.type)
                 self._nests.settle(value, home)
+            if _counts_flags(node) and isinstance(count := self._nests.homes[node.output()], Expr):
+                self._code.ceilings[count] = self._code.highest(node.inputs[0].type.size)
         return [self._nests.homes[value] for value in self._outputs]
 
     def _step(self, node: Node) -> Sequence[Home]:
@@ -196,7 +149,8 @@ class Body:
             raise RefusalError(f"it holds a {node.name}")
         value = node.output()
         if is_scalar(value):
-            return [self._nests.scalar(value)]
+            number = self._code.number(node.index) if isinstance(node, Iota) else None
+            return [self._nests.scalar(value) if number is None else number]
         return [self._place_of(value) or self._store(value, self._wishes.get(value))]
 
     def _allocate(self, type_: TensorType) -> Place:
@@ -207,9 +161,9 @@ class Body:
     def _table(self, node: Constant) -> Place:
         if node.array.size > _TABLE_ELEMENTS:
             raise RefusalError(f"it holds a constant of {node.array.size} elements")
-        place = self._allocate(node.type)
-        for at in np.ndindex(node.array.shape):
-            self._code.builder.store(place.at(at), Literal(node.array[at].item(), node.type.dtype))
+        place = Place(Buffer(node.type.dtype, node.type.shape, Space.PRIVATE), node.type.shape)
+        for at, element in np.ndenumerate(node.array):
+            self._code.tables.append(Store(place.at(at), Literal(element.item(), node.type.dtype)))
         return place
 
     def _store(self, value: Value, wish: Home | None = None) -> Place:
@@ -258,7 +212,7 @@ class Body:
             return False
         parts = []
         for node in dict.fromkeys(self._readers().get(place.buffer, ())):
-            if not isinstance(node, View) or node.is_reshape or node.broadcast_axes:
+            if node is None or not self._is_worth_saving(node):
                 return False
             parts.append(node.output())
         for part in parts:
@@ -269,10 +223,21 @@ class Body:
                 self._nests.settle(part, home)
         return True
 
+    def _is_worth_saving(self, node: Node) -> bool:
+        """Whether it is a part of its array, and can be computed now."""
+        if isinstance(node, View):
+            return not (node.is_reshape or node.broadcast_axes)
+        if not isinstance(node, Gather):
+            return False
+        needed = self._nests.inlined([node.indices])
+        return not any(other in self._steps for other in needed)
+
     def _overwrite(self, node: Update | Scatter) -> Place:
         nests, target = self._nests, self._place_of(node.base)
         if target is None or not self._free(target):
             target = self._store(node.base)
+        if isinstance(node, Scatter):
+            node = nests.as_update(node) or node
         if isinstance(node, Update):
             if not nests.is_safe_in_place(node.value, target, node):
                 nests.settle(node.value, self._store(node.value))
@@ -296,7 +261,7 @@ class Body:
                 (count,) = homes
                 assert isinstance(count, Expr)
                 code.stop_unless(count >= 0, node.failure)
-                code.numbers[node.size] = count, UNBOUNDED
+                code.numbers[node.size] = count, code.ceilings.get(count, UNBOUNDED - 1) + 1
                 return [Literal(False, DType.BOOL)]
             case Stage():
                 code.require(node.requirements)
@@ -311,35 +276,42 @@ class Body:
         raise RefusalError(f"it holds a {node.name}")
 
     def _loop(self, node: Loop, homes: Sequence[Home], spare: set[Buffer]) -> list[Home]:
-        if node.binds:
-            raise RefusalError("a value that an inner loop carries changes its shape")
-        count, state = len(node.types), list[Home]()
+        code, count, state = self._code, len(node.types), list[Home]()
+        for size, (first, _) in node.changing.items():
+            length = code.variable(IndexValue(code.index(first)))
+            code.numbers[size] = length, code.highest(first) + 1
         spare = spare - {home.buffer for home in homes[count:] if isinstance(home, Place)}
-        for value, home in zip(node.operands[:count], homes, strict=False):
-            if isinstance(home, Expr):
-                state.append(self._code.variable(home))
-            elif home.buffer in spare:
+        for value, result, home in zip(node.operands, node.outputs, homes, strict=False):
+            if isinstance(home, Place) and home.buffer in spare:
                 spare.remove(home.buffer)
                 state.append(home)
+            elif is_scalar(result):
+                assert isinstance(home, Expr)
+                state.append(code.variable(home))
             else:
                 state.append(self._store(value))
-        write_loop(self._code, node, state, homes[count:])
-        return state
+        unchanged = write_trips(code, node, state, homes[count:])
+        return [homes[k] if k in unchanged else home for k, home in enumerate(state)]
 
     def _cond(
         self, node: Cond, homes: Sequence[Home], spare: set[Buffer], wishes: Sequence[Home | None]
     ) -> list[Home]:
         """An array stays where the first branch leaves it, and the second brings its own there."""
-        if node.binds:
-            raise RefusalError("the results of its branches differ in shape")
-        code, merged = self._code, list[Home]()
+        code, merged, lengths = self._code, list[Home](), self._merged_lengths(node)
         for value in node.outputs:
             zero = Literal(0, value.dtype)
             merged.append(code.variable(zero) if is_scalar(value) else self._allocate(value.type))
+
+        def finish(side: int, results: Sequence[Home]) -> None:
+            move(code, [value.type for value in node.bodies[side].outputs], results, merged)
+            for variable, pair in lengths.items():
+                code.builder.emit(Assign(variable, IndexValue(code.index(pair[side]))))
+
+        before = code.usual_steps
         with code.block() as then:
             body = Body(code, node.then, homes, spare, wishes)
-            results = body.write()
-            for k, (home, fresh) in enumerate(zip(results, merged, strict=True)):
+            firsts = body.write()
+            for k, (home, fresh) in enumerate(zip(firsts, merged, strict=True)):
                 if not (isinstance(home, Place) and isinstance(fresh, Place)):
                     continue
                 # A requirement of this branch alone may have given it less room.
@@ -347,11 +319,25 @@ class Body:
                     body.owned.remove(home.buffer)
                     self.owned.add(home.buffer)
                     merged[k] = home
-            move(code, node.types, results, merged)
+            finish(0, firsts)
         with code.block() as otherwise:
             spare = spare | {home.buffer for home in merged if isinstance(home, Place)}
-            move(code, node.types, Body(code, node.otherwise, homes, spare, merged).write(), merged)
+            finish(1, seconds := Body(code, node.otherwise, homes, spare, merged).write())
+        code.usual_steps = (before + code.usual_steps) // 2
         flag = self._nests.homes[node.condition]
         assert isinstance(flag, Expr)
         code.builder.emit(If(flag, tuple(then), tuple(otherwise)))
-        return merged
+        ends = zip(firsts, seconds, merged, strict=True)
+        return [a if isinstance(a, Temp) and a is b else both for a, b, both in ends]
+
+    def _merged_lengths(self, node: Cond) -> dict[Temp, tuple[Index, Index]]:
+        """A variable for each size in which the branches differ, with its value in each."""
+        code, found = self._code, {}
+        for outputs in zip(node.outputs, node.then.outputs, node.otherwise.outputs, strict=True):
+            for size, a, b in zip(*(value.shape for value in outputs), strict=True):
+                if isinstance(size, Size) and size in node.sizes and size not in code.numbers:
+                    if not sizes_in(a) | sizes_in(b) <= node.needs:
+                        raise RefusalError("a branch decides the length of one of its results")
+                    found[variable := code.variable(Literal(0, DType.INT64))] = a, b
+                    code.numbers[size] = variable, maximum(code.highest(a), code.highest(b)) + 1
+        return found
