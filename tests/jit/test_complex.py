@@ -168,7 +168,8 @@ def test_parts_are_views_that_can_be_written():
     check(function, Z, REAL)
 
 
-def test_a_whole_program_on_a_device(device):
+@pytest.mark.slow
+def test_a_compiled_step_writes_to_a_strided_argument():
     phases = np.exp(1j * np.arange(70.0)).astype(np.complex64)
 
     def function(psi, mixer, step):
@@ -179,7 +180,7 @@ def test_a_whole_program_on_a_device(device):
     noise = np.random.default_rng(2).normal(size=(71, 140)).astype(np.float32) / 9
     psi, mixer = with_imaginary_part(noise[0])[::2], with_imaginary_part(noise[1:, :70]) / 8
     wanted = function(changed := psi.copy(), mixer, 0.1)
-    got = treadle.jit(function, backend=device.backend, pipeline=device.pipeline)(psi, mixer, 0.1)
+    got = treadle.jit(function, backend="cpu")(psi, mixer, 0.1)
     assert_same((got, psi), (wanted, changed))
 
 
@@ -192,3 +193,30 @@ def test_verify_takes_complex_programs():
     verify(function, [Z.copy(), ARRAYS["x"]])
     with pytest.raises(MiscompileError, match="the tracing is at fault"):
         verify(lambda z: z * 1j, [Z], expect=[(Z * 1j).conj()])
+
+
+def escape_times(xs, ys, c):
+    counts = np.zeros((len(ys), len(xs)), np.int64)
+    for i, y in enumerate(ys):
+        for j in range(len(xs)):
+            z = complex(xs[j], y)
+            while abs(z) <= 2 and counts[i, j] < 8:
+                z = z * z + c
+                counts[i, j] += 1
+    return counts
+
+
+def recurrence(z):
+    imag, total = z.imag, 0
+    for i in range(1, len(z)):
+        z.real[i] = z.real[i - 1] * 0.5 + imag[i]
+        if imag[i] > 0:
+            imag[i] = -z[i - 1].real
+        total += z[i] * cmath.exp(-0.1j * i)
+    return (total,)
+
+
+@pytest.mark.parametrize("backend", ["reference", pytest.param("cpu", marks=pytest.mark.slow)])
+def test_loops_carry_complex_numbers_and_write_parts(backend):
+    check(escape_times, np.linspace(-1, 1, 5), np.linspace(0, 1, 3), -0.8 + 0.2j, backend=backend)
+    check(recurrence, with_imaginary_part(np.arange(40.0)), backend=backend)

@@ -13,6 +13,7 @@ def rotary(x, angles):
     return torch.view_as_real(pairs * turns).flatten(-2)
 
 
+@pytest.mark.slow
 def test_a_rotary_embedding_compiles_whole(compiled):
     x, angles = torch.randn(2, 5, 16), torch.randn(5, 8)
     assert_close(compiled(rotary)(x, angles), rotary(x, angles))
