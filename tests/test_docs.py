@@ -49,7 +49,7 @@ ELSEWHERE = {
     "UserWarning: Treadle cannot compile these ops, so torch runs them between compiled parts:": (
         TORCH,
         "tests/torch/test_backend.py",
-        r"aten\._fft_r2c.*aten\.lgamma",
+        r"aten\.digamma.*aten\.lgamma",
     ),
     "cuda-emu stopped early_exit: divergent barrier in block 0: thread 0 reached the barrier"
     " on line 3,": (

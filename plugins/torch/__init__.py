@@ -12,6 +12,7 @@ from treadle.plugins.torch._ops import (
     _complex,
     _control,
     _convolution,
+    _fourier,
     _indexing,
     _network,
     _pooling,
@@ -32,6 +33,7 @@ def treadle_importers() -> list[Importer]:
 
 @hook
 def treadle_converters() -> list[Converter]:
-    modules = [_activations, _arithmetic, _attention, _complex, _control, _convolution, _indexing]
-    modules += [_network, _pooling, _recurrent, _reductions, _selection, _shapes, _writes]
+    modules = [_activations, _arithmetic, _attention, _complex, _control, _convolution, _fourier]
+    modules += [_indexing, _network, _pooling, _recurrent, _reductions, _selection, _shapes]
+    modules += [_writes]
     return [Converter("torch", *entry) for m in modules for entry in m.converts.table.items()]

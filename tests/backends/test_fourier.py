@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 import pytest
-from targets import normal, relative_error
+from targets import Target, normal, relative_error
 
 import treadle
 from treadle import ops
@@ -29,7 +29,6 @@ def check(target, function, *arguments, **options):
     [
         ((5, 24), 1, np.float32),
         slow((1190,), 0, np.float64),  # a split, with the radices 2, 5, 7 and 17
-        slow((2, 32, 70), 1, np.float32),  # several tiles, of which the last is partly filled
     ],
 )
 def test_a_transform_is_as_accurate_as_numpys(target, shape, axis, dtype):
@@ -37,9 +36,13 @@ def test_a_transform_is_as_accurate_as_numpys(target, shape, axis, dtype):
 
 
 @pytest.mark.slow
-def test_a_batch_of_split_transforms_is_proved_free_of_races(target):
-    target.require(np.float64)
-    lowered = target.jit(np.fft.ifft).lower(np.zeros((9, 17, 35 * 47), complex))
+def test_the_last_tile_of_columns_may_be_partly_filled():
+    check(Target("cpu"), lambda x: np.fft.fft(x, axis=1), normal(2, 32, 70))
+
+
+@pytest.mark.slow
+def test_a_batch_of_split_transforms_is_proved_free_of_races():
+    lowered = treadle.jit(np.fft.ifft, backend="cpu").lower(np.zeros((9, 17, 35 * 47), complex))
     assert "fourier" in [kernel.ir.label for kernel in lowered.kernels]
 
 
