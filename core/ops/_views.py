@@ -18,8 +18,10 @@ from treadle.ir import (
     format_shape,
     is_equal,
     is_run_time,
+    maximum,
     minimum,
     product,
+    require,
     simplify_mask,
     substitute,
 )
@@ -169,9 +171,19 @@ def broadcast_to(source: Value, shape: Sequence[Index]) -> Value:
 
 
 def slice_axis(
-    source: Value, axis: int, start: Index | None, stop: Index | None, step: int = 1
+    source: Value, axis: int, start: Index | None, stop: Index | None, step: Index = 1
 ) -> Value:
-    """`source[start:stop:step]` along one axis, with Python's rules."""
+    """`source[start:stop:step]` along one axis, with Python's rules.
+
+    A step that is not a plain integer must be positive.
+    """
+    if not isinstance(step, int):
+        require((step - 1,), "a slice step that the data decides must be positive")
+        part = slice_axis(source, axis, start, stop)
+        axis = normalise_axis(axis, len(source.shape))
+        spacing = minimum(maximum(step - 1, 0), source.shape[axis]) + 1  # no offset overflows
+        shape = (*part.shape[:axis], ceil_div(part.shape[axis], spacing), *part.shape[axis + 1 :])
+        return view(part, shape, lambda out: (*out[:axis], out[axis] * spacing, *out[axis + 1 :]))
     if step == 0:
         raise InputError("a slice step cannot be zero")
     axis = normalise_axis(axis, len(source.shape))

@@ -19,7 +19,8 @@ from treadle.plugins.numpy._tracer._foreign import has_own_rules, is_series
 from treadle.runtime import AdaptedArrays
 
 Argument: TypeAlias = Array | DeviceArray
-ARRAY, FLOAT, COMPLEX, OPAQUE = "array", "float", "complex", "opaque"
+ARRAY, FLOAT, COMPLEX, COUNT, OPAQUE = "array", "float", "complex", "count", "opaque"
+_MOST_COUNTED = 2**48
 
 
 @attrs.frozen
@@ -33,10 +34,17 @@ class Arguments:
     owners: list[str]  # the parameter that each array came in by
     device: str | None = None  # the device that the arrays live on, if that is not the host
     adapted: AdaptedArrays | None = None  # unless all the arrays are NumPy's
+    ints: dict[str, int] = attrs.Factory(dict)  # the parameters that could be counts
+    counts: dict[str, int] = attrs.Factory(dict)
+    """For those that are, the place among the arrays of an empty one with that length."""
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
         return tuple(array.shape for array in self.arrays)
+
+
+def as_length(count: int) -> Array:
+    return np.empty((count, 0), np.bool_)
 
 
 def sort_arguments(
@@ -45,6 +53,7 @@ def sort_arguments(
     static: Collection[str],
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
+    counts: Collection[str] = (),
 ) -> Arguments | None:
     """None if the call is part of another function's trace."""
     try:
@@ -59,6 +68,13 @@ def sort_arguments(
     foreign: dict[int, int] = {}  # for each array that is not NumPy's, its place among the leaves
     for name, argument in bound.arguments.items():
         found.outlines[name] = take_apart(argument, found.leaves)
+        if type(argument) is int and 0 <= argument < _MOST_COUNTED:
+            found.ints[name] = argument
+            if name in counts:
+                found.counts[name] = len(found.arrays)
+                found.arrays.append(as_length(argument))
+                found.owners.append(name)
+                found.kinds.append(COUNT)
         for leaf in found.leaves[len(found.kinds) :]:
             if isinstance(leaf, Tracer):
                 return None

@@ -22,6 +22,7 @@ from treadle.plugins.numpy import _failures
 from treadle.plugins.numpy._arguments import Argument, Arguments, sort_arguments
 from treadle.plugins.numpy._call import Runnable, run_traced
 from treadle.plugins.numpy._capture._wrapping import History
+from treadle.plugins.numpy._counts import Counts, CountsChanged
 from treadle.plugins.numpy._dispatch._float_errors import NOT_FINITE
 from treadle.plugins.numpy._introspection._immutable import key_spellings
 from treadle.plugins.numpy._nesting import keys_in
@@ -90,6 +91,7 @@ class Function(Decorated):
         self._first_symbols = _table(_CALLS_KEPT)  # from a key and shapes
         self._graphs = _table(_GRAPHS_KEPT)  # from a graph's hash and a device, to a `Runnable`
         self._history: History = {}
+        self._counts = Counts(self._static)
         self._retraces = 0
         self._has_been_exact = self._has_handlers = False
 
@@ -137,10 +139,12 @@ class Function(Decorated):
                     return result
             except InputError as error:
                 return self._call_exactly(args, kwargs, error)
-        if (arguments := self._sort(args, kwargs)) is None:
+        if (arguments := self._sort(args, kwargs, self._counts.names)) is None:
             return self._traceable(*args, **kwargs)  # inside another trace, it is inlined
         try:
             program, sizes, filled = self._program(arguments)
+        except CountsChanged:
+            return self(*args, **kwargs)
         except HostCheckError as error:  # to compile, it has worked out the hidden inputs
             return self._call_exactly(args, kwargs, error)
         if program.traced.check and is_described(arguments):
@@ -193,11 +197,11 @@ class Function(Decorated):
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], error: InputError, is_needed: bool
     ) -> Any:
         """An exact trace would unroll the loops, and take far longer than Python itself."""
-        arguments = self._sort(args, kwargs)
+        arguments = self._sort(args, kwargs, self._counts.names)
         is_needed = is_needed or _failures.may_hide_a_raise(error, self._history)
         if not is_needed or arguments is None or arguments.adapted is not None:
             raise _failures.as_raised(error, self._history) from None
-        with contextlib.suppress(HostCheckError):
+        with contextlib.suppress(HostCheckError, CountsChanged):
             _, _, arguments = self._program(arguments)  # with the captured arrays
         call = functools.partial(self._traceable, *args, **kwargs)
         try:
@@ -242,7 +246,10 @@ class Function(Decorated):
         # A shape that is traced again gets the same symbols, and so finds its code by hash.
         if earlier := self._first_symbols(key, arguments.shapes):
             symbols = earlier[0]
-        traced, pattern, filled = self._trace(arguments, symbols)
+        counted = {(position, 0): name for name, position in arguments.counts.items()}
+        traced, pattern, filled = self._trace(arguments, {**symbols, **counted})
+        if traced.has_loops and traced.check and self._dynamic is not False:
+            self._counts.review(arguments, traced.graph, pattern)
         self._has_handlers |= traced.has_handlers
         try:
             runnable = self._compile(traced, filled, pattern.match(arguments.shapes) or ())
@@ -317,8 +324,10 @@ class Function(Decorated):
         """For Treadle's tools too."""
         return self._session._on().compiler
 
-    def _sort(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments | None:
-        return sort_arguments(self._title, self._signature, self._static, args, kwargs)
+    def _sort(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], counts: Collection[str] = ()
+    ) -> Arguments | None:
+        return sort_arguments(self._title, self._signature, self._static, args, kwargs, counts)
 
     def _symbols(self, arguments: Arguments) -> _Symbols:
         return self._variants.symbols(arguments.owners, arguments.shapes)
@@ -333,7 +342,7 @@ class Function(Decorated):
             symbols,
             self._steps,
             self._history,
-            may_specialise=self._dynamic is None,
+            may_specialise=self._dynamic is None or bool(arguments.counts),
         )
 
 

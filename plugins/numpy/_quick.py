@@ -9,7 +9,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from treadle.plugins.numpy._arguments import ARRAY, COMPLEX, FLOAT, OPAQUE, Arguments
+from treadle.plugins.numpy._arguments import (
+    ARRAY,
+    COMPLEX,
+    COUNT,
+    FLOAT,
+    OPAQUE,
+    Arguments,
+    as_length,
+)
 from treadle.plugins.numpy._call import Runnable, run_traced
 from treadle.plugins.numpy._introspection._immutable import key_spellings
 from treadle.plugins.numpy._nesting import MAPPINGS, is_sequence, leaves_of, map_leaves
@@ -80,6 +88,7 @@ def generate_quick(
     scope: dict[str, Any] = {
         "MISSING": MISSING,
         "Arguments": Arguments,
+        "as_length": as_length,
         "asarray": np.asarray,
         "check": traced.check,
         "owners": arguments.owners,
@@ -88,10 +97,11 @@ def generate_quick(
         "traced": traced,
         **{f"fetch{k}": fetch for k, fetch in enumerate(traced.hidden)},
     }
+    converters: dict[type, str] = {np.ndarray: "", int: "as_length"}
     arrays = [
-        f"leaves[{k}]" if type(arguments.leaves[k]) is np.ndarray else f"asarray(leaves[{k}])"
+        f"{converters.get(type(arguments.leaves[k]), 'asarray')}(leaves[{k}])"
         for k, kind in enumerate(arguments.kinds)
-        if _is_array(kind)
+        if _is_array(kind) or kind == COUNT
     ]
     lines = ["captured = check(leaves)", "if captured is None: return MISSING"]
     if list(order) != sorted(order):

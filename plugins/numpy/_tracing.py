@@ -17,7 +17,15 @@ from treadle import TreadleError, UnsupportedError
 from treadle.ir import Array, DType, Graph, Input, Shape, Size, TensorType, Value, located, staged
 from treadle.pipeline import converters
 from treadle.plugins.numpy import _failures
-from treadle.plugins.numpy._arguments import ARRAY, COMPLEX, FLOAT, OPAQUE, Argument, Arguments
+from treadle.plugins.numpy._arguments import (
+    ARRAY,
+    COMPLEX,
+    COUNT,
+    FLOAT,
+    OPAQUE,
+    Argument,
+    Arguments,
+)
 from treadle.plugins.numpy._capture._blame import explaining_errors
 from treadle.plugins.numpy._capture._wrapping import Capture, History
 from treadle.plugins.numpy._control._results import as_outputs
@@ -46,6 +54,7 @@ from treadle.plugins.numpy._tracer._numbers import (
     RuntimeComplex,
     RuntimeFloat,
     SymbolicInt,
+    from_index,
     on_host,
 )
 from treadle.plugins.numpy._tracer._runtime_checks import Restart
@@ -85,6 +94,7 @@ class Traced:
     """For each output that is a pandas Series, what gives it its labels."""
     has_handlers: bool = False
     """Whether an `except` in the function may be waiting for an error that the program finds."""
+    has_loops: bool = False
 
     @property
     def writes(self) -> dict[int, int]:
@@ -198,7 +208,7 @@ def trace_function(
                 outline = map_keys(functools.partial(_key, capture), outline)
                 results = [_result(leaf, capture) for leaf in returned]
                 arrays = [x for x, r in zip(returned, results, strict=True) if r is None]
-                outputs = [trace.value(array) for array in arrays]
+                outputs = [x._value if type(x) is PythonNumber else trace.value(x) for x in arrays]
                 trace._aliases.finish()
                 capture.finish()
                 _finish_checks(trace, history, exact_because)
@@ -217,6 +227,7 @@ def trace_function(
             scalars=tuple(k for k, x in enumerate(arrays) if _is_scalar(x)),
             numbers=tuple(k for k, x in enumerate(arrays) if type(x) in _NUMBERS),
             retrace_reason=guard.retrace_reason,
+            has_loops=trace._has_loops,
             has_handlers=trace._checks.has_handlers,
             series={k: x._labelled() for k, x in enumerate(arrays) if type(x) is TracedSeries},
         )
@@ -265,6 +276,8 @@ def _run(
         if kind in (FLOAT, COMPLEX) and not trace._is_exact:
             number = RuntimeFloat if kind == FLOAT else RuntimeComplex
             given = number(trace, operator.itemgetter(position))
+        elif kind == COUNT:
+            given = from_index(trace, next(arrays)[0].shape[0])
         elif isinstance(kind, tuple) and kind[0] == ARRAY:
             given = TracedArray(trace, trace._input(*next(arrays)), isinstance(leaf, np.generic))
             if is_series(leaf):
@@ -277,7 +290,7 @@ def _run(
 
     pairs = enumerate(zip(arguments.leaves, arguments.kinds, strict=True))
     supply = iter([tracer(position, *pair) for position, pair in pairs])
-    for value in inputs:
+    for value in trace._inputs:
         capture.unfollowed.note_input(value)
     for kind in {kind for outline in arguments.outlines.values() for kind in kinds_in(outline)}:
         if hasattr(kind, "_make"):

@@ -1,4 +1,4 @@
-"""A list to which a loop or a branch appends, so that only the running program knows its length.
+"""A list that a loop or a branch appends to, or indexes, and that the program therefore holds.
 
 Its items are rows of buffers, one for each leaf of an item. A buffer doubles when it is full,
 unless a loop has made room for all its trips.
@@ -10,7 +10,7 @@ import contextlib
 import contextvars
 import gc
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import attrs
@@ -32,9 +32,16 @@ from treadle.ir import (
     sizes_in,
 )
 from treadle.plugins.numpy._control._state._forms import Form
-from treadle.plugins.numpy._control._state._snapshot import DEAD, Slot, Snapshot, StartOver, Tracked
-from treadle.plugins.numpy._nesting import put_together, take_apart
-from treadle.plugins.numpy._tracer._array import TracedArray
+from treadle.plugins.numpy._control._state._snapshot import (
+    DEAD,
+    Slot,
+    Snapshot,
+    StartOver,
+    Tracked,
+    replace_list,
+)
+from treadle.plugins.numpy._nesting import leaves_of, put_together, take_apart
+from treadle.plugins.numpy._tracer._array import TracedArray, is_supported
 from treadle.plugins.numpy._tracer._base import Trace, Tracer
 from treadle.plugins.numpy._tracer._memory import Memory
 from treadle.plugins.numpy._tracer._numbers import as_index, from_index
@@ -44,7 +51,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _SMALL_ITEM, _MOST_RESERVED = 64, 2**24  # elements. Most trips may append nothing.
-_UNEVEN = "it appends items of different shapes to a list"
+_UNEVEN = "it puts items of different shapes in a list"
+_PYTHONS = (bool, int, float, complex)
 
 
 @attrs.frozen
@@ -126,13 +134,18 @@ def _is_worth_reserving(rows: Rows, trips: Index | None) -> bool:
 class GrownList(Tracer, Tracked):
     __class__ = list  # type: ignore[assignment]
 
-    def __init__(self, trace: Trace, items: Iterable[Any]) -> None:
+    def __init__(self, trace: Trace, items: Sequence[Any]) -> None:
         self._trace = trace
         self._count: Any = 0
         self._buffers: Any = DEAD
         self._arrays = Memory(ops.constant(False))
         """An alias of each array that it holds. A later write to one would show in the list."""
-        for item in items:
+        if items and (kinds := {*map(type, items)}) <= {bool, int, float}:
+            table = trace.value(np.array(items))  # one constant, however long the list is
+            python = next(kind for kind in (float, int, bool) if kind in kinds)
+            self._buffers = _Buffers(Rows(None, (_Leaf(table.dtype, (), python),)), [table])
+            self._count = len(items)
+        for item in items[self._count :]:
             self._append(item, has_room=False)
 
     def append(self, item: Any) -> None:
@@ -148,30 +161,47 @@ class GrownList(Tracer, Tracked):
     def _key(self) -> Any:
         return _Key(self)
 
-    def _append(self, item: Any, *, has_room: bool) -> None:
+    def _fitted(self, item: Any) -> tuple[Rows, list[Value], list[Value]]:
+        """The form that takes the item too, and in that form the buffers and the item's leaves."""
         trace, leaves = self._trace, list[Any]()
         outline = take_apart(item, leaves)
-        if not leaves or not all(np.dtype(trace.dtype(leaf)).kind in "biufcV" for leaf in leaves):
-            raise UnsupportedError("it appends something other than numbers and arrays to a list")
+        if not leaves or not all(is_supported(np.dtype(trace.dtype(leaf))) for leaf in leaves):
+            raise UnsupportedError("it puts something other than numbers and arrays in a list")
         values = [trace.value(leaf) for leaf in leaves]
         if any(s in trace._counters for v in values for e in v.shape for s in sizes_in(e)):
             raise UnsupportedError(_UNEVEN)
-        kinds = [
-            leaf.__class__ if leaf.__class__.__module__ == "builtins" else None for leaf in leaves
-        ]
-        rows = Rows(
-            outline, tuple(map(_Leaf, [v.dtype for v in values], [v.shape for v in values], kinds))
-        )
+        pythons = [leaf.__class__ if leaf.__class__ in _PYTHONS else None for leaf in leaves]
+        pairs = zip(values, pythons, strict=True)
+        rows = Rows(outline, tuple(_Leaf(v.dtype, v.shape, python) for v, python in pairs))
         rows = rows if self._buffers is DEAD else self._buffers.rows.join(trace, rows)
-        buffers = rows.parts(trace, self._buffers)
-        buffers = buffers if has_room else self._with_room(buffers, 1)
-        pairs = zip(buffers, values, strict=True)
-        self._buffers = _Buffers(rows, [self._put(b, ops.cast(v, b.dtype)) for b, v in pairs])
-        self._count += 1
         for leaf in leaves:
             if type(leaf) is TracedArray and not leaf._scalar:
                 for root in (leaf._memory.root, *leaf._memory.root.aliases):
                     self._arrays.link(root, None)
+        values = [ops.cast(v, leaf.dtype) for v, leaf in zip(values, rows.leaves, strict=True)]
+        return rows, rows.parts(trace, self._buffers), values
+
+    def _append(self, item: Any, *, has_room: bool) -> None:
+        rows, buffers, values = self._fitted(item)
+        buffers = buffers if has_room else self._with_room(buffers, 1)
+        self._buffers = _Buffers(rows, list(map(self._put, buffers, values)))
+        self._count += 1
+
+    def __setitem__(self, key: Any, item: Any) -> None:
+        if type(key) is slice or self._buffers is DEAD:
+            self._refuse()
+        rows, buffers, values = self._fitted(item)
+        arrays = [TracedArray(self._trace, buffer) for buffer in buffers]
+        for array, value in zip(arrays, values, strict=True):
+            self._filled(array)[key] = TracedArray(self._trace, value)
+        self._buffers = _Buffers(rows, [array._value for array in arrays])
+
+    def _filled(self, buffer: TracedArray) -> Any:
+        length, value = as_index(self._count), buffer._value
+        require((length, value.shape[0] - length), "a list is longer than its buffer")
+        memory = buffer._memory.view(ops.view(value, (length, *value.shape[1:]), lambda at: at))
+        assert memory
+        return TracedArray(self._trace, memory)
 
     def _put(self, buffer: Value, row: Value) -> Value:
         if isinstance(self._count, TracedArray):
@@ -215,10 +245,7 @@ class GrownList(Tracer, Tracked):
             )
         if self._buffers is DEAD:
             return [np.zeros(0)]
-        length, values = as_index(self._count), self._buffers.values
-        require((length, values[0].shape[0] - length), "a list is longer than its buffer")
-        shown = (ops.view(value, (length, *value.shape[1:]), lambda axes: axes) for value in values)
-        return [TracedArray(self._trace, value) for value in shown]
+        return [self._filled(TracedArray(self._trace, v)).copy() for v in self._buffers.values]
 
     def _as_array(self) -> Any:
         def joined(tree: Any) -> Any:
@@ -257,7 +284,7 @@ class GrownList(Tracer, Tracked):
             raise AttributeError(f"'list' object has no attribute {name!r}")
         self._refuse()
 
-    _concrete = __len__ = __iter__ = __bool__ = __contains__ = __setitem__ = __delitem__ = _refuse
+    _concrete = __len__ = __iter__ = __bool__ = __contains__ = __delitem__ = _refuse
     __add__ = __radd__ = __iadd__ = __mul__ = __rmul__ = __eq__ = __ne__ = __array__ = _refuse
     __copy__ = __reversed__ = _refuse
     __hash__ = None  # type: ignore[assignment]
@@ -277,6 +304,37 @@ class _Key:
 
     def _reserve(self, *args: Any) -> None:
         self.grown._reserve(*args)
+
+
+@attrs.frozen
+class Indexable:
+    """A plain list or tuple, for one subscript. Only one of numbers takes an index from data."""
+
+    _items: Any
+
+    def _trace_of(self, key: Any) -> Trace | None:
+        if not isinstance(key, Tracer) or key._is_known():
+            return None
+        if any(isinstance(leaf, np.ndarray) for leaf in leaves_of(self._items)):
+            raise UnsupportedError(
+                "a list of arrays cannot take an index that only the program knows. Use np.stack."
+            )
+        return key._trace
+
+    def __getitem__(self, key: Any) -> Any:
+        if not (trace := self._trace_of(key)):
+            return self._items[key]
+        if any(type(item) is list for item in self._items):  # a write to the copy would be lost
+            raise UnsupportedError("a list of lists cannot take such an index. Use np.array.")
+        return GrownList(trace, self._items)[key]
+
+    def __setitem__(self, key: Any, item: Any) -> None:
+        if self._trace_of(key) and type(self._items) is list:
+            replace_list(self._items)
+        self._items[key] = item
+
+    def __delitem__(self, key: Any) -> None:
+        del self._items[key]
 
 
 class _Marker:

@@ -132,6 +132,7 @@ class Loop:
             self._unroll(0, trips, going, None)
             return
         trace, problem = self.capture.trace, None
+        trace._has_loops = True
         is_static = going is True and not is_run_time(trips or 0)
         if is_static and (trace._unrolls or trace._is_exact or trace._is_scheduled):
             problem = "its results are needed while tracing"
@@ -178,7 +179,9 @@ class Loop:
             else:
                 going = self._if(going, lambda: self._trip(number), lambda: False)  # noqa: B023
             number += 1
-            if problem and self.capture and self.capture.trace._cost - start > _MOST_UNROLLED:
+            spent = self.capture.trace._cost - start if problem and self.capture else 0
+            is_typical = trips is not None and number - first >= _SHORT_TRIPS
+            if (spent * (trips or 0) // number if is_typical else spent) > _MOST_UNROLLED:
                 raise self._refusal(problem, "and is too long to unroll")
 
     def _is_short(self, trips: Index | None) -> bool:
@@ -203,8 +206,6 @@ class Loop:
                 trial.undo()
                 raise
         except UnsupportedError:
-            pass
-        else:
             pass
         finally:
             trace._largest = max(trace._largest, largest)

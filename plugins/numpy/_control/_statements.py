@@ -19,6 +19,7 @@ from treadle.plugins.numpy._control import _branches
 from treadle.plugins.numpy._control._branches import RAISED, Block, flag, negated, truth
 from treadle.plugins.numpy._control._builtins import extreme
 from treadle.plugins.numpy._control._iterables import call_iterator, counted
+from treadle.plugins.numpy._control._lists import Indexable
 from treadle.plugins.numpy._control._loops import Loop
 from treadle.plugins.numpy._control._state._forms import Choice
 from treadle.plugins.numpy._control._state._variables import Jumps, Names, resolved
@@ -166,6 +167,11 @@ def is_in(item: Any, container: Any) -> Any:
     if type(container) in (tuple, list, set, frozenset, range) and len(container) <= _MOST_MEMBERS:
         return functools.reduce(operator.or_, [truth(item == x) for x in container], False)
     return item in container
+
+
+def indexable(container: Any) -> Any:
+    """Python's lists take no traced index by themselves."""
+    return Indexable(container) if type(container) in (list, tuple) else container
 
 
 def iterator(function: Any, /, *args: Any, **kwargs: Any) -> Any:

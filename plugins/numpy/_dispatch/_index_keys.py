@@ -1,6 +1,5 @@
 """Find the part of a traced array that an index means, by NumPy's rules."""
 
-import operator
 from typing import Any
 
 import attrs
@@ -107,7 +106,8 @@ def locate(array: TracedArray, key: Any, *, keep_masks: bool) -> Place:
             value, axis = ops.expand_dims(value, [axis]), axis + 1
         elif type(part) is slice:
             start, stop = (None if e is None else as_index(e) for e in (part.start, part.stop))
-            step = 1 if part.step is None else operator.index(part.step)
+            step = 1 if part.step is None else as_index(part.step)
+            step = step if is_run_time(step) else specialise(step)
             value, axis = ops.slice_axis(value, axis, start, stop, step), axis + 1
         elif not isinstance(part, tuple):
             value = _take_one(value, axis, as_index(part))

@@ -96,6 +96,7 @@ class Trace(abc.ABC):
     _has_assumed: bool = False
     _has_control: bool = False
     """Whether it has a region, or a check for a `raise`."""
+    _has_loops: bool = False  # unrolled or not
     _has_static_region: bool = False
     """Whether a loop has become a region that could have been unrolled."""
     _unrolls: bool = False

@@ -44,6 +44,8 @@ class Whole:
     high: int
     bits: Any
     """The low 64 bits as an int64, which depend on no check for overflow."""
+    is_checked: bool = False
+    """Whether `exact` depends on one."""
 
     @classmethod
     def of_constant(cls, number: int) -> Whole:
@@ -105,8 +107,8 @@ def _traced(trace: Trace, number: Any, dtype: DType = DType.INT64) -> Any:
 
 def _limited(trace: Trace, result: Any, fits: Any, low: int, high: int, bits: Any) -> Whole:
     value = trace._checks.limited(_traced(trace, result)._value, trace.value(fits), TOO_LARGE)
-    bounds = (min(max(end, _LEAST), _GREATEST) for end in (low, high))
-    return Whole(_scalar(trace, value), *bounds, bits)  # type: ignore[call-arg]
+    low, high = (min(max(end, _LEAST), _GREATEST) for end in (low, high))
+    return Whole(_scalar(trace, value), low, high, bits, is_checked=True)
 
 
 def apply(trace: Trace, function: Callable[..., Any], operands: Sequence[Whole]) -> Whole:
@@ -118,9 +120,10 @@ def apply(trace: Trace, function: Callable[..., Any], operands: Sequence[Whole])
         elif function is operator.floordiv:
             function, right = operator.rshift, Whole.of_constant(right.low.bit_length() - 1)
     if function is operator.and_ and any(x.fits(DType.UINT64.numpy) for x in (left, right)):
-        mask, other = sorted((left, right), key=lambda x: (x.low < 0, x.high))
+        mask, other = sorted((left, right), key=lambda x: (x.low < 0, x.is_checked, x.high))
         bits = _traced(trace, mask.exact) & _traced(trace, other.bits)
-        return Whole.of_value(trace, bits._value, (0, mask.high))
+        masked = Whole.of_value(trace, bits._value, (0, mask.high))
+        return attrs.evolve(masked, is_checked=mask.is_checked)
     if function is operator.mul and left.low == left.high:
         left, right = right, left
     if function in _RULED_OUT:
@@ -177,7 +180,8 @@ def _compute(trace: Trace, function: Any, operands: Sequence[Whole]) -> Whole:
             whole = _limited(trace, result, is_right, low, high, bits)
             return whole if bits is not None else attrs.evolve(whole, bits=whole.exact)
     whole = Whole.of_value(trace, result._value, (low, high))
-    return whole if bits is None else attrs.evolve(whole, bits=bits)
+    is_checked = any(operand.is_checked for operand in operands)
+    return attrs.evolve(whole, bits=whole.bits if bits is None else bits, is_checked=is_checked)
 
 
 def _bounds(function: Any, left: Whole, right: Whole) -> tuple[int, int]:

@@ -22,6 +22,7 @@ from treadle.ir import (
     View,
     axes_of,
     example_shape,
+    holds,
     is_equal,
     is_run_time,
     product,
@@ -170,10 +171,14 @@ def _invert(step: View, places: Sequence[Var]) -> tuple[list[Index], Mask]:
             conditions += [place - exact, exact - place]
             continue
         spacing = stride(index, axis := new[0])
-        if len(variables(index)) > 1 or not isinstance(spacing, int):
+        if (
+            len(variables(index)) > 1
+            or spacing is None
+            or not (type(spacing) is int or holds(spacing - 1))
+        ):
             raise InputError(READ_ONLY)
-        distance = (place - substitute(index, {axis: 0})) * (1 if spacing > 0 else -1)
-        spacing = abs(spacing)
+        sign = 1 if holds(spacing) else -1
+        distance, spacing = (place - substitute(index, {axis: 0})) * sign, spacing * sign
         found[axis] = distance // spacing
         conditions += [distance, (axis.extent - 1) * spacing - distance, -(distance % spacing)]
     if not all(axis in found or is_equal(axis.extent, 1) for axis in step.axes):

@@ -84,6 +84,12 @@ class Expressions(ast.NodeTransformer):
         is_merged = node.id in self.merged and isinstance(node.ctx, ast.Load)
         return placed(runtime("load", node), node) if is_merged else node
 
+    def visit_Subscript(self, node: ast.Subscript) -> Any:
+        self.generic_visit(node)
+        if not isinstance(node.slice, ast.Constant | ast.Slice | ast.Tuple):
+            node.value = placed(runtime("indexable", node.value), node)
+        return node
+
     def visit_BoolOp(self, node: ast.BoolOp) -> Any:
         if not can_wait(*node.values[1:]):
             return self.generic_visit(node)

@@ -118,8 +118,9 @@ class Rewriter(Expressions):
     def _block(self, statements: Sequence[ast.stmt]) -> list[ast.stmt]:
         result: list[ast.stmt] = []
         for k, statement in enumerate(statements):
+            may_jump = _jumps_in([statement])  # before it is rewritten
             result += [placed(part, statement) for part in self._statement(statement)]
-            if _jumps_in([statement]) and (rest := statements[k + 1 :]):
+            if may_jump and (rest := statements[k + 1 :]):
                 return result + self._unless_jumped(rest)
         return result or [ast.Pass()]
 
@@ -258,7 +259,7 @@ def _can_be_blocks(nodes: Sequence[ast.AST]) -> bool:
     finals = [part for node in nodes if isinstance(node, ast.Try) for part in node.finalbody]
     if any(isinstance(node, _JUMPS) for node in own_nodes(finals)):
         return False
-    return any(isinstance(node, (ast.If, ast.Assert, *_LOOPS)) for node in nodes)
+    return any(isinstance(node, (ast.If, ast.IfExp, ast.Assert, *_LOOPS)) for node in nodes)
 
 
 def _jumps_in(statements: Sequence[ast.stmt], kinds: Any = _JUMPS) -> bool:

@@ -220,8 +220,7 @@ class Snapshot(Journal):
         if type(holder) is list and len(holder) != length:
             if min(keys) < length:
                 raise UnsupportedError("it inserts into a list, or takes an item out")
-            outer = (j for j in open_journals() if isinstance(j, Snapshot) and j.is_old(holder))
-            raise StartOver(next(outer, self), holder)
+            replace_list(holder, self)
 
     def slots_holding(self, identity: int | None) -> list[Slot]:
         pairs = ((holder, item) for holder, before in self._holders for item in before.items())
@@ -257,6 +256,15 @@ class Snapshot(Journal):
         with self.open():
             for memory, contents in changes.memories.items():
                 memory.change(contents)
+
+
+def replace_list(plain: list[Any], *closed: Snapshot) -> None:
+    """Have the outermost body that found this list start over with one that the program holds."""
+    for journal in (*open_journals(), *closed):
+        if isinstance(journal, Snapshot) and journal.is_old(plain):
+            if journal.capture.is_paired(plain):
+                raise UnsupportedError("it changes a captured list")
+            raise StartOver(journal, plain)
 
 
 def _put_back(holder: Any, fingerprint: Any) -> None:
