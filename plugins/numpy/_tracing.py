@@ -165,7 +165,7 @@ def trace_function(
         try:
             return run(shapes, sizes, exact_because)
         except UnsupportedError as refusal:
-            if not traces[-1]._has_static_region or guard.retrace_reason:
+            if not traces[-1]._has_loops or guard.retrace_reason:
                 raise
             with contextlib.suppress(UnsupportedError):
                 return run(shapes, sizes, exact_because, unrolls=True)

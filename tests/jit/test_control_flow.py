@@ -229,10 +229,9 @@ def comprehensions(x):
 def types_that_settle_after_a_trip(x):
     previous, total = None, 0
     for value in x:
+        total = total + x[:3]
         if previous is not None:
-            total = total + x[:3] * (value - previous)
-        else:
-            total = total + x[:3]
+            total *= value - previous
         previous = value
     return total, previous
 
@@ -298,6 +297,7 @@ def break_in_a_loop_over_a_list(x):
     for k in itertools.count():
         if x[k] < -0.9:
             return scale, k
+    raise AssertionError
 
 
 @given((X,))

@@ -24,7 +24,7 @@ from treadle.plugins.numpy._tracer._base import Tracer
 
 _TRACERS = re.compile(
     r"\b(TracedArray|TracedSeries|PythonNumber|RuntimeFloat|RuntimeBool|RuntimeComplex"
-    r"|SymbolicInt)\b"
+    r"|SymbolicInt|MixedNumber|GrownList)\b"
 )
 # Python says the same of a real number or array, and code that tries a protocol relies on that.
 _ALSO_OF_REAL_VALUES = re.compile(
@@ -57,7 +57,7 @@ def explaining_errors(package: str) -> Iterator[None]:
             raise
         except Exception as error:
             hidden = next(filter(_was_hidden, made), None)
-            if (cause := _refusal_behind(error, package) or hidden) is None:
+            if (cause := refusal_behind(error, package) or hidden) is None:
                 raise
             point_at_user(cause.with_traceback(error.__traceback__))
             raise cause from None
@@ -94,7 +94,7 @@ def _was_hidden(refusal: UnsupportedError) -> bool:
     )
 
 
-def _refusal_behind(error: Exception, package: str) -> TreadleError | None:
+def refusal_behind(error: Exception, package: str) -> TreadleError | None:
     if isinstance(error.__cause__, TreadleError):  # NumPy had wrapped it
         return error.__cause__
     if isinstance(error, AttributeError) and isinstance(error.obj, Tracer):

@@ -117,7 +117,7 @@ def _may_be_one_array(a: Any, b: Any) -> bool:
     if len(memories) < 2:
         return False
     first, second = (next(m for m in x.lineage() if m.steps or not m.parent) for x in memories)
-    return first is second
+    return first is second or second.root in first.root.aliases
 
 
 def type_of(capture: Capture, value: Any) -> Any:

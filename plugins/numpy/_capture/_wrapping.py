@@ -17,13 +17,15 @@ from typing import Any
 import attrs
 import numpy as np
 
+from treadle import UnsupportedError
 from treadle.ir import DType, TensorType
 from treadle.plugins.numpy._capture import _substitutes
+from treadle.plugins.numpy._capture._blame import refusal_behind
 from treadle.plugins.numpy._capture._effects import Effects, fill
 from treadle.plugins.numpy._capture._hooks import hooked
 from treadle.plugins.numpy._capture._identity import Identities
 from treadle.plugins.numpy._capture._modules import Globals, ModuleProxy, class_body_names
-from treadle.plugins.numpy._capture._proxies import ClassProxy, can_proxy, proxy_for
+from treadle.plugins.numpy._capture._proxies import ClassProxy, can_proxy, proxy_for, state_of
 from treadle.plugins.numpy._capture._static_reads import StaticReads, cell_contents
 from treadle.plugins.numpy._capture._unfollowed import Unfollowed
 from treadle.plugins.numpy._control import _statements
@@ -93,7 +95,8 @@ class Capture:
             guard.require(f"{source} is {first or guard.constant(value)}")
             return wrapper
         else:
-            wrapper = self._new_wrapper(value, source)
+            with self.trace._wrapping():
+                wrapper = self._new_wrapper(value, source)
             if wrapper is value and guard.retrace_reason:
                 self.unfollowed.note_escaped(value)
             return self.pair(value, wrapper, source)
@@ -115,6 +118,16 @@ class Capture:
 
     def is_paired(self, wrapper: Any) -> bool:
         return id(wrapper) in self._originals
+
+    def attributes_made(self, proxy: Any) -> list[dict[str, Any]]:
+        """Those of an object that the trace made. The reads of any other are noticed one by one."""
+        state = state_of(proxy)
+        return [] if state.source else [vars(state.real)]
+
+    def refusal_behind(self, error: Exception) -> Exception | None:
+        """If a tracer has caused the error, and Python would not have raised it."""
+        cause = refusal_behind(error, self.package)
+        return cause if isinstance(cause, UnsupportedError) else None
 
     def is_new(self, original: Any) -> bool:
         """Whether the trace made it, so that the guard finds it nowhere."""

@@ -33,11 +33,11 @@ RAISED = "_is_raised_by_the_function"  # an attribute of an exception that a `ra
 
 def truth(operand: Any) -> bool | PythonNumber:
     """`bool(operand)`, which is traced if it is not known."""
-    if not isinstance(operand, Tracer):
+    if not issubclass(type(operand), Tracer):
         return bool(operand)
     trace = operand._trace
     if hasattr(type(operand), "_length"):
-        return truth(operand._length() != 0)  # type: ignore[attr-defined]
+        return truth(operand._length() != 0)
     is_array = isinstance(operand, TracedArray)
     if not (is_array or isinstance(operand, int | float | complex)) or trace._is_scheduled:
         return bool(operand)
@@ -164,6 +164,8 @@ class _Branch:
         except UnsupportedError:
             raise
         except Exception as error:
+            if refusal := snapshot.capture.refusal_behind(error):
+                raise refusal.with_traceback(error.__traceback__) from None
             if trace._checks.token["chain"] is token:
                 raise _OnlyFailsError(position, error) from None
             token, has_failed = trace._checks.token["chain"], True

@@ -77,7 +77,7 @@ def _float(trace: Trace, number: Any) -> Any:
 def _on_ints(trace: Trace, function: Any, args: Sequence[Any]) -> Any:
     ints: list[Any] = [TracedArray(trace, trace.value(x, np.int64), scalar=True) for x in args]
     if function is math.gcd:
-        result = functools.reduce(np.gcd, ints, np.int64(0))
+        result: Any = functools.reduce(np.gcd, ints, np.int64(0))
         return checked_number(trace, result._value, [(result >= 0, "gcd overflows", ValueError)])
     (number,) = ints
     root = np.minimum(np.sqrt(np.maximum(number, 0)).astype(np.int64), math.isqrt(2**63 - 1))

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import gc
+import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
@@ -107,17 +108,19 @@ class _Buffers:
 class Appends:
     """Those of one trip of the innermost loop."""
 
-    reserved: dict[Any, int]
+    reserved: dict[Any, float]
     trips: Index | None
-    counts: dict[Any, int] = attrs.Factory(dict)
+    outer: Appends | None
+    counts: dict[Any, float] = attrs.Factory(dict)
+    """Infinite for a list that an inner loop appends to."""
 
 
 _appends = contextvars.ContextVar[Appends | None]("appends", default=None)
 
 
 @contextlib.contextmanager
-def counting_appends(reserved: dict[Any, int], trips: Index | None) -> Iterator[Appends]:
-    token = _appends.set(appends := Appends(reserved, trips))
+def counting_appends(reserved: dict[Any, float], trips: Index | None) -> Iterator[Appends]:
+    token = _appends.set(appends := Appends(reserved, trips, _appends.get()))
     try:
         yield appends
     finally:
@@ -152,9 +155,11 @@ class GrownList(Tracer, Tracked):
         has_room = False
         if appends := _appends.get():
             count = appends.counts[self._key] = appends.counts.get(self._key, 0) + 1
-            has_room = count <= appends.reserved.get(self._key, 0) and (
+            has_room = count <= appends.reserved.get(self._key, 0) < math.inf and (
                 self._buffers is not DEAD and _is_worth_reserving(self._buffers.rows, appends.trips)
             )
+            while appends := appends.outer:
+                appends.counts[self._key] = math.inf
         self._append(item, has_room=has_room)
 
     @property
@@ -226,8 +231,10 @@ class GrownList(Tracer, Tracked):
             return grown() if is_full else buffers
         return ops.cond(self._trace.value(is_full), grown, lambda: buffers)
 
-    def _reserve(self, forms: dict[Slot, Form], count: int, trips: Index | None) -> None:
+    def _reserve(self, forms: dict[Slot, Form], count: float, trips: Index | None) -> None:
         """Make room for so many items in each trip."""
+        if not isinstance(count, int):
+            return
         rows = forms.get(Slot(vars(self), "_buffers"))
         if type(rows) is Rows and trips is not None and _is_worth_reserving(rows, trips):
             more = count * (trips if holds(trips) else maximum(trips, 0))

@@ -100,7 +100,7 @@ class Loop:
         going = negated(self.jumps.stops)
         if self.test is None or going is False:
             return going
-        return self.test() if going is True else self._if(going, self.test, lambda: False)  # type: ignore[no-any-return]
+        return self.test() if going is True else self._if(going, self.test, lambda: False)
 
     def _if(self, test: PythonNumber, *blocks: Any) -> Any:
         assert self.capture
@@ -131,7 +131,8 @@ class Loop:
         if self.capture is None or (isinstance(trips, int) and trips < 2):
             self._unroll(0, trips, going, None)
             return
-        trace, problem = self.capture.trace, None
+        trace = self.capture.trace
+        problem: Exception | str | None = None
         trace._has_loops = True
         is_static = going is True and not is_run_time(trips or 0)
         if is_static and (trace._unrolls or trace._is_exact or trace._is_scheduled):
@@ -144,7 +145,6 @@ class Loop:
                 problem = None if going is False else self._as_region(1, trips, going)
                 self._otherwise(1, trips, going, problem)
                 return
-            trace._has_static_region |= is_static and problem is None
         self._otherwise(0, trips, going, problem)
 
     def _has_a_trip(self, trips: Index | None, going: Any) -> bool:
@@ -154,7 +154,7 @@ class Loop:
         if problem is not None:
             if going is not True or is_run_time(trips or 0):
                 raise self._refusal(problem, "and the data decides how often it runs")
-            self._unroll(first, trips and specialise(trips), going, problem)
+            self._unroll(first, trips, going, problem)
 
     def _refusal(self, problem: Any, reason: str) -> UnsupportedError:
         if isinstance(problem, TooLongError):
@@ -168,7 +168,8 @@ class Loop:
         error.__class__ = TooLongError
         return error
 
-    def _unroll(self, first: int, trips: int | None, going: Any, problem: Any) -> None:
+    def _unroll(self, first: int, count: Index | None, going: Any, problem: Any) -> None:
+        trips = None if count is None else specialise(count)
         start = self.capture.trace._cost if self.capture else 0
         number = first
         while going is not False and (trips is None or number < trips):
@@ -241,7 +242,7 @@ class Loop:
             with_lists(self.capture, [self.jumps, *self.users], attempt)
         except Exception as error:
             trace._cost = cost
-            return error
+            return self.capture.refusal_behind(error) or error
         trace._has_control = True
         trace._checks.has_handlers |= is_caught()
         return None

@@ -40,7 +40,7 @@ class _Plan:
     links: frozenset[tuple[Any, Any]] = frozenset()
     """The places and older memories that may overlap when a trip starts."""
     routes: dict[Place, Route | None] = attrs.Factory(dict)
-    appends: dict[Any, int] = attrs.Factory(dict)
+    appends: dict[Any, float] = attrs.Factory(dict)
     is_tested: bool = False
 
 
@@ -124,7 +124,7 @@ class LoopRegion:
 
     def _take_over(self, places: Iterable[Place], values: list[Value]) -> dict[Place, Any]:
         """Put the carried values into the older arrays, and give the parts that the others make."""
-        plan, parts = self._plan, dict(zip(places, values, strict=False))
+        plan, parts = self._plan, dict[Place, Any](zip(places, values, strict=False))
         for root, value in zip(plan.roots, values[len(parts) :], strict=False):
             root.replace(value)
         for memory, behind in plan.behind.items():
@@ -186,7 +186,7 @@ class LoopRegion:
     ) -> _Plan:
         """The plan that covers the trip that has just been traced, and all earlier plans."""
         snapshot, plan = self.snapshot, self._plan
-        links = _sharing.new_links(snapshot, changes)
+        links: set[tuple[Any, Any]] = _sharing.new_links(snapshot, changes)
         slots = [s for s in {**plan.forms, **changes.slots} if not self._is_dead(s)]
         self._last = {slot: _forms.form_of(snapshot, slot.get()) for slot in slots}
         ends = {slot: slot.get() for slot in slots}

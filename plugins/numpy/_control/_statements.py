@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from treadle import UnsupportedError
 from treadle.plugins.numpy._control import _branches
 from treadle.plugins.numpy._control._branches import RAISED, Block, flag, negated, truth
-from treadle.plugins.numpy._control._builtins import extreme
+from treadle.plugins.numpy._control._builtins import extreme, is_data
 from treadle.plugins.numpy._control._iterables import call_iterator, counted
 from treadle.plugins.numpy._control._lists import Indexable
 from treadle.plugins.numpy._control._loops import Loop
@@ -26,7 +26,6 @@ from treadle.plugins.numpy._control._state._variables import Jumps, Names, resol
 from treadle.plugins.numpy._introspection._frames import module_of
 from treadle.plugins.numpy._tracer._array import TracedArray
 from treadle.plugins.numpy._tracer._array_items import PythonNumber
-from treadle.plugins.numpy._tracer._base import Tracer
 from treadle.plugins.numpy._tracer._journal import is_in_region, only
 
 if TYPE_CHECKING:
@@ -146,10 +145,11 @@ def _short_circuit(first: Any, second: Block, *, stops_at: bool) -> Any:
             implied.append(result._implies[not stops_at])
         return result
 
-    blocks = (lambda: stops_at if first is test else first), go_on
-    result = _branch(
-        test, blocks[:: 1 if stops_at else -1], Jumps(_NO_NAMES), users=[second, first]
-    )
+    def stop() -> Any:
+        return stops_at if first is test else first
+
+    blocks = (stop, go_on) if stops_at else (go_on, stop)
+    result = _branch(test, blocks, Jumps(_NO_NAMES), users=[second, first])
     if first is not test or type(result) is not PythonNumber or result.__class__ is not bool:
         return load(result)
     # A size that the second operand has bound is not known out here.
@@ -160,7 +160,7 @@ def _short_circuit(first: Any, second: Block, *, stops_at: bool) -> Any:
 def is_in(item: Any, container: Any) -> Any:
     if type(container) is TracedArray and not container._is_known():
         return truth((container == item).any())
-    if not isinstance(item, Tracer) or item._is_known():
+    if not is_data(item):
         return item in container
     if type(container) is range and container.step == 1 and item.__class__ is int:
         return truth((item >= container.start) & (item < container.stop))

@@ -143,7 +143,8 @@ class NumPyTrace(Trace):
         return converted._value
 
     def _forbid_reuse(self, why: str) -> None:
-        if open_journals():  # the effect would happen once, and could not be undone
+        # The effect would happen once, and could not be undone.
+        if open_journals() and not self._is_wrapping:
             raise UnsupportedError(why if not is_in_region() else f"{why}, {_advice.IN_REGION}")
         if self._guard.retrace_reason is None:
             self._guard.retrace_reason = current_place() + why
@@ -151,7 +152,8 @@ class NumPyTrace(Trace):
                 if type(leaf) in (float, complex):
                     self._captured[key] = leaf, lambda: None
             add_checks(self, sparse=False)  # after an effect, a false alarm would fail the call
-            if self._can_restart and not is_handled():  # the last moment before an effect
+            # This is the last moment before an effect.
+            if self._can_restart and not is_handled() and not is_in_region():
                 self._checks.verify(self._interpret, ConcreteValues(self, guarded=False))
 
     def _peek(self, value: Value, why: str) -> Array:

@@ -90,6 +90,7 @@ class Trace(abc.ABC):
     _unchecked: list[Operation] = attrs.Factory(list)  # those that may meet a floating-point error
     _has_met_float_error: bool = False
     _is_in_operation: bool = False
+    _is_wrapping: bool = False
     _is_general: bool = False
     """Whether it assumes neither that a size from the data is not negative, nor that Python's
     arithmetic on float arguments succeeds in a region that may not run. Both are likely."""
@@ -97,8 +98,6 @@ class Trace(abc.ABC):
     _has_control: bool = False
     """Whether it has a region, or a check for a `raise`."""
     _has_loops: bool = False  # unrolled or not
-    _has_static_region: bool = False
-    """Whether a loop has become a region that could have been unrolled."""
     _unrolls: bool = False
     _counters: list[Size] = attrs.Factory(list)  # of the loops that are open
     _cost: int = 0
@@ -154,6 +153,15 @@ class Trace(abc.ABC):
             yield
         finally:
             self._is_in_operation = before
+
+    @contextlib.contextmanager
+    def _wrapping(self) -> Iterator[None]:
+        """To wrap a captured value has no effect yet, and must not be left half done."""
+        before, self._is_wrapping = self._is_wrapping, True
+        try:
+            yield
+        finally:
+            self._is_wrapping = before
 
     def _add_cost(self, value: Value | None) -> None:
         """That of computing a value. None stands for Python's arithmetic on float arguments."""

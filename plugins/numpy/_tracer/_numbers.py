@@ -421,7 +421,7 @@ class SymbolicInt(_Number):
     __index__ = __int__ = _concrete
 
     def __bool__(self) -> bool:
-        return bool(self != 0)
+        return bool(operator.ne(self, 0))
 
     def __hash__(self) -> int:
         return hash(int(self))

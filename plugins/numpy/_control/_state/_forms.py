@@ -74,7 +74,7 @@ class Number(Form):
     type: NumberType
 
     def join(self, trace: Trace, other: Number) -> Form | None:
-        return (joint := self.type.join(other.type)) and Number(joint)
+        return Number(joint) if (joint := self.type.join(other.type)) else None
 
     def blanks(self) -> list[TensorType]:
         tag = [DType.INT8] * (len(self.type.kinds) > 1)
@@ -219,7 +219,9 @@ class OneOf(Form):
 
     def parts(self, trace: Trace, held: Any) -> Sequence[Part]:
         is_choice = type(held) is Choice
-        given = held.options if is_choice else {0: (form_of(self.snapshot, held), held)}
+        given: dict[int, Any] = (
+            held.options if is_choice else {0: (form_of(self.snapshot, held), held)}
+        )
         found, tag = dict[int, Any](), None
         for old, (form, option) in given.items():
             if (place := self.place_of(trace, form)) in found:
@@ -326,7 +328,7 @@ def array_positions(form: Form) -> list[int]:
 
 
 def _members(form: Any) -> tuple[Form, ...]:
-    return form.members if type(form) is Group else form.options  # type: ignore[no-any-return]
+    return form.members if type(form) is Group else form.options
 
 
 def map_numbers(function: Callable[[NumberType], NumberType], form: Form) -> Form:

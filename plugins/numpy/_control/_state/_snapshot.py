@@ -19,16 +19,22 @@ import numpy as np
 
 from treadle import UnsupportedError
 from treadle.ir import Value
-from treadle.plugins.numpy._capture._proxies import CapturedProxy, state_of
 from treadle.plugins.numpy._dispatch._numpy_errors import add_checks
 from treadle.plugins.numpy._introspection._frames import is_treadles
 from treadle.plugins.numpy._introspection._immutable import is_plain
-from treadle.plugins.numpy._introspection._origins import Origin, describe, is_record
+from treadle.plugins.numpy._introspection._origins import (
+    Origin,
+    describe,
+    has_fixed_defaults,
+    is_record,
+)
 from treadle.plugins.numpy._nesting import MAPPINGS
 from treadle.plugins.numpy._tracer._array import TracedArray
 from treadle.plugins.numpy._tracer._base import Tracer
+from treadle.plugins.numpy._tracer._foreign import is_proxy
 from treadle.plugins.numpy._tracer._journal import Journal, open_journals
 from treadle.plugins.numpy._tracer._memory import Contents, Memory
+from treadle.plugins.numpy._tracer._series import TracedSeries
 
 if TYPE_CHECKING:
     from treadle.plugins.numpy._capture._wrapping import Capture
@@ -143,7 +149,7 @@ class Snapshot(Journal):
 
     def _parts(self, value: Any) -> Iterable[Any]:
         kind = type(value)
-        if issubclass(kind, Tracked):
+        if issubclass(kind, Tracked | TracedSeries):
             return self._hold(vars(value))
         if kind in (TracedArray, set, np.ndarray):
             self._frozen.append((value, _fingerprint(value)))
@@ -156,9 +162,8 @@ class Snapshot(Journal):
             return ()
         if issubclass(kind, tuple | frozenset):
             return list(value)
-        if issubclass(kind, CapturedProxy):
-            state = state_of(value)
-            return () if state.source else [vars(state.real)]
+        if is_proxy(value):
+            return self.capture.attributes_made(value)
         if kind is types.FunctionType and type(value.__globals__) is not dict:
             own = (value.__defaults__, value.__kwdefaults__, vars(value), value.__globals__)
             return [*(value.__closure__ or ()), *own]
@@ -183,6 +188,8 @@ class Snapshot(Journal):
             return value.start, value.stop, value.step
         if kind is types.SimpleNamespace or (is_record(kind) and hasattr(value, "__dict__")):
             return [vars(value)]
+        if isinstance(value, type) and is_record(value) and has_fixed_defaults(value):
+            return ()
         is_substitute = kind is types.FunctionType and is_treadles(value.__globals__["__name__"])
         if is_substitute or not (
             isinstance(value, collections.abc.Iterator)
