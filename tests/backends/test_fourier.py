@@ -85,6 +85,20 @@ def test_a_trip_launches_only_the_transforms():
 
 
 @pytest.mark.slow
+def test_a_loop_over_rows_becomes_one_batch():
+    def by_rows(x):
+        out = np.zeros(x.shape, complex)
+        for i in range(len(x)):
+            out[i] = np.fft.fft(x[i])
+        return out
+
+    x = normal(300, 15, dtype=np.float64)
+    compiled = treadle.jit(by_rows, backend="cpu")
+    assert relative_error(compiled(x), np.fft.fft(x)) < 1e-15
+    assert compiled.lower(x).plan.is_straight
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "length"), [("ifft", 12), ("rfft", 32), ("irfft", 17)])
 def test_a_batch_of_transforms_is_one_kernel_on_a_cpu(name, length):
     lowered = treadle.jit(getattr(np.fft, name), backend="cpu").lower(np.ones((8, length)))

@@ -241,6 +241,9 @@ class Batch:
             case Update():
                 at = self._located(node.base, node.indices, self._frame(node.value.shape))
                 return [self.build.update(self.batched(node.base), self.batched(node.value), at)]
+            case ops.Fourier():
+                real, imag = map(self.batched, node.inputs)
+                return ops.Fourier(real, imag, first + node.axis).outputs
             case Scan():
                 operands = tuple(map(self.batched, node.inputs))
                 return Scan(node.reducer, operands, first + node.axis).outputs

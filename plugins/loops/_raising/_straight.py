@@ -119,9 +119,9 @@ class _Line:
                     raise StaysError("a branch indexes an axis that may be empty")
                 zero = ops.constant(0, node.indices.dtype)
                 operands = [operands[0], self._build.map(Op.SELECT, guard.flag, operands[1], zero)]
-            case (
-                Constant() | Iota() | Map() | Check() | Gather() | Reduce() | Scan() | ops.MatMul()
-            ):
+            case Constant() | Iota() | Map() | Check() | Gather() | Reduce() | Scan():
+                pass
+            case ops.MatMul() | ops.Fourier():
                 pass
             case _ if isinstance(node, _OPENED):
                 inputs = tuple(dict.fromkeys(node.inputs))
