@@ -7,6 +7,7 @@ import attrs
 
 from treadle.ir import (
     Buffer,
+    DType,
     Expr,
     Graph,
     Index,
@@ -181,8 +182,10 @@ class Group:
             builder.store(buffer[at], elements.get(value, at))
 
     def lanes(self, traits: Traits) -> int:
-        """How many lanes suit the widest type that the group accumulates or stores."""
+        """How many lanes suit the widest type that the group accumulates, stores or tests."""
         held = (*self.graph.outputs, *(v for node in self.reductions for v in node.operands))
+        if all(value.dtype is DType.BOOL for value in held):  # wider vectors compare lane by lane
+            held += self.graph.inputs
         return min(traits.lanes(value.dtype) for value in held)
 
 

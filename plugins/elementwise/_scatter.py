@@ -2,20 +2,26 @@
 
 Updates can meet only if they agree on every axis but the scattered one. Each such column belongs
 to one thread, which applies its updates in order, so nothing is atomic and the work is linear.
+Sums of integers may go in any order, so on a CPU threads share the counting of a histogram.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import ClassVar
 
 import attrs
 
 from treadle.ir import (
+    Access,
     Buffer,
     DeviceClass,
+    DType,
     Expr,
+    Graph,
     Index,
     Kernel,
     KernelBuilder,
+    Map,
+    Op,
     Scatter,
     Traits,
     Update,
@@ -41,6 +47,9 @@ from treadle.schedule import Elements, Group, vector_loop
 _ROW_BLOCK = 16  # rows in a CPU group: a cache line of float32, if they are neighbours
 _CHUNK = 1024  # elements of a slice in a CPU group: more repay claiming it, fewer balance better
 _BATCH = 64  # steps. Their vector code and their scalar code then overlap in the processor.
+_PART = 32768  # steps that one thread counts
+_FEW_BINS = _PART // 32  # with more, to add up the threads' bins would take a notable share
+_COPIES = 4  # of a thread's bins. Steps take turns, so that one need not wait for the last.
 _THREADS = 128
 
 
@@ -78,7 +87,7 @@ class OrderedScatter(Scheduler):
                 buffers[operand] = Buffer(operand.dtype, operand.shape, label="aside")
                 kernels += fill(group, buffers[operand], operand, traits)
         if node.updates.type.size != 0:
-            kernels.append(_Updates(group, node, buffers, KernelBuilder("scatter")).kernel(traits))
+            kernels += _Updates(group, node, buffers, KernelBuilder("scatter")).kernels(traits)
         yield kernels
 
 
@@ -104,7 +113,20 @@ class _Updates:
     def _slice(self) -> tuple[Index, ...]:
         return self.node.updates.shape[len(self.node.indices.shape) :]
 
-    def kernel(self, traits: Traits) -> Kernel:
+    def kernels(self, traits: Traits) -> list[Kernel]:
+        node, steps = self.node, self.node.updates.shape[self.node.axis]
+        is_along_rows = node.axis == len(node.updates.shape) - 1  # single elements, in a row
+        is_short = isinstance(steps, int) and steps < _BATCH
+        if traits.device_class is DeviceClass.GPU or is_short or not is_along_rows:
+            return [self._across_rows(traits)]
+        bins = node.base.type.size
+        counts = node.op is Op.ADD and node.base.dtype.kind in "iu" and len(node.base.shape) == 1
+        is_long = not isinstance(steps, int) or steps > _PART
+        if counts and is_long and isinstance(bins, int) and 0 < bins <= _FEW_BINS:
+            return self._in_parts(traits)
+        return [self._along_rows(traits)]
+
+    def _across_rows(self, traits: Traits) -> Kernel:
         builder, rows, width = self.builder, product(self._rows), product(self._slice)
         steps = self.node.updates.shape[self.node.axis]
         if traits.device_class is DeviceClass.GPU:
@@ -116,8 +138,6 @@ class _Updates:
             with builder.when(below(row, rows) + below(column, width)), builder.loop(steps) as step:
                 self._apply(row, step, self._place(row, step), column)
             return builder.finish()
-        if self._runs_along_rows:
-            return self._along_rows(traits)
         height, chunk = tile_size(rows, _ROW_BLOCK), tile_size(width, _CHUNK)
         lanes = tile_size(chunk, self.group.lanes(traits))
         top = builder.group(ceil_div(rows, height)) * height
@@ -128,33 +148,57 @@ class _Updates:
                 self._apply(top + i, step, place, left + j)
         return builder.finish()
 
-    @property
-    def _runs_along_rows(self) -> bool:
-        """Whether the steps are many single elements, which are neighbours in memory."""
-        node, steps = self.node, self.node.updates.shape[self.node.axis]
-        is_long = not isinstance(steps, int) or steps >= _BATCH
-        return is_long and node.axis == len(node.updates.shape) - 1
-
     def _along_rows(self, traits: Traits) -> Kernel:
-        """A batch of indices and updates is computed in vectors, and then applied one by one."""
-        builder, node, steps = self.builder, self.node, self.node.updates.shape[-1]
-        row, extent = builder.group(product(self._rows)), node.base.shape[-1]
-        operands = node.indices, node.updates
-        places, updates = batches = [builder.private(v.dtype, [_BATCH], "batch") for v in operands]
-        lanes = min(traits.lanes(operand.dtype) for operand in operands)
-        with builder.loop(ceil_div(steps, _BATCH)) as number:
-            left = steps - number * _BATCH
-            with vector_loop(builder, _BATCH, lanes, stop=left) as k:
-                elements = Elements(builder, self.sources)
-                for batch, operand in zip(batches, operands, strict=True):
-                    builder.store(
-                        batch[k,], elements.get(operand, self._at(row, number * _BATCH + k))
-                    )
-            with builder.loop(_BATCH, stop=left) as k:
-                place = builder.index(builder.load(places[k,]), extent)
-                with builder.when(at_least(extent, 1)):
-                    self._store(self._at(row, place), builder.load(updates[k,]))
+        builder, steps = self.builder, self.node.updates.shape[-1]
+        row, result = builder.group(product(self._rows)), self.group.results[self.node.output()]
+        self._run(traits, row, 0, steps, lambda _, place: result[self._at(row, place)])
         return builder.finish()
+
+    def _in_parts(self, traits: Traits) -> list[Kernel]:
+        """Each thread counts its part of the steps in bins of its own, which are then added up."""
+        builder, (steps,), (bins,) = self.builder, self.node.updates.shape, self.node.base.shape
+        parts, result = ceil_div(steps, _PART), self.group.results[self.node.output()]
+        totals = Buffer(result.dtype, (parts * _COPIES, bins), label="totals")
+        part, lanes = builder.group(parts), tile_size(bins, traits.lanes(result.dtype))
+        with builder.loop(_COPIES) as copy, vector_loop(builder, bins, lanes) as k:
+            builder.store(totals[part * _COPIES + copy, k], 0)
+        first = part * _PART
+        self._run(traits, 0, first, _PART, lambda j, k: totals[part * _COPIES + j % _COPIES, k])
+        adder = KernelBuilder("totals")
+        with adder.loop(parts * _COPIES) as each, vector_loop(adder, bins, lanes) as k:
+            adder.store(result[k,], adder.load(result[k,]) + adder.load(totals[each, k]))
+        return [builder.finish(), adder.finish()]
+
+    def _run(
+        self, traits: Traits, row: Index, first: Index, most: Index, at: Callable[..., Access]
+    ) -> None:
+        """Apply up to `most` steps of a row. Operands that take work are computed in vectors.
+
+        `at(step, place)` gives the element to change, for a step of the current batch.
+        """
+        builder, node = self.builder, self.node
+        left, extent = node.updates.shape[-1] - first, node.base.shape[-1]
+        operands = node.indices, node.updates
+        batches = {
+            operand: builder.private(operand.dtype, [_BATCH], "batch")
+            for operand in operands
+            if any(isinstance(n, Map) for n in Graph(tuple(self.sources), (operand,)).nodes)
+        }
+        with builder.loop(ceil_div(most, _BATCH), stop=ceil_div(left, _BATCH)) as number:
+            start, stop = first + number * _BATCH, left - number * _BATCH
+            with vector_loop(builder, _BATCH, traits.lanes(DType.FLOAT64), stop=stop) as k:
+                elements = Elements(builder, self.sources)
+                for operand, batch in batches.items():
+                    builder.store(batch[k,], elements.get(operand, self._at(row, start + k)))
+            with builder.loop(_BATCH, stop=stop) as k:
+                elements, here = Elements(builder, self.sources), self._at(row, start + k)
+                index, update = (
+                    builder.load(batches[v][k,]) if v in batches else elements.get(v, here)
+                    for v in operands
+                )
+                place = builder.index(index, extent)
+                with builder.when(at_least(extent, 1)):
+                    self._store(at(k, place), update)
 
     def _at(self, row: Index, middle: Index) -> tuple[Index, ...]:
         others, axis = unflatten(row, self._rows), self.node.axis
@@ -171,8 +215,9 @@ class _Updates:
         with builder.when(at_least(node.base.shape[node.axis], 1)):
             elements = Elements(builder, self.sources)
             update = elements.get(node.updates, self._at(row, step) + within)
-            self._store(self._at(row, place) + within, update)
+            result = self.group.results[node.output()]
+            self._store(result[self._at(row, place) + within], update)
 
-    def _store(self, at: tuple[Index, ...], update: Expr) -> None:
-        builder, op, target = self.builder, self.node.op, self.group.results[self.node.output()][at]
+    def _store(self, target: Access, update: Expr) -> None:
+        builder, op = self.builder, self.node.op
         builder.store(target, update if op is None else apply(op, builder.load(target), update))

@@ -47,6 +47,10 @@ WRAP_LIBRARY = (
     "That is in a library's code. To run the library's function as it is, wrap it outside the jit"
     " function, as f = treadle.host_call(function)."
 )
+VIEW_OF_BITS = (
+    "a write could not show through a view with another dtype. Take the view of a copy, and copy"
+    " the view before you write to it."
+)
 ON_DEVICE = "an array on a device cannot be captured. Pass it as an argument."
 KEPT = (
     "a traced value cannot be kept beyond the call. Return it, or write it into an array that"

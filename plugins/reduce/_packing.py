@@ -12,18 +12,18 @@ import attrs
 
 from treadle.ir import (
     Assign,
-    Constant,
+    BindIndex,
     DeviceClass,
     DType,
     IndexValue,
-    Iota,
     KernelBuilder,
     Let,
     Literal,
+    Map,
     Op,
     Temp,
     Traits,
-    View,
+    Var,
     apply,
 )
 from treadle.ops import Compress
@@ -38,9 +38,13 @@ class Packing(Scheduler):
     name: ClassVar[str] = "compress"
 
     def refusal(self, group: Group, traits: Traits) -> str | None:
-        computing = [n for n in group.graph.nodes if not isinstance(n, View | Iota | Constant)]
-        if len(computing) != 1 or not isinstance(node := computing[0], Compress):
-            return "it is not one compress of views"  # its loop could not run a map in vectors
+        if group.reductions or len(group.opaque) != 1:
+            return "it is not one op with elementwise producers"
+        if not isinstance(node := group.opaque[0], Compress):
+            return "it is not a compress"
+        producers = (n for n in group.graph.nodes if isinstance(n, Map) and n.types[0].shape)
+        if any(producer.op not in node.quick_ops for producer in producers):
+            return "one of its producers is worth a kernel that runs in vectors"
         if node.source.shape != node.mask.shape or group.graph.outputs != node.outputs:
             return "it selects whole slices, or has other outputs"
         return "one thread of a GPU is too slow" if traits.device_class is DeviceClass.GPU else None
@@ -55,8 +59,8 @@ class Packing(Scheduler):
             elements = Elements(builder, group.sources)
             element, is_selected = elements.get(node.source, at), elements.get(node.mask, at)
             with builder.when(place < count):  # it holds until the last selected element
-                target = group.results[node.output()][builder.index(place, node.count),]
-                builder.store(target, element)
+                builder.emit(BindIndex(free := Var(node.count), place, node.failure))
+                builder.store(group.results[node.output()][free,], element)
             builder.emit(Assign(place, apply(Op.ADD, place, is_selected.cast(DType.INT64))))
         builder.check(apply(Op.EQ, place, count), node.failure.message)
         yield [builder.finish()]

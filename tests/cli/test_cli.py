@@ -24,7 +24,7 @@ import numpy as np, treadle
 def scale(x, k=2.0):
     return x * k, {"file": x.sum()}
 
-def unique(x):
+def bessel(x):
     return np.i0(x)
 
 largest = max
@@ -93,14 +93,14 @@ def test_run_calls_a_function_and_its_flags_beat_the_decorators():
         ("run m.onnx --input pixels=torn.npy", "torn.npy is damaged"),
         ("run m.onnx --input pixels=x.npy --output ./x.npy", "this command reads it"),
         ("explain m.onnx --html m.onnx", "this command reads it"),
-        ("verify program.py:unique --output program.py", "this command reads it"),
+        ("verify program.py:bessel --output program.py", "this command reads it"),
         ("verify m.onnx --tolerance nan", "must be numbers"),
         pytest.param(f"run m.onnx --output {'n' * 300}/out", "too long", id="long name"),
         ("verify program.py:leave", "program.py:13: SystemExit: 0"),
         ("run program.py:clash --backend reference", "2 results would be named 'a.b'"),
         ("run program.py:vast --backend reference --output out.npz", "no NumPy dtype holds"),
         ("run program.py:scael", "Did you mean 'scale'?"),
-        ("run program.py:unique --shape x=3", "program.py:8: NumPy's 'unique'"),
+        ("run program.py:bessel --shape x=3", "program.py:8: NumPy's 'i0'"),
         ("doctor --backend cdua", "Did you mean 'cuda'?"),
     ],
 )

@@ -41,6 +41,10 @@ class Compress(Composite):
 
     name: ClassVar[str] = "compress"
     failure: ClassVar[Failure] = Failure("a mask selects another number of elements", "ValueError")
+    quick_ops: ClassVar[frozenset[Op]] = frozenset(
+        [Op.ABS, Op.NEG, Op.ADD, Op.SUB, Op.EQ, Op.NE, Op.LT, Op.LE, Op.AND, Op.OR, Op.NOT, Op.CAST]
+    )
+    """Those that add little to a scalar loop."""
 
     source: Value
     mask: Value

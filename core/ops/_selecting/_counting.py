@@ -1,19 +1,16 @@
 """Find the bin of each element, and count the elements of each bin."""
 
 from treadle._errors import InputError
-from treadle.ir import DType, Gather, Index, Op, Value, below, ceil_div
+from treadle.ir import DType, Gather, Index, Op, Value
 from treadle.ops._arithmetic import add, bitwise_and, bitwise_or, isnan, less, subtract, ufunc
 from treadle.ops._control import loop
 from treadle.ops._elementwise import cast, constant, elementwise, size_value
-from treadle.ops._indexing import put_along_axis, put_points
-from treadle.ops._reducing._reducers import Fold
-from treadle.ops._reducing._reductions import reduce
+from treadle.ops._indexing import put_points
 from treadle.ops._selecting._radix_sort import refuse_complex
-from treadle.ops._views import broadcast_to, reshape, view
+from treadle.ops._views import broadcast_to
 
-_UNROLLED_TABLE = 255  # elements. The eight steps of such a search fuse into one kernel.
-_PART = 32768  # elements that one thread counts, in bins of its own
-_FEW_BINS = _PART // 16  # with more, to add up the threads' bins would cost a notable share
+# Elements. The steps of a longer search wait less for one another if each is a pass over all keys.
+_UNROLLED_TABLE = 15
 
 
 def search_sorted(table: Value, keys: Value, *, right: bool = False) -> Value:
@@ -57,24 +54,5 @@ def bin_totals(bins: Value, length: Index, weights: Value | None = None) -> Valu
 
     Counts are int64. A bin is an index, so it fails the call if it is out of range.
     """
-    size = bins.type.size
     weights = constant(1, DType.INT64) if weights is None else weights
-    zero = constant(0, weights.dtype)
-    bins, weights = (reshape(broadcast_to(v, bins.shape), [size]) for v in (bins, weights))
-    is_short = isinstance(size, int) and size <= _PART
-    if is_short or not isinstance(length, int) or not 0 < length <= _FEW_BINS:
-        return put_points(broadcast_to(zero, [length]), [bins], weights, Op.ADD)
-    parts = ceil_div(size, _PART)
-
-    def in_parts(vector: Value) -> Value:
-        """The padding of the last part adds a weight of 0 to bin 0."""
-        return view(
-            vector,
-            [parts, _PART],
-            lambda at: [at[0] * _PART + at[1]],
-            lambda at: below(at[0] * _PART + at[1], size),
-        )
-
-    empty = broadcast_to(zero, [parts, length])
-    totals = put_along_axis(empty, in_parts(bins), in_parts(weights), 1, Op.ADD)
-    return reduce(Fold(Op.ADD), totals, [0])
+    return put_points(broadcast_to(constant(0, weights.dtype), [length]), [bins], weights, Op.ADD)

@@ -1,7 +1,7 @@
 """Read and write the elements where a mask holds. The data decides how many there are."""
 
 from treadle._errors import InputError
-from treadle.ir import DType, Op, Size, Value, expect_equal
+from treadle.ir import DType, Map, Op, Size, Value, View, expect_equal
 from treadle.ops._arithmetic import where
 from treadle.ops._elementwise import cast, elementwise, size_value
 from treadle.ops._indexing import put_points
@@ -20,6 +20,7 @@ from treadle.ops._views import (
     view,
 )
 
+_SHORT_TEST = 4  # ops in a chain
 _MISFIT = "a mask does not have the shape of the axes that it selects from"
 
 
@@ -62,7 +63,30 @@ def _aligned(source: Value, mask: Value, axis: int) -> tuple[Value, Value, int]:
 def compress(source: Value, mask: Value, axis: int = 0) -> Value:
     """`source[mask]`, where the mask covers the axes from `axis` on. They become one axis."""
     source, mask, axis = _aligned(source, mask, axis)
-    return Compress(source, mask, axis, _count(mask)).output()
+    return Compress(source, _tested_again(mask, source), axis, _count(mask)).output()
+
+
+def _tested_again(mask: Value, source: Value) -> Value:
+    """A copy of a short test of the source, such as `abs(x) < limit`, or else the mask itself.
+
+    Counting and packing then each test the elements that they read anyway, and no mask is stored.
+    """
+    copies: dict[Value, Value] = {}
+
+    def copy(value: Value, depth: int) -> Value | None:
+        node = value.node
+        if value is source or (isinstance(node, View) and not node.source.shape):
+            return value
+        if not isinstance(node, Map) or node.op not in Compress.quick_ops or depth == 0:
+            return None
+        if node.op in (Op.ADD, Op.SUB) and value.dtype.kind == "f":
+            return None  # one kernel might contract it to an FMA, and the two would then disagree
+        operands = [found for each in node.operands if (found := copy(each, depth - 1))]
+        if len(operands) < len(node.operands):
+            return None
+        return copies.setdefault(value, Map(node.op, tuple(operands), node.target).output())
+
+    return copy(mask, _SHORT_TEST) or mask
 
 
 def put_compressed(base: Value, mask: Value, updates: Value, axis: int = 0) -> Value:

@@ -22,7 +22,7 @@ from treadle.plugins.numpy._tracer._numbers import from_index
 
 SMALL = 4096  # elements. NumPy itself computes on constants up to this size, while tracing.
 _IN_PLACE = ("sort", "partition")
-_NO_FUNCTION = ("resize", "put")  # NumPy's functions of these names mean something else
+_NO_FUNCTION = ("resize",)  # NumPy's function of this name means something else
 
 
 class _Operators(Tracer, NDArrayOperatorsMixin):
@@ -207,6 +207,25 @@ class TracedArray(_Operators):
         result = _apply(np.astype, self, dtype, copy=copy)
         return result if order == "K" else result.copy(order)
 
+    def view(self, dtype: Any = None) -> Any:
+        """The same bits as a dtype of the same width. Neither array can be written afterwards."""
+        if dtype is None or dtype is np.ndarray or np.dtype(dtype) == self.dtype:
+            return self if self._scalar else self[...]
+        old, new = DType.of(self.dtype), DType.of(dtype)
+        if old.itemsize != new.itemsize or new is DType.BOOL or "c" in (old.kind, new.kind):
+            raise UnsupportedError(
+                f"a view of {old} as {new} cannot be compiled; only one as real numbers of the same"
+                " width can"
+            )
+        bits = self._as_value(DType.UINT8) if old is DType.BOOL else self._value
+        memory = Memory(bits if bits.dtype is new else ops.bitcast(bits, new), self._memory.order)
+        if not self._scalar:
+            memory.refusal = self._memory.root.refusal = _advice.VIEW_OF_BITS
+        return TracedArray(self._trace, memory, self._scalar)
+
+    def put(self, *args: Any, **kwargs: Any) -> None:
+        _apply(np.put, self, *args, **kwargs)
+
     def clip(self, min: Any = None, max: Any = None, out: Any = None) -> Any:
         return _apply(np.clip, self, min, max, out=out)
 
@@ -242,9 +261,19 @@ class TracedArray(_Operators):
         if not self._scalar and (name == "real" or (name == "imag" and self.dtype.kind == "c")):
             getattr(self, name)[...] = value
             return
-        raise UnsupportedError(
-            f"setting an array's {name!r} cannot be compiled; use reshape, astype or x[...] = value"
-        )
+        if name == "flat":
+            self.flat[:] = value
+        elif name != "shape" or self._scalar:
+            raise UnsupportedError(
+                f"setting an array's {name!r} cannot be compiled; use astype or x[...] = value"
+            )
+        elif self._memory.is_input:
+            raise UnsupportedError(
+                "the shape of an argument or of a captured array cannot be set, since the caller"
+                " would not see it; write x = x.reshape(...)"
+            )
+        else:
+            self._move_to(self.reshape(value)._memory)
 
     def __pow__(self, other: Any) -> Any:
         if type(other) is int and other == 2 and self.dtype.kind == "b" and not self._scalar:

@@ -28,6 +28,8 @@ from treadle.plugins.numpy._functions._operands import (
 from treadle.plugins.numpy._tracer._base import Trace
 from treadle.plugins.numpy._tracer._numbers import from_index
 
+_BINS_IN_FLOAT32 = 2**20  # with more, its rounding could miss the nearest edge
+
 
 def _bincount(trace: Trace, x: Any, /, weights: Any = None, minlength: Any = 0) -> Value:
     given = need_rank(trace.value(x), "bincount", 1, 1)
@@ -75,11 +77,10 @@ def _outer_edges(trace: Trace, x: Any, given: Any) -> tuple[Any, Any, Any]:
 
 
 def _even_bins(trace: Trace, x: Any, count: Index, span: Any, *, rounds_edges: bool) -> _Bins:
-    """A division finds the bin to within one, and a comparison with its edges settles it."""
+    """A division finds the nearest edge, and a comparison with that edge settles the bin."""
     need_at_most(1, count, "the number of bins must be positive")
     first, last, dtype = _outer_edges(trace, x, span)
-    size = array_of(trace, from_index(trace, count), DType.of(first.dtype).accumulator.numpy)
-    step = (last - first) / size.astype(first.dtype)
+    step = (last - first) / array_of(trace, from_index(trace, count), first.dtype)
 
     def edge(number: Any) -> Any:
         # The absolute value changes nothing, but keeps the compiler from contracting to an FMA.
@@ -87,19 +88,27 @@ def _even_bins(trace: Trace, x: Any, count: Index, span: Any, *, rounds_edges: b
         return exact.astype(dtype) if rounds_edges else exact
 
     numbers = array_of(trace, ops.arange(count + 1))
-    lowest, highest = edge(size * 0), last.astype(dtype) if rounds_edges else last
+    lowest, highest = (end.astype(dtype) if rounds_edges else end for end in (first, last))
     edges = np.where(numbers == from_index(trace, count), highest, edge(numbers))
     problem = "the range of a histogram is too narrow for so many bins"
-    size = checked(size, np.all(edges[:-1] < edges[1:]), problem)
-    guess = (x.astype(size.dtype) - first) / (last - first) * size
-    guess = np.floor(np.where(guess < size, guess, size - 1))
-    guess = guess - (x < edge(guess)).astype(size.dtype)
-    guess = guess + ((x >= edge(guess + 1)) & (guess < size - 1)).astype(size.dtype)
-    chosen = np.where((x >= lowest) & (x <= highest), guess, size)
-    is_small = isinstance(count, int) and count < 2**31
-    return _Bins(
-        checked(edges, size > 0, problem), count, chosen.astype("i4" if is_small else "i8")
-    )
+    is_wide_enough = np.all(edges[:-1] < edges[1:])
+    is_single = first.dtype.itemsize <= 4 and isinstance(count, int) and count < _BINS_IN_FLOAT32
+    spacing = checked(step.astype("f4" if is_single else "f8"), is_wide_enough, problem)
+    place, top = (x.astype(spacing.dtype) - first) / spacing, from_index(trace, count - 1)
+    nearest, number = _rounded(np.where(place < top, place, top))
+    chosen, outside = np.where(x < edge(nearest), number - 1, number), from_index(trace, count)
+    chosen = np.where(x >= lowest, np.where(x <= highest, chosen, outside), outside)
+    return _Bins(checked(edges, is_wide_enough, problem), count, chosen)
+
+
+def _rounded(place: Any) -> tuple[Any, Any]:
+    """The nearest whole numbers, as floats and as unsigned integers, in three vector operations.
+
+    Beside the power of two at which floats are 1 apart, a small number stays in the low bits.
+    """
+    bias = place.dtype.type(2 ** np.finfo(place.dtype).nmant)
+    biased, unsigned = place + bias, f"u{place.itemsize}"
+    return biased - bias, biased.view(unsigned) - bias.view(unsigned)
 
 
 def _given_bins(trace: Trace, x: Any, given: Any) -> _Bins:
@@ -126,7 +135,7 @@ def _totals(trace: Trace, axes: Sequence[_Bins], weights: Value | None) -> Any:
     """Each axis has a spare bin for the samples outside, which is then dropped."""
     shape, chosen = [axis.count + 1 for axis in axes], axes[0].chosen
     for axis in axes[1:]:
-        chosen = chosen.astype(np.int64) * from_index(trace, axis.count + 1) + axis.chosen
+        chosen = chosen.astype(np.int64) * from_index(trace, axis.count + 1) + axis.chosen.astype(np.int64)
     totals = ops.reshape(ops.bin_totals(trace.value(chosen), product(shape), weights), shape)
     return array_of(trace, ops.view(totals, [axis.count for axis in axes], lambda at: at))
 
