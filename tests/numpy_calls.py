@@ -129,6 +129,16 @@ np.digitize(n, [0, 1, 2]), np.digitize(i, np.sort(k)[::-1], True), np.digitize(i
 np.partition(long, 9), np.partition(x, k[1:], None), np.argpartition(x, -2, 0), x.argpartition(k[0])
 np.delete(v, k[0]), np.delete(x, k, 1), np.delete(v, v > 0), np.delete(x[b], slice(1, None, 2)), np.resize(x, (3, 9)), np.resize(e, 2)
 np.insert(v, 1, 2), np.insert(x, k[0], v, 0), np.insert(x, 1, v[:4], 1), np.insert(x, [1], x[:, :2], 1), np.insert(i, k, v), np.insert(v, [-1, 5], 0), np.insert(v, 2, k), np.insert(v, slice(1, 3), z)
+*np.unravel_index(k, (2, 2)), *np.unravel_index(x.argmax(), x.shape, "F"), np.ravel_multi_index((k, i), (4, 3), ("raise", "wrap")), np.ravel_multi_index(i[:2], (4, 3), "clip", "F")
+x[np.ix_(k, [0, 2])], x[np.ix_(b[:, 0], v > 0)], *np.diag_indices_from(x[:, :4]), *np.triu_indices_from(x, 1), *np.tril_indices_from(x, k[2])
+np.indices((k[0], 2)), *np.indices((2, k[0]), float, True), np.fromfunction(lambda p, q: p - 2 * q, (k[0], 2)), np.tri(k[0], 4, k[2]), *np.triu_indices(k[0], 1), *np.diag_indices(k[0])
+np.arange(k[0]), np.arange(z), np.arange(k[2], 9, k[0]), np.arange(z, -1, -0.3), np.arange(k[0], -2, -2, "f4"), np.linspace(0, z, k[0]), np.linspace(v, 1, k[2]), np.logspace(0, z, 4), np.eye(3, k=k[2])
+np.mgrid[0:z:3j, 1 : k[0]], *np.ogrid[: k[0], 1:5:2], np.mgrid[-1:z:0.5], np.ndarray((k[0], 2), "f4").shape, np.ndarray(shape=3).dtype == x.dtype, np.zeros(k[0], device="cpu")
+np.zeros_like(f, shape=(2, k[0])), np.ones_like(i, order="F"), np.full_like(x, 2, int, shape=3), np.empty_like(x, shape=2, order="C").shape, x.view("i8"), (i + 0).view("u1"), b.view("i1"), x[0, 0].view("u8")
+np.packbits(b), np.packbits(i, 0, "little"), np.unpackbits(i.view("u1"), 1), np.unpackbits(k.astype("u1"), count=-3, bitorder="little"), np.unpackbits(i.astype("u1"), 0, 35)
+np.gcd(u, u[::-1]), np.lcm(k, 12), np.gcd(k[0] * 14, 35), np.bitwise_count(u), np.bitwise_count(-k), *np.frexp(h), *np.frexp(f * 1e-40), np.add.reduceat(x, k), np.maximum.reduceat(v, k[:0])
+np.block([[x, i], [v, k]]), np.block([z, v]), np.block([[t], [t]]), np.diagflat(x[:2, :2], 1), np.rollaxis(t, 2), np.rollaxis(t, 0, 3), np.vander(v), np.vander(k, 3, True)
+np.piecewise(x, [x < 0, x > 1], [-1, np.sqrt, lambda y: y * y]), np.piecewise(k, k > 1, [2.5]), np.piecewise(z, z > 0, [np.exp]), np.ediff1d(x), np.ediff1d(k, 7, k), np.unwrap(x * 9), np.unwrap(i, axis=0, period=5.0)
 """.strip().splitlines()
 NAMES = {
     "np": np,

@@ -3,9 +3,11 @@
 from treadle.ir import Node
 from treadle.pipeline import Converter, hook
 from treadle.plugins.numpy._functions import (
+    _bits,
     _calculus,
     _complex,
     _fourier,
+    _indices,
     _insertions,
     _joins,
     _linalg,
@@ -29,6 +31,7 @@ SECTIONS = {
     "Ufuncs": _ufuncs.CONVERTERS,
     "Other elementwise functions": _pointwise.CONVERTERS,
     "Parts of complex numbers": _complex.CONVERTERS,
+    "Bits": _bits.CONVERTERS,
     "Reductions and scans": _reductions.CONVERTERS,
     "Statistics": _statistics.CONVERTERS,
     "Sorting and searching": _order.CONVERTERS,
@@ -38,6 +41,7 @@ SECTIONS = {
     "Differences and interpolation": _calculus.CONVERTERS,
     "Fourier transforms": _fourier.CONVERTERS,
     "Shapes": _shapes.CONVERTERS | _rearranging.CONVERTERS,
+    "Indices": _indices.CONVERTERS,
     "Joining, splitting and padding": _joins.CONVERTERS | _insertions.CONVERTERS,
     "`scipy.special`": _special.CONVERTERS,
 }

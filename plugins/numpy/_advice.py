@@ -57,27 +57,12 @@ KEPT = (
     " exists: 'state.x[...] = value' in place of 'state.x = value'."
 )
 
-_MASK = "Keep the mask and use np.where(mask, a, b), or compute this part outside the function."
 _INSTEAD = {
-    "apply_along_axis": "Use the axis argument of the functions inside, or np.stack over a loop.",
-    "argpartition": "Use np.argsort.",
-    "argwhere": _MASK,
-    "bincount": "Write counts = np.zeros(n, int); np.add.at(counts, indices, 1).",
-    "block": "Use np.concatenate along each axis.",
-    "compress": _MASK,
-    "digitize": "For a few rising bins write (bins <= x[..., None]).sum(-1).",
-    "extract": _MASK,
-    "flatnonzero": _MASK,
-    "histogram": "Work out each element's bin, and count them with np.add.at.",
-    "insert": "Use np.concatenate on slices.",
-    "ix_": "Write x[rows[:, None], columns].",
-    "nonzero": _MASK,
-    "partition": "Use np.sort.",
-    "piecewise": "Use np.where or np.select.",
-    "place": "Use np.where, or x[mask] = value.",
-    "put": "Write x.flat[indices] = values.",
-    "searchsorted": "For a short table write (table < x[..., None]).sum(-1); a plugin can add it.",
-    "unravel_index": "For two axes write divmod(index, x.shape[1]).",
+    "apply_along_axis": "Use the axis argument of the functions inside, or a for loop.",
+    "apply_over_axes": "Use the axis and keepdims arguments of the function.",
+    "array_equiv": "Use np.array_equal, or (a == b).all().",
+    "geomspace": "Use np.logspace.",
+    "spacing": "Write np.nextafter(x, np.copysign(np.inf, x)) - x.",
 }
 
 

@@ -17,7 +17,9 @@ from treadle import InputError, UnsupportedError
 from treadle.plugins.numpy import SECTIONS
 
 UFUNCS = [getattr(np, name) for name in SECTIONS["Ufuncs"] if "." not in name]
-FOLDS = [getattr(np, name[:-7]) for name in SECTIONS["Reductions and scans"] if ".reduce" in name]
+FOLDS = [
+    getattr(np, name[:-7]) for name in SECTIONS["Reductions and scans"] if name.endswith(".reduce")
+]
 TOLERANCES = {"float16": 2e-3, "float32": 2e-6, "float64": 1e-13}
 
 
@@ -56,7 +58,11 @@ def test_every_function_is_called_by_some_test():
         "Linear algebra",
     )
     names = [n for title, part in SECTIONS.items() if title not in tested_apart for n in part]
-    names = [name for name in names if not name.endswith((".reduce", ".accumulate", "_like"))]
+    names = [
+        name
+        for name in names
+        if not name.endswith((".reduce", ".reduceat", ".accumulate", "_like"))
+    ]
     assert {name for name in names if f"np.{name}" not in text} <= {"shape", "ndim"}
 
 
@@ -94,7 +100,8 @@ def test_bit_level_ufuncs_have_numpys_bits():
 @pytest.mark.parametrize("ufunc", FOLDS, ids=lambda ufunc: ufunc.__name__)
 def test_a_ufunc_reduces_and_accumulates(ufunc):
     def function(x, mask):
-        return ufunc.reduce(x), ufunc.reduce(x, 1, where=mask, initial=1), ufunc.accumulate(x, -1)
+        scanned, parts = ufunc.accumulate(x, -1), ufunc.reduceat(x, [0, 3, 1], 1)
+        return ufunc.reduce(x), ufunc.reduce(x, 1, where=mask, initial=1), scanned, parts
 
     check(function, ARRAYS["i" if "bitwise" in ufunc.__name__ else "n"], ARRAYS["b"])
 
@@ -167,6 +174,13 @@ def test_special_functions_arrive_by_name(name, oracle):
         ("np.digitize(x, v)", InputError, "only rise or only fall"),
         ("np.partition(v, 5)", InputError, "out of range"),
         ("np.insert(v, k + 3, 0)", IndexError, "out of range"),
+        ("np.add.reduceat(v, k + 2)", IndexError, "out of range"),
+        ("np.unravel_index(k, (3, 1))", InputError, "out of range"),
+        ("np.ravel_multi_index((k, k), (4, 3))", InputError, "out of range"),
+        ("np.arange(0, 1, k[1])", ZeroDivisionError, "step"),
+        ("x.view('f4')", UnsupportedError, "same width"),
+        ("x.view('i8').fill(0)", UnsupportedError, "show through"),
+        ("setattr(x, 'shape', -1)", UnsupportedError, "caller"),
         ("x[x > 9].max()", ValueError, "empty axis"),
         ("x[x > 9].argmin()", ValueError, "empty axis"),
         ("x[b][v > 0]", IndexError, "boolean index"),

@@ -79,8 +79,6 @@ def _tested_again(mask: Value, source: Value) -> Value:
             return value
         if not isinstance(node, Map) or node.op not in Compress.quick_ops or depth == 0:
             return None
-        if node.op in (Op.ADD, Op.SUB) and value.dtype.kind == "f":
-            return None  # one kernel might contract it to an FMA, and the two would then disagree
         operands = [found for each in node.operands if (found := copy(each, depth - 1))]
         if len(operands) < len(node.operands):
             return None

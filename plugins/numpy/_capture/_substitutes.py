@@ -39,7 +39,8 @@ from treadle.plugins.numpy._control._builtins import (
 )
 from treadle.plugins.numpy._control._lists import GrownList
 from treadle.plugins.numpy._dispatch._calls import call_function, has_converter
-from treadle.plugins.numpy._functions._creation import CREATORS, convert_scalar
+from treadle.plugins.numpy._functions._creation import convert_scalar
+from treadle.plugins.numpy._functions._grids import CREATORS
 from treadle.plugins.numpy._functions._scipy import formula_for, numpy_transform_for, without_hints
 from treadle.plugins.numpy._functions._subscripts import BUILDERS, Builder
 from treadle.plugins.numpy._introspection._frames import is_stdlib
@@ -350,6 +351,8 @@ def for_call(capture: Capture, kind: Any) -> Any:
         return functools.partial(_call_ufunc, capture.trace, kind)
     if issubclass(kind, np.number | np.bool_):
         return functools.partial(convert_scalar, capture.trace, kind)
+    if kind is np.ndarray:
+        return functools.partial(_call_numpy, capture.trace, kind)
     if kind is complex:
         return functools.partial(make_complex, capture.trace)
     if kind is bool:

@@ -14,10 +14,12 @@ from treadle.plugins.numpy._functions._operands import (
     at_most_rank,
     cast_to,
     fitted,
+    flat,
     need_equal,
     repeated,
     without_imaginary,
 )
+from treadle.plugins.numpy._functions._pointwise import bounded
 from treadle.plugins.numpy._tracer._array import TracedArray, lift
 from treadle.plugins.numpy._tracer._base import tracers_in
 from treadle.plugins.numpy._tracer._numbers import as_index
@@ -168,6 +170,19 @@ def _put_mask(a: Any, mask: Any, values: Any) -> None:
         a[...] = array_of(trace, ops.where(ops.reshape(where, shape), new, a._value))
 
 
+def _put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
+    trace = _writable(a)._trace
+    places = flat(bounded(trace, ind, a.size, mode))
+    a.flat[array_of(trace, places)] = array_of(trace, v, a.dtype)
+
+
+def _place(arr: Any, mask: Any, vals: Any) -> None:
+    trace, shape = _writable(arr)._trace, arr._memory.shape
+    where = array_of(trace, ops.reshape(trace.value(mask, np.bool_), shape))
+    values = repeated(trace.value(vals, arr.dtype), trace.value(arr[where]).shape)
+    arr[where] = array_of(trace, values)
+
+
 def _fill_diagonal(a: Any, val: Any, wrap: bool = False) -> None:
     trace, shape = _writable(a)._trace, a._memory.shape
     if a.ndim < 2 or (a.ndim > 2 and not all(is_equal(n, shape[0]) for n in shape)):
@@ -204,6 +219,8 @@ def _put_along_axis(arr: Any, indices: Any, values: Any, axis: int | None) -> No
 
 WRITERS: dict[str, Callable[..., None]] = {
     "copyto": copy_to,
+    "put": _put,
+    "place": _place,
     "putmask": _put_mask,
     "fill_diagonal": _fill_diagonal,
     "put_along_axis": _put_along_axis,

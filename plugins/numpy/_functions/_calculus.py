@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from treadle import InputError, ops
+from treadle import InputError, UnsupportedError, ops
 from treadle.plugins.numpy._functions._operands import (
     Converters,
     array_of,
     chosen_axes,
+    common_dtype,
     inexact,
     need_at_most,
     need_equal,
@@ -41,6 +42,26 @@ def _diff(
     for _ in range(order):
         x = difference(_part(x, k, 1, None), _part(x, k, None, -1))
     return x
+
+
+def _ediff1d(trace: Trace, ary: Any, to_end: Any = None, to_begin: Any = None) -> Any:
+    x = np.ravel(array_of(trace, ary))
+    parts = [array_of(trace, p) for p in (to_begin, x[1:] - x[:-1], to_end) if p is not None]
+    return np.concatenate(parts, None, dtype=x.dtype)
+
+
+def _unwrap(
+    trace: Trace, p: Any, discont: Any = None, axis: int = -1, *, period: Any = 2 * np.pi
+) -> Any:
+    x, k = array_of(trace, p), one_axis(trace.value(p), axis)
+    if (dtype := common_dtype(trace, x, period)).kind != "f":
+        raise UnsupportedError("unwrap compiles only if the angles or the period are floats")
+    steps, half = np.diff(x, axis=k), period / 2
+    wrapped = (steps + half) % period - half
+    wrapped = np.where((wrapped == -half) & (steps > 0), half, wrapped)
+    jumps = np.where(abs(steps) < (half if discont is None else discont), 0, wrapped - steps)
+    rest = _part(x, k, 1, None) + np.cumsum(jumps, k)
+    return np.concatenate([_part(x, k, None, 1), rest], k, dtype=dtype).reshape(x.shape)
 
 
 def _slopes(f: Any, axis: int, spacing: Any, edge_order: int) -> Any:
@@ -130,6 +151,8 @@ def _interp(trace: Trace, x: Any, xp: Any, fp: Any, left: Any = None, right: Any
 
 CONVERTERS: Converters = {
     "diff": _diff,
+    "ediff1d": _ediff1d,
+    "unwrap": _unwrap,
     "gradient": _gradient,
     "trapezoid": _trapezoid,
     "interp": _interp,

@@ -13,10 +13,17 @@ import numpy as np
 
 from treadle import UnsupportedError, ops
 from treadle.ir import DType, Index, Value, ceil_div, is_less, maximum, minimum, product, specialise
-from treadle.plugins.numpy._functions._operands import fill_value_of, fitted, need_at_most
+from treadle.plugins.numpy._functions._operands import (
+    checked,
+    fill_value_of,
+    fitted,
+    is_known,
+    need_at_most,
+    need_option,
+)
 from treadle.plugins.numpy._nesting import leaves_of
 from treadle.plugins.numpy._tracer._array import SMALL, TracedArray, is_supported
-from treadle.plugins.numpy._tracer._base import Trace, Tracer
+from treadle.plugins.numpy._tracer._base import Trace, Tracer, tracers_in
 from treadle.plugins.numpy._tracer._complex_numbers import make_complex
 from treadle.plugins.numpy._tracer._converter_calls import call
 from treadle.plugins.numpy._tracer._eager_calls import call_eagerly
@@ -55,7 +62,10 @@ def _full(trace: Trace, shape: Any, fill_value: Any, dtype: Any = None, order: s
 
 
 def _filled(function: Callable[..., Any], number: int) -> Callable[..., Any]:
-    def create(trace: Trace, shape: Any, dtype: Any = None, order: str = "C") -> Any:
+    def create(
+        trace: Trace, shape: Any, dtype: Any = None, order: str = "C", *, device: Any = None
+    ) -> Any:
+        need_option("device", device, None, "cpu")
         if not is_supported(dtype := np.dtype(dtype)):
             return call_eagerly(trace, function, (shape, dtype, order), {})
         return _full(trace, shape, number, dtype, order)
@@ -68,7 +78,13 @@ def _arange(
 ) -> Any:
     start, stop = (0, start) if stop is None else (start, stop)
     step = 1 if step is None else step
-    whole = all(type(number) in (int, SymbolicInt) for number in (start, stop, step)) and step != 0
+    numbers = start, stop, step
+    if not all(number._is_known() for number in tracers_in(numbers)):
+        if type(step) is not int or not step or not all(map(_is_integer, numbers)):
+            return _range_of_data(trace, numbers, dtype)
+        whole = True
+    else:
+        whole = all(type(number) in (int, SymbolicInt) for number in numbers) and step != 0
     if not whole or (not _has_tracer(start, stop) and len(range(start, stop, step)) <= SMALL):
         return call_eagerly(trace, np.arange, (start, stop, step, dtype), {})
     first, step = as_index(start), int(step)
@@ -80,6 +96,22 @@ def _arange(
     else:  # NumPy divides in floating point, which shows in numbers this large
         count = math.ceil(specialise(span) / abs(step))
     return _new(trace, ops.cast(ops.arange(count, first, step), DType.of(dtype or np.int64)))
+
+
+def _is_integer(number: Any) -> bool:
+    return isinstance(number, int | np.signedinteger)
+
+
+def _range_of_data(trace: Trace, numbers: tuple[Any, Any, Any], dtype: Any) -> Any:
+    """`np.arange` of numbers that only the call knows. As in NumPy, floats find its length."""
+    kind = np.result_type(np.intp, *map(trace.dtype, numbers))
+    start, stop, step = (_new(trace, trace.value(number, kind)) for number in numbers)
+    step = checked(step, step != 0, "the step of arange is zero", ZeroDivisionError)
+    length = np.ceil((stop - start) / step)
+    length = checked(length, length < 2**62, "arange cannot compute its length")
+    count = ops.run_time_size(trace.value(np.maximum(length, 0), np.int64))
+    first, second = (end.astype(dtype or kind) for end in (start, start + step))
+    return _new(trace, ops.arange(count)).astype(first.dtype) * (second - first) + first
 
 
 def _linspace(
@@ -97,11 +129,11 @@ def _linspace(
     wide = np.result_type(*(kind() if isinstance(kind, type) else kind for kind in kinds), 1.0)
     first, last = (_new(trace, trace.value(end, wide)) for end in (start, stop))
     steps = _new(trace, ops.arange(*_extents(num)))[(..., *[None] * max(first.ndim, last.ndim))]
-    gaps = num - 1 if endpoint else num
-    step = (last - first) / (gaps if gaps > 0 else np.nan)
-    result = steps.astype(wide) * (step if gaps > 0 else last - first) + first
-    if endpoint and gaps > 0:
-        result = np.where(steps == gaps, last, result)
+    gaps = _new(trace, trace.value(num, np.int64)) - int(endpoint)
+    spacing = (last - first) / np.maximum(gaps, 1).astype(wide)
+    step, result = np.where(gaps > 0, spacing, np.nan)[()], steps.astype(wide) * spacing + first
+    if endpoint:
+        result = np.where((steps == gaps) & (gaps > 0), last, result)
     if dtype is not None:
         result = (np.floor(result) if np.dtype(dtype).kind in "iu" else result).astype(dtype)
     return (result, step) if retstep else result
@@ -109,7 +141,7 @@ def _linspace(
 
 def _eye(trace: Trace, N: Any, M: Any = None, k: Any = 0, dtype: Any = float) -> Any:  # noqa: N803
     rows, columns = _extents((N, N if M is None else M))
-    if isinstance(size := rows * columns, int) and size <= SMALL:
+    if isinstance(size := rows * columns, int) and size <= SMALL and is_known(k):
         return call_eagerly(trace, np.eye, (N, M, k, dtype), {})
     wanted = ops.expand_dims(ops.arange(rows, as_index(k)), [1])
     return _new(trace, ops.cast(ops.equal(wanted, ops.arange(columns)), DType.of(dtype)))
@@ -173,8 +205,11 @@ def convert_scalar(trace: Trace, kind: type[np.generic], /, *args: Any) -> Any:
 CREATORS: dict[Any, Callable[..., Any]] = {
     np.zeros: _filled(np.zeros, 0),
     np.empty: _filled(np.empty, 0),
-    np.empty_like: lambda trace, prototype, dtype=None: call(
-        trace, "zeros_like", _asarray(trace, prototype), dtype
+    np.ndarray: lambda trace, shape, dtype=None, *, order="C": _filled(np.empty, 0)(
+        trace, shape, dtype, order
+    ),
+    np.empty_like: lambda trace, prototype, *args, **kwargs: call(
+        trace, "zeros_like", _asarray(trace, prototype), *args, **kwargs
     ),
     np.ones: _filled(np.ones, 1),
     np.full: _full,

@@ -8,6 +8,7 @@ from typing import Any
 from treadle import ops
 from treadle.ir import DType, Op, Value
 from treadle.ops import add, elementwise, equal, less, multiply, subtract, where
+from treadle.plugins.numpy._functions import _bits
 
 
 def widened(formula: Callable[..., Value]) -> Callable[..., Value]:
@@ -127,6 +128,10 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "maximum": functools.partial(_extreme, Op.MAX),
     "fmin": functools.partial(ops.ignoring_nan, Op.MIN),
     "fmax": functools.partial(ops.ignoring_nan, Op.MAX),
+    "gcd": _bits.gcd,
+    "lcm": _bits.lcm,
+    "bitwise_count": _bits.bitwise_count,
+    "frexp": _bits.frexp,
     "heaviside": _heaviside,
     "logaddexp": _log_add(Op.EXP, 1),
     "logaddexp2": _log_add(Op.EXP2, 1 / math.log(2)),

@@ -39,6 +39,7 @@ from treadle.plugins.numpy._functions._operands import (
     with_rank,
     without_point,
 )
+from treadle.plugins.numpy._nesting import leaves_of
 from treadle.plugins.numpy._tracer._base import Trace
 
 
@@ -63,6 +64,24 @@ def _stack(
     trace: Trace, arrays: Any, axis: int = 0, *, dtype: Any = None, casting: str = "same_kind"
 ) -> Value:
     return ops.stack(promoted(trace, list(arrays), dtype, casting), whole(axis))
+
+
+def _block(trace: Trace, arrays: Any) -> Value:
+    def depth_of(item: Any) -> int:
+        if type(item) is not tuple and not isinstance(item, list):
+            return 0
+        if type(item) is tuple or len(depths := set(map(depth_of, item))) != 1:
+            raise InputError("block takes lists that are not empty, and are nested to one depth")
+        return 1 + depths.pop()
+
+    def joined(item: Any, depth: int) -> Value:
+        if not depth:
+            return with_rank(next(supply), rank)
+        return ops.concatenate([joined(part, depth - 1) for part in item], -depth)
+
+    depth, blocks = depth_of(arrays), promoted(trace, leaves_of(arrays))
+    rank, supply = max(depth, *(len(block.shape) for block in blocks)), iter(blocks)
+    return joined(arrays, depth)
 
 
 def _as_3d(value: Value) -> Value:
@@ -245,6 +264,7 @@ CONVERTERS: Converters = {
     "vstack": _joining(_AS_2D, 0),
     "dstack": _joining(_as_3d, 2),
     "column_stack": lambda trace, tup: _joining(_as_column, 1)(trace, tup),
+    "block": _block,
     "append": _append,
     "atleast_1d": _at_least(_AS_1D),
     "atleast_2d": _at_least(_AS_2D),
@@ -263,4 +283,5 @@ CONVERTERS: Converters = {
     "tril": functools.partial(_triangle, False),
     "triu": functools.partial(_triangle, True),
     "diag": _diag,
+    "diagflat": lambda trace, v, k=0: _diag(trace, array_of(trace, flat(trace.value(v))), k),
 }

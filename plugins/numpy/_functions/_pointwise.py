@@ -12,9 +12,12 @@ from treadle.plugins.numpy._functions._operands import (
     array_of,
     cast_to,
     common_dtype,
+    counts,
     inexact,
     is_float,
+    is_sequence,
     need_option,
+    need_rank,
     promoted,
     whole,
 )
@@ -41,6 +44,27 @@ def _select(trace: Trace, condlist: Any, choicelist: Any, default: Any = 0) -> V
             raise InputError(f"the conditions of select must be boolean, not {test.dtype}")
         result = ops.where(test, cast_to(trace, choice, dtype), result)
     return result
+
+
+def _piecewise(trace: Trace, x: Any, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> Any:
+    at = array_of(trace, x)
+    is_one = not is_sequence(condlist) or (at.ndim and not np.ndim(condlist[0]))
+    masks = [array_of(trace, each, np.bool_) for each in ([condlist] if is_one else condlist)]
+    if len(funclist) == len(masks) + 1:
+        masks.append(~functools.reduce(np.logical_or, masks))
+    if len(funclist) != len(masks):
+        raise InputError("piecewise takes a function for each condition, and at most one more")
+    result = np.zeros_like(at)
+    for mask, piece in zip(masks, funclist, strict=True):
+        result[mask] = piece(at[mask], *args, **kw) if callable(piece) else piece
+    return result
+
+
+def _vander(trace: Trace, x: Any, N: Any = None, increasing: bool = False) -> Any:  # noqa: N803
+    column = array_of(trace, need_rank(trace.value(x), "vander", 1, 1))[:, None]
+    powers = array_of(trace, ops.arange(*counts(column.size if N is None else N, "N")))
+    factors = np.where(powers == 0, 1, column.astype(np.promote_types(column.dtype, int)))
+    return np.cumprod(factors, 1) if increasing else np.cumprod(factors, 1)[:, ::-1].copy()
 
 
 def _choose(trace: Trace, a: Any, choices: Any, *, mode: str = "raise") -> Value:
@@ -212,6 +236,8 @@ def _result_type(trace: Trace, *operands: Any) -> np.dtype[Any]:
 CONVERTERS: Converters = {
     "where": _where,
     "select": _select,
+    "piecewise": _piecewise,
+    "vander": _vander,
     "choose": _choose,
     "clip": _clip,
     **dict.fromkeys(("round", "around"), _round),

@@ -18,7 +18,6 @@ from treadle.ir import (
     at_least,
     below,
     expect_equal,
-    is_equal,
     is_less,
     is_run_time,
     maximum,
@@ -36,6 +35,7 @@ from treadle.plugins.numpy._functions._operands import (
     need_at_most,
     need_option,
     need_rank,
+    need_shape,
     promoted,
     whole,
     whole_numbers,
@@ -157,6 +157,14 @@ def _kron(trace: Trace, a: Any, b: Any) -> Value:
     return ops.reshape(result, [m * n for m, n in zip(left.shape, right.shape, strict=True)])
 
 
+def _vectors(trace: Trace, value: Value, axis: int) -> Any:
+    """The array with this axis last. If the data decides its length, that must be 3."""
+    moved = trace.value(np.moveaxis(array_of(trace, value), axis, -1))
+    if is_run_time(moved.shape[-1]):
+        moved = need_shape(moved, (*moved.shape[:-1], 3), "the vectors of a cross product")
+    return array_of(trace, moved)
+
+
 def _cross(
     trace: Trace,
     a: Any,
@@ -168,7 +176,7 @@ def _cross(
 ) -> Any:
     *axes, last = (axisa, axisb, axisc) if axis is None else (axis,) * 3
     pairs = zip(promoted(trace, (a, b)), axes, strict=True)
-    u, v = (np.moveaxis(array_of(trace, value), number, -1) for value, number in pairs)
+    u, v = (_vectors(trace, value, number) for value, number in pairs)
     if u.shape[-1] == v.shape[-1] == 2:
         return u[..., 0] * v[..., 1] - u[..., 1] * v[..., 0]
     if u.shape[-1] not in (2, 3) or v.shape[-1] not in (2, 3):
@@ -184,7 +192,7 @@ def _cross(
 
 def _matrix_power(trace: Trace, a: Any, n: int) -> Any:
     value, exponent = need_rank(trace.value(a), "matrix_power", 2), whole(n, "the exponent")
-    if not is_equal(*value.shape[-2:]):
+    if not expect_equal(*value.shape[-2:], "a matrix is not square"):
         raise InputError(f"{ops.describe_shape(value.shape)} is not square")
     if exponent < 0:
         value, exponent = trace.value(np.linalg.inv(array_of(trace, value))), -exponent

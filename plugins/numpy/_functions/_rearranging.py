@@ -47,6 +47,14 @@ def _moveaxis(trace: Trace, a: Any, source: Any, destination: Any) -> Value:
     return ops.transpose(value, order)
 
 
+def _rollaxis(trace: Trace, a: Any, axis: int, start: int = 0) -> Value:
+    rank, k = len(trace.value(a).shape), one_axis(trace.value(a), axis)
+    if not -rank <= (place := whole(start, "start")) <= rank:
+        raise InputError(f"start {place} is out of range for an array of rank {rank}")
+    place += rank if place < 0 else 0
+    return _moveaxis(trace, a, k, place - 1 if k < place else place)
+
+
 def _diagonal(trace: Trace, a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
     value, above = _moveaxis(trace, a, (axis1, axis2), (-2, -1)), whole(offset, "the offset")
     value = ops.slice_axis(value, -1 if above > 0 else -2, abs(above), None)
@@ -121,6 +129,7 @@ CONVERTERS: Converters = {
     "fliplr": functools.partial(_flip_one, 1),
     "rot90": _rot90,
     "moveaxis": _moveaxis,
+    "rollaxis": _rollaxis,
     **dict.fromkeys(
         ("matrix_transpose", "linalg.matrix_transpose"),
         lambda trace, x, /: _moveaxis(trace, x, -1, -2),

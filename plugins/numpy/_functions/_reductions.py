@@ -1,4 +1,4 @@
-"""The `reduce` and `accumulate` methods of ufuncs, and the functions that are made of them."""
+"""The ufuncs' `reduce`, `reduceat` and `accumulate`, and the functions that are made of them."""
 
 import functools
 import math
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from treadle import InputError, ops
-from treadle.ir import DType, Op, Reducer, Value, is_run_time
+from treadle.ir import DType, Index, Op, Reducer, Value, at_most, is_run_time, require
 from treadle.plugins.numpy._functions._formulas import FORMULAS, widened
 from treadle.plugins.numpy._functions._operands import (
     Converters,
@@ -152,6 +152,32 @@ def _cumulative(
     return ops.pad(result, widths, fill=ops.constant(ufunc.identity, result.dtype))
 
 
+def _reduce_segments(
+    ufunc: np.ufunc, trace: Trace, a: Any, indices: Any, axis: Any = 0, dtype: Any = None
+) -> Value:
+    """`reduceat`: a loop, in which each trip reduces the elements from one index to the next."""
+    value = need_rank(_accumulated(trace, ufunc, a, dtype), "reduceat", 1)
+    rows = ops.swap_axes(value, k := one_axis(value, axis), 0)
+    if (given := need_rank(trace.value(indices), "reduceat", 1, 1)).dtype.kind not in "iu":
+        raise InputError(f"an index must be an integer, not {given.dtype}")
+    length, *others = rows.shape
+    if given.shape == (0,):
+        return ops.slice_axis(value, k, 0, 0)
+    starts = ops.cast(given, DType.INT64)
+    problem = "an index of reduceat is out of range"
+    starts = ops.check(starts, ops.less_equal(0, starts), problem, error=IndexError)
+    ends = ops.pad(starts, [(-1, 1)], fill=ops.size_value(length))
+    lengths = ops.elementwise(Op.MAX, ops.subtract(ends, starts), 1)
+
+    def segment(trip: Index) -> list[Value]:
+        start, count = (ops.run_time_size(ops.take_one(v, 0, trip)) for v in (starts, lengths))
+        require(at_most(start + count, length), problem, error=IndexError)
+        part = ops.view(rows, (count, *others), lambda at: (start + at[0], *at[1:]))
+        return [_fold(ufunc, part, functools.partial(ops.reduce, axes=[0]))]
+
+    return ops.swap_axes(ops.loop(segment, [], trips=given.shape[0])[0], 0, k)
+
+
 def _position(op: Op, trace: Trace, a: Any, axis: Any = None, *, keepdims: bool = False) -> Value:
     value = trace.value(a)
     axes = _reduced_axes(value, axis if axis is None else whole(axis))
@@ -232,6 +258,7 @@ def _method(converter: Callable[..., Value], ufunc: np.ufunc) -> Callable[..., V
 
 CONVERTERS: Converters = {
     **{f"{ufunc.__name__}.reduce": _method(_reduce, ufunc) for ufunc in _FOLDS},
+    **{f"{ufunc.__name__}.reduceat": _method(_reduce_segments, ufunc) for ufunc in _FOLDS},
     **{f"{ufunc.__name__}.accumulate": _method(_scan, ufunc) for ufunc in _FOLDS},
     **{
         name: fusing_selections(

@@ -6,6 +6,8 @@ from typing import Any
 from treadle import ops
 from treadle.ir import Value
 from treadle.plugins.numpy._functions._operands import (
+    array_of,
+    counts,
     extents,
     fill_value_of,
     fitted,
@@ -40,9 +42,33 @@ def _squeeze(trace: Trace, a: Any, axis: Any = None) -> Value:
     return ops.squeeze(value, whole_numbers(axis))
 
 
-def _full_like(trace: Trace, a: Any, fill_value: Any, dtype: Any = None) -> Value:
+def _full_like(
+    trace: Trace,
+    a: Any,
+    fill_value: Any,
+    dtype: Any = None,
+    order: str = "K",
+    subok: bool = True,  # every traced array is a plain one
+    shape: Any = None,
+) -> Any:
     like = trace.value(a)
-    return fitted(fill_value_of(trace, fill_value, dtype or like.dtype.numpy), like.shape)
+    target = like.shape if shape is None else counts(shape, "an extent")
+    filled = fitted(fill_value_of(trace, fill_value, dtype or like.dtype.numpy), target)
+    return filled if order == "K" else array_of(trace, filled).copy(order)
+
+
+def _like(number: int) -> Callable[..., Any]:
+    def convert(
+        trace: Trace,
+        a: Any,
+        dtype: Any = None,
+        order: str = "K",
+        subok: bool = True,
+        shape: Any = None,
+    ) -> Any:
+        return _full_like(trace, a, number, dtype, order, subok, shape)
+
+    return convert
 
 
 CONVERTERS: dict[str, Callable[..., Any]] = {
@@ -56,8 +82,8 @@ CONVERTERS: dict[str, Callable[..., Any]] = {
     "transpose": _transpose,
     "swapaxes": lambda trace, a, axis1, axis2: ops.swap_axes(trace.value(a), axis1, axis2),
     "full_like": _full_like,
-    "zeros_like": lambda trace, a, dtype=None: _full_like(trace, a, 0, dtype),
-    "ones_like": lambda trace, a, dtype=None: _full_like(trace, a, 1, dtype),
+    "zeros_like": _like(0),
+    "ones_like": _like(1),
     "shape": lambda trace, a: getattr(a, "shape", ()),
     "ndim": lambda trace, a: getattr(a, "ndim", 0),
 }

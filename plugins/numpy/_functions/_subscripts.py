@@ -9,10 +9,11 @@ import numpy as np
 
 from treadle import UnsupportedError, ops
 from treadle.ir import is_surely_equal
+from treadle.plugins.numpy._functions._grids import grid
 from treadle.plugins.numpy._functions._operands import array_of, repeated
 from treadle.plugins.numpy._nesting import leaves_of
 from treadle.plugins.numpy._tracer._array import TracedArray
-from treadle.plugins.numpy._tracer._base import Trace, Tracer
+from treadle.plugins.numpy._tracer._base import Trace, Tracer, tracers_in
 from treadle.plugins.numpy._tracer._eager_calls import call_eagerly
 
 BUILDERS = (np.r_, np.c_, np.mgrid, np.ogrid)
@@ -112,7 +113,11 @@ class Builder:
 
     def __getitem__(self, key: Any) -> Any:
         trace, real = self._trace, self._real
-        parts = tuple(map(_settled, key if isinstance(key, tuple) else [key]))
+        given = key if isinstance(key, tuple) else (key,)
+        if real in (np.mgrid, np.ogrid) and not all(map(_has_known_ends, given)):
+            grids = grid(trace, given, sparse=real is np.ogrid)
+            return grids if isinstance(key, tuple) else grids[0]
+        parts = tuple(map(_settled, given))
         if not any(isinstance(leaf, Tracer) for leaf in leaves_of(parts)):
             whole = parts if isinstance(key, tuple) else parts[0]
             return call_eagerly(trace, real.__getitem__, (whole,), {})
@@ -125,6 +130,11 @@ class Builder:
         if real is np.c_:
             return np.concatenate([a[:, None] if a.ndim == 1 else a for a in arrays], axis=-1)
         return np.concatenate(arrays)
+
+
+def _has_known_ends(part: Any) -> bool:
+    ends = (part.start, part.stop, part.step) if isinstance(part, slice) else ()
+    return all(end._is_known() for end in tracers_in(ends))
 
 
 def _settled(part: Any) -> Any:

@@ -83,8 +83,7 @@ def _even_bins(trace: Trace, x: Any, count: Index, span: Any, *, rounds_edges: b
     step = (last - first) / array_of(trace, from_index(trace, count), first.dtype)
 
     def edge(number: Any) -> Any:
-        # The absolute value changes nothing, but keeps the compiler from contracting to an FMA.
-        exact = abs(number.astype(first.dtype) * step) + first
+        exact = number.astype(first.dtype) * step + first  # rounded twice, as in `np.linspace`
         return exact.astype(dtype) if rounds_edges else exact
 
     numbers = array_of(trace, ops.arange(count + 1))
@@ -135,7 +134,9 @@ def _totals(trace: Trace, axes: Sequence[_Bins], weights: Value | None) -> Any:
     """Each axis has a spare bin for the samples outside, which is then dropped."""
     shape, chosen = [axis.count + 1 for axis in axes], axes[0].chosen
     for axis in axes[1:]:
-        chosen = chosen.astype(np.int64) * from_index(trace, axis.count + 1) + axis.chosen.astype(np.int64)
+        chosen = chosen.astype(np.int64) * from_index(trace, axis.count + 1) + axis.chosen.astype(
+            np.int64
+        )
     totals = ops.reshape(ops.bin_totals(trace.value(chosen), product(shape), weights), shape)
     return array_of(trace, ops.view(totals, [axis.count for axis in axes], lambda at: at))
 
