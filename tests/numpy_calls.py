@@ -1,7 +1,12 @@
 """Calls of each NumPy function that has a converter, on the arrays of `ARRAYS`."""
 
 # ruff: noqa: E501
+import re
+import warnings
+
 import numpy as np
+
+import treadle
 
 _random = np.random.default_rng(0)
 ARRAYS = {
@@ -145,3 +150,22 @@ NAMES = {
     "sliding_window_view": np.lib.stride_tricks.sliding_window_view,
     "MODES": ("full", "same", "valid"),
 }
+TOLERANCES = {"float16": 2e-3, "float32": 2e-6, "float64": 1e-13}
+
+
+def function_of(text):
+    used = [name for name in ARRAYS if re.search(rf"(?<![\w.\"]){name}\b(?![\"=])", text)]
+    return eval(f"lambda {', '.join(used)}: ({text})", dict(NAMES)), [ARRAYS[n] for n in used]
+
+
+def check(function, *arguments, backend="reference", **options):
+    with warnings.catch_warnings(action="ignore"):
+        expected = function(*arguments)
+    results = treadle.jit(function, backend=backend, **options)(*arguments)
+    for number, (got, wanted) in enumerate(zip(results, expected, strict=True)):
+        got, wanted, note = np.asarray(got), np.asarray(wanted), f"result {number}"
+        assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), note
+        if tolerance := TOLERANCES.get(wanted.dtype.name):
+            np.testing.assert_allclose(got, wanted, tolerance, tolerance, err_msg=note)
+        else:
+            np.testing.assert_array_equal(got, wanted, note)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from treadle._errors import InputError, IRError
 from treadle.ir import (
     Index,
+    Least,
     Mask,
     Shape,
     Value,
@@ -205,6 +206,8 @@ def slice_axis(
 
     first, last = clamp(start, low if step > 0 else high), clamp(stop, high if step > 0 else low)
     length = -clamp_to((first - last) * (1 if step > 0 else -1), 0)
+    if step > 0 and is_run_time(extent) and (margins := _margins(start, stop)):
+        first, length = margins[0], _trimmed(extent, sum(margins))
     if passes_the_end(abs(step), extent, VAST_STEP):
         count, step = minimum(length, 1), 1
     else:
@@ -213,6 +216,21 @@ def slice_axis(
     return view(
         source, shape, lambda out: (*out[:axis], first + out[axis] * step, *out[axis + 1 :])
     )
+
+
+def _margins(start: Index | None, stop: Index | None) -> tuple[int, int] | None:
+    """How many elements a slice such as `[2:-1]` drops at each end. None for any other slice."""
+    before, after = start or 0, 0 if stop is None else -stop
+    if not (isinstance(before, int) and isinstance(after, int)) or stop == 0:
+        return None
+    return (before, after) if 0 <= before <= VAST_OFFSET and 0 <= after <= VAST_OFFSET else None
+
+
+def _trimmed(extent: Index, dropped: int) -> Index:
+    """One formula for `x[2:]`, `x[1:-1]` and `x[1:][:-1]`, so that they are known to fit."""
+    if isinstance(least := -extent, Least) and 0 in (least.left, least.right):
+        extent = -least.left - least.right
+    return -clamp_to(dropped - extent, 0)
 
 
 def take_one(source: Value, axis: int, position: Index) -> Value:

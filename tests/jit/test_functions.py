@@ -1,16 +1,14 @@
 """The converters give NumPy's values, shapes and dtypes, and refuse what they do not honour."""
 
 import math
-import re
 import subprocess
 import sys
 import types
-import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
-from numpy_calls import ARRAYS, CALLS, NAMES
+from numpy_calls import ARRAYS, CALLS, check, function_of
 
 import treadle
 from treadle import InputError, UnsupportedError
@@ -20,25 +18,6 @@ UFUNCS = [getattr(np, name) for name in SECTIONS["Ufuncs"] if "." not in name]
 FOLDS = [
     getattr(np, name[:-7]) for name in SECTIONS["Reductions and scans"] if name.endswith(".reduce")
 ]
-TOLERANCES = {"float16": 2e-3, "float32": 2e-6, "float64": 1e-13}
-
-
-def function_of(text):
-    used = [name for name in ARRAYS if re.search(rf"(?<![\w.\"]){name}\b(?![\"=])", text)]
-    return eval(f"lambda {', '.join(used)}: ({text})", dict(NAMES)), [ARRAYS[n] for n in used]
-
-
-def check(function, *arguments, backend="reference", **options):
-    with warnings.catch_warnings(action="ignore"):
-        expected = function(*arguments)
-    results = treadle.jit(function, backend=backend, **options)(*arguments)
-    for number, (got, wanted) in enumerate(zip(results, expected, strict=True)):
-        got, wanted, note = np.asarray(got), np.asarray(wanted), f"result {number}"
-        assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), note
-        if tolerance := TOLERANCES.get(wanted.dtype.name):
-            np.testing.assert_allclose(got, wanted, tolerance, tolerance, err_msg=note)
-        else:
-            np.testing.assert_array_equal(got, wanted, note)
 
 
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])

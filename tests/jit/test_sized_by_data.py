@@ -2,8 +2,7 @@
 
 import numpy as np
 import pytest
-from numpy_calls import CALLS
-from test_functions import check, function_of
+from numpy_calls import CALLS, check, function_of
 
 import treadle
 from treadle import UnsupportedError, ops
@@ -71,14 +70,32 @@ def test_python_can_see_a_selection(capsys):
     def function(x):
         kept = x[x > 0]
         print(kept[kept < 1][1:])
-        try:
-            return x[x > 9].max()
-        except ValueError:
-            return kept[0]
+        return kept[0]
 
     expected, text = function(X), capsys.readouterr().out
     assert run(function, X) == expected
     assert capsys.readouterr().out == text
+
+
+@pytest.mark.parametrize("reduce", [np.max, np.argmax])
+def test_a_handler_gets_the_error_of_an_empty_selection(reduce):
+    def function(x):
+        try:
+            return reduce(x[x > 9])
+        except ValueError:
+            return x[x > 0][0]
+
+    assert run(function, X) == function(X)
+
+
+def test_shifted_slices_of_a_selection_have_one_extent():
+    def function(x):
+        kept = x[x > 0]
+        gap = np.diff(kept, 2).size - kept[1:-1].size
+        return kept[2:] - kept[1:-1] * kept[:-2], np.zeros([3][gap])  # Python needs the gap
+
+    for x in X, X[0, :1], -abs(X):
+        check(function, x)
 
 
 def test_a_length_that_python_needs_is_refused():
