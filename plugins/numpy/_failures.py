@@ -13,7 +13,7 @@ from treadle.ir import NEGATIVE_SIZE, CheckError
 from treadle.plugins.numpy._capture._wrapping import History
 from treadle.plugins.numpy._nesting import map_leaves
 from treadle.plugins.numpy._tracer._base import Trace
-from treadle.plugins.numpy._tracer._runtime_checks import HostCheckError
+from treadle.plugins.numpy._tracer._runtime_checks import COMPLEX_EIGENVALUES, HostCheckError
 
 # Keys in a function's history.
 _IS_GENERAL, _HAS_CONTROL, _RAISED = ("is general",), ("has control flow",), ("raised",)
@@ -40,7 +40,8 @@ def becomes_general(error: InputError, history: History) -> bool:
     """Whether a trace that assumes less would serve the call. Later traces then assume less."""
     is_negative = isinstance(error, CheckError) and str(error).endswith(NEGATIVE_SIZE.message)
     is_in_branch = isinstance(error, HostCheckError) and has_control(history)
-    if _IS_GENERAL in history or not (is_negative or is_in_branch):
+    is_complex = COMPLEX_EIGENVALUES in str(error) and has_control(history)
+    if _IS_GENERAL in history or not (is_negative or is_in_branch or is_complex):
         return False
     history[_IS_GENERAL] = True
     return True

@@ -128,7 +128,7 @@ def test_lapack_decides_on_a_nearly_singular_matrix(function, order, caplog):
     a = np.eye(order)
     a[:2, :2] = [[1, 1], [1, 1 + 2**-50]]
     np.testing.assert_array_equal(treadle.jit(function, backend="reference")(a), function(a))
-    assert "nearly singular" in caplog.text
+    assert "or nearly so" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -191,6 +191,7 @@ def iterated(order, extent=lambda trip, order: order):
     return Graph((a,), tuple(ops.loop(step, [ops.constant(0.0)], trips=order)))
 
 
+@pytest.mark.slow
 def test_lapack_takes_a_run_time_size_in_a_loop():
     a, total = matrices(4, 4), 0.0
     for trip in range(4):
@@ -200,7 +201,7 @@ def test_lapack_takes_a_run_time_size_in_a_loop():
     np.testing.assert_allclose(treadle.compile(graph, backend="cpu")(a)[0], total, 1e-9)
 
 
-@pytest.mark.parametrize("order", [2, 6])
+@pytest.mark.parametrize("order", [2, pytest.param(6, marks=pytest.mark.slow)])
 def test_a_loop_of_small_systems_is_one_launch(order):
     plan = treadle.compile(iterated(order), backend="cpu").lower(matrices(order, order)).plan
     assert plan.is_straight
@@ -224,3 +225,50 @@ def test_the_data_decides_whether_eigenvalues_are_real():
         compiled = treadle.jit(function, backend="reference")
         for a in (first, second, first):
             assert_same(compiled(a, 2.0), function(a, 2.0))
+
+
+@pytest.mark.parametrize(
+    ("order", "backend"), [(2, "reference"), pytest.param(9, "cpu", marks=pytest.mark.slow)]
+)
+def test_a_handler_in_a_loop_sees_an_error_of_an_unused_result(order, backend):
+    def count_definite(stack):
+        count = 0
+        for a in stack:
+            try:
+                la.cholesky(a)
+                count += 1
+            except LinAlgError:
+                pass
+        return count
+
+    compiled = treadle.jit(count_definite, backend=backend)
+    stack = np.tile(np.eye(order), (40, 1, 1))
+    assert compiled(stack) == 40
+    stack[7] = -1
+    assert compiled(stack) == 39
+
+
+@pytest.mark.parametrize("a", [[[2.0, 1], [1, 3]], [[0.0, -1], [1, 0]]])
+def test_a_loop_finds_the_dtype_of_its_eigenvalues(a, caplog):
+    def function(a):
+        total = 0.0
+        for k in range(50):
+            total += abs(la.eigvals(a * (k + 1))).max()
+        return total
+
+    check(function, np.array(a))
+    assert "slow" not in caplog.text
+
+
+@pytest.mark.slow
+def test_lapack_follows_the_arrays_that_a_loop_exchanges():
+    def function(a, u):
+        for _ in range(41):
+            q, r = la.qr(a)
+            a, u = r @ q, la.solve(a, u)
+        return a, u / abs(u).max()
+
+    compiled = treadle.jit(function, backend="cpu")
+    for shift in (40, 50):
+        a, u = np.diag(np.arange(10.0) + shift) + 0.1, matrices(10)
+        assert_same(compiled(a, u), function(a, u))

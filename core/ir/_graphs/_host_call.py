@@ -24,6 +24,7 @@ class HostCall(Opaque):
     """
 
     _is_foldable: ClassVar[bool] = False
+    _may_keep_arrays: ClassVar[bool] = True  # so that each call must look whether it has
 
     def compute(self, *operands: Array) -> Any:
         """The result, or a tuple of them, of exactly the types that `infer` gives.

@@ -6,15 +6,14 @@ from typing import Any, ClassVar, TypeAlias
 
 import attrs
 import numpy as np
-from numpy.linalg import _umath_linalg
 
 from treadle._errors import InputError, IRError, near_match
 from treadle.ir import Array, DType, Failure, HostCall, Shape, TensorType, Value, minimum
 from treadle.ir._failure import check_error
+from treadle.ops._linalg._in_place import compute_in_place
 from treadle.ops._views import broadcast_shapes
 
 _Results: TypeAlias = list[tuple[Any, Shape]]  # a NumPy dtype and a shape for each
-SINGULAR, NOT_DEFINITE = "Singular matrix", "Matrix is not positive definite"
 
 
 def linalg_error(message: str) -> InputError:
@@ -137,25 +136,16 @@ _ROUTINES: dict[str, tuple[Callable[..., _Results], Callable[..., Any]]] = {
 }
 
 
-# In double precision, these skip NumPy's Python wrapper and write their result in place. For a
-# matrix of order 10, the wrapper takes as long as LAPACK.
-_FAILURES = {"cholesky": NOT_DEFINITE, "inv": SINGULAR, "solve": SINGULAR}
-
-
-@np.errstate(all="ignore", invalid="raise")  # which is how these ufuncs report a failure
-def _call_ufunc(ufunc: np.ufunc, operands: Sequence[Array], result: Array) -> None:
-    ufunc(*operands, result, dtype=result.dtype.type)
-
-
 @attrs.frozen
 class Lapack(HostCall):
     """The function of `numpy.linalg` that `routine` names, with `options` as its keywords.
 
     No result's type depends on the data: `eig` and `eigvals` always give complex numbers, and
-    `lstsq` gives residuals of zero where NumPy gives none.
+    `lstsq` gives residuals with no meaning where NumPy gives none.
     """
 
     name: ClassVar[str] = "lapack"
+    _may_keep_arrays: ClassVar[bool] = False
 
     operands: tuple[Value, ...]
     routine: str
@@ -171,18 +161,8 @@ class Lapack(HostCall):
         return tuple(TensorType(DType.of(dtype), shape) for dtype, shape in results)
 
     def compute_into(self, results: Sequence[Array], operands: Sequence[Array]) -> None:
-        name, result = self.routine, results[0]
-        if name not in _FAILURES or result.dtype.char not in "dD":
+        if not compute_in_place(self.routine, self.options or {}, results, operands):
             HostCall.compute_into(self, results, operands)
-            return
-        if name == "cholesky":
-            name = "cholesky_up" if self.options and self.options.get("upper") else "cholesky_lo"
-        elif name == "solve" and operands[1].ndim == 1:
-            name = "solve1"
-        try:
-            _call_ufunc(getattr(_umath_linalg, name), operands, result)
-        except FloatingPointError:
-            raise linalg_error(_FAILURES[self.routine]) from None
 
     @np.errstate(all="ignore")  # as a kernel does, it lets NaNs and overflows pass in silence
     def compute(self, *operands: Array) -> Any:

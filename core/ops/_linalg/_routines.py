@@ -12,7 +12,7 @@ from treadle.ops._checks import check
 from treadle.ops._composites import stack
 from treadle.ops._elementwise import cast, constant, elementwise
 from treadle.ops._linalg import _looped, _unrolled
-from treadle.ops._linalg._lapack import NOT_DEFINITE, SINGULAR, Lapack, linalg_error, result_dtype
+from treadle.ops._linalg._lapack import Lapack, linalg_error, result_dtype
 from treadle.ops._linalg._pivots import Outcome
 from treadle.ops._reducing._reducers import Fold
 from treadle.ops._reducing._reductions import reduce
@@ -21,6 +21,7 @@ from treadle.ops._views import broadcast_to, describe_shape, expand_dims, squeez
 # The largest orders. Straight code for an order of 6 takes four seconds to compile. It is twice as
 # fast as the loops for one matrix of order 2, and ten times for a stack, which loops do not repay.
 _UNROLLED, _UNROLLED_IN_A_STACK, _LOOPED = 3, 4, 8
+_SINGULAR, _NOT_DEFINITE = "Singular matrix", "Matrix is not positive definite"
 
 
 class _Method(NamedTuple):
@@ -71,22 +72,17 @@ def _wide(a: Value) -> Value:
 
 
 def _checked(outcome: Outcome, dtype: DType, message: str, doubt: str | None) -> Value:
-    conditions = [(equal(outcome.has_failed, False), message)]
-    if doubt:
-        conditions.append(
-            (bitwise_or(outcome.has_failed, equal(outcome.is_doubtful, False)), doubt)
-        )
-    result = cast(outcome.result, dtype)
-    for holds, text in conditions:
-        result = check(result, expand_dims(holds, [-2, -1]), text, error=np.linalg.LinAlgError)
-    return result
+    is_bad = bitwise_or(outcome.has_failed, outcome.is_doubtful) if doubt else outcome.has_failed
+    holds, result = expand_dims(equal(is_bad, False), [-2, -1]), cast(outcome.result, dtype)
+    return check(result, holds, doubt or message, error=np.linalg.LinAlgError)
 
 
 def solve(a: Value, b: Value, *, by_lapack: bool = False, doubt: str | None = None) -> Value:
     """`numpy.linalg.solve`. `b` is a vector, or a stack of matrices.
 
     A small system gets generated code, unless `by_lapack`. That code and LAPACK may disagree on
-    whether a nearly singular matrix is singular. With `doubt`, it then fails with that message.
+    a matrix that is singular to within rounding. With `doubt`, the code fails with that message
+    wherever LAPACK might fail, so that the caller can then ask LAPACK.
     """
     order, problem = require_square(a).shape[-1], "the right-hand side does not fit the matrix"
     if not b.shape or not expect_equal(b.shape[-2:][0], order, problem):
@@ -96,7 +92,7 @@ def solve(a: Value, b: Value, *, by_lapack: bool = False, doubt: str | None = No
         return squeeze(solve(a, expand_dims(b, [1]), doubt=doubt), [-1])
     if method and _is_at_most(b.shape[-1], _LOOPED):
         b = broadcast_to(b, (*b.shape[:-2], order, b.shape[-1]))
-        return _checked(method.solve(_wide(a), _wide(b)), result_dtype(a, b), SINGULAR, doubt)
+        return _checked(method.solve(_wide(a), _wide(b)), result_dtype(a, b), _SINGULAR, doubt)
     if method and _is_at_most(order, _UNROLLED_IN_A_STACK):  # many columns become a stack
         columns = solve(expand_dims(a, [-3]), expand_dims(swap_axes(b), [-1]), doubt=doubt)
         return swap_axes(squeeze(columns, [-1]))
@@ -141,5 +137,5 @@ def cholesky(
     if not (method := _method(require_square(a))) or by_lapack:
         return Lapack((a,), "cholesky", {"upper": upper}).output()
     outcome = method.cholesky(_wide(swap_axes(a) if upper else a))
-    lower = _checked(outcome, result_dtype(a), NOT_DEFINITE, doubt)
+    lower = _checked(outcome, result_dtype(a), _NOT_DEFINITE, doubt)
     return swap_axes(lower) if upper else lower

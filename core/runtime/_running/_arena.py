@@ -67,6 +67,11 @@ class Arena:
             for slot, type_ in self.plan.outputs
         ]
         self._host_calls: dict[int, _HostCall] = {}  # by the launch's number
+        self._views: dict[tuple[int, ...], tuple[list[Array], list[Array]]] = {}
+        """For the next trip, the arrays of host calls that keep none, by the ids of their blocks.
+
+        It is emptied whenever a block may be freed.
+        """
 
     def function(self, launch: Launch) -> tuple[Any, tuple[int, ...], int]:
         """The function, the slots and the threads of a kernel's `Call`."""
@@ -76,6 +81,7 @@ class Arena:
         """Give a slot new memory. A driver calls it when an `Allocate` exceeds the capacity."""
         loaded, lifetime = self._loaded, self.plan.slots[slot].lifetime
         if self.memory[slot] is not None:
+            self._views.clear()
             self._device.finish([])  # kernels must not outlive their memory
             self.memory[slot] = None  # so that the old block is freed first
         if lifetime is Lifetime.SCRATCH:
@@ -117,11 +123,22 @@ class Arena:
             lifetimes = {slot: self.plan.slots[slot].lifetime for slot in launch.slots}
             own = [slot for slot, lifetime in lifetimes.items() if lifetime in _REUSED]
             call = _HostCall(values, step, operands, results, own)
+            self._views.clear()
             self._host_calls[launch.kernel] = call
-        if self._device.runs_on_arrays:
+        if not self._device.runs_on_arrays:
+            self._call_on_copies(call)
+            return launch.slots
+        if self.word[0]:
+            self.wait()
+        if call.step.node._may_keep_arrays:
             return self._call_in_place(call)
-        self._call_on_copies(call)
-        return launch.slots
+        memory = self.memory
+        key = launch.kernel, *[id(memory[slot]) for slot in launch.slots]
+        if (views := self._views.get(key)) is None:
+            views = views_of(call.results, memory), views_of(call.operands, memory)
+            self._views[key] = views
+        call.step.compute_into(*views)
+        return ()
 
     def _call_on_copies(self, call: _HostCall) -> None:
         slots = [port.slot for port in call.operands]
@@ -136,8 +153,6 @@ class Arena:
 
     def _call_in_place(self, call: _HostCall) -> list[int]:
         """A function may keep a view, as a log does. The program then goes on with a copy."""
-        if self.word[0]:
-            self.wait()
         memory = self.memory
         before = _count_views(memory, call.own)
         call.step.compute_into(views_of(call.results, memory), views_of(call.operands, memory))
@@ -167,6 +182,7 @@ class Arena:
         except BaseException:
             self._device.finish([])  # kernels must not outlive their memory
             raise
+        self._views.clear()
         outputs: list[Any] = []
         for slot, extents, is_fixed, dtype in self._outputs:
             shape: Any = extents if is_fixed else tuple([evaluate_index(e, sizes) for e in extents])

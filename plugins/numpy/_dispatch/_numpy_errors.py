@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from treadle import InputError, TreadleError
-from treadle.ir import Check, Gather, Graph, Value, example_shape, is_run_time
+from treadle.ir import Check, Gather, Graph, HostCall, Value, example_shape, is_run_time
 from treadle.plugins.numpy._dispatch._float_errors import (
     CANNOT_FAIL,
     add_float_checks,
@@ -118,6 +118,10 @@ def _check_every_element(trace: Trace, values: Sequence[Value]) -> None:
     for node in Graph((), tuple(values)).nodes:
         if isinstance(node, Check):
             trace._checks.require(node.condition, "a value is one that NumPy refuses")
+        elif isinstance(node, HostCall):
+            # It raises its own errors. This always holds, but keeps a call that nothing else uses.
+            count = np.count_nonzero(TracedArray(trace, node.output()))
+            trace._checks.require(trace.value(count >= 0), "a host call has failed")
         elif isinstance(node, Gather):
             indices: Any = TracedArray(trace, node.indices)
             length = from_index(trace, node.table.shape[node.axis])

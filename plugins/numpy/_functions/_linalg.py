@@ -30,7 +30,7 @@ from treadle.plugins.numpy._functions._operands import (
 )
 from treadle.plugins.numpy._tracer._base import Trace
 from treadle.plugins.numpy._tracer._examples import contents_now
-from treadle.plugins.numpy._tracer._runtime_checks import late_message
+from treadle.plugins.numpy._tracer._runtime_checks import COMPLEX_EIGENVALUES, late_message
 
 _NOT_GIVEN: Any = object()
 _ASSUMED_EXTENT = 100  # of an axis whose length the data decides, when products are ordered
@@ -41,9 +41,9 @@ def _lapack(routine: str, *operands: Value, **options: Any) -> tuple[Value, ...]
     return ops.Lapack(operands, routine, options or None).outputs
 
 
-def _deciding(trace: Trace) -> dict[str, Any]:
-    """Keywords by which LAPACK, in an exact trace, decides on a matrix that is nearly singular."""
-    return {"by_lapack": trace._is_exact, "doubt": late_message("a matrix is nearly singular")}
+def _deciding(trace: Trace, problem: str = "Singular matrix") -> dict[str, Any]:
+    """Keywords by which LAPACK has the last word on a matrix that generated code would refuse."""
+    return {"by_lapack": trace._is_exact, "doubt": late_message(f"{problem}, or nearly so")}
 
 
 def _solve(trace: Trace, a: Any, b: Any) -> Value:
@@ -55,7 +55,8 @@ def _inv(trace: Trace, a: Any) -> Value:
 
 
 def _cholesky(trace: Trace, a: Any, /, *, upper: bool = False) -> Value:
-    return ops.cholesky(trace.value(a), upper=bool(upper), **_deciding(trace))
+    keywords = _deciding(trace, "Matrix is not positive definite")
+    return ops.cholesky(trace.value(a), upper=bool(upper), **keywords)
 
 
 def _hermitian(routine: str, trace: Trace, a: Any, triangle: str) -> tuple[Value, ...]:
@@ -79,15 +80,20 @@ def _has_real_eigenvalues() -> bool:
 
 
 def _eigen(routine: str, trace: Trace, a: Any) -> Sequence[Value]:
-    """The data decides the dtype. It is taken from this call, and checked in every other."""
+    """The data decides the dtype. It is taken from this call, and checked in every other.
+
+    In a loop this call's is not known. It is then assumed to be real, until a call shows otherwise.
+    """
     matrix = ops.require_square(trace.value(a))
     results = _lapack(routine, matrix)
     if matrix.dtype.kind == "c" or not _has_real_eigenvalues():
         return results
     now = contents_now(trace, results[0])
-    are_real = now is None or not now.imag.any()
+    if now is None:
+        trace._has_assumed = True
+    are_real = not (trace._is_general if now is None else now.imag.any())
     has_same_dtype = (array_of(trace, ops.imag(results[0])) == 0).all() == are_real
-    problem = f"np.linalg.{routine} gives {'complex' if are_real else 'real'} numbers this time"
+    problem = COMPLEX_EIGENVALUES if are_real else "the eigenvalues are real this time"
     trace._checks.require(trace.value(has_same_dtype), problem)
     return [*map(ops.real, results)] if are_real else results
 

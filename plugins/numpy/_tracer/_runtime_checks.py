@@ -13,17 +13,7 @@ import attrs
 import numpy as np
 
 from treadle import InputError, ops
-from treadle.ir import (
-    Array,
-    Check,
-    CheckError,
-    Constant,
-    Gather,
-    Graph,
-    HostCall,
-    Scatter,
-    Value,
-)
+from treadle.ir import Array, Check, CheckError, Constant, Gather, Graph, Scatter, Value
 from treadle.plugins.numpy._introspection._frames import current_place, is_handled
 from treadle.plugins.numpy._tracer._deferred import Deferred
 
@@ -31,6 +21,7 @@ _SEEN_LATE = (
     "Compiled code finds that out too late for Python to go on from that line. Test for the case"
     " with np.where, or do this step outside the function."
 )
+COMPLEX_EIGENVALUES = "the eigenvalues are complex this time"
 
 
 class HostCheckError(InputError):
@@ -174,8 +165,7 @@ class RunTimeChecks:
             return chain
         needed = set(Graph((), (*results, *chain)).nodes)
         unused = [node for node in Graph((), tuple(self._results)).nodes if node not in needed]
-        may_fail = Check | Gather | HostCall | Scatter
-        return chain + [node.output() for node in unused if isinstance(node, may_fail)]
+        return chain + [n.output() for n in unused if isinstance(n, Check | Gather | Scatter)]
 
     def host_check(self) -> Callable[[Any], Array] | None:
         """The checks on the host, as a hidden input, since a call fetches those before it runs."""
