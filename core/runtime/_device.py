@@ -87,6 +87,13 @@ class Device:
         """Compile a module. Several threads may call this at once."""
         raise NotImplementedError
 
+    def pending_build(self) -> Callable[[], object] | None:
+        """What the first launch would have to build, such as a runtime library, if anything.
+
+        Another thread may do that while a program's kernels are scheduled.
+        """
+        return None
+
     def load(self, binary: bytes, names: Sequence[str]) -> Sequence[Any]:
         """The named functions of a module."""
         raise NotImplementedError

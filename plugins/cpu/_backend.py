@@ -21,7 +21,13 @@ from treadle.plugins.cfamily import (
 from treadle.plugins.cpu._dialect import C
 from treadle.plugins.cpu._driver import NativeDriver
 from treadle.plugins.cpu._export import export_c
-from treadle.plugins.cpu._library import DATA_FIELD, address_of, raise_stop, runtime_library
+from treadle.plugins.cpu._library import (
+    DATA_FIELD,
+    address_of,
+    is_library_open,
+    raise_stop,
+    runtime_library,
+)
 from treadle.plugins.cpu._toolchain import find_compiler, target_traits
 from treadle.runtime import Arena, Backend, Call, Device, Driver, Export, Exported, Source
 
@@ -51,6 +57,9 @@ class CpuDevice(Device):
 
     def build(self, source: str) -> bytes:
         return self._toolchain.build(source)
+
+    def pending_build(self) -> Callable[[], object] | None:
+        return None if is_library_open() else functools.partial(runtime_library, self._toolchain)
 
     def load(self, binary: bytes, names: Sequence[str]) -> Sequence[Pointer]:
         return load_symbols(binary, names)

@@ -31,6 +31,10 @@ def address_of(host: Array) -> int:
     return _word_at(id(host) + DATA_FIELD).value
 
 
+def is_library_open() -> bool:
+    return bool(_opened)
+
+
 def runtime_library(toolchain: HostCompiler) -> ctypes.CDLL:
     """The process has one, and so one pool, whichever toolchain builds it first.
 

@@ -6,7 +6,7 @@ if no trip changes what it reads, and otherwise where it stands.
 
 import collections
 import contextlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import attrs
@@ -82,6 +82,7 @@ class PlanBuilder:
 
     runner: Runner
     on_arrays: bool
+    on_kernel: Callable[[Kernel], None]
     sizes: tuple[Size, ...] = ()
     """Those of the graph or the body that is being planned."""
     slots: list[Slot] = attrs.Factory(list)
@@ -142,6 +143,7 @@ class PlanBuilder:
         number = self._numbers.setdefault(digest(kernel), len(self.kernels))
         if number == len(self.kernels):
             self.kernels.append(kernel)
+            self.on_kernel(kernel)
         changed = written_buffers(kernel.body)
         written = tuple(k for k, buffer in enumerate(kernel.parameters) if buffer in changed)
         return Launch(number, (), written, kernel.group_count, kernel_sizes(kernel))

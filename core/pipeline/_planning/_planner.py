@@ -46,14 +46,15 @@ def plan_graph(
     *,
     on_arrays: bool = True,
     overwritten: Sequence[int] = (),
+    on_kernel: Callable[[Kernel], None] = lambda _: None,
 ) -> tuple[Plan, list[Kernel]]:
     """The plan and its distinct kernels. `report` hears how many nodes are done, out of all.
 
     `on_arrays` says that the device's memory is NumPy arrays, which host calls can use in place.
     The graph's last outputs go to the inputs at the positions in `overwritten`, and are none of
-    the plan's outputs.
+    the plan's outputs. `on_kernel` hears of each distinct kernel as soon as it is finished.
     """
-    builder = PlanBuilder(runner, on_arrays, graph.sizes)
+    builder = PlanBuilder(runner, on_arrays, on_kernel, graph.sizes)
     inputs = []
     for value in graph.inputs:
         is_weight = isinstance(value.node, Input) and value.node.fixed

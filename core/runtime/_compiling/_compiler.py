@@ -1,12 +1,10 @@
 """Take a graph all the way to something that runs, through the memory and disk caches."""
 
-import collections
 import copy
 import functools
 import logging
-import math
 import os
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, Protocol
 
 import attrs
@@ -34,13 +32,14 @@ from treadle.pipeline._registry import Entry, digest
 from treadle.pipeline._runner import Event, Runner, blaming
 from treadle.pipeline._weight_reader import WeightReader
 from treadle.runtime._compiling._keys import Key, Uncacheable, program_key
-from treadle.runtime._compiling._lowered import Lowered, LoweredKernel, build_module
+from treadle.runtime._compiling._lowered import Lowered, LoweredKernel
+from treadle.runtime._compiling._modules import Builder, Modules
 from treadle.runtime._compiling._parallel import run_jobs
-from treadle.runtime._compiling._program import Code, Program, module_source, partition
+from treadle.runtime._compiling._program import Code, Program, module_source
 from treadle.runtime._compiling._progress import Progress
 from treadle.runtime._compiling._store import key_after_passes, load_program
 from treadle.runtime._compiling._tuning_file import find_tuning
-from treadle.runtime._device import Device, Source
+from treadle.runtime._device import Device
 from treadle.runtime._memory._arrays import Argument, DeviceArray
 from treadle.runtime._memory._layouts import Layouts
 from treadle.runtime._running._executable import Executable, InPlace
@@ -60,7 +59,6 @@ class Runnable(Protocol):
 
 _log = logging.getLogger("treadle")
 _MODULES = 8  # more would spend their time starting compilers and parsing the same prelude
-_MODULE_LENGTH = 1 << 20  # characters, about. It bounds a compiler's memory.
 
 
 @attrs.frozen
@@ -262,59 +260,70 @@ class Compiler:
                 self.runner.finish(call.kernel, "its author", number)
         return graph
 
+    @property
+    def _builds_at_once(self) -> int:
+        return min(_MODULES, available_cores()) if self.device.builds_in_parallel else 1
+
     def _generate(
-        self, graph: Graph, progress: Progress, overwritten: Sequence[int] = ()
+        self,
+        graph: Graph,
+        progress: Progress,
+        overwritten: Sequence[int] = (),
+        on_module: Callable[[str], None] = lambda _: None,
     ) -> tuple[Program, list[Kernel]]:
-        report = functools.partial(progress.update, "Scheduling")
+        """`on_module` gets the source of each module that is complete before the plan is."""
+        modules, names, named = Modules(self._builds_at_once, on_module), NameSupply(), set[str]()
+
+        def emit(kernel: Kernel) -> None:
+            with blaming("backend", self.backend):
+                source = self.device.emit(kernel, names)
+                if source.name in named:
+                    raise IRError(
+                        f"it named 2 kernels {source.name!r}; take each name from the name supply"
+                    )
+            named.add(source.name)
+            modules.add(Code(source, digest(kernel), kernel.thread_count, takes_error_word(kernel)))
+
         plan, kernels = plan_graph(
             graph,
             self.runner,
-            report,
+            functools.partial(progress.update, "Scheduling"),
             on_arrays=self.device.runs_on_arrays,
             overwritten=overwritten,
+            on_kernel=emit,
         )
-        codes = tuple(
-            Code(
-                source,
-                digest(kernel),
-                kernel.thread_count,
-                takes_error_word(kernel),
-            )
-            for kernel, source in zip(kernels, self._emit(kernels), strict=True)
-        )
-        at_once = min(_MODULES, available_cores()) if self.device.builds_in_parallel else 1
-        length = sum(len(code.source.text) for code in codes)
-        rounds = max(1, math.ceil(length / (at_once * _MODULE_LENGTH)))
-        return Program(plan, codes, partition(codes, at_once * rounds)), kernels
-
-    def _emit(self, kernels: Sequence[Kernel]) -> list[Source]:
-        names = NameSupply()
-        with blaming("backend", self.backend):
-            sources = [self.device.emit(kernel, names) for kernel in kernels]
-            for name, count in collections.Counter(source.name for source in sources).items():
-                if count > 1:
-                    raise IRError(
-                        f"it named {count} kernels {name!r}; take each name from the name supply"
-                    )
-        return sources
+        return Program(plan, tuple(modules.codes), modules.finish()), kernels
 
     def _load(self, request: Request, progress: Progress) -> tuple[Program, list[Any]]:
-        reader = request.weights.reader()
+        reader, builder = request.weights.reader(), Builder(self.device, self._builds_at_once - 1)
 
         def generate() -> Program:
+            if job := self.device.pending_build():
+                builder.do_ahead(job)
             graph = self._optimise(request, progress, reader)
-            return self._generate(graph, progress, request.overwritten)[0]
+            return self._generate(graph, progress, request.overwritten, builder.build_ahead)[0]
+
+        def build(program: Program) -> list[Any]:
+            return self._build(program, progress, builder)
 
         key = self.key(request.graph, request.overwritten)
-        return load_program(key, reader, generate, lambda program: self._build(program, progress))
+        try:
+            loaded = load_program(key, reader, generate, build)
+            builder.close()
+        except BaseException:  # which may have struck in that very wait
+            builder.close()
+            raise
+        return loaded
 
-    def _build(self, program: Program, progress: Progress) -> list[Any]:
+    def _build(
+        self, program: Program, progress: Progress, builder: Builder | None = None
+    ) -> list[Any]:
         functions: dict[int, Any] = {}
         binaries: dict[tuple[int, ...], bytes] = {}
+        binary = (builder or Builder(self.device)).binary
 
         def build(module: tuple[int, ...]) -> None:
-            source = module_source([program.kernels[k].source for k in module])
-            binaries[module] = build_module(self.device, source)
+            binaries[module] = binary(module_source([program.kernels[k].source for k in module]))
             progress.update("Building kernels", sum(map(len, [*binaries])), len(program.kernels))
 
         progress.update("Building kernels", 0, len(program.kernels))
