@@ -78,8 +78,12 @@ def chain_refusal(group: Group, updates: Sequence[Update]) -> str | None:
         return "its updates are too many or too large for one thread"
     versions = [_storage(group, node.base) for node in updates]
     for number, node in enumerate(updates):
-        read = {element.value for element in group.domain_of((node.value,)).elements}
-        if read & {*versions[:number]} or not _is_safe_in_place(group, node, versions[number]):
+        cone = Graph((*group.graph.inputs, *versions), (node.value,))
+        read = {node.value, *(value for part in cone.nodes for value in part.inputs)}
+        is_unsafe = versions[number] in read and not _is_safe_in_place(
+            group, node, versions[number]
+        )
+        if is_unsafe or not read.isdisjoint(versions[:number]):
             return "one of its updates reads elements that have been overwritten"
     return None
 

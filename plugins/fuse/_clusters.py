@@ -8,7 +8,7 @@ cycle can form.
 """
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import attrs
 
@@ -64,10 +64,16 @@ def _reads_in_place(members: list[Node]) -> bool:
     )
 
 
-def _loop_nests(group: Group) -> list[Domain]:
-    """The group's domains, and those in which a node that only stores computes its operands."""
-    writes = (node for node in group.opaque if isinstance(node, Update | Scatter))
-    operands = (value for node in writes for value in node.inputs if value not in group.sources)
+def _loop_nests(group: Group, wanted: Collection[Node] = ()) -> list[Domain]:
+    """The group's domains, and those in which a node that only stores computes its operands.
+
+    Given `wanted` nodes, it may leave out the nests that compute none of them.
+    """
+    writes = [node for node in group.opaque if isinstance(node, Update | Scatter)]
+    operands = [value for node in writes for value in node.inputs if value not in group.sources]
+    if wanted and len(writes) > 1:
+        stored = (*group.graph.inputs, *(node.output() for node in writes))
+        operands = [v for v in operands if any(n in wanted for n in Graph(stored, (v,)).nodes)]
     pairs = (group.domain_of(node.inputs) for node in group.opaque if isinstance(node, Interleave))
     return [*group.domains, *(group.domain_of((value,)) for value in operands), *pairs]
 
@@ -251,7 +257,7 @@ class Clustering:
             return Obstacle(f"together they exceed max_inputs, which is {self._max_inputs}")
         doubtful = [] if _reads_in_place(members) else added
         doubtful = [node for node in doubtful if self._may_repeat(node, members)]
-        nests = _loop_nests(group) if doubtful else []
+        nests = _loop_nests(group, doubtful) if doubtful else []
         for node in doubtful:
             if self._is_repeated(node, nests):
                 name = node.op.text if isinstance(node, Map) else node.name

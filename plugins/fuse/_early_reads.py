@@ -26,6 +26,9 @@ from treadle.ir import (
 )
 
 
+_MOST_SEARCHED = 64  # ops before an update, as many as a group may have
+
+
 def copy_early_reads(graph: Graph) -> Graph:
     if not (late := _late_reads(graph)):
         return graph
@@ -44,6 +47,7 @@ def _late_reads(graph: Graph) -> set[Node]:
     # Sets of updates are the bits of an int, which keeps a long chain of them cheap.
     updates_of = collections.defaultdict[Value, int](int)
     updates = [node for node in graph.nodes if isinstance(node, Update | Scatter)]
+    updates = [node for node in updates if not _is_stencil(node)]
     bits: dict[Node, int] = {node: 1 << number for number, node in enumerate(updates)}
     for update in updates:
         if not isinstance((base := _storage(update.base)).node, View | Iota | Constant):
@@ -65,6 +69,23 @@ def _late_reads(graph: Graph) -> set[Node]:
         for value in node.inputs:
             awaited[value.node] |= needed[node] | (awaited[node] if can_fuse else 0)
     return late
+
+
+def _is_stencil(node: Update | Scatter) -> bool:
+    """Whether it makes most of its base from other elements of that. The base then stays intact."""
+    if not isinstance(node, Update):
+        return False
+    if not nonnegative(2 * node.value.type.size - node.base.type.size):
+        return False
+    pending, seen = [node.value.node], set[Node]()
+    while pending and len(seen) < _MOST_SEARCHED:
+        part = pending.pop()
+        if isinstance(part, View) and part.source is node.base and part.indices != node.indices:
+            return True
+        if isinstance(part, Map) and part not in seen:
+            seen.add(part)
+            pending += [value.node for value in part.inputs]
+    return False
 
 
 def _storage(value: Value) -> Value:

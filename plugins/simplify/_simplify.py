@@ -38,8 +38,18 @@ class Simplify(GraphPass):
 
     def run(self, graph: Graph, context: Context) -> Graph:
         seen: dict[object, Node] = {}
+        first_regions: dict[object, Node] = {}
 
         def merge(node: Node) -> Sequence[Value]:
+            # Hashing a region takes all its bodies, so that waits until another may be its twin.
+            if isinstance(node, Control):
+                first = first_regions.setdefault((type(node), node.inputs), node)
+                if first is node:
+                    return node.outputs
+                merge_by_key(first)
+            return merge_by_key(node)
+
+        def merge_by_key(node: Node) -> Sequence[Value]:
             if isinstance(node, Map | View | Constant):
                 attributes: object = tuple(node.attributes.values())
             else:  # the attributes may hold floats, for which == is not enough

@@ -36,7 +36,7 @@ from treadle.ir import (
     walk_steps,
     written_buffers,
 )
-from treadle.ir._graphs._control import in_order
+from treadle.ir._graphs._staging import used_sizes
 from treadle.pipeline._registry import digest
 from treadle.pipeline._runner import Runner
 from treadle.schedule import Group, Step
@@ -124,11 +124,8 @@ class PlanBuilder:
         self.slots[slot] = attrs.evolve(self.slots[slot], lifetime=lifetime)
 
     def _schedule(self, body: Graph, steps: Sequence[Step] | None) -> _Scheduled:
-        """Equal groups share their kernels."""
-        # The hash names no size, and a region's result may have one that the graph does not list.
-        extents = (extent for value in body.inputs for extent in value.shape)
-        unlisted = {size for extent in extents for size in sizes_in(extent)}.difference(self.sizes)
-        sizes = (*self.sizes, *in_order(unlisted))
+        """Equal groups share their kernels, in whichever bodies they stand."""
+        sizes = used_sizes(body)  # the hash names none, so the key has them too
         key = digest((sizes, body, steps)), sizes
         if key not in self._scheduled:
             group, kernels = Group(body, fixed_values(body)), list[Kernel]()
