@@ -25,7 +25,6 @@ from treadle.ir import (
     nonnegative,
 )
 
-
 _MOST_SEARCHED = 64  # ops before an update, as many as a group may have
 
 

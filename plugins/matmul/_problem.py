@@ -165,11 +165,20 @@ class Problem:
         step = stride(*self.addressing(side))
         return step == 1 or (step is None and side == "left")
 
+    def is_contiguous_across(self, side: Literal["left", "right"]) -> bool:
+        """Whether the rows of the left operand, or the columns of the right, are neighbours."""
+        offset, axes = self._offset(side)
+        return len(axes) > 1 and stride(offset, axes[-2 if side == "left" else -1]) == 1
+
     def addressing(self, side: Literal["left", "right"]) -> tuple[Index, Var]:
         """Where an operand's elements lie in memory, and the variable for `k` in that offset."""
+        offset, axes = self._offset(side)
+        return offset, axes[-1 if side == "left" else -2]
+
+    def _offset(self, side: Literal["left", "right"]) -> tuple[Index, tuple[Var, ...]]:
         operand, buffers = self.operands[0 if side == "left" else 1], self._buffers
         axes = tuple(map(Var, operand.shape))
         elements = Elements(KernelBuilder(), buffers)
         elements.get(operand, tuple(axis + 0 for axis in axes))
         loads = (flatten(e.indices, e.value.shape) for e in elements.known if e.value in buffers)
-        return next(loads, 0), axes[-1 if side == "left" else -2]
+        return next(loads, 0), axes

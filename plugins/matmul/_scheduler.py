@@ -11,6 +11,7 @@ from treadle.pipeline import Candidate, Scheduler
 from treadle.plugins.matmul._cpu import cpu_choices
 from treadle.plugins.matmul._gpu import gpu_choices
 from treadle.plugins.matmul._problem import Problem
+from treadle.plugins.matmul._vector import vector_choices
 from treadle.schedule import Group
 
 
@@ -36,5 +37,9 @@ class TiledMatMul(Scheduler):
 
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
         (node,) = group.opaque
-        choices = cpu_choices if traits.device_class is DeviceClass.CPU else gpu_choices
-        yield from choices(Problem(group, node), traits)
+        problem = Problem(group, node)
+        if traits.device_class is DeviceClass.CPU:
+            yield from vector_choices(problem, traits)
+            yield from cpu_choices(problem, traits)
+        else:
+            yield from gpu_choices(problem, traits)

@@ -60,6 +60,7 @@ from treadle.ir import (
 )
 from treadle.plugins.loops._sequential._indexing import IndexingBuilder
 from treadle.plugins.loops._sequential._limits import (
+    GRID_STEPS,
     PRODUCT_STEPS,
     UNBOUNDED,
     Limits,
@@ -235,6 +236,13 @@ class Code:
             raise RefusalError(f"its product over {format_shape(shape)} needs a kernel of its own")
         if steps > limits.threaded_steps:
             limits.needs_threads(f"its {name} over {format_shape(shape)} may be worth threads")
+
+    def count_stored(self, name: str, shape: Shape) -> None:
+        """`count` for an op that stores an element in each step."""
+        self.count(name, shape)
+        is_grid = sum(extent != 1 for extent in shape) > 1
+        if is_grid and isinstance(size := product(shape), int) and size > GRID_STEPS:
+            self.limits.needs_threads(f"its {name} over {format_shape(shape)} repays a launch")
 
     def stop_unless(self, condition: Expr, failure: Failure) -> None:
         """Fail the call and end the kernel. While all is well, that costs only the test."""

@@ -25,6 +25,9 @@ THREADED_STEPS = 32768
 """Four groups of an elementwise kernel. With fewer steps, a CPU's threads gain little."""
 GPU_STEPS = 256
 """One thread of a GPU needs about as long for these as the host for a launch."""
+GRID_STEPS = 1024
+"""Elements of an array with several axes. With more, a plan runs a stencil sooner, since it swaps
+buffers, and short kernels compile sooner than one long one."""
 PRODUCT_STEPS = 16384
 """Multiplications in a product of two matrices. With more, register tiles repay a launch."""
 APART = (Role.DISJOINT, Role.UNCHANGED, Role.TOKEN)

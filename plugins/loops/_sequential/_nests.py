@@ -212,7 +212,7 @@ class Nests:
 
     def store(self, value: Value, target: Place, update: Update | None = None) -> None:
         """Write a value to the start of the target, or to the part that an update names."""
-        self._code.count(update.name if update else "elementwise op", value.shape)
+        self._code.count_stored(update.name if update else "elementwise op", value.shape)
         self.store_any_size(value, target, update)
 
     def store_any_size(self, value: Value, target: Place, update: Update | None = None) -> None:
