@@ -190,8 +190,9 @@ def test_work_that_is_worth_threads_is_left_to_the_plan():
     def grow(_, x):
         return [ops.concatenate([x, x], 0)]
 
-    for shape in [(), (100, 100), (7,), (7, 3)]:
+    for shape in [(), (30, 30), (10_000,), (7,), (7, 3)]:
         assert refusal(halve, shape, CPU, trips=9) is None
+    assert "repays a launch" in refusal(halve, (100, 100), CPU, trips=9)
     for shape in [(300, 300), (7, 7), (7, 100)]:
         assert "may be worth threads" in refusal(halve, shape, CPU, trips=9)
     assert refusal(square, (4, 4), CPU, trips=9) is None
