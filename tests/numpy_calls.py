@@ -144,6 +144,7 @@ np.packbits(b), np.packbits(i, 0, "little"), np.unpackbits(i.view("u1"), 1), np.
 np.gcd(u, u[::-1]), np.lcm(k, 12), np.gcd(k[0] * 14, 35), np.bitwise_count(u), np.bitwise_count(-k), *np.frexp(h), *np.frexp(f * 1e-40), np.add.reduceat(x, k), np.maximum.reduceat(v, k[:0])
 np.block([[x, i], [v, k]]), np.block([z, v]), np.block([[t], [t]]), np.diagflat(x[:2, :2], 1), np.rollaxis(t, 2), np.rollaxis(t, 0, 3), np.vander(v), np.vander(k, 3, True)
 np.piecewise(x, [x < 0, x > 1], [-1, np.sqrt, lambda y: y * y]), np.piecewise(k, k > 1, [2.5]), np.piecewise(z, z > 0, [np.exp]), np.ediff1d(x), np.ediff1d(k, 7, k), np.unwrap(x * 9), np.unwrap(i, axis=0, period=5.0)
+np.apply_along_axis(np.ptp, 0, x), np.apply_along_axis(np.outer, 1, t, v[:2]), np.apply_along_axis(lambda r, c: r[r > c].size, 0, long, c=9), np.apply_along_axis(np.sort, 0, v)
 """.strip().splitlines()
 NAMES = {
     "np": np,

@@ -3,23 +3,27 @@
 from treadle.ir import Node
 from treadle.pipeline import Converter, hook
 from treadle.plugins.numpy._functions import (
-    _bits,
     _calculus,
-    _complex,
     _fourier,
+    _linalg,
+    _order,
+    _products,
+    _reductions,
+    _sized_by_data,
+    _statistics,
+)
+from treadle.plugins.numpy._functions._arranging import (
     _indices,
     _insertions,
     _joins,
-    _linalg,
-    _order,
-    _pointwise,
-    _products,
     _rearranging,
-    _reductions,
     _shapes,
-    _sized_by_data,
+)
+from treadle.plugins.numpy._functions._elementwise import (
+    _bits,
+    _complex,
+    _pointwise,
     _special,
-    _statistics,
     _ufuncs,
 )
 

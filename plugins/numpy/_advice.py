@@ -58,7 +58,6 @@ KEPT = (
 )
 
 _INSTEAD = {
-    "apply_along_axis": "Use the axis argument of the functions inside, or a for loop.",
     "apply_over_axes": "Use the axis and keepdims arguments of the function.",
     "array_equiv": "Use np.array_equal, or (a == b).all().",
     "geomspace": "Use np.logspace.",

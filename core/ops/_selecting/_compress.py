@@ -1,7 +1,7 @@
 """The op that packs the elements where a mask holds, once their number is known."""
 
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import attrs
 
@@ -77,7 +77,8 @@ class Compress(Composite):
 
     def evaluate(self, operands: Sequence[Array], sizes: Mapping[Size, int]) -> Sequence[Array]:
         source, mask = operands
-        result = source[(*[slice(None)] * self.axis, mask)]
+        key: Any = (*[slice(None)] * self.axis, mask)
+        result = source[key]
         if result.shape[self.axis] != evaluate_index(self.count, sizes):
             raise check_error(self.failure)
         return [result]

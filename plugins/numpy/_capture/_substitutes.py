@@ -28,6 +28,7 @@ from treadle.plugins.numpy._capture._identity import (
     is_instance,
 )
 from treadle.plugins.numpy._capture._proxies import call_super
+from treadle.plugins.numpy._control._along_axis import apply_along_axis
 from treadle.plugins.numpy._control._branches import truth
 from treadle.plugins.numpy._control._builtins import (
     FOLDS,
@@ -40,8 +41,12 @@ from treadle.plugins.numpy._control._builtins import (
 from treadle.plugins.numpy._control._lists import GrownList
 from treadle.plugins.numpy._dispatch._calls import call_function, has_converter
 from treadle.plugins.numpy._functions._creation import convert_scalar
+from treadle.plugins.numpy._functions._elementwise._scipy import (
+    formula_for,
+    numpy_transform_for,
+    without_hints,
+)
 from treadle.plugins.numpy._functions._grids import CREATORS
-from treadle.plugins.numpy._functions._scipy import formula_for, numpy_transform_for, without_hints
 from treadle.plugins.numpy._functions._subscripts import BUILDERS, Builder
 from treadle.plugins.numpy._introspection._frames import is_stdlib
 from treadle.plugins.numpy._introspection._origins import (
@@ -224,6 +229,8 @@ def _call_numpy(trace: Trace, function: Any, /, *args: Any, **kwargs: Any) -> An
         trace._forbid_reuse("it may read the clock")  # as `np.array("now", "M8[s]")` does
     if function in _ASK_FOR_DTYPES:
         return function(*(_example(trace, arg) for arg in args), **kwargs)
+    if function is np.apply_along_axis and not all(leaf._is_known() for leaf in tracers):
+        return apply_along_axis(trace, *args, **kwargs)
     if creator := CREATORS.get(function):
         if tracers or len(args) + len(kwargs) <= 2:
             return call_bound(function.__name__, creator, (trace, *args), kwargs)

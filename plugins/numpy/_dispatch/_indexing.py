@@ -9,6 +9,7 @@ import numpy as np
 from treadle import InputError, UnsupportedError, ops
 from treadle.ir import DType, Gather, Op, Shape, Value, is_equal, is_surely_equal, minimum
 from treadle.plugins.numpy._dispatch._index_keys import Place, locate
+from treadle.plugins.numpy._functions._elementwise._pointwise import bounded
 from treadle.plugins.numpy._functions._operands import (
     array_of,
     at_most_rank,
@@ -19,7 +20,6 @@ from treadle.plugins.numpy._functions._operands import (
     repeated,
     without_imaginary,
 )
-from treadle.plugins.numpy._functions._pointwise import bounded
 from treadle.plugins.numpy._tracer._array import TracedArray, lift
 from treadle.plugins.numpy._tracer._base import tracers_in
 from treadle.plugins.numpy._tracer._numbers import as_index

@@ -8,8 +8,8 @@ import numpy as np
 
 from treadle import ops
 from treadle.ir import Iota, axes_of
+from treadle.plugins.numpy._functions._arranging._indices import triangle_indices
 from treadle.plugins.numpy._functions._creation import CREATORS as _PLAIN
-from treadle.plugins.numpy._functions._indices import triangle_indices
 from treadle.plugins.numpy._functions._operands import array_of, common_dtype, counts
 from treadle.plugins.numpy._tracer._base import Trace, tracers_in
 from treadle.plugins.numpy._tracer._eager_calls import call_eagerly

@@ -131,7 +131,9 @@ def _lexsort(trace: Trace, keys: Any, axis: Any = -1) -> Any:
         raise InputError("lexsort needs at least one key")
     order = np.argsort(columns[0], axis)
     for column in columns[1:]:
-        shaped = array_of(trace, need_shape(trace.value(column), order._value.shape, "the keys"))
+        shaped = array_of(
+            trace, need_shape(trace.value(column), trace.value(order).shape, "the keys")
+        )
         moves = np.argsort(np.take_along_axis(shaped, order, axis), axis)
         order = np.take_along_axis(order, moves, axis)
     return order

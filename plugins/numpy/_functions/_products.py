@@ -25,6 +25,7 @@ from treadle.ir import (
     product,
     specialise,
 )
+from treadle.plugins.numpy._functions._elementwise._ufuncs import loop_operands
 from treadle.plugins.numpy._functions._operands import (
     Converters,
     array_of,
@@ -41,7 +42,6 @@ from treadle.plugins.numpy._functions._operands import (
     whole_numbers,
     with_rank,
 )
-from treadle.plugins.numpy._functions._ufuncs import loop_operands
 from treadle.plugins.numpy._tracer._base import Trace
 
 
@@ -192,7 +192,7 @@ def _cross(
 
 def _matrix_power(trace: Trace, a: Any, n: int) -> Any:
     value, exponent = need_rank(trace.value(a), "matrix_power", 2), whole(n, "the exponent")
-    if not expect_equal(*value.shape[-2:], "a matrix is not square"):
+    if not expect_equal(value.shape[-2], value.shape[-1], "a matrix is not square"):
         raise InputError(f"{ops.describe_shape(value.shape)} is not square")
     if exponent < 0:
         value, exponent = trace.value(np.linalg.inv(array_of(trace, value))), -exponent

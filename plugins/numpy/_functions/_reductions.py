@@ -9,7 +9,7 @@ import numpy as np
 
 from treadle import InputError, ops
 from treadle.ir import DType, Index, Op, Reducer, Value, at_most, is_run_time, require
-from treadle.plugins.numpy._functions._formulas import FORMULAS, widened
+from treadle.plugins.numpy._functions._elementwise._formulas import FORMULAS, widened
 from treadle.plugins.numpy._functions._operands import (
     Converters,
     along,

@@ -62,7 +62,7 @@ def _outer_edges(trace: Trace, x: Any, given: Any) -> tuple[Any, Any, Any]:
     if given is None:
         low, high = ops.finite_range(DType.of(x.dtype))
         low, high = (-np.inf, np.inf) if is_float(x) else (low, high)
-        ends = np.min(x, initial=high), np.max(x, initial=low)
+        ends: tuple[Any, ...] = np.min(x, initial=high), np.max(x, initial=low)
         if is_run_time(trace.value(x).type.size):
             ends = tuple(np.where(x.size == 0, k, end) for k, end in enumerate(ends))
     elif len(ends := tuple(given)) != 2:

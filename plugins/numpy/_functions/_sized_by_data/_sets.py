@@ -43,7 +43,7 @@ def _unique_with_names(function: Any) -> Any:
 
     def convert(trace: Trace, x: Any, /) -> Any:
         wanted = (name in kind._fields for name in ("indices", "inverse_indices", "counts"))
-        return kind._make(_unique(trace, x, *wanted, equal_nan=False))  # type: ignore[misc]
+        return kind._make(_unique(trace, x, *wanted, equal_nan=False))
 
     return convert
 

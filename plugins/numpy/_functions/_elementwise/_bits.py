@@ -87,7 +87,7 @@ def _packbits(trace: Trace, a: Any, /, axis: Any = None, bitorder: str = "big") 
     *others, length = rows.shape
     padded = ops.pad(rows, [*[(0, 0)] * len(others), (0, 8 * ceil_div(length, 8) - length)])
     bits = array_of(trace, ops.reshape(padded, [*others, ceil_div(length, 8), 8])).astype("u1")
-    return np.sum(bits << _shifts(trace, bitorder), -1, np.uint8).swapaxes(k, -1)
+    return (bits << _shifts(trace, bitorder)).sum(-1, np.uint8).swapaxes(k, -1)
 
 
 def _unpackbits(

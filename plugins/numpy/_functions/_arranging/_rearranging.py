@@ -5,6 +5,7 @@ from typing import Any
 
 from treadle import InputError, ops
 from treadle.ir import Gather, Value, expect_at_most, is_less, is_run_time, minimum, product
+from treadle.plugins.numpy._functions._elementwise._pointwise import bounded
 from treadle.plugins.numpy._functions._operands import (
     Converters,
     along,
@@ -18,7 +19,6 @@ from treadle.plugins.numpy._functions._operands import (
     with_rank,
     without_point,
 )
-from treadle.plugins.numpy._functions._pointwise import bounded
 from treadle.plugins.numpy._tracer._base import Trace
 from treadle.plugins.numpy._tracer._numbers import from_index
 

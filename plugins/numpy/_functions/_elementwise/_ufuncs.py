@@ -9,7 +9,7 @@ import numpy as np
 from treadle import InputError, ops
 from treadle.ir import DType, Op, Value, holds, product
 from treadle.ops import elementwise
-from treadle.plugins.numpy._functions._formulas import FORMULAS
+from treadle.plugins.numpy._functions._elementwise._formulas import FORMULAS
 from treadle.plugins.numpy._functions._operands import Converters, array_of, is_known
 from treadle.plugins.numpy._tracer._base import Trace
 

@@ -8,7 +8,7 @@ from typing import Any
 from treadle import ops
 from treadle.ir import DType, Op, Value
 from treadle.ops import add, elementwise, equal, less, multiply, subtract, where
-from treadle.plugins.numpy._functions import _bits
+from treadle.plugins.numpy._functions._elementwise import _bits
 
 
 def widened(formula: Callable[..., Value]) -> Callable[..., Value]:

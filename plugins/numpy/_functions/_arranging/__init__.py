@@ -1,0 +1,1 @@
+"""Converters for the functions that move, join and index elements, and compute nothing."""
