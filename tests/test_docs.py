@@ -1,6 +1,7 @@
 """The manual's links lead somewhere, and its examples run and print what it says they do."""
 
 import functools
+import linecache
 import os
 import pkgutil
 import re
@@ -138,7 +139,9 @@ def test_the_examples_run(page, folder, capsys, monkeypatch):
     names = {"__name__": "__main__"}
     for language, text in python_steps(page):
         if language == "python":
-            exec(text, names)
+            name = f"<example {len(linecache.cache)}>"  # with source, as in a notebook
+            linecache.cache[name] = 0, None, text.splitlines(keepends=True), name
+            exec(compile(text, name, "exec"), names)
         elif language == "yaml":
             (folder / "pipeline.yaml").write_text(text)
             assert load_pipeline("pipeline.yaml") != load_pipeline("default")
