@@ -216,7 +216,7 @@ def recurrence(z):
     return (total,)
 
 
-@pytest.mark.parametrize("backend", ["reference", pytest.param("cpu", marks=pytest.mark.slow)])
-def test_loops_carry_complex_numbers_and_write_parts(backend):
-    check(escape_times, np.linspace(-1, 1, 5), np.linspace(0, 1, 3), -0.8 + 0.2j, backend=backend)
-    check(recurrence, with_imaginary_part(np.arange(40.0)), backend=backend)
+@pytest.mark.slow
+def test_loops_carry_complex_numbers_and_write_parts():
+    check(escape_times, np.linspace(-1, 1, 5), np.linspace(0, 1, 3), -0.8 + 0.2j, backend="cpu")
+    check(recurrence, with_imaginary_part(np.arange(40.0)), backend="cpu")

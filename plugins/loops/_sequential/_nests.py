@@ -168,7 +168,10 @@ class Nests:
         is_slow = any(op in _SLOW for op in ops)
         accesses = self.reads(values, at) + ([target.at(_written(update, at))] if target else [])
         offsets = [access.offset for access in accesses]
-        widest = min(code.traits.lanes(value.dtype) for value in values)
+        # A vector that is wider than a register is compared lane by lane.
+        compared = [n.inputs[0] for n in inlined if isinstance(n, Map) and n.op in (Op.LT, Op.LE)]
+        floats = [value for value in compared if value.dtype.kind == "f"]
+        widest = min(code.traits.lanes(value.dtype) for value in (*values, *floats))
         choices = []
         for axis, var in enumerate(at):
             if not isinstance(var, Var) or self._gathers_along(values, at, var, inlined):

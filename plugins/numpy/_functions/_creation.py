@@ -105,6 +105,8 @@ def _is_integer(number: Any) -> bool:
 def _range_of_data(trace: Trace, numbers: tuple[Any, Any, Any], dtype: Any) -> Any:
     """`np.arange` of numbers that only the call knows. As in NumPy, floats find its length."""
     kind = np.result_type(np.intp, *map(trace.dtype, numbers))
+    if kind.kind == "c":
+        raise UnsupportedError("a range of complex numbers cannot be compiled; scale a real one")
     start, stop, step = (_new(trace, trace.value(number, kind)) for number in numbers)
     step = checked(step, step != 0, "the step of arange is zero", ZeroDivisionError)
     length = np.ceil((stop - start) / step)
