@@ -122,15 +122,10 @@ class UpdateLoops:
                 self._store(target, source, target if source is self.node.base else (*at, column))
 
     def _ends(self, row: Sequence[Index], columns: Span, left: Index) -> None:
-        """The first group of a row copies what lies left of the value, and the last the rest."""
-        builder, base, (start, tile, width) = self.nest.builder, self.node.base, columns
-        right, last_column = left + width, width - 1 if isinstance(width, int) else width
-        last_start = 0 if start == 0 else last_column // tile * tile
-        for is_mine, first, count in (
-            (at_most(start, 0), 0, left),
-            (at_least(start, last_start), right, base.shape[-1] - right),
-        ):
-            with builder.when(is_mine), builder.loop(count) as step:
+        """The first group of a row copies what lies to the left and to the right of the value."""
+        builder, base, right = self.nest.builder, self.node.base, left + columns.extent
+        for first, count in ((0, left), (right, base.shape[-1] - right)):
+            with builder.when(at_most(columns.start, 0)), builder.loop(count) as step:
                 target = (*row, first + step)
                 with builder.when(self._bounds(target)):
                     self._store(target, base, target)

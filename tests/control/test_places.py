@@ -94,3 +94,17 @@ def test_equal_reads_on_two_lines_are_one():
     run = treadle.compile(graph_of(build, *arrays), backend="reference", pipeline="default")
     graph = run.lower(*arrays).graph
     assert sum(isinstance(node, Gather) for node in nested_nodes(graph)) == 1
+
+
+def sum_at(x, places):
+    total = 0.0
+    for i in range(len(places)):
+        total += x[places[i]]
+    return total
+
+
+@pytest.mark.parametrize("count", [3, 500], ids=["unrolled", "raised"])
+def test_jit_names_the_line_whatever_becomes_of_the_loop(count):
+    line = sum_at.__code__.co_firstlineno + 3
+    with pytest.raises(IndexError, match=f"test_places.py:{line}: an index is out of range"):
+        treadle.jit(sum_at, backend="reference", pipeline="default")(X, np.full(count, 5))

@@ -266,7 +266,7 @@ class Batch:
         before, picked, after = own[:axis], own[axis : axis + rank], own[axis + rank :]
         picks = self._joined(frame.trip, picked)
         if not self.is_batched(node.table):
-            result = Gather(self.new[node.table], indices, axis).output()
+            result = Gather(self.new[node.table], indices, axis, place=node.place).output()
             return build.view(result, frame.shape, (*before, *picks, *after))
         # Each trip has its own table, so the tables are laid end to end along the axis.
         others = [*self._own(self.new[node.table].shape)]
@@ -276,7 +276,8 @@ class Batch:
         trip, within = unflatten(place, (count, length))
         at = self._joined(trip, (*rest[:axis], within, *rest[axis:]))
         table = build.view(self.new[node.table], shape, at)
-        checked = Gather(build.iota((length,), axes_of((length,))[0] + 0), indices, 0).output()
+        positions = build.iota((length,), axes_of((length,))[0] + 0)
+        checked = Gather(positions, indices, 0, place=node.place).output()
         starts = build.iota(indices.shape, self._frame(node.indices.shape).trip * length)
         result = Gather(table, build.map(Op.ADD, starts, checked), 0).output()
         return build.view(result, frame.shape, (*picks, *before, *after))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from treadle import UnsupportedError
-from treadle.ir import Index, holds, is_run_time, specialise
+from treadle.ir import Index, holds, is_run_time, located, specialise
 from treadle.plugins.numpy._control._branches import branch, negated
 from treadle.plugins.numpy._control._lists import with_lists
 from treadle.plugins.numpy._control._regions import LoopRegion
@@ -95,7 +95,8 @@ class Loop:
     def _trip(self, item: Any) -> bool | PythonNumber:
         """Run the body, and tell whether the loop goes on."""
         self.jumps.resume()
-        self.body(item)
+        with located(current_place, everywhere=True):  # even if the loop is unrolled
+            self.body(item)
         self.jumps.skips = False
         going = negated(self.jumps.stops)
         if self.test is None or going is False:
