@@ -2,11 +2,12 @@
 
 import sys
 from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
+import attrs
 import numpy as np
 
-from treadle.ir import Array, Failure, Launch, Lifetime, Size, evaluate_index
+from treadle.ir import Array, Failure, Launch, Lifetime, Size, evaluate_index, sizes_in
 from treadle.ir._failure import check_error
 from treadle.ir._plan import TOO_LARGE
 from treadle.runtime._memory._arrays import DeviceArray
@@ -34,15 +35,18 @@ def _count_views(memory: Sequence[Any], slots: Sequence[int]) -> list[int]:
     return counts
 
 
-class _HostCall(NamedTuple):
-    """A host call, with the sizes that it last had."""
+@attrs.define
+class _HostCall:
+    """A host call, with its ports for the sizes that it last had."""
 
-    sizes: list[int]
     step: HostStep
-    operands: list[Port]
-    results: list[Port]
     own: list[int]
     """Its slots whose memory the program may write to again."""
+    sizes: list[Size]
+    """Those in its shapes. Its launch has others too, such as the counter of a loop."""
+    values: list[int] | None = None
+    operands: Sequence[Port] = ()
+    results: Sequence[Port] = ()
 
 
 class Arena:
@@ -115,16 +119,11 @@ class Arena:
 
     def call_host(self, launch: Launch, sizes: Mapping[Size, int]) -> Sequence[int]:
         """Run a host call, and give the slots whose memory is another block afterwards."""
-        values = [*map(sizes.__getitem__, launch.sizes)]
-        call = self._host_calls.get(launch.kernel)
-        if call is None or call.sizes != values:
-            step = self.function(launch)[0]
-            operands, results = ports(step.node, launch.slots, sizes)
-            lifetimes = {slot: self.plan.slots[slot].lifetime for slot in launch.slots}
-            own = [slot for slot, lifetime in lifetimes.items() if lifetime in _REUSED]
-            call = _HostCall(values, step, operands, results, own)
+        call = self._host_calls.get(launch.kernel) or self._new_host_call(launch)
+        if (values := [*map(sizes.__getitem__, call.sizes)]) != call.values:
+            call.operands, call.results = ports(call.step.node, launch.slots, sizes)
+            call.values = values
             self._views.clear()
-            self._host_calls[launch.kernel] = call
         if not self._device.runs_on_arrays:
             self._call_on_copies(call)
             return launch.slots
@@ -139,6 +138,14 @@ class Arena:
             self._views[key] = views
         call.step.compute_into(*views)
         return ()
+
+    def _new_host_call(self, launch: Launch) -> _HostCall:
+        step: HostStep = self.function(launch)[0]
+        own = [s for s in dict.fromkeys(launch.slots) if self.plan.slots[s].lifetime in _REUSED]
+        shapes = (value.shape for value in (*step.node.inputs, *step.node.outputs))
+        used = {size for shape in shapes for extent in shape for size in sizes_in(extent)}
+        call = self._host_calls[launch.kernel] = _HostCall(step, own, [*used])
+        return call
 
     def _call_on_copies(self, call: _HostCall) -> None:
         slots = [port.slot for port in call.operands]

@@ -37,6 +37,6 @@ def ports(
     """The operands and the results of a host call."""
     count, found = len(node.inputs), []
     for position, type_ in enumerate([*(value.type for value in node.inputs), *node.types]):
-        shape = tuple(evaluate_index(extent, sizes) for extent in type_.shape)
+        shape = tuple([e if type(e) is int else evaluate_index(e, sizes) for e in type_.shape])
         found.append(Port(slots[position], shape, type_.dtype.numpy, position >= count))
     return found[:count], found[count:]
