@@ -148,7 +148,7 @@ def loop(
         carried, following = carried + stack.carried, following + stack.following
     if not carried:
         return []
-    (body,), captured = close_bodies([scope], [following], carried)
+    (body,), captured = close_bodies([scope], [following], carried, initial)
     operands = (*initial, *(value for stack in stacks for value in stack.initial()), *captured)
     results = hand_out(Loop(body, operands, counter, trips, tested))
     final = iter(results[len(initial) :])

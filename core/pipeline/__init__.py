@@ -4,6 +4,7 @@ import typing as _typing
 
 from treadle import _exports
 from treadle._errors import near_match as near_match
+from treadle.ir._graphs._overwriting import overwritten as overwritten
 from treadle.ir._text._vocabulary import LOADERS as _LOADERS
 from treadle.pipeline._extensions import Candidate as Candidate
 from treadle.pipeline._extensions import Choice as Choice
@@ -23,7 +24,6 @@ from treadle.pipeline._importing import TensorInfo as TensorInfo
 from treadle.pipeline._importing import is_narrow as is_narrow
 from treadle.pipeline._importing import weight_input as weight_input
 from treadle.pipeline._planning._lowering import decompose_unaccepted as decompose_unaccepted
-from treadle.pipeline._planning._order import overwritten as overwritten
 from treadle.pipeline._planning._order import readers_first as readers_first
 from treadle.pipeline._races._checker import is_race_free as is_race_free
 from treadle.pipeline._registry import converters as converters

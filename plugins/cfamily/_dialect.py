@@ -92,6 +92,10 @@ class Dialect:
         """The library function, such as `exp`, for a scalar."""
         return f"{name}f" if dtype is DType.FLOAT32 else name
 
+    def unlikely(self, test: str) -> str:
+        """A condition that holds only on the way to a failure, or as seldom."""
+        return test
+
     def frame(self, kernel: Kernel, name: str, parameters: Sequence[str], body: str) -> str:
         """The whole function."""
         raise NotImplementedError

@@ -179,12 +179,12 @@ class _Emitter:
                 self.fail_if(f"!{holds.text}", values.literal(failure.code, DType.INT64).text)
             case BindIndex(var, value, failure):
                 raw, extent = self.expr(value).text, indices.text(var.extent)
-                with self.braces(f"if ({raw} < 0 || {raw} >= {extent})"):
+                with self.braces(f"if ({dialect.unlikely(f'{raw} < 0 || {raw} >= {extent}')})"):
                     self.fail_if("1", values.literal(failure.code, DType.INT64).text)
                     values.line(f"{dialect.stop};")
                 self.define(var, "i", raw)
             case StopIfFailed():
-                values.line(f"if (*{self.error_word}) {dialect.stop};")
+                values.line(f"if ({dialect.unlikely(f'*{self.error_word}')}) {dialect.stop};")
             case Stop():
                 values.line(f"{dialect.stop};")
             case While(flag, body):
@@ -233,20 +233,25 @@ class _Emitter:
     def fail_if(self, test: str, code: str) -> None:
         """The first failure stands, since later ones may only follow from it."""
         word = f"*{self.error_word}"
-        self.values.line(f"if ({test} && !{word}) {word} = {code};")
+        self.values.line(f"if ({self.dialect.unlikely(test)} && !{word}) {word} = {code};")
 
     def check_index(self, check: CheckIndex) -> None:
         values, extent = self.values, f"({self.indices.text(check.var.extent)})"
         raw, unsigned = self.expr(check.value), self.dialect.scalar(DType.UINT64)
-        wrap = f" + ({unsigned})({raw.text} < 0 ? {extent} : 0)" if raw.dtype.kind == "i" else ""
-        place = values.bind(f"({unsigned}){raw.text}{wrap}", DType.UINT64).text
-        valid = values.bind(f"{place} < ({unsigned}){extent}", DType.BOOL).text
-        wanted = f" && {self.indices.condition(check.mask)}" if check.mask else ""
+        place = values.bind(f"({unsigned}){raw.text}", DType.UINT64).text
+        is_outside = f"{place} >= ({unsigned}){extent}"
+        wanted = self.indices.condition(check.mask)
         code = f"{extent} + 1"
         if check.failure:
             code = values.literal(check.failure.code, DType.INT64).text
-        self.fail_if(f"!{valid}{wanted}", code)
-        self.define(check.var, "i", f"{valid} ? ({self.indices.type}){place} : 0")
+        # With a branch, the access need not wait for the test.
+        with self.braces(f"if ({self.dialect.unlikely(is_outside)})"):
+            if raw.dtype.kind == "i":
+                values.line(f"if ({raw.text} < 0) {place} += {extent};")
+            with self.braces(f"if ({is_outside})"):
+                self.fail_if(wanted, code)
+                values.line(f"{place} = 0;")
+        self.define(check.var, "i", f"({self.indices.type}){place}")
 
     def expr(self, expr: Expr) -> Named:
         values, indices, numbers = self.values, self.indices, range(expr.lanes)
@@ -260,8 +265,7 @@ class _Emitter:
             case Load(access):
                 return self.memory.load(access)
             case Permute(vector, choice):
-                source = self.expr(vector)
-                return values.assemble([values.lane(source, k) for k in choice], expr.dtype)
+                return values.permute(self.expr(vector), choice)
             case Shuffle(value, distance):
                 return values.shuffle(self.expr(value), distance)
             case Mma(left, right, addend):

@@ -61,6 +61,8 @@ class Indices:
         match index:
             case int():
                 return str(index)
+            case Least(1, Sum((((Least(0, negative),), -1),))):  # as in a wrapped index
+                return f"({self.type})({self.text(negative)} < 0)"
             case Least(left, right):
                 least = self._function("least", "return a < b ? a : b;")
                 return f"{least}({self.text(left)}, {self.text(right)})"

@@ -37,6 +37,10 @@ def _as(dtype: DType, value: Named) -> Named:
     return Named(value.text, dtype, value.lanes)
 
 
+def _has_wide_form(value: Named) -> bool:
+    return value.wide_mask is not None or value.lanes == 1
+
+
 def _as_lane(text: str, dtype: DType) -> str:
     """True is 1 in a scalar and -1 in a lane, so negation converts either way."""
     return f"-{text}" if dtype is DType.BOOL else text
@@ -78,6 +82,14 @@ class Values:
         lanes = [_as_lane(f"({self.dialect.scalar(held)})({text})", dtype) for text in scalars]
         return self.bind(self.dialect.assemble(held, lanes), dtype, len(lanes))
 
+    def permute(self, value: Named, choice: Sequence[int]) -> Named:
+        if value.wide_mask:
+            chosen = self.permute(self._wide(value), choice)
+            return self._from_wide(chosen) if len(choice) > 1 else self._cast(chosen, DType.BOOL)
+        if value.dtype is DType.BOOL and min(value.lanes, len(choice)) > 1:
+            return _as(DType.BOOL, self.permute(_as(DType.INT32, value), choice))
+        return self.assemble([self.lane(value, number) for number in choice], value.dtype)
+
     def widen(self, value: Named, lanes: int) -> Named:
         if value.lanes == lanes:
             return value
@@ -100,26 +112,34 @@ class Values:
             name = f"{op.text}_{short_name(dtype, lanes)}"
             a, b = (self.widen(arg, lanes) for arg in args)
             return self._call(name, own, FORMULAS[op], {"a": a, "b": b}, dtype)
+        if op in (Op.AND, Op.OR, Op.NOT) and lanes > 1 and all(map(_has_wide_form, args)):
+            return self._from_wide(self.apply(op, [self._wide(arg) for arg in args], DType.INT64))
         wide = all(d is DType.BOOL or d.itemsize >= 4 for d in (source, dtype))
         resizes = op is Op.CAST and source.kind in "iu" and dtype.kind in "iu"
         if on_vectors and (wide or resizes):
             text = self._on_vectors(op, [self.widen(arg, lanes) for arg in args], dtype, lanes)
             if text is not None and op in _COMPARISONS and source.itemsize == 8:
-                mask = self.bind(text, DType.INT64, lanes).text
-                narrow = self.bind(self.dialect.convert(mask, DType.INT32, lanes), dtype, lanes)
-                return attrs.evolve(narrow, wide_mask=mask)
+                return self._from_wide(self.bind(text, DType.INT64, lanes))
             if text is not None:
                 return self.bind(text, dtype, lanes)
         each = ([self.lane(arg, number) for arg in args] for number in range(lanes))
         return self.assemble([scalar_op(self.dialect, op, a, source, dtype) for a in each], dtype)
 
+    def _wide(self, flags: Named) -> Named:
+        return Named(flags.wide_mask or f"(-{flags.text})", DType.INT64, flags.lanes)
+
+    def _from_wide(self, mask: Named) -> Named:
+        """Booleans in both widths. A compiler drops the one that is not used."""
+        narrow = self.dialect.convert(mask.text, DType.INT32, mask.lanes)
+        return attrs.evolve(self.bind(narrow, DType.BOOL, mask.lanes), wide_mask=mask.text)
+
     def all_lanes(self, value: Named) -> Named:
         """Whether every lane is true. Compilers turn each halving into one shuffle."""
-        while value.lanes > 1:
-            lanes, half = [self.lane(value, k) for k in range(value.lanes)], value.lanes // 2
-            halves = [self.assemble(part, DType.BOOL) for part in (lanes[:half], lanes[half:])]
-            value = self.apply(Op.AND, halves, DType.BOOL)
-        return value
+        distance = value.lanes
+        while (distance := distance // 2) > 0:
+            others = self.permute(value, [k ^ distance for k in range(value.lanes)])
+            value = self.apply(Op.AND, [value, others], DType.BOOL)
+        return self.permute(value, [0]) if value.lanes > 1 else value
 
     def shuffle(self, value: Named, distance: int) -> Named:
         """Any scalar goes as one or two 32-bit words."""

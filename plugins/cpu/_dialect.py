@@ -2,10 +2,27 @@
 
 from collections.abc import Sequence
 
-from treadle.ir import DType, Kernel, Op, Space
+from treadle.ir import Buffer, DType, Kernel, Op, Space, accesses, statements
 from treadle.plugins.cfamily import POLL_STEPS, Dialect, partial_access, short_name
 
 _CONTRACTION = "#ifdef __clang__\n#pragma STDC FP_CONTRACT ON\n#endif"
+
+# GCC would join the two stores of a swap, and the next trip's loads would then wait for memory.
+_IN_ORDER = (
+    "#if __GNUC__ >= 12 && !defined(__clang__)\n"
+    '__attribute__((optimize("no-tree-slp-vectorize")))\n#endif\n'
+)
+
+
+def _is_scalar_in_place(kernel: Kernel) -> bool:
+    """Whether it has no vectors, and reads what it writes to a parameter."""
+    used: dict[bool, set[Buffer]] = {False: set(), True: set()}
+    for statement in statements(kernel.body):
+        for access, writes in accesses(statement):
+            if access.lane:
+                return False
+            used[writes].add(access.buffer)
+    return bool(used[False] & used[True] & {*kernel.parameters})
 
 
 def _suffix(dtype: DType, lanes: int) -> str:
@@ -28,12 +45,16 @@ class C(Dialect):
         declared = ", ".join([*parameters, "long long group", "void* watch", "long long fuel"])
         passed = ", ".join([*arguments, "first", f"buffers[{pointers}]", "fuel"])
         return (
+            f"{_IN_ORDER if _is_scalar_in_place(kernel) else ''}"
             f"static long long {name}_group({declared}) {{\n{body}\n  return fuel;\n}}\n"
             f"void {name}(void* const* buffers, const long long* sizes,"
             " long long first, long long end) {\n"
             f"  for (long long fuel = {POLL_STEPS}; first < end && fuel >= 0; first++)\n"
             f"    fuel = {name}_group({passed});\n}}"
         )
+
+    def unlikely(self, test: str) -> str:
+        return f"__builtin_expect({test}, 0)"
 
     def count_steps(self, steps: str) -> str:
         # The first field of pool.c's `struct watch` is the function that polls.

@@ -24,7 +24,7 @@ from treadle.schedule import Group
 
 RANDOM = np.random.default_rng(0)
 # Whole-array ops would take most of these loops before the scheduler sees them.
-UNRAISED = {"remove": []}
+UNRAISED = {"remove": ["raise-loops"]}
 
 
 @pytest.fixture

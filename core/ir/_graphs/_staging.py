@@ -15,9 +15,18 @@ from treadle._errors import UnsupportedError
 from treadle.ir._failure import check_error
 from treadle.ir._graphs._control import Control, Loop, Stage, in_order
 from treadle.ir._graphs._graph import Graph, Node, Value, not_staged
-from treadle.ir._graphs._primitives import Constant, Input, Iota, View, fixed_values, sizes_of
+from treadle.ir._graphs._overwriting import overwritten, storage_of
+from treadle.ir._graphs._primitives import (
+    Constant,
+    Gather,
+    Input,
+    Iota,
+    View,
+    fixed_values,
+    sizes_of,
+)
 from treadle.ir._indices._addressing import evaluate_index
-from treadle.ir._indices._index import Size, sizes_in
+from treadle.ir._indices._index import Size, nonnegative, sizes_in
 from treadle.ir._indices._run_time import RegionScope, Requirement
 from treadle.ir._types import Array
 
@@ -66,18 +75,28 @@ def bind_sizes(graph: Graph, sizes: dict[Size, int], evaluate: Callable[[Value],
 
 
 def close_bodies(
-    scopes: Sequence[RegionScope], outputs: Sequence[Sequence[Value]], inputs: Sequence[Value] = ()
+    scopes: Sequence[RegionScope],
+    outputs: Sequence[Sequence[Value]],
+    inputs: Sequence[Value] = (),
+    initial: Sequence[Value] = (),
 ) -> tuple[list[Graph], tuple[Value, ...]]:
     """A closed graph for each body that was built in a scope, and the values that they capture.
 
-    Each graph takes `inputs`, and then all the captured values.
+    Each graph takes `inputs`, and then all the captured values. A loop starts with `initial`.
+
+    A body gets the elements of a view, and not its source, if it is one element or if the loop
+    overwrites that source. With `pivot = a[k, k]`, a loop that writes `a` would else need a copy.
     """
+    written = {storage_of(value) for value in initial}
     own, start = set(inputs), scopes[0].start
     captured: dict[Value, None] = {}
 
     def is_leaf(value: Value) -> bool:
         node = value.node
-        is_outside = node._serial < start and not isinstance(node, _COPIED)
+        is_outside = node._serial < start
+        if is_outside and isinstance(node, _COPIED):
+            array = _array_around(node)
+            is_outside = array is not None and (value.type.size == 1 or array in written)
         if (is_outside or isinstance(node, Input)) and value not in own:
             captured[value] = None
         return value in own or value in captured
@@ -87,6 +106,18 @@ def close_bodies(
         for scope, values in zip(scopes, outputs, strict=True)
     ]
     return [_closed((*inputs, *captured), values) for values in results], tuple(captured)
+
+
+def _array_around(node: Node) -> Value | None:
+    """The stored array of which a node reads only a part."""
+    if not isinstance(node, View | Gather):
+        return None
+    array = node.inputs[0]
+    while isinstance(array.node, View):
+        array = array.node.source
+    if isinstance(array.node, _COPIED) or nonnegative(2 * node.types[0].size - array.type.size - 1):
+        return None
+    return array
 
 
 def _closed(
@@ -129,6 +160,7 @@ class _Stages:
 
     A node that binds a size runs as early as it can, and the size is known from the next stage on.
     Every other node runs as late as it can, so that it stays beside its readers and can fuse.
+    But a read of part of an array is no later than the write that overwrites the array.
     """
 
     def __init__(
@@ -187,7 +219,9 @@ class _Stages:
         for requirement in dict.fromkeys(self._requirements):
             tests[self._known_from(sizes_in(requirement.index))].append(requirement)
         last = max([*self._earliest.values(), *tests])
-        stage_of, exits = self._assign(last)
+        stage_of, exits = self._assign(last, {})
+        if deadlines := self._deadlines(stage_of):
+            stage_of, exits = self._assign(last, deadlines)
         new: dict[Value, Value] = {}
         # Each stage binds a size for the next, so none is dropped or moved ahead of a test.
         # With nothing to test, the nodes of stage 0 stay where they are.
@@ -199,7 +233,21 @@ class _Stages:
             new.update(zip(made, stage.outputs, strict=True))
         return tuple(new[value] for value in self._outputs)
 
-    def _assign(self, last: int) -> tuple[dict[Node, int], dict[int, dict[Value, None]]]:
+    def _deadlines(self, stage_of: dict[Node, int]) -> dict[Node, int]:
+        """For each read of part of an overwritten array, the last stage that has it intact."""
+        intact: dict[Value | None, int] = {}
+        for node, stage in stage_of.items():
+            for array in map(storage_of, overwritten(node)):
+                intact[array] = min(stage, intact.get(array, stage))
+        return {
+            node: intact[array]
+            for node, earliest in self._earliest.items()
+            if intact and (array := _array_around(node)) in intact and earliest <= intact[array]
+        }
+
+    def _assign(
+        self, last: int, deadlines: dict[Node, int]
+    ) -> tuple[dict[Node, int], dict[int, dict[Value, None]]]:
         """The stage of each node, and the values that each stage hands to later ones."""
         binders = {witness.node for witness in self._sizes.values()}
         readers = collections.defaultdict[Value, set[int]](set)
@@ -211,8 +259,10 @@ class _Stages:
         exits = collections.defaultdict[int, dict[Value, None]](dict)
         for node in reversed(self._earliest):
             stages = set().union(*(readers[value] for value in node.outputs))
-            if not isinstance(node, _COPIED):
-                stage = stage_of[node] = self._earliest[node] if node in binders else min(stages)
+            deadline = deadlines.get(node, last)
+            if not isinstance(node, _COPIED) or deadline < max(stages):
+                latest = min(deadline, *stages)
+                stage = stage_of[node] = self._earliest[node] if node in binders else latest
                 stages = {stage}
                 exits[stage].update({v: None for v in node.outputs if readers[v] - stages})
             for value in node.inputs:

@@ -35,12 +35,11 @@ from treadle.ir import (
 )
 from treadle.ir._graphs._control import FLAG, differing_extents
 from treadle.ir._graphs._host_call import holds_host_call
+from treadle.ir._graphs._overwriting import overwritten, storage_of
 from treadle.pipeline._extensions import Context
 from treadle.pipeline._planning._builder import Invariants, PlanBuilder, nbytes_of
 from treadle.pipeline._planning._order import (
-    overwritten,
     readers_first,
-    storage_of,
     updates_between,
 )
 from treadle.pipeline._registry import foreign_op

@@ -4,35 +4,8 @@ import collections
 import heapq
 from collections.abc import Sequence
 
-from treadle.ir import Control, Fused, Graph, Loop, Node, Scatter, Update, Value, View
-
-
-def storage_of(value: Value) -> Value:
-    """The value whose memory this one shares: a reshape has none of its own."""
-    while isinstance(node := value.node, View) and node.is_reshape:
-        value = node.source
-    return value
-
-
-def overwritten(node: Node) -> list[Value]:
-    """The operands whose memory a node would take over, if it were the last to read them."""
-    if isinstance(node, Update | Scatter):
-        return [node.base]
-    if isinstance(node, Loop):
-        return list(node.operands[: len(node.types)])
-    if isinstance(node, Fused):
-        operands, bodies = node.operands, (node.body,)
-    elif isinstance(node, Control):
-        operands, bodies = node.arguments, node.bodies  # type: ignore[assignment]
-    else:
-        return []
-    found = []
-    for body in bodies:
-        wanted = {storage_of(value) for inner in body.nodes for value in overwritten(inner)}
-        found += [
-            outer for inner, outer in zip(body.inputs, operands, strict=True) if inner in wanted
-        ]
-    return found
+from treadle.ir import Control, Graph, Node, Value
+from treadle.ir._graphs._overwriting import overwritten, storage_of
 
 
 def updates_between(old: Value, new: Value) -> list[Node]:

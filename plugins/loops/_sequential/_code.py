@@ -71,7 +71,7 @@ from treadle.plugins.loops._sequential._limits import (
 
 _CPU_PRIVATE_BYTES, _GPU_PRIVATE_BYTES = 4096, 512  # a larger array is scratch memory of the plan
 # Guesses at an extent that the data decides, such as a sparse row's, and at one of an argument.
-_USUAL_FROM_DATA, _USUAL_ARGUMENT = 16, 1000
+_USUAL_FROM_DATA, _USUAL_ARGUMENT = 12, 1000
 _TOO_LARGE = Failure(
     "a size that the data decides is too large: the program's index arithmetic could pass 64 bits",
     "OverflowError",
@@ -261,9 +261,16 @@ class Code:
         # One limit may give another, as with `start <= end` and `end <= n`.
         while any(map(self._learn_limit, requirements)):
             pass
-        for requirement in requirements:
-            if not nonnegative(index := self.index(requirement.index)):
-                self.stop_unless(Holds((index,)), requirement.failure)
+        tests = [(self.index(one.index), one.failure) for one in requirements]
+        tests = [(index, failure) for index, failure in tests if not nonnegative(index)]
+        while tests:
+            index, failure = tests.pop(0)
+            room = index + tests[0][0] if tests and tests[0][1] == failure else None
+            if room is None or variables(room):
+                self.stop_unless(Holds((index,)), failure)
+            else:  # both ends of a range, which is one comparison
+                self.builder.emit(BindIndex(Var(room + 1), IndexValue(index), failure))
+                del tests[0]
 
     def _learn_limit(self, requirement: Requirement) -> bool:
         """Bind a size again with a closer limit, past which the requirement is sure to fail."""

@@ -15,6 +15,7 @@ from treadle.ir import (
     Temp,
     While,
     expressions,
+    statements,
     variables,
 )
 
@@ -26,6 +27,7 @@ class Divergence:
         self._counter = loop.var
         self.temps: set[Temp] = set()
         """The variables that vary."""
+        self.assigned = {one.temp for one in statements(loop.body) if isinstance(one, Assign)}
         self._depth: dict[Temp, int] = {}
         self._around: dict[Let | Assign, tuple[Statement, ...]] = {}
         self._last_read: dict[Expr, int] = {}

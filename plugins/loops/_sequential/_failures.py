@@ -39,10 +39,10 @@ _NEVER_TRUE, _NEVER_INSIDE = Literal(False, DType.BOOL), Literal(-(2**63), DType
 
 def any_lane(flags: Expr, let: Callable[[Expr], Expr] = lambda value: value) -> Expr:
     """Whether any lane of a bool vector is true."""
-    while (half := flags.lanes // 2) > 0:
-        low, high = (Permute(flags, tuple(range(k, k + half))) for k in (0, half))
-        flags = let(low | high)
-    return flags
+    distance = flags.lanes
+    while (distance := distance // 2) > 0:
+        flags = let(flags | Permute(flags, tuple(k ^ distance for k in range(flags.lanes))))
+    return Permute(flags, (0,)) if flags.lanes > 1 else flags
 
 
 def _kind(check: _Check) -> Hashable:

@@ -8,9 +8,11 @@ import operator
 from collections.abc import Callable
 
 from treadle.ir import (
+    Access,
     Apply,
     Assert,
     BindIndex,
+    Buffer,
     DType,
     Expr,
     Failure,
@@ -19,6 +21,7 @@ from treadle.ir import (
     IndexValue,
     KernelBuilder,
     Literal,
+    Load,
     Mask,
     Op,
     Size,
@@ -29,6 +32,7 @@ from treadle.ir import (
     maximum,
     nonnegative,
     variables,
+    written_buffers,
 )
 from treadle.plugins.loops._sequential._limits import UNBOUNDED, is_loose
 
@@ -49,16 +53,29 @@ class IndexingBuilder(KernelBuilder):
     def __init__(self, known: dict[Expr, Index], checked: Checked) -> None:
         super().__init__("sequential")
         self.known, self.checked = known, checked
+        self._outermost = self._block
+        self._loaded: dict[Buffer, dict[Access, Expr]] = {}  # outside the loops of any op
 
     @property
     def block(self) -> list[Statement]:
         return self._block
 
     def let(self, value: Expr) -> Expr:
+        if isinstance(value, Load) and self._block is self._outermost:
+            loaded = self._loaded.setdefault(value.access.buffer, {})
+            if value.access not in loaded:  # one variable, so that `a[k[i]] += 1` has one test
+                loaded[value.access] = super().let(value)
+            return loaded[value.access]
         result = super().let(value)
         if (index := self._computed(value)) is not None:
             self.known[result] = index
         return result
+
+    def emit(self, *added: Statement) -> None:
+        if self._loaded and self._block is self._outermost:
+            for buffer in written_buffers(added):
+                self._loaded.pop(buffer, None)
+        super().emit(*added)
 
     def index_of(self, value: Expr) -> Index | None:
         """The index that a variable or a literal is sure to equal."""

@@ -1,5 +1,7 @@
 """Put the statements of a region together as one kernel, or as up to three if it takes threads."""
 
+from collections.abc import Sequence
+
 import attrs
 
 from treadle.ir import (
@@ -24,7 +26,7 @@ from treadle.ir import (
     statements,
     terms,
 )
-from treadle.pipeline import is_race_free
+from treadle.pipeline import is_race_free, overwritten
 from treadle.plugins.loops._sequential._code import Code, Home, Place
 from treadle.plugins.loops._sequential._failures import kinds_of_failure
 from treadle.plugins.loops._sequential._lanes import in_lanes
@@ -52,15 +54,33 @@ class _Parts:
 
 
 def inherited(group: Group) -> dict[Value, Value]:
-    """A carried array stays in its memory, unless the loop also takes it as another operand."""
+    """An array that the region writes stays in its memory, unless it is another operand too."""
     (node,) = group.graph.nodes
-    if not isinstance(node, Loop):
-        return {}
+    starts: Sequence[Value | None] = node.inputs
+    if isinstance(node, Cond):
+        starts = [_overwritten_operand(node, result) for result in node.outputs]
+    pairs = {start: result for result, start in zip(node.outputs, starts, strict=False) if start}
     return {
         result: start
-        for result, start in zip(node.outputs, node.operands, strict=False)
-        if result in group.results and node.operands.count(start) == 1 and not is_scalar(result)
+        for start, result in pairs.items()
+        if result in group.results and node.inputs.count(start) == 1 and not is_scalar(result)
     }
+
+
+def _overwritten_operand(node: Cond, result: Value) -> Value | None:
+    """The operand of which a branch makes the result in place, if there is one."""
+    for body in node.bodies:
+        value = body.outputs[result.index]
+        while value not in body.inputs:
+            if isinstance(value.node, Loop):
+                value = value.node.operands[value.index]
+            elif bases := [base for base in overwritten(value.node) if base.type == result.type]:
+                value = bases[0]
+            else:
+                break
+        if value in body.inputs and value.type == result.type:
+            return node.operands[body.inputs.index(value)]
+    return None
 
 
 def write_kernels(group: Group, traits: Traits) -> list[Kernel]:
@@ -93,8 +113,9 @@ def _write(code: Code, group: Group) -> _Parts:
         place = Place(buffer, buffer.shape)
         homes[value] = read_scalar(code, place, value.type) if is_scalar(value) else place
     copies: list[Statement] = []
+    kept = inherited(group)
+    homes.update({start: targets[result] for result, start in kept.items()})
     if isinstance(node, Loop):
-        kept = inherited(group)
         for result, start in zip(node.outputs, node.operands, strict=False):
             if isinstance(home := homes[start], Expr):
                 results[result] = code.variable(home)

@@ -28,6 +28,7 @@ from treadle.ir import (
     Index,
     IndexValue,
     Let,
+    Literal,
     Load,
     LoopKind,
     Mask,
@@ -38,6 +39,7 @@ from treadle.ir import (
     Temp,
     Var,
     While,
+    accesses,
     apply,
     below,
     ceil_div,
@@ -45,6 +47,7 @@ from treadle.ir import (
     map_statements,
     simplify_mask,
     statements,
+    stride,
     substitute,
 )
 from treadle.plugins.loops._sequential._code import Code
@@ -87,12 +90,25 @@ def _plan(code: Code, loop: For) -> "_Widener | None":
     # The lanes reach their checks out of order, so they must all give the same error.
     if len(kinds_of_failure(loop.body)) > 1 or not all(_can_widen(s, divergence) for s in inner):
         return None
+    if not all(_is_cheap_in_a_loop(loop, s) for s in inner if isinstance(s, For | While)):
+        return None
     lanes = min((code.traits.lanes(temp.dtype) for temp in divergence.temps), default=1)
     if lanes == 1 or counted.trips < lanes * _COPIES:
         return None
     if any(one.role not in APART for one in code.limits.roles(counted.node)):
         return None
-    return _Widener(loop, divergence, Var(lanes))
+    return _Widener(
+        loop, divergence, Var(lanes), any(temp.dtype.itemsize == 8 for temp in divergence.temps)
+    )
+
+
+def _is_cheap_in_a_loop(outer: For, inner: For | While) -> bool:
+    """Whether each vector that an inner loop moves is one instruction, even with a mask."""
+    for access, writes in (pair for one in statements(inner.body) for pair in accesses(one)):
+        step = stride(access.offset, outer.var)
+        if step != 0 and (writes or step != 1 or access.buffer.dtype.kind != "f"):
+            return False
+    return True
 
 
 def _can_widen(statement: Statement, divergence: Divergence) -> bool:
@@ -118,11 +134,13 @@ class _Widener:
     original: For
     divergence: Divergence
     lane: Var
+    is_wide: bool
+    """Whether some of the vectors have lanes of 64 bits."""
     _trips: list[Index] = attrs.Factory(list)
     """The original counter in each copy."""
     _present: list[Mask] = attrs.Factory(list)
     """Which lanes of each copy have a trip."""
-    _temps: dict[Expr, tuple[Temp, ...]] = attrs.Factory(dict)
+    _temps: dict[Expr, _Each] = attrs.Factory(dict)
     _conditions: dict[Statement, _Each] = attrs.Factory(dict)
     """For each diverging loop or branch around the current statement, the lanes that it lets in."""
 
@@ -131,7 +149,9 @@ class _Widener:
         step = Var(ceil_div(old.var.extent, lanes * _COPIES))
         end = old.var.extent if old.stop is None else old.stop
         self._trips = [(step * _COPIES + copy) * lanes + self.lane for copy in range(_COPIES)]
-        self._present = [below(trip, end) + below(trip, old.var.extent) for trip in self._trips]
+        self._present = [
+            simplify_mask(below(trip, end) + below(trip, old.var.extent)) for trip in self._trips
+        ]
         stop = None if old.stop is None else ceil_div(old.stop, lanes * _COPIES)
         return For(step, self._block(old.body), stop=stop)
 
@@ -159,6 +179,8 @@ class _Widener:
         match expr:
             case Temp() if expr in self._temps:
                 return self._temps[expr][copy]
+            case Apply(Op.EQ, (flag, Literal(False, DType.BOOL))):
+                return ~self._widened(flag, copy)
             case Apply(op, operands, dtype):
                 return Apply(op, tuple(self._widened(one, copy) for one in operands), dtype)
             case Load(access):
@@ -184,9 +206,13 @@ class _Widener:
         around = [*self._conditions]
         return tuple(self._taking_part(around, k) & present[k] for k in range(_COPIES))
 
-    def _declare(self, values: _Each) -> tuple[tuple[Temp, ...], Block]:
+    def _declare(self, values: _Each, *, changes: bool = False) -> tuple[_Each, Block]:
+        """A flag that changes is as wide as the data, which saves converting it in each trip."""
         lanes = self.lane.extent
         assert isinstance(lanes, int)
+        if changes and self.is_wide and values[0].dtype is DType.BOOL:
+            temps, lets = self._declare(tuple(map(_as_wide, values)))
+            return tuple(temp < 0 for temp in temps), lets
         temps = tuple(Temp(value.dtype, lanes) for value in values)
         return temps, tuple(map(Let, temps, values))
 
@@ -203,12 +229,14 @@ class _Widener:
         varies = self.divergence.varies
         match statement:
             case Let(temp, value) if varies(temp):
-                self._temps[temp], lets = self._declare(self._values(value))
+                self._temps[temp], lets = self._declare(
+                    self._values(value), changes=temp in self.divergence.assigned
+                )
                 return lets
             case Assign(temp, value) if varies(temp):
                 blending, news = self.divergence.blending(statement), self._values(value)
                 return tuple(
-                    Assign(old, self._blended(blending, k, news[k], old))
+                    _assign(old, self._blended(blending, k, news[k], old))
                     for k, old in enumerate(self._temps[temp])
                 )
             case Store(access, value):
@@ -234,19 +262,24 @@ class _Widener:
         return (statement,)
 
     def _blended(self, constructs: Sequence[Statement], copy: int, new: Expr, old: Expr) -> Expr:
+        if not constructs:
+            return new
+        on = self._taking_part(constructs, copy)
         return (
-            apply(Op.SELECT, self._taking_part(constructs, copy), new, old) if constructs else new
+            (on & new) | (~on & old) if new.dtype is DType.BOOL else apply(Op.SELECT, on, new, old)
         )
 
     def _while(self, loop: While) -> Block:
         flags = self._values(loop.flag)
-        on, lets = self._declare(tuple(a & b for a, b in zip(flags, self._active(), strict=True)))
+        on, lets = self._declare(
+            tuple(a & b for a, b in zip(flags, self._active(), strict=True)), changes=True
+        )
         first, before = self._any(on)
         going = Temp(DType.BOOL)
         self._conditions[loop] = on
         body = self._block(loop.body)
         del self._conditions[loop]
-        narrowed = (Assign(lanes, lanes & flag) for lanes, flag in zip(on, flags, strict=True))
+        narrowed = (_assign(lanes, lanes & flag) for lanes, flag in zip(on, flags, strict=True))
         again, after = self._any(on)
         trip = (*body, *narrowed, *after, Assign(going, again))
         return (*lets, *before, Let(going, first), While(going, trip))
@@ -262,6 +295,18 @@ class _Widener:
             del self._conditions[branch]
             result += block
         return result
+
+
+def _as_wide(flags: Expr) -> Expr:
+    return apply(Op.SELECT, flags, Literal(-1, DType.INT64), 0)
+
+
+def _assign(variable: Expr, value: Expr) -> Assign:
+    """`variable` is as `_declare` gives it."""
+    if isinstance(variable, Apply):
+        variable, value = variable.operands[0], _as_wide(value)
+    assert isinstance(variable, Temp)
+    return Assign(variable, value)
 
 
 def _is_harmless(statement: Statement) -> bool:
