@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -207,8 +208,8 @@ class Loop:
             if start_over.snapshot is not trial:
                 trial.undo()
                 raise
-        except UnsupportedError:
-            pass
+        except UnsupportedError as refusal:
+            traceback.clear_frames(refusal.__traceback__)
         finally:
             trace._largest = max(trace._largest, largest)
         trial.undo()
@@ -243,7 +244,9 @@ class Loop:
             with_lists(self.capture, [self.jumps, *self.users], attempt)
         except Exception as error:
             trace._cost = cost
-            return self.capture.refusal_behind(error) or error
+            problem = self.capture.refusal_behind(error) or error
+            traceback.clear_frames(error.__traceback__)  # or they would seem to hold its lists
+            return problem
         trace._has_control = True
         trace._checks.has_handlers |= is_caught()
         return None
