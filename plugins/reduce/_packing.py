@@ -1,11 +1,14 @@
-"""Schedule `x[mask]` on a CPU as one pass, with no branch on the mask.
+"""Schedule `x[mask]` on a CPU as one pass, a block at a time.
 
-Every element is stored at the next free place, and only a selected one moves that place on. So a
-mask that is true at random costs no more than any other.
+A block that is all selected is copied in vectors, and one with nothing selected is skipped. In any
+other, every element is stored at the next free place, and only a selected one moves that place on.
+So a mask that is true at random causes no branch that the processor could guess wrong.
 """
 
 import contextlib
-from collections.abc import Iterator
+import functools
+import operator
+from collections.abc import Callable, Iterator
 from typing import ClassVar
 
 import attrs
@@ -15,20 +18,30 @@ from treadle.ir import (
     BindIndex,
     DeviceClass,
     DType,
+    Expr,
+    Index,
     IndexValue,
+    Kernel,
     KernelBuilder,
     Let,
     Literal,
+    LoopKind,
     Map,
     Op,
     Temp,
     Traits,
+    Value,
     Var,
     apply,
+    at_most,
+    ceil_div,
+    product,
 )
 from treadle.ops import Compress
 from treadle.pipeline import Candidate, Scheduler
-from treadle.schedule import Elements, Group
+from treadle.schedule import Elements, Group, vector_loop
+
+_BLOCK = 32  # elements. A longer block costs less to count, but is more often mixed.
 
 
 @attrs.frozen
@@ -50,17 +63,80 @@ class Packing(Scheduler):
         return "one thread of a GPU is too slow" if traits.device_class is DeviceClass.GPU else None
 
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
-        (node,), builder = group.opaque, KernelBuilder("compress")
+        (node,) = group.opaque
         assert isinstance(node, Compress)
-        place, count = Temp(DType.INT64, 1), IndexValue(node.count)
-        builder.emit(Let(place, Literal(0, DType.INT64)))
+        yield [_Packer(group, node, group.lanes(traits)).kernel()]
+
+
+@attrs.frozen
+class _Packer:
+    group: Group
+    node: Compress
+    lanes: int
+    builder: KernelBuilder = attrs.Factory(lambda: KernelBuilder("compress"))
+    place: Temp = attrs.Factory(lambda: Temp(DType.INT64, 1))
+    """How many elements have been selected so far."""
+
+    def kernel(self) -> Kernel:
+        builder, node = self.builder, self.node
+        builder.emit(Let(self.place, Literal(0, DType.INT64)))
         with contextlib.ExitStack() as loops:
-            at = tuple(loops.enter_context(builder.loop(extent)) for extent in node.mask.shape)
-            elements = Elements(builder, group.sources)
-            element, is_selected = elements.get(node.source, at), elements.get(node.mask, at)
-            with builder.when(place < count):  # it holds until the last selected element
-                builder.emit(BindIndex(free := Var(node.count), place, node.failure))
-                builder.store(group.results[node.output()][free,], element)
-            builder.emit(Assign(place, apply(Op.ADD, place, is_selected.cast(DType.INT64))))
-        builder.check(apply(Op.EQ, place, count), node.failure.message)
-        yield [builder.finish()]
+            row = [loops.enter_context(builder.loop(extent)) for extent in node.mask.shape[:-1]]
+            length = product(node.mask.shape[-1:])
+            start = loops.enter_context(builder.loop(ceil_div(length, _BLOCK))) * _BLOCK
+
+            def at(offset: Index) -> tuple[Index, ...]:
+                return (*row, start + offset)[: len(node.mask.shape)]
+
+            # A last block that is not whole goes one by one, as if its mask were mixed.
+            builder.emit(Let(selected := Temp(DType.INT64, 1), Literal(1, DType.INT64)))
+            with builder.when(at_most(start + _BLOCK, length)):
+                builder.emit(Assign(selected, self._count(at)))
+                with builder.when(apply(Op.EQ, selected, _BLOCK)):
+                    self._copy(at)
+            with (
+                builder.when((selected > 0) & (selected < _BLOCK)),
+                builder.loop(_BLOCK, stop=length - start) as offset,
+            ):
+                self._step(at(offset))
+        builder.check(apply(Op.EQ, self.place, IndexValue(node.count)), node.failure.message)
+        return builder.finish()
+
+    def _get(self, value: Value, at: tuple[Index, ...]) -> Expr:
+        return Elements(self.builder, self.group.sources).get(value, at)
+
+    def _free(self) -> Index:
+        self.builder.emit(BindIndex(free := Var(self.node.count), self.place, self.node.failure))
+        return free + 0
+
+    def _count(self, at: Callable[[Index], tuple[Index, ...]]) -> Expr:
+        builder, lanes = self.builder, self.lanes
+        counts = builder.private(DType.INT32, [lanes], "counts")
+        with builder.loop(lanes, LoopKind.VECTOR) as lane:
+            builder.store(counts[lane,], 0)
+        with builder.loop(_BLOCK // lanes) as vector, builder.loop(lanes, LoopKind.VECTOR) as lane:
+            one = self._get(self.node.mask, at(vector * lanes + lane)).cast(DType.INT32)
+            builder.store(counts[lane,], builder.load(counts[lane,]) + one)
+        total = functools.reduce(operator.add, (builder.load(counts[k,]) for k in range(lanes)))
+        return total.cast(DType.INT64)
+
+    def _copy(self, at: Callable[[Index], tuple[Index, ...]]) -> None:
+        builder, node, free = self.builder, self.node, self._free()
+        with (
+            builder.when(at_most(free + _BLOCK, node.count)),
+            vector_loop(builder, _BLOCK, self.lanes) as offset,
+        ):
+            target = self.group.results[node.output()][free + offset,]
+            builder.store(target, self._get(node.source, at(offset)))
+        builder.emit(Assign(self.place, self.place + _BLOCK))
+
+    def _step(self, at: tuple[Index, ...]) -> None:
+        builder, node, elements = (
+            self.builder,
+            self.node,
+            Elements(self.builder, self.group.sources),
+        )
+        element, is_selected = elements.get(node.source, at), elements.get(node.mask, at)
+        with builder.when(self.place < IndexValue(node.count)):  # true until the last selected one
+            builder.store(self.group.results[node.output()][self._free(),], element)
+        builder.emit(Assign(self.place, self.place + is_selected.cast(DType.INT64)))

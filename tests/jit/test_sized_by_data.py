@@ -158,6 +158,18 @@ def test_a_histogram_agrees_with_numpy_at_every_edge(dtype):
             np.testing.assert_array_equal(got, wanted, strict=True)
 
 
+@pytest.mark.parametrize("length", [9, 64, 65])
+def test_a_moving_median_takes_windows_of_any_length(length):
+    def function(x, reach):
+        out = np.zeros(len(x))
+        for i in range(70, len(x)):
+            window = x[i - reach : i]
+            out[i] = np.median(window) + np.argsort(window)[1]
+        return (out[70:],)
+
+    check(function, RANDOM.normal(size=100), np.int64(length))
+
+
 @pytest.mark.slow
 def test_generated_code_selects_counts_and_sorts(device):
     def function(x, k):

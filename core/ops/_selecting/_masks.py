@@ -3,7 +3,7 @@
 from treadle._errors import InputError
 from treadle.ir import DType, Map, Op, Size, Value, View, expect_equal
 from treadle.ops._arithmetic import where
-from treadle.ops._elementwise import cast, elementwise, size_value
+from treadle.ops._elementwise import cast, constant, elementwise, size_value
 from treadle.ops._indexing import put_points
 from treadle.ops._reducing._reducers import Fold
 from treadle.ops._reducing._reductions import reduce
@@ -25,7 +25,7 @@ _MISFIT = "a mask does not have the shape of the axes that it selects from"
 
 
 def _count(mask: Value) -> Size:
-    total = reduce(Fold(Op.ADD), cast(mask, DType.INT64), range(len(mask.shape)))
+    total = reduce(Fold(Op.ADD), where(mask, constant(1, DType.INT64), 0), range(len(mask.shape)))
     return run_time_size(total, at_most=mask.type.size)
 
 

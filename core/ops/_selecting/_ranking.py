@@ -22,7 +22,8 @@ from treadle.ir import (
     is_run_time,
     specialise,
 )
-from treadle.ops._control import loop
+from treadle.ir._indices._run_time import is_in_region
+from treadle.ops._control import cond, loop
 from treadle.ops._elementwise import arange, cast, constant, elementwise, size_value
 from treadle.ops._indexing import pad, put_along_axis, take_along_axis
 from treadle.ops._reducing._reducers import Fold
@@ -157,7 +158,21 @@ def sort(source: Value, axis: int = -1) -> tuple[Value, Value]:
         source = broadcast_to(source, (*source.shape[:axis], length, *source.shape[axis + 1 :]))
         if length <= _LEAST_BLOCK:
             return _sorted(source, axis)
+    elif is_in_region():  # as for a moving median, where a host call would cost more than the work
+        is_short = elementwise(Op.LE, size_value(length), _LEAST_BLOCK)
+        values, places = (_short_or_long(source, axis, is_short, flag) for flag in (False, True))
+        return values, places
     return Sort(source, axis, False).output(), Sort(source, axis, True).output()
+
+
+def _short_or_long(source: Value, axis: int, is_short: Value, positions: bool) -> Value:
+    def by_ranks() -> list[Value]:
+        rows = swap_axes(source, axis, -1)
+        keys = cast(rows, DType.UINT8) if rows.dtype is DType.BOOL else rows
+        order = cast(_sorting_order(keys, descending=False), DType.INT64)
+        return [swap_axes(order if positions else take_along_axis(rows, order, -1), axis, -1)]
+
+    return cond(is_short, by_ranks, lambda: Sort(source, axis, positions).outputs)[0]
 
 
 def _sorted(source: Value, axis: int) -> tuple[Value, Value]:
