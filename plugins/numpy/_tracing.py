@@ -341,8 +341,14 @@ def _assemble(
     laid_out = {v for v, (memory, _) in trace._inputs.items() if memory.must_be_contiguous}
     checks = trace._checks.outputs([*outputs, *changed.values()])
     outputs = outputs + checks  # `Traced.result` takes only as many as the function returned
+    # Staging also finds the inputs that only a run-time size depends on.
+    ends = staged(Graph((*arguments, *trace._hidden), (*outputs, *changed.values()), sizes)).outputs
+    outputs, changed = (
+        [*ends[: len(outputs)]],
+        dict(zip(changed, ends[len(outputs) :], strict=True)),
+    )
     # An array whose contents the trace used must still be apart from those that are written.
-    used = {node.output() for node in Graph((), (*outputs, *changed.values())).nodes}
+    used = {node.output() for node in Graph((), ends).nodes}
     if changed:
         used |= changed.keys() | (trace._observed & trace._inputs.keys())
     hidden = {value: fetch for value, fetch in trace._hidden.items() if value in used}
@@ -350,7 +356,7 @@ def _assemble(
         hidden = {Input(TensorType(DType.BOOL, ())).output(): host_check, **hidden}
     inputs = (*arguments, *hidden)
     written = tuple(k for k, value in enumerate(inputs) if value in changed)
-    graph = staged(Graph(inputs, (*outputs, *(changed[inputs[k]] for k in written)), sizes))
+    graph = Graph(inputs, (*outputs, *(changed[inputs[k]] for k in written)), sizes)
     if steps is not None and graph.outputs:
         graph, _ = as_one_group(graph, steps)
     contiguous = tuple(k for k, value in enumerate(inputs) if value in laid_out)

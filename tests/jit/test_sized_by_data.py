@@ -66,6 +66,14 @@ def test_assignments_and_reductions_pack_nothing(function):
     assert binds_a_size(lambda x: x[x > 0][::2].sum(), X)
 
 
+def test_masks_that_compare_with_one_float_argument_are_equal():
+    def function(x, limit):
+        x[x < limit] = -x[x < limit]
+
+    assert not binds_a_size(function, X.copy(), 0.5)
+    assert run(lambda x, limit: x[x < limit].size, X, 0.5) == np.sum(X < 0.5)
+
+
 def test_python_can_see_a_selection(capsys):
     def function(x):
         kept = x[x > 0]
