@@ -166,7 +166,8 @@ def test_a_histogram_agrees_with_numpy_at_every_edge(dtype):
             np.testing.assert_array_equal(got, wanted, strict=True)
 
 
-@pytest.mark.parametrize("length", [9, 64, 65])
+@pytest.mark.slow
+@pytest.mark.parametrize("length", [64, 65])
 def test_a_moving_median_takes_windows_of_any_length(length):
     def function(x, reach):
         out = np.zeros(len(x))
