@@ -2,8 +2,8 @@
 version: 1
 passes:
   - treadle/simplify-regions
-  - treadle/host-sorts
   - treadle/raise-loops
+  - treadle/host-sorts
   - treadle/decompose
   - treadle/fold-scales
   - treadle/channels-last
