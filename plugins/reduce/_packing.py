@@ -60,6 +60,8 @@ class Packing(Scheduler):
             return "one of its producers is worth a kernel that runs in vectors"
         if node.source.shape != node.mask.shape or group.graph.outputs != node.outputs:
             return "it selects whole slices, or has other outputs"
+        if node.mask.type.size == 0 or node.count == 0:
+            return "it has nothing to store"
         return "one thread of a GPU is too slow" if traits.device_class is DeviceClass.GPU else None
 
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:

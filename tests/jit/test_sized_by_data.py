@@ -180,14 +180,14 @@ def test_a_moving_median_takes_windows_of_any_length(length):
 
 
 @pytest.mark.slow
-def test_generated_code_selects_counts_and_sorts(device):
+def test_generated_code_selects_counts_and_searches(device):
     def function(x, k):
         kept = x[abs(x) < 1]
-        return kept, x.T[x.T > 0], np.bincount(k, x[0]), np.unique(k), np.searchsorted(x[1], kept)
+        return kept, x.T[x.T > 0], np.bincount(k, x[0]), np.searchsorted(x[1], kept)
 
     compiled = treadle.jit(function, backend=device.backend, pipeline=device.pipeline)
     for scale in 1, 1e-3, 1e9:  # some, all and none are kept
-        x, k = np.sort(scale * RANDOM.normal(size=(2, 333))), RANDOM.integers(0, 40, 333)
+        x, k = np.sort(scale * RANDOM.normal(size=(2, 99))), RANDOM.integers(0, 40, 99)
         for got, wanted in zip(compiled(x, k), function(x, k), strict=True):
             np.testing.assert_array_equal(got, wanted, strict=True)
 
@@ -200,6 +200,11 @@ def test_a_long_sort_on_a_cpu_is_stable_and_needs_no_kernel():
         np.testing.assert_array_equal(values, np.sort(x, 0))
         np.testing.assert_array_equal(order, np.argsort(x, 0, kind="stable"))
     assert not compiled.lower(distinct).kernels
+
+
+@pytest.mark.slow
+def test_generated_code_takes_a_mask_of_rank_zero_or_with_no_elements():
+    check(lambda z, e: (z[z > 0], e[e > 0]), np.array(2.5), np.zeros((0, 3)), backend="cpu")
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])

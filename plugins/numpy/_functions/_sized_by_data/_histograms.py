@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 
 from treadle import InputError, UnsupportedError, ops
-from treadle.ir import DType, Index, Value, is_run_time, product
+from treadle.ir import DType, Index, Value, holds, product
 from treadle.plugins.numpy import _advice
 from treadle.plugins.numpy._functions._operands import (
     Converters,
@@ -63,7 +63,7 @@ def _outer_edges(trace: Trace, x: Any, given: Any) -> tuple[Any, Any, Any]:
         low, high = ops.finite_range(DType.of(x.dtype))
         low, high = (-np.inf, np.inf) if is_float(x) else (low, high)
         ends: tuple[Any, ...] = np.min(x, initial=high), np.max(x, initial=low)
-        if is_run_time(trace.value(x).type.size):
+        if not isinstance(size := trace.value(x).type.size, int) and not holds(size - 1):
             ends = tuple(np.where(x.size == 0, k, end) for k, end in enumerate(ends))
     elif len(ends := tuple(given)) != 2:
         raise InputError("the range of a histogram is a pair of numbers")
