@@ -145,6 +145,9 @@ np.gcd(u, u[::-1]), np.lcm(k, 12), np.gcd(k[0] * 14, 35), np.bitwise_count(u), n
 np.block([[x, i], [v, k]]), np.block([z, v]), np.block([[t], [t]]), np.diagflat(x[:2, :2], 1), np.rollaxis(t, 2), np.rollaxis(t, 0, 3), np.vander(v), np.vander(k, 3, True)
 np.piecewise(x, [x < 0, x > 1], [-1, np.sqrt, lambda y: y * y]), np.piecewise(k, k > 1, [2.5]), np.piecewise(z, z > 0, [np.exp]), np.ediff1d(x), np.ediff1d(k, 7, k), np.unwrap(x * 9), np.unwrap(i, axis=0, period=5.0)
 np.apply_along_axis(np.ptp, 0, x), np.apply_along_axis(np.outer, 1, t, v[:2]), np.apply_along_axis(lambda r, c: r[r > c].size, 0, long, c=9), np.apply_along_axis(np.sort, 0, v)
+np.diag(v, k[0]), np.diag(v, k[2] - 3), np.diagonal(x, k[2] - 3), np.trace(x, k[4]), np.linalg.diagonal(t, offset=1), np.copy(x, "F"), np.linspace(v, 1, 3, axis=1), np.interp(x * 9, v, k, period=2.5)
+np.dot(x, v, np.zeros(4)), np.sum(x, 0, None, None, True), x.std(1, None, None, 1), np.clip(x, 0, 1, x * 0), *[np.quantile(n, [0.3, 0.6], 1, method=m) for m in ("lower", "higher", "nearest", "midpoint")]
+np.polyder(v), np.polyder(k, 2), np.polyint(f[0], 2), np.polyfit(v, k, 2), np.polyfit(k, x.T, 1, w=abs(v))
 """.strip().splitlines()
 NAMES = {
     "np": np,

@@ -140,8 +140,8 @@ def test_special_functions_arrive_by_name(name, oracle):
     [
         ("np.pad(x, 1, 'median')", UnsupportedError, "mode='median'"),
         ("np.pad(x, 1, 'reflect', reflect_type='odd')", UnsupportedError, "reflect_type"),
-        ("np.interp(x, v, v, period=2)", UnsupportedError, "period"),
-        ("np.quantile(x, 0.5, method='lower')", UnsupportedError, "method"),
+        ("np.interp(x, v, v, period=0)", InputError, "period"),
+        ("np.quantile(x, 0.5, method='hazen')", UnsupportedError, "method"),
         ("np.quantile(x, v)", InputError, "between 0 and 1"),
         ("np.repeat(v, -k)", InputError, "negative"),
         ("np.bincount(k - 1)", InputError, "negative"),

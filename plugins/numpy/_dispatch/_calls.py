@@ -31,6 +31,11 @@ _ACCUMULATING = (np.add, np.multiply, np.logaddexp)
 # On a scalar, these operators report an overflow of integers, though their ufuncs do not.
 _REPORT_OVERFLOW = {"add": "add", "sub": "subtract", "mul": "multiply", "neg": "neg", "abs": "abs"}
 _OF_PYTHON_COMPLEX = ("add", "sub", "mul", "truediv", "pow")
+# Converters take no `out`, so one that is given by position becomes a keyword.
+_PLACE_OF_OUT = {
+    **dict.fromkeys("all amax amin any argmax argmin around dot max min outer round".split(), 2),
+    **dict.fromkeys("clip cumprod cumsum mean prod std sum take var".split(), 3),
+}
 _NO_VALUE = vars(np)["_NoValue"]  # the default that NumPy's own wrappers pass on
 
 
@@ -55,6 +60,12 @@ def _call_function(trace: Trace, function: Any, args: Sequence[Any], kwargs: Key
         return call_bound(name, _indexing.WRITERS[name], args, kwargs)
     if name == "where" and len(args) == 1:
         name, function = "nonzero", np.nonzero
+    if name in _PLACE_OF_OUT and len(args) > (place := _PLACE_OF_OUT[name]):
+        later = (
+            ("out", "ddof", "keepdims") if name.endswith(("var", "std")) else ("out", "keepdims")
+        )
+        if len(args) <= place + len(later):
+            args, kwargs = args[:place], {**dict(zip(later, args[place:], strict=False)), **kwargs}
     kwargs = {key: value for key, value in kwargs.items() if value is not _NO_VALUE}
     if name == "astype" and not kwargs.pop("copy", True) and args[1:] == (args[0].dtype,):
         return args[0]

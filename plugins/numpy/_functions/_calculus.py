@@ -8,6 +8,7 @@ from treadle import InputError, UnsupportedError, ops
 from treadle.plugins.numpy._functions._operands import (
     Converters,
     array_of,
+    checked,
     chosen_axes,
     common_dtype,
     inexact,
@@ -126,7 +127,9 @@ def _trapezoid(trace: Trace, y: Any, x: Any = None, dx: Any = 1.0, axis: int = -
     return np.sum(dx * (_part(heights, k, 1, None) + _part(heights, k, None, -1)) / 2.0, axis)
 
 
-def _interp(trace: Trace, x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
+def _interp(
+    trace: Trace, x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
+) -> Any:
     at = array_of(trace, x, np.float64)
     knots, heights = (
         array_of(trace, need_rank(trace.value(given, np.float64), "interp", 1, 1))
@@ -135,6 +138,13 @@ def _interp(trace: Trace, x: Any, xp: Any, fp: Any, left: Any = None, right: Any
     problem = "interp needs as many values as sample points, and at least one"
     need_equal(count := trace.value(knots).shape[0], trace.value(heights).shape[0], problem)
     need_at_most(1, count, problem)
+    if period is not None:  # one more sample at each end, from the neighbouring periods
+        period = abs(array_of(trace, period, np.float64))
+        period = checked(period, period != 0, "the period of interp cannot be zero")
+        at, order, left, right = at % period, np.argsort(knots % period), None, None
+        knots, heights = knots[order] % period, heights[order]
+        knots = np.concatenate([knots[-1:] - period, knots, knots[:1] + period])
+        heights = np.concatenate([heights[-1:], heights, heights[:1]])
     above = array_of(trace, ops.search_sorted(trace.value(knots), trace.value(at), right=True))
     low = np.maximum(above - 1, 0)  # the last knot that is not above the point
     high = np.minimum(low + 1, knots.size - 1)

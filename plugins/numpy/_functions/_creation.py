@@ -124,9 +124,11 @@ def _linspace(
     endpoint: bool = True,
     retstep: bool = False,
     dtype: Any = None,
+    axis: int = 0,
 ) -> Any:
     if not _has_tracer(start, stop, num):
-        return call_eagerly(trace, np.linspace, (start, stop, num, endpoint, retstep, dtype), {})
+        options = endpoint, retstep, dtype, axis
+        return call_eagerly(trace, np.linspace, (start, stop, num, *options), {})
     kinds = (trace.dtype(end) for end in (start, stop))
     wide = np.result_type(*(kind() if isinstance(kind, type) else kind for kind in kinds), 1.0)
     first, last = (_new(trace, trace.value(end, wide)) for end in (start, stop))
@@ -138,6 +140,8 @@ def _linspace(
         result = np.where((steps == gaps) & (gaps > 0), last, result)
     if dtype is not None:
         result = (np.floor(result) if np.dtype(dtype).kind in "iu" else result).astype(dtype)
+    if axis:
+        result = np.moveaxis(result, 0, axis)
     return (result, step) if retstep else result
 
 

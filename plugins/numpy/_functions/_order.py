@@ -27,6 +27,8 @@ from treadle.plugins.numpy._functions._operands import (
 from treadle.plugins.numpy._tracer._base import Trace
 from treadle.plugins.numpy._tracer._numbers import from_index
 
+_ROUNDINGS = {"lower": np.floor, "higher": np.ceil, "nearest": np.rint}  # methods of a quantile
+
 
 def _sort(
     output: int, trace: Trace, a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None
@@ -83,7 +85,7 @@ def _quantile(
     method: str = "linear",
     keepdims: bool = False,
 ) -> Any:
-    need_option("method", method, "linear")
+    need_option("method", method, "linear", "midpoint", *_ROUNDINGS)
     rows, problem = _sorted_rows(trace, a, axis, keepdims), f"q must lie between 0 and {scale}"
     shares = (np.asarray(q) if is_known(q) else array_of(trace, q)) / scale
     if not is_known(q):
@@ -99,6 +101,11 @@ def _quantile(
     dtype = rows.dtype if weak else np.result_type(rows.dtype, shares.dtype)
     count = _valid(trace, rows, skips_nan)
     place = (count - 1) * shares.astype(np.float64).reshape(shares.shape + (1,) * count.ndim)
+    if method in _ROUNDINGS:
+        chosen = np.where(count == 0, -1, _ROUNDINGS[method](place).astype(np.int64))
+        return trace.value(_pick(np.expand_dims(rows, tuple(range(shares.ndim))), chosen))
+    if method == "midpoint":
+        place = (np.floor(place) + np.ceil(place)) / 2
     below = np.where(count == 0, -1, np.floor(place).astype(np.int64))
     table = np.expand_dims(rows, tuple(range(shares.ndim))).astype(dtype)
     low, high = _pick(table, below), _pick(table, np.minimum(below + 1, count - 1))

@@ -249,11 +249,12 @@ def _triangle(upper: bool, trace: Trace, m: Any, k: Any = 0) -> Value:
 
 
 def _diag(trace: Trace, v: Any, k: int = 0) -> Any:
-    value, offset = need_rank(trace.value(v), "diag", 1, 2), whole(k, "k")
+    value, offset = need_rank(trace.value(v), "diag", 1, 2), extent(k, "k")
     if len(value.shape) == 2:
-        return np.diagonal(v, offset)
-    row = ops.pad(value, [(max(offset, 0), max(-offset, 0))])
-    return ops.where(ops.equal(ops.diagonal_numbers(row.shape * 2), offset), row, 0)
+        return np.diagonal(v, k)
+    row = ops.pad(value, [(maximum(offset, 0), maximum(-offset, 0))])
+    numbers = ops.diagonal_numbers(row.shape * 2)
+    return ops.where(ops.equal(numbers, ops.size_value(offset)), row, 0)
 
 
 _AS_1D, _AS_2D = (functools.partial(with_rank, rank=rank) for rank in (1, 2))

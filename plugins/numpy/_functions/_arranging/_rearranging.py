@@ -4,13 +4,23 @@ import functools
 from typing import Any
 
 from treadle import InputError, ops
-from treadle.ir import Gather, Value, expect_at_most, is_less, is_run_time, minimum, product
+from treadle.ir import (
+    Gather,
+    Value,
+    expect_at_most,
+    is_less,
+    is_run_time,
+    maximum,
+    minimum,
+    product,
+)
 from treadle.plugins.numpy._functions._elementwise._pointwise import bounded
 from treadle.plugins.numpy._functions._operands import (
     Converters,
     along,
     chosen_axes,
     counts,
+    extent,
     need_option,
     need_rank,
     one_axis,
@@ -56,8 +66,9 @@ def _rollaxis(trace: Trace, a: Any, axis: int, start: int = 0) -> Value:
 
 
 def _diagonal(trace: Trace, a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Value:
-    value, above = _moveaxis(trace, a, (axis1, axis2), (-2, -1)), whole(offset, "the offset")
-    value = ops.slice_axis(value, -1 if above > 0 else -2, abs(above), None)
+    value, above = _moveaxis(trace, a, (axis1, axis2), (-2, -1)), extent(offset, "the offset")
+    value = ops.slice_axis(value, -1, maximum(above, 0), None)
+    value = ops.slice_axis(value, -2, maximum(-above, 0), None)
     *rest, rows, columns = value.shape
     if is_run_time(rows - columns):
         length = minimum(rows, columns)
@@ -135,6 +146,7 @@ CONVERTERS: Converters = {
         lambda trace, x, /: _moveaxis(trace, x, -1, -2),
     ),
     "diagonal": _diagonal,
+    "linalg.diagonal": lambda trace, x, /, *, offset=0: _diagonal(trace, x, offset, -2, -1),
     "lib.stride_tricks.sliding_window_view": _windows,
     "take": _take,
     "take_along_axis": _take_along_axis,

@@ -12,12 +12,10 @@ from treadle.plugins.numpy._functions._operands import (
     array_of,
     cast_to,
     common_dtype,
-    counts,
     inexact,
     is_float,
     is_sequence,
     need_option,
-    need_rank,
     promoted,
     whole,
 )
@@ -58,13 +56,6 @@ def _piecewise(trace: Trace, x: Any, condlist: Any, funclist: Any, *args: Any, *
     for mask, piece in zip(masks, funclist, strict=True):
         result[mask] = piece(at[mask], *args, **kw) if callable(piece) else piece
     return result
-
-
-def _vander(trace: Trace, x: Any, N: Any = None, increasing: bool = False) -> Any:  # noqa: N803
-    column = array_of(trace, need_rank(trace.value(x), "vander", 1, 1))[:, None]
-    powers = array_of(trace, ops.arange(*counts(column.size if N is None else N, "N")))
-    factors = np.where(powers == 0, 1, column.astype(np.promote_types(column.dtype, int)))
-    return np.cumprod(factors, 1) if increasing else np.cumprod(factors, 1)[:, ::-1].copy()
 
 
 def _choose(trace: Trace, a: Any, choices: Any, *, mode: str = "raise") -> Value:
@@ -191,14 +182,6 @@ def _sinc(trace: Trace, x: Any) -> Any:
     return np.where(angle == 0, 1, np.sin(angle) / angle)[()]
 
 
-def _polyval(trace: Trace, p: Any, x: Any) -> Any:
-    coefficients, at = array_of(trace, p), array_of(trace, x)
-    if not coefficients.ndim:
-        raise InputError("polyval needs a sequence of coefficients")
-    zeros = ops.broadcast_to(trace.value(0, at.dtype), trace.value(at).shape)
-    return functools.reduce(lambda y, c: y * at + c, coefficients, array_of(trace, zeros))
-
-
 def _isin(
     trace: Trace,
     element: Any,
@@ -221,6 +204,10 @@ def _isin(
     return ~found if invert else found
 
 
+def _copy(trace: Trace, a: Any, order: str = "K") -> Any:
+    return trace.value(a) if order == "K" else array_of(trace, a).copy(order)
+
+
 def _astype(
     trace: Trace, x: Any, dtype: Any, *, casting: str = "unsafe", copy: bool = True
 ) -> Value:
@@ -237,7 +224,6 @@ CONVERTERS: Converters = {
     "where": _where,
     "select": _select,
     "piecewise": _piecewise,
-    "vander": _vander,
     "choose": _choose,
     "clip": _clip,
     **dict.fromkeys(("round", "around"), _round),
@@ -250,8 +236,7 @@ CONVERTERS: Converters = {
     "isin": _isin,
     "nan_to_num": _nan_to_num,
     "sinc": _sinc,
-    "polyval": _polyval,
     "astype": _astype,
-    "copy": lambda trace, a: trace.value(a),
+    "copy": _copy,
     "result_type": _result_type,
 }
