@@ -165,6 +165,10 @@ class Dialect:
         """A vector with each lane converted to `dtype`. Only with `vector_arithmetic`."""
         raise NotImplementedError
 
+    def resize(self, value: str, source: DType, dtype: DType, lanes: int) -> str:
+        """`convert` from one integer type to another."""
+        return self.convert(value, dtype, lanes)
+
     def reinterpret(self, value: str, dtype: DType, lanes: int) -> str:
         """A vector's bits as lanes of `dtype`. Only with `vector_arithmetic`."""
         raise NotImplementedError

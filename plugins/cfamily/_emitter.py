@@ -176,7 +176,10 @@ class _Emitter:
                 self.check_index(statement)
             case Assert(value, failure):
                 holds = values.all_lanes(self.expr(value))
-                self.fail_if(f"!{holds.text}", values.literal(failure.code, DType.INT64).text)
+                test = f"!{holds.text}"
+                if holds.implied_by:
+                    test = f"{dialect.unlikely(f'!{holds.implied_by}')} && {test}"
+                self.fail_if(test, values.literal(failure.code, DType.INT64).text)
             case BindIndex(var, value, failure):
                 raw, extent = self.expr(value).text, indices.text(var.extent)
                 with self.braces(f"if ({dialect.unlikely(f'{raw} < 0 || {raw} >= {extent}')})"):
@@ -270,6 +273,10 @@ class _Emitter:
                 return values.shuffle(self.expr(value), distance)
             case Mma(left, right, addend):
                 return values.mma(self.expr(left), self.expr(right), self.expr(addend))
+            case IndexValue(index, Var() as lane) if isinstance(step := stride(index, lane), int):
+                first = values.bind(indices.text(at_lane(index, lane, 0)), DType.INT64)
+                steps = values.assemble([str(step * k) for k in numbers], DType.INT64)
+                return values.apply(Op.ADD, [first, steps], DType.INT64)
             case IndexValue(index, lane):
                 spell = indices.opaque if lane and stride(index, lane) is None else indices.text
                 scalars = [spell(at_lane(index, lane, k)) for k in numbers]

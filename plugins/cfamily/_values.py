@@ -30,6 +30,8 @@ class Named:
     constant: float | None = None
     wide_mask: str | None = None
     """The same booleans in 64-bit lanes, as a comparison left them. It saves two conversions."""
+    implied_by: str | None = None
+    """For a bool scalar `a | b`, the text of `a`. If that holds, a check can skip `b`."""
 
 
 def _as(dtype: DType, value: Named) -> Named:
@@ -115,7 +117,7 @@ class Values:
         if op in (Op.AND, Op.OR, Op.NOT) and lanes > 1 and all(map(_has_wide_form, args)):
             return self._from_wide(self.apply(op, [self._wide(arg) for arg in args], DType.INT64))
         wide = all(d is DType.BOOL or d.itemsize >= 4 for d in (source, dtype))
-        resizes = op is Op.CAST and source.kind in "iu" and dtype.kind in "iu"
+        resizes = op is Op.CAST and source.kind in "biu" and dtype.kind in "iu"
         if on_vectors and (wide or resizes):
             text = self._on_vectors(op, [self.widen(arg, lanes) for arg in args], dtype, lanes)
             if text is not None and op in _COMPARISONS and source.itemsize == 8:
@@ -123,14 +125,16 @@ class Values:
             if text is not None:
                 return self.bind(text, dtype, lanes)
         each = ([self.lane(arg, number) for arg in args] for number in range(lanes))
-        return self.assemble([scalar_op(self.dialect, op, a, source, dtype) for a in each], dtype)
+        result = self.assemble([scalar_op(self.dialect, op, a, source, dtype) for a in each], dtype)
+        is_either = op is Op.OR and dtype is DType.BOOL and lanes == 1
+        return attrs.evolve(result, implied_by=args[0].text) if is_either else result
 
     def _wide(self, flags: Named) -> Named:
         return Named(flags.wide_mask or f"(-{flags.text})", DType.INT64, flags.lanes)
 
     def _from_wide(self, mask: Named) -> Named:
         """Booleans in both widths. A compiler drops the one that is not used."""
-        narrow = self.dialect.convert(mask.text, DType.INT32, mask.lanes)
+        narrow = self.dialect.resize(mask.text, DType.INT64, DType.INT32, mask.lanes)
         return attrs.evolve(self.bind(narrow, DType.BOOL, mask.lanes), wide_mask=mask.text)
 
     def all_lanes(self, value: Named) -> Named:
@@ -273,7 +277,7 @@ class Values:
             case Op.SELECT:
                 mask = a.text
                 if size == 8:
-                    mask = a.wide_mask or dialect.convert(mask, SIGNED[size], lanes)
+                    mask = a.wide_mask or dialect.resize(mask, DType.INT32, DType.INT64, lanes)
                 return dialect.select(mask, args[1].text, b.text, held_dtype(dtype), lanes)
             case Op.MIN | Op.MAX:
                 take = self.apply(Op.LT, [b, a] if op is Op.MIN else [a, b], DType.BOOL)
@@ -284,6 +288,10 @@ class Values:
                 return typed(a.text)
             case Op.CAST if dtype is DType.BOOL:
                 return self.apply(Op.NE, [a, self.literal(0, source)], dtype).text
+            case Op.CAST if a.wide_mask and dtype is DType.INT64:
+                return f"-{a.wide_mask}"
+            case Op.CAST if source.kind in "biu" and dtype.kind in "iu":
+                return dialect.resize(_as_lane(a.text, source), held_dtype(source), dtype, lanes)
             case Op.CAST:
                 return dialect.convert(_as_lane(a.text, source), dtype, lanes)
         return None

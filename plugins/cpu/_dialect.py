@@ -7,6 +7,9 @@ from treadle.plugins.cfamily import POLL_STEPS, Dialect, partial_access, short_n
 
 _CONTRACTION = "#ifdef __clang__\n#pragma STDC FP_CONTRACT ON\n#endif"
 
+_GCC_WITH_AVX2 = (
+    "__GNUC__ >= 12 && !defined(__clang__) && defined(__AVX2__) && !defined(__AVX512F__)"
+)
 # GCC would join the two stores of a swap, and the next trip's loads would then wait for memory.
 _IN_ORDER = (
     "#if __GNUC__ >= 12 && !defined(__clang__)\n"
@@ -151,6 +154,22 @@ class C(Dialect):
 
     def convert(self, value: str, dtype: DType, lanes: int) -> str:
         return f"__builtin_convertvector({value}, {self.vector(dtype, lanes)})"
+
+    def resize(self, value: str, source: DType, dtype: DType, lanes: int) -> str:
+        # With AVX2, GCC converts most of these a lane at a time. It does know these other forms.
+        plain, ratio = self.convert("x", dtype, lanes), source.itemsize // dtype.itemsize
+        if ratio == 1 or max(source.itemsize, dtype.itemsize) * lanes > 32:
+            return self.convert(value, dtype, lanes)
+        if ratio == 0:
+            quick = self.assemble(dtype, self._lanes("x", lanes, lanes))
+        else:
+            parts = self.reinterpret("x", dtype, lanes * ratio)
+            lows = ", ".join(str(k * ratio) for k in range(lanes))
+            quick = f"__builtin_shufflevector({parts}, {parts}, {lows})"
+        body = f"\n#if {_GCC_WITH_AVX2}\n  return {quick};\n#endif\n  return {plain};\n"
+        name = f"{short_name(source, lanes)}_to_{short_name(dtype)}"
+        parameter = f"{self.vector(source, lanes)} x"
+        return f"{self.function(name, self.vector(dtype, lanes), parameter, body)}({value})"
 
     def reinterpret(self, value: str, dtype: DType, lanes: int) -> str:
         return f"({self.vector(dtype, lanes)}){value}"

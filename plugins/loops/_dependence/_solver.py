@@ -15,6 +15,7 @@ from treadle.ir import (
     Remainder,
     Sum,
     Var,
+    count_divisions,
     minimum,
     nonnegative,
     product,
@@ -28,12 +29,12 @@ _Rows: TypeAlias = dict[tuple[int, ...], int]
 """Inequalities `coefficients . unknowns + constant >= 0`, as the constant by the coefficients."""
 
 # These bound the time of one question at some tens of milliseconds.
-_MOST_CASES, _MOST_ROWS = 64, 200
+_MOST_CASES, _MOST_ROWS, _MOST_DIVISIONS = 64, 200, 24
 
 
 def is_possible(facts: Iterable[Index]) -> bool:
     """Whether some values of the sizes and variables may make every index zero or more."""
-    cases = [tuple(facts)]
+    cases = [tuple(fact for fact in facts if count_divisions((fact,)) <= _MOST_DIVISIONS)]
     for _ in range(_MOST_CASES):
         if not cases:
             return False

@@ -32,6 +32,7 @@ from treadle.ir import (
     Loop,
     LoopKind,
     Mask,
+    Op,
     Requirement,
     Shape,
     Size,
@@ -41,7 +42,9 @@ from treadle.ir import (
     Temp,
     Traits,
     Var,
+    apply,
     below,
+    count_divisions,
     extreme,
     format_index,
     format_shape,
@@ -72,6 +75,7 @@ from treadle.plugins.loops._sequential._limits import (
 _CPU_PRIVATE_BYTES, _GPU_PRIVATE_BYTES = 4096, 512  # a larger array is scratch memory of the plan
 # Guesses at an extent that the data decides, such as a sparse row's, and at one of an argument.
 _USUAL_FROM_DATA, _USUAL_ARGUMENT = 12, 1000
+_MOST_DIVISIONS = 8  # or half as many minima, as in the length of a slice between two numbers
 _TOO_LARGE = Failure(
     "a size that the data decides is too large: the program's index arithmetic could pass 64 bits",
     "OverflowError",
@@ -158,6 +162,14 @@ class Code:
         """An index of the graph as one of the kernel."""
         self.bind(sizes_in(index))
         return substitute(index, self.sizes)
+
+    def shortened(self, extent: Index) -> Index:
+        """The extent, or a size in its place if proofs about its formula would take long."""
+        if count_divisions((extent,)) <= _MOST_DIVISIONS:
+            return extent
+        size, value = Size("length"), IndexValue(self.index(extent))
+        self._bind(size, apply(Op.MAX, value, 0), maximum(self.highest(extent), 0) + 1, _TOO_LARGE)
+        return size
 
     def number(self, index: Index) -> Expr | None:
         """An index that is one size plus a little, with no test that would make that size one."""
@@ -274,7 +286,9 @@ class Code:
 
     def _learn_limit(self, requirement: Requirement) -> bool:
         """Bind a size again with a closer limit, past which the requirement is sure to fail."""
-        for size in subexpressions(requirement.index):
+        if count_divisions((requirement.index,)) > _MOST_DIVISIONS:
+            return False
+        for size in dict.fromkeys(subexpressions(requirement.index)):
             if not isinstance(size, Size) or size not in (*self.sizes, *self.numbers):
                 continue
             moving = Var(UNBOUNDED)

@@ -7,6 +7,7 @@ of a nanosecond on a CPU.
 import attrs
 
 from treadle.ir import (
+    Fused,
     Index,
     Least,
     Loop,
@@ -14,6 +15,7 @@ from treadle.ir import (
     Remainder,
     Size,
     interval,
+    nested_nodes,
     sizes_in,
     terms,
 )
@@ -33,6 +35,7 @@ PRODUCT_STEPS = 16384
 APART = (Role.DISJOINT, Role.UNCHANGED, Role.TOKEN)
 """The roles of carried values that leave nothing to join after independent trips."""
 
+_COPIED_PER_LAUNCH = 128  # elements that take about as long to copy as a plan takes for a step
 _VAST = 2**40  # no array in memory has as many elements
 # A GPU cannot be interrupted, so a thread gets about a second, or time in proportion to its data.
 _MOST_GPU_STEPS, _MOST_GPU_STEPS_PER_ELEMENT = 2**22, 2**12
@@ -101,6 +104,12 @@ class Limits:
         if self.region is None or not self.is_independent(self.region):
             raise RefusalError(reason)
         self.too_heavy = self.too_heavy or reason
+
+    def check_copies(self, elements: int, loop: Loop) -> None:
+        """A kernel copies `elements` in each trip where a plan would only exchange two buffers."""
+        launches = sum(isinstance(node, Fused | Loop) for node in nested_nodes(loop.body))
+        if not self.on_gpu and elements > _COPIED_PER_LAUNCH * (launches + 2):
+            self.needs_threads("its trips would copy arrays that a plan exchanges")
 
     def check_total(self, steps: Index, extents: frozenset[Size]) -> None:
         """`steps` bounds the work of one thread, and `extents` are the sizes of the data."""

@@ -1,12 +1,14 @@
 """Write the loops of one op in a sequential kernel, with the ops that feed it computed inside."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 
 from treadle.ir import (
     Access,
     Assign,
     Expr,
     Gather,
+    Holds,
     Index,
     IndexValue,
     Load,
@@ -34,6 +36,7 @@ from treadle.ir import (
     substitute,
     variables,
 )
+from treadle.plugins.loops._sequential._broadcasts import without_broadcasts
 from treadle.plugins.loops._sequential._code import Code, Home, Place
 from treadle.plugins.loops._sequential._indexing import IndexingBuilder
 from treadle.plugins.loops._sequential._reductions import Reduction
@@ -81,12 +84,29 @@ class Nests:
     def inlined(self, values: Sequence[Value]) -> list[Node]:
         """The nodes that are computed in order to read these values."""
         found: dict[Node, None] = {}
-        pending = [*values]
+        pending = [(value.node, False) for value in values if value not in self.homes]
         while pending:
-            if (value := pending.pop()) not in self.homes and value.node not in found:
-                found[value.node] = None
-                pending += value.node.inputs
-        return [*found][::-1]
+            node, is_ready = pending.pop()
+            if is_ready:
+                found[node] = None
+            elif node not in found:
+                pending.append((node, True))
+                pending += [(v.node, False) for v in node.inputs[::-1] if v not in self.homes]
+        return [*found]
+
+    def _forms(self, values: Sequence[Value]) -> Iterator[tuple[Sequence[Value], bool]]:
+        """Yields in a branch for each form of the values, and says if that is the usual one."""
+        code = self._code
+        self._prepare(values)
+        plain, mask = without_broadcasts(values, self.inlined(values))
+        if not mask or code.limits.on_gpu:
+            yield values, True
+            return
+        is_plain = code.builder.let(Holds(tuple(map(code.index, mask))))
+        with code.builder.when(is_plain):
+            yield plain, True
+        with code.builder.when(~is_plain):
+            yield values, False
 
     def _prepare(self, values: Sequence[Value]) -> None:
         """Before any loop opens, bind the sizes and pick the rows that these values take."""
@@ -156,12 +176,14 @@ class Nests:
         target: Place | None = None,
         update: Update | None = None,
         reduced: Sequence[int] = (),
+        *,
+        is_usual: bool = True,
     ) -> Sweep:
         """Vectors run along the axis on which most accesses are contiguous, if there is one."""
         code, shape = self._code, values[0].shape
         self._prepare(values)
         at = _dimensions(shape)
-        if code.limits.on_gpu or values[0].type.size in (0, 1):
+        if code.limits.on_gpu or values[0].type.size in (0, 1) or not is_usual:
             return Sweep(code, shape, Vectors(), [*at])
         inlined = self.inlined(values)
         ops = [node.op for node in inlined if isinstance(node, Map)]
@@ -221,10 +243,11 @@ class Nests:
     def store_any_size(self, value: Value, target: Place, update: Update | None = None) -> None:
         code = self._code
         code.bind(sizes_of(update) if update else ())
-        sweep = self._sweep([value], target, update)
-        for _ in sweep.elements(range(len(value.shape))):
-            indices = [code.index(index) for index in _written(update, sweep.at)]
-            code.builder.store(target.at(indices), self._get([value], sweep.at)[0])
+        for form, is_usual in self._forms([value]):
+            sweep = self._sweep(form, target, update, is_usual=is_usual)
+            for _ in sweep.elements(range(len(value.shape))):
+                indices = [code.index(index) for index in _written(update, sweep.at)]
+                code.builder.store(target.at(indices), self._get(form, sweep.at)[0])
 
     def scatter(self, node: Scatter, target: Place) -> None:
         code, builder, shape = self._code, self._code.builder, node.updates.shape
@@ -247,14 +270,16 @@ class Nests:
 
     def reduce(self, node: Reduce, targets: Sequence[Place]) -> None:
         shape = node.operands[0].shape
-        sweep = self._sweep(node.operands, reduced=node.axes)
         self._code.count("reduction", shape, is_product=self._is_product(node))
-        Reduction(node, sweep, lambda: self._get(node.operands, sweep.at), targets).write()
+        for form, is_usual in self._forms(node.operands):
+            sweep = self._sweep(form, reduced=node.axes, is_usual=is_usual)
+            Reduction(node, sweep, functools.partial(self._get, form, sweep.at), targets).write()
 
     def _is_product(self, node: Reduce) -> bool:
         """Whether it multiplies two arrays and reads both again and again, as `a @ b` does."""
         last = node.operands[0].node
-        if not (isinstance(last, Map) and last.op is Op.MUL) or node.operands[0] in self.homes:
+        is_multiplied = isinstance(last, Map) and last.op is Op.MUL
+        if not is_multiplied or node.operands[0] in self.homes or len(last.types[0].shape) < 3:
             return False
         at = _dimensions(node.operands[0].shape)
         moving = {var for var in at if isinstance(var, Var)}

@@ -69,7 +69,8 @@ def write_trips(
     unchanged: set[int] = set()
 
     def trip() -> None:
-        results = Body(code, node.body, [*state, *captured], owned, state).write()
+        body = Body(code, node.body, [*state, *captured], owned, state)
+        results = body.write()
         pairs = enumerate(zip(results, state, strict=True))
         unchanged.update(k for k, (new, old) in pairs if isinstance(old, Expr) and new is old)
         changes = []
@@ -79,7 +80,10 @@ def write_trips(
                 raise RefusalError("a value that an inner loop carries may grow without limit")
             assert isinstance(variable, Temp)
             changes.append(Assign(variable, code.builder.let(IndexValue(code.index(following)))))
+        before = code.usual_steps
         move(code, [value.type for value in node.body.outputs], results, state)
+        if node is code.limits.region:
+            code.limits.check_copies(code.usual_steps - before + body.copied, node)
         code.builder.emit(*changes)
 
     write_loop(code, node, state, trip)
@@ -107,6 +111,8 @@ class Body:
     ) -> None:
         self._code, self._nests = code, Nests(code)
         self.owned = set(owned)
+        self.copied = 0
+        """The elements that go by way of a copy, which a plan would save by swapping buffers."""
         steps, self._outputs = steps_of(graph)
         self._steps, self._remaining = set(steps), collections.deque(steps)
         self._wishes: Mapping[Value, Home | None] = dict(zip(self._outputs, wishes, strict=True))
@@ -241,6 +247,9 @@ class Body:
         if isinstance(node, Update):
             if not nests.is_safe_in_place(node.value, target, node):
                 nests.settle(node.value, self._store(node.value))
+                size, whole = node.value.type.size, node.base.type.size
+                if isinstance(size, int) and nonnegative(2 * size - whole):
+                    self.copied += size
             nests.store(node.value, target, node)
             return target
         for operand in (node.indices, node.updates):

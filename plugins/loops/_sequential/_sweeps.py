@@ -72,7 +72,7 @@ class Sweep:
         axis, lanes, copies = attrs.astuple(self.vectors)
         if axis is None:
             return [Stretch(0, 1, 1, 1)]
-        extent = self.shape[axis]
+        extent = self.code.shortened(self.shape[axis])
         highest = interval(self.code.highest(extent))[1]
         found: list[Stretch] = []
         start: Index = 0

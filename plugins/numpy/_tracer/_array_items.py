@@ -24,7 +24,7 @@ from treadle.plugins.numpy._tracer._numbers import (
     RuntimeFloat,
     SymbolicInt,
 )
-from treadle.plugins.numpy._tracer._python_ints import LARGEST, TOO_LARGE, Whole
+from treadle.plugins.numpy._tracer._python_ints import TOO_LARGE, Whole
 
 _WHY = "Python needs the value of a number from an array"
 _EXACT_IN_FLOAT = 2**53
@@ -160,10 +160,11 @@ def python_int(trace: Trace, whole: Whole) -> PythonNumber:
 
 def _conversion_conditions(number: Any) -> Iterator[_Condition]:
     if number.dtype.kind not in "biu":
-        yield ~np.isnan(number), "cannot convert float NaN to integer", ValueError
-        yield ~np.isinf(number), "cannot convert float infinity to integer", OverflowError
-        is_too_large = np.isfinite(number) & (abs(number.astype(np.float32)) >= LARGEST)
-        yield ~is_too_large, TOO_LARGE, ValueError
+        # A kernel then makes only this one test of a number that passes it.
+        fits = abs(number.astype(np.promote_types(number.dtype, np.float32))) < 2.0**63
+        yield fits | ~np.isnan(number), "cannot convert float NaN to integer", ValueError
+        yield fits | ~np.isinf(number), "cannot convert float infinity to integer", OverflowError
+        yield fits | ~np.isfinite(number), TOO_LARGE, ValueError
 
 
 def _must_fail_now(trace: Trace) -> bool:
