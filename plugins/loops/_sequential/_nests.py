@@ -47,6 +47,7 @@ _COPIES = 4  # partial results. An addition takes up to four cycles, and one sta
 _FEW_OPS = 8  # with more for each element, their own time hides that of the addition
 # These take so long that vectors are worth filling one lane at a time.
 _SLOW = (Op.DIV, Op.SQRT, Op.EXP, Op.LOG, Op.POW, Op.SIN, Op.COS, Op.TANH)
+_COMPARING = (Op.LT, Op.LE, Op.EQ, Op.NE, Op.MIN, Op.MAX)
 
 
 def _dimensions(shape: Shape) -> tuple[Index, ...]:
@@ -191,9 +192,8 @@ class Nests:
         accesses = self.reads(values, at) + ([target.at(_written(update, at))] if target else [])
         offsets = [access.offset for access in accesses]
         # A vector that is wider than a register is compared lane by lane.
-        compared = [n.inputs[0] for n in inlined if isinstance(n, Map) and n.op in (Op.LT, Op.LE)]
-        floats = [value for value in compared if value.dtype.kind == "f"]
-        widest = min(code.traits.lanes(value.dtype) for value in (*values, *floats))
+        compared = [n.inputs[0] for n in inlined if isinstance(n, Map) and n.op in _COMPARING]
+        widest = min(code.traits.lanes(value.dtype) for value in (*values, *compared))
         choices = []
         for axis, var in enumerate(at):
             if not isinstance(var, Var) or self._gathers_along(values, at, var, inlined):
