@@ -4,9 +4,9 @@ _UNKNOWN = "the contents of an array are not known while tracing, so"
 _STATIC = "If the value is a scalar argument, name it in static=[...] to compile for each value."
 
 BRANCH = (
-    f"{_UNKNOWN} Python cannot branch on them here. That compiles only in your own functions, if"
-    " they are no generators and their source is in a file or a notebook. Use np.where in place of"
-    f" 'if', and & or | in place of 'and' or 'or'. {_STATIC}"
+    f"{_UNKNOWN} Python cannot branch on them here. An 'if' or a 'while' can, in a function of your"
+    " own that is no generator and whose source is in a file or a notebook. A 'match', a ':=' after"
+    f" 'and', and the likes of 'next' and 'sorted' cannot. {_STATIC}"
 )
 INDEX = (
     f"{_UNKNOWN} they cannot be a size, the end of a slice or an index into a list. Write"

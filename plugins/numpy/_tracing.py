@@ -28,6 +28,7 @@ from treadle.plugins.numpy._arguments import (
 )
 from treadle.plugins.numpy._capture._blame import explaining_errors
 from treadle.plugins.numpy._capture._wrapping import Capture, History
+from treadle.plugins.numpy._control._lists import require_items_unchanged
 from treadle.plugins.numpy._control._results import as_outputs
 from treadle.plugins.numpy._control._statements import tracing
 from treadle.plugins.numpy._dispatch._float_errors import NOT_FINITE
@@ -157,8 +158,13 @@ def trace_function(
         try:
             return run_or_unroll(shapes, sizes)
         except Restart as restart:
-            cause = str(restart)
-        return run(shapes, sizes, cause)
+            cause, *raised = restart.args
+        try:
+            return run(shapes, sizes, cause)
+        except UnsupportedError:
+            for error in raised:  # the loops before it are too long for an exact trace
+                raise error from None
+            raise
 
     def run_or_unroll(shapes: tuple[Shape, ...], sizes: tuple[Size, ...]) -> Traced:
         """What is done with the results of a loop may need them to be known."""
@@ -210,6 +216,7 @@ def trace_function(
                 arrays = [x for x, r in zip(returned, results, strict=True) if r is None]
                 outputs = [x._value if type(x) is PythonNumber else trace.value(x) for x in arrays]
                 trace._aliases.finish()
+                require_items_unchanged(trace)
                 capture.finish()
                 _finish_checks(trace, history, exact_because)
                 trace._written()  # this refuses an argument whose contents are not known

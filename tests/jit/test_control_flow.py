@@ -120,7 +120,7 @@ def builtins_on_data(a):
 def logic(x):
     first, second = x[1], x[2]
     inside = 0 < first < second <= 1
-    return inside, first and second, first * 0 or -second, not first, (x[1] > 0) in (False,)
+    return inside, first > 0 and second, not first or -second, (x[1] > 0) in (False,)
 
 
 @given((X,))
@@ -316,6 +316,66 @@ def jumps_inside_with_and_try(x):
     return total
 
 
+@given((X.astype(np.float32), 0.5), (X.astype(np.float32), 9.0))
+def float_that_only_numpys_path_rounds(x, limit):
+    total, least = 1e9, 1e300
+    for value in x:
+        total += value if value > limit else 1.0
+        if value > limit:
+            least = value
+    return total - 1e9, math.isinf(least), least * 2
+
+
+@given((INTS,))
+def infinity_and_then_integers(a):
+    best = math.inf
+    for value in a:
+        best = min(best, abs(value) * np.int64(2**55) + 1)
+    return best, a[best]
+
+
+@given((X, 0.5), (X, 2.0))
+def results_of_several_types(x, limit):
+    status, found = "none", False
+    for k, value in enumerate(x):
+        if value > limit:
+            status, found = "some", k
+            break
+    return status, found, found is False, status == "some"
+
+
+@given((BYTES,))
+def list_of_pythons_and_numpys_numbers(data):
+    sums, stack = [0], []
+    for byte in data:
+        sums += [sums[-1] + byte]
+        while stack and stack[-1] < byte:
+            stack.pop()
+        stack.append(int(byte))
+    return (
+        sums[::-7],
+        np.array(sums),
+        sum(stack) * 2**40,
+        data[[k for k in range(40) if data[k] > 99]],
+    )
+
+
+@given((X,))
+def extremes_of_pairs(x):
+    best = max((value, k) for k, value in enumerate(x))
+    return best, min((value for value in x if value > 5), default=-1)
+
+
+@given((X,), (X[:39],))
+def lists_that_change_inside_a_list(x):
+    table, rows = [[0.0] for _ in range(len(x))], []
+    table[0][0] = x[1]
+    for value in x:
+        rows.append(row := [value, 0.0])
+        row[1] = 2 * value
+    return table[0], rows[-1]
+
+
 @pytest.mark.parametrize(("function", "calls"), CASES)
 def test_a_compiled_function_agrees_with_python(function, calls, caplog):
     compiled = treadle.jit(function, backend="reference")
@@ -341,6 +401,15 @@ def relax(x, steps):
 def test_a_short_loop_is_unrolled_and_a_long_one_is_traced_once():
     assert loops_in(relax, X, 3) == 0
     assert loops_in(relax, X, 10**9) == 1
+
+
+def test_a_few_trips_whose_shapes_follow_from_the_counter_are_unrolled():
+    def stages(x):
+        for k in range(18):
+            x = np.cumsum(x.reshape(2 ** (k % 4), -1), 1).ravel() / 9
+        return x
+
+    assert loops_in(stages, X) == 0
 
 
 def test_a_count_needs_no_program_for_each_value(compiles):
@@ -397,6 +466,48 @@ def test_an_index_out_of_range_names_its_line(backend):
             treadle.jit(chase, backend=backend)(a, 41)
 
 
+def test_nothing_happens_after_a_raise(capsys):
+    log = []
+
+    def admit(x):
+        log.append("asked")
+        if x[1] > 0:
+            raise BadDataError
+        log.append("admitted")
+        print("welcome")
+
+    with pytest.raises(BadDataError):
+        treadle.jit(admit, backend="reference")(X)
+    assert (log, capsys.readouterr().out) == (["asked"], "")
+
+
+def test_an_assert_stops_the_loop_that_it_guards():
+    def spin(k):
+        assert k[0] < 1000
+        total = 0.0
+        for _ in range(k[0]):
+            total = total * 0.5 + 1
+        return total
+
+    with pytest.raises(AssertionError):
+        treadle.jit(spin)(np.array([10**15]))
+
+
+def test_a_handler_gets_the_error_of_a_number_that_is_still_pythons():
+    def mean_above(x, limit):
+        total, count = 0.0, 0
+        for value in x:
+            if value > limit:
+                total, count = total + value, count + 1
+        try:
+            return total / count
+        except ZeroDivisionError:
+            return -1.0
+
+    for limit in (0.0, 2.0):
+        agree(treadle.jit(mean_above, backend="reference"), mean_above, (X, limit))
+
+
 def test_python_runs_a_call_that_the_program_cannot_finish(caplog):
     def power(a):
         total = 1
@@ -450,6 +561,13 @@ def writes_under_two_names(x):
     return best
 
 
+def extends_its_own_list(x):
+    queue = [value for value in x if value > 0]
+    for value in queue:
+        if value > 0.5:
+            queue.append(value / 2)
+
+
 def changes_type(x):
     y = x if x[1] > 0 else x[0]
     return y + 1
@@ -463,7 +581,8 @@ def changes_type(x):
         (takes_from_an_iterator, 2, "range_iterator"),
         (writes_to_what_it_appended, 5, "Append a copy"),
         (writes_under_two_names, 2, "two names for the same memory"),
-        (changes_type, 2, "same type on every path"),
+        (extends_its_own_list, 2, "length of its own list"),
+        (changes_type, 2, "can differ so"),
     ],
 )
 def test_what_cannot_be_a_region_is_refused_with_its_line(function, line, reason):

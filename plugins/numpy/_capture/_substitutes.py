@@ -39,6 +39,7 @@ from treadle.plugins.numpy._control._builtins import (
     is_data,
 )
 from treadle.plugins.numpy._control._lists import GrownList
+from treadle.plugins.numpy._control._statements import fold_list
 from treadle.plugins.numpy._dispatch._calls import call_function, has_converter
 from treadle.plugins.numpy._functions._creation import convert_scalar
 from treadle.plugins.numpy._functions._elementwise._scipy import (
@@ -64,6 +65,7 @@ from treadle.plugins.numpy._tracer._converter_calls import call_bound
 from treadle.plugins.numpy._tracer._deferred import Deferred
 from treadle.plugins.numpy._tracer._eager_calls import call_eagerly
 from treadle.plugins.numpy._tracer._foreign import unwrapped
+from treadle.plugins.numpy._tracer._mixed import MixedNumber
 from treadle.plugins.numpy._tracer._numbers import RuntimeFloat, SymbolicInt, fallible, on_host
 from treadle.plugins.numpy._tracer._series import values_of
 
@@ -336,6 +338,8 @@ class _Generator:
 def _fold(function: Any, on_numbers: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if function in (min, max) and len(args) > 1 and {*map(type, args)} <= {float, RuntimeFloat}:
         return on_numbers(*args, **kwargs)
+    if len(args) == 1 and type(args[0]) is GrownList and kwargs.keys() <= {"default"}:
+        return fold_list(function, args[0], **kwargs)
     return call_fold(function, *args, **kwargs)
 
 
@@ -377,6 +381,8 @@ def _call_ufunc(trace: Trace, ufunc: np.ufunc, /, *args: Any, **kwargs: Any) -> 
 
 def _convert(trace: Trace, kind: type[int | float], /, *args: Any, **kwargs: Any) -> Any:
     number = args[0] if len(args) == 1 and not kwargs else None
+    if type(number) is MixedNumber:
+        return number._by_kind(to_python, kind)
     if isinstance(number, TracedArray):
         return to_python(number, kind)
     if kind is float and type(number) is RuntimeFloat:

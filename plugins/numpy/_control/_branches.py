@@ -16,13 +16,14 @@ from treadle.plugins.numpy._control._lists import with_lists
 from treadle.plugins.numpy._control._state import _forms, _sharing
 from treadle.plugins.numpy._control._state._snapshot import DEAD, Changes, Slot, Snapshot
 from treadle.plugins.numpy._control._state._variables import Jumps, Names, Variables, value_of
-from treadle.plugins.numpy._introspection._frames import current_place, is_caught, place_of
+from treadle.plugins.numpy._introspection._frames import current_place, is_handled, place_of
 from treadle.plugins.numpy._introspection._immutable import is_plain
 from treadle.plugins.numpy._tracer._array import TracedArray
 from treadle.plugins.numpy._tracer._array_items import PythonNumber
 from treadle.plugins.numpy._tracer._base import Trace, Tracer
 from treadle.plugins.numpy._tracer._journal import is_in_region
 from treadle.plugins.numpy._tracer._memory import Memory
+from treadle.plugins.numpy._tracer._mixed import MixedNumber
 
 if TYPE_CHECKING:
     from treadle.plugins.numpy._capture._wrapping import Capture
@@ -47,7 +48,7 @@ def truth(operand: Any) -> bool | PythonNumber:
         return bool(operand)
     if trace._is_exact:
         return bool(operand._peek("it branches on an array's contents"))
-    if operand.__class__ is int and not is_array:
+    if (operand.__class__ is int and not is_array) or _may_round(operand):
         return truth(operand != 0)
     if type(operand) is PythonNumber and operand.__class__ is bool:
         return operand
@@ -56,6 +57,10 @@ def truth(operand: Any) -> bool | PythonNumber:
     if not expect_equal(value.type.size, 1, "the truth value of an array is ambiguous"):
         return bool(np.zeros(2))  # NumPy's own error
     return flag(trace, ops.cast(ops.reshape(value, ()), DType.BOOL))
+
+
+def _may_round(operand: Any) -> bool:
+    return type(operand) is MixedNumber and operand.dtype.kind not in "biu"
 
 
 def flag(trace: Trace, value: Value, implies: tuple[Mask, Mask] = ((), ())) -> PythonNumber:
@@ -72,7 +77,7 @@ def negated(operand: Any) -> bool | PythonNumber:
 def fail_unless(trace: Trace, holds: Value, error: Exception) -> None:
     """Have the program fail as Python would. If that is not a plain `raise`, Python has to tell."""
     place, checks = place_of(error) or current_place(), trace._checks
-    trace._has_control, checks.has_handlers = True, checks.has_handlers or is_caught()
+    trace._has_control, checks.has_handlers = True, checks.has_handlers or is_handled()
     is_raised = vars(error).pop(RAISED, False)
     is_copied_as_is = not isinstance(type(error).__init__, types.FunctionType) and not vars(error)
     if is_raised and is_copied_as_is and is_plain(error.args):
@@ -115,12 +120,16 @@ def branch(
         )
 
     try:
-        return with_lists(capture, [jumps, *(users or blocks)], attempt)
+        result = with_lists(capture, [jumps, *(users or blocks)], attempt)
     except _OnlyFailsError as only:
         position, error = only.args
+    else:
+        capture.trace._stop_at_raise()
+        return result
     goes_on = negated(test) if position == 0 else test
     assert type(goes_on) is PythonNumber
     fail_unless(capture.trace, goes_on._value, error)
+    capture.trace._stop_at_raise()
     return blocks[1 - position]()
 
 

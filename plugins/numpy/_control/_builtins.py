@@ -12,12 +12,13 @@ import numpy as np
 
 from treadle import UnsupportedError, ops
 from treadle.ir import Op, maximum, minimum
-from treadle.plugins.numpy._control._branches import truth
+from treadle.plugins.numpy._control._branches import negated, truth
 from treadle.plugins.numpy._control._lists import GrownList
+from treadle.plugins.numpy._control._state._forms import is_number
 from treadle.plugins.numpy._tracer._array import TracedArray
 from treadle.plugins.numpy._tracer._array_items import PythonNumber, checked_number, to_python
-from treadle.plugins.numpy._tracer._base import Trace, Tracer, peeked
-from treadle.plugins.numpy._tracer._mixed import select
+from treadle.plugins.numpy._tracer._base import Trace, Tracer, peeked, tracers_in
+from treadle.plugins.numpy._tracer._mixed import MixedNumber, select
 from treadle.plugins.numpy._tracer._numbers import SymbolicInt, as_index, from_index
 
 _SAME_NAME = (
@@ -47,6 +48,8 @@ def is_data(operand: Any) -> bool:
 
 def call_math(trace: Trace, function: Any, *args: Any) -> Any:
     """Where Python would raise an error, the program has a run-time check."""
+    if function in _ROUNDINGS and type(args[0]) is MixedNumber:
+        return args[0]._by_kind(functools.partial(call_math, trace, function))
     if trace._is_exact:
         return function(*(peeked(arg, "Python needs the value of a number") for arg in args))
     function(*(2 if arg.__class__ is np.ndarray else arg.__class__(2) for arg in args))
@@ -91,7 +94,7 @@ def extreme(function: Any, items: Sequence[Any], keys: Sequence[Any] | None = No
     if keys is None and tracers and {*map(type, items)} <= {int, SymbolicInt}:
         index = functools.reduce(minimum if function is min else maximum, map(as_index, items))
         return from_index(tracers[0]._trace, index)
-    is_better = operator.lt if function is min else operator.gt
+    is_better = functools.partial(_precedes, operator.lt if function is min else operator.gt)
     best, best_key = items[0], (keys or items)[0]
     for item, key in zip(items[1:], (keys or items)[1:], strict=True):
         if type(test := truth(is_better(key, best_key))) is not PythonNumber:
@@ -102,19 +105,35 @@ def extreme(function: Any, items: Sequence[Any], keys: Sequence[Any] | None = No
     return best
 
 
+def _precedes(order: Any, first: Any, second: Any) -> Any:
+    """Tuples compare by their first items that differ."""
+    if type(first) is not tuple or type(second) is not tuple or not tracers_in((first, second)):
+        return order(first, second)
+    result = order(len(first), len(second))
+    for a, b in reversed(list(zip(first, second, strict=False))):
+        is_equal = truth(a == b)
+        result = (is_equal & result) | (negated(is_equal) & truth(_precedes(order, a, b)))
+    return result
+
+
 def _either(test: PythonNumber, then: Any, otherwise: Any) -> Any:
-    pair = [x[()] if type(x) is TracedArray and not x.ndim else x for x in (then, otherwise)]
-    are_numbers = all(isinstance(x, int | float | np.number | np.bool_) for x in pair)
-    if not are_numbers or (chosen := select(test._trace, test._value, *pair)) is None:
-        raise UnsupportedError("min and max compile for numbers of types that NumPy can promote")
-    return chosen
+    if type(then) is type(otherwise) is tuple and len(then) == len(otherwise):
+        return tuple(_either(test, *pair) for pair in zip(then, otherwise, strict=True))
+    pair = [then, otherwise]
+    for k, array in enumerate(pair):
+        if type(array) is TracedArray and not (array.ndim or array._scalar):
+            array._memory.root.refusal = "a write would show in the result of min or max"
+            pair[k] = array[()]
+    if not all(map(is_number, pair)):
+        raise UnsupportedError("min and max compile for numbers, and for tuples of them")
+    return select(test._trace, test._value, *pair)
 
 
 def call_fold(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """One of `FOLDS`."""
     if not args:
         return function(*args, **kwargs)
-    first = args[0]._as_array() if type(args[0]) is GrownList else args[0]
+    first = args[0]
     is_alone = len(args) == 1 or function is sum
     is_array = is_alone and type(first) is TracedArray and is_data(first) and first.ndim
     if is_array and (function is sum or (first.ndim == 1 and not kwargs)):
@@ -128,7 +147,7 @@ def call_fold(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     items, key = list(first if is_alone else args), kwargs.get("key")
     if items and key is not None:
         return extreme(function, items, [key(item) for item in items])
-    if any(map(is_data, items)):
+    if any(map(is_data, tracers_in(items))):
         return extreme(function, items)
     return function(items, **kwargs) if is_alone else function(*args, **kwargs)
 
@@ -144,12 +163,14 @@ def _fold_array(function: Any, array: Any, start: Any = 0) -> Any:
         return getattr(array, function.__name__)()
     # No comparison with a NaN holds, so one counts only if it comes first.
     found = np.where(np.isnan(array), array[:1], array)
-    return getattr(found, function.__name__)()
+    return found[getattr(found, f"arg{function.__name__}")()]
 
 
 def call_on_list(function: Any, call: Any, items: GrownList, /, *args: Any, **kwargs: Any) -> Any:
     """One of NumPy's functions, which `call` applies to the array of the list's items."""
     array = items._as_array()
+    if function in (np.stack, np.concatenate, np.vstack, np.hstack, np.column_stack):
+        items._require(items._count > 0, "there are no arrays to join")
     if function in (np.vstack, np.hstack, np.column_stack, np.dstack):
         rank = array.ndim - 1
         if args or kwargs or function is np.dstack or (function is np.column_stack and rank != 1):

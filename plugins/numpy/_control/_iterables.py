@@ -70,7 +70,11 @@ def _rows(trace: Trace, array: Any, length: Index) -> Counted:
 
 
 def _range(trace: Trace, *bounds: Any) -> Counted:
-    range(*(1 if isinstance(bound, Tracer) else bound for bound in bounds))  # Python's own errors
+    examples = (
+        x.__class__(1) if isinstance(x, float) else 1 if isinstance(x, Tracer) else x
+        for x in bounds
+    )
+    range(*examples)  # Python's own errors
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     first, last = as_index(start), as_index(stop)
     if isinstance(step, Tracer) and not step._is_known():
@@ -137,7 +141,8 @@ def _reversed(trace: Trace, iterable: Any) -> Counted | None:
 
 
 def _product(trace: Trace, *iterables: Any, repeat: int = 1) -> Counted | None:
-    parts = _all_counted(trace, iterables) * repeat
+    copies = (x.copy() if type(x) is TracedArray and x.ndim == 1 else x for x in iterables)
+    parts = _all_counted(trace, tuple(copies)) * repeat  # Python takes all items at once
     lengths = [_clamped(part.length) for part in parts if part.length is not None]
     if not parts or len(lengths) < len(parts):
         return None
@@ -154,6 +159,12 @@ def _ndindex(trace: Trace, *shape: Any) -> Counted | None:
     return _product(trace, *(_range(trace, extent) for extent in extents))
 
 
+def _ndenumerate(trace: Trace, array: Any) -> Counted | None:
+    if type(array) is not TracedArray or not (places := _ndindex(trace, array.shape)):
+        return None
+    return Counted(places.length, lambda k: (at := places.item(k), array[at]), (array,))
+
+
 _MAKERS: tuple[tuple[Any, Callable[..., Counted | None]], ...] = (
     (range, _range),
     (enumerate, _enumerate),
@@ -162,6 +173,7 @@ _MAKERS: tuple[tuple[Any, Callable[..., Counted | None]], ...] = (
     (itertools.count, _count),
     (itertools.product, _product),
     (np.ndindex, _ndindex),
+    (np.ndenumerate, _ndenumerate),
 )
 
 

@@ -10,6 +10,7 @@ import contextlib
 import contextvars
 import gc
 import math
+import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
@@ -21,8 +22,6 @@ from treadle import UnsupportedError, ops
 from treadle.ir import (
     DType,
     Index,
-    Shape,
-    TensorType,
     Value,
     below,
     holds,
@@ -30,9 +29,9 @@ from treadle.ir import (
     maximum,
     product,
     require,
-    sizes_in,
 )
 from treadle.plugins.numpy._control._state._forms import Form
+from treadle.plugins.numpy._control._state._rows import Buffers, Leaf, Rows, table_of
 from treadle.plugins.numpy._control._state._snapshot import (
     DEAD,
     Slot,
@@ -41,67 +40,25 @@ from treadle.plugins.numpy._control._state._snapshot import (
     Tracked,
     replace_list,
 )
-from treadle.plugins.numpy._nesting import leaves_of, put_together, take_apart
-from treadle.plugins.numpy._tracer._array import TracedArray, is_supported
+from treadle.plugins.numpy._nesting import (
+    MAPPINGS,
+    is_sequence,
+    leaves_of,
+    put_together,
+)
+from treadle.plugins.numpy._tracer._array import TracedArray, lift
 from treadle.plugins.numpy._tracer._base import Trace, Tracer
+from treadle.plugins.numpy._tracer._journal import open_journals
 from treadle.plugins.numpy._tracer._memory import Memory
+from treadle.plugins.numpy._tracer._mixed import number_of
 from treadle.plugins.numpy._tracer._numbers import as_index, from_index
 
 if TYPE_CHECKING:
     from treadle.plugins.numpy._capture._wrapping import Capture
 
+CHANGED_ITEM = "a list or a dict may change after it was put in a list that a loop has made"
 T = TypeVar("T")
 _SMALL_ITEM, _MOST_RESERVED = 64, 2**24  # elements. Most trips may append nothing.
-_UNEVEN = "it puts items of different shapes in a list"
-_PYTHONS = (bool, int, float, complex)
-
-
-@attrs.frozen
-class _Leaf:
-    dtype: DType
-    shape: Shape
-    python: type | None
-    """The class of the number, if it is Python's in every item."""
-
-
-@attrs.frozen
-class Rows(Form):
-    """The form of the buffers."""
-
-    outline: object
-    leaves: tuple[_Leaf, ...]
-
-    def join(self, trace: Trace, other: Rows) -> Rows:
-        if self.outline != other.outline:
-            raise UnsupportedError(_UNEVEN)
-        leaves = []
-        for a, b in zip(self.leaves, other.leaves, strict=True):
-            if a.shape != b.shape:
-                raise UnsupportedError(_UNEVEN)
-            dtype = DType.of(np.result_type(a.dtype.numpy, b.dtype.numpy))
-            python = a.python and b.python and type(dtype.numpy.type().item())
-            leaves.append(_Leaf(dtype, a.shape, python))
-        return Rows(self.outline, tuple(leaves))
-
-    def blanks(self) -> list[TensorType]:
-        return [TensorType(leaf.dtype, (0, *leaf.shape)) for leaf in self.leaves]
-
-    def parts(self, trace: Trace, held: Any) -> list[Value]:
-        if held is DEAD:
-            return [ops.broadcast_to(ops.constant(0, t.dtype), t.shape) for t in self.blanks()]
-        return [ops.cast(b, leaf.dtype) for b, leaf in zip(held.values, self.leaves, strict=True)]
-
-    def build(self, trace: Trace, parts: Iterator[Any]) -> Any:
-        return _Buffers(self, [next(parts) for _ in self.leaves])
-
-
-@attrs.frozen(eq=False)
-class _Buffers:
-    rows: Rows
-    values: Sequence[Value]
-
-    def _form(self) -> Rows:
-        return self.rows
 
 
 @attrs.define
@@ -128,7 +85,7 @@ def counting_appends(reserved: dict[Any, float], trips: Index | None) -> Iterato
 
 
 def _is_worth_reserving(rows: Rows, trips: Index | None) -> bool:
-    size = sum(product(leaf.shape) for leaf in rows.leaves)
+    size = sum(product(blank.shape[1:]) for blank in rows.blanks())
     if trips is None or not isinstance(size, int) or size > _SMALL_ITEM:
         return False
     return is_run_time(trips) or holds(_MOST_RESERVED - trips * size)
@@ -139,17 +96,33 @@ class GrownList(Tracer, Tracked):
 
     def __init__(self, trace: Trace, items: Sequence[Any]) -> None:
         self._trace = trace
-        self._count: Any = 0
-        self._buffers: Any = DEAD
+        self._count: Any
+        self._buffers: Any = table_of(trace, items) or DEAD
         self._arrays = Memory(ops.constant(False))
         """An alias of each array that it holds. A later write to one would show in the list."""
-        if items and (kinds := {*map(type, items)}) <= {bool, int, float}:
-            table = trace.value(np.array(items))  # one constant, however long the list is
-            python = next(kind for kind in (float, int, bool) if kind in kinds)
-            self._buffers = _Buffers(Rows(None, (_Leaf(table.dtype, (), python),)), [table])
-            self._count = len(items)
+        self._is_item = False
+        self._count = 0 if self._buffers is DEAD else len(items)
         for item in items[self._count :]:
             self._append(item, has_room=False)
+
+    def extend(self, items: Any) -> None:
+        for item in list(items):
+            self.append(item)
+
+    def __iadd__(self, items: Any) -> GrownList:
+        self.extend(items)
+        return self
+
+    def pop(self) -> Any:
+        self._require_changeable()
+        item = self[-1]
+        self._require(self._count > 0, "a list is empty")
+        self._count -= 1
+        return item
+
+    def _require_changeable(self) -> None:
+        if self._is_item:
+            raise UnsupportedError(CHANGED_ITEM)
 
     def append(self, item: Any) -> None:
         has_room = False
@@ -168,45 +141,43 @@ class GrownList(Tracer, Tracked):
 
     def _fitted(self, item: Any) -> tuple[Rows, list[Value], list[Value]]:
         """The form that takes the item too, and in that form the buffers and the item's leaves."""
-        trace, leaves = self._trace, list[Any]()
-        outline = take_apart(item, leaves)
-        if not leaves or not all(is_supported(np.dtype(trace.dtype(leaf))) for leaf in leaves):
-            raise UnsupportedError("it puts something other than numbers and arrays in a list")
-        values = [trace.value(leaf) for leaf in leaves]
-        if any(s in trace._counters for v in values for e in v.shape for s in sizes_in(e)):
-            raise UnsupportedError(_UNEVEN)
-        pythons = [leaf.__class__ if leaf.__class__ in _PYTHONS else None for leaf in leaves]
-        pairs = zip(values, pythons, strict=True)
-        rows = Rows(outline, tuple(_Leaf(v.dtype, v.shape, python) for v, python in pairs))
-        rows = rows if self._buffers is DEAD else self._buffers.rows.join(trace, rows)
-        for leaf in leaves:
-            if type(leaf) is TracedArray and not leaf._scalar:
-                for root in (leaf._memory.root, *leaf._memory.root.aliases):
-                    self._arrays.link(root, None)
-        values = [ops.cast(v, leaf.dtype) for v, leaf in zip(values, rows.leaves, strict=True)]
-        return rows, rows.parts(trace, self._buffers), values
+        self._require_changeable()
+        own, values = Rows.of(self._trace, item)
+        rows = own if self._buffers is DEAD else self._buffers.rows.join(self._trace, own)
+        self._watch(item)
+        return rows, rows.parts(self._trace, self._buffers), rows.convert(own, values)
+
+    def _watch(self, item: Any) -> None:
+        """Python's list would show a later change to an item, and the buffers have a copy."""
+        if type(item) is GrownList:
+            item._is_item = True
+        elif type(item) is TracedArray and not item._scalar:
+            for root in (item._memory.root, *item._memory.root.aliases):
+                self._arrays.link(root, None)
+        elif is_sequence(item) or type(item) in MAPPINGS:
+            parts = list(item.values() if type(item) in MAPPINGS else item)
+            if not isinstance(item, tuple):
+                if any(isinstance(j, Snapshot) and j.is_old(item) for j in open_journals()):
+                    raise UnsupportedError(CHANGED_ITEM)
+                self._trace._held_containers[id(item)] = item, parts
+            for part in parts:
+                self._watch(part)
 
     def _append(self, item: Any, *, has_room: bool) -> None:
         rows, buffers, values = self._fitted(item)
         buffers = buffers if has_room else self._with_room(buffers, 1)
-        self._buffers = _Buffers(rows, list(map(self._put, buffers, values)))
+        self._buffers = Buffers(rows, list(map(self._put, buffers, values)))
         self._count += 1
 
     def __setitem__(self, key: Any, item: Any) -> None:
         if type(key) is slice or self._buffers is DEAD:
             self._refuse()
         rows, buffers, values = self._fitted(item)
-        arrays = [TracedArray(self._trace, buffer) for buffer in buffers]
+        arrays: list[Any] = [TracedArray(self._trace, buffer) for buffer in buffers]
+        place = TracedArray(self._trace, ops.arange(as_index(self._count)))[key]
         for array, value in zip(arrays, values, strict=True):
-            self._filled(array)[key] = TracedArray(self._trace, value)
-        self._buffers = _Buffers(rows, [array._value for array in arrays])
-
-    def _filled(self, buffer: TracedArray) -> Any:
-        length, value = as_index(self._count), buffer._value
-        require((length, value.shape[0] - length), "a list is longer than its buffer")
-        memory = buffer._memory.view(ops.view(value, (length, *value.shape[1:]), lambda at: at))
-        assert memory
-        return TracedArray(self._trace, memory)
+            array[place] = TracedArray(self._trace, value)
+        self._buffers = Buffers(rows, [array._value for array in arrays])
 
     def _put(self, buffer: Value, row: Value) -> Value:
         if isinstance(self._count, TracedArray):
@@ -239,7 +210,7 @@ class GrownList(Tracer, Tracked):
         if type(rows) is Rows and trips is not None and _is_worth_reserving(rows, trips):
             more = count * (trips if holds(trips) else maximum(trips, 0))
             buffers = self._with_room(rows.parts(self._trace, self._buffers), more)
-            self._buffers = _Buffers(rows, buffers)
+            self._buffers = Buffers(rows, buffers)
 
     def _length(self) -> Any:
         return self._count
@@ -250,16 +221,50 @@ class GrownList(Tracer, Tracked):
             raise UnsupportedError(
                 "an array is written to after it was appended to this list. Append a copy of it."
             )
-        if self._buffers is DEAD:
-            return [np.zeros(0)]
-        return [self._filled(TracedArray(self._trace, v)).copy() for v in self._buffers.values]
+        length, values = as_index(self._count), self._buffers.values
+        require((length, values[0].shape[0] - length), "a list is longer than its buffer")
+        shown = (ops.view(value, (length, *value.shape[1:]), lambda at: at) for value in values)
+        return [TracedArray(self._trace, value) for value in shown]
 
     def _as_array(self) -> Any:
         def joined(tree: Any) -> Any:
             return np.stack([*map(joined, tree)], 1) if isinstance(tree, list | tuple) else tree
 
-        outline = None if self._buffers is DEAD else self._buffers.rows.outline
-        return joined(put_together(outline, iter(self._columns())))
+        if self._buffers is DEAD:
+            return lift(self._trace, np.zeros(0))
+        rows = self._buffers.rows
+        columns = rows.by_leaf([column._value for column in self._columns()])
+        array = joined(put_together(rows.outline, map(self._as_one, rows.leaves, columns)))
+        if array.ndim > 1 or array.dtype != float:
+            self._require(self._count > 0, "an empty list becomes an array of floats")
+        return array
+
+    def _as_position(self) -> Any:
+        """As an index of an array, an empty list is of ints."""
+        if self._buffers is DEAD:
+            return np.zeros(0, int)
+        if self._buffers.rows.outline is not None:
+            return self._as_array()
+        (leaf,) = self._buffers.rows.leaves
+        return self._as_one(leaf, [column._value for column in self._columns()])
+
+    def _as_one(self, leaf: Leaf, values: Sequence[Value]) -> TracedArray:
+        """To `np.array`, Python's numbers have 64 bits."""
+        dtypes = {kind: leaf.type.only({kind}.__contains__).storage for kind in leaf.type.kinds}
+        dtype = DType.of(np.result_type(*(each.numpy for each in dtypes.values())))
+        if len({*dtypes.values()}) > 1:
+            widest = leaf.type.only(lambda kind: dtypes[kind] is dtype)
+            needed = (
+                [widest] if widest.kinds else [leaf.type.only({k}.__contains__) for k in dtypes]
+            )
+            for kinds in needed:
+                is_there = TracedArray(self._trace, kinds.has(values[1])).any()
+                self._require(is_there, "a list becomes an array of a narrower dtype")
+        return TracedArray(self._trace, leaf.type.as_dtype(values, dtype))
+
+    def _require(self, holds: Any, problem: str) -> None:
+        if holds is not True:
+            self._trace._checks.require(self._trace.value(holds), problem)
 
     def _promotes_as(self) -> Any:
         return self._as_array().dtype
@@ -271,18 +276,34 @@ class GrownList(Tracer, Tracked):
         return False
 
     def __getitem__(self, key: Any) -> Any:
-        if type(key) is slice or self._buffers is DEAD:
-            self._refuse()
-        items = []
-        for column, leaf in zip(self._columns(), self._buffers.rows.leaves, strict=True):
-            item = column[key]
-            item._memory.refusal = "an item of a list that a loop has made cannot be written to"
-            items.append(self._trace._to_python(item, leaf.python) if leaf.python else item)
-        return put_together(self._buffers.rows.outline, iter(items))
+        if self._buffers is DEAD:
+            return self._copy(DEAD, 0) if type(key) is slice else [][0]
+        rows, trace = self._buffers.rows, self._trace
+        if rows.has_containers:
+            raise UnsupportedError(
+                "a list of lists or dicts that a loop has made can only be returned or made an"
+                " array. Use tuples, or an array such as np.zeros((n, m))."
+            )
+        values = [column[key]._value for column in self._columns()]
+        if type(key) is slice:
+            return self._copy(Buffers(rows, values), from_index(trace, values[0].shape[0]))
+        return put_together(rows.outline, map(self._leaf, rows.leaves, rows.by_leaf(values)))
+
+    def _leaf(self, leaf: Leaf, values: Sequence[Value]) -> TracedArray:
+        if leaf.shape is None:
+            return number_of(self._trace, leaf.type, values)
+        array = TracedArray(self._trace, values[0])
+        array._memory.refusal = "an item of a list that a loop has made cannot be written to"
+        return array
+
+    def _copy(self, buffers: Any, count: Any) -> GrownList:
+        copy = GrownList(self._trace, [])
+        copy._buffers, copy._count, copy._arrays = buffers, count, self._arrays
+        return copy
 
     def _refuse(self, *_: Any) -> NoReturn:
         raise UnsupportedError(
-            "a list that a loop or a branch has appended to can only be appended to, indexed,"
+            "a list that a loop or a branch has changed can only be appended to, popped, indexed,"
             " iterated over, measured, returned or made an array. Call np.array on it first."
         )
 
@@ -292,7 +313,7 @@ class GrownList(Tracer, Tracked):
         self._refuse()
 
     _concrete = __len__ = __iter__ = __bool__ = __contains__ = __delitem__ = _refuse
-    __add__ = __radd__ = __iadd__ = __mul__ = __rmul__ = __eq__ = __ne__ = __array__ = _refuse
+    __add__ = __radd__ = __mul__ = __rmul__ = __eq__ = __ne__ = __array__ = _refuse
     __copy__ = __reversed__ = _refuse
     __hash__ = None  # type: ignore[assignment]
 
@@ -331,7 +352,7 @@ class Indexable:
     def __getitem__(self, key: Any) -> Any:
         if not (trace := self._trace_of(key)):
             return self._items[key]
-        if any(type(item) is list for item in self._items):  # a write to the copy would be lost
+        if any(type(item) is not tuple and is_sequence(item) for item in self._items):
             raise UnsupportedError("a list of lists cannot take such an index. Use np.array.")
         return GrownList(trace, self._items)[key]
 
@@ -342,6 +363,13 @@ class Indexable:
 
     def __delitem__(self, key: Any) -> None:
         del self._items[key]
+
+
+def require_items_unchanged(trace: Trace) -> None:
+    for container, parts in trace._held_containers.values():
+        now = list(container.values() if type(container) in MAPPINGS else container)
+        if len(now) != len(parts) or any(map(operator.is_not, now, parts)):
+            raise UnsupportedError(CHANGED_ITEM)
 
 
 class _Marker:
@@ -378,7 +406,10 @@ def with_lists(capture: Capture, roots: Sequence[Any], attempt: Callable[[Snapsh
                 (plain,) = (x for x in gc.get_referrers(marker()) if type(x) is list)
                 plain.pop()
                 replaced[-1] = slots, plain
-                raise UnsupportedError("it appends to a list that its caller or a tuple holds too")
+                raise UnsupportedError(
+                    "it changes a list that its caller or something else holds too. Make the list"
+                    " in this function, and return it."
+                )
     except BaseException:
         for slots, items in replaced:
             for slot in slots:

@@ -22,7 +22,7 @@ from treadle.plugins.numpy._control._state._variables import (
 )
 from treadle.plugins.numpy._introspection._frames import (
     current_place,
-    is_caught,
+    is_handled,
     located_refusal,
     place_of,
 )
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 _SHORT_COST, _SHORT_TRIPS = 400, 16
 _PLAIN_TRIPS = 4096  # of Python that makes no arrays, whose results should stay known
 _WORTH_FUSING = 4096  # elements. Unrolled trips on so many make one pass over memory.
+_FEW_TRIPS = 24  # as the stages of a transform are
 _MOST_UNROLLED = 25_000
 
 
@@ -239,7 +240,8 @@ class Loop:
             )
             region.run(trace._written_by.setdefault(self._site(), []))
 
-        cost = trace._cost
+        cost, outer = trace._cost, trace._is_in_few_trips
+        trace._is_in_few_trips = going is True and isinstance(trips, int) and trips <= _FEW_TRIPS
         try:
             with_lists(self.capture, [self.jumps, *self.users], attempt)
         except Exception as error:
@@ -247,6 +249,8 @@ class Loop:
             problem = self.capture.refusal_behind(error) or error
             traceback.clear_frames(error.__traceback__)  # or they would seem to hold its lists
             return problem
+        finally:
+            trace._is_in_few_trips = outer
         trace._has_control = True
-        trace._checks.has_handlers |= is_caught()
+        trace._checks.has_handlers |= is_handled()
         return None

@@ -21,9 +21,9 @@ from treadle.plugins.numpy._control._state._variables import Names, Variables, v
 from treadle.plugins.numpy._tracer._array import TracedArray
 from treadle.plugins.numpy._tracer._array_items import PythonNumber
 from treadle.plugins.numpy._tracer._memory import Behind, Memory
-from treadle.plugins.numpy._tracer._mixed import MixedNumber, NumberType
+from treadle.plugins.numpy._tracer._mixed import MixedNumber
+from treadle.plugins.numpy._tracer._number_types import NumberType
 from treadle.plugins.numpy._tracer._numbers import SymbolicInt, as_index, from_index
-from treadle.plugins.numpy._tracer._python_ints import widened
 
 _MOST_PLANS = 40
 
@@ -195,7 +195,8 @@ class LoopRegion:
         for slot in slots:
             first = plan.forms.get(slot) or _forms.form_of(snapshot, slot.get())
             if joint := _forms.join(snapshot, first, self._last[slot]):
-                forms[slot] = _with_room(joint, first)
+                roomy = _forms.map_numbers(NumberType.with_room, joint)
+                forms[slot] = joint if joint == first else roomy
             step = _difference(ends[slot], at_start.get(slot, slot.get()))
             steps[slot] = step if steps.get(slot, step) == step else None
         starts = Held.among(self._parts(forms))
@@ -279,10 +280,7 @@ class LoopRegion:
         if type(held) is _forms.Choice and last:
             held = held.narrowed(last)
         if type(held) is MixedNumber and type(last) is _forms.Number:
-            kinds = last.type.kinds
-            if kinds <= held._type.kinds:
-                narrow = attrs.evolve(held._type, kinds=kinds)
-                return narrow.number(self._trace, [held._value, held._tag])
+            return held._as(held._type.only(last.type.kinds.__contains__))
         return held
 
 
@@ -301,18 +299,3 @@ def _difference(end: Any, start: Any) -> int | None:
         step = as_index(end) - as_index(start)
         return step if isinstance(step, int) and abs(step) < 2**20 else None
     return None
-
-
-def _with_room(form: _forms.Form, before: _forms.Form | None) -> _forms.Form:
-    """Bounds that have moved are widened at once, so that they need not move again."""
-    if form == before:
-        return form
-
-    def widen(type_: NumberType) -> NumberType:
-        stays = len(type_.kinds) > 1 and type_.storage.numpy == type_.promoted
-        if int not in type_.kinds or (stays and type_.high - type_.low <= 1):
-            return type_
-        low, high = widened(type_.low, type_.high)
-        return attrs.evolve(type_, low=low, high=high)
-
-    return _forms.map_numbers(widen, form)

@@ -14,19 +14,23 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from treadle import UnsupportedError
 from treadle.plugins.numpy._control import _branches
 from treadle.plugins.numpy._control._branches import RAISED, Block, flag, negated, truth
 from treadle.plugins.numpy._control._builtins import extreme, is_data
 from treadle.plugins.numpy._control._iterables import call_iterator, counted
-from treadle.plugins.numpy._control._lists import Indexable
+from treadle.plugins.numpy._control._lists import GrownList, Indexable
 from treadle.plugins.numpy._control._loops import Loop
 from treadle.plugins.numpy._control._state._forms import Choice
 from treadle.plugins.numpy._control._state._variables import Jumps, Names, resolved
 from treadle.plugins.numpy._introspection._frames import module_of
 from treadle.plugins.numpy._tracer._array import TracedArray
 from treadle.plugins.numpy._tracer._array_items import PythonNumber
+from treadle.plugins.numpy._tracer._base import Tracer
 from treadle.plugins.numpy._tracer._journal import is_in_region, only
+from treadle.plugins.numpy._tracer._mixed import MixedNumber
 
 if TYPE_CHECKING:
     from treadle.plugins.numpy._capture._wrapping import Capture
@@ -66,7 +70,9 @@ class Flow(Jumps):
     def outcome(self) -> Any:
         """The compiled function itself may give None on one path and a number on another."""
         is_outermost = module_of(sys._getframe(2)) == "treadle.plugins.numpy._tracing"
-        return self.result if is_outermost else load(self.result)
+        if is_outermost:
+            return self.result
+        return _loaded(result) if type(result := load(self.result)) is tuple else result
 
     def branch(self, test: Any, then: Block, otherwise: Block, dead: tuple[Names, ...]) -> None:
         _branch(test, (then, otherwise), self, dead=dead)
@@ -88,7 +94,10 @@ class Flow(Jumps):
         if found:
             users = [body, *more, *found.sources]
             loop = Loop(capture, self, users, dead, lambda k: body(found.item(k), *more))
+            grown = [(x, x._count) for x in found.sources if type(x) is GrownList]
             loop.counted(found.length)
+            if any(items._count is not count for items, count in grown):
+                raise UnsupportedError("this loop changes the length of its own list. Use while.")
         else:
             Loop(capture, self, [body, *more], dead, lambda item: body(item, *more)).over(iterable)
         return self._after_loop()
@@ -102,6 +111,8 @@ class Flow(Jumps):
         return self._after_loop()
 
     def _after_loop(self) -> Any:
+        if capture := _capture.get():
+            capture.trace._stop_at_raise()
         has_ended = negated(self.stops)
         self.skips = self.stops = self.has_returned
         return has_ended
@@ -109,6 +120,30 @@ class Flow(Jumps):
 
 def load(held: Any) -> Any:
     return resolved(held) if type(held) is Choice else held
+
+
+def _loaded(items: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(map(load, items)) if Choice in map(type, items) else items
+
+
+def equals(held: Any, constant: str | None) -> Any:
+    """`held == constant`, which a variable can tell whatever type the data has given it."""
+    arrays = type(held) is Choice and any(np.ndim(x) for _, x in held.options.values())
+    if type(held) is not Choice or arrays:
+        return load(held) == constant
+    held.require_bound()
+    options = (option for _, option in held.options.values())
+    same = (x for x in options if type(x) is type(constant) and x == constant)
+    return flag(held.trace, held.is_chosen(next(same, constant)))
+
+
+def is_flag(held: Any, constant: bool) -> Any:
+    """`held is True`, or `held is False`."""
+    if type(held := load(held)) is MixedNumber:
+        return held._by_kind(is_flag, constant)
+    if isinstance(held, Tracer) and held.__class__ is bool:
+        return truth(held) if constant else negated(held)
+    return held is constant
 
 
 def is_none(held: Any) -> Any:
@@ -236,11 +271,17 @@ def collect(iterable: Any, body: Callable[..., Any]) -> Any:
     return out.total
 
 
-def fold(callee: Any, iterable: Any, body: Callable[..., Any]) -> Any:
+def fold_list(function: Any, items: GrownList, **default: Any) -> Any:
+    return fold(function, items, lambda item, out: out.add(item), **default)
+
+
+def fold(callee: Any, iterable: Any, body: Callable[..., Any], **default: Any) -> Any:
     """`sum(... for ...)`, or the same with `min`, `max`, `any` or `all`."""
     function = getattr(callee, "_real", callee)
     if not any(function is vars(builtins)[name] for name in ("sum", "min", "max", "any", "all")):
-        return callee(iter(collect(iterable, body)))
+        return callee(iter(collect(iterable, body)), **default)
+    if default:
+        function((), **default)  # Python's own error, if it takes none
     out = Comprehension(function)
     if function in (min, max):
         out.result = None
@@ -249,4 +290,5 @@ def fold(callee: Any, iterable: Any, body: Callable[..., Any]) -> Any:
         return out.has_returned if function is any else negated(out.has_returned)
     if function is sum:
         return out.total
-    return function(()) if out.result is None else load(out.result)
+    blocks = (lambda: function((), **default)), lambda: load(out.result)
+    return load(_branch(is_none(out.result), blocks, out, users=list(default.values())))

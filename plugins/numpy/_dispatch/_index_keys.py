@@ -66,6 +66,8 @@ def _parts(trace: Trace, key: Any) -> list[Any]:
         if part is None or part is Ellipsis or type(part) in (int, slice, SymbolicInt):
             parts.append(part)
             continue
+        if hasattr(type(part), "_as_position"):
+            part = part._as_position()
         if isinstance(part, list | tuple | range) and not len(part):
             part = np.zeros(0, np.int64)
         kind = np.dtype(trace.dtype(part)).kind

@@ -31,7 +31,12 @@ from treadle.plugins.numpy._dispatch._numpy_errors import (
     trace_operation,
 )
 from treadle.plugins.numpy._functions._subscripts import Flat
-from treadle.plugins.numpy._introspection._frames import current_place, is_handled, located_refusal
+from treadle.plugins.numpy._introspection._frames import (
+    current_place,
+    is_caught,
+    is_handled,
+    located_refusal,
+)
 from treadle.plugins.numpy._tracer._array import TracedArray
 from treadle.plugins.numpy._tracer._array_items import to_data, to_python
 from treadle.plugins.numpy._tracer._base import (
@@ -49,6 +54,7 @@ from treadle.plugins.numpy._tracer._foreign import (
     unwrapped,
 )
 from treadle.plugins.numpy._tracer._journal import is_in_region, open_journals
+from treadle.plugins.numpy._tracer._runtime_checks import Restart
 from treadle.runtime import AdaptedArrays
 
 _DLPACK_HOST = (1, 3)  # the device types of ordinary and of pinned host memory
@@ -155,6 +161,25 @@ class NumPyTrace(Trace):
             # This is the last moment before an effect.
             if self._can_restart and not is_handled() and not is_in_region():
                 self._checks.verify(self._interpret, ConcreteValues(self, guarded=False))
+            self._stop_at_raise(may_restart=self._can_restart)
+
+    def _stop_at_raise(self, *, may_restart: bool = False) -> None:
+        checks = self._checks
+        if not (checks.raised and self._guard.retrace_reason) or open_journals():
+            return
+        try:
+            self._interpret(checks.token["chain"])
+        except InputError as error:
+            if (own := checks.raised.get(str(error))) is None:
+                return
+            if may_restart:  # it has changed lists and globals since, as Python would not have
+                raise Restart(str(error), own[0]) from None
+            if is_caught():
+                raise located_refusal(
+                    f"{error}. A handler cannot take that after an effect."
+                ) from None
+            checks.raised.clear()
+            raise own[0] from None
 
     def _peek(self, value: Value, why: str) -> Array:
         self._forbid_reuse(why)

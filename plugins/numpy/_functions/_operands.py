@@ -9,6 +9,7 @@ import numpy as np
 from treadle import InputError, UnsupportedError, ops
 from treadle.ir import (
     DType,
+    Graph,
     Index,
     Shape,
     Value,
@@ -117,7 +118,15 @@ def whole_numbers(given: Any, name: str = "an axis") -> list[int]:
 def extent(number: Any, name: str = "an extent") -> Index:
     """An integer from the data gives a run-time size."""
     is_data = isinstance(number, TracedArray) and not number.ndim and number.dtype.kind in "iu"
+    if is_data and number._trace._is_in_few_trips and _reads_no_array(number):
+        # Kernels would divide by it, so they are far better for knowing it.
+        raise UnsupportedError("it computes a shape from its counter, and so is unrolled")
     return as_index(number) if is_data or type(number) is SymbolicInt else whole(number, name)
+
+
+def _reads_no_array(number: TracedArray) -> bool:
+    nodes = Graph((), (number._value,)).nodes
+    return not number._is_known() and not any(t.shape for node in nodes for t in node.types)
 
 
 def extents(shape: Any) -> list[Index]:

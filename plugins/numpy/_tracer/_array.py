@@ -88,7 +88,9 @@ class TracedArray(_Operators):
     def _as_index(self) -> Index:
         if self.ndim or self.dtype.kind not in "iu" or self._is_known():
             return super()._as_index()
-        count = self._as_value(DType.INT64)
+        count, checks = self._as_value(DType.INT64), self._trace._checks
+        if checks.raised:  # an `assert` may be there to rule out a vast size
+            count = ops.where(checks.token["chain"], count, 0)
         if not (self._trace._is_general or self._trace._guard.retrace_reason):
             self._trace._has_assumed = True  # a call that proves it negative is traced again
             return ops.run_time_size(count)

@@ -223,6 +223,8 @@ def _apply(trace: Trace, function: Callable[..., Any], given: tuple[Any, ...]) -
 
     if any(number.__class__ is complex for number in given):
         function(*(number.__class__(1) for number in given))  # Python's own error for `<` or `%`
+    if function in _COMPARISONS and not trace._is_exact:  # the check for 53 bits covers it
+        given = tuple(float(x) if type(x) is int and 2**64 < abs(x) < 1e308 else x for x in given)
     is_huge = any(type(number) is int and not -(2**63) <= number <= 2**64 for number in given)
     if trace._is_exact or (is_huge and not _gives_int(function, given)) or len(given) > 2:
         return in_python()
@@ -252,6 +254,8 @@ def _operator(name: str, *, swapped: bool = False) -> Any:
     def method(self: PythonNumber, *others: Any) -> Any:
         if name in ("eq", "ne") and isinstance(others[0], str | Sequence | None):
             return NotImplemented
+        if any(hasattr(type(other), "_by_kind") for other in others):
+            return NotImplemented  # the data decides that number's type
         if not all(type(other) in python for other in others):
             return inherited(self, *others)
         operands = (*others, self) if swapped else (self, *others)

@@ -99,7 +99,11 @@ class Trace(abc.ABC):
     """Whether it has a region, or a check for a `raise`."""
     _has_loops: bool = False  # unrolled or not
     _unrolls: bool = False
+    _held_containers: dict[int, tuple[Any, list[Any]]] = attrs.Factory(dict)
+    """The lists and dicts that were copied into a list of the program's, and what they held."""
     _counters: list[Size] = attrs.Factory(list)  # of the loops that are open
+    _is_in_few_trips: bool = False
+    """Whether the innermost loop that is open could well be unrolled instead."""
     _cost: int = 0
     """A measure of the time that compiling will take."""
     _largest: float = 0  # the most elements in an array, as far as a loop has asked
@@ -119,6 +123,10 @@ class Trace(abc.ABC):
     @abc.abstractmethod
     def _forbid_reuse(self, why: str) -> None:
         """Have the next call trace again. `why` tells the user the cause."""
+
+    @abc.abstractmethod
+    def _stop_at_raise(self) -> None:
+        """A trace with effects must not go on past a `raise` that this call reaches."""
 
     @abc.abstractmethod
     def _peek(self, value: Value, why: str) -> Array:
@@ -389,6 +397,8 @@ class Tracer:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         if any(is_proxy(arg) and hasattr(type(arg), "__array_ufunc__") for arg in args):
             return NotImplemented  # NumPy asks that object next
+        if not hasattr(type(self), "_by_kind") and any(hasattr(type(a), "_by_kind") for a in args):
+            return NotImplemented  # likewise for a number whose type the data decides
         return self._trace._call_ufunc(ufunc, method, args, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:

@@ -88,7 +88,9 @@ def call(trace: Trace, name: str, /, *args: Any, **kwargs: Any) -> Any:
         has_memory = may_be_view and isinstance(source, TracedArray) and not source._scalar
         if has_memory and (memory := _view(name, source._memory, value)):
             return TracedArray(trace, memory)
-        return TracedArray(trace, Memory(value, _order(name, operands, value)), scalar)
+        refusal = READ_ONLY if name == "broadcast_to" else None
+        memory = Memory(value, _order(name, operands, value), refusal=refusal)
+        return TracedArray(trace, memory, scalar)
 
     first = operands[0] if operands else None
     if not isinstance(result, tuple | list):

@@ -28,6 +28,7 @@ from treadle.ir import (
     sizes_of,
     stride,
 )
+from treadle.plugins.numpy._introspection._frames import current_place
 from treadle.plugins.numpy._tracer import _writes
 from treadle.plugins.numpy._tracer._journal import Journal, is_in_region, next_serial, open_journals
 from treadle.plugins.numpy._tracer._writes import READ_ONLY, Step
@@ -40,8 +41,8 @@ Behind: TypeAlias = "tuple[tuple[Memory | None, Value | None], ...]"
 """The aliases of a root that have been written since it was, each with whether it is that root."""
 _LOST: Behind = ((None, None),)
 _MAY_BE_SHARED = (
-    "a loop or a branch may have left two names for the same memory, and one is read after a write"
-    " to the other. Assign a copy, as in 'a = b.copy()', or write in place, as in 'a[...] = b'."
+    "a loop or a branch may have left two names for the same memory, and one is needed after the"
+    " write to the other at {}. Assign a copy, as in 'a = b.copy()', or write 'a[...] = b'."
 )
 
 
@@ -87,6 +88,7 @@ class Memory:
     aliases: dict[Memory, Value | None] = attrs.Factory(dict)
     """On a root, the others that it may overlap. With each is whether it is that one, if known."""
     behind: Behind = ()
+    _overtaken_at: str = ""
 
     @classmethod
     def of_input(cls, value: Value) -> Memory:
@@ -165,7 +167,7 @@ class Memory:
         value = self._value
         for alias, is_same in self.behind:
             if alias is None or is_same is None:
-                raise UnsupportedError(_MAY_BE_SHARED)
+                raise UnsupportedError(_MAY_BE_SHARED.format(self._overtaken_at.removesuffix(": ")))
             value = ops.where(is_same, alias.value, value)
         self.replace(value)
 
@@ -184,6 +186,7 @@ class Memory:
             journal.written.add(self)
         self.change(self.contents._replace(value=value, constant=None))
         for alias, is_same in self.aliases.items():
+            alias._overtaken_at = current_place()
             alias.fall_behind(((self, is_same),))
 
     def add_user(self, user: object) -> None:

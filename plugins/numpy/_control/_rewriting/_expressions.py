@@ -12,7 +12,7 @@ from treadle.plugins.numpy._control._rewriting._names import Names, is_fold
 RUNTIME = "<the runtime of a rewritten function>"
 """A constant of the compiled code, which is replaced by the module of `_statements.py`."""
 THUNK = "<thunk>"  # names in angle brackets cannot clash with the user's
-_ITERATORS = ("range", "enumerate", "zip", "reversed", "ndindex", "product", "count")
+_ITERATORS = ("range", "enumerate", "zip", "reversed", "ndindex", "ndenumerate", "product", "count")
 
 
 def runtime(function: str, *args: ast.expr) -> ast.Call:
@@ -115,11 +115,10 @@ class Expressions(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> Any:
         match node:
-            case ast.Compare(ast.Name(name), [ast.Is() | ast.IsNot() as op], [ast.Constant(None)]):
-                if name in self.merged:
-                    result = runtime("is_none", node.left)
-                    is_negated = isinstance(op, ast.IsNot)
-                    return placed(runtime("negated", result) if is_negated else result, node)
+            case ast.Compare(ast.Name(name), [op], [ast.Constant() as constant]):
+                is_negated = isinstance(op, ast.IsNot)
+                if name in self.merged and (test := _test_of_type(node.left, op, constant)):
+                    return placed(runtime("negated", test) if is_negated else test, node)
         if not can_wait(*node.comparators[1:]):
             return self.generic_visit(node)
         operands = [self.visit(operand) for operand in (node.left, *node.comparators)]
@@ -130,7 +129,9 @@ class Expressions(ast.NodeTransformer):
             case ast.Call(ast.Name("super"), [], []) if self.receiver:
                 node.args = [placed(load(name), node) for name in ("__class__", self.receiver)]
             case ast.Call(args=[ast.GeneratorExp() as items]) if is_fold(node) and _is_plain(items):
-                return placed(runtime("fold", self.visit(node.func), *self._items(items)), node)
+                call = runtime("fold", self.visit(node.func), *self._items(items))
+                call.keywords = [self.visit(keyword) for keyword in node.keywords]
+                return placed(call, node)
         return self.generic_visit(node)
 
     def visit_ListComp(self, node: ast.ListComp) -> Any:
@@ -159,6 +160,17 @@ class Expressions(ast.NodeTransformer):
         node.guard = node.guard and self.visit(node.guard)
         node.body = [self.visit(statement) for statement in node.body]
         return node
+
+
+def _test_of_type(variable: ast.expr, op: ast.cmpop, constant: ast.Constant) -> ast.expr | None:
+    """A comparison that can be made whatever type the data has given a variable."""
+    if isinstance(op, ast.Is | ast.IsNot) and constant.value is None:
+        return runtime("is_none", variable)
+    if isinstance(op, ast.Is | ast.IsNot) and type(constant.value) is bool:
+        return runtime("is_flag", variable, constant)
+    if isinstance(op, ast.Eq) and isinstance(constant.value, str | None):
+        return runtime("equals", variable, constant)
+    return None
 
 
 def _is_plain(node: ast.ListComp | ast.GeneratorExp) -> bool:

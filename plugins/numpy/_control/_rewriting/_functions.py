@@ -137,6 +137,9 @@ class Rewriter(Expressions):
                 return self._loop(node)
             case ast.Return(ast.Name() as value):  # the caller may take any of its alternatives
                 return [ast.Expr(_flow("give", value))]
+            case ast.Return(ast.Tuple(items) as value):
+                value.elts = [x if isinstance(x, ast.Name) else self.visit(x) for x in items]
+                return [ast.Expr(_flow("give", value))]
             case ast.Return(ast.IfExp() as value):
                 return [ast.Expr(_flow("give", self.visit_IfExp(value, "choose_any")))]
             case ast.Assign([ast.Name(name)], ast.IfExp() as value) if name in self.merged:

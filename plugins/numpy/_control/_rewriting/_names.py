@@ -57,8 +57,8 @@ def read_later(statements: Sequence[ast.stmt]) -> Names:
 def is_fold(node: ast.AST) -> bool:
     """Whether it looks like `sum(... for ...)`, which is done with its generator at once."""
     match node:
-        case ast.Call(ast.Name("sum" | "min" | "max" | "any" | "all"), [ast.GeneratorExp()], []):
-            return True
+        case ast.Call(ast.Name("sum" | "min" | "max" | "any" | "all"), [ast.GeneratorExp()], more):
+            return all(keyword.arg == "default" for keyword in more)
     return False
 
 

@@ -20,7 +20,8 @@ from treadle.plugins.numpy._nesting import MAPPINGS, is_sequence
 from treadle.plugins.numpy._tracer._array import TracedArray, is_supported, lift
 from treadle.plugins.numpy._tracer._base import Trace, Tracer
 from treadle.plugins.numpy._tracer._memory import Order
-from treadle.plugins.numpy._tracer._mixed import NumberType
+from treadle.plugins.numpy._tracer._mixed import number_of, type_of, values_of
+from treadle.plugins.numpy._tracer._number_types import NumberType
 from treadle.plugins.numpy._tracer._numbers import RuntimeFloat, SymbolicInt
 
 Part: TypeAlias = Value | TracedArray | TensorType
@@ -66,7 +67,7 @@ class Same(Form):
         return self.held
 
     def describe(self) -> str:
-        return repr(self.held) if is_plain(self.held) else f"a {self.held.__class__.__name__}"
+        return repr(self.held) if is_plain(self.held) else f"one {self.held.__class__.__name__}"
 
 
 @attrs.frozen
@@ -77,16 +78,15 @@ class Number(Form):
         return Number(joint) if (joint := self.type.join(other.type)) else None
 
     def blanks(self) -> list[TensorType]:
-        tag = [DType.INT8] * (len(self.type.kinds) > 1)
-        return [TensorType(dtype, ()) for dtype in (self.type.storage, *tag)]
+        return [TensorType(dtype, ()) for dtype in self.type.dtypes]
 
     def parts(self, trace: Trace, held: Any) -> Sequence[Part]:
         if type(held) is TracedArray and not held._scalar:
             held = held[()]
-        return self.type.values(trace, held)
+        return values_of(trace, held, self.type)
 
     def build(self, trace: Trace, parts: Iterator[Any]) -> Any:
-        return self.type.number(trace, [next(parts) for _ in self.blanks()])
+        return number_of(trace, self.type, [next(parts) for _ in self.blanks()])
 
     def describe(self) -> str:
         return f"a number of type {self.type.promoted}"
@@ -171,7 +171,8 @@ class Group(Form):
         return self.kind(zip(self.keys, items, strict=True))
 
     def describe(self) -> str:
-        return f"a {self.kind.__name__} of {', '.join(m.describe() for m in self.members)}"
+        members = ", ".join(member.describe() for member in self.members)
+        return f"a new {self.kind.__name__} of {members or 'nothing'}"
 
 
 @attrs.frozen(eq=False)
@@ -240,7 +241,7 @@ class OneOf(Form):
         return " or ".join(form.describe() for form in self.options if form != Same(UNBOUND))
 
 
-def _is_number(held: Any) -> bool:
+def is_number(held: Any) -> bool:
     if isinstance(held, np.generic) and not isinstance(held, Tracer):
         return is_supported(held.dtype)
     return type(held) in _NUMBERS or (isinstance(held, Tracer) and isinstance(held, _NUMBERS))
@@ -260,8 +261,8 @@ def form_of(snapshot: Snapshot, held: Any) -> Form | None:
         return Bare(held.type)
     if hasattr(kind, "_form"):
         return held._form()  # type: ignore[no-any-return]
-    if _is_number(held):
-        return Number(NumberType.of(trace, held))
+    if is_number(held):
+        return Number(type_of(trace, held))
     if type(array := lift(trace, held)) is TracedArray:
         memory = array._memory
         order = None if memory.parent else memory.order
@@ -270,7 +271,11 @@ def form_of(snapshot: Snapshot, held: Any) -> Form | None:
         return _group(snapshot, held)
     if snapshot.is_old(held):
         return Same(held)
-    if kind in (list, *MAPPINGS) and all(map(is_plain, held if kind is not list else ())):
+    if (
+        kind in (list, *MAPPINGS)
+        and id(held) not in trace._held_containers
+        and all(map(is_plain, held if kind is not list else ()))
+    ):
         return _group(snapshot, held)
     raise UnsupportedError(
         f"it makes a {held.__class__.__name__} that is used afterwards. Only numbers, arrays, and"
@@ -285,8 +290,8 @@ def _group(snapshot: Snapshot, held: Any) -> Form:
 
 
 def _as_number(trace: Trace, form: Form, other: Form) -> Form:
-    if type(form) is Same and _is_number(form.held):
-        return Number(NumberType.of(trace, form.held))
+    if type(form) is Same and is_number(form.held):
+        return Number(type_of(trace, form.held))
     is_fresh_scalar = type(form) is Array and not form.rank and not form.order  # as `where` gives
     if is_fresh_scalar and type(form) is Array and type(other) is not Array:
         return Number(NumberType(frozenset([form.dtype])))

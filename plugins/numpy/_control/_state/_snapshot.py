@@ -224,6 +224,8 @@ class Snapshot(Journal):
     def _require_local(self, holder: Any, length: int, keys: list[Any]) -> None:
         if self.capture.is_paired(holder) or type(holder) not in (types.CellType, list, *MAPPINGS):
             raise UnsupportedError("it changes a global, or a captured list, dict or variable")
+        if type(holder) in MAPPINGS and len(holder) != length:
+            raise UnsupportedError("it adds or removes a key or an attribute. Set that before it.")
         if type(holder) is list and len(holder) != length:
             if min(keys) < length:
                 raise UnsupportedError("it inserts into a list, or takes an item out")

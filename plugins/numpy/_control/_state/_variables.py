@@ -64,7 +64,10 @@ class Variables:
         """`held` is what the slots hold on one path."""
         for slot, form in forms.items():
             if type(form) is OneOf and slot not in self.names:
-                raise AmbiguousError(f"an item or an attribute may be {form.describe()}")
+                raise AmbiguousError(
+                    f"depending on the data, the item or attribute {slot.key!r} is"
+                    f" {form.describe()}. Give it one type on every path."
+                )
         containers = [id(c) for item in held for c in _containers(item)]
         is_rebuilt = any(type(form) is not Same and _has_group(form) for form in forms.values())
         if is_rebuilt and len(set(containers)) < len(containers):
@@ -102,7 +105,7 @@ def resolved(choice: Choice) -> Any:
         forms = (form for form, held in choice.options.values() if held is not UNBOUND)
         raise AmbiguousError(
             f"depending on the data, this is {' or '.join(form.describe() for form in forms)}."
-            " Give it the same type on every path."
+            " Only numbers, and arrays of one dtype and rank, can differ so."
         )
     problem = "a variable is None, or has no value, on the path that the data has taken"
     choice.trace._checks.require(choice.is_chosen(usable[0]), problem)
