@@ -30,6 +30,7 @@ from treadle.ir._indices._run_time import (
 
 # A slice's length spells out its source's several times, so it could double with every slice.
 _MOST_MINIMA, _MOST_DECIDED, _MOST_OPERATIONS = 8, 16, 32
+_WIDEST_BORDER = 8  # elements that a stencil's slices leave out
 
 
 @attrs.frozen
@@ -207,10 +208,25 @@ def clamp_to(index: Index, limit: Index) -> Index:
         return least
     if scope := next((p._scope for p in subexpressions(least) if isinstance(p, Size)), None):
         # Each further trace would decide only the next few of a long chain.
-        if (least in scope.decided or len(scope.decided) > _MOST_DECIDED) and not scope.closed:
+        is_decided = least in scope.decided or len(scope.decided) > _MOST_DECIDED
+        if scope.decided or is_in_region():
+            is_decided = is_decided or _is_border(index - limit, scope)
+        if is_decided and not scope.closed:
             return limit if is_less(limit, index) else index
         scope.clamps.add(least)
     return least
+
+
+def _is_border(difference: Index, scope: SizeScope) -> bool:
+    """Whether a clamp matters only if an axis is far shorter than it is now, as in `u[2:-2]`."""
+    used = sizes_in(difference)
+    if len(used) != 1 or variables(difference) or not used <= scope.examples.keys():
+        return False
+    (size,) = used
+    if not any(isinstance(difference - side, int) for side in (size, -size)):
+        return False
+    border = abs(evaluate_index(difference, {size: 0}))
+    return border <= _WIDEST_BORDER < scope.examples[size] - border
 
 
 def specialise_if_long(extent: Index) -> Index:
