@@ -102,8 +102,8 @@ class _Product:
     ) -> Kernel:
         lanes = self.lanes if _is_at_least(totals.size, self.lanes) else 1
         with vector_loop(builder, totals.size, lanes, stop=self.count - first) as i:
-            at = (first + i, 0) if self.side == "left" else (0, first + i)
-            self.problem.finish(builder, batch, *at, Load(totals[i]))
+            row, column = (first + i, 0) if self.side == "left" else (0, first + i)
+            self.problem.finish(builder, batch, row, column, Load(totals[i]))
         return builder.finish()
 
     def along_depth(self) -> Kernel:

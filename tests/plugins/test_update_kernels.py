@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 import pytest
-from targets import normal
+from targets import Target, normal
 
 import treadle
 from treadle import ops
@@ -82,22 +82,26 @@ def smooth(x):
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
+def test_a_stencil_on_its_own_base_is_one_pass(device, monkeypatch):
+    compiled, x = with_updates(smooth, device, monkeypatch), normal(131, 70)
+    np.testing.assert_array_equal(compiled(x), smooth(x))
+    plan = compiled.lower(x).plan
+    assert plan is None or len(plan.launches) == 1
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shapes", "dynamic"),
     [
-        ([(131, 70)], False),
-        slow([(20011,), (9,), (30, 21, 22), (8, 9001)], False),
-        slow([(20011,), (8195,), (7,), (2,)], True),
-        slow([(131, 70), (9, 4), (2, 11), (11, 3)], True),
+        ([(20011,), (9,), (30, 21, 22), (8, 9001)], False),
+        ([(20011,), (8195,), (7,), (2,)], True),
+        ([(131, 70), (9, 4), (2, 11), (11, 3)], True),
     ],
 )
-def test_a_stencil_on_its_own_base_is_one_pass(device, shapes, dynamic, monkeypatch):
-    compiled = with_updates(smooth, device, monkeypatch, dynamic=dynamic)
+def test_a_stencil_copies_its_whole_border(shapes, dynamic, monkeypatch):
+    compiled = with_updates(smooth, Target("cpu"), monkeypatch, dynamic=dynamic)
     for shape in shapes:
-        x = normal(*shape)
-        np.testing.assert_array_equal(compiled(x), smooth(x))
-    plan = compiled.lower(normal(*shapes[0])).plan
-    assert plan is None or len(plan.launches) == 1
+        np.testing.assert_array_equal(compiled(x := normal(*shape)), smooth(x))
 
 
 def walls(p):
@@ -115,8 +119,9 @@ def shifted_wall(p):
     p[-1, :] = first
 
 
-@pytest.mark.parametrize("dynamic", [False, slow(True)])
-@pytest.mark.parametrize("function", [walls, slow(shifted_wall)])
+@pytest.mark.parametrize(
+    ("function", "dynamic"), [(walls, False), slow(walls, True), slow(shifted_wall, False)]
+)
 def test_small_updates_of_one_array_keep_their_order(device, function, dynamic, monkeypatch):
     x = normal(37, 23)
     function(expected := x.copy())

@@ -225,7 +225,7 @@ def _is_border(difference: Index, scope: SizeScope) -> bool:
     (size,) = used
     if not any(isinstance(difference - side, int) for side in (size, -size)):
         return False
-    border = abs(evaluate_index(difference, {size: 0}))
+    border = abs(int(evaluate_index(difference, {size: 0})))
     return border <= _WIDEST_BORDER < scope.examples[size] - border
 
 

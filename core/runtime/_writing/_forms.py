@@ -35,7 +35,7 @@ from treadle.ir import (
     substitute,
     takes_error_word,
 )
-from treadle.pipeline._planning._order import storage_of
+from treadle.ir._graphs._overwriting import storage_of
 from treadle.runtime._compiling._compiler import Request
 from treadle.runtime._device import Device
 from treadle.runtime._memory._arrays import Argument, DeviceArray

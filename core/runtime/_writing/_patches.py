@@ -32,8 +32,8 @@ from treadle.ir import (
     stride,
     substitute,
 )
+from treadle.ir._graphs._overwriting import storage_of
 from treadle.ir._graphs._primitives import index_grid
-from treadle.pipeline._planning._order import storage_of
 
 Write: TypeAlias = Update | Scatter
 _Layout: TypeAlias = tuple[list[Index], list[list[Index | None]]]

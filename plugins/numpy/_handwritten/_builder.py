@@ -12,6 +12,7 @@ from treadle.ir import (
     Buffer,
     DType,
     Expr,
+    Failure,
     Index,
     KernelBuilder,
     LoopKind,
@@ -64,8 +65,10 @@ class CheckedBuilder(KernelBuilder):
     def atomic_add(self, access: Access, value: Operand) -> None:
         super().atomic_add(_access(access), value)
 
-    def index(self, value: Expr, extent: Index, mask: Mask = ()) -> Index:
-        return super().index(_value(value, "index"), _count(extent), mask)
+    def index(
+        self, value: Expr, extent: Index, mask: Mask = (), failure: Failure | None = None
+    ) -> Index:
+        return super().index(_value(value, "index"), _count(extent), mask, failure)
 
     def loop(  # type: ignore[override]
         self, extent: Index, kind: LoopKind = LoopKind.SERIAL, stop: Index | None = None
