@@ -47,7 +47,7 @@ def test_the_page_shows_types_in_public_terms(reference):
     page = " ".join(reference.PAGE.read_text().split())
     assert "`ceil_div(index: Index, divisor: " in page
     assert "`Shape = tuple[Index, ...]`" in page
-    assert "`Gather(table: Value, indices: Value, axis: int)`" in page
+    assert "`Gather(table: Value, indices: Value, axis: int, *, place: str" in page
     assert "`.optional_inputs: " in page
     assert re.search(r"`load\([^`]* pipeline: str \| [^`]*Mapping[^`]* -> Model`", page)
 

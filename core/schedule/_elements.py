@@ -146,7 +146,9 @@ class Elements:
                 end = axis + len(positions.shape)
                 position = yield Element(positions, indices[axis:end], mask)
                 extent = self._index(table.shape[axis])
-                place = self._builder.index(position, extent, self._mask(mask), node.failure)
+                place = self._builder.index(
+                    position, extent, self._mask(mask), failure=node.failure
+                )
                 # A bad index binds zero, which an empty table does not have either.
                 safe = simplify_mask(mask + at_least(table.shape[axis], 1))
                 return (yield Element(table, (*indices[:axis], place, *indices[end:]), safe))

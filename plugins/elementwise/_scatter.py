@@ -207,7 +207,7 @@ class _Updates:
     def _place(self, row: Index, step: Index) -> Index:
         node = self.node
         index = Elements(self.builder, self.sources).get(node.indices, self._at(row, step))
-        return self.builder.index(index, node.base.shape[node.axis], (), node.failure)
+        return self.builder.index(index, node.base.shape[node.axis], failure=node.failure)
 
     def _apply(self, row: Index, step: Index, place: Index, column: Index) -> None:
         builder, node, within = self.builder, self.node, unflatten(column, self._slice)

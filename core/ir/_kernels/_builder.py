@@ -99,11 +99,11 @@ class KernelBuilder:
         self.emit(AtomicAdd(access, as_expr(value, access.buffer.dtype)))
 
     def index(
-        self, value: Expr, extent: Index, mask: Mask = (), failure: Failure | None = None
+        self, value: Expr, extent: Index, mask: Mask = (), *, failure: Failure | None = None
     ) -> Index:
         """An integer from the data as an index. If it is out of range, the call fails."""
         var = Var(extent)
-        self.emit(CheckIndex(var, value, mask, failure))
+        self.emit(CheckIndex(var, value, mask, failure=failure))
         return var + 0
 
     def check(

@@ -65,7 +65,7 @@ class CheckIndex:
     var: Var = attrs.field(metadata=DECLARED)
     value: Expr
     mask: Mask = attrs.field(default=(), converter=plain_mask)
-    failure: Failure | None = None
+    failure: Failure | None = attrs.field(default=None, kw_only=True)
 
 
 @attrs.frozen(eq=False)

@@ -156,7 +156,7 @@ class KernelParser(IndexParser):
                 var, _ = self.binding(), self.expect("=")
                 value, mask = self.expr(), self._where()
                 return CheckIndex(
-                    var, value, mask, self._failure() if self.accept("else") else None
+                    var, value, mask, failure=self._failure() if self.accept("else") else None
                 )
             case "assert":
                 value, _ = self.expr(DType.BOOL), self.expect("else")

@@ -185,7 +185,7 @@ class Code:
         """A size for one integer from the data. All that follows in the block shares its test."""
         builder, length = self.builder, self.index(extent)
         if (value, length) not in builder.checked:
-            self.sizes[size := Size("place")] = builder.index(value, length, (), failure)
+            self.sizes[size := Size("place")] = builder.index(value, length, failure=failure)
             builder.checked[value, length] = size
             with builder.when(below(length, 1)):  # a bad index binds zero, which is outside too
                 builder.emit(StopIfFailed())

@@ -96,7 +96,7 @@ class IndexingBuilder(KernelBuilder):
         return None if any(end is None or is_loose(end) for end in ends) else index
 
     def index(
-        self, value: Expr, extent: Index, mask: Mask = (), failure: Failure | None = None
+        self, value: Expr, extent: Index, mask: Mask = (), *, failure: Failure | None = None
     ) -> Index:
         if (value, extent) in self.checked:
             return self.checked[value, extent]
@@ -105,7 +105,7 @@ class IndexingBuilder(KernelBuilder):
             return known
         if variables(extent):
             return self._index_of_changing_axis(value, extent, mask, failure or _OUTSIDE)
-        return super().index(value, extent, mask, failure)
+        return super().index(value, extent, mask, failure=failure)
 
     def _index_of_changing_axis(
         self, value: Expr, extent: Index, mask: Mask, failure: Failure

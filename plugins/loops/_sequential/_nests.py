@@ -259,7 +259,7 @@ class Nests:
         extent, at = code.index(node.base.shape[node.axis]), sweep.at
         with sweep.loops(range(rank)):
             (number,) = self._get([node.indices], at[:rank])
-            place = code.index(builder.index(number, extent, (), node.failure))
+            place = code.index(builder.index(number, extent, failure=node.failure))
             # A bad index binds zero, which an empty base does not have either.
             with builder.when(at_least(extent, 1)):
                 for _ in sweep.elements(range(rank, len(shape))):

@@ -66,9 +66,9 @@ class CheckedBuilder(KernelBuilder):
         super().atomic_add(_access(access), value)
 
     def index(
-        self, value: Expr, extent: Index, mask: Mask = (), failure: Failure | None = None
+        self, value: Expr, extent: Index, mask: Mask = (), *, failure: Failure | None = None
     ) -> Index:
-        return super().index(_value(value, "index"), _count(extent), mask, failure)
+        return super().index(_value(value, "index"), _count(extent), mask, failure=failure)
 
     def loop(  # type: ignore[override]
         self, extent: Index, kind: LoopKind = LoopKind.SERIAL, stop: Index | None = None
