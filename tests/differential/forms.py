@@ -21,6 +21,10 @@ LEFT_OUT |= dict.fromkeys(
     SECTIONS["Fourier transforms"],
     "their rounding is relative to a whole axis, so tests/jit/test_fourier.py compares them",
 )
+LEFT_OUT |= dict.fromkeys(
+    "angle logaddexp.reduceat polyder polyfit polyint unwrap vander".split(),
+    "no rule bounds their rounding, so other tests compare them on chosen arrays",
+)
 
 
 def each(rule, names, *templates):
@@ -119,7 +123,7 @@ POINTWISE = [
         np.nan_to_num({a}, nan=2, posinf=3, neginf=-1)
         np.polyval({short}, {a})
         np.full_like({a}, {count}, {dtype})
-        {a} + np.iscomplexobj({a})
+        {a} + np.iscomplexobj({a}) * np.isrealobj({a})
         {a}.astype(np.result_type({a}, {b}))
         {a1} * np.shape({a1})[{axis}] + np.ndim({a1})
         {a} + np.size({a})
@@ -185,6 +189,53 @@ STATISTICS = [
     *rows("exact", """
         np.diff({a1}, {count}, {axis})
         np.diff({a1}, prepend={number}, append={like})
+    """),
+]  # fmt: skip
+
+# Most of these depend on the order of the elements, or give a length that the data decides.
+SELECTIONS = [
+    *each("exact", "flatnonzero argwhere ediff1d", "$({a1})"),
+    # Which of two zeros stands for both is not specified, and to add 0 makes them alike.
+    *each("exact", "unique", "$({a1} + 0)"),
+    *each("exact", "unique_all unique_counts unique_inverse", "$({whole})[{end}]"),
+    *each("exact", "union1d intersect1d setdiff1d setxor1d", "$({a} + 0, {small} + 0)"),
+    *each("exact", "diag_indices_from tril_indices_from triu_indices_from", "{square}[$({square})]"),
+    *each("exact", "logical_and logical_or logical_xor maximum minimum fmax fmin", "$.reduceat({filled}, abs({last}).ravel(), -1)"),
+    *each("exact", "add multiply bitwise_and bitwise_or bitwise_xor", "$.reduceat({whole}, abs({last}).ravel(), -1)"),
+    *each("exact", "gcd lcm", "$({whole}, {like})", "$.outer({whole}, np.array([0, 12, 35], np.uint8))"),
+    *each("exact", "bitwise_count packbits", "$({whole})"),
+    *each("exact", "isreal iscomplex", "$({a})"),
+    *rows("exact", """
+        {a}[{full}]
+        {a1}[..., {row} > 0]
+        np.nonzero({a1})[{end}]
+        np.compress({row} > 0, {a1}, -1)
+        np.extract({full}, {a})
+        np.trim_zeros({vector})
+        np.sort(np.unique_values({whole}))
+        np.repeat({a1}, ({row} > 0) * 2, -1)
+        np.bincount({whole}.astype('u1').ravel())
+        np.searchsorted(np.sort({short}), {a})
+        np.digitize({a}, [-1, 0, 2], {flag})
+        np.histogram({single}, 7, (-2, 3))[{end}]
+        np.histogram_bin_edges({single}, np.sort({short}))
+        np.histogram2d({vector}, {same}, [-1, 0, 2])[0]
+        np.histogramdd([{vector}, {same}], 2, [(0, 1), (-2, 2)])[0]
+        np.lexsort(({a1}, {same}))
+        np.partition({filled}, 0)[..., 0]
+        np.take_along_axis({filled}, np.argpartition({filled}, 0), -1)[..., 0]
+        np.insert({a1}, {offset}, {scalar}, {axis})
+        np.resize({a}, ({count}, 5))
+        np.block([{a}, {same}])
+        np.diagflat({vector}, {offset})
+        np.rollaxis({a2}, {axis})
+        np.linalg.diagonal({a2}, offset={offset})
+        {a2}[np.ix_({first}.ravel(), [0])]
+        np.unravel_index({whole}.astype('u1'), (20, 30))[{end}]
+        np.ravel_multi_index(({whole}.astype('i4'), 1), (4, 3), 'wrap')
+        np.unpackbits({whole}.astype('u1'))
+        np.frexp({real})[{end}]
+        np.piecewise({a1}, [{full}], [{count}, lambda y: y])
     """),
 ]  # fmt: skip
 
@@ -336,6 +387,6 @@ FAMILIES = [
     *[UFUNCS] * 4,
     *[VIEWS, MOVES] * 3,
     *[COMMON_REDUCTIONS, REDUCTIONS, PRODUCTS, POINTWISE, WRITES] * 2,
-    *[STATISTICS, UNLOADED],
+    *[STATISTICS + SELECTIONS, UNLOADED],
 ]
 FORMS = list(dict.fromkeys(form for family in FAMILIES for form in family))
