@@ -27,8 +27,14 @@ from treadle.ir import (
     View,
     axes_of,
     count_divisions,
+    flatten,
+    interval,
+    product,
     simplify_mask,
+    stride,
     substitute,
+    unflatten,
+    variables,
 )
 from treadle.plugins.loops._dependence._solver import Facts, follows
 
@@ -111,11 +117,18 @@ class Builder:
         return self.map(Op.SELECT, self.view(ops.constant(True), shape, (), mask), inside, outside)
 
     def update(self, base: Value, value: Value, indices: Sequence[Index]) -> Value:
-        """An update of every element, in any order of the axes, needs no base."""
+        """An update of every element needs no base, if a view can say the same as cheaply."""
         axes, indices = axes_of(value.shape), moved(indices, {})
-        order = [indices.index(axis) if axis in indices else None for axis in axes]
-        extents = tuple(getattr(index, "extent", None) for index in indices)
-        if extents == base.shape and None not in order and len(order) == len(indices):
-            whole = axes_of(base.shape)
-            return self.view(value, base.shape, [whole[k] for k in order if k is not None])
-        return Update(base, value, axes, indices).output()
+        located: dict[Var, Index] = {}
+        for index, whole in zip(indices, axes_of(base.shape), strict=True):
+            steps = {var: stride(index, var) for var in axes if var in variables(index)}
+            parts = sorted(steps, key=lambda var: -interval(steps[var] or 0)[0])
+            extents = tuple(var.extent for var in parts)
+            is_whole = index == flatten(tuple(parts), extents) and product(extents) == whole.extent
+            is_cheap = len(parts) < 2 or whole != axes_of(base.shape)[-1]  # no division in a row
+            if not (is_whole and is_cheap and located.keys().isdisjoint(parts)):
+                return Update(base, value, axes, indices).output()
+            located.update(zip(parts, unflatten(whole, extents), strict=True))
+        if any(axis.extent != 1 for axis in axes if axis not in located):
+            return Update(base, value, axes, indices).output()
+        return self.view(value, base.shape, [located.get(axis, 0) for axis in axes])

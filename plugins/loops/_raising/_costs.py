@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import attrs
 
+from treadle import ops
 from treadle.ir import (
     Check,
     Constant,
@@ -35,8 +36,12 @@ from treadle.plugins.loops._raising._builder import StaysError, moved
 
 _UNKNOWN_EXTENT = 1024
 _CACHED_ELEMENTS = 1 << 17  # a megabyte of float64, which a second-level cache holds
+# Stored elements for each one of the operands. A batch of products or transforms gains the most.
+_RATIO, _HEAVY_RATIO = 2, 8
 _MOST_FUSED_OPS, _MOST_FUSED_INPUTS = 56, 28  # with a margin under the limits of `fuse`
 
+SHORT = 4
+"""An axis this short cannot fill a vector."""
 MOST_GUARDED_COST = 64
 """In additions. In vectors they take about as long as one branch that is guessed wrong."""
 _COSTS = {
@@ -49,13 +54,21 @@ _COSTS = {
 _OTHER_COST = 40  # an elementary function, or a division of integers
 
 
+def is_costly(node: Map) -> bool:
+    """Whether it takes as long as a division. A small whole power is multiplied out."""
+    exponent = Constant.behind(node.operands[1]) if node.op is Op.POW else None
+    if exponent and exponent.array.size == 1 and exponent.array.item() in (2, 3):
+        return False
+    return _COSTS.get(node.op, _OTHER_COST) > 1
+
+
 def guarded_cost(node: Node) -> int:
     """What it costs to run an op of a branch where the branch is not taken."""
     if isinstance(node, Constant | Iota | View | Control):
         return 0
     each = _COSTS.get(node.op, _OTHER_COST) if isinstance(node, Map) else 1
     if isinstance(node, Map) and node.op is Op.POW and Constant.behind(node.operands[1]):
-        each = _COSTS[Op.SQRT]  # `simplify` multiplies the usual powers out
+        each = _COSTS[Op.SQRT] if is_costly(node) else 1  # the usual powers become roots
     values = (node.value,) if isinstance(node, Update) else (*node.outputs, *node.inputs[-1:])
     return each * max(Estimates().elements(value.shape) for value in values)
 
@@ -103,7 +116,8 @@ def check_memory(graph: Graph, estimates: Estimates) -> None:
     """Refuse a graph whose intermediate results would dwarf its operands and miss the cache."""
     stored = sum(estimates.elements(value.shape) for value in stored_values(graph, estimates))
     given = sum(estimates.elements(value.shape) for value in graph.inputs)
-    if stored > max(_CACHED_ELEMENTS, 2 * given):
+    is_heavy = any(isinstance(node, ops.MatMul | ops.Fourier) for node in graph.nodes)
+    if stored > max(_CACHED_ELEMENTS, (_HEAVY_RATIO if is_heavy else _RATIO) * given):
         raise StaysError(f"it would store about {stored:,} intermediate elements")
 
 
@@ -172,7 +186,8 @@ def _is_outer_op(node: Node) -> bool:
     """`fuse` gives each reader its own copy of an op such as `a[:, None] - b`."""
     views = (value.node for value in node.inputs)
     return (isinstance(node, Map) and node.op in (Op.ADD, Op.SUB, Op.MUL)) and all(
-        isinstance(view, View) and any(axis.extent not in range(5) for axis in view.broadcast_axes)
+        isinstance(view, View)
+        and any(axis.extent not in range(SHORT + 1) for axis in view.broadcast_axes)
         for view in views
     )
 

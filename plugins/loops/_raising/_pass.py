@@ -25,6 +25,7 @@ from treadle.pipeline import Context, GraphPass
 from treadle.plugins.loops._dependence._solver import Facts
 from treadle.plugins.loops._raising._builder import StaysError, fresh_inputs
 from treadle.plugins.loops._raising._costs import Estimates, check_memory, steps_of
+from treadle.plugins.loops._raising._flags import with_masks
 from treadle.plugins.loops._raising._products import with_products
 from treadle.plugins.loops._raising._straight import Region
 from treadle.plugins.loops._raising._trips import Raiser
@@ -108,7 +109,7 @@ class _Walk:
             raise StaysError("the data decides its trips anew in each trip of the loop around it")
         region = self._raiser.raised(loop, place.facts, may_split=not _has_loops(loop.body))
         graph = region.graph.rewrite(lambda _: None, fresh_inputs(loop.operands, fixed))
-        graph = with_products(graph, estimates)
+        graph = with_products(with_masks(graph), estimates)
         on_gpu = self._context.traits.device_class is DeviceClass.GPU
         has_product = any(isinstance(node, ops.MatMul) for node in graph.nodes)
         if region.is_padded and not (has_product or on_gpu):

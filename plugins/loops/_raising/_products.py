@@ -26,17 +26,20 @@ from treadle.ir import (
     variables,
 )
 from treadle.plugins.loops._raising._builder import Builder
-from treadle.plugins.loops._raising._costs import Estimates
+from treadle.plugins.loops._raising._costs import SHORT, Estimates
 
 _SUM = ops.Fold(Op.ADD)
 _MOST_TERMS = 4  # products in one sum. Each is a kernel to compile.
+_MOST_UNROLLED = 8  # ops for each element of a short reduction
 _MOST_SIBLINGS = 8  # reductions in one loop nest, as for `merge-reductions`
 # With fewer rows, columns or steps of depth than these, packing costs more than tiles save.
 _LEAST_SIDE, _LEAST_DEPTH = 4, 8
 
 
 def with_products(graph: Graph, estimates: Estimates) -> Graph:
-    uses = collections.Counter([*graph.outputs, *(v for node in graph.nodes for v in node.inputs)])
+    uses = collections.Counter(
+        [*graph.outputs, *(v for node in graph.nodes for v in {*node.inputs})]
+    )
     folds, new = _Folds(estimates), {value: value for value in graph.inputs}
     for node in graph.nodes:
         rebuilt = node.with_inputs([new[value] for value in node.inputs])
@@ -62,9 +65,42 @@ class _Folds:
             kept = [axis for axis in range(len(source.shape)) if axis not in inner]
             return self.reduced(fold, source, tuple(sorted((*inner, *(kept[k] for k in axes)))))
         result = self._summed(value, axes) if fold == _SUM else None
-        result = result or Reduce(fold, (value,), axes).output()
+        result = (
+            result or self._unrolled(fold, value, axes) or Reduce(fold, (value,), axes).output()
+        )
         self._sources[result] = fold, value, axes
         return result
+
+    def _unrolled(self, fold: ops.Fold, value: Value, axes: tuple[int, ...]) -> Value | None:
+        """A reduction of a few elements, as elementwise ops that fuse with their readers."""
+        extents = [value.shape[axis] for axis in axes]
+        nodes = Graph(tuple(self._leaves(value)), (value,)).nodes
+        length = product(extents)
+        if not isinstance(length, int) or not 0 < length <= SHORT or len(nodes) > _MOST_UNROLLED:
+            return None
+        if any(isinstance(leaf.node, Map | Check | Gather) for leaf in self._leaves(value)):
+            return None  # it would have to be stored
+        shape = tuple(extent for axis, extent in enumerate(value.shape) if axis not in axes)
+
+        def part(whole: Value, indices: Sequence[Index]) -> Value:
+            if isinstance(node := whole.node, Map):
+                operands = [part(operand, indices) for operand in node.operands]
+                return self._build.shared(node.with_inputs(operands))[0]
+            return self._build.view(whole, shape, indices)
+
+        parts = []
+        for number in range(length):
+            own, kept = iter(unflatten(number, extents)), iter(axes_of(shape))
+            parts.append(
+                part(value, [next(own if k in axes else kept) for k in range(len(value.shape))])
+            )
+        return functools.reduce(functools.partial(self._build.map, fold.op), parts)
+
+    def _leaves(self, value: Value) -> set[Value]:
+        """What the elementwise ops that only this value needs are made from."""
+        if not isinstance(value.node, Map) or value in self.shared:
+            return {value}
+        return set[Value]().union(*map(self._leaves, set(value.node.operands)))
 
     def _is_fold(self, value: Value, fold: ops.Fold) -> bool:
         is_own = value in self._sources and value not in self.shared
@@ -80,6 +116,8 @@ class _Folds:
         if self._is_fold(value, _SUM) or not (
             parts := self._operands(value, Op.ADD, Op.SUB, Op.NEG)
         ):
+            return [(value, negated)]
+        if len(set(parts)) < len(parts):
             return [(value, negated)]
         assert isinstance(value.node, Map)
         *first, last = parts
@@ -101,6 +139,8 @@ class _Folds:
 
     def _factors(self, value: Value) -> list[Value]:
         parts = self._operands(value, Op.MUL)
+        if len(set(parts)) == 1:  # a square stays whole
+            return [value]
         return [factor for part in parts for factor in self._factors(part)] if parts else [value]
 
     def _product(self, value: Value, depth: tuple[int, ...]) -> Value | None:

@@ -15,10 +15,8 @@ from treadle.ir import (
     Check,
     Cond,
     Constant,
-    DType,
     Gather,
     Graph,
-    Index,
     Iota,
     Loop,
     Map,
@@ -35,7 +33,9 @@ from treadle.ir import (
 from treadle.plugins.loops._dependence._solver import Facts, follows, simplified
 from treadle.plugins.loops._raising._builder import Builder, StaysError, unproved_bounds
 from treadle.plugins.loops._raising._costs import MOST_GUARDED_COST, guarded_cost
+from treadle.plugins.loops._raising._flags import implied, is_usual
 
+_KEPT = Constant | Iota | Map | Check | Gather | Reduce | Scan | ops.MatMul | ops.Fourier
 _OPENED = ops.Concat | ops.Softmax | ops.Standardise
 
 
@@ -119,9 +119,7 @@ class _Line:
                     raise StaysError("a branch indexes an axis that may be empty")
                 zero = ops.constant(0, node.indices.dtype)
                 operands = [operands[0], self._build.map(Op.SELECT, guard.flag, operands[1], zero)]
-            case Constant() | Iota() | Map() | Check() | Gather() | Reduce() | Scan():
-                pass
-            case ops.MatMul() | ops.Fourier():
+            case _ if isinstance(node, _KEPT):
                 pass
             case _ if isinstance(node, _OPENED):
                 inputs = tuple(dict.fromkeys(node.inputs))
@@ -189,49 +187,11 @@ class _Line:
         return states
 
     def _narrowed(self, guard: _Guard | None, flag: Value) -> _Guard:
-        facts, is_usual = tuple(_implied(flag, truth=True)), _is_usual(flag, truth=True)
+        facts, usual = tuple(implied(flag, truth=True)), is_usual(flag, truth=True)
         if guard is None:
-            return _Guard(flag, facts, is_usual)
+            return _Guard(flag, facts, usual)
         both = self._build.map(Op.AND, guard.flag, flag)
-        return _Guard(both, guard.facts + facts, guard.is_usual and is_usual)
-
-
-def _difference(comparison: Map) -> Index | None:
-    """The right side less the left, if both are indices."""
-    sides: list[Index] = []
-    for value in comparison.operands:
-        if isinstance(value.node, Iota):
-            sides.append(value.node.index)
-        elif isinstance(value.node, Constant) and value.dtype is DType.INT64:
-            sides.append(int(value.node.array))
-    return sides[1] - sides[0] if len(sides) == 2 else None
-
-
-def _implied(flag: Value, *, truth: bool) -> list[Index]:
-    """What is zero or more where a bool scalar has this value."""
-    if not isinstance(node := flag.node, Map):
-        return []
-    if node.op is Op.NOT:
-        return _implied(node.operands[0], truth=not truth)
-    if node.op is (Op.AND if truth else Op.OR):
-        return [fact for part in node.operands for fact in _implied(part, truth=truth)]
-    if node.op is Op.SELECT and node.operands[0] is node.operands[2 if truth else 1]:
-        parts = node.operands[0], node.operands[1 if truth else 2]  # `a and b`, or `a or b`
-        return [fact for part in parts for fact in _implied(part, truth=truth)]
-    if node.op not in (Op.LT, Op.LE, Op.EQ, Op.NE) or (gap := _difference(node)) is None:
-        return []
-    if node.op in (Op.EQ, Op.NE):
-        return [gap, -gap] if truth == (node.op is Op.EQ) else []
-    margin = gap - 1 if node.op is Op.LT else gap
-    return [margin if truth else -1 - margin]
-
-
-def _is_usual(flag: Value, *, truth: bool) -> bool:
-    if not isinstance(node := flag.node, Map):
-        return False
-    if node.op is Op.NOT:
-        return _is_usual(node.operands[0], truth=not truth)
-    return node.op is (Op.NE if truth else Op.EQ) and _difference(node) is not None
+        return _Guard(both, guard.facts + facts, guard.is_usual and usual)
 
 
 def _without_overwritten(graph: Graph) -> Graph:

@@ -16,6 +16,7 @@ from treadle.ir import (
     Index,
     Least,
     Loop,
+    Map,
     Node,
     Requirement,
     Size,
@@ -36,7 +37,7 @@ from treadle.plugins.loops._dependence._carried import Carried, Role, classify
 from treadle.plugins.loops._dependence._solver import Facts, follows, simplified
 from treadle.plugins.loops._raising._batch import Batch, Trips
 from treadle.plugins.loops._raising._builder import StaysError, fresh_inputs, moved, unproved_bounds
-from treadle.plugins.loops._raising._costs import steps_of
+from treadle.plugins.loops._raising._costs import SHORT, is_costly, steps_of
 from treadle.plugins.loops._raising._straight import Region, straightened
 
 
@@ -146,7 +147,14 @@ def _is_concave(index: Index, counter: Size) -> bool:
 
 
 def _runs_along_rows(loop: Loop) -> bool:
-    """Whether the counter moves through memory in smaller steps than the body's own axes do."""
+    """Whether the counter is a better axis for vectors than the body's own axes are.
+
+    It is if it moves through memory in smaller steps, or if they are too short for costly ops.
+    """
+    maps = [node for node in loop.body.nodes if isinstance(node, Map)]
+    is_short = all(e in range(SHORT + 1) for node in maps for e in node.types[0].shape)
+    if is_short and any(map(is_costly, maps)) and any(node.types[0].shape for node in maps):
+        return True
     for kind in (Update, View):  # a write shows the axes that are kept
         votes = 0
         for node in nested_nodes(loop.body):
