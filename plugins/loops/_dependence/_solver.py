@@ -15,7 +15,7 @@ from treadle.ir import (
     Remainder,
     Sum,
     Var,
-    count_divisions,
+    interval,
     minimum,
     nonnegative,
     product,
@@ -29,22 +29,21 @@ _Rows: TypeAlias = dict[tuple[int, ...], int]
 """Inequalities `coefficients . unknowns + constant >= 0`, as the constant by the coefficients."""
 
 # These bound the time of one question at some tens of milliseconds.
-_MOST_CASES, _MOST_ROWS, _MOST_DIVISIONS = 64, 200, 24
+_MOST_CASES, _MOST_ROWS, _MOST_PARTS = 64, 200, 32
 
 
 def is_possible(facts: Iterable[Index]) -> bool:
     """Whether some values of the sizes and variables may make every index zero or more."""
-    cases = [tuple(fact for fact in facts if count_divisions((fact,)) <= _MOST_DIVISIONS)]
+    cases = [tuple(dict.fromkeys(fact for fact in facts if not is_long(fact)))]
     for _ in range(_MOST_CASES):
         if not cases:
             return False
         case = cases.pop()
         if not _has_solution([*case, *_definitions(case)]):
             continue
-        if (least := _innermost_minimum(case)) is None:
+        if (least := _next_minimum(case)) is None:
             return True
-        gap = least.right - least.left
-        for side, condition in ((least.left, gap), (least.right, -gap - 1)):
+        for side, condition in _cases(least):
             cases.append((*(replaced(index, least, side) for index in case), condition))
     return bool(cases)
 
@@ -56,6 +55,8 @@ def follows(index: Index, facts: Facts) -> bool:
 
 def simplified(index: Index, facts: Facts) -> Index:
     """The index without the minima that the facts decide."""
+    if is_long(index):
+        return index
     match index:
         case Sum(parts) if any(isinstance(part, Least) for part in subexpressions(index)):
             return sum(product(simplified(a, facts) for a in atoms) * c for atoms, c in parts)
@@ -87,12 +88,30 @@ def replaced(index: Index, old: Least, new: Index) -> Index:
     return new
 
 
-def _innermost_minimum(indices: Iterable[Index]) -> Least | None:
-    """None in a divisor is taken, since one of its cases could be a negative number."""
+def _is_flag(least: Least) -> bool:
+    """Whether it has two values, as where a negative index counts from the end."""
+    low, high = interval(least)
+    return high - low == 1 and least.left == high
+
+
+def _cases(least: Least) -> list[tuple[Index, Index]]:
+    """Each value, with what is zero or more if it has that one."""
+    gap = least.right - least.left
+    return [(least.left, gap), (least.left - 1 if _is_flag(least) else least.right, -gap - 1)]
+
+
+def is_long(index: Index) -> bool:
+    """Whether an index is too involved to reason about."""
+    return sum(1 for _ in subexpressions(index)) > _MOST_PARTS
+
+
+def _next_minimum(indices: Iterable[Index]) -> Least | None:
+    """A flag, or else an innermost one. None in a divisor, since a case could be negative."""
     parts = [part for index in indices for part in subexpressions(index)]
     divisors = [part.right for part in parts if isinstance(part, Quotient | Remainder)]
     kept = {part for divisor in divisors for part in subexpressions(divisor)}
-    return next((p for p in reversed(parts) if isinstance(p, Least) and p not in kept), None)
+    minima = [part for part in reversed(parts) if isinstance(part, Least) and part not in kept]
+    return next(filter(_is_flag, minima), minima[0]) if minima else None
 
 
 def _definitions(indices: Sequence[Index]) -> Iterator[Index]:

@@ -317,7 +317,7 @@ class Batch:
         """An inner loop that stays carries a batch, or else the array that all trips write."""
         count, body, counter = len(node.types), node.body, self._trips.counter
         extents = [node.trips or 0, *(extent for value in node.inputs for extent in value.shape)]
-        if any(counter in sizes_in(extent) for extent in extents) or not self._has_trips:
+        if any(counter in sizes_in(extent) for extent in extents):
             raise StaysError("an inner loop must stay, and differs from trip to trip")
         is_shared = [_is_written(result, self._writes) for result in body.outputs]
         operands = [

@@ -27,14 +27,8 @@ from treadle.ir import (
     View,
     axes_of,
     count_divisions,
-    flatten,
-    interval,
-    product,
     simplify_mask,
-    stride,
     substitute,
-    unflatten,
-    variables,
 )
 from treadle.plugins.loops._dependence._solver import Facts, follows
 
@@ -117,18 +111,14 @@ class Builder:
         return self.map(Op.SELECT, self.view(ops.constant(True), shape, (), mask), inside, outside)
 
     def update(self, base: Value, value: Value, indices: Sequence[Index]) -> Value:
-        """An update of every element needs no base, if a view can say the same as cheaply."""
+        """An update of every element, with the axes in any order, needs no base."""
         axes, indices = axes_of(value.shape), moved(indices, {})
-        located: dict[Var, Index] = {}
-        for index, whole in zip(indices, axes_of(base.shape), strict=True):
-            steps = {var: stride(index, var) for var in axes if var in variables(index)}
-            parts = sorted(steps, key=lambda var: -interval(steps[var] or 0)[0])
-            extents = tuple(var.extent for var in parts)
-            is_whole = index == flatten(tuple(parts), extents) and product(extents) == whole.extent
-            is_cheap = len(parts) < 2 or whole != axes_of(base.shape)[-1]  # no division in a row
-            if not (is_whole and is_cheap and located.keys().isdisjoint(parts)):
-                return Update(base, value, axes, indices).output()
-            located.update(zip(parts, unflatten(whole, extents), strict=True))
-        if any(axis.extent != 1 for axis in axes if axis not in located):
+        pairs = zip(indices, axes_of(base.shape), strict=True)
+        located = {index: whole for index, whole in pairs if whole.extent != 1}
+        long = [axis for axis in axes if axis.extent != 1]
+        is_whole = len(long) == sum(extent != 1 for extent in base.shape) and all(
+            axis in located and located[axis].extent == axis.extent for axis in long
+        )
+        if not is_whole:
             return Update(base, value, axes, indices).output()
         return self.view(value, base.shape, [located.get(axis, 0) for axis in axes])

@@ -19,6 +19,7 @@ from treadle.ir import (
     Node,
     Op,
     Reduce,
+    Shape,
     Size,
     Update,
     Value,
@@ -27,6 +28,7 @@ from treadle.ir import (
     evaluate_index,
     fixed_values,
     flatten,
+    format_shape,
     interval,
     sizes_in,
     stride,
@@ -114,11 +116,29 @@ def steps_of(node: View | Update, counter: Size) -> tuple[float, list[float]]:
 
 def check_memory(graph: Graph, estimates: Estimates) -> None:
     """Refuse a graph whose intermediate results would dwarf its operands and miss the cache."""
-    stored = sum(estimates.elements(value.shape) for value in stored_values(graph, estimates))
+    values = stored_values(graph, estimates)
+    written = (node.value for node in graph.nodes if isinstance(node, Update))
+    arrays = [value.shape for value in (*graph.inputs, *graph.outputs, *written)]
+    for value in values:
+        if not any(_grows_with(value.shape, shape, estimates) for shape in arrays):
+            raise StaysError(f"it would store an array of shape {format_shape(value.shape)}")
+    stored = sum(estimates.elements(value.shape) for value in values)
     given = sum(estimates.elements(value.shape) for value in graph.inputs)
     is_heavy = any(isinstance(node, ops.MatMul | ops.Fourier) for node in graph.nodes)
     if stored > max(_CACHED_ELEMENTS, (_HEAVY_RATIO if is_heavy else _RATIO) * given):
         raise StaysError(f"it would store about {stored:,} intermediate elements")
+
+
+def _grows_with(shape: Shape, other: Shape, estimates: Estimates) -> bool:
+    """Whether each axis of unknown extent has its own in the other shape, with a size in common."""
+    unmatched = [sizes_in(extent) for extent in other]
+    for extent in shape:
+        if not sizes_in(extent) <= estimates.counters.keys() and math.isinf(interval(extent)[1]):
+            match = next((sizes for sizes in unmatched if sizes & sizes_in(extent)), None)
+            if match is None:
+                return False
+            unmatched.remove(match)
+    return True
 
 
 def stored_values(graph: Graph, estimates: Estimates) -> list[Value]:

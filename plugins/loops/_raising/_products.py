@@ -2,13 +2,14 @@
 
 import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import attrs
 
 from treadle import ops
 from treadle.ir import (
     Check,
+    Fused,
     Gather,
     Graph,
     Index,
@@ -48,7 +49,16 @@ def with_products(graph: Graph, estimates: Estimates) -> Graph:
             results = (folds.reduced(rebuilt.reducer, rebuilt.operands[0], rebuilt.axes),)
         new.update(zip(node.outputs, results, strict=True))
         folds.shared.update(new[value] for value in node.outputs if uses[value] > 1)
-    return _with_siblings_joined(attrs.evolve(graph, outputs=tuple(new[v] for v in graph.outputs)))
+    outputs = tuple(_copied(new[value], folds.shared) for value in graph.outputs)
+    return _with_siblings_joined(attrs.evolve(graph, outputs=outputs))
+
+
+def _copied(result: Value, shared: Collection[Value]) -> Value:
+    """A transpose of an op that is stored anyway gets its own kernel: one for both is slow."""
+    view = result.node
+    if not isinstance(view, View) or view.is_reshape or view.source not in shared:
+        return result
+    return Fused.cut(Graph(view.inputs, (result,)), frozenset()).output()
 
 
 class _Folds:

@@ -30,7 +30,7 @@ from treadle.ir import (
     Value,
     View,
 )
-from treadle.plugins.loops._dependence._solver import Facts, follows, simplified
+from treadle.plugins.loops._dependence._solver import Facts, follows, is_long, simplified
 from treadle.plugins.loops._raising._builder import Builder, StaysError, unproved_bounds
 from treadle.plugins.loops._raising._costs import MOST_GUARDED_COST, guarded_cost
 from treadle.plugins.loops._raising._flags import implied, is_usual
@@ -139,6 +139,8 @@ class _Line:
 
     def _require(self, requirements: Sequence[Requirement], guard: _Guard | None) -> None:
         for requirement in requirements:
+            if is_long(requirement.index):
+                raise StaysError("a requirement must be tested in each trip")
             if not follows(requirement.index, self._known(guard)):
                 if guard:
                     raise StaysError("a branch has a requirement of its own")
@@ -151,7 +153,11 @@ class _Line:
         indices, mask = [simplified(index, known + node.mask) for index in node.indices], node.mask
         if guard and not node.is_reshape:
             mask += unproved_bounds(indices, source.shape, self._facts + mask)
-        return self._build.view(source, node.types[0].shape, indices, mask)
+        result = self._build.view(source, node.types[0].shape, indices, mask)
+        if not guard and isinstance(read := result.node, View) and not (read.axes or read.mask):
+            # Every trip reads this element, so it exists, whatever has made sure of that.
+            self._facts += unproved_bounds(read.indices, read.source.shape, self._facts)
+        return result
 
     def _update(self, node: Update, base: Value, value: Value, guard: _Guard | None) -> Value:
         indices = [simplified(index, self._facts) for index in node.indices]
