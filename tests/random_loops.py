@@ -1,5 +1,6 @@
 """Draw nests of counted loops that read and write a few arrays at overlapping places."""
 
+import functools
 import random
 
 import numpy as np
@@ -49,6 +50,7 @@ _CARRIED = (*SHAPES, "token")
 class _Writer:
     def __init__(self, draw, n):
         self._draw, self._n, self._written = draw, n, draw.sample([*SHAPES], 2)
+        self._is_product = self._chance(0.25)
 
     def _chance(self, share):
         return self._draw.random() < share
@@ -72,6 +74,9 @@ class _Writer:
         state.update(zip(_CARRIED, results, strict=True))
 
     def _block(self, state, counters, depth):
+        if self._is_product:
+            self._product(state, counters, depth)
+            return
         for _ in range(self._draw.choice([1, 1, 1, 2, 2, 3])):
             if depth < 3 and self._chance(0.35):
                 self.loop(state, counters, depth)
@@ -82,6 +87,28 @@ class _Writer:
                 state["token"] = ops.check(state["token"], holds, "it is too great")
             else:
                 self._assign(state, counters)
+
+    def _product(self, state, counters, depth):
+        """A perfect nest around a sum of products, with the counters in any order."""
+        if depth < 3 or (depth < 4 and self._chance(0.2)):
+            self.loop(state, counters, depth)
+            return
+        row, column, *steps = self._draw.sample(counters, len(counters))
+
+        def element(name, *indices):
+            indices = self._draw.sample(indices, len(indices))
+            for index in indices:
+                require(at_least(index, 0) + below(index, SIDE), "out of range", error=IndexError)
+            return ops.view(state[name], (), lambda _: indices), indices
+
+        total, place = element("a", row, column)
+        for _ in range(self._draw.choice([1, 1, 2])):
+            factors = [element("x", row, steps[0])[0], element("b", steps[-1], column)[0]]
+            if self._chance(0.5):
+                factors.append(element("y", self._draw.choice(counters))[0])
+            term = functools.reduce(ops.multiply, self._draw.sample(factors, len(factors)))
+            total = ops.elementwise(self._draw.choice([Op.ADD, Op.SUB]), total, term)
+        state["a"] = ops.update(state["a"], total, lambda _: place)
 
     def _branch(self, state, counters, depth):
         if self._chance(0.5):

@@ -145,7 +145,9 @@ def check(compiled, function, arguments):
     np.testing.assert_allclose(got, expected, rtol=1e-9, atol=1e-12)
 
 
-@pytest.mark.parametrize("function", CASES)
+@pytest.mark.parametrize(
+    "function", [pytest.param(f, marks=[pytest.mark.slow] * (f is floyd)) for f in CASES]
+)
 def test_what_becomes_of_a_nest(function, raised):
     arguments, loops, has_product = CASES[function]
     check(only_raising(function), function, arguments)

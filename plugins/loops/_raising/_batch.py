@@ -159,6 +159,8 @@ class Batch:
                 raise StaysError("an extent follows the counter in a way that cannot be padded")
             end = trips.start + (trips.count - 1 if slope > 0 else 0)
             (most,) = moved([own], {trips.counter: end})
+            if not follows(most, trips.known):
+                raise StaysError("an extent could be negative in one of its trips")
             self._paddings[extent] = (most, 0, own) if slope > 0 else (most, most - own, most)
         return self._paddings[extent]
 

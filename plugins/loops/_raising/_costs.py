@@ -33,6 +33,7 @@ from treadle.ir import (
     sizes_in,
     stride,
     terms,
+    variables,
 )
 from treadle.plugins.loops._raising._builder import StaysError, moved
 
@@ -119,6 +120,9 @@ def check_memory(graph: Graph, estimates: Estimates) -> None:
     values = stored_values(graph, estimates)
     written = (node.value for node in graph.nodes if isinstance(node, Update))
     arrays = [value.shape for value in (*graph.inputs, *graph.outputs, *written)]
+    arrays += (
+        _part_read(node) for node in graph.nodes if node.inputs and node.inputs[0] in graph.inputs
+    )
     for value in values:
         if not any(_grows_with(value.shape, shape, estimates) for shape in arrays):
             raise StaysError(f"it would store an array of shape {format_shape(value.shape)}")
@@ -127,6 +131,13 @@ def check_memory(graph: Graph, estimates: Estimates) -> None:
     is_heavy = any(isinstance(node, ops.MatMul | ops.Fourier) for node in graph.nodes)
     if stored > max(_CACHED_ELEMENTS, (_HEAVY_RATIO if is_heavy else _RATIO) * given):
         raise StaysError(f"it would store about {stored:,} intermediate elements")
+
+
+def _part_read(node: Node) -> Shape:
+    """Extents of a view that together cover no more than its source."""
+    if not isinstance(node, View) or any(map(variables, node.mask)):
+        return ()
+    return tuple(axis.extent for axis in node.axes if axis in node.indices)
 
 
 def _grows_with(shape: Shape, other: Shape, estimates: Estimates) -> bool:

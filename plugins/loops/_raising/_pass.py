@@ -122,8 +122,7 @@ class _Walk:
         for node in nested_nodes(graph):
             if isinstance(node, Loop):
                 check_memory(node.body, estimates)
-                if not on_gpu:
-                    _check_batch(loop, node, estimates)
+                _check_batch(loop, node, estimates)
         return attrs.evolve(region, graph=graph)
 
 
@@ -132,7 +131,12 @@ def _has_loops(graph: Graph) -> bool:
 
 
 def _check_batch(outer: Loop, inner: Loop, estimates: Estimates) -> None:
-    """An inner loop gains from a batch only if that runs along memory, and stays in the cache."""
+    """An inner loop gains from a batch if it then writes rows for columns, within the cache.
+
+    Otherwise it is better to give each thread whole trips, whose scalars stay in registers.
+    """
+    if not any(isinstance(node, Update) for node in nested_nodes(inner.body)):
+        raise StaysError("an inner loop must stay, and writes no columns that could be rows")
     accesses = (node for node in nested_nodes(outer.body) if isinstance(node, View | Update))
     if any(steps_of(node, outer.counter)[0] > 1 for node in accesses):
         raise StaysError("an inner loop must stay, and neighbouring trips lie far apart in memory")

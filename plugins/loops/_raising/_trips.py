@@ -34,7 +34,7 @@ from treadle.ir import (
 from treadle.plugins.loops._dependence._accesses import Access, conflicts
 from treadle.plugins.loops._dependence._accumulators import Accumulation
 from treadle.plugins.loops._dependence._carried import Carried, Role, classify
-from treadle.plugins.loops._dependence._solver import Facts, follows, simplified
+from treadle.plugins.loops._dependence._solver import Facts, follows, is_possible, simplified
 from treadle.plugins.loops._raising._batch import Batch, Trips
 from treadle.plugins.loops._raising._builder import StaysError, fresh_inputs, moved, unproved_bounds
 from treadle.plugins.loops._raising._costs import SHORT, is_costly, steps_of
@@ -55,6 +55,8 @@ class Raiser:
 
     def raised(self, loop: Loop, known: Facts, *, may_split: bool = False) -> Region:
         """A graph from the body's inputs, which stand for the operands, to the loop's results."""
+        if _never_runs(loop, known):
+            return Region(Graph(loop.body.inputs, loop.body.inputs[: len(loop.types)]))
         body = self._body(loop, known)
         straight, count = attrs.evolve(loop, body=body.graph), _count(loop, known)
         facts = (count - 1 - loop.counter, *(one.index for one in body.requirements))
@@ -91,13 +93,18 @@ class Raiser:
 
     def _inner(self, loop: Loop, known: Facts) -> Region:
         """An inner loop that cannot be raised stays, with a straight body."""
-        body = self._body(loop, known)
         try:
             return self.raised(loop, known)
         except StaysError:
+            body = self._body(loop, known)
             kept = attrs.evolve(loop, body=body.graph, operands=fresh_inputs(loop.operands))
             requirements = _at_the_ends(body.requirements, loop.counter, _count(loop, known), known)
             return Region(Graph(kept.operands, kept.outputs), requirements, body.is_padded)
+
+
+def _never_runs(loop: Loop, known: Facts) -> bool:
+    """In such a loop the facts contradict one another, and so would prove anything."""
+    return loop.trips is not None and not loop.binds and not is_possible((*known, loop.trips - 1))
 
 
 def _count(loop: Loop, known: Facts) -> Index:
