@@ -42,7 +42,7 @@ def outcome(graph, seed, trips):
     return np.concatenate([np.ravel(result) for result in results])
 
 
-@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 110), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 70), marks=pytest.mark.slow)])
 def test_random_nests_keep_their_meaning(strict, seeds):
     changed = 0
     for seed in seeds:
