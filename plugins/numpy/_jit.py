@@ -16,7 +16,7 @@ import numpy as np
 
 import treadle
 from treadle import InputError, ScheduleError, UnsupportedError
-from treadle.ir import Graph, HostCall, nested_nodes
+from treadle.ir import CheckError, Graph, HostCall, nested_nodes
 from treadle.pipeline import digest, near_match
 from treadle.plugins.numpy import _failures
 from treadle.plugins.numpy._arguments import Argument, Arguments, sort_arguments
@@ -43,6 +43,10 @@ _GRAPHS_KEPT = 64
 _STATES_KEPT = 8  # for one shape. Captured state may take a new value before every call.
 _CALLS_KEPT = 1024
 _RETRACES_ALLOWED = 2  # in a row. A function may fill a cache, and be guarded from then on.
+
+
+class _FailedOnLoadError(Exception):
+    """A check has failed on the hidden inputs or on constants, which a compile works out."""
 
 
 @attrs.define(eq=False)
@@ -145,8 +149,8 @@ class Function(Decorated):
             program, sizes, filled = self._program(arguments)
         except CountsChanged:
             return self(*args, **kwargs)
-        except HostCheckError as error:  # to compile, it has worked out the hidden inputs
-            return self._call_exactly(args, kwargs, error)
+        except _FailedOnLoadError as failed:
+            return self._call_exactly(args, kwargs, *failed.args)
         if program.traced.check and is_described(arguments):
             order = leaf_order(self._signature, args, kwargs) if kwargs else ()
             if order not in program.quick:
@@ -201,7 +205,7 @@ class Function(Decorated):
         is_needed = is_needed or _failures.may_hide_a_raise(error, self._history)
         if not is_needed or arguments is None or arguments.adapted is not None:
             raise _failures.as_raised(error, self._history) from None
-        with contextlib.suppress(HostCheckError, CountsChanged):
+        with contextlib.suppress(_FailedOnLoadError, CountsChanged):
             _, _, arguments = self._program(arguments)  # with the captured arrays
         call = functools.partial(self._traceable, *args, **kwargs)
         try:
@@ -253,8 +257,10 @@ class Function(Decorated):
         self._has_handlers |= traced.has_handlers
         try:
             runnable = self._compile(traced, filled, pattern.match(arguments.shapes) or ())
-        except HostCheckError as error:  # a trace that may have had effects cannot run again
-            raise (error if traced.check else InputError(*error.args)) from None
+        except (HostCheckError, CheckError) as error:
+            if traced.check is None:  # a trace that may have had effects cannot run again
+                raise _failures.as_raised(error, self._history) from None
+            raise _FailedOnLoadError(error) from None
         earlier[:] = [symbols]
         self._count_retrace(traced.retrace_reason)
         return _Program(traced, runnable), pattern, filled

@@ -508,6 +508,14 @@ def test_a_handler_gets_the_error_of_a_number_that_is_still_pythons():
         agree(treadle.jit(mean_above, backend="reference"), mean_above, (X, limit))
 
 
+def test_a_check_that_fails_on_constants_gives_pythons_error():
+    def shifted(data):
+        return sum(int(data[k] + k * 20) for k in range(40))
+
+    with pytest.raises(OverflowError, match="out of bounds for uint8"):
+        treadle.jit(shifted)(BYTES)
+
+
 def test_python_runs_a_call_that_the_program_cannot_finish(caplog):
     def power(a):
         total = 1

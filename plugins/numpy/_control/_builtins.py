@@ -168,7 +168,8 @@ def _fold_array(function: Any, array: Any, start: Any = 0) -> Any:
 
 def call_on_list(function: Any, call: Any, items: GrownList, /, *args: Any, **kwargs: Any) -> Any:
     """One of NumPy's functions, which `call` applies to the array of the list's items."""
-    array = items._as_array()
+    dtype = kwargs.get("dtype", args[0] if args and function in (np.array, np.asarray) else None)
+    array = items._as_array(has_dtype=dtype is not None)
     if function in (np.stack, np.concatenate, np.vstack, np.hstack, np.column_stack):
         items._require(items._count > 0, "there are no arrays to join")
     if function in (np.vstack, np.hstack, np.column_stack, np.dstack):

@@ -69,12 +69,14 @@ def _rows(trace: Trace, array: Any, length: Index) -> Counted:
     return Counted(length, lambda k: array[from_index(trace, k)], (array,))
 
 
+def _example(bound: Any) -> Any:
+    if not isinstance(bound, Tracer):
+        return bound
+    return 1.0 if isinstance(bound, float) else 1
+
+
 def _range(trace: Trace, *bounds: Any) -> Counted:
-    examples = (
-        x.__class__(1) if isinstance(x, float) else 1 if isinstance(x, Tracer) else x
-        for x in bounds
-    )
-    range(*examples)  # Python's own errors
+    range(*map(_example, bounds))  # Python's own errors
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     first, last = as_index(start), as_index(stop)
     if isinstance(step, Tracer) and not step._is_known():

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import gc
 import math
 import operator
@@ -109,7 +110,7 @@ class GrownList(Tracer, Tracked):
         for item in list(items):
             self.append(item)
 
-    def __iadd__(self, items: Any) -> GrownList:
+    def __iadd__(self, items: Any) -> GrownList:  # type: ignore[misc]
         self.extend(items)
         return self
 
@@ -226,7 +227,9 @@ class GrownList(Tracer, Tracked):
         shown = (ops.view(value, (length, *value.shape[1:]), lambda at: at) for value in values)
         return [TracedArray(self._trace, value) for value in shown]
 
-    def _as_array(self) -> Any:
+    def _as_array(self, *, has_dtype: bool = False) -> Any:
+        """`has_dtype` says that it is converted next, so that its own dtype does not matter."""
+
         def joined(tree: Any) -> Any:
             return np.stack([*map(joined, tree)], 1) if isinstance(tree, list | tuple) else tree
 
@@ -234,8 +237,13 @@ class GrownList(Tracer, Tracked):
             return lift(self._trace, np.zeros(0))
         rows = self._buffers.rows
         columns = rows.by_leaf([column._value for column in self._columns()])
-        array = joined(put_together(rows.outline, map(self._as_one, rows.leaves, columns)))
-        if array.ndim > 1 or array.dtype != float:
+        array = joined(
+            put_together(
+                rows.outline,
+                map(functools.partial(self._as_one, has_dtype=has_dtype), rows.leaves, columns),
+            )
+        )
+        if array.ndim > 1 or not (has_dtype or array.dtype == float):
             self._require(self._count > 0, "an empty list becomes an array of floats")
         return array
 
@@ -248,11 +256,11 @@ class GrownList(Tracer, Tracked):
         (leaf,) = self._buffers.rows.leaves
         return self._as_one(leaf, [column._value for column in self._columns()])
 
-    def _as_one(self, leaf: Leaf, values: Sequence[Value]) -> TracedArray:
+    def _as_one(self, leaf: Leaf, values: Sequence[Value], has_dtype: bool = False) -> TracedArray:
         """To `np.array`, Python's numbers have 64 bits."""
         dtypes = {kind: leaf.type.only({kind}.__contains__).storage for kind in leaf.type.kinds}
         dtype = DType.of(np.result_type(*(each.numpy for each in dtypes.values())))
-        if len({*dtypes.values()}) > 1:
+        if len({*dtypes.values()}) > 1 and not has_dtype:
             widest = leaf.type.only(lambda kind: dtypes[kind] is dtype)
             needed = (
                 [widest] if widest.kinds else [leaf.type.only({k}.__contains__) for k in dtypes]

@@ -141,7 +141,7 @@ def is_flag(held: Any, constant: bool) -> Any:
     """`held is True`, or `held is False`."""
     if type(held := load(held)) is MixedNumber:
         return held._by_kind(is_flag, constant)
-    if isinstance(held, Tracer) and held.__class__ is bool:
+    if issubclass(type(held), Tracer) and held.__class__ is bool:
         return truth(held) if constant else negated(held)
     return held is constant
 

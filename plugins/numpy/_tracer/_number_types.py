@@ -104,7 +104,8 @@ class NumberType:
     def tag(self, values: Sequence[Value]) -> Value:
         if len(self.kinds) > 1:
             return values[1]
-        return ops.broadcast_to(ops.constant(KINDS.index(*self.kinds), DType.INT8), values[0].shape)
+        (kind,) = self.kinds
+        return ops.broadcast_to(ops.constant(KINDS.index(kind), DType.INT8), values[0].shape)
 
     def holder(self, values: Sequence[Value], kind: Kind) -> Value:
         """The value that has the number exactly, where it is of this kind."""
