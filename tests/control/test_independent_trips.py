@@ -52,6 +52,7 @@ def first_kernel(build, *arrays, traits=CPU):
     return Sequential().refusal(group, traits) or next(Sequential().candidates(group, traits))[0]
 
 
+@pytest.mark.slow
 def test_sparse_rows_share_threads_and_the_first_bad_row_is_reported(compiled):
     starts = np.r_[0, RANDOM.integers(0, 3, 3000).cumsum()]
     columns, x = RANDOM.integers(0, 7, starts[-1]), np.arange(7, dtype=np.int32)
@@ -159,6 +160,7 @@ def test_a_heavy_independent_loop_leaves_the_loop_around_it_to_the_plan():
     assert not first_kernel(repeated, np.empty((90, 200), np.int32)).groups
 
 
+@pytest.mark.slow
 def test_a_requirement_on_the_counter_is_tested_outside_the_trips(compiled):
     def copy_until(x, y, count):
         def step(i, out):

@@ -8,9 +8,11 @@ from targets import normal
 import treadle
 from treadle import InputError, ops
 from treadle.ir import (
+    Check,
     CheckError,
     Gather,
     Graph,
+    If,
     Loop,
     Op,
     Scan,
@@ -20,6 +22,8 @@ from treadle.ir import (
     parse_kernel,
     require,
     staged,
+    statements,
+    written_buffers,
 )
 from treadle.pipeline import digest
 from treadle.plugins.loops._sequential._scheduler import Sequential
@@ -201,3 +205,95 @@ def test_work_that_is_worth_threads_is_left_to_the_plan():
     assert refusal(halve, (8,), GPU, trips=9) is None
     assert "may be worth threads" in refusal(halve, (7,), GPU, trips=9)
     assert "cannot be interrupted" in refusal(halve, (8,), GPU, trips=10**9)
+
+
+def kernel_of(build, *arrays):
+    """The outermost loop as one kernel for the interpreter, and a function that runs it."""
+    pipeline = {"remove": ["raise-loops"]}
+    run = treadle.compile(graph_of(build, *arrays), backend="reference:kernels", pipeline=pipeline)
+    lowered = run.lower(*arrays)
+    assert "Repeat" not in repr(lowered.plan.run)
+    (kernel,) = (k.ir for k in lowered.kernels if k.ir.label == "sequential")
+    return kernel, run
+
+
+def test_elements_that_were_read_earlier_cost_no_copy_of_their_array():
+    def rotate(a, places):
+        def each_row(i, a):
+            row = Gather(a, item(places, i), 0).output()
+            first, corner = item(row, 0), item(a, i, 1)
+            a = put(a, item(row, 1), i, 1)
+            count = position(ops.bitwise_and(item(a, i, 1), 3), 5)
+            return ops.loop(lambda j, a: [put(a, ops.add(first, corner), j, 0)], [a], trips=count)
+
+        return ops.loop(each_row, [a], trips=4)
+
+    a, places = np.arange(35, dtype=np.int32).reshape(5, 7), np.array([2, -1, 2, 0])
+    kernel, run = kernel_of(rotate, a, places)
+    assert not kernel.allocations
+    assert len(written_buffers(kernel.body)) == 1
+    (got,) = run(a, places)
+    for i, place in enumerate(places):
+        both = a[place, 0] + a[i, 1]
+        a[i, 1] = a[place, 1]
+        a[: a[i, 1] & 3, 0] = both
+    np.testing.assert_array_equal(got, a)
+
+
+def test_lengths_may_change_inside_a_trip_within_a_known_limit():
+    table = np.arange(100, dtype=np.int32) ** 2
+
+    def nest(x, places):
+        def each(i, out):
+            def shrink(_, v):
+                rest = ops.elementwise(Op.MAX, v, 7)
+                return [ops.view(rest, [v.shape[0] // 2], lambda axes: (2 * axes[0],))]
+
+            (short,) = ops.loop(shrink, [x], trips=i)
+            (some,) = ops.cond(
+                ops.less(item(x, i), 9), lambda: [short], lambda: [span(x, 0, i + 2)]
+            )
+            picked = Gather(span(x, 0, i + 1), item(places, i), 0).output()
+            squared = Gather(ops.constant(table), picked, 0).output()
+            return [put(out, ops.add(total(some), squared), i)]
+
+        return ops.loop(each, [span(x, 0, 3)], trips=3)
+
+    x, places = np.int32([8, 3, 12, 5, 20, 1, 9, 4, 30]), np.array([0, -2, 2])
+    _, run = kernel_of(nest, x, places)
+    assert run(x, places)[0].tolist() == [x.sum() + 64, 8 + 12 + 20 + 9 + 64, 28 + 144]
+    with pytest.raises(IndexError, match="out of range"):
+        run(x, np.array([0, 2, 2]))
+
+
+def test_rows_of_every_length_give_their_sums_and_may_broadcast():
+    def sums(m, lengths):
+        def each(i):
+            own, other = (position(item(lengths, k, i), 70) for k in (0, 1))
+            dot = total(ops.multiply(span(m, 0, own, 0), span(m, 0, other, 1)))
+            return [ops.add(dot, total(total(ops.view(m, [2, own], lambda axes: axes))))]
+
+        return ops.loop(each, [], trips=lengths.shape[1])
+
+    m = np.arange(140, dtype=np.int32).reshape(2, 70) % 11
+    lengths = np.array([[0, 1, 3, 4, 17, 69, 1, 21], [0, 1, 3, 4, 17, 69, 9, 1]])
+    _, run = kernel_of(sums, m, lengths)
+    expected = [(m[0, :a] * m[1, :b]).sum() + m[:, :a].sum() for a, b in lengths.T]
+    assert run(m, lengths)[0].tolist() == expected
+
+
+def test_a_check_in_a_cheap_branch_fails_only_if_that_branch_is_taken():
+    def walk(x):
+        def step(i, n):
+            def doubled():
+                return [Check(ops.add(n, n), ops.less(n, 20), "too much").output()]
+
+            return ops.cond(ops.less(0, item(x, i)), doubled, lambda: [ops.subtract(n, 1)])
+
+        return ops.loop(step, [item(x, 0)], trips=4)
+
+    kernel, run = kernel_of(walk, np.int32([9, 1, 0, 0]))
+    assert not any(isinstance(statement, If) for statement in statements(kernel.body))
+    assert run(np.int32([9, 1, 0, 0]))[0] == 34
+    with pytest.raises(CheckError, match="too much"):
+        run(np.int32([9, 1, 0, 1]))

@@ -113,11 +113,15 @@ def _array_around(node: Node) -> Value | None:
     if not isinstance(node, View | Gather):
         return None
     array = node.inputs[0]
-    while isinstance(array.node, View):
-        array = array.node.source
+    while isinstance(array.node, View) or _is_row(array.node):
+        array = array.node.inputs[0]
     if isinstance(array.node, _COPIED) or nonnegative(2 * node.types[0].size - array.type.size - 1):
         return None
     return array
+
+
+def _is_row(node: Node) -> bool:
+    return isinstance(node, Gather) and node.indices.type.size == 1
 
 
 def _closed(

@@ -8,11 +8,22 @@ from collections.abc import Sequence
 
 import attrs
 
-from treadle.ir import Index, Least, Mask, Node, Value, View, product, terms, variables
+from treadle.ir import Index, Least, Mask, Node, Value, View, nonnegative, product, terms, variables
 
 
 def _is_step(atom: Index) -> bool:
     return isinstance(atom, Least) and atom.left == 1 and not variables(atom)
+
+
+def without_empty_case(extent: Index) -> Index:
+    """An index that is no lower. Two extents broadcast to `max(a, b) * min(a, b, 1)`."""
+    result: Index = 0
+    for atoms, coefficient in terms(extent):
+        flags = [atom for atom in atoms if isinstance(atom, Least) and atom.left == 1]
+        rest = product([coefficient, *(atom for atom in atoms if atom not in flags)])
+        is_lower = all(map(nonnegative, [rest, *flags]))
+        result += rest if is_lower else product([rest, *flags])
+    return result
 
 
 def without_broadcasts(values: Sequence[Value], nodes: Sequence[Node]) -> tuple[list[Value], Mask]:

@@ -61,6 +61,7 @@ from treadle.ir import (
     terms,
     variables,
 )
+from treadle.plugins.loops._sequential._broadcasts import without_empty_case
 from treadle.plugins.loops._sequential._indexing import IndexingBuilder
 from treadle.plugins.loops._sequential._limits import (
     GRID_STEPS,
@@ -165,7 +166,7 @@ class Code:
 
     def shortened(self, extent: Index) -> Index:
         """The extent, or a size in its place if proofs about its formula would take long."""
-        if count_divisions((extent,)) <= _MOST_DIVISIONS:
+        if count_divisions((extent,)) <= _MOST_DIVISIONS and without_empty_case(extent) == extent:
             return extent
         size, value = Size("length"), IndexValue(self.index(extent))
         self._bind(size, apply(Op.MAX, value, 0), maximum(self.highest(extent), 0) + 1, _TOO_LARGE)
@@ -193,7 +194,9 @@ class Code:
 
     def _highest(self, index: Index) -> Index | None:
         unbound = {size: Var(extent) + 0 for size, (_, extent) in self.numbers.items()}
-        bound = extreme(substitute(index, unbound | self.sizes), True)
+        own = substitute(index, unbound | self.sizes)
+        if (bound := extreme(own, True)) is None:
+            bound = extreme(without_empty_case(own), True)
         return None if bound is None else without_vast_limits(bound)
 
     def highest(self, index: Index) -> Index:

@@ -41,6 +41,7 @@ from treadle.schedule import Group
 
 _MOST_NODES = 4000  # a C compiler's time grows faster than the length of a function
 _MOST_ARRAYS = 100  # OpenCL promises room for 128 pointers
+_CPU_THREAD_BYTES, _GPU_THREAD_BYTES = 1 << 20, 32 << 10  # of private arrays
 
 
 @attrs.frozen
@@ -101,7 +102,7 @@ def write_kernels(group: Group, traits: Traits) -> list[Kernel]:
         raise RefusalError(code.limits.too_heavy)
     code.limits.check_total(code.most_steps, extents)
     region = in_lanes(code, parts.region)
-    return [_kernel(parts.declarations + parts.copies + region + parts.results)]
+    return [_kernel(code, parts.declarations + parts.copies + region + parts.results)]
 
 
 def _write(code: Code, group: Group) -> _Parts:
@@ -153,7 +154,7 @@ def _on_threads(
         return None
     found = spread(code, _up_to(loop, parts.region), loop)
     # The checker must see the accesses that it will see again after the kernel passes.
-    shares = _kernel(unrolled(vectorized(parts.declarations + found.body)))
+    shares = _kernel(code, unrolled(vectorized(parts.declarations + found.body)))
     shares = attrs.evolve(shares, groups=found.groups, threads=found.threads)
     if not is_race_free(shares):
         return None
@@ -161,9 +162,9 @@ def _on_threads(
     tests = map_statements(parts.region, lambda s: () if _is_loop(s, loop) else (s,))
     kernels = [shares]
     if parts.copies:
-        kernels.insert(0, _kernel(parts.declarations + parts.copies))
+        kernels.insert(0, _kernel(code, parts.declarations + parts.copies))
     if found.join or parts.results or kinds_of_failure(tests):
-        kernels.append(_kernel(parts.declarations + found.join + tests + parts.results))
+        kernels.append(_kernel(code, parts.declarations + found.join + tests + parts.results))
     return kernels
 
 
@@ -181,12 +182,15 @@ def _up_to(loop: For, block: Block) -> Block:
     raise AssertionError("the loop lies in the block")
 
 
-def _kernel(body: Block) -> Kernel:
+def _kernel(code: Code, body: Block) -> Kernel:
     builder = KernelBuilder("sequential")
     builder.emit(*body)
     kernel = builder.finish()
+    most_bytes = _GPU_THREAD_BYTES if code.limits.on_gpu else _CPU_THREAD_BYTES
     if len(kernel.parameters) > _MOST_ARRAYS:
         raise RefusalError("it uses too many arrays for one kernel")
+    if sum(buffer.size * buffer.dtype.itemsize for buffer in kernel.allocations) > most_bytes:
+        raise RefusalError("it needs too much memory in each thread")
     bound = terms(kernel_bound(kernel))
     if sum(c for _, c in bound) >= 2**62 or any(atoms and is_loose(c) for atoms, c in bound):
         raise RefusalError("an index with no known limit could overflow in its offsets")

@@ -20,7 +20,6 @@ from treadle.ir import (
     Expr,
     Gather,
     Graph,
-    If,
     Index,
     IndexValue,
     Iota,
@@ -48,6 +47,7 @@ from treadle.ir import (
 )
 from treadle.ops import Fold
 from treadle.pipeline import overwritten
+from treadle.plugins.loops._sequential._branches import either
 from treadle.plugins.loops._sequential._code import Code, Home, Place
 from treadle.plugins.loops._sequential._limits import UNBOUNDED, RefusalError
 from treadle.plugins.loops._sequential._loops import write_loop
@@ -335,7 +335,7 @@ class Body:
         code.usual_steps = (before + code.usual_steps) // 2
         flag = self._nests.homes[node.condition]
         assert isinstance(flag, Expr)
-        code.builder.emit(If(flag, tuple(then), tuple(otherwise)))
+        code.builder.emit(*either(flag, then, otherwise))
         ends = zip(firsts, seconds, merged, strict=True)
         return [a if isinstance(a, Temp) and a is b else both for a, b, both in ends]
 
