@@ -244,9 +244,9 @@ class _Stages:
             for array in map(storage_of, overwritten(node)):
                 intact[array] = min(stage, intact.get(array, stage))
         return {
-            node: intact[array]
+            node: intact[read]
             for node, earliest in self._earliest.items()
-            if intact and (array := _array_around(node)) in intact and earliest <= intact[array]
+            if intact and (read := _array_around(node)) in intact and earliest <= intact[read]
         }
 
     def _assign(

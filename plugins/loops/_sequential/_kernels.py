@@ -22,6 +22,7 @@ from treadle.ir import (
     kernel_bound,
     map_statements,
     nested_nodes,
+    nonnegative,
     sizes_in,
     statements,
     terms,
@@ -189,7 +190,8 @@ def _kernel(code: Code, body: Block) -> Kernel:
     most_bytes = _GPU_THREAD_BYTES if code.limits.on_gpu else _CPU_THREAD_BYTES
     if len(kernel.parameters) > _MOST_ARRAYS:
         raise RefusalError("it uses too many arrays for one kernel")
-    if sum(buffer.size * buffer.dtype.itemsize for buffer in kernel.allocations) > most_bytes:
+    nbytes = sum(buffer.size * buffer.dtype.itemsize for buffer in kernel.allocations)
+    if not nonnegative(most_bytes - nbytes):
         raise RefusalError("it needs too much memory in each thread")
     bound = terms(kernel_bound(kernel))
     if sum(c for _, c in bound) >= 2**62 or any(atoms and is_loose(c) for atoms, c in bound):

@@ -211,8 +211,8 @@ class _Widener:
         lanes = self.lane.extent
         assert isinstance(lanes, int)
         if changes and self.is_wide and values[0].dtype is DType.BOOL:
-            temps, lets = self._declare(tuple(map(_as_wide, values)))
-            return tuple(temp < 0 for temp in temps), lets
+            masks, lets = self._declare(tuple(map(_as_wide, values)))
+            return tuple(mask < 0 for mask in masks), lets
         temps = tuple(Temp(value.dtype, lanes) for value in values)
         return temps, tuple(map(Let, temps, values))
 
