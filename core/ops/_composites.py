@@ -34,6 +34,7 @@ from treadle.ops._views import (
     view,
 )
 
+_SHORT_DEPTH = 4
 _JOINED_AT_ONCE = 16  # each element of a join is tested against every part
 
 
@@ -74,7 +75,8 @@ def _product(left: Value, right: Value) -> Value:
         return on_parts(lambda part: _product(part, real(right)), left)
     if _is_real(left):
         return on_parts(lambda part: _product(real(left), part), right)
-    if 1 in (left.shape[-2], right.shape[-1]):  # memory sets the pace, so read the matrix once
+    # With so few products for each element, memory sets the pace: so read and write it only once.
+    if 1 in (left.shape[-2], right.shape[-1]) or left.shape[-1] in range(_SHORT_DEPTH + 1):
         terms = elementwise(Op.MUL, expand_dims(left, [-1]), expand_dims(right, [-3]))
         return reduce(Fold(Op.ADD), terms, [-2])
     a, b, c, d = real(left), imag(left), real(right), imag(right)

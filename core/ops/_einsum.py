@@ -1,7 +1,9 @@
 """Einstein summation, as views, sums and matrix products."""
 
+import itertools
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from treadle._errors import InputError
@@ -14,6 +16,7 @@ from treadle.ops._sizes import broadcast_step
 from treadle.ops._views import broadcast_shapes, describe_shape, reshape, view
 
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
+_UNKNOWN_EXTENT = 1000  # what a symbolic extent counts as, when an order is chosen
 _NO_DIAGONAL = "the axes of an einsum's operand that share a label differ in extent"
 
 
@@ -23,8 +26,8 @@ class _Term(NamedTuple):
     """One for each axis. Those of an ellipsis are numbers, counted from its end."""
 
 
-def einsum(equation: str, operands: Sequence[Value]) -> Value:
-    """`numpy.einsum`, contracting from left to right."""
+def einsum(equation: str, operands: Sequence[Value], *, optimize: bool = False) -> Value:
+    """`numpy.einsum`, contracting from left to right, or with `optimize` in a greedy order."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     if len(texts := left.split(",")) != len(operands):
         raise InputError(f"{equation!r} takes {len(texts)} operands, not {len(operands)}")
@@ -45,11 +48,34 @@ def einsum(equation: str, operands: Sequence[Value]) -> Value:
     summed_alone = (sum(c in t.labels for t in terms) == 1 for c in extents if c not in wanted)
     if len(terms) > 2 or any(summed_alone):  # a step on the way must not round to 16 bits
         terms = [_Term(cast(value, value.dtype.accumulator), labels) for value, labels in terms]
-    result = terms[0]
-    for k in range(1, len(terms)):
-        needed = {*wanted, *(label for later in terms[k + 1 :] for label in later.labels)}
-        result = _contract(result, terms[k], needed, extents)
-    return cast(_arranged(_summed(result, set(wanted), extents), wanted, extents), dtype)
+    while len(terms) > 1:
+        first, second = _best_pair(terms, wanted, extents) if optimize else (0, 1)
+        needed = _needed_after((first, second), terms, wanted)
+        terms[first] = _contract(terms[first], terms[second], needed, extents)
+        del terms[second]
+    return cast(_arranged(_summed(terms[0], set(wanted), extents), wanted, extents), dtype)
+
+
+def _needed_after(pair: tuple[int, int], terms: Sequence[_Term], wanted: list[str]) -> set[str]:
+    others = (term for position, term in enumerate(terms) if position not in pair)
+    return {*wanted, *(label for term in others for label in term.labels)}
+
+
+def _best_pair(
+    terms: Sequence[_Term], wanted: list[str], extents: Mapping[str, Index]
+) -> tuple[int, int]:
+    """NumPy's greedy choice: the pair that frees the most memory, and then does the least work."""
+
+    def size(labels: Iterable[str]) -> int:
+        known = (extents[label] for label in set(labels))
+        return math.prod(n if isinstance(n, int) else _UNKNOWN_EXTENT for n in known)
+
+    def cost(pair: tuple[int, int]) -> tuple[bool, int, int]:
+        a, b = (set(terms[position].labels) for position in pair)
+        growth = size((a | b) & _needed_after(pair, terms, wanted)) - size(a) - size(b)
+        return a.isdisjoint(b), growth, size(a | b)  # an outer product comes last
+
+    return min(itertools.combinations(range(len(terms)), 2), key=cost)
 
 
 def _labels(text: str, rank: int) -> list[str]:
@@ -94,6 +120,14 @@ def _contract(a: _Term, b: _Term, needed: set[str], extents: Mapping[str, Index]
     labels = batch + rows + columns
     if not inner:
         return _Term(elementwise(Op.MUL, *(_arranged(t, labels, extents) for t in (a, b))), labels)
+    # A matrix times a vector is read once. If the batch is its last axis, a product of each would
+    # take one element from every cache line, so all of them run side by side as one sum.
+    matrix, other = (b, a) if columns else (a, b)
+    if not (rows and columns) and batch and (matrix.labels[-1] in batch or not rows + columns):
+        wide = (_arranged(term, matrix.labels, extents) for term in (matrix, other))
+        terms = elementwise(Op.MUL, *(cast(value, value.dtype.accumulator) for value in wide))
+        total = _summed(_Term(terms, matrix.labels), needed, extents)
+        return _Term(cast(total.value, a.value.dtype), total.labels)
 
     def matrices(term: _Term, first: list[str], second: list[str]) -> Value:
         parts = [*([label] for label in batch), first, second]

@@ -33,6 +33,7 @@ from treadle.ir import (
     fixed_values,
     variables,
 )
+from treadle.ops import MatMul
 from treadle.pipeline import Context
 from treadle.schedule import Domain, Group
 
@@ -65,7 +66,7 @@ def _reads_in_place(members: list[Node]) -> bool:
 
 
 def _loop_nests(group: Group, wanted: Collection[Node] = ()) -> list[Domain]:
-    """The group's domains, and those in which a node that only stores computes its operands.
+    """The group's domains, and those in which a store or a product computes its operands.
 
     Given `wanted` nodes, it may leave out the nests that compute none of them.
     """
@@ -74,6 +75,8 @@ def _loop_nests(group: Group, wanted: Collection[Node] = ()) -> list[Domain]:
     if wanted and len(writes) > 1:
         stored = (*group.graph.inputs, *(node.output() for node in writes))
         operands = [v for v in operands if any(n in wanted for n in Graph(stored, (v,)).nodes)]
+    products = [node for node in group.opaque if isinstance(node, MatMul)]
+    operands += [v for node in products for v in node.inputs if _base(v) not in group.sources]
     pairs = (group.domain_of(node.inputs) for node in group.opaque if isinstance(node, Interleave))
     return [*group.domains, *(group.domain_of((value,)) for value in operands), *pairs]
 

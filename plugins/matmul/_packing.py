@@ -1,4 +1,4 @@
-"""Copy a depth block of the right operand into a panel, whose rows are read as vectors."""
+"""Copy a depth block of an operand, most often into a panel whose rows are read as vectors."""
 
 from collections.abc import Callable, Sequence
 
@@ -11,6 +11,7 @@ from treadle.ir import (
     KernelBuilder,
     Load,
     LoopKind,
+    Mask,
     Op,
     apply,
     at_least,
@@ -18,11 +19,13 @@ from treadle.ir import (
     below,
     minimum,
 )
+from treadle.plugins.matmul._prefetch import prefetch_reads
 from treadle.plugins.matmul._problem import Problem
 from treadle.plugins.matmul._tiling import Tiling
 from treadle.schedule import vector_loop
 
 UNROLL, VECTOR = LoopKind.UNROLL, LoopKind.VECTOR
+_AHEAD = 4  # how many lines before its copy each one is prefetched
 
 
 def pack(
@@ -71,6 +74,29 @@ def pack(
         vector_loop(builder, tiling.width, lanes) as j,
     ):
         write(done + step, j, read(done + step, j))
+
+
+def pack_line(
+    builder: KernelBuilder,
+    read: Callable[[KernelBuilder, int, Index, Mask], Expr],
+    target: Callable[[Index, Index], Access],
+    layout: tuple[int, int, int],
+    length: Index,
+) -> None:
+    """Copy a contiguous line in pieces, and pad the piece in which its `length` ends with zeros.
+
+    `layout` is the number of pieces, their width, and the lanes of a vector. `read` takes how many
+    lines further on to read, and a place in that line. `target` takes a piece and a place in it.
+    """
+    pieces, width, lanes = layout
+    last = length // width
+    with builder.loop(pieces, stop=last) as piece:
+        prefetch_reads(builder, lambda scratch: read(scratch, _AHEAD, piece * width, ()))
+        with vector_loop(builder, width, lanes, UNROLL) as j:
+            builder.store(target(piece, j), read(builder, 0, piece * width + j, ()))
+    with builder.when(below(last, pieces)), vector_loop(builder, width, lanes) as j:
+        place = last * width + j
+        builder.store(target(last, j), read(builder, 0, place, below(place, length)))
 
 
 def _transposed(builder: KernelBuilder, square: Buffer, lanes: int) -> Buffer:

@@ -41,6 +41,12 @@ def _prefetch(builder: KernelBuilder, access: Access, beyond: Index = 0) -> None
         builder.emit(Prefetch(Access(access.buffer, (*outer, last + beyond))))
 
 
+def prefetch_reads(builder: KernelBuilder, read: Callable[[KernelBuilder], object]) -> None:
+    """What `read` would load."""
+    for access in _touched(read):
+        _prefetch(builder, access)
+
+
 def prefetch_results(
     builder: KernelBuilder,
     problem: Problem,

@@ -1,7 +1,7 @@
 """A matrix product in a group, with open slots for its operands' views and for its epilogue."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import attrs
 
@@ -9,6 +9,7 @@ from treadle.ir import (
     Buffer,
     DType,
     Expr,
+    Graph,
     Holds,
     Index,
     KernelBuilder,
@@ -26,8 +27,11 @@ from treadle.ir import (
     stride,
     substitute,
     unflatten,
+    variables,
 )
-from treadle.schedule import Elements, Group
+from treadle.schedule import Element, Elements, Group
+
+Side: TypeAlias = Literal["left", "right"]
 
 
 @attrs.frozen
@@ -109,6 +113,20 @@ class Problem:
         return (stride(offset, tap), stride(offset, place)) == (1, self.taps)
 
     @property
+    def is_symmetric(self) -> bool:
+        """Whether the right operand is the transpose of the left one."""
+        left, right = self.operands
+        if len(left.shape) != len(right.shape) or self.rows != self.columns:
+            return False
+        *batch, i, k = (Var(extent) + 0 for extent in left.shape)
+        mirrored = Element(right, (*batch, k, i))
+        return Element(left, (*batch, i, k)).skip_views() == mirrored.skip_views()
+
+    def producers(self, operand: Value) -> Sequence[Node]:
+        """The nodes of the group that compute an operand."""
+        return Graph(self.group.graph.inputs, (operand,)).nodes
+
+    @property
     def _buffers(self) -> dict[Value, Buffer]:
         return {**self.group.sources, **self.staged}
 
@@ -160,25 +178,26 @@ class Problem:
         """`finish`, given the total of each segment."""
         self.finish(builder, batch, row, column, total(0))
 
-    def is_depth_contiguous(self, side: Literal["left", "right"]) -> bool:
+    def is_depth_contiguous(self, side: Side) -> bool:
         """Whether an operand is best read along the depth. A convolution's patches count as so."""
         step = stride(*self.addressing(side))
         return step == 1 or (step is None and side == "left")
 
-    def is_contiguous_across(self, side: Literal["left", "right"]) -> bool:
+    def is_contiguous_across(self, side: Side) -> bool:
         """Whether the rows of the left operand, or the columns of the right, are neighbours."""
         offset, axes = self._offset(side)
         return len(axes) > 1 and stride(offset, axes[-2 if side == "left" else -1]) == 1
 
-    def addressing(self, side: Literal["left", "right"]) -> tuple[Index, Var]:
+    def addressing(self, side: Side) -> tuple[Index, Var]:
         """Where an operand's elements lie in memory, and the variable for `k` in that offset."""
         offset, axes = self._offset(side)
         return offset, axes[-1 if side == "left" else -2]
 
-    def _offset(self, side: Literal["left", "right"]) -> tuple[Index, tuple[Var, ...]]:
+    def _offset(self, side: Side) -> tuple[Index, tuple[Var, ...]]:
         operand, buffers = self.operands[0 if side == "left" else 1], self._buffers
         axes = tuple(map(Var, operand.shape))
         elements = Elements(KernelBuilder(), buffers)
         elements.get(operand, tuple(axis + 0 for axis in axes))
         loads = (flatten(e.indices, e.value.shape) for e in elements.known if e.value in buffers)
-        return next(loads, 0), axes
+        # Of the arrays that a prologue reads, the one that moves along the most axes.
+        return max(loads, key=lambda offset: len(variables(offset)), default=0), axes

@@ -5,14 +5,17 @@ from typing import ClassVar
 
 import attrs
 
-from treadle.ir import Constant, DeviceClass, Graph, Iota, Traits, Value, View
+from treadle.ir import Constant, DeviceClass, Graph, Iota, Map, Traits, Value, View
 from treadle.ops import MatMul
 from treadle.pipeline import Candidate, Scheduler
+from treadle.plugins.matmul._blocks import block_choices
 from treadle.plugins.matmul._cpu import cpu_choices
 from treadle.plugins.matmul._gpu import gpu_choices
 from treadle.plugins.matmul._problem import Problem
-from treadle.plugins.matmul._vector import vector_choices
+from treadle.plugins.matmul._vector import matrix_side, vector_choices
 from treadle.schedule import Group
+
+_PROLOGUE = (Map, View, Iota, Constant)
 
 
 def is_computed(group: Group, value: Value) -> bool:
@@ -31,8 +34,14 @@ class TiledMatMul(Scheduler):
         if group.reductions or [type(node) for node in group.opaque] != [MatMul]:
             return "it is not one matmul with elementwise ops"
         (node,) = group.opaque
-        if any(is_computed(group, value) for value in node.inputs):
-            return "an operand would be computed again for each tile"
+        problem, is_cpu = Problem(group, node), traits.device_class is DeviceClass.CPU
+        read_once = matrix_side(problem) if is_cpu else None
+        for side, operand in zip(("left", "right"), node.inputs, strict=True):
+            if is_computed(group, operand):
+                if side != read_once:
+                    return "an operand would be computed again for each tile"
+                if not all(isinstance(one, _PROLOGUE) for one in problem.producers(operand)):
+                    return "its matrix is not computed by elementwise ops alone"
         return group.epilogue_refusal(node)
 
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
@@ -40,6 +49,8 @@ class TiledMatMul(Scheduler):
         problem = Problem(group, node)
         if traits.device_class is DeviceClass.CPU:
             yield from vector_choices(problem, traits)
-            yield from cpu_choices(problem, traits)
+            if not any(is_computed(group, operand) for operand in node.inputs):
+                yield from block_choices(problem, traits)
+                yield from cpu_choices(problem, traits)
         else:
             yield from gpu_choices(problem, traits)

@@ -48,3 +48,33 @@ def test_nothing_is_packed_and_an_infinity_stays_in_its_row():
     compiled = treadle.jit(every_side)
     assert "pack" not in [kernel.ir.label for kernel in compiled.lower(a, x, y).kernels]
     assert np.flatnonzero(~np.isfinite(compiled(a, x, y)[0])).tolist() == [260]
+
+
+def labels(compiled, *given):
+    return [kernel.ir.label for kernel in compiled.lower(*given).kernels]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [
+        (np.float32, (45, 21)),
+        pytest.param(np.float64, (45, 3), marks=slow),
+        pytest.param(np.float64, (7, 80_003), marks=slow),
+        pytest.param(np.float32, (4099, 141), marks=slow),
+    ],
+)
+def test_a_matrix_is_computed_on_its_way_into_the_product(dtype, shape):
+    def function(a, x, y):
+        return (a + np.outer(y, x)) @ x + y, y @ np.maximum(a, 1)
+
+    given = [whole_numbers(dtype, *part) for part in (shape, shape[1:], shape[:1])]
+    compiled = treadle.jit(function, backend="cpu")
+    for got, expected in zip(compiled(*given), function(*given), strict=True):
+        np.testing.assert_array_equal(got, expected, strict=True)
+    assert set(labels(compiled, *given)) <= {"matmul", "finish"}
+
+
+def test_what_a_whole_row_shares_is_not_computed_for_each_element():
+    a, x = whole_numbers(np.float64, 40, 40), whole_numbers(np.float64, 40)
+    compiled = treadle.jit(lambda a, x: (np.exp(x)[:, None] * a) @ x, backend="cpu")
+    assert labels(compiled, a, x) == ["elementwise", "matmul"]

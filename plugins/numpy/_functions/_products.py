@@ -145,7 +145,7 @@ def _einsum(
         equation += f"->{term(operands[-1])}" if len(operands) % 2 else ""
         arrays = operands[: len(operands) // 2 * 2 : 2]
     values = promoted(trace, arrays, dtype, casting)
-    return _summed(lambda *factors: ops.einsum(equation, factors), *values)
+    return _summed(lambda *factors: ops.einsum(equation, factors, optimize=bool(optimize)), *values)
 
 
 def _kron(trace: Trace, a: Any, b: Any) -> Value:
