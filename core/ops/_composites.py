@@ -1,5 +1,6 @@
 """The standard composite ops."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
@@ -75,8 +76,12 @@ def _product(left: Value, right: Value) -> Value:
         return on_parts(lambda part: _product(part, real(right)), left)
     if _is_real(left):
         return on_parts(lambda part: _product(real(left), part), right)
-    # With so few products for each element, memory sets the pace: so read and write it only once.
-    if 1 in (left.shape[-2], right.shape[-1]) or left.shape[-1] in range(_SHORT_DEPTH + 1):
+    depth = left.shape[-1]
+    if isinstance(depth, int) and 0 < depth <= _SHORT_DEPTH:  # written out, so that it fuses
+        return functools.reduce(
+            functools.partial(elementwise, Op.ADD), (_term(left, right, k) for k in range(depth))
+        )
+    if 1 in (left.shape[-2], right.shape[-1]):  # memory sets the pace, so read the matrix once
         terms = elementwise(Op.MUL, expand_dims(left, [-1]), expand_dims(right, [-3]))
         return reduce(Fold(Op.ADD), terms, [-2])
     a, b, c, d = real(left), imag(left), real(right), imag(right)
@@ -84,6 +89,13 @@ def _product(left: Value, right: Value) -> Value:
         elementwise(Op.SUB, _product(a, c), _product(b, d)),
         elementwise(Op.ADD, _product(a, d), _product(b, c)),
     )
+
+
+def _term(left: Value, right: Value, k: int) -> Value:
+    """Column `k` of the left matrices times row `k` of the right ones."""
+    column = view(left, (*left.shape[:-1], 1), lambda out: (*out[:-1], k))
+    row = view(right, (*right.shape[:-2], 1, right.shape[-1]), lambda out: (*out[:-2], k, out[-1]))
+    return elementwise(Op.MUL, column, row)
 
 
 def _is_real(value: Value) -> bool:

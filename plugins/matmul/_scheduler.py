@@ -12,6 +12,7 @@ from treadle.plugins.matmul._blocks import block_choices
 from treadle.plugins.matmul._cpu import cpu_choices
 from treadle.plugins.matmul._gpu import gpu_choices
 from treadle.plugins.matmul._problem import Problem
+from treadle.plugins.matmul._shallow import shallow_choices
 from treadle.plugins.matmul._vector import matrix_side, vector_choices
 from treadle.schedule import Group
 
@@ -50,6 +51,7 @@ class TiledMatMul(Scheduler):
         if traits.device_class is DeviceClass.CPU:
             yield from vector_choices(problem, traits)
             if not any(is_computed(group, operand) for operand in node.inputs):
+                yield from shallow_choices(problem, traits)
                 yield from block_choices(problem, traits)
                 yield from cpu_choices(problem, traits)
         else:

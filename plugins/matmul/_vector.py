@@ -19,7 +19,6 @@ from treadle.ir import (
     Buffer,
     DType,
     Expr,
-    Holds,
     Index,
     Kernel,
     KernelBuilder,
@@ -31,13 +30,13 @@ from treadle.ir import (
     Op,
     Traits,
     apply,
-    at_least,
     below,
     ceil_div,
     minimum,
     tile_size,
 )
 from treadle.pipeline import Choice
+from treadle.plugins.matmul._lane_sums import sum_of_line, sums_of_lines
 from treadle.plugins.matmul._problem import Problem, Side
 from treadle.plugins.matmul._results import Results, depth_parts
 from treadle.schedule import vector_loop
@@ -187,7 +186,7 @@ class _Product:
                 accumulate(first + tile * lanes, vector * lanes, is_masked=False)
             if depth % lanes:
                 accumulate(first + tile * lanes, depth // lanes * lanes, is_masked=True)
-            added = _sums_of_lines(builder, sums, lanes)
+            added = sums_of_lines(builder, sums, lanes)
             with builder.loop(lanes, VECTOR) as lane:
                 builder.store(totals[tile * lanes + lane], Load(added[0, lane]))
         return self._finish(builder, Results(problem, lanes), (batch, 0, first), totals)
@@ -241,7 +240,7 @@ class _Product:
                         accumulate(top, 0, start + done + k * lanes, is_masked=True)
                 for line in range(lines):
                     total = totals[tile * lines + line]
-                    builder.store(total, Load(total) + _sum_of_line(builder, sums, line))
+                    builder.store(total, Load(total) + sum_of_line(builder, sums, line))
         return self._finish(builder, results, (batch, part, first), totals)
 
     def along_results(self) -> list[Kernel]:
@@ -287,37 +286,3 @@ class _Product:
             with vector_loop(builder, width, lanes) as i:
                 builder.store(totals[i], Load(totals[i]) + Load(sums[i]))
         return self._finish(builder, results, (batch, part, first), totals)
-
-
-def _sum_of_line(builder: KernelBuilder, sums: Buffer, line: int) -> Expr:
-    """All of one dot product's partial sums, added in pairs."""
-    _, vectors, lanes = sums.shape
-    assert isinstance(vectors, int)
-    assert isinstance(lanes, int)
-    with builder.loop(lanes, VECTOR) as lane:
-        chains = [Load(sums[line, chain, lane]) for chain in range(vectors)]
-        builder.store(sums[line, 0, lane], _in_pairs(chains))
-    return _in_pairs([Load(sums[line, 0, lane]) for lane in range(lanes)])
-
-
-def _sums_of_lines(builder: KernelBuilder, sums: Buffer, lanes: int) -> Buffer:
-    """One vector that holds the sum of each line of a square. Each round halves the lines."""
-    for bit in range(lanes.bit_length() - 1):
-        distance, lines = 2**bit, lanes >> (bit + 1)
-        added = builder.private(sums.dtype, (lines, lanes))
-        with builder.loop(lines, UNROLL) as line, builder.loop(lanes, VECTOR) as lane:
-            # A lane with this bit clear adds two lanes of the even line, and the others of the odd.
-            lane_bit = lane // distance % 2
-            is_odd, partner = Holds(at_least(lane_bit, 1)), lane + (1 - 2 * lane_bit) * distance
-            own, other = (
-                apply(Op.SELECT, is_odd, Load(sums[2 * line + 1, at]), Load(sums[2 * line, at]))
-                for at in (lane, partner)
-            )
-            builder.store(added[line, lane], own + other)
-        sums = added
-    return sums
-
-
-def _in_pairs(terms: Sequence[Expr]) -> Expr:
-    half = len(terms) // 2
-    return _in_pairs(terms[:half]) + _in_pairs(terms[half:]) if half else terms[0]

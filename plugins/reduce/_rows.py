@@ -85,8 +85,11 @@ class Rows:
             return bool(domain.kept)
         row, column = domain.axes[domain.kept[-1]], domain.axes[domain.reduced[-1]]
         offsets = [offset for offset in self.group.offsets(domain) if column in variables(offset)]
-        by_row, by_column = ([stride(o, var) for o in offsets].count(1) for var in (row, column))
-        return by_row > by_column
+        # A vector that all rows share is cheap to read either way, so the matrices decide.
+        offsets = [offset for offset in offsets if row in variables(offset)] or offsets
+        by_row, by_column = ([stride(o, var) for o in offsets] for var in (row, column))
+        # Failing a stride of 1, one of 2 is that of the parts of complex numbers.
+        return (by_row.count(1), by_row.count(2)) > (by_column.count(1), by_column.count(2))
 
     def reused(self, *, costly_only: bool) -> dict[Value, Domain]:
         """Whole rows that a later stage needs again, each with the first stage that needs it."""

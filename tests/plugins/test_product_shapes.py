@@ -1,4 +1,4 @@
-"""Products that are read in long runs, at sizes that end inside a tile, a block and a part."""
+"""Products of unusual shapes, at sizes that end inside a tile, a block and a part."""
 
 import numpy as np
 import pytest
@@ -41,6 +41,23 @@ def test_products_are_exact_on_whole_numbers(function, dtype, shapes, kernels):
     compiled = treadle.jit(function, backend="cpu")
     np.testing.assert_array_equal(compiled(*given), function(*given), strict=True)
     assert [kernel.ir.label for kernel in compiled.lower(*given).kernels] == kernels
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "depth", "columns"),
+    [
+        (np.float64, 70, 3, 701),
+        pytest.param(np.float32, 4100, 8, 6, marks=slow),
+        pytest.param(np.complex128, 5, 2, 37, marks=slow),
+    ],
+)
+def test_a_tiny_depth_takes_one_kernel(dtype, rows, depth, columns):
+    a, b = whole_numbers(dtype, (rows, depth)), whole_numbers(dtype, (columns, depth))
+    if dtype is np.complex128:
+        a, b = a + 1j * a[::-1], b - 1j * b[::-1]
+    compiled = treadle.jit(lambda a, b: a @ b.T + 1, backend="cpu")
+    np.testing.assert_array_equal(compiled(a, b), a @ b.T + 1, strict=True)
+    assert len(compiled.lower(a, b).kernels) == 1
 
 
 def test_an_einsum_that_may_optimize_forms_no_product_of_matrices():
