@@ -10,7 +10,17 @@ from collections.abc import Collection
 
 import attrs
 
-from treadle.ir import Control, Graph, Index, Iota, Loop, Size, nested_nodes, sizes_in, sizes_of
+from treadle.ir import (
+    Constant,
+    Control,
+    Graph,
+    Iota,
+    Loop,
+    Size,
+    nested_nodes,
+    sizes_in,
+    sizes_of,
+)
 from treadle.plugins.numpy._arguments import Arguments
 from treadle.runtime import ShapePattern
 
@@ -55,10 +65,14 @@ def _counting_loops(graph: Graph) -> list[Loop]:
 
 
 def _may_count(graph: Graph, number: int) -> bool:
-    def is_near(trips: Index | None) -> bool:
-        return abs(trips - number) <= _NEARLY if isinstance(trips, int) else number > _LONG
-
-    return any(is_near(loop.trips) for loop in _counting_loops(graph))
+    """A guess, which saves tracing again for an int that is plainly something else."""
+    counting, nodes = _counting_loops(graph), list(nested_nodes(graph))
+    lengths = {loop.trips for loop in counting if isinstance(loop.trips, int)}
+    if any(loop.trips is None for loop in counting):  # as in `while steps < most`
+        constants = (node for node in nodes if isinstance(node, Constant) and not node.type.shape)
+        lengths |= {int(c.array) for c in constants if c.type.dtype.kind == "i" and c.array > _LONG}
+    is_extent = any(number in type_.shape for node in nodes for type_ in node.types)
+    return not is_extent and any(abs(length - number) <= _NEARLY for length in lengths)
 
 
 def _only_counts(graph: Graph, size: Size) -> bool:

@@ -140,6 +140,31 @@ def swapped_arguments(u, v, steps):
     return u + v
 
 
+@given((X, X * 0), (X * 3, X * 0), (X * 0, X * 0))
+def swaps_that_the_data_ends(u, v):
+    for _ in range(17):
+        for _ in range(50):
+            v[1:-1] = (u[2:] + u[:-2]) / 3
+            if abs(v - u)[1:-1].max() < 0.5:
+                break
+            u, v = v, u
+        u[3] += 1
+    while v[5] < 1:
+        u[:] = v + 0.3
+        u, v = v, u
+    return u
+
+
+@given((X,))
+def second_name_that_sees_later_writes(x):
+    best = x.copy()
+    while x.sum() < 500:
+        x += 1
+        if x[0] == 3:
+            best = x
+    return best
+
+
 @given((X, np.int64(3)), (X, np.int64(0)))
 def argument_written_and_then_dropped(u, steps):
     for _ in range(steps):
@@ -561,11 +586,11 @@ def writes_to_what_it_appended(x):
 
 
 def writes_under_two_names(x):
-    best = x.copy()
+    best = x[:2].copy()
     while x.sum() < 500:
         x += 1
         if x[0] < 3:
-            best = x
+            best = x[:2]
     return best
 
 

@@ -95,7 +95,7 @@ class _Side:
     changes: Changes
     dead: Names
     has_failed: bool
-    links: set[tuple[Memory, Memory]]
+    links: _sharing.Overlaps
 
 
 def branch(
@@ -144,7 +144,8 @@ class _Branch:
     forms: dict[Slot, _forms.Form] = attrs.Factory(dict)
     roots: list[Memory] = attrs.Factory(list)
     parts: list[dict[Any, _forms.Part]] = attrs.Factory(list)
-    overlaps: list[dict[Any, bool]] = attrs.Factory(list)
+    overlaps: list[_sharing.Overlaps] = attrs.Factory(list)
+    flagged: list[_sharing.Pair] = attrs.Factory(list)
     _values: list[list[Value]] = attrs.Factory(list)
 
     def run(self, test: PythonNumber, blocks: tuple[Block, Block]) -> Any:
@@ -219,10 +220,14 @@ class _Branch:
                     for k, part in enumerate(_forms.parts_of(trace, form, held[slot]))
                 }
                 self.parts.append(parts)
-                self.overlaps.append(_sharing.overlaps(snapshot, _sharing.Held.among(parts)))
+                self.overlaps.append(_sharing.overlaps(snapshot, parts))
                 values.append([value_of(trace, part) for part in parts.values()])
                 values[-1] += [root.value for root in self.roots]
         snapshot.undo()
+        pairs = self.overlaps[0] | self.overlaps[1]
+        self.flagged = [p for p in pairs if all(found.get(p, True) for found in self.overlaps)]
+        for side_values, found in zip(values, self.overlaps, strict=True):
+            side_values += _sharing.flags_of(found, self.flagged)
         self._values = values
         return values
 
@@ -241,12 +246,13 @@ class _Branch:
             for memory, contents in side.changes.memories.items():
                 if memory not in self.roots:
                     memory.fall_behind(contents.behind)
-            for memory, other in side.links:
-                memory.link(other, None)
-        for (place, other), is_same in self.overlaps[0].items():  # two names for one array
-            if is_same and other in merged and self.overlaps[1].get((place, other)):
+            _sharing.link(merged, side.links)
+        found = dict.fromkeys(self.overlaps[0] | self.overlaps[1])
+        found.update(zip(self.flagged, supply, strict=True))
+        for (place, other), flag in found.items():  # two names for one array
+            if other in merged and _sharing.is_always(flag, True):
                 merged[other] = merged[place]
-        _sharing.link_branches(merged, self.overlaps, condition)
+        _sharing.link(merged, found)
         parts = iter(merged.values())
         for slot, form in self.forms.items():
             slot.set(form.build(trace, parts))

@@ -15,7 +15,7 @@ from treadle import UnsupportedError, ops
 from treadle.ir import Index, Size, TensorType, Value, holds, maximum
 from treadle.plugins.numpy._control._lists import Appends, counting_appends
 from treadle.plugins.numpy._control._state import _forms, _sharing
-from treadle.plugins.numpy._control._state._sharing import Held, Place, Route
+from treadle.plugins.numpy._control._state._sharing import Overlaps, Pair, Place
 from treadle.plugins.numpy._control._state._snapshot import Changes, Slot, Snapshot
 from treadle.plugins.numpy._control._state._variables import Names, Variables, value_of
 from treadle.plugins.numpy._tracer._array import TracedArray
@@ -37,11 +37,16 @@ class _Plan:
     """The older arrays that a trip writes to."""
     behind: dict[Memory, Behind] = attrs.Factory(dict)
     """Those that it leaves behind, by writing to an alias."""
-    links: frozenset[tuple[Any, Any]] = frozenset()
-    """The places and older memories that may overlap when a trip starts."""
-    routes: dict[Place, Route | None] = attrs.Factory(dict)
+    links: dict[Pair, bool] = attrs.Factory(dict)
+    """What may overlap when a trip starts, and whether a flag can tell if it is one array."""
+    held: dict[Memory, bool] = attrs.Factory(dict)
+    """The older arrays that are written through the loop's variables, and whether by name too."""
     appends: dict[Any, float] = attrs.Factory(dict)
     is_tested: bool = False
+
+    @property
+    def flagged(self) -> list[Pair]:
+        return [pair for pair, has_flag in self.links.items() if has_flag]
 
 
 class _ReplanError(BaseException):
@@ -59,7 +64,7 @@ class LoopRegion:
     going: bool | PythonNumber
     """Whether the first trip runs, if there is one."""
     _plan: _Plan = attrs.Factory(_Plan)
-    _starts: dict[Place, Held] = attrs.Factory(dict)
+    _final: Overlaps = attrs.Factory(dict)
     _last: dict[Slot, _forms.Form | None] = attrs.Factory(dict)
 
     def run(self, written: list[Memory]) -> None:
@@ -84,12 +89,6 @@ class LoopRegion:
         each = {slot: _forms.parts_of(self._trace, f, slot.get()) for slot, f in forms.items()}
         return {(slot, k): part for slot, parts in each.items() for k, part in enumerate(parts)}
 
-    def _kept(self) -> list[Place]:
-        """The initial arrays that a trip writes to and later drops. They keep those contents."""
-        routes = self._plan.routes.items()
-        dropped = [place for place, route in routes if route and not route.is_cycle]
-        return [place for place in dropped if self._starts[place].root in self._plan.behind]
-
     def _follow_plan(self) -> None:
         snapshot, plan, trace = self.snapshot, self._plan, self._trace
         snapshot.undo()
@@ -97,96 +96,115 @@ class LoopRegion:
             for grown, count in plan.appends.items():
                 grown._reserve(plan.forms, count, self.trips)
             parts = self._parts(plan.forms)
-            self._starts = Held.among(parts)
             initial = [value_of(trace, part) for part in parts.values()]
             initial += [root.value for root in plan.roots]
-            initial += [self._starts[place].root.value for place in self._kept()]
+            initial += [m.value if by_name else m._value for m, by_name in plan.held.items()]
+            initial += _sharing.flags_of(_sharing.overlaps(snapshot, parts), plan.flagged)
         if plan.is_tested:  # it must not start if a check has failed, since it may never end
             going = ops.bitwise_and(trace.value(self.going), trace._checks.token["chain"])
-            initial = [going, ops.size_value(0), *initial]
+            initial = [going, *initial]
 
         def step(counter: Size, *carried: Value) -> list[Value]:
             trace._counters.append(counter)
             try:
-                return self._step(counter, parts, list(carried[2 * plan.is_tested :]))
+                return self._step(counter, parts, list(carried[plan.is_tested :]))
             finally:
                 trace._counters.pop()
 
         results = ops.loop(step, initial, trips=self.trips, tested=plan.is_tested)
         snapshot.undo()
-        if plan.is_tested:
-            self._finish(parts, results[2:], results[1])
-        else:
-            assert self.trips is not None
-            self._finish(
-                parts, results, self.trips if holds(self.trips) else maximum(self.trips, 0)
-            )
+        has_a_trip = self.going is True and (self.trips is None or holds(self.trips - 1))
+        done = None
+        if self.trips is not None and not plan.is_tested:
+            done = self.trips if holds(self.trips) else maximum(self.trips, 0)
+        self._take_over(parts, results[plan.is_tested :], done, self._final if has_a_trip else None)
+        for slot in plan.forms if has_a_trip else ():
+            slot.set(self._narrowed(slot.get(), self._last.get(slot)))
 
-    def _take_over(self, places: Iterable[Place], values: list[Value]) -> dict[Place, Any]:
-        """Put the carried values into the older arrays, and give the parts that the others make."""
-        plan, parts = self._plan, dict[Place, Any](zip(places, values, strict=False))
-        for root, value in zip(plan.roots, values[len(parts) :], strict=False):
-            root.replace(value)
+    def _take_over(
+        self,
+        places: Iterable[Place],
+        values: list[Value],
+        done: Index | None,
+        possible: Overlaps | None = None,
+    ) -> None:
+        """Put the carried values in their places, as they are after so many trips."""
+        plan, supply = self._plan, iter(values)
+        parts = dict[Place, Any](zip(places, supply, strict=False))
+        for root in (*plan.roots, *plan.held):
+            behind = () if plan.held.get(root, True) else root.behind
+            root.replace(next(supply))
+            root.fall_behind(behind)
         for memory, behind in plan.behind.items():
             memory.fall_behind(behind)
         for slot, form in plan.forms.items():
             for k in _forms.array_positions(form):
                 parts[slot, k] = TracedArray(self._trace, parts[slot, k])
-        return parts
-
-    def _build(self, parts: dict[Place, Any], links: Iterable[Any], trips: Index | None) -> None:
-        for pair in links:
-            first, second = (x if type(x) is Memory else parts[x]._memory for x in pair)
-            first.link(second, None)
+        found = dict.fromkeys(plan.links) | dict(zip(plan.flagged, supply, strict=True))
+        found = {pair: flag for pair, flag in found.items() if possible is None or pair in possible}
+        _sharing.link(parts, found)
+        for (place, root), flag in found.items():
+            if root in plan.held and flag:
+                root.fall_behind(((memory := parts[place]._memory, root.aliases[memory]),))
         supply = iter(parts.values())
-        for slot, form in self._plan.forms.items():
-            step, first = self._plan.steps.get(slot), slot.get()
+        for slot, form in plan.forms.items():
+            step, first = plan.steps.get(slot), slot.get()
             slot.set(form.build(self._trace, supply))
-            if step is not None and trips is not None:
-                slot.set(from_index(self._trace, as_index(first) + step * trips))
+            if step is not None and done is not None:
+                slot.set(from_index(self._trace, as_index(first) + step * done))
 
     def _step(self, counter: Size, places: Iterable[Place], carried: list[Value]) -> list[Value]:
         snapshot, plan = self.snapshot, self._plan
         snapshot.undo()
         with snapshot.open():
-            heads = self._take_over(places, carried)
-            self._build(heads, plan.links, counter)
+            self._take_over(places, carried, counter)
         at_start = {slot: slot.get() for slot in plan.forms}
-        values = {root: root._value for root in plan.roots}
+        kept = {root: root._value for root in plan.held}
         with snapshot.running(), counting_appends(plan.appends, self.trips) as appends:
             going = self.trip(counter)
-        changes = snapshot.changes()
-        self._plan = self._widened(changes, at_start, values, heads, appends, going)
+        held = self._held(kept)
+        changes = snapshot.changes(held)
+        self._plan = self._widened(changes, at_start, held, appends, going)
         if self._plan != plan:
             raise _ReplanError
         snapshot.redo(changes)
         with snapshot.open():
-            ends = self._parts(plan.forms).values()
+            ends = self._parts(plan.forms)
             following = [
                 value if isinstance(part, TensorType) else value_of(self._trace, part)
-                for part, value in zip(ends, carried, strict=False)
+                for part, value in zip(ends.values(), carried, strict=False)
             ]
             following += [root.value for root in plan.roots]
-            for place, kept in zip(self._kept(), carried[len(following) :], strict=True):
-                route = plan.routes[place]
-                assert route
-                following += _kept_once(counter, route, heads[route.places[-1]]._value, kept)
-        if plan.is_tested:
-            return [self._trace.value(going), ops.size_value(counter + 1), *following]
-        return following
+            found = _sharing.overlaps(snapshot, ends)
+            for root in plan.held:
+                pairs = ((ends[pair[0]], flag) for pair, flag in found.items() if pair[1] is root)
+                holders: Any = {array._memory: flag for array, flag in pairs if flag}  # type: ignore[union-attr]
+                following.append(_sharing.after_trip(snapshot, root, holders))
+            following += _sharing.flags_of(found, plan.flagged)
+        return [self._trace.value(going), *following] if plan.is_tested else following
+
+    def _held(self, kept: dict[Memory, Value]) -> dict[Memory, bool]:
+        """What `_Plan.held` must be, given the values that its arrays had when the trip began."""
+        plan = self._plan
+        linked = {root: None for _, root in plan.flagged if type(root) is Memory}
+        return {
+            root: plan.held.get(root, False) or root._value is not kept.get(root, root._value)
+            for root in linked
+            if not root.contents.is_lost and root not in plan.behind
+            if root in plan.held or not all(self.snapshot.is_old(a) for a, _ in root.behind)
+        }
 
     def _widened(
         self,
         changes: Changes,
         at_start: dict[Slot, Any],
-        values: dict[Memory, Value],
-        heads: dict[Place, Any],
+        held: dict[Memory, bool],
         appends: Appends,
         going: Any,
     ) -> _Plan:
         """The plan that covers the trip that has just been traced, and all earlier plans."""
         snapshot, plan = self.snapshot, self._plan
-        links: set[tuple[Any, Any]] = _sharing.new_links(snapshot, changes)
+        among_older = _sharing.new_links(snapshot, changes)
         slots = [s for s in {**plan.forms, **changes.slots} if not self._is_dead(s)]
         self._last = {slot: _forms.form_of(snapshot, slot.get()) for slot in slots}
         ends = {slot: slot.get() for slot in slots}
@@ -199,79 +217,37 @@ class LoopRegion:
                 forms[slot] = joint if joint == first else roomy
             step = _difference(ends[slot], at_start.get(slot, slot.get()))
             steps[slot] = step if steps.get(slot, step) == step else None
-        starts = Held.among(self._parts(forms))
-        links |= _sharing.overlaps(snapshot, starts).keys()
-        lost = {m for m, contents in changes.memories.items() if contents.is_lost}
-        roots = dict.fromkeys(plan.roots)
-        roots |= {m: None for m, c in changes.memories.items() if c.value is not m._value}
+        initial = _sharing.overlaps(snapshot, self._parts(forms))
+        others = {m: contents for m, contents in changes.memories.items() if m not in held}
+        lost = {memory for memory, contents in others.items() if contents.is_lost}
+        roots = dict.fromkeys(root for root in plan.roots if root not in held)
+        roots |= {m: None for m, contents in others.items() if contents.value is not m._value}
         behind = {
             memory: contents.behind
-            for memory, contents in changes.memories.items()
+            for memory, contents in others.items()
             if contents.behind != memory.behind and (memory in lost or memory not in roots)
         }
         snapshot.redo(changes)
         with snapshot.open():
-            finals = Held.among(self._parts(forms))
-        links |= _sharing.overlaps(snapshot, finals).keys()
+            self._final = among_older | _sharing.overlaps(snapshot, self._parts(forms))
+        is_laid_out_anew = _layout(forms) != _layout(plan.forms)
+        links = {} if is_laid_out_anew else dict(plan.links)
+        for pair, flag in (*initial.items(), *self._final.items()):
+            links[pair] = links.get(pair, True) and flag is not None
         new = _Plan(
             forms,
             steps,
-            tuple(root for root in roots if root not in lost),
-            plan.behind | behind,
-            plan.links | links,
+            links=links,
             appends={g: max(n, plan.appends.get(g, 0)) for g, n in appends.counts.items()},
             is_tested=plan.is_tested or going is not True,
         )
-        if _layout(forms) != _layout(plan.forms):  # what was an older array is now a carried one
-            keeps = _layout(forms).keys() == _layout(plan.forms).keys() and not _layout(forms)
-            return new if keeps else attrs.evolve(new, roots=(), behind={}, links=frozenset(links))
-        written = {m for m in new.roots if changes.memories[m].value is not values.get(m)}
-        routes = {place: self._route(place, starts, heads, finals, written) for place in starts}
-        return attrs.evolve(new, routes=routes)
+        if is_laid_out_anew:  # a write to an older array may have been one to a variable's
+            return new
+        kept = tuple(root for root in roots if root not in lost)
+        return attrs.evolve(new, roots=kept, behind=plan.behind | behind, held=held)
 
     def _is_dead(self, slot: Slot) -> bool:
         return self.variables.names.get(slot) in self.dead
-
-    def _route(
-        self,
-        place: Place,
-        starts: dict[Place, Held],
-        heads: dict[Place, Any],
-        finals: dict[Place, Held],
-        written: set[Memory],
-    ) -> Route | None:
-        start, route = starts[place], _sharing.route_of(place, heads, finals)
-        is_alone = sum(other.overlaps(start.root) for other in starts.values()) == 1
-        is_untouched = not any(map(start.overlaps, written))
-        if not (route and start.is_whole and is_alone and is_untouched):
-            return None
-        cells = [heads[each]._memory for each in route.places]
-        is_intact = all(cell.shape == start.root.shape and not cell.behind for cell in cells)
-        return route if is_intact and self._plan.routes.get(place, route) == route else None
-
-    def _finish(self, places: Iterable[Place], results: list[Value], done: Index | Value) -> None:
-        plan, originals = self._plan, {p: held.root.contents for p, held in self._starts.items()}
-        parts = self._take_over(places, results)
-        kept = dict(zip(self._kept(), results[len(parts) + len(plan.roots) :], strict=True))
-        routes = {place: route for place, route in plan.routes.items() if route}
-        followed = {self._starts[place].root for place in routes}
-        links = [pair for pair in plan.links if pair[1] not in followed or type(pair[0]) is Memory]
-        for place, route in routes.items():
-            start = self._starts[place]
-            if is_written := start.root in plan.behind:
-                start.root.replace(kept.get(place, originals[place].value))
-            for stop, is_there in zip(route.places, route.flags(done), strict=True):
-                memory = parts[stop]._memory
-                if is_there is True:
-                    start.root.replace(memory.value if is_written else start.root.value)
-                    parts[stop] = start.array
-                elif is_there is not False:
-                    start.root.link(memory, is_there)
-                    start.root.fall_behind(((memory, is_there),) if is_written else ())
-        self._build(parts, links, None if isinstance(done, Value) else done)
-        if self.going is True and (self.trips is None or holds(self.trips - 1)):
-            for slot in plan.forms:
-                slot.set(self._narrowed(slot.get(), self._last.get(slot)))
 
     def _narrowed(self, held: Any, last: _forms.Form | None) -> Any:
         """After at least one trip, a variable is what a trip leaves, whatever it was before."""
@@ -282,11 +258,6 @@ class LoopRegion:
         if type(held) is MixedNumber and type(last) is _forms.Number:
             return held._as(held._type.only(last.type.kinds.__contains__))
         return held
-
-
-def _kept_once(counter: Size, route: Route, now: Value, kept: Value) -> list[Value]:
-    is_dropped = ops.equal(ops.size_value(counter), len(route.places) - 1)
-    return ops.cond(is_dropped, lambda: [now], lambda: [kept])
 
 
 def _layout(forms: dict[Slot, _forms.Form]) -> dict[Slot, list[int]]:

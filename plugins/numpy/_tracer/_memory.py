@@ -153,7 +153,8 @@ class Memory:
 
     def link(self, other: Memory, is_same: Value | None) -> None:
         if other is not self:
-            flag = is_same if self.shape == other.shape and other not in self.aliases else None
+            is_whole = self.shape == other.shape and self.aliases.get(other, True)
+            flag = is_same if is_whole else None
             for one, alias in ((self, other), (other, self)):
                 one.change(one.contents._replace(aliases={**one.aliases, alias: flag}))
 

@@ -11,7 +11,7 @@ import collections.abc
 import contextlib
 import functools
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -205,7 +205,7 @@ class Snapshot(Journal):
             yield
             add_checks(self.capture.trace, sparse=False)
 
-    def changes(self) -> Changes:
+    def changes(self, left_behind: Collection[Memory] = ()) -> Changes:
         """What is different now. A change that no region could carry is refused."""
         if any(_fingerprint(holder) != before for holder, before in self._frozen):
             raise UnsupportedError("it changes a set, an array's shape, or another library's array")
@@ -218,7 +218,8 @@ class Snapshot(Journal):
             slots.update({Slot(holder, key): now.get(key, UNBOUND) for key in keys})
         with self.open():
             for memory in list(self.before):
-                memory.settle(self)
+                if memory not in left_behind:
+                    memory.settle(self)
         return Changes(slots, {memory: memory.contents for memory in self.before})
 
     def _require_local(self, holder: Any, length: int, keys: list[Any]) -> None:
