@@ -14,12 +14,9 @@ with pytest.MonkeyPatch.context() as patch:  # its modules have common names
     from scientific import PROGRAMS, agreement, program_feeds
 
 
-REFUSED = {"back_substitute"}  # `np.ndarray(shape)` does not compile yet
-
-
 def cases():
     """Every program on `cpu`, a third on `opencl`, and another third on `cuda-emu`."""
-    for number, name in enumerate(sorted(PROGRAMS.keys() - REFUSED)):
+    for number, name in enumerate(sorted(PROGRAMS)):
         yield pytest.param(name, "cpu", marks=pytest.mark.slow)
         for third, (backend, needs) in enumerate([("opencl", "opencl"), ("cuda-emu", "cuda")]):
             when = pytest.mark.slow if number % 3 == third else pytest.mark.long

@@ -13,6 +13,7 @@ from treadle.ir import (
     Shape,
     Value,
     expect_at_most,
+    holds,
     is_equal,
     is_run_time,
     specialise,
@@ -110,7 +111,7 @@ def locate(array: TracedArray, key: Any, *, keep_masks: bool) -> Place:
             start, stop = (None if e is None else as_index(e) for e in (part.start, part.stop))
             step = 1 if part.step is None else as_index(part.step)
             step = step if is_run_time(step) else specialise(step)
-            value, axis = ops.slice_axis(value, axis, start, stop, step), axis + 1
+            value, axis = _slice(value, axis, start, stop, step), axis + 1
         elif not isinstance(part, tuple):
             value = _take_one(value, axis, as_index(part))
         elif part[1].dtype is DType.BOOL:
@@ -140,6 +141,16 @@ def locate(array: TracedArray, key: Any, *, keep_masks: bool) -> Place:
     copies = any(not getattr(source, "_scalar", False) for source, _ in given)
     memory = _view(array._memory, value)
     return Place(memory, arrays, position, is_element, copies, only_mask)
+
+
+def _slice(value: Value, axis: int, start: Index | None, stop: Index | None, step: Index) -> Value:
+    """If a guard can keep a counter's slice within its axis, its length needs no clamping."""
+    first, last = start or 0, value.shape[axis] if stop is None else stop
+    margins = (first, last - first, value.shape[axis] - last)
+    if step != 1 or not any(map(is_run_time, margins)) or not all(map(holds, margins)):
+        return ops.slice_axis(value, axis, start, stop, step)
+    shape = (*value.shape[:axis], last - first, *value.shape[axis + 1 :])
+    return ops.view(value, shape, lambda at: (*at[:axis], first + at[axis], *at[axis + 1 :]))
 
 
 def _take_one(value: Value, axis: int, position: Index) -> Value:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from treadle import InputError, UnsupportedError, ops
-from treadle.ir import Array, DType, Index, Op, Value, specialise
+from treadle.ir import Array, Check, DType, Index, Map, Op, Value, specialise
 from treadle.plugins.numpy import _advice
 from treadle.plugins.numpy._introspection._frames import is_reading_attribute
 from treadle.plugins.numpy._tracer._aliases import watchable_copy
@@ -93,6 +93,8 @@ class TracedArray(_Operators):
             count = ops.where(checks.token["chain"], count, 0)
         if not (self._trace._is_general or self._trace._guard.retrace_reason):
             self._trace._has_assumed = True  # a call that proves it negative is traced again
+            if _is_negation(self._value):  # as in `x[:-k]`
+                return -ops.run_time_size(ops.subtract(0, count))
             return ops.run_time_size(count)
         parts = (ops.elementwise(Op.MAX, part, 0) for part in (count, ops.subtract(0, count)))
         return operator.sub(*map(ops.run_time_size, parts))  # type: ignore[no-any-return]
@@ -337,6 +339,12 @@ class TracedArray(_Operators):
 
     def __round__(self, digits: int | None = None) -> Any:
         return round(self._concrete()) if digits is None else self.round(digits)
+
+
+def _is_negation(value: Value) -> bool:
+    while isinstance(node := value.node, Check) or (isinstance(node, Map) and node.op is Op.CAST):
+        value = node.inputs[0]
+    return isinstance(node, Map) and node.op is Op.NEG
 
 
 def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
