@@ -118,6 +118,7 @@ def cast(source: Value, dtype: DType) -> Value:
     """
     if source.dtype is dtype:
         return source
+    TensorType(dtype, ())  # it says what to write in place of one of NumPy's dtypes
     if source.dtype.kind == "c":
         parts = [cast(part, dtype.real) for part in split(source)]
         if dtype is DType.BOOL:

@@ -2,7 +2,7 @@
 
 from treadle.pipeline import Scheduler, hook
 from treadle.plugins.matmul import _convolution, _mma, _scheduler, _winograd
-from treadle.plugins.matmul._fourier._scheduler import FastFourier
+from treadle.plugins.matmul._fourier import _scheduler as _fourier_scheduler
 
 TREADLE_API = 1
 
@@ -10,7 +10,7 @@ TREADLE_API = 1
 @hook
 def treadle_schedulers() -> list[type[Scheduler]]:
     return [
-        FastFourier,
+        _fourier_scheduler.FastFourier,
         _convolution.ImplicitGemm,
         _mma.MmaMatMul,
         _scheduler.TiledMatMul,

@@ -15,7 +15,7 @@ def text(function, backend="reference"):
 
 
 def chain(x, y):
-    for _ in range(200):
+    for _ in [None] * 200:  # a list is unrolled
         x = np.tanh(x) * y
     return x
 

@@ -233,7 +233,7 @@ def test_a_wrong_flag_gets_a_clear_error(flags, message):
 
 
 def test_the_summary_stays_short_for_a_long_program():
-    Path("long.py").write_text("def f(x):\n for _ in range(60): x = x.cumsum()\n return x\n")
+    Path("long.py").write_text("def f(x):\n for _ in [0] * 60: x = x.cumsum()\n return x\n")
     words = "long.py:f --shape x=4 --repeats 0".split()
     assert (
         len(command(*words).stdout.splitlines())

@@ -146,6 +146,8 @@ SAMPLES = [
     *(ir.Branch(0, (), ()), ir.Repeat(N, 3, None, (), ())),
     *(ir.While(TEMP, ()), ir.BindIndex(V, ONE, ir.Failure("no")), ir.StopIfFailed(), ir.Stop()),
     ops.Samples(2, 0, 1, 1),
+    *(ops.Sort(X, 0, False), ops.Fourier(X, Y, 0), ops.Lapack((X,), "inv")),
+    ops.Compress(X, Map(Op.EQ, (X, Y)).output(), 0, 3),
 ]
 # Labels, the numbers that give variables their identity, and what a node derives from its fields.
 # What `_origin` knows of a size is in the graph's stages by the time that it is hashed.

@@ -533,6 +533,7 @@ def test_a_handler_gets_the_error_of_a_number_that_is_still_pythons():
         agree(treadle.jit(mean_above, backend="reference"), mean_above, (X, limit))
 
 
+@pytest.mark.filterwarnings("ignore:overflow")
 def test_a_check_that_fails_on_constants_gives_pythons_error():
     def shifted(data):
         return sum(int(data[k] + k * 20) for k in range(40))

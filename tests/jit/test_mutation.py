@@ -162,15 +162,18 @@ def test_small_writes_to_an_argument_need_no_copy_of_it():
 
 def recurrence(x):
     table = x * 2
-    for k in range(1, 12):
+    for k in list(range(1, 12)):  # a list is unrolled
         table[k] = table[k - 1] + 1
     return table
 
 
 def test_a_long_chain_of_writes_to_a_temporary_goes_over_it_a_few_times_only():
     compiled, x = treadle.jit(recurrence), numbers(400, 90)
-    launches = (plan := compiled.lower(x).plan).launches
-    assert plan.outputs[0][0] == launches[-7].written[0] == launches[-1].written[0]
+    plan = compiled.lower(x).plan
+    whole = {
+        k for launch in plan.launches for k in launch.written if plan.slots[k].nbytes >= x.nbytes
+    }
+    assert whole == {plan.outputs[0][0]}  # every write goes into the result itself
     check(recurrence, x, compiled=treadle.jit(recurrence, backend="reference"))
 
 

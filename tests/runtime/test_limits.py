@@ -16,73 +16,78 @@ from treadle.ir import Graph, Op, format_graph, parse_graph, subexpressions
 from treadle.testing import run_passes
 
 
+def unrolled(count):
+    """A loop over a list makes a long graph, where one over a range would be a region."""
+    return list(range(count))
+
+
 def chain(x, count):
-    for _ in range(count // 2):
+    for _ in unrolled(count // 2):
         x = x * 0.999 + 0.01
     return x
 
 
 def diamonds(x, count):
-    for _ in range(count):
+    for _ in unrolled(count):
         x = np.abs(x) * 0.5 + x * -0.25
     return x
 
 
 def shuffles(x, count):
-    for k in range(count):
+    for k in unrolled(count):
         x = x.reshape([(24, 35), (20, 42), (15, 56)][k % 3]).T
     return x
 
 
 def shuffled_maps(x, count):
-    for k in range(count):
+    for k in unrolled(count):
         x = x.reshape([(24, 35), (20, 42), (15, 56)][k % 3]).T + 1
     return x
 
 
 def mirrors(x, count):
-    for _ in range(count):
+    for _ in unrolled(count):
         x = np.pad(x, 1, "reflect")
     return x
 
 
 def mirrored_maps(x, count):
-    for _ in range(count):
+    for _ in unrolled(count):
         x = np.pad(x * 2, 1, "symmetric")
     return x
 
 
 def pieces(x, count):
-    return np.concatenate([x[k % 7 : k % 7 + 1] for k in range(count)])
+    return np.concatenate([x[k % 7 : k % 7 + 1] for k in unrolled(count)])
 
 
 def turns(x, count):
-    for _ in range(count):
+    for _ in unrolled(count):
         x = x.T
     return x
 
 
 def trims(x, count):
-    for _ in range(count):
+    for _ in unrolled(count):
         x = x[1:] * 2
     return x
 
 
 def differences(x, count):
-    for _ in range(count):
+    for _ in unrolled(count):
         x = x[1:] - x[:-1]
     return x
 
 
 def deals(x, count):
-    for _ in range(count):
+    for _ in unrolled(count):
         x = np.concatenate([x[::2], x[1::2]])
     return x
 
 
 def halves(x, count):
     n = x.shape[0]
-    for _ in range(count):
+    for _ in unrolled(count):
         n = n // 2 + (n + 1) // 2
     return x * n
 
@@ -138,7 +143,7 @@ def test_an_index_does_not_double_with_every_pad(function):
 
 
 def nest(x, depth):
-    for _ in range(depth):
+    for _ in unrolled(depth):
         x = [x]
     return x
 
@@ -180,7 +185,7 @@ def test_automatic_padding_keeps_a_symbolic_extent_short(backend):
 def test_a_diamond_of_shape_arithmetic_is_folded():
     b = Builder()
     shape, two = b.Shape(b.input("x", ["n"])), np.int64(2)
-    for _ in range(60):
+    for _ in unrolled(60):
         shape = b.Add(b.Div(shape, two), b.Div(b.Add(shape, np.int64(1)), two))
     model = treadle.load(b.model(b.Reshape("x", shape, output="y")), backend="reference")
     for length in (3, 4, 5):

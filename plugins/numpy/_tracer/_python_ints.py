@@ -157,7 +157,9 @@ def _compute(trace: Trace, function: Any, operands: Sequence[Whole]) -> Whole:
     low, high = _bounds(function, operands[0], operands[-1])
     keeps_low_bits = function in (*_KEEP_LOW_BITS, operator.lshift)
     is_unsigned = all(x.low >= 0 for x in operands) and any(x.high > _GREATEST for x in operands)
-    fits = (low >= _LEAST and high <= _GREATEST) or (low >= 0 and high < 2**64)
+    # An int of which little is known is far more likely to be small than to need the top bit.
+    may_be_unsigned = is_unsigned or all(x.high < 2**62 for x in operands)
+    fits = (low >= _LEAST and high <= _GREATEST) or (may_be_unsigned and low >= 0 and high < 2**64)
 
     def on(parts: Sequence[Any], dtype: DType = DType.INT64) -> Any:
         first, *rest = parts
