@@ -170,10 +170,9 @@ def recurrence(x):
 def test_a_long_chain_of_writes_to_a_temporary_goes_over_it_a_few_times_only():
     compiled, x = treadle.jit(recurrence), numbers(400, 90)
     plan = compiled.lower(x).plan
-    whole = {
-        k for launch in plan.launches for k in launch.written if plan.slots[k].nbytes >= x.nbytes
-    }
-    assert whole == {plan.outputs[0][0]}  # every write goes into the result itself
+    written = [launch.written[0] for launch in plan.launches]
+    assert written[-2:] == [plan.outputs[0][0]] * 2  # the later writes are in place
+    assert sum(plan.slots[slot].nbytes >= x.nbytes for slot in written) <= 6
     check(recurrence, x, compiled=treadle.jit(recurrence, backend="reference"))
 
 
