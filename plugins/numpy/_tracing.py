@@ -28,7 +28,7 @@ from treadle.plugins.numpy._arguments import (
 )
 from treadle.plugins.numpy._capture._blame import explaining_errors
 from treadle.plugins.numpy._capture._wrapping import Capture, History
-from treadle.plugins.numpy._control._lists import require_items_unchanged
+from treadle.plugins.numpy._control._plain_lists import require_items_unchanged
 from treadle.plugins.numpy._control._results import as_outputs
 from treadle.plugins.numpy._control._statements import tracing
 from treadle.plugins.numpy._dispatch._float_errors import NOT_FINITE
@@ -46,20 +46,15 @@ from treadle.plugins.numpy._nesting import (
     take_apart,
 )
 from treadle.plugins.numpy._tracer._array import TracedArray
-from treadle.plugins.numpy._tracer._array_items import PythonNumber
 from treadle.plugins.numpy._tracer._base import Known, Trace, Tracer
 from treadle.plugins.numpy._tracer._error_settings import guard_error_settings
+from treadle.plugins.numpy._tracer._floats import RuntimeComplex, RuntimeFloat, on_host
 from treadle.plugins.numpy._tracer._foreign import is_proxy, is_series, is_subclass_array
 from treadle.plugins.numpy._tracer._guard import Check, Guard
-from treadle.plugins.numpy._tracer._numbers import (
-    RuntimeComplex,
-    RuntimeFloat,
-    SymbolicInt,
-    from_index,
-    on_host,
-)
 from treadle.plugins.numpy._tracer._runtime_checks import Restart
+from treadle.plugins.numpy._tracer._scalars._array_items import PythonNumber
 from treadle.plugins.numpy._tracer._series import TracedSeries
+from treadle.plugins.numpy._tracer._sizes import SymbolicInt, from_index
 from treadle.runtime import ShapePattern, trace_shapes
 from treadle.schedule import Step, as_one_group
 

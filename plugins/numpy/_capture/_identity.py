@@ -15,7 +15,7 @@ from treadle.plugins.numpy._introspection._immutable import is_plain
 from treadle.plugins.numpy._nesting import MAPPINGS, is_sequence, leaves_of
 from treadle.plugins.numpy._tracer._array import TracedArray
 from treadle.plugins.numpy._tracer._base import Tracer
-from treadle.plugins.numpy._tracer._numbers import RuntimeFloat
+from treadle.plugins.numpy._tracer._floats import RuntimeFloat
 from treadle.plugins.numpy._tracer._writes import READ_ONLY
 
 if TYPE_CHECKING:

@@ -58,16 +58,17 @@ from treadle.plugins.numpy._introspection._origins import (
 )
 from treadle.plugins.numpy._nesting import leaves_of, map_leaves
 from treadle.plugins.numpy._tracer._array import TracedArray, lift
-from treadle.plugins.numpy._tracer._array_items import to_python
 from treadle.plugins.numpy._tracer._base import Trace, Tracer, holds_tracer, tracers_in
-from treadle.plugins.numpy._tracer._complex_numbers import CMATH, call_cmath, make_complex
 from treadle.plugins.numpy._tracer._converter_calls import call_bound
 from treadle.plugins.numpy._tracer._deferred import Deferred
 from treadle.plugins.numpy._tracer._eager_calls import call_eagerly
+from treadle.plugins.numpy._tracer._floats import RuntimeFloat, fallible, on_host
 from treadle.plugins.numpy._tracer._foreign import unwrapped
-from treadle.plugins.numpy._tracer._mixed import MixedNumber
-from treadle.plugins.numpy._tracer._numbers import RuntimeFloat, SymbolicInt, fallible, on_host
+from treadle.plugins.numpy._tracer._scalars._array_items import to_python
+from treadle.plugins.numpy._tracer._scalars._complex_numbers import CMATH, call_cmath, make_complex
+from treadle.plugins.numpy._tracer._scalars._mixed import MixedNumber
 from treadle.plugins.numpy._tracer._series import values_of
+from treadle.plugins.numpy._tracer._sizes import SymbolicInt
 
 if TYPE_CHECKING:
     from treadle.plugins.numpy._capture._wrapping import Capture

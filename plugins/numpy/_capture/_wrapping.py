@@ -41,10 +41,10 @@ from treadle.plugins.numpy._introspection._origins import (
 from treadle.plugins.numpy._nesting import MAPPINGS
 from treadle.plugins.numpy._tracer._array import TracedArray, is_supported
 from treadle.plugins.numpy._tracer._base import Trace
+from treadle.plugins.numpy._tracer._floats import RuntimeComplex, RuntimeFloat
 from treadle.plugins.numpy._tracer._guard import MISSING, Guard, Source
 from treadle.plugins.numpy._tracer._journal import noticed
 from treadle.plugins.numpy._tracer._memory import Memory
-from treadle.plugins.numpy._tracer._numbers import RuntimeComplex, RuntimeFloat
 
 _LONGEST = 1024  # items of a list or a dict. The guard has a line for each.
 _COMPARED = 1 << 20  # bytes of an array whose contents the trace used. The guard keeps a copy.

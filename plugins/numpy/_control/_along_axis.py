@@ -9,7 +9,7 @@ from treadle.ir import product
 from treadle.plugins.numpy._control._statements import Flow, iterator
 from treadle.plugins.numpy._functions._operands import array_of, need_at_most, one_axis
 from treadle.plugins.numpy._tracer._base import Trace
-from treadle.plugins.numpy._tracer._numbers import from_index
+from treadle.plugins.numpy._tracer._sizes import from_index
 
 
 def apply_along_axis(

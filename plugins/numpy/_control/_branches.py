@@ -12,18 +12,18 @@ import numpy as np
 
 from treadle import UnsupportedError, ops
 from treadle.ir import Constant, DType, Mask, Op, Value, expect_equal, require
-from treadle.plugins.numpy._control._lists import with_lists
+from treadle.plugins.numpy._control._plain_lists import with_lists
 from treadle.plugins.numpy._control._state import _forms, _sharing
 from treadle.plugins.numpy._control._state._snapshot import DEAD, Changes, Slot, Snapshot
 from treadle.plugins.numpy._control._state._variables import Jumps, Names, Variables, value_of
 from treadle.plugins.numpy._introspection._frames import current_place, is_handled, place_of
 from treadle.plugins.numpy._introspection._immutable import is_plain
 from treadle.plugins.numpy._tracer._array import TracedArray
-from treadle.plugins.numpy._tracer._array_items import PythonNumber
 from treadle.plugins.numpy._tracer._base import Trace, Tracer
 from treadle.plugins.numpy._tracer._journal import is_in_region
 from treadle.plugins.numpy._tracer._memory import Memory
-from treadle.plugins.numpy._tracer._mixed import MixedNumber
+from treadle.plugins.numpy._tracer._scalars._array_items import PythonNumber
+from treadle.plugins.numpy._tracer._scalars._mixed import MixedNumber
 
 if TYPE_CHECKING:
     from treadle.plugins.numpy._capture._wrapping import Capture

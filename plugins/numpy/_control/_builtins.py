@@ -16,10 +16,14 @@ from treadle.plugins.numpy._control._branches import negated, truth
 from treadle.plugins.numpy._control._lists import GrownList
 from treadle.plugins.numpy._control._state._forms import is_number
 from treadle.plugins.numpy._tracer._array import TracedArray
-from treadle.plugins.numpy._tracer._array_items import PythonNumber, checked_number, to_python
 from treadle.plugins.numpy._tracer._base import Trace, Tracer, peeked, tracers_in
-from treadle.plugins.numpy._tracer._mixed import MixedNumber, select
-from treadle.plugins.numpy._tracer._numbers import SymbolicInt, as_index, from_index
+from treadle.plugins.numpy._tracer._scalars._array_items import (
+    PythonNumber,
+    checked_number,
+    to_python,
+)
+from treadle.plugins.numpy._tracer._scalars._mixed import MixedNumber, select
+from treadle.plugins.numpy._tracer._sizes import SymbolicInt, as_index, from_index
 
 _SAME_NAME = (
     "sqrt exp exp2 expm1 log2 log10 log1p sin cos tan sinh cosh tanh fabs cbrt copysign fmod"

@@ -25,7 +25,7 @@ from treadle.ir import (
 )
 from treadle.plugins.numpy._tracer._array import TracedArray, lift
 from treadle.plugins.numpy._tracer._base import Trace, Tracer
-from treadle.plugins.numpy._tracer._numbers import as_index, from_index
+from treadle.plugins.numpy._tracer._sizes import as_index, from_index
 
 
 @attrs.frozen

@@ -11,7 +11,7 @@ import attrs
 from treadle import UnsupportedError
 from treadle.ir import Index, holds, is_run_time, located, specialise
 from treadle.plugins.numpy._control._branches import branch, negated
-from treadle.plugins.numpy._control._lists import with_lists
+from treadle.plugins.numpy._control._plain_lists import with_lists
 from treadle.plugins.numpy._control._regions import LoopRegion
 from treadle.plugins.numpy._control._state._snapshot import Snapshot, StartOver
 from treadle.plugins.numpy._control._state._variables import (
@@ -26,8 +26,8 @@ from treadle.plugins.numpy._introspection._frames import (
     located_refusal,
     place_of,
 )
-from treadle.plugins.numpy._tracer._array_items import PythonNumber
 from treadle.plugins.numpy._tracer._journal import open_journals
+from treadle.plugins.numpy._tracer._scalars._array_items import PythonNumber
 
 if TYPE_CHECKING:
     from treadle.plugins.numpy._capture._wrapping import Capture

@@ -19,11 +19,11 @@ from treadle.plugins.numpy._control._state._sharing import Overlaps, Pair, Place
 from treadle.plugins.numpy._control._state._snapshot import Changes, Slot, Snapshot
 from treadle.plugins.numpy._control._state._variables import Names, Variables, value_of
 from treadle.plugins.numpy._tracer._array import TracedArray
-from treadle.plugins.numpy._tracer._array_items import PythonNumber
 from treadle.plugins.numpy._tracer._memory import Behind, Memory
-from treadle.plugins.numpy._tracer._mixed import MixedNumber
-from treadle.plugins.numpy._tracer._number_types import NumberType
-from treadle.plugins.numpy._tracer._numbers import SymbolicInt, as_index, from_index
+from treadle.plugins.numpy._tracer._scalars._array_items import PythonNumber
+from treadle.plugins.numpy._tracer._scalars._mixed import MixedNumber
+from treadle.plugins.numpy._tracer._scalars._number_types import NumberType
+from treadle.plugins.numpy._tracer._sizes import SymbolicInt, as_index, from_index
 
 _MOST_PLANS = 40
 

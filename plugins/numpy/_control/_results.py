@@ -14,9 +14,9 @@ from treadle.plugins.numpy._control._state._forms import Choice
 from treadle.plugins.numpy._control._state._rows import Leaf, Rows
 from treadle.plugins.numpy._control._state._snapshot import DEAD, UNBOUND
 from treadle.plugins.numpy._nesting import map_leaves, put_together
-from treadle.plugins.numpy._tracer._array_items import PythonNumber
-from treadle.plugins.numpy._tracer._mixed import MixedNumber
-from treadle.plugins.numpy._tracer._number_types import KINDS
+from treadle.plugins.numpy._tracer._scalars._array_items import PythonNumber
+from treadle.plugins.numpy._tracer._scalars._mixed import MixedNumber
+from treadle.plugins.numpy._tracer._scalars._number_types import KINDS
 
 
 class _Recipe(tuple[Any, ...]):

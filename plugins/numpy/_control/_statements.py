@@ -21,16 +21,17 @@ from treadle.plugins.numpy._control import _branches
 from treadle.plugins.numpy._control._branches import RAISED, Block, flag, negated, truth
 from treadle.plugins.numpy._control._builtins import extreme, is_data
 from treadle.plugins.numpy._control._iterables import call_iterator, counted
-from treadle.plugins.numpy._control._lists import GrownList, Indexable
+from treadle.plugins.numpy._control._lists import GrownList
 from treadle.plugins.numpy._control._loops import Loop
+from treadle.plugins.numpy._control._plain_lists import Indexable
 from treadle.plugins.numpy._control._state._forms import Choice
 from treadle.plugins.numpy._control._state._variables import Jumps, Names, resolved
 from treadle.plugins.numpy._introspection._frames import module_of
 from treadle.plugins.numpy._tracer._array import TracedArray
-from treadle.plugins.numpy._tracer._array_items import PythonNumber
 from treadle.plugins.numpy._tracer._base import Tracer
 from treadle.plugins.numpy._tracer._journal import is_in_region, only
-from treadle.plugins.numpy._tracer._mixed import MixedNumber
+from treadle.plugins.numpy._tracer._scalars._array_items import PythonNumber
+from treadle.plugins.numpy._tracer._scalars._mixed import MixedNumber
 
 if TYPE_CHECKING:
     from treadle.plugins.numpy._capture._wrapping import Capture

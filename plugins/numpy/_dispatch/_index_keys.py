@@ -23,7 +23,7 @@ from treadle.plugins.numpy._nesting import map_leaves
 from treadle.plugins.numpy._tracer._array import TracedArray
 from treadle.plugins.numpy._tracer._base import Trace, peeked, tracers_in
 from treadle.plugins.numpy._tracer._memory import Memory
-from treadle.plugins.numpy._tracer._numbers import SymbolicInt, as_index
+from treadle.plugins.numpy._tracer._sizes import SymbolicInt, as_index
 
 
 class IndexInputError(InputError, IndexError):

@@ -22,7 +22,7 @@ from treadle.plugins.numpy._functions._operands import (
 )
 from treadle.plugins.numpy._tracer._array import TracedArray, lift
 from treadle.plugins.numpy._tracer._base import tracers_in
-from treadle.plugins.numpy._tracer._numbers import as_index
+from treadle.plugins.numpy._tracer._sizes import as_index
 
 _AT: dict[object, Op] = {
     np.add: Op.ADD,

@@ -20,8 +20,8 @@ from treadle.plugins.numpy._nesting import leaves_of, map_leaves
 from treadle.plugins.numpy._tracer._array import TracedArray, lift
 from treadle.plugins.numpy._tracer._base import Trace, Tracer, peeked
 from treadle.plugins.numpy._tracer._error_settings import enabled_errors
-from treadle.plugins.numpy._tracer._numbers import from_index
 from treadle.plugins.numpy._tracer._runtime_checks import Operation
+from treadle.plugins.numpy._tracer._sizes import from_index
 
 _FROM_NUMPY = (ArithmeticError, LookupError, TypeError, ValueError)
 _WHY = "floating-point errors are set to raise, or to be reported"

@@ -38,7 +38,6 @@ from treadle.plugins.numpy._introspection._frames import (
     located_refusal,
 )
 from treadle.plugins.numpy._tracer._array import TracedArray
-from treadle.plugins.numpy._tracer._array_items import to_data, to_python
 from treadle.plugins.numpy._tracer._base import (
     ConcreteValues,
     Trace,
@@ -55,6 +54,7 @@ from treadle.plugins.numpy._tracer._foreign import (
 )
 from treadle.plugins.numpy._tracer._journal import is_in_region, open_journals
 from treadle.plugins.numpy._tracer._runtime_checks import Restart
+from treadle.plugins.numpy._tracer._scalars._array_items import to_data, to_python
 from treadle.runtime import AdaptedArrays
 
 _DLPACK_HOST = (1, 3)  # the device types of ordinary and of pinned host memory

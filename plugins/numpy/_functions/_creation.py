@@ -24,11 +24,12 @@ from treadle.plugins.numpy._functions._operands import (
 from treadle.plugins.numpy._nesting import leaves_of
 from treadle.plugins.numpy._tracer._array import SMALL, TracedArray, is_supported
 from treadle.plugins.numpy._tracer._base import Trace, Tracer, tracers_in
-from treadle.plugins.numpy._tracer._complex_numbers import make_complex
 from treadle.plugins.numpy._tracer._converter_calls import call
 from treadle.plugins.numpy._tracer._eager_calls import call_eagerly
+from treadle.plugins.numpy._tracer._floats import RuntimeFloat
 from treadle.plugins.numpy._tracer._memory import Memory
-from treadle.plugins.numpy._tracer._numbers import RuntimeFloat, SymbolicInt, as_index
+from treadle.plugins.numpy._tracer._scalars._complex_numbers import make_complex
+from treadle.plugins.numpy._tracer._sizes import SymbolicInt, as_index
 
 _LARGEST_SYMBOLIC_STEP = 2**32  # with a larger step, the length of a range could overflow an index
 

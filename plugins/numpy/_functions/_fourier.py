@@ -16,7 +16,7 @@ from treadle.plugins.numpy._functions._operands import (
     whole_numbers,
 )
 from treadle.plugins.numpy._tracer._base import Trace
-from treadle.plugins.numpy._tracer._numbers import from_index
+from treadle.plugins.numpy._tracer._sizes import from_index
 
 # The power of the length by which a forward transform divides. The inverse one takes the rest.
 _SCALINGS = {None: 0.0, "backward": 0.0, "ortho": 0.5, "forward": 1.0}

@@ -22,7 +22,7 @@ from treadle.ir import (
 )
 from treadle.plugins.numpy._tracer._array import TracedArray
 from treadle.plugins.numpy._tracer._base import Trace, Tracer, holds_tracer
-from treadle.plugins.numpy._tracer._numbers import SymbolicInt, as_index
+from treadle.plugins.numpy._tracer._sizes import SymbolicInt, as_index
 
 Converters: TypeAlias = dict[str, Callable[..., Any]]
 

@@ -25,7 +25,7 @@ from treadle.plugins.numpy._functions._operands import (
     with_rank,
 )
 from treadle.plugins.numpy._tracer._base import Trace
-from treadle.plugins.numpy._tracer._numbers import from_index
+from treadle.plugins.numpy._tracer._sizes import from_index
 
 _ROUNDINGS = {"lower": np.floor, "higher": np.ceil, "nearest": np.rint}  # methods of a quantile
 

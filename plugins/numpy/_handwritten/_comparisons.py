@@ -25,7 +25,7 @@ from treadle.ir import (
     variables,
 )
 from treadle.plugins.numpy._introspection._frames import is_ours, is_stdlib, module_of
-from treadle.plugins.numpy._tracer._numbers import SIZE_COMPARISONS
+from treadle.plugins.numpy._tracer._sizes import SIZE_COMPARISONS
 
 _OPERATOR_NAMES = {"==": "eq", "bool": "ne", "<": "lt", ">": "gt", "<=": "le", ">=": "ge"}
 _MASKS = (

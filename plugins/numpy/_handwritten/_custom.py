@@ -33,8 +33,9 @@ from treadle.plugins.numpy._jit import jit
 from treadle.plugins.numpy._pickling import Decorated, named_like, revive
 from treadle.plugins.numpy._tracer._array import TracedArray
 from treadle.plugins.numpy._tracer._base import Tracer
+from treadle.plugins.numpy._tracer._floats import RuntimeFloat
 from treadle.plugins.numpy._tracer._foreign import is_proxy
-from treadle.plugins.numpy._tracer._numbers import RuntimeFloat, SymbolicInt
+from treadle.plugins.numpy._tracer._sizes import SymbolicInt
 from treadle.schedule import Intrinsic, fragment_types
 
 

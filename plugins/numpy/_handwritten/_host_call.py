@@ -33,8 +33,8 @@ from treadle.plugins.numpy._pickling import Decorated, named_like, revive
 from treadle.plugins.numpy._tracer._array import TracedArray, is_supported
 from treadle.plugins.numpy._tracer._base import Trace, Tracer, tracers_in
 from treadle.plugins.numpy._tracer._examples import contents_now
-from treadle.plugins.numpy._tracer._numbers import SymbolicInt
 from treadle.plugins.numpy._tracer._runtime_checks import late_message
+from treadle.plugins.numpy._tracer._sizes import SymbolicInt
 
 _Extent: TypeAlias = int | tuple[int, int]  # a number, or an operand and one of its axes
 _NUMBERS = (bool, int, float, complex)

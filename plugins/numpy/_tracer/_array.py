@@ -18,7 +18,7 @@ from treadle.plugins.numpy._introspection._frames import is_reading_attribute
 from treadle.plugins.numpy._tracer._aliases import watchable_copy
 from treadle.plugins.numpy._tracer._base import Trace, Tracer
 from treadle.plugins.numpy._tracer._memory import ROW_MAJOR, Memory
-from treadle.plugins.numpy._tracer._numbers import from_index
+from treadle.plugins.numpy._tracer._sizes import from_index
 
 SMALL = 4096  # elements. NumPy itself computes on constants up to this size, while tracing.
 _IN_PLACE = ("sort", "partition")

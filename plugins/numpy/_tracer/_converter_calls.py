@@ -14,7 +14,7 @@ from treadle.plugins.numpy._nesting import leaves_of
 from treadle.plugins.numpy._tracer._array import TracedArray
 from treadle.plugins.numpy._tracer._base import Trace
 from treadle.plugins.numpy._tracer._memory import ROW_MAJOR, MayCopy, Memory, Order
-from treadle.plugins.numpy._tracer._numbers import from_index
+from treadle.plugins.numpy._tracer._sizes import from_index
 from treadle.plugins.numpy._tracer._writes import READ_ONLY
 
 _READ_ONLY_VIEWS = frozenset(

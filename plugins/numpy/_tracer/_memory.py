@@ -22,14 +22,11 @@ from treadle.ir import (
     Shape,
     Value,
     View,
-    is_equal,
-    is_less,
     is_run_time,
     sizes_of,
-    stride,
 )
 from treadle.plugins.numpy._introspection._frames import current_place
-from treadle.plugins.numpy._tracer import _writes
+from treadle.plugins.numpy._tracer import _strides, _writes
 from treadle.plugins.numpy._tracer._journal import Journal, is_in_region, next_serial, open_journals
 from treadle.plugins.numpy._tracer._writes import READ_ONLY, Step
 
@@ -342,22 +339,26 @@ class Memory:
             )
         for source in root.order or ():
             source.must_be_contiguous |= needs_layout
-        strides, shape = _row_major(root.shape), root.shape
+        strides, shape = _strides.row_major(root.shape), root.shape
         for view in views:
             found: list[Index] | None
             if view.may_copy:
-                found = _reshaped(shape, strides, view.shape)
-                if found and view.may_copy == "ravel" and not _is_contiguous(view.shape, found):
+                found = _strides.reshaped(shape, strides, view.shape)
+                if (
+                    found
+                    and view.may_copy == "ravel"
+                    and not _strides.is_contiguous(view.shape, found)
+                ):
                     found = None
             else:
                 found = [2 * stride_ for stride_ in strides] if view.part else strides
                 for step in view.steps:
-                    found = _stepped(step, found)
+                    found = _strides.stepped(step, found)
             if found is None:
                 view._become_copy(root)
                 root = view
             view.may_copy, shape = None, view.shape
-            strides = _row_major(shape) if found is None else found
+            strides = _strides.row_major(shape) if found is None else found
         return strides
 
 
@@ -365,48 +366,3 @@ def _is_step(node: object) -> bool:
     if isinstance(node, Gather):
         return not node.indices.shape
     return isinstance(node, View) and not node.mask
-
-
-def _row_major(shape: Shape) -> list[Index]:
-    strides: list[Index] = [1]
-    for extent in shape[:0:-1]:
-        strides.insert(0, strides[0] * extent)
-    return strides[: len(shape)]
-
-
-def _is_contiguous(shape: Shape, strides: Sequence[Index]) -> bool:
-    triples = zip(shape, strides, _row_major(shape), strict=True)
-    return all(is_equal(have, want) or is_less(extent, 2) for extent, have, want in triples)
-
-
-def _stepped(step: Step, strides: list[Index]) -> list[Index]:
-    if isinstance(step, Gather):
-        return strides[: step.axis] + strides[step.axis + 1 :]
-    moves = [[stride(index, axis) for index in step.indices] for axis in step.axes]
-    if all(None not in move for move in moves):
-        return [sum((m or 0) * s for m, s in zip(move, strides, strict=True)) for move in moves]
-    found = _reshaped(step.source.shape, strides, step.types[0].shape)
-    assert found is not None, "a reshape that may be a copy is marked so"
-    return found
-
-
-def _reshaped(shape: Shape, strides: Sequence[Index], target: Shape) -> list[Index] | None:
-    """The strides of a reshape, or None if it merges axes that are not evenly spaced."""
-    if any(is_equal(extent, 0) for extent in shape):
-        return _row_major(target)
-    runs: list[tuple[Index, Index]] = []  # lengths and strides, innermost first
-    for extent, spacing in zip(shape[::-1], strides[::-1], strict=True):
-        if runs and is_equal(runs[-1][0] * runs[-1][1], spacing):
-            runs[-1] = runs[-1][0] * extent, runs[-1][1]
-        elif not is_equal(extent, 1):
-            runs.append((extent, spacing))
-    found: list[Index] = []
-    used: Index = 1
-    for extent in target[::-1]:
-        length, spacing = runs[0] if runs else (1, 1)
-        found.insert(0, spacing * used)
-        if is_equal(used := used * extent, length):
-            runs, used = runs[1:], 1
-        elif is_less(length, used):
-            return None
-    return found

@@ -19,10 +19,11 @@ from treadle.plugins.numpy._introspection._immutable import is_plain
 from treadle.plugins.numpy._nesting import MAPPINGS, is_sequence
 from treadle.plugins.numpy._tracer._array import TracedArray, is_supported, lift
 from treadle.plugins.numpy._tracer._base import Trace, Tracer
+from treadle.plugins.numpy._tracer._floats import RuntimeFloat
 from treadle.plugins.numpy._tracer._memory import Order
-from treadle.plugins.numpy._tracer._mixed import number_of, type_of, values_of
-from treadle.plugins.numpy._tracer._number_types import NumberType
-from treadle.plugins.numpy._tracer._numbers import RuntimeFloat, SymbolicInt
+from treadle.plugins.numpy._tracer._scalars._mixed import number_of, type_of, values_of
+from treadle.plugins.numpy._tracer._scalars._number_types import NumberType
+from treadle.plugins.numpy._tracer._sizes import SymbolicInt
 
 Part: TypeAlias = Value | TracedArray | TensorType
 """An array is a part by itself, since it may share memory. A type stands for a part not in use."""

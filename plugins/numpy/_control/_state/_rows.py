@@ -15,8 +15,8 @@ from treadle.plugins.numpy._control._state._forms import Form, is_number
 from treadle.plugins.numpy._control._state._snapshot import DEAD
 from treadle.plugins.numpy._nesting import kinds_in, take_apart
 from treadle.plugins.numpy._tracer._base import Trace
-from treadle.plugins.numpy._tracer._mixed import type_of, values_of
-from treadle.plugins.numpy._tracer._number_types import NumberType
+from treadle.plugins.numpy._tracer._scalars._mixed import type_of, values_of
+from treadle.plugins.numpy._tracer._scalars._number_types import NumberType
 
 _UNEVEN = "it puts items of different shapes or types in a list"
 

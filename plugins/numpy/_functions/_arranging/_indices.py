@@ -19,7 +19,7 @@ from treadle.plugins.numpy._functions._operands import (
     need_rank,
 )
 from treadle.plugins.numpy._tracer._base import Trace
-from treadle.plugins.numpy._tracer._numbers import from_index
+from treadle.plugins.numpy._tracer._sizes import from_index
 
 
 def _integers(trace: Trace, given: Any) -> Any:

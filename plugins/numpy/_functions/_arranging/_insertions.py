@@ -27,7 +27,7 @@ from treadle.plugins.numpy._functions._operands import (
     without_point,
 )
 from treadle.plugins.numpy._tracer._base import Trace, tracers_in
-from treadle.plugins.numpy._tracer._numbers import from_index
+from treadle.plugins.numpy._tracer._sizes import from_index
 
 
 def _is_data(operand: Any) -> bool:

@@ -30,7 +30,7 @@ from treadle.plugins.numpy._functions._operands import (
     without_point,
 )
 from treadle.plugins.numpy._tracer._base import Trace
-from treadle.plugins.numpy._tracer._numbers import from_index
+from treadle.plugins.numpy._tracer._sizes import from_index
 
 
 def _flip(trace: Trace, m: Any, axis: Any = None) -> Value:

@@ -19,9 +19,9 @@ from treadle.plugins.numpy._functions._operands import (
     promoted,
     whole,
 )
-from treadle.plugins.numpy._tracer._array_items import PythonNumber
 from treadle.plugins.numpy._tracer._base import Trace
-from treadle.plugins.numpy._tracer._numbers import from_index
+from treadle.plugins.numpy._tracer._scalars._array_items import PythonNumber
+from treadle.plugins.numpy._tracer._sizes import from_index
 
 _FEW_TESTS = 32  # with more elements to test against, `isin` sorts them
 

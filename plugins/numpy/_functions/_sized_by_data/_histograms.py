@@ -26,7 +26,7 @@ from treadle.plugins.numpy._functions._operands import (
     with_rank,
 )
 from treadle.plugins.numpy._tracer._base import Trace
-from treadle.plugins.numpy._tracer._numbers import from_index
+from treadle.plugins.numpy._tracer._sizes import from_index
 
 _BINS_IN_FLOAT32 = 2**20  # with more, its rounding could miss the nearest edge
 

@@ -15,16 +15,16 @@ import numpy as np
 from treadle import UnsupportedError, ops
 from treadle.ir import DType, Index, Value
 from treadle.plugins.numpy._tracer._array import TracedArray
-from treadle.plugins.numpy._tracer._array_items import PythonNumber, python_int, whole_of
 from treadle.plugins.numpy._tracer._base import Trace
-from treadle.plugins.numpy._tracer._number_types import (
+from treadle.plugins.numpy._tracer._scalars._array_items import PythonNumber, python_int, whole_of
+from treadle.plugins.numpy._tracer._scalars._number_types import (
     KINDS,
     Kind,
     NumberType,
     example_of,
     is_exact,
 )
-from treadle.plugins.numpy._tracer._python_ints import Whole, limits
+from treadle.plugins.numpy._tracer._scalars._python_ints import Whole, limits
 
 _TWINS: dict[Kind, Kind] = {float: DType.FLOAT64, complex: DType.COMPLEX128}
 """Python's kinds whose values are those of one of NumPy's."""

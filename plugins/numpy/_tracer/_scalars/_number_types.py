@@ -16,7 +16,7 @@ import numpy as np
 
 from treadle import ops
 from treadle.ir import DType, Value
-from treadle.plugins.numpy._tracer._python_ints import limits, widened
+from treadle.plugins.numpy._tracer._scalars._python_ints import limits, widened
 
 Kind: TypeAlias = type | DType
 """One of Python's classes of numbers, or the dtype of one of NumPy's scalars."""

@@ -14,17 +14,17 @@ import numpy as np
 from treadle import InputError, UnsupportedError, ops
 from treadle.ir import DType, Mask, Value
 from treadle.plugins.numpy._introspection._frames import is_handled, is_ours
-from treadle.plugins.numpy._tracer import _python_ints
 from treadle.plugins.numpy._tracer._array import TracedArray
 from treadle.plugins.numpy._tracer._base import Trace, Tracer, peeked
-from treadle.plugins.numpy._tracer._numbers import (
+from treadle.plugins.numpy._tracer._floats import (
     DIVISIONS,
     RuntimeBool,
     RuntimeComplex,
     RuntimeFloat,
-    SymbolicInt,
 )
-from treadle.plugins.numpy._tracer._python_ints import TOO_LARGE, Whole
+from treadle.plugins.numpy._tracer._scalars import _python_ints
+from treadle.plugins.numpy._tracer._scalars._python_ints import TOO_LARGE, Whole
+from treadle.plugins.numpy._tracer._sizes import SymbolicInt
 
 _WHY = "Python needs the value of a number from an array"
 _EXACT_IN_FLOAT = 2**53

@@ -8,16 +8,16 @@ import numpy as np
 
 from treadle import ops
 from treadle.plugins.numpy._tracer._array import TracedArray
-from treadle.plugins.numpy._tracer._array_items import checked_number, to_python
 from treadle.plugins.numpy._tracer._base import Trace, Tracer, peeked
 from treadle.plugins.numpy._tracer._deferred import Deferred
-from treadle.plugins.numpy._tracer._numbers import (
+from treadle.plugins.numpy._tracer._floats import (
     RuntimeBool,
     RuntimeComplex,
     RuntimeFloat,
     fallible,
     on_host,
 )
+from treadle.plugins.numpy._tracer._scalars._array_items import checked_number, to_python
 
 _WHY = "Python needs the value of a number from an array"
 _SAME_NAME = "sqrt exp log10 sin cos tan sinh cosh tanh isnan isinf isfinite"

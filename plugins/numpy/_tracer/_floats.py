@@ -1,4 +1,4 @@
-"""The tracers for Python numbers: float arguments, their comparisons, and dynamic extents."""
+"""The tracers for float and complex arguments, whose arithmetic each call repeats on the host."""
 
 from __future__ import annotations
 
@@ -10,23 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from treadle import InputError, UnsupportedError, ops
+from treadle import UnsupportedError, ops
 from treadle.ir import (
     Array,
     DType,
-    Index,
-    Mask,
     TensorType,
     Value,
-    evaluate_index,
-    holds,
-    is_equal,
-    is_less,
-    is_run_time,
-    maximum,
-    specialise,
-    specialise_if_long,
-    terms,
 )
 from treadle.plugins.numpy import _advice
 from treadle.plugins.numpy._introspection._frames import is_handled
@@ -41,27 +30,13 @@ from treadle.plugins.numpy._tracer._base import (
 from treadle.plugins.numpy._tracer._deferred import Deferred
 from treadle.plugins.numpy._tracer._journal import is_in_region
 
-_SAFE_SCALE = 1 << 20  # times any extent that fits in memory, this is far from overflow
-SIZE_COMPARISONS: dict[str, Callable[[Index, Index], bool]] = {
-    "eq": is_equal,
-    "ne": lambda a, b: not is_equal(a, b),
-    "lt": is_less,
-    "gt": lambda a, b: is_less(b, a),
-    "le": lambda a, b: not is_less(b, a),
-    "ge": lambda a, b: not is_less(a, b),
-}
-"""Each one adds a guard, if the answer depends on a size."""
 DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
-_ON_INDICES = (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod)
 
 
 def on_host(number: Any) -> Callable[[Known], Any] | None:
     """How a call computes a Python number on the host, or None if it is no such number."""
-    if isinstance(number, RuntimeFloat):
-        return number._compute
-    if isinstance(number, SymbolicInt) and number._is_known():
-        index = number._index
-        return lambda known: evaluate_index(index, known)
+    if isinstance(number, HostNumber):
+        return number._on_host()
     return (lambda _: number) if type(number) in (bool, int, float, complex) else None
 
 
@@ -103,7 +78,7 @@ def _fallible_in_region(result: RuntimeFloat) -> Any:
     return result
 
 
-def _float_operator(function: Callable[[Any, Any], Any], swapped: bool = False) -> Any:
+def float_operator(function: Callable[[Any, Any], Any], swapped: bool = False) -> Any:
     def method(self: Tracer, other: Any) -> Any:
         left, right = map(on_host, (other, self) if swapped else (self, other))
         if left is None or right is None:
@@ -132,7 +107,7 @@ def _is_imaginary(function: Any, left: Any, right: Any) -> bool:
     return left._is_imaginary if isinstance(left, RuntimeComplex) else left.real == 0
 
 
-def _is_other_number(operand: Any) -> bool:
+def is_other_number(operand: Any) -> bool:
     """Whether it is a `Fraction`, a `Decimal` or the like, which would not know a tracer."""
     return isinstance(operand, numbers.Number) and not isinstance(operand, Tracer | np.generic)
 
@@ -141,7 +116,7 @@ def _float_comparison(function: Callable[[Any, Any], Any]) -> Any:
     def method(self: RuntimeFloat, other: Any) -> Any:
         left, right = self._compute, on_host(other)
         if right is None:
-            return function(self._concrete(), other) if _is_other_number(other) else NotImplemented
+            return function(self._concrete(), other) if is_other_number(other) else NotImplemented
         if complex in (self.__class__, other.__class__):
             function(1j, 1j)  # Python's own error, if this asks for an order
         result = RuntimeBool(self._trace, Deferred(function, (left, right)))
@@ -150,8 +125,11 @@ def _float_comparison(function: Callable[[Any, Any], Any]) -> Any:
     return method
 
 
-class _Number(Tracer):
+class HostNumber(Tracer):
     """The tracer for a Python number that the host can compute before a program runs."""
+
+    def _on_host(self) -> Callable[[Known], Any] | None:
+        raise NotImplementedError
 
     def _promotes_as(self) -> Any:
         return self.__class__
@@ -168,7 +146,7 @@ class _Number(Tracer):
         return np.asarray(self._concrete(), dtype)
 
 
-class RuntimeFloat(_Number):
+class RuntimeFloat(HostNumber):
     """A float argument, or Python arithmetic on some. Each call works it out on the host."""
 
     __class__ = float  # type: ignore[assignment]
@@ -177,6 +155,9 @@ class RuntimeFloat(_Number):
         self._trace, self._compute = trace, compute
         self._inputs: dict[DType, Value] = {}
         trace._add_cost(None)
+
+    def _on_host(self) -> Callable[[Known], Any]:
+        return self._compute
 
     def _as_value(self, dtype: DType) -> Value:
         if dtype.kind == "c" and self.__class__ is not complex:
@@ -266,7 +247,7 @@ class RuntimeComplex(RuntimeFloat):
 _NOT_WHOLE = {RuntimeFloat, RuntimeComplex}
 
 
-def _use_concrete_value(cls: type[RuntimeFloat | SymbolicInt], names: str) -> None:
+def use_concrete_value(cls: type[HostNumber], names: str) -> None:
     """Give a tracer for a number the special methods that need its value."""
 
     def concrete(name: str) -> Callable[..., Any]:
@@ -292,173 +273,18 @@ def _use_concrete_value(cls: type[RuntimeFloat | SymbolicInt], names: str) -> No
         setattr(cls, f"__{name}__", concrete(f"__{name}__"))
 
 
-def as_index(extent: Any) -> Index:
-    """An integer of the user's, traced or not, as an index."""
-    return extent._as_index() if isinstance(extent, Tracer) else operator.index(extent)
-
-
-def from_index(trace: Trace, index: Index) -> Any:
-    return index if isinstance(index, int | np.integer) else SymbolicInt(trace, index)
-
-
-def _int_operator(function: Callable[[Any, Any], Any], swapped: bool = False) -> Any:
-    def method(self: SymbolicInt, other: Any) -> Any:
-        if _has_run_time_size(self, other):
-            return _on_run_time_sizes(function, self, other, swapped)
-        if type(other) is RuntimeBool:  # the result is an int
-            other = other._concrete()
-        if type(other) not in (int, bool, SymbolicInt) or function is operator.truediv:
-            return _float_operator(function, swapped)(self, other)
-        left, right = map(as_index, (other, self) if swapped else (self, other))
-        if function in (operator.floordiv, operator.mod) and not is_less(0, right):
-            left, right = specialise(left), specialise(right)
-        if not _fits(result := function(left, right)):
-            result = function(specialise(left), specialise(right))
-        return from_index(self._trace, specialise_if_long(result))
-
-    return method
-
-
-def _has_run_time_size(*operands: Any) -> bool:
-    return any(type(x) is SymbolicInt and not x._is_known() for x in operands)
-
-
-def _on_run_time_sizes(function: Any, number: SymbolicInt, other: Any, swapped: bool) -> Any:
-    """A result that is linear in the counters stays an index, whose range can then be proved."""
-    trace, order = number._trace, -1 if swapped else 1
-    if type(other) in (int, bool, SymbolicInt) and function in _ON_INDICES:
-        left, right = (number._index, as_index(other))[::order]
-        if function not in DIVISIONS or (not is_run_time(right) and is_less(0, right)):
-            result = function(left, right)
-            if all(
-                sum(map(is_run_time, atoms)) < 2 and abs(c) <= _SAFE_SCALE ** (1 if atoms else 2)
-                for atoms, c in terms(result)
-            ):
-                return from_index(trace, result)
-    return function(*(trace._to_data(number), other)[::order])
-
-
-def _compare_run_time_sizes(name: str, number: SymbolicInt, other: Any) -> Any:
-    """A bool if that can be proved, and otherwise a traced one, which knows what it implies."""
-    in_data = getattr(operator, name)(number._trace._to_data(number), other)
-    if type(other) not in (int, bool, SymbolicInt):
-        return in_data
-    gap = number._index - as_index(other)
-    if name in ("eq", "ne"):
-        if holds(gap - 1) or holds(-1 - gap):
-            return name == "ne"
-        apart = (gap - 1,) if holds(gap) else (-1 - gap,) if holds(-gap) else ()
-        implied: tuple[Mask, Mask] = (apart, ()) if name == "eq" else ((), apart)
-    else:
-        margin = {"ge": gap, "gt": gap - 1, "le": -gap, "lt": -1 - gap}[name]
-        if holds(margin) or holds(-1 - margin):
-            return holds(margin)
-        implied = (-1 - margin,), (margin,)
-    vars(in_data)["_implies"] = implied
-    return in_data
-
-
-def _fits(index: Index) -> bool:
-    """Whether a kernel's 64 bits hold it, as a Python int holds anything. It may add a guard."""
-    if all(len(atoms) < 2 and abs(scale) <= _SAFE_SCALE for atoms, scale in terms(index)):
-        return True
-    return is_less(index, 2**62) and is_less(-(2**62), index)
-
-
-def _int_comparison(name: str) -> Any:
-    symbolic, plain = SIZE_COMPARISONS[name], getattr(operator, name)
-
-    def method(self: SymbolicInt, other: Any) -> Any:
-        if _has_run_time_size(self, other):
-            return _compare_run_time_sizes(name, self, other)
-        if isinstance(other, Tracer) and not isinstance(other, _Number):
-            return NotImplemented
-        if isinstance(other, int | np.integer | SymbolicInt):
-            answer = symbolic(self._index, as_index(other))
-            return np.bool_(answer) if isinstance(other, np.integer) else answer
-        is_number = isinstance(other, float) or _is_other_number(other)
-        return plain(int(self), other) if is_number else NotImplemented
-
-    return method
-
-
-class SymbolicInt(_Number):
-    """A dynamic extent. Comparing it adds a guard; using it as a plain int specialises on it.
-
-    A loop's counter and an extent that the data decides are not known, so with them the program
-    does the comparing and the computing.
-    """
-
-    __class__ = int  # type: ignore[assignment]
-
-    def __init__(self, trace: Trace, index: Index) -> None:
-        self._trace, self._index = trace, index
-
-    def _as_value(self, dtype: DType) -> Value:
-        if dtype.kind in "iu" and dtype is not DType.INT64:
-            if not self._is_known():
-                converted: Value = self._trace._to_data(self)._as_value(dtype)
-                return converted
-            limits = np.iinfo(dtype.numpy)
-            if is_less(self._index, limits.min) or is_less(min(limits.max, 2**62), self._index):
-                raise InputError(f"{int(self)} does not fit in {dtype}")
-        return ops.cast(ops.size_value(self._index), dtype)
-
-    def _is_known(self) -> bool:
-        return not is_run_time(self._index)
-
-    def _as_index(self) -> Index:
-        return self._index
-
-    def _concrete(self) -> int:
-        if not self._is_known():
-            raise UnsupportedError(_advice.RUN_TIME_SIZE)
-        return specialise(self._index)
-
-    def _peek(self, why: str) -> Any:
-        return super()._peek(why) if self._is_known() else self._trace._to_data(self)._peek(why)
-
-    __index__ = __int__ = _concrete
-
-    def __bool__(self) -> bool:
-        return bool(operator.ne(self, 0))
-
-    def __hash__(self) -> int:
-        return hash(int(self))
-
-    def _for_text(self) -> Any:
-        return self._concrete() if self._is_known() else super()._for_text()
-
-    def _describe(self) -> str:
-        return ops.describe_extent(self._index)
-
-    def __neg__(self) -> Any:
-        return from_index(self._trace, -self._index)
-
-    def __abs__(self) -> Any:
-        if not self._is_known():
-            return from_index(self._trace, maximum(self._index, -self._index))
-        return -self if is_less(self._index, 0) else self
-
-
-def _define_arithmetic(cls: type, names: str, make: Callable[..., Any]) -> None:
+def define_arithmetic(cls: type, names: str, make: Callable[..., Any]) -> None:
     for name in names.split():
         setattr(cls, f"__{name}__", make(getattr(operator, name)))
         setattr(cls, f"__r{name}__", make(getattr(operator, name), swapped=True))
 
 
-_define_arithmetic(RuntimeFloat, "add sub mul truediv floordiv mod pow", _float_operator)
-_define_arithmetic(SymbolicInt, "add sub mul truediv floordiv mod", _int_operator)
-for _name in SIZE_COMPARISONS:
+define_arithmetic(RuntimeFloat, "add sub mul truediv floordiv mod pow", float_operator)
+for _name in "eq ne lt le gt ge".split():
     setattr(RuntimeFloat, f"__{_name}__", _float_comparison(getattr(operator, _name)))
-    setattr(SymbolicInt, f"__{_name}__", _int_comparison(_name))
-_NEED_VALUE = "float round trunc floor ceil divmod rdivmod"
-_use_concrete_value(RuntimeFloat, f"{_NEED_VALUE} bool int hash")
-_use_concrete_value(
+NEED_VALUE = "float round trunc floor ceil divmod rdivmod"
+use_concrete_value(RuntimeFloat, f"{NEED_VALUE} bool int hash")
+use_concrete_value(
     RuntimeBool, "index neg pos abs invert and rand or ror xor rxor add radd sub rsub"
 )
-_use_concrete_value(RuntimeBool, "mul rmul mod rmod pow rpow floordiv rfloordiv")
-_use_concrete_value(
-    SymbolicInt,
-    f"{_NEED_VALUE} invert and rand or ror xor rxor lshift rlshift rshift rrshift pow rpow",
-)
+use_concrete_value(RuntimeBool, "mul rmul mod rmod pow rpow floordiv rfloordiv")

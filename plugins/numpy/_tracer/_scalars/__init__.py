@@ -1,0 +1,1 @@
+"""The Python numbers that the program holds and computes with, and those of mixed types."""
