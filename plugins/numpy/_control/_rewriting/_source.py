@@ -14,7 +14,8 @@ import linecache
 import sys
 import types
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from treadle.plugins.numpy._control._rewriting._expressions import RUNTIME, THUNK
 from treadle.plugins.numpy._control._rewriting._functions import BLOCKS, Rewriter
@@ -30,14 +31,30 @@ def rewritten(code: types.CodeType, runtime: object) -> types.CodeType:
         return code
     linecache.checkcache(code.co_filename)
     text = "".join(linecache.getlines(code.co_filename))
-    for module in _modules_around(code, text):
-        originals = _namesakes(code, _as_imported(module, code, text))
-        if code in originals:
-            new = _namesakes(code, Rewriter().visit(copy.deepcopy(module)))
-            if len(new) == len(originals):
-                found = new[originals.index(code)]
-                return _finished(found, runtime, code) if _has_cells_of(found, code) else code
+    flags = code.co_flags & _ANNOTATIONS
+    is_pytests = any("@pytest_ar" in part.co_names for part in nested_code(code))
+    for statement in _statements_around(code, text):
+        # Python compiles `np.sin(x)` in another way if it sees the import. A notebook's may not.
+        for sees_imports in (True, False):
+            unit = _Unit(text, code.co_filename, statement, sees_imports, flags)
+            originals = _namesakes(code, _compiled(unit, _as_pytest_does if is_pytests else None))
+            if code not in originals:
+                continue
+            new = _namesakes(code, _compiled(unit, _with_blocks))
+            found = new[originals.index(code)] if len(new) == len(originals) else None
+            is_usable = found and found.co_freevars == code.co_freevars
+            return _finished(found, runtime, code) if found and is_usable else code
     return code
+
+
+class _Unit(NamedTuple):
+    """A top-level statement of a file. A whole class is compiled once, for all its methods."""
+
+    text: str
+    filename: str
+    statement: ast.stmt
+    sees_imports: bool
+    flags: int
 
 
 @functools.lru_cache(maxsize=16)
@@ -49,17 +66,11 @@ def _parsed(text: str) -> ast.Module:
         return ast.Module([], [])
 
 
-def _modules_around(code: types.CodeType, text: str) -> Iterator[ast.Module]:
-    """The top-level statement that holds the code, alone as in a notebook, or in its module.
-
-    Python compiles `np.sin(x)` in another way if it sees that `np` is imported.
-    """
-    tree = _parsed(text)
-    for statement in tree.body:
+def _statements_around(code: types.CodeType, text: str) -> Iterator[ast.stmt]:
+    for statement in _parsed(text).body:
         start = min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ())))
         if start <= code.co_firstlineno <= (statement.end_lineno or start):
-            yield ast.Module([*_imports(tree), statement], [])
-            yield ast.Module([statement], [])
+            yield statement
 
 
 def _imports(node: ast.AST) -> Iterator[ast.stmt]:
@@ -71,30 +82,36 @@ def _imports(node: ast.AST) -> Iterator[ast.stmt]:
             yield from _imports(child)
 
 
-def _as_imported(module: ast.Module, code: types.CodeType, text: str) -> ast.Module:
-    """pytest changes each `assert` in the files that it imports."""
-    if any("@pytest_ar" in part.co_names for part in nested_code(code)):
-        module = copy.deepcopy(module)
-        rewrite = sys.modules["_pytest.assertion.rewrite"].rewrite_asserts
-        rewrite(module, text.encode(), code.co_filename)
-    return module
+def _as_pytest_does(module: ast.Module, unit: _Unit) -> None:
+    """It changes each `assert` in the files that it imports."""
+    rewrite = sys.modules["_pytest.assertion.rewrite"].rewrite_asserts
+    rewrite(module, unit.text.encode(), unit.filename)
 
 
-def _namesakes(code: types.CodeType, module: ast.Module) -> list[types.CodeType]:
-    """The user's functions in the module that have the name and the first line of this one."""
-    flags = code.co_flags & _ANNOTATIONS | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+def _with_blocks(module: ast.Module, unit: _Unit) -> None:
+    Rewriter().visit(module)
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(unit: _Unit, change: Callable[[ast.Module, _Unit], None] | None) -> types.CodeType:
+    imports = _imports(_parsed(unit.text)) if unit.sees_imports else ()
+    module = ast.Module([*imports, unit.statement], [])
+    if change:
+        change(module := copy.deepcopy(module), unit)
+    flags = unit.flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     with warnings.catch_warnings(action="ignore"):  # the import has shown them
-        compiled = compile(module, code.co_filename, "exec", flags, dont_inherit=True)
+        compiled: types.CodeType = compile(module, unit.filename, "exec", flags, dont_inherit=True)
+    return compiled
+
+
+def _namesakes(code: types.CodeType, compiled: types.CodeType) -> list[types.CodeType]:
+    """The user's functions in a module that have the name and the first line of this one."""
     return [
         part
         for part in nested_code(compiled)
         if (part.co_name, part.co_firstlineno) == (code.co_name, code.co_firstlineno)
         if THUNK not in part.co_varnames
     ]
-
-
-def _has_cells_of(new: types.CodeType, old: types.CodeType) -> bool:
-    return new.co_freevars == old.co_freevars
 
 
 def _finished(code: types.CodeType, runtime: object, outer: types.CodeType) -> types.CodeType:
