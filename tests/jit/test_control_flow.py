@@ -625,6 +625,19 @@ def test_what_cannot_be_a_region_is_refused_with_its_line(function, line, reason
     assert f"test_control_flow.py:{function.__code__.co_firstlineno + line}: " in str(caught.value)
 
 
+def test_swapped_arguments_keep_their_loop_and_one_program_for_all_shapes(compiles):
+    def relax(u, v, steps):
+        for _ in range(steps):
+            v[1:-1] = (u[2:] + u[:-2]) / 2
+            u, v = v, u
+        u[0] += 1
+
+    compiled = treadle.jit(relax, backend="reference", dynamic=True)
+    for n in (20, 31):
+        agree(compiled, relax, (X[:n], -X[:n], np.int64(n)))
+    assert compiles() == 1
+
+
 def test_a_short_loop_with_effects_has_each_of_them_once(capsys):
     def report(x):
         for k in range(30):

@@ -22,6 +22,7 @@ from treadle.ir import (
     Shape,
     Value,
     View,
+    is_equal,
     is_run_time,
     sizes_of,
 )
@@ -150,10 +151,17 @@ class Memory:
 
     def link(self, other: Memory, is_same: Value | None) -> None:
         if other is not self:
-            is_whole = self.shape == other.shape and self.aliases.get(other, True)
+            is_whole = self.aliases.get(other, is_same) and is_same and self._has_shape(other.shape)
             flag = is_same if is_whole else None
             for one, alias in ((self, other), (other, self)):
                 one.change(one.contents._replace(aliases={**one.aliases, alias: flag}))
+
+    def _has_shape(self, shape: Shape) -> bool:
+        """The symbolic extents of two arguments are spelled apart until a guard equates them."""
+        return len(shape) == len(self.shape) and all(
+            a == b or (not is_run_time(a - b) and is_equal(a, b))
+            for a, b in zip(self.shape, shape, strict=True)
+        )
 
     def fall_behind(self, news: Behind) -> None:
         entries = (*(old for old in self.behind if old not in news), *news)
