@@ -147,6 +147,8 @@ np.piecewise(x, [x < 0, x > 1], [-1, np.sqrt, lambda y: y * y]), np.piecewise(k,
 np.apply_along_axis(np.ptp, 0, x), np.apply_along_axis(np.outer, 1, t, v[:2]), np.apply_along_axis(lambda r, c: r[r > c].size, 0, long, c=9), np.apply_along_axis(np.sort, 0, v)
 np.diag(v, k[0]), np.diag(v, k[2] - 3), np.diagonal(x, k[2] - 3), np.trace(x, k[4]), np.linalg.diagonal(t, offset=1), np.copy(x, "F"), np.linspace(v, 1, 3, axis=1), np.interp(x * 9, v, k, period=2.5)
 np.dot(x, v, np.zeros(4)), np.sum(x, 0, None, None, True), x.std(1, None, None, 1), np.clip(x, 0, 1, x * 0), *[np.quantile(n, [0.3, 0.6], 1, method=m) for m in ("lower", "higher", "nearest", "midpoint")]
+np.sort_complex(x), np.sort_complex(i), np.interp(s, [-1, 0, 1, 8, 9], v * (1 + 2j), 1j), np.geomspace(z, 9, k[0]), np.geomspace(-z, -abs(v), 4, False, "f4", 1), np.geomspace(z, 7, k[2])
+np.hanning(k[0] + 3), np.hamming(k[0]), np.blackman(k[0] + 2), np.bartlett(k[0] + 1), np.hanning(k[1]), np.hamming(k[2])
 np.polyder(v), np.polyder(k, 2), np.polyint(f[0], 2), np.polyfit(v, k, 2), np.polyfit(k, x.T, 1, w=abs(v))
 """.strip().splitlines()
 NAMES = {

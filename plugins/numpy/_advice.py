@@ -60,7 +60,6 @@ KEPT = (
 _INSTEAD = {
     "apply_over_axes": "Use the axis and keepdims arguments of the function.",
     "array_equiv": "Use np.array_equal, or (a == b).all().",
-    "geomspace": "Use np.logspace.",
     "spacing": "Write np.nextafter(x, np.copysign(np.inf, x)) - x.",
 }
 

@@ -96,6 +96,17 @@ def test_every_ufunc_agrees():
         check(lambda a, b: [u(*(a, b)[: u.nin]) for u in ufuncs], z[z != 1], z[:, None])
 
 
+def test_they_are_ordered_by_real_parts_first_and_nan_as_in_numpy():
+    parts = np.random.default_rng(0).choice([0, 1, -1, -np.inf], (6, 8, 2))
+    parts[0, 2, 1] = parts[0, 5, 0] = parts[1, 3, 0] = parts[1, 6, 1] = np.nan
+
+    def function(z):
+        extremes = z.argmax(1), z.argmin(0), z[2:].argmax(), z.max(1).imag, z[2:].min()
+        return np.argsort(z, stable=True), np.sort(z, 0).real, *extremes
+
+    check(function, parts.view(complex)[..., 0])
+
+
 def test_python_numbers_adapt_to_arrays():
     def function(x, z, k, c):
         waves = np.exp(1j * k * x), np.exp(-2j * np.pi * x / len(x)), np.exp(c * x)

@@ -62,6 +62,20 @@ def early_return(x, limit):
     return None
 
 
+@given((X,), (-X,))
+def queue_with_visited_list(x):
+    queue, seen = [0], [(0, 0)]
+    while queue:
+        k = queue.pop(0)
+        for step in (3, 7):
+            place = divmod(k + step, 5)
+            if k + step < len(x) and x[k + step] > -0.9 and place not in seen:
+                seen.append(place)
+                queue.append(k + step)
+    seen.reverse()
+    return seen.pop(-2), seen
+
+
 @given((M, 5.9), (M, 9.0))
 def return_from_two_loops(m, limit):
     for i in range(len(m)):

@@ -14,7 +14,7 @@ from treadle.ops._views import broadcast_to
 def refuse_complex(source: Value) -> None:
     if source.dtype.kind == "c":
         raise UnsupportedError(
-            "complex numbers cannot be sorted. Sort by their magnitudes or their real parts."
+            "complex numbers cannot be ordered here. Use their magnitudes or their real parts."
         )
 
 

@@ -10,7 +10,7 @@ import contextlib
 import contextvars
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import attrs
@@ -104,12 +104,30 @@ class GrownList(Tracer, Tracked):
         self.extend(items)
         return self
 
-    def pop(self) -> Any:
+    def pop(self, key: Any = -1, /) -> Any:
         self._require_changeable()
-        item = self[-1]
+        item = self[key]
         self._require(self._count > 0, "a list is empty")
+        if type(key) is not int or key != -1:
+            self._require((key >= -self._count) & (key < self._count), "a list has no such item")
+            self._reorder(lambda places: places + (places >= key + (key < 0) * self._count))
         self._count -= 1
         return item
+
+    def reverse(self) -> None:
+        self._reorder(lambda places: self._count - 1 - places)
+
+    def _reorder(self, source_of: Callable[[Any], Any]) -> None:
+        """`source_of` takes the places of the items, and gives those that they come from."""
+        self._require_changeable()
+        if self._buffers is DEAD:
+            return
+        count = as_index(self._count)
+        sources = source_of(TracedArray(self._trace, ops.arange(count)))
+        arrays: list[Any] = [TracedArray(self._trace, buffer) for buffer in self._buffers.values]
+        for array, column in zip(arrays, self._columns(), strict=True):
+            array[: from_index(self._trace, count)] = column[np.minimum(sources, self._count - 1)]
+        self._buffers = Buffers(self._buffers.rows, [array._value for array in arrays])
 
     def _require_changeable(self) -> None:
         if self._is_item:
@@ -301,8 +319,9 @@ class GrownList(Tracer, Tracked):
 
     def _refuse(self, *_: Any) -> NoReturn:
         raise UnsupportedError(
-            "a list that a loop or a branch has changed can only be appended to, popped, indexed,"
-            " iterated over, measured, returned or made an array. Call np.array on it first."
+            "a list that a loop or a branch has changed can only be appended to, popped, reversed,"
+            " indexed, searched with 'in', iterated over, measured, returned or made an array."
+            " Call np.array on it first."
         )
 
     def __getattr__(self, name: str) -> Any:

@@ -28,7 +28,7 @@ from treadle.plugins.numpy._control._state._forms import Choice
 from treadle.plugins.numpy._control._state._variables import Jumps, Names, resolved
 from treadle.plugins.numpy._introspection._frames import module_of
 from treadle.plugins.numpy._tracer._array import TracedArray
-from treadle.plugins.numpy._tracer._base import Tracer
+from treadle.plugins.numpy._tracer._base import Tracer, tracers_in
 from treadle.plugins.numpy._tracer._journal import is_in_region, only
 from treadle.plugins.numpy._tracer._scalars._array_items import PythonNumber
 from treadle.plugins.numpy._tracer._scalars._mixed import MixedNumber
@@ -196,13 +196,21 @@ def _short_circuit(first: Any, second: Block, *, stops_at: bool) -> Any:
 def is_in(item: Any, container: Any) -> Any:
     if type(container) is TracedArray and not container._is_known():
         return truth((container == item).any())
-    if not is_data(item):
+    if type(container) is GrownList:
+        return fold(any, container, lambda each, out: out.add(_is_equal(each, item)))
+    if not any(map(is_data, tracers_in(item) if isinstance(item, tuple) else [item])):
         return item in container
     if type(container) is range and container.step == 1 and item.__class__ is int:
         return truth((item >= container.start) & (item < container.stop))
     if type(container) in (tuple, list, set, frozenset, range) and len(container) <= _MOST_MEMBERS:
-        return functools.reduce(operator.or_, [truth(item == x) for x in container], False)
+        return functools.reduce(operator.or_, [_is_equal(item, x) for x in container], False)
     return item in container
+
+
+def _is_equal(first: Any, second: Any) -> Any:
+    if not (isinstance(first, tuple) and isinstance(second, tuple)):
+        return truth(first == second)
+    return functools.reduce(operator.and_, map(_is_equal, first, second), len(first) == len(second))
 
 
 def indexable(container: Any) -> Any:

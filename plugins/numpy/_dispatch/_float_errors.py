@@ -35,8 +35,8 @@ CANNOT_FAIL = frozenset(
     " swapaxes take take_along_axis tile transpose tril triu unstack vsplit vstack where"
     " zeros_like argpartition argwhere block compress diagflat digitize extract flatnonzero insert"
     " intersect1d ix_ lexsort nonzero packbits partition ravel_multi_index resize rollaxis"
-    " searchsorted setdiff1d setxor1d trim_zeros union1d unique unique_all unique_counts"
-    " unique_inverse unique_values unpackbits unravel_index".split()
+    " searchsorted setdiff1d setxor1d sort_complex trim_zeros union1d unique unique_all"
+    " unique_counts unique_inverse unique_values unpackbits unravel_index".split()
 )
 _SUMS = frozenset(
     "add.accumulate add.at add.reduce cumsum diff nansum ptp subtract.at sum trace".split()

@@ -130,6 +130,14 @@ def _trapezoid(trace: Trace, y: Any, x: Any = None, dx: Any = 1.0, axis: int = -
 def _interp(
     trace: Trace, x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
 ) -> Any:
+    if trace.value(fp).dtype.kind == "c":
+
+        def along_part(part: Any) -> Any:
+            given = (y if y is None else part(array_of(trace, y)) for y in (fp, left, right))
+            heights, before, after = given
+            return _interp(trace, x, xp, heights, before, after, period)
+
+        return ops.complex(along_part(np.real), along_part(np.imag))
     at = array_of(trace, x, np.float64)
     knots, heights = (
         array_of(trace, need_rank(trace.value(given, np.float64), "interp", 1, 1))

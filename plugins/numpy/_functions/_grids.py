@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from treadle import ops
+from treadle import UnsupportedError, ops
 from treadle.ir import Iota, axes_of
 from treadle.plugins.numpy._functions._arranging._indices import triangle_indices
 from treadle.plugins.numpy._functions._creation import CREATORS as _PLAIN
-from treadle.plugins.numpy._functions._operands import array_of, common_dtype, counts
+from treadle.plugins.numpy._functions._operands import array_of, checked, common_dtype, counts
 from treadle.plugins.numpy._tracer._base import Trace, tracers_in
 from treadle.plugins.numpy._tracer._eager_calls import call_eagerly
 
@@ -53,6 +53,40 @@ def _logspace(
     return result if dtype is None else result.astype(dtype)
 
 
+def _geomspace(
+    trace: Trace,
+    start: Any,
+    stop: Any,
+    num: Any = 50,
+    endpoint: bool = True,
+    dtype: Any = None,
+    axis: int = 0,
+) -> Any:
+    ends = [array_of(trace, end) for end in (start, stop)]
+    if np.dtype(dtype).kind not in "fc":  # the last bit of a power would decide between 7 and 8
+        raise UnsupportedError("geomspace cannot give integers. Round its floats.")
+    wide = np.result_type(*(end.dtype for end in ends), np.dtype(dtype), np.float64)
+    first, last = (end.astype(wide) for end in ends)
+    first = checked(first, np.all(first != 0) & np.all(last != 0), "geomspace cannot include zero")
+    sign = np.sign(first)
+    result = sign * _logspace(trace, np.log10(first / sign), np.log10(last / sign), num, endpoint)
+    if endpoint:
+        result[-1:] = last
+    result[:1] = first
+    return np.moveaxis(result, 0, axis).astype(wide if dtype is None else dtype)
+
+
+def _window(formula: Callable[[Any], Any]) -> Callable[..., Any]:
+    """`formula` takes positions from -1 to 1."""
+
+    def window(trace: Trace, M: Any) -> Any:  # noqa: N803
+        count = array_of(trace, M, np.float64)
+        positions = _arange(trace, 1 - count, count, 2) / np.maximum(count - 1, 1)
+        return np.where(count == 1, 1.0, formula(positions))
+
+    return window
+
+
 def grid(trace: Trace, slices: Sequence[slice], *, sparse: bool) -> Any:
     """`np.mgrid` or `np.ogrid`. A step such as `50j` is a number of points."""
     ends = [end for part in slices for end in (part.start, part.stop) if end is not None]
@@ -88,5 +122,10 @@ _CREATORS: dict[Any, Callable[..., Any]] = {
     np.triu_indices: functools.partial(triangle_indices, True),
     np.diag_indices: lambda trace, n, ndim=2: (_arange(trace, n),) * ndim,
     np.logspace: _logspace,
+    np.geomspace: _geomspace,
+    np.bartlett: _window(lambda x: 1 - abs(x)),
+    np.hanning: _window(lambda x: 0.5 + 0.5 * np.cos(np.pi * x)),
+    np.hamming: _window(lambda x: 0.54 + 0.46 * np.cos(np.pi * x)),
+    np.blackman: _window(lambda x: 0.42 + 0.5 * np.cos(np.pi * x) + 0.08 * np.cos(2 * np.pi * x)),
 }
 CREATORS = _PLAIN | {function: _if_traced(function, made) for function, made in _CREATORS.items()}

@@ -35,7 +35,17 @@ def _sort(
 ) -> Any:
     """The sort is stable, which is an order that every `kind` allows."""
     need_option("kind", kind, None, "quicksort", "mergesort", "heapsort", "stable")
-    return ops.sort(*along(with_rank(trace.value(a), output), axis))[output]
+    value, k = along(with_rank(trace.value(a), output), axis)
+    if value.dtype.kind != "c":
+        return ops.sort(value, k)[output]
+    z = array_of(trace, value)  # by real parts first, with all that hold a NaN at the end
+    order = _lexsort(trace, (z.imag, z.real, 2 * np.isnan(z.real) + np.isnan(z.imag)), k)
+    return trace.value(order if output else np.take_along_axis(z, order, k))
+
+
+def _sort_complex(trace: Trace, a: Any) -> Any:
+    x = array_of(trace, a)
+    return np.sort(x).astype(np.sort_complex(np.zeros(0, x.dtype)).dtype)
 
 
 def _sorted_rows(trace: Trace, a: Any, axis: Any, keepdims: bool) -> Any:
@@ -186,6 +196,7 @@ CONVERTERS: Converters = {
     "argpartition": functools.partial(_partition, True),
     "sort": functools.partial(_sort, 0),
     "argsort": functools.partial(_sort, 1),
+    "sort_complex": _sort_complex,
     "median": functools.partial(_median, False),
     "nanmedian": functools.partial(_median, True),
     "quantile": functools.partial(_quantile, False, 1),

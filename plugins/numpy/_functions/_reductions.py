@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from treadle import InputError, ops
-from treadle.ir import DType, Index, Op, Reducer, Value, at_most, is_run_time, require
+from treadle.ir import DType, Index, Op, Reducer, Value, at_most, is_run_time, product, require
 from treadle.plugins.numpy._functions._elementwise._formulas import FORMULAS, widened
 from treadle.plugins.numpy._functions._operands import (
     Converters,
@@ -113,6 +113,15 @@ def _extreme(
     initial: Any = None,
     where: Any = True,
 ) -> Value:
+    is_plain = ufunc in (np.minimum, np.maximum) and initial is None and where is True
+    if is_plain and (value := trace.value(a)).dtype.kind == "c":
+        axes = sorted(_reduced_axes(value, axis))
+        kept = [k for k in range(len(value.shape)) if k not in axes]
+        shape = [*(value.shape[k] for k in kept), product(value.shape[k] for k in axes)]
+        rows = array_of(trace, ops.reshape(ops.transpose(value, [*kept, *axes]), shape))
+        place = (np.argmin if ufunc is np.minimum else np.argmax)(rows, -1, keepdims=True)
+        best = trace.value(np.take_along_axis(rows, place, -1)[..., 0])
+        return ops.expand_dims(best, axes) if keepdims else best
     return _reduce(ufunc, trace, a, axis, keepdims=keepdims, initial=initial, where=where)
 
 
@@ -182,8 +191,17 @@ def _position(op: Op, trace: Trace, a: Any, axis: Any = None, *, keepdims: bool 
     value = trace.value(a)
     axes = _reduced_axes(value, axis if axis is None else whole(axis))
     _require_elements(value, axes, f"arg{op.text}")
+    if value.dtype.kind == "c":
+        op, value = Op.MAX, trace.value(_is_extreme(op, array_of(trace, value), axes))
     ordered = ops.cast(value, DType.UINT8) if value.dtype is DType.BOOL else value
     return ops.reduce(ops.ArgExtreme(op), ordered, axes, keepdims=keepdims)
+
+
+def _is_extreme(op: Op, z: Any, axes: tuple[int, ...]) -> Any:
+    """Complex numbers compare by their real parts first, and any that holds a NaN wins."""
+    best = functools.partial(np.min if op is Op.MIN else np.max, axis=axes, keepdims=True)
+    leads = z.real == best(np.where(np.isnan(z), np.nan, z.real))
+    return np.isnan(z) | (leads & (z.imag == best(np.where(leads, z.imag, _WORST[op]))))
 
 
 def _nan_position(
