@@ -297,3 +297,18 @@ def test_a_check_in_a_cheap_branch_fails_only_if_that_branch_is_taken():
     assert run(np.int32([9, 1, 0, 0]))[0] == 34
     with pytest.raises(CheckError, match="too much"):
         run(np.int32([9, 1, 0, 1]))
+
+
+@pytest.mark.slow
+def test_points_are_summed_along_either_axis_and_selected():
+    def pulls(points):
+        total = np.zeros_like(points)
+        for i in range(len(points) - 1):
+            d = points[i] - points[i + 1 :] + total[i]
+            pair = ((d * d).sum(axis=1) % 5)[:, None] * d % 7
+            total[i] += pair.sum(axis=0)
+            total[i + 1 :] -= pair
+        return total[points[:, 0] > 2]
+
+    points = np.arange(210.0).reshape(70, 3) % 11
+    np.testing.assert_array_equal(treadle.jit(pulls, backend="cpu")(points), pulls(points))

@@ -44,6 +44,7 @@ from treadle.plugins.loops._sequential._sweeps import Sweep, Vectors
 from treadle.schedule import Elements, Provider
 
 _COPIES = 4  # partial results. An addition takes up to four cycles, and one starts in each.
+_COORDINATES = 3  # of a point. A reduction takes them singly: two lanes and a tail cost more.
 _FEW_OPS = 8  # with more for each element, their own time hides that of the addition
 # These take so long that vectors are worth filling one lane at a time.
 _SLOW = (Op.DIV, Op.SQRT, Op.EXP, Op.LOG, Op.POW, Op.SIN, Op.COS, Op.TANH)
@@ -202,10 +203,14 @@ class Nests:
             jumps = sum(step not in (-1, 0, 1) for step in strides)
             highest = min(interval(code.highest(shape[axis]))[1], widest)
             lanes = 1 << max(int(highest).bit_length() - 1, 0)
+            if shape[axis] == _COORDINATES and len(reduced) == 1:
+                continue
             if lanes > 1 and (is_slow or jumps <= strides.count(1) + strides.count(-1)):
                 choices.append((is_slow and lanes, -jumps, lanes, axis))
         if choices:
             _, _, lanes, axis = max(choices)
+        elif reduced and shape[-1] == _COORDINATES and len(shape) - 1 not in reduced:
+            return Sweep(code, shape, Vectors(len(shape) - 1, 1, _COORDINATES), [*at])
         elif reduced and code.guess(shape[reduced[-1]]) > _COPIES:
             lanes, axis = 1, reduced[-1]
         else:
