@@ -181,6 +181,14 @@ class Dialect:
         """`a * b + c` of scalars or vectors, in one rounding if the device can."""
         return f"{a} * {b} + {c}"
 
+    def pairs(self, dtype: DType, lanes: int, *, writes: bool) -> str | None:
+        """The name of a function on `lanes` adjacent pairs, or None to move them lane by lane.
+
+        `load(pointer, part)` gives part 0 or 1 of each pair. `store(pointer, firsts, seconds)`
+        writes both.
+        """
+        return None
+
     def square_root(self, value: str, dtype: DType, lanes: int) -> str | None:
         """The square roots of a vector, or None to take them lane by lane."""
         return None

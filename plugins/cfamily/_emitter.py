@@ -1,5 +1,6 @@
 """Spell a kernel's parameters and statements."""
 
+import collections
 import contextlib
 from collections.abc import Iterator
 
@@ -143,12 +144,29 @@ class _Emitter:
 
     def block(self, block: Block) -> None:
         outer = dict(self.indices.names)
-        for statement in block:
+        pending = collections.deque(block)
+        while pending:
+            statement = pending.popleft()
+            if pending and self.stores_pairs(statement, pending[0]):
+                pending.popleft()
+                continue
             if isinstance(statement, For):
                 for index in self.indices.invariants(statement):
                     self.define(index, "at", self.indices.text(index))
             self.statement(statement)
         self.indices.names = outer
+
+    def stores_pairs(self, first: Statement, second: Statement) -> bool:
+        """Spell two stores as one, if they fill adjacent pairs and the second loads nothing."""
+        if not (isinstance(first, Store) and isinstance(second, Store)):
+            return False
+        if not isinstance(second.value, Temp | Literal):
+            return False
+        if call := self.memory.pair_store(first.access, second.access):
+            lanes = first.access.lanes
+            x, y = (self.values.widen(self.expr(s.value), lanes).text for s in (first, second))
+            self.values.line(f"{call}({self.memory.pointer(first.access)}, {x}, {y});")
+        return call is not None
 
     def statement(self, statement: Statement) -> None:
         values, indices, dialect = self.values, self.indices, self.dialect

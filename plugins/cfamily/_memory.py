@@ -41,6 +41,18 @@ def _all_or_none(access: Access) -> bool:
     return not any(access.lane in variables(condition) for condition in access.mask)
 
 
+def _part_of_pairs(access: Access) -> int | None:
+    """0 or 1, if the access takes that part of adjacent pairs, as of complex numbers."""
+    if access.lane is None or access.mask or access.buffer.shape[-1:] != (2,):
+        return None
+    part = access.indices[-1]
+    return part if isinstance(part, int) and stride(access.offset, access.lane) == 2 else None
+
+
+def _first_parts(access: Access) -> Access:
+    return attrs.evolve(access, indices=(*access.indices[:-1], 0))
+
+
 @attrs.frozen
 class Memory:
     values: Values
@@ -110,12 +122,27 @@ class Memory:
             loaded = values.bind(text, dtype, lanes)
         elif self._is_contiguous(access) and (call := self._partial(access, writes=False)):
             loaded = values.bind(f"{call})", dtype, lanes)
+        elif (part := _part_of_pairs(access)) is not None and (
+            call := values.dialect.pairs(dtype, lanes, writes=False)
+        ):
+            pointer = self.pointer(_first_parts(access))
+            loaded = values.bind(f"{call}({pointer}, {part})", dtype, lanes)
         else:
             scalars = [self._or_zero(element, mask) for element, mask in self._elements(access)]
             loaded = values.assemble(scalars, dtype)
         if buffer.dtype is DType.BOOL:
             return values.apply(Op.CAST, [loaded], DType.BOOL)
         return attrs.evolve(loaded, dtype=buffer.dtype)
+
+    def pair_store(self, first: Access, second: Access) -> str | None:
+        """The function that does both stores, if together they fill adjacent pairs."""
+        if (_part_of_pairs(first), _part_of_pairs(second)) != (0, 1):
+            return None
+        if (first.buffer, first.lane) != (second.buffer, second.lane):
+            return None
+        if first.offset + 1 != second.offset:
+            return None
+        return self.values.dialect.pairs(stored_dtype(first.buffer), first.lanes, writes=True)
 
     def store(self, access: Access, value: Named) -> None:
         values, buffer = self.values, access.buffer

@@ -10,6 +10,16 @@ _CONTRACTION = "#ifdef __clang__\n#pragma STDC FP_CONTRACT ON\n#endif"
 _GCC_WITH_AVX2 = (
     "__GNUC__ >= 12 && !defined(__clang__) && defined(__AVX2__) && !defined(__AVX512F__)"
 )
+# By the number of lanes, the shuffles that take the low, high, even and odd lanes of each half.
+_UNPACKING = {
+    4: ("0, 4, 2, 6", "1, 5, 3, 7", "0, 4, 2, 6", "1, 5, 3, 7"),
+    8: (
+        "0, 8, 1, 9, 4, 12, 5, 13",
+        "2, 10, 3, 11, 6, 14, 7, 15",
+        "0, 2, 8, 10, 4, 6, 12, 14",
+        "1, 3, 9, 11, 5, 7, 13, 15",
+    ),
+}
 # GCC would join the two stores of a swap, and the next trip's loads would then wait for memory.
 _IN_ORDER = (
     "#if __GNUC__ >= 12 && !defined(__clang__)\n"
@@ -151,6 +161,41 @@ class C(Dialect):
 
     def partial(self, dtype: DType, lanes: int, space: Space, *, writes: bool) -> str:
         return partial_access(self, dtype, lanes, space, writes=writes)
+
+    def pairs(self, dtype: DType, lanes: int, *, writes: bool) -> str | None:
+        # With AVX2, a shuffle across the halves of a vector is slow, but to move a half is not.
+        if dtype not in (DType.FLOAT32, DType.FLOAT64) or dtype.itemsize * lanes != 32:
+            return None
+        vector, half = self.vector(dtype, lanes), self.vector(dtype, lanes // 2)
+        element, suffix = self.scalar(dtype), _suffix(dtype, lanes)
+        # Vector `a` is the first and third quarters of the memory, and `b` is the others.
+        a_low, b_low, a_high, b_high = (f"*({half}u*)(p + {k * lanes // 2})" for k in range(4))
+        lows, highs, evens, odds = _UNPACKING[lanes]
+        if writes:
+            quick = (
+                f"{vector} a = __builtin_shufflevector(x, y, {lows}),"
+                f" b = __builtin_shufflevector(x, y, {highs});"
+            )
+            for place, name, number in (
+                (a_low, "a", 0), (b_low, "b", 0), (a_high, "a", 1), (b_high, "b", 1),
+            ):  # fmt: skip
+                quick += f" {place} = __builtin_ia32_vextractf128_{suffix}({name}, {number});"
+            plain = " ".join(f"p[{2 * k}] = x[{k}]; p[{2 * k + 1}] = y[{k}];" for k in range(lanes))
+            name, result, parameters = "store", "void", f"{element}* p, {vector} x, {vector} y"
+        else:
+            a, b = (
+                f"__builtin_ia32_vinsertf128_{suffix}"
+                f"(__builtin_ia32_{suffix}_{suffix[:2]}({low}), {high}, 1)"
+                for low, high in ((a_low, a_high), (b_low, b_high))
+            )
+            quick = (
+                f"{vector} a = {a}, b = {b}; return part ? __builtin_shufflevector(a, b, {odds})"
+                f" : __builtin_shufflevector(a, b, {evens});"
+            )
+            plain = f"return {self.assemble(dtype, [f'p[{2 * k} + part]' for k in range(lanes)])};"
+            name, result, parameters = "load", vector, f"const {element}* p, int part"
+        body = f"\n#if {_GCC_WITH_AVX2}\n  {quick}\n#else\n  {plain}\n#endif\n"
+        return self.function(f"{name}_pairs_{vector}", result, parameters, body)
 
     def convert(self, value: str, dtype: DType, lanes: int) -> str:
         return f"__builtin_convertvector({value}, {self.vector(dtype, lanes)})"

@@ -113,14 +113,14 @@ def update_kernels(group: Group, nodes: Sequence[Update], traits: Traits) -> lis
         aside = providers[first.value] = Buffer(first.value.dtype, first.value.shape, label="aside")
         kernels += fill(group, aside, first.value, traits)
         source = None
-    elif is_alone and _is_whole(first) and source.shape == result.shape:
+    elif is_alone and is_whole(first) and source.shape == result.shape:
         whole = fill(group, result, first.value, traits)  # an elementwise kernel, in place
         return [rebind(kernel, {group.sources[source]: result}) for kernel in whole]
     if first.value.type.size == 0:
         return kernels
     for node in nodes:
         if source:
-            providers[source] = _reading(result, source)
+            providers[source] = reading(result, source)
         may_repeat = not source or not any(_own_reads(group, node, source))
         in_vectors = is_alone or not _is_column(node)  # for which they would only make more code
         nest = Nest(builder, group, traits, may_repeat, in_vectors, in_groups=is_alone)
@@ -138,7 +138,7 @@ def _computes(group: Group, value: Value) -> bool:
     return any(isinstance(node, Map) for node in Graph(group.graph.inputs, (value,)).nodes)
 
 
-def _reading(result: Buffer, source: Value) -> Provider:
+def reading(result: Buffer, source: Value) -> Provider:
     def load(element: Element) -> Expr:
         at = reindex(element.indices, source.shape, result.shape)
         mask = element.mask
@@ -170,7 +170,7 @@ def _is_safe_in_place(group: Group, node: Update, source: Value) -> bool:
     return node.value.type.size == 1 or all(_own_reads(group, node, source))
 
 
-def _is_whole(node: Update) -> bool:
+def is_whole(node: Update) -> bool:
     """Whether each element of the value goes to its own place in the base."""
     shape = node.base.shape
     return node.value.shape == shape and flatten(node.indices, shape) == flatten(node.axes, shape)

@@ -42,11 +42,23 @@ from treadle.pipeline import Candidate, Scheduler
 from treadle.schedule import Elements, Group, vector_loop
 
 _BLOCK = 32  # elements. A longer block costs less to count, but is more often mixed.
+_SHORT_ROWS = (2, 3, 4)  # elements, such as a complex number's parts or a point's coordinates
+
+
+def _places_in_row(node: Compress) -> list[tuple[int, ...]] | None:
+    """The last indices of what one element of the mask selects, if that is little."""
+    if node.source.shape == node.mask.shape:
+        return [()]
+    width = node.source.shape[-1]
+    if node.axis == 0 and node.source.shape[:-1] == node.mask.shape and width in _SHORT_ROWS:
+        assert isinstance(width, int)
+        return [(k,) for k in range(width)]
+    return None
 
 
 @attrs.frozen
 class Packing(Scheduler):
-    """A selection of single elements by a mask, on one thread of a CPU."""
+    """A selection of single elements or of short rows by a mask, on one thread of a CPU."""
 
     name: ClassVar[str] = "compress"
 
@@ -58,8 +70,8 @@ class Packing(Scheduler):
         producers = (n for n in group.graph.nodes if isinstance(n, Map) and n.types[0].shape)
         if any(producer.op not in node.quick_ops for producer in producers):
             return "one of its producers is worth a kernel that runs in vectors"
-        if node.source.shape != node.mask.shape or group.graph.outputs != node.outputs:
-            return "it selects whole slices, or has other outputs"
+        if _places_in_row(node) is None or group.graph.outputs != node.outputs:
+            return "it selects long slices, or has other outputs"
         if node.mask.type.size == 0 or node.count == 0:
             return "it has nothing to store"
         return "one thread of a GPU is too slow" if traits.device_class is DeviceClass.GPU else None
@@ -67,13 +79,16 @@ class Packing(Scheduler):
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
         (node,) = group.opaque
         assert isinstance(node, Compress)
-        yield [_Packer(group, node, group.lanes(traits)).kernel()]
+        row = _places_in_row(node)
+        assert row is not None
+        yield [_Packer(group, node, row, group.lanes(traits)).kernel()]
 
 
 @attrs.frozen
 class _Packer:
     group: Group
     node: Compress
+    row: list[tuple[int, ...]]
     lanes: int
     builder: KernelBuilder = attrs.Factory(lambda: KernelBuilder("compress"))
     place: Temp = attrs.Factory(lambda: Temp(DType.INT64, 1))
@@ -126,11 +141,14 @@ class _Packer:
         builder, node, free = self.builder, self.node, self._free()
         with (
             builder.when(at_most(free + _BLOCK, node.count)),
-            vector_loop(builder, _BLOCK, self.lanes) as offset,
+            vector_loop(builder, _BLOCK, self.lanes if len(self.row) == 1 else 1) as offset,
         ):
-            target = self.group.results[node.output()][free + offset,]
-            builder.store(target, self._get(node.source, at(offset)))
+            self._store(free + offset, [self._get(node.source, at(offset) + k) for k in self.row])
         builder.emit(Assign(self.place, self.place + _BLOCK))
+
+    def _store(self, place: Index, row: list[Expr]) -> None:
+        for k, element in zip(self.row, row, strict=True):
+            self.builder.store(self.group.results[self.node.output()][(place, *k)], element)
 
     def _step(self, at: tuple[Index, ...]) -> None:
         builder, node, elements = (
@@ -138,7 +156,8 @@ class _Packer:
             self.node,
             Elements(self.builder, self.group.sources),
         )
-        element, is_selected = elements.get(node.source, at), elements.get(node.mask, at)
+        row = [elements.get(node.source, at + k) for k in self.row]
+        is_selected = elements.get(node.mask, at)
         with builder.when(self.place < IndexValue(node.count)):  # true until the last selected one
-            builder.store(self.group.results[node.output()][self._free(),], element)
+            self._store(self._free(), row)
         builder.emit(Assign(self.place, self.place + is_selected.cast(DType.INT64)))

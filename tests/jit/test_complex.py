@@ -231,3 +231,36 @@ def recurrence(z):
 def test_loops_carry_complex_numbers_and_write_parts():
     check(escape_times, np.linspace(-1, 1, 5), np.linspace(0, 1, 3), -0.8 + 0.2j, backend="cpu")
     check(recurrence, with_imaginary_part(np.arange(40.0)), backend="cpu")
+
+
+def scale_in_place(z, w, keep):
+    z *= w
+    return z[keep], (z * w)[keep]
+
+
+def read_other_pairs(z, w, keep):
+    z[:] = z[::-1] * w
+    return (z[keep].sum() + z @ w,)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("function", [scale_in_place, read_other_pairs])
+@pytest.mark.parametrize(
+    "backend", ["cpu", pytest.param("opencl", marks=pytest.mark.backend("opencl"))]
+)
+def test_pairs_are_read_written_and_selected_in_vectors(function, dtype, backend):
+    numbers = np.arange(139)  # blocks that are all selected, not at all, in part, and a tail
+    z, w = (
+        (numbers % k + 1j * (numbers % (k + 2))).astype(np.result_type(dtype, 1j)) for k in (5, 9)
+    )
+    keep = (numbers < 32) | ((numbers >= 64) & (numbers % 3 == 0))
+    wanted = function(changed := z.copy(), w, keep)
+    assert_same((treadle.jit(function, backend=backend)(z, w, keep), z), (wanted, changed))
+
+
+def test_a_product_in_place_is_one_kernel():
+    def scale(z, w):
+        z *= w
+
+    assert len(treadle.jit(scale, backend="cpu").lower(Z.copy(), Z).kernels) == 1

@@ -317,6 +317,9 @@ class Scan(Opaque):
 class Composite(Opaque):
     """An op that is defined by other ops. It stays whole only if a scheduler accepts it."""
 
+    _moves_slices: ClassVar[bool] = False
+    """Whether it only moves elements of its first input, which may as well have one more axis."""
+
     def decompose(self) -> Sequence[Value]:
         """The outputs, computed from `self.inputs` by simpler ops."""
         raise NotImplementedError

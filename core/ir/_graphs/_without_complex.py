@@ -2,8 +2,8 @@
 
 Inside a program a complex array is two *planes*: an array of real parts and one of imaginary parts.
 At inputs, outputs and host calls it is *interleaved*, as NumPy stores it: one real array with a
-last axis of extent 2. An interleaved array stays so through views and updates, so that a write to
-part of an argument costs only that part.
+last axis of extent 2. An interleaved array stays so through views, updates, selections and stages,
+so that a write to part of an argument costs only that part.
 """
 
 import collections
@@ -118,6 +118,9 @@ class _Lowering:
     def planes(self, values: Iterable[Value]) -> list[Value]:
         return [plane for value in values for plane in self._new[value].planes]
 
+    def _is_interleaved(self, old: Value) -> bool:
+        return self._new[old].interleaved is not None
+
     def interleaved(self, old: Value) -> Value:
         planes, known = self._new[old]
         if not _is_complex(old):
@@ -179,6 +182,9 @@ class _Lowering:
                 outputs = InterleavedCall(call, tuple(map(self.interleaved, node.inputs))).outputs
                 for old, new in zip(node.outputs, outputs, strict=True):
                     self.set_interleaved(old, new)
+            case Composite() if node._moves_slices and self._is_interleaved(node.inputs[0]):
+                moved = node.with_inputs([*map(self.interleaved, node.inputs)])
+                self.set_interleaved(result, moved.output())
             case Composite():
                 definition = Graph(node.inputs, tuple(node.decompose()))
                 self.run(definition, set())
@@ -192,11 +198,15 @@ class _Lowering:
 
     def _region(self, node: Control, wanted_interleaved: Container[Value]) -> None:
         interleaves = [value in wanted_interleaved for value in node.outputs]
+        stays = [isinstance(node, Stage) and self._is_interleaved(v) for v in node.arguments]
+        operands: list[Value] = []
+        for value, flag in zip(node.arguments, stays, strict=True):
+            operands += [self.interleaved(value)] if flag else self.planes([value])
         fields = dict(zip(_body_fields(node), node.bodies, strict=True))
         changes: dict[str, object] = {
-            name: _lowered_body(body, interleaves) for name, body in fields.items()
+            name: _lowered_body(body, stays, interleaves) for name, body in fields.items()
         }
-        changes["operands"] = tuple(self.planes(node.arguments))
+        changes["operands"] = tuple(operands)
         if len(node.arguments) < len(node.inputs):
             (changes["condition"],) = self.planes(node.inputs[:1])
         supply = collections.deque(attrs.evolve(node, **changes).outputs)
@@ -211,20 +221,26 @@ def _body_fields(node: Control) -> list[str]:
     return [name for name, field in node.attributes.items() if isinstance(field, Graph)]
 
 
-def _lowered_body(body: Graph, interleaves: Sequence[bool]) -> Graph:
-    """A body that takes planes. It gives planes too, except for the outputs that are flagged."""
+def _lowered_body(body: Graph, stays: Sequence[bool], interleaves: Sequence[bool]) -> Graph:
+    """A body that takes and gives planes, except for the inputs and outputs that are flagged."""
     if not _holds_complex(body):
         return body
     lowering = _Lowering(body.sizes)
-    for value in body.inputs:
-        lowering.set_planes(value, [_input_like(value, t) for t in _plane_types(value.type)])
+    inputs: list[Value] = []
+    for value, flag in zip(body.inputs, stays, strict=True):
+        if flag:
+            inputs.append(_input_like(value, _interleaved_type(value.type)))
+            lowering.set_interleaved(value, inputs[-1])
+        else:
+            lowering.set_planes(value, [_input_like(value, t) for t in _plane_types(value.type)])
+            inputs += lowering.planes([value])
     flagged = list(zip(body.outputs, interleaves, strict=True))
     as_planes = {value for value, flag in flagged if not flag}
     lowering.run(body, set(body.outputs) - as_planes)
     outputs: list[Value] = []
     for value, flag in flagged:
         outputs += [lowering.interleaved(value)] if flag else lowering.planes([value])
-    return Graph(tuple(lowering.planes(body.inputs)), tuple(outputs), body.sizes)
+    return Graph(tuple(inputs), tuple(outputs), body.sizes)
 
 
 def _input_like(old: Value, type_: TensorType) -> Value:

@@ -45,6 +45,7 @@ class Compress(Composite):
         [Op.ABS, Op.NEG, Op.ADD, Op.SUB, Op.EQ, Op.NE, Op.LT, Op.LE, Op.AND, Op.OR, Op.NOT, Op.CAST]
     )
     """Those that add little to a scalar loop."""
+    _moves_slices: ClassVar[bool] = True
 
     source: Value
     mask: Value
