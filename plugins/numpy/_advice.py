@@ -26,6 +26,10 @@ RUN_TIME_SIZE = (
     " running program knows it. Index an array with it, and not a list."
 )
 IN_REGION = "which cannot be done in a compiled loop or branch. Move that out of it."
+NO_SOURCE = (
+    "this loop is too long to unroll, and cannot be compiled as a loop since its function has no"
+    " source. Define the function in a file or a notebook."
+)
 FLOAT_ARGUMENT = (
     "the value of a float argument is not known while tracing. Use np.where, or name the argument"
     " in static=[...] to compile for each value."

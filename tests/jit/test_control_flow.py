@@ -670,6 +670,12 @@ def test_a_file_that_has_changed_since_its_import_is_not_trusted(tmp_path):
     np.testing.assert_allclose(treadle.jit(scope["f"], backend="reference")(X), X + 20)
 
 
+def test_a_long_loop_with_no_source_is_refused_soon():
+    exec("def f(x):\n    for _ in range(10**6):\n        x = x.cumsum()\n", scope := {})
+    with pytest.raises(UnsupportedError, match="has no source"):
+        treadle.jit(scope["f"], backend="reference")(X)
+
+
 def test_a_notebook_has_source_too(monkeypatch):
     import linecache
 

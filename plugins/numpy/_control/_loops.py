@@ -26,6 +26,7 @@ from treadle.plugins.numpy._introspection._frames import (
     located_refusal,
     place_of,
 )
+from treadle.plugins.numpy._tracer._base import MOST_UNROLLED
 from treadle.plugins.numpy._tracer._journal import open_journals
 from treadle.plugins.numpy._tracer._scalars._array_items import PythonNumber
 
@@ -37,7 +38,6 @@ _SHORT_COST, _SHORT_TRIPS = 400, 16
 _PLAIN_TRIPS = 4096  # of Python that makes no arrays, whose results should stay known
 _WORTH_FUSING = 4096  # elements. Unrolled trips on so many make one pass over memory.
 _FEW_TRIPS = 24  # as the stages of a transform are
-_MOST_UNROLLED = 25_000
 
 
 class TooLongError(UnsupportedError):
@@ -185,7 +185,7 @@ class Loop:
             number += 1
             spent = self.capture.trace._cost - start if problem and self.capture else 0
             is_typical = trips is not None and number - first >= _SHORT_TRIPS
-            if (spent * (trips or 0) // number if is_typical else spent) > _MOST_UNROLLED:
+            if (spent * (trips or 0) // number if is_typical else spent) > MOST_UNROLLED:
                 raise self._refusal(problem, "and is too long to unroll")
 
     def _is_short(self, trips: Index | None) -> bool:

@@ -1,6 +1,7 @@
 """Find the user's line among the frames of a trace, and tell what that line does with a name."""
 
 import dis
+import linecache
 import sys
 import traceback
 import types
@@ -9,6 +10,7 @@ from collections.abc import Iterable
 from treadle import TreadleError, UnsupportedError
 from treadle.plugins.numpy._introspection._bytecode import callee_offsets, handled_offsets
 
+_LOOPS = dis.opmap["JUMP_BACKWARD"]
 _OUR_PACKAGES = "ir ops pipeline plugins.numpy runtime".split()
 _OURS = ("numpy.", "attr.", *(f"treadle.{name}." for name in _OUR_PACKAGES))
 
@@ -55,6 +57,16 @@ def _first_place(frames: Iterable[tuple[types.FrameType, int]]) -> tuple[str, in
 def is_traced_frame(frame: types.FrameType) -> bool:
     """Whether it runs a trace's copy of a function, whose globals are no plain dict."""
     return type(frame.f_globals) is not dict
+
+
+def is_in_loop_without_source() -> bool:
+    """Whether a traced function with a loop is running that came from `exec` or a prompt."""
+    codes = (
+        frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()) if is_traced_frame(frame)
+    )
+    return any(
+        _LOOPS in code.co_code[::2] and not linecache.getlines(code.co_filename) for code in codes
+    )
 
 
 def is_reading_attribute(frame: types.FrameType, name: str) -> bool:

@@ -42,7 +42,7 @@ from treadle.ir import (
     specialise,
 )
 from treadle.plugins.numpy import _advice
-from treadle.plugins.numpy._introspection._frames import is_ours
+from treadle.plugins.numpy._introspection._frames import is_in_loop_without_source, is_ours
 from treadle.plugins.numpy._nesting import leaves_of
 from treadle.plugins.numpy._tracer._aliases import Aliases
 from treadle.plugins.numpy._tracer._foreign import Proxy, is_proxy
@@ -55,6 +55,7 @@ Known: TypeAlias = Mapping[Any, Any]  # the leaves and captured values by positi
 Owner: TypeAlias = Callable[[], Array | None]
 _FUSES = Check | Constant | Gather | Input | Iota | Map | View
 _KERNEL_COST = 25
+MOST_UNROLLED = 25_000  # in the units of `Trace._cost`. More would take minutes to compile.
 _MOST_ARRAYS = 1_000_000  # as many as a graph may have nodes
 
 
@@ -174,6 +175,8 @@ class Trace(abc.ABC):
     def _add_cost(self, value: Value | None) -> None:
         """That of computing a value. None stands for Python's arithmetic on float arguments."""
         self._cost += 1 if value is None or isinstance(value.node, _FUSES) else _KERNEL_COST
+        if self._cost > MOST_UNROLLED and is_in_loop_without_source():
+            raise UnsupportedError(_advice.NO_SOURCE)
         if journals := open_journals():
             size = value.type.size if value else 1
             self._largest = max(self._largest, size if isinstance(size, int) else math.inf)
