@@ -82,10 +82,10 @@ def test_a_wrong_value_is_never_put_down_to_rounding(expected, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_onnx_own_runner_drives_the_backend():
-    runner = BackendTest(backend).include("^test_(gemm_all_attributes|det_2d)_cpu$")
+    runner = BackendTest(backend).include("^test_(gemm_all_attributes|melweightmatrix)_cpu$")
     result = runner.test_suite.run(unittest.TestResult())
     ((refused, trace),) = result.errors
-    assert "det_2d" in refused.id()
+    assert "melweightmatrix" in refused.id()
     assert "UnsupportedError" in trace
     skipped = {test.id() for test, _ in result.skipped}
     assert not result.failures

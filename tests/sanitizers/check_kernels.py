@@ -114,6 +114,10 @@ CASES = {
         lambda x, m: (np.where(m, x, -x).astype(np.float32), x > 0),
         *(normal(37, dtype=np.float16), normal(37) > 0),
     ),
+    "fourier": case("fourier", lambda x: abs(np.fft.fft(x)), normal(3, 90)),
+    "real-fourier": case("fourier", lambda x: abs(np.fft.rfft2(x)), normal(21, 70)),
+    "mask": case("compress", lambda x: (x[x > 0], x[x[:, 0] > 0]), normal(37, 3)),
+    "complex": case("interleave", lambda x, y: x + 1j * y, normal(3, 37), normal(37)),
     "by-hand": case("hand-written", by_hand, normal(3, 45)),
     "naive": case("naive", lambda x: softmax(x[:, ::-2]), normal(3, 7)),
 }

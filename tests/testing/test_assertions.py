@@ -234,6 +234,7 @@ def test_a_wrong_use_is_refused(arguments, options, error, message):
 DEFAULT = load_pipeline("default")
 # These act only on devices without shuffles, or on arrays far larger than a random graph's.
 SPECIAL = ["emulate-shuffles", "limit-prepared", "prefetch-rows", "raise-variance"]
+SPECIAL += ["compress", "fourier", "host-sorts", "raise-loops"]  # or on ops that those lack
 
 
 @pytest.fixture(scope="module")
@@ -266,6 +267,13 @@ def test_the_built_ins_pass(name, quickest_seeds):
         check(name, seeds=seeds)
 
 
+def row_by_row(x):
+    out = np.empty(len(x), x.dtype)
+    for i in range(len(x)):
+        out[i] = x[i].sum()
+    return out
+
+
 @slow
 @both
 def test_the_special_built_ins_pass(check):
@@ -277,6 +285,10 @@ def test_the_special_built_ins_pass(check):
     check(LimitPrepared(megabytes=0), Sample(graph, [normal(2, 9), np.int8(normal(9, 9) * 9)]))
     check("raise-variance", lambda x: ((x - x.mean(0)) ** 2).mean(0), normal(300, 300))
     check("prefetch-rows", lambda x: x / x.max(1, keepdims=True), normal(600, 512), backend="cpu")
+    check("compress", lambda x: x[x > 0], normal(37), backend="cpu")
+    check("fourier", lambda x: abs(np.fft.fft(x)), normal(3, 24), backend="cpu")
+    check("host-sorts", np.sort, normal(2, 70), backend="cpu")
+    check("raise-loops", row_by_row, normal(20, 5), backend="cpu")
 
 
 @slow

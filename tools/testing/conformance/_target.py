@@ -113,7 +113,8 @@ class Target:
             if exact or got.dtype.kind != "f":
                 np.testing.assert_array_equal(got, expected)
                 zero = got == 0
-                np.testing.assert_array_equal(np.signbit(got)[zero], np.signbit(expected)[zero])
+                signs = (np.signbit(np.real(array))[zero] for array in (got, expected))
+                np.testing.assert_array_equal(*signs)
             else:
                 np.testing.assert_allclose(got, expected, rtol=tolerance, atol=tolerance)
         return None

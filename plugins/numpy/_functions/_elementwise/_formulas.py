@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from treadle import ops
 from treadle.ir import DType, Op, Value
 from treadle.ops import add, elementwise, equal, less, multiply, subtract, where
@@ -33,7 +35,9 @@ def _reciprocal(x: Value) -> Value:
     result = ops.ufunc(Op.DIV, ops.constant(1, x.dtype), x)
     if x.dtype.kind != "c":
         return result
-    return where(equal(x, 0), ops.constant(complex(math.nan, math.nan), x.dtype), result)
+    with np.errstate(all="ignore"):  # NumPy's releases differ on this
+        of_zero = np.reciprocal(np.zeros((), x.dtype.numpy))
+    return where(equal(x, 0), ops.constant(of_zero), result)
 
 
 def _sign(x: Value) -> Value:
