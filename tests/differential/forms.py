@@ -25,6 +25,7 @@ LEFT_OUT |= dict.fromkeys(
     "angle logaddexp.reduceat polyder polyfit polyint unwrap vander".split(),
     "no rule bounds their rounding, so other tests compare them on chosen arrays",
 )
+LEFT_OUT["sort_complex"] = "its result is complex, so tests/jit/test_complex.py compares it"
 
 
 def each(rule, names, *templates):
