@@ -17,15 +17,13 @@ from treadle.ir import (
     Op,
     ceil_div,
     expect_equal,
-    holds,
-    maximum,
     minimum,
     product,
     specialise,
 )
 from treadle.plugins.numpy._tracer._array import TracedArray, lift
 from treadle.plugins.numpy._tracer._base import Trace, Tracer
-from treadle.plugins.numpy._tracer._sizes import as_index, from_index
+from treadle.plugins.numpy._tracer._sizes import as_index, from_index, not_below_zero
 
 
 @attrs.frozen
@@ -118,16 +116,12 @@ def _all_counted(trace: Trace, iterables: tuple[Any, ...]) -> list[Counted]:
     return found if len(found) == len(iterables) else []
 
 
-def _clamped(length: Index) -> Index:
-    return length if holds(length) else maximum(length, 0)
-
-
 def _zip(trace: Trace, *iterables: Any, strict: bool = False) -> Counted | None:
     parts = _all_counted(trace, iterables)
     if not (lengths := [part.length for part in parts if part.length is not None]):
         return None
     if strict:
-        first, *others = map(_clamped, lengths)
+        first, *others = map(not_below_zero, lengths)
         uneven = "zip() has arguments of different lengths"
         if len(lengths) < len(parts) or not all(expect_equal(first, n, uneven) for n in others):
             return None
@@ -145,7 +139,7 @@ def _reversed(trace: Trace, iterable: Any) -> Counted | None:
 def _product(trace: Trace, *iterables: Any, repeat: int = 1) -> Counted | None:
     copies = (x.copy() if type(x) is TracedArray and x.ndim == 1 else x for x in iterables)
     parts = _all_counted(trace, tuple(copies)) * repeat  # Python takes all items at once
-    lengths = [_clamped(part.length) for part in parts if part.length is not None]
+    lengths = [not_below_zero(part.length) for part in parts if part.length is not None]
     if not parts or len(lengths) < len(parts):
         return None
 

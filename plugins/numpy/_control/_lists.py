@@ -24,7 +24,6 @@ from treadle.ir import (
     below,
     holds,
     is_run_time,
-    maximum,
     product,
     require,
 )
@@ -46,7 +45,7 @@ from treadle.plugins.numpy._tracer._base import Trace, Tracer
 from treadle.plugins.numpy._tracer._journal import open_journals
 from treadle.plugins.numpy._tracer._memory import Memory
 from treadle.plugins.numpy._tracer._scalars._mixed import number_of
-from treadle.plugins.numpy._tracer._sizes import as_index, from_index
+from treadle.plugins.numpy._tracer._sizes import as_index, from_index, not_below_zero
 
 CHANGED_ITEM = "a list or a dict may change after it was put in a list that a loop has made"
 _SMALL_ITEM, _MOST_RESERVED = 64, 2**24  # elements. Most trips may append nothing.
@@ -217,7 +216,7 @@ class GrownList(Tracer, Tracked):
             return
         rows = forms.get(Slot(vars(self), "_buffers"))
         if type(rows) is Rows and trips is not None and _is_worth_reserving(rows, trips):
-            more = count * (trips if holds(trips) else maximum(trips, 0))
+            more = count * not_below_zero(trips)
             buffers = self._with_room(rows.parts(self._trace, self._buffers), more)
             self._buffers = Buffers(rows, buffers)
 

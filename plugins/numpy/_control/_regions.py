@@ -12,7 +12,7 @@ from typing import Any
 import attrs
 
 from treadle import UnsupportedError, ops
-from treadle.ir import Index, Size, TensorType, Value, holds, maximum
+from treadle.ir import Index, Size, TensorType, Value, holds
 from treadle.plugins.numpy._control._lists import Appends, counting_appends
 from treadle.plugins.numpy._control._state import _forms, _sharing
 from treadle.plugins.numpy._control._state._sharing import Overlaps, Pair, Place
@@ -23,7 +23,7 @@ from treadle.plugins.numpy._tracer._memory import Behind, Memory
 from treadle.plugins.numpy._tracer._scalars._array_items import PythonNumber
 from treadle.plugins.numpy._tracer._scalars._mixed import MixedNumber
 from treadle.plugins.numpy._tracer._scalars._number_types import NumberType
-from treadle.plugins.numpy._tracer._sizes import SymbolicInt, as_index, from_index
+from treadle.plugins.numpy._tracer._sizes import SymbolicInt, as_index, from_index, not_below_zero
 
 _MOST_PLANS = 40
 
@@ -116,7 +116,7 @@ class LoopRegion:
         has_a_trip = self.going is True and (self.trips is None or holds(self.trips - 1))
         done = None
         if self.trips is not None and not plan.is_tested:
-            done = self.trips if holds(self.trips) else maximum(self.trips, 0)
+            done = not_below_zero(self.trips)
         self._take_over(parts, results[plan.is_tested :], done, self._final if has_a_trip else None)
         for slot in plan.forms if has_a_trip else ():
             slot.set(self._narrowed(slot.get(), self._last.get(slot)))

@@ -60,6 +60,11 @@ def as_index(extent: Any) -> Index:
     return extent._as_index() if isinstance(extent, Tracer) else operator.index(extent)
 
 
+def not_below_zero(length: Index) -> Index:
+    """The number of items in a range of this length, which may be negative."""
+    return length if holds(length) else maximum(length, 0)
+
+
 def from_index(trace: Trace, index: Index) -> Any:
     return index if isinstance(index, int | np.integer) else SymbolicInt(trace, index)
 

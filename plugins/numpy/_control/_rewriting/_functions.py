@@ -190,7 +190,7 @@ class Rewriter(Expressions):
             call = _flow("repeat", load(_TEST), load(_BODY), dead)
         return [
             *parts,
-            *(self._branch(call, node.orelse, [], node) if node.orelse else [_do(call)]),
+            *(self._branch(call, node.orelse, [], node) if node.orelse else [ast.Expr(call)]),
         ]
 
     def _define(
@@ -236,10 +236,6 @@ class _Simplifier(ast.NodeTransformer):
 
 def _flow(name: str, *args: ast.expr) -> ast.Call:
     return method(load(_FLOW), name, *args)
-
-
-def _do(call: ast.expr) -> ast.stmt:
-    return ast.Expr(call)
 
 
 def _store(name: str) -> ast.Name:
