@@ -78,9 +78,10 @@ class _Torch:
         return tensors
 
     def compiled(self, backend: str) -> Callable:
-        self._torch.compiler.reset()
         options = {"backend": backend, "strict": True}
-        forward = self._torch.compile(self._forward, backend="treadle", options=options)
+        forward = self._torch.compile(
+            self._forward, backend="treadle", dynamic=False, options=options
+        )
         return self._with_gradient(forward)
 
     def sample(self, result) -> np.ndarray:
@@ -191,7 +192,7 @@ def measure(case: Case, backend: str, cpu_time: bool) -> dict:
         del results
     _check(side, case, *samples)
     if is_wasteful(record):  # or else the call imported modules or ran the compiler
-        calls[""] = side.compiled(backend), side.arguments()
+        calls[""] = _side(case).compiled(backend), side.arguments()
         record["scratch"] = _first_call(*calls[""])[1]
     for turn in range(3):  # a disturbance seldom lasts, so a poor ratio is measured again
         for prefix, call in calls.items():

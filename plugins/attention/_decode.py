@@ -1,24 +1,29 @@
 """One query at a time, as in decoding: vectors run along a head, and then along the keys."""
 
+import functools
 import math
 import operator
-from collections.abc import Callable
 
 from treadle.ir import (
-    Access,
     Buffer,
     Expr,
     Index,
     Load,
     LoopKind,
     Op,
-    Permute,
-    Var,
     apply,
     below,
     ceil_div,
 )
-from treadle.plugins.attention._problem import Head, greater, normalised, round_up, safe_max, weight
+from treadle.plugins.attention._problem import (
+    Head,
+    fold_lanes,
+    greater,
+    normalised,
+    round_up,
+    safe_max,
+    weight,
+)
 from treadle.schedule import vector_loop
 
 UNROLL = LoopKind.UNROLL
@@ -35,18 +40,11 @@ def decode(head: Head, top: Index, most: int, lanes: int) -> None:
     partial = builder.private(dtype, (lanes,))
     row_max, row_sum = (builder.private(dtype, ())[()] for _ in range(2))
 
+    fold = functools.partial(fold_lanes, builder, partial)
+
     def fill(buffer: Buffer, value: Expr | float) -> None:
         with vector_loop(builder, buffer.size, lanes, UNROLL) as k:
             builder.store(buffer[k], value)
-
-    def fold(combine: Callable[[Expr, Expr], Expr]) -> Expr:
-        """Combine the lanes of `partial`."""
-        lane = Var(lanes)
-        vector = builder.load(Access(partial, (lane + 0,), (), lane if lanes > 1 else None))
-        while (half := vector.lanes // 2) != 0:
-            halves = (builder.let(Permute(vector, tuple(range(k, k + half)))) for k in (0, half))
-            vector = builder.let(combine(*halves))
-        return vector
 
     def multiply_keys(first_key: Index, count: Index) -> None:
         with builder.loop(_KEY_BLOCK, stop=count) as j:

@@ -10,7 +10,22 @@ from collections.abc import Callable, Iterator, Mapping
 
 import attrs
 
-from treadle.ir import Access, Index, Load, LoopKind, Op, Value, apply, below, ceil_div, minimum
+from treadle.ir import (
+    Access,
+    DType,
+    Expr,
+    Index,
+    Load,
+    LoopKind,
+    Mask,
+    Op,
+    Value,
+    apply,
+    below,
+    ceil_div,
+    minimum,
+)
+from treadle.plugins.attention._masked import MaskedBlocks, may_mask_blocks
 from treadle.plugins.attention._problem import Head, greater, normalised, round_up, safe_max, weight
 from treadle.schedule import Provider, covering_sizes, vector_loop
 
@@ -45,12 +60,28 @@ def prefill(head: Head, blocking: Blocking, transposed: Mapping[Value, Provider]
     new_max, shift, rescale = (builder.private(dtype, (width,)) for _ in range(3))
     block_sum, reciprocal, right = (builder.private(dtype, (width,)) for _ in range(3))
     each_query = functools.partial(vector_loop, builder, lanes=lanes, kind=UNROLL)
+    masked = MaskedBlocks(head, queries, lanes, key_block) if may_mask_blocks(problem) else None
+    skipped = builder.private(DType.BOOL, (tiles + 1,), "skipped")  # by each tile, and then by all
 
     @contextlib.contextmanager
     def each_tile() -> Iterator[tuple[Index, Index]]:
         """A tile's number, and its first query."""
         with builder.loop(tiles, stop=ceil_div(seqlen_q - blocking.top, width)) as tile:
             yield tile, blocking.top + tile * width
+
+    def find_skipped(masked: MaskedBlocks, first_key: Index) -> None:
+        key_sum, is_finite = masked.measure_block(first_key)
+        builder.store(skipped[tiles], True)
+        with each_tile() as (tile, top):
+            builder.store(skipped[tile], is_finite)
+            with builder.loop(width, stop=seqlen_q - top) as q, builder.when(Load(skipped[tile])):
+                greatest = builder.load(row_max[tile, q])
+                hidden = masked.hides(tile, q, top + q, first_key, key_sum, greatest)
+                builder.store(skipped[tile], hidden)
+            builder.store(skipped[tiles], Load(skipped[tiles]) & Load(skipped[tile]))
+
+    def is_needed(tile: Index) -> Expr | Mask:
+        return ~Load(skipped[tile]) if masked else ()
 
     def copy_keys_and_values(first_key: Index) -> None:
         """Up to a whole micro-tile, the last key repeats and the spare columns are zero."""
@@ -138,11 +169,16 @@ def prefill(head: Head, blocking: Blocking, transposed: Mapping[Value, Provider]
             builder.store(row_sum[tile, q], 0)
             with builder.loop(columns) as column:
                 builder.store(output[tile, column, q], 0)
+        if masked:
+            masked.measure_queries(tile)
 
     with builder.loop(ceil_div(problem.seqlen_k, key_block)) as block:
         first_key, count = block * key_block, problem.seqlen_k - block * key_block
-        copy_keys_and_values(first_key)
-        with each_tile() as (tile, top):
+        if masked:
+            find_skipped(masked, first_key)
+        with builder.when(is_needed(tiles)):
+            copy_keys_and_values(first_key)
+        with each_tile() as (tile, top), builder.when(is_needed(tile)):
             for used, fits in covering_sizes(_tile_widths(seqlen_q, width, lanes), seqlen_q - top):
                 with builder.when(fits):
                     multiply_keys(tile, used, count)

@@ -7,20 +7,25 @@ once at the end would be cheaper, but a sum of large values can overflow where t
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import attrs
 
 from treadle.ir import (
+    Access,
+    Buffer,
     DType,
     Expr,
     Holds,
     Index,
     KernelBuilder,
+    Literal,
     Mask,
     Op,
+    Permute,
     Shape,
     Value,
+    Var,
     apply,
     at_least,
     ceil_div,
@@ -99,8 +104,12 @@ class Head:
         position: Index,
         product: Expr,
         overrides: Mapping[Value, Provider] | None = None,
+        unknown: Sequence[Value] = (),
     ) -> Expr:
-        """The score for a query's product with a key. `overrides` stand for inputs of the group."""
+        """The score for a query's product with a key.
+
+        `overrides` stand for inputs of the group, and NaN for the `unknown` values of the score.
+        """
         node = self.problem.node
         outer = Elements(self.builder, {**self.problem.group.sources, **(overrides or {})})
         extras = dict(zip(node.score.inputs[1:], node.extras, strict=True))
@@ -108,9 +117,11 @@ class Head:
         def provide(element: Element) -> Expr:
             if element.value in extras:
                 return outer.get(extras[element.value], element.indices)
+            if element.value in unknown:
+                return Literal(math.nan, element.value.dtype)
             return product.cast(element.value.dtype)
 
-        inner = Elements(self.builder, dict.fromkeys(node.score.inputs, provide))
+        inner = Elements(self.builder, dict.fromkeys([*node.score.inputs, *unknown], provide))
         return inner.get(node.score.outputs[0], (*self.batch, row, position)).cast(product.dtype)
 
     def result(self, mean: Expr, row_sum: Expr) -> Expr:
@@ -128,6 +139,18 @@ class Head:
 
 def round_up(extent: int, multiple: int) -> int:
     return ceil_div(extent, multiple) * multiple
+
+
+def fold_lanes(
+    builder: KernelBuilder, partial: Buffer, combine: Callable[[Expr, Expr], Expr]
+) -> Expr:
+    """Combine the elements of a buffer that is one vector long."""
+    lane = Var(partial.size)
+    vector = builder.load(Access(partial, (lane + 0,), (), None if partial.size == 1 else lane))
+    while (half := vector.lanes // 2) != 0:
+        halves = (builder.let(Permute(vector, tuple(range(k, k + half)))) for k in (0, half))
+        vector = builder.let(combine(*halves))
+    return vector
 
 
 def greater(row_max: Expr, score: Expr) -> Expr:

@@ -153,3 +153,22 @@ def test_weights_that_are_returned_are_computed_once():
 )
 def test_near_misses_keep_their_own_meaning(function):
     Target("reference", "default").check(function, *operands(16, 16))
+
+
+def selected(q, k, v, bias):
+    return softmax(np.where(bias == 0, q @ k.swapaxes(-1, -2), -np.inf)) @ v
+
+
+@pytest.mark.parametrize("function", [biased, slow(selected)])
+def test_skipping_masked_blocks_changes_no_result(function):
+    compiled, rows, length = treadle.jit(function, backend="cpu"), 40, 400
+    ahead = np.arange(length) > np.arange(rows)[:, None] + 100
+    for masked in (-np.inf, np.finfo(np.float32).min, -1e4, -20):
+        q, k, v = operands(rows, length)
+        k[0, 0, 300, 1], v[0, 1, 390, 2], q[1, 0, 5, 0] = np.nan, np.inf, np.inf
+        k[1, 1, 250] = q[1, 1, 7] * 4000  # a product that outweighs a finite mask
+        arguments = q, k, v, np.where(ahead, masked, 0).astype(np.float32)
+        with np.errstate(invalid="ignore"):
+            expected = function(*arguments)
+        assert np.isnan(expected[0, 0]).all() == (function is biased)
+        np.testing.assert_allclose(compiled(*arguments), expected, 2e-3, 2e-3)
