@@ -22,6 +22,10 @@ _SAMPLE = 10**5  # elements of a result that are compared
 _TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 1e-4, "complex64": 1e-4}
 
 
+def _reset_peak(_=None) -> None:
+    Path("/proc/self/clear_refs").write_text("5")
+
+
 class _NumPy:
     def __init__(self, case: Case) -> None:
         names = {"np": np, "special": scipy.special}
@@ -78,6 +82,8 @@ class _Torch:
         return tensors
 
     def compiled(self, backend: str) -> Callable:
+        # Dynamo takes 32 MB for a moment, whatever it traces. Treadle allocates later.
+        self._torch._dynamo.callback_handler.end_callbacks[:] = [_reset_peak]
         options = {"backend": backend, "strict": True}
         forward = self._torch.compile(
             self._forward, backend="treadle", dynamic=False, options=options
@@ -107,7 +113,7 @@ def _first_call(function: Callable, arguments: list) -> tuple[list, int]:
     gc.collect(1)
     _pool.free.clear()  # memory that the process has kept would hide what this call takes
     ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    _reset_peak()
     before = _resident("VmRSS")
     results = _listed(function(*arguments))
     return results, max(_resident("VmHWM") - before - _nbytes(results), 0)
