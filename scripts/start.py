@@ -16,7 +16,7 @@ VENV = ROOT / (".venv-bench" if sys.argv[1:2] == ["bench"] else ".venv")
 PYTHON = str(VENV / "bin" / "python")
 COMMANDS = {
     "example": ("examples", [str(ROOT / "examples" / "similarity.py")]),
-    "test": ("test", ["-m", "pytest", "-n", "auto"]),
+    "test": ("test", ["-m", "pytest", "-n", "auto", "--dist", "worksteal"]),
     "bench": ("bench", [str(ROOT / "benchmarks" / "run.py")]),
 }
 POCL = {

@@ -83,6 +83,7 @@ def pytest_configure(config):
     os.environ["TREADLE_CACHE_DIR"] = os.path.join(folder.name, "treadle")
     os.environ["POCL_CACHE_DIR"] = os.path.join(folder.name, "pocl")
     os.environ["TREADLE_TUNING"] = "none"
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its idle threads would spin on the workers' cores
     for name in ("TREADLE_BACKEND", "TREADLE_THREADS"):
         os.environ.pop(name, None)
     if config.getoption("--skip-missing-modules"):
