@@ -128,6 +128,8 @@ class Elements:
                 arguments = []
                 for operand in operands:
                     arguments.append((yield Element(operand, indices, mask)))
+                if op is Op.SELECT and isinstance(settled := arguments[0], Literal):
+                    return arguments[1 if settled.value else 2]
                 return Apply(op, tuple(arguments), value.dtype)
             case Check(source, condition):
                 found = yield Element(source, indices, mask)
@@ -139,7 +141,7 @@ class Elements:
             case View(source):
                 located, inside = node.locate(indices)
                 found = yield Element(source, located, simplify_mask(mask + inside))
-                if not inside or isinstance(self._providers.get(source), Buffer):
+                if inside in ((), NEVER) or isinstance(self._providers.get(source), Buffer):
                     return found  # a masked load is zero already
                 return apply(Op.SELECT, Holds(self._mask(inside)), found, 0)
             case Gather(table, positions, axis):

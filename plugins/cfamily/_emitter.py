@@ -74,6 +74,20 @@ def emit_kernel(
     return Source(name, text, tuple(dialect._support))
 
 
+def _tail_of(loop: For) -> tuple[Index, If] | None:
+    """If the body is a branch whose second arm takes only the last trips: the first of those.
+
+    The vectoriser leaves such a branch for the masked tail. Two loops need no test in each trip.
+    """
+    match loop.body:
+        case (If(Holds((condition,)), _, otherwise) as branch,) if otherwise:
+            if isinstance(step := stride(condition, loop.var), int) and step < 0:
+                first = (condition - loop.var * step) // -step + 1
+                end = loop.var.extent if loop.stop is None else minimum(loop.var.extent, loop.stop)
+                return maximum(minimum(first, end), 0), branch
+    return None
+
+
 class _Emitter:
     def __init__(self, kernel: Kernel, names: NameSupply, dialect: Dialect) -> None:
         self.kernel, self.names, self.dialect = kernel, names, dialect
@@ -246,6 +260,14 @@ class _Emitter:
                 line(f"{self.dialect.count_steps(f'({edge} - {name}) * {steps}')};")
                 with self.braces(f"for (; {name} < {edge}; {name}++)"):
                     self.block(loop.body)
+        elif self.dialect.polls and not polls and (found := _tail_of(loop)):
+            first, branch = found
+            edge = self.names.fresh("edge")
+            line(f"const {indices.type} {edge} = {indices.text(first)};")
+            with self.braces(f"for ({indices.type} {name} = 0; {name} < {edge}; {name}++)"):
+                self.block(branch.body)
+            with self.braces(f"for ({indices.type} {name} = {edge}; {name} < {end}; {name}++)"):
+                self.block(branch.otherwise)
         else:
             with self.braces(f"{start} {name}++)"):
                 (self.counted_block if polls else self.block)(loop.body)

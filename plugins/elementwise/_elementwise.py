@@ -18,6 +18,7 @@ from treadle.ir import (
     tile_size,
 )
 from treadle.pipeline import Candidate, Choice, Scheduler
+from treadle.plugins.elementwise._pieces import kernel_of, plan_launches
 from treadle.schedule import Bind, Domain, Group, Merge, Reorder, Schedule, Split, Step, Vectorize
 
 # The first of each is the best guess, and the others are for tuning.
@@ -41,7 +42,7 @@ class Elementwise(Scheduler):
         return "its outputs differ in shape" if len(shapes) > 1 else None
 
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
-        return _choices(group, traits)
+        return _choices(group, traits, may_repeat=True)
 
 
 def rebind(kernel: Kernel, buffers: Mapping[Buffer, Buffer]) -> Kernel:
@@ -52,19 +53,23 @@ def rebind(kernel: Kernel, buffers: Mapping[Buffer, Buffer]) -> Kernel:
     )
 
 
-def fill(group: Group, buffer: Buffer, value: Value, traits: Traits) -> list[Kernel]:
-    """The kernel that stores a value, made from the group's inputs. An empty one needs none."""
+def fill(
+    group: Group, buffer: Buffer, value: Value, traits: Traits, *, may_repeat: bool = True
+) -> list[Kernel]:
+    """The kernels that store a value, made from the group's inputs. An empty one needs none.
+
+    With `may_repeat`, they may compute and store an element twice.
+    """
     if value.type.size == 0:
         return []
     part = Group(Graph(group.graph.inputs, (value,)))
-    schedule = next(_choices(part, traits)).build()
-    assert isinstance(schedule, Schedule)
-    (kernel,) = schedule.lower(traits)
+    built = next(_choices(part, traits, may_repeat=may_repeat)).build()
+    kernels = built.lower(traits) if isinstance(built, Schedule) else built
     sources = {part.sources[source]: outer for source, outer in group.sources.items()}
-    return [rebind(kernel, {**sources, part.results[value]: buffer})]
+    return [rebind(kernel, {**sources, part.results[value]: buffer}) for kernel in kernels]
 
 
-def _choices(group: Group, traits: Traits) -> Iterator[Choice]:
+def _choices(group: Group, traits: Traits, *, may_repeat: bool) -> Iterator[Choice]:
     (domain,) = group.domains
     inner = group.contiguous(domain, domain.kept)
     outer = [name for name in domain.kept if name not in inner]
@@ -82,6 +87,11 @@ def _choices(group: Group, traits: Traits) -> Iterator[Choice]:
             threads=[min(count, traits.max_threads) for count in _THREADS],
         )
         return
+    if launches := plan_launches(group, widest):
+        yield Choice(
+            {"nest": "boxes"},
+            lambda: [kernel_of(launch, traits, may_repeat=may_repeat) for launch in launches],
+        )
     if across := _transposed_axis(group, domain, outer, inner):
         planes = [name for name in outer if name != across]
         strip = max(widest, _LINE_BYTES // max(4, domain.values[0].dtype.itemsize))

@@ -12,11 +12,12 @@ from treadle.ir import (
     KernelBuilder,
     LoopKind,
     Mask,
-    Shape,
     Traits,
+    Var,
     below,
     ceil_div,
     minimum,
+    nonnegative,
     product,
     stride,
     tile_size,
@@ -32,6 +33,7 @@ CHUNK = 8192
 _GROUP = 2048  # elements in a CPU group: few enough to share an array evenly between threads
 _ROWS = 8  # in a CPU group, if their length is not known
 _THREADS = 256
+_FEW_COLUMNS = 3  # too few for a vector, so that lanes run down the rows instead
 
 
 class Span(NamedTuple):
@@ -53,6 +55,8 @@ class Nest:
     """Whether the kernel reads nothing that it writes, so that it may store an element twice."""
     in_vectors: bool = True
     in_groups: bool = True
+    may_turn: bool = True
+    """Whether lanes may run down the rows if there are few columns."""
 
     @property
     def on_gpu(self) -> bool:
@@ -70,16 +74,29 @@ class Nest:
         `indices` are the offsets and conditions of the stores. Each run of axes keeps a variable of
         its own, so that neither those nor the loads need a division.
         """
-        runs = _runs(self.group, domain, indices)
-        *outer, last = self.spans([product(run) for run in runs])
-        with contextlib.ExitStack() as nest:
-            places = [nest.enter_context(self.axis(span)) for span in outer]
-            places.append(nest.enter_context(self.columns(last)))
+        indices = [*indices, *self.group.offsets(domain)]
+        indices += [condition for element in domain.elements for condition in element.mask]
+        runs = [[var.extent for var in run] for run in runs_of(domain.dimensions, indices)] or [[]]
+        with self.over(self.spans([product(run) for run in runs])) as (places, inside):
             moving = [i for at, run in zip(places, runs, strict=True) for i in unflatten(at, run)]
             at = tuple(0 if var.extent == 1 else moving.pop(0) for var in domain.dimensions)
             # One guard, since the vectoriser makes two copies of what each holds.
-            with self.builder.when(below(places[-1], last.extent) + guard(at)):
+            with self.builder.when(inside + guard(at)):
                 yield at
+
+    @contextlib.contextmanager
+    def over(self, spans: Sequence[Span]) -> Iterator[tuple[list[Index], Mask]]:
+        """Give a position in each span, and the mask of the lanes that lie inside their axis."""
+        spans = spans or [Span(0, 1, 1)]
+        order = list(range(len(spans)))
+        is_narrow = len(spans) > 1 and nonnegative(_FEW_COLUMNS - spans[-1].extent)
+        if is_narrow and self.may_turn and not self.on_gpu:
+            order[-2:] = order[-1], order[-2]
+        *outer, last = order
+        with contextlib.ExitStack() as nest:
+            places = {k: nest.enter_context(self.axis(spans[k])) for k in outer}
+            places[last] = nest.enter_context(self.columns(spans[last]))
+            yield [places[k] for k in sorted(places)], below(places[last], spans[last].extent)
 
     def spans(self, extents: Sequence[Index], *, whole_rows: bool = False) -> list[Span]:
         """Share the axes between groups. With `whole_rows`, the last one is not cut."""
@@ -107,7 +124,10 @@ class Nest:
             else:
                 side = min(extent, room)
             is_open_row = not (self.on_gpu or tiles or isinstance(extent, int))
-            room = _ROWS if is_open_row else max(1, room // side)
+            if not tiles and side <= _FEW_COLUMNS:  # the rows of a group must fill whole vectors
+                room //= tile_size(side, room)
+            else:
+                room = _ROWS if is_open_row else max(1, room // side)
             tiles.insert(0, side)
         return tiles
 
@@ -133,6 +153,8 @@ class Nest:
             yield start + builder.thread(tile)
             return
         lanes = tile_size(tile, self.group.lanes(self.traits)) if self.in_vectors else 1
+        if isinstance(extent, int) and extent < lanes:
+            lanes = 1 if extent <= _FEW_COLUMNS else lanes // 2 if self.may_repeat else lanes
         with (
             builder.loop(ceil_div(tile, lanes), stop=ceil_div(extent - start, lanes)) as vector,
             builder.loop(lanes, LoopKind.VECTOR) as lane,
@@ -143,20 +165,16 @@ class Nest:
             yield start + first + lane
 
 
-def _runs(group: Group, domain: Domain, stores: Sequence[Index]) -> list[Shape]:
-    """The domain's shape, cut into runs of axes that are evenly spaced in every array."""
-    indices = [*stores, *group.offsets(domain)]
-    indices += [condition for element in domain.elements for condition in element.mask]
-    runs: list[Shape] = []
-    outer = None
-    for inner in (var for var in domain.dimensions if var.extent != 1):
+def runs_of(dimensions: Sequence[Var], indices: Sequence[Index]) -> list[list[Var]]:
+    """The dimensions whose extent is not 1, in runs that are evenly spaced in every index."""
+    runs: list[list[Var]] = []
+    for inner in (var for var in dimensions if var.extent != 1):
         steps = [stride(index, inner) for index in indices]
-        if outer is not None and all(
-            step is not None and stride(index, outer) == step * inner.extent
+        if runs and all(
+            step is not None and stride(index, runs[-1][-1]) == step * inner.extent
             for index, step in zip(indices, steps, strict=True)
         ):
-            runs[-1] += (inner.extent,)
+            runs[-1].append(inner)
         else:
-            runs.append((inner.extent,))
-        outer = inner
-    return runs or [()]
+            runs.append([inner])
+    return runs

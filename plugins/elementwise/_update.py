@@ -114,7 +114,7 @@ def update_kernels(group: Group, nodes: Sequence[Update], traits: Traits) -> lis
         kernels += fill(group, aside, first.value, traits)
         source = None
     elif is_alone and is_whole(first) and source.shape == result.shape:
-        whole = fill(group, result, first.value, traits)  # an elementwise kernel, in place
+        whole = fill(group, result, first.value, traits, may_repeat=False)  # in place
         return [rebind(kernel, {group.sources[source]: result}) for kernel in whole]
     if first.value.type.size == 0:
         return kernels

@@ -2,7 +2,7 @@
 
 from treadle.ir import Node
 from treadle.pipeline import GraphPass, hook
-from treadle.plugins.fuse import _fuse, _host_sorts
+from treadle.plugins.fuse import _fuse, _host_sorts, _joins
 
 TREADLE_API = 1
 
@@ -14,4 +14,4 @@ def treadle_passes() -> list[type[GraphPass]]:
 
 @hook
 def treadle_ops() -> list[type[Node]]:
-    return [_host_sorts.HostSort]
+    return [_host_sorts.HostSort, _joins.HostJoin]

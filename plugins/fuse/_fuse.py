@@ -8,7 +8,7 @@ from treadle.ir import Fused, Graph, Node, Value
 from treadle.pipeline import Context, GraphPass, decompose_unaccepted
 from treadle.plugins.fuse._clusters import Clustering
 from treadle.plugins.fuse._early_reads import copy_early_reads
-from treadle.plugins.fuse._joins import join_by_updates
+from treadle.plugins.fuse._joins import join_on_host
 from treadle.plugins.fuse._outer import copy_outer_ops
 
 
@@ -18,8 +18,11 @@ class Decompose(GraphPass):
 
     name: ClassVar[str] = "decompose"
 
+    max_parts: int = attrs.field(default=32, validator=attrs.validators.gt(0))
+    """Under CPU schedules, NumPy joins any more arguments, or slices of them, than this."""
+
     def run(self, graph: Graph, context: Context) -> Graph:
-        return decompose_unaccepted(join_by_updates(graph, context), context)
+        return decompose_unaccepted(join_on_host(graph, context, self.max_parts), context)
 
 
 @attrs.frozen

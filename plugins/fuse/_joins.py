@@ -1,66 +1,97 @@
-"""Make a large concatenation from updates of one buffer, which the parts' producers write directly.
+"""Hand a concatenation of very many arguments, or slices of them, to NumPy on a CPU.
 
-Its definition tests each element against every part. That fuses with a reader, so it is kept unless
-the result goes to memory anyway: as an output, or because there are too many parts for one kernel.
+A kernel has code for each part, so hundreds of parts would compile for seconds. They would also
+pass through a tree of kernels, where NumPy copies each one once.
 """
 
 from collections.abc import Sequence
+from typing import ClassVar
 
-from treadle import ops
-from treadle.ir import Graph, Index, Node, Value, product
+import attrs
+import numpy as np
+
+from treadle import IRError, ops
+from treadle.ir import (
+    Array,
+    DeviceClass,
+    Graph,
+    HostCall,
+    Input,
+    Node,
+    TensorType,
+    Value,
+    axes_of,
+    flatten,
+    nonnegative,
+    stride,
+    substitute,
+)
 from treadle.pipeline import Context
-from treadle.schedule import Group
+from treadle.schedule import Element
 
-_FUSED_PARTS = 16
-_LEAST_PART = 4096  # elements, to repay a kernel of its own
-_LEAST_RUN = 64  # neighbouring elements of a part, so that a cache line is written once
+_LEAST_SIZE = 1 << 16  # elements. Less is likely to be in a loop that is better off as one kernel.
 
 
-def join_by_updates(graph: Graph, context: Context) -> Graph:
-    chosen = {
-        node
-        for node in graph.nodes
-        if isinstance(node, ops.Concat)
-        and (len(node.parts) > _FUSED_PARTS or node.output() in graph.outputs)
-        and _has_large_parts(node)
-        and not context.scheduler_for(Group(Graph.of(node)))
-    }
-    # Between convolutions, `channels-last` can move the axes of a select, but not of an update.
-    if not chosen or any(isinstance(node, ops.Convolution) for node in graph.nodes):
-        return graph
-    originals = iter(graph.nodes)
+@attrs.frozen
+class HostJoin(HostCall):
+    """`ops.Concat` of strided views, by NumPy."""
 
+    name: ClassVar[str] = "host_join"
+    _may_keep_arrays: ClassVar[bool] = False
+
+    sources: tuple[Value, ...]
+    result: TensorType
+    axis: int
+    parts: tuple[tuple[int, ...], ...]
+    """For each part, the number of its source. Unless it is all of that, there follow its length
+    along the axis, and its offset and strides in bytes."""
+
+    def infer(self) -> tuple[TensorType, ...]:
+        if any(source.dtype is not self.result.dtype for source in self.sources):
+            raise IRError(f"the sources of a host_join must be of {self.result.dtype}")
+        return (self.result,)
+
+    def compute_into(self, results: Sequence[Array], operands: Sequence[Array]) -> None:
+        (result,), axis = results, self.axis
+        before, after = result.shape[:axis], result.shape[axis + 1 :]
+
+        def part(number: int, length: int = -1, offset: int = 0, *strides: int) -> Array:
+            if not strides:
+                return operands[number].reshape(*before, -1, *after)
+            shape = (*before, length, *after)
+            return np.ndarray(shape, result.dtype, operands[number], offset, strides)
+
+        if result.size:
+            np.concatenate([part(*fields) for fields in self.parts], axis, out=result)
+
+
+def join_on_host(graph: Graph, context: Context, max_parts: int) -> Graph:
     def rewrite(node: Node) -> Value | None:
-        if next(originals) not in chosen or not isinstance(node, ops.Concat):
+        if not isinstance(node, ops.Concat) or len(node.parts) <= max_parts:
             return None
-        joined = _updates(node)
-        return joined if context.scheduler_for(Group(Graph.of(joined.node))) else None
+        if nonnegative(_LEAST_SIZE - node.types[0].size):
+            return None
+        found = [_as_strided(part, node.axis) for part in node.parts]
+        if 2 * sum(isinstance(source.node, Input) for source, _ in found) <= len(found):
+            return None  # most parts are computed, which a kernel can do as it joins them
+        numbers = {source: k for k, source in enumerate(dict.fromkeys(s for s, _ in found))}
+        parts = tuple((numbers[source], *layout) for source, layout in found)
+        return HostJoin(tuple(numbers), node.types[0], node.axis, parts).output()
 
-    return graph.rewrite(rewrite)
-
-
-def _has_large_parts(node: ops.Concat) -> bool:
-    """With two parts, the tests cost less than clearing the buffer."""
-
-    def is_at_least(extent: Index, least: int) -> bool:
-        return isinstance(extent, int) and extent >= least
-
-    return len(node.parts) > 2 and all(
-        is_at_least(part.type.size, _LEAST_PART)
-        and is_at_least(product(part.shape[node.axis :]), _LEAST_RUN)
-        for part in node.parts
-    )
+    has_many = any(isinstance(n, ops.Concat) and len(n.parts) > max_parts for n in graph.nodes)
+    is_cpu = context.traits.device_class is DeviceClass.CPU
+    return graph.rewrite(rewrite) if has_many and is_cpu else graph
 
 
-def _updates(node: ops.Concat) -> Value:
-    (type_,), axis = node.types, node.axis
-    joined = ops.broadcast_to(ops.constant(0, type_.dtype), type_.shape)
-    start: Index = 0
-
-    def locate(at: Sequence[Index]) -> Sequence[Index]:
-        return (*at[:axis], at[axis] + start, *at[axis + 1 :])
-
-    for part in node.parts:
-        joined = ops.update(joined, part, locate)
-        start += part.shape[axis]
-    return joined
+def _as_strided(part: Value, axis: int) -> tuple[Value, tuple[int, ...]]:
+    """What the part is a view of, with its layout as in `HostJoin.parts`. At worst, the part."""
+    axes = axes_of(part.shape)
+    source, indices, _ = Element(part, tuple(var + 0 for var in axes)).skip_views()
+    offset = flatten(indices, source.shape)
+    if source.type.size == part.type.size and offset == flatten(axes, part.shape):
+        return source, ()
+    steps = [substitute(offset, dict.fromkeys(axes, 0)), *(stride(offset, var) for var in axes)]
+    in_bytes = [step * part.dtype.itemsize for step in steps if isinstance(step, int)]
+    if isinstance(length := part.shape[axis], int) and length and len(in_bytes) == len(steps):
+        return source, (length, *in_bytes)
+    return part, ()

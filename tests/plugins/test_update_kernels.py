@@ -60,7 +60,7 @@ def test_large_parts_of_a_returned_join_are_computed_into_it():
 
     compiled, x = treadle.jit(join), normal(61, 131)
     plan = compiled.lower(x).plan
-    assert [launch.written for launch in plan.launches] == [(plan.outputs[0][0],)] * 4
+    assert [launch.written for launch in plan.launches] == [(plan.outputs[0][0],)]
     np.testing.assert_array_equal(compiled(x), join(x))
     assert len(treadle.jit(lambda x: join(x) * 3).lower(x).plan.launches) == 1
 

@@ -2,6 +2,7 @@
 
 *In place*, the updates take the memory of the caller's array. If a kernel can fail, the program
 also outputs what they overwrite. Kernels go on after a failure, so those outputs are complete.
+A call whose indices the host has checked first needs none of them.
 
 *Backed up*, a program that may stop half way, as in a loop or at a host call, also works in the
 caller's arrays. The runtime first copies each one that a failure could leave changed.
@@ -23,9 +24,11 @@ from treadle.ir import (
     Gather,
     Graph,
     HostCall,
+    Input,
     KernelCall,
     Node,
     Scatter,
+    TensorType,
     Update,
     Value,
     View,
@@ -68,7 +71,7 @@ def aside(request: Request, whole: Collection[int]) -> Form:
 
 
 def in_place(request: Request, whole: Collection[int]) -> Form:
-    changes, can_fail = list(_changes(request)), _can_fail(request.graph)
+    changes, can_fail = list(_changes(request)), bool(failing_nodes(request.graph))
     patches = [
         (argument, patch)
         for argument, old, new in (changes if can_fail else ())
@@ -78,6 +81,14 @@ def in_place(request: Request, whole: Collection[int]) -> Form:
     inputs = tuple(request.graph.inputs.index(old) for _, old, _ in changes)
     changed = _with_outputs(request, patches, finals)
     return Form(attrs.evolve(changed, in_place=InPlace(inputs, can_fail)), patches)
+
+
+def checked_first(request: Request, whole: Collection[int]) -> Form:
+    """In place, for a call that is known to succeed. So it has nothing to put back."""
+    changes = list(_changes(request))
+    changed = _with_outputs(request, (), [as_update(old, new) for _, old, new in changes])
+    inputs = tuple(request.graph.inputs.index(old) for _, old, _ in changes)
+    return Form(attrs.evolve(changed, in_place=InPlace(inputs, keeps_old=True)), ())
 
 
 def backed_up(request: Request, whole: Collection[int]) -> Form:
@@ -165,13 +176,38 @@ def _runs_to_its_end(graph: Graph) -> bool:
     return not any(isinstance(part, Control | HostCall) for node in nodes for part in _parts(node))
 
 
-def _can_fail(graph: Graph) -> bool:
-    return any(
-        isinstance(part, Check | Gather | Scatter)
-        or (isinstance(part, KernelCall) and takes_error_word(part.kernel))
+def failing_nodes(graph: Graph) -> list[Node]:
+    """The primitives that can fail a call."""
+    return [
+        part
         for node in graph.nodes
         for part in _parts(node)
-    )
+        if isinstance(part, Check | Gather | Scatter)
+        or (isinstance(part, KernelCall) and takes_error_word(part.kernel))
+    ]
+
+
+def transposed(request: Request, targets: Collection[int]) -> Request:
+    """The request for the transposes of these arguments, which it replaces whole."""
+
+    def turned(value: Value) -> Value:
+        axes = axes_of(value.shape[::-1])
+        return View(value, axes, tuple(axis + 0 for axis in reversed(axes))).output()
+
+    graph, olds = request.graph, [old for k, old, _ in _changes(request) if k in targets]
+    given = {old: Input(TensorType(old.dtype, old.shape[::-1])).output() for old in olds}
+    read = [turned(given[value]) if value in given else value for value in graph.inputs]
+    outputs = [
+        turned(value) if request.writes.get(k) in targets else value
+        for k, value in enumerate(graph.rewrite(lambda _: None, read).outputs)
+    ]
+    inputs = tuple(given.get(value, value) for value in graph.inputs)
+    return attrs.evolve(request, graph=Graph(inputs, tuple(outputs), graph.sizes))
+
+
+def replaced_whole(request: Request) -> list[int]:
+    """The positions of the arguments whose new contents are not made by updates."""
+    return [k for k, old, new in _changes(request) if writes_between(old, new) is None]
 
 
 def _parts(node: Node) -> Iterator[Node]:

@@ -14,7 +14,7 @@ from treadle.runtime._compiling._compiler import Compiler, Request, Runnable
 from treadle.runtime._memory._arrays import Argument, DeviceArray, to_numpy
 from treadle.runtime._running._executable import CannotOverwriteError, InPlace
 from treadle.runtime._running._weights import Weights
-from treadle.runtime._writing import _forms
+from treadle.runtime._writing import _forms, _prechecks
 from treadle.runtime._writing._forms import Form, Maker
 
 
@@ -34,11 +34,18 @@ class Writer:
         self._best = _forms.best_form(request.graph, self._device)
         self._programs: dict[tuple[Maker, tuple[int, ...]], tuple[Form, Runnable]] = {}
         self._lock = ProcessLock()
-        self._choose(request.arguments, request.sizes)
+        is_in_place = self._best is _forms.in_place
+        self._bounds = _prechecks.index_bounds(request) if is_in_place else None
+        self._may_turn = _forms.replaced_whole(request) if self._device.runs_on_arrays else []
+        self._turned: dict[tuple[int, ...], Writer] = {}
+        if not self._column_major(request.arguments):
+            self._choose(request.arguments, request.sizes)
 
     def __call__(
         self, arguments: Sequence[Argument], sizes: tuple[int, ...], kept: Container[int] = ()
     ) -> list[Any]:
+        if turned := self._column_major(arguments):
+            return self._call_transposed(turned, arguments, sizes, kept)
         form, run = self._choose(arguments, sizes)
         count, resident = len(self._returned), _forms.on_device(arguments, self._targets)
         stay = [k for k, output in enumerate(self._returned) if output in kept]
@@ -57,6 +64,30 @@ class Writer:
             outputs.insert(output, arguments[argument])
         return outputs
 
+    def _column_major(self, arguments: Sequence[Argument]) -> tuple[int, ...]:
+        """The written arguments that are in Fortran's order. Their transposes are contiguous."""
+        return tuple(
+            [k for k in self._may_turn if type(x := arguments[k]) is np.ndarray and x.flags.fnc]
+        )
+
+    def _call_transposed(
+        self,
+        turned: tuple[int, ...],
+        arguments: Sequence[Argument],
+        sizes: tuple[int, ...],
+        kept: Container[int],
+    ) -> list[Any]:
+        given = [np.asarray(x).T if k in turned else x for k, x in enumerate(arguments)]
+        with self._lock():
+            if turned not in self._turned:
+                request = attrs.evolve(self._request, arguments=given, sizes=sizes)
+                self._turned[turned] = Writer(self._compiler, _forms.transposed(request, turned))
+        outputs = self._turned[turned](given, sizes, kept)
+        for output, argument in self._writes:
+            if argument in turned:
+                outputs[output] = arguments[argument]
+        return outputs
+
     def _choose(
         self, arguments: Sequence[Argument], sizes: tuple[int, ...]
     ) -> tuple[Form, Runnable]:
@@ -66,6 +97,12 @@ class Writer:
         ):
             make = _forms.aside
         resident = () if make is _forms.in_place else _forms.on_device(arguments, self._targets)
+        if (
+            make is _forms.in_place
+            and self._bounds
+            and _prechecks.are_in_range(self._bounds, self._request, arguments, sizes)
+        ):
+            make = _forms.checked_first
         try:
             return self._programs.get((make, resident)) or self._build(
                 make, resident, arguments, sizes
@@ -89,7 +126,7 @@ class Writer:
             if (make, resident) not in self._programs:
                 form = make(self._request, resident)
                 request = attrs.evolve(form.request, arguments=arguments, sizes=sizes)
-                if request.in_place and request.in_place.keeps_old:
+                if request.in_place and request.in_place.keeps_old and form.patches:
                     undo = functools.partial(_undo, self._compiler, form, len(self._returned))
                     in_place = attrs.evolve(request.in_place, undo=undo)
                     request = attrs.evolve(request, in_place=in_place)

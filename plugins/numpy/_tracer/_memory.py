@@ -261,7 +261,9 @@ class Memory:
             old = _writes.replay(steps, root._value)
             stored = ops.complex(*(new if p is part else p(old) for p in (ops.real, ops.imag)))
         is_small = not must_fuse and _writes.is_small_part(self.shape, root.shape)
-        if (is_small and root._prefers_updates()) or (steps and is_in_region()):
+        # An argument is written back anyway, and an update leaves the rest of it alone.
+        is_slice = root.is_input and not must_fuse and _writes.is_slice(steps, root.shape)
+        if ((is_small or is_slice) and root._prefers_updates()) or (steps and is_in_region()):
             root._store(_writes.by_update(root._value, steps, stored))
         else:
             root._store(_writes.by_select(root._value, steps, stored))

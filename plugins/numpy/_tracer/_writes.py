@@ -25,6 +25,7 @@ from treadle.ir import (
     holds,
     is_equal,
     is_run_time,
+    nonnegative,
     product,
     reindex,
     sizes_in,
@@ -50,6 +51,14 @@ def is_small_part(part: Shape, whole: Shape) -> bool:
     if sizes_in(size) > sizes_in(product(part)):  # the whole can grow while the part does not
         return True
     return math.prod(example_shape(part)) * _SMALL_PART <= math.prod(example_shape(whole))
+
+
+def is_slice(steps: Sequence[Step], whole: Shape) -> bool:
+    """Whether the steps pick evenly spaced elements of a large array, but not all of them."""
+    size = product(whole)
+    if not steps or steps[-1].types[0].size == size or nonnegative(_SMALL_ARRAY - size):
+        return False
+    return _strided_indices(steps, steps[-1].types[0].shape) is not None
 
 
 def is_updated(value: Value) -> bool:

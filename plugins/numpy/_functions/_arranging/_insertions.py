@@ -1,11 +1,22 @@
 """NumPy's functions that repeat, delete and insert slices. The data may say which."""
 
+import itertools
 from typing import Any
 
 import numpy as np
 
 from treadle import InputError, ops
-from treadle.ir import Gather, Index, Op, Value, is_run_time, is_surely_equal, product, specialise
+from treadle.ir import (
+    Gather,
+    Index,
+    Op,
+    Value,
+    expect_at_most,
+    is_run_time,
+    is_surely_equal,
+    product,
+    specialise,
+)
 from treadle.plugins.numpy._functions._operands import (
     Converters,
     along,
@@ -28,6 +39,8 @@ from treadle.plugins.numpy._functions._operands import (
 )
 from treadle.plugins.numpy._tracer._base import Trace, tracers_in
 from treadle.plugins.numpy._tracer._sizes import from_index
+
+_FEW_PLACES = 7  # up to so many known positions, the slices between them are joined
 
 
 def _is_data(operand: Any) -> bool:
@@ -90,6 +103,10 @@ def _delete(trace: Trace, arr: Any, obj: Any, axis: Any = None) -> Value:
             rest = np.delete(np.arange(specialise(length)), which)
         except (IndexError, ValueError) as error:
             raise InputError(str(error)) from None
+        gaps = np.flatnonzero(np.diff(rest) != 1) + 1
+        if rest.size and gaps.size <= _FEW_PLACES:
+            runs = [(int(run[0]), int(run[-1]) + 1) for run in np.split(rest, gaps)]
+            return ops.concatenate([ops.slice_axis(table, k, *run) for run in runs], k)
         return Gather(table, trace.value(rest), k).output()
     if not isinstance(obj, slice) and trace.dtype(obj) == np.bool_:
         mask = need_shape(trace.value(obj), (length,), "the booleans of delete")
@@ -106,19 +123,51 @@ def _insert(trace: Trace, arr: Any, obj: Any, values: Any, axis: Any = None) -> 
     table, k = along(trace.value(arr), axis)
     length, new = table.shape[k], cast_to(trace, values, table.dtype.numpy)
     places = _positions(trace, obj, length, 1)
-    if is_surely_equal(trace.value(places).type.size, 1):  # all the values go in at one place
+    count = trace.value(places).type.size
+    if is_block := is_surely_equal(count, 1):  # all the values go in at one place
         block = array_of(trace, with_rank(new, len(table.shape)))
         new = trace.value(block if places.ndim else np.moveaxis(block, 0, k))
         count = new.shape[k]
-        places = np.reshape(places, ()) + array_of(trace, ops.arange(count))
-    else:
-        (count,), order = trace.value(places).shape, np.argsort(places)
-        places[order] += array_of(trace, ops.arange(count))
     new = fitted(new, (*table.shape[:k], count, *table.shape[k + 1 :]))
+    if cuts := _few_positions(obj, length):
+        blocks = [new] if is_block else [ops.slice_axis(new, k, n, n + 1) for n in range(len(cuts))]
+        return _between_slices(table, k, cuts, blocks)
+    if is_block:
+        place, at = np.reshape(places, ()), array_of(trace, ops.arange(length + count))
+        old, added = from_index(trace, length), from_index(trace, count)
+        later = np.where(at < place + added, at - place + old, at - added)
+        sources = np.where(at < place, at, later)
+        return Gather(ops.concatenate([table, new], k), trace.value(sources), k).output()
+    places[np.argsort(places)] += array_of(trace, ops.arange(count))
     is_new = array_of(trace, ops.bin_totals(trace.value(places), length + count))
     sources = np.cumsum(1 - is_new) - 1
     sources[places] = array_of(trace, ops.arange(count, length))
     return Gather(ops.concatenate([table, new], k), trace.value(sources), k).output()
+
+
+def _few_positions(obj: Any, length: Index) -> list[int]:
+    """The positions as Python's slices take them, if they are few, known and can be ordered."""
+    if isinstance(obj, slice) or is_run_time(length) or any(True for _ in tracers_in(obj)):
+        return []
+    given = np.asarray(obj)
+    if given.dtype.kind not in "iu" or given.size > _FEW_PLACES:
+        return []
+    positions: list[int] = given.ravel().tolist()
+    for position in positions:
+        if not expect_at_most(abs(position), length, "a position is out of range"):
+            return []  # so that the call fails as it does for other positions
+    if isinstance(length, int):
+        return [position + length if position < 0 else position for position in positions]
+    return positions if len({position < 0 for position in positions}) == 1 else []
+
+
+def _between_slices(table: Value, axis: int, cuts: list[int], blocks: list[Value]) -> Value:
+    order = sorted(range(len(cuts)), key=cuts.__getitem__)
+    edges = [None, *(cuts[n] for n in order), None]
+    parts, slices = [], [ops.slice_axis(table, axis, *ends) for ends in itertools.pairwise(edges)]
+    for before, n in zip(slices, order, strict=False):
+        parts += before, blocks[n]
+    return ops.concatenate([*parts, slices[-1]], axis)
 
 
 def _resize(trace: Trace, a: Any, new_shape: Any) -> Value:
