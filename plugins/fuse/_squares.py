@@ -1,0 +1,107 @@
+"""Find the values that are far larger than what they are made from, such as a table of distances.
+
+Such a value is called a square here, whatever its shape.
+"""
+
+from collections.abc import Sequence
+
+from treadle import ops
+from treadle.ir import (
+    Graph,
+    Index,
+    Iota,
+    Node,
+    Op,
+    Reduce,
+    Reducer,
+    Size,
+    Value,
+    axes_of,
+    evaluate_index,
+    fixed_values,
+    is_run_time,
+    product,
+    sizes_in,
+    sizes_of,
+)
+from treadle.plugins.fuse._slicing import SLICEABLE
+
+_GROWTH = 8  # a network's hidden layer is up to 4 times its input, and is best computed whole
+_ANY_SIZE = 1 << 20  # what a symbolic size counts as
+_SYMBOLIC_GROWTH = 1 << 14  # so only one more symbolic axis makes a square of symbolic size
+
+
+def nominal(extent: Index) -> int:
+    """An extent as a number, with each symbolic size taken to be large."""
+    if isinstance(extent, int):
+        return extent
+    sizes: dict[Size, int] = dict.fromkeys(sizes_in(extent), _ANY_SIZE)
+    return int(evaluate_index(extent, sizes))
+
+
+def bytes_of(value: Value) -> int:
+    return nominal(value.type.size) * value.dtype.itemsize
+
+
+def find_squares(graph: Graph, least_bytes: int) -> set[Value]:
+    """The squares of any size, or none if no value has `least_bytes`."""
+    if all(bytes_of(node.output()) < least_bytes for node in graph.nodes):
+        return set()
+    fixed = fixed_values(graph)
+    origins: dict[Value, int] = {}  # for each square, the largest other value that goes into it
+    for node in graph.nodes:
+        if not can_slice(node):
+            continue
+        origin = max((origins.get(v) or nominal(v.type.size) for v in node.inputs), default=1)
+        size = node.types[0].size
+        growth = _GROWTH if isinstance(size, int) else _SYMBOLIC_GROWTH
+        if nominal(size) >= growth * origin > 0:
+            origins.update(dict.fromkeys(node.outputs, origin))
+    return set(origins) - fixed
+
+
+def can_slice(node: Node) -> bool:
+    return isinstance(node, SLICEABLE) and not any(map(is_run_time, sizes_of(node)))
+
+
+def reduce_rows_first(graph: Graph, least_bytes: int) -> Graph:
+    """Let a reduction of a whole large square keep its first axis, and reduce that afterwards."""
+    squares = {v for v in find_squares(graph, least_bytes) if bytes_of(v) >= least_bytes}
+    chosen = {
+        node
+        for node in graph.nodes
+        if isinstance(node, Reduce)
+        and not squares.isdisjoint(node.operands)
+        and len(node.axes) > 1
+        and node.types[0].size == 1
+        and all(isinstance(r, ops.Fold | ops.LogSumExp | ops.ArgExtreme) for r in _parts(node))
+    }
+    if not chosen:
+        return graph
+    originals = iter(graph.nodes)
+
+    def rewrite(node: Node) -> Sequence[Value] | None:
+        if next(originals) not in chosen or not isinstance(node, Reduce):
+            return None
+        pairs = zip(_parts(node), node.operands, strict=True)
+        return [_in_two_steps(reducer, operand, node.axes) for reducer, operand in pairs]
+
+    return graph.rewrite(rewrite)
+
+
+def _parts(node: Reduce) -> Sequence[Reducer]:
+    return node.reducer.reducers if isinstance(node.reducer, ops.Together) else [node.reducer]
+
+
+def _in_two_steps(reducer: Reducer, square: Value, axes: tuple[int, ...]) -> Value:
+    first, rest = axes[:1], axes[1:]
+    by_row = Reduce(reducer, (square,), rest).output()
+    if not isinstance(reducer, ops.ArgExtreme):
+        return Reduce(reducer, (by_row,), first).output()
+    extremes = Reduce(ops.Fold(reducer.op), (square,), rest).output()
+    best_row = ops.reduce(reducer, extremes, first, keepdims=True)
+    at = axes_of(by_row.shape)
+    row = Iota(at, at[axes[0]] + 0).output()
+    start = Iota(at, at[axes[0]] * product(square.shape[axis] for axis in rest)).output()
+    positions = ops.where(ops.equal(row, best_row), ops.add(start, by_row), 0)
+    return ops.reduce(ops.Fold(Op.ADD), positions, first)
