@@ -18,6 +18,7 @@ from treadle.ir import (
     Value,
     below,
     flatten,
+    product,
     simplify_mask,
     unflatten,
 )
@@ -116,16 +117,42 @@ class Stage:
         reduced = self.reduction.axes if self.reduction else ()
         return tuple(name for k, name in enumerate(self.dimensions) if k not in reduced)
 
+    @property
+    def runs_in_order(self) -> bool:
+        """Whether the reduced loops of each thread meet its elements in row-major order."""
+        reduced = self.reduction.axes if self.reduction else ()
+        order = [name for k, name in enumerate(self.dimensions) if name and k in reduced]
+        for step in self.relations:
+            old = (step.whole,) if step.splits else step.parts
+            if old and old[0] in order:
+                start = order.index(old[0])
+                if tuple(order[start : start + len(old)]) != old:
+                    return False
+                order[start : start + len(old)] = step.parts if step.splits else [step.whole]
+        loops = [a.name for a in self.loops if a.reduces and a.role not in THREAD_ROLES]
+        return [name for name in loops if name in order] == [n for n in order if n in loops]
+
     def coordinates(self, loops: Mapping[str, Index]) -> tuple[dict[str, Index], Mask]:
         """Every axis that the stage ever had in terms of its loops, and where they are in range."""
-        known, guards = dict(loops), list[Index]()
+        known, guards, guarded = dict(loops), list[Index](), self._guarded_axes()
         for step in reversed(self.relations):
             if step.splits:
                 known[step.whole] = flatten(tuple(known[part] for part in step.parts), step.shape)
-                guards += below(known[step.whole], step.extent)
+                if step.whole in guarded:
+                    guards += below(known[step.whole], step.extent)
             else:
                 known.update(zip(step.parts, unflatten(known[step.whole], step.shape), strict=True))
         return known, simplify_mask(guards)
+
+    def _guarded_axes(self) -> set[str]:
+        """Those that a split can overshoot. To guard one also keeps its outer part in range."""
+        guarded, implied = set[str](), set[str]()
+        for step in (step for step in self.relations if step.splits):
+            if step.whole in implied or product(step.shape) != step.extent:
+                implied.add(step.parts[0])
+                if step.whole not in implied:
+                    guarded.add(step.whole)
+        return guarded
 
     def iteration(
         self, start: Mapping[str, Index], reader: Stage, reader_at: Mapping[str, Index]

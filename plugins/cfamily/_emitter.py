@@ -303,6 +303,10 @@ class _Emitter:
                 return values.literal(value, dtype)
             case Temp():
                 return self.temps[expr]
+            case Apply(Op.CAST, [IndexValue(index, Var() as lane)], DType.INT32) if (
+                stride(index, lane) == 1
+            ):
+                return self.rising(at_lane(index, lane, 0), 1, DType.INT32, expr.lanes)
             case Apply(op, operands, dtype):
                 return values.apply(op, [self.expr(operand) for operand in operands], dtype)
             case Load(access):
@@ -314,9 +318,7 @@ class _Emitter:
             case Mma(left, right, addend):
                 return values.mma(self.expr(left), self.expr(right), self.expr(addend))
             case IndexValue(index, Var() as lane) if isinstance(step := stride(index, lane), int):
-                first = values.bind(indices.text(at_lane(index, lane, 0)), DType.INT64)
-                steps = values.assemble([str(step * k) for k in numbers], DType.INT64)
-                return values.apply(Op.ADD, [first, steps], DType.INT64)
+                return self.rising(at_lane(index, lane, 0), step, DType.INT64, expr.lanes)
             case IndexValue(index, lane):
                 spell = indices.opaque if lane and stride(index, lane) is None else indices.text
                 scalars = [spell(at_lane(index, lane, k)) for k in numbers]
@@ -327,6 +329,11 @@ class _Emitter:
                 tests = [indices.condition(mask_at_lane(mask, lane, k)) for k in numbers]
                 return values.assemble(tests, DType.BOOL)
         raise IRError(f"the emitter has no rule for {type(expr).__name__}")
+
+    def rising(self, first: Index, step: int, dtype: DType, lanes: int) -> Named:
+        start = self.values.bind(self.indices.text(first), dtype)
+        steps = self.values.assemble([str(step * k) for k in range(lanes)], dtype)
+        return self.values.apply(Op.ADD, [start, steps], dtype)
 
     def lane_range(self, mask: Mask, lane: Var, lanes: int) -> Named:
         """One vector comparison for each condition, in place of one scalar test for each lane."""

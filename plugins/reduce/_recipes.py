@@ -4,8 +4,9 @@ import math
 
 import attrs
 
-from treadle.ir import DeviceClass, Index, Traits, ceil_div, product, tile_size
-from treadle.plugins.reduce._rows import ENOUGH_GROUPS, ROW_BLOCK, SHORT, Rows
+from treadle import ops
+from treadle.ir import DeviceClass, DType, Index, Op, Reduce, Traits, ceil_div, product, tile_size
+from treadle.plugins.reduce._rows import ENOUGH_GROUPS, FEW_COLUMNS, ROW_BLOCK, SHORT, Rows
 from treadle.schedule import (
     Bind,
     ComputeAt,
@@ -20,6 +21,12 @@ from treadle.schedule import (
 )
 
 _RUN = 256  # how many elements one accumulator adds in a row before it is set aside
+_SPANS = (16, 32)  # vectors between two tests for an early exit, and such tests in an outer trip
+_BATCH, _BATCHED_ROW = 8, 128  # rows, and their most elements. Tuned on softmax with AVX2
+_HELD = 7  # the most vectors of one strip whose states stay in registers
+_STREAMS = 4  # columns that a wide strip takes at once. One alone reads at half the speed on Zen 3
+_CACHED = 4096  # elements of a block that all planes read, so that it stays in the first cache
+_SHARING = 128  # planes that read such a block in turn
 
 
 @attrs.frozen
@@ -54,13 +61,24 @@ class Member:
     columns: list[str]
     contiguous: int
     states: int
+    stops_early: bool = False
+    """Whether its answer is often known after a few elements, as that of `any` is."""
 
     @classmethod
     def of(cls, rows: Rows, domain: Domain) -> "Member":
         columns = rows.columns(domain)
         contiguous = len(rows.group.contiguous(domain, columns))
         states = len(domain.reduction.identity) if domain.reduction else 0
-        return cls(domain.name, columns, contiguous, states)
+        return cls(domain.name, columns, contiguous, states, _stops_early(domain.reduction))
+
+
+def _stops_early(node: Reduce | None) -> bool:
+    match node:
+        case Reduce(ops.Fold(Op.AND | Op.OR), [flags]):
+            return flags.dtype is DType.BOOL
+        case Reduce(ops.ArgExtreme(), [numbers]):
+            return numbers.dtype.itemsize == 1
+    return False
 
 
 @attrs.frozen
@@ -73,6 +91,8 @@ class Nest:
     contiguous_rows: int
     lanes: int
     limits: Limits
+    shares_planes: bool = False
+    """Whether what varies along the last row axis is the same in every plane of the others."""
 
     def extent(self, member: Member, names: list[str]) -> Index:
         return product(self.schedule.axes(member.stage)[name] for name in names)
@@ -89,7 +109,9 @@ class Nest:
         if member is not self.members[-1]:
             self.schedule.apply(ComputeAt(member.stage, self.members[-1].stage, axis))
 
-    def _in_runs(self, member: Member, outer: list[str], axis: str, tile: list[str]) -> str:
+    def _in_runs(
+        self, member: Member, outer: list[str], axis: str, tile: list[str], most: int = _RUN
+    ) -> str:
         """Reduce a long `axis` in runs, so that rounding errors do not pile up.
 
         Each place along the reduced axes in `tile` has an accumulator of its own. Gives the stage
@@ -99,9 +121,9 @@ class Nest:
         if not member.states:
             return stage
         runs = []
-        if not (isinstance(length, int) and length <= _RUN):
+        if not (isinstance(length, int) and length <= most):
             last = self.extent(member, [axis])
-            run = min(_RUN, last) if isinstance(last, int) else _RUN
+            run = min(most, last) if isinstance(last, int) else most
             self.schedule.apply(Split(stage, axis, run, "run", "rest"))
             runs = [*outer, "run"]
         if not runs and not tile:
@@ -118,15 +140,19 @@ class Nest:
         row_length = max(1, length) if isinstance(length, int) else 1024
         most_rows = 2 ** int(math.log2(max(1, self.limits.elements // row_length)))
         height = tile_size(self.extent(first, self.rows), most_rows)
+        # Each pass over a short row waits for the one before, so let it take several rows.
+        has_passes = sum(bool(member.columns) for member in self.members) > 1
+        batch = min(height, _BATCH) if has_passes and row_length <= _BATCHED_ROW else 1
         for member in reversed(self.members):
             stage, cut = member.stage, len(member.columns) - member.contiguous
             self.schedule.apply(
                 Merge(stage, self.rows, "row"),
-                Split(stage, "row", height, "block", "in_block"),
-                Reorder(stage, ["block", "in_block", *member.columns]),
+                Split(stage, "row", height, "block", "own"),
+                Split(stage, "own", batch, "batch", "in_block"),
+                Reorder(stage, ["block", "batch", "in_block", *member.columns]),
                 Bind(stage, "block", "group"),
             )
-            self._attach(member, "in_block")
+            self._attach(member, "batch")
             if not member.columns:
                 continue
             self.schedule.apply(Merge(stage, member.columns[cut:], "column"))
@@ -134,47 +160,86 @@ class Nest:
             lanes, outer = tile_size(extent, self.lanes), member.columns[:cut]
             self.schedule.apply(Split(stage, "column", lanes, "pack", "lane"))
             vectors = _accumulators(extent, lanes, member.states, registers, self.limits)
-            if vectors > 1:
+            if member.stops_early:
+                self._in_spans(member)
+            elif vectors > 1:
                 self.schedule.apply(Split(stage, "pack", vectors, "step", "vector"))
                 for name in (stage, self._in_runs(member, outer, "step", ["vector", "lane"])):
                     self.schedule.apply(Unroll(name, "vector"), Vectorize(name, "lane"))
             else:
                 self.schedule.apply(Vectorize(self._in_runs(member, outer, "pack", []), "lane"))
 
+    def _in_spans(self, member: Member) -> None:
+        """Nest the loops along a row, since each outer one asks whether the answer is known."""
+        axis = "pack"
+        for level, factor in enumerate(_SPANS):
+            if not _is_at_most(self.extent(member, [axis]), factor):
+                self.schedule.apply(Split(member.stage, axis, factor, f"span{level}", f"in{level}"))
+                axis = f"span{level}"
+        self.schedule.apply(Vectorize(member.stage, "lane"))
+
     def _cpu_across(self) -> None:
+        """A group takes a block of rows in a few planes, and goes down it one strip at a time."""
         cut, first = len(self.rows) - self.contiguous_rows, self.members[0]
-        width, count = self.extent(first, self.rows[cut:]), self.extent(first, self.rows)
+        planes, width = self.extent(first, self.rows[:cut]), self.extent(first, self.rows[cut:])
+        length = self.extent(first, first.columns)
         lanes = tile_size(width, self.lanes)
-        vectors, whole = self.limits.accumulators, ceil_div(width, lanes)
-        vectors = min(vectors, whole) if isinstance(whole, int) and whole else vectors
-        if isinstance(width, int) and isinstance(count, int):
-            # Memory streams only in long runs, which is worth keeping the states in the cache.
-            wide = min(width, self.limits.band, count // ENOUGH_GROUPS)
-            if wide > vectors * lanes:
-                blocks = ceil_div(width, wide)
-                vectors = ceil_div(width, blocks * lanes)
+        if isinstance(width, int) and width in (3, 5, 6, 7):  # scalars cost less than a mask
+            lanes = math.gcd(width, lanes)
+        vectors, strips = self._strips(planes, width, length, lanes)
+        work = strips * vectors * lanes * (length if isinstance(length, int) else _RUN)
+        most_planes = _SHARING if self.shares_planes else self.limits.elements // max(1, work)
+        height = tile_size(planes, max(1, most_planes))
         for member in reversed(self.members):
             stage = member.stage
-            # Unless one block spans the width, each copy of a large body also needs a masked twin.
-            is_small = member.states <= 2 or vectors == whole
             self.schedule.apply(
                 Merge(stage, self.rows[cut:], "row"),
                 Merge(stage, self.rows[:cut], "plane"),
                 Merge(stage, member.columns, "column"),
-                Split(stage, "row", vectors * lanes, "block", "in_block"),
-                Split(stage, "in_block", lanes, "vector", "lane"),
-                Reorder(stage, ["plane", "block", "column", "vector", "lane"]),
-                Bind(stage, "plane", "group"),
+                Split(stage, "plane", height, "planes", "in_planes"),
+                Split(stage, "row", strips * vectors * lanes, "block", "in_block"),
+                Split(stage, "in_block", vectors * lanes, "strip", "in_strip"),
+                Split(stage, "in_strip", lanes, "vector", "lane"),
+                Reorder(stage, "planes block in_planes strip column vector lane".split()),
+                Bind(stage, "planes", "group"),
                 Bind(stage, "block", "group"),
             )
-            if is_small and vectors <= self.limits.accumulators:  # the states stay in registers
+            # Unless one strip spans the width, each copy of a large body also needs a masked twin.
+            spans = _is_at_most(width, vectors * lanes)
+            if vectors <= _HELD and (member.states <= 2 or spans):  # the states stay in registers
                 self.schedule.apply(Unroll(stage, "vector"))
             self.schedule.apply(Vectorize(stage, "lane"))
-            self._attach(member, "block")
+            self._attach(member, "strip")
             if self.extent(member, ["column"]) in range(2, SHORT + 1):
                 self.schedule.apply(Unroll(stage, "column"))
+            elif vectors > _HELD and member.states in (1, 2):
+                self.schedule.apply(
+                    Split(stage, "column", _STREAMS, "step", "stream"),
+                    Reorder(stage, ["vector", "stream"]),
+                    Unroll(stage, "stream"),
+                )
+                self._in_runs(member, [], "step", [], _RUN // _STREAMS)
             else:
                 self._in_runs(member, [], "column", [])
+
+    def _strips(self, planes: Index, width: Index, length: Index, lanes: int) -> tuple[int, int]:
+        """How many vectors wide a strip is, and how many strips make a block."""
+        whole = ceil_div(width, lanes)
+        if isinstance(whole, int) and whole <= _HELD:
+            return max(whole, 1), 1
+        most = self.limits.band
+        if self.shares_planes and isinstance(length, int):
+            most = _CACHED // max(length, 1)
+        elif isinstance(count := planes * width, int):
+            most = min(most, count // ENOUGH_GROUPS)
+        wide = max(most // lanes, self.limits.accumulators)
+        if isinstance(whole, int):
+            wide = ceil_div(whole, ceil_div(whole, wide))  # blocks of equal width
+        if not (self.shares_planes or _is_at_most(length, FEW_COLUMNS)):
+            # Memory streams only in long runs, which is worth keeping the states in the cache.
+            return wide, 1
+        vectors = 1 if _is_at_most(length, SHORT) else self.limits.accumulators
+        return vectors, ceil_div(wide, vectors)
 
     def _gpu(self, threads: int, *, across_rows: bool) -> None:
         first = self.members[0]
@@ -222,3 +287,7 @@ def _accumulators(extent: Index, lanes: int, states: int, registers: int, limits
     most = min(limits.accumulators, registers // (2 * states), extent // (4 * lanes))
     even = (count for count in range(most, 1, -1) if extent % (count * lanes) == 0)
     return next(even, max(most, 1) if extent >= 32 * lanes else 1)
+
+
+def _is_at_most(extent: Index, limit: int) -> bool:
+    return isinstance(extent, int) and extent <= limit

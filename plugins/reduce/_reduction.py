@@ -5,13 +5,15 @@ from typing import ClassVar
 
 import attrs
 
-from treadle.ir import Traits
+from treadle.ir import DeviceClass, Traits, ceil_div, product, tile_size
 from treadle.pipeline import Candidate, Choice, Scheduler
 from treadle.plugins.reduce._recipes import Limits, Member, Nest
-from treadle.plugins.reduce._rows import Rows, misalignment
+from treadle.plugins.reduce._rows import ENOUGH_GROUPS, Rows, misalignment
 from treadle.schedule import Group, Merge, RFactor, Schedule, Split
 
 _PARTS = (16384, 4096, 65536)  # elements in one part, with two launches. The best guess is first
+_LEAST_COLUMNS = 32  # in a part across rows, so that the partial results are few beside the input
+_UNKNOWN_RUNS = 16  # in a part, if their length is symbolic
 
 
 @attrs.frozen
@@ -33,27 +35,51 @@ class Reduction(Scheduler):
         yield from Choice.grid(
             lambda part, **limits: _schedule(rows, traits, part, Limits(**limits)),
             **Limits.values(traits, across_rows=across),
-            part=[parts[0] if rows.are_few(traits) else 0, *useful, 0],
+            part=[_best_part(rows, traits, parts[0]) if rows.are_few(traits) else 0, *useful, 0],
         )
+
+
+def _best_part(rows: Rows, traits: Traits, usual: int) -> int:
+    """A CPU wants only a few dozen parts, each of which repays a group."""
+    length, count = rows.length, rows.count
+    if traits.device_class is DeviceClass.GPU or not isinstance(length, int):
+        return usual
+    assert isinstance(count, int)
+    least = max(_LEAST_COLUMNS, _PARTS[0] // max(count, 1)) if rows.across_rows else usual
+    return tile_size(max(least, ceil_div(length, 2 * ENOUGH_GROUPS)), length)
 
 
 def _schedule(rows: Rows, traits: Traits, part: int, limits: Limits) -> Schedule:
     """With a `part` of zero, there is one launch."""
     group, across = rows.group, rows.across_rows
-    schedule, lanes = Schedule(group, "reduce"), group.lanes(traits)
+    schedule = Schedule(group, "reduce")
     members = [Member.of(rows, domain) for domain in group.domains]
+    nest = Nest(schedule, members, rows.names, rows.contiguous, rows.lanes(traits), limits)
     if part:
-        stage, states = members[0].stage, members[0].states
-        schedule.apply(
-            Merge(stage, members[0].columns, "whole"),
-            Split(stage, "whole", part, "part", "within"),
-            RFactor(stage, ["part"], "partial"),
-        )
-        parts = ["part", *rows.names] if across else [*rows.names, "part"]
-        first = [Member("partial", ["within"], 1, states)]
-        nest = Nest(schedule, first, parts, rows.contiguous, lanes, limits)
-        nest.build(traits, across_rows=across)
-        members[0] = Member(stage, ["part"], 1, states)
-    nest = Nest(schedule, members, rows.names, rows.contiguous, lanes, limits)
+        whole = members[0]
+        parts, first = _cut(schedule, whole, part, merges=across)
+        names = [*parts, *rows.names] if across else [*rows.names, *parts]
+        attrs.evolve(nest, members=[first], rows=names).build(traits, across_rows=across)
+        members[0] = Member(whole.stage, parts, 1, whole.states)
+    nest = attrs.evolve(nest, shares_planes=rows.shares_planes and not part)
     nest.build(traits, across_rows=across)
     return schedule
+
+
+def _cut(schedule: Schedule, whole: Member, part: int, *, merges: bool) -> tuple[list[str], Member]:
+    """Add a stage that reduces about `part` columns at a time. Gives it, after the parts' axes.
+
+    Unless it `merges` all the columns, the contiguous ones keep an axis, so that they load whole.
+    """
+    stage, cut = whole.stage, 0 if merges else len(whole.columns) - whole.contiguous
+    outer, inner = whole.columns[:cut], whole.columns[cut:]
+    run = product(schedule.axes(stage)[name] for name in inner)
+    if outer and not (isinstance(run, int) and run > part):
+        runs = max(1, part // max(run, 1)) if isinstance(run, int) else _UNKNOWN_RUNS
+        schedule.apply(Merge(stage, outer, "whole"), Split(stage, "whole", runs, "part", "within"))
+        parts, first = ["part"], attrs.evolve(whole, columns=["within", *inner])
+    else:
+        schedule.apply(Merge(stage, inner, "whole"), Split(stage, "whole", part, "part", "within"))
+        parts, first = [*outer, "part"], attrs.evolve(whole, columns=["within"], contiguous=1)
+    schedule.apply(RFactor(stage, parts, "partial"))
+    return parts, attrs.evolve(first, stage="partial")

@@ -8,7 +8,7 @@ import attrs
 from treadle.ir import DeviceClass, Traits
 from treadle.pipeline import Candidate, Choice, Scheduler
 from treadle.plugins.reduce._recipes import Limits, Member, Nest
-from treadle.plugins.reduce._rows import Rows, misalignment
+from treadle.plugins.reduce._rows import FEW_COLUMNS, Rows, misalignment
 from treadle.schedule import Group, Schedule, StageValue
 
 _KEPT_ELEMENTS = 8192  # of a row, in all: 32 registers of each of 256 threads, or most of L1
@@ -32,11 +32,13 @@ class RowNorm(Scheduler):
 
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
         rows = Rows(group)
-        across = rows.across_rows
+        across, length = rows.across_rows, rows.length
+        on_cpu = traits.device_class is DeviceClass.CPU
+        keeps = not across or (on_cpu and isinstance(length, int) and length <= FEW_COLUMNS)
         yield from Choice.grid(
             lambda kept, **limits: _schedule(rows, traits, kept, Limits(**limits)),
             **Limits.values(traits, across_rows=across),
-            kept=[0] if across else [_KEPT_ELEMENTS, 0],
+            kept=[_KEPT_ELEMENTS, 0] if keeps else [0],
         )
 
 
@@ -46,14 +48,16 @@ def _schedule(rows: Rows, traits: Traits, room: int, limits: Limits) -> Schedule
     members = {domain.name: Member.of(rows, domain) for domain in group.domains}
     names = {value: name for name, value in group.values.items()}
     on_cpu = traits.device_class is DeviceClass.CPU
-    reused = {} if rows.across_rows else rows.reused(costly_only=on_cpu)
+    reused = rows.reused(costly_only=on_cpu) if room else {}
     for value, domain in reused.items():
         length = domain.extent(rows.columns(domain))
-        if isinstance(length, int) and length <= room:
+        if isinstance(length, int) and length <= (FEW_COLUMNS if rows.across_rows else room):
             room -= length
             stage = f"kept{names[value][1:]}"
             schedule.apply(StageValue(stage, names[value]))
-            members[stage] = attrs.evolve(members[domain.name], stage=stage, states=0)
+            members[stage] = attrs.evolve(
+                members[domain.name], stage=stage, states=0, stops_early=False
+            )
     ordered = [members[stage] for stage in schedule.stages]
     nest = Nest(schedule, ordered, rows.names, rows.contiguous, group.lanes(traits), limits)
     nest.build(traits, across_rows=rows.across_rows)

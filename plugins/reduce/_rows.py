@@ -9,6 +9,7 @@ ENOUGH_GROUPS = 16  # fewer leave the device idle, but asking for more costs sec
 ROW_BLOCK = 1024  # the most rows that a group on a CPU takes side by side: a page of float32
 _LONG = 1 << 17  # elements that keep one group busy for longer than a second launch takes
 SHORT = 4  # a row this short is not worth spreading over lanes or threads
+FEW_COLUMNS = 16  # as many streams as a processor's prefetcher follows
 _CHEAP = (Op.ADD, Op.SUB, Op.MUL)
 
 
@@ -57,20 +58,45 @@ class Rows:
         return min(len(self.group.contiguous(domain, self.names)) for domain in self.group.domains)
 
     @property
+    def width(self) -> Index:
+        """How many rows lie side by side."""
+        return self.group.domains[0].extent(self.names[len(self.names) - self.contiguous :])
+
+    @property
     def is_plain_reduction(self) -> bool:
         """Whether only one stage loops over columns."""
         _, *later = self.group.domains
         return not any(domain.reduction or self.columns(domain) for domain in later)
+
+    @property
+    def shares_planes(self) -> bool:
+        """Whether each array that varies along the last row axis is the same in all the planes.
+
+        In a table of distances, for one, every point meets the same other points.
+        """
+        domain, cut = self.group.domains[0], len(self.names) - self.contiguous
+        planes = [domain.axes[name] for name in self.names[:cut]]
+        used = [variables(offset) for offset in self.group.offsets(domain)]
+        return bool(planes) and all(
+            found.isdisjoint(planes) for found in used if domain.axes[self.names[-1]] in found
+        )
+
+    def lanes(self, traits: Traits) -> int:
+        """How many lanes suit what the passes over a row compute. Results are too few to count."""
+        if not self.is_plain_reduction or traits.device_class is DeviceClass.GPU:
+            return self.group.lanes(traits)
+        graph = self.group.graph
+        return Group(Graph(graph.inputs, self.group.reductions[0].operands)).lanes(traits)
 
     def are_few(self, traits: Traits) -> bool:
         """Whether whole rows would leave most of the device idle. Unknown counts are large."""
         if not isinstance(self.count, int):
             return False
         across = 32 if self.across_rows else 1  # rows that one group takes together
-        if self.across_rows and traits.device_class is DeviceClass.CPU:
-            width = self.group.domains[0].extent(self.names[len(self.names) - self.contiguous :])
-            if isinstance(width, int) and isinstance(self.length, int):
-                across = max(across, min(width, ROW_BLOCK))
+        on_cpu = traits.device_class is DeviceClass.CPU
+        streams = self.across_rows and on_cpu and not self.shares_planes
+        if streams and isinstance(self.width, int) and isinstance(self.length, int):
+            across = max(across, min(self.width, ROW_BLOCK))
         if self.count >= ENOUGH_GROUPS * across:
             return False
         if isinstance(self.length, int):
@@ -81,7 +107,10 @@ class Rows:
     def across_rows(self) -> bool:
         """Whether lanes and threads should run across rows: the outer form of a reduction."""
         domain = self.group.domains[0]
-        if not domain.kept or (isinstance(self.length, int) and self.length <= SHORT):
+        # To combine the lanes of several states costs more than to fill them one by one.
+        is_costly = self.is_plain_reduction and len(self.group.reductions[0].identity) > 1
+        short = FEW_COLUMNS if is_costly else SHORT
+        if not domain.kept or (isinstance(self.length, int) and self.length <= short):
             return bool(domain.kept)
         row, column = domain.axes[domain.kept[-1]], domain.axes[domain.reduced[-1]]
         offsets = [offset for offset in self.group.offsets(domain) if column in variables(offset)]

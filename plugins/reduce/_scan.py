@@ -8,6 +8,8 @@ before it.
 """
 
 import contextlib
+import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar
 
@@ -34,7 +36,7 @@ from treadle.ir import (
     tile_size,
     unflatten,
 )
-from treadle.ops import Fold
+from treadle.ops import Fold, LogSumExp
 from treadle.pipeline import Candidate, Scheduler
 from treadle.schedule import Elements, Group
 
@@ -143,9 +145,37 @@ class _Scan:
         if on_gpu and width == 1 and self.part > 4 * _STRETCH:
             row = _Row(self, builder, builder.group(planes), part, 0)
             self._along_row(row, min(threads, self.part // _STRETCH), final=final)
+        elif not (final or on_gpu) and width == 1 and self.commutes:
+            self._total_in_lanes(_Row(self, builder, builder.group(planes), part, 0))
         else:
             self._across_rows(builder, part, parts, final=final)
         return builder.finish()
+
+    @property
+    def commutes(self) -> bool:
+        """Whether a total may take its elements in any order."""
+        reducer = self.node.reducer
+        return isinstance(reducer, Fold | LogSumExp) and reducer != Fold(Op.MUL)
+
+    def _total_in_lanes(self, row: _Row) -> None:
+        """The total of a whole part of a contiguous row."""
+        builder, combine = row.builder, self.node.reducer.combine
+        lanes = self.group.lanes(self.traits)
+        states, run = (self._states(builder, builder.private, lanes) for _ in range(2))
+        each_lane = functools.partial(builder.loop, lanes, LoopKind.VECTOR)
+        with each_lane() as lane:
+            states[lane,] = self.identity
+        with builder.loop(self.part // (_RUN * lanes)) as number:
+            with each_lane() as lane:
+                run[lane,] = self.identity
+            with builder.loop(_RUN) as step, each_lane() as lane:
+                run[lane,] = combine(run[lane,], row.read((number * _RUN + step) * lanes + lane))
+            with each_lane() as lane:
+                states[lane,] = combine(states[lane,], run[lane,])
+        total = states[0,]
+        for number in range(1, lanes):
+            total = tuple(map(builder.let, combine(total, states[number,])))
+        _States(builder, self.totals)[row.total(row.part)] = total
 
     def _across_rows(
         self, builder: KernelBuilder, part: Index, parts: Index, *, final: bool
@@ -160,7 +190,10 @@ class _Scan:
             first = builder.group(ceil_div(count, block)) * block + builder.thread(block)
         else:  # rows that lie apart still overlap their chains of dependent operations
             lanes = tile_size(count, self.group.lanes(self.traits)) if across else 1
-            vectors = tile_size(ceil_div(count, lanes), 4)
+            if isinstance(count, int) and count in (3, 5, 6, 7):  # scalars cost less than a mask
+                lanes = math.gcd(count, lanes)
+            whole = ceil_div(count, lanes)
+            vectors = whole if isinstance(whole, int) and 0 < whole < 8 else 4
             first = builder.group(ceil_div(count, lanes * vectors)) * lanes * vectors
 
         @contextlib.contextmanager

@@ -79,6 +79,41 @@ def test_wide_columns_keep_their_special_values(device, shape):
         assert np.isfinite(got[..., 4]).all()
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [
+        ((5, 1003), 1),
+        pytest.param((1003, 5), 0, marks=pytest.mark.slow),
+        pytest.param((5, 140_001), 1, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_a_search_finds_the_first_of_equals(device, shape, axis):
+    def function(x, small, flags):
+        found = x.argmax(axis), small.argmin(axis), flags.argmax(axis)
+        return *found, flags.any(axis), (~flags).all(axis), small.sum(axis)
+
+    x = np.zeros((5, max(shape)), np.float32)
+    x[0], x[1, -1], x[2, [300, 301, 1000]], x[3, [7, 40]] = -np.inf, 1, 1, 1
+    x[4, [3, 500, 530]] = np.inf, np.nan, np.nan
+    x = np.ascontiguousarray(x if axis else x.T)
+    small = np.where(x > 0, -128, 127).astype(np.int8)
+    device.check(function, x, small, x > 0, exact=True)
+
+
+def test_a_search_that_may_fail_reads_every_element():
+    places = np.arange(1000)
+    places[-1] = 1000
+    with pytest.raises(treadle.InputError, match="out of range"):
+        treadle.jit(lambda flags, at: flags[at].any())(np.ones(1000, bool), places)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(3, 70_001), (70_001, 3)], ids=str)
+def test_parts_of_columns_that_are_not_contiguous(device, shape):
+    device.check(lambda x: (x[:, 1:].mean(), (x - x[0]).argmax()), normal(*shape))
+
+
 def test_any_axes_with_or_without_kept_dims(target):
     def function(x):
         return (

@@ -37,8 +37,12 @@ class Reducer:
         raise NotImplementedError
 
     def _absorb(self, state: State, elements: State, position: Expr) -> State:
-        """The state after one more element. A standard reducer may have a cheaper way."""
+        """The state after an element that lies past all those in it. There may be a cheaper way."""
         return self.combine(state, self.lift(elements, position))
+
+    def _is_open(self, state: State) -> Expr | None:
+        """Whether a later element can still change the outputs, or None if not worth asking."""
+        return None
 
     def finish(self, state: State) -> State:
         """The outputs."""

@@ -72,6 +72,11 @@ class Fold(Reducer):
     def combine(self, left: State, right: State) -> State:
         return (apply(self.op, left[0], right[0]),)
 
+    def _is_open(self, state: State) -> Expr | None:
+        if state[0].dtype is not DType.BOOL or self.op not in (Op.AND, Op.OR):
+            return None
+        return state[0] if self.op is Op.AND else ~state[0]
+
     def evaluate(self, operands: Sequence[Array]) -> Sequence[Array]:
         (array,) = operands
         dtype = DType.of(array.dtype)
@@ -109,6 +114,8 @@ class ArgExtreme(Reducer):
     name: ClassVar[str] = "arg-extreme"
 
     op: Op
+    positions: DType = DType.INT64
+    """What holds the position on the way. A narrower type is faster, if the length fits it."""
 
     def __attrs_post_init__(self) -> None:
         if self.op not in (Op.MIN, Op.MAX):
@@ -118,10 +125,25 @@ class ArgExtreme(Reducer):
         return f"arg{self.op.text}"
 
     def identity(self, dtypes: Sequence[DType]) -> State:
-        return *Fold(self.op).identity(dtypes), _neutral(Op.MIN, DType.INT64)
+        return *Fold(self.op).identity(dtypes), _neutral(Op.MIN, self.positions)
 
     def lift(self, elements: State, position: Expr) -> State:
-        return elements[0], position
+        return elements[0], position.cast(self.positions)
+
+    def _absorb(self, state: State, elements: State, position: Expr) -> State:
+        (best, here), (x, there) = state, self.lift(elements, position)
+        if x.dtype.kind != "f":
+            wins = x < best if self.op is Op.MIN else best < x
+            return apply(self.op, best, x), apply(Op.SELECT, wins, there, here)
+        loses = best <= x if self.op is Op.MIN else x <= best
+        keep = loses | apply(Op.NE, best, best)
+        return apply(Op.SELECT, keep, best, x), apply(Op.SELECT, keep, here, there)
+
+    def _is_open(self, state: State) -> Expr | None:
+        best = state[0]
+        if best.dtype.itemsize != 1:
+            return None
+        return apply(Op.NE, best, _neutral(Op.MAX if self.op is Op.MIN else Op.MIN, best.dtype))
 
     def combine(self, left: State, right: State) -> State:
         (a, here), (b, there) = left, right
@@ -133,7 +155,10 @@ class ArgExtreme(Reducer):
         return apply(Op.SELECT, keep, a, b), apply(Op.SELECT, keep, here, there)
 
     def finish(self, state: State) -> State:
-        return state[1:]
+        # `_absorb` takes no element that equals the identity. If all do, the first one wins.
+        best, position = state
+        is_identity = apply(Op.EQ, best, _neutral(self.op, best.dtype))
+        return (apply(Op.SELECT, is_identity, 0, position).cast(DType.INT64),)
 
     def evaluate(self, operands: Sequence[Array]) -> Sequence[Array]:
         if not operands[0].shape[-1]:

@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 
 from treadle._errors import UnsupportedError
-from treadle.ir import DType, Op, Reduce, Reducer, Scan, Value, maximum, product
-from treadle.ops._elementwise import cast, elementwise, size_value, widen
+from treadle.ir import DType, Index, Map, Op, Reduce, Reducer, Scan, Value, maximum, product
+from treadle.ops._elementwise import cast, constant, elementwise, size_value, widen
 from treadle.ops._parts import complex, imag, real
 from treadle.ops._reducing._recorded import record
 from treadle.ops._reducing._reducers import (
@@ -63,8 +63,28 @@ def reduce(
 ) -> Value:
     """The first output of a reduction over any set of axes."""
     reduced = tuple(sorted(normalise_axes(axes, len(source.shape))))
-    result = _accumulated(functools.partial(Reduce, axes=reduced), reducer, [source])[0]
+    build = functools.partial(Reduce, axes=reduced)
+    length = product(source.shape[axis] for axis in reduced)
+    if isinstance(reducer, ArgExtreme):
+        if source.dtype is DType.BOOL:  # nothing beats 255 or 0, so the search can stop there
+            source = elementwise(Op.SELECT, source, constant(255, DType.UINT8), 0)
+        if source.dtype.itemsize <= 4 and isinstance(length, int) and length < 2**31:
+            reducer = ArgExtreme(reducer.op, DType.INT32)
+    if reducer == Fold(Op.ADD) and (terms := _small_terms(source, length)):
+        result = cast(build(reducer, (cast(terms, DType.INT32),)).output(), source.dtype)
+    else:
+        result = _accumulated(build, reducer, [source])[0]
     return expand_dims(result, reduced) if keepdims else result
+
+
+def _small_terms(source: Value, length: Index) -> Value | None:
+    """The narrow integers that were widened to 64 bits for a sum, if that sum fits in 32."""
+    match source.node:
+        case Map(Op.CAST, [terms], DType.INT64 | DType.UINT64) if terms.dtype.kind in "biu":
+            bits = 1 if terms.dtype is DType.BOOL else 8 * terms.dtype.itemsize
+            if isinstance(length, int) and length * (2**bits - 1) < 2**31:
+                return terms
+    return None
 
 
 def scan(reducer: Reducer, source: Value, axis: int) -> Value:

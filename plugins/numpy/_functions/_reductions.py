@@ -193,8 +193,7 @@ def _position(op: Op, trace: Trace, a: Any, axis: Any = None, *, keepdims: bool 
     _require_elements(value, axes, f"arg{op.text}")
     if value.dtype.kind == "c":
         op, value = Op.MAX, trace.value(_is_extreme(op, array_of(trace, value), axes))
-    ordered = ops.cast(value, DType.UINT8) if value.dtype is DType.BOOL else value
-    return ops.reduce(ops.ArgExtreme(op), ordered, axes, keepdims=keepdims)
+    return ops.reduce(ops.ArgExtreme(op), value, axes, keepdims=keepdims)
 
 
 def _is_extreme(op: Op, z: Any, axes: tuple[int, ...]) -> Any:

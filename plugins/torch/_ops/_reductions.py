@@ -53,7 +53,7 @@ def _position(op: Op, call: Call, x: Value, axis: int | None, keepdim: bool) -> 
     if not x.shape:
         return typed(0, DType.INT64)
     _require_elements(x, _axes(x, axis))
-    return ops.reduce(ops.ArgExtreme(op), _ordered(x), _axes(x, axis), keepdims=keepdim)
+    return ops.reduce(ops.ArgExtreme(op), x, _axes(x, axis), keepdims=keepdim)
 
 
 def _extreme(op: Op, call: Call, x: Value, axis: int, keepdim: bool) -> list[Value]:
