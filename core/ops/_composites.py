@@ -137,8 +137,10 @@ class Softmax(Composite):
         source = widen(self.source)
         peak = reduce(Fold(Op.MAX), source, self.axes, keepdims=True)
         weights = elementwise(Op.EXP, elementwise(Op.SUB, source, peak))
-        total = reduce(Fold(Op.ADD), weights, self.axes, keepdims=True)
-        return [cast(elementwise(Op.DIV, weights, total), self.source.dtype)]
+        # One division for a row. The total is at least 1, so its reciprocal cannot overflow.
+        scale = elementwise(Op.DIV, 1, reduce(Fold(Op.ADD), weights, self.axes))
+        scaled = elementwise(Op.MUL, weights, expand_dims(scale, self.axes))
+        return [cast(scaled, self.source.dtype)]
 
 
 @attrs.frozen
@@ -156,7 +158,8 @@ class Standardise(Composite):
         _, centred, variance = moments(source, self.axes)
         epsilon = cast(self.epsilon, source.dtype)
         deviation = elementwise(Op.SQRT, elementwise(Op.ADD, variance, epsilon))
-        return [cast(elementwise(Op.DIV, centred, deviation), self.source.dtype)]
+        scale = elementwise(Op.DIV, 1, deviation)  # one division for a row
+        return [cast(elementwise(Op.MUL, centred, scale), self.source.dtype)]
 
 
 @attrs.frozen

@@ -108,10 +108,18 @@ def _is_zero(value: Value) -> bool:
 
 def _softmax_source(weights: Value) -> Value | None:
     match weights.node:
-        case Map(Op.DIV, [powers, total]) if _is_row_fold(total, Op.ADD, powers):
-            match powers.node:
-                case Map(Op.EXP, [Value(node=Map(Op.SUB, [scores, row_max]))]):
-                    return scores if _is_row_fold(row_max, Op.MAX, scores) else None
+        case Map(Op.DIV, [powers, total]):
+            pass
+        case Map(Op.MUL, [powers, Value(node=View(Value(node=Map(Op.DIV, [one, sums]))) as row)]):
+            if (number := Constant.behind(one)) is None or (number.array != 1).any():
+                return None
+            total = row.with_inputs([sums]).output()
+        case _:
+            return None
+    match powers.node:
+        case Map(Op.EXP, [Value(node=Map(Op.SUB, [scores, row_max]))]):
+            if _is_row_fold(total, Op.ADD, powers) and _is_row_fold(row_max, Op.MAX, scores):
+                return scores
     return None
 
 

@@ -22,7 +22,7 @@ from treadle.schedule import (
 
 _RUN = 256  # how many elements one accumulator adds in a row before it is set aside
 _SPANS = (16, 32)  # vectors between two tests for an early exit, and such tests in an outer trip
-_BATCH, _BATCHED_ROW = 8, 128  # rows, and their most elements. Tuned on softmax with AVX2
+_BATCH, _BATCHED_ROW = 8, 48  # rows, and their most elements. Tuned on softmax with AVX2
 _HELD = 7  # the most vectors of one strip whose states stay in registers
 _STREAMS = 4  # columns that a wide strip takes at once. One alone reads at half the speed on Zen 3
 _CACHED = 4096  # elements of a block that all planes read, so that it stays in the first cache

@@ -122,8 +122,10 @@ def _group_norm(
 ) -> list[Value]:
     grouped = ops.reshape(x, [x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]])
     standard, *statistics = _standardise(grouped, 2, epsilon)
-    weight, bias = (v and ops.along_axis(v, 1, len(x.shape)) for v in (weight, bias))
-    result = _affine(ops.reshape(standard, x.shape), weight, bias)
+    # All that follows keeps the groups' axes, so that it joins their kernel.
+    by_channel = [*grouped.shape[1:3], *[1] * (len(x.shape) - 2)]
+    weight, bias = (v and ops.reshape(v, by_channel) for v in (weight, bias))
+    result = ops.reshape(ops.cast(_affine(standard, weight, bias), call.dtype), x.shape)
     return [result, *(ops.reshape(value, grouped.shape[:2]) for value in statistics)]
 
 
