@@ -25,7 +25,7 @@ TABLE = [
         x // 7
         x.float() * 2
     """),
-    Calls("elementwise", "float32", "long", "F.{}(x) for gelu silu relu", gradient=True),
+    Calls("elementwise", "float32", "long", "F.{}(x) for gelu silu relu softplus mish elu", gradient=True),
     Calls("reductions", "float32 bfloat16 float64", SHAPES, """
         x.{}(axis) for sum amax var softmax log_softmax logsumexp
     """),

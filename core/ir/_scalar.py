@@ -28,6 +28,12 @@ def _scale(a: Array, b: Array) -> Any:
     return np.ldexp(a.astype(np.float64), exponent)
 
 
+def _power(a: Array, b: Array) -> Any:
+    if a.dtype.kind != "i":
+        return np.power(a, b)
+    return np.where((b >= 0) | (np.abs(a) == 1), np.power(a, np.where(b < 0, b & 1, b)), 0)
+
+
 def _minimum(a: Array, b: Array) -> Any:
     return np.where(a == b, a, np.minimum(a, b))
 
@@ -53,8 +59,8 @@ def _truncated(x: Array, dtype: DType) -> Array:
 class Op(enum.Enum):
     """An operation on single elements.
 
-    Integers wrap, and an integer division by zero gives zero. `MIN` and `MAX` pass NaN on,
-    and of two zeros they give the first.
+    Integers wrap, and an integer division by zero gives zero. So does a negative power of any
+    integer but 1 and -1. `MIN` and `MAX` pass NaN on, and of two zeros they give the first.
     `SCALE` is `a * 2**floor(b)`, rounded once. It gives NaN for a NaN in both, and otherwise
     needs a finite `b`.
     `FMA` may round once or twice; no other operations are ever contracted.
@@ -72,7 +78,7 @@ class Op(enum.Enum):
     FLOOR_MOD = "floor_mod", 2, "iuf", np.remainder
     TRUNC_DIV = "trunc_div", 2, "iu", _truncating_divide
     FMOD = "fmod", 2, "f", np.fmod
-    POW = "pow", 2, "f", np.power
+    POW = "pow", 2, "iuf", _power
     MIN = "min", 2, "iuf", _minimum
     MAX = "max", 2, "iuf", _maximum
     NEG = "neg", 1, "iuf", np.negative

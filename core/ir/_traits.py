@@ -35,5 +35,9 @@ class Traits:
         return dtype not in self.lacks
 
     def lanes(self, dtype: DType) -> int:
-        """How many elements a vector holds. Narrow types are computed four bytes wide."""
-        return max(1, min(16, self.vector_bytes // max(4, dtype.itemsize)))
+        """How many elements a vector holds, up to 16.
+
+        A 16-bit float is computed four bytes wide, and on a GPU so is every narrow type.
+        """
+        least = 1 if self.device_class is DeviceClass.CPU else 4
+        return max(1, min(16, self.vector_bytes // max(least, dtype.accumulator.itemsize)))

@@ -7,7 +7,6 @@ import attrs
 
 from treadle.ir import (
     Buffer,
-    DType,
     Expr,
     Graph,
     Index,
@@ -184,8 +183,8 @@ class Group:
     def lanes(self, traits: Traits) -> int:
         """How many lanes suit the widest type that the group accumulates, stores or tests."""
         held = (*self.graph.outputs, *(v for node in self.reductions for v in node.operands))
-        if all(value.dtype is DType.BOOL for value in held):  # wider vectors compare lane by lane
-            held += self.graph.inputs
+        if all(value.dtype.itemsize < 4 for value in held):  # then most of the work is on these
+            held += tuple(value for value in self.graph.inputs if value.shape)
         return min(traits.lanes(value.dtype) for value in held)
 
 

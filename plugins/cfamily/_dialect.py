@@ -8,7 +8,7 @@ from treadle.ir import DType, Kernel, Op, Space
 
 _WORDS = {1: "char", 2: "short", 4: "int"}
 UNSIGNED = {1: DType.UINT8, 2: DType.UINT16, 4: DType.UINT32, 8: DType.UINT64}
-SIGNED = {4: DType.INT32, 8: DType.INT64}
+SIGNED = {1: DType.INT8, 2: DType.INT16, 4: DType.INT32, 8: DType.INT64}
 
 
 def is_half(dtype: DType) -> bool:
@@ -30,6 +30,7 @@ class Dialect:
     """Spells one kernel, and collects the definitions that its text needs.
 
     In registers a bool is an `int`: 0 or 1 in a scalar, 0 or -1 in each lane of a vector.
+    A comparison of vectors gives such a mask, with lanes as wide as its operands'.
     A 16-bit float is its bits everywhere, so a dialect is given `UINT16` in its place.
     Support names begin with `tr_` and never end in `_` and digits, so no supplied name meets one.
     """
@@ -53,6 +54,8 @@ class Dialect:
     """The expression for the group's number."""
     thread_id: ClassVar[str]
     """The expression for the thread's number in its group."""
+    vector_bytes: int | None = None
+    """A wider vector is held in halves, by `half` and `join`. None leaves that to the compiler."""
 
     def __init__(self) -> None:
         self._support: dict[str, None] = {}
@@ -149,6 +152,14 @@ class Dialect:
         """One lane of a vector."""
         raise NotImplementedError
 
+    def half(self, vector: str, dtype: DType, lanes: int, which: int) -> str:
+        """Half 0 or 1 of a vector of `lanes`. Only with `vector_bytes`."""
+        raise NotImplementedError
+
+    def join(self, low: str, high: str, dtype: DType, lanes: int) -> str:
+        """The vector of `lanes` that has these halves. Only with `vector_bytes`."""
+        raise NotImplementedError
+
     def load(self, dtype: DType, lanes: int, space: Space, pointer: str) -> str:
         """The contiguous vector at a pointer to its first element."""
         raise NotImplementedError
@@ -194,8 +205,9 @@ class Dialect:
         return None
 
     def instruction(self, op: Op, dtype: DType, lanes: int) -> str:
-        """Statements that return `MIN`, `MAX` or `SCALE` of the float vectors `a` and `b`.
+        """Statements that return the result of an op on the vector `a`, or on `a` and `b`.
 
+        The op is `MIN`, `MAX`, `SCALE`, `FLOOR`, `CEIL`, `RINT` or an integer's `ABS`.
         As with `convert_float16`, they may be left out or be under an `#ifdef`.
         """
         if op is not Op.SCALE or dtype.itemsize * lanes != 64:

@@ -54,8 +54,9 @@ from treadle.ir import (
 from treadle.plugins.cfamily._dialect import Dialect
 from treadle.plugins.cfamily._indices import Indices, index_dtype
 from treadle.plugins.cfamily._memory import Memory, at_lane, mask_at_lane, stored_dtype
+from treadle.plugins.cfamily._named import Named
 from treadle.plugins.cfamily._polling import Steps
-from treadle.plugins.cfamily._values import Named, Values
+from treadle.plugins.cfamily._values import Values
 from treadle.runtime import Source
 
 
@@ -188,12 +189,10 @@ class _Emitter:
             case Let(temp, value):
                 named = self.expr(value)
                 if temp in self.assigned or isinstance(value, Temp) or named.lanes != temp.lanes:
-                    widened = values.widen(named, temp.lanes)
-                    named = values.bind(widened.text, temp.dtype, temp.lanes)
+                    named = values.variable(named, temp.lanes)
                 self.temps[temp] = named
             case Assign(temp, value):
-                widened = values.widen(self.expr(value), temp.lanes)
-                values.line(f"{self.temps[temp].text} = {widened.text};")
+                values.assign(self.temps[temp], self.expr(value))
             case Store(access, value):
                 self.memory.store(access, self.expr(value))
             case AtomicAdd(access, value):

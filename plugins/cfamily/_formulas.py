@@ -1,4 +1,6 @@
-"""Operations on floats that some devices have an instruction for, in those that all have."""
+"""Operations that some devices have an instruction for, in those that all have."""
+
+from collections.abc import Callable
 
 import numpy as np
 
@@ -6,12 +8,36 @@ from treadle.ir import DType, Expr, Op, apply
 from treadle.plugins.cfamily._dialect import SIGNED, UNSIGNED
 
 
+def _passing_nan(b: Expr, result: Expr) -> Expr:
+    return apply(Op.SELECT, apply(Op.NE, b, b), b, result) if b.dtype.kind == "f" else result
+
+
 def _minimum(a: Expr, b: Expr) -> Expr:
-    return apply(Op.SELECT, apply(Op.NE, b, b), b, apply(Op.SELECT, b < a, b, a))
+    return _passing_nan(b, apply(Op.SELECT, b < a, b, a))
 
 
 def _maximum(a: Expr, b: Expr) -> Expr:
-    return apply(Op.SELECT, apply(Op.NE, b, b), b, apply(Op.SELECT, a < b, b, a))
+    return _passing_nan(b, apply(Op.SELECT, a < b, b, a))
+
+
+def _integer_magnitude(a: Expr) -> Expr:
+    return apply(Op.SELECT, a < 0, -a, a)
+
+
+def _with_sign_of(a: Expr, value: Expr) -> Expr:
+    bits = UNSIGNED[a.dtype.itemsize]
+    sign = a.bitcast(bits) & 2 ** (8 * bits.itemsize - 1)
+    return (abs(value).bitcast(bits) | sign).bitcast(a.dtype)
+
+
+def _rint(a: Expr) -> Expr:
+    rounder, size = 2.0 ** np.finfo(a.dtype.numpy).nmant, abs(a)  # its last place is worth 1
+    return apply(Op.SELECT, size < rounder, _with_sign_of(a, (size + rounder) - rounder), a)
+
+
+def _floor(a: Expr) -> Expr:
+    nearest = _rint(a)
+    return apply(Op.SELECT, a < nearest, nearest - 1.0, nearest)
 
 
 def _scale(a: Expr, b: Expr) -> Expr:
@@ -42,4 +68,12 @@ def through_signed(x: Expr, dtype: DType) -> Expr:
     return apply(Op.SELECT, is_high, apply(Op.XOR, low, top), low)
 
 
-FORMULAS = {Op.MIN: _minimum, Op.MAX: _maximum, Op.SCALE: _scale}
+FORMULAS: dict[Op, Callable[..., Expr]] = {
+    Op.MIN: _minimum,
+    Op.MAX: _maximum,
+    Op.ABS: _integer_magnitude,
+    Op.SCALE: _scale,
+    Op.RINT: _rint,
+    Op.FLOOR: _floor,
+    Op.CEIL: lambda a: -_floor(-a),
+}

@@ -22,7 +22,8 @@ from treadle.ir import (
 )
 from treadle.plugins.cfamily._dialect import held_dtype
 from treadle.plugins.cfamily._indices import Indices
-from treadle.plugins.cfamily._values import Named, Values
+from treadle.plugins.cfamily._named import Named
+from treadle.plugins.cfamily._values import Values
 
 
 def stored_dtype(buffer: Buffer) -> DType:
@@ -35,6 +36,15 @@ def at_lane(index: Index, lane: Var | None, number: int) -> Index:
 
 def mask_at_lane(mask: Mask, lane: Var | None, number: int) -> Mask:
     return simplify_mask(mask, {lane: number} if lane else None)
+
+
+def _halves(access: Access) -> Iterator[Access]:
+    assert access.lane is not None
+    lane = Var(access.lanes // 2)
+    for first in (0, access.lanes // 2):
+        moved = {access.lane: lane + first}
+        indices = tuple(substitute(index, moved) for index in access.indices)
+        yield Access(access.buffer, indices, simplify_mask(access.mask, moved), lane)
 
 
 def _all_or_none(access: Access) -> bool:
@@ -108,6 +118,8 @@ class Memory:
     def load(self, access: Access) -> Named:
         values, buffer = self.values, access.buffer
         dtype, lanes = stored_dtype(buffer), access.lanes
+        if values.is_too_wide(dtype, lanes):
+            return values.join(*map(self.load, _halves(access)))
         if (lane := access.lane) and not access.mask and stride(access.offset, lane) == -1:
             indices = tuple(substitute(index, {lane: lanes - 1 - lane}) for index in access.indices)
             rising = self.load(Access(buffer, indices, (), lane))
@@ -132,7 +144,7 @@ class Memory:
             loaded = values.assemble(scalars, dtype)
         if buffer.dtype is DType.BOOL:
             return values.apply(Op.CAST, [loaded], DType.BOOL)
-        return attrs.evolve(loaded, dtype=buffer.dtype)
+        return loaded.declared_as(buffer.dtype)
 
     def pair_store(self, first: Access, second: Access) -> str | None:
         """The function that does both stores, if together they fill adjacent pairs."""
@@ -149,7 +161,10 @@ class Memory:
         dtype, lanes = stored_dtype(buffer), access.lanes
         if buffer.dtype is DType.BOOL:
             value = values.apply(Op.CAST, [value], dtype)
-        if self._is_contiguous(access) and not access.mask:
+        if values.is_too_wide(dtype, lanes):
+            for half, part in zip(_halves(access), values.split(value), strict=True):
+                self.store(half, part)
+        elif self._is_contiguous(access) and not access.mask:
             vector, pointer = values.widen(value, lanes).text, self.pointer(access)
             values.line(f"{values.dialect.store(dtype, lanes, buffer.space, pointer, vector)};")
         elif self._is_contiguous(access) and (call := self._partial(access, writes=True)):

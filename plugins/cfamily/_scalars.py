@@ -87,6 +87,17 @@ def _float_op(dialect: Dialect, op: Op, args: list[str], dtype: DType) -> str:
     return f"{name}({', '.join(args)})"
 
 
+def _integer_power(dialect: Dialect, dtype: DType) -> str:
+    type_, wide = dialect.scalar(dtype), dialect.scalar(UNSIGNED[max(4, dtype.itemsize)])
+    negative = "if (b < 0 && a != 1 && a != -1) return 0; " if dtype.kind == "i" else ""
+    body = (
+        f"{negative}{wide} power = 1, square = a;"
+        f" for ({wide} n = b; n; n >>= 1, square *= square) power *= n & 1 ? square : 1;"
+        " return power;"
+    )
+    return dialect.function(f"pow_{short_name(dtype)}", wide, f"{type_} a, {type_} b", body)
+
+
 def _integer_op(dialect: Dialect, op: Op, args: list[str], dtype: DType) -> str:
     a, b, type_, signed = args[0], args[-1], dialect.scalar(dtype), dtype.kind == "i"
     wide = f"({dialect.scalar(UNSIGNED[max(4, dtype.itemsize)])})"  # unsigned arithmetic wraps
@@ -107,6 +118,8 @@ def _integer_op(dialect: Dialect, op: Op, args: list[str], dtype: DType) -> str:
             text = f"{in_range} ? {wide}{a} << {b} : 0"
         case Op.SHR:
             text = f"{in_range} ? {a} >> {b} : {f'-({a} < 0)' if signed else 0}"
+        case Op.POW:
+            text = f"{_integer_power(dialect, dtype)}({a}, {b})"
         case Op.TRUNC_DIV:
             text = f"{b} == 0 ? 0 : {by_minus_one}{a} / {b}"
         case Op.FLOOR_DIV:

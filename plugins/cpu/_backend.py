@@ -50,7 +50,8 @@ class CpuDevice(Device):
         return target_traits(self._toolchain)
 
     def emit(self, kernel: Kernel, names: NameSupply) -> Source:
-        return emit_kernel(serialise_threads(kernel), names, C(), sizes=kernel_sizes(kernel))
+        dialect = C(self.traits.vector_bytes)
+        return emit_kernel(serialise_threads(kernel), names, dialect, sizes=kernel_sizes(kernel))
 
     def toolchain(self) -> str:
         return self._toolchain.identity

@@ -4,9 +4,12 @@ from collections.abc import Sequence
 
 from treadle.ir import Buffer, DType, Kernel, Op, Space, accesses, statements
 from treadle.plugins.cfamily import POLL_STEPS, Dialect, partial_access, short_name
+from treadle.plugins.cpu import _x86
+from treadle.plugins.cpu._x86 import float_suffix
 
 _CONTRACTION = "#ifdef __clang__\n#pragma STDC FP_CONTRACT ON\n#endif"
 
+_HAS_SHUFFLE = "__GNUC__ >= 12 || defined(__clang__)"
 _GCC_WITH_AVX2 = (
     "__GNUC__ >= 12 && !defined(__clang__) && defined(__AVX2__) && !defined(__AVX512F__)"
 )
@@ -38,17 +41,15 @@ def _is_scalar_in_place(kernel: Kernel) -> bool:
     return bool(used[False] & used[True] & {*kernel.parameters})
 
 
-def _suffix(dtype: DType, lanes: int) -> str:
-    """How the name of an x86 builtin ends for a vector of 16, 32 or 64 bytes."""
-    packed = "ps" if dtype is DType.FLOAT32 else "pd"
-    return packed + {16: "", 32: "256", 64: "512_mask"}[dtype.itemsize * lanes]
-
-
 class C(Dialect):
     narrow_indices = False
     polls = True
     stop = "return fuel"
     group_id = "group"
+
+    def __init__(self, vector_bytes: int) -> None:
+        super().__init__()
+        self.vector_bytes = vector_bytes
 
     def frame(self, kernel: Kernel, name: str, parameters: Sequence[str], body: str) -> str:
         pointers = sum("*" in parameter for parameter in parameters)
@@ -152,6 +153,23 @@ class C(Dialect):
     def lane(self, vector: str, number: int) -> str:
         return f"{vector}[{number}]"
 
+    def half(self, vector: str, dtype: DType, lanes: int, which: int) -> str:
+        chosen = range(which * lanes // 2, (which + 1) * lanes // 2)
+        name = f"{('low', 'high')[which]}_{short_name(dtype, lanes)}"
+        return f"{self._shuffle(name, dtype, lanes, 'x', chosen)}({vector})"
+
+    def join(self, low: str, high: str, dtype: DType, lanes: int) -> str:
+        name = f"join_{short_name(dtype, lanes)}"
+        return f"{self._shuffle(name, dtype, lanes // 2, 'xy', range(lanes))}({low}, {high})"
+
+    def _shuffle(self, name: str, dtype: DType, lanes: int, vectors: str, chosen: range) -> str:
+        """A function that gives the chosen lanes of one or two vectors, each named by a letter."""
+        quick = f"__builtin_shufflevector(x, {vectors[-1]}, {', '.join(map(str, chosen))})"
+        plain = self.assemble(dtype, [f"{vectors[k // lanes]}[{k % lanes}]" for k in chosen])
+        body = f"\n#if {_HAS_SHUFFLE}\n  return {quick};\n#else\n  return {plain};\n#endif\n"
+        parameters = ", ".join(f"{self.vector(dtype, lanes)} {vector}" for vector in vectors)
+        return self.function(name, self.vector(dtype, len(chosen)), parameters, body)
+
     def load(self, dtype: DType, lanes: int, space: Space, pointer: str) -> str:
         vector = self.vector(dtype, lanes)
         return f"({vector})*(const {vector}u*)({pointer})"
@@ -167,7 +185,7 @@ class C(Dialect):
         if dtype not in (DType.FLOAT32, DType.FLOAT64) or dtype.itemsize * lanes != 32:
             return None
         vector, half = self.vector(dtype, lanes), self.vector(dtype, lanes // 2)
-        element, suffix = self.scalar(dtype), _suffix(dtype, lanes)
+        element, suffix = self.scalar(dtype), float_suffix(dtype, lanes)
         # Vector `a` is the first and third quarters of the memory, and `b` is the others.
         a_low, b_low, a_high, b_high = (f"*({half}u*)(p + {k * lanes // 2})" for k in range(4))
         lows, highs, evens, odds = _UNPACKING[lanes]
@@ -231,28 +249,14 @@ class C(Dialect):
             return None
         vector, root = self.vector(dtype, lanes), self.math("sqrt", dtype)
         each = self.assemble(dtype, [f"{root}(x[{k}])" for k in range(lanes)])
-        body = (
-            "\n#if defined(__AVX__) && !defined(__clang__)\n"
-            f"  return __builtin_ia32_sqrt{_suffix(dtype, lanes)}(x);\n#endif\n  return {each};\n"
-        )
+        quick = f"return __builtin_ia32_sqrt{float_suffix(dtype, lanes)}(x);"
+        body = f"{_x86.with_gcc('__AVX__', quick)}\n  return {each};\n"
         return f"{self.function(f'sqrt_{vector}', vector, f'{vector} x', body)}({value})"
 
     def instruction(self, op: Op, dtype: DType, lanes: int) -> str:
-        # Clang finds these by itself. On a NaN they give their second operand, so only the first
-        # is tested, which in a reduction is the new element and not the accumulator.
-        size = dtype.itemsize * lanes
-        if op is Op.SCALE or size not in (16, 32, 64):
+        if op is Op.SCALE or dtype.itemsize * lanes not in (16, 32, 64):
             return super().instruction(op, dtype, lanes)
-        suffix = _suffix(dtype, lanes)
-        if size == 64:
-            ordered = f"__builtin_ia32_cmp{suffix}(b, b, 7, -1, 4)"
-            call = f"__builtin_ia32_{op.text}{suffix}(b, a, b, {ordered}, 4)"
-        else:
-            plain = f"__builtin_ia32_{op.text}{suffix}(b, a)"
-            is_nan = f"({self.vector(dtype, lanes)})(b != b)"
-            call = f"__builtin_ia32_blendv{suffix}({plain}, b, {is_nan})"
-        feature = "__AVX512F__" if size == 64 else "__AVX__"
-        return f"\n#if defined({feature}) && !defined(__clang__)\n  return {call};\n#endif"
+        return _x86.instruction(self, op, dtype, lanes)
 
     def multiply_add(self, a: str, b: str, c: str, dtype: DType, lanes: int) -> str:
         # GCC contracts either everything or nothing, so it is told "nothing" and given a builtin.
@@ -262,11 +266,10 @@ class C(Dialect):
         if lanes == 1:
             arms.append(("__FP_FAST_FMAF", f"{fma}(a, b, c)"))
         elif size == 64:
-            arms.append(
-                ("__AVX512F__", f"__builtin_ia32_vfmadd{_suffix(dtype, lanes)}(a, b, c, -1, 4)")
-            )
+            call = f"__builtin_ia32_vfmadd{float_suffix(dtype, lanes)}(a, b, c, -1, 4)"
+            arms.append(("__AVX512F__", call))
         elif size in (16, 32):
-            arms.append(("__FMA__", f"__builtin_ia32_vfmadd{_suffix(dtype, lanes)}(a, b, c)"))
+            arms.append(("__FMA__", f"__builtin_ia32_vfmadd{float_suffix(dtype, lanes)}(a, b, c)"))
         if lanes > 1:
             each = [f"{fma}(a[{k}], b[{k}], c[{k}])" for k in range(lanes)]
             arms.append(("__FP_FAST_FMAF", self.assemble(dtype, each)))

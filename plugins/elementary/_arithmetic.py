@@ -2,12 +2,21 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from treadle.ir import DType, Expr, Literal, Op, apply
 
 Let = Callable[[Expr], Expr]
+
+
+class Partly(NamedTuple):
+    """A result that holds for all but rare operands. Those are left to the scalar operation."""
+
+    result: Expr
+    unless: Expr
+
 
 # log(2) in two parts. The first has so few bits that its product with an exponent is exact.
 LN2 = {
@@ -39,9 +48,19 @@ def select(condition: Expr, a: Expr | float, b: Expr | float) -> Expr:
     return apply(Op.SELECT, condition, a, b)
 
 
+def clamped(let: Let, x: Expr, low: float, high: float) -> Expr:
+    return let(apply(Op.MIN, apply(Op.MAX, x, low), high))
+
+
 def bits_of(x: Expr) -> Expr:
     """Unsigned, because AVX2 cannot shift signed 64-bit lanes right."""
     return x.bitcast(DType.UINT64 if x.dtype.itemsize == 8 else DType.UINT32)
+
+
+def leading_bits(x: Expr, count: int) -> Expr:
+    """The float with all but the first bits of its significand cleared."""
+    dropped = np.finfo(x.dtype.numpy).nmant + 1 - count
+    return (bits_of(x) & 2 ** (8 * x.dtype.itemsize) - 2**dropped).bitcast(x.dtype)
 
 
 def with_sign_of(x: Expr, magnitude: Expr) -> Expr:

@@ -1,7 +1,6 @@
 """Replace calls of elementary functions by their definitions."""
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -17,6 +16,7 @@ from treadle.ir import (
     If,
     Kernel,
     Let,
+    Literal,
     Op,
     Permute,
     Statement,
@@ -29,17 +29,24 @@ from treadle.ir import (
 from treadle.pipeline import Context, KernelPass
 from treadle.plugins.elementary import (
     _angles,
+    _division,
     _double,
+    _erfc,
     _exponential,
     _logarithm,
     _periodic,
+    _power,
     _single,
 )
+from treadle.plugins.elementary._arithmetic import Let as Binder
+from treadle.plugins.elementary._arithmetic import Partly
+
+Definition = Callable[..., Expr | Partly]
 
 _SCALING_BYTES = 64  # vectors this wide come with an instruction for `SCALE`
 _SCALED = {Op.EXP: _exponential.exp, Op.EXP2: _exponential.exp2}
 _PERIODIC = {Op.SIN: _periodic.sin, Op.COS: _periodic.cos, Op.TAN: _periodic.tan}
-_SHARED: dict[Op, Callable[..., Expr]] = {
+_SHARED: dict[Op, Definition] = {
     **_SCALED,
     **_PERIODIC,
     Op.EXPM1: _exponential.expm1,
@@ -54,17 +61,40 @@ _SHARED: dict[Op, Callable[..., Expr]] = {
     Op.ATAN: _angles.atan,
     Op.ATAN2: _angles.atan2,
 }
-_DEFINITIONS = {
+_DEFINITIONS: dict[DType, dict[Op, Definition]] = {
     dtype: _SHARED | {Op.TANH: own.tanh, Op.ERF: own.erf}
     for dtype, own in ((DType.FLOAT32, _single), (DType.FLOAT64, _double))
 }
+# On one scalar, the C library or the processor's own division is as fast as these.
+_ON_FLOAT_VECTORS: dict[Op, Definition] = {
+    Op.POW: _power.power,
+    Op.CBRT: _power.cbrt,
+    Op.HYPOT: _power.hypot,
+    Op.ASINH: _logarithm.asinh,
+    Op.ACOSH: _logarithm.acosh,
+    Op.ATANH: _logarithm.atanh,
+    Op.ERFC: _erfc.erfc,
+    **{
+        op: functools.partial(_division.of_floats, op)
+        for op in (Op.FMOD, Op.FLOOR_MOD, Op.FLOOR_DIV)
+    },
+}
+_ON_INTEGER_VECTORS: dict[Op, Definition] = {
+    Op.POW: _power.integer_power,
+    **{
+        op: functools.partial(_division.of_integers, op)
+        for op in (Op.FLOOR_DIV, Op.FLOOR_MOD, Op.TRUNC_DIV)
+    },
+}
+_IN_FLOAT64 = {*_PERIODIC, *_ON_INTEGER_VECTORS, Op.FMOD}
 
 
 @attrs.frozen
 class ExpandElementary(KernelPass):
-    """On a CPU, whose C library works a scalar at a time, inline the common functions.
+    """On a CPU, whose C library works a scalar at a time, inline the elementary functions.
 
-    `sin`, `cos` and `tan` branch, so they stay vectors only if this runs after `vectorize`.
+    Divisions with a remainder become arithmetic on floats too. Run this after `vectorize`: some
+    definitions branch, and some are used only on vectors.
     """
 
     name: ClassVar[str] = "expand-elementary"
@@ -76,13 +106,29 @@ class ExpandElementary(KernelPass):
         return attrs.evolve(kernel, body=body)
 
 
-def _any(test: Expr) -> Expr:
-    lanes = [Permute(test, (k,)) for k in range(test.lanes)] if test.lanes > 1 else [test]
-    return functools.reduce(operator.or_, lanes)
+def _any(let: Binder, test: Expr) -> Expr:
+    """Whether any lane is true. Compilers turn each halving into one shuffle."""
+    distance = test.lanes
+    while (distance := distance // 2) > 0:
+        test = let(test)
+        test = test | Permute(test, tuple(k ^ distance for k in range(test.lanes)))
+    return Permute(test, (0,)) if test.lanes > 1 else test
+
+
+def _definition(call: Apply, traits: Traits) -> Definition | None:
+    op, dtype = call.op, call.dtype.accumulator
+    if op in _IN_FLOAT64 and not traits.has(DType.FLOAT64):
+        return None
+    if op in _SCALED:
+        scales = traits.vector_bytes == call.lanes * dtype.itemsize == _SCALING_BYTES
+        return functools.partial(_SCALED[op], scales=scales)
+    on_vectors = _ON_FLOAT_VECTORS if dtype.kind == "f" else _ON_INTEGER_VECTORS
+    if call.lanes > 1 and op in on_vectors:
+        return on_vectors[op]
+    return _DEFINITIONS.get(dtype, {}).get(op)
 
 
 def _expand(statement: Statement, traits: Traits) -> Block:
-    skipped = () if traits.has(DType.FLOAT64) else _PERIODIC  # they reduce in float64
     before: list[Statement] = []
 
     def let(value: Expr) -> Temp:
@@ -90,17 +136,15 @@ def _expand(statement: Statement, traits: Traits) -> Block:
         return temp
 
     def expand(expr: Expr) -> Expr:
-        definitions = _DEFINITIONS.get(expr.dtype.accumulator, {})
-        if not isinstance(expr, Apply) or expr.op not in definitions or expr.op in skipped:
+        if not isinstance(expr, Apply) or not (definition := _definition(expr, traits)):
             return expr
-        x, *more = (let(operand.cast(expr.dtype.accumulator)) for operand in expr.operands)
-        scales = traits.vector_bytes == x.lanes * x.dtype.itemsize == _SCALING_BYTES
-        options = {"scales": scales} if expr.op in _SCALED else {}
-        result = definitions[expr.op](let, x, *more, **options)
-        if expr.op in _PERIODIC:  # the library reduces the rare huge angle
-            result, huge = let(result), let(abs(x) > _periodic.REACH)
-            corrected = apply(Op.SELECT, huge, apply(expr.op, x), result)
-            before.append(If(_any(huge), (Assign(result, corrected),)))
+        widened = (operand.cast(expr.dtype.accumulator) for operand in expr.operands)
+        operands = [x if isinstance(x, Literal) else let(x) for x in widened]
+        result = definition(let, *operands)
+        if isinstance(result, Partly):
+            result, is_rare = let(result.result), let(result.unless)
+            corrected = apply(Op.SELECT, is_rare, apply(expr.op, *operands), result)
+            before.append(If(_any(let, is_rare), (Assign(result, corrected),)))
         return result.cast(expr.dtype)
 
     expanded = map_values(statement, expand)

@@ -8,6 +8,7 @@ from treadle.ir import DType, Expr, Op, apply
 from treadle.plugins.elementary._arithmetic import (
     LN2,
     Let,
+    clamped,
     long_polynomial,
     nearest_whole,
     polynomial,
@@ -18,7 +19,7 @@ from treadle.plugins.elementary._arithmetic import (
 
 # Near-minimax fits for |r| < .347.
 _SINGLE_EXP = (1, 0.99999946, 0.49999142, 0.16668175, 0.041898876, 0.008262535)
-_TAIL = {  # (exp(r) - 1 - r) / r**2
+EXP_TAIL = {  # (exp(r) - 1 - r) / r**2
     DType.FLOAT32: (0.5, 0.16666548, 0.041666836, 0.008366127, 0.0013899782),
     DType.FLOAT64: (
         *(0.5000000000000011, 0.16666666666666477, 0.04166666666652479, 0.008333333333459777),
@@ -34,10 +35,6 @@ def _top(x: Expr) -> int:
     return int(np.finfo(x.dtype.numpy).maxexp)
 
 
-def _clamped(let: Let, x: Expr, low: float, high: float) -> Expr:
-    return let(apply(Op.MIN, apply(Op.MAX, x, low), high))
-
-
 def _remainder(let: Let, x: Expr, whole: Expr) -> Expr:
     high, low = LN2[x.dtype]
     return let(apply(Op.FMA, whole, -low, apply(Op.FMA, whole, -high, x)))
@@ -46,10 +43,10 @@ def _remainder(let: Let, x: Expr, whole: Expr) -> Expr:
 def _near_zero(let: Let, r: Expr) -> Expr:
     if r.dtype is DType.FLOAT32:
         return polynomial(let, r, _SINGLE_EXP)
-    return long_polynomial(let, r, (1, 1, *_TAIL[r.dtype]))
+    return long_polynomial(let, r, (1, 1, *EXP_TAIL[r.dtype]))
 
 
-def _scaled(let: Let, mantissa: Expr, whole: Expr, twice_biased: Expr, scales: bool) -> Expr:
+def scaled(let: Let, mantissa: Expr, whole: Expr, twice_biased: Expr, *, scales: bool) -> Expr:
     if scales:
         return apply(Op.SCALE, mantissa, whole)
     half = let(apply(Op.SHR, twice_biased, 1))  # two steps reach both subnormals and infinity
@@ -61,15 +58,25 @@ def exp(let: Let, x: Expr, *, scales: bool) -> Expr:
     """`scales` says that `SCALE` is one instruction."""
     # Masked attention scores land at the lower bound. It is far enough down to give a plain zero,
     # since a subnormal result costs some processors a microcode assist.
-    x = _clamped(let, x, -1.125 * _top(x), 0.75 * _top(x))
+    x = clamped(let, x, -1.125 * _top(x), 0.75 * _top(x))
     whole, biased = nearest_whole(let, x, 1 / math.log(2), 2 * (_top(x) - 1))
-    return _scaled(let, _near_zero(let, _remainder(let, x, whole)), whole, biased, scales)
+    return scaled(let, _near_zero(let, _remainder(let, x, whole)), whole, biased, scales=scales)
 
 
 def exp2(let: Let, x: Expr, *, scales: bool) -> Expr:
-    x = _clamped(let, x, -1.625 * _top(x), 1.125 * _top(x))
+    x = clamped(let, x, -1.625 * _top(x), 1.125 * _top(x))
     whole, biased = nearest_whole(let, x, 1, 2 * (_top(x) - 1))
-    return _scaled(let, _near_zero(let, let((x - whole) * math.log(2))), whole, biased, scales)
+    return scaled(
+        let, _near_zero(let, let((x - whole) * math.log(2))), whole, biased, scales=scales
+    )
+
+
+def exp_of_sum(let: Let, x: Expr, small: Expr, factor: Expr) -> Expr:
+    """`factor * exp(x + small)`, without rounding the sum. `x` may just underflow, but no more."""
+    whole, biased = nearest_whole(let, x + small, 1 / math.log(2), 2 * (_top(x) - 1))
+    r = let(_remainder(let, x, whole) + small)
+    less_one = apply(Op.FMA, r * r, long_polynomial(let, r, EXP_TAIL[x.dtype]), r)
+    return scaled(let, apply(Op.FMA, factor, less_one, factor), whole, biased, scales=False)
 
 
 def moderate_exp(let: Let, x: Expr) -> Expr:
@@ -80,10 +87,10 @@ def moderate_exp(let: Let, x: Expr) -> Expr:
 
 def expm1(let: Let, x: Expr) -> Expr:
     """It computes half of the result, because the whole scale may overflow before that does."""
-    within = _clamped(let, x, -40.0, (_top(x) + 0.25) * math.log(2))
+    within = clamped(let, x, -40.0, (_top(x) + 0.25) * math.log(2))
     whole, biased = nearest_whole(let, within, 1 / math.log(2), _top(x) - 2)
     r, scale = _remainder(let, within, whole), let(power_of_two(biased, x.dtype))
-    small = apply(Op.FMA, r * r, long_polynomial(let, r, _TAIL[x.dtype]), r)
+    small = apply(Op.FMA, r * r, long_polynomial(let, r, EXP_TAIL[x.dtype]), r)
     half = let(apply(Op.FMA, scale, small, scale - 0.5))
     return select(abs(x) < 2.0**-60, x, half + half)
 

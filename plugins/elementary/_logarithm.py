@@ -1,4 +1,4 @@
-"""`log`, `log2`, `log10` and `log1p` of float32 and float64, within 4 ulp."""
+"""The logarithms and the inverse hyperbolic functions of float32 and float64, within 4 ulp."""
 
 import math
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from treadle.plugins.elementary._arithmetic import (
     long_polynomial,
     polynomial,
     select,
+    with_sign_of,
 )
 
 SINGLE, DOUBLE = DType.FLOAT32, DType.FLOAT64
@@ -35,16 +36,16 @@ class _Parts(NamedTuple):
     rest: Expr
 
 
-def _single_parts(let: Let, x: Expr) -> _Parts:
+def _single_decomposed(let: Let, x: Expr) -> tuple[Expr, Expr]:
     subnormal = let(x < 2.0**-126)
     bits = let(select(subnormal, x * 2.0**23, x).bitcast(DType.INT32))
-    whole = let(apply(Op.SHR, bits - 0x3F3504F3, 23))  # leaves 1 + m from sqrt(1/2) to sqrt(2)
+    whole = let(apply(Op.SHR, bits - 0x3F3504F3, 23))
     m = let((bits - apply(Op.SHL, whole, 23)).bitcast(SINGLE) - 1.0)
     exponent = let(whole.cast(SINGLE) - select(subnormal, Literal(23, SINGLE), 0.0))
-    return _Parts(exponent, m, let(m * m * polynomial(let, m, _LOG)))
+    return exponent, m
 
 
-def _double_parts(let: Let, x: Expr) -> _Parts:
+def _double_decomposed(let: Let, x: Expr) -> tuple[Expr, Expr]:
     subnormal = let(x < 2.0**-1022)
     bits = let(bits_of(select(subnormal, x * 2.0**52, x)))
     biased = let(apply(Op.SHR, bits + (0x3FF0000000000000 - 0x3FE6A09E667F3BCD), 52))
@@ -52,13 +53,22 @@ def _double_parts(let: Let, x: Expr) -> _Parts:
     # AVX2 cannot convert a 64-bit integer, so the exponent goes into the low bits of 2**52.
     bias = select(subnormal, Literal(2.0**52 + 1023 + 52, DOUBLE), 2.0**52 + 1023)
     exponent = let((biased | 0x4330000000000000).bitcast(DOUBLE) - bias)
+    return exponent, m
+
+
+def decomposed(let: Let, x: Expr) -> tuple[Expr, Expr]:
+    """A positive `x` as `2**exponent * (1 + m)`, with `1 + m` from sqrt(1/2) to sqrt(2)."""
+    return (_single_decomposed if x.dtype is SINGLE else _double_decomposed)(let, x)
+
+
+def _parts(let: Let, x: Expr) -> _Parts:
+    exponent, m = decomposed(let, x)
+    if x.dtype is SINGLE:
+        return _Parts(exponent, m, let(m * m * polynomial(let, m, _LOG)))
     s, half_square = let(m / (m + 2.0)), let(0.5 * m * m)
     square = let(s * s)
     series = apply(Op.FMA, square, long_polynomial(let, square, _ATANH), half_square)
     return _Parts(exponent, m, let(apply(Op.FMA, s, series, -half_square)))
-
-
-_PARTS = {SINGLE: _single_parts, DOUBLE: _double_parts}
 
 
 def _where_defined(x: Expr, result: Expr) -> Expr:
@@ -72,24 +82,48 @@ def _natural(parts: _Parts) -> Expr:
 
 
 def log(let: Let, x: Expr) -> Expr:
-    return _where_defined(x, _natural(_PARTS[x.dtype](let, x)))
+    return _where_defined(x, _natural(_parts(let, x)))
 
 
 def log1p(let: Let, x: Expr) -> Expr:
     total = let(x + 1.0)
-    parts = _PARTS[x.dtype](let, total)
+    parts = _parts(let, total)
     rounded_away = (x - (total - 1.0)) / total
     result = _natural(parts._replace(rest=parts.rest + rounded_away))
     return select(apply(Op.EQ, x, 0.0), x, _where_defined(total, result))
 
 
 def log2(let: Let, x: Expr) -> Expr:
-    exponent, m, rest = _PARTS[x.dtype](let, x)
+    exponent, m, rest = _parts(let, x)
     return _where_defined(x, apply(Op.FMA, m + rest, 1 / math.log(2), exponent))
 
 
 def log10(let: Let, x: Expr) -> Expr:
     """Only the last sum rounds much, so a power of ten gives a whole number."""
-    (exponent, m, rest), (high, low) = _PARTS[x.dtype](let, x), _LOG10_OF_2
+    (exponent, m, rest), (high, low) = _parts(let, x), _LOG10_OF_2
     small = apply(Op.FMA, m + rest, math.log10(math.e), exponent * low)
     return _where_defined(x, apply(Op.FMA, exponent, high, small))
+
+
+def _log1p_or_far(let: Let, size: Expr, near: Expr) -> Expr:
+    """`log1p(near)`, or `log(2 * size)` where the two agree and `near` might overflow."""
+    is_far = let(size > 2.0**28)
+    result = let(log1p(let, let(select(is_far, size - 1.0, near))))
+    return select(is_far, result + math.log(2), result)
+
+
+def asinh(let: Let, x: Expr) -> Expr:
+    size, square = let(abs(x)), let(x * x)
+    near = size + square / (apply(Op.SQRT, square + 1.0) + 1.0)
+    return with_sign_of(x, _log1p_or_far(let, size, near))
+
+
+def acosh(let: Let, x: Expr) -> Expr:
+    t = let(x - 1.0)
+    result = _log1p_or_far(let, x, t + apply(Op.SQRT, apply(Op.FMA, t, t, t + t)))
+    return select(x < 1.0, math.nan, result)
+
+
+def atanh(let: Let, x: Expr) -> Expr:
+    size = let(abs(x))
+    return with_sign_of(x, 0.5 * log1p(let, let((size + size) / (1.0 - size))))

@@ -1,12 +1,19 @@
-"""`sin`, `cos` and `tan` of float32 and float64, within 4 ulp for arguments up to `REACH`."""
+"""`sin`, `cos` and `tan` of float32 and float64, within 4 ulp. The library takes huge angles."""
 
 import math
 
 from treadle.ir import DType, Expr, Op, apply
-from treadle.plugins.elementary._arithmetic import Let, bits_of, nearest_whole, polynomial, select
+from treadle.plugins.elementary._arithmetic import (
+    Let,
+    Partly,
+    bits_of,
+    nearest_whole,
+    polynomial,
+    select,
+)
 
 DOUBLE = DType.FLOAT64
-REACH = 2.0**20
+_REACH = 2.0**20
 # pi / 2 in pieces. All but the last have 33 bits, so their multiples within reach are exact.
 _PIECES = "0x1.921fb544p+0 0x1.0b4611a6p-34 0x1.3198a2ep-69 0x1.b839a252049cp-104"
 _QUARTER_TURN = tuple(map(float.fromhex, _PIECES.split()))
@@ -55,15 +62,16 @@ def _shifted_sine(let: Let, x: Expr, quarters: int) -> Expr:
     return apply(Op.XOR, bits_of(value), sign).bitcast(x.dtype)
 
 
-def sin(let: Let, x: Expr) -> Expr:
-    return _shifted_sine(let, x, 0)
+def sin(let: Let, x: Expr) -> Partly:
+    return Partly(_shifted_sine(let, x, 0), abs(x) > _REACH)
 
 
-def cos(let: Let, x: Expr) -> Expr:
-    return _shifted_sine(let, x, 1)
+def cos(let: Let, x: Expr) -> Partly:
+    return Partly(_shifted_sine(let, x, 1), abs(x) > _REACH)
 
 
-def tan(let: Let, x: Expr) -> Expr:
+def tan(let: Let, x: Expr) -> Partly:
     count, sine, cosine = _reduced(let, x)
     is_even = let(apply(Op.EQ, count & 1, 0))
-    return select(is_even, sine, cosine) / select(is_even, cosine, -sine)
+    quotient = select(is_even, sine, cosine) / select(is_even, cosine, -sine)
+    return Partly(quotient, abs(x) > _REACH)

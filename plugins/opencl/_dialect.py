@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from treadle.ir import DType, Kernel, Space
+from treadle.ir import DType, Kernel, Op, Space
 from treadle.plugins.cfamily import Dialect, partial_access, short_name
 
 
@@ -89,6 +89,11 @@ class OpenCLC(Dialect):
 
     def square_root(self, value: str, dtype: DType, lanes: int) -> str:
         return f"sqrt({value})"
+
+    def instruction(self, op: Op, dtype: DType, lanes: int) -> str:
+        if op in (Op.FLOOR, Op.CEIL, Op.RINT):
+            return f"return {op.text}(a);"
+        return super().instruction(op, dtype, lanes)
 
 
 class OpenCLOnCpu(OpenCLC):

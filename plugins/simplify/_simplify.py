@@ -150,7 +150,9 @@ def _identity(node: Node) -> Value | None:
         case Op.POW, [_, 2 | 3 as exponent]:
             # Within 1 ulp, closer than pow need be.
             return ops.cast(ops.integer_power(ops.cast(x, dtype.accumulator), int(exponent)), dtype)
-        case Op.POW, [_, (-3 | -2.5 | -2 | -1.5 | -1 | -0.5 | 0.5 | 1.5 | 2.5) as exponent]:
+        case Op.POW, [_, (-3 | -2.5 | -2 | -1.5 | -1 | -0.5 | 0.5 | 1.5 | 2.5) as exponent] if (
+            not exact
+        ):
             return ops.cast(_small_power(ops.cast(x, dtype.accumulator), exponent), dtype)
         case Op.DIV, [_, float(divisor)] if _has_exact_reciprocal(divisor, dtype):
             return ops.elementwise(Op.MUL, x, 1 / divisor)

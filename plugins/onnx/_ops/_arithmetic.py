@@ -63,7 +63,7 @@ def _whole_power(base: Value, exponent: Value) -> Value:
     # a fraction. For these the parity of the exponent is all that matters.
     parity, negative = ops.bitwise_and(exponent, 1), less(exponent, 0)
     small = where(ops.bitwise_or(negative, less(63, exponent)), add(parity, 62), exponent)
-    result = ops.integer_power(base, ops.cast(small, DType.INT8))
+    result = elementwise(Op.POW, base, ops.cast(small, base.dtype))
     return where(negative, where(equal(elementwise(Op.ABS, base), 1), result, 0), result)
 
 

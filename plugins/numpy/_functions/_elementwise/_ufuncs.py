@@ -74,7 +74,7 @@ def _power(exponent: Any, a: Value, b: Value) -> Value:
         is_root = type(exponent) is float and exponent == 0.5 and a.dtype is not DType.BFLOAT16
         return elementwise(Op.SQRT, a) if is_root else elementwise(Op.POW, a, b)
     if is_known(exponent) and np.all(np.asarray(exponent) >= 0):
-        return ops.integer_power(a, b if b.shape else int(exponent))
+        return elementwise(Op.POW, a, b) if b.shape else ops.integer_power(a, int(exponent))
     shape = ops.broadcast_shapes(a.shape, b.shape)
     message = "an integer cannot be raised to a negative power; convert it to a float first"
     if is_known(exponent) and holds(product(shape) - 1):
@@ -82,7 +82,7 @@ def _power(exponent: Any, a: Value, b: Value) -> Value:
     if b.dtype.kind == "i":
         b = ops.broadcast_to(b, shape)  # with no element to raise, no exponent is wrong
         b = ops.check(b, ops.less_equal(0, b), message)
-    return ops.integer_power(a, b)
+    return elementwise(Op.POW, a, b)
 
 
 def _call(ufunc: np.ufunc) -> Callable[..., Any]:
