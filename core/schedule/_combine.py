@@ -11,11 +11,9 @@ from treadle.ir import (
     SUBGROUP,
     Access,
     Buffer,
-    Expr,
     Index,
     KernelBuilder,
     Load,
-    Permute,
     Reducer,
     Shuffle,
     Space,
@@ -63,15 +61,6 @@ def combine_lanes(
         own = load_state(builder, states, (*at, lane), lane)
         other = load_state(builder, states, (*at, (lane + distance) % lanes), lane)
         store_state(builder, states, (*at, lane), reducer.combine(own, other), lane)
-
-
-def in_all_lanes(builder: KernelBuilder, flags: Expr) -> Expr:
-    """Whether a bool is true in each of its lanes."""
-    flags = builder.let(flags)
-    for distance in _halvings(flags.lanes):
-        others = Permute(flags, tuple(lane ^ distance for lane in range(flags.lanes)))
-        flags = builder.let(flags & others)
-    return builder.let(Permute(flags, (0,))) if flags.lanes > 1 else flags
 
 
 @attrs.frozen

@@ -18,10 +18,8 @@ from treadle.ir import (
     SUBGROUP,
     Access,
     Buffer,
-    Check,
     DType,
     Expr,
-    Gather,
     Holds,
     Index,
     IndexValue,
@@ -44,7 +42,7 @@ from treadle.ir import (
     substitute,
     variables,
 )
-from treadle.schedule._combine import Threads, combine_lanes, in_all_lanes, load_state, store_state
+from treadle.schedule._combine import Threads, combine_lanes, load_state, store_state
 from treadle.schedule._elements import Element, Elements
 from treadle.schedule._group import Group
 from treadle.schedule._stage import THREAD_ROLES, Axis, Role, Stage
@@ -180,19 +178,11 @@ class _Lowering:
 
     @contextlib.contextmanager
     def nest(
-        self,
-        placed: _Placed,
-        start: int,
-        end: int,
-        *,
-        guarded: bool = True,
-        resumed: bool = False,
-        is_open: Callable[[], Expr] | None = None,
+        self, placed: _Placed, start: int, end: int, *, guarded: bool = True, resumed: bool = False
     ) -> Iterator[None]:
         """Open loops `start` to `end` of a stage, and compute the stages attached to them.
 
         A `resumed` nest goes on inside an earlier one, which has computed those at `start`.
-        A serial loop that holds another skips each trip for which `is_open` fails.
         """
         stage, builder = placed.stage, self.builder
         children = [child for child in self.stages if child.parent is stage]
@@ -219,9 +209,6 @@ class _Lowering:
                     stop = _stop(var, pending, unopened[1:]) if tighten else None
                     if isinstance(var, Var):
                         stack.enter_context(builder.loop(var, _LOOP_KINDS[axis.role], stop))
-                        inner = [a.role for a in stage.loops[depth + 1 : end]]
-                        if is_open and axis.role is Role.SERIAL and Role.SERIAL in inner:
-                            stack.enter_context(builder.when(is_open()))
             yield
 
     def compute(self, placed: _Placed, storage: _Storage | None) -> None:
@@ -299,11 +286,10 @@ class _Lowering:
             store_state(builder, states, here, state)
 
         in_order = stage.runs_in_order and not (stage.partial or stage.intrinsic)
-        is_open = self.early_exit(node, states) if in_order and not tile else None
         with self.nest(placed, stage.attach_depth, first, guarded=False):
             with self.bare_loops(placed, tile + lanes):
                 store_state(builder, states, here, identity)
-            with self.nest(placed, first, stage.intrinsic_depth, resumed=True, is_open=is_open):
+            with self.nest(placed, first, stage.intrinsic_depth, resumed=True):
                 if not in_order:
                     self.innermost(placed, lambda: self.incoming(placed, node), absorb)
                 else:
@@ -326,24 +312,6 @@ class _Lowering:
                 state = load_state(builder, states, final)
                 results = reducer.finish(state) if stage.finishes else state
                 store_state(builder, storage.buffers, placed.indices(storage.axes), results)
-
-    def early_exit(self, node: Reduce, states: Sequence[Buffer]) -> Callable[[], Expr] | None:
-        """A test of whether a reduction such as `any` must go on, if it may stop at all.
-
-        It may not if threads must meet at barriers, or if a skipped element could fail the call.
-        """
-        may_fail = any(isinstance(other, Check | Gather) for other in self.group.graph.nodes)
-        if self.threads or may_fail or node.reducer._is_open(node.identity) is None:
-            return None
-
-        def is_open() -> Expr:
-            at = [Var(extent) + 0 for extent in states[0].shape]
-            lane = at[0] if at and isinstance(at[0], Var) else None
-            flags = node.reducer._is_open(load_state(self.builder, states, at, lane))
-            assert flags is not None
-            return in_all_lanes(self.builder, flags)
-
-        return is_open
 
     def reduce_fragments(self, placed: _Placed, node: Reduce, storage: _Storage) -> None:
         """A reduction by a subgroup's intrinsic. A thread accumulates its fragment of each tile."""

@@ -25,6 +25,7 @@ from treadle.ir import (
     Value,
     View,
     ceil_div,
+    fixed_values,
     minimum,
     staged,
 )
@@ -58,6 +59,7 @@ def compute_in_blocks(graph: Graph, stored: Collection[Value], traits: Traits, l
     """The graph with loops in place of the `stored` squares that exceed `limit` bytes."""
     if not (large := {value for value in stored if bytes_of(value) > limit}):
         return graph
+    large -= fixed_values(graph)  # these are computed once, on load
     squares = find_squares(graph, limit)
     on_cpu = traits.device_class is DeviceClass.CPU
     while large := large & squares:

@@ -18,7 +18,6 @@ from treadle.ir import (
     Value,
     axes_of,
     evaluate_index,
-    fixed_values,
     is_run_time,
     product,
     sizes_in,
@@ -47,7 +46,6 @@ def find_squares(graph: Graph, least_bytes: int) -> set[Value]:
     """The squares of any size, or none if no value has `least_bytes`."""
     if all(bytes_of(node.output()) < least_bytes for node in graph.nodes):
         return set()
-    fixed = fixed_values(graph)
     origins: dict[Value, int] = {}  # for each square, the largest other value that goes into it
     for node in graph.nodes:
         if not can_slice(node):
@@ -57,7 +55,7 @@ def find_squares(graph: Graph, least_bytes: int) -> set[Value]:
         growth = _GROWTH if isinstance(size, int) else _SYMBOLIC_GROWTH
         if nominal(size) >= growth * origin > 0:
             origins.update(dict.fromkeys(node.outputs, origin))
-    return set(origins) - fixed
+    return set(origins)
 
 
 def can_slice(node: Node) -> bool:

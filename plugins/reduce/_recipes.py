@@ -4,9 +4,15 @@ import math
 
 import attrs
 
-from treadle import ops
-from treadle.ir import DeviceClass, DType, Index, Op, Reduce, Traits, ceil_div, product, tile_size
-from treadle.plugins.reduce._rows import ENOUGH_GROUPS, FEW_COLUMNS, ROW_BLOCK, SHORT, Rows
+from treadle.ir import DeviceClass, Index, Traits, ceil_div, product, tile_size
+from treadle.plugins.reduce._rows import (
+    ENOUGH_GROUPS,
+    FEW_COLUMNS,
+    ROW_BLOCK,
+    SHORT,
+    Rows,
+    lanes_for,
+)
 from treadle.schedule import (
     Bind,
     ComputeAt,
@@ -21,7 +27,6 @@ from treadle.schedule import (
 )
 
 _RUN = 256  # how many elements one accumulator adds in a row before it is set aside
-_SPANS = (16, 32)  # vectors between two tests for an early exit, and such tests in an outer trip
 _BATCH, _BATCHED_ROW = 8, 48  # rows, and their most elements. Tuned on softmax with AVX2
 _HELD = 7  # the most vectors of one strip whose states stay in registers
 _STREAMS = 4  # columns that a wide strip takes at once. One alone reads at half the speed on Zen 3
@@ -61,24 +66,13 @@ class Member:
     columns: list[str]
     contiguous: int
     states: int
-    stops_early: bool = False
-    """Whether its answer is often known after a few elements, as that of `any` is."""
 
     @classmethod
     def of(cls, rows: Rows, domain: Domain) -> "Member":
         columns = rows.columns(domain)
         contiguous = len(rows.group.contiguous(domain, columns))
         states = len(domain.reduction.identity) if domain.reduction else 0
-        return cls(domain.name, columns, contiguous, states, _stops_early(domain.reduction))
-
-
-def _stops_early(node: Reduce | None) -> bool:
-    match node:
-        case Reduce(ops.Fold(Op.AND | Op.OR), [flags]):
-            return flags.dtype is DType.BOOL
-        case Reduce(ops.ArgExtreme(), [numbers]):
-            return numbers.dtype.itemsize == 1
-    return False
+        return cls(domain.name, columns, contiguous, states)
 
 
 @attrs.frozen
@@ -157,39 +151,25 @@ class Nest:
                 continue
             self.schedule.apply(Merge(stage, member.columns[cut:], "column"))
             extent = self.extent(member, ["column"])
-            lanes, outer = tile_size(extent, self.lanes), member.columns[:cut]
+            lanes = tile_size(extent, self.lanes) if has_passes else lanes_for(extent, self.lanes)
+            outer = member.columns[:cut]
             self.schedule.apply(Split(stage, "column", lanes, "pack", "lane"))
             vectors = _accumulators(extent, lanes, member.states, registers, self.limits)
-            if member.stops_early:
-                self._in_spans(member)
-            elif vectors > 1:
+            if vectors > 1:
                 self.schedule.apply(Split(stage, "pack", vectors, "step", "vector"))
                 for name in (stage, self._in_runs(member, outer, "step", ["vector", "lane"])):
                     self.schedule.apply(Unroll(name, "vector"), Vectorize(name, "lane"))
             else:
                 self.schedule.apply(Vectorize(self._in_runs(member, outer, "pack", []), "lane"))
 
-    def _in_spans(self, member: Member) -> None:
-        """Nest the loops along a row, since each outer one asks whether the answer is known."""
-        axis = "pack"
-        for level, factor in enumerate(_SPANS):
-            if not _is_at_most(self.extent(member, [axis]), factor):
-                self.schedule.apply(Split(member.stage, axis, factor, f"span{level}", f"in{level}"))
-                axis = f"span{level}"
-        self.schedule.apply(Vectorize(member.stage, "lane"))
-
     def _cpu_across(self) -> None:
         """A group takes a block of rows in a few planes, and goes down it one strip at a time."""
         cut, first = len(self.rows) - self.contiguous_rows, self.members[0]
         planes, width = self.extent(first, self.rows[:cut]), self.extent(first, self.rows[cut:])
         length = self.extent(first, first.columns)
-        lanes = tile_size(width, self.lanes)
-        if isinstance(width, int) and width in (3, 5, 6, 7):  # scalars cost less than a mask
-            lanes = math.gcd(width, lanes)
+        lanes = lanes_for(width, self.lanes)
         vectors, strips = self._strips(planes, width, length, lanes)
-        work = strips * vectors * lanes * (length if isinstance(length, int) else _RUN)
-        most_planes = _SHARING if self.shares_planes else self.limits.elements // max(1, work)
-        height = tile_size(planes, max(1, most_planes))
+        height = self._planes_in_group(planes, width, length, strips * vectors * lanes)
         for member in reversed(self.members):
             stage = member.stage
             self.schedule.apply(
@@ -221,6 +201,16 @@ class Nest:
                 self._in_runs(member, [], "step", [], _RUN // _STREAMS)
             else:
                 self._in_runs(member, [], "column", [])
+
+    def _planes_in_group(self, planes: Index, width: Index, length: Index, block: int) -> int:
+        """Enough to repay claiming the group, and more if they read the same block."""
+        work = block * (length if isinstance(length, int) else _RUN)
+        most = max(1, self.limits.elements // max(1, work))
+        if self.shares_planes:
+            blocks = planes * ceil_div(width, block)
+            spare = blocks // ENOUGH_GROUPS if isinstance(blocks, int) else _SHARING
+            most = max(most, min(spare, _SHARING))
+        return tile_size(planes, most)
 
     def _strips(self, planes: Index, width: Index, length: Index, lanes: int) -> tuple[int, int]:
         """How many vectors wide a strip is, and how many strips make a block."""

@@ -9,6 +9,7 @@ from treadle.ir import DeviceClass, Traits, ceil_div, product, tile_size
 from treadle.pipeline import Candidate, Choice, Scheduler
 from treadle.plugins.reduce._recipes import Limits, Member, Nest
 from treadle.plugins.reduce._rows import ENOUGH_GROUPS, Rows, misalignment
+from treadle.plugins.reduce._search import is_search, search_kernels
 from treadle.schedule import Group, Merge, RFactor, Schedule, Split
 
 _PARTS = (16384, 4096, 65536)  # elements in one part, with two launches. The best guess is first
@@ -29,6 +30,8 @@ class Reduction(Scheduler):
 
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
         rows = Rows(group)
+        if is_search(rows, traits):
+            yield Choice({"method": "search"}, lambda: search_kernels(rows, traits))
         across, length = rows.across_rows, rows.length
         parts = [part // 64 if across else part for part in _PARTS]
         useful = [part for part in parts if not isinstance(length, int) or length >= 4 * part]

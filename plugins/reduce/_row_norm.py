@@ -55,9 +55,7 @@ def _schedule(rows: Rows, traits: Traits, room: int, limits: Limits) -> Schedule
             room -= length
             stage = f"kept{names[value][1:]}"
             schedule.apply(StageValue(stage, names[value]))
-            members[stage] = attrs.evolve(
-                members[domain.name], stage=stage, states=0, stops_early=False
-            )
+            members[stage] = attrs.evolve(members[domain.name], stage=stage, states=0)
     ordered = [members[stage] for stage in schedule.stages]
     nest = Nest(schedule, ordered, rows.names, rows.contiguous, group.lanes(traits), limits)
     nest.build(traits, across_rows=rows.across_rows)

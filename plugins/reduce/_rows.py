@@ -1,8 +1,22 @@
 """See a group as rows: axes that all its stages keep. Each stage's other axes are its columns."""
 
+import math
+
 import attrs
 
-from treadle.ir import DeviceClass, Gather, Graph, Index, Map, Op, Traits, Value, stride, variables
+from treadle.ir import (
+    DeviceClass,
+    Gather,
+    Graph,
+    Index,
+    Map,
+    Op,
+    Traits,
+    Value,
+    stride,
+    tile_size,
+    variables,
+)
 from treadle.schedule import Domain, Group
 
 ENOUGH_GROUPS = 16  # fewer leave the device idle, but asking for more costs second launches
@@ -11,6 +25,12 @@ _LONG = 1 << 17  # elements that keep one group busy for longer than a second la
 SHORT = 4  # a row this short is not worth spreading over lanes or threads
 FEW_COLUMNS = 16  # as many streams as a processor's prefetcher follows
 _CHEAP = (Op.ADD, Op.SUB, Op.MUL)
+
+
+def lanes_for(extent: Index, most: int) -> int:
+    """The lanes to take a run of elements in. For a few, scalars cost less than a mask."""
+    lanes = tile_size(extent, most)
+    return math.gcd(extent, lanes) if isinstance(extent, int) and extent in range(1, 8) else lanes
 
 
 def misalignment(group: Group) -> str | None:

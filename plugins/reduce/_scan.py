@@ -9,7 +9,6 @@ before it.
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar
 
@@ -38,6 +37,7 @@ from treadle.ir import (
 )
 from treadle.ops import Fold, LogSumExp
 from treadle.pipeline import Candidate, Scheduler
+from treadle.plugins.reduce._rows import lanes_for
 from treadle.schedule import Elements, Group
 
 _RUN = 128  # a longer run rounds more within itself, and a shorter one more in the carry
@@ -189,9 +189,7 @@ class _Scan:
             lanes, vectors, block = 1, 1, tile_size(count, min(_THREADS, self.traits.max_threads))
             first = builder.group(ceil_div(count, block)) * block + builder.thread(block)
         else:  # rows that lie apart still overlap their chains of dependent operations
-            lanes = tile_size(count, self.group.lanes(self.traits)) if across else 1
-            if isinstance(count, int) and count in (3, 5, 6, 7):  # scalars cost less than a mask
-                lanes = math.gcd(count, lanes)
+            lanes = lanes_for(count, self.group.lanes(self.traits)) if across else 1
             whole = ceil_div(count, lanes)
             vectors = whole if isinstance(whole, int) and 0 < whole < 8 else 4
             first = builder.group(ceil_div(count, lanes * vectors)) * lanes * vectors

@@ -101,6 +101,19 @@ def test_a_search_finds_the_first_of_equals(device, shape, axis):
     device.check(function, x, small, x > 0, exact=True)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [1, 40])
+def test_one_symbolic_search_serves_every_length(rows):
+    def function(x):
+        return x.argmax(1), (x > 98).any(1)
+
+    compiled = treadle.jit(function, dynamic={"x": 1})
+    for length in (2, 15, 17, 1025, 40_001):
+        x = np.clip(normal(rows, length) * 30, -128, 100).astype(np.int8)
+        x[::2, :-1] = -128
+        Target("cpu").check(function, x, compiled=compiled)
+
+
 def test_a_search_that_may_fail_reads_every_element():
     places = np.arange(1000)
     places[-1] = 1000

@@ -44,8 +44,12 @@ def under_the_greatest(p, q):
     return (d / d.max(1).max()).cumsum(1).max(1)
 
 
+def close_pairs(p, q):
+    return np.triu(distances(p, q) < 1, 1).sum()
+
+
 LOOPS = {nearest: 1, both_ways: 2, softmax_weighted: 1, closest_pair: 1, expanded: 1}
-LOOPS[under_the_greatest] = 2
+LOOPS |= {close_pairs: 1, under_the_greatest: 2}
 
 
 def loops_of(lowered):
@@ -76,11 +80,13 @@ def test_blocks_of_a_symbolic_size(device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("pipeline", ["default", "gpu-schedules"])
-@pytest.mark.parametrize(("function", "coordinates"), [(nearest, 64), (softmax_weighted, 3)])
+@pytest.mark.parametrize(
+    ("function", "coordinates"), [(nearest, 64), (softmax_weighted, 3), (close_pairs, 3)]
+)
 def test_a_hundred_thousand_points_need_little_memory(function, coordinates, pipeline):
     points = np.empty((10**5, coordinates), np.float32)
     plan = treadle.jit(function, pipeline=pipeline).lower(points, points.copy()).plan
-    assert sum(slot.nbytes for slot in plan.slots) < 1e9
+    assert sum(slot.nbytes for slot in plan.slots) < 3e8
 
 
 def test_a_square_that_is_returned_or_often_read_is_stored():

@@ -40,10 +40,6 @@ class Reducer:
         """The state after an element that lies past all those in it. There may be a cheaper way."""
         return self.combine(state, self.lift(elements, position))
 
-    def _is_open(self, state: State) -> Expr | None:
-        """Whether a later element can still change the outputs, or None if not worth asking."""
-        return None
-
     def finish(self, state: State) -> State:
         """The outputs."""
         return state

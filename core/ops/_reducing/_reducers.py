@@ -72,11 +72,6 @@ class Fold(Reducer):
     def combine(self, left: State, right: State) -> State:
         return (apply(self.op, left[0], right[0]),)
 
-    def _is_open(self, state: State) -> Expr | None:
-        if state[0].dtype is not DType.BOOL or self.op not in (Op.AND, Op.OR):
-            return None
-        return state[0] if self.op is Op.AND else ~state[0]
-
     def evaluate(self, operands: Sequence[Array]) -> Sequence[Array]:
         (array,) = operands
         dtype = DType.of(array.dtype)
@@ -138,12 +133,6 @@ class ArgExtreme(Reducer):
         loses = best <= x if self.op is Op.MIN else x <= best
         keep = loses | apply(Op.NE, best, best)
         return apply(Op.SELECT, keep, best, x), apply(Op.SELECT, keep, here, there)
-
-    def _is_open(self, state: State) -> Expr | None:
-        best = state[0]
-        if best.dtype.itemsize != 1:
-            return None
-        return apply(Op.NE, best, _neutral(Op.MAX if self.op is Op.MIN else Op.MIN, best.dtype))
 
     def combine(self, left: State, right: State) -> State:
         (a, here), (b, there) = left, right

@@ -51,12 +51,13 @@ from treadle.plugins.loops._sequential._failures import (
     with_noted_failures,
 )
 from treadle.plugins.loops._sequential._lanes import in_lanes
-from treadle.plugins.loops._sequential._limits import APART, THREADED_STEPS
+from treadle.plugins.loops._sequential._limits import APART, THREADED_STEPS, RefusalError
 
 _SHARE_STEPS = THREADED_STEPS // 4  # as in a group of an elementwise kernel
 _FEW_TRIPS = 16  # too few to keep a CPU's threads evenly busy
 _CPU_SHARES, _GPU_SHARES = 256, 16384  # each costs memory, and a step of the last kernel
 _SHARES_WITH_SCRATCH = 16
+_MOST_SCRATCH = 1 << 20  # bytes of an array in one trip. To fill more is worth a launch
 _GPU_THREADS = 64
 _LANE_TRIPS = 16  # a share of more trips has a multiple of these, so that its vectors are full
 
@@ -86,6 +87,8 @@ def spread(code: Code, block: Block, loop: For) -> Spread:
     scratch = [
         b for b in _in_order_of_use(loop.body) if b.space is Space.GLOBAL and b not in shared
     ]
+    if any(isinstance(b.size, int) and b.size * b.dtype.itemsize > _MOST_SCRATCH for b in scratch):
+        raise RefusalError("each thread would need a copy of a large array")
     nest = [loop] if results else _perfect_nest(code, loop)
     trips = [maximum(one.var.extent, 0) for one in nest]
     length = _share_length(code, nest, has_scratch=bool(scratch))
