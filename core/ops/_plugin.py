@@ -7,7 +7,8 @@ from treadle.ops._fourier._short import Fourier
 from treadle.ops._images._convolution import Convolution
 from treadle.ops._linalg._lapack import Lapack
 from treadle.ops._selecting._compress import Compress
-from treadle.ops._selecting._ranking import Sort
+from treadle.ops._selecting._searching import BinarySearch
+from treadle.ops._selecting._sorting import OrderStatistics, Sort
 from treadle.pipeline import hook
 
 TREADLE_API = 1
@@ -17,12 +18,14 @@ TREADLE_API = 1
 def treadle_ops() -> list[type[Node]]:
     return [
         Attention,
+        BinarySearch,
         Compress,
         Concat,
         Convolution,
         Fourier,
         Lapack,
         MatMul,
+        OrderStatistics,
         Softmax,
         Sort,
         Standardise,

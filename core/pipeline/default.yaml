@@ -37,6 +37,8 @@ schedulers:
   - treadle/scatter
   - treadle/interleave
   - treadle/compress
+  - treadle/sorting-network
+  - treadle/search
   - treadle/hand-written
   - treadle/sequential
   - treadle/naive

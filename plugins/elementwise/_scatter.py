@@ -2,7 +2,7 @@
 
 Updates can meet only if they agree on every axis but the scattered one. Each such column belongs
 to one thread, which applies its updates in order, so nothing is atomic and the work is linear.
-Sums of integers may go in any order, so on a CPU threads share the counting of a histogram.
+Sums of integers may go in any order, so threads share the counting of a histogram.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -117,6 +117,9 @@ class _Updates:
         node, steps = self.node, self.node.updates.shape[self.node.axis]
         is_along_rows = node.axis == len(node.updates.shape) - 1  # single elements, in a row
         is_short = isinstance(steps, int) and steps < _BATCH
+        is_sum = node.op is Op.ADD and node.base.dtype in (DType.INT32, DType.UINT32)
+        if traits.device_class is DeviceClass.GPU and is_sum and len(node.base.shape) == 1:
+            return [self._atomically(traits)]
         if traits.device_class is DeviceClass.GPU or is_short or not is_along_rows:
             return [self._across_rows(traits)]
         bins = node.base.type.size
@@ -146,6 +149,18 @@ class _Updates:
             place = self._place(top + i, step)
             with vector_loop(builder, chunk, lanes, stop=width - left) as j:
                 self._apply(top + i, step, place, left + j)
+        return builder.finish()
+
+    def _atomically(self, traits: Traits) -> Kernel:
+        """A thread for each step. The sum of integers does not depend on their order."""
+        builder, node, threads = self.builder, self.node, min(_THREADS, traits.max_threads)
+        (steps,), (bins,) = node.updates.shape, node.base.shape
+        step = builder.group(ceil_div(steps, threads)) * threads + builder.thread(threads)
+        with builder.when(below(step, steps)):
+            place, result = self._place(0, step), self.group.results[node.output()]
+            with builder.when(at_least(bins, 1)):
+                update = Elements(builder, self.sources).get(node.updates, (step,))
+                builder.atomic_add(result[place,], update)
         return builder.finish()
 
     def _along_rows(self, traits: Traits) -> Kernel:

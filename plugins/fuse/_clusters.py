@@ -33,7 +33,7 @@ from treadle.ir import (
     fixed_values,
     variables,
 )
-from treadle.ops import MatMul
+from treadle.ops import MatMul, OrderStatistics, Sort
 from treadle.pipeline import Context
 from treadle.schedule import Domain, Group
 
@@ -77,6 +77,8 @@ def _loop_nests(group: Group, wanted: Collection[Node] = ()) -> list[Domain]:
         operands = [v for v in operands if any(n in wanted for n in Graph(stored, (v,)).nodes)]
     products = [node for node in group.opaque if isinstance(node, MatMul)]
     operands += [v for node in products for v in node.inputs if _base(v) not in group.sources]
+    sorts = [node for node in group.opaque if isinstance(node, Sort | OrderStatistics)]
+    operands += [v for node in sorts for v in node.inputs if _base(v) not in group.sources]
     pairs = (group.domain_of(node.inputs) for node in group.opaque if isinstance(node, Interleave))
     return [*group.domains, *(group.domain_of((value,)) for value in operands), *pairs]
 

@@ -11,6 +11,7 @@ from treadle.plugins.fuse._clusters import Clustering
 from treadle.plugins.fuse._early_reads import copy_early_reads
 from treadle.plugins.fuse._joins import join_on_host
 from treadle.plugins.fuse._outer import copy_outer_ops, transpose_outer_operands
+from treadle.plugins.fuse._parallel_packing import pack_by_searching
 from treadle.plugins.fuse._squares import reduce_rows_first
 
 
@@ -24,6 +25,7 @@ class Decompose(GraphPass):
     """Under CPU schedules, NumPy joins any more arguments, or slices of them, than this."""
 
     def run(self, graph: Graph, context: Context) -> Graph:
+        graph = pack_by_searching(graph, context)
         return decompose_unaccepted(join_on_host(graph, context, self.max_parts), context)
 
 

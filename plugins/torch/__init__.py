@@ -20,6 +20,7 @@ from treadle.plugins.torch._ops import (
     _reductions,
     _selection,
     _shapes,
+    _sorting,
     _writes,
 )
 
@@ -35,5 +36,6 @@ def treadle_importers() -> list[Importer]:
 def treadle_converters() -> list[Converter]:
     modules = [_activations, _arithmetic, _attention, _complex, _control, _convolution, _fourier]
     modules += [_indexing, _network, _pooling, _recurrent, _reductions, _selection, _shapes]
+    modules += [_sorting]
     modules += [_writes]
     return [Converter("torch", *entry) for m in modules for entry in m.converts.table.items()]

@@ -146,6 +146,8 @@ SAMPLES = [
     *(ir.Branch(0, (), ()), ir.Repeat(N, 3, None, (), ())),
     *(ir.While(TEMP, ()), ir.BindIndex(V, ONE, ir.Failure("no")), ir.StopIfFailed(), ir.Stop()),
     ops.Samples(2, 0, 1, 1),
+    ops.OrderStatistics(X, ops.cast(Y, DType.INT64), 0, False),
+    ops.BinarySearch(ops.arange(3), ops.arange(2), False),
     *(ops.Sort(X, 0, False), ops.Fourier(X, Y, 0), ops.Lapack((X,), "inv")),
     ops.Compress(X, Map(Op.EQ, (X, Y)).output(), 0, 3),
 ]

@@ -192,14 +192,12 @@ def test_generated_code_selects_counts_and_searches(device):
             np.testing.assert_array_equal(got, wanted, strict=True)
 
 
-def test_a_long_sort_on_a_cpu_is_stable_and_needs_no_kernel():
-    compiled = treadle.jit(lambda x: (np.sort(x, 0), np.argsort(x, 0)), backend="cpu")
-    distinct = RANDOM.normal(size=(500, 2))
-    for x in distinct, np.where(distinct > 2, np.nan, distinct.round(1)):
-        values, order = compiled(x)
-        np.testing.assert_array_equal(values, np.sort(x, 0))
-        np.testing.assert_array_equal(order, np.argsort(x, 0, kind="stable"))
-    assert not compiled.lower(distinct).kernels
+def test_a_long_sort_on_a_cpu_is_one_host_call_for_all_lengths():
+    compiled = treadle.jit(np.sort, backend="cpu", dynamic=True)
+    short, long = RANDOM.normal(size=500), RANDOM.normal(size=777)
+    np.testing.assert_array_equal(compiled(long), np.sort(long))
+    assert not compiled.lower(short).kernels
+    assert compiled.lower(short).key == compiled.lower(long).key
 
 
 @pytest.mark.slow

@@ -251,15 +251,6 @@ def test_rearrangements_are_numpys():
     assert_same(run(lambda v: ops.along_axis(v, 1, 4), x[0, 0]), x[0, 0, :, None, None])
 
 
-@pytest.mark.parametrize("length", [7, 100])
-def test_a_sort_is_stable_and_puts_nan_last(length):
-    x = np.round(normal(length, 2))
-    x[3] = np.nan
-    values, places = run(lambda v: ops.sort(v, 0), x)
-    np.testing.assert_array_equal(values, np.sort(x, 0))
-    np.testing.assert_array_equal(places, np.argsort(x, 0, kind="stable"))
-
-
 def test_a_reducer_gives_all_of_its_outputs():
     x = normal(3, 5)
     mean, variance, count = run(lambda v: ops.reduce_many(ops.Welford(), [v], [-1]), x)

@@ -235,6 +235,7 @@ DEFAULT = load_pipeline("default")
 # These act only on devices without shuffles, or on arrays far larger than a random graph's.
 SPECIAL = ["emulate-shuffles", "limit-prepared", "prefetch-rows", "raise-variance"]
 SPECIAL += ["compress", "fourier", "host-sorts", "raise-loops"]  # or on ops that those lack
+SPECIAL += ["search", "sorting-network"]
 
 
 @pytest.fixture(scope="module")
@@ -287,7 +288,9 @@ def test_the_special_built_ins_pass(check):
     check("prefetch-rows", lambda x: x / x.max(1, keepdims=True), normal(600, 512), backend="cpu")
     check("compress", lambda x: x[x > 0], normal(37), backend="cpu")
     check("fourier", lambda x: abs(np.fft.fft(x)), normal(3, 24), backend="cpu")
-    check("host-sorts", np.sort, normal(2, 70), backend="cpu")
+    check("host-sorts", np.sort, normal(2, 700), backend="cpu")
+    check("sorting-network", np.argsort, normal(11, 5), backend="cpu")
+    check("search", lambda x: np.digitize(x, np.arange(-3.0, 3)), normal(37), backend="cpu")
     check("raise-loops", row_by_row, normal(20, 5), backend="cpu")
 
 

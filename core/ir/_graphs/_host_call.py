@@ -52,6 +52,12 @@ class HostCall(Opaque):
                 )
             result[...] = array
 
+    def compute_on_threads(
+        self, results: Sequence[Array], operands: Sequence[Array], threads: int
+    ) -> None:
+        """What a program calls. Override it too if the op can keep up to `threads` threads busy."""
+        self.compute_into(results, operands)
+
     @property
     def title(self) -> str:
         """What reports and errors call it: by default, its `name`."""

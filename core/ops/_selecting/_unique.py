@@ -9,9 +9,9 @@ from treadle.ops._elementwise import arange, cast, elementwise, size_value
 from treadle.ops._indexing import pad, put_along_axis, put_points
 from treadle.ops._reducing._reducers import Fold
 from treadle.ops._reducing._reductions import reduce, scan
+from treadle.ops._selecting._keys import sort_keys
 from treadle.ops._selecting._masks import compress, nonzero
-from treadle.ops._selecting._radix_sort import sort_keys
-from treadle.ops._selecting._ranking import Sort
+from treadle.ops._selecting._sorting import Sort
 from treadle.ops._views import normalise_axis, reshape, view
 
 

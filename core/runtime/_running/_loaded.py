@@ -46,8 +46,8 @@ class Loaded:
         """The function, slots and threads of a call, which no size changes."""
         plan, wrap = self.program.plan, self.wrap_host_call
         if node := plan.host_call(launch):
-            compute_into = wrap(node.compute_into) if wrap else node.compute_into
-            return HostStep(node, compute_into), launch.slots, 1
+            compute = functools.partial(node.compute_on_threads, threads=self.threads)
+            return HostStep(node, wrap(compute) if wrap else compute), launch.slots, 1
         code = self.program.kernels[launch.kernel]
         slots = (*launch.slots, len(plan.slots)) if code.checks_indices else launch.slots
         return self.functions[launch.kernel], slots, code.threads

@@ -14,6 +14,7 @@ from treadle.plugins.numpy._introspection._immutable import is_immutable
 from treadle.plugins.numpy._tracer._guard import MISSING
 
 _UNTRACKABLE = frozenset(("IMPORT_NAME", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"))
+_COMPUTING = ("compute", "compute_into", "compute_on_threads")
 _CONSTRUCTORS = frozenset(("__new__", "__init__", "__attrs_pre_init__", "__attrs_post_init__"))
 
 
@@ -67,7 +68,7 @@ class StaticReads:
             if name.startswith("__") and name not in _CONSTRUCTORS:
                 continue
             member = self._read(functools.partial(getattr, cls, name, MISSING))
-            if name not in ("compute", "compute_into") and not _is_made_by_attrs(member):
+            if name not in _COMPUTING and not _is_made_by_attrs(member):
                 self.add(member.fget if isinstance(member, property) else member)
 
     def _read(self, read: Callable[[], object]) -> Any:

@@ -1,13 +1,24 @@
 """NumPy's sorting, searching and order statistics."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import attrs
 import numpy as np
 
 from treadle import InputError, ops
-from treadle.ir import Array, HostCall, TensorType, Value, is_run_time, is_surely_equal, product
+from treadle.ir import (
+    Array,
+    DType,
+    HostCall,
+    Index,
+    TensorType,
+    Value,
+    is_run_time,
+    is_surely_equal,
+    product,
+)
 from treadle.plugins.numpy._functions._operands import (
     Converters,
     along,
@@ -33,11 +44,14 @@ _ROUNDINGS = {"lower": np.floor, "higher": np.ceil, "nearest": np.rint}  # metho
 def _sort(
     output: int, trace: Trace, a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None
 ) -> Any:
-    """The sort is stable, which is an order that every `kind` allows."""
+    """The positions are those of a stable sort, which is an order that every `kind` allows."""
     need_option("kind", kind, None, "quicksort", "mergesort", "heapsort", "stable")
     value, k = along(with_rank(trace.value(a), output), axis)
     if value.dtype.kind != "c":
-        return ops.sort(value, k)[output]
+        values, places = ops.sort(value, k)
+        if value.dtype.kind == "f" and (stable or kind in ("mergesort", "stable")):
+            values = ops.take_along_axis(value, places, k)  # which keeps the order of signed zeros
+        return places if output else values
     z = array_of(trace, value)  # by real parts first, with all that hold a NaN at the end
     order = _lexsort(trace, (z.imag, z.real, 2 * np.isnan(z.real) + np.isnan(z.imag)), k)
     return trace.value(order if output else np.take_along_axis(z, order, k))
@@ -48,40 +62,58 @@ def _sort_complex(trace: Trace, a: Any) -> Any:
     return np.sort(x).astype(np.sort_complex(np.zeros(0, x.dtype)).dtype)
 
 
-def _sorted_rows(trace: Trace, a: Any, axis: Any, keepdims: bool) -> Any:
-    """The elements of each result, in order along a last axis."""
+def _rows(trace: Trace, a: Any, axis: Any, keepdims: bool) -> Any:
+    """The elements of each result, along a last axis."""
     value = trace.value(a)
     axes, shape = chosen_axes(value, axis), value.shape
     kept = [k for k in range(len(shape)) if k not in axes]
     rows = [1 if k in axes else n for k, n in enumerate(shape) if keepdims or k not in axes]
     length = product(shape[k] for k in axes)
-    merged = ops.reshape(ops.transpose(value, [*kept, *axes]), [*rows, length])
-    return array_of(trace, ops.sort(merged, -1)[0])
+    return array_of(trace, ops.reshape(ops.transpose(value, [*kept, *axes]), [*rows, length]))
 
 
-def _valid(trace: Trace, rows: Any, skips_nan: bool) -> Any:
-    """How many elements of each row count. NaN sorts last, and spoils a row unless skipped."""
-    if skips_nan:
-        return np.sum(~np.isnan(rows), -1)
-    return np.where(np.any(np.isnan(rows[..., -1:]), -1), 0, array_of(trace, rows.shape[-1]))
+def _count(trace: Trace, rows: Any, skips_nan: bool) -> Any:
+    """How many elements of each row count, on a last axis of length 1. NaN sorts after those."""
+    if skips_nan and is_float(rows):
+        return np.sum(~np.isnan(rows), -1, keepdims=True)
+    length = ops.size_value(trace.value(rows).shape[-1])
+    return array_of(trace, ops.broadcast_to(length, [1] * rows.ndim))
 
 
-def _pick(rows: Any, places: Any) -> Any:
-    """An element of each row. A row with none that count gives its last, which is NaN."""
-    return np.take_along_axis(rows, places[..., None], -1)[..., 0]
+def _ranked(trace: Trace, rows: Any, skips_nan: bool, *ranks: Any) -> list[Any]:
+    """The elements at each array of ranks. If a row's last is a NaN that counts, they are that."""
+    count, is_spoiled = trace.value(ranks[0]).shape[-1], is_float(rows) and not skips_nan
+    last = [np.full_like(ranks[0], -1, shape=(*ranks[0].shape[:-1], 1))] if is_spoiled else []
+    wanted = trace.value(np.concatenate([*ranks, *last], -1))
+    found = ops.order_statistics(trace.value(rows), wanted)
+
+    def part(start: Index, length: Index) -> Any:
+        shape = (*found.shape[:-1], length)
+        return array_of(trace, ops.view(found, shape, lambda at: (*at[:-1], start + at[-1])))
+
+    parts = [part(k * count, count) for k in range(len(ranks))]
+    if not is_spoiled:
+        return parts
+    greatest = part(len(ranks) * count, 1)
+    return [np.where(np.isnan(greatest), greatest, each) for each in parts]
 
 
 def _median(
     skips_nan: bool, trace: Trace, a: Any, axis: Any = None, *, keepdims: bool = False
 ) -> Any:
-    rows = _sorted_rows(trace, a, axis, keepdims)
+    rows = _rows(trace, a, axis, keepdims)
     if is_surely_equal(trace.value(rows).shape[-1], 0):
         return np.mean(rows, -1)
-    count = _valid(trace, rows, skips_nan)
+    count = _count(trace, rows, skips_nan)
     if is_run_time(trace.value(rows).shape[-1]):  # a row may be empty, and must then give NaN
-        rows = np.pad(inexact(trace, rows), {-1: (0, 1)}, constant_values=np.nan)
-    low, high = (inexact(trace, _pick(rows, k)) for k in ((count - 1) // 2, count // 2))
-    return trace.value(np.where(count % 2 == 1, low, np.mean(np.stack([low, high]), 0)))
+        rows = inexact(trace, rows)
+        count = np.where(np.any(np.isnan(rows), -1, keepdims=True) & (not skips_nan), 0, count)
+        rows, skips_nan = np.pad(rows, {-1: (0, 1)}, constant_values=np.nan), True
+    middle = _ranked(trace, rows, skips_nan, (count - 1) // 2, count // 2)
+    low, high = (inexact(trace, each) for each in middle)
+    wide = DType.of(low.dtype).accumulator.numpy
+    mean = ((low.astype(wide) + high.astype(wide)) / 2).astype(low.dtype)
+    return trace.value(np.where(count % 2 == 1, low, mean)[..., 0])
 
 
 def _quantile(
@@ -96,7 +128,7 @@ def _quantile(
     keepdims: bool = False,
 ) -> Any:
     need_option("method", method, "linear", "midpoint", *_ROUNDINGS)
-    rows, problem = _sorted_rows(trace, a, axis, keepdims), f"q must lie between 0 and {scale}"
+    rows, problem = _rows(trace, a, axis, keepdims), f"q must lie between 0 and {scale}"
     shares = (np.asarray(q) if is_known(q) else array_of(trace, q)) / scale
     if not is_known(q):
         shares = checked(shares, (shares >= 0) & (shares <= 1), problem)
@@ -109,21 +141,22 @@ def _quantile(
         raise InputError("a quantile needs numbers, and not booleans")
     weak = isinstance(trace.dtype(q), type) and is_float(rows)
     dtype = rows.dtype if weak else np.result_type(rows.dtype, shares.dtype)
-    count = _valid(trace, rows, skips_nan)
-    place = (count - 1) * shares.astype(np.float64).reshape(shares.shape + (1,) * count.ndim)
+    last = np.maximum(_count(trace, rows, skips_nan) - 1, 0)
+    place = last * np.ravel(shares).astype(np.float64)
     if method in _ROUNDINGS:
-        chosen = np.where(count == 0, -1, _ROUNDINGS[method](place).astype(np.int64))
-        return trace.value(_pick(np.expand_dims(rows, tuple(range(shares.ndim))), chosen))
-    if method == "midpoint":
-        place = (np.floor(place) + np.ceil(place)) / 2
-    below = np.where(count == 0, -1, np.floor(place).astype(np.int64))
-    table = np.expand_dims(rows, tuple(range(shares.ndim))).astype(dtype)
-    low, high = _pick(table, below), _pick(table, np.minimum(below + 1, count - 1))
-    share, gap = place - below, high - low
-    result = np.where(
-        share >= 0.5, high - gap * (1 - share).astype(dtype), low + gap * share.astype(dtype)
-    )
-    return trace.value(result)
+        (result,) = _ranked(trace, rows, skips_nan, _ROUNDINGS[method](place).astype(np.int64))
+    else:
+        if method == "midpoint":
+            place = (np.floor(place) + np.ceil(place)) / 2
+        below = np.floor(place).astype(np.int64)
+        neighbours = _ranked(trace, rows, skips_nan, below, np.minimum(below + 1, last))
+        low, high = (each.astype(dtype) for each in neighbours)
+        share, gap = place - below, high - low
+        result = np.where(
+            share >= 0.5, high - gap * (1 - share).astype(dtype), low + gap * share.astype(dtype)
+        )
+    shape = (*trace.value(shares).shape, *trace.value(rows).shape[:-1])
+    return ops.reshape(trace.value(np.moveaxis(result, -1, 0)), shape)
 
 
 def _searchsorted(trace: Trace, a: Any, v: Any, side: str = "left", sorter: Any = None) -> Value:
@@ -170,9 +203,11 @@ class Partition(HostCall):
     def infer(self) -> tuple[TensorType, ...]:
         return ops.Sort(self.source, self.axis, self.positions).types
 
-    def compute(self, *operands: Array) -> Any:
-        source, pivots = operands
-        return (np.argpartition if self.positions else np.partition)(source, pivots, self.axis)
+    def compute_into(self, results: Sequence[Array], operands: Sequence[Array]) -> None:
+        (result,), (source, pivots) = results, operands
+        result[...] = np.argpartition(source, pivots, self.axis) if self.positions else source
+        if not self.positions:
+            result.partition(pivots, self.axis)
 
 
 def _partition(

@@ -1,11 +1,11 @@
-"""ATen's reductions, scans and sorting."""
+"""ATen's reductions and scans."""
 
 import functools
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from treadle import UnsupportedError, ops
-from treadle.ir import DType, Index, Op, Value, is_run_time, product, require, specialise
+from treadle import ops
+from treadle.ir import DType, Op, Value, is_run_time, product, require
 from treadle.ops import divide, elementwise, multiply, subtract
 from treadle.plugins.torch._ops._formulas import Operand, Table, constant, ranked, typed
 from treadle.plugins.torch._steps import Call
@@ -13,7 +13,6 @@ from treadle.plugins.torch._steps import Call
 Axes: TypeAlias = Sequence[int] | int | None
 
 converts = Table()
-_LONGEST_SORT = 1024  # ranking compares all pairs, which torch's own sort beats beyond this
 
 
 def _axes(x: Value, axes: Axes) -> Sequence[int]:
@@ -124,27 +123,3 @@ for _name, _spread in (("var", _variance), ("std", _deviation)):
             _mean(call, x, axes, keepdim),
         ]
     )
-
-
-@converts("topk")
-def _top_k(
-    call: Call, x: Value, count: Index, axis: int, largest: bool, ordered: bool = True
-) -> Sequence[Value]:
-    if not x.shape:
-        return x, typed(0, DType.INT64)
-    if specialise(count) > _LONGEST_SORT:
-        raise UnsupportedError(f"it ranks more than {_LONGEST_SORT} elements")
-    return ops.top_k(_ordered(x), specialise(count), axis, largest=largest)
-
-
-@converts("sort sort.stable")
-def _sort(
-    call: Call,
-    x: Value,
-    axis: int = -1,
-    descending: bool = False,
-    stable: bool = True,
-    dim: int | None = None,
-) -> Sequence[Value]:
-    axis = axis if dim is None else dim  # the stable overload takes keywords
-    return _top_k(call, x, ranked(x).shape[axis], axis, descending)

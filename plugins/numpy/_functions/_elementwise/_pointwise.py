@@ -23,8 +23,6 @@ from treadle.plugins.numpy._tracer._base import Trace
 from treadle.plugins.numpy._tracer._scalars._array_items import PythonNumber
 from treadle.plugins.numpy._tracer._sizes import from_index
 
-_FEW_TESTS = 32  # with more elements to test against, `isin` sorts them
-
 
 def _where(trace: Trace, condition: Any, x: Any, y: Any, /) -> Value:
     dtype = common_dtype(trace, x, y)
@@ -190,17 +188,15 @@ def _isin(
     invert: bool = False,
 ) -> Any:
     tests = np.ravel(array_of(trace, test_elements))
-    keys, count = array_of(trace, element), trace.value(tests).shape[0]
+    keys = array_of(trace, element)
     dtype = np.result_type(keys.dtype, tests.dtype)
     is_inexact = dtype.kind == "c" or (
         dtype.kind == "f" and not (is_float(keys) or is_float(tests))
     )
-    if (isinstance(count, int) and count <= _FEW_TESTS) or is_inexact or not keys.ndim:
+    if is_inexact:
         found = np.any(keys[..., None] == tests, -1)
     else:
-        table, keys = ops.Sort(trace.value(tests, dtype), 0, False).output(), keys.astype(dtype)
-        places = array_of(trace, ops.search_sorted(table, trace.value(keys)))
-        found = (array_of(trace, ops.pad(table, [(0, 1)]))[places] == keys) & (places < tests.size)
+        found = array_of(trace, ops.is_in(trace.value(keys, dtype), trace.value(tests, dtype)))
     return ~found if invert else found
 
 

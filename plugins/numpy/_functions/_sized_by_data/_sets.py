@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle import ops
-from treadle.ir import Value
 from treadle.plugins.numpy._functions._operands import Converters, array_of, whole
 from treadle.plugins.numpy._tracer._base import Trace
 
@@ -78,10 +77,12 @@ def _difference(trace: Trace, ar1: Any, ar2: Any, assume_unique: bool = False) -
     return first[np.isin(first, ar2, invert=True)]
 
 
-def _exclusive(trace: Trace, ar1: Any, ar2: Any, assume_unique: bool = False) -> Value:
-    both = np.concatenate([_distinct(trace, ar, assume_unique) for ar in (ar1, ar2)])
-    found = ops.unique(trace.value(both), equal_nan=False)
-    return ops.compress(found.values, ops.equal(found.counts, 1))
+def _exclusive(trace: Trace, ar1: Any, ar2: Any, assume_unique: bool = False) -> Any:
+    both = np.sort(np.concatenate([_distinct(trace, ar, assume_unique) for ar in (ar1, ar2)]))
+    places, value = array_of(trace, ops.arange(trace.value(both).shape[0])), trace.value(both)
+    before, after = (array_of(trace, ops.pad(value, [widths])) for widths in ((1, -1), (-1, 1)))
+    is_first, is_last = places == 0, places == both.size - 1
+    return both[((both != before) | is_first) & ((both != after) | is_last)]
 
 
 CONVERTERS: Converters = {
