@@ -7,9 +7,9 @@ import attrs
 
 from treadle.ir import DeviceClass, Traits, ceil_div, product, tile_size
 from treadle.pipeline import Candidate, Choice, Scheduler
+from treadle.plugins.reduce._early_exit import is_search, search_kernels
 from treadle.plugins.reduce._recipes import Limits, Member, Nest
 from treadle.plugins.reduce._rows import ENOUGH_GROUPS, Rows, misalignment
-from treadle.plugins.reduce._search import is_search, search_kernels
 from treadle.schedule import Group, Merge, RFactor, Schedule, Split
 
 _PARTS = (16384, 4096, 65536)  # elements in one part, with two launches. The best guess is first

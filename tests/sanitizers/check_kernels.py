@@ -100,7 +100,7 @@ CASES = {
     ),
     "rows-and-columns": case("reduction", lambda x: (x.argmax(1), x.var(0)), normal(37, 45)),
     "long-sum": case("reduction", lambda x: x.mean(), normal(70_001)),
-    "search": case("reduction", lambda x: (x > 2).argmax(1), normal(5, 1003)),
+    "first-true": case("reduction", lambda x: (x > 2).argmax(1), normal(5, 1003)),
     "scans": case("scan", lambda x: (x.cumsum(0), x.cumsum(1)), normal(7, 133)),
     "long-scan": case("scan", np.cumsum, np.arange(33_001)),
     "scatter": case("scatter", scattered, normal(5, 37), np.array([4, -5, 4]), normal(3, 37)),
