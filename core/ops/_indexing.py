@@ -8,14 +8,17 @@ from treadle.ir import (
     DType,
     Gather,
     Index,
+    Iota,
     Mask,
     Op,
     Scatter,
     Value,
     Var,
     at_least,
+    axes_of,
     below,
     expect_at_most,
+    flatten,
     holds,
     is_run_time,
     is_surely_equal,
@@ -176,7 +179,15 @@ def _points(table: Value, indices: Value, axis: int) -> list[Value]:
 
 def take_along_axis(table: Value, indices: Value, axis: int) -> Value:
     """`torch.gather`: the result has the shape of `indices`, which does not broadcast."""
-    return take_points(table, _points(table, indices, normalise_axis(axis, len(table.shape))))
+    axis = normalise_axis(axis, len(table.shape))
+    points = _points(table, indices, axis)
+    if len(points) == 1 or indices.dtype.kind not in "iu":
+        return take_points(table, points)
+    axes = axes_of(indices.shape)
+    row = Iota(axes, flatten((*axes[:axis], 0, *axes[axis + 1 :]), table.shape)).output()
+    step = size_value(product(table.shape[axis + 1 :]))
+    along = elementwise(Op.MUL, take_points(arange(table.shape[axis]), [indices]), step)
+    return take_points(_merged(table, len(points)), [elementwise(Op.ADD, row, along)])
 
 
 def put_points(

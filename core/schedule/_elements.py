@@ -1,6 +1,6 @@
 """Compute single elements of graph values in kernel IR, inlining maps, views and gathers."""
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from treadle._errors import ScheduleError
@@ -12,6 +12,7 @@ from treadle.ir import (
     Buffer,
     Check,
     Constant,
+    DType,
     Expr,
     Gather,
     Holds,
@@ -33,6 +34,9 @@ from treadle.ir import (
     simplify_mask,
     substitute,
 )
+from treadle.ir._indices._index import interval, within
+
+_VAST = 2**48
 
 
 class Element(NamedTuple):
@@ -72,6 +76,7 @@ class Elements:
         self._providers = providers
         self._stand_ins: dict[tuple[Index, Index, int], Var] = {}
         self._meanings: dict[Any, Index] = {**(sizes or {})}
+        self._numbers: dict[Element, Index] = {}  # the int64 elements that are sums of indices
         self.known: dict[Element, Expr] = {}
         """The expression of each element so far."""
 
@@ -109,6 +114,19 @@ class Elements:
     def _mask(self, mask: Mask) -> Mask:
         return simplify_mask(mask, self._meanings)
 
+    def _has_same_number(self, element: Element, other: Element) -> None:
+        if other in self._numbers:
+            self._numbers[element] = self._numbers[other]
+
+    def _combine_numbers(self, element: Element, op: Op, operands: Sequence[Value]) -> None:
+        """Follow the arithmetic of offsets, so that a gather need not check what is in range."""
+        a, b = (self._numbers.get(element._replace(value=operand)) for operand in operands)
+        if a is None or b is None or (op is Op.MUL and not isinstance(b, int)):
+            return
+        number = a + b if op is Op.ADD else a * b
+        if max(map(abs, interval(number))) < _VAST:
+            self._numbers[element] = number
+
     def _compute(self, element: Element) -> Generator[Element, Expr, Expr]:
         value, indices, mask = element
         if mask == NEVER:
@@ -120,14 +138,20 @@ class Elements:
             return provider(Element(value, indices, mask))
         match node := value.node:
             case Constant() if value.type.size == 1:
+                if value.dtype is DType.INT64 and not mask:
+                    self._numbers[element] = node.array.item()
                 return Literal(node.array.item(), value.dtype)
             case Iota(axes, index):
                 number = substitute(index, dict(zip(axes, indices, strict=True)))
+                if not mask:
+                    self._numbers[element] = number
                 return IndexValue(self._index(number))
             case Map(op, operands):
                 arguments = []
                 for operand in operands:
                     arguments.append((yield Element(operand, indices, mask)))
+                if op in (Op.ADD, Op.MUL) and self._numbers:
+                    self._combine_numbers(element, op, operands)
                 if op is Op.SELECT and isinstance(settled := arguments[0], Literal):
                     return arguments[1 if settled.value else 2]
                 return Apply(op, tuple(arguments), value.dtype)
@@ -141,17 +165,21 @@ class Elements:
             case View(source):
                 located, inside = node.locate(indices)
                 found = yield Element(source, located, simplify_mask(mask + inside))
+                if not inside:
+                    self._has_same_number(element, Element(source, located, mask))
                 if inside in ((), NEVER) or isinstance(self._providers.get(source), Buffer):
                     return found  # a masked load is zero already
                 return apply(Op.SELECT, Holds(self._mask(inside)), found, 0)
             case Gather(table, positions, axis):
                 end = axis + len(positions.shape)
-                position = yield Element(positions, indices[axis:end], mask)
-                extent = self._index(table.shape[axis])
-                place = self._builder.index(
-                    position, extent, self._mask(mask), failure=node.failure
-                )
+                position = yield (where := Element(positions, indices[axis:end], mask))
+                place = self._numbers.get(where)
+                if place is None or not within(place, table.shape[axis]):
+                    extent, wanted = self._index(table.shape[axis]), self._mask(mask)
+                    place = self._builder.index(position, extent, wanted, failure=node.failure)
                 # A bad index binds zero, which an empty table does not have either.
                 safe = simplify_mask(mask + at_least(table.shape[axis], 1))
-                return (yield Element(table, (*indices[:axis], place, *indices[end:]), safe))
+                found = yield (at := Element(table, (*indices[:axis], place, *indices[end:]), safe))
+                self._has_same_number(element, at)
+                return found
         raise ScheduleError(f"{node.name} cannot be computed element by element")

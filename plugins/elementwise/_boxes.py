@@ -12,6 +12,7 @@ import attrs
 
 from treadle.ir import (
     NEVER,
+    Gather,
     Index,
     Iota,
     Least,
@@ -84,6 +85,21 @@ class Box:
     @functools.cached_property
     def conditions(self) -> list[Index]:
         return [*dict.fromkeys(c for element in self.elements for c in element.mask)]
+
+    @property
+    def gathers(self) -> bool:
+        return any(isinstance(element.value.node, Gather) for element in self.elements)
+
+    @property
+    def gathers_along_rows(self) -> bool:
+        """Whether each element of a row has its own index from the data, which vectors cannot."""
+        last = [var for var in self.domain.dimensions if var.extent != 1][-1:]
+        for value, indices, _ in self.elements:
+            if isinstance(node := value.node, Gather):
+                own = indices[node.axis : node.axis + len(node.indices.shape)]
+                if any(variables(index).intersection(last) for index in own):
+                    return True
+        return False
 
     @property
     def code(self) -> int:

@@ -1,4 +1,4 @@
-"""The CPU kernels of a join, a roll, a padding or short rows: a loop nest for each box.
+"""The CPU kernels of a join, a roll, a padding, a gather or short rows: a loop nest for each box.
 
 Boxes that lie far apart get a kernel each. Those that alternate within a few cache lines share one,
 in which a group takes a block of rows through all the boxes while the block is in the cache.
@@ -20,9 +20,9 @@ from treadle.ir import (
     product,
     stride,
     unflatten,
-    variables,
 )
 from treadle.plugins.elementwise._boxes import Box, is_small_part
+from treadle.plugins.elementwise._hoisting import hoist_invariants
 from treadle.plugins.elementwise._nest import CHUNK, Nest, Span, runs_of
 from treadle.schedule import Elements, Group
 
@@ -46,9 +46,8 @@ def plan_launches(group: Group, lanes: int) -> list[Launch] | None:
     if nonnegative(_LEAST_SIZE - product(whole.shape)):
         return None
     launches = _Cutter(whole).launches(whole)
-    if [launch.boxes for launch in launches] == [[whole]] and not _has_short_axis(whole, lanes):
-        return None
-    return launches
+    is_uncut = [launch.boxes for launch in launches] == [[whole]]
+    return None if is_uncut and not (whole.gathers or _has_short_axis(whole, lanes)) else launches
 
 
 def _has_short_axis(box: Box, lanes: int) -> bool:
@@ -109,8 +108,8 @@ def kernel_of(launch: Launch, traits: Traits, *, may_repeat: bool) -> Kernel:
         indices, dimensions = [*box.offsets, *box.conditions], box.domain.dimensions
         inner = [[var.extent for var in run] for run in runs_of(dimensions[shared:], indices)]
         own = [Span(0, product(run), product(run)) for run in inner]
-        is_gather = any(variables(index).difference(dimensions) for index in indices)
-        nest = Nest(builder, group, traits, may_repeat, may_turn=not is_gather)
+        in_vectors = not box.gathers_along_rows
+        nest = Nest(builder, group, traits, may_repeat, in_vectors, may_turn=not box.gathers)
         with nest.over([*spans, *own]) as (places, inside), builder.when(inside):
             pairs = zip(places, [*outer, *inner], strict=False)
             moving = [index for place, run in pairs for index in unflatten(place, run)]
@@ -119,7 +118,10 @@ def kernel_of(launch: Launch, traits: Traits, *, may_repeat: bool) -> Kernel:
             computed = [elements.get(value, at) for value in box.values]
             for output, element in zip(group.graph.outputs, computed, strict=True):
                 builder.store(group.results[output][box.place(at)], element)
-    return builder.finish()
+    kernel = builder.finish()
+    if any(box.gathers for box in boxes):
+        return attrs.evolve(kernel, body=hoist_invariants(kernel.body))
+    return kernel
 
 
 def _known(extent: Index) -> int:

@@ -5,7 +5,7 @@ import pytest
 from targets import normal
 
 import treadle
-from treadle.ir import accesses, statements
+from treadle.ir import CheckIndex, accesses, statements
 
 pytestmark = pytest.mark.backend("cpu")
 
@@ -79,6 +79,20 @@ def test_a_bad_index_fails_though_a_join_drops_its_element():
     places[-1] += 1
     with pytest.raises(treadle.InputError, match="out of range"):
         treadle.jit(overwrite, backend="cpu")(normal(20_000), places)
+
+
+def test_a_gather_checks_each_index_once():
+    def pick(x, rows, columns):
+        return np.take_along_axis(x[rows], columns, 1)
+
+    compiled, x, chance = treadle.jit(pick, backend="cpu"), normal(50, 37), np.random.default_rng(0)
+    rows, columns = chance.integers(-50, 50, 401), chance.integers(-37, 37, (401, 43))
+    (kernel,) = compiled.lower(x, rows, columns).kernels
+    assert sum(isinstance(s, CheckIndex) for s in statements(kernel.ir.body)) == 2
+    np.testing.assert_array_equal(compiled(x, rows, columns), pick(x, rows, columns))
+    columns[7, 7] = 37
+    with pytest.raises(treadle.InputError, match="length 37"):
+        compiled(x, rows, columns)
 
 
 def test_very_many_slices_are_joined_by_one_host_call():
