@@ -144,6 +144,10 @@ class Dialect:
         """A vector of these scalars."""
         raise NotImplementedError
 
+    def gather(self, dtype: DType, elements: Sequence[str]) -> str:
+        """As `assemble`, for integers of 32 or 64 bits that are loaded from memory."""
+        return self.assemble(dtype, elements)
+
     def splat(self, dtype: DType, lanes: int, scalar: str) -> str:
         """A vector with one scalar in every lane."""
         return self.assemble(dtype, [scalar] * lanes)

@@ -81,7 +81,7 @@ def _tail_of(loop: For) -> tuple[Index, If] | None:
     The vectoriser leaves such a branch for the masked tail. Two loops need no test in each trip.
     """
     match loop.body:
-        case (If(Holds((condition,)), _, otherwise) as branch,) if otherwise:
+        case (If(Holds((condition,)), _, _) as branch,):
             if isinstance(step := stride(condition, loop.var), int) and step < 0:
                 first = (condition - loop.var * step) // -step + 1
                 end = loop.var.extent if loop.stop is None else minimum(loop.var.extent, loop.stop)
@@ -265,8 +265,9 @@ class _Emitter:
             line(f"const {indices.type} {edge} = {indices.text(first)};")
             with self.braces(f"for ({indices.type} {name} = 0; {name} < {edge}; {name}++)"):
                 self.block(branch.body)
-            with self.braces(f"for ({indices.type} {name} = {edge}; {name} < {end}; {name}++)"):
-                self.block(branch.otherwise)
+            if branch.otherwise:
+                with self.braces(f"for ({indices.type} {name} = {edge}; {name} < {end}; {name}++)"):
+                    self.block(branch.otherwise)
         else:
             with self.braces(f"{start} {name}++)"):
                 (self.counted_block if polls else self.block)(loop.body)

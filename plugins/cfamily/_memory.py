@@ -141,7 +141,10 @@ class Memory:
             loaded = values.bind(f"{call}({pointer}, {part})", dtype, lanes)
         else:
             scalars = [self._or_zero(element, mask) for element, mask in self._elements(access)]
-            loaded = values.assemble(scalars, dtype)
+            if lanes > 1 and not access.mask and dtype.kind in "iu" and dtype.itemsize >= 4:
+                loaded = values.bind(values.dialect.gather(dtype, scalars), dtype, lanes)
+            else:
+                loaded = values.assemble(scalars, dtype)
         if buffer.dtype is DType.BOOL:
             return values.apply(Op.CAST, [loaded], DType.BOOL)
         return loaded.declared_as(buffer.dtype)

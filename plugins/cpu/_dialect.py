@@ -145,6 +145,17 @@ class C(Dialect):
     def assemble(self, dtype: DType, scalars: Sequence[str]) -> str:
         return f"({self.vector(dtype, len(scalars))}){{{', '.join(scalars)}}}"
 
+    def gather(self, dtype: DType, elements: Sequence[str]) -> str:
+        # GCC 12 builds a wide vector of integers on the stack, and then waits to load it.
+        if dtype.itemsize * len(elements) < 32:
+            return self.assemble(dtype, elements)
+        floats = DType.FLOAT32 if dtype.itemsize == 4 else DType.FLOAT64
+        integer, real = self.scalar(dtype), self.scalar(floats)
+        body = f"union {{ {integer} i; {real} f; }} u = {{x}}; return u.f;"
+        name = self.function(f"{short_name(dtype)}_as_float", real, f"{integer} x", body)
+        vector = self.assemble(floats, [f"{name}({element})" for element in elements])
+        return self.reinterpret(vector, dtype, len(elements))
+
     def splat(self, dtype: DType, lanes: int, scalar: str) -> str:
         vector, body = self.vector(dtype, lanes), f"return {self.assemble(dtype, ['x'] * lanes)};"
         name = self.function(f"splat_{vector}", vector, f"{self.scalar(dtype)} x", body)

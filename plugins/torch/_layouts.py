@@ -6,6 +6,7 @@ covers CPU tensors: on a GPU, an op that rejects its dummy arguments would end t
 
 import contextlib
 import functools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -84,6 +85,8 @@ def _like_eager(traced: torch.Tensor, eager: Layout, given: Sequence[torch.Tenso
 def _conforming(op: Callable[..., Any], probe: Probe) -> Callable[..., Any]:
     def like_eager(*arguments: Any, **keywords: Any) -> Any:
         traced = op(*arguments, **keywords)
+        if op is operator.getitem and isinstance(arguments[0], tuple | list):
+            return traced  # to probe all of a split for each part would take quadratic time
         given, results = tensors_in((arguments, keywords)), tensors_in(traced)
         if not given or not all(map(_is_plain, given + results)):
             return traced

@@ -83,10 +83,14 @@ def test_a_bad_index_fails_though_a_join_drops_its_element():
 
 def test_a_gather_checks_each_index_once():
     def pick(x, rows, columns):
-        return np.take_along_axis(x[rows], columns, 1)
+        return np.take_along_axis(x, columns, 1) + x[rows]
 
-    compiled, x, chance = treadle.jit(pick, backend="cpu"), normal(50, 37), np.random.default_rng(0)
-    rows, columns = chance.integers(-50, 50, 401), chance.integers(-37, 37, (401, 43))
+    compiled, x, chance = (
+        treadle.jit(pick, backend="cpu"),
+        normal(450, 37),
+        np.random.default_rng(0),
+    )
+    rows, columns = chance.integers(-450, 450, 450), chance.integers(-37, 37, (450, 37))
     (kernel,) = compiled.lower(x, rows, columns).kernels
     assert sum(isinstance(s, CheckIndex) for s in statements(kernel.ir.body)) == 2
     np.testing.assert_array_equal(compiled(x, rows, columns), pick(x, rows, columns))

@@ -20,6 +20,7 @@ from treadle.ir import (
     Fused,
     Graph,
     HostCall,
+    Iota,
     Lifetime,
     Loop,
     Node,
@@ -74,6 +75,11 @@ def is_scheduled_whole(node: Control, context: Context) -> bool:
     return not node.binds and bool(context.scheduler_for(Group(Graph.of(node))))
 
 
+def _only_fills(node: Node) -> bool:
+    parts = node.body.nodes if isinstance(node, Fused) else (node,)
+    return all(isinstance(part, Constant | View | Iota) for part in parts)
+
+
 @attrs.define
 class Lowering:
     """`report` hears how many nodes are done, out of those that have been met."""
@@ -111,8 +117,9 @@ class Lowering:
         lent_to_all = builder.lent  # a body may overwrite what its region may
         if written and any(isinstance(node, Control) for node in graph.nodes):
             lent, lent_to_all = {}, [slots[position] for position in written]
-        # Filling an array costs less than keeping it, and copying it for each update.
+        # Filling an array costs less than keeping it, and copying it for each update or call.
         taken = {storage_of(value).node for node in graph.nodes for value in overwritten(node)}
+        taken |= {node for value in graph.outputs if _only_fills(node := storage_of(value).node)}
         settle(graph.inputs, slots)
         self._met += len(graph.nodes)
         for node in readers_first(graph):
