@@ -44,7 +44,7 @@ def test_ragged_boxes_cover_the_result():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "dtype", "dynamic"),
-    [((6007, 3), np.float64, False), ((70, 301), np.float32, True)],
+    [((6007, 3), np.int64, False), ((70, 301), np.float32, True)],
 )
 def test_every_move_matches_numpy(shape, dtype, dynamic):
     names = ["join", "roll", "edge", "wrap", "tile", "insert"] if dynamic else MOVES
@@ -97,6 +97,13 @@ def test_a_gather_checks_each_index_once():
     columns[7, 7] = 37
     with pytest.raises(treadle.InputError, match="length 37"):
         compiled(x, rows, columns)
+
+
+def test_a_constant_result_is_filled_in_each_call():
+    compiled, x = treadle.jit(lambda x: np.ones_like(x), backend="cpu"), normal(70, 70)
+    assert not compiled.lower(x).plan.prepare
+    compiled(x)[...] = 5
+    assert (compiled(x) == 1).all()
 
 
 def test_very_many_slices_are_joined_by_one_host_call():

@@ -164,7 +164,8 @@ def _few_positions(obj: Any, length: Index) -> list[int]:
 def _between_slices(table: Value, axis: int, cuts: list[int], blocks: list[Value]) -> Value:
     order = sorted(range(len(cuts)), key=cuts.__getitem__)
     edges = [None, *(cuts[n] for n in order), None]
-    parts, slices = [], [ops.slice_axis(table, axis, *ends) for ends in itertools.pairwise(edges)]
+    parts: list[Value] = []
+    slices = [ops.slice_axis(table, axis, *ends) for ends in itertools.pairwise(edges)]
     for before, n in zip(slices, order, strict=False):
         parts += before, blocks[n]
     return ops.concatenate([*parts, slices[-1]], axis)
