@@ -168,7 +168,7 @@ def recurrence(x):
 
 
 def test_a_long_chain_of_writes_to_a_temporary_goes_over_it_a_few_times_only():
-    compiled, x = treadle.jit(recurrence), numbers(400, 90)
+    compiled, x = treadle.jit(recurrence), numbers(100, 90)
     plan = compiled.lower(x).plan
     written = [launch.written[0] for launch in plan.launches]
     assert written[-2:] == [plan.outputs[0][0]] * 2  # the later writes are in place

@@ -113,3 +113,11 @@ def test_very_many_slices_are_joined_by_one_host_call():
     compiled, x, y = treadle.jit(join, backend="cpu"), normal(301, 223), normal(301, 2)
     assert len(compiled.lower(x, y).plan.host_calls) == 1
     np.testing.assert_array_equal(compiled(x, y), join(x, y))
+
+
+def test_a_write_to_most_of_an_argument_loads_none_of_it():
+    def fill(x):
+        x[1:-1, 1:-1] = 1
+
+    (kernel,) = treadle.jit(fill, backend="cpu").lower(normal(70, 90)).kernels
+    assert all(writes for s in statements(kernel.ir.body) for _, writes in accesses(s))

@@ -262,7 +262,8 @@ class Memory:
             stored = ops.complex(*(new if p is part else p(old) for p in (ops.real, ops.imag)))
         is_small = not must_fuse and _writes.is_small_part(self.shape, root.shape)
         # An argument is written back anyway, and an update leaves the rest of it alone.
-        is_slice = root.is_input and not must_fuse and _writes.is_slice(steps, root.shape)
+        is_slice = root.is_input and not (must_fuse or is_small or is_in_region())
+        is_slice = is_slice and _writes.suits_an_update(root._value, steps, stored)
         if ((is_small or is_slice) and root._prefers_updates()) or (steps and is_in_region()):
             root._store(_writes.by_update(root._value, steps, stored))
         else:

@@ -11,6 +11,7 @@ from typing import TypeAlias
 from treadle import InputError, ops
 from treadle.ir import (
     Gather,
+    Graph,
     Index,
     Mask,
     Op,
@@ -53,12 +54,18 @@ def is_small_part(part: Shape, whole: Shape) -> bool:
     return math.prod(example_shape(part)) * _SMALL_PART <= math.prod(example_shape(whole))
 
 
-def is_slice(steps: Sequence[Step], whole: Shape) -> bool:
-    """Whether the steps pick evenly spaced elements of a large array, but not all of them."""
-    size = product(whole)
-    if not steps or steps[-1].types[0].size == size or nonnegative(_SMALL_ARRAY - size):
+def suits_an_update(base: Value, steps: Sequence[Step], new: Value) -> bool:
+    """Whether the steps pick evenly spaced elements of a large array, and this is no stencil.
+
+    A stencil reads what it overwrites, so it needs a pass into another array in any case.
+    """
+    size = base.type.size
+    if not steps or new.type.size == size or nonnegative(_SMALL_ARRAY - size):
         return False
-    return _strided_indices(steps, steps[-1].types[0].shape) is not None
+    is_most = not nonnegative(2 * size - 3 * new.type.size)
+    if is_most and any(base in node.inputs for node in Graph((base,), (new,)).nodes):
+        return False
+    return _strided_indices(steps, new.shape) is not None
 
 
 def is_updated(value: Value) -> bool:
