@@ -50,7 +50,7 @@ ELSEWHERE = {
     "UserWarning: Treadle cannot compile these ops, so torch runs them between compiled parts:": (
         TORCH,
         "tests/torch/test_backend.py",
-        r"aten\.digamma.*aten\.lgamma",
+        r"aten\.igamma.*aten\.special_airy_ai",
     ),
     "cuda-emu stopped early_exit: divergent barrier in block 0: thread 0 reached the barrier"
     " on line 3,": (

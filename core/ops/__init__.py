@@ -127,6 +127,7 @@ from treadle.ops._selecting._unique import unique as unique
 from treadle.ops._selecting._unpacking import Unpacked as Unpacked
 from treadle.ops._selecting._unpacking import uncompressed as uncompressed
 from treadle.ops._sizes import run_time_size as run_time_size
+from treadle.ops._special._functions import special as special
 from treadle.ops._updates import update as update
 from treadle.ops._views import along_axis as along_axis
 from treadle.ops._views import broadcast_shapes as broadcast_shapes

@@ -14,6 +14,7 @@ from treadle.ir import (
     Assert,
     Block,
     CheckIndex,
+    DeviceClass,
     Expr,
     For,
     Holds,
@@ -44,30 +45,33 @@ from treadle.ir import (
     variables,
 )
 from treadle.pipeline import Context, KernelPass
+from treadle.plugins.loops._gathers import Gathers, repays_vectors
 
 
 @attrs.frozen
 class VectorizeLoops(KernelPass):
     """Run the iterations of each loop marked `vector` in the lanes of vectors.
 
-    A loop stays a loop if its lanes would need different branches or data-dependent indices.
+    A loop stays a loop if its lanes would need different branches. If they would need different
+    indices from the data, it stays unless it runs on a CPU and has enough arithmetic.
     """
 
     name: ClassVar[str] = "vectorize"
 
     def run(self, kernel: Kernel, context: Context) -> Kernel:
-        return attrs.evolve(kernel, body=vectorized(kernel.body))
+        on_cpu = context.traits.device_class is DeviceClass.CPU
+        return attrs.evolve(kernel, body=vectorized(kernel.body, gathers=on_cpu))
 
 
-def vectorized(block: Block) -> Block:
-    return map_statements(block, _vectorize)
+def vectorized(block: Block, *, gathers: bool = False) -> Block:
+    return map_statements(block, lambda statement: _vectorize(statement, gathers))
 
 
 class _NoVectorFormError(Exception):
     """The loop holds a statement or an expression that has no vector form."""
 
 
-def _vectorize(loop: Statement) -> Block:
+def _vectorize(loop: Statement, gathers: bool) -> Block:
     if not isinstance(loop, For) or loop.kind is not LoopKind.VECTOR:
         return (loop,)
     inner = list(statements(loop.body))
@@ -75,7 +79,9 @@ def _vectorize(loop: Statement) -> Block:
     widths += [access.lanes for s in inner for access, _ in accesses(s)]
     try:
         if loop.var.extent in (2, 4, 8, 16) and set(widths) <= {1}:
-            return _Widener(loop.var).block(loop.body, ())
+            return _Widener(loop.var, Gathers(loop.var), gathers and repays_vectors(inner)).block(
+                loop.body, ()
+            )
     except _NoVectorFormError:
         pass
     return (attrs.evolve(loop, kind=LoopKind.SERIAL),)
@@ -84,9 +90,13 @@ def _vectorize(loop: Statement) -> Block:
 @attrs.define
 class _Widener:
     lane: Var
+    gathers: Gathers
+    may_gather: bool
     temps: dict[Expr, Temp] = attrs.Factory(dict)
 
     def varies(self, *indices: Index) -> bool:
+        if self.gathers.reach(*indices):  # only a load can use such an index
+            raise _NoVectorFormError
         return any(self.lane in variables(index) for index in indices)
 
     def access(self, access: Access, active: Mask) -> Access:
@@ -100,6 +110,8 @@ class _Widener:
     def statement(self, original: Statement, active: Mask) -> Block:
         def widen(expr: Expr) -> Expr:
             match expr:
+                case Load(access) if self.gathers.reach(*access.indices, *access.mask):
+                    return self.gathers.load(access, active)
                 case Load(access):
                     return Load(self.access(access, active))
                 case Temp():
@@ -120,6 +132,8 @@ class _Widener:
                 return (Store(self.access(access, active), value),)
             case CheckIndex(_, value, mask) if value.lanes == 1 and not self.varies(*mask):
                 return (statement,)
+            case CheckIndex(var) if self.may_gather and not self.varies(var.extent):
+                return self.gathers.check(statement, active)
             case Assert(value, failure):
                 masked = value | ~Holds(active, self.lane) if active else value
                 return (Assert(masked, failure),)

@@ -7,20 +7,30 @@ from treadle.pipeline import Converter, Importer, hook
 from treadle.plugins.torch import _part
 from treadle.plugins.torch._ops import (
     _activations,
+    _antialiasing,
     _arithmetic,
     _attention,
+    _bags,
+    _borders,
     _complex,
     _control,
     _convolution,
+    _distances,
+    _foreach,
     _fourier,
     _indexing,
     _network,
+    _polynomials,
     _pooling,
     _recurrent,
     _reductions,
+    _sampling,
+    _searching,
     _selection,
     _shapes,
     _sorting,
+    _special,
+    _uneven_pools,
     _writes,
 )
 
@@ -38,4 +48,6 @@ def treadle_converters() -> list[Converter]:
     modules += [_indexing, _network, _pooling, _recurrent, _reductions, _selection, _shapes]
     modules += [_sorting]
     modules += [_writes]
+    modules += [_antialiasing, _bags, _borders, _distances, _foreach, _sampling, _searching]
+    modules += [_polynomials, _special, _uneven_pools]
     return [Converter("torch", *entry) for m in modules for entry in m.converts.table.items()]

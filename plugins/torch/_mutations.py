@@ -1,7 +1,8 @@
 """Find the writes to arguments that a compiled part can make in the caller's own memory.
 
 Tracing turns `cache[i] = row` into an op that gives a new tensor, and ends the graph with a `copy_`
-of all that to the argument. A part that takes over the `copy_` writes only the row.
+of all that to the argument. A part that takes over the `copy_` writes only the row. It also saves
+a pass over an argument that changes whole, as a parameter does in an optimiser's step.
 """
 
 import operator
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from treadle.plugins.torch._describe import is_view, named, op_name, traced
+from treadle.plugins.torch._describe import fills_storage, is_view, named, op_name, traced
 from treadle.plugins.torch._probe import tensors_in
 
 COPY = "aten.copy_.default"
@@ -54,8 +55,8 @@ def _layout(node: Node) -> tuple[object, ...]:
     return tensor.dtype, tensor.device, [*map(named, tensor.shape)], [*map(named, tensor.stride())]
 
 
-def writes_a_part(node: Node) -> bool:
-    """Whether it is a `copy_` to a CPU argument that changes only some of its elements."""
+def can_write_in_place(node: Node) -> bool:
+    """Whether it is a `copy_` to a CPU argument, of some elements or of all in the same layout."""
     if op_name(node) != COPY or len(node.all_input_nodes) != 2:
         return False
     argument, source = node.all_input_nodes
@@ -63,6 +64,8 @@ def writes_a_part(node: Node) -> bool:
         return False
     if _layout(source)[:3] != _layout(argument)[:3]:
         return False
+    if _layout(source) == _layout(argument) and fills_storage(traced(argument)):
+        return True
     changes = 0
     while is_view(source) or op_name(source).startswith(_PARTIAL):
         changes += not is_view(source)

@@ -21,7 +21,7 @@ from treadle.plugins.torch._describe import (
     tensors_of,
     traced,
 )
-from treadle.plugins.torch._mutations import can_stand_in, mutates, readers, writes_a_part
+from treadle.plugins.torch._mutations import can_stand_in, can_write_in_place, mutates, readers
 from treadle.plugins.torch._part import VERDICT, Part
 from treadle.plugins.torch._roles import Role, Roles, keeps_order
 from treadle.plugins.torch._steps import ASSERTION, has_assertion
@@ -43,7 +43,7 @@ def _device(node: Node, read: set[Node], places: dict[Node, Place]) -> torch.dev
 
 def _place_of_write(node: Node, roles: Roles, places: dict[Node, Place]) -> Place | None:
     """The part that has the contents of a `copy_`, unless something later reads the old ones."""
-    if not writes_a_part(node):
+    if not can_write_in_place(node):
         return None
     argument, contents = node.all_input_nodes
     made = [places[n] for n in roles.behind([contents]) if roles[n] is Role.COMPILED]

@@ -7,7 +7,7 @@ from differential.program import Step
 from treadle.plugins.numpy import SECTIONS
 
 LEFT_OUT = dict.fromkeys(
-    "erf erfc expit log_expit logit ndtr xlog1py xlogy".split(),
+    SECTIONS["`scipy.special`"],
     "SciPy is no dependency, so nothing here can call it or say what it gives",
 ) | dict.fromkeys(
     (

@@ -268,8 +268,8 @@ def test_a_call_keeps_no_argument_alive(compiled):
 
 
 def with_rare_ops(x):
-    slopes = torch.digamma(x.exp()).abs()
-    return torch.lgamma(torch.lgamma(slopes + 1) + 3).sum()
+    slopes = torch.igamma(x.exp(), x.abs()).abs()
+    return torch.special.airy_ai(torch.special.airy_ai(slopes + 1) + 3).sum()
 
 
 def test_an_op_with_an_effect_is_named_and_not_its_wrapper(compiled):
@@ -279,7 +279,7 @@ def test_an_op_with_an_effect_is_named_and_not_its_wrapper(compiled):
 
 def test_missing_ops_run_in_torch_with_one_warning(compiled, runs):
     x, mixed = torch.randn(3, 8), compiled(with_rare_ops, strict=False, **QUICK)
-    with pytest.warns(UserWarning, match=r"aten\.digamma.*aten\.lgamma") as caught:
+    with pytest.warns(UserWarning, match=r"aten\.igamma.*aten\.special_airy_ai") as caught:
         got = [mixed(x), mixed(x)]
     assert len(caught) == 1
     assert_close(got, [with_rare_ops(x)] * 2)
@@ -289,7 +289,7 @@ def test_missing_ops_run_in_torch_with_one_warning(compiled, runs):
 def test_strict_makes_missing_ops_an_error(compiled):
     error = cause(compiled(with_rare_ops), torch.randn(3, 8))
     assert isinstance(error, treadle.UnsupportedError)
-    assert "aten.lgamma" in str(error)
+    assert "aten.special_airy_ai" in str(error)
 
 
 def test_a_number_from_the_data_passes_through_torch(compiled):

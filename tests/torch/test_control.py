@@ -131,10 +131,10 @@ def test_scan_and_map_are_loops(compiled):
 
 def test_a_region_with_an_op_that_treadle_lacks_runs_in_torch(compiled):
     def function(x):
-        return choose(x.sum() > 0, lambda x: x.lgamma(), lambda x: x * 2, (x + 1,))
+        return choose(x.sum() > 0, lambda x: torch.special.airy_ai(x), lambda x: x * 2, (x + 1,))
 
     x = torch.rand(3)
-    with pytest.warns(UserWarning, match=r"cond \(it holds aten.lgamma.default\)"):
+    with pytest.warns(UserWarning, match=r"cond \(it holds aten.special_airy_ai.default\)"):
         assert_same(compiled(function, strict=False, **QUICK)(x), function(x))
 
 

@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+from torch.special import airy_ai  # which Treadle lacks
 from torch.testing import assert_close
 
 from treadle import InputError
@@ -55,17 +56,17 @@ def test_a_failed_call_leaves_the_cache_as_it_was(compiled):
 def reads_the_old_later(cache, rows, places, n):
     old = cache.clone()
     cache[:, :, places] = rows
-    return old * cache.abs().lgamma(), cache.clone()
+    return old * airy_ai(cache.abs()), cache.clone()
 
 
 def reads_the_new_later(cache, rows, places, n):
     cache[:, :, places] = rows
-    return cache * rows.abs().lgamma().sum().exp().lgamma()
+    return cache * airy_ai(airy_ai(rows.abs()).sum().exp())
 
 
 def writes_twice(cache, rows, places, n):
     cache[:, :, places] = rows
-    cache[0, 0] = cache[1, 1].abs().lgamma()
+    cache[0, 0] = airy_ai(cache[1, 1].abs())
     return cache + 1
 
 

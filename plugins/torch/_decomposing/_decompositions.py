@@ -10,7 +10,6 @@ from torch.utils._pytree import tree_map_only
 
 from treadle.plugins.torch._decomposing._losses import at_targets_only, keeping_nan
 from treadle.plugins.torch._decomposing._resize import resize_decompositions
-from treadle.plugins.torch._decomposing._sampling import sample_grid
 from treadle.plugins.torch._describe import memory_order
 from treadle.plugins.torch._probe import shares_memory, tensors_in
 
@@ -37,8 +36,8 @@ _NAMES = """
     narrow_copy native_batch_norm native_batch_norm_backward native_dropout_backward
     native_group_norm_backward native_layer_norm_backward new_empty new_empty_strided
     nll_loss2d_backward nll_loss2d_forward nll_loss_backward nll_loss_forward norm permute_copy
-    pixel_shuffle pixel_unshuffle rad2deg reflection_pad1d_backward reflection_pad2d_backward
-    reflection_pad3d_backward renorm rot90 select_backward sigmoid_backward silu_backward sinc
+    pixel_shuffle pixel_unshuffle rad2deg
+    renorm rot90 select_backward sigmoid_backward silu_backward sinc
     slice_backward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward
     softplus softplus_backward softshrink special_entr special_xlog1py split_with_sizes_copy
     squeeze_copy t_copy tanh_backward threshold threshold_backward trace transpose_copy unbind_copy
@@ -160,7 +159,6 @@ def _all() -> dict[Any, Callable[..., Any]]:
     found[aten.hardshrink_backward.default] = _shrink_gradient
     found[aten.softshrink_backward.default] = _shrink_gradient
     found[aten.native_dropout.default] = _dropout
-    found[aten.grid_sampler_2d.default] = sample_grid
     found |= resize_decompositions()
     return {op: _copying(op, decompose) for op, decompose in found.items()}
 

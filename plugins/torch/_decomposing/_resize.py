@@ -89,7 +89,7 @@ def _linear(axis: _Axis, takes_short_cuts: bool) -> list[Tap]:
     return [(left, 1 - share), ((left + 1).clamp(max=axis.before - 1), share)]
 
 
-def cubic_weights(share: Tensor) -> list[Tensor]:
+def _cubic_weights(share: Tensor) -> list[Tensor]:
     """Those of four pixels, for a point `share` of the way from the second to the third."""
 
     def near(distance: Tensor) -> Tensor:
@@ -104,7 +104,7 @@ def cubic_weights(share: Tensor) -> list[Tensor]:
 def _cubic(axis: _Axis) -> list[Tap]:
     centres = axis.centres()
     left = axis.floor(centres)
-    weights = cubic_weights((centres - left).clamp(0, 1))
+    weights = _cubic_weights((centres - left).clamp(0, 1))
     return [((left + k).clamp(0, axis.before - 1), w) for k, w in enumerate(weights, start=-1)]
 
 

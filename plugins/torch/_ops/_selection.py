@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from treadle import UnsupportedError, ops
-from treadle.ir import DType, Gather, Index, Op, Value
+from treadle.ir import DType, Gather, Index, Op, Value, View, holds, product, variables
 from treadle.ops import equal, less_equal, subtract, where
 from treadle.plugins.torch._ops._formulas import Table, filled, require, total, typed
 from treadle.plugins.torch._steps import Call
@@ -39,31 +39,47 @@ def _masked_select(call: Call, x: Value, mask: Value) -> Value:
     return ops.compress(_flat(x), _flat(mask))
 
 
-def _ordinals(mask: Value, available: Index) -> Value:
-    """For each element of a mask, 0 if it is false, and else its place among the true, from 1."""
-    flags = ops.cast(_flat(mask), DType.INT64)
-    is_enough = less_equal(total(flags, [0]), typed(available, DType.INT64))
-    ordinals = where(_flat(mask), _running_total(flags), 0)
+def _by_rows(x: Value, mask: Value) -> tuple[Value, Value]:
+    """`x` as a matrix, and a flag for each row.
+
+    A row is one element, or the last axis if the mask is broadcast along it, as one of tokens is.
+    """
+    x, mask = _together(x, mask)
+    if isinstance(node := mask.node, View) and x.shape and holds(x.shape[-1] - 1):
+        used = {var for index in (*node.indices, *node.mask) for var in variables(index)}
+        if node.axes[-1] not in used:
+            flags = _flat(ops.take_one(mask, -1, 0))
+            return ops.reshape(x, [flags.type.size, x.shape[-1]]), flags
+    return ops.reshape(x, [x.type.size, 1]), _flat(mask)
+
+
+def _ordinals(flags: Value, available: Index) -> Value:
+    """For each flag, 0 if it is false, and else its place among the true, from 1."""
+    ones = ops.cast(flags, DType.INT64)
+    is_enough = less_equal(total(ones, [0]), typed(available, DType.INT64))
+    ordinals = ops.multiply(ones, _running_total(ones))
     return require(ordinals, is_enough, "masked_scatter has fewer elements than its mask selects")
 
 
 @converts("masked_scatter")
 def _masked_scatter(call: Call, x: Value, mask: Value, source: Value) -> Value:
-    x, mask = _together(x, mask)
-    padded = ops.pad(_flat(source), [(1, 0)])
-    picked = Gather(padded, _ordinals(mask, source.type.size), 0).output()
-    return where(mask, ops.reshape(picked, x.shape), x)
+    rows, flags = _by_rows(x, mask)
+    count, width = source.type.size // rows.shape[1], rows.shape[1]
+    new = ops.view(_flat(source), [count, width], lambda at: [at[0] * width + at[1]])
+    picked = Gather(ops.pad(new, [(1, 0), (0, 0)]), _ordinals(flags, count), 0).output()
+    shape = ops.broadcast_shapes(x.shape, mask.shape)
+    return ops.reshape(where(ops.expand_dims(flags, [1]), picked, rows), shape)
 
 
 @converts("masked_scatter_backward")
 def _masked_scatter_backward(
     call: Call, gradient: Value, mask: Value, shape: Sequence[Index]
 ) -> Value:
-    gradient, mask = _together(gradient, mask)
-    zeros = _flat(filled(shape, 0, gradient.dtype))
-    places = _ordinals(mask, zeros.shape[0])
-    padded = ops.put_points(ops.pad(zeros, [(1, 0)]), [places], _flat(gradient))
-    return ops.reshape(ops.pad(padded, [(-1, 0)]), shape)
+    rows, flags = _by_rows(gradient, mask)
+    size, width = product(shape), rows.shape[1]
+    zeros = filled([size // width + 2, width], 0, rows.dtype)  # the first row takes what is unused
+    packed = ops.put_points(zeros, [_ordinals(flags, size // width)], rows)
+    return ops.reshape(ops.view(_flat(packed), [size], lambda at: [width + at[0]]), shape)
 
 
 @converts("repeat_interleave.Tensor")
