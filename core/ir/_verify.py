@@ -49,7 +49,7 @@ from treadle.ir._kernels._mma import Mma
 from treadle.ir._kernels._walk import expressions, statements
 from treadle.ir._types import DType
 
-VECTOR_LENGTHS = (1, 2, 4, 8, 16)
+VECTOR_LENGTHS = (1, 2, 4, 8, 16, 32)
 
 
 def _require(holds: object, message: str) -> None:

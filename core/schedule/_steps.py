@@ -173,8 +173,8 @@ class Vectorize(Step):
     axis: str
 
     def _change(self, stage: Stage) -> None:
-        if stage.axis(self.axis).extent not in (1, 2, 4, 8, 16):
-            raise self._refuse(self.axis, "its extent must be 1, 2, 4, 8 or 16; split it first")
+        if stage.axis(self.axis).extent not in (1, 2, 4, 8, 16, 32):
+            raise self._refuse(self.axis, "its extent must be 1, 2, 4, 8, 16 or 32; split it first")
         self._mark(stage, self.axis, Role.VECTOR)
 
 

@@ -56,6 +56,8 @@ class Dialect:
     """The expression for the thread's number in its group."""
     vector_bytes: int | None = None
     """A wider vector is held in halves, by `half` and `join`. None leaves that to the compiler."""
+    most_lanes: ClassVar[int] = 32
+    """A vector of more lanes is held in halves too."""
 
     def __init__(self) -> None:
         self._support: dict[str, None] = {}
@@ -157,11 +159,11 @@ class Dialect:
         raise NotImplementedError
 
     def half(self, vector: str, dtype: DType, lanes: int, which: int) -> str:
-        """Half 0 or 1 of a vector of `lanes`. Only with `vector_bytes`."""
+        """Half 0 or 1 of a vector of `lanes`, for a dialect that limits its vectors."""
         raise NotImplementedError
 
     def join(self, low: str, high: str, dtype: DType, lanes: int) -> str:
-        """The vector of `lanes` that has these halves. Only with `vector_bytes`."""
+        """The vector of `lanes` that has these halves, for a dialect that limits its vectors."""
         raise NotImplementedError
 
     def load(self, dtype: DType, lanes: int, space: Space, pointer: str) -> str:
@@ -181,8 +183,16 @@ class Dialect:
         raise NotImplementedError
 
     def resize(self, value: str, source: DType, dtype: DType, lanes: int) -> str:
-        """`convert` from one integer type to another."""
+        """`convert`, for a dialect that does better if it knows the source's type."""
         return self.convert(value, dtype, lanes)
+
+    def pack(self, dtype: DType, lanes: int, *, masks: bool) -> str | None:
+        """The name of a function that joins two vectors of integers in lanes of half the width.
+
+        Each has `lanes`, and the result is signed. With `masks`, every lane is 0 or -1.
+        None converts them one by one.
+        """
+        return None
 
     def reinterpret(self, value: str, dtype: DType, lanes: int) -> str:
         """A vector's bits as lanes of `dtype`. Only with `vector_arithmetic`."""
@@ -227,9 +237,11 @@ def partial_access(
     """`Dialect.partial` for a CPU: one masked instruction with AVX2 or AVX-512, and else a loop."""
     vector, element = dialect.vector(dtype, lanes), dialect.scalar(dtype)
     verb, start = ("store", "v") if writes else ("load", dialect.splat(dtype, lanes, "0"))
+    loop = f"for (int k = 0; k < {lanes}; k++) if (low <= k && k < high)"
+    if lanes > 8:  # this becomes one call of memcpy
+        loop = "for (int k = low; k < high; k++)"
     body = (
-        f"union {{ {vector} v; {element} e[{lanes}]; }} u; u.v = {start};"
-        f" for (int k = 0; k < {lanes}; k++) if (low <= k && k < high)"
+        f"union {{ {vector} v; {element} e[{lanes}]; }} u; u.v = {start}; {loop}"
         f" {'p[k] = u.e[k];' if writes else 'u.e[k] = p[k]; return u.v;'}"
     )
     kind, address = "s" if dtype.itemsize == 4 else "d", f"({dialect.scalar(DType.UINT64)})p"

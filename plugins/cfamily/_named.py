@@ -5,6 +5,7 @@ by lane and keep it in memory. A vector of booleans is held as the mask that a c
 whose lanes are as wide as the compared ones, so that a selection of that width converts nothing.
 """
 
+import math
 from collections.abc import Sequence
 
 import attrs
@@ -100,7 +101,7 @@ class Variables:
 
     def is_too_wide(self, dtype: DType, lanes: int) -> bool:
         limit = self.dialect.vector_bytes
-        return limit is not None and dtype.itemsize * lanes > limit
+        return lanes > self.dialect.most_lanes or dtype.itemsize * lanes > (limit or math.inf)
 
     def split(self, value: Named) -> tuple[Named, Named]:
         """The low and the high lanes. A scalar stands for both."""
@@ -128,10 +129,18 @@ class Variables:
             return Named(text, low.dtype, lanes, halves=(low, high))
         return attrs.evolve(self.bind(text, low.dtype, lanes), halves=(low, high))
 
-    def resize(self, value: Named, dtype: DType) -> Named:
-        """A vector of integers as another type of integer."""
-        widest = max(value.dtype, dtype, key=lambda each: each.itemsize)
-        if self.is_too_wide(widest, value.lanes):
+    def resize(self, value: Named, dtype: DType, *, masks: bool = False) -> Named:
+        """A vector of integers as another type of integer. With `masks`, each is 0 or -1."""
+        source, lanes = value.dtype, value.lanes
+        if self.is_too_wide(source, lanes) and dtype.itemsize < source.itemsize:
+            (low, high), step = self.split(value), SIGNED[source.itemsize // 2]
+            fits = not self.is_too_wide(source, lanes // 2)
+            if fits and (pack := self.dialect.pack(source, lanes // 2, masks=masks)):
+                value = self.bind(f"{pack}({low.text}, {high.text})", step, lanes)
+            else:
+                value = self.join(*(self.resize(half, step, masks=masks) for half in (low, high)))
+            return value if step is dtype else self.resize(value, dtype, masks=masks)
+        if self.is_too_wide(source, lanes) or self.is_too_wide(dtype, lanes):
             return self.join(*(self.resize(half, dtype) for half in self.split(value)))
         text = self.dialect.resize(value.text, value.dtype, dtype, value.lanes)
         return self.bind(text, dtype, value.lanes)
@@ -151,7 +160,7 @@ class Variables:
         if flags.lanes == 1:
             return Named(f"(-{flags.text})", SIGNED[size])
         own = self.own_mask(flags)
-        return own if own.dtype.itemsize == size else self.resize(own, SIGNED[size])
+        return own if own.dtype.itemsize == size else self.resize(own, SIGNED[size], masks=True)
 
     def variable(self, value: Named, lanes: int) -> Named:
         """A copy of a value that `assign` may change."""

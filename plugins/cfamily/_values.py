@@ -19,6 +19,7 @@ from treadle.plugins.cfamily._named import Named, Variables
 from treadle.plugins.cfamily._scalars import OPERATORS, scalar_op
 
 _COMPARISONS = (Op.EQ, Op.NE, Op.LT, Op.LE)
+_NOT_CONVERTED = (DType.INT8, DType.INT16, *UNSIGNED.values())  # directly from a float
 
 
 class Values(Variables):
@@ -36,6 +37,10 @@ class Values(Variables):
         on_vectors = lanes > 1 and self.dialect.vector_arithmetic
         if on_vectors and source is DType.BOOL:
             return self._on_flags(op, args, dtype)
+        if on_vectors and op is Op.CAST and source.kind in "iu" and dtype.kind in "iu":
+            return self.resize(args[0], dtype)
+        if op is Op.CAST and source.kind == "f" and not is_half(source) and dtype in _NOT_CONVERTED:
+            return self._formula(lambda x: through_signed(x, dtype), *args)
         if on_vectors and op is Op.SELECT:
             args = [self.flags(self.widen(self.mask(args[0], dtype.itemsize), lanes)), *args[1:]]
         if any(self.is_too_wide(each.accumulator, lanes) for each in (source, dtype)):
@@ -43,9 +48,7 @@ class Values(Variables):
             return self.join(self.apply(op, low, dtype), self.apply(op, high, dtype))
         if is_half(source) or is_half(dtype):
             return self._on_halves(op, args, dtype)
-        if op is Op.CAST and source.kind == "f" and dtype.kind in "iu":
-            if dtype not in (DType.INT32, DType.INT64):
-                return self._formula(lambda x: through_signed(x, dtype), *args)
+        if op is Op.CAST and source.kind == "f" and dtype.kind == "i":
             args = [self._formula(lambda x: fitted(x, dtype), *args)]
         has_formula = op in FORMULAS and (op, dtype.kind) != (Op.ABS, "f")
         if op is Op.SCALE or (has_formula and on_vectors):
@@ -179,8 +182,6 @@ class Values(Variables):
         source = args[-1].dtype
         if op is Op.CAST and dtype is DType.BOOL:
             return self.apply(Op.NE, [*args, self.literal(0, source)], dtype)
-        if op is Op.CAST and "f" not in (source.kind, dtype.kind):
-            return self.resize(args[0], dtype)
         if op is Op.CAST and source.itemsize < 4:
             return self._formula(lambda x: x.cast(DType.INT32).cast(dtype), *args)
         if op in (Op.SHL, Op.SHR):
@@ -236,6 +237,8 @@ class Values(Variables):
                 return typed(f"{bits(a)} * {bits(args[1])} + {bits(b)}")
             case Op.NEG:
                 return f"-{a.text}" if source.kind == "f" else typed(f"-{bits(a)}")
+            case Op.TRUNC_DIV if (b.constant or 0) > 0:  # a compiler multiplies instead
+                return f"{a.text} / {b.text}"
             case Op.NOT:
                 return f"~{a.text}"
             case Op.ABS:
@@ -248,5 +251,5 @@ class Values(Variables):
             case Op.BITCAST:
                 return typed(a.text)
             case Op.CAST:
-                return dialect.convert(a.text, dtype, lanes)
+                return dialect.resize(a.text, source, dtype, lanes)
         return None

@@ -229,12 +229,28 @@ class C(Dialect):
     def convert(self, value: str, dtype: DType, lanes: int) -> str:
         return f"__builtin_convertvector({value}, {self.vector(dtype, lanes)})"
 
+    def pack(self, dtype: DType, lanes: int, *, masks: bool) -> str | None:
+        if dtype.itemsize * lanes != 32:
+            return None
+        vector, narrow = self.vector(dtype, lanes), DType(f"int{4 * dtype.itemsize}")
+        result, halves = (
+            self.vector(narrow, 2 * lanes),
+            (self.convert(v, narrow, lanes) for v in "xy"),
+        )
+        plain = self.join(next(halves), next(halves), narrow, 2 * lanes)
+        body = f"{_x86.pack(dtype.itemsize, result, masks=masks)}\n  return {plain};\n"
+        name = f"pack_{vector}{'_masks' if masks else ''}"
+        return self.function(name, result, f"{vector} x, {vector} y", body)
+
     def resize(self, value: str, source: DType, dtype: DType, lanes: int) -> str:
-        # With AVX2, GCC converts most of these a lane at a time. It does know these other forms.
+        # With AVX2, GCC converts most of these in pieces. It does know these other forms.
         plain, ratio = self.convert("x", dtype, lanes), source.itemsize // dtype.itemsize
-        if ratio == 1 or max(source.itemsize, dtype.itemsize) * lanes > 32:
+        is_known = "f" not in (source.kind, dtype.kind) or (source, dtype, lanes) in _x86.WIDENINGS
+        if ratio == 1 or not is_known or max(source.itemsize, dtype.itemsize) * lanes > 32:
             return self.convert(value, dtype, lanes)
-        if ratio == 0:
+        if dtype.kind == "f":
+            quick = f"{_x86.WIDENINGS[source, dtype, lanes]}(x)"
+        elif ratio == 0:
             quick = self.assemble(dtype, self._lanes("x", lanes, lanes))
         else:
             parts = self.reinterpret("x", dtype, lanes * ratio)

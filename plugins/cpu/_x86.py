@@ -3,6 +3,10 @@
 from treadle.ir import DType, Op
 from treadle.plugins.cfamily import Dialect
 
+WIDENINGS = {
+    (DType.INT32, DType.FLOAT64, 4): "__builtin_ia32_cvtdq2pd256",
+    (DType.FLOAT32, DType.FLOAT64, 4): "__builtin_ia32_cvtps2pd256",
+}
 _ROUNDING_MODES = {Op.RINT: 8, Op.FLOOR: 9, Op.CEIL: 10}
 _INTEGER_LANES = {1: ("b", "char"), 2: ("w", "short"), 4: ("d", "int")}
 
@@ -46,6 +50,24 @@ def _on_integers(op: Op, dtype: DType, size: int, vector: str) -> str:
         call = f"__builtin_ia32_p{op.text}{sign}{letter}{8 * size}((raw)a, (raw)b)"
     raw = f"typedef {element} raw __attribute__((vector_size({size})));"
     return with_gcc("__AVX2__", f"{raw} return ({vector}){call};")
+
+
+def pack(size: int, result: str, *, masks: bool) -> str:
+    """Statements for `Dialect.pack` of `x` and `y`, which have 32 bytes in lanes of `size`."""
+    element = {2: "short", 4: "int", 8: "float"}[size]
+    if size == 8:
+        call = "shufps256((raw)x, (raw)y, 0x88)"
+    else:  # these saturate, which leaves a mask or the low half of a lane as it is
+        low = "" if masks else f" & {2 ** (4 * size) - 1}"
+        name = f"pack{'s' if masks else 'u'}s{'wb' if size == 2 else 'dw'}256"
+        call = f"{name}((raw)x{low}, (raw)y{low})"
+    # Each works on the halves of a vector apart, so the middle quarters then change places.
+    statements = (
+        f"typedef {element} raw __attribute__((vector_size(32)));"
+        " typedef long long quarters __attribute__((vector_size(32)));"
+        f" return ({result})__builtin_ia32_permdi256((quarters)__builtin_ia32_{call}, 0xD8);"
+    )
+    return with_gcc("__AVX2__", statements)
 
 
 def with_gcc(feature: str, statements: str) -> str:

@@ -47,6 +47,14 @@ def _floor_quotient(let: Let, a: Expr, b: Expr) -> Expr:
     return let((whole - bits if a.dtype.itemsize == 8 else whole).cast(a.dtype))
 
 
+def _fixed_quotient(let: Let, a: Expr, b: Expr) -> Expr:
+    """By a positive constant, for which the C compiler multiplies. `a // b` is `~(~a // b)`."""
+    assert isinstance(b, Literal)
+    unsigned, flips = DType(f"uint{8 * a.dtype.itemsize}"), let(-(a < 0).cast(a.dtype))
+    quotient = apply(Op.TRUNC_DIV, apply(Op.XOR, a, flips).cast(unsigned), int(b.value))
+    return let(apply(Op.XOR, quotient.cast(a.dtype), flips))
+
+
 def _beyond_reach(x: Expr) -> Expr:
     if x.dtype.kind == "u":
         return x >= _INTEGER_REACH
@@ -58,7 +66,8 @@ def of_integers(op: Op, let: Let, a: Expr, b: Expr) -> Expr | Partly:
     divisor = int(b.value) if isinstance(b, Literal) else 0
     if op is not Op.TRUNC_DIV and divisor > 0 and divisor.bit_count() == 1:
         return a & divisor - 1 if op is Op.FLOOR_MOD else apply(Op.SHR, a, divisor.bit_length() - 1)
-    result = _floor_quotient(let, a, b)
+    is_fixed = divisor > 0 and a.dtype.itemsize < 8
+    result = (_fixed_quotient if is_fixed else _floor_quotient)(let, a, b)
     if op is Op.FLOOR_MOD:
         result = select(apply(Op.EQ, b, 0), 0, a - result * b)
     elif op is Op.TRUNC_DIV:

@@ -18,6 +18,7 @@ from treadle.ir import (
     tile_size,
 )
 from treadle.pipeline import Candidate, Choice, Scheduler
+from treadle.plugins.elementwise._narrow import filling_lanes
 from treadle.plugins.elementwise._pieces import kernel_of, plan_launches
 from treadle.schedule import Bind, Domain, Group, Merge, Reorder, Schedule, Split, Step, Vectorize
 
@@ -101,6 +102,7 @@ def _choices(group: Group, traits: Traits, *, may_repeat: bool) -> Iterator[Choi
             ),
             tile=_TILES,
         )
+    widest = max(widest, filling_lanes(group, inner, traits))
     yield from Choice.grid(
         lambda lanes, chunk: flat(_cpu_steps(rows, columns, lanes, chunk)),
         lanes=[widest, max(1, widest // 2)],

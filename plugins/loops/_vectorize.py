@@ -78,7 +78,7 @@ def _vectorize(loop: Statement, gathers: bool) -> Block:
     widths = [e.lanes for s in inner for e in expressions(s)]
     widths += [access.lanes for s in inner for access, _ in accesses(s)]
     try:
-        if loop.var.extent in (2, 4, 8, 16) and set(widths) <= {1}:
+        if loop.var.extent in (2, 4, 8, 16, 32) and set(widths) <= {1}:
             return _Widener(loop.var, Gathers(loop.var), gathers and repays_vectors(inner)).block(
                 loop.body, ()
             )

@@ -9,6 +9,7 @@ from treadle.plugins.cfamily import Dialect, partial_access, short_name
 class OpenCLC(Dialect):
     long = "long"
     restrict = "restrict"
+    most_lanes = 16
     barrier = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)"
     group_id = "get_group_id(0)"
     thread_id = "get_local_id(0)"
@@ -74,6 +75,12 @@ class OpenCLC(Dialect):
 
     def lane(self, vector: str, number: int) -> str:
         return f"{vector}.s{number:x}"
+
+    def half(self, vector: str, dtype: DType, lanes: int, which: int) -> str:
+        return f"{vector}.{('lo', 'hi')[which]}"
+
+    def join(self, low: str, high: str, dtype: DType, lanes: int) -> str:
+        return f"({self.vector(dtype, lanes)})({low}, {high})"
 
     def load(self, dtype: DType, lanes: int, space: Space, pointer: str) -> str:
         return f"vload{lanes}(0, {pointer})"

@@ -70,13 +70,12 @@ def frexp(x: Value) -> tuple[Value, Value]:
     return ops.cast(fraction, x.dtype), exponent
 
 
-def _shifts(trace: Trace, bitorder: str) -> Any:
-    """The place in its byte of each of eight bits."""
+def _weights(trace: Trace, bitorder: str) -> Any:
+    """What each of eight bits is worth in its byte."""
     if bitorder not in ("big", "little"):
         raise InputError(f"bitorder must be 'big' or 'little', not {bitorder!r}")
-    return array_of(trace, ops.arange(8, 7, -1) if bitorder == "big" else ops.arange(8)).astype(
-        "u1"
-    )
+    weights = [2**place for place in range(8)]
+    return array_of(trace, ops.constant(weights[:: -1 if bitorder == "big" else 1], DType.UINT8))
 
 
 def _packbits(trace: Trace, a: Any, /, axis: Any = None, bitorder: str = "big") -> Any:
@@ -86,8 +85,8 @@ def _packbits(trace: Trace, a: Any, /, axis: Any = None, bitorder: str = "big") 
     rows = ops.swap_axes(value, k, -1)
     *others, length = rows.shape
     padded = ops.pad(rows, [*[(0, 0)] * len(others), (0, 8 * ceil_div(length, 8) - length)])
-    bits = array_of(trace, ops.reshape(padded, [*others, ceil_div(length, 8), 8])).astype("u1")
-    return (bits << _shifts(trace, bitorder)).sum(-1, np.uint8).swapaxes(k, -1)
+    bits = array_of(trace, ops.reshape(padded, [*others, ceil_div(length, 8), 8]))
+    return np.where(bits, _weights(trace, bitorder), 0).sum(-1, np.uint8).swapaxes(k, -1)
 
 
 def _unpackbits(
@@ -98,7 +97,7 @@ def _unpackbits(
     value, k = along(with_rank(given, 1), axis)
     rows = ops.swap_axes(value, k, -1)
     *others, length = rows.shape
-    bits = array_of(trace, rows)[..., None] >> _shifts(trace, bitorder) & 1
+    bits = ((array_of(trace, rows)[..., None] & _weights(trace, bitorder)) != 0).astype("u1")
     result = ops.reshape(trace.value(bits), [*others, 8 * length])
     if count is not None:
         added = extent(count, "count") - (0 if count < 0 else 8 * length)

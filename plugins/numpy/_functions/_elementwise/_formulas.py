@@ -28,6 +28,8 @@ def _logical(op: Op) -> Callable[..., Value]:
 
 
 def _is_finite(x: Value) -> Value:
+    if x.dtype.kind == "f":
+        return less(elementwise(Op.ABS, x), math.inf)
     return elementwise(Op.NOT, ops.bitwise_or(ops.isnan(x), ops.isinf(x)))
 
 
