@@ -31,7 +31,8 @@ def narrowed(single: Expr, dtype: DType) -> Expr:
     word = single.bitcast(_WORD)
     size, top = word & 0x7FFFFFFF, apply(Op.SHR, word, 16)
     if dtype is DType.BFLOAT16:
-        return apply(Op.SELECT, size > _INFINITY, top | 0x40, _shortened(word, 16)).cast(_BITS)
+        is_nan = apply(Op.NE, single, single)
+        return apply(Op.SELECT, is_nan, top | 0x40, _shortened(word, 16)).cast(_BITS)
     magnitude = size.bitcast(_SINGLE)
     normal = apply(Op.MIN, _shortened(size - _REBIAS, 13), 0x7C00)
     # Beside 0.5, the last place of a float32 is that of a subnormal float16.

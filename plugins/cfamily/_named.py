@@ -29,6 +29,8 @@ class Named:
     halves: "tuple[Named, Named] | None" = None
     mask: "Named | None" = None
     """For a vector of booleans, signed integers of any width that are 0 or -1."""
+    single: "Named | None" = None
+    """For a 16-bit float, a float32 that is known to equal it."""
     implied_by: str | None = None
     """For a bool scalar `a | b`, the text of `a`. If that holds, a check can skip `b`."""
 

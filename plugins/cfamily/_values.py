@@ -37,17 +37,17 @@ class Values(Variables):
         on_vectors = lanes > 1 and self.dialect.vector_arithmetic
         if on_vectors and source is DType.BOOL:
             return self._on_flags(op, args, dtype)
+        if is_half(source) or is_half(dtype):
+            return self._on_halves(op, args, dtype)
         if on_vectors and op is Op.CAST and source.kind in "iu" and dtype.kind in "iu":
             return self.resize(args[0], dtype)
-        if op is Op.CAST and source.kind == "f" and not is_half(source) and dtype in _NOT_CONVERTED:
+        if op is Op.CAST and source.kind == "f" and dtype in _NOT_CONVERTED:
             return self._formula(lambda x: through_signed(x, dtype), *args)
         if on_vectors and op is Op.SELECT:
             args = [self.flags(self.widen(self.mask(args[0], dtype.itemsize), lanes)), *args[1:]]
-        if any(self.is_too_wide(each.accumulator, lanes) for each in (source, dtype)):
+        if self.is_too_wide(source, lanes) or self.is_too_wide(dtype, lanes):
             low, high = zip(*map(self.split, args), strict=True)
             return self.join(self.apply(op, low, dtype), self.apply(op, high, dtype))
-        if is_half(source) or is_half(dtype):
-            return self._on_halves(op, args, dtype)
         if op is Op.CAST and source.kind == "f" and dtype.kind == "i":
             args = [self._formula(lambda x: fitted(x, dtype), *args)]
         has_formula = op in FORMULAS and (op, dtype.kind) != (Op.ABS, "f")
@@ -127,17 +127,23 @@ class Values(Variables):
             single = self._formula(rounded_to_odd, wide[0])
         else:
             single = self.apply(op, wide, DType.FLOAT32)
-        return self._converted(single, dtype, bits).declared_as(dtype)
+        result = self._converted(single, dtype, bits).declared_as(dtype)
+        return attrs.evolve(result, single=single) if op in (Op.MIN, Op.MAX) else result
 
     def _single(self, half: Named) -> Named:
         if half.constant is not None:
             return self.literal(half.constant, DType.FLOAT32)
-        return self._converted(half.declared_as(DType.UINT16), half.dtype, DType.FLOAT32)
+        bits = half.declared_as(DType.UINT16)
+        return half.single or self._converted(bits, half.dtype, DType.FLOAT32)
 
     def _converted(self, value: Named, half: DType, dtype: DType) -> Named:
         """From the bits of a 16-bit float to float32 or back, by a support function."""
         lanes, widens = value.lanes, dtype is DType.FLOAT32
         direction, formula = ("from", widened) if widens else ("to", narrowed)
+        if self.is_too_wide(DType.FLOAT32, lanes):
+            if half is DType.BFLOAT16:  # in line, so that the halves are packed together
+                return self._formula(lambda x: formula(x, half), value)
+            return self.join(*(self._converted(part, half, dtype) for part in self.split(value)))
         name = f"{direction}_{half}x{lanes}"
         own = self.dialect.convert_float16(lanes, widens=widens) if half is DType.FLOAT16 else ""
         return self._call(name, own, lambda x: formula(x, half), {"x": value}, dtype)

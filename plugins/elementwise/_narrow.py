@@ -21,7 +21,7 @@ def filling_lanes(group: Group, inner: list[str], traits: Traits) -> int:
     steps = {stride(offset, domain.axes[inner[-1]]) for offset in group.offsets(domain)}
     if not steps <= {0, 1} or any(element.mask for element in domain.elements):
         return 1
-    result_bytes = max(value.dtype.accumulator.itemsize for value in group.graph.outputs)
+    result_bytes = max(value.dtype.itemsize for value in group.graph.outputs)
     lanes = min(_MOST_LANES, traits.vector_bytes // result_bytes)
     maps = [node for node in nodes if isinstance(node, Map)]
     work = sum(lanes * node.operands[-1].dtype.accumulator.itemsize for node in maps)

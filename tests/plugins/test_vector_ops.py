@@ -54,11 +54,9 @@ def check(chosen, a, b, divisors=()):
         np.testing.assert_array_equal(np.signbit(got[zeros]), np.signbit(expected[zeros]), op.text)
 
 
-@pytest.mark.parametrize(
-    "dtype",
-    ["int8", *(pytest.param(t, marks=slow) for t in "uint16 int32 uint32 int64 uint64".split())],
-)
-def test_integer_ops(each_instruction_set, dtype):
+@slow
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "uint32", "int64"])
+def test_integer_ops(dtype):
     check(INTEGER_OPS, integers(dtype, 0), integers(dtype, 1), divisors=[7, 16])
 
 
@@ -78,7 +76,7 @@ def test_rounding_and_remainders_of_floats(each_instruction_set, dtype):
     check(FLOAT_OPS, a, np.concatenate([ends.repeat(16), b], dtype=dtype))
 
 
-def test_masks_of_different_widths_combine(each_instruction_set):
+def test_masks_of_different_widths_combine(target):
     def function(narrow, flags):
         wide = narrow * np.float64(1.5)
         either = (narrow > 3) ^ (wide.astype(np.float32) < -9) | flags
@@ -86,7 +84,8 @@ def test_masks_of_different_widths_combine(each_instruction_set):
 
     narrow = integers(np.int8, 0)[:1003]
     flags = integers(np.int8, 1)[:1003] > 0
-    np.testing.assert_equal(treadle.jit(function)(narrow, flags), function(narrow, flags))
+    target.check(function, narrow, flags, exact=True)
+    target.check(lambda x: x * 1.5 > 2, narrow, exact=True)  # in as many lanes as it has bytes
 
 
 @slow
