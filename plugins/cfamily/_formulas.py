@@ -26,7 +26,7 @@ def _integer_magnitude(a: Expr) -> Expr:
 
 def _with_sign_of(a: Expr, value: Expr) -> Expr:
     bits = UNSIGNED[a.dtype.itemsize]
-    sign = a.bitcast(bits) & 2 ** (8 * bits.itemsize - 1)
+    sign = a.bitcast(bits) & (1 << 8 * bits.itemsize - 1)
     return (abs(value).bitcast(bits) | sign).bitcast(a.dtype)
 
 

@@ -36,8 +36,10 @@ class Named:
 
     def declared_as(self, dtype: DType) -> "Named":
         """The same variable as another type that is declared in the same way."""
-        halves = self.halves and tuple(half.declared_as(dtype) for half in self.halves)
-        return Named(self.text, dtype, self.lanes, None, halves and (halves[0], halves[1]))
+        if not self.halves:
+            return Named(self.text, dtype, self.lanes)
+        low, high = (half.declared_as(dtype) for half in self.halves)
+        return Named(self.text, dtype, self.lanes, halves=(low, high))
 
 
 class Variables:

@@ -59,8 +59,8 @@ def bits_of(x: Expr) -> Expr:
 
 def leading_bits(x: Expr, count: int) -> Expr:
     """The float with all but the first bits of its significand cleared."""
-    dropped = np.finfo(x.dtype.numpy).nmant + 1 - count
-    return (bits_of(x) & 2 ** (8 * x.dtype.itemsize) - 2**dropped).bitcast(x.dtype)
+    dropped = int(np.finfo(x.dtype.numpy).nmant) + 1 - count
+    return (bits_of(x) & (1 << 8 * x.dtype.itemsize) - (1 << dropped)).bitcast(x.dtype)
 
 
 def with_sign_of(x: Expr, magnitude: Expr) -> Expr:

@@ -28,7 +28,8 @@ def erfc(let: Let, x: Expr) -> Expr:
     """After Shepherd and Laframboise (1981), with `a = |x|` and `t = (a - k) / (a + k)`."""
     k, end, bits = _SHAPES[x.dtype]
     a = let(apply(Op.MIN, abs(x), end))
-    fit = long_polynomial(let, let((a - k) / (a + k)), _FITS[x.dtype])
+    t = let(apply(Op.FMA, a / (a + k), 2.0, -1.0))  # this rounds least where the fit is steepest
+    fit = long_polynomial(let, t, _FITS[x.dtype])
     # (1 + fit) / (1 + 2 * a), and then what the two sums and the quotient rounded away.
     inverse = let(0.5 / (a + 0.5))
     rough, high = let(leading_bits((fit + 1.0) * inverse, bits)), let(leading_bits(a, bits))

@@ -141,11 +141,12 @@ def _expand(statement: Statement, traits: Traits) -> Block:
         widened = (operand.cast(expr.dtype.accumulator) for operand in expr.operands)
         operands = [x if isinstance(x, Literal) else let(x) for x in widened]
         result = definition(let, *operands)
-        if isinstance(result, Partly):
-            result, is_rare = let(result.result), let(result.unless)
-            corrected = apply(Op.SELECT, is_rare, apply(expr.op, *operands), result)
-            before.append(If(_any(let, is_rare), (Assign(result, corrected),)))
-        return result.cast(expr.dtype)
+        if not isinstance(result, Partly):
+            return result.cast(expr.dtype)
+        usual, is_rare = let(result.result), let(result.unless)
+        corrected = apply(Op.SELECT, is_rare, apply(expr.op, *operands), usual)
+        before.append(If(_any(let, is_rare), (Assign(usual, corrected),)))
+        return usual.cast(expr.dtype)
 
     expanded = map_values(statement, expand)
     return (*before, expanded)

@@ -11,7 +11,6 @@ from treadle.ir import Op
 from treadle.plugins.numpy._handwritten._custom import op
 
 NAMES = "exp exp2 expm1 log log1p log2 log10 sinh cosh tanh sin cos tan asin acos atan".split()
-NAMES += ["asinh", "acosh", "atanh", "cbrt"]
 EXACT = {Op[name.upper()]: getattr(np, name) for name in NAMES}
 EXACT[Op.ERF] = lambda x: np.array([math.erf(number) for number in x])
 
@@ -78,12 +77,15 @@ def test_scaling_by_a_power_of_two_rounds_once_on_wide_and_narrow_vectors(dtype)
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @np.errstate(all="ignore")
-def test_pow_hypot_and_erfc_are_within_four_ulp(dtype):
+def test_the_functions_that_are_inlined_only_on_vectors_are_within_four_ulp(dtype):
     values = samples(dtype)
     x, y = (a.ravel() for a in np.meshgrid(*[np.concatenate([values[::700], values[-13:]])] * 2))
     powers, lengths = treadle.jit(lambda x, y: (x**y, np.hypot(x, y)))(x, y)
     assert_within_four_ulp(powers, x.astype(np.longdouble) ** y, "pow")
     assert_within_four_ulp(lengths, np.hypot(x.astype(np.longdouble), y), "hypot")
+    unary = (np.asinh, np.acosh, np.atanh, np.cbrt)
+    for got, each in zip(treadle.jit(lambda x: [f(x) for f in unary])(values), unary, strict=True):
+        assert_within_four_ulp(got, each(values.astype(np.longdouble)), each.__name__)
     # The C library's own float64 `erfc` is off by over 2 ulp, which this allows for.
     complements = treadle.jit(op(lambda x: ops.elementwise(Op.ERFC, x)))(values)
     expected = np.array([math.erfc(number) for number in values])

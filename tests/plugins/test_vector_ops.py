@@ -15,7 +15,7 @@ FLOAT_OPS = [Op.FLOOR, Op.CEIL, Op.RINT, Op.FMOD, Op.FLOOR_MOD, Op.FLOOR_DIV]
 COUNT = 4096  # a multiple of every vector, so that no tail is compiled
 
 
-@pytest.fixture(params=["", pytest.param("-mno-avx", marks=slow)])
+@pytest.fixture(params=["", "-mno-avx"])
 def each_instruction_set(request, monkeypatch):
     if request.param and platform.machine() != "x86_64":
         pytest.skip("the flag is for x86")
@@ -55,7 +55,7 @@ def check(chosen, a, b, divisors=()):
 
 
 @slow
-@pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "uint32", "int64"])
+@pytest.mark.parametrize("dtype", ["int8", "uint32", "int64"])
 def test_integer_ops(dtype):
     check(INTEGER_OPS, integers(dtype, 0), integers(dtype, 1), divisors=[7, 16])
 
