@@ -246,17 +246,20 @@ def partial_access(
     )
     kind, address = "s" if dtype.itemsize == 4 else "d", f"({dialect.scalar(DType.UINT64)})p"
     feature = masked = ""
-    if dtype.kind == "f" and dtype.itemsize * lanes == 64:
+    size = dtype.itemsize * lanes
+    if dtype.kind == "f" and size == 64:
         bits = "((1u << high) - 1) & ~((1u << low) - 1)"
         masked = f"__builtin_ia32_{verb}up{kind}512_mask(({element}*){address}, {start}, {bits})"
         feature = "__AVX512F__"
-    elif dtype.kind == "f" and dtype.itemsize * lanes == 32:
+    elif dtype.itemsize >= 4 and size in (16, 32) and (not writes or (size, dtype.kind) == (32, "f")):
+        floats = dialect.vector(DType(f"float{8 * dtype.itemsize}"), lanes)  # only bits move
         index = SIGNED[dtype.itemsize]
         numbers = dialect.assemble(index, [str(k) for k in range(lanes)])
         low, high = (dialect.splat(index, lanes, end) for end in ("low", "high"))
-        operands = f"({vector}*){address}, ({numbers} >= {low}) & ({numbers} < {high})"
-        operands += ", v" if writes else ""
-        masked, feature = f"__builtin_ia32_mask{verb}p{kind}256({operands})", "__AVX2__"
+        operands = f"({floats}*){address}, ({numbers} >= {low}) & ({numbers} < {high})"
+        name = f"__builtin_ia32_mask{verb}p{kind}{256 if size == 32 else ''}"
+        masked = f"{name}({operands}, v)" if writes else f"({vector}){name}({operands})"
+        feature = "__AVX2__"
     if masked:
         statement = masked if writes else f"return {masked}"
         body = f"\n#ifdef {feature}\n  {statement};\n#else\n  {body}\n#endif\n"

@@ -22,7 +22,6 @@ import attrs
 
 from treadle.ir import (
     Buffer,
-    DType,
     Expr,
     Index,
     Kernel,
@@ -62,7 +61,7 @@ _LEAST_SYMMETRIC = 48  # rows and depth from which half the products outweigh th
 
 def block_choices(problem: Problem, traits: Traits) -> Iterator[Choice]:
     """One candidate, if the product is of this kind. A weight is better packed once, on load."""
-    if problem.dtype not in (DType.FLOAT32, DType.FLOAT64) or problem.has_fixed_weights:
+    if problem.has_fixed_weights:
         return
     rows, depth, columns = problem.rows, problem.depth, problem.columns
     if not (isinstance(rows, int) and isinstance(depth, int) and isinstance(columns, int)):
@@ -98,7 +97,7 @@ def _choose_blocks(
     streams: bool,
 ) -> "_Blocks":
     rows, depth, columns = sizes
-    room, run = (size // problem.dtype.itemsize for size in (_BLOCK_BYTES, _RUN_BYTES))
+    room, run = (size // problem.accumulator.itemsize for size in (_BLOCK_BYTES, _RUN_BYTES))
     # The fewer times a copy is used, the more its speed counts: so longer runs, and fewer of them.
     most_rows = min(run, max(_SIDE, room // columns // 2))
     most_columns = min(run, max(_SIDE, room // rows // 2))
@@ -129,7 +128,7 @@ class _Blocks:
 
     def _multiply(self) -> Kernel:
         problem, tiling, panels, results = self.problem, self.tiling, self.panels, self.results
-        builder, dtype = KernelBuilder(problem.node.name), problem.dtype
+        builder, dtype = KernelBuilder(problem.node.name), problem.accumulator
         rows, columns = problem.rows, problem.columns
         lanes, height, width, kc = tiling.lanes, tiling.height, tiling.width, tiling.depth_block
         mc, nc, per_line = tiling.row_block, panels * width, LINE_BYTES // dtype.itemsize
@@ -160,13 +159,13 @@ class _Blocks:
                 return builder.load(copied[k, row])
             # Past the last row, compute that row again: it costs less than a mask.
             row = minimum(top + row, rows - 1) if rows % height != 0 else top + row
-            return builder.let(problem.left(builder, batch, row, start + k))
+            return builder.let(problem.widened("left", builder, batch, row, start + k))
 
         def right(panel: Index, j: Index, start: Index, k: Index) -> Expr:
             if not self.streams:
                 return Load(packed[panel, k, j])
             column = first + panel * width - overlap(panel) + j
-            return problem.right(builder, batch, start + k, column)
+            return problem.widened("right", builder, batch, column, start + k)
 
         def micro_kernel(tile: Index, panel: Index, start: Index, count: Index) -> None:
             with builder.loop(height, UNROLL) as i, vector_loop(builder, width, lanes, UNROLL) as j:
@@ -225,7 +224,7 @@ class _Blocks:
         span: tuple[Index, Index],
     ) -> None:
         problem, tiling, (start, count) = self.problem, self.tiling, span
-        per_line = LINE_BYTES // problem.dtype.itemsize
+        per_line = LINE_BYTES // problem.accumulator.itemsize
         with builder.loop(tiling.depth_block, stop=count) as k:
             pack_line(
                 builder,

@@ -30,7 +30,7 @@ def tiling_values(problem: Problem, traits: Traits) -> dict[str, list[int] | lis
         heights = (tallest, tallest - 1, tallest * 2 // 3) if width > first.lanes else (tallest,)
         rows = problem.rows if isinstance(problem.rows, int) else tallest
         tiles += [(max(1, min(height, rows)), width) for height in heights]
-    row_bytes = problem.segments * 4 * first.lanes * problem.dtype.accumulator.itemsize
+    row_bytes = problem.segments * 4 * first.lanes * problem.accumulator.itemsize
     row_blocks = [first.row_block, *(n for n in _ROW_BLOCKS if n * row_bytes <= _MOST_TOTALS_BYTES)]
     packings = ["first" if first.packs_first else "inline"]
     if not problem.has_fixed_weights and problem.segments == 1 and problem.depth != 0:

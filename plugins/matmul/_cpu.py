@@ -87,7 +87,7 @@ def multiply(
     problem: Problem, tiling: Tiling, packed: Buffer | None, *, skips_one_row: bool = False
 ) -> Kernel:
     """Without `packed` panels, each group packs a depth block of its panel just before its use."""
-    builder, dtype, rows = KernelBuilder(problem.node.name), problem.dtype.accumulator, problem.rows
+    builder, dtype, rows = KernelBuilder(problem.node.name), problem.accumulator, problem.rows
     lanes, height, width, kc = tiling.lanes, tiling.height, tiling.width, tiling.depth_block
     depth, tiles = problem.segment_depth, tiling.tiles
     row_blocks, depth_blocks = ceil_div(rows, tiling.row_block), maximum(ceil_div(depth, kc), 1)

@@ -46,7 +46,7 @@ def multiply_one_row(problem: Problem, tiling: Tiling, packed: Buffer) -> Kernel
     batch = [builder.group(extent) for extent in problem.batch]
     row = builder.group(minimum(problem.rows, maximum(2 - problem.rows, 0)))
     panel = builder.group(ceil_div(problem.columns, tiling.width))
-    dtype, lanes, width = problem.dtype.accumulator, tiling.lanes, tiling.width
+    dtype, lanes, width = problem.accumulator, tiling.lanes, tiling.width
     length, block = problem.depth // _STRIPS, tiling.depth_block
     strips = builder.private(dtype, (_STRIPS, width), "strips")
     totals = builder.private(dtype, (width,), "row")

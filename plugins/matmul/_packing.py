@@ -57,13 +57,14 @@ def pack(
     if lanes > 2 and problem.is_transposed and (is_whole or problem.taps == 1):
         # Read vectors along the depth, and transpose squares of them in registers.
         done = count // lanes * lanes
-        square = builder.private(problem.dtype, (lanes, lanes))
+        square = builder.private(problem.accumulator, (lanes, lanes))
         with (
             builder.loop(tiling.vectors) as vector,
             builder.loop(length // lanes, stop=count // lanes) as block,
         ):
             with builder.loop(lanes, UNROLL) as row, builder.loop(lanes, VECTOR) as lane:
-                builder.store(square[row, lane], read(block * lanes + lane, vector * lanes + row))
+                element = read(block * lanes + lane, vector * lanes + row)
+                builder.store(square[row, lane], element.cast(square.dtype))
             square = _transposed(builder, square, lanes)
             with builder.loop(lanes, UNROLL) as row, builder.loop(lanes, VECTOR) as lane:
                 write(block * lanes + row, vector * lanes + lane, Load(square[row, lane]))
@@ -90,13 +91,17 @@ def pack_line(
     """
     pieces, width, lanes = layout
     last = length // width
+
+    def copy(piece: Index, j: Index, mask: Mask) -> None:
+        access = target(piece, j)
+        builder.store(access, read(builder, 0, piece * width + j, mask).cast(access.buffer.dtype))
+
     with builder.loop(pieces, stop=last) as piece:
         prefetch_reads(builder, lambda scratch: read(scratch, _AHEAD, piece * width, ()))
         with vector_loop(builder, width, lanes, UNROLL) as j:
-            builder.store(target(piece, j), read(builder, 0, piece * width + j, ()))
+            copy(piece, j, ())
     with builder.when(below(last, pieces)), vector_loop(builder, width, lanes) as j:
-        place = last * width + j
-        builder.store(target(last, j), read(builder, 0, place, below(place, length)))
+        copy(last, j, below(last * width + j, length))
 
 
 def _transposed(builder: KernelBuilder, square: Buffer, lanes: int) -> Buffer:

@@ -52,6 +52,13 @@ class Problem:
         return self.operands[0].dtype
 
     @property
+    def accumulator(self) -> DType:
+        """The type of the sums on a CPU, to which narrow operands widen in registers."""
+        if self.dtype.kind in "iu" and self.dtype.itemsize < 4:
+            return DType.INT32  # its low bits are those of the narrow sum
+        return self.dtype.accumulator
+
+    @property
     def batch(self) -> Shape:
         return self.operands[1].shape[:-2]
 
@@ -145,6 +152,20 @@ class Problem:
         mask: Mask = (),
     ) -> Expr:
         return self._read(builder, self.operands[1], (*batch, k, column), mask)
+
+    def widened(
+        self,
+        side: Side,
+        builder: KernelBuilder,
+        batch: Sequence[Index],
+        line: Index,
+        k: Index,
+        mask: Mask = (),
+    ) -> Expr:
+        """Step `k` of a row of the left operand or a column of the right, as an `accumulator`."""
+        if side == "left":
+            return self.left(builder, batch, line, k, mask).cast(self.accumulator)
+        return self.right(builder, batch, k, line, mask).cast(self.accumulator)
 
     def _read(self, builder: KernelBuilder, operand: Value, at: Shape, mask: Mask) -> Expr:
         """Zero where the mask fails. A masked load is, but a constant or an iota is not."""

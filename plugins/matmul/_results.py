@@ -65,7 +65,7 @@ class Results:
     def _sums(self) -> Buffer:
         problem = self.problem
         shape = (*problem.batch, self.parts, problem.rows, problem.columns)
-        return Buffer(problem.dtype, shape, label="sums")
+        return Buffer(problem.accumulator, shape, label="sums")
 
     def open_part(self, builder: KernelBuilder) -> tuple[Index, Index, Index]:
         """Add the parts to the grid. Gives a group's part, with its start and its length."""
@@ -105,7 +105,7 @@ class Results:
         batch = [builder.group(extent) for extent in problem.batch]
         top = builder.group(ceil_div(lines, height)) * height
         first = builder.group(ceil_div(length, width)) * width
-        totals = builder.private(problem.dtype, (width,), "totals")
+        totals = builder.private(problem.accumulator, (width,), "totals")
 
         def place(line: Index, j: Index) -> tuple[Index, Index]:
             return (first + j, 0) if is_column else (line, first + j)

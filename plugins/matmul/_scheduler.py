@@ -13,7 +13,7 @@ from treadle.plugins.matmul._cpu import cpu_choices
 from treadle.plugins.matmul._gpu import gpu_choices
 from treadle.plugins.matmul._problem import Problem
 from treadle.plugins.matmul._shallow import shallow_choices
-from treadle.plugins.matmul._vector import matrix_side, vector_choices
+from treadle.plugins.matmul._vector._choices import read_once, vector_choices
 from treadle.schedule import Group
 
 _PROLOGUE = (Map, View, Iota, Constant)
@@ -36,10 +36,10 @@ class TiledMatMul(Scheduler):
             return "it is not one matmul with elementwise ops"
         (node,) = group.opaque
         problem, is_cpu = Problem(group, node), traits.device_class is DeviceClass.CPU
-        read_once = matrix_side(problem) if is_cpu else None
+        matrix = read_once(problem, traits) if is_cpu else None
         for side, operand in zip(("left", "right"), node.inputs, strict=True):
             if is_computed(group, operand):
-                if side != read_once:
+                if side != matrix:
                     return "an operand would be computed again for each tile"
                 if not all(isinstance(one, _PROLOGUE) for one in problem.producers(operand)):
                     return "its matrix is not computed by elementwise ops alone"

@@ -8,7 +8,6 @@ import math
 from collections.abc import Iterator
 
 from treadle.ir import (
-    DType,
     Expr,
     Index,
     Kernel,
@@ -35,7 +34,7 @@ _GROUP = 1 << 14  # results in a group
 
 def shallow_choices(problem: Problem, traits: Traits) -> Iterator[Choice]:
     """One candidate, if the product is of this kind. A weight is better packed once, on load."""
-    if problem.dtype not in (DType.FLOAT32, DType.FLOAT64) or problem.has_fixed_weights:
+    if problem.has_fixed_weights:
         return
     depth, columns = problem.depth, problem.columns
     if isinstance(depth, int) and 0 < depth <= _MOST_DEPTH and columns not in (0, 1):
@@ -44,7 +43,7 @@ def shallow_choices(problem: Problem, traits: Traits) -> Iterator[Choice]:
 
 
 def _multiply(problem: Problem, depth: int, lanes: int) -> Kernel:
-    builder, dtype = KernelBuilder(problem.node.name), problem.dtype
+    builder, dtype = KernelBuilder(problem.node.name), problem.accumulator
     rows, columns, kind = problem.rows, problem.columns, LoopKind.SERIAL
     if isinstance(columns, int) and columns <= _PIECES * math.gcd(columns, lanes):
         lanes, kind = math.gcd(columns, lanes), LoopKind.UNROLL  # a masked store is slow
@@ -56,14 +55,20 @@ def _multiply(problem: Problem, depth: int, lanes: int) -> Kernel:
     copied = builder.private(dtype, (depth, width), "right")
     copies = not problem.is_contiguous_across("right")
     if copies:
-        with builder.loop(depth) as k, builder.loop(width, stop=columns - first) as j:
-            builder.store(copied[k, j], problem.right(builder, batch, k, first + j))
+        with (
+            vector_loop(builder, width, lanes, stop=columns - first) as j,
+            builder.loop(depth, LoopKind.UNROLL) as k,
+        ):
+            builder.store(copied[k, j], problem.widened("right", builder, batch, first + j, k))
 
     def right(k: int, j: Index) -> Expr:
-        return Load(copied[k, j]) if copies else problem.right(builder, batch, k, first + j)
+        if copies:
+            return Load(copied[k, j])
+        return problem.widened("right", builder, batch, first + j, k)
 
     with builder.loop(height, stop=rows - top) as i:
-        factors = [builder.let(problem.left(builder, batch, top + i, k)) for k in range(depth)]
+        row = (problem.widened("left", builder, batch, top + i, k) for k in range(depth))
+        factors = [*map(builder.let, row)]
         with vector_loop(builder, width, lanes, kind, stop=columns - first) as j:
             total: Expr = Literal(0, dtype)
             for k, factor in enumerate(factors):

@@ -66,7 +66,7 @@ def choose_tiling(problem: Problem, traits: Traits) -> Tiling:
     accumulators = traits.vector_registers * 3 // 4
     widths = (3, 4, 2, 1) if accumulators >= 24 else (2, 1)
     vectors = min(widths, key=lambda v: _padding_cost(columns, v * lanes) * _WIDTH_COSTS[v])
-    row_bytes = vectors * lanes * problem.dtype.accumulator.itemsize
+    row_bytes = vectors * lanes * problem.accumulator.itemsize
     tallest = min(12, accumulators // vectors)
     height = min(range(tallest, 0, -1), key=lambda h: _padding_cost(rows, h) * (1 + 1 / h))
 
