@@ -35,7 +35,6 @@ from treadle.ops._composites import MatMul as MatMul
 from treadle.ops._composites import Softmax as Softmax
 from treadle.ops._composites import Standardise as Standardise
 from treadle.ops._composites import concatenate as concatenate
-from treadle.ops._composites import matmul as matmul
 from treadle.ops._composites import stack as stack
 from treadle.ops._control import cond as cond
 from treadle.ops._control import loop as loop
@@ -91,6 +90,7 @@ from treadle.ops._parts import conjugate as conjugate
 from treadle.ops._parts import imag as imag
 from treadle.ops._parts import on_parts as on_parts
 from treadle.ops._parts import real as real
+from treadle.ops._products import matmul as matmul
 from treadle.ops._random import random_bits as random_bits
 from treadle.ops._random import random_normal as random_normal
 from treadle.ops._random import random_uniform as random_uniform

@@ -1,6 +1,5 @@
 """The standard composite ops."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
@@ -11,6 +10,7 @@ from treadle._errors import InputError, IRError
 from treadle.ir import (
     Array,
     Composite,
+    DType,
     Index,
     Op,
     Size,
@@ -20,28 +20,27 @@ from treadle.ir import (
     below,
     expect_equal,
 )
-from treadle.ops._complex._planes import Plane
 from treadle.ops._elementwise import cast, constant, elementwise, widen
-from treadle.ops._parts import complex, imag, on_parts, real
+from treadle.ops._parts import on_parts
 from treadle.ops._reducing._reducers import Fold
 from treadle.ops._reducing._reductions import moments, reduce
 from treadle.ops._views import (
-    broadcast_shapes,
     broadcast_to,
     describe_shape,
     expand_dims,
     normalise_axis,
-    squeeze,
     view,
 )
 
-_SHORT_DEPTH = 4
 _JOINED_AT_ONCE = 16  # each element of a join is tested against every part
 
 
 @attrs.frozen
 class MatMul(Composite):
-    """`left[..., m, k] @ right[..., k, n]`. `right` has the batch axes of `left`, or none."""
+    """`left[..., m, k] @ right[..., k, n]`. `right` has the batch axes of `left`, or none.
+
+    Of booleans, it says whether both factors of any term are true.
+    """
 
     name: ClassVar[str] = "matmul"
 
@@ -52,12 +51,15 @@ class MatMul(Composite):
         a, b = self.left.shape, self.right.shape
         if min(len(a), len(b)) < 2 or a[-1] != b[-2] or b[:-2] not in ((), a[:-2]):
             raise IRError(f"cannot multiply {self.left.type} by {self.right.type}")
-        dtype = Op.MUL._result([self.left.dtype, self.right.dtype])
+        times = Op.AND if self.left.dtype is DType.BOOL else Op.MUL
+        dtype = times._result([self.left.dtype, self.right.dtype])
         return (TensorType(dtype, a[:-1] + b[-1:]),)
 
     def decompose(self) -> Sequence[Value]:
         dtype = self.left.dtype
         factors = expand_dims(self.left, [-1]), expand_dims(self.right, [-3])
+        if dtype is DType.BOOL:
+            return [reduce(Fold(Op.OR), elementwise(Op.AND, *factors), [-2])]
         terms = elementwise(Op.MUL, *(cast(factor, dtype.accumulator) for factor in factors))
         return [cast(reduce(Fold(Op.ADD), terms, [-2]), dtype)]
 
@@ -66,62 +68,6 @@ class MatMul(Composite):
         wide = np.float64 if self.left.dtype.kind == "f" else left.dtype
         with np.errstate(all="ignore"):
             return [np.matmul(left, right, dtype=wide).astype(left.dtype)]
-
-
-def _product(left: Value, right: Value) -> Value:
-    """`MatMul`, extended to complex operands, for which it takes two or four real products."""
-    if "c" not in (left.dtype.kind, right.dtype.kind):
-        return MatMul(left, right).output()
-    if left.dtype.kind == "c" and _is_real(right):
-        return on_parts(lambda part: _product(part, real(right)), left)
-    if _is_real(left):
-        return on_parts(lambda part: _product(real(left), part), right)
-    depth = left.shape[-1]
-    if isinstance(depth, int) and 0 < depth <= _SHORT_DEPTH:  # written out, so that it fuses
-        return functools.reduce(
-            functools.partial(elementwise, Op.ADD), (_term(left, right, k) for k in range(depth))
-        )
-    if 1 in (left.shape[-2], right.shape[-1]):  # memory sets the pace, so read the matrix once
-        terms = elementwise(Op.MUL, expand_dims(left, [-1]), expand_dims(right, [-3]))
-        return reduce(Fold(Op.ADD), terms, [-2])
-    a, b, c, d = real(left), imag(left), real(right), imag(right)
-    return complex(
-        elementwise(Op.SUB, _product(a, c), _product(b, d)),
-        elementwise(Op.ADD, _product(a, d), _product(b, c)),
-    )
-
-
-def _term(left: Value, right: Value, k: int) -> Value:
-    """Column `k` of the left matrices times row `k` of the right ones."""
-    column = view(left, (*left.shape[:-1], 1), lambda out: (*out[:-1], k))
-    row = view(right, (*right.shape[:-2], 1, right.shape[-1]), lambda out: (*out[:-2], k, out[-1]))
-    return elementwise(Op.MUL, column, row)
-
-
-def _is_real(value: Value) -> bool:
-    return value.dtype.kind != "c" or Plane(imag(value)).number == 0
-
-
-def matmul(left: Value, right: Value) -> Value:
-    """`numpy.matmul`, with its rules for vectors and for batch axes.
-
-    If either operand is complex, the other may be real, of the type of its parts.
-    """
-    a = expand_dims(left, [0]) if len(left.shape) == 1 else left
-    b = expand_dims(right, [1]) if len(right.shape) == 1 else right
-    problem = "cannot multiply matrices whose inner extents differ"
-    if not (a.shape and b.shape and expect_equal(a.shape[-1], b.shape[-2], problem)):
-        raise InputError(
-            f"cannot multiply matrices {describe_shape(left.shape)} and"
-            f" {describe_shape(right.shape)}"
-        )
-    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    if all(extent == 1 for extent in b.shape[:-2]):
-        b = squeeze(b, range(len(b.shape) - 2))
-    b = broadcast_to(b, (*(batch if len(b.shape) > 2 else ()), a.shape[-1], b.shape[-1]))
-    result = _product(broadcast_to(a, batch + a.shape[-2:]), b)
-    vector_axes = [axis for axis, side in ((-2, left), (-1, right)) if len(side.shape) == 1]
-    return squeeze(result, vector_axes)
 
 
 @attrs.frozen

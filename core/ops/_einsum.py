@@ -1,5 +1,6 @@
 """Einstein summation, as views, sums and matrix products."""
 
+import functools
 import itertools
 import math
 import re
@@ -7,16 +8,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from treadle._errors import InputError
-from treadle.ir import Index, Op, Value, expect_equal, product
-from treadle.ops._composites import matmul
+from treadle.ir import DType, Index, Op, Value, expect_equal, product
 from treadle.ops._elementwise import cast, elementwise
+from treadle.ops._products import likely_extent, matmul
 from treadle.ops._reducing._reducers import Fold
 from treadle.ops._reducing._reductions import reduce
 from treadle.ops._sizes import broadcast_step
 from treadle.ops._views import broadcast_shapes, describe_shape, reshape, view
 
 _TERM = re.compile(r"([A-Za-z]*)(\.\.\.)?([A-Za-z]*)")
-_UNKNOWN_EXTENT = 1000  # what a symbolic extent counts as, when an order is chosen
+_MOST_GROWTH = 2  # of an intermediate, over the operands and the result together
+_NARROW = 8  # rows or columns, which make too little use of a copy of the other operand
 _NO_DIAGONAL = "the axes of an einsum's operand that share a label differ in extent"
 
 
@@ -26,8 +28,8 @@ class _Term(NamedTuple):
     """One for each axis. Those of an ellipsis are numbers, counted from its end."""
 
 
-def einsum(equation: str, operands: Sequence[Value], *, optimize: bool = False) -> Value:
-    """`numpy.einsum`, contracting from left to right, or with `optimize` in a greedy order."""
+def einsum(equation: str, operands: Sequence[Value]) -> Value:
+    """`numpy.einsum`, contracting in a greedy order, with no intermediate far beyond its arrays."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     if len(texts := left.split(",")) != len(operands):
         raise InputError(f"{equation!r} takes {len(texts)} operands, not {len(operands)}")
@@ -48,9 +50,14 @@ def einsum(equation: str, operands: Sequence[Value], *, optimize: bool = False) 
     summed_alone = (sum(c in t.labels for t in terms) == 1 for c in extents if c not in wanted)
     if len(terms) > 2 or any(summed_alone):  # a step on the way must not round to 16 bits
         terms = [_Term(cast(value, value.dtype.accumulator), labels) for value, labels in terms]
+    room = _MOST_GROWTH * sum(_size(c, extents) for c in (wanted, *(t.labels for t in terms)))
     while len(terms) > 1:
-        first, second = _best_pair(terms, wanted, extents) if optimize else (0, 1)
+        first, second = _best_pair(terms, wanted, extents)
         needed = _needed_after((first, second), terms, wanted)
+        if _size(needed & {*terms[first].labels, *terms[second].labels}, extents) > room:
+            order = [label for label in extents if any(label in t.labels for t in terms)]
+            terms = [_sum_of_terms(terms, order, set(wanted), extents)]
+            break
         terms[first] = _contract(terms[first], terms[second], needed, extents)
         del terms[second]
     return cast(_arranged(_summed(terms[0], set(wanted), extents), wanted, extents), dtype)
@@ -61,14 +68,15 @@ def _needed_after(pair: tuple[int, int], terms: Sequence[_Term], wanted: list[st
     return {*wanted, *(label for term in others for label in term.labels)}
 
 
+def _size(labels: Iterable[str], extents: Mapping[str, Index]) -> int:
+    return math.prod(likely_extent(extents[label]) for label in set(labels))
+
+
 def _best_pair(
     terms: Sequence[_Term], wanted: list[str], extents: Mapping[str, Index]
 ) -> tuple[int, int]:
     """NumPy's greedy choice: the pair that frees the most memory, and then does the least work."""
-
-    def size(labels: Iterable[str]) -> int:
-        known = (extents[label] for label in set(labels))
-        return math.prod(n if isinstance(n, int) else _UNKNOWN_EXTENT for n in known)
+    size = functools.partial(_size, extents=extents)
 
     def cost(pair: tuple[int, int]) -> tuple[bool, int, int]:
         a, b = (set(terms[position].labels) for position in pair)
@@ -108,8 +116,23 @@ def _summed(term: _Term, needed: set[str], extents: Mapping[str, Index]) -> _Ter
     labels = list(dict.fromkeys(term.labels))
     value = _arranged(term, labels, extents)
     if axes := [axis for axis, label in enumerate(labels) if label not in needed]:
-        value = reduce(Fold(Op.ADD), value, axes)
+        value = reduce(Fold(Op.OR if value.dtype is DType.BOOL else Op.ADD), value, axes)
     return _Term(value, [label for label in labels if label in needed])
+
+
+def _times(a: Value, b: Value) -> Value:
+    return elementwise(Op.AND if a.dtype is DType.BOOL else Op.MUL, a, b)
+
+
+def _sum_of_terms(
+    factors: Sequence[_Term], order: list[str], needed: set[str], extents: Mapping[str, Index]
+) -> _Term:
+    """One reduction with an axis for each label of `order`, which stores nothing on the way."""
+    dtype = factors[0].value.dtype
+    wide = (cast(_arranged(term, order, extents), dtype.accumulator) for term in factors)
+    terms = functools.reduce(_times, wide)
+    total = _summed(_Term(terms, order), needed, extents)
+    return _Term(cast(total.value, dtype), total.labels)
 
 
 def _contract(a: _Term, b: _Term, needed: set[str], extents: Mapping[str, Index]) -> _Term:
@@ -119,15 +142,14 @@ def _contract(a: _Term, b: _Term, needed: set[str], extents: Mapping[str, Index]
     rows, columns = ([c for c in term.labels if c not in batch + inner] for term in (a, b))
     labels = batch + rows + columns
     if not inner:
-        return _Term(elementwise(Op.MUL, *(_arranged(t, labels, extents) for t in (a, b))), labels)
-    # A matrix times a vector is read once. If the batch is its last axis, a product of each would
-    # take one element from every cache line, so all of them run side by side as one sum.
-    matrix, other = (b, a) if columns else (a, b)
-    if not (rows and columns) and batch and (matrix.labels[-1] in batch or not rows + columns):
-        wide = (_arranged(term, matrix.labels, extents) for term in (matrix, other))
-        terms = elementwise(Op.MUL, *(cast(value, value.dtype.accumulator) for value in wide))
-        total = _summed(_Term(terms, matrix.labels), needed, extents)
-        return _Term(cast(total.value, a.value.dtype), total.labels)
+        return _Term(_times(*(_arranged(t, labels, extents) for t in (a, b))), labels)
+    # A narrow product takes the time of reading its larger operand. If the batch is the last axis
+    # there, each product would take one element from every cache line, so they run side by side.
+    large, small = sorted((a, b), key=lambda term: -_size(term.labels, extents))
+    is_narrow = min(_size(rows, extents), _size(columns, extents)) <= _NARROW
+    if batch and is_narrow and large.labels[-1] in batch:
+        order = [label for label in small.labels if label not in large.labels] + large.labels
+        return _sum_of_terms((a, b), order, needed, extents)
 
     def matrices(term: _Term, first: list[str], second: list[str]) -> Value:
         parts = [*([label] for label in batch), first, second]

@@ -7,10 +7,10 @@ import attrs
 
 from treadle.ir import Index, Op, Value
 from treadle.ops._arithmetic import add, less, multiply, subtract, where
-from treadle.ops._composites import matmul
 from treadle.ops._control import loop
 from treadle.ops._elementwise import elementwise, size_value
 from treadle.ops._layers import sigmoid
+from treadle.ops._products import matmul
 from treadle.ops._views import expand_dims, flip, slice_axis, view
 
 Activation = Callable[[Value], Value]

@@ -251,7 +251,9 @@ def partial_access(
         bits = "((1u << high) - 1) & ~((1u << low) - 1)"
         masked = f"__builtin_ia32_{verb}up{kind}512_mask(({element}*){address}, {start}, {bits})"
         feature = "__AVX512F__"
-    elif dtype.itemsize >= 4 and size in (16, 32) and (not writes or (size, dtype.kind) == (32, "f")):
+    elif (
+        dtype.itemsize >= 4 and size in (16, 32) and (not writes or (size, dtype.kind) == (32, "f"))
+    ):
         floats = dialect.vector(DType(f"float{8 * dtype.itemsize}"), lanes)  # only bits move
         index = SIGNED[dtype.itemsize]
         numbers = dialect.assemble(index, [str(k) for k in range(lanes)])

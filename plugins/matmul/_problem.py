@@ -54,7 +54,7 @@ class Problem:
     @property
     def accumulator(self) -> DType:
         """The type of the sums on a CPU, to which narrow operands widen in registers."""
-        if self.dtype.kind in "iu" and self.dtype.itemsize < 4:
+        if self.dtype.kind in "biu" and self.dtype.itemsize < 4:
             return DType.INT32  # its low bits are those of the narrow sum
         return self.dtype.accumulator
 

@@ -5,10 +5,11 @@ from typing import ClassVar
 
 import attrs
 
-from treadle.ir import Constant, DeviceClass, Graph, Iota, Map, Traits, Value, View
+from treadle.ir import Constant, DeviceClass, DType, Graph, Iota, Map, Traits, Value, View
 from treadle.ops import MatMul
-from treadle.pipeline import Candidate, Scheduler
+from treadle.pipeline import Candidate, Choice, Scheduler
 from treadle.plugins.matmul._blocks import block_choices
+from treadle.plugins.matmul._booleans import multiply_booleans
 from treadle.plugins.matmul._cpu import cpu_choices
 from treadle.plugins.matmul._gpu import gpu_choices
 from treadle.plugins.matmul._problem import Problem
@@ -36,7 +37,9 @@ class TiledMatMul(Scheduler):
             return "it is not one matmul with elementwise ops"
         (node,) = group.opaque
         problem, is_cpu = Problem(group, node), traits.device_class is DeviceClass.CPU
-        matrix = read_once(problem, traits) if is_cpu else None
+        if problem.dtype is DType.BOOL and not is_cpu:
+            return "on a GPU, a product of booleans is a reduction"
+        matrix = read_once(problem, traits) if is_cpu and problem.dtype is not DType.BOOL else None
         for side, operand in zip(("left", "right"), node.inputs, strict=True):
             if is_computed(group, operand):
                 if side != matrix:
@@ -48,7 +51,9 @@ class TiledMatMul(Scheduler):
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
         (node,) = group.opaque
         problem = Problem(group, node)
-        if traits.device_class is DeviceClass.CPU:
+        if problem.dtype is DType.BOOL:
+            yield Choice({}, lambda: [multiply_booleans(problem, traits)])
+        elif traits.device_class is DeviceClass.CPU:
             yield from vector_choices(problem, traits)
             if not any(is_computed(group, operand) for operand in node.inputs):
                 yield from shallow_choices(problem, traits)

@@ -78,3 +78,34 @@ def test_what_a_whole_row_shares_is_not_computed_for_each_element():
     a, x = whole_numbers(np.float64, 40, 40), whole_numbers(np.float64, 40)
     compiled = treadle.jit(lambda a, x: (np.exp(x)[:, None] * a) @ x, backend="cpu")
     assert labels(compiled, a, x) == ["elementwise", "matmul"]
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "shapes"),
+    [
+        (lambda x, a: x @ a.T, np.float16, [(7, 77), (101, 77)]),
+        pytest.param(lambda a, x: a @ x + 1, np.float64, [(103, 1101), (1101, 3)], marks=slow),
+        pytest.param(lambda a, x: a @ x, np.int8, [(45, 21), (21, 4)], marks=slow),
+        pytest.param(lambda x, a: x @ a, np.int64, [(3, 263), (263, 37)], marks=slow),
+        pytest.param(lambda x, y: x.T @ y, np.float32, [(70_003, 3), (70_003, 2)], marks=slow),
+    ],
+)
+def test_a_few_vectors_of_any_type_need_no_packing(function, dtype, shapes):
+    given = [whole_numbers(dtype, *shape) for shape in shapes]
+    if np.dtype(dtype).kind == "i":
+        given[0] *= np.iinfo(dtype).max // 5  # so that the sums wrap
+    compiled = treadle.jit(function, backend="cpu")
+    np.testing.assert_array_equal(compiled(*given), function(*given), strict=True)
+    assert set(labels(compiled, *given)) <= {"matmul", "finish"}
+
+
+@slow
+def test_scaled_bytes_widen_inside_the_product():
+    def function(x, codes, scales):
+        return x @ (codes * scales).T
+
+    given = whole_numbers(np.float32, 4, 99), whole_numbers(np.int8, 131, 99)
+    given += (whole_numbers(np.float32, 131, 1),)
+    compiled = treadle.jit(function, backend="cpu")
+    np.testing.assert_array_equal(compiled(*given), function(*given), strict=True)
+    assert labels(compiled, *given) == ["matmul"]

@@ -23,7 +23,7 @@ from treadle.ir._graphs._primitives import Composite, Constant, Gather, Input, V
 from treadle.ir._graphs._scatter import Scatter
 from treadle.ir._graphs._staging import used_sizes
 from treadle.ir._graphs._update import Update
-from treadle.ir._indices._addressing import axes_of
+from treadle.ir._indices._addressing import axes_of, flatten, stride
 from treadle.ir._indices._index import Size, sizes_in, substitute
 from treadle.ir._types import Array, TensorType
 
@@ -125,7 +125,7 @@ class _Lowering:
         planes, known = self._new[old]
         if not _is_complex(old):
             return planes[0]
-        if known is not None:
+        if (known := known or _already_interleaved(*planes)) is not None:
             return known
         if all(sizes_in(extent) <= self._sizes for extent in old.shape):
             return Interleave(*planes).output()
@@ -142,6 +142,10 @@ class _Lowering:
                 self._region(node, unread if isinstance(node, Stage) else ())
             elif _has_complex_port(node) or (isinstance(node, Composite) and _fuses_complex(node)):
                 self._complex_node(node)
+            elif isinstance(node, Interleave) and (
+                stored := _already_interleaved(*self.planes(node.inputs))
+            ):
+                self.set_planes(node.output(), [stored])
             else:
                 new = node.with_inputs(self.planes(node.inputs))
                 for old, value in zip(node.outputs, new.outputs, strict=True):
@@ -215,6 +219,24 @@ class _Lowering:
                 self.set_interleaved(old, supply.popleft())
             else:
                 self.set_planes(old, [supply.popleft() for _ in _plane_types(old.type)])
+
+
+def _already_interleaved(real: Value, imag: Value) -> Value | None:
+    """A view of both planes, if they view adjacent pairs along the last axis of one array."""
+    *axes, part = axes_of((*real.shape, 2))
+    places = []
+    for value in (real, imag):
+        indices = tuple(substitute(axis, {}) for axis in axes)
+        while isinstance(view := value.node, View) and not view.mask:
+            value, indices = view.source, view.locate(indices)[0]
+        places.append((value, indices))
+    (source, first), (other, second) = places
+    if source is not other or not axes or not first or first[:-1] != second[:-1]:
+        return None
+    step = stride(flatten(first, source.shape), axes[-1])
+    if first[-1] + 1 != second[-1] or (step != 2 and real.shape[-1] != 1):
+        return None
+    return View(source, (*axes, part), (*first[:-1], first[-1] + part)).output()
 
 
 def _body_fields(node: Control) -> list[str]:

@@ -17,6 +17,7 @@ from treadle.ir import (
     Constant,
     Gather,
     Graph,
+    Interleave,
     Iota,
     Loop,
     Map,
@@ -36,7 +37,7 @@ from treadle.plugins.loops._raising._costs import MOST_GUARDED_COST, guarded_cos
 from treadle.plugins.loops._raising._flags import implied, is_usual
 
 _KEPT = Constant | Iota | Map | Check | Gather | Reduce | Scan | ops.MatMul | ops.Fourier
-_OPENED = ops.Concat | ops.Softmax | ops.Standardise
+_OPENED = Interleave | ops.Concat | ops.Softmax | ops.Standardise
 
 
 @attrs.frozen

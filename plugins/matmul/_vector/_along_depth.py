@@ -151,7 +151,9 @@ def along_short_depth(product: Product) -> list[Kernel]:
     factors = builder.private(dtype, (vectors, padded), "factors")
     each_line = LoopKind.SERIAL if product.is_costly else UNROLL
     with builder.loop(vectors) as vector, vector_loop(builder, padded, lanes) as k:
-        builder.store(factors[vector, k], product.vector(builder, batch, vector, k, below(k, depth)))
+        builder.store(
+            factors[vector, k], product.vector(builder, batch, vector, k, below(k, depth))
+        )
 
     def accumulate(top: Index, vector: Index, start: Index, *, is_masked: bool) -> None:
         with builder.loop(lanes, each_line) as line, builder.loop(lanes, VECTOR) as lane:

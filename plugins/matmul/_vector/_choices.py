@@ -26,7 +26,7 @@ from treadle.plugins.matmul._vector._product import LINES, Product, is_at_least
 _Method: TypeAlias = Callable[[Product], list[Kernel]]
 _SHORT = 8  # vectors along the depth, up to which adding their lanes takes most of the time
 _FEW = 4  # vectors, which would leave half of a micro-tile empty
-_FEW_ROWS = 16  # which would not repay transposing the right operand into panels
+_FEW_ROWS = 12  # which would not repay transposing the right operand into panels
 
 
 def read_once(problem: Problem, traits: Traits) -> Side | None:
@@ -70,7 +70,8 @@ def _method(product: Product) -> _Method | None:
         is_transposed = product.side == "right" or not is_at_least(count, _FEW_ROWS + 1)
         is_by_depth = problem.is_depth_contiguous("left") and problem.is_depth_contiguous("right")
         return along_depth if is_long and is_transposed and is_by_depth else None
-    if is_long and not is_at_least(count, _FEW):  # so few lines are gathered, wherever they lie
+    # Lines too few to fill the lanes are gathered. A narrow type has no quick masked load.
+    if is_long and not is_at_least(count, lanes if problem.dtype.itemsize < 4 else _FEW):
         return along_depth
     if problem.is_contiguous_across(product.side) and is_at_least(count, 2):
         return along_results if is_single or is_at_least(count, 2 * lanes) else None

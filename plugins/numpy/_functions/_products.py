@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle import InputError, UnsupportedError, ops
+from treadle import InputError, ops
 from treadle.ir import (
     DType,
     Index,
@@ -55,7 +55,7 @@ def _summed(build: Callable[..., Value], *operands: Value) -> Value:
 def _matmul(
     trace: Trace, a: Any, b: Any, /, *, dtype: Any = None, casting: str = "same_kind"
 ) -> Value:
-    return _summed(ops.matmul, *loop_operands(trace, np.matmul, (a, b), dtype, casting))
+    return ops.matmul(*loop_operands(trace, np.matmul, (a, b), dtype, casting))
 
 
 def _contract(a: Value, b: Value, left: Sequence[int], right: Sequence[int]) -> Value:
@@ -74,7 +74,7 @@ def _contract(a: Value, b: Value, left: Sequence[int], right: Sequence[int]) -> 
         return ops.ufunc(Op.MUL, ops.reshape(a, height + [1] * len(width)), b)
     a = ops.reshape(ops.transpose(a, [*rows, *left]), [product(height), product(shared)])
     b = ops.reshape(ops.transpose(b, [*right, *columns]), [product(shared), product(width)])
-    return ops.reshape(_summed(ops.matmul, a, b), height + width)
+    return ops.reshape(ops.matmul(a, b), height + width)
 
 
 def _dot(right_axis: int, trace: Trace, a: Any, b: Any) -> Value:
@@ -82,7 +82,7 @@ def _dot(right_axis: int, trace: Trace, a: Any, b: Any) -> Value:
     if not (left.shape and right.shape):
         return _contract(left, right, [], [])
     if right_axis == -2 and len(right.shape) <= 2:
-        return _summed(ops.matmul, left, right)
+        return ops.matmul(left, right)
     return _contract(left, right, [-1], [right_axis])
 
 
@@ -131,8 +131,7 @@ def _einsum(
     casting: str = "safe",
     optimize: Any = False,
 ) -> Value:
-    if not isinstance(optimize, bool | str):
-        raise UnsupportedError("a contraction path cannot be compiled; nest calls of einsum")
+    """`optimize` is ignored, since the order is always chosen."""
     if isinstance(operands[0], str):
         equation, arrays = operands[0], operands[1:]
     else:
@@ -145,7 +144,7 @@ def _einsum(
         equation += f"->{term(operands[-1])}" if len(operands) % 2 else ""
         arrays = operands[: len(operands) // 2 * 2 : 2]
     values = promoted(trace, arrays, dtype, casting)
-    return _summed(lambda *factors: ops.einsum(equation, factors, optimize=bool(optimize)), *values)
+    return ops.einsum(equation, values)
 
 
 def _kron(trace: Trace, a: Any, b: Any) -> Value:
