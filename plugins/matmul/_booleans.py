@@ -23,6 +23,7 @@ from treadle.ir import (
     Traits,
     at_least,
     ceil_div,
+    minimum,
     tile_size,
 )
 from treadle.plugins.matmul._problem import Problem
@@ -30,17 +31,18 @@ from treadle.plugins.matmul._vector._product import is_at_least
 from treadle.schedule import vector_loop
 
 _BLOCK = 32  # steps of the depth between two tests
-_STRIP = 4  # vectors
+_STRIPS = (4, 2, 1)  # in vectors
 _GROUP = 64  # rows, and strips in each
 
 
 def multiply_booleans(problem: Problem, traits: Traits) -> Kernel:
     builder, dtype = KernelBuilder(problem.node.name), problem.accumulator
     rows, depth, columns, lanes = problem.rows, problem.depth, problem.columns, traits.lanes(dtype)
-    is_across = problem.is_contiguous_across("right") and is_at_least(columns, _STRIP * lanes)
+    is_across = problem.is_contiguous_across("right") and is_at_least(columns, lanes)
     if not (is_across or is_at_least(depth, _BLOCK)):
         lanes = 1
-    width = _STRIP * lanes if is_across else 1
+    widths = (n * lanes for n in _STRIPS if is_at_least(columns, n * lanes))
+    width = next(widths) if is_across else 1
     height, strips = tile_size(rows, _GROUP), tile_size(ceil_div(columns, width), _GROUP)
     blocks = ceil_div(depth, _BLOCK)
     batch = [builder.group(extent) for extent in problem.batch]
@@ -69,7 +71,9 @@ def multiply_booleans(problem: Problem, traits: Traits) -> Kernel:
         builder.loop(height, stop=rows - top) as i,
         builder.loop(strips, stop=ceil_div(columns - left, width)) as strip,
     ):
-        row, first = top + i, left + strip * width
+        # The last strip moves back, so that it needs no mask, which is slow for bytes.
+        row, own = top + i, left + strip * width
+        first = minimum(own, columns - width) if is_across and isinstance(columns, int) else own
         with vector_loop(builder, found.size, lanes) as j:  # nothing waits for a missing column
             builder.store(
                 found[j], Holds(at_least(first + j, columns)).cast(dtype) if is_across else 0
@@ -86,8 +90,7 @@ def multiply_booleans(problem: Problem, traits: Traits) -> Kernel:
                 builder.emit(Assign(goes_on, (block < IndexValue(blocks)) & (is_known < 1)))
         else:
             add_block(row, first, 0)
-        with vector_loop(builder, width, min(width, lanes), stop=columns - first) as j:
-            problem.finish(
-                builder, batch, row, first + j, Load(found[j]) if is_across else is_known
-            )
+        with vector_loop(builder, width, min(width, lanes), stop=columns - own) as j:
+            answer = Load(found[own - first + j]) if is_across else is_known
+            problem.finish(builder, batch, row, own + j, answer)
     return builder.finish()

@@ -14,6 +14,7 @@ from treadle.plugins.matmul._cpu import cpu_choices
 from treadle.plugins.matmul._gpu import gpu_choices
 from treadle.plugins.matmul._problem import Problem
 from treadle.plugins.matmul._shallow import shallow_choices
+from treadle.plugins.matmul._transposed import transposed
 from treadle.plugins.matmul._vector._choices import read_once, vector_choices
 from treadle.schedule import Group
 
@@ -57,6 +58,9 @@ class TiledMatMul(Scheduler):
             yield from vector_choices(problem, traits)
             if not any(is_computed(group, operand) for operand in node.inputs):
                 yield from shallow_choices(problem, traits)
+                if exchanged := transposed(problem, traits):
+                    first = next(cpu_choices(exchanged, traits))
+                    yield Choice({"packing": "left"}, first.build)
                 yield from block_choices(problem, traits)
                 yield from cpu_choices(problem, traits)
         else:

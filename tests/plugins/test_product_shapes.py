@@ -34,8 +34,15 @@ def whole_numbers(dtype, shape):
         pytest.param(
             lambda a: a[:, 1:].T @ a[:, :-1], np.float64, [(301, 206)], ["matmul"], marks=slow
         ),
+        pytest.param(
+            lambda a, b, c: a @ b.T + c,
+            np.float32,
+            [(2, 15, 259), (301, 259), (15, 301)],
+            ["pack", "matmul"],
+            marks=slow,
+        ),
     ],
-    ids=["symmetric", "symmetric-by-rows", "few-rows", "parts-of-the-depth", "nearly-symmetric"],
+    ids=["symmetric", "symmetric-by-rows", "few-rows", "parts", "nearly-symmetric", "exchanged"],
 )
 def test_products_are_exact_on_whole_numbers(function, dtype, shapes, kernels):
     given = [whole_numbers(dtype, shape) for shape in shapes]

@@ -16,7 +16,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import TypeAlias
 
-from treadle.ir import Index, Kernel, Traits
+from treadle.ir import Kernel, Traits
 from treadle.pipeline import Choice
 from treadle.plugins.matmul._problem import Problem, Side
 from treadle.plugins.matmul._vector._along_depth import along_depth, along_short_depth
@@ -42,18 +42,17 @@ def vector_choices(problem: Problem, traits: Traits) -> Iterator[Choice]:
         yield Choice({"vectors": axis}, functools.partial(method, product))
 
 
-def _is_few(extent: Index) -> bool:
-    return isinstance(extent, int) and 1 <= extent <= _FEW_ROWS
-
-
 def _product(problem: Problem, traits: Traits) -> Product | None:
     """The vectors are on the side that has fewer. A weight on the right is packed instead."""
     rows, columns = problem.rows, problem.columns
     lanes, registers = traits.lanes(problem.dtype), traits.vector_registers
-    if isinstance(columns, int) and _is_few(columns):
-        if columns == 1 or (is_at_least(rows, columns) and not problem.has_fixed_weights):
-            return Product(problem, lanes, registers, "left", columns)
-    if isinstance(rows, int) and _is_few(rows) and not problem.has_fixed_weights:
+    if columns == 1:
+        return Product(problem, lanes, registers, "left", 1)
+    if problem.has_fixed_weights:
+        return None
+    if isinstance(columns, int) and 0 < columns <= _FEW_ROWS and is_at_least(rows, columns):
+        return Product(problem, lanes, registers, "left", columns)
+    if isinstance(rows, int) and 0 < rows <= _FEW_ROWS:
         return Product(problem, lanes, registers, "right", rows)
     return None
 
