@@ -38,6 +38,10 @@ from treadle.ops._composites import concatenate as concatenate
 from treadle.ops._composites import stack as stack
 from treadle.ops._control import cond as cond
 from treadle.ops._control import loop as loop
+from treadle.ops._digits import frexp as frexp
+from treadle.ops._digits import gcd as gcd
+from treadle.ops._digits import lcm as lcm
+from treadle.ops._digits import nextafter as nextafter
 from treadle.ops._einsum import einsum as einsum
 from treadle.ops._elementwise import arange as arange
 from treadle.ops._elementwise import bitcast as bitcast

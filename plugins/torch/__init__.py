@@ -15,10 +15,12 @@ from treadle.plugins.torch._ops import (
     _complex,
     _control,
     _convolution,
+    _counting,
     _distances,
     _foreach,
     _fourier,
     _indexing,
+    _losses,
     _network,
     _polynomials,
     _pooling,
@@ -33,6 +35,7 @@ from treadle.plugins.torch._ops import (
     _uneven_pools,
     _writes,
 )
+from treadle.plugins.torch._ops._linalg import _reflections, _solving, _spectra
 
 TREADLE_API = 1
 
@@ -44,7 +47,8 @@ def treadle_importers() -> list[Importer]:
 
 @hook
 def treadle_converters() -> list[Converter]:
-    modules = [_activations, _arithmetic, _attention, _complex, _control, _convolution, _fourier]
+    modules = [_counting, _losses, _reflections, _solving, _spectra]
+    modules += [_activations, _arithmetic, _attention, _complex, _control, _convolution, _fourier]
     modules += [_indexing, _network, _pooling, _recurrent, _reductions, _selection, _shapes]
     modules += [_sorting]
     modules += [_writes]

@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 
 import treadle
 from treadle.pipeline import converters
+from treadle.plugins.torch._checks import fold_error_checks
 from treadle.plugins.torch._decomposing._composites import eager_composites
 from treadle.plugins.torch._decomposing._decompositions import decompositions
 from treadle.plugins.torch._decomposing._padding import drop_encoder_padding
@@ -81,6 +82,7 @@ def compile_graph(
         _decline_donations()
         with corrected_fake_tensors():
             trace_missing(module.graph)
+        fold_error_checks(module)
         roles = Roles(module.graph, table)
         if lacking := {op: why for op, why in roles.lacking.items() if op not in reported}:
             _report(lacking, strict)

@@ -189,6 +189,21 @@ def _constant(tensor: torch.Tensor) -> Array:
         return np.array(tensor.tolist(), dtype.numpy).reshape(tensor.shape)
 
 
+def _unused(node: Node) -> tuple[int, ...]:
+    results = traced(node)
+    if not isinstance(results, list | tuple):
+        return ()
+    if any(user.target is not operator.getitem for user in node.users):
+        return ()
+    read = {user.args[1] for user in node.users if user.users}
+    return tuple(k for k in range(len(results)) if k not in read)
+
+
+def _symbolic_axes(argument: Any) -> tuple[int, ...]:
+    shape = getattr(traced(argument), "shape", ()) if isinstance(argument, Node) else ()
+    return tuple(k for k in range(-len(shape), 0) if isinstance(named(shape[k]), str))
+
+
 def step(node: Node, extent: Extent = named, name: Callable[[Node], str] = str) -> Step:
     """The node with its defaults filled in. `name` tells what to call the nodes that it reads."""
 
@@ -218,5 +233,13 @@ def step(node: Node, extent: Extent = named, name: Callable[[Node], str] = str) 
     results = value if is_list else [] if is_integer(value) and op_name(node) != ITEM else [value]
     signed = not is_size(node)
     described = tuple(None if x is None else _result(x, extent, signed=signed) for x in results)
-    on_cpu = all(tensor.device.type == "cpu" for tensor in tensors_of(node))
-    return Step(op_name(node), plain(arguments), tuple(keywords), described, is_list, on_cpu=on_cpu)
+    return Step(
+        op_name(node),
+        plain(arguments),
+        tuple(keywords),
+        described,
+        is_list,
+        on_cpu=all(tensor.device.type == "cpu" for tensor in tensors_of(node)),
+        unused=_unused(node),
+        symbolic_axes=_symbolic_axes(arguments[0] if arguments else None),
+    )

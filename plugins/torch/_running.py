@@ -29,6 +29,10 @@ class _SizeError(treadle.InputError, RuntimeError):
     """A size that the data decides does not suit an op, for which eager torch raises this."""
 
 
+class _MatrixError(treadle.InputError, torch.linalg.LinAlgError):  # type: ignore[misc]
+    """A matrix is singular, or otherwise unfit, for which eager torch raises this."""
+
+
 def _permutation(order: tuple[int, ...]) -> Change | None:
     return None if order == tuple(sorted(order)) else lambda tensor: tensor.permute(order)
 
@@ -108,6 +112,8 @@ def load(
                 raise _StrayIndexError(f"an index{found}{axis}") from None
             if isinstance(error, CheckError) and error.failure.error == "ValueError":
                 raise _SizeError(str(error)) from None
+            if isinstance(error, CheckError) and error.failure.error == "LinAlgError":
+                raise _MatrixError(str(error)) from None
             raise
         return [change(x) if change else x for change, x in zip(leaving, results, strict=False)]
 

@@ -60,6 +60,13 @@ class Call:
     """An extent is None if it is symbolic, and no earlier tensor has it."""
     on_cpu: bool = attrs.field(default=True, kw_only=True)
     """Whether eager torch would run its CPU kernel, which may round otherwise than CUDA's."""
+    unused: tuple[int, ...] = attrs.field(default=(), kw_only=True)
+    """The positions of the results that nothing reads. A converter may give None for them."""
+    symbolic_axes: tuple[int, ...] = attrs.field(default=(), kw_only=True)
+    """The axes of the first argument, counted from the end, whose extents may vary between calls.
+
+    Whether a converter refuses is decided once, with numbers in their place.
+    """
 
     @property
     def dtype(self) -> DType:
@@ -77,6 +84,8 @@ class Step:
     results: tuple[Tensor | Integer | None, ...] = ()
     is_list: bool = False
     on_cpu: bool = attrs.field(default=True, kw_only=True)
+    unused: tuple[int, ...] = attrs.field(default=(), kw_only=True)
+    symbolic_axes: tuple[int, ...] = attrs.field(default=(), kw_only=True)
 
 
 @attrs.frozen
@@ -152,6 +161,8 @@ class Builder:
                 tuple(self.extents.get(n) if isinstance(n, str) else n for n in s) for s in shapes
             ),
             on_cpu=step.on_cpu,
+            unused=step.unused,
+            symbolic_axes=step.symbolic_axes,
         )
 
     def _spelled(self, name: int | str, extent: Index) -> Index:

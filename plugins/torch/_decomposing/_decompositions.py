@@ -8,6 +8,7 @@ import torch
 from torch._decomp import get_decompositions
 from torch.utils._pytree import tree_map_only
 
+from treadle.plugins.torch._decomposing._draws import draw_decompositions
 from treadle.plugins.torch._decomposing._losses import at_targets_only, keeping_nan
 from treadle.plugins.torch._decomposing._resize import resize_decompositions
 from treadle.plugins.torch._describe import memory_order
@@ -42,6 +43,7 @@ _NAMES = """
     softplus softplus_backward softshrink special_entr special_xlog1py split_with_sizes_copy
     squeeze_copy t_copy tanh_backward threshold threshold_backward trace transpose_copy unbind_copy
     unfold_backward unfold_copy unsafe_split unsafe_split_with_sizes unsqueeze_copy xlogy
+    tril_indices triu_indices
 """
 
 
@@ -159,6 +161,7 @@ def _all() -> dict[Any, Callable[..., Any]]:
     found[aten.hardshrink_backward.default] = _shrink_gradient
     found[aten.softshrink_backward.default] = _shrink_gradient
     found[aten.native_dropout.default] = _dropout
+    found |= draw_decompositions()
     found |= resize_decompositions()
     return {op: _copying(op, decompose) for op, decompose in found.items()}
 

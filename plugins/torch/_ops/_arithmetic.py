@@ -71,7 +71,9 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "sign sgn": _sign,
     "reciprocal": lambda x: divide(1, x),
     "rsqrt": lambda x: divide(1, elementwise(Op.SQRT, x)),
-    **{name: _of(Op[name.upper()]) for name in ("exp2", "log2", "log10", "atan2")},
+    **{name: _of(Op[name.upper()]) for name in ("exp2", "log2", "log10", "atan2", "hypot")},
+    "gcd": ops.gcd,
+    "lcm": ops.lcm,
     "bitwise_not": _of(Op.NOT),
     "maximum max.other clamp_min clamp_min.Tensor": _of(Op.MAX),
     "minimum min.other clamp_max clamp_max.Tensor": _of(Op.MIN),
@@ -189,9 +191,30 @@ def _power(call: Call, base: Operand, exponent: Operand) -> Value:
         if exponent in (-1, -2):
             return divide(1, x if exponent == -1 else multiply(x, x))
         return elementwise(Op.POW, x, _operand(call, exponent))
-    if call.dtype is DType.BOOL or not isinstance(exponent, int) or exponent < 0:
-        raise UnsupportedError("an integer needs a constant exponent of zero or more")
+    if call.dtype.kind not in "iu":
+        raise UnsupportedError(f"this power of {call.dtype} is not supported")
+    if isinstance(exponent, Value):
+        exponent = ops.cast(exponent, call.dtype)
+        # Only 1 and -1 have inverses, and they need only the exponent's last bit.
+        vanishes = ops.bitwise_and(less(exponent, 0), elementwise(Op.NE, elementwise(Op.ABS, x), 1))
+        return where(vanishes, 0, ops.integer_power(x, exponent))
+    if not isinstance(exponent, int) or exponent < 0:
+        raise UnsupportedError("its exponent must be a tensor, or a constant of zero or more")
     return ops.integer_power(x, int(exponent))
+
+
+@converts("ldexp.Tensor")
+def _ldexp(call: Call, x: Value, exponent: Value) -> Value:
+    """With an integer exponent, the power of two by itself may be out of range."""
+    is_exact = x.dtype.kind == "f" and exponent.dtype.kind in "biu"
+    x, exponent = widened(x, call.dtype), typed(exponent, call.dtype.accumulator)
+    if is_exact:
+        return elementwise(Op.SCALE, x, exponent)
+    return multiply(x, widened(elementwise(Op.EXP2, _operand(call, exponent)), call.dtype))
+
+
+converts("frexp.Tensor")(lambda call, x: ops.frexp(x))
+converts("nextafter")(lambda call, a, b: ops.nextafter(typed(a, call.dtype), typed(b, call.dtype)))
 
 
 @converts("round.decimals")

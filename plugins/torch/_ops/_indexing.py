@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle import UnsupportedError, ops
 from treadle.ir import DType, Gather, Index, Op, Scatter, Value, expect_equal, product
-from treadle.ops import add, divide, equal, less, where
+from treadle.ops import add, equal, less, where
 from treadle.plugins.torch._ops._formulas import (
     Operand,
     Table,
@@ -92,7 +92,7 @@ def _scatter_reduce(
     call: Call, x: Value, axis: int, indices: Value, source: Value, how: str, include_self: bool
 ) -> Value:
     op = _COMBINE[how]
-    if how == "mean" and x.dtype.kind != "f":
+    if how == "mean" and x.dtype is DType.BOOL:
         raise UnsupportedError(f"a mean of {x.dtype} is not supported")
     if not include_self:  # an extreme may start from any of its elements
         start = {Op.ADD: 0, Op.MUL: 1}.get(op)
@@ -102,7 +102,29 @@ def _scatter_reduce(
         return result
     counts = _scatter(filled(x.shape, 0, DType.INT64), axis, indices, 1, Op.ADD)
     counts = add(counts, 1) if include_self else where(equal(counts, 0), 1, counts)
-    return divide(result, ops.cast(counts, x.dtype))
+    division = Op.DIV if x.dtype.kind == "f" else Op.FLOOR_DIV
+    return ops.elementwise(division, result, ops.cast(counts, x.dtype))
+
+
+@converts("index_reduce")
+def _index_reduce(
+    call: Call, x: Value, axis: int, indices: Value, source: Value, how: str, include_self: bool
+) -> Value:
+    source = ranked(source)
+    spread = ops.along_axis(ranked(indices), axis, len(source.shape))
+    indices = ops.broadcast_to(spread, source.shape)
+    return _scatter_reduce(call, x, axis, indices, source, how, include_self)
+
+
+@converts("put")
+def _put(call: Call, x: Value, indices: Value, source: Value, accumulate: bool) -> Value:
+    if indices.type.size == 0:
+        return x
+    places, flat = _checked(indices, x.type.size, from_end=True), ops.reshape(x, [x.type.size])
+    op = ops.op_for(Op.ADD, x.dtype) if accumulate else None
+    return ops.reshape(
+        ops.put_points(flat, [places], ops.reshape(source, places.shape), op), x.shape
+    )
 
 
 def _is_mask(index: Value | None) -> bool:

@@ -1,27 +1,26 @@
-"""ATen's matrix products, softmaxes, norms, and the loss that checks its data."""
+"""ATen's matrix products, softmaxes and norms."""
 
+import functools
 import math
 from collections.abc import Sequence
+from string import ascii_letters
+from typing import Any
 
 from treadle import UnsupportedError, ops
 from treadle.ir import DType, Index, Op, Value
-from treadle.ops import add, divide, elementwise, equal, multiply, subtract, where
+from treadle.ops import add, divide, elementwise, equal, multiply, where
 from treadle.plugins.torch._ops._formulas import (
     Operand,
     Table,
     filled,
     ranked,
-    require,
     scaled,
-    total,
     typed,
     widened,
 )
 from treadle.plugins.torch._steps import Call
 
 converts = Table()
-_NO_REDUCTION, _MEAN = 0, 1  # ATen's codes for what a loss does with its terms
-_LEAST_LOG = -100  # torch clamps the logarithms of a cross entropy to this
 
 
 @converts("mm bmm mv dot vdot")
@@ -41,6 +40,55 @@ def _add_product(
     return result if beta == 0 else add(result, scaled(widened(bias, call.dtype), beta))
 
 
+@converts("addbmm")
+def _add_products(
+    call: Call, bias: Value, left: Value, right: Value, beta: Operand, alpha: Operand
+) -> Value:
+    """The sum over the batch joins the sum within each product."""
+    (count, height, depth), width = left.shape, right.shape[-1]
+    left = ops.reshape(ops.swap_axes(left, 0, 1), [height, count * depth])
+    return _add_product(call, bias, left, ops.reshape(right, [count * depth, width]), beta, alpha)
+
+
+@converts("_trilinear")
+def _trilinear(call: Call, a: Value, b: Value, c: Value, *axes: Any) -> Value:
+    """`bilinear` and its gradients: three tensors get new axes, and their product is summed.
+
+    As in ATen, one axis is a loop, or the product of the first two would be too large to keep.
+    """
+    *added, summed, looped = axes
+    factors = [ops.widen(ops.expand_dims(x, new)) for x, new in zip((a, b, c), added, strict=True)]
+    shape = ops.broadcast_shapes(*(x.shape for x in factors))
+    summed, looped = ops.normalise_axes(summed, len(shape)), ops.normalise_axis(looped, len(shape))
+    kept = [axis for axis in range(len(shape)) if axis not in summed]
+    if 0 in shape:
+        return filled([shape[axis] for axis in kept], 0, call.dtype)
+    labels = [[k for k, n in enumerate(x.shape) if k != looped and n != 1] for x in factors]
+    row = [axis for axis in kept if axis != looped]
+    spelled = [
+        "".join(ascii_letters[k] for k in own)
+        for own in (*labels, [k for k in row if shape[k] != 1])
+    ]
+
+    def at(trip: Index, x: Value, own: list[int]) -> Value:
+        def locate(places: Sequence[Index]) -> list[Index]:
+            known = {**dict(zip(own, places, strict=True)), looped: trip}
+            return [0 if n == 1 else known[k] for k, n in enumerate(x.shape)]
+
+        return ops.view(x, [x.shape[k] for k in own], locate)
+
+    def step(trip: Index, *so_far: Value) -> list[Value]:
+        slices = [at(trip, x, own) for x, own in zip(factors, labels, strict=True)]
+        term = ops.einsum(f"{','.join(spelled[:3])}->{spelled[3]}", slices)
+        return [functools.reduce(add, so_far, ops.reshape(term, [shape[k] for k in row]))]
+
+    if looped in summed:
+        zeros = filled([shape[k] for k in row], 0, call.dtype.accumulator)
+        return ops.loop(step, [zeros], trips=shape[looped])[0]
+    (rows,) = ops.loop(step, [], trips=shape[looped])
+    return ops.transpose(rows, [[looped, *row].index(axis) for axis in kept])
+
+
 @converts("_softmax")
 def _softmax(call: Call, x: Value, axis: int, half_to_float: bool = False) -> Value:
     rows = ranked(ops.cast(x, call.dtype))
@@ -58,24 +106,6 @@ def _safe_softmax(call: Call, x: Value, axis: int, dtype: DType | None) -> Value
 @converts("_log_softmax")
 def _log_softmax(call: Call, x: Value, axis: int, half_to_float: bool) -> Value:
     return ops.reshape(ops.log_softmax(ranked(widened(x, call.dtype)), [axis]), x.shape)
-
-
-@converts("binary_cross_entropy")
-def _binary_cross_entropy(
-    call: Call, x: Value, target: Value, weight: Value | None, reduction: int
-) -> Value:
-    x, target = widened(x, call.dtype), widened(target, call.dtype)
-    logs = elementwise(Op.LOG1P, elementwise(Op.NEG, x)), elementwise(Op.LOG, x)
-    of_miss, of_hit = (elementwise(Op.MAX, log, _LEAST_LOG) for log in logs)
-    loss = subtract(multiply(subtract(target, 1), of_miss), multiply(target, of_hit))
-    loss = multiply(loss, widened(weight, call.dtype)) if weight else loss
-    if reduction != _NO_REDUCTION and loss.shape:
-        axes = range(len(loss.shape))
-        loss = ops.mean(loss, axes) if reduction == _MEAN else total(loss, axes)
-    for name, p in (("input", x), ("target", target)):
-        inside = ops.bitwise_and(ops.less_equal(0, p), ops.less_equal(p, 1))
-        loss = require(loss, inside, f"all elements of {name} should be between 0 and 1")
-    return loss
 
 
 def _inverse_root(variance: Value, epsilon: Operand) -> Value:

@@ -91,6 +91,15 @@ def _mean(call: Call, x: Value, axes: Axes = None, keepdim: bool = False) -> Val
     return ops.mean(x, _axes(x, axes), keepdims=keepdim) if x.shape else x
 
 
+@converts("hash_tensor")
+def _hash(call: Call, x: Value, axes: Axes, keepdim: bool, mode: int) -> Value:
+    """The exclusive or of the elements' bits, once each is 64 bits wide."""
+    if mode:
+        raise UnsupportedError(f"it has no mode {mode}")
+    wide = ops.cast(x, DType.FLOAT64 if x.dtype.kind == "f" else DType.INT64)
+    return _fold(Op.XOR, call, ops.bitcast(wide, DType.UINT64), axes, keepdim)
+
+
 @converts("logsumexp")
 def _log_sum_exp(call: Call, x: Value, axes: Axes, keepdim: bool) -> Value:
     x = ops.cast(x, call.dtype)

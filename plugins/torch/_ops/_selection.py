@@ -33,6 +33,12 @@ def _nonzero(call: Call, x: Value) -> Value:
     return filled([*ops.nonzero(_flat(x))[0].shape, 0], 0, DType.INT64)
 
 
+@converts("nonzero_static")
+def _nonzero_static(call: Call, x: Value, size: Index, fill_value: int) -> Value:
+    found, fill = _nonzero(call, x), typed(fill_value, DType.INT64)
+    return ops.pad(found, [(0, size - found.shape[0]), (0, 0)], fill=fill)
+
+
 @converts("masked_select")
 def _masked_select(call: Call, x: Value, mask: Value) -> Value:
     x, mask = _together(x, mask)

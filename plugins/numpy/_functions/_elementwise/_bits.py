@@ -1,11 +1,11 @@
-"""NumPy's functions on the bits of numbers, and on the divisors of integers."""
+"""NumPy's functions on the bits of numbers."""
 
 from typing import Any
 
 import numpy as np
 
 from treadle import InputError, ops
-from treadle.ir import DType, Index, Op, Value, ceil_div
+from treadle.ir import DType, Op, Value, ceil_div
 from treadle.ops import elementwise
 from treadle.plugins.numpy._functions._operands import (
     Converters,
@@ -17,57 +17,16 @@ from treadle.plugins.numpy._functions._operands import (
 from treadle.plugins.numpy._tracer._base import Trace
 
 
-def _magnitude(x: Value) -> Value:
-    """It is unsigned, so that the least integer has one too."""
-    if x.dtype.kind == "u":
-        return x
-    return ops.cast(elementwise(Op.ABS, x), DType(f"uint{8 * x.dtype.itemsize}"))
-
-
-def gcd(a: Value, b: Value) -> Value:
-    """Euclid's algorithm, on all pairs at once until the last has ended."""
-
-    def goes_on(remainder: Value) -> Value:
-        return ops.reduce(ops.Fold(Op.OR), ops.less(0, remainder), range(len(shape)))
-
-    def step(_: Index, __: Value, x: Value, y: Value) -> list[Value]:
-        has_ended = ops.equal(y, 0)
-        remainder = ops.where(has_ended, 0, elementwise(Op.FLOOR_MOD, x, y))
-        return [goes_on(remainder), ops.where(has_ended, x, y), remainder]
-
-    shape = ops.broadcast_shapes(a.shape, b.shape)
-    x, y = (ops.broadcast_to(_magnitude(value), shape) for value in (a, b))
-    return ops.cast(ops.loop(step, [goes_on(y), x, y], tested=True)[1], a.dtype)
-
-
-def lcm(a: Value, b: Value) -> Value:
-    x, y = _magnitude(a), _magnitude(b)
-    share = elementwise(Op.FLOOR_DIV, x, elementwise(Op.MAX, gcd(x, y), 1))
-    return ops.cast(ops.multiply(share, y), a.dtype)
-
-
 def bitwise_count(x: Value) -> Value:
     """Neighbouring counts are added in fields of 2, 4 and 8 bits, and then all the bytes."""
-    bits, width = _magnitude(x), 8 * x.dtype.itemsize
+    width = 8 * x.dtype.itemsize
+    bits = ops.cast(elementwise(Op.ABS, x), DType(f"uint{width}"))
     for shift in (1, 2, 4):
         low = (2**width - 1) // (2**shift + 1)  # 0x55..., 0x33... and 0x0f...
         high = elementwise(Op.SHR, bits, shift)
         bits = ops.add(ops.bitwise_and(bits, low), ops.bitwise_and(high, low))
     total = ops.multiply(bits, (2**width - 1) // 255)
     return ops.cast(elementwise(Op.SHR, total, width - 8), DType.UINT8)
-
-
-def frexp(x: Value) -> tuple[Value, Value]:
-    wide = ops.widen(x)
-    limits, size = np.finfo(wide.dtype.numpy), elementwise(Op.ABS, wide)
-    is_subnormal = ops.less(size, float(limits.smallest_normal))
-    normal = ops.where(is_subnormal, ops.multiply(size, 2.0**64), size)
-    field = elementwise(Op.SHR, ops.bitcast(normal, DType(f"int{limits.bits}")), limits.nmant)
-    exponent = ops.add(ops.cast(field, DType.INT32), limits.minexp)
-    exponent = ops.where(is_subnormal, ops.subtract(exponent, 64), exponent)
-    exponent = ops.where(ops.bitwise_and(ops.less(0, size), ops.less(size, np.inf)), exponent, 0)
-    fraction = elementwise(Op.SCALE, wide, ops.cast(ops.subtract(0, exponent), wide.dtype))
-    return ops.cast(fraction, x.dtype), exponent
 
 
 def _weights(trace: Trace, bitorder: str) -> Any:

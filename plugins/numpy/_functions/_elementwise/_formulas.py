@@ -54,17 +54,6 @@ def _sign(x: Value) -> Value:
     return ops.on_parts(direction, x)
 
 
-def _nextafter(x: Value, target: Value) -> Value:
-    """Floats of one sign are in the order of their bits."""
-    grows = elementwise(Op.NE, less(x, target), ops.signbit(x))
-    bits = ops.bitcast(x, DType(f"int{x.dtype.itemsize * 8}"))
-    stepped = where(grows, add(bits, 1), subtract(bits, 1))
-    least = ops.bitcast(ops.constant(1, bits.dtype), x.dtype)
-    moved = where(equal(x, 0), ops.copysign(least, target), ops.bitcast(stepped, x.dtype))
-    moved = where(equal(x, target), target, moved)
-    return where(ops.bitwise_or(ops.isnan(x), ops.isnan(target)), math.nan, moved)
-
-
 def _modf(x: Value) -> tuple[Value, Value]:
     part = ops.trunc(x)
     return ops.copysign(where(ops.isinf(x), 0, subtract(x, part)), x), part
@@ -125,7 +114,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "sign": _sign,
     "signbit": ops.signbit,
     "copysign": ops.copysign,
-    "nextafter": _nextafter,
+    "nextafter": ops.nextafter,
     "ldexp": widened(functools.partial(elementwise, Op.SCALE)),
     "trunc": ops.trunc,
     "modf": _modf,
@@ -134,10 +123,10 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "maximum": functools.partial(_extreme, Op.MAX),
     "fmin": functools.partial(ops.ignoring_nan, Op.MIN),
     "fmax": functools.partial(ops.ignoring_nan, Op.MAX),
-    "gcd": _bits.gcd,
-    "lcm": _bits.lcm,
+    "gcd": ops.gcd,
+    "lcm": ops.lcm,
     "bitwise_count": _bits.bitwise_count,
-    "frexp": _bits.frexp,
+    "frexp": ops.frexp,
     "heaviside": _heaviside,
     "logaddexp": _log_add(Op.EXP, 1),
     "logaddexp2": _log_add(Op.EXP2, 1 / math.log(2)),
