@@ -114,7 +114,7 @@ def describe(value: Any, extent: Extent = named) -> Tensor:
         )
     if not isinstance(value, torch.Tensor):
         raise UnsupportedError(f"a {type(value).__name__} is not supported")
-    if value.layout != torch.strided or value.is_nested or value.is_neg() or value.is_conj():
+    if value.layout != torch.strided or value.is_nested:
         raise UnsupportedError("only plain strided tensors are supported")
     if value.device.type not in ("cpu", "cuda"):
         raise UnsupportedError(f"tensors on {value.device.type} are not supported")

@@ -170,8 +170,17 @@ def _fake_like_eager(
     return pytree.tree_map_only(torch.Tensor, lambda _: next(changed), traced)
 
 
+def _fake_runs(mode: FakeTensorMode, op: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+    """torch traces `unique_consecutive` along the axis -1 with a result of the wrong rank."""
+    x, *options = arguments
+    if len(options) == 3 and options[2] == -1 and x.ndim:
+        arguments = x, *options[:2], x.ndim - 1
+    return mode.__torch_dispatch__(op, types, arguments, keywords)
+
+
 def correct_fake_tensors(backend: Callable[..., Any]) -> None:
     """Dynamo runs each op on fake tensors first, and would reject a `view` that eager allows."""
     rule = functools.partial(_fake_like_eager, backend, Probe())
     for name in _MISTRACED.split():
         torch.library.register_torch_dispatch(f"aten::{name}", FakeTensorMode, rule)
+    torch.library.register_torch_dispatch("aten::unique_consecutive", FakeTensorMode, _fake_runs)

@@ -103,6 +103,11 @@ def _needs_storage(node: Node, embedded: set[Node]) -> bool:
     return is_unchecked or source in embedded or order != tuple(sorted(order))
 
 
+def _is_lazy(node: Node) -> bool:
+    """Whether its memory holds the conjugates or the negatives of its elements."""
+    return any(x.is_conj() or x.is_neg() for x in tensors_of(node))
+
+
 def _is_python(node: Node) -> bool:
     return not isinstance(node.target, torch._ops.OperatorBase) and not tensors_of(node)
 
@@ -167,6 +172,12 @@ class Roles(dict[Node, Role]):
                 pending += node.all_input_nodes if self[node] is Role.FREE else ()
         return found
 
+    def _lazy_port(self, node: Node) -> str | None:
+        """A part can take the view that `conj()` gives, but cannot be handed one, or give one."""
+        ports = [source for source in node.all_input_nodes if self[source] is not Role.FREE]
+        is_lazy = any(map(_is_lazy, ports)) or (_is_lazy(node) and not is_view(node))
+        return "only plain strided tensors are supported" if is_lazy else None
+
     def _role(self, node: Node) -> Role:
         name = op_name(node)
         if node.op != "call_function":
@@ -189,7 +200,7 @@ class Roles(dict[Node, Role]):
             return Role.TORCH
         is_free = is_view(node) or name.startswith(_BOOKKEEPING)
         if (reason := _obstacle(node, self._converters, self._embedded)) is None:
-            reason = self._trial.refusal(node)
+            reason = self._lazy_port(node) or self._trial.refusal(node)
         if reason is not None:
             if not is_free:
                 self.lacking.setdefault(_shown_name(node), reason)

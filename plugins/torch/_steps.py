@@ -17,7 +17,7 @@ CONSTANT = "constant"
 """The op of a step that gives its argument: a `Body`, or an array that a body holds."""
 # The other converters of ATen assume real numbers.
 _FOR_COMPLEX = frozenset(
-    "_conj_physical _to_copy _unsafe_view abs add alias angle bmm cat clone complex"
+    "_conj _conj_physical _neg_view _to_copy _unsafe_view abs add alias angle bmm cat clone complex"
     " conj_physical constant_pad_nd copy cos cosh detach div dot exp expand flip full"
     " full_like index index_select log mean mm mul mv neg ones ones_like permute polar pow"
     " reciprocal repeat roll select select_scatter sin sinh slice slice_scatter split"

@@ -32,9 +32,12 @@ def _view_as_real(call: Call, z: Value) -> Value:
     return Interleave(ops.real(z), ops.imag(z)).output()
 
 
-@converts("conj_physical _conj_physical")
+@converts("conj_physical _conj_physical _conj")
 def _conjugate(call: Call, z: Value) -> Value:
     return ops.conjugate(z)
+
+
+converts("_neg_view")(lambda call, x: ops.elementwise(Op.NEG, x))
 
 
 @converts("angle")

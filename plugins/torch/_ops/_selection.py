@@ -122,6 +122,8 @@ def _runs(x: Value, axis: int) -> tuple[Value, Value, Value]:
 
 def _unique(call: Call, x: Value, axis: int | None, *, consecutive: bool) -> list[Value]:
     """Eager torch sorts even if it is not asked to. What was not asked for is empty."""
+    if axis is not None and x.shape.count(0) == 1 and x.shape[axis] == 0:
+        return [x, filled([0], 0, DType.INT64), filled([0], 0, DType.INT64)]
     if axis is not None and (not x.shape or 0 in x.shape):
         raise UnsupportedError("its tensor is empty or has no axis")
     source = _flat(x) if axis is None else x
