@@ -13,7 +13,6 @@ from torch.fx import GraphModule
 
 import treadle
 from treadle.pipeline import converters
-from treadle.plugins.torch._checks import fold_error_checks
 from treadle.plugins.torch._decomposing._composites import eager_composites
 from treadle.plugins.torch._decomposing._decompositions import decompositions
 from treadle.plugins.torch._decomposing._padding import drop_encoder_padding
@@ -25,6 +24,7 @@ from treadle.plugins.torch._layouts import (
     is_tracing_for,
     keep_eager_layouts,
 )
+from treadle.plugins.torch._matrices import prepare_matrix_ops
 from treadle.plugins.torch._mutations import is_inference
 from treadle.plugins.torch._part import Part
 from treadle.plugins.torch._partition import partition
@@ -82,7 +82,7 @@ def compile_graph(
         _decline_donations()
         with corrected_fake_tensors():
             trace_missing(module.graph)
-        fold_error_checks(module)
+        prepare_matrix_ops(module)
         roles = Roles(module.graph, table)
         if lacking := {op: why for op, why in roles.lacking.items() if op not in reported}:
             _report(lacking, strict)

@@ -273,7 +273,11 @@ def with_rare_ops(x):
 
 
 def test_an_op_with_an_effect_is_named_and_not_its_wrapper(compiled):
-    error = cause(compiled(lambda x: torch.linalg.inv(x), **QUICK), torch.eye(2))
+    def check_that_it_is_invertible(x):
+        torch.linalg.inv(x)
+        return x + 1
+
+    error = cause(compiled(check_that_it_is_invertible, **QUICK), torch.eye(2))
     assert "aten._linalg_check_errors" in str(error)
 
 

@@ -40,10 +40,10 @@ def test_factors_and_codes_match_eager_for_singular_matrices(compiled):
 
 
 def test_gradients_of_small_systems_compile(compiled):
-    def loss(a):
-        return linalg.solve(a, a.sin()).sum() + linalg.cholesky(a).sum()
+    def loss(a):  # a contiguous matrix and a transposed one are factored differently
+        return sum(linalg.slogdet(x)[1].sum() + linalg.solve(x, a.sin()).sum() for x in (a, a.mT))
 
-    a = definite(2, 3, 3).requires_grad_()
+    a = torch.randn(2, 3, 3, dtype=torch.float64, requires_grad=True)
     got = compiled(loss, backend="reference")(a)
     assert_close(*(torch.autograd.grad(y, a) for y in (got, loss(a))))
 
