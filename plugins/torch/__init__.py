@@ -47,11 +47,9 @@ def treadle_importers() -> list[Importer]:
 
 @hook
 def treadle_converters() -> list[Converter]:
-    modules = [_counting, _losses, _reflections, _solving, _spectra]
-    modules += [_activations, _arithmetic, _attention, _complex, _control, _convolution, _fourier]
-    modules += [_indexing, _network, _pooling, _recurrent, _reductions, _selection, _shapes]
-    modules += [_sorting]
-    modules += [_writes]
-    modules += [_antialiasing, _bags, _borders, _distances, _foreach, _sampling, _searching]
-    modules += [_polynomials, _special, _uneven_pools]
+    modules = [_activations, _antialiasing, _arithmetic, _attention, _bags, _borders, _complex]
+    modules += [_control, _convolution, _counting, _distances, _foreach, _fourier, _indexing]
+    modules += [_losses, _network, _polynomials, _pooling, _recurrent, _reductions, _reflections]
+    modules += [_sampling, _searching, _selection, _shapes, _solving, _sorting, _special, _spectra]
+    modules += [_uneven_pools, _writes]
     return [Converter("torch", *entry) for m in modules for entry in m.converts.table.items()]

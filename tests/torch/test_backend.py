@@ -342,6 +342,6 @@ def test_an_index_out_of_range_is_an_index_error(compiled, stray):
 def test_the_manuals_converter_adds_an_op(compiled, site):
     manual = Path(__file__).parents[2] / "docs" / "torch.md"
     example = manual.read_text().rpartition("```python")[2].partition("```")[0]
-    site("hypot", example)
-    a, b = torch.randn(2, 5)
-    assert_close(compiled(torch.hypot, **QUICK)(a, b), torch.hypot(a, b))
+    site("integer_product", example)
+    a, b = torch.randint(-128, 128, (2, 5, 5), dtype=torch.int8)
+    assert_close(compiled(lambda a, b: torch._int_mm(a, b), **QUICK)(a, b), a.int() @ b.int())

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import TypeAlias
 
-from treadle import ops
+from treadle import UnsupportedError, ops
 from treadle.ir import DType, Op, Value, is_run_time, product, require
 from treadle.ops import divide, elementwise, multiply, subtract
 from treadle.plugins.torch._ops._formulas import Operand, Table, constant, ranked, typed
