@@ -37,6 +37,7 @@ def check(names, x, **options):
         np.testing.assert_array_equal(found, expected, strict=True)
 
 
+@pytest.mark.slow
 def test_ragged_boxes_cover_the_result():
     check(["join", "roll", "reflect"], normal(131, 139))
 
@@ -69,6 +70,7 @@ def test_a_short_row_in_place_is_not_changed_twice():
     np.testing.assert_array_equal(x, expected)
 
 
+@pytest.mark.slow
 def test_a_bad_index_fails_though_a_join_drops_its_element():
     def overwrite(x, places):
         y = x[places]
