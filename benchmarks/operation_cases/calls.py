@@ -1,6 +1,7 @@
 """How the tables write a call, and how that becomes a function and its arguments.
 
-A call is an expression, or statements and then an expression. Its arrays are written in two ways:
+A call is a line of statements. If the last is an expression, that is its result. Its arrays are
+written in two ways:
 
 - `normal(100, 3)`, or another of `Arrays`' methods with a shape, is an array of the case's dtype.
 - A letter of `LETTERS` stands for such an array of the case's shape.
@@ -137,8 +138,10 @@ def build(
     numbers = {"n": n, "times": max(n // 10**6, 1), "side": math.isqrt(n), "axis": axis}
     numbers |= {"rows": shape[0], "cols": shape[-1], "length": shape[axis]}
     hoister = _Hoister(Arrays(dtype), shape, numbers)
-    *statements, result = map(ast.unparse, hoister.visit(ast.parse(text)).body)
-    body = "".join(f"    {line}\n" for line in [*statements, f"return {result}"])
+    statements = hoister.visit(ast.parse(text)).body
+    if isinstance(last := statements[-1], ast.Expr):
+        statements[-1] = ast.Return(last.value)
+    body = "".join(f"    {ast.unparse(statement)}\n" for statement in statements)
     names = dict(names)
     exec(f"def call({', '.join(hoister.arguments)}):\n{body}", names)
     return names["call"], list(hoister.arguments.values())

@@ -33,13 +33,12 @@ class _NumPy:
         self.function, self._arrays = build(
             case.text, np.dtype(case.dtype), case.shape, case.axis, names
         )
-        self._writes = ";" in case.text
 
     def arguments(self, widen: bool = False) -> list:
         if widen:
             wide = {"f": np.float64, "c": np.complex128}
             return [a.astype(wide.get(a.dtype.kind, a.dtype)) for a in self._arrays]
-        return [a.copy() if self._writes else a for a in self._arrays]
+        return [array.copy() for array in self._arrays]
 
     def compiled(self, backend: str) -> Callable:
         return treadle.jit(self.function, backend=backend)
@@ -96,6 +95,8 @@ class _Torch:
 
 
 def _listed(results) -> list:
+    if results is None:
+        return []
     is_many = isinstance(results, tuple | list)
     return [one for result in results for one in _listed(result)] if is_many else [results]
 
@@ -164,7 +165,8 @@ def _check(side: _NumPy | _Torch, case: Case, ours: list[tuple], theirs: list[tu
     for k, ((dtype, _, got), (_, _, expected)) in enumerate(zip(ours, theirs, strict=True)):
         tolerance = max(_TOLERANCES.get(dtype, 1e-9), _TOLERANCES.get(case.dtype, 1e-9))
         if _distance(got, expected) > tolerance:
-            exact = side.sample(_listed(side.function(*side.arguments(widen=True)))[k])
+            wide = side.arguments(widen=True)
+            exact = side.sample((_listed(side.function(*wide)) or wide)[k])
             error, peer_error = _distance(got, exact), _distance(expected, exact)
             if error > max(tolerance, peer_error) or error == np.inf:
                 raise ValueError(
@@ -194,7 +196,7 @@ def measure(case: Case, backend: str, cpu_time: bool) -> dict:
     for prefix, (function, arguments) in calls.items():
         results, record[prefix + "scratch"] = _first_call(function, arguments)
         record["bytes"] = _nbytes(arguments) + _nbytes(results)
-        samples.append(_described(side, results))
+        samples.append(_described(side, results or arguments))  # if it only writes to those
         del results
     _check(side, case, *samples)
     if is_wasteful(record):  # or else the call imported modules or ran the compiler

@@ -214,12 +214,12 @@ TABLE = [
     """),
     Calls("joins", REALS, MATRICES, """
         np.transpose(x).copy()
-        x += y; x
-        x[1:-1, 1:-1] = 1; x
+        x += y
+        x[1:-1, 1:-1] = 1
     """),
     Calls("joins", NUMBERS, "long", """
-        x += 1; x
-        x[m] = 0; x
+        x += 1
+        x[m] = 0
         np.{}(x).copy() for atleast_1d atleast_2d atleast_3d squeeze
         np.expand_dims(x, 1).copy()
         np.broadcast_to(x, (2, n)).copy()
@@ -244,8 +244,8 @@ TABLE = [
         np.take_along_axis(x, indices(length, rows, cols), axis)
         x[indices(rows, n // 4), indices(cols, n // 4)]
         x[np.ix_(indices(rows, rows), indices(cols, cols))]
-        x[indices(rows, rows // 2)] = 1; x
-        np.add.at(x, indices(rows, rows), y); x
+        x[indices(rows, rows // 2)] = 1
+        np.add.at(x, indices(rows, rows), y)
     """),
     Calls("indexing", "float32", "", """
         np.unravel_index(indices(n, n), (1000, n // 1000))

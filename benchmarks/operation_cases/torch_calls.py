@@ -79,7 +79,7 @@ TABLE = [
         x.repeat(2, 1)
         x.repeat_interleave(2, axis)
         x.triu()
-        x.add_(1); x
+        x += 1
     """),
     Calls("joins", "float32", "", """
         F.pad(normal(4 * times, 64, 64, 64), (1, 1, 1, 1), "{}") for constant reflect replicate
