@@ -5,7 +5,17 @@ import ctypes
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
-from treadle.ir import Allocate, Launch, ReadSize, Requirement, Size, Swap, sizes_in, walk_steps
+from treadle.ir import (
+    Allocate,
+    Launch,
+    ReadSize,
+    Requirement,
+    Size,
+    Swap,
+    sizes_in,
+    slots_of,
+    walk_steps,
+)
 from treadle.plugins.cpu._bytecode import Bytecode
 from treadle.plugins.cpu._library import address_of, raise_stop
 from treadle.runtime import Arena
@@ -29,7 +39,14 @@ class NativeDriver:
         self._given = {size: bytecode.register(size) for size in plan.sizes}
         swaps = [step for step in walk_steps(plan.run) if isinstance(step, Swap)]
         self._swapped = sorted({slot for swap in swaps for slot in (swap.first, swap.second)})
-        self._renewed = (*arena.arguments, *(slot for slot, _ in plan.outputs))
+        # A host call finds its arguments in the arena, and may have hundreds of them.
+        native = {
+            slot
+            for step in walk_steps(plan.run)
+            if not (isinstance(step, Launch) and plan.host_call(step))
+            for slot in slots_of(step)
+        }
+        self._renewed = (*native.intersection(arena.arguments), *(slot for slot, _ in plan.outputs))
         addresses = {
             launch.kernel: arena.function(launch)[0].address
             for launch in plan.launches

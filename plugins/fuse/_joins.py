@@ -44,7 +44,7 @@ class HostJoin(HostCall):
     axis: int
     parts: tuple[tuple[int, ...], ...]
     """For each part, the number of its source. Unless it is all of that, there follow its length
-    along the axis, and its offset and strides in bytes."""
+    along the axis, and its offset and strides in bytes. Empty if the sources are the parts."""
 
     def infer(self) -> tuple[TensorType, ...]:
         if any(source.dtype is not self.result.dtype for source in self.sources):
@@ -62,7 +62,8 @@ class HostJoin(HostCall):
             return np.ndarray(shape, result.dtype, operands[number], offset, strides)
 
         if result.size:
-            np.concatenate([part(*fields) for fields in self.parts], axis, out=result)
+            parts = [part(*fields) for fields in self.parts] if self.parts else operands
+            np.concatenate(parts, axis, out=result)
 
 
 def join_on_host(graph: Graph, context: Context, max_parts: int) -> Graph:
@@ -74,6 +75,8 @@ def join_on_host(graph: Graph, context: Context, max_parts: int) -> Graph:
         found = [_as_strided(part, node.axis) for part in node.parts]
         if 2 * sum(isinstance(source.node, Input) for source, _ in found) <= len(found):
             return None  # most parts are computed, which a kernel can do as it joins them
+        if all(source is part for (source, _), part in zip(found, node.parts, strict=True)):
+            return HostJoin(node.parts, node.types[0], node.axis, ()).output()
         numbers = {source: k for k, source in enumerate(dict.fromkeys(s for s, _ in found))}
         parts = tuple((numbers[source], *layout) for source, layout in found)
         return HostJoin(tuple(numbers), node.types[0], node.axis, parts).output()

@@ -13,7 +13,7 @@ from treadle.ir._plan import TOO_LARGE
 from treadle.runtime._memory._arrays import DeviceArray
 from treadle.runtime._memory._pages import SMALLEST, on_used_pages
 from treadle.runtime._running._loaded import HostStep, Loaded
-from treadle.runtime._running._ports import Port, ports, views_of
+from treadle.runtime._running._ports import Port, ports, unguarded, views_of
 from treadle.runtime._shortage import shortage
 
 Driver: TypeAlias = Callable[[dict[Size, int]], object]
@@ -134,7 +134,7 @@ class Arena:
         memory = self.memory
         key = launch.kernel, *[id(memory[slot]) for slot in launch.slots]
         if (views := self._views.get(key)) is None:
-            views = views_of(call.results, memory), views_of(call.operands, memory)
+            views = unguarded(call.results, memory), unguarded(call.operands, memory)
             self._views[key] = views
         call.step.compute_into(*views)
         return ()

@@ -31,6 +31,16 @@ def views_of(ports: Sequence[Port], memory: Sequence[Array] | Mapping[int, Array
     return views
 
 
+def unguarded(ports: Sequence[Port], memory: Sequence[Array]) -> list[Array]:
+    """As `views_of`, for Treadle's own ops: an argument goes as it is, and nothing is read-only."""
+    return [
+        block
+        if (block := memory[slot]).shape == shape and block.dtype is dtype
+        else np.ndarray(shape, dtype, block)
+        for slot, shape, dtype, _ in ports
+    ]
+
+
 def ports(
     node: HostCall, slots: Sequence[int], sizes: Mapping[Size, int]
 ) -> tuple[list[Port], list[Port]]:
