@@ -1,8 +1,8 @@
 """Schedule a scan, with its producers and its epilogue.
 
 A row is scanned a run at a time, and a carry holds all that came before the run, so rounding
-errors grow with the number of runs and not with the length. A product gains nothing by that, and
-a run could overflow after a zero, so there each run starts from the carry. A long row
+errors grow with the number of runs and not with the length. Only a sum of floats gains by that,
+and a product could overflow after a zero, so elsewhere each run starts from the carry. A long row
 is cut into parts: one kernel finds their totals, and in the next each part starts from the totals
 before it.
 """
@@ -15,6 +15,7 @@ from typing import ClassVar
 import attrs
 
 from treadle.ir import (
+    Apply,
     Buffer,
     DeviceClass,
     Index,
@@ -26,10 +27,12 @@ from treadle.ir import (
     Op,
     Scan,
     State,
+    Temp,
     Traits,
     at_least,
     below,
     ceil_div,
+    expressions,
     maximum,
     product,
     tile_size,
@@ -213,7 +216,7 @@ class _Scan:
             with builder.loop(parts - 1, stop=part) as earlier, rows() as (row, at):
                 carry[at] = combine(carry[at], totals[row.total(earlier)])
         length, remaining = min(_RUN, self.part), self._remaining(part)
-        in_order = self.node.reducer == Fold(Op.MUL)
+        in_order = self.part <= _RUN or not self._adds_floats()
 
         def prefix(at: tuple[Index, ...]) -> State:
             return run[at] if in_order else combine(carry[at], run[at])
@@ -231,6 +234,12 @@ class _Scan:
         if not final:
             with rows() as (row, at):
                 totals[row.total(part)] = carry[at]
+
+    def _adds_floats(self) -> bool:
+        left, right = (tuple(Temp(part.dtype) for part in self.identity) for _ in range(2))
+        steps = (e for part in self.node.reducer.combine(left, right) for e in expressions(part))
+        sums = (e for e in steps if isinstance(e, Apply) and e.op in (Op.ADD, Op.SUB, Op.FMA))
+        return any(e.dtype.kind == "f" for e in sums)
 
     def _remaining(self, part: Index) -> Index:
         """How many elements of a row lie at or after the start of a part."""

@@ -96,3 +96,16 @@ def test_powers_and_roots_that_the_type_holds_are_exact(dtype):
     function = treadle.jit(lambda b, n: ((-b) ** n, np.cbrt(b * b * b), np.hypot(3 * b, 4 * b)))
     powers = np.array([(-b) ** n for b, n in pairs], dtype)
     np.testing.assert_equal(function(base.copy(), exponent.copy()), (powers, base, 5 * base))
+
+
+def test_arithmetic_around_a_gather_stays_in_vectors():
+    def blend(table, places, x):
+        return np.sqrt(table[places] * x + 1) - table[places // 2]
+
+    table, x = np.arange(50, dtype=np.float32), np.linspace(0, 1, 67, dtype=np.float32)
+    places, compiled = np.arange(-33, 34, dtype=np.int32), treadle.jit(blend, backend="cpu")
+    np.testing.assert_allclose(compiled(table, places, x), blend(table, places, x), atol=1e-5)
+    assert "f32x" in compiled.lower(table, places, x).kernels[-1].source
+    places[-1] = 50  # in the masked tail
+    with pytest.raises(treadle.InputError, match="out of range"):
+        compiled(table, places, x)

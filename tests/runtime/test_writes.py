@@ -257,3 +257,16 @@ def test_overlaps_are_found_among_many_written_arrays():
     assert (memory == 1).all()
     with pytest.raises(InputError, match="argument 9, which overlaps argument 2"):
         run(*memory[:9], memory[2, ::-1], memory[0])
+
+
+def test_new_contents_that_another_write_reads_need_no_array_of_their_own():
+    def step(weights, momentum, gradient):
+        momentum *= 0.9
+        momentum += gradient
+        weights -= momentum
+
+    mine = [normal(50, 70) + k for k in range(3)]
+    theirs, compiled = [x.copy() for x in mine], treadle.jit(step, backend="cpu")
+    compiled(*mine), step(*theirs)
+    np.testing.assert_allclose(mine, theirs, atol=1e-5)
+    assert all(slot.lifetime is not Lifetime.SCRATCH for slot in compiled.lower(*mine).plan.slots)

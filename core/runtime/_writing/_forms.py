@@ -43,6 +43,7 @@ from treadle.runtime._compiling._compiler import Request
 from treadle.runtime._device import Device
 from treadle.runtime._memory._arrays import Argument, DeviceArray
 from treadle.runtime._running._executable import InPlace
+from treadle.runtime._writing._chaining import read_after_writing
 from treadle.runtime._writing._overlap import overlapping
 from treadle.runtime._writing._patches import Patch, new_contents, old_contents, writes_between
 
@@ -80,6 +81,8 @@ def in_place(request: Request, whole: Collection[int]) -> Form:
     finals = [as_update(old, new) for _, old, new in changes]
     inputs = tuple(request.graph.inputs.index(old) for _, old, _ in changes)
     changed = _with_outputs(request, patches, finals)
+    if not can_fail:
+        changed = attrs.evolve(changed, graph=read_after_writing(changed.graph, len(finals)))
     return Form(attrs.evolve(changed, in_place=InPlace(inputs, can_fail)), patches)
 
 

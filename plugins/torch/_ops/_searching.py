@@ -91,7 +91,7 @@ class _LatestExtreme(Reducer):
     def combine(self, left: State, right: State) -> State:
         (a, here), (b, there) = left, right
         wins = (b <= a if self.op is Op.MIN else a <= b) | apply(Op.NE, b, b)
-        place = apply(Op.MAX, here, there * wins.cast(DType.INT64))
+        place = apply(Op.SELECT, wins, apply(Op.MAX, here, there), here)  # `right` may be empty
         return apply(Op.SELECT, wins, b, a), place
 
 
