@@ -7,6 +7,7 @@ from treadle import UnsupportedError
 from treadle.ir import DType, Kernel, Op, Space
 
 _WORDS = {1: "char", 2: "short", 4: "int"}
+_MASKED_MOVES = {DType.FLOAT32: "ps", DType.FLOAT64: "pd", DType.INT32: "d", DType.INT64: "q"}
 UNSIGNED = {1: DType.UINT8, 2: DType.UINT16, 4: DType.UINT32, 8: DType.UINT64}
 SIGNED = {1: DType.INT8, 2: DType.INT16, 4: DType.INT32, 8: DType.INT64}
 
@@ -251,17 +252,14 @@ def partial_access(
         bits = "((1u << high) - 1) & ~((1u << low) - 1)"
         masked = f"__builtin_ia32_{verb}up{kind}512_mask(({element}*){address}, {start}, {bits})"
         feature = "__AVX512F__"
-    elif (
-        dtype.itemsize >= 4 and size in (16, 32) and (not writes or (size, dtype.kind) == (32, "f"))
-    ):
-        floats = dialect.vector(DType(f"float{8 * dtype.itemsize}"), lanes)  # only bits move
+    elif dtype in _MASKED_MOVES and size in (16, 32) and not (writes and size == 16):
         index = SIGNED[dtype.itemsize]
         numbers = dialect.assemble(index, [str(k) for k in range(lanes)])
         low, high = (dialect.splat(index, lanes, end) for end in ("low", "high"))
-        operands = f"({floats}*){address}, ({numbers} >= {low}) & ({numbers} < {high})"
-        name = f"__builtin_ia32_mask{verb}p{kind}{256 if size == 32 else ''}"
-        masked = f"{name}({operands}, v)" if writes else f"({vector}){name}({operands})"
-        feature = "__AVX2__"
+        operands = f"({vector}*){address}, ({numbers} >= {low}) & ({numbers} < {high})"
+        operands += ", v" if writes else ""
+        suffix = _MASKED_MOVES[dtype] + ("256" if size == 32 else "")
+        masked, feature = f"__builtin_ia32_mask{verb}{suffix}({operands})", "__AVX2__"
     if masked:
         statement = masked if writes else f"return {masked}"
         body = f"\n#ifdef {feature}\n  {statement};\n#else\n  {body}\n#endif\n"
