@@ -93,7 +93,7 @@ def _run(tasks: Sequence[Callable[[], None]], threads: int) -> None:
 
 def _distinct(ranks: Array) -> Array:
     ordered = np.sort(ranks, None)
-    return ordered[np.append(True, ordered[1:] != ordered[:-1])]
+    return ordered.compress(np.append(True, ordered[1:] != ordered[:-1]))
 
 
 def _arrange(rows: Array, wanted: Array | None, threads: int) -> None:

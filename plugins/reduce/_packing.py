@@ -36,6 +36,7 @@ from treadle.ir import (
     at_most,
     ceil_div,
     product,
+    unflatten,
 )
 from treadle.ops import Compress
 from treadle.pipeline import Candidate, Scheduler
@@ -43,6 +44,8 @@ from treadle.schedule import Elements, Group, vector_loop
 
 _BLOCK = 32  # elements. A longer block costs less to count, but is more often mixed.
 _SHORT_ROWS = (2, 3, 4)  # elements, such as a complex number's parts or a point's coordinates
+_FEW_COLUMNS = 16  # a loop along such short rows would cost more than their elements
+_ROW_BLOCK = 512  # rows of few columns, which stay in the cache from one column to the next
 
 
 def _places_in_row(node: Compress) -> list[tuple[int, ...]] | None:
@@ -56,9 +59,14 @@ def _places_in_row(node: Compress) -> list[tuple[int, ...]] | None:
     return None
 
 
+def _selects_few_columns(node: Compress) -> bool:
+    width = node.source.shape[-1] if node.source.shape[node.axis :] == node.mask.shape else None
+    return node.axis > 0 and len(node.mask.shape) == 1 and width in range(1, _FEW_COLUMNS + 1)
+
+
 @attrs.frozen
 class Packing(Scheduler):
-    """A selection of single elements or of short rows by a mask, on one thread of a CPU."""
+    """A selection of single elements or of short rows by a mask, or of a few columns, on a CPU."""
 
     name: ClassVar[str] = "compress"
 
@@ -70,18 +78,45 @@ class Packing(Scheduler):
         producers = (n for n in group.graph.nodes if isinstance(n, Map) and n.types[0].shape)
         if any(producer.op not in node.quick_ops for producer in producers):
             return "one of its producers is worth a kernel that runs in vectors"
-        if _places_in_row(node) is None or group.graph.outputs != node.outputs:
+        is_short = _places_in_row(node) is not None or _selects_few_columns(node)
+        if not is_short or group.graph.outputs != node.outputs:
             return "it selects long slices, or has other outputs"
-        if node.mask.type.size == 0 or node.count == 0:
+        if node.source.type.size == 0 or node.count == 0:
             return "it has nothing to store"
         return "one thread of a GPU is too slow" if traits.device_class is DeviceClass.GPU else None
 
     def candidates(self, group: Group, traits: Traits) -> Iterator[Candidate]:
         (node,) = group.opaque
         assert isinstance(node, Compress)
-        row = _places_in_row(node)
-        assert row is not None
-        yield [_Packer(group, node, row, group.lanes(traits)).kernel()]
+        if row := _places_in_row(node):
+            yield [_Packer(group, node, row, group.lanes(traits)).kernel()]
+        else:
+            yield [_by_columns(group, node)]
+
+
+def _by_columns(group: Group, node: Compress) -> Kernel:
+    """`x[..., mask]`: threads share the rows, and copy a block of them a column at a time."""
+    builder, place, result = (
+        KernelBuilder("compress"),
+        Temp(DType.INT64),
+        group.results[node.output()],
+    )
+    *others, width = node.source.shape
+    rows = product(others)
+    top = builder.group(ceil_div(rows, _ROW_BLOCK)) * _ROW_BLOCK
+    builder.emit(Let(place, Literal(0, DType.INT64)))
+    with (
+        builder.loop(width) as column,
+        builder.when(Elements(builder, group.sources).get(node.mask, (column,))),
+    ):
+        builder.emit(BindIndex(free := Var(node.count), place, node.failure))
+        with builder.loop(_ROW_BLOCK, stop=rows - top) as row:
+            at = unflatten(top + row, others)
+            element = Elements(builder, group.sources).get(node.source, (*at, column))
+            builder.store(result[(*at, free + 0)], element)
+        builder.emit(Assign(place, place + 1))
+    builder.check(apply(Op.EQ, place, IndexValue(node.count)), node.failure.message)
+    return builder.finish()
 
 
 @attrs.frozen

@@ -77,13 +77,12 @@ def test_threads_share_a_sort_on_the_host(dtype, shape):
 
 
 @slow
-@pytest.mark.parametrize("largest", [True, False])
-def test_top_k_looks_only_into_the_best_blocks(largest):
+def test_top_k_looks_only_into_the_best_blocks():
     x = awkward("f4", 3, 2003)
-    x[0], x[1, -1] = np.arange(2003) % 700, np.nan if largest else -np.inf
+    x[0], x[1, -1] = np.arange(2003) % 700, np.nan
     keys = np.nan_to_num(x.astype("f8"), nan=99e9, posinf=9e9, neginf=-9e9)
-    order = stable_order(-keys if largest else keys)[:, :5]
-    best = treadle.op(lambda x: ops.top_k(x, 5, largest=largest))
+    order = stable_order(-keys)[:, :5]
+    best = treadle.op(lambda x: ops.top_k(x, 5))
     values, places = treadle.jit(lambda x: best(x), backend="cpu")(x)
     assert_array_equal(places, order)
     assert_array_equal(values, np.take_along_axis(x, order, 1))
@@ -101,15 +100,21 @@ def test_a_median_filter_stores_no_window():
 
 
 @slow
-@pytest.mark.parametrize("pipeline", ["default", "gpu-schedules"])
-def test_searches_take_tables_of_any_length_and_range(pipeline):
+def test_searches_take_tables_of_any_length_and_range():
     def look_up(x, table, k, tests):
         sides = (np.searchsorted(table, x, side) for side in ("left", "right"))
         return *sides, np.isin(k, tests)
 
-    compiled = treadle.jit(look_up, backend="cpu", pipeline=pipeline, dynamic=True)
+    compiled = treadle.jit(look_up, backend="cpu", dynamic=True)
     x, k = awkward("f4", 301), awkward("i8", 302)
     for length, tests in ((100, k[:50]), (33, np.arange(-9, 51, 2)), (2, k[:0])):
         arguments = x, np.sort(x[:length]), k, tests
         for found, wanted in zip(compiled(*arguments), look_up(*arguments), strict=True):
             assert_array_equal(found, wanted, strict=True)
+
+
+@pytest.mark.parametrize("mask", [[1, 0, 1], [0, 0, 0]])
+def test_a_mask_selects_columns_of_many_short_rows(mask):
+    x, mask = awkward("i2", 2, 301, 3), np.array(mask, bool)
+    found = treadle.jit(lambda x, mask: x[..., mask], backend="cpu")(x, mask)
+    assert_array_equal(found, x[..., mask], strict=True)

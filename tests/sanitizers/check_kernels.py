@@ -117,7 +117,9 @@ CASES = {
     ),
     "fourier": case("fourier", lambda x: abs(np.fft.fft(x)), normal(3, 90)),
     "real-fourier": case("fourier", lambda x: abs(np.fft.rfft2(x)), normal(21, 70)),
-    "mask": case("compress", lambda x: (x[x > 0], x[x[:, 0] > 0]), normal(37, 3)),
+    "mask": case(
+        "compress", lambda x: (x[x > 0], x[x[:, 0] > 0], x[:, x[0] > x[1]]), normal(37, 3)
+    ),
     "sort": case("sorting-network", lambda x: (np.argsort(x), np.median(x, 0)), normal(19, 11)),
     "search": case("search", lambda x, t: np.searchsorted(np.sort(t), x), normal(37), normal(19)),
     "complex": case("interleave", lambda x, y: x + 1j * y, normal(3, 37), normal(37)),

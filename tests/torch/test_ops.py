@@ -43,6 +43,7 @@ def reductions(x):
         (x.sum(), x.mean((0, 2), keepdim=True), x.amax(1), x.max(-1), x.argmin(), x.prod(0)),
         (x.var(1), x.std((0, 1), correction=0), x.logsumexp(2), x.norm(dim=1), x.cumsum(1)),
         (x.topk(2), x.sort(1, descending=True), x[:0].sum(0), x[0, 0, 0].softmax(0)),
+        (x.median(1), x.nanmedian(), x.kthvalue(2), x.mode(0), torch.isin(x, x[0, 0])),
     )
 
 

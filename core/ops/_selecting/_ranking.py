@@ -42,7 +42,7 @@ def top_k(
         places = view(places, source.shape, lambda at: at)
         return take_along_axis(source, places, axis), places
     rows = swap_axes(source, axis, -1)
-    if block := _block_length(length, count):
+    if isinstance(count, int) and (block := _block_length(length, count)):
         hopeful = _in_best_blocks(rows, count, block, largest)
         best = _least(_keys(take_along_axis(rows, hopeful, -1), largest), count)
         places = take_along_axis(hopeful, best, -1)
@@ -62,9 +62,9 @@ def _least(keys: Value, count: Index) -> Value:
     return order_statistics(keys, arange(count), positions=True)
 
 
-def _block_length(length: Index, count: Index) -> int | None:
+def _block_length(length: Index, count: int) -> int | None:
     """The length at which the blocks are about as many as the elements of the best ones."""
-    if not isinstance(count, int) or count == 0:
+    if count == 0:
         return None
     if isinstance(length, int):
         fitting = (block for block in _BLOCKS if count * block * block <= 4 * length)

@@ -149,8 +149,9 @@ def _with_short_axis_fixed(source: Value, axis: int) -> Value:
 def _is_little_work(source: Value, axis: int) -> bool:
     """Such a sort is spelled in primitives, so that a loop around it can become one kernel."""
     length, size = source.shape[axis], source.type.size
-    is_fixed = isinstance(length, int) and isinstance(size, int)
-    return size == 0 or (is_fixed and length <= _ALL_PAIRS and size <= _FEW_ROWS * length)
+    if not isinstance(length, int) or not isinstance(size, int):
+        return size == 0
+    return size == 0 or (length <= _ALL_PAIRS and size <= _FEW_ROWS * length)
 
 
 def _may_be_little_work(source: Value, axis: int) -> bool:

@@ -45,10 +45,18 @@ def non_max_suppression(node: OnnxNode) -> Value:
     def scalar(position: int, dtype: DType) -> Value:
         return ops.cast(ops.reshape(node.optional(position) or ops.constant(0), []), dtype)
 
-    passes = ops.broadcast_to(ops.constant(True), scores.shape)
-    if node.optional(4):
-        passes = less(scalar(4, scores.dtype), scores)
-    # A group is one class of one image. A detector has few boxes that pass in each.
+    def pass_threshold(scores: Value) -> Value:
+        if node.optional(4):
+            return less(scalar(4, scores.dtype), scores)
+        return ops.broadcast_to(ops.constant(True), scores.shape)
+
+    # A detector has few boxes that pass. A reduction drops those that pass for no class, which is
+    # much cheaper than listing all pairs.
+    (hopeful,) = ops.nonzero(ops.reduce(ops.Fold(Op.OR), pass_threshold(scores), [0, 1]))
+    boxes = Gather(ops.broadcast_to(boxes, [batch, count, 4]), hopeful, 1).output()
+    scores, (count,) = Gather(scores, hopeful, 2).output(), hopeful.shape
+    passes = pass_threshold(scores)
+    # A group is one class of one image.
     offsets = ops.compress(ops.reshape(ops.arange(scores.type.size), scores.shape), passes)
     bounds = ops.search_sorted(
         offsets, multiply(ops.arange(batch * classes + 1), ops.size_value(count))
@@ -57,14 +65,12 @@ def non_max_suppression(node: OnnxNode) -> Value:
     lengths = subtract(*(ops.pad(bounds, [widths]) for widths in ((-1, 0), (0, -1))))
     longest = ops.reduce(ops.Fold(Op.MAX), ops.pad(lengths, [(0, 1)]), [0])
     most = ops.clip(scalar(2, DType.INT64), 0, longest)
-    boxes = ops.broadcast_to(boxes, [batch, count, 4])
     by_centres = bool(node.attribute("center_point_box", 0))
     operands = offsets, bounds, most, boxes, scalar(3, boxes.dtype)
     kept = _suppress(operands, classes, ops.run_time_size(most, "most"), by_centres=by_centres)
     images, labels, slots = ops.nonzero(kept)
-    return ops.stack(
-        [images, labels, subtract(ops.take_points(kept, [images, labels, slots]), 1)], 1
-    )
+    places = subtract(ops.take_points(kept, [images, labels, slots]), 1)
+    return ops.stack([images, labels, Gather(hopeful, places, 0).output()], 1)
 
 
 def _best_first(offsets: Value, scores: Value, count: Index) -> Value:
