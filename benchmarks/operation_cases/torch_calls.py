@@ -133,6 +133,10 @@ TABLE = [
         F.interpolate(normal(times, 64, 64, 64), scale_factor=2, mode="{}") for nearest bilinear
         F.interpolate(normal(times, 3, 500, 500), (224, 224), mode="bilinear", antialias=True)
         F.unfold(normal(times, 32, 56, 56), 3)
+        F.fold(normal(times, 32 * 9, 56 * 56), 56, 3, padding=1)
+        F.conv2d(normal(times, 56, 56, 96).permute(0, 3, 1, 2), normal(96, 1, 3, 3), None, {}, 1, 1, 96) for 1 2
+        F.{}(normal(times, 112, 112, 64).permute(0, 3, 1, 2), 3, 2, 1) for max_pool2d avg_pool2d
+        F.interpolate(normal(times, 64, 64, 64).permute(0, 3, 1, 2), scale_factor=2, mode="{}") for nearest bilinear
     """, gradient) for gradient in (False, True)),
     Calls("attention", "float32", "", """
         F.scaled_dot_product_attention(normal(times, 12, {}, 64), normal(times, 12, {}, 64), normal(times, 12, {}, 64)) for 16 256

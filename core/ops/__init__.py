@@ -59,7 +59,10 @@ from treadle.ops._fourier._transforms import dft as dft
 from treadle.ops._fourier._transforms import fft as fft
 from treadle.ops._images._convolution import Convolution as Convolution
 from treadle.ops._images._convolution import convolve as convolve
-from treadle.ops._images._convolution import convolve_transposed as convolve_transposed
+from treadle.ops._images._gradients import TransposedConvolution as TransposedConvolution
+from treadle.ops._images._gradients import WeightGradient as WeightGradient
+from treadle.ops._images._gradients import convolve_transposed as convolve_transposed
+from treadle.ops._images._gradients import weight_gradient as weight_gradient
 from treadle.ops._images._pooling import max_pool as max_pool
 from treadle.ops._images._pooling import sum_pool as sum_pool
 from treadle.ops._images._pooling import window_sizes as window_sizes

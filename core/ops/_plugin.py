@@ -5,6 +5,7 @@ from treadle.ops._attention import Attention
 from treadle.ops._composites import Concat, MatMul, Softmax, Standardise
 from treadle.ops._fourier._short import Fourier
 from treadle.ops._images._convolution import Convolution
+from treadle.ops._images._gradients import TransposedConvolution, WeightGradient
 from treadle.ops._linalg._lapack import Lapack
 from treadle.ops._selecting._compress import Compress
 from treadle.ops._selecting._searching import BinarySearch
@@ -29,4 +30,6 @@ def treadle_ops() -> list[type[Node]]:
         Softmax,
         Sort,
         Standardise,
+        TransposedConvolution,
+        WeightGradient,
     ]

@@ -26,6 +26,7 @@ schedulers:
   - treadle/mma
   - treadle/matmul
   - treadle/winograd
+  - treadle/direct-convolution
   - treadle/convolution
   - treadle/window
   - treadle/attention

@@ -98,6 +98,10 @@ class Dialect:
         """The library function, such as `exp`, for a scalar."""
         return f"{name}f" if dtype is DType.FLOAT32 else name
 
+    def in_register(self, value: str, dtype: DType, lanes: int) -> str | None:
+        """A loaded vector in a form that the compiler will not load again, if it needs one."""
+        return None
+
     def unlikely(self, test: str) -> str:
         """A condition that holds only on the way to a failure, or as seldom."""
         return test

@@ -89,6 +89,20 @@ def _tail_of(loop: For) -> tuple[Index, If] | None:
     return None
 
 
+def _shared_factors(kernel: Kernel) -> set[Expr]:
+    """The vectors of floats that are loaded from private memory for several multiply-adds."""
+    loaded: set[Expr] = set()
+    uses = collections.Counter[Expr]()
+    for statement in statements(kernel.body):
+        match statement:
+            case Let(temp, Load(access)) if access.lane and access.buffer.space is Space.PRIVATE:
+                loaded.add(temp)
+            case Assign(_, Apply(Op.FMA, arguments)):
+                uses.update(factor for factor in arguments[:2] if isinstance(factor, Temp))
+    floats = (DType.FLOAT32, DType.FLOAT64)
+    return {temp for temp in loaded if uses[temp] > 1 and temp.dtype in floats}
+
+
 class _Emitter:
     def __init__(self, kernel: Kernel, names: NameSupply, dialect: Dialect) -> None:
         self.kernel, self.names, self.dialect = kernel, names, dialect
@@ -103,6 +117,7 @@ class _Emitter:
         self.memory = Memory(self.values, self.indices, self.buffers)
         self.temps: dict[Temp, Named] = {}
         self.assigned = {s.temp for s in statements(kernel.body) if isinstance(s, Assign)}
+        self.shared_factors = _shared_factors(kernel)
         self.error_word = names.fresh("error")
         self.steps = Steps()
 
@@ -190,6 +205,9 @@ class _Emitter:
                 named = self.expr(value)
                 if temp in self.assigned or isinstance(value, Temp) or named.lanes != temp.lanes:
                     named = values.variable(named, temp.lanes)
+                elif temp in self.shared_factors:
+                    held = dialect.in_register(named.text, temp.dtype, temp.lanes)
+                    named = named if held is None else values.bind(held, temp.dtype, temp.lanes)
                 self.temps[temp] = named
             case Assign(temp, value):
                 values.assign(self.temps[temp], self.expr(value))

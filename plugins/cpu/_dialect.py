@@ -67,6 +67,15 @@ class C(Dialect):
             f"    fuel = {name}_group({passed});\n}}"
         )
 
+    def in_register(self, value: str, dtype: DType, lanes: int) -> str | None:
+        # GCC would make the load an operand of each of up to four uses.
+        feature = {32: "__AVX__", 64: "__AVX512F__"}.get(dtype.itemsize * lanes)
+        if feature is None:
+            return None
+        vector = self.vector(dtype, lanes)
+        body = f'\n#ifdef {feature}\n  __asm__("" : "+v"(x));\n#endif\n  return x;\n'
+        return f"{self.function(f'keep_{vector}', vector, f'{vector} x', body)}({value})"
+
     def unlikely(self, test: str) -> str:
         return f"__builtin_expect({test}, 0)"
 

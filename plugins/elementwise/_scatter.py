@@ -44,7 +44,8 @@ from treadle.plugins.elementwise._update import (
 )
 from treadle.schedule import Elements, Group, vector_loop
 
-_ROW_BLOCK = 16  # rows in a CPU group: a cache line of float32, if they are neighbours
+_ROW_BLOCK = 16  # rows in a CPU group
+_NEIGHBOUR_BLOCK = 64  # if they are neighbours: a few cache lines, which memory delivers as a run
 _CHUNK = 1024  # elements of a slice in a CPU group: more repay claiming it, fewer balance better
 _BATCH = 64  # steps. Their vector code and their scalar code then overlap in the processor.
 _PART = 32768  # steps that one thread counts
@@ -141,7 +142,9 @@ class _Updates:
             with builder.when(below(row, rows) + below(column, width)), builder.loop(steps) as step:
                 self._apply(row, step, self._place(row, step), column)
             return builder.finish()
-        height, chunk = tile_size(rows, _ROW_BLOCK), tile_size(width, _CHUNK)
+        are_neighbours = self.node.axis < len(self.node.indices.shape) - 1
+        height = tile_size(rows, _NEIGHBOUR_BLOCK if are_neighbours else _ROW_BLOCK)
+        chunk = tile_size(width, _CHUNK)
         lanes = tile_size(chunk, self.group.lanes(traits))
         top = builder.group(ceil_div(rows, height)) * height
         left = builder.group(ceil_div(width, chunk)) * chunk

@@ -1,4 +1,4 @@
-"""Keep the channels last from one convolution to the next.
+"""Keep the channels last from one convolution to the next, or from an input that has them so.
 
 A value in a region is stored with its channel axis moved to the end, and its readers get a view
 that moves it back. The next op of the region undoes that view, so only at an edge is one left:
@@ -12,9 +12,29 @@ from typing import ClassVar
 import attrs
 
 from treadle import ops
-from treadle.ir import Check, Gather, Graph, Map, Node, Reduce, Scan, Value, View, stride, variables
+from treadle.ir import (
+    Check,
+    Gather,
+    Graph,
+    Map,
+    Node,
+    Reduce,
+    Scan,
+    Scatter,
+    Value,
+    View,
+    fixed_values,
+    flatten,
+    specialise,
+    stride,
+    variables,
+)
 from treadle.pipeline import Context, GraphPass
 from treadle.plugins.layout._fold_views import FoldViews
+from treadle.schedule import Group
+
+_CONVOLUTIONS = (ops.Convolution, ops.TransposedConvolution)
+_WIDE = 8  # features, which fill a vector
 
 
 @attrs.frozen
@@ -25,25 +45,71 @@ class ChannelsLast(GraphPass):
     before: ClassVar[tuple[str, ...]] = ("treadle/fuse",)
 
     def run(self, graph: Graph, context: Context) -> Graph:
-        if not any(map(_is_channels_first, graph.nodes)):
+        images = _images_with_channels_last(graph)
+        if not images and not any(map(_is_channels_first, graph.nodes)):
             return graph
         graph = FoldViews().run(graph, context)
-        feeding, originals, region = _feeding(graph), iter(graph.nodes), _Region()
-        return graph.rewrite(lambda node: region.rewrite(node, next(originals) in feeding))
+        starts, originals, region = _starts(graph, context), iter(graph.nodes), _Region(images)
+        return graph.rewrite(lambda node: region.rewrite(node, next(originals) in starts))
+
+
+def _images_with_channels_last(graph: Graph) -> set[Value]:
+    """The inputs of 2-D or 3-D images that the graph reads with their last axis moved second."""
+    images = {value for value in graph.inputs if len(value.shape) in (4, 5)}
+    if not images or not any(isinstance(node, Reduce | Gather | Scatter) for node in graph.nodes):
+        return set()
+    found = set()
+    for view in graph.nodes:
+        if isinstance(view, View) and view.source in images and view.source.shape[-1] != 1:
+            moved = _from_end(view.source, 1).node
+            if isinstance(moved, View) and (view.axes, view.indices) == (moved.axes, moved.indices):
+                found.add(view.source)
+    return found - fixed_values(graph) if found else found
 
 
 def _is_channels_first(node: Node) -> bool:
-    return isinstance(node, ops.Convolution) and not node.channels_last
+    return isinstance(node, _CONVOLUTIONS) and not node.channels_last
 
 
-def _feeding(graph: Graph) -> set[Node]:
-    """The maps that lead up to a convolution, with no other op between."""
+def _starts(graph: Graph, context: Context) -> set[Node]:
+    """The convolutions that start a region, and the maps that lead up to them.
+
+    Moving the channels there and back takes two transposes. A network repays them, and a single
+    layer does not, if it has a direct kernel and its source does not have its channels last.
+    """
+    layers = [node for node in graph.nodes if isinstance(node, ops.Convolution)]
+    is_network = sum(not node.is_depthwise and _is_wide(node) for node in layers) > 1
+
+    def gains(node: Node) -> bool:
+        if _has_channels_last(node.inputs[0]):
+            return True
+        if not isinstance(node, ops.Convolution):
+            return False
+        scheduler = None if is_network else context.scheduler_for(Group(Graph.of(node)))
+        return scheduler is None or scheduler.name != "direct-convolution"
+
     found: set[Node] = set()
     for node in reversed(graph.nodes):
-        if node in found or _is_channels_first(node):
+        if node in found or (_is_channels_first(node) and gains(node)):
             sources = node.inputs if node in found else node.inputs[:1]
+            found.add(node)
             found.update(value.node for value in sources if isinstance(value.node, Map))
     return found
+
+
+def _is_wide(node: ops.Convolution) -> bool:
+    return specialise(node.weights.shape[0]) >= _WIDE
+
+
+def _has_channels_last(value: Value) -> bool:
+    """Whether it comes, through maps, from a view of an array whose last axis is the channels."""
+    while isinstance(value.node, Map):
+        whole = (v for v in value.node.inputs if not getattr(v.node, "broadcast_axes", ()))
+        value = next(whole, value.node.inputs[0])
+    view = value.node
+    if not isinstance(view, View) or value.shape[1] == 1:
+        return False
+    return stride(flatten(view.indices, view.source.shape), view.axes[1]) == 1
 
 
 def _to_end(value: Value, axis: int) -> Value:
@@ -58,13 +124,13 @@ def _from_end(value: Value, axis: int) -> Value:
 
 
 class _Region:
-    def __init__(self) -> None:
-        self._stored: set[Value] = set()
+    def __init__(self, stored: set[Value]) -> None:
+        self._stored = stored
 
-    def rewrite(self, node: Node, feeds_convolution: bool) -> Sequence[Value] | Value | None:
+    def rewrite(self, node: Node, starts: bool) -> Sequence[Value] | Value | None:
         if isinstance(node, View):
             return FoldViews().rewrite(node)
-        axis = 1 if _is_channels_first(node) or feeds_convolution else self._channel_axis(node)
+        axis = 1 if starts else self._channel_axis(node)
         if axis is None or (moved := _moved(node, axis)) is None:
             return None
         outputs, place = moved
@@ -77,7 +143,7 @@ class _Region:
         A map's operands are already broadcast to its rank, so all of them count axes alike. One
         that is repeated along some axis is cheap to read in any order, and has no say.
         """
-        for value in node.inputs[:1] if isinstance(node, Gather) else node.inputs:
+        for value in node.inputs[:1] if isinstance(node, (Gather, *_CONVOLUTIONS)) else node.inputs:
             if value in self._stored and value.shape:
                 return len(value.shape) - 1
             view = value.node
@@ -102,11 +168,17 @@ def _moved(node: Node, axis: int) -> tuple[Sequence[Value], int | None] | None:
         return other - 1 if other > axis else other
 
     match node:
-        case ops.Convolution() if _is_channels_first(node):
+        case ops.Convolution() | ops.TransposedConvolution() if not node.channels_last:
+            if axis != 1:
+                return None
             return attrs.evolve(node, source=_to_end(node.source, 1), channels_last=True).outputs, 1
         case Gather(table, positions, along) if along != axis:
             gathered = Gather(_to_end(table, axis), positions, shifted(along), place=node.place)
             return gathered.outputs, axis + len(positions.shape) - 1 if along < axis else axis
+        case Scatter() if node.axis != axis and node.indices.shape == node.updates.shape:
+            base, indices, updates = (_to_end(value, axis) for value in node.inputs)
+            along = shifted(node.axis)
+            return Scatter(base, indices, updates, along, node.op, place=node.place).outputs, axis
         case Check():
             return node.with_inputs([_to_end(value, axis) for value in node.inputs]).outputs, axis
         case Map() | Scan() | Reduce():

@@ -194,7 +194,7 @@ def test_a_batch_norm_is_folded_into_the_weights_or_runs_in_the_epilogue(
     compare(model, x, {"pipeline": pipeline})
     lowered = treadle.load(model, pipeline=pipeline).lower({"x": x})
     launched = [lowered.kernels[launch.kernel].ir for launch in lowered.plan.run]
-    (kernel,) = (kernel for kernel in launched if kernel.label == "convolution")
+    (kernel,) = (kernel for kernel in launched if kernel.label == "direct")
     assert (len(kernel.parameters) == 4) == folded  # the source, weights, one shift and the result
     assert "elementwise" not in [kernel.label for kernel in launched]
 

@@ -116,6 +116,7 @@ SAMPLES = [
     ir.Check(X, Map(Op.EQ, (X, Y)).output(), "no"),
     ir.Scan(ops.Fold(Op.ADD), (X,), 0),
     *(ir.Complex(X, Y), ir.Parts(ops.complex(X, Y)), ir.Interleave(X, Y)),
+    *(ops.TransposedConvolution(X, X, ()), ops.WeightGradient(X, X, ())),
     *(ops.Window(3), ops.Convolution(X, Y, ()), ops.Attention(X, Y, X, (), Graph((Y,), (Y,)))),
     ir.Scatter(X, Input(TensorType(DType.INT64, (4,))).output(), Y, 0),
     ir.KernelCall(ir.Kernel((), (), (), (), ()), (ir.Buffer(X.dtype, X.shape),), (BUFFER,), (X,)),

@@ -19,7 +19,8 @@ PASSES = ["decompose", "channels-last"]
 
 def rewritten(function, *arguments, passes=PASSES):
     """The graph after these passes, once it has been checked against NumPy."""
-    compiled = treadle.jit(function, backend="reference", pipeline={"passes": passes})
+    pipeline = {"passes": passes, "remove": ["direct-convolution"]}  # so that a lone layer moves
+    compiled = treadle.jit(function, backend="reference", pipeline=pipeline)
     Target("reference").check(function, *arguments, compiled=compiled)
     return compiled.lower(*arguments).graph
 

@@ -75,18 +75,26 @@ CASES = {
     ),
     "convolution": case(
         "convolution",
-        lambda x, w: conv(x, w, pad=1, stride=2),
-        *(normal(2, 3, 9, 7), normal(19, 3, 3, 3)),
+        lambda x, w: conv(x.transpose(0, 3, 1, 2), w, pad=1, stride=2),
+        *(normal(2, 9, 7, 3), normal(19, 3, 3, 3)),
     ),
     "product": case(
         "matmul", lambda a, b, c: a @ b.T + c, normal(13, 37), normal(35, 37), normal(35)
     ),
     "packed-product": case("matmul", lambda a, b: a @ b, normal(263, 7), normal(7, 21)),
     "one-query": case("attention", attention, *heads(1, 37)),
+    "direct": case(
+        "direct-convolution",
+        lambda x, w: conv(x, w, pad=1, stride=2, groups=3),
+        *(normal(2, 3, 9, 21), normal(9, 1, 3, 3)),
+    ),
+    "long-filter": case(
+        "direct-convolution", lambda a, v: np.convolve(a, v), normal(1301), normal(600)
+    ),
     "depthwise": case(
         "window",
-        lambda x, w: conv(x, w, pad=1, groups=19),
-        normal(1, 19, 5, 7),
+        lambda x, w: conv(x.transpose(0, 3, 1, 2), w, pad=1, groups=19),
+        normal(1, 5, 7, 19),
         normal(19, 1, 3, 3),
     ),
     "pool": case("window", lambda x: max_pool(x, 3), normal(1, 19, 7, 10)),

@@ -85,6 +85,7 @@ def images(x, kernel):
         f.max_pool2d(x, 3, 2, 1, ceil_mode=True),
         f.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
         f.adaptive_avg_pool2d(x, (3, 4)),
+        f.fold(f.unfold(x, (2, 3), (2, 1), 1, (1, 2)), x.shape[2:], (2, 3), (2, 1), 1, (1, 2)),
         f.adaptive_avg_pool2d(x.to(memory_format=torch.channels_last), 1),
     )
 

@@ -86,7 +86,8 @@ def test_winners_that_name_winograd_apply_where_the_pipeline_has_their_scheduler
     pipeline, side, scheduler
 ):
     """At 66 pixels the sample's winner is Winograd's method, and at 70 it beat that method."""
-    layer = compiled(conv, extends=pipeline, tuning=SAMPLE.with_name("winograd.json"))
+    winners = SAMPLE.with_name("winograd.json")  # for a layer with its channels last
+    layer = compiled(conv, extends=pipeline, remove=["direct-convolution"], tuning=winners)
     with warnings.catch_warnings(action="error"):
         kernels = layer.lower(normal(1, 32, side, side), normal(32, 32, 3, 3)).kernels
     assert {kernel.tuned.split()[0] for kernel in kernels if kernel.tuned} == {scheduler} - {None}

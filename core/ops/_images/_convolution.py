@@ -1,4 +1,4 @@
-"""Convolutions, forward and transposed."""
+"""Convolutions."""
 
 from collections.abc import Sequence
 from typing import ClassVar
@@ -13,7 +13,6 @@ from treadle.ir import (
     TensorType,
     Value,
     Var,
-    expect_at_most,
     expect_equal,
     flatten,
     is_run_time,
@@ -22,8 +21,7 @@ from treadle.ir import (
     unflatten,
 )
 from treadle.ops._composites import MatMul
-from treadle.ops._elementwise import cast
-from treadle.ops._images._windows import Window, fitted, overlap_add, slide
+from treadle.ops._images._windows import Window, fitted, slide
 from treadle.ops._views import broadcast_to, describe_shape, reshape, transpose, view
 
 
@@ -72,20 +70,15 @@ class Convolution(Composite):
 
     def matrices(self) -> tuple[Value, Value]:
         """Views `[group, n, *space, k]` and `[group, k, f]`, where `k` runs over a window."""
-        patches, rank = slide(self.pixels, self.windows, 1), len(self.windows)
         features, depth, *sizes = self.weights.shape
-        places, length = patches.shape[: rank + 1], product((*sizes, depth))
-
-        def in_patches(out: Sequence[Var]) -> Sequence[Index]:
-            *taps, channel = unflatten(out[-1], (*sizes, depth))
-            return (*out[1:-1], *taps, out[0] * depth + channel)
+        length = product((*sizes, depth))
 
         def in_weights(out: Sequence[Var]) -> Sequence[Index]:
             *taps, channel = unflatten(out[1], (*sizes, depth))
             return (out[0] * (features // self.groups) + out[2], channel, *taps)
 
         return (
-            view(patches, (self.groups, *places, length), in_patches),
+            grouped_patches(self.pixels, self.windows, self.groups),
             view(self.weights, (self.groups, length, features // self.groups), in_weights),
         )
 
@@ -101,7 +94,19 @@ class Convolution(Composite):
         return [view(MatMul(rows, right).output(), self.types[0].shape, locate)]
 
 
-def _fixed_extents(
+def grouped_patches(pixels: Value, windows: Sequence[Window], groups: int) -> Value:
+    """A view `[group, n, *space, k]` of `pixels[n, *space, c]`. `k` runs over taps and channels."""
+    patches = slide(pixels, windows, 1)
+    window = (*(w.size for w in windows), pixels.shape[-1] // groups)
+
+    def locate(out: Sequence[Var]) -> Sequence[Index]:
+        *taps, channel = unflatten(out[-1], window)
+        return (*out[1:-1], *taps, out[0] * window[-1] + channel)
+
+    return view(patches, (groups, *patches.shape[: len(windows) + 1], product(window)), locate)
+
+
+def fixed_extents(
     source: Value, weights: Value, rank: int, axis: int, groups: int
 ) -> tuple[Value, Value]:
     """The operands with constant channel counts and windows.
@@ -122,7 +127,7 @@ def _fixed_extents(
     return broadcast_to(source, (batch, channels, *space)), weights
 
 
-def _misfit(source: Value, weights: Value, groups: int) -> InputError:
+def misfit(source: Value, weights: Value, groups: int) -> InputError:
     grouping = "1 group" if groups == 1 else f"{groups} groups"
     return InputError(
         f"weights of {describe_shape(weights.shape)} in {grouping} do not fit"
@@ -132,50 +137,9 @@ def _misfit(source: Value, weights: Value, groups: int) -> InputError:
 
 def convolve(source: Value, weights: Value, windows: Sequence[Window], groups: int = 1) -> Value:
     """A `Convolution` of `source[n, c, *space]`."""
-    source, weights = _fixed_extents(source, weights, len(windows), 1, groups)
+    source, weights = fixed_extents(source, weights, len(windows), 1, groups)
     features, depth, *sizes = weights.shape
     fits = groups > 0 and source.shape[1] == depth * groups and features % groups == 0
     if not fits or sizes != [window.size for window in windows]:
-        raise _misfit(source, weights, groups)
+        raise misfit(source, weights, groups)
     return Convolution(source, weights, fitted(source.shape, windows, 2), groups).output()
-
-
-def convolve_transposed(
-    source: Value, weights: Value, windows: Sequence[Window], groups: int = 1
-) -> Value:
-    """The gradient of `convolve`, with `weights[c, f / groups, *window]`.
-
-    The padding of the windows is cut from the result; a negative one adds zeros. Each input
-    pixel is multiplied by the whole window first, so no product involves an inserted zero.
-    """
-    source, weights = _fixed_extents(source, weights, len(windows), 0, 1)
-    channels, width, *sizes = weights.shape
-    fits = groups > 0 and source.shape[1] == channels and channels % groups == 0
-    if not fits or sizes != [window.size for window in windows]:
-        raise _misfit(source, weights, groups)
-    rank, depth, layout = len(windows), channels // groups, (groups, *sizes, width)
-    dtype = Op.MUL._result([source.dtype, weights.dtype])
-    if any(w.span > w.stride for w in windows):  # products are added up, so must not be rounded
-        source, weights = (cast(value, dtype.accumulator) for value in (source, weights))
-
-    def in_weights(out: Sequence[Var]) -> Sequence[Index]:
-        group, *taps, feature = unflatten(out[0], layout)
-        return (group * depth + out[1], feature, *taps)
-
-    spread = view(weights, (product(layout), depth, *[1] * rank), in_weights)
-    products = Convolution(source, spread, (Window(1),) * rank, groups).output()
-    space = [
-        (extent - 1) * w.stride + w.span - w.before - w.after
-        for extent, w in zip(source.shape[2:], windows, strict=True)
-    ]
-    if not all(expect_at_most(0, n, "the padding leaves nothing of an input") for n in space):
-        raise InputError(
-            f"the padding leaves nothing of an input of {describe_shape(source.shape)}"
-        )
-
-    def in_products(out: Sequence[Var]) -> Sequence[Index]:
-        group, feature = unflatten(out[1], (groups, width))
-        return (out[0], flatten((group, *out[2 + rank :], feature), layout), *out[2 : 2 + rank])
-
-    shape = (source.shape[0], groups * width, *products.shape[2:], *sizes)
-    return cast(overlap_add(view(products, shape, in_products), windows, space), dtype)

@@ -44,6 +44,8 @@ from treadle.plugins.numpy._functions._operands import (
 )
 from treadle.plugins.numpy._tracer._base import Trace
 
+_FEW_RESULTS = 32  # of a convolution. Fewer would not fill a tile, so each is a dot product
+
 
 def _summed(build: Callable[..., Value], *operands: Value) -> Value:
     """A sum of products. For booleans it says whether any product is true."""
@@ -260,16 +262,30 @@ def _slide(reverses: bool, trace: Trace, a: Any, v: Any, mode: str) -> Value:
     if swaps := is_less(signal.shape[0], taps.shape[0]):
         signal, taps = taps, signal
     length, size = signal.shape[0], specialise(taps.shape[0])
-    before = {"full": size - 1, "same": size // 2, "valid": 0}[mode]
-    after = size - 1 - before if mode == "same" else before
-    count = length + before + after - size + 1
-    taps = ops.flip(taps, [0]) if reverses else taps
-    window = ops.Window(size, before=before, after=after)
-    # The padding must not meet the taps: zero times an infinite one would be NaN.
-    inside = ops.slide(ops.broadcast_to(ops.constant(True), [length]), [window], 0)
-    taps = ops.where(inside, ops.broadcast_to(taps, [count, size]), 0)
-    result = _summed(_row_products, ops.slide(signal, [window], 0), taps)
+    if mode == "valid" and isinstance(length, int) and length - size < _FEW_RESULTS:
+        windows = ops.slide(signal, [ops.Window(size)], 0)
+        taps = ops.broadcast_to(ops.flip(taps, [0]) if reverses else taps, windows.shape)
+        result = _summed(_row_products, windows, taps)
+    else:
+        # What the mode cuts from each end of the full convolution.
+        before = {"full": 0, "same": (size - 1) // 2, "valid": size - 1}[mode]
+        window = ops.Window(size, before=before, after=size // 2 if mode == "same" else before)
+        taps = taps if reverses else ops.flip(taps, [0])
+        result = _filtered(window, signal, taps)
     return ops.flip(result, [0]) if swaps and not reverses else result
+
+
+def _filtered(window: ops.Window, signal: Value, taps: Value) -> Value:
+    """NumPy's convolution is a transposed one: each sample adds its multiple of the taps."""
+    if signal.dtype is DType.BOOL:
+        counts = _filtered(window, *(ops.cast(x, DType.FLOAT32) for x in (signal, taps)))
+        return ops.cast(counts, DType.BOOL)
+    if signal.dtype.kind == "c":
+        (a, b), (c, d) = ((ops.real(x), ops.imag(x)) for x in (signal, taps))
+        ac, bd, ad, bc = (_filtered(window, *pair) for pair in ((a, c), (b, d), (a, d), (b, c)))
+        return ops.complex(ops.subtract(ac, bd), ops.add(ad, bc))
+    signal, taps = (ops.expand_dims(x, [0, 1]) for x in (signal, taps))
+    return ops.squeeze(ops.convolve_transposed(signal, taps, [window]), [0, 1])
 
 
 def _row_products(x: Value, y: Value) -> Value:

@@ -26,11 +26,11 @@ _NAMES = """
     _softmax_backward_data _unsafe_masked_index _unsafe_masked_index_put_accumulate
     _weight_norm_interface addcdiv addcmul addmv addr affine_grid_generator alias_copy aminmax
     batch_norm_backward binary_cross_entropy_backward
-    binary_cross_entropy_with_logits block_diag celu channel_shuffle col2im count_nonzero
+    binary_cross_entropy_with_logits block_diag celu channel_shuffle count_nonzero
     cudnn_batch_norm cudnn_batch_norm_backward deg2rad diag_embed diagonal_backward diagonal_copy
     dist elu elu_backward embedding_dense_backward empty_like expand_copy eye frac gelu_backward glu
     glu_backward hardshrink hardsigmoid_backward hardswish_backward
-    hardtanh_backward heaviside huber_loss huber_loss_backward im2col index_add index_copy
+    hardtanh_backward heaviside huber_loss huber_loss_backward index_add index_copy
     index_fill isin isneginf isposinf leaky_relu_backward lerp linalg_cross linalg_vector_norm
     linspace log_sigmoid_backward log_sigmoid_forward logaddexp logaddexp2 logit logit_backward
     logspace mish mish_backward mse_loss mse_loss_backward nan_to_num nansum

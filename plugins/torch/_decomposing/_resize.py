@@ -5,6 +5,7 @@ inputs, its taps. The gradient adds each output's share back to its taps.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -28,6 +29,8 @@ RESIZES = {
     "upsample_bicubic2d": "cubic",
 }
 _CUBIC = -0.75  # the parameter of Keys' cubic kernel
+# Within these limits, float32 rounds no output of a nearest resize to a neighbouring input.
+_EXACT_FACTOR, _EXACT_LENGTH = 8, 1 << 20
 _SMALL_IMAGE = 128  # the height plus the width up to which ATen uses its channels-last kernel
 
 
@@ -155,6 +158,11 @@ def _weighted(x: Tensor, weights: Tensor | None, axis: int) -> Tensor:
 def _resize(mode: str, x: Tensor, size: Sequence[int], *rest: Any) -> Any:
     if not (x.is_floating_point() or mode.startswith("nearest")):
         return NotImplemented  # eager torch has several fixed-point kernels, which round unalike
+    layout = torch._prims_common.suggest_memory_format(x)
+    if mode.startswith("nearest") and (blocks := _blocks(x.shape[2:], size, rest)):
+        spaced = x.reshape(*x.shape[:2], *(n for old in x.shape[2:] for n in (old, 1)))
+        repeated = spaced.expand(*x.shape[:2], *blocks).reshape(*x.shape[:2], *size)
+        return repeated.contiguous(memory_format=layout)
     all_taps = _taps(mode, x, x.shape[2:], size, rest, is_gradient=False)
     result = x
     for axis, taps in reversed(list(enumerate(all_taps, start=2))):
@@ -163,22 +171,44 @@ def _resize(mode: str, x: Tensor, size: Sequence[int], *rest: Any) -> Any:
             for positions, weights in taps
         ]
         result = functools.reduce(torch.add, terms)
-    layout = torch._prims_common.suggest_memory_format(x)
     return result.to(x.dtype).contiguous(memory_format=layout)
+
+
+def _blocks(before: Sequence[int], after: Sequence[int], scales: Any) -> list[int] | None:
+    """If a nearest resize surely just repeats its pixels: each old length, then its factor."""
+    shape = []
+    for old, new, scale in itertools.zip_longest(before, after, scales):
+        if not (isinstance(old, int) and isinstance(new, int) and 0 < old <= new < _EXACT_LENGTH):
+            return None
+        if new % old != 0 or new // old > _EXACT_FACTOR or scale not in (None, new // old):
+            return None
+        shape += [old, new // old]
+    return shape
+
+
+def _added_to_taps(gradient: Tensor, axis: int, length: int, taps: Sequence[Tap]) -> Tensor:
+    sums = gradient.new_zeros([*gradient.shape[:axis], length, *gradient.shape[axis + 1 :]])
+    for positions, weights in taps:
+        shares = _weighted(gradient, weights, axis)
+        sums = aten.index_put(sums, [None] * axis + [positions], shares, True)
+    return sums
 
 
 def _resize_gradient(
     mode: str, gradient: Tensor, size: Sequence[int], shape: Sequence[int], *rest: Any
 ) -> Tensor:
-    all_taps = _taps(mode, gradient, shape[2:], size, rest, is_gradient=True)
-    result = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
-    for axis, taps in enumerate(all_taps, start=2):
-        sums = result.new_zeros([*shape[: axis + 1], *result.shape[axis + 1 :]])
-        for positions, weights in taps:
-            shares = _weighted(result, weights, axis)
-            sums = aten.index_put(sums, [None] * axis + [positions], shares, True)
-        result = sums
     layout = torch._prims_common.suggest_memory_format(gradient)
+    result = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
+    if mode.startswith("nearest") and (blocks := _blocks(shape[2:], size, rest)):
+        sums = result.reshape(*shape[:2], *blocks).sum([*range(3, len(blocks) + 2, 2)])
+        result = sums + 0  # ATen's sum is never -0.0
+    else:
+        # Channels that are last in memory stay so, and whole vectors of them are added.
+        channels, first = (1, 2) if layout == torch.contiguous_format else (-1, 1)
+        result = result.movedim(1, channels)
+        for k, taps in enumerate(_taps(mode, gradient, shape[2:], size, rest, is_gradient=True)):
+            result = _added_to_taps(result, first + k, shape[2 + k], taps)
+        result = result.movedim(channels, 1)
     return result.to(gradient.dtype).contiguous(memory_format=layout)
 
 

@@ -1,11 +1,11 @@
-"""ATen's convolution, and its gradient."""
+"""ATen's convolution, its gradient, and its patches (`unfold` and `fold`)."""
 
 from collections.abc import Sequence
 
 import attrs
 
 from treadle import ops
-from treadle.ir import Index, Value, Var, flatten, product, specialise
+from treadle.ir import DType, Index, Value, product, specialise
 from treadle.ops import Window, add
 from treadle.plugins.torch._ops._formulas import Table, per_axis, total
 from treadle.plugins.torch._steps import Call
@@ -47,29 +47,6 @@ def _convolution(
     return add(result, ops.along_axis(bias, 1, len(x.shape))) if bias else result
 
 
-def _of_weights(
-    source: Value, gradient: Value, weights: Value, windows: Sequence[Window], groups: int
-) -> Value:
-    """The gradient of `convolve(source, weights)` by its weights: a product with the patches."""
-    node = ops.convolve(source, weights, windows, groups).node
-    assert isinstance(node, ops.Convolution)
-    patches, _ = node.matrices()
-    features, depth, *sizes = node.weights.shape
-    places, width = (gradient.shape[0], *gradient.shape[2:]), features // groups
-    # With output padding, the source has room for windows that took no part.
-    patches = ops.view(patches, (groups, *places, patches.shape[-1]), lambda at: at)
-    by_group = ops.view(
-        gradient, (groups, *places, width), lambda at: (at[1], at[0] * width + at[-1], *at[2:-1])
-    )
-    rows = (ops.reshape(x, (groups, product(places), x.shape[-1])) for x in (by_group, patches))
-    sums = ops.matmul(ops.swap_axes(next(rows)), next(rows))
-
-    def locate(at: Sequence[Var]) -> Sequence[Index]:
-        return at[0] // width, at[0] % width, flatten((*at[2:], at[1]), (*sizes, depth))
-
-    return ops.view(sums, node.weights.shape, locate)
-
-
 @converts("convolution_backward")
 def _convolution_gradient(
     call: Call,
@@ -89,12 +66,39 @@ def _convolution_gradient(
     if transposed:
         of_input = ops.convolve(gradient, weights, windows, count)
         of_input = ops.view(of_input, x.shape, lambda at: at)
-        of_weights = _of_weights(gradient, x, weights, windows, count)
+        of_weights = ops.weight_gradient(gradient, x, windows, count)
     else:
         unread = [
             n + w.before + w.after - (places - 1) * w.stride - w.span
             for w, n, places in zip(windows, x.shape[2:], gradient.shape[2:], strict=True)
         ]
         of_input = ops.convolve_transposed(gradient, weights, _extended(windows, unread), count)
-        of_weights = _of_weights(x, gradient, weights, windows, count)
+        of_weights = ops.weight_gradient(x, gradient, windows, count)
     return [of_input, of_weights, total(gradient, [0, *range(2, len(x.shape))])]
+
+
+def _patch_windows(
+    size: Numbers, dilation: Numbers, padding: Numbers, stride: Numbers
+) -> list[Window]:
+    sizes, steps, gaps, pads = (per_axis(n, 2) for n in (size, stride, dilation, padding))
+    return list(map(Window, sizes, steps, gaps, pads, pads))
+
+
+@converts("im2col")
+def _unfold(call: Call, x: Value, *geometry: Numbers) -> Value:
+    lead = len(x.shape) - 2
+    patches = ops.slide(x, _patch_windows(*geometry), lead)
+    patches = ops.transpose(patches, [*range(lead), lead + 2, lead + 3, lead, lead + 1])
+    sides = product(patches.shape[lead - 1 : -2]), product(patches.shape[-2:])
+    return ops.reshape(patches, (*x.shape[: lead - 1], *sides))
+
+
+@converts("col2im")
+def _fold(call: Call, x: Value, space: Numbers, *geometry: Numbers) -> Value:
+    windows, lead = _patch_windows(*geometry), len(x.shape) - 1
+    rows, columns = (window.size for window in windows)
+    channels, places = x.shape[-2] // (rows * columns), map(Window.count, windows, space)
+    patches = ops.reshape(x, (*x.shape[:-2], channels, rows, columns, *places))
+    patches = ops.transpose(patches, [*range(lead), lead + 2, lead + 3, lead, lead + 1])
+    patches = ops.cast(patches, DType.INT32) if x.dtype is DType.BOOL else ops.widen(patches)
+    return ops.cast(add(ops.overlap_add(patches, windows, space), 0), x.dtype)

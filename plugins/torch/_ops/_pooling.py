@@ -1,6 +1,7 @@
 """ATen's pooling, and its gradients."""
 
 import functools
+import math
 from collections.abc import Sequence
 
 from treadle import ops
@@ -8,6 +9,7 @@ from treadle.ir import (
     DType,
     Index,
     Iota,
+    Mask,
     Op,
     Value,
     Var,
@@ -115,21 +117,29 @@ def _adaptive_sums(x: Value, counts: Numbers) -> Value:
 
     So the same sums give the pool and its gradient.
     """
-    rank, lead = len(counts), len(x.shape) - len(counts)
-    pairs = [(specialise(m), specialise(n)) for m, n in zip(counts, x.shape[lead:], strict=True)]
-    taps = [n // m if m and n % m == 0 else n // max(m, 1) + 2 for m, n in pairs]
+    sides = list(enumerate(map(specialise, counts), len(x.shape) - len(counts)))
+    # The last axis has no whole vectors, so it takes its turn when the array is smallest.
+    if math.prod(n for _, n in sides) > math.prod(specialise(x.shape[k]) for k, _ in sides):
+        sides.reverse()
+    for axis, count in sides:
+        x = _adaptive_sums_along(x, axis, count)
+    return x
 
-    def spans(at: Sequence[Var]) -> list[tuple[Index, Index]]:
-        found = (_span(at[lead + k], *pair) for k, pair in enumerate(pairs))
-        return [(start + at[k - rank], end) for k, (start, end) in enumerate(found)]
 
-    patches = ops.view(
-        x,
-        (*x.shape[:lead], *counts, *taps),
-        lambda at: (*at[:lead], *(place for place, _ in spans(at))),
-        lambda at: sum((below(place, end) for place, end in spans(at)), ()),
-    )
-    return total(patches, range(-rank, 0))
+def _adaptive_sums_along(x: Value, axis: int, count: int) -> Value:
+    extent = specialise(x.shape[axis])
+    spans = (_span(place, count, extent) for place in range(count))
+    lengths = {specialise(end - start) for start, end in spans}
+
+    def element(at: Sequence[Var]) -> Index:
+        return _span(at[axis], count, extent)[0] + at[-1]
+
+    def inside(at: Sequence[Var]) -> Mask:
+        return below(element(at), _span(at[axis], count, extent)[1]) if len(lengths) > 1 else ()
+
+    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :], max(lengths, default=0))
+    patches = ops.view(x, shape, lambda at: (*at[:axis], element(at), *at[axis + 1 : -1]), inside)
+    return add(ops.squeeze(patches, [-1]), 0) if lengths == {1} else total(patches, [-1])
 
 
 def _adaptive_areas(counts: Numbers, space: Numbers, dtype: DType) -> Value:
