@@ -26,9 +26,9 @@ def read_after_writing(graph: Graph, count: int) -> Graph:
         if node.outputs and node.outputs[0] not in new:
             copy = node.with_inputs([new.get(value, value) for value in node.inputs])
             new.update(zip(node.outputs, copy.outputs, strict=True))
-        if node.outputs and (store := stores.get(value := node.outputs[0])):
-            stored = store.with_inputs([store.base, new[value]]).output()
-            new[value] = new[store.output()] = stored
+        if node.outputs and (update := stores.get(value := node.outputs[0])):
+            stored = update.with_inputs([update.base, new[value]]).output()
+            new[value] = new[update.output()] = stored
     return Graph(graph.inputs, tuple(new.get(v, v) for v in graph.outputs), graph.sizes)
 
 

@@ -108,7 +108,7 @@ def _fractional_max_pool(
 ) -> Sequence[Value]:
     lead, space = x.shape[:-rank], x.shape[-rank:]
     taps, counts, planes = per_axis(window, rank), per_axis(size, rank), product(lead)
-    samples = ops.view(samples, (*lead, rank), lambda at: (0, *at)[-3:])
+    samples = ops.view(samples, (*lead, rank), lambda at: at if len(at) == 3 else [0, *at])
     samples = ops.reshape(samples, [planes, rank])
     # The corners of the windows, and then their elements: (planes, taps, windows).
     corners = within = typed(0, DType.INT64)
