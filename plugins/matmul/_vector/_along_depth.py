@@ -16,14 +16,17 @@ from treadle.ir import (
     ceil_div,
     minimum,
 )
+from treadle.plugins.matmul._prefetch import prefetch_reads
 from treadle.plugins.matmul._results import Results
 from treadle.plugins.matmul._tiling import even_block
 from treadle.plugins.matmul._vector._lane_sums import sum_of_each_line, sum_of_lines
-from treadle.plugins.matmul._vector._product import GROUP, LINES, LONGEST_SUM, Product
+from treadle.plugins.matmul._vector._product import GROUP, LINES, LONGEST_SUM, Product, is_at_least
 from treadle.schedule import vector_loop
 
 UNROLL, VECTOR = LoopKind.UNROLL, LoopKind.VECTOR
 _COPIED_SHARE = 96  # lines that a group takes, to repay its copy of the vectors
+_PAGE_BYTES = 4096
+_CACHED_BYTES = 1 << 23  # a smaller matrix is likely to be in the last-level cache
 _COPY_BYTES = 16 * 1024  # which should stay in the first-level cache
 
 
@@ -46,6 +49,14 @@ def _choose_tile(product: Product) -> _Tile:
     return _Tile(lines, vectors, 4 if lines * vectors == 1 else 2 if lines * vectors <= 4 else 1)
 
 
+def _has_short_lines(product: Product) -> bool:
+    """Whether a large matrix has several lines in a page, where the processor follows only one."""
+    depth, size = product.problem.depth, product.problem.dtype.itemsize
+    if not isinstance(depth, int) or depth * size >= _PAGE_BYTES:
+        return False
+    return is_at_least(product.count * depth * size, _CACHED_BYTES)
+
+
 def along_depth(product: Product) -> list[Kernel]:
     """Several vectors are first copied, a depth block at a time, so that they lie wide and near."""
     problem, lanes, count, vectors = product.problem, product.lanes, product.count, product.vectors
@@ -58,6 +69,7 @@ def along_depth(product: Product) -> list[Kernel]:
     steps = min(LONGEST_SUM, _COPY_BYTES // (together * step * dtype.itemsize))
     block = step * (steps if copies else LONGEST_SUM)
     results = product.results(share)
+    prefetches = _has_short_lines(product)
     has_tail = problem.depth % step != 0 or results.longest_part % step != 0
     batch = [builder.group(extent) for extent in problem.batch]
     part, part_start, depth = results.open_part(builder)
@@ -107,6 +119,10 @@ def along_depth(product: Product) -> list[Kernel]:
         with builder.loop(sums.shape[0], UNROLL) as line, builder.loop(lanes, VECTOR) as lane:
             builder.store(sums[line, lane], 0)
         with builder.loop(block // step, stop=length // step) as k:
+            if prefetches:
+                with builder.loop(lines, UNROLL) as line:
+                    ahead = corner[0] + lines + line, start + k * step
+                    prefetch_reads(builder, lambda scratch: product.matrix(scratch, batch, *ahead))
             for chain in range(chains):
                 accumulate(corner, chain, start, k * step + chain * lanes, is_masked=False)
         if has_tail:
