@@ -3,6 +3,7 @@
 Such a value is called a square here, whatever its shape.
 """
 
+import functools
 from collections.abc import Sequence
 
 from treadle import ops
@@ -16,18 +17,22 @@ from treadle.ir import (
     Reducer,
     Size,
     Value,
+    View,
     axes_of,
     evaluate_index,
     is_run_time,
+    maximum,
     product,
     sizes_in,
     sizes_of,
 )
-from treadle.plugins.fuse._slicing import SLICEABLE
+from treadle.plugins.fuse._slicing import SLICEABLE, Slice, operand_axes
 
 _GROWTH = 8  # a network's hidden layer is up to 4 times its input, and is best computed whole
 _ANY_SIZE = 1 << 20  # what a symbolic size counts as
 _SYMBOLIC_GROWTH = 1 << 14  # so only one more symbolic axis makes a square of symbolic size
+_STANDARD = ops.Fold | ops.LogSumExp | ops.ArgExtreme | ops.Welford
+_FIRST = Slice(0, 1)
 
 
 def nominal(extent: Index) -> int:
@@ -63,7 +68,10 @@ def can_slice(node: Node) -> bool:
 
 
 def reduce_rows_first(graph: Graph, least_bytes: int) -> Graph:
-    """Let a reduction of a whole large square keep its first axis, and reduce that afterwards."""
+    """Let a reduction of a whole large square keep its first axis, and reduce that afterwards.
+
+    What reads only the first row of such a square computes that row for itself.
+    """
     squares = {v for v in find_squares(graph, least_bytes) if bytes_of(v) >= least_bytes}
     chosen = {
         node
@@ -72,34 +80,68 @@ def reduce_rows_first(graph: Graph, least_bytes: int) -> Graph:
         and not squares.isdisjoint(node.operands)
         and len(node.axes) > 1
         and node.types[0].size == 1
-        and all(isinstance(r, ops.Fold | ops.LogSumExp | ops.ArgExtreme) for r in _parts(node))
+        and all(isinstance(reducer, _STANDARD) for reducer in _parts(node))
     }
     if not chosen:
         return graph
-    originals = iter(graph.nodes)
+    originals, rebuilt = iter(graph.nodes), set[Value]()
+
+    @functools.cache
+    def first_slice(value: Value, axis: int) -> Value:
+        node = value.node
+        if value not in rebuilt or (axes := operand_axes(node, axis)) is None:
+            return _FIRST.read(value, axis)
+        pairs = zip(node.inputs, axes, strict=True)
+        operands = [operand if k is None else first_slice(operand, k) for operand, k in pairs]
+        return _FIRST.compute(node, axis, operands)[node.outputs.index(value)]
 
     def rewrite(node: Node) -> Sequence[Value] | None:
-        if next(originals) not in chosen or not isinstance(node, Reduce):
+        original = next(originals)
+        if isinstance(node, View) and node.source in rebuilt and _reads_first_row(node):
+            return View(first_slice(node.source, 0), node.axes, node.indices, node.mask).outputs
+        if not squares.isdisjoint(original.outputs):
+            rebuilt.update(node.outputs)
+        if original not in chosen or not isinstance(node, Reduce):
             return None
         pairs = zip(_parts(node), node.operands, strict=True)
-        return [_in_two_steps(reducer, operand, node.axes) for reducer, operand in pairs]
+        return [v for reducer, x in pairs for v in _in_two_steps(reducer, x, node.axes)]
 
     return graph.rewrite(rewrite)
+
+
+def _reads_first_row(view: View) -> bool:
+    rows = view.source.shape[0]
+    return view.indices[0] == 0 and isinstance(rows, int) and rows > 1
 
 
 def _parts(node: Reduce) -> Sequence[Reducer]:
     return node.reducer.reducers if isinstance(node.reducer, ops.Together) else [node.reducer]
 
 
-def _in_two_steps(reducer: Reducer, square: Value, axes: tuple[int, ...]) -> Value:
+def _in_two_steps(reducer: Reducer, square: Value, axes: tuple[int, ...]) -> Sequence[Value]:
+    if isinstance(reducer, ops.Welford):
+        return _pooled_moments(reducer, square, axes)
     first, rest = axes[:1], axes[1:]
     by_row = Reduce(reducer, (square,), rest).output()
     if not isinstance(reducer, ops.ArgExtreme):
-        return Reduce(reducer, (by_row,), first).output()
+        return Reduce(reducer, (by_row,), first).outputs
     extremes = Reduce(ops.Fold(reducer.op), (square,), rest).output()
     best_row = ops.reduce(reducer, extremes, first, keepdims=True)
     at = axes_of(by_row.shape)
     row = Iota(at, at[axes[0]] + 0).output()
     start = Iota(at, at[axes[0]] * product(square.shape[axis] for axis in rest)).output()
     positions = ops.where(ops.equal(row, best_row), ops.add(start, by_row), 0)
-    return ops.reduce(ops.Fold(Op.ADD), positions, first)
+    return [ops.reduce(ops.Fold(Op.ADD), positions, first)]
+
+
+def _pooled_moments(reducer: ops.Welford, square: Value, axes: tuple[int, ...]) -> list[Value]:
+    """The variance is the mean of those within the rows, plus that of the rows' means."""
+    first, rest = axes[:1], axes[1:]
+    means, within, _ = Reduce(ops.Welford(0, reducer.counts), (square,), rest).outputs
+    mean, between, _ = Reduce(ops.Welford(), (means,), first).outputs
+    count = product(square.shape[axis] for axis in axes)
+    total, freedom = (
+        ops.cast(ops.size_value(n), square.dtype) for n in (count, maximum(count - reducer.ddof, 0))
+    )
+    variance = ops.multiply(ops.add(ops.mean(within, first), between), ops.divide(total, freedom))
+    return [mean, variance, ops.broadcast_to(ops.size_value(count), mean.shape)]

@@ -134,7 +134,7 @@ class _Search:
         """That of the extremes. Flags from a comparison of wide types keep wide lanes."""
         if (own := self.node.operands[0].dtype) is not DType.BOOL:
             return own
-        return DType.UINT8 if self.lanes == 16 else DType.UINT32
+        return DType.UINT8 if self.lanes >= 16 else DType.UINT32
 
     @property
     def limits(self) -> tuple[Literal, Literal]:

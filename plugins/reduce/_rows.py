@@ -24,6 +24,8 @@ ROW_BLOCK = 1024  # the most rows that a group on a CPU takes side by side: a pa
 _LONG = 1 << 17  # elements that keep one group busy for longer than a second launch takes
 SHORT = 4  # a row this short is not worth spreading over lanes or threads
 FEW_COLUMNS = 16  # as many streams as a processor's prefetcher follows
+_LONG_RUN = 256  # of bytes. In a shorter one, the masked tail costs more than full vectors save
+_MOST_LANES = 32
 _CHEAP = (Op.ADD, Op.SUB, Op.MUL)
 
 
@@ -105,8 +107,21 @@ class Rows:
         """How many lanes suit what the passes over a row compute. Results are too few to count."""
         if not self.is_plain_reduction or traits.device_class is DeviceClass.GPU:
             return self.group.lanes(traits)
-        graph = self.group.graph
-        return Group(Graph(graph.inputs, self.group.reductions[0].operands)).lanes(traits)
+        terms = Graph(self.group.graph.inputs, self.group.reductions[0].operands)
+        run = self.width if self.across_rows else self.length
+        if isinstance(run, int) and run >= _LONG_RUN and self._is_on_bytes(terms):
+            return min(_MOST_LANES, traits.vector_bytes)
+        return Group(terms).lanes(traits)
+
+    def _is_on_bytes(self, terms: Graph) -> bool:
+        """Whether all is computed a byte wide, from arrays that are read in order."""
+        domain = self.group.domains[0]
+        along = domain.axes[(domain.kept if self.across_rows else domain.reduced)[-1]]
+        return (
+            all(node.types[0].dtype.itemsize == 1 for node in terms.nodes)
+            and all(value.dtype.itemsize == 1 for value in terms.inputs if value.shape)
+            and all(stride(offset, along) in (0, 1) for offset in self.group.offsets(domain))
+        )
 
     def are_few(self, traits: Traits) -> bool:
         """Whether whole rows would leave most of the device idle. Unknown counts are large."""

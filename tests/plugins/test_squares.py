@@ -48,8 +48,13 @@ def close_pairs(p, q):
     return np.triu(distances(p, q) < 1, 1).sum()
 
 
+def spread(p, q):
+    d = distances(np.tile(p, (2, 1)), q) + 100  # enough elements for a variance in one pass
+    return d.mean(), d.std(ddof=1000)
+
+
 LOOPS = {nearest: 1, both_ways: 2, softmax_weighted: 1, closest_pair: 1, expanded: 1}
-LOOPS |= {close_pairs: 1, under_the_greatest: 2}
+LOOPS |= {close_pairs: 1, under_the_greatest: 2, spread: 1}
 
 
 def loops_of(lowered):

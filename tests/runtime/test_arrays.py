@@ -100,7 +100,7 @@ def test_the_pool_is_bounded_and_keeps_the_sizes_last_freed(monkeypatch):
     for n in (1 << 17, 1 << 18, 1 << 21):
         outputs = [_pages.on_used_pages(n, (n,), np.dtype(np.uint8)) for _ in range(6)]
         del outputs
-    assert [block.size >> 18 for blocks in pool.free.values() for block in blocks] == [1, 1, 1]
+    assert [block.size >> 18 for blocks in pool.free.values() for block in blocks] == [1] * 4
 
 
 def subtraction(**options):

@@ -109,6 +109,11 @@ CASES = {
     "rows-and-columns": case("reduction", lambda x: (x.argmax(1), x.var(0)), normal(37, 45)),
     "long-sum": case("reduction", lambda x: x.mean(), normal(70_001)),
     "first-true": case("reduction", lambda x: (x > 2).argmax(1), normal(5, 1003)),
+    "bytes": case(
+        "reduction",
+        lambda x, m: (x.max(0), x.min(1), x.argmax(1), m.any(0), m.all(1)),
+        *((normal(19, 301) * 30).astype(np.int8), normal(19, 301) > 1.5),
+    ),
     "scans": case("scan", lambda x: (x.cumsum(0), x.cumsum(1)), normal(7, 133)),
     "long-scan": case("scan", np.cumsum, np.arange(33_001)),
     "scatter": case("scatter", scattered, normal(5, 37), np.array([4, -5, 4]), normal(3, 37)),

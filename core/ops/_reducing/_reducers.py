@@ -109,7 +109,7 @@ class ArgExtreme(Reducer):
     name: ClassVar[str] = "arg-extreme"
 
     op: Op
-    positions: DType = DType.INT64
+    positions: DType = attrs.field(default=DType.INT64, kw_only=True)
     """What holds the position on the way. A narrower type is faster, if the length fits it."""
 
     def __attrs_post_init__(self) -> None:

@@ -69,7 +69,7 @@ def reduce(
         if source.dtype is DType.BOOL:  # nothing beats 255 or 0, so the search can stop there
             source = elementwise(Op.SELECT, source, constant(255, DType.UINT8), 0)
         if source.dtype.itemsize <= 4 and isinstance(length, int) and length < 2**31:
-            reducer = ArgExtreme(reducer.op, DType.INT32)
+            reducer = ArgExtreme(reducer.op, positions=DType.INT32)
     if reducer == Fold(Op.ADD) and (terms := _small_terms(source, length)):
         result = cast(build(reducer, (cast(terms, DType.INT32),)).output(), source.dtype)
     else:

@@ -19,6 +19,18 @@ _ALIGNMENT = 64
 _KEPT = 256 << 20
 
 
+class _Block:
+    """Aligned memory, with NumPy's description of it, which is too slow to make for each output."""
+
+    __slots__ = ("description", "memory", "size")
+
+    def __init__(self, size: int) -> None:
+        padded = np.empty(size + _ALIGNMENT, np.uint8)
+        start = -padded.ctypes.data % _ALIGNMENT
+        self.memory, self.size = padded[start : start + size], size
+        self.description = self.memory.__array_struct__
+
+
 class _Pool:
     """Free blocks by size, with the size last freed at the end.
 
@@ -26,39 +38,46 @@ class _Pool:
     """
 
     def __init__(self) -> None:
-        self.free: dict[int, list[Array]] = {}
+        self.free: dict[int, list[_Block]] = {}
+        self._free_bytes = 0  # an estimate, which says when to count them
 
-    def take(self, nbytes: int) -> Array:
+    def take(self, nbytes: int) -> _Block:
         # Eight sizes to a doubling, so that an output that grows a little finds its last block.
-        size = nbytes + -nbytes % (1 << nbytes.bit_length() - 4) + _ALIGNMENT
+        size = nbytes + -nbytes % (1 << nbytes.bit_length() - 4)
         try:
-            return self.free[size].pop()
+            block = self.free[size].pop()
         except LookupError:
-            return insist(lambda: np.empty(size, np.uint8), nbytes, "the host")
+            return insist(lambda: _Block(size), nbytes, "the host")
+        self._free_bytes -= size
+        return block
 
-    def give(self, block: Array) -> None:
+    def give(self, block: _Block) -> None:
         if block.size > _KEPT:
             return
         self.free[block.size] = same = self.free.pop(block.size, [])
         same.append(block)
+        self._free_bytes += block.size
+        if self._free_bytes > _KEPT:
+            self._drop_oldest()
+
+    def _drop_oldest(self) -> None:
         sizes = self.free.copy()
-        excess = sum([size * len(blocks) for size, blocks in sizes.items()]) - _KEPT
-        for size, blocks in sizes.items() if excess > 0 else ():
+        total = sum([size * len(blocks) for size, blocks in sizes.items()])
+        for size, blocks in sizes.items():
             with contextlib.suppress(IndexError):
-                while excess > 0:
+                while total > _KEPT:
                     blocks.pop(0)
-                    excess -= size
+                    total -= size
+        self._free_bytes = total
 
 
 class _Lease:
     """The base of an output, which every view of that output keeps alive."""
 
-    __slots__ = ("__array_interface__", "_block", "_pool")
+    __slots__ = ("__array_struct__", "_block", "_pool")
 
-    def __init__(self, pool: _Pool, block: Array, nbytes: int) -> None:
-        self._pool, self._block, start = pool, block, block.ctypes.data
-        data = start + -start % _ALIGNMENT, False
-        self.__array_interface__ = {"data": data, "shape": (nbytes,), "typestr": "u1", "version": 3}
+    def __init__(self, pool: _Pool, block: _Block) -> None:
+        self._pool, self._block, self.__array_struct__ = pool, block, block.description
 
     def __del__(self) -> None:
         self._pool.give(self._block)
@@ -79,4 +98,4 @@ def insist(allocate: Callable[[], T], nbytes: int, place: str) -> T:
 
 def on_used_pages(nbytes: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """Like `np.empty`, for an array of `nbytes`, which is at least `SMALLEST`."""
-    return np.ndarray(shape, dtype, np.asarray(_Lease(_pool, _pool.take(nbytes), nbytes)))
+    return np.ndarray(shape, dtype, np.asarray(_Lease(_pool, _pool.take(nbytes))))

@@ -194,10 +194,7 @@ def _power(call: Call, base: Operand, exponent: Operand) -> Value:
     if call.dtype.kind not in "iu":
         raise UnsupportedError(f"this power of {call.dtype} is not supported")
     if isinstance(exponent, Value):
-        exponent = ops.cast(exponent, call.dtype)
-        # Only 1 and -1 have inverses, and they need only the exponent's last bit.
-        vanishes = ops.bitwise_and(less(exponent, 0), elementwise(Op.NE, elementwise(Op.ABS, x), 1))
-        return where(vanishes, 0, ops.integer_power(x, exponent))
+        return elementwise(Op.POW, x, ops.cast(exponent, call.dtype))
     if not isinstance(exponent, int) or exponent < 0:
         raise UnsupportedError("its exponent must be a tensor, or a constant of zero or more")
     return ops.integer_power(x, int(exponent))
