@@ -33,6 +33,7 @@ _ANY_SIZE = 1 << 20  # what a symbolic size counts as
 _SYMBOLIC_GROWTH = 1 << 14  # so only one more symbolic axis makes a square of symbolic size
 _STANDARD = ops.Fold | ops.LogSumExp | ops.ArgExtreme | ops.Welford
 _FIRST = Slice(0, 1)
+_DEEPEST = 64  # ops in a chain that is worth compiling again for one row
 
 
 def nominal(extent: Index) -> int:
@@ -84,12 +85,13 @@ def reduce_rows_first(graph: Graph, least_bytes: int) -> Graph:
     }
     if not chosen:
         return graph
-    originals, rebuilt = iter(graph.nodes), set[Value]()
+    originals = iter(graph.nodes)
+    depths: dict[Value, int] = {}  # for each rebuilt square, the longest chain of squares to it
 
     @functools.cache
     def first_slice(value: Value, axis: int) -> Value:
         node = value.node
-        if value not in rebuilt or (axes := operand_axes(node, axis)) is None:
+        if value not in depths or (axes := operand_axes(node, axis)) is None:
             return _FIRST.read(value, axis)
         pairs = zip(node.inputs, axes, strict=True)
         operands = [operand if k is None else first_slice(operand, k) for operand, k in pairs]
@@ -97,10 +99,15 @@ def reduce_rows_first(graph: Graph, least_bytes: int) -> Graph:
 
     def rewrite(node: Node) -> Sequence[Value] | None:
         original = next(originals)
-        if isinstance(node, View) and node.source in rebuilt and _reads_first_row(node):
+        if (
+            isinstance(node, View)
+            and 0 < depths.get(node.source, 0) <= _DEEPEST
+            and _is_in_first_row(node)
+        ):
             return View(first_slice(node.source, 0), node.axes, node.indices, node.mask).outputs
         if not squares.isdisjoint(original.outputs):
-            rebuilt.update(node.outputs)
+            depth = 1 + max((depths.get(value, 0) for value in node.inputs), default=0)
+            depths.update(dict.fromkeys(node.outputs, depth))
         if original not in chosen or not isinstance(node, Reduce):
             return None
         pairs = zip(_parts(node), node.operands, strict=True)
@@ -109,7 +116,7 @@ def reduce_rows_first(graph: Graph, least_bytes: int) -> Graph:
     return graph.rewrite(rewrite)
 
 
-def _reads_first_row(view: View) -> bool:
+def _is_in_first_row(view: View) -> bool:
     rows = view.source.shape[0]
     return view.indices[0] == 0 and isinstance(rows, int) and rows > 1
 

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from torch._C import _len_torch_dispatch_stack as count_modes
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext, active_fake_mode
@@ -91,7 +92,7 @@ def compile_graph(
 
         def run(arguments: list[Any]) -> Any:
             # Fake tensors have no data to compute with, and torch's ops describe their results.
-            if FakeTensor in map(type, arguments) or active_fake_mode():
+            if FakeTensor in map(type, arguments) or (count_modes() and active_fake_mode()):
                 with corrected_fake_tensors():
                     return module.forward(*arguments)
             return forward(*arguments)

@@ -239,3 +239,10 @@ def test_a_retained_graph_gives_its_gradient_again(compiled):
     losses = compiled(function, dynamic=True, **QUICK)(x), function(x)
     for _ in range(2):
         assert_close(*(torch.autograd.grad(loss, x, retain_graph=True) for loss in losses))
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int64])
+def test_integer_powers_wrap_and_only_units_have_inverses(compiled, dtype):
+    base = torch.arange(-3, 4, dtype=dtype)[:, None]
+    exponent = torch.tensor([-3, -2, -1, 0, 1, 2, 7, 63, 127], dtype=dtype)
+    assert_close(compiled(lambda a, b: a**b, **QUICK)(base, exponent), base**exponent)

@@ -41,11 +41,19 @@ def _packbits(trace: Trace, a: Any, /, axis: Any = None, bitorder: str = "big") 
     if (given := trace.value(a)).dtype.kind not in "biu":
         raise InputError(f"packbits takes integers or booleans, not {given.dtype}")
     value, k = along(with_rank(ops.cast(given, DType.BOOL), 1), axis)
-    rows = ops.swap_axes(value, k, -1)
+    rows, weights = array_of(trace, ops.swap_axes(value, k, -1)), _weights(trace, bitorder)
+    length, parts = value.shape[k], [rows]
+    if isinstance(length, int) and length > 8 and length % 8:  # so that only the last byte pads
+        parts = [rows[..., : length // 8 * 8], rows[..., length // 8 * 8 :]]
+    packed = [_packed_rows(trace, trace.value(part), weights) for part in parts]
+    return ops.swap_axes(ops.concatenate(packed, -1), k, -1)
+
+
+def _packed_rows(trace: Trace, rows: Value, weights: Any) -> Value:
     *others, length = rows.shape
     padded = ops.pad(rows, [*[(0, 0)] * len(others), (0, 8 * ceil_div(length, 8) - length)])
     bits = array_of(trace, ops.reshape(padded, [*others, ceil_div(length, 8), 8]))
-    return np.where(bits, _weights(trace, bitorder), 0).sum(-1, np.uint8).swapaxes(k, -1)
+    return trace.value(np.where(bits, weights, 0).sum(-1, np.uint8))
 
 
 def _unpackbits(
@@ -56,7 +64,11 @@ def _unpackbits(
     value, k = along(with_rank(given, 1), axis)
     rows = ops.swap_axes(value, k, -1)
     *others, length = rows.shape
-    bits = ((array_of(trace, rows)[..., None] & _weights(trace, bitorder)) != 0).astype("u1")
+    is_last = k == len(others)  # then to copy a row of a table beats a vector of just 8 lanes
+    source = array_of(trace, ops.constant([*range(256)], DType.UINT8) if is_last else rows)
+    bits = ((source[..., None] & _weights(trace, bitorder)) != 0).astype("u1")
+    if is_last:
+        bits = np.take(bits, array_of(trace, rows), 0)
     result = ops.reshape(trace.value(bits), [*others, 8 * length])
     if count is not None:
         added = extent(count, "count") - (0 if count < 0 else 8 * length)
