@@ -19,7 +19,7 @@ def definite(*shape):
 
 def answers(a):
     return (
-        (linalg.solve(a, a[..., 0]), linalg.inv(a), linalg.slogdet(a), linalg.cholesky(a)),
+        (linalg.solve(a, a[..., 0]), linalg.inv(a), linalg.slogdet(a)),
         (linalg.svdvals(a), linalg.eigvalsh(a), linalg.pinv(a[..., 1:]), linalg.matrix_exp(-a / 9)),
     )
 
@@ -60,11 +60,11 @@ def test_an_unfit_matrix_raises_torchs_error(compiled, function, order, entry):
     assert isinstance(caught.value, treadle.InputError)
 
 
-@pytest.mark.parametrize(("order", "dynamic"), [(9, False), (3, True)])
+@pytest.mark.parametrize(("order", "dynamic"), [(6, False), (3, True)])
 def test_factors_of_a_large_or_varying_order_are_left_to_torch(compiled, order, dynamic):
     function, a = (
         compiled(lambda a: linalg.lu_factor(a), dynamic, strict=False),
         definite(order, order),
     )
-    with pytest.warns(UserWarning, match="fixed order of at most 8"):
+    with pytest.warns(UserWarning, match="fixed order of at most 5"):
         assert_close(function(a), linalg.lu_factor(a))

@@ -47,8 +47,10 @@ def _rising(value: Value, low: Value, high: Value) -> Value:
 @converts("bincount")
 def _bincount(call: Call, x: Value, weights: Value | None, least: Index) -> Value:
     x = ops.cast(x, DType.INT64)
-    x = require(x, less_equal(0, x), "bincount only supports 1-d non-negative integral inputs")
-    needed = _extreme(Op.MAX, ops.pad(add(x, 1), [(1, 0)], fill=ops.size_value(least)))
+    needed = elementwise(Op.MAX, _extreme(Op.MAX, add(x, 1)), ops.size_value(least))
+    needed = require(
+        needed, less_equal(0, _extreme(Op.MIN, x)), "bincount takes no negative number"
+    )
     weights = weights and ops.cast(weights, call.dtype)
     return ops.bin_totals(x, ops.run_time_size(needed), weights)
 

@@ -1,7 +1,7 @@
 """ATen's ops that read or write at positions that come from the data."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from treadle import UnsupportedError, ops
@@ -87,33 +87,53 @@ def _scatter_add(call: Call, x: Value, axis: int, indices: Value, source: Value)
     return _scatter(x, axis, indices, source, Op.ADD)
 
 
-@converts("scatter_reduce.two")
-def _scatter_reduce(
-    call: Call, x: Value, axis: int, indices: Value, source: Value, how: str, include_self: bool
+def _reduced_into(
+    put: Callable[[Value, Operand, Op | None], Value],
+    x: Value,
+    source: Value,
+    how: str,
+    include_self: bool,
 ) -> Value:
+    """`put` combines a source with a tensor, at the places that the op's indices give."""
     op = _COMBINE[how]
     if how == "mean" and x.dtype is DType.BOOL:
         raise UnsupportedError(f"a mean of {x.dtype} is not supported")
     if not include_self:  # an extreme may start from any of its elements
         start = {Op.ADD: 0, Op.MUL: 1}.get(op)
-        x = _scatter(x, axis, indices, source if start is None else start, None)
-    result = _scatter(x, axis, indices, source, op)
+        x = put(x, source if start is None else start, None)
+    result = put(x, source, op)
     if how != "mean":
         return result
-    counts = _scatter(filled(x.shape, 0, DType.INT64), axis, indices, 1, Op.ADD)
+    counts = put(filled(x.shape, 0, DType.INT64), 1, Op.ADD)
     counts = add(counts, 1) if include_self else where(equal(counts, 0), 1, counts)
     division = Op.DIV if x.dtype.kind == "f" else Op.FLOOR_DIV
     return ops.elementwise(division, result, ops.cast(counts, x.dtype))
+
+
+@converts("scatter_reduce.two")
+def _scatter_reduce(
+    call: Call, x: Value, axis: int, indices: Value, source: Value, how: str, include_self: bool
+) -> Value:
+    def put(base: Value, updates: Operand, op: Op | None) -> Value:
+        return _scatter(base, axis, indices, updates, op)
+
+    return _reduced_into(put, x, source, how, include_self)
 
 
 @converts("index_reduce")
 def _index_reduce(
     call: Call, x: Value, axis: int, indices: Value, source: Value, how: str, include_self: bool
 ) -> Value:
-    source = ranked(source)
-    spread = ops.along_axis(ranked(indices), axis, len(source.shape))
-    indices = ops.broadcast_to(spread, source.shape)
-    return _scatter_reduce(call, x, axis, indices, source, how, include_self)
+    rows, source = (ops.swap_axes(ranked(tensor), 0, axis) for tensor in (x, source))
+    places = _checked(ranked(indices), rows.shape[0])
+
+    def put(base: Value, updates: Operand, op: Op | None) -> Value:
+        return ops.put_points(
+            base, [places], typed(updates, base.dtype), op and ops.op_for(op, base.dtype)
+        )
+
+    result = _reduced_into(put, rows, source, how, include_self)
+    return ops.reshape(ops.swap_axes(result, 0, axis), x.shape)
 
 
 @converts("put")

@@ -71,14 +71,14 @@ def _times_q(tails: Value, scales: Value, x: Value, *, transpose: bool = False) 
 
 @converts("geqrf")
 def _geqrf(call: Call, a: Value) -> list[Value]:
-    require_small(call, a, (-2, -1))
+    require_small(call, a)
     tails, scales = _factored(stacked(a, batch := a.shape[:-2]))
     return [unstacked(tails, batch), unstacked_vectors(scales, batch)]
 
 
 @converts("linalg_qr")
 def _qr(call: Call, a: Value, mode: str) -> list[Value]:
-    require_small(call, a, (-2, -1))
+    require_small(call, a)
     *batch, height, width = a.shape
     tails, scales = _factored(stacked(a, batch))
     rank = height if mode == "complete" else minimum(height, width)
@@ -89,7 +89,7 @@ def _qr(call: Call, a: Value, mode: str) -> list[Value]:
 
 @converts("linalg_householder_product")
 def _householder_product(call: Call, tails: Value, scales: Value) -> Value:
-    require_small(call, tails, (-2, -1))
+    require_small(call, tails)
     tails = stacked(tails, batch := tails.shape[:-2])
     q = _times_q(tails, stacked_vectors(scales, batch), identity(tails.shape, tails.dtype))
     return unstacked(q, batch)
@@ -99,7 +99,7 @@ def _householder_product(call: Call, tails: Value, scales: Value) -> Value:
 def _ormqr(call: Call, tails: Value, scales: Value, x: Value, left: bool, transpose: bool) -> Value:
     if not left:
         return ops.swap_axes(_ormqr(call, tails, scales, ops.swap_axes(x), True, not transpose))
-    require_small(call, tails, (-2, -1))
+    require_small(call, tails)
     batch = batch_of(tails, x)
     tails, scales, x = stacked(tails, batch), stacked_vectors(scales, batch), stacked(x, batch)
     return unstacked(_times_q(tails, scales, x, transpose=transpose), batch)

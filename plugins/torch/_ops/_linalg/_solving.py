@@ -46,7 +46,7 @@ class _Factored:
     """The LU factorisation of an op's first argument."""
 
     def __init__(self, call: Call, a: Value) -> None:
-        require_small(call, a, (-2, -1))
+        require_small(call, a)
         self._batch = a.shape[:-2]
         self._factors, self._pivots = _elimination.lu(stacked(a, self._batch))
         self.factors = unstacked(self._factors, self._batch)
@@ -170,25 +170,16 @@ def _log_determinant(call: Call, a: Value) -> Sequence[Value | None]:
     return sign, size, lu.factors, lu.pivots
 
 
-def _indefinite_order(factor: Value) -> Value:
-    """LAPACK's `info` for a Cholesky factor."""
-    batch = factor.shape[:-2]
-    is_positive = less(0, ops.real(diagonal(stacked(factor, batch))))
-    return ops.reshape(_elimination.first_failure(equal(is_positive, False)), batch)
-
-
 @converts("linalg_cholesky_ex")
 def _cholesky(call: Call, a: Value, upper: bool, check_errors: bool) -> list[Value]:
-    if check_errors and _needs_only(call, 1, a):
-        factor = ops.cholesky(a, upper=upper)  # it lets a NaN pass, which torch does not
-    else:
-        require_small(call, a)
-        batch = a.shape[:-2]
-        lower = _elimination.cholesky(stacked(ops.swap_axes(a) if upper else a, batch))
-        lower = ops.triangle(unstacked(lower, batch), upper=False)
-        factor = ops.swap_axes(lower) if upper else lower
-    info = _indefinite_order(factor)
-    return _failing([factor, info], info, _NOT_DEFINITE) if check_errors else [factor, info]
+    """A large one is left to torch, which is several times as fast as a call of NumPy's."""
+    require_small(call, a)
+    batch = a.shape[:-2]
+    lower = _elimination.cholesky(stacked(ops.swap_axes(a) if upper else a, batch))
+    info = ops.reshape(_elimination.first_failure(equal(less(0, diagonal(lower)), False)), batch)
+    lower = ops.triangle(unstacked(lower, batch), upper=False)
+    results = [ops.swap_axes(lower) if upper else lower, info]
+    return _failing(results, info, _NOT_DEFINITE) if check_errors else results
 
 
 converts("cholesky")(lambda call, a, upper: _cholesky(call, a, upper, check_errors=True)[0])

@@ -11,16 +11,18 @@ from treadle.ir import DType, Index, Op, Value, minimum, product
 from treadle.ops import equal, less, where
 from treadle.plugins.torch._steps import Call
 
-# Each trip is a pass over memory, so torch's LAPACK is faster for a higher order.
-LARGEST_ORDER = 8
+# Each trip is a pass over memory. torch's LAPACK is 2 to 3 times as fast for a stack of order 8,
+# and for one tall matrix, where there is no stack for vectors to run along.
+LARGEST_ORDER, _LONGEST_SIDE = 5, 16
 
 
-def require_small(call: Call, first: Value, axes: Sequence[int] = (-2,)) -> None:
-    """Refuse the op unless its first argument is real, and short along one of these axes."""
-    if first.dtype not in (DType.FLOAT32, DType.FLOAT64):
-        raise UnsupportedError(f"it cannot be compiled for {first.dtype}")
-    extents = [first.shape[axis] for axis in axes if axis not in call.symbolic_axes]
-    if not any(isinstance(n, int) and n <= LARGEST_ORDER for n in extents):
+def require_small(call: Call, matrix: Value) -> None:
+    """Refuse the op unless the matrix is real and small."""
+    if matrix.dtype not in (DType.FLOAT32, DType.FLOAT64):
+        raise UnsupportedError(f"it cannot be compiled for {matrix.dtype}")
+    sides = [n for n in matrix.shape[-2:] if isinstance(n, int)]
+    is_fixed = len(sides) == 2 and not {-2, -1} & set(call.symbolic_axes)
+    if not is_fixed or min(sides) > LARGEST_ORDER or max(sides) > _LONGEST_SIDE:
         raise UnsupportedError(f"it needs matrices of a fixed order of at most {LARGEST_ORDER}")
 
 
