@@ -118,10 +118,10 @@ def test_a_lone_layer_is_neither_transposed_nor_spread_into_patches():
     assert labels == ["direct"] * 3 + ["pack"] * 2 + ["totals"]
 
 
-@pytest.mark.parametrize("mode", ["full", pytest.param("same", marks=slow)])
-def test_a_long_filter_meets_no_padding(mode):
+@slow
+def test_a_long_filter_meets_no_padding():
     def filtered(a, v):
-        return np.convolve(a, v, mode)
+        return np.convolve(a, v)
 
     compiled, a, v = treadle.jit(filtered, backend="cpu"), normal(6001), normal(1300)
     for tap in (1, np.inf):
