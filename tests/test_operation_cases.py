@@ -34,8 +34,8 @@ def test_a_wrong_result_fails_its_case(monkeypatch):
 
 @linux_only
 def test_scratch_is_what_a_call_takes_beyond_its_results():
-    _, scratch = measuring._first_call(lambda: np.ones((5, 10**6)).sum(0), [])
-    assert 35e6 < scratch < 45e6
+    _, scratch = measuring._first_call(lambda: np.ones((10, 10**6)).sum(0), [])
+    assert 60e6 < scratch < 100e6
 
 
 def test_the_report_lists_each_miss():

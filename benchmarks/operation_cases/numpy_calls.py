@@ -43,6 +43,11 @@ TABLE = [
         np.piecewise(x, [x < -1, x > 1], [-1, lambda v: v * v, 0])
         np.polyval(normal(8), x)
     """),
+    Calls("elementwise", WIDE_FLOATS, "long", """
+        special.{}(x) for erfcx log_ndtr i0 i0e i1 i1e j0 j1
+        special.{}(u) for erfinv erfcinv ndtri
+        special.{}(p) for gammaln psi k0 k0e k1 k1e y0 y1
+    """),
     Calls("elementwise", NUMBERS, PLAIN, """
         np.{}(x) for absolute conjugate negative positive sign square
         np.subtract(x, y)
