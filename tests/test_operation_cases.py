@@ -18,7 +18,8 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux'
 
 def test_every_numpy_function_is_timed():
     texts = " ".join(case.text for case in cases(["usual"], 0) if case.peer == "numpy")
-    called = set(re.findall(r"(?:np\.|special\.|\b)([\w.]+)\(", texts))
+    called = {name.removeprefix("np.") for name in re.findall(r"([\w.]+)\(", texts)}
+    called |= {name.removeprefix("special.") for name in called}
     names = {name.removeprefix("lib.stride_tricks.") for s in SECTIONS.values() for name in s}
     missing = names - called - set(numpy_calls.UNTIMED.split())
     assert {name for name in missing if not name.endswith(".outer")} == set()

@@ -108,6 +108,8 @@ def call_ufunc(trace: Trace, ufunc: np.ufunc, method: str, args: Any, kwargs: An
     if has_series(args, kwargs):
         return apply_ufunc(ufunc, method, args, kwargs)
     name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+    if name == "i0":  # SciPy's. NumPy's function of that name has other dtypes.
+        name = "special.i0"
     # `scalar += 1` arrives as a write, which NumPy could not make.
     rebinds = any(getattr(out, "_scalar", False) for out in kwargs.get("out", ()))
     function = ufunc if method == "__call__" else getattr(ufunc, method)

@@ -31,9 +31,10 @@ def _shared(name: str) -> Callable[..., Any]:
     return lambda trace, x: array_of(trace, ops.special(name, trace.value(x)))
 
 
-_SHARED = "erfcx erfinv erfcinv log_ndtr ndtri gammaln psi i0 i0e i1 i1e j0 j1 k0 k0e k1 k1e y0 y1"
+_SHARED = "erfcx erfinv erfcinv log_ndtr ndtri gammaln psi i0e i1 i1e j0 j1 k0 k0e k1 k1e y0 y1"
 _FORMULAS: Converters = {
     **{name: _shared(name) for name in _SHARED.split()},
+    "special.i0": _shared("i0"),
     "erf": lambda trace, x: _applied(trace, Op.ERF, x),
     "erfc": lambda trace, x: _applied(trace, Op.ERFC, x),
     "ndtr": lambda trace, x: 0.5 * _applied(trace, Op.ERFC, x * -math.sqrt(0.5)),
