@@ -23,6 +23,7 @@ _TOLERANCES = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 1e-4, "complex64": 
 
 
 def _reset_peak(_=None) -> None:
+    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
 
 
@@ -113,7 +114,6 @@ def _first_call(function: Callable, arguments: list) -> tuple[list, int]:
     """The results, and by how much more than them the resident memory grew at its peak."""
     gc.collect(1)
     _pool.free.clear()  # memory that the process has kept would hide what this call takes
-    ctypes.CDLL(None).malloc_trim(0)
     _reset_peak()
     before = _resident("VmRSS")
     results = _listed(function(*arguments))
@@ -122,10 +122,10 @@ def _first_call(function: Callable, arguments: list) -> tuple[list, int]:
 
 def _settle() -> None:
     """Wait for the other engine's idle threads to stop spinning."""
-    for _ in range(200):
+    for _ in range(50):
         before = time.process_time()
-        time.sleep(0.002)
-        if time.process_time() - before < 0.0005:
+        time.sleep(0.011)  # a running thread's time is counted only at the kernel's ticks
+        if time.process_time() - before < 0.001:
             return
 
 
