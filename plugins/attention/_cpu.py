@@ -27,6 +27,8 @@ from treadle.schedule import Element, Provider
 
 _QUERY_BLOCK = 128  # a larger one copies the keys and values less often, and leaves fewer groups
 _ENOUGH_GROUPS = 24  # fewer would balance badly, so query blocks are then smaller
+_PLENTY_OF_GROUPS = 32  # with more, query blocks grow instead
+_MOST_HELD = 1 << 16  # elements of a block's queries and results: half a second-level cache
 _KEY_BLOCKS = (96, 48, 192)  # the best guess first. Each height of a micro-tile divides them
 _STRIP = 16  # columns that a group transposes: a cache line of float32
 
@@ -37,13 +39,15 @@ def cpu_choices(problem: Problem, traits: Traits) -> Iterator[Choice]:
     # A tile of 3 by 4 would fill all of 16 registers, and GCC then reloads an operand each time.
     vectors = 3 if traits.vector_registers >= 32 else 2
     width, heads = vectors * lanes, product(problem.batch)
-    tiles = max(1, _QUERY_BLOCK // width // 2)
+    tiles = [max(1, _QUERY_BLOCK // width // 2)]
     if isinstance(seqlen_q, int) and isinstance(heads, int):
         needed = ceil_div(seqlen_q, width)
-        most = max(1, min(_QUERY_BLOCK // width, heads * needed // _ENOUGH_GROUPS))
-        query_blocks = ceil_div(needed, most)
-        tiles = ceil_div(needed, query_blocks)  # blocks of one size, which threads can share evenly
-    values = {"block": [*_KEY_BLOCKS], "tiles": [tiles, 1, 2, 4], "vectors": [vectors, 2, 3, 4]}
+        usual = max(1, min(_QUERY_BLOCK // width, heads * needed // _ENOUGH_GROUPS))
+        fitting = _MOST_HELD // (problem.head_dim + problem.value_dim) // width
+        long = max(usual, min(fitting, heads * needed // _PLENTY_OF_GROUPS))
+        # Blocks of one size, which threads can share evenly.
+        tiles = [ceil_div(needed, ceil_div(needed, most)) for most in (long, usual)]
+    values = {"block": [*_KEY_BLOCKS], "tiles": [*tiles, 1, 2, 4], "vectors": [vectors, 2, 3, 4]}
     if isinstance(seqlen_q, int) and seqlen_q <= _few(lanes):
         values = {name: options[:1] for name, options in values.items()}
     return Choice.grid(functools.partial(_kernels, problem, traits), **values)

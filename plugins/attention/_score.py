@@ -6,6 +6,7 @@ import attrs
 
 from treadle import ops
 from treadle.ir import (
+    Constant,
     Graph,
     Input,
     Iota,
@@ -118,10 +119,17 @@ class _Builder:
         for value, indices, _ in _operands(element):
             if isinstance(iota := value.node, Iota):
                 positions.append(substitute(iota.index, dict(zip(iota.axes, indices, strict=True))))
+            elif isinstance(number := value.node, Constant) and _is_small_integer(number):
+                positions.append(int(number.array.item()))
         if not isinstance(node, Map) or node.op not in (Op.LT, Op.LE) or len(positions) != 2:
             return None
         holds = below(*positions) if node.op is Op.LT else at_most(*positions)
         return ops.view(ops.constant(True), self._shape, lambda _: (), lambda _: holds)
+
+
+def _is_small_integer(constant: Constant) -> bool:
+    array = constant.array
+    return array.size == 1 and array.dtype.kind == "i" and abs(array.item()) < 1 << 31
 
 
 def _is_free(value: Value) -> bool:
