@@ -191,12 +191,10 @@ def _power(call: Call, base: Operand, exponent: Operand) -> Value:
         if exponent in (-1, -2):
             return divide(1, x if exponent == -1 else multiply(x, x))
         return elementwise(Op.POW, x, _operand(call, exponent))
-    if call.dtype.kind not in "iu":
-        raise UnsupportedError(f"this power of {call.dtype} is not supported")
-    if isinstance(exponent, Value):
+    if call.dtype.kind in "iu" and isinstance(exponent, Value):
         return elementwise(Op.POW, x, ops.cast(exponent, call.dtype))
-    if not isinstance(exponent, int) or exponent < 0:
-        raise UnsupportedError("its exponent must be a tensor, or a constant of zero or more")
+    if call.dtype.kind == "b" or not isinstance(exponent, int) or exponent < 0:
+        raise UnsupportedError(f"this power of {call.dtype} is not supported")
     return ops.integer_power(x, int(exponent))
 
 
