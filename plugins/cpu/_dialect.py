@@ -163,7 +163,13 @@ class C(Dialect):
         body = f"union {{ {integer} i; {real} f; }} u = {{x}}; return u.f;"
         name = self.function(f"{short_name(dtype)}_as_float", real, f"{integer} x", body)
         vector = self.assemble(floats, [f"{name}({element})" for element in elements])
-        return self.reinterpret(vector, dtype, len(elements))
+        # It also crashes if it sees through the cast to a half of the vector, so hide the lanes.
+        lanes, kind = len(elements), self.vector(floats, len(elements))
+        fits = f"{dtype.itemsize * lanes} <= __BIGGEST_ALIGNMENT__"  # the size of a register
+        hide = f'\n#if !defined(__clang__) && defined(__AVX__) && {fits}\n  __asm__("" : "+v"(x));\n#endif\n'
+        body = f"{hide}  return {self.reinterpret('x', dtype, lanes)};"
+        name = f"{short_name(floats, lanes)}_as_{short_name(dtype)}"
+        return f"{self.function(name, self.vector(dtype, lanes), f'{kind} x', body)}({vector})"
 
     def splat(self, dtype: DType, lanes: int, scalar: str) -> str:
         vector, body = self.vector(dtype, lanes), f"return {self.assemble(dtype, ['x'] * lanes)};"

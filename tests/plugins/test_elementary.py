@@ -101,3 +101,15 @@ def test_small_powers_need_no_call_of_pow():
         wide = x.astype(np.float64)
         assert_within_four_ulp(got, np.power(wide, np.full_like(wide, exponent)), str(exponent))
     assert not any("pow" in kernel.source for kernel in powers.lower(x).kernels)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["i4", "u4"])
+def test_strided_integers_are_divided(dtype):
+    """GCC 12 is apt to crash on the halves of a gathered vector."""
+
+    def divide(x):
+        return x % 3, x // 7, x % np.iinfo(dtype).max, x % -(2**31) if dtype == "i4" else x
+
+    x = np.arange(400_006, dtype=dtype)[::-2]
+    np.testing.assert_array_equal(treadle.jit(divide, backend="cpu")(x), divide(x))
