@@ -305,3 +305,10 @@ def test_the_manuals_program_builds_and_runs(here):
     assert line == report["build"].replace("minilm.c", "minilm/minilm.c").split()
     subprocess.run([*line, *STRICT], check=True)
     assert subprocess.check_output(["./a.out"], text=True) == "states starts with 101\n"
+
+
+@pytest.mark.slow
+def test_a_join_of_very_many_slices_needs_no_numpy(here):
+    source = "import numpy as np\ndef turn(x): return np.concatenate(np.split(x, 33)[::-1])"
+    Path("turn.py").write_text(source)
+    assert exported("turn.py:turn", "--shape", "x=66000", "-o", "turned")["files"]

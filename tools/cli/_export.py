@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -66,9 +67,13 @@ def export(
     if vector_bytes and (width := int(vector_bytes)) != traits.vector_bytes:
         traits = attrs.evolve(traits, vector_bytes=width, vector_registers=max(16, width // 2))
         compiler = compiler.but(traits=traits)
-    # C code cannot call NumPy, so it gets generated sorts.
+    # C code cannot call NumPy, so it gets generated sorts and joins.
     passes = tuple(
-        e for e in compiler.runner.pipeline.passes if e.qualified != "treadle/host-sorts"
+        attrs.evolve(entry, item=attrs.evolve(entry.item, max_parts=sys.maxsize))
+        if entry.qualified == "treadle/decompose"
+        else entry
+        for entry in compiler.runner.pipeline.passes
+        if entry.qualified != "treadle/host-sorts"
     )
     compiler = compiler.but(pipeline=attrs.evolve(compiler.runner.pipeline, passes=passes))
     feeds = read_feeds(opened, inputs, shapes, fill_fixed=True)
