@@ -100,6 +100,16 @@ def test_a_median_filter_stores_no_window():
 
 
 @slow
+def test_isin_tells_large_unsigned_integers_from_negative_ones():
+    def both_ways(a, b):
+        return np.isin(a, b), np.isin(b, a)
+
+    a, b = np.uint64([5, 2**64 - 1, 2**63 - 1, 2**63]), np.int64([-1, 5, 2**63 - 2, -(2**63)])
+    found = treadle.jit(both_ways, backend="cpu")(a, b)
+    assert [flags.tolist() for flags in found] == [[1, 0, 0, 0], [0, 1, 0, 0]]
+
+
+@slow
 def test_searches_take_tables_of_any_length_and_range():
     def look_up(x, table, k, tests):
         sides = (np.searchsorted(table, x, side) for side in ("left", "right"))

@@ -190,11 +190,12 @@ def _isin(
     tests = np.ravel(array_of(trace, test_elements))
     keys = array_of(trace, element)
     dtype = np.result_type(keys.dtype, tests.dtype)
-    is_inexact = dtype.kind == "c" or (
-        dtype.kind == "f" and not (is_float(keys) or is_float(tests))
-    )
-    if is_inexact:
+    if dtype.kind == "c":
         found = np.any(keys[..., None] == tests, -1)
+    elif dtype.kind == "f" and not (is_float(keys) or is_float(tests)):
+        # No type holds both uint64 and a signed one, but all that they share fits in an int64.
+        signed = keys.astype(np.int64)
+        found = np.isin(signed, tests.astype(np.int64)) & (signed >= 0)
     else:
         found = array_of(trace, ops.is_in(trace.value(keys, dtype), trace.value(tests, dtype)))
     return ~found if invert else found
