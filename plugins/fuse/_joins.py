@@ -17,6 +17,7 @@ from treadle.ir import (
     Graph,
     HostCall,
     Input,
+    Least,
     Node,
     TensorType,
     Value,
@@ -24,6 +25,7 @@ from treadle.ir import (
     flatten,
     nonnegative,
     stride,
+    subexpressions,
     substitute,
 )
 from treadle.pipeline import Context
@@ -68,9 +70,11 @@ class HostJoin(HostCall):
 
 def join_on_host(graph: Graph, context: Context, max_parts: int) -> Graph:
     def rewrite(node: Node) -> Value | None:
-        if not isinstance(node, ops.Concat) or len(node.parts) <= max_parts:
+        if not isinstance(node, ops.Concat):
             return None
-        if nonnegative(_LEAST_SIZE - node.types[0].size):
+        if _has_long_offsets(node, max_parts):
+            return HostJoin(node.parts, node.types[0], node.axis, ()).output()
+        if len(node.parts) <= max_parts or nonnegative(_LEAST_SIZE - node.types[0].size):
             return None
         found = [_as_strided(part, node.axis) for part in node.parts]
         if 2 * sum(isinstance(source.node, Input) for source, _ in found) <= len(found):
@@ -81,9 +85,19 @@ def join_on_host(graph: Graph, context: Context, max_parts: int) -> Graph:
         parts = tuple((numbers[source], *layout) for source, layout in found)
         return HostJoin(tuple(numbers), node.types[0], node.axis, parts).output()
 
-    has_many = any(isinstance(n, ops.Concat) and len(n.parts) > max_parts for n in graph.nodes)
+    joins = (node for node in graph.nodes if isinstance(node, ops.Concat))
+    has_many = any(len(n.parts) > max_parts or _has_long_offsets(n, max_parts) for n in joins)
     is_cpu = context.traits.device_class is DeviceClass.CPU
     return graph.rewrite(rewrite) if has_many and is_cpu else graph
+
+
+def _has_long_offsets(join: ops.Concat, max_parts: int) -> bool:
+    """Whether the parts' offsets are sums of very many minima, which are slow to reason about.
+
+    Each slice of a symbolic axis adds up to two, because the axis may end inside or before it.
+    """
+    length = join.types[0].shape[join.axis]
+    return sum(isinstance(part, Least) for part in subexpressions(length)) > max_parts // 2
 
 
 def _as_strided(part: Value, axis: int) -> tuple[Value, tuple[int, ...]]:

@@ -126,3 +126,8 @@ def test_a_mask_that_is_decided_has_no_condition():
 def test_ceil_div_rounds_integers_and_indices_up():
     assert [ceil_div(n, 4) for n in (0, 1, 4, 5)] == [0, 1, 1, 2]
     assert [evaluate_index(ceil_div(N, 4), {N: n}) for n in (0, 1, 4, 5)] == [0, 1, 1, 2]
+
+
+def test_the_sign_of_a_sum_of_many_minima_is_not_sought_in_every_case():
+    lengths = [minimum(N, 4 * k + 2) - minimum(N, 4 * k) for k in range(40)]
+    assert not nonnegative(sum(lengths) - N)

@@ -117,6 +117,17 @@ def test_very_many_slices_are_joined_by_one_host_call():
     np.testing.assert_array_equal(compiled(x, y), join(x, y))
 
 
+@pytest.mark.slow
+def test_many_slices_of_a_symbolic_axis_are_joined_by_one_host_call():
+    def join(x):
+        return np.concatenate([x[start : start + 2] for start in range(0, 30, 3)])
+
+    compiled = treadle.jit(join, backend="cpu", dynamic=True)
+    assert len(compiled.lower(normal(40, 3)).plan.host_calls) == 1
+    for x in (normal(40, 3), normal(7, 2), normal(0, 3)):
+        np.testing.assert_array_equal(compiled(x), join(x))
+
+
 def test_a_write_to_most_of_an_argument_loads_none_of_it():
     def fill(x):
         x[1:-1, 1:-1] = 1

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 MAX_RANK = 64
 next_serial = itertools.count(MAX_RANK).__next__  # lower serials number the axes of a shape
 _cached = memoised(1 << 14)
+_MAX_MINIMA = 8  # in a sum whose sign is to be proved, since each one doubles the cases
 
 
 class Symbolic:
@@ -397,10 +398,13 @@ def nonnegative(index: Index) -> bool:
     low, high = interval(index)
     if low >= 0 or high < 0:
         return low >= 0
-    for atoms, coefficient in terms(index):
-        if len(atoms) == 1 and isinstance(least := atoms[0], Least):
-            cases = (index + (side - least) * coefficient for side in (least.left, least.right))
-            return (all if coefficient > 0 else any)(map(nonnegative, cases))
+    minima = [(m[0], c) for m, c in terms(index) if len(m) == 1 and isinstance(m[0], Least)]
+    if len(minima) > _MAX_MINIMA:
+        return False
+    if minima:
+        least, coefficient = minima[0]
+        cases = (index + (side - least) * coefficient for side in (least.left, least.right))
+        return (all if coefficient > 0 else any)(map(nonnegative, cases))
     bound = extreme(index, False) if variables(index) else None
     return bound is not None and nonnegative(bound)
 
