@@ -166,7 +166,8 @@ class C(Dialect):
         # It also crashes if it sees through the cast to a half of the vector, so hide the lanes.
         lanes, kind = len(elements), self.vector(floats, len(elements))
         fits = f"{dtype.itemsize * lanes} <= __BIGGEST_ALIGNMENT__"  # the size of a register
-        hide = f'\n#if !defined(__clang__) && defined(__AVX__) && {fits}\n  __asm__("" : "+v"(x));\n#endif\n'
+        applies = f"!defined(__clang__) && defined(__AVX__) && {fits}"
+        hide = f'\n#if {applies}\n  __asm__("" : "+v"(x));\n#endif\n'
         body = f"{hide}  return {self.reinterpret('x', dtype, lanes)};"
         name = f"{short_name(floats, lanes)}_as_{short_name(dtype)}"
         return f"{self.function(name, self.vector(dtype, lanes), f'{kind} x', body)}({vector})"
