@@ -28,6 +28,7 @@ _THREADS = (256, 64, 128, 512)
 _TILES = (128, 32, 64, 256)  # the side of a transposed tile, tuned on 2048x2048 and 2000x2000
 _LEAST_SIDE = 32  # rows shorter than this share their cache lines however they are read
 _LINE_BYTES = 64
+_WAYS, _WAY_BYTES = 8, 4096  # of the first-level cache on x86
 
 
 @attrs.frozen
@@ -95,7 +96,7 @@ def _choices(group: Group, traits: Traits, *, may_repeat: bool) -> Iterator[Choi
         )
     if across := _transposed_axis(group, domain, outer, inner):
         planes = [name for name in outer if name != across]
-        strip = max(widest, _LINE_BYTES // max(4, domain.values[0].dtype.itemsize))
+        strip = max(widest, _strip_width(group, domain, inner))
         yield from Choice.grid(
             lambda tile: Schedule(group, "elementwise").apply(
                 *_tiled_steps(planes, across, inner, tile, strip, widest)
@@ -127,6 +128,16 @@ def _transposed_axis(
                 if stride(offset, domain.axes[name]) in (1, -1) and is_long(domain.extent([name])):
                     return name
     return None
+
+
+def _strip_width(group: Group, domain: Domain, inner: list[str]) -> int:
+    """A line of results, or fewer if the input's lines would all compete for one cache set."""
+    size = domain.values[0].dtype.itemsize
+    width = _LINE_BYTES // max(4, size)
+    steps = (stride(offset, domain.axes[inner[-1]]) for offset in group.offsets(domain))
+    if any(isinstance(step, int) and step and step * size % _WAY_BYTES == 0 for step in steps):
+        return min(width, _WAYS)
+    return width
 
 
 def _tiled_steps(
