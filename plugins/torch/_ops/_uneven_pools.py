@@ -64,8 +64,8 @@ def _adaptive_max_pool(rank: int, call: Call, x: Value, size: Sequence[Index]) -
         return [filled((*x.shape[:-rank], *counts), 0, DType.INT64)] * 2
     if all(n % m == 0 for m, n in pairs):
         return ops.max_pool(x, [ops.Window(n // m, n // m) for m, n in pairs], last_nan=True)
-    # One axis after another. The maxima have reductions of their own, as they are often all
-    # that is needed.
+    # One axis after another. The maxima have cheaper reductions, for when they are all that is
+    # needed.
     maxima = winners = ops.widen(x)
     places = ops.reshape(_narrow(ops.arange(product(space)), product(space)), space)
     for axis, count in enumerate(counts, start=len(x.shape) - rank):
@@ -74,7 +74,7 @@ def _adaptive_max_pool(rank: int, call: Call, x: Value, size: Sequence[Index]) -
             _windows(ops.broadcast_to(y, winners.shape), axis, count) for y in (winners, places)
         ]
         winners, places = ops.reduce_many(_Winner(), both, [axis + 1])
-    return maxima, places
+    return maxima if 1 in call.unused else winners, places
 
 
 def _windows(x: Value, axis: int, count: int) -> Value:
