@@ -19,6 +19,7 @@ from treadle.plugins.torch._decomposing._decompositions import decompositions
 from treadle.plugins.torch._decomposing._padding import drop_encoder_padding
 from treadle.plugins.torch._decomposing._recurrent import keep_layers_whole
 from treadle.plugins.torch._describe import trace_missing
+from treadle.plugins.torch._gradients import transposers, with_hooks
 from treadle.plugins.torch._layouts import (
     correct_fake_tensors,
     corrected_fake_tensors,
@@ -100,6 +101,7 @@ def compile_graph(
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
 
+    by_result = transposers(graph, settings)
     drop_encoder_padding(graph)
     keep_eager_layouts(graph)
     with eager_composites(table), corrected_fake_tensors():
@@ -109,7 +111,7 @@ def compile_graph(
             keep_inference_input_mutations=is_inference(graph, example_inputs),
             partition_fn=min_cut_rematerialization_partition,
         )(graph, example_inputs)
-    return compiled
+    return with_hooks(compiled, by_result)
 
 
 # torch imports this module before it traces, and offers no later hook.

@@ -231,6 +231,20 @@ def test_other_backends_trace_with_torchs_own_strides(compiled):
     assert_close(torch.compile(function, backend=other)(x), function(x))
 
 
+def test_a_program_transposes_the_row_major_gradient_of_a_permuted_result(compiled, runs):
+    def function(x):
+        return x.sum(), x * x
+
+    x = channels_last(2, 65, 32, 32).requires_grad_()
+    results, seed = compiled(function)(x), torch.randn(x.shape)
+    for given, programs in (seed, 2), (torch.empty_like(x).copy_(seed), 1), (seed.mT, 1):
+        runs.clear()
+        seeds = torch.ones(()), given
+        got = torch.autograd.grad(results, x, seeds, retain_graph=True)
+        assert_close(got, torch.autograd.grad(function(x), x, seeds))
+        assert len(runs) == programs
+
+
 def test_a_retained_graph_gives_its_gradient_again(compiled):
     def function(x):
         return x.softmax(0)[0] * 2
