@@ -42,8 +42,8 @@ def unique(
     order = _lexical_order(rows)
     is_vector = len(source.shape) == 1  # whose values sort sooner than their positions
     in_order = (Sort(rows, 0, False) if is_vector else Gather(rows, order, 0)).output()
-    keys = sort_keys(in_order)
-    differs = elementwise(Op.NE, keys, pad(keys, [(1, -1), (0, 0)]))
+    previous = pad(in_order, [(1, -1), (0, 0)])  # to shift the keys instead would store them
+    differs = elementwise(Op.NE, sort_keys(in_order), sort_keys(previous))
     if not equal_nan:
         differs = bitwise_or(differs, isnan(in_order))
     is_first = bitwise_or(reduce(Fold(Op.OR), differs, [1]), equal(arange(length), 0))

@@ -61,14 +61,26 @@ def _vander(trace: Trace, x: Any, N: Any = None, increasing: bool = False) -> An
     return np.cumprod(factors, 1) if increasing else np.cumprod(factors, 1)[:, ::-1].copy()
 
 
+def _powers(bases: Any, exponents: Any, count: int) -> Any:
+    """Products of one factor after another, which round as those of `vander` do."""
+    factors = (np.where(exponents > k, bases, 1) for k in range(max(count - 1, 1)))
+    return functools.reduce(np.multiply, factors)
+
+
 def _polyfit(trace: Trace, x: Any, y: Any, deg: Any, rcond: Any = None, *, w: Any = None) -> Any:
     """Least squares, on columns that are scaled to one length as in NumPy."""
     points, heights = _vector(trace, x, "polyfit") + 0.0, array_of(trace, y) + 0.0
-    powers = _vander(trace, points, _order(deg) + 1)
+    count = _order(deg) + 1
+    exponents = array_of(trace, ops.arange(count, count - 1, -1))
+    wide = points.astype(np.promote_types(points.dtype, int))
+    # Each of these is computed where it is read, so that only the scaled matrix is stored.
+    powers = _powers(wide[:, None], exponents, count)
+    transposed = _powers(wide, exponents[:, None], count)
     if w is not None:
         weights = _vector(trace, w, "polyfit") + 0.0
         powers, heights = powers * weights[:, None], (heights.T * weights).T
-    scale = np.sqrt((powers * powers).sum(0))
+        transposed = transposed * weights
+    scale = np.sqrt((transposed * transposed).sum(1))
     if rcond is None:
         rcond = array_of(trace, points.size) * np.finfo(points.dtype).eps
     return (np.linalg.lstsq(powers / scale, heights, rcond)[0].T / scale).T
