@@ -7,6 +7,7 @@ import attrs
 
 from treadle.ir import DeviceClass, Traits, ceil_div, product, tile_size
 from treadle.pipeline import Candidate, Choice, Scheduler
+from treadle.plugins.reduce._byte_sums import byte_sum_kernel, is_byte_sum
 from treadle.plugins.reduce._early_exit import is_search, search_kernels
 from treadle.plugins.reduce._recipes import Limits, Member, Nest
 from treadle.plugins.reduce._rows import ENOUGH_GROUPS, Rows, misalignment
@@ -32,6 +33,8 @@ class Reduction(Scheduler):
         rows = Rows(group)
         if is_search(rows, traits):
             yield Choice({"method": "search"}, lambda: search_kernels(rows, traits))
+        if is_byte_sum(rows, traits):
+            yield Choice({"method": "bytes"}, lambda: [byte_sum_kernel(rows, traits)])
         across, length = rows.across_rows, rows.length
         parts = [part // 64 if across else part for part in _PARTS]
         useful = [part for part in parts if not isinstance(length, int) or length >= 4 * part]

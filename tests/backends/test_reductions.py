@@ -295,3 +295,16 @@ def test_siblings_read_their_input_once(axis):
     every = [s for kernel in lowered.kernels for s in statements(kernel.ir.body)]
     assert sum(a.buffer.shape == x.shape for s in every for a, _ in accesses(s)) == 1
     Target("cpu").check(function, x, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("rows", [131, pytest.param(8191, marks=pytest.mark.slow)])
+def test_rows_of_eight_bytes_are_added_several_to_a_vector(target, rows):
+    def function(x, y):
+        return np.packbits(x > 0, -1), (y * y[0, 0]).sum(-1, np.int8) * 0.5
+
+    x = np.random.default_rng(rows).integers(-128, 128, (2, 8 * rows), np.int8)
+    given = x, x.reshape(2, rows, 8).copy()
+    target.check(function, *given)
+    kernels = treadle.jit(function, backend="cpu").lower(*given).kernels
+    every = [s for kernel in kernels for s in statements(kernel.ir.body)]
+    assert min(a.lanes for s in every for a, _ in accesses(s) if a.buffer.shape == x.shape) >= 16

@@ -114,6 +114,7 @@ CASES = {
         lambda x, m: (x.max(0), x.min(1), x.argmax(1), m.any(0), m.all(1)),
         *((normal(19, 301) * 30).astype(np.int8), normal(19, 301) > 1.5),
     ),
+    "bits": case("reduction", lambda m: np.packbits(m, 1), normal(2, 8 * 4133) > 0),
     "scans": case("scan", lambda x: (x.cumsum(0), x.cumsum(1)), normal(7, 133)),
     "long-scan": case("scan", np.cumsum, np.arange(33_001)),
     "scatter": case("scatter", scattered, normal(5, 37), np.array([4, -5, 4]), normal(3, 37)),
