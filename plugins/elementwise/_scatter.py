@@ -47,6 +47,7 @@ from treadle.schedule import Elements, Group, vector_loop
 _ROW_BLOCK = 16  # rows in a CPU group
 _NEIGHBOUR_BLOCK = 64  # if they are neighbours: a few cache lines, which memory delivers as a run
 _CHUNK = 1024  # elements of a slice in a CPU group: more repay claiming it, fewer balance better
+_LONG_SLICE = 256  # elements. In a shorter one, a masked tail costs more than wide vectors save
 _BATCH = 64  # steps. Their vector code and their scalar code then overlap in the processor.
 _PART = 32768  # steps that one thread counts
 _FEW_BINS = _PART // 32  # with more, to add up the threads' bins would take a notable share
@@ -145,7 +146,7 @@ class _Updates:
         are_neighbours = self.node.axis < len(self.node.indices.shape) - 1
         height = tile_size(rows, _NEIGHBOUR_BLOCK if are_neighbours else _ROW_BLOCK)
         chunk = tile_size(width, _CHUNK)
-        lanes = tile_size(chunk, self.group.lanes(traits))
+        lanes = tile_size(chunk, self._slice_lanes(traits, chunk))
         top = builder.group(ceil_div(rows, height)) * height
         left = builder.group(ceil_div(width, chunk)) * chunk
         with builder.loop(steps) as step, builder.loop(height, stop=rows - top) as i:
@@ -153,6 +154,15 @@ class _Updates:
             with vector_loop(builder, chunk, lanes, stop=width - left) as j:
                 self._apply(top + i, step, place, left + j)
         return builder.finish()
+
+    def _slice_lanes(self, traits: Traits, chunk: int) -> int:
+        """A long slice shares one index, so only the types in its updates limit its lanes."""
+        if chunk < _LONG_SLICE:
+            return self.group.lanes(traits)
+        updates = self.node.updates
+        producers = Graph(tuple(self.sources), (updates,)).nodes
+        values = (updates, *(value for node in producers for value in node.inputs))
+        return min(traits.lanes(value.dtype) for value in values if value.shape)
 
     def _atomically(self, traits: Traits) -> Kernel:
         """A thread for each step. The sum of integers does not depend on their order."""

@@ -117,3 +117,14 @@ def test_operands_that_do_not_fit_are_refused():
         ops.put_points(x, [new], new)
     with pytest.raises(InputError, match="do not fit"):
         ops.put_along_axis(x, at, new, 0)
+
+
+def test_long_slices_of_bytes_are_written_in_wide_vectors():
+    def function(x, rows):
+        x[rows] = 1
+
+    x, rows = np.zeros((7, 301), np.int8), places(7, 3)
+    function(expected := x.copy(), rows)
+    (compiled := treadle.jit(function, backend="cpu"))(x, rows)
+    np.testing.assert_array_equal(x, expected)
+    assert "i8x16" in compiled.lower(x, rows).kernels[-1].source
