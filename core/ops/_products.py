@@ -159,6 +159,7 @@ def _with_doubled_right(left: Value, right: Value) -> Value:
     shape = (*batch, depth, 2, columns)
     is_upper = view(constant(True), shape, lambda _: (), lambda out: at_most(out[-2], 0))
     re, im = (expand_dims(part(right), [-2]) for part in (real, imag))
+    re, im = (broadcast_to(part, shape) for part in (re, im))  # or else `-im` would be stored
     doubled = complex(
         elementwise(Op.SELECT, is_upper, re, elementwise(Op.NEG, im)),
         elementwise(Op.SELECT, is_upper, im, re),

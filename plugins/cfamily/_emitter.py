@@ -90,17 +90,25 @@ def _tail_of(loop: For) -> tuple[Index, If] | None:
 
 
 def _shared_factors(kernel: Kernel) -> set[Expr]:
-    """The vectors of floats that are loaded from private memory for several multiply-adds."""
-    loaded: set[Expr] = set()
+    """The vectors of floats that several multiply-adds use, and that should be loaded only once.
+
+    From global memory, those are the ones with four uses: a second read of a few costs little, and
+    for more GCC keeps them in registers by itself.
+    """
+    loaded: dict[Temp, Space] = {}
     uses = collections.Counter[Expr]()
     for statement in statements(kernel.body):
         match statement:
-            case Let(temp, Load(access)) if access.lane and access.buffer.space is Space.PRIVATE:
-                loaded.add(temp)
+            case Let(temp, Load(access)) if access.lane:
+                loaded[temp] = access.buffer.space
             case Assign(_, Apply(Op.FMA, arguments)):
                 uses.update(factor for factor in arguments[:2] if isinstance(factor, Temp))
     floats = (DType.FLOAT32, DType.FLOAT64)
-    return {temp for temp in loaded if uses[temp] > 1 and temp.dtype in floats}
+    return {
+        temp
+        for temp, space in loaded.items()
+        if temp.dtype in floats and (uses[temp] > 1 if space is Space.PRIVATE else uses[temp] == 4)
+    }
 
 
 class _Emitter:

@@ -139,7 +139,6 @@ class _Blocks:
         own_tiles, own_panels = ceil_div(rows - top, height), ceil_div(columns - first, width)
         totals = builder.private(dtype, (tiling.tiles, panels, height, width), "totals")
         registers = builder.private(dtype, (height, width), "tile")
-        right_row = builder.private(dtype, (width,), "right")
         # Both copies are padded to odd strides, so that their lines spread over the cache's sets.
         packed = builder.private(dtype, (panels, kc + 1, width), "panels")
         copied = builder.private(dtype, (kc, (ceil_div(mc, per_line) | 1) * per_line), "left")
@@ -170,13 +169,14 @@ class _Blocks:
         def micro_kernel(tile: Index, panel: Index, start: Index, count: Index) -> None:
             with builder.loop(height, UNROLL) as i, vector_loop(builder, width, lanes, UNROLL) as j:
                 builder.store(registers[i, j], 0)
-            with builder.loop(kc, stop=count) as k:
-                with vector_loop(builder, width, lanes, UNROLL) as j:
-                    builder.store(right_row[j], right(panel, j, start, k))
-                with builder.loop(height, UNROLL) as i:
+            with builder.loop(kc, stop=count) as k, builder.loop(lanes, LoopKind.VECTOR) as lane:
+                # Values, and not a private array, whose loads GCC would repeat in each FMA.
+                places = [vector * lanes + lane for vector in range(tiling.vectors)]
+                right_row = [builder.let(right(panel, j, start, k)) for j in places]
+                for i in range(height):
                     factor = left(tile, i, start, k)
-                    with vector_loop(builder, width, lanes, UNROLL) as j:
-                        total = apply(Op.FMA, factor, Load(right_row[j]), Load(registers[i, j]))
+                    for j, element in zip(places, right_row, strict=True):
+                        total = apply(Op.FMA, factor, element, Load(registers[i, j]))
                         builder.store(registers[i, j], total)
             with builder.loop(height, UNROLL) as i, vector_loop(builder, width, lanes, UNROLL) as j:
                 place = totals[tile, panel, i, j]

@@ -42,7 +42,10 @@ def depth_parts(problem: Problem, groups: Index) -> int:
     if not (work and isinstance(work, int) and isinstance(depth, int) and isinstance(groups, int)):
         return 1
     most = min(ENOUGH_GROUPS // groups, depth // _LEAST_DEPTH, work // groups // _LEAST_WORK)
-    return ceil_div(depth, _longest_part(depth, most)) if most > 1 else 1  # so that none is empty
+    if most < 2:
+        return 1
+    most += most * groups % 2  # two threads would take as long for three groups as for four
+    return ceil_div(depth, _longest_part(depth, most))  # so that none is empty
 
 
 def _longest_part(depth: int, parts: int) -> int:
