@@ -45,8 +45,16 @@ EMULATOR_SUFFICES = {
         *("test_minilm", "test_onnxml.py", "test_every_reducer_in_every_form"),
         *("test_regions.py", "test_run_time_ops.py", "test_scatter.py", "test_sequential.py"),
         *("test_siblings.py", "test_update_kernels.py", "test_vast_indices.py"),
+        *("test_one_symbolic_program_serves_every_length", "test_agrees_with_onnx_runtime"),
+        *("test_every_dtype_converts_moves_and_reduces", "test_a_million_values_do_not_drift"),
     },
-    "reference:kernels+gpu-schedules": {"test_a_decoder_generates_with_its_cache_on_the_device"},
+    "reference:kernels+gpu-schedules": {
+        *("test_a_decoder_generates_with_its_cache_on_the_device", "test_minilm"),
+        *("test_every_reducer_in_every_form", "test_one_symbolic_program_serves_every_length"),
+        *("test_a_million_values_do_not_drift", "test_that_holds_on_every_device"),
+        "test_one_program_serves_an_encoder_at_every_batch_and_length",
+        "test_one_program_serves_a_decoder_at_any_batch_and_length",
+    },
 }
 # The suite cannot carry this project's marks. These tests of it are slow on every target.
 SLOW = {

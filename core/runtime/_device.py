@@ -156,6 +156,10 @@ class Device:
         """What writes a program for this device as files that need no Python."""
         raise BackendError(f"{self.name} cannot export a program. Use --backend cpu.")
 
+    def exporting_for(self, traits: Traits) -> "Device":
+        """The device that writes the source of an export for a processor with these traits."""
+        return self
+
     def expose(self, memory: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         """Memory from `allocate` as an array that speaks DLPack, or None if there is none."""
         if not (self.runs_on_arrays or self.runs_graphs):

@@ -145,10 +145,13 @@ class Stage:
         return known, simplify_mask(guards)
 
     def _guarded_axes(self) -> set[str]:
-        """Those that a split can overshoot. To guard one also keeps its outer part in range."""
+        """Those that a split can overshoot. To guard one also keeps its outer part in range.
+
+        An empty axis is guarded too, so that its statements drop out.
+        """
         guarded, implied = set[str](), set[str]()
         for step in (step for step in self.relations if step.splits):
-            if step.whole in implied or product(step.shape) != step.extent:
+            if step.whole in implied or product(step.shape) != step.extent or step.extent == 0:
                 implied.add(step.parts[0])
                 if step.whole not in implied:
                     guarded.add(step.whole)

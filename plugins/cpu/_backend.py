@@ -41,13 +41,16 @@ class CpuDevice(Device):
     runs_on_arrays = True
     exports_host_calls = True
 
-    def __init__(self, toolchain: HostCompiler) -> None:
-        self._toolchain = toolchain
+    def __init__(self, toolchain: HostCompiler, traits: Traits | None = None) -> None:
+        self._toolchain, self._traits = toolchain, traits
         self.description = processor().get("model name") or platform.machine()
 
     @property
     def traits(self) -> Traits:
-        return target_traits(self._toolchain)
+        return self._traits or target_traits(self._toolchain)
+
+    def exporting_for(self, traits: Traits) -> Device:
+        return CpuDevice(self._toolchain, traits)
 
     def emit(self, kernel: Kernel, names: NameSupply) -> Source:
         dialect = C(self.traits.vector_bytes)

@@ -173,7 +173,7 @@ class Quantise(GraphPass):
         return ops.elementwise(Op.DIV, steps, 127)
 
 
-@slow
+@pytest.mark.long
 def test_roundings_that_snowball_blame_nobody_and_hide_no_fault():
     def deep(x, w):
         for _ in range(8):

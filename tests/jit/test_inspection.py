@@ -245,7 +245,7 @@ def executed(x, p):
         lambda x, p: eval("type(x).__name__, hasattr(x[0], '__len__')", {}, {"x": x}),
         pytest.param(  # these globals reach every module that the tests have loaded
             lambda x, p: eval("type(x).__name__, x is X", globals(), {"x": x}),
-            marks=pytest.mark.slow,
+            marks=pytest.mark.long,
         ),
     ],
 )

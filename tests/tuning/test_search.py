@@ -124,7 +124,8 @@ def test_made_up_indices_are_in_range_and_varied():
     ],
 )
 def test_a_late_candidate_of_each_built_in_scheduler_is_right(function, shapes, pipeline):
-    compiled = treadle.jit(function, pipeline=pipeline)
+    with_choices = {"extends": pipeline, "remove": ["direct-convolution"]}  # that one offers none
+    compiled = treadle.jit(function, pipeline=with_choices)
     graph, compiler = group_of(compiled, *(normal(*s) for s in shapes)), compiled._compiler()
     group, runner = Group(graph, fixed_values(graph)), compiler.runner
     names = [name for name, _ in offers(runner.first_scheduler(group), group, runner.traits)]

@@ -66,7 +66,7 @@ def export(
     exporter, traits = compiler.device.exporter(), compiler.runner.traits
     if vector_bytes and (width := int(vector_bytes)) != traits.vector_bytes:
         traits = attrs.evolve(traits, vector_bytes=width, vector_registers=max(16, width // 2))
-        compiler = compiler.but(traits=traits)
+        compiler = compiler.but(device=compiler.device.exporting_for(traits), traits=traits)
     # C code cannot call NumPy, so it gets generated sorts and joins.
     passes = tuple(
         attrs.evolve(entry, item=attrs.evolve(entry.item, max_parts=sys.maxsize))
