@@ -39,7 +39,7 @@ COMPILED = ("passed", "random", "rounding")
 class Settings(NamedTuple):
     backend: str = "cpu"
     dtype: str = "float32"
-    samples: int = 3
+    samples: int = 2
     seed: int = 0
     gradients: bool = False
 
