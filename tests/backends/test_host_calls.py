@@ -84,6 +84,7 @@ def library(tmp_path_factory):
     return ctypes.CDLL(path)
 
 
+@pytest.mark.slow
 def test_an_op_with_options_and_two_results_serves_every_size(device):
     def function(x):
         values, places = largest(x.T * 2, count=3)

@@ -120,6 +120,7 @@ def test_a_faulty_pass_is_named_on_a_few_ops(command, program, name, after, symp
 @pytest.mark.parametrize(
     ("name", "symptom"), [("subtractions", "differs in"), ("touchy", "IndexError")]
 )
+@pytest.mark.slow
 def test_a_faulty_scheduler_is_named(command, name, symptom):
     found = json.loads(
         command("layer", "--json", pipeline=f"schedulers: [{name}, default]\nremove: [fuse]").stdout

@@ -105,6 +105,7 @@ def verified(build, item, **options):
     return verify(graph_of(build, X), [X], pipeline=pipeline, backend="reference", **options)
 
 
+@pytest.mark.slow
 def test_a_fault_that_needs_its_loop_keeps_the_loop_and_little_else():
     @attrs.frozen
     class Hasty(GraphPass):

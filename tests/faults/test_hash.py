@@ -76,6 +76,7 @@ def test_shared_structure_is_hashed_once():
     assert digest((Graph((x,), (y,)), expr)) != digest((Graph((x,), (y.node.inputs[0],)), expr))
 
 
+@pytest.mark.slow
 def test_the_key_is_the_same_in_every_process():
     code = (
         "import numpy as np, treadle;"

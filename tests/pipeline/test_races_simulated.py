@@ -163,6 +163,7 @@ class RandomKernel:
 
 
 @pytest.mark.parametrize("enumerates", [True, False], ids=["whole", "symbolic"])
+@pytest.mark.slow
 def test_no_accepted_kernel_races(enumerates, monkeypatch):
     monkeypatch.setattr(Enumerator, "witness", lambda *_: None)  # it only words the refusal
     if not enumerates:

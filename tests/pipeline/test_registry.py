@@ -56,6 +56,7 @@ def run(code):
     ).stdout
 
 
+@pytest.mark.slow
 def test_an_installed_pass_runs_only_when_named_and_its_edits_are_seen(site):
     site("stranger", PLUGIN.format(name="scale", factor=3))
     assert run("negate(); negate('scale'); print(treadle.jit(np.exp2)(np.float32(3)))").split() == [

@@ -201,6 +201,7 @@ def test_a_python_number_takes_the_dtype_of_its_input():
         only_output(model, k=0.5, n=2.5)
 
 
+@pytest.mark.slow
 def test_a_plain_model_runs_without_the_slow_imports_which_still_work_later(tmp_path):
     graph = helper.make_graph(
         [helper.make_node("Add", ["x", "w"], ["y"])],

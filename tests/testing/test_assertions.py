@@ -158,6 +158,7 @@ def test_random_programs_catch_a_change_of_values(subject, symptom, most):
     ],
     ids=lambda value: getattr(value, "name", ""),
 )
+@pytest.mark.slow
 def test_random_programs_catch_a_broken_contract(subject, after, symptom):
     with pytest.raises(MiscompileError, match=symptom) as caught:
         assert_keeps_contracts(subject, after=after)

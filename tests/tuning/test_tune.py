@@ -89,6 +89,7 @@ def until(condition):
         time.sleep(0.02)
 
 
+@pytest.mark.slow
 def test_a_winner_is_found_among_bad_candidates_and_later_compiles_use_it(offer, monkeypatch):
     offer("lazy, crashes, slower, quick")
     x = normal(64)
@@ -115,6 +116,7 @@ def test_a_winner_is_found_among_bad_candidates_and_later_compiles_use_it(offer,
     np.testing.assert_array_equal(tuned(x), x + 1)
 
 
+@pytest.mark.slow
 def test_verify_blames_a_wrong_winner_and_its_reproducer_carries_it(offer, monkeypatch):
     offer("wrong")
     Path("p.yaml").write_text(Path("p.yaml").read_text().replace("rs: [", "rs: [elementwise, "))
