@@ -19,6 +19,9 @@ __attribute__((noinline, unused)) static void touch(const void* p, int size, uns
   for (int k = 0; k < 64; k++)
     if (lanes >> k / size & 1) (void)((const volatile char*)p)[k];
 }
+#define NEGATIVE_LANES(m) ({ __auto_type signs = (m); unsigned bits = 0; \\
+  for (unsigned n = 0; n < sizeof signs / sizeof signs[0]; n++) bits |= (signs[n] < 0) << n; \\
+  bits; })
 """
 _WRAPPED = {
     **{
@@ -27,12 +30,10 @@ _WRAPPED = {
         for kind, size in (("s", 4), ("d", 8))
     },
     **{
-        f"mask{verb}p{kind}256": (
-            parameters,
-            f"{size}, __builtin_ia32_movmskp{kind}256((__typeof__(*(p)))(m))",
-        )
+        f"mask{verb}{kind}{width}": (parameters, f"{size}, NEGATIVE_LANES(m)")
         for verb, parameters in (("load", "p, m"), ("store", "p, m, v"))
-        for kind, size in (("s", 4), ("d", 8))
+        for kind, size in (("ps", 4), ("pd", 8), ("d", 4), ("q", 8))
+        for width in ("", "256")
     },
 }
 PRELUDE = _TOUCH + "".join(
